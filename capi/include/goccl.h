@@ -1,0 +1,185 @@
+/* goccl's C API, in libgoccl.so.
+ *
+ * Every function may be called from any thread. Loading the library starts no thread; the Go core is loaded by the
+ * first call that needs it. Handles are never reused: a destroyed or foreign one, or one inherited through fork, gives
+ * an error. */
+#ifndef GOCCL_H_
+#define GOCCL_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum {
+  gocclSuccess = 0,
+  gocclCudaError = 1,
+  gocclSystemError = 2,
+  gocclInternalError = 3,
+  gocclInvalidArgument = 4, /* Nothing was done, and the communicator stays usable. */
+  gocclInvalidUsage = 5,
+  gocclRankLost = 6,
+  gocclInProgress = 7, /* Not an error: gocclWorkWait gave up waiting, and the work goes on. */
+  gocclTimeout = 8,
+  gocclMismatch = 9,
+  gocclAborted = 10
+} gocclResult;
+
+typedef enum {
+  gocclAllReduce = 1,
+  gocclBroadcast,
+  gocclReduce,
+  gocclAllGather,
+  gocclReduceScatter,
+  gocclAllToAll,
+  gocclGather,
+  gocclScatter,
+  gocclBarrier,
+  gocclSend,
+  gocclRecv
+} gocclKind;
+
+/* The first twelve have NCCL's values. */
+typedef enum {
+  gocclInt8,
+  gocclUint8,
+  gocclInt32,
+  gocclUint32,
+  gocclInt64,
+  gocclUint64,
+  gocclFloat16,
+  gocclFloat32,
+  gocclFloat64,
+  gocclBFloat16,
+  gocclFloat8E4M3,
+  gocclFloat8E5M2,
+  gocclInt16,
+  gocclUint16,
+  gocclBool,
+  gocclComplex64,
+  gocclComplex128
+} gocclType;
+
+/* The first five have NCCL's values. */
+typedef enum {
+  gocclSum,
+  gocclProduct,
+  gocclMax,
+  gocclMin,
+  gocclAverage,
+  gocclBitAnd,
+  gocclBitOr,
+  gocclBitXor,
+  gocclPreMulSum
+} gocclOp;
+
+typedef enum {
+  gocclHostMemory,
+  gocclCudaMemory,
+  gocclDetectMemory /* CUDA memory if the driver is loaded and knows the address; otherwise host memory. */
+} gocclMemory;
+
+typedef uint64_t gocclComm; /* Never 0. */
+typedef uint64_t gocclWork; /* Never 0. */
+
+typedef struct {
+  char bytes[128];
+} gocclUniqueId;
+
+/* Asked on the waiting thread, about ten times a second, while a call is blocked. Nonzero stops the wait. */
+typedef struct {
+  int (*requested)(void* arg); /* May be NULL. */
+  void* arg;
+} gocclInterrupt;
+
+/* Structures that begin with structSize may grow at the end. Set it to their sizeof, and zero what you do not use. */
+typedef struct {
+  size_t structSize;
+  const char* name; /* Shown in logs. May be NULL. */
+  double timeout;   /* Seconds that a call may wait; 0 is no limit. GOCCL_TIMEOUT overrides it. */
+  gocclInterrupt interrupt;
+} gocclConfig;
+
+#define GOCCL_IMPLIED_COUNT (-1)
+#define GOCCL_ANY_RANK (-1)
+
+typedef struct gocclBuffer {
+  void* data;
+  /* All its elements: one block for each rank where the operation splits it. GOCCL_IMPLIED_COUNT on such a buffer
+   * means the other buffer's count times the number of ranks; on both buffers of an all-to-all it is an error. */
+  int64_t count;
+  /* If not NULL, the buffer is this list of `count` separate blocks, one for each rank, whose lengths may differ. The
+   * list is read before the call returns. */
+  const struct gocclBuffer* blocks;
+  gocclType type;
+  gocclMemory memory;
+} gocclBuffer;
+
+typedef struct {
+  size_t structSize;
+  gocclComm comm;
+  gocclKind kind;
+  gocclOp op;
+  int root; /* The root, or the peer of a send or receive. A receive of host memory takes GOCCL_ANY_RANK. */
+  int tag;
+  /* A buffer that this rank does not use is ignored. A barrier runs on its stream if send.memory is CUDA's. */
+  gocclBuffer send, recv;
+  gocclBuffer scale; /* PreMulSum's factor: one element, of the buffers' type or a host float64. */
+  void* stream;      /* A cudaStream_t, for CUDA memory. */
+  double timeout;    /* Seconds; 0 takes the communicator's. */
+  gocclInterrupt interrupt; /* Stopping gocclRun aborts the communicator. */
+} gocclCall;
+
+/* The release, such as "0.1.0". */
+const char* gocclVersion(void);
+
+/* The whole message of this thread's last error, valid until its next one. */
+const char* gocclLastError(void);
+
+/* Makes the id of a new communicator, and serves its rendezvous from this process. Pass it to every rank. */
+gocclResult gocclGetUniqueId(gocclUniqueId* id);
+
+/* Returns when all ranks have joined. config may be NULL. */
+gocclResult gocclCommInit(gocclComm* comm, const gocclUniqueId* id, int rank, int size, const gocclConfig* config);
+
+/* Either pointer may be NULL. */
+gocclResult gocclCommRank(gocclComm comm, int* rank, int* size);
+
+/* The failure that ended the communicator, or gocclSuccess. */
+gocclResult gocclCommError(gocclComm comm);
+
+/* Fails every unfinished and later call, and wakes their waiters. The handle still needs gocclCommDestroy. */
+gocclResult gocclCommAbort(gocclComm comm);
+
+/* Waits for unfinished calls, checks that the ranks agreed on the last ones, and frees the handle whatever the result.
+ * It reports only a failure that it found itself. */
+gocclResult gocclCommDestroy(gocclComm comm);
+
+/* Runs a group of calls, which advance together and may use several communicators. On return, those on host memory are
+ * complete, and those on CUDA memory are enqueued on their streams. If one has a bad argument, none runs. */
+gocclResult gocclRun(const gocclCall* calls, size_t count);
+
+/* Starts a group of calls. Their buffers belong to goccl until the work is complete. A call on CUDA memory follows the
+ * earlier work on its stream, but later work follows it only after gocclWorkJoin. */
+gocclResult gocclStart(const gocclCall* calls, size_t count, gocclWork* work);
+
+/* Blocks until the work is complete and returns its result, or until the timeout in seconds passes and returns
+ * gocclInProgress. A timeout of 0 only asks; a negative one is no limit. */
+gocclResult gocclWorkWait(gocclWork work, double timeout);
+
+/* Makes a stream wait for the work's calls on CUDA memory. It does not block. */
+gocclResult gocclWorkJoin(gocclWork work, void* stream);
+
+/* The sender of the work's first receive, once it is complete; otherwise GOCCL_ANY_RANK. */
+gocclResult gocclWorkSource(gocclWork work, int* rank);
+
+/* Frees the handle. Unfinished calls go on. */
+gocclResult gocclWorkFree(gocclWork work);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,98 @@
+// Package call describes one communication call, checked and ready to run, in the terms that the host and GPU paths
+// share.
+package call
+
+import (
+	"fmt"
+	"time"
+	"unsafe"
+)
+
+// Kind is an operation.
+type Kind uint8
+
+// The operations. Zero is none, so that a forgotten Kind is an error.
+const (
+	AllReduce Kind = iota + 1
+	Broadcast
+	Reduce
+	AllGather
+	ReduceScatter
+	AllToAll
+	Gather
+	Scatter
+	Barrier
+	Send
+	Recv
+	EndKind
+)
+
+var kindNames = [EndKind]string{"", "AllReduce", "Broadcast", "Reduce", "AllGather", "ReduceScatter", "AllToAll",
+	"Gather", "Scatter", "Barrier", "Send", "Recv"}
+
+func (k Kind) String() string {
+	if k == 0 || k >= EndKind {
+		return fmt.Sprintf("operation %d", uint8(k))
+	}
+	return kindNames[k]
+}
+
+// Reduces reports whether k takes an operator.
+func Reduces(k Kind) bool { return k == AllReduce || k == Reduce || k == ReduceScatter }
+
+// Rooted reports whether k takes a root.
+func Rooted(k Kind) bool { return k == Broadcast || k == Reduce || k == Gather || k == Scatter }
+
+// PointToPoint reports whether k involves two ranks, not the whole communicator.
+func PointToPoint(k Kind) bool { return k == Send || k == Recv }
+
+// SplitsInput reports whether k's input has a block for each rank.
+func SplitsInput(k Kind) bool { return k == ReduceScatter || k == AllToAll || k == Scatter }
+
+// SplitsOutput reports whether k's output has a block for each rank.
+func SplitsOutput(k Kind) bool { return k == AllGather || k == AllToAll || k == Gather }
+
+// AnyRank as the peer of a Recv takes the first message with its tag.
+const AnyRank = -1
+
+// Block is a run of elements.
+type Block struct {
+	Addr  unsafe.Pointer
+	Count int
+}
+
+// Side is a call's input or output: one block, equal blocks back to back, or a list of blocks anywhere.
+type Side struct {
+	First Block   // the only block, or the first of the equal ones
+	List  []Block // if not nil, a block for each rank
+}
+
+// Block returns block i, whose elements have the given size.
+func (s *Side) Block(i, elementSize int) Block {
+	if s.List != nil {
+		return s.List[i]
+	}
+	return Block{Addr: unsafe.Add(s.First.Addr, i*s.First.Count*elementSize), Count: s.First.Count}
+}
+
+// Call is one rank's part in an operation. A side that this rank does not use is empty.
+type Call struct {
+	Signature
+	In, Out Side
+	Timeout time.Duration // zero is none
+
+	Scale     uint64         // PreMulSum's factor, as the bits of one reduce.Accumulator(Type)
+	ScaleAddr unsafe.Pointer // if not nil, CUDA memory with the factor as one Type, read when the kernel runs
+	Stream    uintptr        // a CUstream
+}
+
+// Waiting is an unfinished call, as the watchdog sees it.
+type Waiting struct {
+	Record
+	ID      uint64 // tells it from every other call of this rank on its path
+	Timeout time.Duration
+
+	// Peers are the ranks without which the call cannot finish, given everything that has arrived. It is empty for a
+	// call that waits only for this rank, or that any rank can complete.
+	Peers []int
+}

@@ -1,0 +1,103 @@
+package call
+
+import (
+	"fmt"
+	"strings"
+
+	"goccl/core/internal/fault"
+	"goccl/core/internal/reduce"
+)
+
+// Uneven as a Signature's Count means that its blocks may differ in length. Their counts are compared pair by pair,
+// where the data moves.
+const Uneven = -1
+
+// Signature is what the ranks in a call must agree on. Fields that its Kind does not take are zero. It holds no
+// pointers, so it can lie in shared memory.
+type Signature struct {
+	Count int64 // elements in one block, or Uneven
+	Root  int32 // the root, or the peer of a Send or Recv
+	Tag   int32
+	Kind  Kind
+	Type  reduce.Type
+	Op    reduce.Op
+	CUDA  bool
+}
+
+func (s Signature) String() string {
+	var args []string
+	add := func(format string, values ...any) { args = append(args, fmt.Sprintf(format, values...)) }
+	switch {
+	case s.Kind == Barrier:
+	case s.Count == Uneven:
+		add("uneven counts, type=%v", s.Type)
+	default:
+		add("count=%d, type=%v", s.Count, s.Type)
+	}
+	if Reduces(s.Kind) {
+		add("op=%v", s.Op)
+	}
+	switch {
+	case Rooted(s.Kind):
+		add("root=%d", s.Root)
+	case s.Kind == Send:
+		add("to=%d, tag=%d", s.Root, s.Tag)
+	case s.Kind == Recv && s.Root == AnyRank:
+		add("from=any, tag=%d", s.Tag)
+	case s.Kind == Recv:
+		add("from=%d, tag=%d", s.Root, s.Tag)
+	}
+	if s.CUDA {
+		add("memory=cuda")
+	}
+	return fmt.Sprintf("%v(%s)", s.Kind, strings.Join(args, ", "))
+}
+
+// Difference names the first field on which two ranks' signatures disagree, or is empty. A Send agrees with its Recv.
+func Difference(a, b Signature) string {
+	paired := PointToPoint(a.Kind) && PointToPoint(b.Kind)
+	switch {
+	case !paired && a.Kind != b.Kind:
+		return "the operation"
+	case a.CUDA != b.CUDA:
+		return "the kind of memory"
+	case a.Type != b.Type:
+		return "the type"
+	case a.Count != b.Count && a.Count != Uneven && b.Count != Uneven:
+		return "the count"
+	case a.Op != b.Op:
+		return "the operator"
+	case !paired && a.Root != b.Root:
+		return "the root"
+	default:
+		return ""
+	}
+}
+
+// Record is a call that a rank made.
+type Record struct {
+	Signature
+	Rank int
+	Seq  uint64 // counts a communicator's collectives on one kind of memory from 1; zero for Send and Recv
+}
+
+func (r Record) String() string {
+	if r.Seq == 0 {
+		return r.Signature.String()
+	}
+	return fmt.Sprintf("call %d, %v", r.Seq, r.Signature)
+}
+
+// Mismatch is the error for two calls that should have agreed. It reads the same on both ranks, and blames neither.
+func Mismatch(a, b Record) error {
+	if b.Rank < a.Rank {
+		a, b = b, a
+	}
+	where := fmt.Sprintf("at call %d", a.Seq)
+	if PointToPoint(a.Kind) {
+		where = "of a message"
+	}
+	return fault.New(fault.Mismatch, "ranks disagree on %s %s\n  rank %d: %v\n  rank %d: %v\n"+
+		"This communicator has failed. Make these calls match on every rank.",
+		Difference(a.Signature, b.Signature), where, a.Rank, a.Signature, b.Rank, b.Signature)
+}

@@ -1,0 +1,92 @@
+// Package fault classifies goccl's errors, so that every front end and every rank reports one cause the same way.
+package fault
+
+import (
+	"fmt"
+	"runtime/debug"
+
+	"github.com/pkg/errors"
+)
+
+// Code is a kind of failure. It is an error itself, for use with errors.Is. The values cross the control plane and
+// equal gocclResult's, so they never change.
+type Code uint8
+
+// The kinds of failure.
+const (
+	CUDA            Code = 1 // the driver refused
+	System          Code = 2 // the operating system refused
+	Internal        Code = 3 // a bug in goccl
+	InvalidArgument Code = 4 // nothing was done, and the communicator stays usable
+	InvalidUsage    Code = 5 // right arguments at the wrong time or place
+	RankLost        Code = 6 // a needed rank exited, left or stopped answering
+	Timeout         Code = 8
+	Mismatch        Code = 9 // ranks disagree
+	Aborted         Code = 10
+)
+
+var names = map[Code]string{
+	CUDA: "CUDA error", System: "system error", Internal: "internal error", InvalidArgument: "invalid argument",
+	InvalidUsage: "invalid usage", RankLost: "a rank was lost", Timeout: "timed out", Mismatch: "ranks disagree",
+	Aborted: "aborted",
+}
+
+func (c Code) Error() string {
+	if name, ok := names[c]; ok {
+		return name
+	}
+	return fmt.Sprintf("error %d", uint8(c))
+}
+
+// Error is a failure with a message for the user.
+type Error struct {
+	Code    Code
+	Message string // without the "goccl: " prefix
+	cause   error
+}
+
+func (e *Error) Error() string { return "goccl: " + e.Message }
+
+// Is matches the error's Code.
+func (e *Error) Is(target error) bool { return target == e.Code } //nolint:errorlint // this is the comparison
+
+func (e *Error) Unwrap() error { return e.cause }
+
+// New returns an error of the given kind.
+func New(code Code, format string, args ...any) *Error {
+	return &Error{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+// Wrap says what was being done when cause happened. A cause that is classified already keeps its Code.
+func Wrap(code Code, cause error, format string, args ...any) *Error {
+	detail := cause.Error()
+	if inner := (*Error)(nil); errors.As(cause, &inner) {
+		code, detail = inner.Code, inner.Message
+	}
+	return &Error{Code: code, Message: fmt.Sprintf(format, args...) + ": " + detail, cause: cause}
+}
+
+// From classifies err. One that nobody classified is Internal.
+func From(err error) *Error {
+	if known := (*Error)(nil); errors.As(err, &known) {
+		return known
+	}
+	return &Error{Code: Internal, Message: err.Error(), cause: err}
+}
+
+// Panicked describes a recovered panic. Call it from the deferred function, so that the stack is the panic's.
+func Panicked(value any) *Error {
+	return New(Internal, "internal error, please report it: %v\n%s", value, debug.Stack())
+}
+
+// Go runs f on a new goroutine and hands a panic to report: an unrecovered one would kill the host process.
+func Go(report func(error), f func()) {
+	go func() {
+		defer func() {
+			if value := recover(); value != nil {
+				report(Panicked(value))
+			}
+		}()
+		f()
+	}()
+}

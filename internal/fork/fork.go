@@ -1,0 +1,93 @@
+// Package fork keeps goccl's descriptors out of forked children. A child that kept one, as a DataLoader worker would,
+// holds its parent's sockets open after the parent dies, and so hides that death from the other ranks.
+package fork
+
+/*
+#include <pthread.h>
+#include <stdint.h>
+#include <unistd.h>
+
+// Linux's default ceiling on descriptors. Untouched pages of the bitmap cost nothing.
+enum { limit = 1 << 20 };
+static uint64_t owned[limit / 64];
+
+static void closeOwned(void) {
+	for (int word = 0; word < limit / 64; word++) {
+		for (; owned[word] != 0; owned[word] &= owned[word] - 1) close(word * 64 + __builtin_ctzll(owned[word]));
+	}
+}
+
+static void install(void) { pthread_atfork(NULL, NULL, closeOwned); }
+
+static void mark(int fd, int ours) {
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	if (fd < 0 || fd >= limit) return;
+	pthread_once(&once, install);
+	uint64_t bit = (uint64_t)1 << fd % 64;
+	if (ours) {
+		__atomic_fetch_or(&owned[fd / 64], bit, __ATOMIC_SEQ_CST);
+	} else {
+		__atomic_fetch_and(&owned[fd / 64], ~bit, __ATOMIC_SEQ_CST);
+	}
+}
+*/
+import "C"
+
+import (
+	"net"
+	"sync"
+	"syscall"
+)
+
+// Own has forked children close fd. Call disown before closing it, or a child could close the next file to get that
+// number. Further calls of disown do nothing.
+func Own(fd int) (disown func()) {
+	C.mark(C.int(fd), 1)
+	return sync.OnceFunc(func() { C.mark(C.int(fd), 0) })
+}
+
+// OwnSocket is Own for a connection or a listener.
+func OwnSocket(socket any) (disown func()) {
+	disown = func() {}
+	if conn, ok := socket.(syscall.Conn); ok {
+		if raw, err := conn.SyscallConn(); err == nil {
+			// Control fails only on a closed socket, which needs no owner.
+			_ = raw.Control(func(fd uintptr) { disown = Own(int(fd)) })
+		}
+	}
+	return disown
+}
+
+type conn struct {
+	net.Conn
+	disown func()
+}
+
+func (c conn) Close() error {
+	c.disown()
+	return c.Conn.Close()
+}
+
+// Conn returns c, owned until it is closed.
+func Conn(c net.Conn) net.Conn { return conn{c, OwnSocket(c)} }
+
+type listener struct {
+	net.Listener
+	disown func()
+}
+
+func (l listener) Accept() (net.Conn, error) {
+	c, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	return Conn(c), nil
+}
+
+func (l listener) Close() error {
+	l.disown()
+	return l.Listener.Close()
+}
+
+// Listener returns l, owned until it is closed, as are the connections that it accepts.
+func Listener(l net.Listener) net.Listener { return listener{l, OwnSocket(l)} }
