@@ -1,0 +1,6 @@
+.DEFAULT_GOAL := build
+
+include mk/*.mk
+
+.PHONY: build
+build: native
