@@ -1,0 +1,88 @@
+// Package config declares every setting once, and reads them from the environment and NCCL's configuration files.
+package config
+
+import (
+	"time"
+
+	"goccl/core/internal/fault"
+)
+
+// Settings holds the value of every setting at one moment.
+type Settings struct {
+	InitTimeout      time.Duration
+	HeartbeatTimeout time.Duration
+	StallWarning     time.Duration // 0 is never
+	Timeout          time.Duration // 0 is no limit
+	TimeoutSet       bool          // the user chose Timeout, so even 0 overrides a communicator's own
+	HostID           string        // empty unless the user names the host
+	Algo             Algo
+	Debug            Verbosity
+	Subsystems       Subsystems
+	DebugFile        string // with its % escapes
+
+	// Notes are remarks on what was read. Load cannot log them, as the logger depends on its result.
+	Notes []Note
+}
+
+// Note is a remark on the user's settings.
+type Note struct {
+	Warning bool // probably a mistake
+	Text    string
+}
+
+type setting struct {
+	name     string
+	fallback string // parsed like a user's value; empty leaves the zero value
+	help     string
+	parse    func(s *Settings, text string) error // nil when a file cannot hold it, and it is not read here
+}
+
+const confFile = "NCCL_CONF_FILE"
+
+var declared = []setting{
+	{"GOCCL_INIT_TIMEOUT", "300", "Seconds to wait for all ranks to join a communicator.",
+		func(s *Settings, text string) error { return parsePositiveSeconds(&s.InitTimeout, text) }},
+	{"GOCCL_HEARTBEAT_TIMEOUT", "60", "Seconds of silence after which a rank is reported as unresponsive.",
+		func(s *Settings, text string) error { return parsePositiveSeconds(&s.HeartbeatTimeout, text) }},
+	{"GOCCL_STALL_WARNING", "30", "Seconds that a call waits before a warning names the late rank. 0 is never.",
+		func(s *Settings, text string) error { return parseSeconds(&s.StallWarning, text) }},
+	{"GOCCL_TIMEOUT", "", "Seconds that a call may wait. It overrides the process group's timeout. 0 is no limit.",
+		func(s *Settings, text string) error { s.TimeoutSet = true; return parseSeconds(&s.Timeout, text) }},
+	{"GOCCL_NCCL_VERSION", "23203", "What `ncclGetVersion` reports, as `22809` or `2.28.9`.", nil},
+	{"GOCCL_CACHE_DIR", "", "Where the Python package keeps what it compiles.", nil},
+	{"NCCL_HOSTID", "", "This host's identity. Ranks with different values count as being on different hosts.",
+		func(s *Settings, text string) error { s.HostID = text; return nil }},
+	{"NCCL_ALGO", "", "The algorithms that collectives may use.",
+		func(s *Settings, text string) error { return s.Algo.parse(text) }},
+	{"NCCL_DEBUG", "WARN", "How much to log: `WARN`, `INFO` or `TRACE`.",
+		func(s *Settings, text string) error { return s.Debug.parse(text) }},
+	{"NCCL_DEBUG_SUBSYS", "^COLL", "The subsystems that log below `WARN`: a list, `ALL`, or `^` and those to leave out.",
+		func(s *Settings, text string) error { return s.Subsystems.parse(text) }},
+	{"NCCL_DEBUG_FILE", "", "A file for the log. `%h` is the host name and `%p` the process id.",
+		func(s *Settings, text string) error { s.DebugFile = text; return nil }},
+	{confFile, "", "A file of settings, read in place of `~/.nccl.conf`.", nil},
+}
+
+// Load reads the settings afresh. The environment comes first, then the user's file, then the system's.
+func Load() (Settings, error) { return load("/etc/nccl.conf") }
+
+func load(systemFile string) (Settings, error) {
+	given, notes, err := gather(systemFile)
+	if err != nil {
+		return Settings{}, err
+	}
+	s := Settings{Notes: append(notes, remarks(given)...)}
+	for _, d := range declared {
+		v, ok := given[d.name]
+		if !ok {
+			v = value{text: d.fallback}
+		}
+		if d.parse == nil || v.text == "" {
+			continue
+		}
+		if err := d.parse(&s, v.text); err != nil {
+			return Settings{}, fault.New(fault.InvalidArgument, "%s=%q%s: %v", d.name, v.text, v.where(), err)
+		}
+	}
+	return s, nil
+}

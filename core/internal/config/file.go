@@ -1,0 +1,122 @@
+package config
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"os"
+	"regexp"
+	"strings"
+	"unicode"
+	"unicode/utf16"
+
+	"github.com/pkg/errors"
+
+	"goccl/core/internal/fault"
+)
+
+const maxFileSize = 1 << 20
+
+// readText returns a file's text with "\n" ending each line, whichever editor saved it.
+func readText(path string) (string, error) {
+	file, err := os.Open(path) //nolint:gosec // the user names their own file
+	if err != nil {
+		return "", errors.WithStack(err)
+	}
+	defer file.Close() //nolint:errcheck // it was only read
+	data, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
+	if err != nil {
+		return "", errors.WithStack(err)
+	}
+	if len(data) > maxFileSize {
+		return "", errors.New("a file of settings may hold at most 1 MiB")
+	}
+	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(decode(data)), nil
+}
+
+func decode(data []byte) string {
+	var order binary.ByteOrder
+	switch {
+	case bytes.HasPrefix(data, []byte{0xff, 0xfe}), len(data) > 1 && data[0] != 0 && data[1] == 0:
+		order = binary.LittleEndian
+	case bytes.HasPrefix(data, []byte{0xfe, 0xff}), len(data) > 1 && data[0] == 0 && data[1] != 0:
+		order = binary.BigEndian
+	default:
+		return string(data)
+	}
+	codes := make([]uint16, len(data)/2)
+	for i := range codes {
+		codes[i] = order.Uint16(data[2*i:])
+	}
+	return string(utf16.Decode(codes))
+}
+
+var (
+	assignment = regexp.MustCompile(`^(?i:export[\s\pZ]+)?([\w.-]+)[\s\pZ]*=(.*)$`)
+	comment    = regexp.MustCompile(`[\s\pZ]#.*`)
+	quotes     = map[string]string{`"`: `"`, `'`: `'`, "“": "”", "‘": "’"}
+)
+
+// parseFile reads lines of NAME=VALUE. As in a shell, the last line for a name wins. A line that is not understood is
+// an error if it mentions a declared setting, and otherwise a warning: the file may serve NCCL too, which skips it.
+func parseFile(path, text string) (map[string]value, []Note, error) {
+	values := map[string]value{}
+	var notes []Note
+	for i, line := range strings.Split(text, "\n") {
+		if line = trim(line); line == "" || line[0] == '#' || line[0] == ';' {
+			continue
+		}
+		place := fmt.Sprintf("%s:%d", path, i+1)
+		if match := assignment.FindStringSubmatch(line); match != nil {
+			if text, ok := fileValue(match[2]); ok {
+				name := strings.ReplaceAll(strings.ToUpper(match[1]), "-", "_")
+				if old, twice := values[name]; twice && old.text != text && isDeclared(name) {
+					notes = append(notes, Note{true, fmt.Sprintf("%s sets %s again, replacing %s", place, name, old.line)})
+				}
+				if isOurs(name) {
+					values[name] = value{text, place}
+				}
+				continue
+			}
+		}
+		problem := fmt.Sprintf("%s: expected NAME=VALUE, found %.80q", place, line)
+		for _, d := range declared {
+			if strings.Contains(strings.ToUpper(line), d.name) {
+				return nil, nil, fault.New(fault.InvalidArgument, "%s", problem)
+			}
+		}
+		if len(notes) < 10 { // it may be the wrong file altogether
+			notes = append(notes, Note{true, problem + "; the line is skipped"})
+		}
+	}
+	return values, notes, nil
+}
+
+// fileValue takes the quotes and the comment off what follows "=". It refuses a quote that is not closed last.
+func fileValue(text string) (string, bool) {
+	for opening, closing := range quotes {
+		if rest, quoted := strings.CutPrefix(trim(text), opening); quoted {
+			inside, after, closed := strings.Cut(rest, closing)
+			after = trim(after)
+			return trim(inside), closed && (after == "" || after[0] == '#')
+		}
+	}
+	return trim(comment.ReplaceAllString(text, "")), true
+}
+
+// unquote cleans a value from the environment, where an env file leaves its quotes and carriage returns.
+func unquote(text string) string {
+	text = trim(text)
+	for opening, closing := range quotes {
+		if rest, quoted := strings.CutPrefix(text, opening); quoted && strings.HasSuffix(rest, closing) {
+			return trim(strings.TrimSuffix(rest, closing))
+		}
+	}
+	return text
+}
+
+// trim drops spaces and what cannot be seen, such as a byte-order mark.
+func trim(text string) string {
+	return strings.TrimFunc(text, func(r rune) bool { return unicode.IsSpace(r) || unicode.In(r, unicode.Cf, unicode.Cc) })
+}

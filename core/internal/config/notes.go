@@ -1,0 +1,58 @@
+package config
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+)
+
+func find(name string) int {
+	return slices.IndexFunc(declared, func(d setting) bool { return d.name == name })
+}
+
+func isDeclared(name string) bool { return find(name) >= 0 }
+
+// remarks says what becomes of each variable that the user set.
+func remarks(given map[string]value) (notes []Note) {
+	for _, name := range slices.Sorted(maps.Keys(given)) {
+		v := given[name]
+		switch i := find(name); {
+		case i >= 0 && declared[i].parse == nil && v.line != "":
+			notes = append(notes, Note{true, name + v.where() + " is ignored: it works only in the environment"})
+		case i >= 0:
+			notes = append(notes, Note{false, name + "=" + v.text + v.where()})
+		case strings.HasPrefix(name, "GOCCL_TEST_"): // how tests talk to their own processes
+		case strings.HasPrefix(strings.ToUpper(name), "GOCCL_"), isDeclared(strings.ToUpper(name)):
+			notes = append(notes, Note{true,
+				fmt.Sprintf("%s%s is not a setting; the nearest is %s", name, v.where(), nearest(name))})
+		default:
+			notes = append(notes, Note{false, name + v.where() + " is set, but goccl does not use it"})
+		}
+	}
+	return notes
+}
+
+func nearest(name string) string {
+	name = strings.ToUpper(name)
+	return slices.MinFunc(declared, func(a, b setting) int { return edits(name, a.name) - edits(name, b.name) }).name
+}
+
+// edits is the Levenshtein distance.
+func edits(a, b string) int {
+	row := make([]int, len(b)+1)
+	for j := range row {
+		row[j] = j
+	}
+	for i := range len(a) {
+		diagonal := row[0]
+		row[0] = i + 1
+		for j := range len(b) {
+			if a[i] != b[j] {
+				diagonal++
+			}
+			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
+		}
+	}
+	return row[len(b)]
+}

@@ -1,0 +1,98 @@
+package config
+
+/*
+#include <stdlib.h>
+
+extern char** environ;
+
+static const char* environmentEntry(int i) { return environ ? environ[i] : NULL; }
+*/
+import "C"
+
+import (
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/pkg/errors"
+
+	"goccl/core/internal/fault"
+)
+
+// value is a setting's text, and where the user wrote it.
+type value struct {
+	text string
+	line string // such as "/etc/nccl.conf:3"; empty for the environment
+}
+
+func (v value) where() string {
+	if v.line == "" {
+		return ""
+	}
+	return " (" + v.line + ")"
+}
+
+// environment reads C's environment, as getenv does. Go's is a copy made at load, which misses the host's later changes.
+func environment() map[string]string {
+	variables := map[string]string{}
+	for i := C.int(0); ; i++ {
+		entry := C.environmentEntry(i)
+		if entry == nil {
+			return variables
+		}
+		name, text, _ := strings.Cut(C.GoString(entry), "=")
+		if _, seen := variables[name]; !seen {
+			variables[name] = text
+		}
+	}
+}
+
+func isOurs(name string) bool {
+	name = strings.ToUpper(name)
+	return strings.HasPrefix(name, "NCCL_") || strings.HasPrefix(name, "GOCCL_")
+}
+
+// gather returns the winning value of every NCCL_* and GOCCL_* variable. An empty one in the environment is unset.
+func gather(systemFile string) (map[string]value, []Note, error) {
+	env := environment()
+	given := map[string]value{}
+	for name, text := range env {
+		if text = unquote(text); isOurs(name) && text != "" {
+			given[name] = value{text: text}
+		}
+	}
+
+	named := given[confFile].text
+	userFile := named
+	if userFile == "" {
+		userFile = "~/.nccl.conf"
+	}
+	if rest, ok := strings.CutPrefix(userFile, "~/"); ok && env["HOME"] != "" {
+		userFile = filepath.Join(env["HOME"], rest)
+	}
+
+	var notes []Note
+	for _, path := range []string{userFile, systemFile} {
+		text, err := readText(path)
+		if err != nil && path == userFile && named != "" {
+			return nil, nil, fault.Wrap(fault.InvalidArgument, err, "%s=%q", confFile, named)
+		}
+		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR) {
+			// A home that belongs to another user is ordinary in a container.
+			notes = append(notes, Note{!errors.Is(err, fs.ErrPermission), fmt.Sprintf("skipped %s: %v", path, err)})
+		}
+		values, fileNotes, err := parseFile(path, text)
+		if err != nil {
+			return nil, nil, err
+		}
+		notes = append(notes, fileNotes...)
+		for name, v := range values {
+			if _, taken := given[name]; !taken && v.text != "" {
+				given[name] = v
+			}
+		}
+	}
+	return given, notes, nil
+}
