@@ -1,0 +1,121 @@
+// Conversions between elements and accumulators. Part of the template in kernels.h.
+#include "vector.h"
+
+// The accumulators of one vector of elements: as many vectors as the type's growth.
+//
+// Narrow floats are widened in place, with shifts and masks, as shuffles are scarce: v[k] holds the k-th element of
+// every 32-bit lane. Only partial results, which are stored in element order, pay for sorting them.
+typedef struct {
+  vec v[4];
+} wide;
+
+// growth is the size of an accumulator, in elements.
+INLINE int growth(enum type type) { return type == E4M3 || type == E5M2 ? 4 : type == F16 || type == BF16 ? 2 : 1; }
+INLINE bool accumulates_f32(enum type type) { return type == F32 || growth(type) > 1; }
+
+// An instruction set that converts float16 defines these two, which keep element order.
+#if CONVERTS_F16
+INLINE wide widen_f16(vec elements);
+INLINE vec narrow_f16(vec low, vec high);
+#endif
+
+INLINE bool in_element_order(enum type type) { return growth(type) == 1 || (type == F16 && CONVERTS_F16); }
+
+INLINE wide from_element_order(enum type type, wide x) {
+  if (in_element_order(type)) return x;
+  unzip(&x.v[0], &x.v[1]);
+  if (growth(type) == 4) unzip(&x.v[2], &x.v[3]), unzip(&x.v[0], &x.v[2]), unzip(&x.v[1], &x.v[3]);
+  return x;
+}
+
+INLINE wide to_element_order(enum type type, wide x) {
+  if (in_element_order(type)) return x;
+  if (growth(type) == 4) zip(&x.v[1], &x.v[3]), zip(&x.v[0], &x.v[2]), zip(&x.v[2], &x.v[3]);
+  zip(&x.v[0], &x.v[1]);
+  return x;
+}
+
+#define F32_SIGN 0x80000000u
+#define F32_INFINITY 0x7f800000
+#define F32_NAN 0x7fc00000u
+#define F64_NAN 0x7ff8000000000000u
+
+INLINE vec fix_nans_f32(vec x) { return SELECT(vu32, (vf32)x != (vf32)x, SPLAT(vu32, F32_NAN), x); }
+INLINE vec fix_nans_f64(vec x) { return (vec)SELECT(vu64, (vf64)x != (vf64)x, SPLAT(vu64, F64_NAN), x); }
+
+// A float with a shorter exponent than float32's, converted in software.
+struct minifloat {
+  int bits, fraction, bias;
+  int largest;  // finite magnitude
+  int ceiling;  // the magnitude that an overflow gives
+  int nan;
+};
+
+INLINE struct minifloat minifloat_of(enum type type) {
+  if (type == E4M3) return (struct minifloat){8, 3, 7, 0x7e, 0x7e, 0x7f};
+  if (type == E5M2) return (struct minifloat){8, 2, 15, 0x7b, 0x7b, 0x7e};
+  return (struct minifloat){16, 10, 15, 0x7bff, 0x7c00, 0x7e00};
+}
+
+// Adding this float32 to a value in f's subnormal range rounds it to f, and leaves f's bits at the bottom of the sum.
+INLINE vec subnormal_anchor(struct minifloat f) { return SPLAT(vu32, (151u - f.bias - f.fraction) << 23); }
+
+// widen_minifloat converts the top bits of each lane.
+INLINE vec widen_minifloat(struct minifloat f, vec x) {
+  const vec magnitude = x << 1 >> (33 - f.bits), anchor = subnormal_anchor(f);
+  const vec subnormal = (vec)((vf32)(magnitude | anchor) - (vf32)anchor);
+  vec y = (magnitude << (23 - f.fraction)) + ((127u - f.bias) << 23);
+  y = SELECT(vu32, (vi32)magnitude < 1 << f.fraction, subnormal, y);
+  y |= (vec)((vi32)magnitude > f.largest) & F32_INFINITY;  // the fraction tells NaN from infinity
+  return y | (x & F32_SIGN);
+}
+
+// narrow_minifloat leaves its result in the bottom bits of each lane.
+INLINE vec narrow_minifloat(struct minifloat f, vec x) {
+  const int dropped = 23 - f.fraction;
+  const vec magnitude = x & ~F32_SIGN, anchor = subnormal_anchor(f);
+  const vec subnormal = (vec)((vf32)magnitude + (vf32)anchor) - anchor;
+  vec y = (magnitude - ((127u - f.bias) << 23) + ((1u << (dropped - 1)) - 1) + (magnitude >> dropped & 1)) >> dropped;
+  y = SELECT(vu32, (vi32)magnitude < (128 - f.bias) << 23, subnormal, y);
+  y = SELECT(vu32, (vi32)y > f.ceiling, SPLAT(vi32, f.ceiling), y);
+  return SELECT(vu32, (vi32)magnitude > F32_INFINITY, SPLAT(vi32, f.nan), y | (x & F32_SIGN) >> (32 - f.bits));
+}
+
+// narrow_bf16 gathers the halves that stay and the halves that go, then rounds both vectors at once. Any NaN must show
+// in its top half. Instructions for bfloat16 are no use: they flush subnormals.
+INLINE vec narrow_bf16(vec even, vec odd) {
+  const vu16 kept = (vu16)(even >> 16 | (odd & 0xffff0000)), lost = (vu16)((even & 0xffff) | odd << 16);
+  const vu16 rounded = SELECT(vu16, (lost | (kept & 1)) > 0x8000, kept + 1, kept);
+  return (vec)SELECT(vu16, (vi16)(kept & 0x7fff) > 0x7f80, SPLAT(vu16, 0x7fc0), rounded);
+}
+
+INLINE wide widen(enum type type, vec x) {
+  if (type == BOOL) return (wide){{(vec)((vu8)x != 0) & 0x01010101}};
+  if (growth(type) == 1) return (wide){{x}};
+  if (type == BF16) return (wide){{x << 16, x & 0xffff0000}};
+#if CONVERTS_F16
+  if (type == F16) return widen_f16(x);
+#endif
+  const struct minifloat f = minifloat_of(type);
+  wide y = {0};
+  UNROLLED for (int k = 0; k < growth(type); k++) y.v[k] = widen_minifloat(f, x << (32 - (k + 1) * f.bits));
+  return y;
+}
+
+// narrow rounds accumulators to elements, and gives every NaN the same bits.
+INLINE vec narrow(enum type type, wide x) {
+  if (type == F32) return fix_nans_f32(x.v[0]);
+  if (type == F64) return fix_nans_f64(x.v[0]);
+  if (growth(type) == 1) return x.v[0];
+  if (type == BF16) return narrow_bf16(x.v[0], x.v[1]);
+#if CONVERTS_F16
+  if (type == F16) {
+    const vu16 y = (vu16)narrow_f16(x.v[0], x.v[1]);
+    return (vec)SELECT(vu16, (vi16)(y & 0x7fff) > 0x7c00, SPLAT(vu16, 0x7e00), y);
+  }
+#endif
+  const struct minifloat f = minifloat_of(type);
+  vec y = {0};
+  UNROLLED for (int k = 0; k < growth(type); k++) y |= narrow_minifloat(f, x.v[k]) << k * f.bits;
+  return y;
+}

@@ -1,0 +1,99 @@
+// Takes a job from Go to its kernels.
+#include <string.h>
+
+#include "job.h"
+#include "mode.h"
+
+static const struct kernels *const sets[] = {
+    &goccl_reduce_baseline,
+#ifdef __x86_64__
+    &goccl_reduce_avx2,
+    &goccl_reduce_avx512,
+#endif
+};
+
+uint8_t goccl_reduce_widest(void) {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") ? 2 : 1;
+  }
+#endif
+  return 0;
+}
+
+const char *goccl_reduce_name(uint8_t set) { return sets[set]->name; }
+
+// Many pairs of type and operator do the same to the bits, and share a kernel.
+static enum op kernel_op(enum type type, enum op op) {
+  if (type == BOOL && (op == SUM || op == MAX)) return OR;
+  if (type == BOOL && (op == PRODUCT || op == MIN)) return AND;
+  return op == AVERAGE || op == PREMULSUM ? SUM : op;
+}
+
+static enum type kernel_type(enum type type, enum op op) {
+  if (type == C64) return F32;
+  if (type == C128) return F64;
+  if (type == BOOL || op == MAX || op == MIN) return type;
+  if (op == AND || op == OR || op == XOR) return U8;
+  return type == I8 ? U8 : type == I16 ? U16 : type == I32 ? U32 : type == I64 ? U64 : type;
+}
+
+void goccl_reduce(uint8_t set, uint8_t type, uint8_t op, bool final, size_t bytes, int64_t ranks, uint64_t scale,
+                  const struct source *sources, size_t source_count, const uintptr_t *destinations,
+                  size_t destination_count) {
+  struct job job = {
+      .type = type,
+      .final = final,
+      .scaled = op == PREMULSUM,
+      .direct = final && op != PREMULSUM,
+      .bytes = bytes,
+      .divisor = op == AVERAGE && ranks > 1 ? ranks : 1,
+      .scale = scale,
+      .sources = sources,
+      .source_count = source_count,
+      .destinations = destinations,
+      .destination_count = destination_count,
+  };
+  for (size_t i = 0; i < source_count; i++) job.direct &= !sources[i].partial;
+  const enum type row = kernel_type(type, op);
+  const enum op column = kernel_op(type, op);
+
+  const fp_mode theirs = get_mode(), ours = default_mode(theirs);
+  if (theirs != ours) set_mode(ours);
+  // Each narrower set takes what the last one left. So a tiny job never wakes the wide units, which slows the core.
+  size_t at = 0;
+  for (; set > 0; set--) {
+    if (bytes - at >= sets[set]->vector_bytes) at = sets[set]->table[row][column](&job, at);
+  }
+  if (at < bytes) goccl_reduce_baseline.table[row][column](&job, at);
+  if (theirs != ours) set_mode(theirs);
+}
+
+#define DIVIDE(name, element, wide)                          \
+  case name:                                                 \
+    for (size_t at = 0; at < bytes; at += sizeof(element)) { \
+      element value;                                         \
+      memcpy(&value, (char *)values + at, sizeof value);     \
+      value = (element)((wide)value / (wide)divisor);        \
+      memcpy((char *)values + at, &value, sizeof value);     \
+    }                                                        \
+    break
+
+// A floating-point quotient, which vectorises, truncates to the right integer when the dividend is well within the
+// significand: its distance from the next integer is then more than the rounding error.
+void goccl_reduce_divide(const struct job *job, void *values, size_t bytes) {
+  const int64_t divisor = job->divisor;
+  switch (job->type) {
+    DIVIDE(I8, int8_t, float);
+    DIVIDE(U8, uint8_t, float);
+    DIVIDE(I16, int16_t, float);
+    DIVIDE(U16, uint16_t, float);
+    DIVIDE(I32, int32_t, double);
+    DIVIDE(U32, uint32_t, double);
+    DIVIDE(I64, int64_t, int64_t);
+    DIVIDE(U64, uint64_t, uint64_t);
+    default:
+      break;
+  }
+}

@@ -1,0 +1,18 @@
+// Kernels for NEON, which every arm64 CPU has.
+#include <arm_neon.h>
+
+#define KERNELS goccl_reduce_baseline
+#define NAME "neon"
+#define VECTOR_BYTES 16
+#define TARGET
+#define CONVERTS_F16 1
+#include "kernels.h"
+
+INLINE wide widen_f16(vec elements) {
+  const float16x8_t x = (float16x8_t)elements;
+  return (wide){{(vec)vcvt_f32_f16(vget_low_f16(x)), (vec)vcvt_high_f32_f16(x)}};
+}
+
+INLINE vec narrow_f16(vec low, vec high) {
+  return (vec)vcvt_high_f16_f32(vcvt_f16_f32((float32x4_t)low), (float32x4_t)high);
+}

@@ -1,0 +1,7 @@
+// Kernels for every x86-64 CPU. They use no intrinsic.
+#define KERNELS goccl_reduce_baseline
+#define NAME "portable"
+#define VECTOR_BYTES 16
+#define TARGET
+#define CONVERTS_F16 0
+#include "kernels.h"

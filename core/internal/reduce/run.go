@@ -1,0 +1,34 @@
+package reduce
+
+/*
+// ISO mode is how GCC is told never to fuse a multiply and an add: cgo refuses -ffp-contract=off.
+#cgo CFLAGS: -O3 -std=c11 -Wall -Wextra -Wno-unused-parameter
+#cgo noescape goccl_reduce
+#cgo nocallback goccl_reduce
+#include "job.h"
+*/
+import "C"
+
+import "unsafe"
+
+// instructionSet selects kernels. A CPU that has one has all the earlier ones.
+type instructionSet uint8
+
+var widest = instructionSet(C.goccl_reduce_widest())
+
+func (s instructionSet) String() string { return C.GoString(C.goccl_reduce_name(C.uint8_t(s))) }
+
+// Run does the job on the calling thread, in one cgo call and without allocating. The thread's floating-point mode
+// does not affect the result, and is kept. There must be a source, and Op must be Defined for Type.
+func (j *Job) Run() { j.run(widest) }
+
+func (j *Job) run(set instructionSet) {
+	if j.Count <= 0 || len(j.Sources) == 0 || !Defined(j.Type, j.Op) {
+		return
+	}
+	// No argument points to a pointer, so cgo has nothing to check at run time.
+	C.goccl_reduce(C.uint8_t(set), C.uint8_t(j.Type), C.uint8_t(j.Op), C.bool(j.Final),
+		C.size_t(j.Count*j.Type.Size()), C.int64_t(j.Ranks), C.uint64_t(j.Scale),
+		(*C.struct_source)(unsafe.Pointer(unsafe.SliceData(j.Sources))), C.size_t(len(j.Sources)),
+		(*C.uintptr_t)(unsafe.Pointer(unsafe.SliceData(j.Destinations))), C.size_t(len(j.Destinations)))
+}
