@@ -46,6 +46,16 @@ func Rooted(k Kind) bool { return k == Broadcast || k == Reduce || k == Gather |
 // PointToPoint reports whether k involves two ranks, not the whole communicator.
 func PointToPoint(k Kind) bool { return k == Send || k == Recv }
 
+// HasInput reports whether a rank gives data to k.
+func HasInput(k Kind, isRoot bool) bool {
+	return k != Barrier && k != Recv && (isRoot || k != Broadcast && k != Scatter)
+}
+
+// HasOutput reports whether a rank gets data from k.
+func HasOutput(k Kind, isRoot bool) bool {
+	return k != Barrier && k != Send && (isRoot || k != Reduce && k != Gather)
+}
+
 // SplitsInput reports whether k's input has a block for each rank.
 func SplitsInput(k Kind) bool { return k == ReduceScatter || k == AllToAll || k == Scatter }
 

@@ -1,0 +1,119 @@
+// Package plan turns a collective into a schedule, as data, and proves schedules right. It does no I/O.
+//
+// A schedule does not depend on the count. Its runner cuts every block into tiles that fit a link's slots, and runs all
+// the steps on the first tile of each block, then on the second, and so on.
+package plan
+
+import (
+	"fmt"
+	"strings"
+)
+
+// Place is where an operand lies.
+type Place uint8
+
+// The places.
+const (
+	Input   Place = iota // block Index of the call's input
+	Output               // block Index of its output
+	Scratch              // one tile of this rank's own memory
+	Peer                 // the next message from, or to, rank Index
+)
+
+// Operand is a slice that a step reads or writes.
+type Operand struct {
+	Place   Place
+	Partial bool // as a source, it holds accumulators and not elements
+	Index   int
+}
+
+var scratch = Operand{Place: Scratch}
+
+func in(block int) Operand  { return Operand{Place: Input, Index: block} }
+func out(block int) Operand { return Operand{Place: Output, Index: block} }
+func peer(rank int) Operand { return Operand{Place: Peer, Index: rank} }
+
+func (o Operand) partial() Operand {
+	o.Partial = true
+	return o
+}
+
+func (o Operand) String() string {
+	name := fmt.Sprint([]string{"in", "out", "scratch", "rank"}[o.Place], o.Index)
+	if o.Partial {
+		return name + "'"
+	}
+	return name
+}
+
+// Action is what a step makes of its sources.
+type Action uint8
+
+// The actions. A reduction combines its sources in the fixed order of package reduce.
+const (
+	Copy       Action = iota // one source of elements, unchanged
+	Accumulate               // reduce to accumulators
+	Finish                   // reduce to elements
+)
+
+// Step waits until all its sources have arrived and all its destinations have room, then gives each destination the
+// result. It names a peer at most once on each side.
+type Step struct {
+	Action   Action
+	From, To []Operand
+	Like     Operand // an Input or Output block that is as long as the operands
+}
+
+func (s Step) String() string {
+	list := func(operands []Operand) string { return strings.Trim(fmt.Sprint(operands), "[]") }
+	return fmt.Sprintf("%s %s -> %s", []string{"copy", "accumulate", "finish"}[s.Action], list(s.From), list(s.To))
+}
+
+// Schedule is one rank's part in a collective.
+type Schedule struct {
+	Steps []Step
+
+	// Pieces is the number of blocks into which the buffers of an all-reduce, a reduce or a broadcast are cut. It is
+	// zero for other collectives, whose blocks are the caller's.
+	Pieces int
+
+	// Wide says that some rank sends accumulators, so that every rank must size its tiles for them.
+	Wide bool
+}
+
+func (s *Schedule) String() string {
+	var text strings.Builder
+	for _, step := range s.Steps {
+		fmt.Fprintln(&text, step)
+	}
+	return text.String()
+}
+
+func (s *Schedule) add(action Action, like Operand, from []Operand, to ...Operand) {
+	s.Steps = append(s.Steps, Step{Action: action, From: from, To: to, Like: like})
+}
+
+// send copies one of this rank's blocks.
+func (s *Schedule) send(block Operand, to ...Operand) { s.add(Copy, block, []Operand{block}, to...) }
+
+// receive copies a message into an output block, and on to others.
+func (s *Schedule) receive(from int, block Operand, forward ...Operand) {
+	s.add(Copy, block, []Operand{peer(from)}, append([]Operand{block}, forward...)...)
+}
+
+// prescale rewrites a reduction for PreMulSum. Only a rank knows its own factor, so its input leaves as accumulators.
+func (s *Schedule) prescale() {
+	s.Wide = true
+	for i := range s.Steps {
+		step := &s.Steps[i]
+		if step.Action == Copy {
+			if step.From[0].Place == Input {
+				step.Action = Accumulate
+			}
+			continue
+		}
+		for j, source := range step.From {
+			step.From[j].Partial = source.Place != Input
+		}
+	}
+}

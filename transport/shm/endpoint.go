@@ -1,0 +1,199 @@
+// Package shm links processes on one host through shared memory: memfds, passed over a Unix socket that is closed as
+// soon as they have arrived.
+package shm
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"encoding/hex"
+	"net"
+	"sync"
+
+	"github.com/pkg/errors"
+
+	"goccl/internal/fork"
+	"goccl/internal/handshake"
+	"goccl/transport"
+)
+
+// Address names an Endpoint to the processes in its network namespace.
+type Address [16]byte
+
+func (a Address) socket() *net.UnixAddr {
+	return &net.UnixAddr{Net: "unix", Name: "@goccl-shm-" + hex.EncodeToString(a[:])}
+}
+
+// Endpoint is one party to links. Its methods are safe for concurrent use.
+type Endpoint struct {
+	address         Address
+	home            *home
+	homeMemory      Memory
+	homeFile        descriptor
+	releaseLifeline func()
+	listener        *net.UnixListener
+	disownListener  func()
+	keys            handshake.Keyring
+	stopServing     context.CancelFunc
+	serving         sync.WaitGroup
+
+	mu      sync.Mutex
+	links   map[Address]*link // nil while this endpoint is dialling
+	boards  map[handshake.Name]*inbox
+	changed chan struct{} // closed and replaced at each change of the maps
+}
+
+// inbox is where a communicator's board arrives.
+type inbox struct {
+	size  int
+	board Memory
+}
+
+// Open makes an endpoint with a new address.
+func Open() (*Endpoint, error) {
+	e := &Endpoint{links: map[Address]*link{}, boards: map[handshake.Name]*inbox{}, changed: make(chan struct{})}
+	_, _ = rand.Read(e.address[:]) // documented never to fail
+	var err error
+	if e.homeMemory, e.homeFile, err = create("goccl-home", homeSize); err != nil {
+		return nil, err
+	}
+	if e.listener, err = net.ListenUnix("unix", e.address.socket()); err != nil {
+		e.homeMemory.Unmap()
+		e.homeFile.close()
+		return nil, errors.Wrap(err, "listening for shared memory")
+	}
+	e.disownListener = fork.OwnSocket(e.listener)
+	e.home = (*home)(e.homeMemory.addr())
+	e.releaseLifeline = e.home.holdLifeline()
+	ctx, stop := context.WithCancel(context.Background())
+	e.stopServing = stop
+	e.serving.Go(func() { e.serve(ctx) })
+	return e, nil
+}
+
+// Address is what peers pass to Connect.
+func (e *Endpoint) Address() Address { return e.address }
+
+// Bell rings for all of the endpoint's links.
+func (e *Endpoint) Bell() transport.Bell { return &e.home.bell }
+
+// Close frees the endpoint and its links, which nobody may still use. Peers can read what was sent.
+func (e *Endpoint) Close() {
+	e.stopServing()
+	e.disownListener()
+	_ = e.listener.Close()
+	e.serving.Wait()
+	for _, l := range e.links {
+		l.unmap()
+	}
+	e.home.closed.Store(true)
+	e.releaseLifeline()
+	e.homeMemory.Unmap()
+	e.homeFile.close()
+}
+
+// Admit accepts links, and one board of the given size, from peers that know secret, until stop is called. Call it
+// before they can learn the address.
+func (e *Endpoint) Admit(secret handshake.Secret, boardSize int) (stop func()) {
+	name, box := secret.Name(), &inbox{size: boardSize}
+	e.update(func() { e.boards[name] = box })
+	remove := e.keys.Add(secret)
+	return func() {
+		remove()
+		e.update(func() {
+			delete(e.boards, name)
+			if box.board != nil {
+				box.board.Unmap()
+			}
+		})
+	}
+}
+
+// Connect returns the link to peer, which may be this endpoint. Both ends must call it, as the lower address dials.
+// There is one link to a peer, shared by all who ask; it lasts as long as both endpoints, so that the two never
+// disagree about its state.
+func (e *Endpoint) Connect(ctx context.Context, peer Address, secret handshake.Secret) (transport.Link, error) {
+	var l *link
+	err := e.await(ctx, func() bool {
+		var known bool
+		if l, known = e.links[peer]; l != nil {
+			l.users++
+			return true
+		}
+		dial := !known && bytes.Compare(e.address[:], peer[:]) <= 0
+		if dial {
+			e.links[peer] = nil
+		}
+		return dial
+	})
+	if err != nil {
+		return nil, err
+	}
+	if l != nil {
+		return l, nil
+	}
+	l, err = e.offerLink(ctx, peer, secret)
+	if err != nil {
+		e.update(func() { delete(e.links, peer) })
+		return nil, err
+	}
+	l.users = 1
+	e.update(func() { e.links[peer] = l })
+	return l, nil
+}
+
+// AwaitBoard returns the board that a peer sends with ShareBoard. The caller unmaps it.
+func (e *Endpoint) AwaitBoard(ctx context.Context, secret handshake.Secret) (board Memory, err error) {
+	name := secret.Name()
+	err = e.await(ctx, func() bool {
+		if box := e.boards[name]; box != nil {
+			board, box.board = box.board, nil
+		}
+		return board != nil
+	})
+	return board, err
+}
+
+// release drops a user of l, and frees every unused link whose peer will not come back.
+func (e *Endpoint) release(l *link) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if l.users--; l.users > 0 && l.peer != e.home {
+		return
+	}
+	for address, other := range e.links {
+		if other != nil && other.users == 0 && (other.peer.closed.Load() || other.Dead()) {
+			other.unmap()
+			delete(e.links, address)
+		}
+	}
+}
+
+func (e *Endpoint) update(change func()) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	change()
+	close(e.changed)
+	e.changed = make(chan struct{})
+}
+
+// await calls ready under the lock until it is true. It looks once more after ctx ends, because a peer may deliver
+// and then leave at once.
+func (e *Endpoint) await(ctx context.Context, ready func() bool) error {
+	for {
+		ended := context.Cause(ctx)
+		e.mu.Lock()
+		done, changed := ready(), e.changed
+		e.mu.Unlock()
+		if done {
+			return nil
+		}
+		if ended != nil {
+			return ended
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+	}
+}

@@ -1,0 +1,98 @@
+package shm
+
+/*
+#include <errno.h>
+#include <pthread.h>
+
+static int hold(pthread_mutex_t *mutex) {
+	pthread_mutexattr_t attributes;
+	pthread_mutexattr_init(&attributes);
+	pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+	pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+	int failed = pthread_mutex_init(mutex, &attributes);
+	pthread_mutexattr_destroy(&attributes);
+	return failed ? failed : pthread_mutex_lock(mutex);
+}
+
+// Whoever first finds the owner dead leaves the mutex unrecoverable, which every later caller can see.
+static int orphaned(pthread_mutex_t *mutex) {
+	int result = pthread_mutex_trylock(mutex);
+	if (result == 0 || result == EOWNERDEAD) pthread_mutex_unlock(mutex);
+	return result == EOWNERDEAD || result == ENOTRECOVERABLE;
+}
+*/
+import "C"
+
+import (
+	"math"
+	"runtime"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// home is the page that an endpoint shows to all its peers.
+type home struct {
+	bell   bell
+	_      [lineSize - unsafe.Sizeof(bell{})]byte
+	closed atomic.Bool
+
+	// The kernel marks a robust mutex as soon as its owner starts to die. Sockets close only after the process's
+	// memory is freed, which takes a large trainer seconds.
+	lifeline C.pthread_mutex_t
+}
+
+const homeSize = int(unsafe.Sizeof(home{}))
+
+// holdLifeline parks a thread on the lifeline until release is called. Where the system has no robust mutexes, peers
+// simply never see it break.
+func (h *home) holdLifeline() (release func()) {
+	step := make(chan struct{})
+	go func() {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		held := C.hold(&h.lifeline) == 0
+		step <- struct{}{}
+		<-step
+		if held {
+			C.pthread_mutex_unlock(&h.lifeline)
+		}
+		close(step)
+	}()
+	<-step
+	return func() {
+		step <- struct{}{}
+		<-step
+	}
+}
+
+func (h *home) dead() bool {
+	return !h.closed.Load() && C.orphaned(&h.lifeline) != 0
+}
+
+// bell is a futex shared between processes. Its low bit says that somebody is armed; ringing adds one.
+type bell struct{ word atomic.Uint32 }
+
+const futexWait, futexWake = 0, 1
+
+func (b *bell) Arm() uint32 { return b.word.Or(1) | 1 }
+
+func (b *bell) Wait(ticket uint32, limit time.Duration) {
+	timeout := unix.NsecToTimespec(max(limit, 0).Nanoseconds())
+	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&b.word)), futexWait, uintptr(ticket),
+		uintptr(unsafe.Pointer(&timeout)), 0, 0)
+}
+
+func (b *bell) Ring() {
+	if word := b.word.Load(); word&1 != 0 {
+		b.wake(word)
+	}
+}
+
+func (b *bell) wake(word uint32) {
+	if b.word.CompareAndSwap(word, word+1) {
+		_, _, _ = unix.RawSyscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&b.word)), futexWake, math.MaxInt32)
+	}
+}

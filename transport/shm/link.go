@@ -1,0 +1,197 @@
+package shm
+
+import (
+	"math/bits"
+	"sync/atomic"
+	"unsafe"
+
+	"goccl/transport"
+)
+
+// A link's slots are not tied to a direction. An end keeps the slots that it receives and sends in them next, so their
+// cache lines move between cores once a message, not twice, and an exchange returns nothing. Only an end that has more
+// than its share hands slots back.
+const (
+	lineSize = 128 // two cache lines, which Intel cores fetch together
+
+	smallSize  = 8 << 10
+	smallShare = 11
+	largeShare = 2*transport.MayHold + 1 // an end has a slot unless the two hold more than MayHold each
+	smallSlots = 2 * smallShare
+	slots      = smallSlots + 2*largeShare
+
+	cells        = 128
+	inlineCells  = cells - slots // the rest are kept for frames with slots, so that Send always has a cell
+	receiptEvery = 32
+
+	noSlot = 0xff
+)
+
+// cell is one cache line: a tiny message costs a single transfer.
+type cell struct {
+	stamp  atomic.Uint32 // the frame's number from 1, written last
+	info   uint32        // length<<8 | slot
+	header transport.Header
+	inline [transport.InlineSize]byte
+}
+
+// outlet is everything that one end writes.
+type outlet struct {
+	cells    [cells]cell
+	received atomic.Uint32 // frames taken from the other outlet, rounded down
+	returned atomic.Uint32 // bit i flips each time slot i is handed back
+	_        [lineSize - 8]byte
+}
+
+// segment is the memory that a link's two ends share.
+type segment struct {
+	outlets [2]outlet
+	small   [smallSlots][smallSize]byte
+	large   [slots - smallSlots][transport.SlotSize]byte
+}
+
+const segmentSize = int(unsafe.Sizeof(segment{}))
+
+// stock is one end's free slots of one size, most recently used last.
+type stock struct {
+	ids   [smallSlots]uint8
+	count int
+	share int
+}
+
+func (s *stock) push(id int) {
+	s.ids[s.count] = uint8(id) //nolint:gosec // below slots
+	s.count++
+}
+
+// link implements transport.Link.
+type link struct {
+	segment  *segment
+	out, in  *outlet
+	peer     *home
+	sent     uint32
+	taken    uint32 // the last value seen of in.received
+	received uint32
+	regained uint32 // the last value seen of in.returned
+	small    stock
+	large    stock
+	staging  [transport.InlineSize]byte // the peer polls the next cell, so that is written all at once
+
+	endpoint *Endpoint
+	mappings []Memory
+	users    int // guarded by endpoint.mu
+}
+
+// The side of a link whose two ends are one.
+const loopback = -1
+
+func newLink(e *Endpoint, shared Memory, side int, peer *home) *link {
+	l := &link{segment: (*segment)(shared.addr()), peer: peer, endpoint: e, mappings: []Memory{shared}}
+	if side == loopback {
+		l.out, l.in = &l.segment.outlets[0], &l.segment.outlets[0]
+	} else {
+		l.out, l.in = &l.segment.outlets[side], &l.segment.outlets[1-side]
+	}
+	for id := range slots {
+		if side == loopback || id%2 == side {
+			l.stockOf(id).push(id)
+		}
+	}
+	l.small.share, l.large.share = l.small.count, l.large.count
+	return l
+}
+
+func (l *link) stockOf(id int) *stock {
+	if id < smallSlots {
+		return &l.small
+	}
+	return &l.large
+}
+
+func (l *link) slot(id int) transport.Slot {
+	if id < smallSlots {
+		return transport.Slot{Addr: unsafe.Pointer(&l.segment.small[id]), ID: id}
+	}
+	return transport.Slot{Addr: unsafe.Pointer(&l.segment.large[id-smallSlots]), ID: id}
+}
+
+func (l *link) Reserve(n int) (transport.Slot, bool) {
+	if n <= transport.InlineSize {
+		if l.sent-l.taken >= inlineCells {
+			l.taken = l.in.received.Load()
+		}
+		return transport.Slot{Addr: unsafe.Pointer(&l.staging), ID: noSlot}, l.sent-l.taken < inlineCells
+	}
+	free := &l.small
+	if n > smallSize {
+		free = &l.large
+	}
+	if free.count == 0 {
+		if l.regain(); free.count == 0 {
+			return transport.Slot{}, false
+		}
+	}
+	free.count--
+	return l.slot(int(free.ids[free.count])), true
+}
+
+// regain collects the slots that the peer has handed back.
+func (l *link) regain() {
+	now := l.in.returned.Load()
+	flipped := now ^ l.regained
+	l.regained = now
+	for ; flipped != 0; flipped &= flipped - 1 {
+		l.Release(transport.Slot{ID: bits.TrailingZeros32(flipped)})
+	}
+}
+
+func (l *link) Send(h *transport.Header, s transport.Slot, n int) {
+	c := &l.out.cells[l.sent%cells]
+	l.sent++
+	c.info, c.header = uint32(n<<8|s.ID), *h //nolint:gosec // n is at most SlotSize
+	if s.ID == noSlot {
+		c.inline = l.staging
+	}
+	c.stamp.Store(l.sent)
+	l.peer.bell.Ring()
+}
+
+func (l *link) Receive(f *transport.Frame) bool {
+	c := &l.in.cells[l.received%cells]
+	if c.stamp.Load() != l.received+1 {
+		return false
+	}
+	f.Header, f.Len = c.header, int(c.info>>8)
+	if id := int(c.info & 0xff); id == noSlot {
+		f.Slot, f.Inline = transport.Slot{ID: noSlot}, c.inline
+	} else {
+		f.Slot = l.slot(id)
+	}
+	if l.received++; l.received%receiptEvery == 0 {
+		l.out.received.Store(l.received)
+		l.peer.bell.Ring()
+	}
+	return true
+}
+
+func (l *link) Release(s transport.Slot) {
+	if s.ID == noSlot {
+		return
+	}
+	if free := l.stockOf(s.ID); free.count < free.share {
+		free.push(s.ID)
+		return
+	}
+	l.out.returned.Store(l.out.returned.Load() ^ 1<<s.ID)
+	l.peer.bell.Ring()
+}
+
+func (l *link) Dead() bool { return l.peer.dead() }
+
+func (l *link) Close() { l.endpoint.release(l) }
+
+func (l *link) unmap() {
+	for _, m := range l.mappings {
+		m.Unmap()
+	}
+}
