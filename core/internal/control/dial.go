@@ -1,0 +1,154 @@
+package control
+
+import (
+	"context"
+	"net"
+	"os"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/pkg/errors"
+	"google.golang.org/grpc"
+
+	"goccl/internal/fork"
+	"goccl/internal/handshake"
+)
+
+// errNoListener means that the node has stopped. handshake.ErrRefused means that it has forgotten one secret.
+var errNoListener = errors.New("nothing listens there")
+
+// client is a gRPC connection that never reconnects: its end is news.
+type client struct {
+	*grpc.ClientConn
+	socket net.Conn
+}
+
+func (c *client) close() {
+	_ = c.socket.Close() // first, or gRPC would wait to write its goodbye to a stopped peer
+	_ = c.Close()
+}
+
+// errDoubt means that dialing ended before it showed whether the node is there.
+var errDoubt = errors.New("no answer")
+
+// reach dials until it connects, ctx ends, needed says no, or the node is certainly without the secret. Only in the
+// last case is the error errNoListener or handshake.ErrRefused.
+func (n *node) reach(ctx context.Context, to endpoint, secret handshake.Secret, needed func() bool) (*client, error) {
+	// A listener also hangs up on a dialer that was too slow, so one refusal proves nothing.
+	const convincing = 3
+	refusals := 0
+	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
+		c, err := n.dial(ctx, to.routes(n.self.network), secret)
+		if errors.Is(err, handshake.ErrRefused) {
+			refusals++
+		} else {
+			refusals = 0
+		}
+		if err == nil || refusals == convincing || errors.Is(err, errNoListener) || errors.Is(err, errOtherUser) {
+			return c, err
+		}
+		if !sleep(ctx, pause) || !needed() {
+			return nil, errDoubt
+		}
+	}
+}
+
+// dial tries all routes at once. It reports a refusal only if no route leaves room for doubt: an address may well
+// belong to another machine when seen from here.
+func (n *node) dial(ctx context.Context, routes []route, secret handshake.Secret) (winner *client, err error) {
+	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
+	defer cancel()
+	type result struct {
+		client *client
+		err    error
+	}
+	results := make(chan result, len(routes))
+	for _, r := range routes {
+		n.spawn(func() {
+			outcome := result{err: errors.New("the dialer failed")}
+			defer func() { results <- outcome }()
+			outcome.client, outcome.err = dialRoute(ctx, r, secret)
+		})
+	}
+	var doubt, refusal error
+	verdict := errors.New("no address has a route")
+	for range routes {
+		switch r := <-results; {
+		case r.err == nil && winner == nil:
+			winner = r.client
+			cancel()
+		case r.err == nil:
+			r.client.close()
+		case errors.Is(r.err, syscall.ECONNREFUSED):
+			verdict = errNoListener
+		case errors.Is(r.err, handshake.ErrRefused):
+			refusal = r.err
+		case !errors.Is(r.err, syscall.ENETUNREACH) && !errors.Is(r.err, syscall.EADDRNOTAVAIL):
+			doubt = r.err
+		}
+	}
+	switch {
+	case winner != nil:
+		return winner, nil
+	case doubt != nil:
+		return nil, doubt
+	case refusal != nil:
+		return nil, refusal
+	}
+	return nil, verdict
+}
+
+func dialRoute(ctx context.Context, r route, secret handshake.Secret) (*client, error) {
+	raw, err := new(net.Dialer).DialContext(ctx, r.network, r.address)
+	if err != nil {
+		return nil, errors.WithStack(err)
+	}
+	socket := fork.Conn(raw)
+	if err := checkUser(raw, os.Geteuid()); err != nil {
+		_ = socket.Close()
+		return nil, err
+	}
+	var taken atomic.Bool
+	creds := &secretCredentials{secret: secret, result: make(chan error, 1)}
+	conn, err := grpc.NewClient("passthrough:///goccl",
+		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) {
+			if taken.Swap(true) {
+				return nil, net.ErrClosed
+			}
+			return socket, nil
+		}),
+		grpc.WithTransportCredentials(creds), grpc.WithNoProxy(), grpc.WithDisableRetry(),
+		grpc.WithDisableServiceConfig(), grpc.WithIdleTimeout(0),
+		grpc.WithReadBufferSize(bufferSize), grpc.WithWriteBufferSize(bufferSize),
+		grpc.WithStaticStreamWindowSize(windowSize), grpc.WithStaticConnWindowSize(windowSize),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessage)))
+	if err != nil {
+		_ = socket.Close()
+		return nil, errors.Wrap(err, "making a gRPC client")
+	}
+	c := &client{conn, socket}
+	conn.Connect()
+	select {
+	case err = <-creds.result:
+	case <-ctx.Done():
+		err = errors.Wrapf(ctx.Err(), "waiting for %s", r.address)
+	}
+	if err != nil {
+		c.close()
+		return nil, err
+	}
+	return c, nil
+}
+
+func describeRoutes(routes []route) string {
+	if len(routes) == 0 {
+		return "a host with no network address"
+	}
+	addresses := make([]string, len(routes))
+	for i, r := range routes {
+		addresses[i] = r.address
+	}
+	return strings.Join(addresses, ", ")
+}

@@ -1,0 +1,176 @@
+// Package control forms communicators and tells their ranks of each other's failures and departures. It carries no
+// tensor data. docs/control.md describes the protocol.
+package control
+
+import (
+	"bytes"
+	"context"
+	"time"
+	"unique"
+
+	"go.uber.org/zap"
+
+	"goccl/core/internal/control/wire"
+	"goccl/core/internal/fault"
+)
+
+const (
+	flushLimit = 200 * time.Millisecond
+	leaveLimit = 500 * time.Millisecond
+)
+
+// Member is a rank as the others see it.
+type Member struct {
+	Host   string // for messages
+	HostID string // NCCL_HOSTID, else what identifies the kernel
+	PID    int
+	Card   []byte // read only
+}
+
+// Handler hears of a communicator's other ranks. Calls come one at a time, causes before effects, and may begin before
+// Join returns. None begins after Leave. They must not block, but may call Fail.
+type Handler interface {
+	// Failed reports the first failure, unless that was this rank's own Fail. origin is the rank that called Fail, or
+	// the one that is unresponsive.
+	Failed(origin int, err *fault.Error)
+	// Gone is called once for each rank: with what it gave Leave, or with nil if its process ended without leaving.
+	Gone(rank int, farewell []byte)
+	// Answer serves Ask. It may get a question twice.
+	Answer(from int, question []byte) []byte
+}
+
+// Group is one rank's membership of a communicator. It is safe for concurrent use.
+type Group struct {
+	node    *node
+	job     *job
+	rank    int
+	seats   []seat
+	timeout time.Duration // for heartbeats
+	log     *zap.Logger
+
+	// The node's lock guards these.
+	overlay    *overlay
+	handler    Handler // nil after Leave
+	calls      []func(Handler)
+	calling    bool // a goroutine is making those calls
+	reported   bool // the first failure is known
+	questions  map[uint64]*question
+	lastSerial uint64
+	verifying  map[int]bool // ranks whose absence is being checked
+	closed     bool
+}
+
+// seat is small because a process may hold thousands of tables that list the same few processes.
+type seat struct {
+	home unique.Handle[home]
+	card []byte
+}
+
+type home struct {
+	host, hostID string
+	pid          int
+	endpoint     endpoint
+}
+
+type question struct {
+	rank   int
+	text   []byte
+	done   bool
+	answer []byte
+	err    error
+}
+
+// Member describes a rank. It returns the zero Member for one that does not exist.
+func (g *Group) Member(rank int) Member {
+	if rank < 0 || rank >= len(g.seats) {
+		return Member{}
+	}
+	h := g.seats[rank].home.Value()
+	return Member{Host: h.host, HostID: h.hostID, PID: h.pid, Card: g.seats[rank].card}
+}
+
+// Fail tells every rank of err, unless an earlier failure is on its way to them. It does not block.
+func (g *Group) Fail(err *fault.Error) {
+	g.node.locked(func() {
+		if g.handler != nil {
+			g.reported = true
+			g.overlay.announce(&wire.Fact{Kind: wire.Fact_FAILED, Rank: uint32(g.rank), Failure: encodeFailure(err)})
+			g.progress()
+		}
+	})
+}
+
+// Ask returns what rank's Handler answers. It fails with RankLost if that rank is gone or unresponsive, and treats ctx
+// as Join does.
+func (g *Group) Ask(ctx context.Context, rank int, text []byte) ([]byte, error) {
+	if rank < 0 || rank >= len(g.seats) {
+		return nil, fault.New(fault.InvalidArgument, "rank %d is not between 0 and %d", rank, len(g.seats)-1)
+	}
+	n, q := g.node, &question{rank: rank, text: bytes.Clone(text)}
+	var serial uint64
+	n.locked(func() {
+		g.lastSerial++
+		serial = g.lastSerial
+		g.questions[serial] = q
+		if g.progress(); !q.done {
+			g.ask(serial, q)
+		}
+	})
+	defer n.locked(func() {
+		delete(g.questions, serial)
+		if g.overlay.edges[rank] == nil {
+			n.sweepSoon()
+		}
+	})
+	if err := n.await(ctx, &g.job.changed, nil, func() bool { return q.done }); err != nil {
+		return nil, interrupted(err, "waiting for an answer from "+g.describe(rank))
+	}
+	return q.answer, q.err
+}
+
+// Flush waits, for 200 ms at most, until this rank's neighbours have all that it knows. A rank that fails and then
+// exits is thus remembered for its failure.
+func (g *Group) Flush() {
+	var version uint32
+	g.node.locked(func() { version = g.overlay.version() })
+	g.node.briefly(&g.job.changed, flushLimit, func() bool { return g.closed || g.overlay.confirmed(version) })
+}
+
+// Leave gives every rank the farewell and frees the group. If a neighbour has not confirmed it within half a second,
+// Leave returns, and the rest happens when that neighbour answers or is found unresponsive.
+func (g *Group) Leave(farewell []byte) {
+	n := g.node
+	n.locked(func() {
+		if g.handler != nil {
+			g.handler, g.calls = nil, nil
+			g.overlay.leave(bytes.Clone(farewell))
+			g.progress()
+		}
+	})
+	n.briefly(&g.job.changed, leaveLimit, func() bool { return g.closed })
+	n.settle()
+}
+
+func (g *Group) endpoint(rank int) endpoint { return g.seats[rank].home.Value().endpoint }
+
+func (g *Group) livesAt(rank int, id nodeID) bool {
+	return rank < len(g.seats) && g.endpoint(rank).node == id
+}
+
+func (g *Group) describe(rank int) string {
+	m := g.Member(rank)
+	return describe(rank, m.Host, m.PID)
+}
+
+// laggard names a rank that Join is still waiting for.
+func (g *Group) laggard() (name string) {
+	name = "a rank"
+	g.node.locked(func() {
+		for rank, e := range g.overlay.edges {
+			if e.acked == 0 && g.overlay.needs(rank) {
+				name = g.describe(rank)
+			}
+		}
+	})
+	return name
+}

@@ -1,0 +1,236 @@
+package control
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/pkg/errors"
+	"go.uber.org/zap"
+
+	"goccl/core/internal/config"
+	"goccl/core/internal/control/wire"
+	"goccl/core/internal/fault"
+	"goccl/internal/handshake"
+)
+
+// Limits on Params.
+const (
+	MaxRanks = 1 << 16
+	MaxCard  = 1 << 10
+)
+
+// verdictLimit is how long a rank whose init timeout has passed waits to be told who is missing.
+const verdictLimit = 2 * time.Second
+
+// Params is what a rank brings to Join.
+type Params struct {
+	Rank, Size int
+	Card       []byte // opaque, for the other ranks
+	Release    string // goccl's version; ranks that differ in it are refused
+	Settings   config.Settings
+	Log        *zap.Logger
+	Handler    Handler
+}
+
+func (p *Params) check() error {
+	switch {
+	case p.Size < 1 || p.Size > MaxRanks:
+		return fault.New(fault.InvalidArgument, "a communicator has 1 to %d ranks, not %d", MaxRanks, p.Size)
+	case p.Rank < 0 || p.Rank >= p.Size:
+		return fault.New(fault.InvalidArgument, "rank %d is not between 0 and %d", p.Rank, p.Size-1)
+	case len(p.Card) > MaxCard:
+		return fault.New(fault.InvalidArgument, "a rank's card has at most %d bytes, not %d", MaxCard, len(p.Card))
+	case p.Handler == nil:
+		return fault.New(fault.InvalidArgument, "a rank needs a handler")
+	}
+	return nil
+}
+
+// Join returns when all ranks have joined id's communicator. It honours ctx.Done, and also calls ctx.Err every 100 ms,
+// on the calling goroutine only. The caller must Leave the group.
+func Join(ctx context.Context, id ID, p Params) (*Group, error) { return thisProcess.join(ctx, id, p) }
+
+func (p *process) join(ctx context.Context, id ID, params Params) (*Group, error) {
+	if err := cmp.Or(id.Check(), params.check()); err != nil {
+		return nil, err
+	}
+	params.Log = cmp.Or(params.Log, zap.NewNop())
+	v := &visit{at: id.endpoint(), Params: params, budget: cmp.Or(params.Settings.InitTimeout, math.MaxInt64)}
+	if err := p.withNode(func(n *node) {
+		v.node, v.job = n, n.job(id.Secret())
+		v.job.joining++
+	}); err != nil {
+		return nil, err
+	}
+	n := v.node
+	members, err := v.meet(ctx)
+	if err != nil {
+		v.letOthersHear(err)
+	}
+	var g *Group
+	n.locked(func() {
+		if err == nil {
+			g, err = newGroup(n, v.job, params, members)
+		}
+		early := v.job.early
+		v.job.early = nil
+		v.job.joining--
+		for _, a := range early {
+			n.dispatch(a.link, a.frame)
+		}
+		n.release(v.job)
+	})
+	if err != nil {
+		n.settle()
+		return nil, err
+	}
+	if err := v.takeSeat(ctx, g); err != nil {
+		return nil, err
+	}
+	params.Log.Debug("joined a communicator", zap.Int("rank", params.Rank), zap.Int("size", params.Size))
+	return g, nil
+}
+
+// visit is one rank's call on a rendezvous.
+type visit struct {
+	Params
+	node   *node
+	job    *job
+	at     endpoint
+	budget time.Duration // what is left of the init timeout
+
+	// The node's lock guards these.
+	stream  wire.Control_JoinClient // set once the claim is sent; then only meet sends
+	outcome *wire.Outcome
+}
+
+// meet returns the table of members.
+func (v *visit) meet(ctx context.Context) ([]*wire.Member, error) {
+	n := v.node
+	call, hangUp := context.WithCancel(n.ctx)
+	defer hangUp()
+	n.spawn(func() {
+		outcome := refusal(fault.New(fault.Internal, "internal error while joining, please report it"))
+		defer n.locked(func() {
+			v.outcome = outcome
+			v.job.changed.signal()
+		})
+		outcome = v.call(call)
+	})
+	decided := func() bool { return v.outcome != nil }
+	err := n.await(ctx, &v.job.changed, &v.budget, decided)
+	if errors.Is(err, errExpired) && v.tell(&wire.JoinRequest{Step: &wire.JoinRequest_Expired{Expired: true}}) {
+		v.budget = verdictLimit
+		err = n.await(ctx, &v.job.changed, &v.budget, decided)
+	}
+	switch {
+	case errors.Is(err, errExpired):
+		return nil, fault.New(fault.Timeout, "the process that made the unique id did not answer within %s at %s",
+			seconds(v.Settings.InitTimeout), v.routes())
+	case err != nil:
+		if v.tell(&wire.JoinRequest{Step: &wire.JoinRequest_Withdrawn{Withdrawn: true}}) {
+			n.briefly(&v.job.changed, flushLimit, decided)
+		}
+		return nil, interrupted(err, "waiting for the other ranks to join")
+	case v.outcome.GetFailure() != nil:
+		return nil, decodeFailure(v.outcome.GetFailure())
+	}
+	return v.outcome.GetMembers(), nil
+}
+
+// tell reports whether the rendezvous has our claim and may get the request.
+func (v *visit) tell(request *wire.JoinRequest) bool {
+	var stream wire.Control_JoinClient
+	v.node.locked(func() { stream = v.stream })
+	if stream != nil {
+		_ = stream.Send(request) // if the stream has ended, its outcome says why
+	}
+	return stream != nil
+}
+
+func (v *visit) call(ctx context.Context) *wire.Outcome {
+	n := v.node
+	c, err := n.reach(ctx, v.at, v.job.secret, func() bool { return true })
+	switch {
+	case errors.Is(err, handshake.ErrRefused):
+		return refusal(tooLate(nil, nil))
+	case errors.Is(err, errNoListener):
+		return refusal(fault.New(fault.RankLost, "nothing serves the unique id at %s: "+
+			"the process that made it has exited, or the id has been used already", v.routes()))
+	case err != nil:
+		return refusal(fault.Wrap(fault.System, err, "cannot reach the process that made the unique id"))
+	}
+	defer c.close()
+	var outcome *wire.Outcome
+	stream, err := wire.NewControlClient(c).Join(ctx)
+	if err == nil {
+		_ = stream.Send(&wire.JoinRequest{Step: &wire.JoinRequest_Claim{Claim: v.claim()}}) // Recv reports failure
+		n.locked(func() { v.stream = stream })
+		outcome, err = stream.Recv()
+	}
+	if err != nil {
+		v.Log.Debug("lost the rendezvous", zap.Error(err))
+		return refusal(fault.New(fault.RankLost, "the process that made the unique id exited before all ranks had joined"))
+	}
+	return outcome
+}
+
+func (v *visit) claim() *wire.Claim {
+	n := v.node
+	return &wire.Claim{
+		Protocol: protocol, Release: strings.ToValidUTF8(v.Release, "?"), Rank: uint32(v.Rank), Size: uint32(v.Size),
+		TimeoutNs: int64(v.Settings.InitTimeout),
+		Member: &wire.Member{
+			Host: []byte(n.hostName), HostId: []byte(cmp.Or(v.Settings.HostID, n.kernel)), Pid: int64(os.Getpid()),
+			Endpoint: n.self.marshal(math.MaxInt), Card: v.Card,
+		},
+	}
+}
+
+func (v *visit) routes() string { return describeRoutes(v.at.routes(v.node.self.network)) }
+
+// letOthersHear delays a failed Join in the process that serves the rendezvous, since that process may be about to
+// exit. A mismatch is found as soon as two ranks have come, so then it also waits a little for the rest.
+func (v *visit) letOthersHear(err error) {
+	limit, mismatch := flushLimit, errors.Is(err, fault.Mismatch)
+	if mismatch {
+		limit = time.Second
+	}
+	v.node.briefly(&v.job.changed, limit, func() bool {
+		r := v.job.rendezvous
+		return r == nil || r.present == 0 && !mismatch
+	})
+}
+
+// takeSeat waits until this process could exit without anyone mistaking why: its neighbours have heard from it, and
+// its rendezvous, if it serves one, is not needed any more. If that fails, g is left.
+func (v *visit) takeSeat(ctx context.Context, g *Group) error {
+	n := v.node
+	v.budget = max(v.budget, verdictLimit)
+	err := n.await(ctx, &v.job.changed, &v.budget, func() bool {
+		return g.overlay.failed || v.job.rendezvous == nil && g.overlay.confirmed(1)
+	})
+	if err == nil {
+		return nil
+	}
+	cause := interrupted(err, "waiting for the other ranks to start")
+	if errors.Is(err, errExpired) {
+		cause = fault.New(fault.Timeout, "%s joined, but did not start within %s",
+			g.laggard(), seconds(v.Settings.InitTimeout))
+	}
+	g.Fail(cause)
+	g.Leave(nil)
+	return cause
+}
+
+func interrupted(cause error, doing string) *fault.Error {
+	code := fault.Aborted
+	if errors.Is(cause, context.DeadlineExceeded) {
+		code = fault.Timeout
+	}
+	return fault.Wrap(code, cause, "stopped %s", doing)
+}

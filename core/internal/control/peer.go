@@ -1,0 +1,236 @@
+package control
+
+import (
+	"bytes"
+	"time"
+
+	"github.com/pkg/errors"
+
+	"goccl/internal/handshake"
+)
+
+const (
+	// beatsPerTimeout is how many pings a peer must ignore to be unresponsive.
+	beatsPerTimeout = 8
+	// idleLimit is how long a link that no communicator uses is kept for the next one.
+	idleLimit = time.Second
+	// headStart is how long the node with the higher id lets the other dial first, when both want a link.
+	headStart = 10 * time.Millisecond
+)
+
+// peer is another node, for as long as we have a link to it or want one. The node's lock guards it.
+type peer struct {
+	id      nodeID
+	link    *link
+	dialing bool
+	busy    bool          // it has sent a frame since the last sweep
+	silence time.Duration // counted in pulses, so time during which we were suspended is not held against it
+}
+
+func (n *node) peer(id nodeID) *peer {
+	if n.peers[id] == nil {
+		n.peers[id] = &peer{id: id}
+	}
+	return n.peers[id]
+}
+
+func (n *node) precedes(p *peer) bool { return bytes.Compare(n.self.node[:], p.id[:]) < 0 }
+
+// linkTo returns the link to a node. If there is none yet it returns nil, and starts to dial after the delay.
+func (n *node) linkTo(id nodeID, delay time.Duration) *link {
+	p := n.peer(id)
+	switch {
+	case p.link != nil || p.dialing || n.stopping():
+	case id == n.self.node:
+		n.loopBack(p)
+	default:
+		if n.precedes(p) {
+			delay = 0
+		}
+		p.dialing = true
+		n.spawn(func() { n.connect(p, delay) })
+	}
+	return p.link
+}
+
+// connect dials p until there is a link or nobody needs one.
+func (n *node) connect(p *peer, delay time.Duration) {
+	for sleep(n.ctx, delay) {
+		var (
+			j  *job
+			at endpoint
+		)
+		n.locked(func() {
+			if p.link == nil {
+				j, at = n.whoNeeds(p)
+			}
+			if p.dialing = j != nil; !p.dialing {
+				n.sweepSoon()
+			}
+		})
+		if j == nil {
+			return
+		}
+		c, err := n.reach(n.ctx, at, j.secret, func() (needed bool) {
+			n.locked(func() { needed = p.link == nil && n.jobs[j.name] == j })
+			return needed
+		})
+		if err == nil {
+			err = n.openLink(c, p)
+		}
+		stopped, refused := errors.Is(err, errNoListener), errors.Is(err, handshake.ErrRefused)
+		if delay = min(2*delay+time.Millisecond, time.Second); err == nil || stopped || refused {
+			delay = 0
+		}
+		n.locked(func() {
+			if p.link != nil { // it may hold last words; its end, or its answers, will tell
+				return
+			}
+			for g := range n.groups {
+				if stopped || refused && g.job == j {
+					for _, rank := range g.contactsAt(p.id) {
+						g.absent(rank)
+					}
+				}
+			}
+		})
+	}
+}
+
+// whoNeeds returns a job that needs a link to p, and where to dial; or nil.
+func (n *node) whoNeeds(p *peer) (*job, endpoint) {
+	for g := range n.groups {
+		for _, rank := range g.contactsAt(p.id) {
+			if g.needs(rank) {
+				return g.job, g.endpoint(rank)
+			}
+		}
+	}
+	return nil, endpoint{}
+}
+
+// linkUp adopts l. When two nodes dial each other at once, both keep the link that the lower id dialed.
+func (n *node) linkUp(p *peer, l *link) {
+	l.peer = p
+	if old := p.link; old != nil {
+		if old.dialed != l.dialed && old.dialed == n.precedes(p) {
+			l.close()
+			return
+		}
+		old.close()
+	}
+	p.link, p.silence, p.busy = l, 0, true
+	n.sweepSoon()
+	for g := range n.groups {
+		for _, rank := range g.contactsAt(p.id) {
+			g.resend(rank)
+		}
+	}
+}
+
+func (n *node) linkDown(l *link) {
+	l.close()
+	if p := l.peer; p.link == l {
+		p.link = nil
+		for g := range n.groups {
+			for _, rank := range g.contactsAt(p.id) {
+				g.disconnected(rank)
+			}
+		}
+		n.sweepSoon()
+	}
+}
+
+// verifyAbsence checks a word of absence that came without proof, by asking rank's own address for g's secret.
+func (n *node) verifyAbsence(g *Group, rank int) {
+	if !g.needs(rank) {
+		if g.overlay.marks[rank]&gone != 0 {
+			g.absent(rank)
+		}
+		return
+	}
+	if g.verifying[rank] {
+		return
+	}
+	g.verifying[rank] = true
+	n.spawn(func() {
+		c, err := n.reach(n.ctx, g.endpoint(rank), g.job.secret, func() (needed bool) {
+			n.locked(func() { needed = g.needs(rank) })
+			return needed
+		})
+		if err == nil {
+			c.close()
+		}
+		n.locked(func() {
+			delete(g.verifying, rank)
+			if errors.Is(err, errNoListener) || errors.Is(err, handshake.ErrRefused) {
+				g.absent(rank)
+			}
+		})
+	})
+}
+
+// watch makes pulses frequent enough for a communicator's heartbeat timeout.
+func (n *node) watch(timeout time.Duration) {
+	interval := max(timeout/beatsPerTimeout, time.Millisecond)
+	if timeout <= 0 || n.pulse != nil && n.interval <= interval {
+		return
+	}
+	if n.interval = interval; n.pulse == nil {
+		n.pulse = n.after(interval, n.beat)
+	} else {
+		n.pulse.Reset(interval)
+	}
+}
+
+// beat pings every peer. Each node asks for its own answers, so their timeouts need not agree.
+func (n *node) beat() {
+	n.pulse.Reset(n.interval)
+	for _, p := range n.peers {
+		if p.id == n.self.node {
+			continue
+		}
+		if p.silence >= (beatsPerTimeout-1)*n.interval {
+			for g := range n.groups {
+				g.checkSilence(p)
+			}
+		}
+		if p.link != nil || p.dialing {
+			p.silence += n.interval
+		}
+		if p.link != nil {
+			p.link.pending().Ping = true
+		}
+	}
+}
+
+func (n *node) sweepSoon() {
+	if n.sweeper == nil && !n.stopping() {
+		n.sweeper = n.after(idleLimit/2, n.sweep)
+	}
+}
+
+// sweep forgets the peers that no communicator uses. One that still wants us will dial again.
+func (n *node) sweep() {
+	n.sweeper = nil
+	used := map[nodeID]bool{}
+	for g := range n.groups {
+		for rank := range g.contacts {
+			used[g.endpoint(rank).node] = true
+		}
+	}
+	for id, p := range n.peers {
+		switch {
+		case used[id] || p.dialing:
+		case p.busy:
+			p.busy = false
+			n.sweepSoon()
+		default:
+			if p.link != nil {
+				p.link.close()
+				p.link = nil
+			}
+			delete(n.peers, id)
+		}
+	}
+}

@@ -1,0 +1,272 @@
+package control
+
+// This file joins a Group's overlay to its node's links and its Handler. All of it runs under the node's lock, except
+// callHandler.
+
+import (
+	"bytes"
+	"slices"
+	"time"
+	"unique"
+
+	"go.uber.org/zap"
+
+	"goccl/core/internal/control/wire"
+	"goccl/core/internal/fault"
+)
+
+// farewellGrace is how long a farewell may take by another path, when the rank that should have brought it has died.
+const farewellGrace = 25 * time.Millisecond
+
+func newGroup(n *node, j *job, p Params, members []*wire.Member) (*Group, error) {
+	if len(members) != p.Size || j.groups[p.Rank] != nil {
+		return nil, fault.New(fault.Internal, "the rendezvous sent a table that does not fit rank %d of %d", p.Rank, p.Size)
+	}
+	g := &Group{
+		node: n, job: j, rank: p.Rank, seats: make([]seat, p.Size), timeout: p.Settings.HeartbeatTimeout, log: p.Log,
+		handler: p.Handler, questions: map[uint64]*question{}, verifying: map[int]bool{},
+	}
+	for rank, m := range members {
+		at, ok := parseEndpoint(m.GetEndpoint())
+		if !ok {
+			return nil, fault.New(fault.Internal, "the rendezvous sent no address for rank %d", rank)
+		}
+		g.seats[rank] = seat{unique.Make(home{string(m.GetHost()), string(m.GetHostId()), int(m.GetPid()), at}), m.GetCard()}
+	}
+	j.groups[p.Rank] = g
+	g.overlay = newOverlay(p.Rank, p.Size, g)
+	for rank := range g.overlay.edges {
+		n.linkTo(g.endpoint(rank).node, headStart)
+	}
+	g.overlay.advance()
+	n.watch(g.timeout)
+	return g, nil
+}
+
+// contacts yields the ranks that we have an edge to or a question for, some of them more than once.
+func (g *Group) contacts(yield func(rank int) bool) {
+	for rank := range g.overlay.edges {
+		if !yield(rank) {
+			return
+		}
+	}
+	for _, q := range g.questions {
+		if !q.done && !yield(q.rank) {
+			return
+		}
+	}
+}
+
+func (g *Group) contactsAt(id nodeID) (ranks []int) {
+	for rank := range g.contacts {
+		if g.livesAt(rank, id) && !slices.Contains(ranks, rank) {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
+// needs reports whether rank is worth dialing. An unresponsive neighbour is, so that its exit is still noticed.
+func (g *Group) needs(rank int) bool {
+	for _, q := range g.questions {
+		if q.rank == rank && !q.done {
+			return true
+		}
+	}
+	return !g.closed && g.overlay.edges[rank] != nil && g.overlay.marks[rank]&^lost == 0
+}
+
+// post drops f if there is no link yet: resend follows when there is.
+func (g *Group) post(to int, f *wire.Frame) {
+	id := g.endpoint(to).node
+	if p := g.node.peers[id]; (p == nil || p.link == nil) && !g.needs(to) {
+		return
+	}
+	if l := g.node.linkTo(id, 0); l != nil {
+		f.From, f.To = uint32(g.rank), uint32(to)
+		l.post(g.job, f)
+	}
+}
+
+func (g *Group) ask(serial uint64, q *question) {
+	g.post(q.rank, &wire.Frame{Body: &wire.Frame_Question{Question: &wire.Text{Serial: serial, Text: q.text}}})
+}
+
+func (g *Group) receive(l *link, f *wire.Frame) {
+	from := int(f.GetFrom())
+	if !g.livesAt(from, l.peer.id) {
+		return
+	}
+	switch body := f.GetBody().(type) {
+	case *wire.Frame_News:
+		g.overlay.receive(from, body.News)
+	case *wire.Frame_Question:
+		g.call(func(h Handler) {
+			answer := &wire.Text{Serial: body.Question.GetSerial(), Text: bytes.Clone(h.Answer(from, body.Question.GetText()))}
+			g.node.locked(func() { g.post(from, &wire.Frame{Body: &wire.Frame_Answer{Answer: answer}}) })
+		})
+	case *wire.Frame_Answer:
+		if q := g.questions[body.Answer.GetSerial()]; q != nil && q.rank == from && !q.done {
+			q.done, q.answer = true, body.Answer.GetText()
+		}
+	case *wire.Frame_Absent:
+		g.absent(from)
+	}
+	g.progress()
+}
+
+// resend repeats what the last link to rank may have lost.
+func (g *Group) resend(rank int) {
+	g.overlay.resend(rank)
+	for serial, q := range g.questions {
+		if q.rank == rank && !q.done {
+			g.ask(serial, q)
+		}
+	}
+}
+
+func (g *Group) disconnected(rank int) {
+	if g.needs(rank) {
+		g.node.linkTo(g.endpoint(rank).node, 0)
+	} else {
+		g.absent(rank)
+	}
+}
+
+func (g *Group) absent(rank int) {
+	if g.closed {
+		return
+	}
+	g.overlay.absent(rank)
+	g.node.sweepSoon()
+	for _, q := range g.questions {
+		if q.rank == rank && !q.done {
+			q.done, q.err = true, fault.New(fault.RankLost, "%s is gone", g.describe(rank))
+		}
+	}
+	g.progress()
+}
+
+func (g *Group) checkSilence(p *peer) {
+	if g.timeout <= 0 || p.silence < g.timeout {
+		return
+	}
+	for _, rank := range g.contactsAt(p.id) {
+		if g.closed {
+			return
+		}
+		err := fault.New(fault.RankLost, "%s is unresponsive: no heartbeat for %s", g.describe(rank), seconds(g.timeout))
+		g.overlay.announce(&wire.Fact{Kind: wire.Fact_LOST, Rank: uint32(rank), Failure: encodeFailure(err)})
+		g.progress()
+	}
+}
+
+// breakDown fails the communicator, here too, for a fault of the control plane's own.
+func (g *Group) breakDown(err *fault.Error) {
+	g.overlay.announce(&wire.Fact{Kind: wire.Fact_FAILED, Rank: uint32(g.rank), Failure: encodeFailure(err)})
+	g.progress()
+}
+
+// progress follows every change: it ends questions that cannot be answered, and frees a group that has left.
+func (g *Group) progress() {
+	g.job.changed.signal()
+	for _, q := range g.questions {
+		switch m := g.overlay.marks[q.rank]; {
+		case q.done:
+		case g.handler == nil:
+			q.done, q.err = true, fault.New(fault.InvalidUsage, "this rank has left the communicator")
+		case m == lost:
+			q.done, q.err = true, fault.New(fault.RankLost, "%s is unresponsive", g.describe(q.rank))
+		case m != 0:
+			q.done, q.err = true, fault.New(fault.RankLost, "%s is gone", g.describe(q.rank))
+		}
+	}
+	if g.closed || !g.overlay.handedOver() {
+		return
+	}
+	g.closed = true
+	for rank := range g.overlay.edges {
+		g.post(rank, &wire.Frame{Body: &wire.Frame_Absent{Absent: true}})
+	}
+	delete(g.job.groups, g.rank)
+	g.node.sweepSoon()
+	g.node.release(g.job)
+}
+
+func (g *Group) send(to int, news *wire.News) {
+	g.post(to, &wire.Frame{Body: &wire.Frame_News{News: news}})
+}
+
+func (g *Group) learned(fact *wire.Fact) {
+	rank := int(fact.GetRank())
+	switch kind := fact.GetKind(); {
+	case kind == wire.Fact_FAILED || kind == wire.Fact_LOST:
+		if !g.reported {
+			g.reported = true
+			g.call(func(h Handler) { h.Failed(rank, decodeFailure(fact.GetFailure())) })
+		}
+	case rank == g.rank:
+	case kind == wire.Fact_LEFT:
+		g.call(func(h Handler) { h.Gone(rank, append([]byte{}, fact.GetFarewell()...)) })
+	default:
+		g.call(func(h Handler) {
+			g.log.Debug("a rank exited without leaving", zap.Int("peer", rank))
+			h.Gone(rank, nil)
+		})
+	}
+}
+
+func (g *Group) suspect(rank int) {
+	g.node.after(farewellGrace, func() {
+		if !g.closed {
+			g.overlay.convict(rank)
+			g.progress()
+		}
+	})
+}
+
+func (g *Group) neverStarted(rank int) *wire.Failure {
+	return encodeFailure(fault.New(fault.RankLost, "%s exited, gave up or could not be reached as the communicator formed",
+		g.describe(rank)))
+}
+
+// call queues a call of the Handler, which is made without the lock so that it can use the Group.
+func (g *Group) call(f func(Handler)) {
+	if g.handler == nil {
+		return
+	}
+	g.calls = append(g.calls, f)
+	if !g.calling {
+		g.calling = true
+		fault.Go(g.handlerPanicked, g.callHandler)
+	}
+}
+
+func (g *Group) callHandler() {
+	for {
+		var (
+			next func(Handler)
+			h    Handler
+		)
+		g.node.locked(func() {
+			if g.calling = len(g.calls) > 0; g.calling {
+				next, h, g.calls = g.calls[0], g.handler, g.calls[1:]
+			} else {
+				g.calls = nil
+			}
+		})
+		if next == nil {
+			return
+		}
+		next(h)
+	}
+}
+
+func (g *Group) handlerPanicked(err error) {
+	g.node.locked(func() {
+		if !g.closed {
+			g.breakDown(fault.From(err))
+		}
+	})
+	fault.Go(g.handlerPanicked, g.callHandler)
+}

@@ -1,0 +1,139 @@
+package control
+
+import (
+	"container/list"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"goccl/core/internal/control/wire"
+	"goccl/core/internal/fault"
+)
+
+// maxUnusedIDs bounds the ids that no rank has tried to join. One more makes the oldest invalid.
+const maxUnusedIDs = 16384
+
+// rendezvous serves one id's roster. The node's lock guards it.
+type rendezvous struct {
+	roster
+	decided chan struct{} // closed once the roster has an outcome
+	unused  *list.Element // in node.unusedIDs until the first claim
+	linger  time.Duration // how long a failure is kept for ranks that come late
+	expiry  *time.Timer
+}
+
+func (n *node) host(j *job, linger time.Duration) {
+	j.rendezvous = &rendezvous{decided: make(chan struct{}), unused: n.unusedIDs.PushBack(j), linger: linger}
+	if n.unusedIDs.Len() > maxUnusedIDs {
+		if oldest, ok := n.unusedIDs.Front().Value.(*job); ok {
+			n.forget(oldest)
+		}
+	}
+}
+
+func (n *node) forget(j *job) {
+	r := j.rendezvous
+	if r == nil {
+		return
+	}
+	n.unusedIDs.Remove(r.unused)
+	if r.expiry != nil {
+		r.expiry.Stop()
+	}
+	j.rendezvous = nil
+	j.changed.signal()
+	n.release(j)
+}
+
+// decide changes r's roster and acts on the result.
+func (n *node) decide(j *job, r *rendezvous, change func()) {
+	change()
+	if r.outcome != nil && r.expiry == nil {
+		close(r.decided)
+		r.expiry = n.after(r.linger, func() {
+			if !r.succeeded() {
+				n.forget(j)
+			}
+		})
+	}
+	if r.served() {
+		n.forget(j)
+	}
+	j.changed.signal()
+}
+
+// Join serves one rank's wait.
+func (s service) Join(stream wire.Control_JoinServer) (err error) {
+	n := s.node
+	defer n.rescue(&err)
+	request, err := stream.Recv()
+	claim := request.GetClaim()
+	if err != nil || claim.GetRank() >= claim.GetSize() || claim.GetSize() > MaxRanks {
+		return status.Error(codes.InvalidArgument, "expected a claim to a rank")
+	}
+	var (
+		j       *job
+		r       *rendezvous
+		outcome *wire.Outcome
+	)
+	n.locked(func() {
+		if j = n.jobs[callerOf(stream.Context()).proved]; j == nil || j.rendezvous == nil {
+			outcome = refusal(tooLate(j, claim))
+			return
+		}
+		r = j.rendezvous
+		n.unusedIDs.Remove(r.unused)
+		n.decide(j, r, func() { outcome = r.admit(claim) })
+	})
+	if r == nil {
+		return stream.Send(outcome)
+	}
+
+	hungUp := make(chan struct{})
+	n.spawn(func() {
+		defer close(hungUp)
+		n.attend(stream, j, r, claim)
+	})
+	if outcome == nil {
+		<-r.decided // hanging up decides too
+		outcome = r.outcome
+	}
+	err = stream.Send(outcome)
+	<-hungUp
+	return err
+}
+
+// attend follows a claimant until it hangs up.
+func (n *node) attend(stream wire.Control_JoinServer, j *job, r *rendezvous, claim *wire.Claim) {
+	for {
+		request, err := stream.Recv()
+		n.locked(func() {
+			n.decide(j, r, func() {
+				switch {
+				case err != nil:
+					r.hangUp(claim)
+				case request.GetExpired():
+					r.expire(claim)
+				case request.GetWithdrawn():
+					r.withdraw(claim)
+				}
+			})
+		})
+		if err != nil {
+			return
+		}
+	}
+}
+
+// tooLate explains a claim whose rendezvous is over. j may be nil.
+func tooLate(j *job, claim *wire.Claim) *fault.Error {
+	if j != nil {
+		for _, g := range j.groups {
+			if rank := int(claim.GetRank()); rank < len(g.seats) {
+				return claimedTwice(g.describe(rank), claim)
+			}
+		}
+	}
+	return fault.New(fault.InvalidUsage, "the unique id has been used already; make a new one for each communicator")
+}
