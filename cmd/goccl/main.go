@@ -41,7 +41,7 @@ func rootCommand() *cobra.Command {
 		SilenceUsage:      true,
 		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
 	}
-	root.AddCommand(versionCommand())
+	root.AddCommand(benchCommand(), versionCommand())
 	return root
 }
 

@@ -1,0 +1,163 @@
+package bench
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/pkg/errors"
+)
+
+// How a contender is called. The MPIs' are their names too.
+const (
+	ncclABI  = "nccl"
+	torchABI = "torch"
+	mpich    = "mpich"
+	openMPI  = "openmpi"
+)
+
+// A contender is goccl or a peer.
+type contender struct {
+	name    string // unique in a run
+	abi     string
+	library string // a path, or torch's name for the backend
+	mpirun  string
+}
+
+func (c contender) isMPI() bool  { return c.mpirun != "" }
+func (c contender) isGloo() bool { return c.abi == torchABI && c.library == "gloo" }
+
+// adapt gives the problem as the contender can run it, if it can. float32 of equal bytes stands in for a type it lacks.
+func (c contender) adapt(p problem, cuda bool) (problem, bool) {
+	e := p.element
+	lacks := c.isMPI() && e.isFloat() && e.width < 4 ||
+		c.isGloo() && (e.isFloat() && e.width == 1 || e.name == "uint32" || e.name == "uint64")
+	if lacks {
+		if p.blockBytes()%float32Element.width != 0 {
+			return p, false
+		}
+		p.element, p.count = float32Element, p.blockBytes()/float32Element.width
+	}
+	p.resultFirst = c.isMPI()
+	switch {
+	case c.isMPI():
+		return p, p.count <= math.MaxInt32
+	case c.isGloo() && p.op.name == "send_recv":
+		return p, !cuda && p.ranks > 1
+	}
+	return p, true
+}
+
+// chooseContenders lists goccl, then its peers.
+func chooseContenders(ctx context.Context, o Options, cuda bool) ([]contender, error) {
+	subject := contender{name: "goccl", abi: torchABI, library: "goccl"}
+	if o.API == "c" {
+		library, err := o.installed("libnccl.so.2")
+		if err != nil {
+			return nil, err
+		}
+		subject = contender{name: "goccl", abi: ncclABI, library: library}
+	}
+	peers, err := namedPeers(ctx, o, cuda)
+	if err != nil {
+		return nil, err
+	}
+	for _, place := range o.MPIs {
+		mpi, err := mpiAt(ctx, place)
+		if err != nil {
+			return nil, errors.Wrap(err, "--mpi")
+		}
+		peers = append(peers, mpi)
+	}
+	for _, path := range o.Libraries {
+		if exists(path) && !strings.Contains(path, "/") {
+			path = "./" + path // dlopen would search for a bare name
+		}
+		name, _, _ := strings.Cut(filepath.Base(path), ".so")
+		peers = append(peers, contender{name: name, abi: ncclABI, library: path})
+	}
+	all := []contender{subject}
+	for _, peer := range peers {
+		if peer.isMPI() && cuda {
+			return nil, errors.Errorf("%s is timed only with --device cpu", peer.name)
+		}
+		taken := func(c contender) bool { return c.name == peer.name }
+		for name, n := peer.name, 2; slices.ContainsFunc(all, taken); n++ {
+			peer.name = fmt.Sprintf("%s#%d", name, n)
+		}
+		all = append(all, peer)
+	}
+	return all, nil
+}
+
+// namedPeers follows --peers. Its default is the peers that are called the way goccl is.
+func namedPeers(ctx context.Context, o Options, cuda bool) ([]contender, error) {
+	names, optional := o.Peers, false
+	switch {
+	case len(names) > 0:
+	case o.API == "torch" && cuda:
+		names = []string{"gloo", "nccl"}
+	case o.API == "torch":
+		names = []string{"gloo"}
+	case !cuda && len(o.MPIs) == 0:
+		names, optional = []string{mpich, openMPI}, true
+	}
+	var peers []contender
+	var mpis map[string]contender
+	for _, name := range distinct(names, canonical) {
+		switch name := canonical(name); name {
+		case "none":
+		case "gloo", "nccl":
+			if name == "nccl" && !cuda {
+				return nil, errors.New("--peers nccl needs --device cuda")
+			}
+			peers = append(peers, contender{name: name, abi: torchABI, library: name})
+		case mpich, openMPI:
+			if mpis == nil {
+				mpis = findMPIs(ctx)
+			}
+			if mpi, ok := mpis[name]; ok {
+				peers = append(peers, mpi)
+			} else if !optional {
+				return nil, errors.Errorf("found no %s: run `make peers`, or name its mpirun with --mpi", name)
+			}
+		default:
+			return nil, errors.Errorf("--peers %q: want mpich, openmpi, gloo, nccl or none", name)
+		}
+	}
+	return peers, nil
+}
+
+// installed finds one of goccl's own files.
+func (o Options) installed(name string) (string, error) {
+	for _, directory := range []string{".", "../lib"} {
+		if path := filepath.Join(o.Directory, directory, name); exists(path) {
+			return path, nil
+		}
+	}
+	return "", errors.Errorf("%s is in neither %s nor ../lib: run `make build`", name, o.Directory)
+}
+
+func (o Options) interpreter() (string, error) {
+	name := "python3"
+	switch venv := filepath.Join(o.Directory, "../../.venv/bin/python"); {
+	case o.Python != "":
+		name = o.Python
+	case os.Getenv("GOCCL_PYTHON") != "":
+		name = os.Getenv("GOCCL_PYTHON")
+	case exists(venv):
+		name = venv
+	}
+	path, err := exec.LookPath(name)
+	return path, errors.Wrap(err, "name an interpreter that has torch and goccl with --python")
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}

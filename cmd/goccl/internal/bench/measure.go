@@ -1,0 +1,186 @@
+package bench
+
+import (
+	"bytes"
+	"context"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/pkg/errors"
+)
+
+// Run performs the sweep. Results go to stdout; progress and the libraries' own output go to stderr.
+func Run(ctx context.Context, o Options, stdout, stderr io.Writer) error {
+	s, err := newSweep(ctx, o)
+	if err != nil {
+		return err
+	}
+	report := newReport(s, stdout)
+	progress := newProgress(stderr, len(slices.Concat(s.problems...)))
+	defer progress.clear()
+	for _, problems := range s.problems {
+		if err := s.runField(ctx, problems, report, progress); err != nil {
+			return err
+		}
+	}
+	return report.finish()
+}
+
+func (s *sweep) runField(ctx context.Context, problems []problem, report *report, progress *progress) error {
+	ranks := problems[0].ranks
+	progress.show(fmt.Sprintf("starting %s", plural(ranks, "rank")))
+	var f field
+	defer f.close()
+	if err := f.open(ctx, s, ranks, progress.out); err != nil {
+		return err
+	}
+	for _, p := range problems {
+		progress.step(p.String())
+		timings, err := s.measure(ctx, f.entrants, p)
+		progress.clear()
+		if err != nil {
+			return err
+		}
+		if err := report.add(&f, p, timings); err != nil {
+			return err
+		}
+	}
+	return f.dismiss(ctx)
+}
+
+func (p problem) String() string {
+	return fmt.Sprintf("%s of %s of %s on %s", p.op.name, formatSize(p.size()), p.element.name, plural(p.ranks, "rank"))
+}
+
+// A timing is one contender's record at one problem.
+type timing struct {
+	entrant *entrant
+	problem problem   // as the contender runs it
+	rounds  []float64 // seconds for a call, on the slowest rank
+}
+
+// measure has the contenders take turns, so that a slow spell of the machine touches them all. Another one goes first
+// in each round. A contender that cannot run the problem has no timing.
+func (s *sweep) measure(ctx context.Context, entrants []*entrant, p problem) ([]*timing, error) {
+	var timings []*timing
+	for _, e := range entrants {
+		if adapted, ok := e.adapt(p, s.cuda); ok {
+			timings = append(timings, &timing{entrant: e, problem: adapted})
+		}
+	}
+	for round := range s.Rounds {
+		for i := range timings {
+			t := timings[(i+round)%len(timings)]
+			t.problem.seed = uint64(p.size())*maxRounds + uint64(round) // so that no stale data passes
+			if err := t.takeTurn(ctx, s.Turn); err != nil {
+				return nil, errors.Wrapf(err, "%s, %v", t.entrant.name, t.problem)
+			}
+		}
+	}
+	return timings, nil
+}
+
+// takeTurn makes one checked call, which also wakes the ranks and warms their caches, and then the timed calls.
+func (t *timing) takeTurn(ctx context.Context, turn time.Duration) error {
+	if err := t.prepare(ctx); err != nil {
+		return err
+	}
+	each, err := t.run(ctx, 1)
+	if err != nil {
+		return err
+	}
+	if len(t.rounds) > 0 {
+		each = slices.Min(t.rounds)
+	} else {
+		// A first call may be far slower than the rest. Longer and longer trials find the true pace.
+		for calls := 1.0; calls*each < turn.Seconds()/8; {
+			calls = max(2*calls, min(16*calls, turn.Seconds()/4/each))
+			if each, err = t.run(ctx, int64(calls)); err != nil {
+				return err
+			}
+		}
+	}
+	each, err = t.run(ctx, int64(math.Ceil(turn.Seconds()/each)))
+	t.rounds = append(t.rounds, each)
+	return err
+}
+
+func (t *timing) prepare(ctx context.Context) error {
+	p := t.problem
+	return t.entrant.team.each(ctx, func(rank int, w *worker) error {
+		send, recv, _ := p.layout(rank)
+		if _, err := w.ask("prepare", t.entrant.name, p.op.name, p.element.name, p.count, p.blockBytes(), p.inPlace,
+			send, recv, p.arenaBytes()); err != nil {
+			return err
+		}
+		for _, s := range p.before(rank) {
+			if _, err := w.ask("fill", s.offset, s.length, s.tile); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// run makes about so many calls, checks their result, and returns the slowest rank's seconds for one.
+func (t *timing) run(ctx context.Context, calls int64) (float64, error) {
+	longest := t.problem.longestBurst()
+	bursts := (calls + longest - 1) / longest
+	burst := calls / bursts
+	team := t.entrant.team
+	nanoseconds := make([]int64, len(team.workers))
+	if err := team.each(ctx, func(rank int, w *worker) error {
+		reply, err := w.ask("run", bursts, burst)
+		if err == nil {
+			nanoseconds[rank], err = strconv.ParseInt(reply, 10, 64)
+		}
+		return err
+	}); err != nil {
+		return 0, err
+	}
+	// Checking waits for the last rank, whose time it would otherwise disturb.
+	if err := team.each(ctx, func(rank int, w *worker) error { return t.problem.check(w, rank, burst) }); err != nil {
+		return 0, err
+	}
+	return float64(max(slices.Max(nanoseconds), 1)) / 1e9 / float64(bursts*burst), nil
+}
+
+func (p problem) check(w *worker, rank int, calls int64) error {
+	_, recv, end := p.layout(rank)
+	for _, s := range p.after(rank, calls) {
+		reply, err := w.ask("expect", s.offset, s.length, s.tile)
+		if err != nil {
+			return err
+		}
+		if reply == "" {
+			continue
+		}
+		if s.offset == end {
+			return errors.New("wrong result: memory past the end of the buffer was written")
+		}
+		var at int64
+		var text string
+		_, _ = fmt.Sscan(reply, &at, &text)
+		got, _ := hex.DecodeString(text)
+		for width := p.element.width; int64(len(got)) >= width; at, got = at+width, got[width:] {
+			if want := s.tile[at%int64(len(s.tile)):][:width]; !bytes.Equal(got[:width], want) {
+				return errors.Errorf("wrong result after %s: element %d is %s, and should be %s", plural(int(calls), "call"),
+					(s.offset-recv+at)/width, p.element.format(got), p.element.format(want))
+			}
+		}
+		return errors.Errorf("wrong result: %s", reply)
+	}
+	return nil
+}
+
+func plural(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprint(n, " ", noun, "s")
+}
