@@ -22,6 +22,7 @@ func BoardSize(int) int { return 4096 }
 // Params is what a Comm needs from its communicator.
 type Params struct {
 	Rank, Size int
+	Local      func(rank int) bool
 	Board      []byte
 	Unmap      func()
 	Fail       func(error)
