@@ -54,6 +54,7 @@ func decode(data []byte) string {
 
 var (
 	assignment = regexp.MustCompile(`^(?i:export[\s\pZ]+)?([\w.-]+)[\s\pZ]*=(.*)$`)
+	another    = regexp.MustCompile(`(?i)[\s;,](NCCL|GOCCL)_\w+=`) // a second assignment on the line
 	comment    = regexp.MustCompile(`[\s\pZ]#.*`)
 	quotes     = map[string]string{`"`: `"`, `'`: `'`, "“": "”", "‘": "’"}
 )
@@ -68,7 +69,7 @@ func parseFile(path, text string) (map[string]value, []Note, error) {
 			continue
 		}
 		place := fmt.Sprintf("%s:%d", path, i+1)
-		if match := assignment.FindStringSubmatch(line); match != nil {
+		if match := assignment.FindStringSubmatch(line); match != nil && !another.MatchString(uncommented(match[2])) {
 			if text, ok := fileValue(match[2]); ok {
 				name := strings.ReplaceAll(strings.ToUpper(match[1]), "-", "_")
 				if old, twice := values[name]; twice && old.text != text && isDeclared(name) {
@@ -102,8 +103,10 @@ func fileValue(text string) (string, bool) {
 			return trim(inside), closed && (after == "" || after[0] == '#')
 		}
 	}
-	return trim(comment.ReplaceAllString(text, "")), true
+	return trim(uncommented(text)), true
 }
+
+func uncommented(text string) string { return comment.ReplaceAllString(text, "") }
 
 // unquote cleans a value from the environment, where an env file leaves its quotes and carriage returns.
 func unquote(text string) string {

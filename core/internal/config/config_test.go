@@ -1,0 +1,202 @@
+package config
+
+import (
+	"encoding/binary"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+	"unicode/utf16"
+
+	"github.com/pkg/errors"
+
+	"goccl/core/internal/fault"
+)
+
+// loadWith loads from nothing but the arguments. env holds NAME=VALUE.
+func loadWith(t *testing.T, userFile, systemFile string, env ...string) (Settings, error) {
+	t.Helper()
+	for name := range environment() {
+		if isOurs(name) {
+			t.Setenv(name, "")
+		}
+	}
+	home := t.TempDir()
+	t.Setenv("HOME", home)
+	for name, text := range map[string]string{".nccl.conf": userFile, "system.conf": systemFile, "other": "NCCL_HOSTID=other"} {
+		if err := os.WriteFile(filepath.Join(home, name), []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	for _, entry := range env {
+		name, text, _ := strings.Cut(entry, "=")
+		t.Setenv(name, text)
+	}
+	return load(filepath.Join(home, "system.conf"))
+}
+
+func mustLoad(t *testing.T, userFile, systemFile string, env ...string) Settings {
+	t.Helper()
+	s, err := loadWith(t, userFile, systemFile, env...)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return s
+}
+
+func wantRefusal(t *testing.T, err error, part string) {
+	t.Helper()
+	if !errors.Is(err, fault.InvalidArgument) || !strings.Contains(err.Error(), part) {
+		t.Errorf("got %v; want an invalid argument with %q", err, part)
+	}
+}
+
+func TestDefaults(t *testing.T) {
+	s := mustLoad(t, "", "")
+	if s.InitTimeout != 5*time.Minute || s.HeartbeatTimeout != time.Minute || s.StallWarning != 30*time.Second ||
+		s.Timeout != 0 || s.TimeoutSet || s.Debug != Warn || s.Algo != (Algo{}) || len(s.Notes) != 0 {
+		t.Errorf("%+v", s)
+	}
+}
+
+func TestPrecedence(t *testing.T) {
+	user, system := "GOCCL_TIMEOUT=2\nGOCCL_INIT_TIMEOUT=2", "GOCCL_TIMEOUT=bad\nGOCCL_INIT_TIMEOUT=3\nGOCCL_STALL_WARNING=3"
+	s := mustLoad(t, user, system, "GOCCL_TIMEOUT=1")
+	if s.Timeout != time.Second || s.InitTimeout != 2*time.Second || s.StallWarning != 3*time.Second {
+		t.Errorf("%+v", s)
+	}
+	s = mustLoad(t, user, system, "GOCCL_TIMEOUT=1", "NCCL_CONF_FILE=~/other")
+	if s.HostID != "other" || s.InitTimeout != 3*time.Second {
+		t.Errorf("%+v", s)
+	}
+}
+
+func TestTimes(t *testing.T) {
+	for text, want := range map[string]time.Duration{
+		"30": 30 * time.Second, "0.25": 250 * time.Millisecond, ".5": 500 * time.Millisecond, "010": 10 * time.Second,
+		" '2' \r": 2 * time.Second, "1e3": 1000 * time.Second, "500MS": 500 * time.Millisecond, "10 min": 10 * time.Minute,
+		"1.5h": 90 * time.Minute, "0": 0, "Off": 0, "1e-12": 1, "1e999": forever,
+	} {
+		if s := mustLoad(t, "", "", "GOCCL_TIMEOUT="+text); s.Timeout != want || !s.TimeoutSet {
+			t.Errorf("%q is %v; want %v", text, s.Timeout, want)
+		}
+	}
+}
+
+func TestABadValueNamesItsVariable(t *testing.T) {
+	for _, entry := range []string{
+		"GOCCL_TIMEOUT=4M", "GOCCL_TIMEOUT=true", "GOCCL_TIMEOUT=-1", "GOCCL_TIMEOUT=1,5", "GOCCL_TIMEOUT=nan",
+		"GOCCL_TIMEOUT=0x10", "GOCCL_INIT_TIMEOUT=0", "GOCCL_HEARTBEAT_TIMEOUT=off", "NCCL_DEBUG=loud",
+		"NCCL_DEBUG_SUBSYS=INIT;COLL", "NCCL_ALGO=rign", "NCCL_ALGO=send:ring", "NCCL_ALGO=ring;tree", "NCCL_ALGO=^",
+		"NCCL_CONF_FILE=/no/such/file", "NCCL_CONF_FILE=/dev/zero", "NCCL_CONF_FILE=/",
+	} {
+		name, text, _ := strings.Cut(entry, "=")
+		_, err := loadWith(t, "", "", entry)
+		wantRefusal(t, err, fmt.Sprintf("%s=%q", name, text))
+	}
+}
+
+func utf16File(order binary.AppendByteOrder, text string) string {
+	var data []byte
+	for _, code := range utf16.Encode([]rune(text)) {
+		data = order.AppendUint16(data, code)
+	}
+	return string(data)
+}
+
+func TestFilesAsPeopleTypeThem(t *testing.T) {
+	for _, file := range []string{
+		"NCCL_HOSTID=a#b c\nGOCCL_TIMEOUT=5",
+		"\ufeffNCCL_HOSTID=a#b c\r\nGOCCL_TIMEOUT=5\r\n\x1a",
+		"NCCL_HOSTID=a#b c\rGOCCL_TIMEOUT=5\r",
+		"  # note\n\n\texport nccl_hostid = 'a#b c'  # note\nEXPORT Goccl_Timeout\u00a0=\u00a05 # note\nPATH=/bin\n",
+		"NCCL_HOSTID=“a#b c”\nGOCCL_TIMEOUT=\"5\"\nNCCL_ALGO=\nNCCL_BUFFSIZE=4M\nNCCL_IB_DISABLE=true",
+		utf16File(binary.LittleEndian, "\ufeffNCCL_HOSTID=a#b c\r\nGOCCL_TIMEOUT=5"),
+		utf16File(binary.BigEndian, "NCCL_HOSTID=a#b c\nGOCCL_TIMEOUT=5"),
+	} {
+		s := mustLoad(t, file, "")
+		if s.HostID != "a#b c" || s.Timeout != 5*time.Second || slices.ContainsFunc(s.Notes, func(n Note) bool { return n.Warning }) {
+			t.Errorf("%q gave %+v", file, s)
+		}
+	}
+}
+
+func TestAnUnclearLineIsNamed(t *testing.T) {
+	for _, line := range []string{"NCCL_DEBUG INFO", "NCCL_DEBUG: INFO", `NCCL_HOSTID="open`, `NCCL_HOSTID="a" b`,
+		"GOCCL_TIMEOUT=soon", "export NCCL_HOSTID=a NCCL_DEBUG=INFO", "export NCCL_IB_DISABLE=1 NCCL_DEBUG=INFO"} {
+		_, err := loadWith(t, "# first\n"+line, "")
+		wantRefusal(t, err, ".nccl.conf:2")
+	}
+}
+
+func TestNotes(t *testing.T) {
+	s := mustLoad(t, "[nccl]\nGOCCL_NCCL_VERSION=22809\nNCCL_HOSTID=a\nNCCL_HOSTID=b", "",
+		"GOCCL_HEARTBEET_TIMEOUT=1", "GOCCL_DEBUG=INFO", "nccl_algo=ring", "NCCL_IB_HCA=mlx5")
+	for part, warning := range map[string]bool{
+		"the nearest is GOCCL_HEARTBEAT_TIMEOUT": true, "the nearest is NCCL_DEBUG": true, "the nearest is NCCL_ALGO": true,
+		".nccl.conf:1: expected": true, "only in the environment": true, "sets NCCL_HOSTID again": true,
+		"NCCL_IB_HCA is set": false, "NCCL_HOSTID=b": false,
+	} {
+		if !slices.ContainsFunc(s.Notes, func(n Note) bool { return n.Warning == warning && strings.Contains(n.Text, part) }) {
+			t.Errorf("no %q (warning: %v) in %v", part, warning, s.Notes)
+		}
+	}
+}
+
+func TestAlgo(t *testing.T) {
+	const all = "tree ring collnetdirect collnetchain nvls nvlstree pat direct"
+	for text, want := range map[string][2]string{ // for allreduce and allgather
+		"":                                   {all, all},
+		"Ring":                               {"ring", "ring"},
+		"tree;allgather:ring":                {"tree", "ring"},
+		" Direct , ring ; All_Reduce: tree;": {"tree", "ring direct"},
+		"allreduce:^tree,CollNet_Direct,pat": {"ring collnetchain nvls nvlstree direct", all},
+		"allreduce:ring;allreduce:nvls":      {"nvls", all},
+	} {
+		algo := mustLoad(t, "", "", "NCCL_ALGO="+text).Algo
+		for i, collective := range []string{"allreduce", "allgather"} {
+			got := slices.DeleteFunc(strings.Fields(all), func(name string) bool { return !algo.Allows(collective, name) })
+			if strings.Join(got, " ") != want[i] || algo.Restricts(collective) != (want[i] != all) {
+				t.Errorf("%q: %s may use %v; want %s", text, collective, got, want[i])
+			}
+		}
+		if algo.Restricts("alltoall") || !algo.Allows("alltoall", "direct") {
+			t.Errorf("%q restricts alltoall", text)
+		}
+	}
+}
+
+func TestSubsystems(t *testing.T) {
+	for text, want := range map[string][2]bool{ // INIT and COLL
+		"": {true, false}, "coll, net": {false, true}, "^init": {false, true}, "all": {true, true}, "^ALL": {},
+	} {
+		set := mustLoad(t, "", "", "NCCL_DEBUG_SUBSYS="+text).Subsystems
+		if got := [2]bool{set.Has("INIT"), set.Has("COLL")}; got != want {
+			t.Errorf("%q gave %v", text, got)
+		}
+	}
+}
+
+func TestDocsListTheDeclarations(t *testing.T) {
+	page, err := os.ReadFile("../../../docs/settings.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	table := "| Name | Default | Meaning |\n|---|---|---|\n"
+	for _, d := range declared {
+		fallback, help := "unset", d.help
+		if d.fallback != "" {
+			fallback = "`" + d.fallback + "`"
+		}
+		if d.parse == nil {
+			help += " Environment only."
+		}
+		table += fmt.Sprintf("| `%s` | %s | %s |\n", d.name, fallback, help)
+	}
+	if !strings.Contains(string(page), table+"\n") {
+		t.Errorf("docs/settings.md should have this table:\n%s", table)
+	}
+}
