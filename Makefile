@@ -1,6 +1,109 @@
+# make build      the libraries, the command and the Python package, in .venv/
+# make demo       trains a model on two ranks
+# make test       every test that needs no GPU
+# make test-gpu   the tests that need one
+# make lint       the linters; `make format` fixes what it can
+# make wheel      a wheel, in dist/
+#
+# PYTHON=path uses that interpreter and its torch in place of .venv/.
+
 .DEFAULT_GOAL := build
+
+VENV_PYTHON := .venv/bin/python
+PYTHON ?= $(VENV_PYTHON)
+PYTEST_ARGS ?=
+GOLANGCI_LINT ?= $(or $(shell command -v golangci-lint),$(HOME)/.cache/goccl/lint/bin/golangci-lint)
+
+# Everything here runs the checkout's package, so an interpreter that cannot be installed into works too.
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+# $(call need,PROGRAM,ADVICE) is a recipe line.
+need = @command -v $(firstword $1) >/dev/null || { echo "goccl needs $(firstword $1): $2" >&2; exit 1; }
 
 include mk/*.mk
 
-.PHONY: build
-build: native
+.PHONY: build tools environment extension demo test test-go test-python test-gpu lint format warnings wheel clean
+
+tools:
+	$(call need,$(CXX),install g++)
+	$(call need,$(CC),install gcc)
+	$(if $(wildcard build/lib/libgoccl-core.so),,$(call need,$(GO),install Go from go.dev/dl))
+
+ifeq ($(PYTHON),$(VENV_PYTHON))
+
+environment: .venv/.ready
+
+.venv/.ready: pyproject.toml | tools
+	$(call need,python3,install Python 3.10 or later)
+	@python3 -c 'import sys; sys.exit(sys.version_info < (3, 10) and "goccl needs Python 3.10 or later")'
+	@$(PYTHON) -m pip --version >/dev/null 2>&1 || python3 -m venv .venv >/dev/null 2>&1 || \
+		{ echo "goccl needs Python's venv module: install python3-venv" >&2; exit 1; }
+	@echo "installing torch and the development tools in .venv/"
+	@$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.[torch,dev]'
+	@touch $@
+
+build: extension
+
+else
+
+environment: tools
+	$(call need,$(PYTHON),there is no such interpreter)
+	@$(PYTHON) -c 'import importlib.util as u, sys; sys.exit(None if u.find_spec("torch") else \
+		"goccl needs torch in $(PYTHON)")'
+
+# The first way needs no network.
+build: extension
+	@install="$(PYTHON) -m pip install --quiet --no-deps --editable ."; \
+	$$install --no-build-isolation >/dev/null 2>&1 || $$install --retries 0 || \
+		echo "goccl is built, but not installed in $(PYTHON). To use it: export PYTHONPATH=$(CURDIR)/python"
+
+endif
+
+extension: tools environment native
+	@$(PYTHON) -m goccl._extension
+
+demo: extension
+	@OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(PYTHON) -m torch.distributed.run --nproc-per-node 2 \
+		--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 examples/ddp_digits.py
+
+test: test-go test-python
+
+test-go: tools native
+	$(GO) test -race ./...
+
+test-python: extension
+	$(PYTHON) -m pytest -m 'not gpu' $(PYTEST_ARGS)
+
+test-gpu: extension
+	@$(PYTHON) tests/torch/run_gpu.py '$(MAKE)' $(PYTEST_ARGS)
+
+C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.cu' '*.cuh')
+CLANG_FORMAT = $(dir $(shell command -v $(PYTHON)))clang-format
+
+lint: environment
+	$(call need,$(GOLANGCI_LINT),install version 2 of golangci-lint)
+	$(GOLANGCI_LINT) run
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	@$(CLANG_FORMAT) --dry-run --Werror $(C_SOURCES)
+
+format: environment
+	$(GOLANGCI_LINT) fmt
+	$(PYTHON) -m ruff check --fix-only
+	$(PYTHON) -m ruff format
+	@$(CLANG_FORMAT) -i $(C_SOURCES)
+
+# Compiler warnings as errors. Users' builds do without: their compiler may know warnings that ours does not.
+warnings: environment
+	CGO_CFLAGS='-O2 -Wall -Wextra -Wno-unused-parameter -Werror' $(GO) build ./...
+	$(MAKE) --always-make CFLAGS=-Werror build/lib/libgoccl.so build/lib/libnccl.so.2
+	$(CXX) -fsyntax-only -Wall -Wextra -Werror torchext/module.cpp \
+		$$($(PYTHON) -c 'from goccl._extension import compile_flags; print(*compile_flags())')
+
+wheel: environment native
+	$(PYTHON) -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir dist .
+	@ls dist/*.whl
+
+clean:
+	rm -rf build dist python/*.egg-info

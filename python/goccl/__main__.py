@@ -1,0 +1,3 @@
+from goccl._command import main
+
+main()

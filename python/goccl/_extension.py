@@ -1,0 +1,129 @@
+"""Builds the C++ backend for the running torch, once, and loads it.
+
+``python -m goccl._extension`` builds it ahead of time.
+"""
+
+import atexit
+import fcntl
+import functools
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch.distributed import DistBackendError
+
+from goccl import _paths
+
+_MODULE = "goccl_torch"
+_OLDEST_TORCH = (2, 11)
+_TORCH = Path(torch.__file__).parent
+
+
+def compile_flags(torch_dir: Path = _TORCH) -> list[str]:
+    # -O1 halves the build, and the code only translates.
+    return [
+        *("-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-pthread", "-DNDEBUG"),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *("-I", str(_paths.HEADERS)),
+        *("-isystem", str(torch_dir / "include")),
+        *("-isystem", str(torch_dir / "include/torch/csrc/api/include")),
+        *("-isystem", sysconfig.get_path("include")),
+    ]
+
+
+def _cache_dir() -> Path:
+    if chosen := os.environ.get("GOCCL_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    return (Path(base) if os.path.isabs(base) else Path.home() / ".cache") / "goccl"
+
+
+def _cached_path(library: Path) -> Path:
+    abi = (torch.version.git_version, torch.compiled_with_cxx11_abi(), sysconfig.get_config_var("SOABI"))
+    digest = hashlib.sha256(repr((torch.__version__, abi, str(library))).encode())
+    for source in (*sorted(_paths.EXTENSION_SOURCES.glob("*.[ch]*")), _paths.HEADERS / "goccl.h", Path(__file__)):
+        digest.update(source.read_bytes())
+    return _cache_dir() / "torchext" / f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
+
+
+def _compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    raise DistBackendError(
+        f"goccl: the backend must be compiled once for torch {torch.__version__}, and there is no C++ compiler"
+        + (f" named {chosen[0]} (from CXX)." if chosen else ". Install g++, or name one in CXX.")
+    )
+
+
+def _compile(target: Path, library: Path) -> None:
+    compiler = _compiler()
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise DistBackendError("goccl: compiling the backend needs Python.h. Install Python's headers (python3-dev).")
+    print(f"goccl: compiling the backend for torch {torch.__version__} (once; about a minute)", file=sys.stderr)
+    sys.stderr.flush()
+    # Others load the target without the lock, so it must appear whole. The compiler of a killed builder may live on.
+    partial = target.with_suffix(f".{os.getpid()}.partial")
+    command = [
+        *compiler,
+        *compile_flags(),
+        *("-shared", "-s", str(_paths.EXTENSION_SOURCES / "module.cpp"), "-o", str(partial)),
+        *("-L", str(library.parent), "-Xlinker", "-rpath", "-Xlinker", str(library.parent), "-lgoccl"),
+        *("-L", str(_TORCH / "lib"), "-lc10", "-ltorch_cpu", "-ltorch_python"),
+    ]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        if result.returncode != 0:
+            raise DistBackendError(
+                f"goccl: compiling the backend for torch {torch.__version__} failed:\n"
+                f"{shlex.join(command)}\n{result.stderr[:8000]}"
+            )
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def build() -> Path:
+    """Return the extension for this torch, compiling it unless the cache has it."""
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < _OLDEST_TORCH:
+        raise DistBackendError(f"goccl: the backend needs torch 2.11 or later, not {torch.__version__}")
+    library = _paths.built("lib/libgoccl.so")
+    target = _cached_path(library)
+    if target.exists():
+        return target
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        lock = target.with_suffix(".lock").open("w")
+    except OSError as error:
+        raise DistBackendError(f"goccl: cannot write to its cache ({error}). Set GOCCL_CACHE_DIR.") from error
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # The kernel releases it if its holder dies.
+        if not target.exists():
+            _compile(target, library)
+    return target
+
+
+@functools.cache
+def load() -> ModuleType:
+    spec = importlib.util.spec_from_file_location(_MODULE, build())
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    atexit.register(module.prepare_exit)
+    return module
+
+
+if __name__ == "__main__":
+    try:
+        build()
+    except (DistBackendError, FileNotFoundError) as failure:
+        sys.exit(str(failure))

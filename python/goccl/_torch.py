@@ -1,0 +1,61 @@
+"""Registers the backend with torch.distributed. Every ``import torch`` may run this, so it stays light."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+_DISTRIBUTED = "torch.distributed"
+
+
+def _create(group: Any, _options: object) -> Any:
+    from goccl import _extension
+
+    return _extension.load().create(group.store, group.group_rank, group.group_size, group.timeout, group.group_id)
+
+
+def register() -> None:
+    """Add the backend. torch's entry points call this too."""
+    import torch.distributed as dist
+
+    if dist.is_available() and not hasattr(dist.Backend, "GOCCL"):
+        dist.Backend.register_backend("goccl", _create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def register_when_imported() -> None:
+    if _DISTRIBUTED in sys.modules:
+        register()
+    else:
+        sys.meta_path.insert(0, _ImportHook())
+
+
+class _ImportHook:
+    """Calls `register` once torch.distributed is imported. Unlike an entry point, it works without installing."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != _DISTRIBUTED:
+            return None
+        for finder in sys.meta_path:
+            spec = None if isinstance(finder, _ImportHook) else finder.find_spec(name, path, target)
+            if spec is not None and spec.loader is not None:
+                spec.loader = _RegisteringLoader(spec.loader)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _RegisteringLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        register()

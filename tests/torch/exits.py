@@ -1,0 +1,77 @@
+"""Jobs whose ranks leave through the interpreter's own exit. Prints each job's exit statuses as JSON.
+
+Ranks are forked before goccl is first used, which saves importing torch in each.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+import goccl  # noqa: F401
+
+
+def group_never_destroyed(rank):
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+
+
+def work_pending(rank):
+    global pending
+    other = dist.new_group()
+    dist.barrier()
+    dist.irecv(torch.zeros(1 << 20), 1 - rank, tag=1)
+    pending = dist.irecv(torch.zeros(1 << 20), 1 - rank, tag=2)
+    dist.all_reduce(torch.ones(1 << 22), group=[None, other][rank], async_op=True).get_future().then(lambda _: None)
+
+
+def callbacks_running(rank):
+    for _ in range(50):
+        dist.all_reduce(torch.ones(1 << 16), async_op=True).get_future().then(lambda _: time.sleep(0.001))
+
+
+def root_leaves_first(rank):
+    tensor = torch.full((1000,), float(rank))
+    time.sleep(1.5 * rank)
+    dist.broadcast(tensor, 0)
+    assert not tensor.any()
+
+
+def forked_children(rank):
+    global pending
+    pending = dist.irecv(torch.zeros(1), 1 - rank)
+    pending.get_future()
+    for batch in torch.utils.data.DataLoader(range(8), batch_size=2, num_workers=2, multiprocessing_context="fork"):
+        expected = 2 * batch
+        dist.all_reduce(batch)
+        assert torch.equal(batch, expected)
+    if (child := os.fork()) == 0:
+        try:
+            dist.barrier()
+        except dist.DistBackendError as error:
+            sys.exit(5 if "fork" in str(error) else str(error))
+        sys.exit("a child used its parent's group")
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 5
+    dist.barrier()
+
+
+def run(job):
+    ranks = []
+    for rank in range(2):
+        if (pid := os.fork()) == 0:
+            signal.alarm(40)
+            store = dist.FileStore(os.path.join(sys.argv[1], job.__name__), -1)
+            dist.init_process_group("goccl", store=store, rank=rank, world_size=2)
+            job(rank)
+            sys.exit(40 + rank)
+        ranks.append(pid)
+    return [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in ranks]
+
+
+JOBS = (group_never_destroyed, work_pending, callbacks_running, root_leaves_first, forked_children)
+
+if __name__ == "__main__":
+    print(json.dumps({job.__name__: run(job) for job in JOBS}))

@@ -1,0 +1,43 @@
+"""`make test-gpu`: runs the Go and Python tests that need a GPU, and ends with one line for both.
+
+Usage: run_gpu.py MAKE [pytest arguments]
+"""
+
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+
+def counted(status, passed, failed):
+    """A run that crashed, or that ran nothing, is a failure even if no test reported one."""
+    return passed, max(failed, int(status != 0 or passed == 0))
+
+
+def go_tests(make):
+    command = [*shlex.split(make), "--no-print-directory", "test-gpu-go"]
+    outcomes = []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, errors="replace") as process:
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            outcomes += re.findall(r"^--- (PASS|FAIL|SKIP)", line)
+    return counted(process.returncode, outcomes.count("PASS"), len(outcomes) - outcomes.count("PASS"))
+
+
+def python_tests(arguments):
+    with tempfile.TemporaryDirectory() as directory:
+        report = Path(directory, "report.xml")
+        command = [sys.executable, "-m", "pytest", "-m", "gpu", f"--junit-xml={report}", *arguments]
+        status = subprocess.run(command, check=False).returncode
+        cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
+    failed = sum(any(child.tag in ("failure", "error", "skipped") for child in case) for case in cases)
+    return counted(status, len(cases) - failed, failed)
+
+
+if __name__ == "__main__":
+    passed, failed = map(sum, zip(go_tests(sys.argv[1]), python_tests(sys.argv[2:]), strict=True))
+    print(f"{passed} passed, {failed} failed")
+    sys.exit(int(failed > 0))

@@ -1,0 +1,183 @@
+"""Ranks that die, freeze, lag or never come; aborts and Ctrl-C.
+
+The limits on time are far above the promised second, so that they hold on a busy machine, and far below the timeouts
+that would otherwise end these waits.
+"""
+
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from harness import Job, join, refused, same, spare_group
+
+PROMPT = 10
+
+
+def reduce_once(rank, device="cpu"):
+    tensor = torch.ones(1, device=device)
+    dist.all_reduce(tensor)
+    return tensor.item()
+
+
+def reduce_until_failure(rank, device, cause):
+    tensor = torch.zeros(1 << 18, device=device)
+    with refused(*cause):
+        while True:
+            dist.all_reduce(tensor)
+            tensor[0].item()
+
+
+@pytest.mark.parametrize(("victim", "when"), [(0, "before"), (2, "before"), (0, "during"), (1, "during")])
+def test_a_killed_rank_is_named(device, victim, when):
+    survivors = [rank for rank in range(3) if rank != victim]
+    with Job(3, device) as job:
+        job.run(reduce_once, device=device)
+        callers = range(3) if when == "during" else survivors
+        job.start(reduce_until_failure, callers, device=device, cause=[f"rank {victim}"])
+        time.sleep(0.1)
+        job.signal(victim, signal.SIGKILL)
+        killed = time.monotonic()
+        job.results(survivors)
+        assert time.monotonic() - killed < PROMPT
+
+
+def test_a_frozen_rank_is_named():
+    with Job(3, env={"GOCCL_HEARTBEAT_TIMEOUT": "2"}) as job:
+        job.signal(1, signal.SIGSTOP)
+        job.run(reduce_until_failure, [0, 2], device="cpu", cause=["rank 1", "unresponsive"])
+
+
+def log_to(rank, path):
+    os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+
+
+def test_a_busy_rank_gets_a_warning_and_is_waited_for(tmp_path):
+    log = tmp_path / "log"
+    with Job(2, env={"GOCCL_HEARTBEAT_TIMEOUT": "2", "GOCCL_STALL_WARNING": "0.5"}, joined=False) as job:
+        job.run(log_to, path=log)
+        job.run(join, size=2, path=job.store_path)
+        job.run(reduce_once)
+        job.start(reduce_once, [0])
+        time.sleep(3)
+        job.start(reduce_once, [1])
+        assert job.results() == [2, 2]
+    assert "rank 1" in log.read_text()
+    assert "AllReduce" in log.read_text()
+
+
+def join_in_vain(rank, missing, **arguments):
+    with refused(f"rank {missing}"):
+        join(rank, **arguments)
+
+
+@pytest.mark.parametrize("missing", [0, 2])
+def test_a_rank_that_never_starts_is_named(missing):
+    with Job(4, env={"GOCCL_INIT_TIMEOUT": "2"}, joined=False) as job:
+        job.run(join_in_vain, [r for r in range(4) if r != missing], missing=missing, size=4, path=job.store_path)
+
+
+def join_as(rank, claims, path, cause):
+    with refused(cause):
+        join(*claims[rank], path)
+
+
+@pytest.mark.parametrize(
+    ("claims", "cause"),
+    [([(0, 3), (1, 3), (1, 3)], "rank 1"), ([(0, 2), (1, 3)], "(?s)2.*3|3.*2")],
+    ids=["rank", "size"],
+)
+def test_ranks_that_disagree_at_the_start(claims, cause):
+    with Job(len(claims), joined=False) as job:
+        job.run(join_as, claims=claims, path=job.store_path, cause=cause)
+
+
+def test_a_restarted_job_ignores_what_the_last_left_in_the_store(tmp_path):
+    path = str(tmp_path / "store")
+    with Job(3, joined=False) as job:  # One that ran.
+        job.run(join, size=3, path=path)
+    for started in ([0, 1], [2]):  # Two that died while starting.
+        with Job(3, joined=False) as job:
+            job.start(join, started, size=3, path=path)
+            time.sleep(0.3)
+    with Job(3, joined=False) as job:
+        job.start(join, [1, 2], size=3, path=path)
+        time.sleep(0.1)
+        job.start(join, [0], size=3, path=path)
+        job.results()
+        assert job.run(reduce_once) == [3, 3, 3]
+
+
+@pytest.mark.ranks(2)
+def test_abort_ends_a_waiting_call(rank, device):
+    with spare_group() as group:
+        tensor = torch.ones(1, device=device)
+        dist.all_reduce(tensor, group=group)
+        tensor.item()
+        dist.barrier()
+        if rank == 0:
+            aborter = threading.Timer(0.1, group.abort)
+            aborter.start()
+            with refused("abort"):
+                dist.all_reduce(tensor, group=group)
+                tensor.item()
+                dist.barrier(group)
+            aborter.join()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("how", ["group", "changed", "monitored"])
+def test_timeouts_name_the_late_rank(rank, how):
+    brief = timedelta(seconds=0.3)
+    with spare_group(timeout=timedelta(seconds=2) if how == "group" else None) as group:
+        backend = group._get_backend(torch.device("cpu"))
+        if how == "changed":
+            backend._set_default_timeout(brief)
+        if rank != 1:
+            with refused("rank 1", "timed out|timeout"):
+                if how == "monitored":
+                    group.monitored_barrier(brief)
+                else:
+                    dist.all_reduce(torch.ones(1), group=group)
+
+
+@pytest.mark.ranks(2)
+def test_ctrl_c_interrupts_a_wait(rank):
+    def interrupted(wait):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            wait()
+
+    with spare_group() as group:
+        tensor = torch.ones(1)
+        if rank == 0:
+            work = dist.all_reduce(tensor, group=group, async_op=True)
+            interrupted(work.wait)
+        dist.barrier()
+        if rank == 0:
+            work.wait()  # It went on.
+        else:
+            dist.all_reduce(tensor, group=group)
+        same(tensor, [2])
+        dist.barrier()
+        if rank == 0:
+            interrupted(lambda: dist.all_reduce(tensor, group=group))
+            with refused("abort|interrupt"):
+                dist.barrier(group)
+
+
+@pytest.mark.ranks(2)
+def test_a_signal_handler_may_shut_down_the_group_that_it_interrupted(rank):
+    with spare_group() as group:
+        if rank == 0:
+            before = signal.signal(signal.SIGTERM, lambda *_: group.shutdown())
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
+            with refused("abort"):
+                dist.barrier(group)
+            signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,117 @@
+#include "backend.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "process.h"
+
+namespace goccl {
+namespace {
+
+// The batches that this thread is coalescing. Other threads' calls on the same group go their own way.
+thread_local std::unordered_map<std::shared_ptr<Comm>, Batch> coalescing;
+
+}  // namespace
+
+Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, std::chrono::milliseconds timeout,
+                 std::string name)
+    : c10d::Backend(rank, size),
+      store_(std::move(store)),
+      name_(std::move(name)),
+      initialTimeout_(timeout),
+      comm_(std::make_shared<Comm>(*store_, rank, size, name_, timeout)),
+      timeout_(timeout) {
+  init();
+}
+
+// A copy, because torch edits it to make a child's.
+c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
+  auto options = c10::make_intrusive<Options>(getBackendName(), timeout_.load());
+  options->group_name = name_;
+  return options;
+}
+
+void Backend::setTimeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+
+c10d::ErrorType Backend::getError() {
+  const gocclResult status = comm_->status();
+  if (status == gocclSuccess) return c10d::ErrorType::SUCCESS;
+  if (status == gocclTimeout) return c10d::ErrorType::TIMEOUT;
+  return status == gocclRankLost ? c10d::ErrorType::REMOTE_ERROR : c10d::ErrorType::COMM_ERROR;
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& opts) {
+  for (const int rank : ranks) {
+    if (rank < 0 || rank >= size_) fail("cannot split off rank ", rank, " from a group of ", size_);
+  }
+  const auto self = std::find(ranks.begin(), ranks.end(), rank_);
+  if (self == ranks.end()) return nullptr;
+
+  // torch may ask once for each device type, with one store, and keeps only the first answer.
+  std::unique_lock lock(mutex_);
+  const auto last = lastChild_;
+  lock.unlock();
+  if (auto child = last.lock(); child && static_cast<Backend&>(*child).store_ == store) return child;
+
+  auto child = c10::make_intrusive<Backend>(store, static_cast<int>(self - ranks.begin()),
+                                            static_cast<int>(ranks.size()), opts->timeout, opts->group_name);
+  lock.lock();
+  lastChild_ = c10::intrusive_ptr<c10d::Backend>(child);
+  return child;
+}
+
+void Backend::startCoalescing() { coalescing[comm_] = Batch(); }
+
+WorkPtr Backend::endCoalescing() {
+  auto open = coalescing.extract(comm_);
+  if (!open) fail("coalescing was ended without being started, or after one of its calls was refused");
+  return launch({c10d::OpType::COALESCED, "goccl:coalesced"}, true, std::move(open.mapped()));
+}
+
+WorkPtr Backend::submit(Label label, Mode mode, c10::function_ref<void(Batch&)> fill) {
+  if (const auto open = coalescing.find(comm_); open != coalescing.end()) {
+    try {
+      fill(open->second);
+    } catch (const std::exception&) {
+      coalescing.erase(open);  // torch will not end it, and it must not swallow later calls.
+      throw;
+    }
+    return nullptr;
+  }
+  Batch batch;
+  fill(batch);
+  return launch(label, mode, std::move(batch));
+}
+
+WorkPtr Backend::launch(Label label, Mode mode, Batch&& batch) {
+  // The communicator knows the initial timeout, and whether GOCCL_TIMEOUT overrides it.
+  std::chrono::milliseconds timeout = timeout_;
+  if (timeout == initialTimeout_) timeout = {};
+  if (mode.timeout.count() > 0) timeout = mode.timeout;
+
+  const bool messages = batch.pointToPoint();
+  const Launch how{comm_, label, rank_, messages ? sequence_.load() : ++sequence_, seconds(timeout)};
+  if (!mode.async) {
+    run(how, batch);
+    return nullptr;
+  }
+  if (batch.device().is_cpu()) return startOnHost(how, std::move(batch));
+  if (messages) return startMessages(how, std::move(batch));
+  const c10::Stream side = sideStream(batch.device());
+  return startOnStream(how, std::move(batch), side);
+}
+
+c10::Stream Backend::sideStream(c10::Device device) {
+  const std::lock_guard lock(mutex_);
+  // High priority, so that peers do not wait for our compute. Programs also rarely draw from that pool.
+  if (!side_ || side_->device() != device) {
+    side_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
+  }
+  return *side_;
+}
+
+}  // namespace goccl

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "batch.h"
+#include "comm.h"
+#include "work.h"
+
+namespace goccl {
+
+// torch's process group backend, for CPU and CUDA tensors alike. It only translates.
+//
+// A call whose options say that it is not asynchronous returns no Work, as NCCL's does. Where torch has renamed a
+// method, we override the old name, to which the new one forwards.
+class Backend final : public c10d::Backend {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+  using TensorLists = std::vector<Tensors>;
+
+  Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, std::chrono::milliseconds timeout,
+          std::string name);
+
+  const std::string getBackendName() const override { return "goccl"; }
+  c10::intrusive_ptr<Options> getBackendOptions() override;
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  void setSequenceNumberForGroup() override {}  // Every rank starts at 0.
+  uint64_t getSequenceNumberForGroup() override { return sequence_; }
+  c10d::ErrorType getError() override;
+  void abort() override { comm_->abort(); }
+  void shutdown() override { comm_->destroy(); }
+
+  bool supportsSplitting() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& opts) override;
+
+  bool supportsCoalescing() const override { return true; }
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& opts) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override;
+
+  WorkPtr allgather(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& opts) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& opts) override;
+
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs, const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input, const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& opts) override;
+
+  WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override;
+  // An override only where torch has it.
+  WorkPtr gather_into_tensor(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& opts);
+  WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) override;
+
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& outputRows,
+                        std::vector<int64_t>& inputRows, const c10d::AllToAllOptions& opts) override;
+
+  WorkPtr send(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recv(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+
+  WorkPtr barrier(const c10d::BarrierOptions& opts) override;
+  void monitoredBarrier(const c10d::BarrierOptions& opts, bool waitAllRanks) override;
+
+ private:
+  // The part of torch's options that every call has.
+  struct Mode {
+    Mode(bool async) : async(async) {}
+    template <class Opts>
+    Mode(const Opts& opts) : async(opts.asyncOp), timeout(opts.timeout) {}
+
+    bool async;
+    std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+  };
+
+  // Launches the calls that `fill` adds to a batch, or keeps them for endCoalescing.
+  WorkPtr submit(Label label, Mode mode, c10::function_ref<void(Batch&)> fill);
+  WorkPtr launch(Label label, Mode mode, Batch&& batch);
+  WorkPtr receive(Label label, Tensors& tensors, int peer, int tag);
+  void shareSparsity(const at::Tensor& tensor, Mode mode);
+  c10::Stream sideStream(c10::Device device);
+
+  const c10::intrusive_ptr<c10d::Store> store_;
+  const std::string name_;
+  const std::chrono::milliseconds initialTimeout_;
+  const std::shared_ptr<Comm> comm_;
+  std::atomic<std::chrono::milliseconds> timeout_;
+  std::atomic<uint64_t> sequence_{0};  // Counts launches with a collective in them.
+
+  std::mutex mutex_;  // Guards the two below.
+  std::optional<c10::Stream> side_;
+  c10::weak_intrusive_ptr<c10d::Backend> lastChild_{c10::intrusive_ptr<c10d::Backend>()};
+};
+
+}  // namespace goccl

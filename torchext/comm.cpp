@@ -1,0 +1,131 @@
+#include "comm.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <future>
+#include <mutex>
+#include <unordered_set>
+
+namespace goccl {
+namespace {
+
+// A store can outlive a job that is restarted, or a group that is made again, so no fixed key can be trusted to hold
+// a live id. Instead a rank draws a new ticket, and rank 0 answers only tickets that have been drawn.
+const std::string kDrawn = "goccl/v1/drawn";
+const std::string kAnswered = "goccl/v1/answered";
+std::string answerKey(int64_t ticket) { return "goccl/v1/id/" + std::to_string(ticket); }
+
+void answerTickets(c10d::Store& store, const gocclUniqueId& id, const std::shared_future<void>& stop) {
+  const std::vector<uint8_t> answer(std::begin(id.bytes), std::end(id.bytes));
+  const Poller poller;
+  int64_t answered = store.add(kAnswered, 0);
+  std::chrono::duration<double> pause{};
+  do {
+    const int64_t drawn = store.add(kDrawn, 0);
+    for (int64_t ticket = answered + 1; ticket <= drawn; ++ticket) store.set(answerKey(ticket), answer);
+    if (drawn > answered) answered = store.add(kAnswered, drawn - answered);
+    pause = std::chrono::duration<double>(std::clamp(poller.elapsed() / 16, 100e-6, 10e-3));
+  } while (stop.wait_for(pause) != std::future_status::ready);
+}
+
+// A rank that is quick to make the same group again can be answered by a rank 0 that is still finishing the last.
+bool firstSight(const gocclUniqueId& id) {
+  static std::mutex mutex;
+  static auto& seen = *new std::unordered_set<size_t>;
+  const std::lock_guard lock(mutex);
+  return seen.insert(std::hash<std::string_view>{}({id.bytes, sizeof id.bytes})).second;
+}
+
+// The core cannot time the wait for the id, so GOCCL_INIT_TIMEOUT is applied to it here.
+double idTimeout(double groupTimeout) {
+  const char* setting = std::getenv("GOCCL_INIT_TIMEOUT");
+  char* rest = nullptr;
+  const double limit = setting ? std::strtod(setting, &rest) : 0;
+  return limit > 0 && *rest == '\0' ? std::min(limit, groupTimeout) : groupTimeout;
+}
+
+gocclUniqueId fetchId(c10d::Store& store, double timeout) {
+  const Poller poller;
+  gocclUniqueId id;
+  do {
+    const std::string key = answerKey(store.add(kDrawn, 1));
+    while (!store.check({key})) {
+      if (poller.elapsed() > timeout) fail("rank 0 did not join within ", timeout, " s. Check that it was started.");
+      poller.sleep();
+    }
+    const std::vector<uint8_t> answer = store.get(key);
+    if (answer.size() != sizeof id.bytes) fail("the store's key ", key, " does not hold a goccl id");
+    std::memcpy(id.bytes, answer.data(), sizeof id.bytes);
+  } while (!firstSight(id));
+  return id;
+}
+
+}  // namespace
+
+Comm::Comm(c10d::Store& store, int rank, int size, const std::string& name, std::chrono::milliseconds timeout) {
+  // A timeout of zero is none. The cap keeps the deadline within the clock's range.
+  constexpr std::chrono::milliseconds kYear = std::chrono::hours(24 * 365);
+  const auto patience = timeout.count() > 0 ? std::min(timeout, kYear) : kYear;
+  const auto deadline = Clock::now() + patience;
+
+  gocclUniqueId id;
+  if (rank == 0) {
+    check(gocclGetUniqueId(&id));
+  } else {
+    id = fetchId(store, idTimeout(seconds(patience)));
+  }
+
+  std::promise<void> stop;
+  std::future<void> answering;
+  if (rank == 0 && size > 1) {
+    answering = std::async(std::launch::async, answerTickets, std::ref(store), id, stop.get_future().share());
+  }
+  Interrupter interrupter(deadline);
+  const gocclConfig config{sizeof config, name.c_str(), seconds(std::min(timeout, kYear)), interrupter.hook()};
+  const gocclResult result = gocclCommInit(&handle_, &id, rank, size, &config);
+  stop.set_value();
+  if (result != gocclSuccess) {
+    if (answering.valid()) answering.get();  // A broken store is the better explanation.
+    if (Clock::now() >= deadline) {
+      fail("the ranks did not all join within the group's timeout of ", seconds(patience), " s\n", gocclLastError());
+    }
+  }
+  try {
+    interrupter.check(result);
+  } catch (const std::exception&) {
+    if (result == gocclSuccess) gocclCommDestroy(handle_);
+    throw;
+  }
+}
+
+Comm::~Comm() {
+  // The core logs what it finds here.
+  if (!destroyed_ && !inherited() && !exiting()) gocclCommDestroy(handle_);
+}
+
+gocclComm Comm::handle() const {
+  if (destroyed_) fail("this process group has been destroyed");
+  return handle_;
+}
+
+gocclResult Comm::status() const {
+  if (destroyed_) return gocclSuccess;
+  const gocclResult result = gocclCommError(handle_);
+  return destroyed_ ? gocclSuccess : result;
+}
+
+void Comm::abort() {
+  if (!destroyed_ && !inherited()) gocclCommAbort(handle_);
+}
+
+void Comm::destroy() {
+  if (inherited()) return;
+  if (inSignalHandler()) {
+    abort();  // Destroying would wait for the very call that this handler has paused.
+  } else if (!destroyed_.exchange(true)) {
+    check(gocclCommDestroy(handle_));
+  }
+}
+
+}  // namespace goccl

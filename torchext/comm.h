@@ -1,0 +1,41 @@
+#pragma once
+
+#include <goccl.h>
+
+#include <atomic>
+#include <chrono>
+#include <string>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "process.h"
+
+namespace goccl {
+
+// Owns a communicator. A backend shares it with its unfinished work.
+class Comm {
+ public:
+  // Returns when all ranks have joined. They find each other through the store.
+  Comm(c10d::Store& store, int rank, int size, const std::string& name, std::chrono::milliseconds timeout);
+  ~Comm();
+
+  // Throws after destroy.
+  gocclComm handle() const;
+
+  // The failure that ended the communicator. Being destroyed is not one.
+  gocclResult status() const;
+
+  void abort();
+
+  // Waits for unfinished calls, and throws if the ranks disagreed on the last ones.
+  void destroy();
+
+  // Whether this is a forked child's copy, which must be left alone.
+  bool inherited() const { return forkDepth_ != forkDepth(); }
+
+ private:
+  gocclComm handle_ = 0;
+  std::atomic<bool> destroyed_{false};
+  const int forkDepth_ = forkDepth();
+};
+
+}  // namespace goccl

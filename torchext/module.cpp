@@ -1,0 +1,56 @@
+// The Python module. It includes the other sources, so that torch's headers are compiled once.
+#include <pybind11/chrono.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "backend.cpp"
+#include "batch.cpp"
+#include "comm.cpp"
+#include "completer.cpp"
+#include "operations.cpp"
+#include "process.cpp"
+#include "work.cpp"
+
+namespace goccl {
+namespace {
+
+// torch 2.11's split_group deep-copies a backend's options, which its own base class does not allow.
+struct CopyableOptions : c10d::Backend::Options {
+  explicit CopyableOptions(const Options& options) : Options(options) {}
+};
+
+}  // namespace
+}  // namespace goccl
+
+PYBIND11_MODULE(goccl_torch, module) {
+  namespace py = pybind11;
+  using goccl::Backend;
+  using goccl::CopyableOptions;
+  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+  py::class_<CopyableOptions, c10d::Backend::Options, c10::intrusive_ptr<CopyableOptions>>(module, "Options")
+      .def("__deepcopy__",
+           [](const CopyableOptions& self, const py::object&) { return c10::make_intrusive<CopyableOptions>(self); });
+
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def_property_readonly(
+          "options", [](Backend& self) { return c10::make_intrusive<CopyableOptions>(*self.getBackendOptions()); })
+      // A new group needs nothing from the ranks that it leaves out.
+      .def("perform_nocolor_split", [](Backend&, const py::object&) {})
+      .def("_set_default_timeout", &Backend::setTimeout);
+
+  module.def(
+      "create",
+      [](c10::intrusive_ptr<c10d::Store> store, int rank, int size, std::chrono::milliseconds timeout,
+         std::string name) {
+        return c10::make_intrusive<Backend>(std::move(store), rank, size, timeout, std::move(name));
+      },
+      WithoutGil());
+
+  module.def(
+      "prepare_exit",
+      [] {
+        goccl::markExiting();
+        goccl::stopWatching();
+      },
+      WithoutGil());
+}

@@ -1,0 +1,41 @@
+// The ways to run a batch: blocking or not, on the CPU or on CUDA.
+#pragma once
+
+#include <memory>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "batch.h"
+#include "comm.h"
+
+namespace goccl {
+
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+// How a batch shows in torch.
+struct Label {
+  c10d::OpType type;
+  const char* title;  // For the profiler.
+};
+
+struct Launch {
+  const std::shared_ptr<Comm>& comm;
+  Label label;
+  int rank;
+  uint64_t sequence;
+  double timeout;  // Seconds; 0 takes the communicator's.
+};
+
+// On the CPU the batch is complete on return. On CUDA it is enqueued on the current stream.
+void run(const Launch& launch, Batch& batch);
+
+// Starts a batch of CPU tensors.
+WorkPtr startOnHost(const Launch& launch, Batch&& batch);
+
+// Enqueues a batch on `side`, after the current stream's work.
+WorkPtr startOnStream(const Launch& launch, Batch&& batch, const c10::Stream& side);
+
+// Starts CUDA sends and receives. No stream waits for them before Work.wait(): a wait could block, in the GPU's
+// queue, the very call that would release it.
+WorkPtr startMessages(const Launch& launch, Batch&& batch);
+
+}  // namespace goccl
