@@ -2,6 +2,7 @@ package bench
 
 import (
 	"encoding/binary"
+	"fmt"
 	"math"
 	"math/bits"
 	"strconv"
@@ -60,7 +61,7 @@ func (e element) append(data []byte, units uint64, doublings int) []byte {
 	return binary.LittleEndian.AppendUint64(data, encoded)[:len(data)+int(e.width)]
 }
 
-// format shows the element at the start of data, in units.
+// format shows the element at the start of data.
 func (e element) format(data []byte) string {
 	var word [8]byte
 	copy(word[:e.width], data)
@@ -80,5 +81,5 @@ func (e element) format(data []byte) string {
 	if encoded>>(8*e.width-1) != 0 {
 		units = -units
 	}
-	return strconv.FormatFloat(units, 'g', -1, 64)
+	return fmt.Sprintf("%v*2^%d", units, 2-1<<(e.exponent-1))
 }

@@ -71,7 +71,9 @@ func (f *field) start(ctx context.Context, s *sweep, c contender, ranks int, std
 	if t != nil {
 		f.teams = append(f.teams, t)
 	}
-	if err != nil {
+	if err != nil && c.abi == torchABI {
+		return nil, errors.Wrap(err, "the interpreter (see --python) must have torch and goccl")
+	} else if err != nil {
 		return nil, err
 	}
 	own, devices := cores(), make([]string, ranks)

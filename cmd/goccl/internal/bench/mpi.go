@@ -78,7 +78,9 @@ func mpiLaunch(c contender, program string, ranks int, scratch string) launch {
 		l.argv = append(l.argv, "-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", program)
 		l.env = []string{"UCX_TLS=self,sm", "FI_PROVIDER=shm,tcp,sockets", "FI_TCP_IFACE=lo", "FI_SOCKETS_IFACE=lo"}
 		if oversubscribed(ranks) {
-			l.env = append(l.env, "MPIR_CVAR_POLLS_BEFORE_YIELD=1", "MPIR_CVAR_ENABLE_HEAVY_YIELD=1")
+			// The first serves its ch3 device. The others serve ch4, which otherwise spins for its whole time slice.
+			l.env = append(l.env, "MPIR_CVAR_POLLS_BEFORE_YIELD=1", "MPIR_CVAR_CH4_PROGRESS_THROTTLE=1",
+				"MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT=1")
 		}
 		return l
 	}

@@ -52,7 +52,7 @@ func (o operation) reduces() bool {
 
 func (o operation) split() bool { return o.splitSend || o.splitRecv }
 
+var separators = strings.NewReplacer("-", "", "_", "", " ", "")
+
 // canonical lets "all-reduce", "allreduce" and "AllReduce" be one name.
-func canonical(name string) string {
-	return strings.NewReplacer("-", "", "_", "", " ", "").Replace(strings.ToLower(name))
-}
+func canonical(name string) string { return separators.Replace(strings.ToLower(name)) }
