@@ -154,11 +154,12 @@ func (e *Endpoint) AwaitBoard(ctx context.Context, secret handshake.Secret) (boa
 	return board, err
 }
 
-// release drops a user of l, and frees every unused link whose peer will not come back.
+// release drops a user of l, and frees every unused link whose peer will not come back. While peers are admitted, an
+// unused link may be one that Connect is about to ask for.
 func (e *Endpoint) release(l *link) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if l.users--; l.users > 0 && l.peer != e.home {
+	if l.users--; l.users > 0 && l.peer != e.home || len(e.boards) > 0 {
 		return
 	}
 	for address, other := range e.links {

@@ -85,6 +85,33 @@ func (s *Side) Block(i, elementSize int) Block {
 	return Block{Addr: unsafe.Add(s.First.Addr, i*s.First.Count*elementSize), Count: s.First.Count}
 }
 
+// CountOf is the count of block i.
+func (s *Side) CountOf(i int) int {
+	if s.List != nil {
+		return s.List[i].Count
+	}
+	return s.First.Count
+}
+
+// Even reports whether every listed block has the given count.
+func (s *Side) Even(count int) bool {
+	for _, b := range s.List {
+		if b.Count != count {
+			return false
+		}
+	}
+	return true
+}
+
+// Longest is the count of the longest block.
+func (s *Side) Longest() int {
+	longest := s.First.Count
+	for _, b := range s.List {
+		longest = max(longest, b.Count)
+	}
+	return longest
+}
+
 // Call is one rank's part in an operation. A side that this rank does not use is empty.
 type Call struct {
 	Signature
@@ -94,6 +121,20 @@ type Call struct {
 	Scale     uint64         // PreMulSum's factor, as the bits of one reduce.Accumulator(Type)
 	ScaleAddr unsafe.Pointer // if not nil, CUDA memory with the factor as one Type, read when the kernel runs
 	Stream    uintptr        // a CUstream
+
+	lists []Block // backs the sides' lists from one use of the Call to the next
+}
+
+// Reset empties c for another use.
+func (c *Call) Reset() { *c = Call{lists: c.lists[:0]} }
+
+// NewList returns room for one side's list, valid until Reset.
+func (c *Call) NewList(n int) []Block {
+	if len(c.lists)+n > cap(c.lists) {
+		c.lists = make([]Block, 0, 2*n)
+	}
+	c.lists = c.lists[:len(c.lists)+n]
+	return c.lists[len(c.lists)-n:]
 }
 
 // Waiting is an unfinished call, as the watchdog sees it.

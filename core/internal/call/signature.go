@@ -88,6 +88,15 @@ func (r Record) String() string {
 	return fmt.Sprintf("call %d, %v", r.Seq, r.Signature)
 }
 
+// Agree reports whether two ranks' calls can be parts of one. In a gather or a scatter, only the root knows the length
+// of another rank's block.
+func Agree(a, b Record) bool {
+	if (a.Kind == Gather || a.Kind == Scatter) && a.Rank != int(a.Root) && b.Rank != int(a.Root) {
+		a.Count = Uneven
+	}
+	return Difference(a.Signature, b.Signature) == ""
+}
+
 // Mismatch is the error for two calls that should have agreed. It reads the same on both ranks, and blames neither.
 func Mismatch(a, b Record) error {
 	if b.Rank < a.Rank {
@@ -97,7 +106,14 @@ func Mismatch(a, b Record) error {
 	if PointToPoint(a.Kind) {
 		where = "of a message"
 	}
-	return fault.New(fault.Mismatch, "ranks disagree on %s %s\n  rank %d: %v\n  rank %d: %v\n"+
-		"This communicator has failed. Make these calls match on every rank.",
+	return fault.New(fault.Mismatch, "ranks disagree on %s %s\n  rank %d: %v\n  rank %d: %v\n"+advice,
 		Difference(a.Signature, b.Signature), where, a.Rank, a.Signature, b.Rank, b.Signature)
 }
+
+// Unmatched is the error for a collective to which another rank made no matching call that it can still show.
+func Unmatched(made Record, other int, instead string) error {
+	return fault.New(fault.Mismatch, "ranks disagree at call %d\n  rank %d: %v\n  rank %d: %s\n"+advice,
+		made.Seq, made.Rank, made.Signature, other, instead)
+}
+
+const advice = "This communicator has failed. Make these calls match on every rank."

@@ -4,6 +4,7 @@ package fault
 import (
 	"fmt"
 	"runtime/debug"
+	"sync/atomic"
 
 	"github.com/pkg/errors"
 )
@@ -89,4 +90,18 @@ func Go(report func(error), f func()) {
 		}()
 		f()
 	}()
+}
+
+// Latch holds a communicator's first failure. The zero value has none.
+type Latch struct{ first atomic.Pointer[Error] }
+
+// Set records err unless another failure came first, and reports whether it did.
+func (l *Latch) Set(err error) bool { return l.first.CompareAndSwap(nil, From(err)) }
+
+// Err is the first failure, or nil.
+func (l *Latch) Err() error {
+	if first := l.first.Load(); first != nil {
+		return first
+	}
+	return nil
 }

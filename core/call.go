@@ -1,0 +1,217 @@
+package core
+
+import (
+	"math"
+	"time"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/reduce"
+)
+
+// Call is one rank's part in an operation. With n ranks and blocks of c elements, the buffers hold:
+//
+//	Kind           Send          Recv
+//	AllReduce      c             c
+//	Broadcast      c, at Root    c
+//	Reduce         c             c, at Root
+//	AllGather      c             n·c
+//	ReduceScatter  n·c           c
+//	AllToAll       n·c           n·c
+//	Gather         c             n·c, at Root
+//	Scatter        n·c, at Root  c
+//	Send           c
+//	Recv                         c
+//
+// A buffer of n·c elements may instead be [Blocks] of any lengths. One that a rank does not use is ignored. To work in
+// place, pass the same buffer twice, or make the smaller one this rank's block of the larger.
+//
+// A Barrier uses no buffer. It runs on Stream if Send is CUDA memory, which may have no elements.
+type Call struct {
+	Kind       Kind
+	Send, Recv Buffer
+	Op         Op
+	Root       int           // the root, or the peer of a Send or Recv
+	Tag        int           // a Recv takes the earliest message with its tag
+	Scale      Buffer        // PreMulSum's factor: one element, of the buffers' type or a host float64
+	Stream     uintptr       // a cudaStream_t, for CUDA memory
+	Timeout    time.Duration // zero takes the communicator's
+}
+
+// maxBytes is beyond any address space, and far enough below the end of int that sizes cannot overflow.
+const maxBytes = 1 << 56
+
+func (in *Call) invalid(format string, args ...any) error {
+	return fault.New(fault.InvalidArgument, "%v: "+format, append([]any{in.Kind}, args...)...)
+}
+
+// translate checks a user's call, and describes it in out for the paths that run it.
+func (c *Comm) translate(in *Call, out *call.Call) error {
+	if in.Kind == 0 || in.Kind >= call.EndKind {
+		return fault.New(fault.InvalidArgument, "kind %d is not an operation", uint8(in.Kind))
+	}
+	out.Reset()
+	out.Kind, out.Stream, out.Timeout = in.Kind, in.Stream, in.Timeout
+	if in.Timeout < 0 {
+		return in.invalid("the timeout, %v, is negative", in.Timeout)
+	} else if in.Timeout == 0 {
+		out.Timeout = c.timeout
+	}
+	if in.Kind == Barrier {
+		out.CUDA = in.Send.cuda
+		return nil
+	}
+	if err := c.translateRoot(in, out); err != nil {
+		return err
+	}
+	if err := c.translateBuffers(in, out); err != nil {
+		return err
+	}
+	if out.CUDA && in.Kind == Recv && in.Root == AnyRank {
+		return in.invalid("a receive from any rank needs host memory")
+	}
+	if call.Reduces(in.Kind) {
+		return translateOp(in, out)
+	}
+	return nil
+}
+
+func (c *Comm) translateRoot(in *Call, out *call.Call) error {
+	role := "root"
+	if call.PointToPoint(in.Kind) {
+		if in.Tag < 0 || in.Tag > math.MaxInt32 {
+			return in.invalid("tag %d is not from 0 to %d", in.Tag, math.MaxInt32)
+		}
+		role, out.Tag = "peer", int32(in.Tag)
+	} else if !call.Rooted(in.Kind) {
+		return nil
+	}
+	if (in.Root < 0 || in.Root >= c.size) && (in.Kind != Recv || in.Root != AnyRank) {
+		return in.invalid("%s %d is not a rank from 0 to %d", role, in.Root, c.size-1)
+	}
+	out.Root = int32(in.Root) //nolint:gosec // a rank
+	return nil
+}
+
+func (c *Comm) translateBuffers(in *Call, out *call.Call) error {
+	isRoot := in.Root == c.rank
+	hasIn, hasOut := call.HasInput(in.Kind, isRoot), call.HasOutput(in.Kind, isRoot)
+	model, side := &in.Send, &out.In
+	if !hasIn {
+		model, side = &in.Recv, &out.Out
+	}
+	if out.Type, out.CUDA = model.typ, model.cuda; out.Type >= reduce.NumTypes {
+		return in.invalid("%v is not an element type", out.Type)
+	}
+	if hasIn {
+		if err := c.translateSide(in, "send", &in.Send, call.SplitsInput(in.Kind), out, &out.In); err != nil {
+			return err
+		}
+	}
+	if hasOut {
+		if err := c.translateSide(in, "receive", &in.Recv, call.SplitsOutput(in.Kind), out, &out.Out); err != nil {
+			return err
+		}
+	}
+	count := side.CountOf(c.rank)
+	if out.Count = int64(count); !out.In.Even(count) || !out.Out.Even(count) {
+		out.Count = call.Uneven
+	}
+	if !hasIn || !hasOut {
+		return nil
+	}
+	if received := out.Out.CountOf(c.rank); received != count {
+		return in.invalid("this rank's block has %d elements in the send buffer and %d in the receive buffer",
+			count, received)
+	}
+	return c.checkOverlap(in, out)
+}
+
+func (c *Comm) translateSide(in *Call, name string, b *Buffer, split bool, out *call.Call, side *call.Side) error {
+	switch {
+	case b.blocks == nil:
+		if err := in.checkBuffer(name, b, out); err != nil {
+			return err
+		}
+		side.First = call.Block{Addr: b.addr, Count: b.count}
+		if !split {
+			return nil
+		}
+		if side.First.Count /= c.size; side.First.Count*c.size != b.count {
+			return in.invalid("the %s buffer's count, %d, cannot be split evenly among %d ranks", name, b.count, c.size)
+		}
+	case !split:
+		return in.invalid("the %s buffer cannot be a list", name)
+	case len(b.blocks) != c.size:
+		return in.invalid("the %s buffer is a list of %d blocks, but there are %d ranks", name, len(b.blocks), c.size)
+	default:
+		side.List = out.NewList(c.size)
+		for i := range b.blocks {
+			block := &b.blocks[i]
+			if err := in.checkBuffer(name, block, out); err != nil {
+				return fault.Wrap(fault.InvalidArgument, err, "block %d", i)
+			}
+			side.List[i] = call.Block{Addr: block.addr, Count: block.count}
+		}
+	}
+	return nil
+}
+
+func (in *Call) checkBuffer(name string, b *Buffer, out *call.Call) error {
+	switch {
+	case b.blocks != nil:
+		return in.invalid("the %s buffer is a list of lists", name)
+	case b.typ != out.Type:
+		return in.invalid("the %s buffer has type %v, but the call's first buffer has %v", name, b.typ, out.Type)
+	case b.cuda != out.CUDA:
+		return in.invalid("the %s buffer and the call's first buffer must both be CUDA memory, or both host memory", name)
+	case b.count < 0 || b.count > maxBytes || b.count*b.typ.Size() > maxBytes:
+		return in.invalid("the %s buffer's count, %d, is out of range", name, b.count)
+	case b.addr == nil && b.count > 0:
+		return in.invalid("the %s buffer is NULL, but has a count of %d", name, b.count)
+	default:
+		return nil
+	}
+}
+
+// checkOverlap refuses buffers that overlap in any way but in place, where the result would depend on the schedule.
+func (c *Comm) checkOverlap(in *Call, out *call.Call) error {
+	if in.Send.blocks != nil || in.Recv.blocks != nil {
+		return nil
+	}
+	size := out.Type.Size()
+	send, recv := uintptr(in.Send.addr), uintptr(in.Recv.addr)
+	if send+uintptr(in.Send.count*size) <= recv || recv+uintptr(in.Recv.count*size) <= send { //nolint:gosec // checked
+		return nil
+	}
+	if call.SplitsInput(in.Kind) {
+		send = uintptr(out.In.Block(c.rank, size).Addr)
+	}
+	if call.SplitsOutput(in.Kind) {
+		recv = uintptr(out.Out.Block(c.rank, size).Addr)
+	}
+	if send != recv {
+		return in.invalid("the send and receive buffers overlap, but this rank's block is not at the same place in both")
+	}
+	return nil
+}
+
+func translateOp(in *Call, out *call.Call) (err error) {
+	if out.Op = in.Op; !reduce.Defined(out.Type, in.Op) {
+		return in.invalid("op=%v is not defined for type=%v", in.Op, out.Type)
+	}
+	switch scale := &in.Scale; {
+	case in.Op != PreMulSum:
+	case scale.count != 1 || scale.addr == nil:
+		return in.invalid("PreMulSum's scale must be one element")
+	case !scale.cuda:
+		if out.Scale, err = reduce.ScaleBits(out.Type, scale.typ, scale.addr); err != nil {
+			return fault.Wrap(fault.InvalidArgument, err, "%v", in.Kind)
+		}
+	case !out.CUDA || scale.typ != out.Type:
+		return in.invalid("a scale in CUDA memory needs buffers in CUDA memory, of its own type")
+	default:
+		out.ScaleAddr = scale.addr
+	}
+	return nil
+}

@@ -1,0 +1,131 @@
+package core
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"goccl/core/internal/control"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu"
+	"goccl/core/internal/host"
+	"goccl/internal/handshake"
+	"goccl/transport"
+)
+
+// Comm is one rank's end of a communicator. Its methods are safe for concurrent use, though collectives that are made
+// concurrently have no order on which the ranks could agree.
+//
+// Its first failure is final: every unfinished and later call returns it, on every rank.
+type Comm struct {
+	rank, size   int
+	timeout      time.Duration
+	stallWarning time.Duration
+	log          *zap.Logger
+
+	secretName handshake.Name
+	endpoint   *endpoint
+	links      []transport.Link // by rank
+	host       *host.Comm
+	spare      atomic.Pointer[host.Task]
+
+	// These are set during Init, when news of other ranks can already arrive.
+	group atomic.Pointer[control.Group]
+	gpu   atomic.Pointer[gpu.Comm]
+
+	failure  fault.Latch
+	spreads  sync.Once
+	reported atomic.Bool // the user has been given the failure
+	life     context.Context
+	end      context.CancelCauseFunc // ends life, with the failure
+
+	departures departures
+	watchdog   watchdog
+	closing    atomic.Bool
+	leaves     sync.Once
+}
+
+// Rank is this rank's number, from 0.
+func (c *Comm) Rank() int { return c.rank }
+
+// Size is the number of ranks.
+func (c *Comm) Size() int { return c.size }
+
+// Err is the failure that ended the communicator, or nil.
+func (c *Comm) Err() error { return c.result(c.failure.Err()) }
+
+// Abort fails every unfinished and later call, and wakes their waiters. Other ranks fail once they need this one. The
+// communicator must still be destroyed.
+func (c *Comm) Abort() {
+	c.abort(fault.New(fault.Aborted, "rank %d aborted the communicator", c.rank))
+}
+
+func (c *Comm) abort(cause error) {
+	interrupts := len(c.waiting(nil)) > 0
+	if c.failure.Set(cause) && !interrupts {
+		c.spreads.Do(c.release) // a peer may still be finishing the last call
+	}
+	_ = c.Err()
+	c.leave()
+}
+
+// fail ends the communicator on every rank, unless it has ended already.
+func (c *Comm) fail(err error) {
+	if c.failure.Set(err) {
+		c.spread(true)
+	}
+}
+
+// spread acts on the failure, which must be set: once, and before any caller returns.
+func (c *Comm) spread(ours bool) {
+	c.spreads.Do(func() {
+		err := fault.From(c.failure.Err())
+		if group := c.group.Load(); group != nil && ours {
+			group.Fail(err)
+		}
+		if !ours || err.Code != fault.Aborted {
+			c.log.Error(err.Message)
+		}
+		c.release()
+	})
+}
+
+// release wakes everything that waits.
+func (c *Comm) release() {
+	c.end(c.failure.Err())
+	c.host.Abort()
+	if g := c.gpu.Load(); g != nil {
+		g.Abort(c.departures.exited)
+	}
+}
+
+// result prepares a call's error for the user, who may exit at once: by then the other ranks must know the cause, or
+// they would blame the exit.
+func (c *Comm) result(err error) error {
+	if err == nil {
+		return nil
+	}
+	first := c.failure.Err()
+	if first == nil {
+		return err
+	}
+	if !c.reported.Load() {
+		c.spread(true)
+		if group := c.group.Load(); group != nil {
+			group.Flush()
+		}
+		c.reported.Store(true)
+	}
+	return first
+}
+
+func (c *Comm) logPanic(err error) { c.log.Error(err.Error()) }
+
+func (c *Comm) describe(rank int) string {
+	member := c.group.Load().Member(rank)
+	return fmt.Sprintf("rank %d (host %s, pid %d)", rank, member.Host, member.PID)
+}

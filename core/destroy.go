@@ -1,0 +1,131 @@
+package core
+
+import (
+	"context"
+	"math"
+	"time"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/fault"
+)
+
+// Destroy waits for unfinished calls, checks that the ranks agreed on the last ones, and frees the communicator
+// whatever the result. It returns a failure only if no other method has.
+//
+// It waits for another rank only if this one's last collective had a root, or if one of its messages has not been
+// received: until that rank makes the matching call, or for 30 seconds at most.
+func (c *Comm) Destroy() (err error) {
+	if c.closing.Load() {
+		return errDestroyed
+	}
+	for pace := newBackoff(); len(c.waiting(nil)) > 0 && pace.wait(c.life); {
+		c.watchdog.arm()
+	}
+	if c.closing.Swap(true) {
+		return errDestroyed
+	}
+	c.confirmLastCalls()
+	if !c.reported.Load() {
+		err = c.Err()
+	}
+	c.close()
+	return err
+}
+
+var errDestroyed = fault.New(fault.InvalidUsage, "the communicator has been destroyed")
+
+const confirmWithin = 30 * time.Second
+
+// confirmLastCalls finds the disagreements that would otherwise show at a later call. A rank that only sent has heard
+// from nobody; and if any two ranks differ, then so do two neighbours.
+func (c *Comm) confirmLastCalls() {
+	ctx, cancel := context.WithTimeout(c.life, confirmWithin)
+	defer cancel()
+	for rank := range c.size {
+		own := c.host.Status(rank, math.MaxUint64)
+		var last call.Record
+		neighbour := rank == (c.rank+1)%c.size || c.rank == (rank+1)%c.size
+		if n := len(own.Recent); n > 0 && neighbour && call.Rooted(own.Recent[n-1].Kind) {
+			last = own.Recent[n-1]
+		}
+		if rank != c.rank && (last.Seq > 0 || own.Sent > 0) {
+			c.confirm(ctx, rank, last, own.Sent)
+		}
+	}
+	c.waiting(nil) // looks at what has arrived meanwhile
+}
+
+// confirm waits until rank has made the call last, if there is one, and has received the messages sent to it.
+func (c *Comm) confirm(ctx context.Context, rank int, last call.Record, sent uint64) {
+	for pace := newBackoff(); ; {
+		r := c.reportOf(ctx, rank, last.Seq)
+		if r == nil { // gone without a word, or stopped: nothing more can be learned
+			return
+		}
+		if err := c.judge(r); err != nil {
+			c.fail(err)
+			return
+		}
+		switch {
+		case r.Issued < last.Seq && r.Closing:
+			c.fail(call.Unmatched(last, rank, "destroyed the communicator without making that call"))
+		case r.Matched < sent && r.Closing && !r.Left:
+			c.log.Sugar().Warnf("rank %d never received %d of this rank's messages", rank, sent-r.Matched)
+		case r.Closing || r.Issued >= last.Seq && r.Matched >= sent:
+		case pace.wait(ctx):
+			continue
+		case c.life.Err() == nil:
+			c.log.Sugar().Warnf("destroying the communicator, though %s has not matched this rank's last calls",
+				c.describe(rank))
+		}
+		return
+	}
+}
+
+// leave tells the other ranks that this one will make no more calls.
+func (c *Comm) leave() {
+	c.leaves.Do(func() {
+		if group := c.group.Load(); group != nil {
+			r := c.report(c.rank, math.MaxUint64)
+			r.Closing, r.Left = true, true
+			group.Leave(r.encode())
+		}
+	})
+}
+
+func (c *Comm) close() {
+	c.leave()
+	if c.failure.Set(errDestroyed) {
+		c.spreads.Do(func() { c.end(errDestroyed) })
+	}
+	c.spread(false)
+	c.reported.Store(true)
+	c.watchdog.stop()
+	c.host.Close()
+	if g := c.gpu.Load(); g != nil {
+		g.Close()
+	}
+	for _, link := range c.links {
+		link.Close()
+	}
+	c.endpoint.release(c.secretName)
+}
+
+// backoff paces a poll outside the data path.
+type backoff time.Duration
+
+func newBackoff() *backoff {
+	first := backoff(50 * time.Microsecond)
+	return &first
+}
+
+// wait returns false if ctx has ended.
+func (b *backoff) wait(ctx context.Context) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(time.Duration(*b)):
+		*b = min(2**b, backoff(watchEvery))
+		return true
+	}
+}

@@ -1,0 +1,93 @@
+package core
+
+import (
+	"os"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+)
+
+func TestSteadyCallsAllocateNothing(t *testing.T) {
+	const runs = 200
+	comms := connect(t, 2)
+	for name, calls := range map[string]func(other int) []*Call{
+		"small all-reduce": func(int) []*Call { return []*Call{sum(floats(2))} },
+		"large all-reduce": func(int) []*Call { return []*Call{sum(floats(100_000))} },
+		"all-gather to a list": func(int) []*Call {
+			return []*Call{{Kind: AllGather, Send: floats(9), Recv: Blocks(floats(9), floats(9))}}
+		},
+		"exchange": func(other int) []*Call {
+			return []*Call{send(floats(9000), other, 0), receive(floats(9000), other, 0)}
+		},
+	} {
+		each(t, comms, func(c *Comm) (err error) {
+			var g Group
+			calls := calls(1 - c.Rank())
+			run := func() {
+				if len(calls) == 1 {
+					err = c.Do(ctx, calls[0])
+					return
+				}
+				_, _ = g.Add(c, calls[0]), g.Add(c, calls[1])
+				err = g.Do(ctx)
+			}
+			if c.Rank() == 1 {
+				for range runs + 1 {
+					run()
+				}
+			} else if allocations := testing.AllocsPerRun(runs, run); allocations != 0 { // counts both ranks
+				t.Errorf("%s: %v allocations a call", name, allocations)
+			}
+			return err
+		})
+	}
+}
+
+type footprint struct{ descriptors, mappings, goroutines int }
+
+func measure(t *testing.T) footprint {
+	descriptors, err := os.ReadDir("/proc/self/fd")
+	if err != nil {
+		t.Fatal(err)
+	}
+	maps, err := os.ReadFile("/proc/self/maps")
+	if err != nil {
+		t.Fatal(err)
+	}
+	return footprint{len(descriptors), strings.Count(string(maps), "memfd:goccl"), runtime.NumGoroutine()}
+}
+
+func TestCommunicatorsLeaveNothingBehind(t *testing.T) {
+	cycle := func(times int) {
+		for range times {
+			each(t, connect(t, 3), func(c *Comm) error {
+				if err := doAll(c, sum(floats(10_000)), broadcast(floats(4), 1)); err != nil {
+					return err
+				}
+				return c.Destroy()
+			})
+		}
+	}
+	returnsTo := func(before footprint) {
+		t.Helper()
+		for deadline := time.Now().Add(20 * time.Second); ; time.Sleep(10 * time.Millisecond) {
+			now := measure(t)
+			if now.descriptors <= before.descriptors && now.mappings <= before.mappings && now.goroutines <= before.goroutines {
+				return
+			}
+			if time.Now().After(deadline) {
+				t.Fatalf("%+v became %+v", before, now)
+			}
+		}
+	}
+	cycle(1) // the runtime opens its poller
+	alone := measure(t)
+	cycle(20)
+	returnsTo(alone)
+
+	connect(t, 3)
+	beside := measure(t)
+	cycle(200)
+	returnsTo(beside)
+}

@@ -1,0 +1,108 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+	"unsafe"
+)
+
+var ctx = context.Background()
+
+// connect makes a communicator whose ranks all live in this process. A call that hangs fails with a timeout.
+func connect(t testing.TB, size int) []*Comm {
+	t.Helper()
+	id, err := NewUniqueID()
+	if err != nil {
+		t.Fatal(err)
+	}
+	comms := make([]*Comm, size)
+	if err := errors.Join(parallel(size, func(rank int) (err error) {
+		comms[rank], err = Init(ctx, id, rank, size, Config{Timeout: time.Minute})
+		return err
+	})...); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		parallel(size, func(rank int) error {
+			comms[rank].Abort()
+			return comms[rank].Destroy()
+		})
+	})
+	return comms
+}
+
+func parallel(size int, f func(rank int) error) []error {
+	errs := make([]error, size)
+	var ranks sync.WaitGroup
+	for rank := range size {
+		ranks.Go(func() { errs[rank] = f(rank) })
+	}
+	ranks.Wait()
+	return errs
+}
+
+// each runs f on every rank, and requires success.
+func each(t testing.TB, comms []*Comm, f func(c *Comm) error) {
+	t.Helper()
+	if err := errors.Join(parallel(len(comms), func(rank int) error {
+		if err := f(comms[rank]); err != nil {
+			comms[rank].Abort()
+			return fmt.Errorf("rank %d of %d: %w", rank, len(comms), err)
+		}
+		return nil
+	})...); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func wantError(t testing.TB, err, kind error, words ...string) {
+	t.Helper()
+	if !errors.Is(err, kind) {
+		t.Fatalf("got %v, want %q", err, kind)
+	}
+	for _, word := range words {
+		if !strings.Contains(err.Error(), word) {
+			t.Fatalf("%q is missing from: %v", word, err)
+		}
+	}
+}
+
+func typed(data []byte, t Type) Buffer {
+	return HostMemory(unsafe.Pointer(unsafe.SliceData(data)), len(data)/t.Size(), t)
+}
+
+func floats(count int) Buffer { return Slice(make([]float32, count)) }
+
+func sum(b Buffer) *Call { return &Call{Kind: AllReduce, Send: b, Recv: b} }
+
+func broadcast(b Buffer, root int) *Call { return &Call{Kind: Broadcast, Send: b, Recv: b, Root: root} }
+
+func send(b Buffer, to, tag int) *Call { return &Call{Kind: Send, Send: b, Root: to, Tag: tag} }
+
+func receive(b Buffer, from, tag int) *Call { return &Call{Kind: Recv, Recv: b, Root: from, Tag: tag} }
+
+// doAll runs calls one after another.
+func doAll(c *Comm, calls ...*Call) error {
+	for _, call := range calls {
+		if err := c.Do(ctx, call); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// doGroup runs calls together.
+func doGroup(c *Comm, calls ...*Call) error {
+	var g Group
+	for _, call := range calls {
+		if err := g.Add(c, call); err != nil {
+			return err
+		}
+	}
+	return g.Do(ctx)
+}

@@ -1,0 +1,211 @@
+package host
+
+import (
+	"math/bits"
+	"slices"
+	"sync/atomic"
+
+	"go.uber.org/zap"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/plan"
+	"goccl/transport"
+)
+
+// Params is what a Comm needs from its communicator. The functions are called under the engine's lock, and must not
+// block.
+type Params struct {
+	Rank, Size int
+	Ring       bool // all-reduce round a ring
+	Log        *zap.Logger
+	Failure    *fault.Latch
+	Failed     func() // this Comm has set Failure
+	Stalled    func() // a call may wait for long, so Waiting should be polled
+}
+
+// Comm is one rank's calls on host memory. Its methods are safe for concurrent use.
+type Comm struct {
+	Params
+	engine    *Engine
+	tileBytes int
+	window    int // of each account
+
+	// Guarded by engine.mu.
+	channels   []channel // by rank
+	listed     bool      // in engine.active
+	ended      bool      // failed or closed: it has no tasks and drops what arrives
+	unfinished int
+	lastID     uint64
+	last       call.Record
+
+	collectives       fifo[Task] // run one at a time, in order
+	issued, completed uint64
+	history           [historySize]call.Signature // of the latest collectives, by sequence number
+	schedules         map[plan.Shape]*plan.Schedule
+	runner
+
+	busy     []*channel // those with unfinished sends or receives
+	wildcard fifo[Task] // receives from any rank that have met no message
+	nextTurn int        // the rank whose messages the next of those looks at first
+}
+
+// Task is one call on its way through the engine. Its owner fills in Call, and may reuse it once it is Done.
+type Task struct {
+	call.Call
+	comm *Comm
+	done atomic.Bool
+	err  error
+	id   uint64
+
+	// Of a send or a receive.
+	source int
+	offer  uint32 // the low bits of the send's id
+	moved  int    // bytes
+}
+
+// Bind readies t to run on c.
+func (t *Task) Bind(c *Comm) { t.comm = c }
+
+// Done reports whether the started task has finished. goccl no longer touches its buffers.
+func (t *Task) Done() bool { return t.done.Load() }
+
+// Err is the result of a task that is Done.
+func (t *Task) Err() error { return t.err }
+
+// Source is the sender that a finished receive met.
+func (t *Task) Source() int { return t.source }
+
+func (t *Task) bytes() int { return int(t.Count) * t.Type.Size() }
+
+func (t *Task) small() bool { return t.Count != call.Uneven && t.bytes() <= eagerLimit }
+
+// tileSize keeps the tiles that a rank has in flight, one or two for each peer, within a core's own cache.
+func tileSize(ranks int) int {
+	const budget, least = 1 << 20, 16 << 10
+	return min(max(budget>>bits.Len(uint(ranks-1)), least), transport.SlotSize) //nolint:gosec // ranks is positive
+}
+
+// NewComm makes a communicator that keeps whatever arrives for it, though it can run nothing before Connect.
+func (e *Engine) NewComm(p Params) *Comm {
+	c := &Comm{Params: p, engine: e, tileBytes: tileSize(p.Size), channels: make([]channel, p.Size),
+		schedules: map[plan.Shape]*plan.Schedule{}}
+	c.window = windowTiles * (c.tileBytes + frameCost)
+	e.lock()
+	defer e.mu.Unlock()
+	for rank := range c.channels {
+		ch := &c.channels[rank]
+		*ch = channel{comm: c, rank: rank, id: e.nextChannel, credit: [accounts]int{c.window, c.window}}
+		e.channels[ch.id] = ch
+		e.nextChannel++
+	}
+	return c
+}
+
+// Name is what the other ranks pass to Connect. An engine does not reuse it, so late frames reach nobody.
+func (c *Comm) Name() uint32 { return c.channels[0].id }
+
+// Connect gives each rank's link, this rank's own too, and the Name of its Comm. The links must outlive the Comm.
+func (c *Comm) Connect(links []transport.Link, names []uint32) {
+	c.engine.lock()
+	defer c.engine.mu.Unlock()
+	for rank := range c.channels {
+		ch := &c.channels[rank]
+		ch.port, ch.remote = c.engine.attach(links[rank]), names[rank]+uint32(c.Rank) //nolint:gosec // ranks are limited
+	}
+}
+
+// Abort ends every task with the communicator's failure, which must be set.
+func (c *Comm) Abort() {
+	c.engine.lock()
+	defer c.engine.mu.Unlock()
+	c.end()
+}
+
+// Close aborts, and lets go of the links.
+func (c *Comm) Close() {
+	e := c.engine
+	e.lock()
+	defer e.mu.Unlock()
+	c.end()
+	e.active = slices.DeleteFunc(e.active, func(other *Comm) bool { return other == c })
+	for _, p := range e.ports {
+		p.recent = nil
+	}
+	for rank := range c.channels {
+		ch := &c.channels[rank]
+		delete(e.channels, ch.id)
+		if ch.port != nil {
+			e.detach(ch.port)
+		}
+	}
+}
+
+func (c *Comm) submit(t *Task) {
+	if t.done.Load() {
+		t.done.Store(false)
+	}
+	c.lastID++
+	c.unfinished++
+	t.id, t.err, t.source, t.moved = c.lastID, nil, call.AnyRank, 0
+	if c.ended {
+		c.finish(t, c.Failure.Err())
+		return
+	}
+	if !c.listed {
+		c.listed, c.engine.active = true, append(c.engine.active, c)
+	}
+	c.last = call.Record{Signature: t.Signature, Rank: c.Rank}
+	switch t.Kind {
+	case call.Send:
+		c.postSend(t)
+	case call.Recv:
+		c.postReceive(t)
+	default:
+		c.issued++
+		c.last.Seq, c.history[c.issued%historySize] = c.issued, t.Signature
+		c.collectives.push(t)
+	}
+}
+
+func (c *Comm) advance() bool {
+	moved := c.collectives.len() > 0 && c.advanceCollective()
+	return (len(c.busy) > 0 || c.wildcard.len() > 0) && c.advanceMessages() || moved || c.ended
+}
+
+// finish gives t back to its owner.
+func (c *Comm) finish(t *Task, err error) {
+	c.unfinished--
+	t.err = err
+	t.done.Store(true)
+	c.engine.rouse()
+}
+
+func (c *Comm) fail(err error) {
+	if c.Failure.Set(err) {
+		c.Failed()
+	}
+	c.end()
+}
+
+func (c *Comm) end() {
+	c.ended = true
+	drop := func(tasks *fifo[Task]) {
+		for tasks.len() > 0 {
+			c.finish(tasks.pop(), c.Failure.Err())
+		}
+	}
+	drop(&c.collectives)
+	drop(&c.wildcard)
+	for rank := range c.channels {
+		ch := &c.channels[rank]
+		for stage := range ch.stages {
+			drop(&ch.stages[stage])
+		}
+		for _, arrivals := range []*fifo[arrival]{&ch.tiles, &ch.early} {
+			for arrivals.len() > 0 {
+				c.engine.discard(arrivals.pop())
+			}
+		}
+	}
+}

@@ -1,0 +1,249 @@
+package host
+
+import (
+	"context"
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// A driver with nothing to do spins, then offers its core between looks, then sleeps.
+const (
+	spinLooks = 96 // a few microseconds, unless the core is crowded
+
+	// Longer than a sleeper takes to wake, or two ranks would take turns to fall asleep.
+	yieldFor = 400 * time.Microsecond
+
+	// A yield that takes this long ran another thread.
+	crowdedYield = 4 * time.Microsecond
+
+	contextEvery = 100 * time.Millisecond
+	clockEvery   = 64 // passes that moved data
+)
+
+// Start begins a group of tasks, which then advance in the background.
+func Start(tasks []*Task) {
+	for _, t := range tasks {
+		t.start()
+	}
+}
+
+func (t *Task) start() {
+	d := driver{Engine: t.comm.engine, locked: true}
+	d.lock()
+	defer d.leave()
+	t.comm.submit(t)
+	if t.small() { // cheaper than handing it over
+		t.comm.advance()
+	}
+	if !t.Done() {
+		t.comm.Stalled()
+	}
+}
+
+// Run is Start and Wait, without the hand-over to the background.
+func Run(ctx context.Context, tasks []*Task) error {
+	e := tasks[0].comm.engine
+	for _, t := range tasks {
+		if t.comm.engine != e { // one thread stands for several ranks
+			t.start()
+		}
+	}
+	if err := e.drive(ctx, tasks, true); err != nil {
+		return err
+	}
+	return Wait(ctx, tasks)
+}
+
+// Wait returns when the tasks have finished, well or not, or with ctx's error, and then they go on.
+func Wait(ctx context.Context, tasks []*Task) error {
+	for i, t := range tasks {
+		if !t.Done() {
+			if err := t.comm.engine.drive(ctx, tasks[i:], false); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// drive works until those of the tasks that are this engine's have finished.
+func (e *Engine) drive(ctx context.Context, tasks []*Task, submit bool) error {
+	d := driver{Engine: e, locked: true, waiter: true}
+	e.lock()
+	e.waiters++
+	defer d.leave()
+	for _, t := range tasks {
+		if submit && t.comm.engine == e {
+			t.comm.submit(t)
+		}
+	}
+	for _, t := range tasks {
+		for t.comm.engine == e && !t.Done() {
+			if err := d.turn(ctx); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (e *Engine) driveInBackground() {
+	defer close(e.stopped)
+	shift := func() {
+		d := driver{Engine: e, locked: true}
+		e.lock()
+		defer d.leave()
+		for len(e.active) > 0 && e.waiters == 0 {
+			_ = d.turn(context.Background())
+		}
+	}
+	for range e.wake {
+		shift()
+	}
+}
+
+// driver is one goroutine's stay in the engine.
+type driver struct {
+	*Engine
+	locked, waiter bool
+	passes, looks  int
+	idleSince      time.Duration // on the clock; zero until it is needed
+	askContextAt   time.Duration
+}
+
+var epoch = time.Now()
+
+func clock() time.Duration { return time.Since(epoch) }
+
+// turn makes one pass, and waits a little if nothing moved.
+func (d *driver) turn(ctx context.Context) error {
+	switch {
+	case d.pass():
+		d.looks, d.idleSince = 0, 0
+		if d.passes++; d.passes%clockEvery != 0 && d.wanted.Load() == 0 {
+			return nil
+		}
+		d.unlock()
+	case d.looks < spinLooks && !d.crowded && d.wanted.Load() == 0:
+		d.looks++
+		pause()
+		return nil
+	case d.idleSince == 0 || clock()-d.idleSince < yieldFor:
+		return d.offerCore(ctx)
+	default:
+		d.sleep(ctx)
+	}
+	return d.resume(ctx, clock())
+}
+
+func (d *driver) offerCore(ctx context.Context) error {
+	d.unlock()
+	before := clock()
+	if d.idleSince == 0 {
+		d.idleSince = before
+	}
+	yield()
+	after := clock()
+	err := d.resume(ctx, after)
+	d.crowded = after-before > crowdedYield
+	return err
+}
+
+// sleep returns unlocked.
+func (d *driver) sleep(ctx context.Context) {
+	ticket := d.bell.Arm()
+	if swept := d.sweep(); d.pass() || swept || len(d.active) == 0 {
+		d.looks, d.idleSince = 0, 0
+		d.unlock()
+		return
+	}
+	for _, c := range d.active {
+		c.Stalled()
+	}
+	limit := contextEvery
+	if !d.waiter || ctx == context.Background() {
+		limit = time.Minute
+	} else if deadline, ok := ctx.Deadline(); ok {
+		limit = min(limit, time.Until(deadline))
+	}
+	d.sleepers++
+	d.unlock()
+	d.bell.Wait(ticket, limit)
+	d.relock()
+	d.sleepers--
+	d.unlock()
+}
+
+func (d *driver) unlock() {
+	d.locked = false
+	d.mu.Unlock()
+}
+
+// relock goes to the back of the queue: sync.Mutex would let a spinning driver keep others out for a millisecond.
+func (d *driver) relock() {
+	for d.wanted.Load() > 0 {
+		yield()
+	}
+	d.lock()
+	d.locked = true
+}
+
+// resume asks ctx whether to go on, and takes the lock again. ctx.Err may run the user's code, so it is asked seldom.
+func (d *driver) resume(ctx context.Context, now time.Duration) (err error) {
+	if d.askContextAt == 0 {
+		d.askContextAt = now + contextEvery
+	}
+	if deadline, ok := ctx.Deadline(); ok && deadline.Sub(epoch) <= now {
+		err = context.DeadlineExceeded
+	} else if now >= d.askContextAt {
+		d.askContextAt, err = now+contextEvery, ctx.Err()
+	}
+	d.relock()
+	return err
+}
+
+// leave unlocks, and sees to it that somebody drives what is unfinished. It must be deferred.
+func (d *driver) leave() {
+	if !d.locked { // the panic is ctx's own, and goes on to the caller
+		d.lock()
+	} else if value := recover(); value != nil {
+		d.collapse(value)
+	}
+	if d.waiter {
+		d.waiters--
+	}
+	for _, c := range d.active {
+		if c.unfinished > 0 {
+			d.handOver()
+			break
+		}
+	}
+	d.mu.Unlock()
+}
+
+func (e *Engine) handOver() {
+	e.rouse()
+	if e.waiters == 0 {
+		select {
+		case e.wake <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// pause tells the core that this is a spin.
+func pause()
+
+// engines counts this process's open engines, each of which may have a spinning driver.
+var engines, processors atomic.Int32
+
+// yield offers the core to other threads and, if drivers could fill Go's processors, to other goroutines.
+func yield() {
+	if engines.Load() >= processors.Load() {
+		runtime.Gosched()
+	}
+	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+}

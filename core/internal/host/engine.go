@@ -1,0 +1,200 @@
+// Package host runs calls on host memory, over links.
+//
+// An Engine serves every communicator of one endpoint. Whoever waits for a call drives the engine, and so advances all
+// of its calls; a goroutine drives it when calls are unfinished and nobody waits.
+package host
+
+import (
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"goccl/core/internal/fault"
+	"goccl/transport"
+)
+
+// Engine moves the data of one endpoint.
+type Engine struct {
+	bell    transport.Bell
+	wake    chan struct{} // to the background driver; closed by Close
+	stopped chan struct{}
+	wanted  atomic.Int32 // goroutines queueing for mu, to which a spinning driver must yield it
+
+	mu          sync.Mutex // guards the rest, and all of the engine's communicators, channels and unfinished tasks
+	ports       []*port
+	channels    map[uint32]*channel
+	nextChannel uint32
+	active      []*Comm // those that may have unfinished calls
+	spare       []*arrival
+	waiters     int  // callers that are driving
+	sleepers    int  // drivers that are waiting for the bell
+	crowded     bool // another thread wanted this core when a driver last offered it
+}
+
+// port is the engine's end of a link.
+type port struct {
+	link   transport.Link
+	users  int
+	held   []*arrival // those still in the link's slots, oldest first
+	recent *channel   // saves looking up the usual one
+}
+
+// NewEngine starts an engine whose links all ring bell.
+func NewEngine(bell transport.Bell) *Engine {
+	e := &Engine{bell: bell, wake: make(chan struct{}, 1), stopped: make(chan struct{}), channels: map[uint32]*channel{}}
+	engines.Add(1)
+	processors.Store(int32(runtime.GOMAXPROCS(0))) //nolint:gosec // small
+	go e.driveInBackground()
+	return e
+}
+
+// Close stops the engine, whose communicators must all be closed. Once it returns, nobody touches the bell.
+func (e *Engine) Close() {
+	defer engines.Add(-1)
+	close(e.wake)
+	<-e.stopped
+	for {
+		e.lock()
+		left := e.sleepers
+		e.rouse()
+		e.mu.Unlock()
+		if left == 0 {
+			return
+		}
+		yield()
+	}
+}
+
+func (e *Engine) lock() {
+	if !e.mu.TryLock() {
+		e.wanted.Add(1)
+		e.mu.Lock()
+		e.wanted.Add(-1)
+	}
+}
+
+// rouse tells sleeping drivers of a change that no link will.
+func (e *Engine) rouse() {
+	if e.sleepers > 0 {
+		e.bell.Ring()
+	}
+}
+
+// pass does a bounded amount of work on every unfinished call, and reports whether anything moved.
+func (e *Engine) pass() (moved bool) {
+	kept := 0
+	for _, c := range e.active {
+		if c.advance() {
+			moved = true
+		}
+		if c.listed = c.unfinished > 0; c.listed {
+			e.active[kept] = c
+			kept++
+		}
+	}
+	e.active = e.active[:kept]
+	return moved
+}
+
+// sweep is for a driver with nothing left to do. Calls poll only the links they wait on, and read frames in place, so
+// frames for one call could stop another for ever. This empties every link.
+func (e *Engine) sweep() (moved bool) {
+	for _, p := range e.ports {
+		for e.poll(p) {
+			moved = true
+		}
+		if len(p.held) > transport.MayHold {
+			for _, a := range p.held[transport.MayHold:] {
+				a.evict()
+			}
+			p.held, moved = p.held[:transport.MayHold], true
+		}
+	}
+	for _, c := range e.active {
+		for i := range c.channels {
+			c.channels[i].repay()
+		}
+	}
+	return moved
+}
+
+// poll hands a link's next frame, if there is one, to its channel.
+func (e *Engine) poll(p *port) bool {
+	if len(e.spare) == 0 {
+		e.spare = append(e.spare, new(arrival))
+	}
+	a := e.spare[len(e.spare)-1]
+	if !p.link.Receive(&a.Frame) {
+		return false
+	}
+	e.spare = e.spare[:len(e.spare)-1]
+	if a.port, a.inSlot = p, a.Len > transport.InlineSize; a.inSlot {
+		p.held = append(p.held, a)
+	}
+	if id := a.header().channel; p.recent == nil || p.recent.id != id {
+		p.recent = e.channels[id]
+	}
+	if p.recent == nil || p.recent.comm.ended {
+		e.discard(a)
+	} else {
+		p.recent.accept(a)
+	}
+	return true
+}
+
+// maxSpare keeps a burst of early messages from pinning memory for ever.
+const maxSpare = 1024
+
+// discard is done with an arrival.
+func (e *Engine) discard(a *arrival) {
+	if a.inSlot {
+		a.port.link.Release(a.takeSlot())
+	} else if a.evicted != nil {
+		evictions[sizeClass(a.Len)].Put(a.evicted)
+		a.evicted = nil
+	}
+	if len(e.spare) < maxSpare {
+		e.spare = append(e.spare, a)
+	}
+}
+
+// takeSlot makes the slot the caller's, to send or release.
+func (a *arrival) takeSlot() transport.Slot {
+	held := a.port.held
+	if i := slices.Index(held, a); i < len(held)-1 {
+		copy(held[i:], held[i+1:])
+	}
+	a.port.held, a.inSlot = held[:len(held)-1], false
+	return a.Slot
+}
+
+func (e *Engine) attach(link transport.Link) *port {
+	i := slices.IndexFunc(e.ports, func(p *port) bool { return p.link == link })
+	if i < 0 {
+		i, e.ports = len(e.ports), append(e.ports, &port{link: link})
+	}
+	e.ports[i].users++
+	return e.ports[i]
+}
+
+func (e *Engine) detach(p *port) {
+	p.recent = nil
+	if p.users--; p.users > 0 {
+		return
+	}
+	for len(p.held) > 0 { // for a communicator that is still connecting
+		a := p.held[len(p.held)-1]
+		p.held = p.held[:len(p.held)-1]
+		a.evict()
+	}
+	e.ports = slices.DeleteFunc(e.ports, func(other *port) bool { return other == p })
+}
+
+// collapse fails every call after a panic, since any of them may be half done.
+func (e *Engine) collapse(value any) {
+	err := fault.Panicked(value)
+	for _, c := range e.active {
+		c.fail(err)
+	}
+}

@@ -1,0 +1,80 @@
+package host
+
+import (
+	"math/bits"
+	"sync"
+	"unsafe"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/reduce"
+	"goccl/transport"
+)
+
+// Protocol is the version of the frames below and of the schedules. Ranks must agree on it.
+const Protocol = 1
+
+type frameKind uint8
+
+const (
+	frameTile   frameKind = iota // part of a collective, sent against credit
+	frameEager                   // a whole small message, sent against credit
+	frameOffer                   // announces any other message
+	frameGrant                   // the offer has met its receive
+	frameBody                    // part of a granted message
+	frameCredit                  // count bytes go back to the account in root
+)
+
+// header is a transport.Header. Every frame of a call carries that call's signature.
+type header struct {
+	channel uint32 // the receiver's name for the pair of communicator and sender
+	seq     uint32 // the low bits of a collective's sequence number, or of a send's id
+	count   int64
+	root    int32 // or a message's tag
+	frame   frameKind
+	kind    call.Kind
+	typ     reduce.Type
+	op      reduce.Op
+}
+
+var _ [unsafe.Sizeof(transport.Header{})]byte = [unsafe.Sizeof(header{})]byte{}
+
+func (h *header) wire() *transport.Header { return (*transport.Header)(unsafe.Pointer(h)) }
+
+// signature is the sender's call, for a frame that rank received.
+func (h *header) signature(rank int) call.Signature {
+	s := call.Signature{Count: h.count, Root: h.root, Kind: h.kind, Type: h.typ, Op: h.op}
+	if h.kind == call.Send {
+		s.Root, s.Tag = int32(rank), h.root //nolint:gosec // ranks are limited
+	}
+	return s
+}
+
+// arrival is a received frame that no call has consumed yet. Its payload stays in the link's slot unless that would
+// stop the link; it is then evicted to the heap.
+type arrival struct {
+	transport.Frame
+	port    *port
+	inSlot  bool
+	evicted *byte
+}
+
+func (a *arrival) header() *header { return (*header)(unsafe.Pointer(&a.Header)) }
+
+// evictions pools buffers by the base-2 logarithm of their size. Credit bounds how many are in use.
+var evictions [bits.UintSize]sync.Pool
+
+func sizeClass(n int) int { return bits.Len(uint(n - 1)) } //nolint:gosec // n is positive
+
+func (a *arrival) evict() {
+	class := sizeClass(a.Len)
+	if a.evicted, _ = evictions[class].Get().(*byte); a.evicted == nil {
+		a.evicted = &make([]byte, 1<<class)[0]
+	}
+	move(unsafe.Pointer(a.evicted), a.Slot.Addr, a.Len)
+	a.port.link.Release(a.Slot)
+	a.Slot, a.inSlot = transport.Slot{Addr: unsafe.Pointer(a.evicted)}, false
+}
+
+func move(to, from unsafe.Pointer, n int) {
+	copy(unsafe.Slice((*byte)(to), n), unsafe.Slice((*byte)(from), n))
+}

@@ -1,0 +1,228 @@
+package host
+
+import (
+	"slices"
+	"unsafe"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/fault"
+)
+
+// A message of up to eagerLimit bytes goes at once, if there is credit. Any other is offered, and its body follows the
+// receiver's grant, so that it can be copied straight to its place whatever order tags are asked for in.
+const eagerLimit = 8 << 10
+
+// The stages of a send, then of a receive.
+const (
+	unsent = iota
+	offered
+	streaming
+	posted
+	granting
+	filling
+	stages
+)
+
+// mailbox is the sends and receives of one channel.
+type mailbox struct {
+	stages [stages]fifo[Task]
+	early  fifo[arrival] // messages and offers that no receive has asked for
+	listed bool          // in comm.busy
+
+	sent, matched uint64 // messages that this end has sent, and that have met a receive here
+}
+
+func (ch *channel) enter(stage int, t *Task) {
+	ch.stages[stage].push(t)
+	if !ch.listed {
+		ch.listed, ch.comm.busy = true, append(ch.comm.busy, ch)
+	}
+}
+
+func (ch *channel) idle() bool {
+	for stage := range ch.stages {
+		if ch.stages[stage].len() > 0 {
+			return false
+		}
+	}
+	return true
+}
+
+func (c *Comm) postSend(t *Task) {
+	t.offer = uint32(t.id) //nolint:gosec // the low bits
+	c.channels[t.Root].enter(unsent, t)
+}
+
+func (c *Comm) postReceive(t *Task) {
+	if t.Root != call.AnyRank {
+		if ch := &c.channels[t.Root]; !ch.meetEarly(t) {
+			ch.enter(posted, t)
+		}
+		return
+	}
+	for range c.Size { // in turns, so that no sender starves
+		ch := &c.channels[c.nextTurn]
+		c.nextTurn = (c.nextTurn + 1) % c.Size
+		if ch.meetEarly(t) {
+			return
+		}
+	}
+	c.wildcard.push(t)
+}
+
+func (ch *channel) meetEarly(t *Task) bool {
+	i := slices.IndexFunc(ch.early.all(), func(a *arrival) bool { return a.header().root == t.Tag })
+	if i >= 0 {
+		ch.meet(t, ch.early.take(i))
+	}
+	return i >= 0
+}
+
+// receiverOf takes the earliest receive that wants the tag, or returns nil.
+func (ch *channel) receiverOf(tag int32) *Task {
+	wants := func(t *Task) bool { return t.Tag == tag }
+	named, wild := &ch.stages[posted], &ch.comm.wildcard
+	i, j := slices.IndexFunc(named.all(), wants), slices.IndexFunc(wild.all(), wants)
+	switch {
+	case j >= 0 && (i < 0 || wild.all()[j].id < named.all()[i].id):
+		return wild.take(j)
+	case i >= 0:
+		return named.take(i)
+	default:
+		return nil
+	}
+}
+
+// meet joins a receive to a message or an offer.
+func (ch *channel) meet(t *Task, a *arrival) {
+	c, h := ch.comm, a.header()
+	t.source = ch.rank
+	if h.count != t.Count || h.typ != t.Type {
+		theirs := call.Record{Signature: h.signature(c.Rank), Rank: ch.rank}
+		c.engine.discard(a)
+		ch.enter(posted, t) // where fail will find it
+		c.fail(call.Mismatch(call.Record{Signature: t.Signature, Rank: c.Rank}, theirs))
+		return
+	}
+	ch.matched++
+	if h.frame == frameEager {
+		move(t.Out.First.Addr, a.Payload(), t.bytes())
+		ch.consume(messageAccount, a)
+		c.finish(t, nil)
+		return
+	}
+	t.offer = h.seq
+	c.engine.discard(a)
+	ch.enter(granting, t)
+}
+
+func (ch *channel) acceptMessage(a *arrival) {
+	c, h := ch.comm, a.header()
+	if h.frame == frameEager || h.frame == frameOffer {
+		if t := ch.receiverOf(h.root); t != nil {
+			ch.meet(t, a)
+		} else {
+			ch.early.push(a)
+		}
+		return
+	}
+	defer c.engine.discard(a)
+	switch h.frame {
+	case frameGrant:
+		if i := slices.IndexFunc(ch.stages[offered].all(), func(t *Task) bool { return t.offer == h.seq }); i >= 0 {
+			ch.enter(streaming, ch.stages[offered].take(i))
+			return
+		}
+	case frameBody: // bodies come in the order of their grants
+		if t := ch.stages[filling].first(); t != nil && t.offer == h.seq && a.Len <= t.bytes()-t.moved {
+			move(unsafe.Add(t.Out.First.Addr, t.moved), a.Payload(), a.Len)
+			if t.moved += a.Len; t.moved == t.bytes() {
+				c.finish(ch.stages[filling].pop(), nil)
+			}
+			return
+		}
+	default:
+	}
+	c.fail(fault.New(fault.Internal, "rank %d got a frame of kind %d from rank %d that belongs to no call",
+		c.Rank, h.frame, ch.rank))
+}
+
+func (c *Comm) advanceMessages() (moved bool) {
+	for rank := 0; rank < c.Size && c.wildcard.len() > 0; rank++ {
+		moved = c.engine.poll(c.channels[rank].port) || moved
+	}
+	for i := 0; i < len(c.busy); { // polling may add to the list
+		ch := c.busy[i]
+		moved = ch.advanceMessages() || moved
+		if ch.listed = !ch.idle(); ch.listed {
+			i++
+		} else {
+			c.busy[i] = c.busy[len(c.busy)-1]
+			c.busy = c.busy[:len(c.busy)-1]
+		}
+	}
+	return moved
+}
+
+// advanceMessages sends at most one tile of a body and takes in at most one frame, so that an exchange passes the same
+// few slots back and forth.
+func (ch *channel) advanceMessages() (moved bool) {
+	for t := ch.stages[granting].first(); t != nil; t = ch.stages[granting].first() {
+		if !ch.signal(header{frame: frameGrant, seq: t.offer}) {
+			break
+		}
+		ch.enter(filling, ch.stages[granting].pop())
+		moved = true
+	}
+	for ch.stages[unsent].len() > 0 && ch.announce() {
+		moved = true
+	}
+	if t := ch.stages[streaming].first(); t != nil && ch.stream(t) {
+		moved = true
+	}
+	return !ch.idle() && ch.comm.engine.poll(ch.port) || moved
+}
+
+// announce sends the first unsent message, or its offer.
+func (ch *channel) announce() bool {
+	c, t := ch.comm, ch.stages[unsent].first()
+	n := t.bytes()
+	h := header{frame: frameOffer, seq: t.offer, count: t.Count, root: t.Tag, kind: call.Send, typ: t.Type}
+	eager := n <= eagerLimit && ch.affords(messageAccount, n)
+	if c.ended { // by something that affords took in
+		return false
+	}
+	if !eager {
+		if !ch.signal(h) {
+			return false
+		}
+		ch.sent++
+		ch.enter(offered, ch.stages[unsent].pop())
+		return true
+	}
+	slot, ok := ch.port.link.Reserve(n)
+	if !ok {
+		return false
+	}
+	move(slot.Addr, t.In.First.Addr, n)
+	h.frame = frameEager
+	ch.send(&h, slot, n)
+	ch.sent++
+	ch.credit[messageAccount] -= n + frameCost
+	c.finish(ch.stages[unsent].pop(), nil)
+	return true
+}
+
+func (ch *channel) stream(t *Task) bool {
+	n := min(t.bytes()-t.moved, ch.comm.tileBytes)
+	slot, ok := ch.port.link.Reserve(n)
+	if !ok {
+		return false
+	}
+	move(slot.Addr, unsafe.Add(t.In.First.Addr, t.moved), n)
+	ch.send(&header{frame: frameBody, seq: t.offer}, slot, n)
+	if t.moved += n; t.moved == t.bytes() {
+		ch.comm.finish(ch.stages[streaming].pop(), nil)
+	}
+	return true
+}

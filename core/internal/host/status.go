@@ -1,0 +1,154 @@
+package host
+
+import (
+	"goccl/core/internal/call"
+	"goccl/core/internal/plan"
+)
+
+// historySize is more than the frames that a link holds, so two ranks that only send to each other still remember the
+// calls when it fills.
+const historySize = 128
+
+// recall returns one of this rank's recent collectives.
+func (c *Comm) recall(seq uint64) (call.Record, bool) {
+	return call.Record{Signature: c.history[seq%historySize], Rank: c.Rank, Seq: seq},
+		seq > 0 && seq <= c.issued && c.issued-seq < historySize
+}
+
+// widen recovers a whole sequence number from a frame's low bits.
+func (c *Comm) widen(low uint32) uint64 {
+	return c.completed + uint64(int32(low-uint32(c.completed))) //nolint:gosec // wraps on purpose
+}
+
+// disagree handles a frame that is not the one that the running collective expects. One from a later call means that
+// its sender had nothing for this call; only the sender can say why, so the call waits for the watchdog to ask.
+func (c *Comm) disagree(ch *channel, h *header) {
+	switch seq := c.widen(h.seq); {
+	case seq == c.completed+1:
+		c.fail(call.Mismatch(call.Record{Signature: c.header.signature(c.Rank), Rank: c.Rank, Seq: seq},
+			call.Record{Signature: h.signature(c.Rank), Rank: ch.rank, Seq: seq}))
+	case seq <= c.completed:
+		c.auditChannel(ch)
+	}
+}
+
+// auditChannel compares waiting tiles with the calls that this rank made, which may never have looked at them.
+func (c *Comm) auditChannel(ch *channel) {
+	var stray *call.Record
+	for _, a := range ch.tiles.all() {
+		theirs := call.Record{Signature: a.header().signature(c.Rank), Rank: ch.rank, Seq: c.widen(a.header().seq)}
+		if ours, ok := c.recall(theirs.Seq); ok && !call.Agree(ours, theirs) {
+			c.fail(call.Mismatch(ours, theirs))
+			return
+		}
+		if stray == nil && theirs.Seq <= c.completed {
+			stray = &theirs
+		}
+	}
+	if stray != nil {
+		c.fail(call.Unmatched(*stray, c.Rank, "finished that call without its data"))
+	}
+}
+
+// Waiting takes in all that has arrived, fails the communicator if that shows a disagreement, and appends the calls
+// that are being worked on.
+func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
+	d := driver{Engine: c.engine, locked: true}
+	d.lock()
+	defer d.leave()
+	if c.ended {
+		return out
+	}
+	d.sweep()
+	for rank := range c.channels {
+		c.auditChannel(&c.channels[rank])
+	}
+	note := func(t *Task, seq uint64, peers ...int) {
+		out = append(out, call.Waiting{Record: call.Record{Signature: t.Signature, Rank: c.Rank, Seq: seq},
+			ID: t.id, Timeout: t.Timeout, Peers: peers})
+	}
+	if t := c.collectives.first(); t != nil {
+		if c.task == nil {
+			c.begin(t)
+		}
+		note(t, c.completed+1, c.needed()...)
+	}
+	for _, t := range c.wildcard.all() {
+		note(t, 0)
+	}
+	for _, ch := range c.busy {
+		for stage := range ch.stages {
+			for _, t := range ch.stages[stage].all() {
+				note(t, 0, ch.rank)
+			}
+		}
+	}
+	return out
+}
+
+// needed lists the ranks that have yet to send something for the running collective, or to be sent something.
+func (c *Comm) needed() (ranks []int) {
+	receives, sends := make([]int, c.Size), make([]int, c.Size)
+	for i, step := range c.schedule.Steps {
+		left := c.tilesIn(c.block(step.Like).Count) - c.tile
+		if i < c.step {
+			left--
+		}
+		count := func(operands []plan.Operand, frames []int) {
+			for _, o := range operands {
+				if o.Place == plan.Peer {
+					frames[o.Index] += max(left, 0)
+				}
+			}
+		}
+		count(step.From, receives)
+		count(step.To, sends)
+	}
+	for rank := range c.channels {
+		for _, a := range c.channels[rank].tiles.all() {
+			if a.header().seq == c.header.seq {
+				receives[rank]--
+			}
+		}
+		if receives[rank] > 0 || sends[rank] > 0 {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
+// Status is what a rank tells another about its calls, outside the data path.
+type Status struct {
+	Issued, Completed uint64        // collectives
+	Recent            []call.Record // a few of them, up to the one that was asked about
+	Last              call.Record   // the latest call of any kind
+	Sent, Matched     uint64        // messages to the asker; and from it, that have met their receive
+}
+
+// Status describes this rank to asker, around the given collective.
+func (c *Comm) Status(asker int, seq uint64) Status {
+	const recent = 8
+	c.engine.lock()
+	defer c.engine.mu.Unlock()
+	s := Status{Issued: c.issued, Completed: c.completed, Last: c.last,
+		Sent: c.channels[asker].sent, Matched: c.channels[asker].matched}
+	seq = min(seq, c.issued)
+	for i := seq - min(seq, recent); i < seq; i++ {
+		if record, ok := c.recall(i + 1); ok {
+			s.Recent = append(s.Recent, record)
+		}
+	}
+	return s
+}
+
+// Compare returns the first disagreement between another rank's status and this rank's calls.
+func (c *Comm) Compare(theirs *Status) error {
+	c.engine.lock()
+	defer c.engine.mu.Unlock()
+	for _, record := range theirs.Recent {
+		if ours, ok := c.recall(record.Seq); ok && !call.Agree(ours, record) {
+			return call.Mismatch(ours, record)
+		}
+	}
+	return nil
+}

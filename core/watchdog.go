@@ -1,0 +1,246 @@
+package core
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/fault"
+)
+
+const (
+	watchEvery = 100 * time.Millisecond
+	askAtMost  = 3 * time.Second // apart, while a call waits
+
+	// A rank's last words travel over the control plane, and should be heard before its lifeline is believed.
+	lastWordsWithin = 20 * time.Millisecond
+
+	answerWithin = 300 * time.Millisecond
+	maxAsked     = 64
+	maxShown     = 8
+)
+
+// watchdog looks after a communicator's waiting calls, outside the data path. It finds lost ranks and disagreements
+// that send no data, warns of stalls and enforces timeouts. Its goroutine runs only while calls wait.
+type watchdog struct {
+	comm  *Comm
+	armed atomic.Bool
+	kicks chan struct{}
+
+	mu      sync.Mutex // held during a round
+	watched map[watchKey]*watched
+	calls   []call.Waiting
+}
+
+type watchKey struct {
+	id   uint64
+	cuda bool
+}
+
+// watched is a call's age, counted from the round that first saw it, so that the data path reads no clock.
+type watched struct {
+	since       time.Time
+	nextAsk     time.Duration
+	nextWarning time.Duration
+	asks        int
+}
+
+// arm never blocks.
+func (w *watchdog) arm() {
+	if !w.armed.Load() && w.armed.CompareAndSwap(false, true) {
+		fault.Go(w.comm.fail, w.run)
+	}
+}
+
+// kick brings the next round forward.
+func (w *watchdog) kick() {
+	select {
+	case w.kicks <- struct{}{}:
+	default:
+	}
+}
+
+// stop waits out the round in progress. The communicator has failed, so later ones do nothing.
+func (w *watchdog) stop() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.watched = nil
+}
+
+func (w *watchdog) run() {
+	ticker := time.NewTicker(watchEvery)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+		case <-w.kicks:
+		case <-w.comm.life.Done():
+			return
+		}
+		if w.round() {
+			continue
+		}
+		// A call that came during that round found the watchdog armed.
+		if w.armed.Store(false); !w.round() || !w.armed.CompareAndSwap(false, true) {
+			return
+		}
+	}
+}
+
+func (c *Comm) waiting(out []call.Waiting) []call.Waiting {
+	out = c.host.Waiting(out)
+	if g := c.gpu.Load(); g != nil && c.failure.Err() == nil {
+		out = g.Waiting(out)
+	}
+	return out
+}
+
+// round reports whether there is anything to watch.
+func (w *watchdog) round() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	c := w.comm
+	if c.failure.Err() != nil {
+		return false
+	}
+	w.checkLifelines()
+	// Ranks must be known gone before the calls are listed: only then has all that they sent been counted.
+	gone := c.departures.all()
+	w.calls = c.waiting(w.calls[:0])
+	now, before := time.Now(), w.watched
+	w.watched = make(map[watchKey]*watched, len(w.calls))
+	quiet := false // one report a round is enough
+	for _, waiting := range w.calls {
+		key := watchKey{waiting.ID, waiting.CUDA}
+		state := before[key]
+		if state == nil {
+			state = &watched{since: now, nextAsk: watchEvery / 2, nextWarning: c.stallWarning}
+		}
+		w.watched[key] = state
+		if err := w.inspect(waiting, state, now.Sub(state.since), gone, &quiet); err != nil {
+			c.fail(err)
+			return false
+		}
+	}
+	return len(w.calls) > 0 || c.gpu.Load().Busy()
+}
+
+// checkLifelines learns of deaths that the control plane has yet to see, among the ranks that calls were waiting for.
+func (w *watchdog) checkLifelines() {
+	c := w.comm
+	for _, waiting := range w.calls {
+		for _, rank := range waiting.Peers {
+			if c.links[rank].Dead() && !c.departures.has(rank) {
+				time.Sleep(lastWordsWithin)
+				c.departures.add(departure{rank: rank})
+			}
+		}
+	}
+}
+
+func (w *watchdog) inspect(
+	waiting call.Waiting, state *watched, age time.Duration, gone []departure, quiet *bool,
+) error {
+	c := w.comm
+	if d := firstOf(gone, waiting.Peers); d != nil {
+		return c.lost(waiting.Record, d)
+	}
+	if waiting.Kind == Recv && waiting.Root == AnyRank && c.size > 1 && c.allOthersIn(gone) {
+		return c.lost(waiting.Record, &gone[0])
+	}
+	if waiting.Timeout > 0 && age >= waiting.Timeout {
+		return fault.New(fault.Timeout, "rank %d timed out after %v in %v%s",
+			c.rank, waiting.Timeout, waiting.Record, c.whereabouts(waiting))
+	}
+	if c.stallWarning > 0 && age >= state.nextWarning {
+		state.nextWarning *= 4
+		if !*quiet {
+			*quiet = true
+			fault.Go(c.logPanic, func() {
+				c.log.Sugar().Warnf("rank %d has waited %v in %v%s",
+					c.rank, age.Round(watchEvery), waiting.Record, c.whereabouts(waiting))
+			})
+		}
+	}
+	if !waiting.CUDA && waiting.Seq > 0 && len(waiting.Peers) > 0 && age >= state.nextAsk {
+		state.nextAsk = age + min(max(age, watchEvery), askAtMost)
+		rank := waiting.Peers[(c.rank+state.asks)%len(waiting.Peers)]
+		state.asks++
+		fault.Go(c.fail, func() { c.compareWith(rank, waiting.Record) })
+	}
+	return nil
+}
+
+func (c *Comm) allOthersIn(gone []departure) bool {
+	for rank := range c.size {
+		if rank != c.rank && firstOf(gone, []int{rank}) == nil {
+			return false
+		}
+	}
+	return true
+}
+
+// compareWith asks a rank that a collective waits for what it called. The GPU path needs none of this: there, the last
+// rank to call sees every signature.
+func (c *Comm) compareWith(rank int, made call.Record) {
+	ctx, cancel := context.WithTimeout(c.life, askAtMost)
+	defer cancel()
+	r := c.reportOf(ctx, rank, made.Seq)
+	if r == nil {
+		return
+	}
+	if err := c.judge(r); err != nil {
+		c.fail(err)
+	} else if r.Completed >= made.Seq && slices.ContainsFunc(c.host.Waiting(nil), func(w call.Waiting) bool {
+		return w.Seq == made.Seq && slices.Contains(w.Peers, rank)
+	}) {
+		c.fail(call.Unmatched(made, rank, "made another call, which needed nothing from this one; "+r.lastCall()))
+	}
+}
+
+// whereabouts says what the ranks that a call waits for are doing, a line each. Those that have made the call are left
+// out if others have not.
+func (c *Comm) whereabouts(waiting call.Waiting) string {
+	ctx, cancel := context.WithTimeout(c.life, answerWithin)
+	defer cancel()
+	ranks := waiting.Peers[:min(len(waiting.Peers), maxAsked)]
+	reports := make([]*report, len(ranks))
+	var asking sync.WaitGroup
+	for i, rank := range ranks {
+		asking.Add(1)
+		fault.Go(c.logPanic, func() {
+			defer asking.Done()
+			if rank == c.rank {
+				reports[i] = c.report(rank, 0)
+			} else {
+				reports[i] = c.reportOf(ctx, rank, 0)
+			}
+		})
+	}
+	asking.Wait()
+
+	var late, arrived []string
+	for i, r := range reports {
+		line := "\n  waiting for " + c.describe(ranks[i]) + ": "
+		switch {
+		case r == nil:
+			late = append(late, line+"it does not answer")
+		case !waiting.CUDA && waiting.Seq > 0 && r.Issued >= waiting.Seq:
+			arrived = append(arrived, line+r.lastCall())
+		default:
+			late = append(late, line+r.lastCall())
+		}
+	}
+	if late == nil {
+		late = arrived
+	}
+	if len(late) > maxShown {
+		late = append(late[:maxShown], fmt.Sprintf("\n  and %d more", len(late)-maxShown))
+	}
+	return strings.Join(late, "")
+}
