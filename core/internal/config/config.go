@@ -50,6 +50,7 @@ var declared = []setting{
 		func(s *Settings, text string) error { s.TimeoutSet = true; return parseSeconds(&s.Timeout, text) }},
 	{"GOCCL_NCCL_VERSION", "23203", "What `ncclGetVersion` reports, as `22809` or `2.28.9`.", nil},
 	{"GOCCL_CACHE_DIR", "", "Where the Python package keeps what it compiles.", nil},
+	{"GOCCL_PYTHON", "", "The Python that `goccl bench` runs. The installed `goccl` command sets it to its own.", nil},
 	{"NCCL_HOSTID", "", "This host's identity. Ranks with different values count as being on different hosts.",
 		func(s *Settings, text string) error { s.HostID = text; return nil }},
 	{"NCCL_ALGO", "", "The algorithms that collectives may use.",

@@ -1,0 +1,36 @@
+#include "_cgo_export.h"
+
+/* Go's runtime/cgo calls this when a thread that has been in Go exits, unless it is NULL. */
+extern void (*x_crosscall2_ptr)(void (*)(void*), void*, int, size_t) __attribute__((weak));
+
+static void abandon(void) {
+  if (&x_crosscall2_ptr) x_crosscall2_ptr = NULL;
+}
+
+Bridge gocclBridge = {
+    .version = BRIDGE_VERSION,
+    .core =
+        {
+            .start = goStart,
+            .abandon = abandon,
+            .getUniqueId = goGetUniqueId,
+            .commInit = goCommInit,
+            .commRank = goCommRank,
+            .commError = goCommError,
+            .commAbort = goCommAbort,
+            .commDestroy = goCommDestroy,
+            .run = goRun,
+            .startWork = goStartWork,
+            .workWait = goWorkWait,
+            .workJoin = goWorkJoin,
+            .workSource = goWorkSource,
+            .workFree = goWorkFree,
+            .ncclInit = goNcclInit,
+            .ncclCall = goNcclCall,
+            .ncclEnd = goNcclEnd,
+            .ncclGroupEnd = goNcclGroupEnd,
+            .ncclOpCreate = goNcclOpCreate,
+            .ncclOpDestroy = goNcclOpDestroy,
+        },
+    .lock = PTHREAD_MUTEX_INITIALIZER,
+};

@@ -1,0 +1,76 @@
+/* What the C fronts and the Go core, libgoccl-core.so, know of each other. It is not a public interface. */
+#ifndef GOCCL_BRIDGE_H_
+#define GOCCL_BRIDGE_H_
+
+#include <pthread.h>
+#include <stdint.h>
+
+#include "include/goccl.h"
+
+/* Raise it with any change to this file. */
+#define BRIDGE_VERSION 1
+
+typedef struct {
+  gocclResult code;
+  char message[];
+} Failure;
+
+/* 0, or the address of a Failure that the receiver frees. An integer spares each call cgo's check of pointers. */
+typedef uintptr_t Status;
+#define OUT_OF_MEMORY ((Status)1) /* A failure that could not be allocated. */
+
+/* One thread's open NCCL group. */
+typedef struct {
+  int depth;
+  uint64_t handle; /* 0 until the core puts something in the group. */
+} NcclGroup;
+
+/* A call as NCCL states it: count is one rank's block, and the kind of memory is not given. */
+typedef struct {
+  gocclComm comm;
+  gocclKind kind;
+  int type, op, root;
+  const void* send;
+  void* recv;
+  size_t count;
+  void* stream;
+} NcclCall;
+
+/* Fields are named as the functions of goccl.h and nccl.h that they serve. No pointer is const, as cgo has none. */
+typedef struct {
+  Status (*start)(unsigned generation);
+  void (*abandon)(void); /* Plain C. A forked child calls it, and then nothing else. */
+
+  Status (*getUniqueId)(gocclUniqueId*);
+  Status (*commInit)(gocclComm*, gocclUniqueId*, int rank, int size, gocclConfig*);
+  Status (*commRank)(gocclComm, int* rank, int* size);
+  Status (*commError)(gocclComm, int* valid);
+  Status (*commAbort)(gocclComm);
+  Status (*commDestroy)(gocclComm);
+  Status (*run)(gocclCall*, size_t);
+  Status (*startWork)(gocclCall*, size_t, gocclWork*);
+  Status (*workWait)(gocclWork, double timeout, int* done);
+  Status (*workJoin)(gocclWork, uintptr_t stream);
+  Status (*workSource)(gocclWork, int*);
+  Status (*workFree)(gocclWork);
+
+  Status (*ncclInit)(NcclGroup*, gocclComm*, gocclUniqueId*, int rank, int size, char* name);
+  Status (*ncclCall)(NcclGroup*, NcclCall*);
+  Status (*ncclEnd)(NcclGroup*, gocclComm, int destroy); /* Finalizes or destroys. */
+  Status (*ncclGroupEnd)(uint64_t group, int run);
+  Status (*ncclOpCreate)(gocclComm, int* op, void* scalar, int type, int onDevice);
+  Status (*ncclOpDestroy)(gocclComm, int op);
+} Core;
+
+/* The core's one entry point, the symbol gocclBridge. The fronts of a process all open the same file, so they keep what
+ * they share in the first copy's. */
+typedef struct {
+  int version;
+  Core core;
+
+  pthread_mutex_t lock; /* Guards what follows. A front holds its own lock first, so this one is free at fork. */
+  const Core* current;  /* This process's running core, if any. */
+  unsigned generation;  /* The number of cores that this process and its ancestors have started. */
+} Bridge;
+
+#endif

@@ -1,0 +1,50 @@
+package main
+
+import (
+	"testing"
+	"unsafe"
+
+	"goccl/core"
+)
+
+// alone returns calls of both fronts that copy in to out, by an all-reduce with one rank.
+func alone(t testing.TB, in, out *int64) (*cCall, *cNcclCall) {
+	call := &cCall{kind: 1}
+	call.structSize = cSize(unsafe.Sizeof(*call))
+	id := new(cUniqueID)
+	if goGetUniqueId(id) != 0 || goCommInit(&call.comm, id, 0, 1, nil) != 0 {
+		t.Fatal("no communicator")
+	}
+	t.Cleanup(func() { goCommDestroy(call.comm) })
+	call.send = cBuffer{data: unsafe.Pointer(in), count: 1, _type: 4}
+	call.recv = cBuffer{data: unsafe.Pointer(out), count: 1, _type: 4}
+	return call, &cNcclCall{comm: call.comm, kind: 1, _type: 4, send: call.send.data, recv: call.recv.data, count: 1}
+}
+
+func TestASteadyCallAllocatesNothing(t *testing.T) {
+	in, out := new(int64), new(int64)
+	call, ncclCall := alone(t, in, out)
+	noGroup := new(cNcclGroup)
+	for name, run := range map[string]func() bool{
+		"goccl": func() bool { return goRun(call, 1) == 0 },
+		"nccl":  func() bool { return goNcclCall(noGroup, ncclCall) == 0 },
+	} {
+		allocations := testing.AllocsPerRun(100, func() {
+			if *in++; !run() || *out != *in {
+				t.Fatalf("%s: the call failed", name)
+			}
+		})
+		if allocations != 0 {
+			t.Errorf("%s: %v allocations", name, allocations)
+		}
+	}
+}
+
+func TestAPanicBecomesAnError(t *testing.T) {
+	if goNcclCall(nil, nil) == 0 {
+		t.Error("an export that panicked succeeded")
+	}
+	if err := <-spawn(func() error { panic("bug") }); resultOf(err) != results[core.ErrInternal] {
+		t.Errorf("got %v", err)
+	}
+}

@@ -1,0 +1,46 @@
+/* What both fronts are built from. Each has its own private copy. */
+#ifndef GOCCL_FRONT_H_
+#define GOCCL_FRONT_H_
+
+#include <stdatomic.h>
+
+#include "../bridge.h"
+
+/* loader.c */
+
+/* NULL until this front has loaded the core, and again in a forked child. */
+extern const Core* _Atomic loadedCore;
+
+Status loadCore(void);
+Status refuseHandle(void);
+
+/* Calls a function of the core, loading it if need be. */
+#define WITH_CORE(call)                   \
+  ({                                      \
+    Status status_ = loadCore();          \
+    status_ ? status_ : loadedCore->call; \
+  })
+
+/* Calls a function that takes a handle. Without a core no handle is good, so this loads none. */
+#define WITH_HANDLE(call)                                                        \
+  ({                                                                             \
+    const Core* core_ = atomic_load_explicit(&loadedCore, memory_order_acquire); \
+    core_ ? core_->call : refuseHandle();                                        \
+  })
+
+/* failure.c */
+
+Status fail(gocclResult code, const char* format, ...) __attribute__((format(printf, 2, 3)));
+gocclResult codeOf(Status status);
+const char* messageOf(Status status);
+void freeStatus(Status status);
+
+/* signals.c */
+
+/* Opens a core, and keeps its runtime away from the host's signals. */
+void* openGuardingSignals(const char* path);
+
+/* In a forked child, takes away the handlers that lead into the parent's runtime. */
+void restoreHostSignals(void);
+
+#endif

@@ -1,0 +1,63 @@
+/* libgoccl.so. */
+#include "front.h"
+
+static pthread_key_t lastFailure; /* Each thread's Status. */
+
+static void freeLastFailure(void* status) { freeStatus((Status)status); }
+
+__attribute__((constructor)) static void makeKey(void) { pthread_key_create(&lastFailure, freeLastFailure); }
+
+static gocclResult result(Status status) {
+  if (status == 0) return gocclSuccess;
+  gocclResult code = codeOf(status);
+  Status earlier = (Status)pthread_getspecific(lastFailure);
+  freeStatus(pthread_setspecific(lastFailure, (void*)status) == 0 ? earlier : status);
+  return code;
+}
+
+const char* gocclVersion(void) { return GOCCL_VERSION; }
+
+const char* gocclLastError(void) { return messageOf((Status)pthread_getspecific(lastFailure)); }
+
+gocclResult gocclGetUniqueId(gocclUniqueId* id) { return result(WITH_CORE(getUniqueId(id))); }
+
+gocclResult gocclCommInit(gocclComm* comm, const gocclUniqueId* id, int rank, int size, const gocclConfig* config) {
+  return result(WITH_CORE(commInit(comm, (gocclUniqueId*)id, rank, size, (gocclConfig*)config)));
+}
+
+gocclResult gocclCommRank(gocclComm comm, int* rank, int* size) {
+  return result(WITH_HANDLE(commRank(comm, rank, size)));
+}
+
+gocclResult gocclCommError(gocclComm comm) {
+  int valid;
+  return result(WITH_HANDLE(commError(comm, &valid)));
+}
+
+gocclResult gocclCommAbort(gocclComm comm) { return result(WITH_HANDLE(commAbort(comm))); }
+
+gocclResult gocclCommDestroy(gocclComm comm) { return result(WITH_HANDLE(commDestroy(comm))); }
+
+gocclResult gocclRun(const gocclCall* calls, size_t count) {
+  return count == 0 ? gocclSuccess : result(WITH_HANDLE(run((gocclCall*)calls, count)));
+}
+
+gocclResult gocclStart(const gocclCall* calls, size_t count, gocclWork* work) {
+  if (work) *work = 0;
+  if (count == 0) return result(WITH_CORE(startWork(NULL, 0, work)));
+  return result(WITH_HANDLE(startWork((gocclCall*)calls, count, work)));
+}
+
+gocclResult gocclWorkWait(gocclWork work, double timeout) {
+  int done = 0;
+  Status status = WITH_HANDLE(workWait(work, timeout, &done));
+  return status || done ? result(status) : gocclInProgress;
+}
+
+gocclResult gocclWorkJoin(gocclWork work, void* stream) {
+  return result(WITH_HANDLE(workJoin(work, (uintptr_t)stream)));
+}
+
+gocclResult gocclWorkSource(gocclWork work, int* rank) { return result(WITH_HANDLE(workSource(work, rank))); }
+
+gocclResult gocclWorkFree(gocclWork work) { return result(WITH_HANDLE(workFree(work))); }

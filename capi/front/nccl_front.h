@@ -1,0 +1,19 @@
+/* What the files of libnccl.so.2 share. */
+#ifndef GOCCL_NCCL_FRONT_H_
+#define GOCCL_NCCL_FRONT_H_
+
+#include "../include/nccl.h"
+#include "front.h"
+
+/* Begins the definition of pncclX, with ncclX as a weak alias that a profiler can replace. */
+#define NCCL_API(type, name, ...)                                 \
+  type name(__VA_ARGS__) __attribute__((weak, alias("p" #name))); \
+  type p##name(__VA_ARGS__)
+
+/* Frees a status, keeps its message for ncclGetLastError, and returns NCCL's nearest code. */
+ncclResult_t record(Status status);
+
+/* As record, for a call that joins the thread's open group: a failure also fails the group. */
+ncclResult_t recordInGroup(Status status);
+
+#endif

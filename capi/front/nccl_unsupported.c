@@ -1,0 +1,104 @@
+/* libnccl.so.2: the names that goccl refuses. They are exported because a missing one would stop a client from loading,
+ * or bind to NVIDIA's library and hand it our handles. They read no argument, so they declare none. */
+#include "nccl_front.h"
+
+static Status unsupported(const char* name) {
+  return fail(gocclInvalidUsage, "%s is not supported by goccl " GOCCL_VERSION, name);
+}
+
+#define REFUSE(name) \
+  NCCL_API(ncclResult_t, name, void) { return record(unsupported(#name)); }
+
+/* For a function that would join the open group. */
+#define REFUSE_IN_GROUP(name) \
+  NCCL_API(ncclResult_t, name, void) { return recordInGroup(unsupported(#name)); }
+
+/* For a function that cannot return an error. */
+#define REFUSE_WITH(type, value, name) \
+  NCCL_API(type, name, void) {         \
+    record(unsupported(#name));        \
+    return value;                      \
+  }
+
+typedef struct {
+  int size, rank, stride;
+} Team;
+
+static const Team emptyTeam;
+
+NCCL_API(void, ncclParamDumpAll, void) { record(unsupported("ncclParamDumpAll")); }
+
+/* It still closes the group, and runs nothing. */
+NCCL_API(ncclResult_t, ncclGroupSimulateEnd, void) {
+  ncclResult_t result = recordInGroup(unsupported("ncclGroupSimulateEnd"));
+  pncclGroupEnd();
+  return result;
+}
+
+REFUSE_IN_GROUP(ncclAllGatherConfig)
+REFUSE_IN_GROUP(ncclAllReduceConfig)
+REFUSE_IN_GROUP(ncclAlltoAllConfig)
+REFUSE_IN_GROUP(ncclBroadcastConfig)
+REFUSE_IN_GROUP(ncclCommGrow)
+REFUSE_IN_GROUP(ncclCommInitRankScalable)
+REFUSE_IN_GROUP(ncclCommRevoke)
+REFUSE_IN_GROUP(ncclCommShrink)
+REFUSE_IN_GROUP(ncclCommSplit)
+REFUSE_IN_GROUP(ncclCommWindowRegister)
+REFUSE_IN_GROUP(ncclDevCommCreate)
+REFUSE_IN_GROUP(ncclGatherConfig)
+REFUSE_IN_GROUP(ncclPutSignal)
+REFUSE_IN_GROUP(ncclReduceConfig)
+REFUSE_IN_GROUP(ncclReduceScatterConfig)
+REFUSE_IN_GROUP(ncclScatterConfig)
+REFUSE_IN_GROUP(ncclSignal)
+REFUSE_IN_GROUP(ncclWaitSignal)
+
+REFUSE(ncclCommCuDevice)
+REFUSE(ncclCommDeregister)
+REFUSE(ncclCommGetUniqueId)
+REFUSE(ncclCommMemStats)
+REFUSE(ncclCommQueryProperties)
+REFUSE(ncclCommRegister)
+REFUSE(ncclCommResume)
+REFUSE(ncclCommSuspend)
+REFUSE(ncclCommWindowDeregister)
+REFUSE(ncclDevCommDestroy)
+REFUSE(ncclGetCftDeviceLeInfo)
+REFUSE(ncclGetLsaDevicePointer)
+REFUSE(ncclGetLsaMultimemDevicePointer)
+REFUSE(ncclGetMultimemDeviceLeInfo)
+REFUSE(ncclGetMultimemDevicePointer)
+REFUSE(ncclGetPeerDeviceLeInfo)
+REFUSE(ncclGetPeerDevicePointer)
+REFUSE(ncclGinBarrierCreateRequirement)
+REFUSE(ncclGinInboxA2ACreateRequirement)
+REFUSE(ncclGinOutboxCreateRequirement)
+REFUSE(ncclLLA2ACreateRequirement)
+REFUSE(ncclLsaBarrierCreateRequirement)
+REFUSE(ncclMemAlloc)
+REFUSE(ncclMemFree)
+REFUSE(ncclParamBind)
+REFUSE(ncclParamGet)
+REFUSE(ncclParamGetAllParameterKeys)
+REFUSE(ncclParamGetI16)
+REFUSE(ncclParamGetI32)
+REFUSE(ncclParamGetI64)
+REFUSE(ncclParamGetI8)
+REFUSE(ncclParamGetParameter)
+REFUSE(ncclParamGetStr)
+REFUSE(ncclParamGetU16)
+REFUSE(ncclParamGetU32)
+REFUSE(ncclParamGetU64)
+REFUSE(ncclParamGetU8)
+REFUSE(ncclSetEncryption)
+REFUSE(ncclWinGetUserPtr)
+
+REFUSE_WITH(Team, emptyTeam, ncclTeamCft)
+REFUSE_WITH(Team, emptyTeam, ncclTeamCftMultimem)
+REFUSE_WITH(Team, emptyTeam, ncclTeamLsa)
+REFUSE_WITH(Team, emptyTeam, ncclTeamRail)
+REFUSE_WITH(Team, emptyTeam, ncclTeamWorld)
+REFUSE_WITH(int, -1, ncclLLA2ACalcSlots)
+REFUSE_WITH(int, -1, ncclTeamRankToLsa)
+REFUSE_WITH(int, -1, ncclTeamRankToWorld)

@@ -1,0 +1,173 @@
+/* The part of NCCL's interface that goccl's libnccl.so.2 provides. It needs no CUDA header. A program built with
+ * NVIDIA's nccl.h works with the library too.
+ *
+ * Buffers may be CUDA memory or host memory. With host memory the stream is ignored, and a call, or its group, is
+ * complete when it returns. */
+#ifndef NCCL_H_
+#define NCCL_H_
+
+#include <limits.h>
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The release of NCCL whose names the library exports. */
+#define NCCL_MAJOR 2
+#define NCCL_MINOR 32
+#define NCCL_PATCH 3
+#define NCCL_VERSION(major, minor, patch) \
+  ((major) * ((major) > 2 || (minor) > 8 ? 10000 : 1000) + (minor) * 100 + (patch))
+#define NCCL_VERSION_CODE 23203
+
+typedef struct CUstream_st* cudaStream_t;
+
+typedef struct ncclComm* ncclComm_t;
+#define NCCL_COMM_NULL NULL
+
+#define NCCL_UNIQUE_ID_BYTES 128
+typedef struct {
+  char internal[NCCL_UNIQUE_ID_BYTES];
+} ncclUniqueId;
+
+typedef enum {
+  ncclSuccess,
+  ncclUnhandledCudaError,
+  ncclSystemError,
+  ncclInternalError,
+  ncclInvalidArgument,
+  ncclInvalidUsage, /* Also: the ranks disagree, or goccl does not support the function. */
+  ncclRemoteError,  /* A rank was lost, a wait timed out, or the communicator was aborted. */
+  ncclInProgress,   /* Never returned. */
+  ncclTimeout,      /* Never returned. */
+  ncclNumResults
+} ncclResult_t;
+
+typedef enum {
+  ncclInt8,
+  ncclUint8,
+  ncclInt32,
+  ncclUint32,
+  ncclInt64,
+  ncclUint64,
+  ncclFloat16,
+  ncclFloat32,
+  ncclFloat64,
+  ncclBfloat16,
+  ncclFloat8e4m3,
+  ncclFloat8e5m2,
+  ncclNumTypes,
+
+  ncclChar = ncclInt8,
+  ncclInt = ncclInt32,
+  ncclHalf = ncclFloat16,
+  ncclFloat = ncclFloat32,
+  ncclDouble = ncclFloat64
+} ncclDataType_t;
+
+/* Operators from ncclRedOpCreatePreMulSum lie between the last two. */
+typedef enum { ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg, ncclNumOps, ncclMaxRedOp = INT_MAX } ncclRedOp_t;
+
+typedef enum {
+  ncclScalarDevice,       /* Read by each call. */
+  ncclScalarHostImmediate /* Copied when the operator is made. */
+} ncclScalarResidence_t;
+
+#define NCCL_API_MAGIC 0xcafebeef
+#define NCCL_CONFIG_UNDEF_INT INT_MIN
+#define NCCL_CONFIG_UNDEF_PTR NULL
+
+/* NCCL's structure as far as commName, which is all that goccl reads. Start from NCCL_CONFIG_INITIALIZER. */
+typedef struct {
+  size_t size;
+  unsigned magic, version;
+  int blocking;                         /* 0 is accepted, and calls still finish before they return. */
+  int cgaClusterSize, minCTAs, maxCTAs; /* Ignored, as are the next three. */
+  const char* netName;
+  int splitShare, trafficClass;
+  const char* commName; /* Shown in logs. */
+} ncclConfig_t;
+
+#define NCCL_CONFIG_INITIALIZER \
+  {sizeof(ncclConfig_t),        \
+   NCCL_API_MAGIC,              \
+   NCCL_VERSION_CODE,           \
+   INT_MIN,                     \
+   INT_MIN,                     \
+   INT_MIN,                     \
+   INT_MIN,                     \
+   NULL,                        \
+   INT_MIN,                     \
+   INT_MIN,                     \
+   NULL}
+
+/* Declares a function and its twin. A profiler replaces the first, and calls the second. */
+#define GOCCL_TWINS(type, name, ...) type name(__VA_ARGS__), p##name(__VA_ARGS__)
+
+GOCCL_TWINS(ncclResult_t, ncclGetVersion, int* version);
+const char *ncclGetErrorString(ncclResult_t result), *pncclGetErrorString(ncclResult_t result);
+/* The message of the last error on any thread. comm is ignored. */
+const char *ncclGetLastError(ncclComm_t comm), *pncclGetLastError(ncclComm_t comm);
+
+/* Makes the id of a new communicator, and serves its rendezvous from this process. Pass it to every rank. */
+GOCCL_TWINS(ncclResult_t, ncclGetUniqueId, ncclUniqueId* id);
+/* These return when all ranks have joined. *comm is set first, so another thread can abort the wait. */
+GOCCL_TWINS(ncclResult_t, ncclCommInitRank, ncclComm_t* comm, int size, ncclUniqueId id, int rank);
+GOCCL_TWINS(ncclResult_t, ncclCommInitRankConfig, ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+            ncclConfig_t* config);
+/* Makes all the ranks in this process. Each takes the GPU of its first CUDA call; devices may be NULL. */
+GOCCL_TWINS(ncclResult_t, ncclCommInitAll, ncclComm_t* comms, int size, const int* devices);
+
+GOCCL_TWINS(ncclResult_t, ncclCommCount, const ncclComm_t comm, int* size);
+GOCCL_TWINS(ncclResult_t, ncclCommUserRank, const ncclComm_t comm, int* rank);
+/* Sets *error to the failure that ended the communicator, or to ncclSuccess. */
+GOCCL_TWINS(ncclResult_t, ncclCommGetAsyncError, ncclComm_t comm, ncclResult_t* error);
+
+/* Waits for unfinished calls and ends the communicator. The handle still needs ncclCommDestroy. */
+GOCCL_TWINS(ncclResult_t, ncclCommFinalize, ncclComm_t comm);
+/* Finalizes if need be, and frees the handle. */
+GOCCL_TWINS(ncclResult_t, ncclCommDestroy, ncclComm_t comm);
+/* Fails unfinished calls, on any thread, and frees the handle. It does not wait for an open group. */
+GOCCL_TWINS(ncclResult_t, ncclCommAbort, ncclComm_t comm);
+
+/* A thread's calls between these run together at the outermost end. If one is refused, none runs. */
+GOCCL_TWINS(ncclResult_t, ncclGroupStart, void);
+GOCCL_TWINS(ncclResult_t, ncclGroupEnd, void);
+
+/* A sum that first multiplies this rank's input by *scalar. It serves one communicator and one type. */
+GOCCL_TWINS(ncclResult_t, ncclRedOpCreatePreMulSum, ncclRedOp_t* op, void* scalar, ncclDataType_t type,
+            ncclScalarResidence_t residence, ncclComm_t comm);
+GOCCL_TWINS(ncclResult_t, ncclRedOpDestroy, ncclRedOp_t op, ncclComm_t comm);
+
+/* Where an operation splits a buffer among the ranks, count is the elements of one rank's block. */
+GOCCL_TWINS(ncclResult_t, ncclAllReduce, const void* send, void* recv, size_t count, ncclDataType_t type,
+            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream);
+GOCCL_TWINS(ncclResult_t, ncclReduce, const void* send, void* recv, size_t count, ncclDataType_t type, ncclRedOp_t op,
+            int root, ncclComm_t comm, cudaStream_t stream);
+GOCCL_TWINS(ncclResult_t, ncclReduceScatter, const void* send, void* recv, size_t count, ncclDataType_t type,
+            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream);
+GOCCL_TWINS(ncclResult_t, ncclBroadcast, const void* send, void* recv, size_t count, ncclDataType_t type, int root,
+            ncclComm_t comm, cudaStream_t stream);
+GOCCL_TWINS(ncclResult_t, ncclBcast, void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+            cudaStream_t stream);
+GOCCL_TWINS(ncclResult_t, ncclAllGather, const void* send, void* recv, size_t count, ncclDataType_t type,
+            ncclComm_t comm, cudaStream_t stream);
+GOCCL_TWINS(ncclResult_t, ncclAlltoAll, const void* send, void* recv, size_t count, ncclDataType_t type,
+            ncclComm_t comm, cudaStream_t stream);
+GOCCL_TWINS(ncclResult_t, ncclGather, const void* send, void* recv, size_t count, ncclDataType_t type, int root,
+            ncclComm_t comm, cudaStream_t stream);
+GOCCL_TWINS(ncclResult_t, ncclScatter, const void* send, void* recv, size_t count, ncclDataType_t type, int root,
+            ncclComm_t comm, cudaStream_t stream);
+GOCCL_TWINS(ncclResult_t, ncclSend, const void* send, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+            cudaStream_t stream);
+GOCCL_TWINS(ncclResult_t, ncclRecv, void* recv, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+            cudaStream_t stream);
+
+#undef GOCCL_TWINS
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

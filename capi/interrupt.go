@@ -1,0 +1,67 @@
+package main
+
+/*
+#include "bridge.h"
+
+static int isRequested(gocclInterrupt interrupt) { return interrupt.requested(interrupt.arg); }
+*/
+import "C"
+
+import (
+	"context"
+	"sync"
+	"time"
+)
+
+const interruptPeriod = 100 * time.Millisecond
+
+// interruptible is the context of a blocking call that the caller may stop. Only the waiting thread calls Err.
+type interruptible struct {
+	context.Context
+	interrupt C.gocclInterrupt
+	err       error
+}
+
+var interruptibles = sync.Pool{New: func() any { return &interruptible{Context: context.Background()} }}
+
+func (i *interruptible) Err() error {
+	if i.err == nil && C.isRequested(i.interrupt) != 0 {
+		i.err = context.Canceled
+	}
+	return i.err
+}
+
+// contextFor returns a context that ends when interrupt asks. Pass it to release afterwards.
+func contextFor(interrupt *C.gocclInterrupt) context.Context {
+	if interrupt.requested == nil {
+		return context.Background()
+	}
+	i := interruptibles.Get().(*interruptible)
+	i.interrupt, i.err = *interrupt, nil
+	return i
+}
+
+func release(ctx context.Context) {
+	if i, ok := ctx.(*interruptible); ok {
+		interruptibles.Put(i)
+	}
+}
+
+// await returns a goroutine's result, and calls stop if interrupt asks first. It is for work whose context reaches
+// other goroutines, which must not run the caller's function.
+func await(result <-chan error, interrupt C.gocclInterrupt, stop func()) error {
+	ticker := time.NewTicker(interruptPeriod)
+	defer ticker.Stop()
+	for interrupt.requested != nil {
+		select {
+		case err := <-result:
+			return err
+		case <-ticker.C:
+			if C.isRequested(interrupt) != 0 {
+				stop()
+				return <-result
+			}
+		}
+	}
+	return <-result
+}

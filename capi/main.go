@@ -1,0 +1,53 @@
+// Command capi is libgoccl-core.so: package core behind the function table of bridge.h, for the C fronts in front/.
+//
+// Every export defers guard, since a panic that reached C would end the host process.
+package main
+
+// #include "bridge.h"
+import "C"
+
+import (
+	_ "embed"
+	"math"
+	"runtime"
+	"runtime/debug"
+)
+
+// Go's build cache watches only a package's own directory and the files that it embeds.
+//
+//go:embed include/goccl.h
+var _ string
+
+// maxProcs is the same on any machine. Every rank has a runtime, so one thread a core would be far too many; and even
+// on one core, heartbeats need a place beside callers that spin.
+const maxProcs = 4
+
+func main() {}
+
+//export goStart
+func goStart(generation C.unsigned) (status C.Status) {
+	defer guard(&status)
+	// The environment's GOMAXPROCS, GOGC and GOMEMLIMIT were meant for some other program.
+	runtime.GOMAXPROCS(maxProcs)
+	debug.SetGCPercent(100)
+	debug.SetMemoryLimit(math.MaxInt64)
+	coreGeneration = uint64(generation)
+	return 0
+}
+
+// signalRoom is the stack kept free for the host's signal handlers.
+const signalRoom = 96 << 10
+
+// reserveStack grows the caller's goroutine stack, which starts at a few kilobytes. A handler that the host installed
+// without SA_ONSTACK runs on it, and would otherwise overwrite the heap. Pass false: the size of the frame does the work.
+//
+//go:noinline
+func reserveStack(touch bool) {
+	if touch {
+		var room [signalRoom]byte
+		keep(&room)
+	}
+}
+
+//go:noinline
+func keep(*[signalRoom]byte) {}

@@ -1,0 +1,177 @@
+package main
+
+// #include "bridge.h"
+import "C"
+
+import (
+	"math"
+	"slices"
+	"time"
+	"unsafe"
+
+	"goccl/core"
+)
+
+// Tests cannot name C's types themselves.
+type (
+	cSize      = C.size_t
+	cUniqueID  = C.gocclUniqueId
+	cNcclCall  = C.NcclCall
+	cNcclGroup = C.NcclGroup
+	cCall      = C.gocclCall
+	cBuffer    = C.gocclBuffer
+)
+
+const (
+	maxStructSize = 4096
+	maxSeconds    = 50 * 365 * 24 * 3600 // longer than any job, and safe to add to the present
+)
+
+// checkStruct accepts a structure from this release's header, or from a later one's if the new fields are unused.
+func checkStruct(name string, p unsafe.Pointer, known C.size_t) error {
+	size := *(*C.size_t)(p)
+	if size == known {
+		return nil
+	}
+	if size < known || size > maxStructSize || size%8 != 0 {
+		return badArgument("structSize is %d; set it to sizeof(%s), which is %d", size, name, known)
+	}
+	if slices.Max(unsafe.Slice((*byte)(p), size)[known:]) != 0 {
+		return badArgument("this %s sets fields that goccl %s does not have", name, core.Version)
+	}
+	return nil
+}
+
+func duration(seconds C.double) (time.Duration, error) {
+	if seconds == 0 {
+		return 0, nil
+	}
+	if seconds < 0 || math.IsNaN(float64(seconds)) {
+		return 0, badArgument("the timeout is %v seconds; it must be 0 or more", seconds)
+	}
+	return time.Duration(math.Ceil(min(float64(seconds), maxSeconds) * float64(time.Second))), nil
+}
+
+// translate fills out from in, and returns the communicator that it is for. Package core checks what it can represent.
+func translate(out *core.Call, in *cCall) (*core.Comm, error) {
+	if err := checkStruct("gocclCall", unsafe.Pointer(in), C.sizeof_gocclCall); err != nil {
+		return nil, err
+	}
+	c, err := comms.get(uint64(in.comm))
+	if err != nil {
+		return nil, err
+	}
+	if in.kind > math.MaxUint8 {
+		return nil, badArgument("%d is not an operation", int32(in.kind))
+	}
+	if in.op > math.MaxUint8 {
+		return nil, badArgument("%d is not an operator", int32(in.op))
+	}
+	out.Kind, out.Op = core.Kind(in.kind), core.Op(in.op)
+	out.Root, out.Tag, out.Stream = int(in.root), int(in.tag), uintptr(in.stream)
+	if out.Timeout, err = duration(in.timeout); err != nil {
+		return nil, err
+	}
+
+	sendCount, recvCount := int(in.send.count), int(in.recv.count)
+	if sendCount == C.GOCCL_IMPLIED_COUNT || recvCount == C.GOCCL_IMPLIED_COUNT {
+		if sendCount, recvCount, err = impliedCounts(in, c.size); err != nil {
+			return nil, err
+		}
+	}
+	var memory detector
+	if err := memory.buffer(&out.Send, "send", &in.send, sendCount, c.size); err != nil {
+		return nil, err
+	}
+	if err := memory.buffer(&out.Recv, "recv", &in.recv, recvCount, c.size); err != nil {
+		return nil, err
+	}
+	if out.Op == core.PreMulSum {
+		if err := memory.buffer(&out.Scale, "scale", &in.scale, int(in.scale.count), c.size); err != nil {
+			return nil, err
+		}
+	}
+	return c.usable()
+}
+
+func splitsSend(k core.Kind) bool {
+	return k == core.ReduceScatter || k == core.Scatter || k == core.AllToAll
+}
+
+func splitsRecv(k core.Kind) bool {
+	return k == core.AllGather || k == core.Gather || k == core.AllToAll
+}
+
+func impliedCounts(in *cCall, ranks int) (send, recv int, err error) {
+	send, recv = int(in.send.count), int(in.recv.count)
+	switch kind := core.Kind(in.kind); {
+	case splitsSend(kind) && in.send.blocks == nil && in.recv.blocks == nil && recv >= 0:
+		send, err = forEveryRank(recv, ranks)
+	case splitsRecv(kind) && in.send.blocks == nil && in.recv.blocks == nil && send >= 0:
+		recv, err = forEveryRank(send, ranks)
+	default:
+		err = badArgument("%v: a count of -1 is GOCCL_IMPLIED_COUNT, which needs a buffer that the operation splits "+
+			"among the ranks, and a plain count on the other buffer", kind)
+	}
+	return send, recv, err
+}
+
+func forEveryRank(count, ranks int) (int, error) {
+	if count > math.MaxInt/ranks {
+		return 0, badArgument("a count of %d for each of %d ranks is too large", count, ranks)
+	}
+	return count * ranks, nil
+}
+
+// detector tells CUDA memory from host memory. It asks the driver once for both buffers of a call made in place.
+type detector struct {
+	addr unsafe.Pointer
+	cuda bool
+}
+
+func (d *detector) isCUDA(addr unsafe.Pointer) bool {
+	if addr != d.addr {
+		d.addr, d.cuda = addr, addr != nil && core.IsCUDA(addr)
+	}
+	return d.cuda
+}
+
+func memoryAt(addr unsafe.Pointer, count int, t core.Type, cuda bool) core.Buffer {
+	if cuda {
+		return core.CUDAMemory(addr, count, t)
+	}
+	return core.HostMemory(addr, count, t)
+}
+
+func (d *detector) buffer(out *core.Buffer, name string, in *cBuffer, count, ranks int) error {
+	if in.blocks != nil {
+		return d.list(out, name, in, ranks)
+	}
+	if in._type > math.MaxUint8 {
+		return badArgument("%s: %d is not a type", name, int32(in._type))
+	}
+	if in.memory > C.gocclDetectMemory {
+		return badArgument("%s: %d is not a kind of memory", name, int32(in.memory))
+	}
+	cuda := in.memory == C.gocclCudaMemory || in.memory == C.gocclDetectMemory && d.isCUDA(in.data)
+	*out = memoryAt(in.data, count, core.Type(in._type), cuda)
+	return nil
+}
+
+func (d *detector) list(out *core.Buffer, name string, in *cBuffer, ranks int) error {
+	if int(in.count) != ranks {
+		return badArgument("%s is a list of %d blocks; it needs one for each of the %d ranks", name, in.count, ranks)
+	}
+	blocks := make([]core.Buffer, ranks)
+	for i := range blocks {
+		block := &unsafe.Slice(in.blocks, ranks)[i]
+		if block.blocks != nil {
+			return badArgument("block %d of %s is itself a list", i, name)
+		}
+		if err := d.buffer(&blocks[i], name, block, int(block.count), ranks); err != nil {
+			return err
+		}
+	}
+	*out = core.Blocks(blocks...)
+	return nil
+}

@@ -1,0 +1,48 @@
+# The three libraries and the command. Each is built beside its place and then moved there, so that a running job
+# keeps the file that it has mapped.
+
+GO ?= go
+NATIVE_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O2 -fPIC -fno-semantic-interposition -pthread -Wall -Wextra
+NATIVE_LIBS := build/lib/libgoccl-core.so build/lib/libgoccl.so build/lib/libnccl.so.2
+
+.PHONY: native
+native: $(NATIVE_LIBS) build/bin/goccl
+
+ifeq ($(shell command -v $(GO)),)
+
+# Without Go, files that were built elsewhere are used as they are, whatever their timestamps.
+$(NATIVE_LIBS) build/bin/goccl:
+	@echo "Building $@ needs Go: install it from https://go.dev/dl/" >&2; exit 1
+
+else
+
+# Everything that Go may compile or embed. Directories are listed so that removing a file counts as a change.
+native_sources = go.mod go.sum mk/native.mk $(shell find $(wildcard $1 core internal transport) \
+	\( -name testdata -o -name front -o -name __pycache__ \) -prune -o ! -name '*_test.go' -print)
+native_go = CGO_ENABLED=1 $(GO) build -buildvcs=false -ldflags='-s -w'
+
+# $(call native_build,COMPILER,INPUTS) is the recipe.
+native_build = @echo "building $@" && mkdir -p $(@D) && scratch=$$(mktemp -d $(@D)/.tmp.XXXXXX) && \
+	trap 'rm -rf "$$scratch"' EXIT && $1 -o "$$scratch/$(@F)" $2 && mv "$$scratch/$(@F)" $@
+
+build/lib/libgoccl-core.so: $(call native_sources,capi)
+	$(call native_build,$(native_go) -buildmode=c-shared,./capi)
+
+build/bin/goccl: $(call native_sources,cmd)
+	$(call native_build,$(native_go),./cmd/goccl)
+
+FRONT_COMMON := $(addprefix capi/front/,failure.c loader.c signals.c) \
+	$(wildcard capi/*.h capi/front/*.h capi/include/*.h) core/names.go mk/native.mk
+FRONT_VERSION := $(shell sed -n 's/^const Version = "\(.*\)"/\1/p' core/names.go)
+
+# A front stays mapped after dlclose, as the core does: its fork handlers must outlive the core's threads.
+native_front = $(CC) $(NATIVE_CFLAGS) $(CFLAGS) -DGOCCL_VERSION='"$(FRONT_VERSION)"' -shared -s \
+	-Wl,-soname,$(@F),--version-script,$(filter %.map,$^),-Bsymbolic-functions,-z,nodelete,-z,defs $(LDFLAGS)
+
+build/lib/libgoccl.so: capi/front/goccl.c capi/front/goccl.map $(FRONT_COMMON)
+	$(call native_build,$(native_front),$(filter %.c,$^) -ldl)
+
+build/lib/libnccl.so.2: $(wildcard capi/front/nccl*.c) capi/front/nccl.map $(FRONT_COMMON)
+	$(call native_build,$(native_front),$(filter %.c,$^) -ldl)
+
+endif
