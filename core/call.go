@@ -89,7 +89,7 @@ func (c *Comm) translateRoot(in *Call, out *call.Call) error {
 	if (in.Root < 0 || in.Root >= c.size) && (in.Kind != Recv || in.Root != AnyRank) {
 		return in.invalid("%s %d is not a rank from 0 to %d", role, in.Root, c.size-1)
 	}
-	out.Root = int32(in.Root) //nolint:gosec // a rank
+	out.Root = int32(in.Root)
 	return nil
 }
 
@@ -181,7 +181,7 @@ func (c *Comm) checkOverlap(in *Call, out *call.Call) error {
 	}
 	size := out.Type.Size()
 	send, recv := uintptr(in.Send.addr), uintptr(in.Recv.addr)
-	if send+uintptr(in.Send.count*size) <= recv || recv+uintptr(in.Recv.count*size) <= send { //nolint:gosec // checked
+	if send+uintptr(in.Send.count*size) <= recv || recv+uintptr(in.Recv.count*size) <= send {
 		return nil
 	}
 	if call.SplitsInput(in.Kind) {

@@ -95,19 +95,27 @@ func (tr *trial) fill(rng *rand.Rand, n int, counts []int) {
 	}
 }
 
+// Blocks repeat with this period, which no tile or piece has, so that the slow reference need only see its start.
+const period = 1009
+
+func (tr *trial) repeat(start []byte, size int) []byte {
+	return bytes.Repeat(start, size/tr.typ.Size()/period+1)[:size]
+}
+
 func (tr *trial) random(rng *rand.Rand, counts []int) (blocks [][]byte) {
 	for _, count := range counts {
-		blocks = append(blocks, reducetest.Random(rng, tr.typ, count))
+		blocks = append(blocks, tr.repeat(reducetest.Random(rng, tr.typ, min(count, period)), count*tr.typ.Size()))
 	}
 	return blocks
 }
 
 func (tr *trial) reduce(inputs [][]byte) []byte {
-	scales := make([]uint64, len(inputs))
-	for i := range scales {
+	scales, size := make([]uint64, len(inputs)), len(inputs[0])
+	for i := range inputs {
+		inputs[i] = inputs[i][:min(size, period*tr.typ.Size())]
 		scales[i], _ = reduce.ScaleBits(tr.typ, Float64, unsafe.Pointer(&tr.scales[i]))
 	}
-	return reduce.Reference(tr.typ, tr.op, inputs, scales)
+	return tr.repeat(reduce.Reference(tr.typ, tr.op, inputs, scales), size)
 }
 
 // prepare returns a rank's call, and a check of all its memory: outputs, inputs, and guard bytes around them.

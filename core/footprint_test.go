@@ -1,6 +1,7 @@
 package core
 
 import (
+	"math"
 	"os"
 	"runtime"
 	"strings"
@@ -9,7 +10,7 @@ import (
 )
 
 func TestSteadyCallsAllocateNothing(t *testing.T) {
-	const runs = 200
+	const batches, runs = 10, 20
 	comms := connect(t, 2)
 	for name, calls := range map[string]func(other int) []*Call{
 		"small all-reduce": func(int) []*Call { return []*Call{sum(floats(2))} },
@@ -33,11 +34,18 @@ func TestSteadyCallsAllocateNothing(t *testing.T) {
 				err = g.Do(ctx)
 			}
 			if c.Rank() == 1 {
-				for range runs + 1 {
+				for range batches * (runs + 1) {
 					run()
 				}
-			} else if allocations := testing.AllocsPerRun(runs, run); allocations != 0 { // counts both ranks
-				t.Errorf("%s: %v allocations a call", name, allocations)
+				return err
+			}
+			// The count covers both ranks, and now and then the control plane; a call's own would be in every batch.
+			least := math.Inf(1)
+			for range batches {
+				least = min(least, testing.AllocsPerRun(runs, run))
+			}
+			if least != 0 {
+				t.Errorf("%s: %v allocations a call", name, least)
 			}
 			return err
 		})

@@ -36,7 +36,7 @@ func (c *Comm) report(asker int, seq uint64) *report {
 }
 
 func (r *report) encode() []byte {
-	text, _ := json.Marshal(r) //nolint:errchkjson // numbers and strings only
+	text, _ := json.Marshal(r)
 	return text
 }
 
@@ -62,17 +62,20 @@ func (r *report) lastCall() string {
 	}
 }
 
-// reportOf asks rank about its calls up to seq, or takes its farewell. It returns nil if there is neither.
+// reportOf asks rank about its calls up to seq, or takes its farewell. It returns nil if there is neither before ctx
+// ends.
 func (c *Comm) reportOf(ctx context.Context, rank int, seq uint64) *report {
-	if !c.departures.has(rank) {
+	for pace := newBackoff(); ; {
+		if d := c.departures.first([]int{rank}); d != nil {
+			return d.farewell
+		}
 		if text, err := c.group.Load().Ask(ctx, rank, binary.LittleEndian.AppendUint64(nil, seq)); err == nil {
 			return decodeReport(text)
 		}
+		if !pace.wait(ctx) { // a rank can stop answering before the news of its departure arrives
+			return nil
+		}
 	}
-	if d := c.departures.first([]int{rank}); d != nil {
-		return d.farewell
-	}
-	return nil
 }
 
 // judge returns the failure that another rank's report shows, if any. An abort harms only those who need the rank.

@@ -51,7 +51,7 @@ type Link interface {
 
 	// Send delivers the first n bytes of s, which was reserved for n bytes or received on this link with n bytes.
 	// Answering in the slot that brought the question is the fastest way: its cache lines are here already.
-	Send(h *Header, s Slot, n int)
+	Send(h Header, s Slot, n int)
 
 	// Receive fills f with the next frame, or returns false. Frames sent before the peer ended are still received.
 	Receive(f *Frame) bool

@@ -1,7 +1,7 @@
 package shm
 
 /*
-#include <errno.h>
+#include <linux/futex.h>
 #include <pthread.h>
 
 static int hold(pthread_mutex_t *mutex) {
@@ -14,11 +14,9 @@ static int hold(pthread_mutex_t *mutex) {
 	return failed ? failed : pthread_mutex_lock(mutex);
 }
 
-// Whoever first finds the owner dead leaves the mutex unrecoverable, which every later caller can see.
+// Reads the kernel's mark, where trying the lock would erase it for other peers.
 static int orphaned(pthread_mutex_t *mutex) {
-	int result = pthread_mutex_trylock(mutex);
-	if (result == 0 || result == EOWNERDEAD) pthread_mutex_unlock(mutex);
-	return result == EOWNERDEAD || result == ENOTRECOVERABLE;
+	return __atomic_load_n(&mutex->__data.__lock, __ATOMIC_ACQUIRE) & FUTEX_OWNER_DIED;
 }
 */
 import "C"
@@ -68,9 +66,7 @@ func (h *home) holdLifeline() (release func()) {
 	}
 }
 
-func (h *home) dead() bool {
-	return !h.closed.Load() && C.orphaned(&h.lifeline) != 0
-}
+func (h *home) dead() bool { return C.orphaned(&h.lifeline) != 0 }
 
 // bell is a futex shared between processes. Its low bit says that somebody is armed; ringing adds one.
 type bell struct{ word atomic.Uint32 }

@@ -60,7 +60,7 @@ type stock struct {
 }
 
 func (s *stock) push(id int) {
-	s.ids[s.count] = uint8(id) //nolint:gosec // below slots
+	s.ids[s.count] = uint8(id)
 	s.count++
 }
 
@@ -141,14 +141,14 @@ func (l *link) regain() {
 	flipped := now ^ l.regained
 	l.regained = now
 	for ; flipped != 0; flipped &= flipped - 1 {
-		l.Release(transport.Slot{ID: bits.TrailingZeros32(flipped)})
+		l.shelve(bits.TrailingZeros32(flipped))
 	}
 }
 
-func (l *link) Send(h *transport.Header, s transport.Slot, n int) {
+func (l *link) Send(h transport.Header, s transport.Slot, n int) {
 	c := &l.out.cells[l.sent%cells]
 	l.sent++
-	c.info, c.header = uint32(n<<8|s.ID), *h //nolint:gosec // n is at most SlotSize
+	c.info, c.header = uint32(n<<8|s.ID), h
 	if s.ID == noSlot {
 		c.inline = l.staging
 	}
@@ -175,14 +175,19 @@ func (l *link) Receive(f *transport.Frame) bool {
 }
 
 func (l *link) Release(s transport.Slot) {
-	if s.ID == noSlot {
+	if s.ID != noSlot {
+		l.regain() // those count towards the share, or this end could come to own every slot
+		l.shelve(s.ID)
+	}
+}
+
+// shelve keeps a free slot, or hands it back if this end has its share.
+func (l *link) shelve(id int) {
+	if free := l.stockOf(id); free.count < free.share {
+		free.push(id)
 		return
 	}
-	if free := l.stockOf(s.ID); free.count < free.share {
-		free.push(s.ID)
-		return
-	}
-	l.out.returned.Store(l.out.returned.Load() ^ 1<<s.ID)
+	l.out.returned.Store(l.out.returned.Load() ^ 1<<id)
 	l.peer.bell.Ring()
 }
 

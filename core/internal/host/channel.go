@@ -83,7 +83,7 @@ func (ch *channel) consume(account int, a *arrival) {
 func (ch *channel) repay() {
 	for account, owed := range ch.owed {
 		if owed >= ch.comm.window/4 &&
-			ch.signal(header{frame: frameCredit, root: int32(account), count: int64(owed)}) { //nolint:gosec // 0 or 1
+			ch.signal(header{frame: frameCredit, root: int32(account), count: int64(owed)}) {
 			ch.owed[account] = 0
 		}
 	}

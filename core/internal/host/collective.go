@@ -44,7 +44,7 @@ func (c *Comm) begin(t *Task) {
 		c.shape, c.schedule = shape, c.scheduleFor(shape)
 	}
 	c.task, c.tile, c.step, c.checked = t, 0, 0, 0
-	c.header = header{seq: uint32(c.completed + 1), count: t.Count, root: t.Root, //nolint:gosec // the low bits
+	c.header = header{seq: uint32(c.completed + 1), count: t.Count, root: t.Root,
 		frame: frameTile, kind: t.Kind, typ: t.Type, op: t.Op}
 	c.job.Type, c.job.Op, c.job.Ranks, c.job.Scale = t.Type, t.Op, c.Size, t.Scale
 

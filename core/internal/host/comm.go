@@ -83,7 +83,7 @@ func (t *Task) small() bool { return t.Count != call.Uneven && t.bytes() <= eage
 // tileSize keeps the tiles that a rank has in flight, one or two for each peer, within a core's own cache.
 func tileSize(ranks int) int {
 	const budget, least = 1 << 20, 16 << 10
-	return min(max(budget>>bits.Len(uint(ranks-1)), least), transport.SlotSize) //nolint:gosec // ranks is positive
+	return min(max(budget>>bits.Len(uint(ranks-1)), least), transport.SlotSize)
 }
 
 // NewComm makes a communicator that keeps whatever arrives for it, though it can run nothing before Connect.
@@ -111,7 +111,7 @@ func (c *Comm) Connect(links []transport.Link, names []uint32) {
 	defer c.engine.mu.Unlock()
 	for rank := range c.channels {
 		ch := &c.channels[rank]
-		ch.port, ch.remote = c.engine.attach(links[rank]), names[rank]+uint32(c.Rank) //nolint:gosec // ranks are limited
+		ch.port, ch.remote = c.engine.attach(links[rank]), names[rank]+uint32(c.Rank)
 	}
 }
 

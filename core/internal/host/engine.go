@@ -44,7 +44,7 @@ type port struct {
 func NewEngine(bell transport.Bell) *Engine {
 	e := &Engine{bell: bell, wake: make(chan struct{}, 1), stopped: make(chan struct{}), channels: map[uint32]*channel{}}
 	engines.Add(1)
-	processors.Store(int32(runtime.GOMAXPROCS(0))) //nolint:gosec // small
+	processors.Store(int32(runtime.GOMAXPROCS(0)))
 	go e.driveInBackground()
 	return e
 }

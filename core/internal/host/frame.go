@@ -38,13 +38,13 @@ type header struct {
 
 var _ [unsafe.Sizeof(transport.Header{})]byte = [unsafe.Sizeof(header{})]byte{}
 
-func (h *header) wire() *transport.Header { return (*transport.Header)(unsafe.Pointer(h)) }
+func (h *header) wire() transport.Header { return *(*transport.Header)(unsafe.Pointer(h)) }
 
 // signature is the sender's call, for a frame that rank received.
 func (h *header) signature(rank int) call.Signature {
 	s := call.Signature{Count: h.count, Root: h.root, Kind: h.kind, Type: h.typ, Op: h.op}
 	if h.kind == call.Send {
-		s.Root, s.Tag = int32(rank), h.root //nolint:gosec // ranks are limited
+		s.Root, s.Tag = int32(rank), h.root
 	}
 	return s
 }
@@ -63,7 +63,7 @@ func (a *arrival) header() *header { return (*header)(unsafe.Pointer(&a.Header))
 // evictions pools buffers by the base-2 logarithm of their size. Credit bounds how many are in use.
 var evictions [bits.UintSize]sync.Pool
 
-func sizeClass(n int) int { return bits.Len(uint(n - 1)) } //nolint:gosec // n is positive
+func sizeClass(n int) int { return bits.Len(uint(n - 1)) }
 
 func (a *arrival) evict() {
 	class := sizeClass(a.Len)

@@ -49,7 +49,7 @@ func (ch *channel) idle() bool {
 }
 
 func (c *Comm) postSend(t *Task) {
-	t.offer = uint32(t.id) //nolint:gosec // the low bits
+	t.offer = uint32(t.id)
 	c.channels[t.Root].enter(unsent, t)
 }
 

@@ -17,7 +17,7 @@ func (c *Comm) recall(seq uint64) (call.Record, bool) {
 
 // widen recovers a whole sequence number from a frame's low bits.
 func (c *Comm) widen(low uint32) uint64 {
-	return c.completed + uint64(int32(low-uint32(c.completed))) //nolint:gosec // wraps on purpose
+	return c.completed + uint64(int32(low-uint32(c.completed)))
 }
 
 // disagree handles a frame that is not the one that the running collective expects. One from a later call means that

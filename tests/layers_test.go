@@ -1,0 +1,134 @@
+// Package tests holds the checks that span packages.
+package tests
+
+import (
+	"encoding/json"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+)
+
+// layers lists the Go packages from the top. Each, with its subpackages, may import only those in lower layers.
+// When this test fails, fix the import.
+var layers = [][]string{
+	{"tests"},
+	{"capi", "cmd/goccl"},
+	{"core"},
+	{"core/internal/host", "core/internal/gpu"},
+	{"core/internal/control"},
+	{"core/internal/plan"},
+	{"core/internal/cuda"},
+	{"core/internal/call"},
+	{"core/internal/reduce"},
+	{"core/internal/logs"},
+	{"core/internal/config"},
+	{"core/internal/fault"},
+	{"transport/shm", "transport/linktest"},
+	{"transport"},
+	{"internal/fork", "internal/handshake"},
+}
+
+// confined lists imports that only some layers may have.
+var confined = map[string][]string{
+	"google.golang.org/grpc": {"core/internal/control"},
+	"goccl/transport":        {"core", "core/internal/host", "transport/shm", "transport/linktest"},
+}
+
+// pure packages take values and return values.
+var pure, impure = []string{"core/internal/plan"}, []string{"C", "net", "os", "sync", "syscall", "time", "unsafe"}
+
+func within(path, root string) bool { return path == root || strings.HasPrefix(path, root+"/") }
+
+// layerOf finds the longest entry that covers a package. Only "core" and "transport" do not cover their subpackages.
+func layerOf(path string) (entry string, depth int) {
+	path = strings.TrimPrefix(path, "goccl/")
+	for i, layer := range layers {
+		for _, root := range layer {
+			if path == root || within(path, root) && root != "core" && root != "transport" {
+				entry, depth = root, i
+			}
+		}
+	}
+	return entry, depth
+}
+
+func objection(importer, imported string) string {
+	from, fromDepth := layerOf(importer)
+	if slices.Contains(pure, from) && slices.Contains(impure, imported) {
+		return "it must stay pure"
+	}
+	for root, allowed := range confined {
+		if within(imported, root) && !slices.Contains(allowed, from) {
+			return "only " + strings.Join(allowed, ", ") + " may"
+		}
+	}
+	if to, toDepth := layerOf(imported); within(imported, "goccl") && to != from && toDepth <= fromDepth {
+		return "imports must point down"
+	}
+	return ""
+}
+
+func TestImportsPointDown(t *testing.T) {
+	listing, err := exec.CommandContext(t.Context(), "go", "list", "-json=ImportPath,Imports", "goccl/...").Output()
+	if err != nil {
+		t.Fatal(err)
+	}
+	seen := map[string]bool{}
+	for packages := json.NewDecoder(strings.NewReader(string(listing))); packages.More(); {
+		var p struct {
+			ImportPath string
+			Imports    []string
+		}
+		if err := packages.Decode(&p); err != nil {
+			t.Fatal(err)
+		}
+		entry, _ := layerOf(p.ImportPath)
+		if seen[entry] = true; entry == "" {
+			t.Errorf("%s is in no layer", p.ImportPath)
+		}
+		for _, imported := range p.Imports {
+			if why := objection(p.ImportPath, imported); why != "" {
+				t.Errorf("%s imports %s: %s", p.ImportPath, imported, why)
+			}
+		}
+	}
+	for _, entry := range slices.Concat(layers...) {
+		if !seen[entry] {
+			t.Errorf("there is no package %s", entry)
+		}
+	}
+}
+
+func TestWrongImportsAreCaught(t *testing.T) {
+	for _, edge := range [][2]string{
+		{"goccl/transport/shm", "goccl/core"}, {"goccl/core/internal/host", "goccl/core/internal/gpu"},
+		{"goccl/core/internal/plan", "time"}, {"goccl/capi", "google.golang.org/grpc/codes"},
+		{"goccl/core/internal/control", "goccl/transport/shm"},
+	} {
+		if objection(edge[0], edge[1]) == "" {
+			t.Errorf("%s may import %s", edge[0], edge[1])
+		}
+	}
+}
+
+// The torch backend reaches the core through goccl.h alone: it borrows no other backend, and needs no CUDA headers.
+func TestTorchBackendUsesOnlyTheCAPI(t *testing.T) {
+	foreign := regexp.MustCompile(`(?im)^#include.*(nccl|gloo|mpi\b|cuda)`)
+	files, _ := filepath.Glob("../torchext/*.[ch]*")
+	if len(files) == 0 {
+		t.Fatal("no sources found")
+	}
+	for _, file := range files {
+		source, err := os.ReadFile(file)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if line := foreign.Find(source); line != nil {
+			t.Errorf("%s: %s", file, line)
+		}
+	}
+}
