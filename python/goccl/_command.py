@@ -12,7 +12,7 @@ def main() -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        program = _paths.built("bin/goccl")
+        program = str(_paths.built("bin/goccl"))
         os.execve(program, [program, *sys.argv[1:]], {**os.environ, "GOCCL_PYTHON": sys.executable})
     except OSError as error:
         sys.exit(str(error))
