@@ -30,27 +30,16 @@ func (c *client) close() {
 	_ = c.Close()
 }
 
-// errDoubt means that dialing ended before it showed whether the node is there.
-var errDoubt = errors.New("no answer")
-
-// reach dials until it connects, ctx ends, needed says no, or the node is certainly without the secret. Only in the
+// reach dials until it connects, ctx ends, again says no, or the node is certainly without the secret. Only in the
 // last case is the error errNoListener or handshake.ErrRefused.
-func (n *node) reach(ctx context.Context, to endpoint, secret handshake.Secret, needed func() bool) (*client, error) {
-	// A listener also hangs up on a dialer that was too slow, so one refusal proves nothing.
-	const convincing = 3
-	refusals := 0
+func (n *node) reach(
+	ctx context.Context, to endpoint, secret handshake.Secret, again func(error) bool,
+) (*client, error) {
 	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
 		c, err := n.dial(ctx, to.routes(n.self.network), secret)
-		if errors.Is(err, handshake.ErrRefused) {
-			refusals++
-		} else {
-			refusals = 0
-		}
-		if err == nil || refusals == convincing || errors.Is(err, errNoListener) || errors.Is(err, errOtherUser) {
+		if err == nil || errors.Is(err, handshake.ErrRefused) || errors.Is(err, errNoListener) ||
+			errors.Is(err, errOtherUser) || !sleep(ctx, pause) || !again(err) {
 			return c, err
-		}
-		if !sleep(ctx, pause) || !needed() {
-			return nil, errDoubt
 		}
 	}
 }
@@ -101,6 +90,7 @@ func (n *node) dial(ctx context.Context, routes []route, secret handshake.Secret
 }
 
 func dialRoute(ctx context.Context, r route, secret handshake.Secret) (*client, error) {
+	start := time.Now()
 	raw, err := new(net.Dialer).DialContext(ctx, r.network, r.address)
 	if err != nil {
 		return nil, errors.WithStack(err)
@@ -132,6 +122,9 @@ func dialRoute(ctx context.Context, r route, secret handshake.Secret) (*client, 
 	conn.Connect()
 	select {
 	case err = <-creds.result:
+		if errors.Is(err, handshake.ErrRefused) && time.Since(start) >= strangerGrace {
+			err = errors.New("the listener hung up, perhaps because we were slow")
+		}
 	case <-ctx.Done():
 		err = errors.Wrapf(ctx.Err(), "waiting for %s", r.address)
 	}

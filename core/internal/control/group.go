@@ -28,12 +28,14 @@ type Member struct {
 }
 
 // Handler hears of a communicator's other ranks. Calls come one at a time, causes before effects, and may begin before
-// Join returns. None begins after Leave. They must not block, but may call Fail.
+// Join returns. Leave drops those that are queued, without waiting for one under way. They must not block, but may
+// call Fail.
 type Handler interface {
 	// Failed reports the first failure, unless that was this rank's own Fail. origin is the rank that called Fail, or
 	// the one that is unresponsive.
 	Failed(origin int, err *fault.Error)
 	// Gone is called once for each rank: with what it gave Leave, or with nil if its process ended without leaving.
+	// A rank that gives up late in Join fails the communicator, and leaves with an empty farewell.
 	Gone(rank int, farewell []byte)
 	// Answer serves Ask. It may get a question twice.
 	Answer(from int, question []byte) []byte
@@ -57,6 +59,9 @@ type Group struct {
 	questions  map[uint64]*question
 	lastSerial uint64
 	verifying  map[int]bool // ranks whose absence is being checked
+	fresh      bool         // there are facts to spread
+	urgent     bool         // and not just the farewells of others
+	resting    bool         // after spreading some
 	closed     bool
 }
 

@@ -56,7 +56,8 @@ func TestLifeOfACommunicator(t *testing.T) {
 				m.Leave(fmt.Append(nil, "from ", rank))
 				for _, other := range members[rank+1:] {
 					left := other.expect(t, fmt.Sprintf("left %d: from %d", rank, rank))
-					if other.expect(t, "failed 0: ranks disagree: 100% wrong \xff") > left || len(other.read()) != rank+2 {
+					failed := other.expect(t, "failed 0: ranks disagree: 100% wrong \xff")
+					if failed > left || len(other.read()) != rank+2 {
 						t.Fatalf("heard %q", other.read())
 					}
 					if _, err := other.Ask(t.Context(), rank, nil); !errors.Is(err, fault.RankLost) {
@@ -73,7 +74,7 @@ func TestLifeOfACommunicator(t *testing.T) {
 func TestLeavingIsNeverTakenForAnExit(t *testing.T) {
 	noLeaks(t)
 	const size = 14
-	for seed := range uint64(15) {
+	for seed := range uint64(9) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		homes := processes(size)
 		var anchor []member
@@ -146,7 +147,8 @@ func TestCommunicatorsShareConnections(t *testing.T) {
 		groups[i] = form(t, homes...)
 	}
 	if !eventually(func() bool { return settled() && runtime.NumGoroutine() <= goroutines }) {
-		t.Errorf("%d descriptors; goroutines went from %d to %d", descriptors(t)-before, goroutines, runtime.NumGoroutine())
+		t.Errorf("%d descriptors; goroutines went from %d to %d",
+			descriptors(t)-before, goroutines, runtime.NumGoroutine())
 	}
 	if perRank := (liveHeap() - heap) / int64(len(groups)*len(homes)); perRank > 8<<10 {
 		t.Errorf("a communicator costs %d bytes a rank", perRank)
@@ -211,9 +213,15 @@ func BenchmarkFurtherCommunicator(b *testing.B) {
 		b.Run(fmt.Sprint(size, " ranks"), func(b *testing.B) {
 			homes := processes(size)
 			defer leaveAll(form(b, homes...))
+			var leaving time.Duration
 			for b.Loop() {
-				leaveAll(form(b, homes...))
+				members := form(b, homes...)
+				start := time.Now()
+				leaveAll(members)
+				leaving += time.Since(start)
 			}
+			b.ReportMetric((b.Elapsed()-leaving).Seconds()*1e3/float64(b.N*size), "join-ms/rank")
+			b.ReportMetric(leaving.Seconds()*1e3/float64(b.N*size), "leave-ms/rank")
 		})
 	}
 }

@@ -174,7 +174,8 @@ func noLeaks(t testing.TB) {
 	descriptors(t) // the first file opened starts the runtime's poller
 	goroutines, files := runtime.NumGoroutine(), descriptors(t)
 	t.Cleanup(func() {
-		if !t.Failed() && !eventually(func() bool { return runtime.NumGoroutine() <= goroutines && descriptors(t) <= files }) {
+		restored := func() bool { return runtime.NumGoroutine() <= goroutines && descriptors(t) <= files }
+		if !t.Failed() && !eventually(restored) {
 			stacks := make([]byte, 1<<16)
 			t.Errorf("goroutines went from %d to %d, descriptors from %d to %d\n%s",
 				goroutines, runtime.NumGoroutine(), files, descriptors(t), stacks[:runtime.Stack(stacks, true)])

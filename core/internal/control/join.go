@@ -106,6 +106,8 @@ type visit struct {
 	// The node's lock guards these.
 	stream  wire.Control_JoinClient // set once the claim is sent; then only meet sends
 	outcome *wire.Outcome
+	host    *wire.Claim // a rank in the rendezvous's process, if we know of one
+	trouble error       // why the last dial failed
 }
 
 // meet returns the table of members.
@@ -129,8 +131,14 @@ func (v *visit) meet(ctx context.Context) ([]*wire.Member, error) {
 	}
 	switch {
 	case errors.Is(err, errExpired):
-		return nil, fault.New(fault.Timeout, "the process that made the unique id did not answer within %s at %s",
-			seconds(v.Settings.InitTimeout), v.routes())
+		silence := fault.New(fault.Timeout, "%s did not answer within %s at %s",
+			v.maker(), seconds(v.Settings.InitTimeout), v.routes())
+		n.locked(func() {
+			if v.stream == nil && v.trouble != nil {
+				silence.Message += ": " + v.trouble.Error()
+			}
+		})
+		return nil, silence
 	case err != nil:
 		if v.tell(&wire.JoinRequest{Step: &wire.JoinRequest_Withdrawn{Withdrawn: true}}) {
 			n.briefly(&v.job.changed, flushLimit, decided)
@@ -154,10 +162,13 @@ func (v *visit) tell(request *wire.JoinRequest) bool {
 
 func (v *visit) call(ctx context.Context) *wire.Outcome {
 	n := v.node
-	c, err := n.reach(ctx, v.at, v.job.secret, func() bool { return true })
+	c, err := n.reach(ctx, v.at, v.job.secret, func(err error) bool {
+		n.locked(func() { v.trouble = err })
+		return true
+	})
 	switch {
 	case errors.Is(err, handshake.ErrRefused):
-		return refusal(tooLate(nil, nil))
+		return refusal(idSpent())
 	case errors.Is(err, errNoListener):
 		return refusal(fault.New(fault.RankLost, "nothing serves the unique id at %s: "+
 			"the process that made it has exited, or the id has been used already", v.routes()))
@@ -170,11 +181,13 @@ func (v *visit) call(ctx context.Context) *wire.Outcome {
 	if err == nil {
 		_ = stream.Send(&wire.JoinRequest{Step: &wire.JoinRequest_Claim{Claim: v.claim()}}) // Recv reports failure
 		n.locked(func() { v.stream = stream })
-		outcome, err = stream.Recv()
+		for outcome, err = stream.Recv(); outcome.GetHost() != nil; outcome, err = stream.Recv() {
+			n.locked(func() { v.host = outcome.GetHost() })
+		}
 	}
 	if err != nil {
 		v.Log.Debug("lost the rendezvous", zap.Error(err))
-		return refusal(fault.New(fault.RankLost, "the process that made the unique id exited before all ranks had joined"))
+		return refusal(fault.New(fault.RankLost, "%s exited before all ranks had joined", v.maker()))
 	}
 	return outcome
 }
@@ -189,6 +202,16 @@ func (v *visit) claim() *wire.Claim {
 			Endpoint: n.self.marshal(math.MaxInt), Card: v.Card,
 		},
 	}
+}
+
+func (v *visit) maker() (name string) {
+	name = "the process that made the unique id"
+	v.node.locked(func() {
+		if v.host != nil {
+			name = claimant(v.host) + ", which made the unique id,"
+		}
+	})
+	return name
 }
 
 func (v *visit) routes() string { return describeRoutes(v.at.routes(v.node.self.network)) }

@@ -219,6 +219,7 @@ func (n *node) dispatch(l *link, f *wire.Frame) {
 	case j != nil && j.joining > 0:
 		j.early = append(j.early, arrival{l, f})
 	case !f.GetAbsent():
-		l.post(j, &wire.Frame{Job: f.GetJob(), From: f.GetTo(), To: f.GetFrom(), Body: &wire.Frame_Absent{Absent: true}})
+		absent := &wire.Frame_Absent{Absent: true}
+		l.post(j, &wire.Frame{Job: f.GetJob(), From: f.GetTo(), To: f.GetFrom(), Body: absent})
 	}
 }

@@ -81,16 +81,19 @@ func (o *overlay) confirmed(version uint32) bool {
 // handedOver reports whether we have left and may now disappear.
 func (o *overlay) handedOver() bool { return o.goodbye != 0 && o.confirmed(o.goodbye) }
 
-// announce floods a fact that starts here.
+// judges reports whether ranks that leave owe us their farewell. If not, their absence proves nothing.
+func (o *overlay) judges() bool { return o.marks[o.self] == 0 }
+
+// announce adds a fact that starts here.
 func (o *overlay) announce(fact *wire.Fact) {
 	o.learn(fact)
-	o.advance()
+	o.mend()
 }
 
 func (o *overlay) leave(farewell []byte) {
 	o.learn(&wire.Fact{Kind: wire.Fact_LEFT, Rank: uint32(o.self), Farewell: farewell})
 	o.goodbye = o.version()
-	o.advance()
+	o.mend()
 }
 
 func (o *overlay) receive(from int, news *wire.News) {
@@ -103,14 +106,14 @@ func (o *overlay) receive(from int, news *wire.News) {
 	for _, fact := range news.GetFacts() {
 		o.learn(fact)
 	}
-	o.advance()
+	o.mend()
 }
 
 // resend says that news to or from rank may have been lost.
 func (o *overlay) resend(rank int) {
 	if e := o.edges[rank]; e != nil {
-		e.sent, e.told = e.acked, 0
-		o.update(rank, e, true)
+		e.sent = e.acked
+		o.update(rank, e)
 	}
 }
 
@@ -120,7 +123,7 @@ func (o *overlay) absent(rank int) {
 	delete(o.edges, rank)
 	switch {
 	case e == nil || o.marks[rank]&gone != 0:
-	case o.goodbye != 0: // those who stay will judge
+	case !o.judges():
 		o.marks[rank] |= missing
 	case e.heard != 0: // it knew of this edge, so it would have said farewell on it
 		o.learn(&wire.Fact{Kind: wire.Fact_EXITED, Rank: uint32(rank)})
@@ -130,12 +133,12 @@ func (o *overlay) absent(rank int) {
 		o.marks[rank] |= missing
 		o.out.suspect(rank)
 	}
-	o.advance()
+	o.mend()
 }
 
 func (o *overlay) convict(rank int) {
 	o.marks[rank] |= convicted
-	o.advance()
+	o.mend()
 }
 
 func (o *overlay) learn(fact *wire.Fact) {
@@ -158,17 +161,14 @@ func (o *overlay) learn(fact *wire.Fact) {
 	o.out.learned(fact)
 }
 
-// advance mends the ring, and tells each neighbour what it lacks.
-func (o *overlay) advance() {
-	o.mend(1)
-	o.mend(o.size - 1)
-	for rank, e := range o.edges {
-		o.update(rank, e, false)
-	}
+// mend keeps an edge to the nearest remaining rank on each side.
+func (o *overlay) mend() {
+	o.mendSide(1)
+	o.mendSide(o.size - 1)
 }
 
-func (o *overlay) mend(step int) {
-	adjacent := o.goodbye == 0 // we stay, and every rank passed so far is accounted for
+func (o *overlay) mendSide(step int) {
+	adjacent := o.judges() // and every rank passed so far is accounted for
 	for rank := (o.self + step) % o.size; rank != o.self; rank = (rank + step) % o.size {
 		switch m := o.marks[rank]; {
 		case m == 0:
@@ -185,10 +185,16 @@ func (o *overlay) mend(step int) {
 	}
 }
 
-func (o *overlay) update(rank int, e *edge, force bool) {
-	if !force && e.sent == o.version() && e.told == e.heard {
-		return
+// spread tells each neighbour what it lacks. It must follow every change, but need not at once.
+func (o *overlay) spread() {
+	for rank, e := range o.edges {
+		if e.sent != o.version() || e.told != e.heard {
+			o.update(rank, e)
+		}
 	}
+}
+
+func (o *overlay) update(rank int, e *edge) {
 	facts := slices.Clip(o.log[max(e.sent, 1)-1:])
 	e.sent, e.told = o.version(), e.heard
 	o.out.send(rank, &wire.News{Facts: facts, Version: e.sent, Heard: e.told})

@@ -71,7 +71,7 @@ func (n *node) connect(p *peer, delay time.Duration) {
 		if j == nil {
 			return
 		}
-		c, err := n.reach(n.ctx, at, j.secret, func() (needed bool) {
+		c, err := n.reach(n.ctx, at, j.secret, func(error) (needed bool) {
 			n.locked(func() { needed = p.link == nil && n.jobs[j.name] == j })
 			return needed
 		})
@@ -154,7 +154,7 @@ func (n *node) verifyAbsence(g *Group, rank int) {
 	}
 	g.verifying[rank] = true
 	n.spawn(func() {
-		c, err := n.reach(n.ctx, g.endpoint(rank), g.job.secret, func() (needed bool) {
+		c, err := n.reach(n.ctx, g.endpoint(rank), g.job.secret, func(error) (needed bool) {
 			n.locked(func() { needed = g.needs(rank) })
 			return needed
 		})

@@ -15,12 +15,17 @@ import (
 	"goccl/core/internal/fault"
 )
 
-// farewellGrace is how long a farewell may take by another path, when the rank that should have brought it has died.
-const farewellGrace = 25 * time.Millisecond
+const (
+	// farewellGrace is how long a farewell may take by another path, when the rank that had it has died.
+	farewellGrace = 30 * time.Millisecond
+	// restPerEdge paces the passing on of farewells. Ranks tend to leave together, and a message for each farewell on
+	// each edge would cost far more than a few messages that hold them all.
+	restPerEdge = 250 * time.Microsecond
+)
 
 func newGroup(n *node, j *job, p Params, members []*wire.Member) (*Group, error) {
 	if len(members) != p.Size || j.groups[p.Rank] != nil {
-		return nil, fault.New(fault.Internal, "the rendezvous sent a table that does not fit rank %d of %d", p.Rank, p.Size)
+		return nil, fault.New(fault.Internal, "the rendezvous's table does not fit rank %d of %d", p.Rank, p.Size)
 	}
 	g := &Group{
 		node: n, job: j, rank: p.Rank, seats: make([]seat, p.Size), timeout: p.Settings.HeartbeatTimeout, log: p.Log,
@@ -31,14 +36,15 @@ func newGroup(n *node, j *job, p Params, members []*wire.Member) (*Group, error)
 		if !ok {
 			return nil, fault.New(fault.Internal, "the rendezvous sent no address for rank %d", rank)
 		}
-		g.seats[rank] = seat{unique.Make(home{string(m.GetHost()), string(m.GetHostId()), int(m.GetPid()), at}), m.GetCard()}
+		h := home{host: string(m.GetHost()), hostID: string(m.GetHostId()), pid: int(m.GetPid()), endpoint: at}
+		g.seats[rank] = seat{unique.Make(h), m.GetCard()}
 	}
 	j.groups[p.Rank] = g
 	g.overlay = newOverlay(p.Rank, p.Size, g)
 	for rank := range g.overlay.edges {
 		n.linkTo(g.endpoint(rank).node, headStart)
 	}
-	g.overlay.advance()
+	g.overlay.spread()
 	n.watch(g.timeout)
 	return g, nil
 }
@@ -102,7 +108,8 @@ func (g *Group) receive(l *link, f *wire.Frame) {
 		g.overlay.receive(from, body.News)
 	case *wire.Frame_Question:
 		g.call(func(h Handler) {
-			answer := &wire.Text{Serial: body.Question.GetSerial(), Text: bytes.Clone(h.Answer(from, body.Question.GetText()))}
+			text := h.Answer(from, body.Question.GetText())
+			answer := &wire.Text{Serial: body.Question.GetSerial(), Text: bytes.Clone(text)}
 			g.node.locked(func() { g.post(from, &wire.Frame{Body: &wire.Frame_Answer{Answer: answer}}) })
 		})
 	case *wire.Frame_Answer:
@@ -155,7 +162,8 @@ func (g *Group) checkSilence(p *peer) {
 		if g.closed {
 			return
 		}
-		err := fault.New(fault.RankLost, "%s is unresponsive: no heartbeat for %s", g.describe(rank), seconds(g.timeout))
+		err := fault.New(fault.RankLost, "%s is unresponsive: no heartbeat for %s",
+			g.describe(rank), seconds(g.timeout))
 		g.overlay.announce(&wire.Fact{Kind: wire.Fact_LOST, Rank: uint32(rank), Failure: encodeFailure(err)})
 		g.progress()
 	}
@@ -167,9 +175,12 @@ func (g *Group) breakDown(err *fault.Error) {
 	g.progress()
 }
 
-// progress follows every change: it ends questions that cannot be answered, and frees a group that has left.
+// progress follows every change: it sends news, ends hopeless questions, and frees a group that has left.
 func (g *Group) progress() {
 	g.job.changed.signal()
+	if !g.closed && (g.urgent || !g.resting) {
+		g.spread()
+	}
 	for _, q := range g.questions {
 		switch m := g.overlay.marks[q.rank]; {
 		case q.done:
@@ -185,6 +196,7 @@ func (g *Group) progress() {
 		return
 	}
 	g.closed = true
+	g.overlay.spread()
 	for rank := range g.overlay.edges {
 		g.post(rank, &wire.Frame{Body: &wire.Frame_Absent{Absent: true}})
 	}
@@ -193,12 +205,25 @@ func (g *Group) progress() {
 	g.node.release(g.job)
 }
 
+func (g *Group) spread() {
+	g.overlay.spread()
+	if g.fresh && !g.resting {
+		g.resting = true
+		g.node.after(time.Duration(len(g.overlay.edges))*restPerEdge, func() {
+			g.resting = false
+			g.progress()
+		})
+	}
+	g.fresh, g.urgent = false, false
+}
+
 func (g *Group) send(to int, news *wire.News) {
 	g.post(to, &wire.Frame{Body: &wire.Frame_News{News: news}})
 }
 
 func (g *Group) learned(fact *wire.Fact) {
 	rank := int(fact.GetRank())
+	g.fresh, g.urgent = true, g.urgent || rank == g.rank || fact.GetKind() != wire.Fact_LEFT
 	switch kind := fact.GetKind(); {
 	case kind == wire.Fact_FAILED || kind == wire.Fact_LOST:
 		if !g.reported {
@@ -226,8 +251,8 @@ func (g *Group) suspect(rank int) {
 }
 
 func (g *Group) neverStarted(rank int) *wire.Failure {
-	return encodeFailure(fault.New(fault.RankLost, "%s exited, gave up or could not be reached as the communicator formed",
-		g.describe(rank)))
+	return encodeFailure(fault.New(fault.RankLost,
+		"%s exited, gave up or could not be reached as the communicator formed", g.describe(rank)))
 }
 
 // call queues a call of the Handler, which is made without the lock so that it can use the Group.

@@ -18,13 +18,17 @@ const maxUnusedIDs = 16384
 type rendezvous struct {
 	roster
 	decided chan struct{} // closed once the roster has an outcome
+	hosted  chan struct{} // closed once host is set
+	host    *wire.Claim   // the first from this process
 	unused  *list.Element // in node.unusedIDs until the first claim
 	linger  time.Duration // how long a failure is kept for ranks that come late
 	expiry  *time.Timer
 }
 
 func (n *node) host(j *job, linger time.Duration) {
-	j.rendezvous = &rendezvous{decided: make(chan struct{}), unused: n.unusedIDs.PushBack(j), linger: linger}
+	j.rendezvous = &rendezvous{
+		decided: make(chan struct{}), hosted: make(chan struct{}), unused: n.unusedIDs.PushBack(j), linger: linger,
+	}
 	if n.unusedIDs.Len() > maxUnusedIDs {
 		if oldest, ok := n.unusedIDs.Front().Value.(*job); ok {
 			n.forget(oldest)
@@ -85,6 +89,10 @@ func (s service) Join(stream wire.Control_JoinServer) (err error) {
 		r = j.rendezvous
 		n.unusedIDs.Remove(r.unused)
 		n.decide(j, r, func() { outcome = r.admit(claim) })
+		if at, _ := parseEndpoint(claim.GetMember().GetEndpoint()); at.node == n.self.node && r.host == nil {
+			r.host = claim
+			close(r.hosted)
+		}
 	})
 	if r == nil {
 		return stream.Send(outcome)
@@ -96,6 +104,11 @@ func (s service) Join(stream wire.Control_JoinServer) (err error) {
 		n.attend(stream, j, r, claim)
 	})
 	if outcome == nil {
+		select {
+		case <-r.hosted:
+			_ = stream.Send(&wire.Outcome{Host: r.host}) // if it fails, so will the next
+		case <-r.decided:
+		}
 		<-r.decided // hanging up decides too
 		outcome = r.outcome
 	}
@@ -135,5 +148,10 @@ func tooLate(j *job, claim *wire.Claim) *fault.Error {
 			}
 		}
 	}
-	return fault.New(fault.InvalidUsage, "the unique id has been used already; make a new one for each communicator")
+	return idSpent()
+}
+
+func idSpent() *fault.Error {
+	return fault.New(fault.InvalidUsage,
+		"the unique id has been used already, or has expired; make a new one for each communicator")
 }

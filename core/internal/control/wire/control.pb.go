@@ -338,9 +338,12 @@ func (x *Member) GetCard() []byte {
 }
 
 type Outcome struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Failure       *Failure               `protobuf:"bytes,1,opt,name=failure,proto3" json:"failure,omitempty"`
-	Members       []*Member              `protobuf:"bytes,2,rep,name=members,proto3" json:"members,omitempty"` // by rank, unless there is a failure
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Failure *Failure               `protobuf:"bytes,1,opt,name=failure,proto3" json:"failure,omitempty"`
+	Members []*Member              `protobuf:"bytes,2,rep,name=members,proto3" json:"members,omitempty"` // by rank, unless there is a failure
+	// If set, this is not the outcome yet. It names a rank in the rendezvous's own process, whose death nobody else
+	// could report.
+	Host          *Claim `protobuf:"bytes,3,opt,name=host,proto3" json:"host,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -385,6 +388,13 @@ func (x *Outcome) GetFailure() *Failure {
 func (x *Outcome) GetMembers() []*Member {
 	if x != nil {
 		return x.Members
+	}
+	return nil
+}
+
+func (x *Outcome) GetHost() *Claim {
+	if x != nil {
+		return x.Host
 	}
 	return nil
 }
@@ -904,10 +914,11 @@ const file_control_proto_rawDesc = "" +
 	"\ahost_id\x18\x02 \x01(\fR\x06hostId\x12\x10\n" +
 	"\x03pid\x18\x03 \x01(\x03R\x03pid\x12\x1a\n" +
 	"\bendpoint\x18\x04 \x01(\fR\bendpoint\x12\x12\n" +
-	"\x04card\x18\x05 \x01(\fR\x04card\"l\n" +
+	"\x04card\x18\x05 \x01(\fR\x04card\"\x96\x01\n" +
 	"\aOutcome\x120\n" +
 	"\afailure\x18\x01 \x01(\v2\x16.goccl.control.FailureR\afailure\x12/\n" +
-	"\amembers\x18\x02 \x03(\v2\x15.goccl.control.MemberR\amembers\"7\n" +
+	"\amembers\x18\x02 \x03(\v2\x15.goccl.control.MemberR\amembers\x12(\n" +
+	"\x04host\x18\x03 \x01(\v2\x14.goccl.control.ClaimR\x04host\"7\n" +
 	"\aFailure\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\rR\x04code\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\fR\amessage\"u\n" +
@@ -985,23 +996,24 @@ var file_control_proto_depIdxs = []int32{
 	3,  // 1: goccl.control.Claim.member:type_name -> goccl.control.Member
 	5,  // 2: goccl.control.Outcome.failure:type_name -> goccl.control.Failure
 	3,  // 3: goccl.control.Outcome.members:type_name -> goccl.control.Member
-	7,  // 4: goccl.control.Batch.hello:type_name -> goccl.control.Hello
-	8,  // 5: goccl.control.Batch.frames:type_name -> goccl.control.Frame
-	9,  // 6: goccl.control.Frame.news:type_name -> goccl.control.News
-	11, // 7: goccl.control.Frame.question:type_name -> goccl.control.Text
-	11, // 8: goccl.control.Frame.answer:type_name -> goccl.control.Text
-	10, // 9: goccl.control.News.facts:type_name -> goccl.control.Fact
-	0,  // 10: goccl.control.Fact.kind:type_name -> goccl.control.Fact.Kind
-	5,  // 11: goccl.control.Fact.failure:type_name -> goccl.control.Failure
-	1,  // 12: goccl.control.Control.Join:input_type -> goccl.control.JoinRequest
-	6,  // 13: goccl.control.Control.Link:input_type -> goccl.control.Batch
-	4,  // 14: goccl.control.Control.Join:output_type -> goccl.control.Outcome
-	6,  // 15: goccl.control.Control.Link:output_type -> goccl.control.Batch
-	14, // [14:16] is the sub-list for method output_type
-	12, // [12:14] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	2,  // 4: goccl.control.Outcome.host:type_name -> goccl.control.Claim
+	7,  // 5: goccl.control.Batch.hello:type_name -> goccl.control.Hello
+	8,  // 6: goccl.control.Batch.frames:type_name -> goccl.control.Frame
+	9,  // 7: goccl.control.Frame.news:type_name -> goccl.control.News
+	11, // 8: goccl.control.Frame.question:type_name -> goccl.control.Text
+	11, // 9: goccl.control.Frame.answer:type_name -> goccl.control.Text
+	10, // 10: goccl.control.News.facts:type_name -> goccl.control.Fact
+	0,  // 11: goccl.control.Fact.kind:type_name -> goccl.control.Fact.Kind
+	5,  // 12: goccl.control.Fact.failure:type_name -> goccl.control.Failure
+	1,  // 13: goccl.control.Control.Join:input_type -> goccl.control.JoinRequest
+	6,  // 14: goccl.control.Control.Link:input_type -> goccl.control.Batch
+	4,  // 15: goccl.control.Control.Join:output_type -> goccl.control.Outcome
+	6,  // 16: goccl.control.Control.Link:output_type -> goccl.control.Batch
+	15, // [15:17] is the sub-list for method output_type
+	13, // [13:15] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_control_proto_init() }
