@@ -8,7 +8,7 @@
 #include "include/goccl.h"
 
 /* Raise it with any change to this file. */
-#define BRIDGE_VERSION 1
+#define BRIDGE_VERSION 2
 
 typedef struct {
   gocclResult code;
@@ -34,6 +34,7 @@ typedef struct {
   void* recv;
   size_t count;
   void* stream;
+  int driverIsLoaded; /* If not, it is all host memory. */
 } NcclCall;
 
 /* Fields are named as the functions of goccl.h and nccl.h that they serve. No pointer is const, as cgo has none. */

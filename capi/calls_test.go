@@ -48,3 +48,18 @@ func TestAPanicBecomesAnError(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+// BenchmarkOneRank is the cost of a call, less the crossing from C and the other ranks.
+func BenchmarkOneRank(b *testing.B) {
+	call, ncclCall := alone(b, new(int64), new(int64))
+	b.Run("goccl", func(b *testing.B) {
+		for b.Loop() {
+			goRun(call, 1)
+		}
+	})
+	b.Run("nccl", func(b *testing.B) {
+		for noGroup := new(cNcclGroup); b.Loop(); {
+			goNcclCall(noGroup, ncclCall)
+		}
+	})
+}

@@ -8,9 +8,7 @@ import "C"
 
 import (
 	_ "embed"
-	"math"
 	"runtime"
-	"runtime/debug"
 )
 
 // Go's build cache watches only a package's own directory and the files that it embeds.
@@ -27,10 +25,7 @@ func main() {}
 //export goStart
 func goStart(generation C.unsigned) (status C.Status) {
 	defer guard(&status)
-	// The environment's GOMAXPROCS, GOGC and GOMEMLIMIT were meant for some other program.
 	runtime.GOMAXPROCS(maxProcs)
-	debug.SetGCPercent(100)
-	debug.SetMemoryLimit(math.MaxInt64)
 	coreGeneration = uint64(generation)
 	return 0
 }
@@ -39,7 +34,7 @@ func goStart(generation C.unsigned) (status C.Status) {
 const signalRoom = 96 << 10
 
 // reserveStack grows the caller's goroutine stack, which starts at a few kilobytes. A handler that the host installed
-// without SA_ONSTACK runs on it, and would otherwise overwrite the heap. Pass false: the size of the frame does the work.
+// without SA_ONSTACK runs on it, and would otherwise overwrite the heap. Pass false: its frame's size does the work.
 //
 //go:noinline
 func reserveStack(touch bool) {

@@ -86,6 +86,9 @@ func translateNccl(out *core.Call, in *cNcclCall) (*core.Comm, error) {
 // detect finds the kinds of a call's memory. With no elements the addresses mean nothing, yet the ranks must agree: a
 // collective then follows the last one, and a message is on the host.
 func (s *ncclState) detect(in *cNcclCall, rank int) (sendCUDA, recvCUDA bool) {
+	if in.driverIsLoaded == 0 {
+		return false, false
+	}
 	kind := core.Kind(in.kind)
 	collective := kind != core.Send && kind != core.Recv
 	if in.count == 0 {

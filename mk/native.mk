@@ -31,7 +31,7 @@ build/lib/libgoccl-core.so: $(call native_sources,capi)
 build/bin/goccl: $(call native_sources,cmd)
 	$(call native_build,$(native_go),./cmd/goccl)
 
-FRONT_COMMON := $(addprefix capi/front/,failure.c loader.c signals.c) \
+FRONT_COMMON := $(addprefix capi/front/,environment.c failure.c loader.c signals.c) \
 	$(wildcard capi/*.h capi/front/*.h capi/include/*.h) core/names.go mk/native.mk
 FRONT_VERSION := $(shell sed -n 's/^const Version = "\(.*\)"/\1/p' core/names.go)
 

@@ -35,6 +35,12 @@ gocclResult codeOf(Status status);
 const char* messageOf(Status status);
 void freeStatus(Status status);
 
+/* environment.c */
+
+/* These enclose the start of a core, under the loader's lock. */
+void hideGoSettings(void);
+void restoreGoSettings(void);
+
 /* signals.c */
 
 /* Opens a core, and keeps its runtime away from the host's signals. */

@@ -122,6 +122,7 @@ Status loadCore(void) {
   prepareOnce();
   pthread_mutex_lock(&lock);
   fillStandardDescriptors();
+  hideGoSettings();
   Status status = shared ? 0 : openBridge(corePath, &shared);
   if (!status) {
     pthread_mutex_lock(&shared->lock);
@@ -129,6 +130,7 @@ Status loadCore(void) {
     loadedCore = shared->current;
     pthread_mutex_unlock(&shared->lock);
   }
+  restoreGoSettings();
   pthread_mutex_unlock(&lock);
   return status;
 }

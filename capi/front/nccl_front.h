@@ -2,6 +2,8 @@
 #ifndef GOCCL_NCCL_FRONT_H_
 #define GOCCL_NCCL_FRONT_H_
 
+#include <stdbool.h>
+
 #include "../include/nccl.h"
 #include "front.h"
 
@@ -15,5 +17,7 @@ ncclResult_t record(Status status);
 
 /* As record, for a call that joins the thread's open group: a failure also fails the group. */
 ncclResult_t recordInGroup(Status status);
+
+bool driverIsLoaded(void);
 
 #endif

@@ -126,9 +126,9 @@ typedef struct {
   int tag;
   /* A buffer that this rank does not use is ignored. A barrier runs on its stream if send.memory is CUDA's. */
   gocclBuffer send, recv;
-  gocclBuffer scale; /* PreMulSum's factor: one element, of the buffers' type or a host float64. */
-  void* stream;      /* A cudaStream_t, for CUDA memory. */
-  double timeout;    /* Seconds; 0 takes the communicator's. */
+  gocclBuffer scale;        /* PreMulSum's factor: one element, of the buffers' type or a host float64. */
+  void* stream;             /* A cudaStream_t, for CUDA memory. */
+  double timeout;           /* Seconds; 0 takes the communicator's. */
   gocclInterrupt interrupt; /* Stopping gocclRun aborts the communicator. */
 } gocclCall;
 

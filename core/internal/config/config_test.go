@@ -26,7 +26,8 @@ func loadWith(t *testing.T, userFile, systemFile string, env ...string) (Setting
 	}
 	home := t.TempDir()
 	t.Setenv("HOME", home)
-	for name, text := range map[string]string{".nccl.conf": userFile, "system.conf": systemFile, "other": "NCCL_HOSTID=other"} {
+	files := map[string]string{".nccl.conf": userFile, "system.conf": systemFile, "other": "NCCL_HOSTID=other"}
+	for name, text := range files {
 		if err := os.WriteFile(filepath.Join(home, name), []byte(text), 0o600); err != nil {
 			t.Fatal(err)
 		}
@@ -63,7 +64,8 @@ func TestDefaults(t *testing.T) {
 }
 
 func TestPrecedence(t *testing.T) {
-	user, system := "GOCCL_TIMEOUT=2\nGOCCL_INIT_TIMEOUT=2", "GOCCL_TIMEOUT=bad\nGOCCL_INIT_TIMEOUT=3\nGOCCL_STALL_WARNING=3"
+	user := "GOCCL_TIMEOUT=2\nGOCCL_INIT_TIMEOUT=2"
+	system := "GOCCL_TIMEOUT=bad\nGOCCL_INIT_TIMEOUT=3\nGOCCL_STALL_WARNING=3"
 	s := mustLoad(t, user, system, "GOCCL_TIMEOUT=1")
 	if s.Timeout != time.Second || s.InitTimeout != 2*time.Second || s.StallWarning != 3*time.Second {
 		t.Errorf("%+v", s)
@@ -118,7 +120,8 @@ func TestFilesAsPeopleTypeThem(t *testing.T) {
 		utf16File(binary.BigEndian, "NCCL_HOSTID=a#b c\nGOCCL_TIMEOUT=5"),
 	} {
 		s := mustLoad(t, file, "")
-		if s.HostID != "a#b c" || s.Timeout != 5*time.Second || slices.ContainsFunc(s.Notes, func(n Note) bool { return n.Warning }) {
+		warned := slices.ContainsFunc(s.Notes, func(n Note) bool { return n.Warning })
+		if s.HostID != "a#b c" || s.Timeout != 5*time.Second || warned {
 			t.Errorf("%q gave %+v", file, s)
 		}
 	}
@@ -140,7 +143,8 @@ func TestNotes(t *testing.T) {
 		".nccl.conf:1: expected": true, "only in the environment": true, "sets NCCL_HOSTID again": true,
 		"NCCL_IB_HCA is set": false, "NCCL_HOSTID=b": false,
 	} {
-		if !slices.ContainsFunc(s.Notes, func(n Note) bool { return n.Warning == warning && strings.Contains(n.Text, part) }) {
+		wanted := func(n Note) bool { return n.Warning == warning && strings.Contains(n.Text, part) }
+		if !slices.ContainsFunc(s.Notes, wanted) {
 			t.Errorf("no %q (warning: %v) in %v", part, warning, s.Notes)
 		}
 	}

@@ -24,7 +24,7 @@ func readText(path string) (string, error) {
 	if err != nil {
 		return "", errors.WithStack(err)
 	}
-	defer file.Close() //nolint:errcheck // it was only read
+	defer file.Close()
 	data, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
 	if err != nil {
 		return "", errors.WithStack(err)

@@ -34,7 +34,7 @@ func (v value) where() string {
 	return " (" + v.line + ")"
 }
 
-// environment reads C's environment, as getenv does. Go's is a copy made at load, which misses the host's later changes.
+// environment reads C's environment, as getenv does. Go's is a copy that misses the host's later changes.
 func environment() map[string]string {
 	variables := map[string]string{}
 	for i := C.int(0); ; i++ {

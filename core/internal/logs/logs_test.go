@@ -102,7 +102,8 @@ func TestFile(t *testing.T) {
 	newLogger(t, config.Settings{DebugFile: stderr}).Warn("once")
 	wantLog(t, stderr, "WARN second\nWARN once\n")
 
-	if _, err := logs.New(config.Settings{DebugFile: dir + "/no/log"}); !strings.Contains(fmt.Sprint(err), "NCCL_DEBUG_FILE") {
+	_, err := logs.New(config.Settings{DebugFile: dir + "/no/log"})
+	if !strings.Contains(fmt.Sprint(err), "NCCL_DEBUG_FILE") {
 		t.Errorf("got %v", err)
 	}
 }

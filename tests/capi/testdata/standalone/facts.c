@@ -1,0 +1,29 @@
+/* Prints the constants and layouts of whichever nccl.h it is built with. */
+#include <stddef.h>
+#include <stdio.h>
+
+#include "nccl.h"
+
+#define VALUE(name) printf("%s %lld\n", #name, (long long)(name))
+#define FIELD(name) printf("%s at %zu, %zu bytes\n", #name, offsetof(ncclConfig_t, name), sizeof config.name)
+
+int main(void) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  FIELD(size), FIELD(magic), FIELD(version), FIELD(blocking), FIELD(cgaClusterSize), FIELD(minCTAs), FIELD(maxCTAs);
+  FIELD(netName), FIELD(splitShare), FIELD(trafficClass), FIELD(commName);
+  VALUE(config.magic), VALUE(config.blocking), VALUE(config.maxCTAs), VALUE(config.trafficClass),
+      VALUE(config.commName);
+  VALUE(NCCL_VERSION(2, 8, 4)), VALUE(NCCL_VERSION(2, 9, 6)), VALUE(NCCL_VERSION(3, 0, 1));
+  VALUE(NCCL_VERSION(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH) - NCCL_VERSION_CODE), VALUE(NCCL_CONFIG_UNDEF_INT);
+  VALUE(sizeof(ncclUniqueId)), VALUE(_Alignof(ncclUniqueId)), VALUE(sizeof(ncclComm_t)), VALUE(sizeof(ncclRedOp_t));
+  VALUE(ncclSuccess), VALUE(ncclUnhandledCudaError), VALUE(ncclSystemError), VALUE(ncclInternalError);
+  VALUE(ncclInvalidArgument), VALUE(ncclInvalidUsage), VALUE(ncclRemoteError), VALUE(ncclInProgress);
+  VALUE(ncclTimeout), VALUE(ncclNumResults), VALUE(ncclScalarDevice), VALUE(ncclScalarHostImmediate);
+  VALUE(ncclSum), VALUE(ncclProd), VALUE(ncclMax), VALUE(ncclMin), VALUE(ncclAvg), VALUE(ncclNumOps),
+      VALUE(ncclMaxRedOp);
+  VALUE(ncclInt8), VALUE(ncclUint8), VALUE(ncclInt32), VALUE(ncclUint32), VALUE(ncclInt64), VALUE(ncclUint64);
+  VALUE(ncclFloat16), VALUE(ncclFloat32), VALUE(ncclFloat64), VALUE(ncclBfloat16), VALUE(ncclFloat8e4m3);
+  VALUE(ncclFloat8e5m2), VALUE(ncclNumTypes), VALUE(ncclChar), VALUE(ncclInt), VALUE(ncclHalf), VALUE(ncclFloat);
+  VALUE(ncclDouble);
+  return 0;
+}
