@@ -1,6 +1,6 @@
 # `goccl bench`: its C worker, the MPIs that it compares with, and the sweeps that docs/performance.md quotes.
 
-BENCH := GOCCL_PYTHON=$(or $(PYTHON),.venv/bin/python) build/bin/goccl bench --type float32,bfloat16
+BENCH = build/bin/goccl bench --python $(PYTHON) --type float32,bfloat16
 BENCH_PEERS := $(HOME)/.cache/goccl
 
 native: build/bin/goccl-bench-worker
@@ -16,16 +16,14 @@ $(BENCH_PEERS)/%/bin/mpirun:
 	@command -v micromamba >/dev/null || { echo "Installing $* needs micromamba on PATH" >&2; exit 1; }
 	micromamba create --yes --quiet --prefix $(BENCH_PEERS)/$* --override-channels --channel conda-forge $*
 
-# The first two of the CPUs that this process may use.
-two_cpus = $$(awk '/^Cpus_allowed_list/ { n = split($$2, c, /[,-]/); \
-	print c[1] (n > 1 ? "," ($$2 ~ /^[0-9]+-/ ? c[1] + 1 : c[2]) : "") }' /proc/self/status)
+two_cpus = $$($(PYTHON) -c 'import os; print(*sorted(os.sched_getaffinity(0))[:2], sep=",")')
 
-bench: build
+bench: extension
 	$(BENCH) --size 8..4Kx8,64K..256Mx4 $(BENCH_FLAGS)
 	$(BENCH) --api torch --size 8,4K,64K,1M,32M,256M $(BENCH_FLAGS)
-	taskset --cpu-list $(two_cpus) env $(BENCH) --api torch --ranks 8 --size 8,4K,64K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
+	taskset -c $(two_cpus) $(BENCH) --api torch --ranks 8 --size 8,4K,64K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
 
-bench-gpu: build
+bench-gpu: extension
 	$(BENCH) --api torch --device cuda --work --ranks 2,4 --size 4K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
 
 footprint: native

@@ -16,8 +16,8 @@ func benchCommand() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "bench",
 		Short: "Time goccl beside MPI, Gloo and NCCL on this host",
-		Long: "Starts ranks of goccl and of its peers, has them take turns at the same calls, checks the results, and\n" +
-			"prints time, algorithm bandwidth and bus bandwidth as nccl-tests defines them.",
+		Long: "Starts ranks of goccl and of its peers, has them take turns at the same calls, checks the results,\n" +
+			"and prints time, algorithm bandwidth and bus bandwidth as nccl-tests defines them.",
 		Example: "  goccl bench\n" +
 			"  goccl bench -n 2,8 --op all_gather,reduce_scatter --size 4K..64M\n" +
 			"  goccl bench --api torch --device cuda --work --type float32,bfloat16 --size 4K,1M,32M",
@@ -34,8 +34,8 @@ func benchCommand() *cobra.Command {
 	flags := command.Flags()
 	flags.SortFlags = false
 	flags.IntSliceVarP(&o.Ranks, "ranks", "n", []int{2}, "`numbers` of ranks")
-	flags.StringSliceVar(&o.Ops, "op", []string{"all_reduce"}, "`operations`: all_reduce, broadcast, reduce, all_gather,\n"+
-		"reduce_scatter, all_to_all, gather, scatter, send_recv, or all")
+	flags.StringSliceVar(&o.Ops, "op", []string{"all_reduce"}, "`operations`: all_reduce, broadcast, reduce,\n"+
+		"all_gather, reduce_scatter, all_to_all, gather, scatter, send_recv, or all")
 	flags.StringSliceVar(&o.Types, "type", []string{"float32"}, "element `types`, such as bfloat16 or int64, or all")
 	flags.StringSliceVar(&o.Sizes, "size", []string{"8..128Mx8"}, "`sizes` such as 4K, and ranges: 4K..1M doubles,\n"+
 		"4K..1Mx4 quadruples")
@@ -46,7 +46,7 @@ func benchCommand() *cobra.Command {
 	flags.StringSliceVar(&o.Peers, "peers", nil, "`names` among mpich, openmpi, gloo and nccl, or none\n"+
 		"(default: the installed MPIs for c; gloo, and nccl on cuda, for torch)")
 	flags.StringArrayVar(&o.MPIs, "mpi", nil, "time the MPI with this prefix or mpirun `path`; may be repeated")
-	flags.StringArrayVar(&o.Libraries, "lib", nil, "also time the library with NCCL's ABI at this `path`; may be repeated")
+	flags.StringArrayVar(&o.Libraries, "lib", nil, "time the library with NCCL's ABI at this `path`; may be repeated")
 	flags.StringVar(&o.Python, "python", "", "`path` of the interpreter that has torch (default: goccl's own)")
 	flags.IntVar(&o.Rounds, "rounds", 5, "`number` of turns that each contender takes at each size")
 	flags.DurationVar(&o.Turn, "time", 100*time.Millisecond, "length of a turn")

@@ -55,7 +55,7 @@ func makeTree() (err error) {
 }
 
 func compileToy(fault, path string) []string {
-	return []string{"cc", "-O1", "-shared", "-fPIC", "-pthread", "-DFAULT=" + fault, "-o", path, "testdata/toy.c", "-lm"}
+	return []string{"cc", "-shared", "-fPIC", "-pthread", "-DFAULT=" + fault, "-o", path, "testdata/toy.c", "-lm"}
 }
 
 func faultyLibrary(t *testing.T, fault string) string {

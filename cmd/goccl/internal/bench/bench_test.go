@@ -39,10 +39,11 @@ func TestEncodingAgreesWithGosFloats(t *testing.T) {
 	for range 1000 {
 		units, doublings := random.Uint64N(257), random.IntN(240)
 		single := math.Float32bits(float32(math.Ldexp(float64(units), doublings-126)))
+		double := math.Float64bits(math.Ldexp(float64(units), doublings-1022))
 		for name, want := range map[string][]byte{
 			"float32":  binary.LittleEndian.AppendUint32(nil, single),
 			"bfloat16": binary.LittleEndian.AppendUint16(nil, uint16(single>>16)),
-			"float64":  binary.LittleEndian.AppendUint64(nil, math.Float64bits(math.Ldexp(float64(units), doublings-1022))),
+			"float64":  binary.LittleEndian.AppendUint64(nil, double),
 		} {
 			if got := named(t, name, elements).append(nil, units, doublings); !slices.Equal(got, want) {
 				t.Fatalf("%s of %d<<%d is %x, want %x", name, units, doublings, got, want)

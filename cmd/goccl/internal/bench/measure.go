@@ -169,8 +169,8 @@ func (p problem) check(w *worker, rank int, calls int64) error {
 		got, _ := hex.DecodeString(text)
 		for width := p.element.width; int64(len(got)) >= width; at, got = at+width, got[width:] {
 			if want := s.tile[at%int64(len(s.tile)):][:width]; !bytes.Equal(got[:width], want) {
-				return errors.Errorf("wrong result after %s: element %d is %s, and should be %s", plural(int(calls), "call"),
-					(s.offset-recv+at)/width, p.element.format(got), p.element.format(want))
+				return errors.Errorf("wrong result after %s: element %d is %s, and should be %s",
+					plural(int(calls), "call"), (s.offset-recv+at)/width, p.element.format(got), p.element.format(want))
 			}
 		}
 		return errors.Errorf("wrong result: %s", reply)

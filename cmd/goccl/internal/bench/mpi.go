@@ -46,7 +46,8 @@ func mpiAt(ctx context.Context, place string) (contender, error) {
 		return contender{name: mpich, abi: mpich, mpirun: mpirun,
 			library: libraryBeside(mpirun, "libmpich.so.12", "libmpi.so.12")}, nil
 	case strings.Contains(text, "Open MPI"), strings.Contains(text, "OpenRTE"):
-		return contender{name: openMPI, abi: openMPI, mpirun: mpirun, library: libraryBeside(mpirun, "libmpi.so.40")}, nil
+		return contender{name: openMPI, abi: openMPI, mpirun: mpirun,
+			library: libraryBeside(mpirun, "libmpi.so.40")}, nil
 	}
 	return contender{}, errors.Errorf("%s is neither MPICH's nor Open MPI's", mpirun)
 }

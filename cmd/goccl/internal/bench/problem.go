@@ -103,7 +103,8 @@ func (p problem) after(rank int, calls int64) []stretch {
 	}
 	for block := range p.blocks(p.op.splitRecv) {
 		fromRank, fromBlock := p.op.origin(rank, int(block), p.ranks)
-		list = append(list, stretch{recv + block*p.blockBytes(), p.blockBytes(), p.tile(fromRank, fromBlock, doublings)})
+		tile := p.tile(fromRank, fromBlock, doublings)
+		list = append(list, stretch{recv + block*p.blockBytes(), p.blockBytes(), tile})
 	}
 	return list
 }
