@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,15 @@ _DISTRIBUTED = "torch.distributed"
 def _create(group: Any, _options: object) -> Any:
     from goccl import _extension
 
+    _skip_flight_recorder()
     return _extension.load().create(group.store, group.group_rank, group.group_size, group.timeout, group.group_id)
+
+
+def _skip_flight_recorder() -> None:
+    """Newer torch records every call unless told not to, which costs more than a small call. Make that opt-in."""
+    exempt = getattr(sys.modules[f"{_DISTRIBUTED}.distributed_c10d"], "_FR_SELF_RECORDING_BACKENDS", None)
+    if isinstance(exempt, set) and not {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & os.environ.keys():
+        exempt.add("goccl")
 
 
 def register() -> None:

@@ -1,6 +1,7 @@
 """DistributedDataParallel, against Gloo and against one process."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -12,6 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from harness import noise, same_bits
 
 ROWS = 30  # Two and three ranks both divide it.
+
+
+@functools.cache
+def gloo():
+    """Never destroyed: Gloo aborts the process if one of its callbacks holds the last reference to its group."""
+    return dist.new_group(backend="gloo")
 
 
 def network(seed, device="cpu"):
@@ -38,12 +45,10 @@ def assert_ranks_agree(weights):
 
 @pytest.mark.ranks(2)
 def test_weights_equal_gloos_bit_for_bit(rank, size):
-    gloo = dist.new_group(backend="gloo")
     ours, theirs = (
         train(DistributedDataParallel(network(rank), process_group=group, bucket_cap_mb=0.01), rank, size)
-        for group in (None, gloo)
+        for group in (None, gloo())
     )
-    dist.destroy_process_group(gloo)
     same_bits(ours, theirs)
 
 
@@ -68,9 +73,7 @@ def test_powersgd_equals_gloos(rank, size):
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
         return train(model, rank, size, steps=10)
 
-    gloo = dist.new_group(backend="gloo")
-    same_bits(compressed(None), compressed(gloo))
-    dist.destroy_process_group(gloo)
+    same_bits(compressed(None), compressed(gloo()))
 
 
 @pytest.mark.ranks(3)
