@@ -10,16 +10,19 @@ import (
 )
 
 // Destroy waits for unfinished calls, checks that the ranks agreed on the last ones, and frees the communicator
-// whatever the result. It returns a failure only if no other method has.
+// whatever the result. It returns a failure only if no other method has. A receive into host memory that meets no
+// message within a second is cancelled.
 //
-// It waits for another rank only if this one's last collective had a root, or if one of its messages has not been
-// received: until that rank makes the matching call, or for 30 seconds at most.
+// Beyond that, it waits for another rank only if this one's last collective had a root, or if one of its
+// messages has not been received: until that rank makes the matching call, or for 30 seconds at most.
 func (c *Comm) Destroy() (err error) {
 	if c.closing.Load() {
 		return errDestroyed
 	}
-	for pace := newBackoff(); len(c.waiting(nil)) > 0 && pace.wait(c.life); {
-		c.watchdog.arm()
+	for pace, start := newBackoff(), time.Now(); len(c.waiting(nil)) > 0 && pace.wait(c.life); {
+		if c.watchdog.arm(); time.Since(start) > receiveWithin {
+			c.host.CancelReceives(errDestroyed)
+		}
 	}
 	if c.closing.Swap(true) {
 		return errDestroyed
@@ -34,7 +37,7 @@ func (c *Comm) Destroy() (err error) {
 
 var errDestroyed = fault.New(fault.InvalidUsage, "the communicator has been destroyed")
 
-const confirmWithin = 30 * time.Second
+const receiveWithin, confirmWithin = time.Second, 30 * time.Second
 
 // confirmLastCalls finds the disagreements that would otherwise show at a later call. A rank that only sent has heard
 // from nobody; and if any two ranks differ, then so do two neighbours.

@@ -203,3 +203,23 @@ func TestDataOutlivesItsSender(t *testing.T) {
 		t.Fatal(got, err)
 	}
 }
+
+func TestSendsThatCannotCompleteAreReportedAsACycle(t *testing.T) {
+	comms := connect(t, 3)
+	for _, err := range parallel(3, func(rank int) error {
+		call := send(floats(1<<20), (rank+1)%3, 0)
+		call.Timeout = 300 * time.Millisecond
+		return comms[rank].Do(ctx, call)
+	}) {
+		wantError(t, err, ErrTimeout, "in a cycle", "rank 0: Send(", "rank 1: Send(", "rank 2: Send(")
+	}
+}
+
+func TestDestroyCancelsAnUnmetReceive(t *testing.T) {
+	c := connect(t, 2)[0]
+	work, _ := c.Start(receive(floats(4), 1, 0))
+	if err := c.Destroy(); err != nil {
+		t.Fatal(err)
+	}
+	wantError(t, work.Wait(ctx), ErrInvalidUsage, "destroyed")
+}

@@ -2,9 +2,7 @@ package core
 
 import (
 	"context"
-	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -19,10 +17,6 @@ const (
 
 	// A rank's last words travel over the control plane, and should be heard before its lifeline is believed.
 	lastWordsWithin = 20 * time.Millisecond
-
-	answerWithin = 300 * time.Millisecond
-	maxAsked     = 64
-	maxShown     = 8
 )
 
 // watchdog looks after a communicator's waiting calls, outside the data path. It finds lost ranks and disagreements
@@ -201,46 +195,4 @@ func (c *Comm) compareWith(rank int, made call.Record) {
 	}) {
 		c.fail(call.Unmatched(made, rank, "made another call, which needed nothing from this one; "+r.lastCall()))
 	}
-}
-
-// whereabouts says what the ranks that a call waits for are doing, a line each. Those that have made the call are left
-// out if others have not.
-func (c *Comm) whereabouts(waiting call.Waiting) string {
-	ctx, cancel := context.WithTimeout(c.life, answerWithin)
-	defer cancel()
-	ranks := waiting.Peers[:min(len(waiting.Peers), maxAsked)]
-	reports := make([]*report, len(ranks))
-	var asking sync.WaitGroup
-	for i, rank := range ranks {
-		asking.Add(1)
-		fault.Go(c.logPanic, func() {
-			defer asking.Done()
-			if rank == c.rank {
-				reports[i] = c.report(rank, 0)
-			} else {
-				reports[i] = c.reportOf(ctx, rank, 0)
-			}
-		})
-	}
-	asking.Wait()
-
-	var late, arrived []string
-	for i, r := range reports {
-		line := "\n  waiting for " + c.describe(ranks[i]) + ": "
-		switch {
-		case r == nil:
-			late = append(late, line+"it does not answer")
-		case !waiting.CUDA && waiting.Seq > 0 && r.Issued >= waiting.Seq:
-			arrived = append(arrived, line+r.lastCall())
-		default:
-			late = append(late, line+r.lastCall())
-		}
-	}
-	if late == nil {
-		late = arrived
-	}
-	if len(late) > maxShown {
-		late = append(late[:maxShown], fmt.Sprintf("\n  and %d more", len(late)-maxShown))
-	}
-	return strings.Join(late, "")
 }

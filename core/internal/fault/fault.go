@@ -49,7 +49,7 @@ type Error struct {
 func (e *Error) Error() string { return "goccl: " + e.Message }
 
 // Is matches the error's Code.
-func (e *Error) Is(target error) bool { return target == e.Code } //nolint:errorlint // this is the comparison
+func (e *Error) Is(target error) bool { return target == e.Code }
 
 func (e *Error) Unwrap() error { return e.cause }
 

@@ -188,19 +188,21 @@ func (c *Comm) fail(err error) {
 	c.end()
 }
 
+func (c *Comm) drop(tasks *fifo[Task], err error) {
+	for tasks.len() > 0 {
+		c.finish(tasks.pop(), err)
+	}
+}
+
 func (c *Comm) end() {
 	c.ended = true
-	drop := func(tasks *fifo[Task]) {
-		for tasks.len() > 0 {
-			c.finish(tasks.pop(), c.Failure.Err())
-		}
-	}
-	drop(&c.collectives)
-	drop(&c.wildcard)
+	err := c.Failure.Err()
+	c.drop(&c.collectives, err)
+	c.drop(&c.wildcard, err)
 	for rank := range c.channels {
 		ch := &c.channels[rank]
 		for stage := range ch.stages {
-			drop(&ch.stages[stage])
+			c.drop(&ch.stages[stage], err)
 		}
 		for _, arrivals := range []*fifo[arrival]{&ch.tiles, &ch.early} {
 			for arrivals.len() > 0 {

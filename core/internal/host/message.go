@@ -70,6 +70,16 @@ func (c *Comm) postReceive(t *Task) {
 	c.wildcard.push(t)
 }
 
+// CancelReceives ends the receives that have met no message with err.
+func (c *Comm) CancelReceives(err error) {
+	c.engine.lock()
+	defer c.engine.mu.Unlock()
+	c.drop(&c.wildcard, err)
+	for _, ch := range c.busy {
+		c.drop(&ch.stages[posted], err)
+	}
+}
+
 func (ch *channel) meetEarly(t *Task) bool {
 	i := slices.IndexFunc(ch.early.all(), func(a *arrival) bool { return a.header().root == t.Tag })
 	if i >= 0 {

@@ -123,6 +123,7 @@ type Status struct {
 	Recent            []call.Record // a few of them, up to the one that was asked about
 	Last              call.Record   // the latest call of any kind
 	Sent, Matched     uint64        // messages to the asker; and from it, that have met their receive
+	Unmet             *call.Record  // the oldest send or receive that its peer has not matched
 }
 
 // Status describes this rank to asker, around the given collective.
@@ -132,6 +133,14 @@ func (c *Comm) Status(asker int, seq uint64) Status {
 	defer c.engine.mu.Unlock()
 	s := Status{Issued: c.issued, Completed: c.completed, Last: c.last,
 		Sent: c.channels[asker].sent, Matched: c.channels[asker].matched}
+	oldest := c.lastID + 1
+	for _, ch := range c.busy {
+		for _, stage := range []int{offered, posted} {
+			if t := ch.stages[stage].first(); t != nil && t.id < oldest {
+				oldest, s.Unmet = t.id, &call.Record{Signature: t.Signature, Rank: c.Rank}
+			}
+		}
+	}
 	seq = min(seq, c.issued)
 	for i := seq - min(seq, recent); i < seq; i++ {
 		if record, ok := c.recall(i + 1); ok {
