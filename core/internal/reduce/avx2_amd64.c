@@ -6,11 +6,12 @@
 #define VECTOR_BYTES 32
 #define TARGET __attribute__((target("avx2,f16c")))
 #define CONVERTS_F16 1
+#define HAS_MASKS 0
 #include "kernels.h"
 
-INLINE wide widen_f16(vec elements) {
-  const __m128i low = _mm256_castsi256_si128((__m256i)elements), high = _mm256_extracti128_si256((__m256i)elements, 1);
-  return (wide){{(vec)_mm256_cvtph_ps(low), (vec)_mm256_cvtph_ps(high)}};
+INLINE wide widen_f16(const void* elements) {
+  const __m128i_u* halves = elements;
+  return (wide){{(vec)_mm256_cvtph_ps(halves[0]), (vec)_mm256_cvtph_ps(halves[1])}};
 }
 
 INLINE vec narrow_f16(vec low, vec high) {

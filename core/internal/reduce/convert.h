@@ -13,9 +13,8 @@ typedef struct {
 INLINE int growth(enum type type) { return type == E4M3 || type == E5M2 ? 4 : type == F16 || type == BF16 ? 2 : 1; }
 INLINE bool accumulates_f32(enum type type) { return type == F32 || growth(type) > 1; }
 
-// An instruction set that converts float16 defines these two, which keep element order.
 #if CONVERTS_F16
-INLINE wide widen_f16(vec elements);
+INLINE wide widen_f16(const void* elements);  // these two keep element order
 INLINE vec narrow_f16(vec low, vec high);
 #endif
 
@@ -40,7 +39,20 @@ INLINE wide to_element_order(enum type type, wide x) {
 #define F32_NAN 0x7fc00000u
 #define F64_NAN 0x7ff8000000000000u
 
+#if HAS_MASKS
+INLINE vec fix_nans_f32(vec x);
+INLINE vec narrow_bf16(vec even, vec odd);
+#else
 INLINE vec fix_nans_f32(vec x) { return SELECT(vu32, (vf32)x != (vf32)x, SPLAT(vu32, F32_NAN), x); }
+
+// narrow_bf16 gathers the halves that stay and the halves that go, then rounds both vectors at once. With the last kept
+// bit folded in, ties to even means: up if more than half goes. Instructions for bfloat16 would flush subnormals.
+INLINE vec narrow_bf16(vec even, vec odd) {
+  const vu16 kept = (vu16)(even >> 16 | (odd & 0xffff0000)), lost = (vu16)((even & 0xffff) | odd << 16);
+  return (vec)(kept - (vu16)((vi16)((lost | (kept & 1)) ^ 0x8000) > 0));
+}
+#endif
+
 INLINE vec fix_nans_f64(vec x) { return (vec)SELECT(vu64, (vf64)x != (vf64)x, SPLAT(vu64, F64_NAN), x); }
 
 // A float with a shorter exponent than float32's, converted in software.
@@ -81,20 +93,14 @@ INLINE vec narrow_minifloat(struct minifloat f, vec x) {
   return SELECT(vu32, (vi32)magnitude > F32_INFINITY, SPLAT(vi32, f.nan), y | (x & F32_SIGN) >> (32 - f.bits));
 }
 
-// narrow_bf16 gathers the halves that stay and the halves that go, then rounds both vectors at once. Any NaN must show
-// in its top half. Instructions for bfloat16 are no use: they flush subnormals.
-INLINE vec narrow_bf16(vec even, vec odd) {
-  const vu16 kept = (vu16)(even >> 16 | (odd & 0xffff0000)), lost = (vu16)((even & 0xffff) | odd << 16);
-  const vu16 rounded = SELECT(vu16, (lost | (kept & 1)) > 0x8000, kept + 1, kept);
-  return (vec)SELECT(vu16, (vi16)(kept & 0x7fff) > 0x7f80, SPLAT(vu16, 0x7fc0), rounded);
-}
-
-INLINE wide widen(enum type type, vec x) {
+// widen reads one vector of elements, or as much of one as `bytes` allows.
+INLINE wide widen(enum type type, uintptr_t address, ptrdiff_t bytes) {
+  const vec x = load(address, bytes);
   if (type == BOOL) return (wide){{(vec)((vu8)x != 0) & 0x01010101}};
   if (growth(type) == 1) return (wide){{x}};
   if (type == BF16) return (wide){{x << 16, x & 0xffff0000}};
 #if CONVERTS_F16
-  if (type == F16) return widen_f16(x);
+  if (type == F16) return widen_f16(TAKES_TAILS ? &x : (const void*)address);  // x86 converts faster from memory
 #endif
   const struct minifloat f = minifloat_of(type);
   wide y = {0};
@@ -107,12 +113,9 @@ INLINE vec narrow(enum type type, wide x) {
   if (type == F32) return fix_nans_f32(x.v[0]);
   if (type == F64) return fix_nans_f64(x.v[0]);
   if (growth(type) == 1) return x.v[0];
-  if (type == BF16) return narrow_bf16(x.v[0], x.v[1]);
+  if (type == BF16) return narrow_bf16(fix_nans_f32(x.v[0]), fix_nans_f32(x.v[1]));
 #if CONVERTS_F16
-  if (type == F16) {
-    const vu16 y = (vu16)narrow_f16(x.v[0], x.v[1]);
-    return (vec)SELECT(vu16, (vi16)(y & 0x7fff) > 0x7c00, SPLAT(vu16, 0x7e00), y);
-  }
+  if (type == F16) return narrow_f16(fix_nans_f32(x.v[0]), fix_nans_f32(x.v[1]));
 #endif
   const struct minifloat f = minifloat_of(type);
   vec y = {0};

@@ -4,7 +4,7 @@
 #include "job.h"
 #include "mode.h"
 
-static const struct kernels *const sets[] = {
+static const struct kernels* const sets[] = {
     &goccl_reduce_baseline,
 #ifdef __x86_64__
     &goccl_reduce_avx2,
@@ -22,7 +22,7 @@ uint8_t goccl_reduce_widest(void) {
   return 0;
 }
 
-const char *goccl_reduce_name(uint8_t set) { return sets[set]->name; }
+const char* goccl_reduce_name(uint8_t set) { return sets[set]->name; }
 
 // Many pairs of type and operator do the same to the bits, and share a kernel.
 static enum op kernel_op(enum type type, enum op op) {
@@ -40,7 +40,7 @@ static enum type kernel_type(enum type type, enum op op) {
 }
 
 void goccl_reduce(uint8_t set, uint8_t type, uint8_t op, bool final, size_t bytes, int64_t ranks, uint64_t scale,
-                  const struct source *sources, size_t source_count, const uintptr_t *destinations,
+                  const struct source* sources, size_t source_count, const uintptr_t* destinations,
                   size_t destination_count) {
   struct job job = {
       .type = type,
@@ -74,15 +74,15 @@ void goccl_reduce(uint8_t set, uint8_t type, uint8_t op, bool final, size_t byte
   case name:                                                 \
     for (size_t at = 0; at < bytes; at += sizeof(element)) { \
       element value;                                         \
-      memcpy(&value, (char *)values + at, sizeof value);     \
+      memcpy(&value, (char*)values + at, sizeof value);      \
       value = (element)((wide)value / (wide)divisor);        \
-      memcpy((char *)values + at, &value, sizeof value);     \
+      memcpy((char*)values + at, &value, sizeof value);      \
     }                                                        \
     break
 
 // A floating-point quotient, which vectorises, truncates to the right integer when the dividend is well within the
 // significand: its distance from the next integer is then more than the rounding error.
-void goccl_reduce_divide(const struct job *job, void *values, size_t bytes) {
+void goccl_reduce_divide(const struct job* job, void* values, size_t bytes) {
   const int64_t divisor = job->divisor;
   switch (job->type) {
     DIVIDE(I8, int8_t, float);

@@ -22,18 +22,18 @@ struct job {
   size_t bytes;     // of one input
   int64_t divisor;  // of a final result; 1 unless averaging
   uint64_t scale;
-  const struct source *sources;
+  const struct source* sources;
   size_t source_count;
-  const uintptr_t *destinations;
+  const uintptr_t* destinations;
   size_t destination_count;
 };
 
 // A kernel starts `at` bytes into each input, and returns where it stopped. It may leave less than one of its vectors
 // for a narrower kernel; the baseline leaves nothing.
-typedef size_t (*kernel)(const struct job *job, size_t at);
+typedef size_t (*kernel)(const struct job* job, size_t at);
 
 struct kernels {
-  const char *name;
+  const char* name;
   size_t vector_bytes;
   kernel table[TYPES][OPS];
 };
@@ -44,14 +44,14 @@ extern const struct kernels goccl_reduce_baseline, goccl_reduce_avx2, goccl_redu
 
 // Instruction sets are numbered from 0, the baseline, to the widest that this CPU has.
 uint8_t goccl_reduce_widest(void);
-const char *goccl_reduce_name(uint8_t set);
+const char* goccl_reduce_name(uint8_t set);
 
 void goccl_reduce(uint8_t set, uint8_t type, uint8_t op, bool final, size_t bytes, int64_t ranks, uint64_t scale,
-                  const struct source *sources, size_t source_count, const uintptr_t *destinations,
+                  const struct source* sources, size_t source_count, const uintptr_t* destinations,
                   size_t destination_count);
 
 // Divides integers of the job's type by its divisor, toward zero.
-void goccl_reduce_divide(const struct job *job, void *values, size_t bytes);
+void goccl_reduce_divide(const struct job* job, void* values, size_t bytes);
 
 #pragma GCC visibility pop
 

@@ -4,28 +4,25 @@
 //   VECTOR_BYTES  16, 32 or 64
 //   TARGET        the attribute that enables its instructions
 //   CONVERTS_F16  1 if it goes on to define widen_f16 and narrow_f16
+//   HAS_MASKS     1 if it goes on to define fix_nans_f32 and narrow_bf16, where compilers miss its mask registers
 #include "convert.h"
 
 // How far ahead of its loads a kernel prefetches each source, in bytes.
-#define PREFETCH_DISTANCE 1024
-
-// The most sources that a kernel combines in registers.
-#define MAX_UNROLLED 8
+#define PREFETCH_DISTANCE 2048
 
 // Choosing both ways round and merging the bits yields a NaN if either operand is one, and -0 for zeros of both signs.
-#define FLOAT_MIN(real, a, b) \
-  (SELECT(vec, (real)(a) < (real)(b), a, b) | SELECT(vec, (real)(b) < (real)(a), b, a))
+#define FLOAT_MIN(real, a, b) (SELECT(vec, (real)(a) < (real)(b), a, b) | SELECT(vec, (real)(b) < (real)(a), b, a))
 #define FLOAT_MAX(real, a, b) ((vec)(-(real)FLOAT_MIN(real, -(real)(a), -(real)(b))))
 
-#define FLOAT_OP(real)                  \
+#define FLOAT_OP(real)                        \
   (op == SUM       ? (vec)((real)a + (real)b) \
    : op == PRODUCT ? (vec)((real)a * (real)b) \
    : op == MIN     ? FLOAT_MIN(real, a, b)    \
                    : FLOAT_MAX(real, a, b))
 
-#define INTEGER_OP(lanes)                                      \
-  (vec)(op == SUM       ? (lanes)a + (lanes)b                    \
-        : op == PRODUCT ? (lanes)a * (lanes)b                    \
+#define INTEGER_OP(lanes)                                          \
+  (vec)(op == SUM       ? (lanes)a + (lanes)b                      \
+        : op == PRODUCT ? (lanes)a * (lanes)b                      \
         : op == MIN     ? SELECT(lanes, (lanes)a < (lanes)b, a, b) \
                         : SELECT(lanes, (lanes)a > (lanes)b, a, b))
 
@@ -59,83 +56,118 @@ INLINE wide scale(enum type type, wide x, uint64_t factor) {
   return combine(type, PRODUCT, x, (wide){{all, all, all, all}});
 }
 
-// The reciprocal of a power of two is exact, so multiplying by it gives the quotient's bits sooner.
-#define FLOAT_DIVIDE(real, element, x) \
-  (vec)((divisor & (divisor - 1)) == 0 ? (real)(x) * (1 / (element)divisor) : (real)(x) / (element)divisor)
+// How to divide an average, worked out once. The reciprocal of a power of two is exact, so multiplying by it gives the
+// quotient's bits sooner.
+struct division {
+  bool needed, by_reciprocal;
+  vec operand;
+};
 
-INLINE wide divide(const struct job *job, enum type type, wide x, int64_t divisor) {
+INLINE struct division division_of(const struct job* job, enum type type, enum op op) {
+  const int64_t n = job->divisor;
+  struct division d = {.needed = op == SUM && n > 1, .by_reciprocal = (n & (n - 1)) == 0};
+  if (d.needed) {
+    const double operand = d.by_reciprocal ? 1.0 / n : n;
+    d.operand = type == F64 ? (vec)SPLAT(vf64, operand) : (vec)SPLAT(vf32, (float)operand);
+  }
+  return d;
+}
+
+#define FLOAT_DIVIDE(real, x) (vec)(d.by_reciprocal ? (real)(x) * (real)d.operand : (real)(x) / (real)d.operand)
+
+// finish turns the root of the tree into elements.
+INLINE vec finish(const struct job* job, enum type type, struct division d, wide x) {
+  if (!d.needed) return narrow(type, x);
   if (accumulates_f32(type)) {
-    UNROLLED for (int k = 0; k < growth(type); k++) x.v[k] = FLOAT_DIVIDE(vf32, float, x.v[k]);
+    UNROLLED for (int k = 0; k < growth(type); k++) x.v[k] = FLOAT_DIVIDE(vf32, x.v[k]);
   } else if (type == F64) {
-    x.v[0] = FLOAT_DIVIDE(vf64, double, x.v[0]);
+    x.v[0] = FLOAT_DIVIDE(vf64, x.v[0]);
   } else {
     vec integers = x.v[0];
     goccl_reduce_divide(job, &integers, sizeof integers);
     x.v[0] = integers;
   }
-  return x;
+  return narrow(type, x);
 }
 
 // Prefetching stops at the job's end: what follows may be a slot that another core is writing.
 INLINE size_t ahead(size_t at, size_t end) { return at + PREFETCH_DISTANCE < end ? at + PREFETCH_DISTANCE : at; }
 
-// unrolled runs a direct job whose number of sources, n, is a constant: all of its tree is in registers.
-INLINE size_t unrolled(const struct job *job, size_t at, enum type type, enum op op, int n) {
-  // Stores may alias anything, so whatever stayed in the job would be read again after each.
-  const size_t end = job->bytes & -VECTOR_BYTES, destination_count = job->destination_count;
-  const int64_t divisor = job->divisor;
-  const uintptr_t *const destinations = job->destinations;
-  uintptr_t sources[MAX_UNROLLED];
-  UNROLLED for (int i = 0; i < n; i++) sources[i] = job->sources[i].address;
+// Where one step of an unrolled kernel reads.
+struct step {
+  size_t at, prefetch_at;
+  ptrdiff_t bytes;
+};
 
-  for (; at < end; at += VECTOR_BYTES) {
-    wide x[MAX_UNROLLED];  // x[i] becomes the largest whole subtree that ends at source i
-    UNROLLED for (int i = 0; i < n; i++) {
-      __builtin_prefetch((const char *)sources[i] + ahead(at, end));
-      x[i] = widen(type, load(sources[i] + at, VECTOR_BYTES));
-      UNROLLED for (int size = 1; size < MAX_UNROLLED; size *= 2) {
-        if ((i + 1) % (2 * size) == 0) x[i] = combine(type, op, x[i - size], x[i]);
-      }
-    }
-    wide all = x[n - 1];
-    UNROLLED for (int rest = n & (n - 1); rest > 0; rest &= rest - 1) all = combine(type, op, x[rest - 1], all);
-    if (op == SUM && divisor > 1) all = divide(job, type, all, divisor);
-    const vec result = narrow(type, all);
-    for (size_t i = 0; i < destination_count; i++) store(destinations[i] + at, result, VECTOR_BYTES);
-  }
-  return at;
+// The fixed order for at most 1, 2, 4 and 8 inputs.
+INLINE wide tree_1(enum type type, enum op op, const uintptr_t* inputs, int n, struct step step) {
+  (void)op, (void)n;
+  __builtin_prefetch((const char*)inputs[0] + step.prefetch_at);
+  return widen(type, inputs[0] + step.at, step.bytes);
 }
+#define DEFINE_TREE(whole, half)                                                                           \
+  INLINE wide tree_##whole(enum type type, enum op op, const uintptr_t* inputs, int n, struct step step) { \
+    const wide left = tree_##half(type, op, inputs, n, step);                                              \
+    if (n <= half) return left;                                                                            \
+    return combine(type, op, left, tree_##half(type, op, inputs + half, n - half, step));                  \
+  }
+DEFINE_TREE(2, 1)
+DEFINE_TREE(4, 2)
+DEFINE_TREE(8, 4)
+
+// An unrolled kernel runs a direct job whose number of sources, n, is a constant, with all of its tree in registers.
+// Stores may alias anything, so it first copies what it needs out of the job.
+#define DEFINE_UNROLLED(name, tree)                                                                            \
+  INLINE size_t name(const struct job* job, size_t at, enum type type, enum op op, int n, size_t output_count, \
+                     struct division division) {                                                               \
+    const size_t end = job->bytes & -VECTOR_BYTES;                                                             \
+    const uintptr_t *const outputs = job->destinations, first = outputs[0], last = outputs[output_count - 1];  \
+    uintptr_t inputs[8];                                                                                       \
+    UNROLLED for (int i = 0; i < n; i++) inputs[i] = job->sources[i].address;                                  \
+    for (; at < end; at += VECTOR_BYTES) {                                                                     \
+      const struct step step = {at, ahead(at, end), VECTOR_BYTES};                                             \
+      const vec result = finish(job, type, division, tree(type, op, inputs, n, step));                         \
+      store(first + at, result, VECTOR_BYTES);                                                                 \
+      for (size_t i = 1; i < output_count - 1; i++) store(outputs[i] + at, result, VECTOR_BYTES);              \
+      if (output_count > 1) store(last + at, result, VECTOR_BYTES);                                            \
+    }                                                                                                          \
+    return at;                                                                                                 \
+  }
+// Two copies, because compiling the larger tree into every kernel, only to prune it, is slow.
+DEFINE_UNROLLED(unrolled_pair, tree_2)
+DEFINE_UNROLLED(unrolled_many, tree_8)
 
 // read_source returns the accumulators of one vector of elements.
-INLINE wide read_source(const struct job *job, size_t at, enum type type, enum op op, struct source source) {
+INLINE wide read_source(const struct job* job, size_t at, enum type type, enum op op, struct source source) {
   const ptrdiff_t left = job->bytes - at;
   const int stride = source.partial ? growth(type) : 1;
-  __builtin_prefetch((const char *)source.address + ahead(at, job->bytes) * stride);
+  __builtin_prefetch((const char*)source.address + ahead(at, job->bytes) * stride);
   if (stride == 1) {
-    const wide x = widen(type, load(source.address + at, left));
+    const wide x = widen(type, source.address + at, left);
     return op == SUM && job->scaled && !source.partial ? scale(type, x, job->scale) : x;
   }
   wide x = {0};
   UNROLLED for (int k = 0; k < growth(type); k++) {
     x.v[k] = load(source.address + at * stride + k * VECTOR_BYTES, left * stride - k * VECTOR_BYTES);
-    if (type == BF16) x.v[k] = fix_nans_f32(x.v[k]);  // for narrow_bf16
   }
   return from_element_order(type, x);
 }
 
-INLINE void write_destinations(const struct job *job, size_t at, int stride, wide x) {
+INLINE void write_destinations(const struct job* job, size_t at, int stride, wide x) {
   const ptrdiff_t left = job->bytes - at;
   for (size_t i = 0; i < job->destination_count; i++) {
     const uintptr_t address = job->destinations[i] + at * stride;
-    UNROLLED for (int k = 0; k < stride; k++) store(address + k * VECTOR_BYTES, x.v[k], left * stride - k * VECTOR_BYTES);
+    UNROLLED for (int k = 0; k < stride; k++)
+        store(address + k * VECTOR_BYTES, x.v[k], left * stride - k * VECTOR_BYTES);
   }
 }
 
 // general runs any job. The fixed order is that of counting in binary: each carry joins two subtrees of equal size,
 // and those that remain at the end are joined from the smallest up.
-INLINE size_t general(const struct job *shared, size_t at, enum type type, enum op op) {
+INLINE size_t general(const struct job* shared, size_t at, enum type type, enum op op) {
   const struct job job = *shared;
   const size_t end = TAKES_TAILS ? job.bytes : job.bytes & -VECTOR_BYTES, last = job.source_count - 1;
+  const struct division division = division_of(shared, type, op);
   vec subtrees[64][4];
   for (; at < end; at += VECTOR_BYTES) {
     wide x;
@@ -151,8 +183,7 @@ INLINE size_t general(const struct job *shared, size_t at, enum type type, enum 
       depth++;
     }
     if (job.final) {
-      if (op == SUM && job.divisor > 1) x = divide(shared, type, x, job.divisor);
-      write_destinations(&job, at, 1, (wide){{narrow(type, x)}});
+      write_destinations(&job, at, 1, (wide){{finish(shared, type, division, x)}});
     } else {
       write_destinations(&job, at, growth(type), to_element_order(type, x));
     }
@@ -160,27 +191,47 @@ INLINE size_t general(const struct job *shared, size_t at, enum type type, enum 
   return at;
 }
 
-// Training spends its time in sums of these types, so they are unrolled for each number of sources.
-#define UNROLL(type, n) \
-  case n:               \
-    return unrolled(job, at, type, SUM, n)
-#define DEFINE_UNROLLED(type)                                                  \
-  static TARGET size_t unrolled_##type(const struct job *job, size_t at) { \
-    switch (job->source_count) {                                               \
-      UNROLL(type, 2); UNROLL(type, 3); UNROLL(type, 4); UNROLL(type, 5);      \
-      UNROLL(type, 6); UNROLL(type, 7); UNROLL(type, 8);                       \
-    }                                                                          \
-    return at;                                                                 \
-  }
-DEFINE_UNROLLED(F32)
-DEFINE_UNROLLED(F16)
-DEFINE_UNROLLED(BF16)
+// Training spends its time in sums of three types. Those are unrolled for up to 8 sources, and two ranks get loops
+// without a branch.
+INLINE size_t training_sum(const struct job* job, size_t at, enum type type) {
+  const size_t n = job->source_count, outputs = job->destination_count;
+  const struct division d = division_of(job, type, SUM), none = {0}, exact = {true, true, d.operand};
+  if (n == 2 && !d.needed && outputs == 1) return unrolled_pair(job, at, type, SUM, 2, 1, none);
+  if (n == 2 && !d.needed && outputs == 2) return unrolled_pair(job, at, type, SUM, 2, 2, none);
+  if (n == 2 && d.by_reciprocal && outputs == 1) return unrolled_pair(job, at, type, SUM, 2, 1, exact);
+  if (n == 2 && d.by_reciprocal && outputs == 2) return unrolled_pair(job, at, type, SUM, 2, 2, exact);
+  if (n == 2) return unrolled_pair(job, at, type, SUM, 2, outputs, d);
+  if (n == 3) return unrolled_many(job, at, type, SUM, 3, outputs, d);
+  if (n == 4) return unrolled_many(job, at, type, SUM, 4, outputs, d);
+  if (n == 5) return unrolled_many(job, at, type, SUM, 5, outputs, d);
+  if (n == 6) return unrolled_many(job, at, type, SUM, 6, outputs, d);
+  if (n == 7) return unrolled_many(job, at, type, SUM, 7, outputs, d);
+  if (n == 8) return unrolled_many(job, at, type, SUM, 8, outputs, d);
+  return at;
+}
 
-INLINE size_t run(const struct job *job, size_t at, enum type type, enum op op) {
-  if (op == SUM && job->direct && job->bytes - at >= VECTOR_BYTES) {
-    if (type == F32) at = unrolled_F32(job, at);
-    if (type == F16) at = unrolled_F16(job, at);
-    if (type == BF16) at = unrolled_BF16(job, at);
+#define OUTLINE static __attribute__((noinline)) TARGET
+OUTLINE size_t sum_f32(const struct job* job, size_t at) { return training_sum(job, at, F32); }
+OUTLINE size_t sum_f16(const struct job* job, size_t at) { return CONVERTS_F16 ? training_sum(job, at, F16) : at; }
+OUTLINE size_t sum_bf16(const struct job* job, size_t at) { return training_sum(job, at, BF16); }
+
+INLINE size_t run(const struct job* job, size_t at, enum type type, enum op op) {
+  const bool pair = job->direct && job->source_count == 2;
+  if (job->direct && job->bytes - at >= VECTOR_BYTES) {
+    if (op == SUM && (type == F32 || type == F16 || type == BF16)) {
+      at = type == F32 ? sum_f32(job, at) : type == F16 ? sum_f16(job, at) : sum_bf16(job, at);
+    } else if (pair && growth(type) < 4) {
+      at = unrolled_pair(job, at, type, op, 2, job->destination_count, division_of(job, type, op));
+    }
+  }
+  const ptrdiff_t left = job->bytes - at;
+  if (left < (TAKES_TAILS ? 1 : VECTOR_BYTES)) return at;
+  // Summing a scalar or two is all latency, so it skips the general loop's set-up.
+  if (TAKES_TAILS && op == SUM && pair && left < VECTOR_BYTES) {
+    const uintptr_t inputs[] = {job->sources[0].address, job->sources[1].address};
+    const wide sum = tree_2(type, op, inputs, 2, (struct step){at, at, left});
+    write_destinations(job, at, 1, (wide){{finish(job, type, division_of(job, type, op), sum)}});
+    return job->bytes;
   }
   return general(job, at, type, op);
 }
@@ -197,7 +248,7 @@ INLINE size_t run(const struct job *job, size_t at, enum type type, enum op op) 
 // clang-format on
 
 #define DEFINE_KERNEL(type, op) \
-  static TARGET size_t kernel_##type##_##op(const struct job *job, size_t at) { return run(job, at, type, op); }
+  static TARGET size_t kernel_##type##_##op(const struct job* job, size_t at) { return run(job, at, type, op); }
 #define LIST_KERNEL(type, op) [type][op] = kernel_##type##_##op,
 
 EACH_KERNEL(DEFINE_KERNEL)

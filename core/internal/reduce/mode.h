@@ -2,7 +2,6 @@
 #ifndef GOCCL_REDUCE_MODE_H
 #define GOCCL_REDUCE_MODE_H
 
-#include <stdbool.h>
 #include <stdint.h>
 
 #if defined(__x86_64__)

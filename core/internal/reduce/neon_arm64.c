@@ -6,10 +6,12 @@
 #define VECTOR_BYTES 16
 #define TARGET
 #define CONVERTS_F16 1
+#define HAS_MASKS 0
 #include "kernels.h"
 
-INLINE wide widen_f16(vec elements) {
-  const float16x8_t x = (float16x8_t)elements;
+INLINE wide widen_f16(const void* elements) {
+  float16x8_t x;
+  memcpy(&x, elements, sizeof x);
   return (wide){{(vec)vcvt_f32_f16(vget_low_f16(x)), (vec)vcvt_high_f32_f16(x)}};
 }
 

@@ -4,4 +4,5 @@
 #define VECTOR_BYTES 16
 #define TARGET
 #define CONVERTS_F16 0
+#define HAS_MASKS 0
 #include "kernels.h"

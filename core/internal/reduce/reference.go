@@ -73,7 +73,7 @@ func combine(t Type, op Op, a, b uint64) uint64 {
 func arithmetic[T float32 | float64 | int64 | uint64](op Op, a, b T) T {
 	switch op {
 	case Product:
-		return T(a * b)
+		return a * b
 	case Max:
 		return max(a, b)
 	case Min:

@@ -2,7 +2,7 @@ package reduce
 
 /*
 // ISO mode is how GCC is told never to fuse a multiply and an add: cgo refuses -ffp-contract=off.
-#cgo CFLAGS: -O3 -std=c11 -Wall -Wextra -Wno-unused-parameter
+#cgo CFLAGS: -O3 -std=c11
 #cgo noescape goccl_reduce
 #cgo nocallback goccl_reduce
 #include "job.h"
@@ -19,11 +19,12 @@ var widest = instructionSet(C.goccl_reduce_widest())
 func (s instructionSet) String() string { return C.GoString(C.goccl_reduce_name(C.uint8_t(s))) }
 
 // Run does the job on the calling thread, in one cgo call and without allocating. The thread's floating-point mode
-// does not affect the result, and is kept. There must be a source, and Op must be Defined for Type.
+// does not affect the result, and is kept. Callers check that there is a source and that Op is Defined for Type:
+// otherwise nothing is written.
 func (j *Job) Run() { j.run(widest) }
 
 func (j *Job) run(set instructionSet) {
-	if j.Count <= 0 || len(j.Sources) == 0 || !Defined(j.Type, j.Op) {
+	if j.Count <= 0 || len(j.Sources) == 0 || len(j.Destinations) == 0 || !Defined(j.Type, j.Op) {
 		return
 	}
 	// No argument points to a pointer, so cgo has nothing to check at run time.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"fmt"
+	"math/big"
 	"math/rand/v2"
 	"runtime"
 	"slices"
@@ -170,4 +171,160 @@ func TestChainedPartialResults(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestManySourcesAndDestinations(t *testing.T) {
+	eachDefined(func(rng *rand.Rand, typ reduce.Type, op reduce.Op) {
+		// Neither count fits an 8-bit type, which an average must not mind.
+		for _, ranks := range []int{256, 1027} {
+			p := randomProblem(rng, typ, op, ranks, (64+32+7)/typ.Size())
+			keepMostlyFinite(rng, p)
+			want := p.want()
+			for _, set := range instructionSets {
+				buffers := make([][]byte, ranks)
+				for rank, input := range p.inputs {
+					buffers[rank] = slices.Clone(input)
+				}
+				set.Run(p.job(buffers, buffers))
+				for _, got := range buffers {
+					p.compare(t, set.Name, got, want)
+				}
+			}
+		}
+	})
+}
+
+// keepMostlyFinite clears a high bit of most bytes. Among a thousand ranks, every element would otherwise meet a NaN.
+func keepMostlyFinite(rng *rand.Rand, p problem) {
+	for _, input := range p.inputs {
+		for i := range input {
+			if rng.IntN(100) != 0 {
+				input[i] &^= 0x10
+			}
+		}
+	}
+}
+
+func TestEveryPairOfBytes(t *testing.T) {
+	left, right := make([]byte, 1<<16), make([]byte, 1<<16)
+	for i := range left {
+		left[i], right[i] = byte(i), byte(i>>8)
+	}
+	eachDefined(func(rng *rand.Rand, typ reduce.Type, op reduce.Op) {
+		if typ.Size() == 1 {
+			p := randomProblem(rng, typ, op, 0, 0)
+			p.inputs = [][]byte{left, right}
+			p.check(t)
+		}
+	})
+}
+
+func TestEvery16BitValue(t *testing.T) {
+	var all []byte
+	for i := range 1 << 16 {
+		all = binary.LittleEndian.AppendUint16(all, uint16(i))
+	}
+	neighbours := append(slices.Clone(all[2:]), all[:2]...) // their sums are ties
+	eachDefined(func(rng *rand.Rand, typ reduce.Type, op reduce.Op) {
+		if typ.Size() != 2 {
+			return
+		}
+		p := randomProblem(rng, typ, op, 1, 1<<16)
+		random := p.inputs[0]
+		for _, p.inputs = range [][][]byte{{all}, {all, neighbours}, {random, all}, {all, all, neighbours}} {
+			p.check(t)
+		}
+	})
+}
+
+func TestEveryTripleOfSpecialValues(t *testing.T) {
+	eachDefined(func(rng *rand.Rand, typ reduce.Type, op reduce.Op) {
+		part := typ
+		switch typ {
+		case reduce.Complex64:
+			part = reduce.Float32
+		case reduce.Complex128:
+			part = reduce.Float64
+		default:
+		}
+		specials := reducetest.Specials(part)
+		var a, b, c []uint64
+		for i, n := 0, len(specials); i < n*n*n; i++ {
+			a, b, c = append(a, specials[i%n]), append(b, specials[i/n%n]), append(c, specials[i/n/n])
+		}
+		p := randomProblem(rng, typ, op, 0, 0)
+		for _, values := range [][]uint64{a, b, c} {
+			p.inputs = append(p.inputs, pack(part, values...))
+			p.check(t)
+		}
+	})
+}
+
+// Every top half of a float32 meets the bottom halves that decide a rounding.
+func TestRoundingOfAccumulators(t *testing.T) {
+	var values []uint64
+	for top := range uint64(1 << 16) {
+		for _, bottom := range []uint64{0, 1, 0xfff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0xffff} {
+			values = append(values, top<<16|bottom)
+		}
+	}
+	accumulators := pack(reduce.Float32, values...)
+	for _, typ := range narrowFloats {
+		got := make([]byte, len(values)*typ.Size())
+		job := problem{t: typ, inputs: [][]byte{got}}.job([][]byte{accumulators}, [][]byte{got})
+		job.Sources[0].Partial = true
+		for _, set := range instructionSets {
+			clear(got)
+			set.Run(job)
+			for i, value := range values {
+				have, want := word(got[i*typ.Size():][:typ.Size()]), reduce.Convert(value, reduce.Float32, typ)
+				if have != want {
+					t.Fatalf("%s rounds %#x to %v %#x, want %#x", set.Name, value, typ, have, want)
+				}
+			}
+		}
+	}
+	runtime.KeepAlive(accumulators)
+}
+
+// Kernels divide small integers as floats. The quotients at risk are those next to a whole number.
+func TestIntegerAverageOfLargeRankCounts(t *testing.T) {
+	for _, typ := range integers {
+		for _, ranks := range []int{3, 127, 128, 255, 257, 32767, 32768, 65535, 65537, 1<<24 + 1, 1<<31 - 1} {
+			sums := reducetest.Specials(typ)
+			for _, edge := range reducetest.Specials(typ) {
+				multiple := edge / uint64(ranks) * uint64(ranks)
+				sums = append(sums, multiple-1, multiple, multiple+1, 1-multiple, -multiple, -multiple-1)
+			}
+			p := problem{t: typ, op: reduce.Average, inputs: [][]byte{pack(typ, sums...)}}
+			var quotients []uint64
+			for sum := range slices.Chunk(p.inputs[0], typ.Size()) {
+				quotient := new(big.Int).Quo(integerValue(typ, word(sum)), big.NewInt(int64(ranks)))
+				quotients = append(quotients, integerBits(typ, quotient))
+			}
+			for _, set := range instructionSets {
+				got := make([]byte, len(p.inputs[0]))
+				job := p.job(p.inputs, [][]byte{got})
+				job.Ranks = ranks
+				set.Run(job)
+				p.compare(t, fmt.Sprint(set.Name, " over ", ranks), got, pack(typ, quotients...))
+			}
+		}
+	}
+}
+
+func TestRunAllocatesNothing(t *testing.T) {
+	data := make([]byte, 8)
+	at := address(data)
+	allocations := testing.AllocsPerRun(100, func() {
+		job := reduce.Job{
+			Type: reduce.Float32, Final: true, Count: 2,
+			Sources: []reduce.Source{{Addr: at}, {Addr: at}}, Destinations: []uintptr{at},
+		}
+		job.Run()
+	})
+	if allocations != 0 {
+		t.Errorf("a job on the stack allocates %v times", allocations)
+	}
+	runtime.KeepAlive(data)
 }

@@ -27,7 +27,7 @@ typedef VECTOR(float) vf32;
 typedef VECTOR(double) vf64;
 typedef vu32 vec;  // the bits of any of them
 
-// SELECT takes lanes of yes where a comparison holds. Compilers know this form as a blend.
+// SELECT takes lanes of yes where a comparison holds.
 #define SELECT(lanes, comparison, yes, no) ((lanes)(no) ^ (((lanes)(no) ^ (lanes)(yes)) & (lanes)(comparison)))
 #define SPLAT(lanes, value) ((lanes){0} + (value))
 
@@ -50,13 +50,13 @@ typedef vu32 vec;  // the bits of any of them
 #define ZIP(i, k) (((i) + (k) * LANES) / 2 + (i) % 2 * LANES)
 
 // unzip leaves the even lanes of a and b in a, and the odd ones in b.
-INLINE void unzip(vec *a, vec *b) {
+INLINE void unzip(vec* a, vec* b) {
   const vec even = SHUFFLE(*a, *b, UNZIP, 0), odd = SHUFFLE(*a, *b, UNZIP, 1);
   *a = even, *b = odd;
 }
 
 // zip undoes unzip.
-INLINE void zip(vec *a, vec *b) {
+INLINE void zip(vec* a, vec* b) {
   const vec low = SHUFFLE(*a, *b, ZIP, 0), high = SHUFFLE(*a, *b, ZIP, 1);
   *a = low, *b = high;
 }
@@ -64,7 +64,7 @@ INLINE void zip(vec *a, vec *b) {
 // Only the baseline meets less than a vector. It moves such a tail through two words, in pieces of 8, 4, 2 and 1 bytes.
 #define TAKES_TAILS (VECTOR_BYTES == 16)
 
-static inline uint64_t read_word(const char *from, size_t bytes) {
+static inline uint64_t read_word(const char* from, size_t bytes) {
   uint64_t word = 0;
   if (bytes >= 8) return memcpy(&word, from, 8), word;
   UNROLLED for (size_t size = 4; size > 0; size /= 2) {
@@ -76,7 +76,7 @@ static inline uint64_t read_word(const char *from, size_t bytes) {
   return word;
 }
 
-static inline void write_word(char *to, uint64_t word, size_t bytes) {
+static inline void write_word(char* to, uint64_t word, size_t bytes) {
   if (bytes >= 8) {
     memcpy(to, &word, 8);
     return;
@@ -88,27 +88,30 @@ static inline void write_word(char *to, uint64_t word, size_t bytes) {
   }
 }
 
-static inline TARGET vec load_tail(const char *from, ptrdiff_t bytes) {
+static __attribute__((noinline)) TARGET vec load_tail(const char* from, ptrdiff_t bytes) {
   return (vec)(vu64){bytes > 0 ? read_word(from, bytes) : 0, bytes > 8 ? read_word(from + 8, bytes - 8) : 0};
 }
 
-static inline TARGET void store_tail(char *to, vec value, ptrdiff_t bytes) {
+static __attribute__((noinline)) TARGET void store_tail(char* to, vec value, ptrdiff_t bytes) {
   if (bytes > 0) write_word(to, ((vu64)value)[0], bytes);
   if (bytes > 8) write_word(to + 8, ((vu64)value)[1], bytes - 8);
 }
 
 // load and store touch at most `bytes`, which may be negative, at any alignment.
 INLINE vec load(uintptr_t address, ptrdiff_t bytes) {
-  if (TAKES_TAILS && bytes < VECTOR_BYTES) return load_tail((const char *)address, bytes);
+  if (TAKES_TAILS && bytes == 8) return (vec)(vu64){read_word((const char*)address, 8)};
+  if (TAKES_TAILS && bytes < VECTOR_BYTES) return load_tail((const char*)address, bytes);
   vec value;
-  memcpy(&value, (const char *)address, sizeof value);
+  memcpy(&value, (const char*)address, sizeof value);
   return value;
 }
 
 INLINE void store(uintptr_t address, vec value, ptrdiff_t bytes) {
-  if (TAKES_TAILS && bytes < VECTOR_BYTES) {
-    store_tail((char *)address, value, bytes);
+  if (TAKES_TAILS && bytes == 8) {
+    write_word((char*)address, ((vu64)value)[0], 8);
+  } else if (TAKES_TAILS && bytes < VECTOR_BYTES) {
+    store_tail((char*)address, value, bytes);
   } else {
-    memcpy((char *)address, &value, sizeof value);
+    memcpy((char*)address, &value, sizeof value);
   }
 }

@@ -1,4 +1,4 @@
-// Package reducetest makes inputs for tests of reductions.
+// Package reducetest makes inputs, and hostile surroundings, for tests of reductions.
 package reducetest
 
 import (
