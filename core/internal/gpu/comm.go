@@ -1,76 +1,183 @@
-// Package gpu runs calls on CUDA memory, for ranks that share one GPU.
 package gpu
 
 import (
-	"context"
+	"math"
+	"sync"
+	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"go.uber.org/zap"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 )
 
-var errNoPath = fault.New(fault.InvalidUsage, "this build cannot use CUDA memory")
-
-// Knows reports whether the CUDA driver is loaded in this process and knows addr.
-func Knows(unsafe.Pointer) bool { return false }
-
-// BoardSize is the size in bytes of the memory that a communicator's ranks share.
-func BoardSize(int) int { return 4096 }
+// Knows reports whether the CUDA driver is loaded in this process and knows addr. It never loads the driver.
+func Knows(addr unsafe.Pointer) bool { return cuda.Knows(cuda.Ptr(uintptr(addr))) }
 
 // Params is what a Comm needs from its communicator.
 type Params struct {
 	Rank, Size int
-	Local      func(rank int) bool
-	Board      []byte
-	Unmap      func()
-	Fail       func(error)
+	Local      func(rank int) bool // whether a rank is in this process
+	Board      []byte              // BoardSize bytes that all ranks share: zeroed, page-aligned, mapped for this rank
+	Unmap      func()              // called once nothing can touch Board
+	Fail       func(error)         // sets the communicator's error unless it has one, and calls Abort
 	Err        func() error
 	Log        *zap.Logger
 }
 
 // Comm is one rank's calls on CUDA memory.
-type Comm struct{ params Params }
+type Comm struct {
+	params   Params
+	process  *process
+	board    board
+	local    uint64 // a bit for each rank in this process
+	everyone uint64
 
-// New makes no driver call.
-func New(p Params) *Comm { return &Comm{params: p} }
+	binding sync.Mutex
+	device  atomic.Pointer[device] // nil until the first call
 
-// Request is one call of a group.
-type Request struct {
-	Comm *Comm
-	Call *call.Call
+	// mu is never held across a driver call, so Waiting and Abort never wait for the GPU. It nests inside device.mu.
+	mu       sync.Mutex
+	users    int   // threads inside Enqueue, Run or Join
+	live     []*op // eager calls, until they are done
+	captured []*op // until their graphs, and their leaders', are gone
+	graphs   int
+	free     []*op
+	ids      uint64
+	last     call.Record
+	mailUsed uint32    // a bit for each mailbox
+	noticed  time.Time // when Waiting first saw that another rank had aborted
+	closed   bool
+	freed    bool // the board is unmapped
+
+	aborted, released atomic.Bool // written under mu
+
+	// The device's mu guards the rest.
+	seq       uint64
+	previous  ref // the last eager collective
+	verdict   cuda.Ptr
+	refusal   uint64
+	segments  [maxSlots / segmentSlots]cuda.Ptr // zero until pinned
+	mailAddrs [maxRanks]cuda.Ptr
+	markers   map[cuda.Stream]cuda.Event // each follows all eager work of this communicator on its stream
+	captures  map[uint64]*capture
+	exports   exports
+	imports   imports
+	stuck     time.Time // since when a replay has been waiting, after Close
 }
 
-// Ticket stands for an enqueued group.
-type Ticket struct{}
+// New makes no driver call and touches no page of the board: the first call binds a GPU.
+func New(p Params) *Comm { return thisProcess.newComm(p) }
 
-// Enqueue starts a group.
-func Enqueue(context.Context, []Request) (Ticket, error) { return Ticket{}, errNoPath }
+func (pr *process) newComm(p Params) *Comm {
+	c := &Comm{params: p, process: pr}
+	if p.Size <= maxRanks {
+		c.board = layOut(p.Size)
+		c.board.memory = p.Board
+		c.everyone = math.MaxUint64 >> (64 - p.Size)
+		for rank := range p.Size {
+			if rank == p.Rank || p.Local(rank) {
+				c.local |= 1 << rank
+			}
+		}
+	}
+	return c
+}
 
-// Run starts a group and joins each call to its stream.
-func Run(context.Context, []Request) error { return errNoPath }
+func (c *Comm) isLocal(rank int) bool { return c.local>>rank&1 != 0 }
 
-// Join makes a stream wait for the group.
-func (Ticket) Join(uintptr) error { return nil }
+// enter keeps the communicator from being freed until leave.
+func (c *Comm) enter() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return fault.New(fault.InvalidUsage, "the communicator has been destroyed")
+	}
+	c.users++
+	return nil
+}
 
-// Done reports whether the group has finished.
-func (Ticket) Done() bool { return true }
+func (c *Comm) leave() {
+	c.mu.Lock()
+	c.users--
+	unmap := c.freeIfUnbound()
+	c.mu.Unlock()
+	if unmap {
+		c.params.Unmap()
+	}
+}
 
-// Wait blocks until the group has finished.
-func (Ticket) Wait(context.Context) error { return nil }
+// freeIfUnbound needs c.mu. A communicator that has a device is freed by that device's janitor.
+func (c *Comm) freeIfUnbound() bool {
+	if !c.closed || c.freed || c.users > 0 || c.device.Load() != nil {
+		return false
+	}
+	c.freed = true
+	return true
+}
 
-// Waiting appends the unfinished calls.
-func (*Comm) Waiting(out []call.Waiting) []call.Waiting { return out }
+// Close follows Abort, or the end of every call. What the GPU or a graph may still use is freed in the background.
+func (c *Comm) Close() {
+	const patience = 20 * time.Millisecond // for streams that have all but finished
+	c.mu.Lock()
+	c.closed = true
+	unmap := c.freeIfUnbound()
+	c.mu.Unlock()
+	if unmap {
+		c.params.Unmap()
+	}
+	d := c.device.Load()
+	for start := time.Now(); d != nil && d.sweepNow() && time.Since(start) < patience; time.Sleep(time.Millisecond) {
+		c.mu.Lock()
+		over := c.freed || c.graphs > 0
+		c.mu.Unlock()
+		if over {
+			return
+		}
+	}
+}
 
-// Busy reports whether calls may start without Enqueue.
-func (*Comm) Busy() bool { return false }
+// bind returns the communicator's GPU, which its first call chooses.
+func (c *Comm) bind(first *call.Call) (*device, error) {
+	if d := c.device.Load(); d != nil {
+		return d, nil
+	}
+	if c.params.Size > maxRanks {
+		return nil, fault.New(fault.InvalidUsage, "calls on CUDA memory take at most %d ranks, and this communicator has %d",
+			maxRanks, c.params.Size)
+	}
+	c.binding.Lock()
+	defer c.binding.Unlock()
+	if d := c.device.Load(); d != nil {
+		return d, nil
+	}
+	d, err := c.process.acquire(first)
+	if err != nil {
+		return nil, err
+	}
+	c.board.header().ranks[c.params.Rank].gpu = d.properties.UUID
+	c.markers, c.captures = map[cuda.Stream]cuda.Event{}, map[uint64]*capture{}
+	c.exports.index, c.imports.open = map[uint64]int{}, map[importKey]*mapping{}
+	d.mu.Lock()
+	d.comms = append(d.comms, c)
+	c.device.Store(d)
+	d.mu.Unlock()
+	c.params.Log.Info("CUDA calls use stream flags and one kernel for all ranks", zap.Int("gpu", d.ordinal))
+	return d, nil
+}
 
-// Last is the last call issued.
-func (*Comm) Last() call.Record { return call.Record{} }
+// pinCell lets the GPU reach a cell, and so makes flags valid for it.
+func (c *Comm) pinCell(d *device, n name) (err error) {
+	if index := n.slot() / segmentSlots; c.segments[index] == 0 {
+		c.segments[index], err = d.Pin(c.board.segment(index))
+	}
+	return err
+}
 
-// Abort releases this rank's streams.
-func (*Comm) Abort(func(rank int) bool) {}
-
-// Close frees everything.
-func (c *Comm) Close() { c.params.Unmap() }
+// flags is the address of a cell on the GPU.
+func (c *Comm) flags(n name) cuda.Ptr {
+	return c.segments[n.slot()/segmentSlots] + cuda.Ptr(cellOffset(n))
+}

@@ -1,0 +1,205 @@
+package cuda
+
+/*
+#include <stdlib.h>
+#include "shim.h"
+*/
+import "C"
+
+import (
+	"runtime"
+	"sync/atomic"
+	"unsafe"
+
+	"goccl/core/internal/fault"
+)
+
+// context is a Context of NVIDIA's driver.
+type context struct {
+	device     C.int
+	handle     C.Object
+	properties Properties
+
+	// These belong to the goroutine between Enter and Leave.
+	mode, background C.int
+	ops              []C.MemOp
+}
+
+func (c *context) Properties() Properties { return c.properties }
+
+func (c *context) Enter(background bool) error {
+	runtime.LockOSThread()
+	c.background = C.int(bit(background))
+	entered := C.gocclEnter(c.handle, c.background)
+	if entered.result != 0 {
+		runtime.UnlockOSThread()
+	}
+	c.mode = entered.mode
+	return check("cuCtxPushCurrent", entered.result)
+}
+
+func (c *context) Leave() {
+	C.gocclLeave(c.mode, c.background)
+	runtime.UnlockOSThread()
+}
+
+func (c *context) Close() { C.gocclDevicePrimaryCtxRelease(c.device) }
+
+func (c *context) Load(ptx string, names []string) (Module, []Function, error) {
+	image := C.CString(ptx)
+	defer C.free(unsafe.Pointer(image))
+	var module C.Object
+	if err := check("cuModuleLoadData", C.gocclModuleLoadData(&module, image)); err != nil {
+		return 0, nil, err
+	}
+	functions := make([]Function, len(names))
+	for i, name := range names {
+		var function C.Object
+		text := C.CString(name)
+		result := C.gocclModuleGetFunction(&function, module, text)
+		C.free(unsafe.Pointer(text))
+		if result != 0 {
+			C.gocclModuleUnload(module)
+			return 0, nil, check("cuModuleGetFunction", result)
+		}
+		functions[i] = Function(function)
+	}
+	return Module(module), functions, nil
+}
+
+func (c *context) Unload(m Module) error {
+	return check("cuModuleUnload", C.gocclModuleUnload(C.Object(m)))
+}
+
+func (c *context) Launch(s Stream, f Function, grid Grid, argument []byte) error {
+	return check("cuLaunchKernel", C.gocclLaunch(C.Object(s), C.Object(f), C.uint(grid.X), C.uint(grid.Y),
+		C.uint(grid.Threads), unsafe.Pointer(&argument[0])))
+}
+
+func (c *context) Flags(s Stream, ops []FlagOp) error {
+	const write32, wait64 = 2, 4
+	if len(ops) == 0 {
+		return nil
+	}
+	for i, op := range ops {
+		c.ops[i] = C.MemOp{operation: write32, address: C.uint64_t(op.Addr), value: C.uint64_t(op.Value)}
+		if op.Wait {
+			c.ops[i].operation = wait64
+		}
+	}
+	return check("cuStreamBatchMemOp", C.gocclStreamBatchMemOp(C.Object(s), C.uint(len(ops)), &c.ops[0], 0))
+}
+
+func (c *context) Alloc(bytes int) (Ptr, error) {
+	var at C.uint64_t
+	err := check("cuMemAlloc", C.gocclMemAlloc(&at, C.size_t(bytes)))
+	return Ptr(at), err
+}
+
+func (c *context) Free(at Ptr) error { return check("cuMemFree", C.gocclMemFree(C.uint64_t(at))) }
+
+func (c *context) Export(base Ptr) (Handle, error) {
+	var h Handle
+	err := check("cuIpcGetMemHandle", C.gocclIpcGetMemHandle((*C.IpcHandle)(unsafe.Pointer(&h)), C.uint64_t(base)))
+	return h, err
+}
+
+func (c *context) Import(h *Handle) (Ptr, error) {
+	const lazyPeerAccess = 1
+	var at C.uint64_t
+	err := check("cuIpcOpenMemHandle", C.gocclIpcOpenMemHandle(&at, *(*C.IpcHandle)(unsafe.Pointer(h)), lazyPeerAccess))
+	return Ptr(at), err
+}
+
+func (c *context) Unimport(at Ptr) error {
+	return check("cuIpcCloseMemHandle", C.gocclIpcCloseMemHandle(C.uint64_t(at)))
+}
+
+func (c *context) Pin(memory []byte) (Ptr, error) {
+	const deviceMap = 2
+	host := unsafe.Pointer(&memory[0])
+	if err := check("cuMemHostRegister", C.gocclMemHostRegister(host, C.size_t(len(memory)), deviceMap)); err != nil {
+		return 0, err
+	}
+	var at C.uint64_t
+	err := check("cuMemHostGetDevicePointer", C.gocclMemHostGetDevicePointer(&at, host, 0))
+	if err != nil {
+		C.gocclMemHostUnregister(host)
+	}
+	return Ptr(at), err
+}
+
+func (c *context) Unpin(memory []byte) error {
+	return check("cuMemHostUnregister", C.gocclMemHostUnregister(unsafe.Pointer(&memory[0])))
+}
+
+func (c *context) NewStream() (Stream, error) {
+	const nonBlocking = 1
+	var s C.Object
+	err := check("cuStreamCreate", C.gocclStreamCreate(&s, nonBlocking))
+	return Stream(s), err
+}
+
+func (c *context) DestroyStream(s Stream) error {
+	return check("cuStreamDestroy", C.gocclStreamDestroy(C.Object(s)))
+}
+
+func (c *context) NewEvent() (Event, error) {
+	const disableTiming = 2
+	var e C.Object
+	err := check("cuEventCreate", C.gocclEventCreate(&e, disableTiming))
+	return Event(e), err
+}
+
+func (c *context) DestroyEvent(e Event) error {
+	return check("cuEventDestroy", C.gocclEventDestroy(C.Object(e)))
+}
+
+func (c *context) Record(s Stream, e Event, external bool) error {
+	return check("cuEventRecord", C.gocclEventRecordWithFlags(C.Object(e), C.Object(s), bit(external)))
+}
+
+func (c *context) Await(s Stream, e Event, external bool) error {
+	return check("cuStreamWaitEvent", C.gocclStreamWaitEvent(C.Object(s), C.Object(e), bit(external)))
+}
+
+func (c *context) Reached(e Event) (bool, error) {
+	result := C.gocclEventQuery(C.Object(e))
+	if result == errNotReady {
+		return false, nil
+	}
+	return result == 0, check("cuEventQuery", result)
+}
+
+func (c *context) Capturing(s Stream) (Capture, error) {
+	const none, active = 0, 1
+	switch info := C.gocclCapturing(C.Object(s)); {
+	case info.result != 0 || info.status == none:
+		return Capture{}, check("cuStreamGetCaptureInfo", info.result)
+	case info.status == active:
+		return Capture{ID: uint64(info.id) + 1, Graph: Graph(info.graph)}, nil // never zero
+	default:
+		return Capture{}, fault.New(fault.CUDA, "an earlier error has invalidated the stream's graph capture")
+	}
+}
+
+func (c *context) Watch(g Graph) (func() bool, error) {
+	var gone *C.int
+	if err := check("cuGraphRetainUserObject", C.gocclWatch(C.Object(g), &gone)); err != nil {
+		return nil, err
+	}
+	return func() bool {
+		if gone != nil && atomic.LoadInt32((*int32)(unsafe.Pointer(gone))) != 0 {
+			C.free(unsafe.Pointer(gone))
+			gone = nil
+		}
+		return gone != nil
+	}, nil
+}
+
+func bit(set bool) C.uint {
+	if set {
+		return 1
+	}
+	return 0
+}

@@ -1,0 +1,110 @@
+// Package cuda is the part of NVIDIA's driver that goccl uses. The driver is loaded at run time, so building needs no
+// CUDA toolkit. Package cudatest has a double for tests.
+package cuda
+
+// Handles of the driver's objects.
+type (
+	Stream   uintptr
+	Event    uintptr
+	Function uintptr
+	Module   uintptr
+	Graph    uintptr
+)
+
+// Ptr is an address on the GPU.
+type Ptr uint64
+
+// Handle lets another process map an allocation.
+type Handle [64]byte
+
+// Memory is what the driver knows about an address.
+type Memory struct {
+	Known      bool
+	Resident   bool // it lies on one GPU: it is neither managed nor pinned host memory
+	Exportable bool // the allocation can have a Handle
+	Device     int
+	Base       Ptr    // of the allocation
+	Size       uint64 // of the allocation
+	ID         uint64 // never reused in this process, unlike Base
+}
+
+// FlagOp is a stream memory operation. A write stores the low 32 bits of the flag. A wait holds the stream until all
+// 64 bits are at least Value, so a CPU that sets a high bit releases every wait for good, whatever is written later.
+type FlagOp struct {
+	Addr  Ptr
+	Value uint32
+	Wait  bool
+}
+
+// MaxFlagOps is the most operations in one batch.
+const MaxFlagOps = 255
+
+// Grid is the shape of a launch.
+type Grid struct{ X, Y, Threads int }
+
+// Capture describes a stream that is being captured into a graph. The zero value is a stream that is not.
+type Capture struct {
+	ID    uint64
+	Graph Graph
+}
+
+// Properties describe a GPU.
+type Properties struct {
+	UUID            [16]byte
+	Multiprocessors int
+}
+
+// Driver is the entry to one process's GPUs.
+type Driver interface {
+	// Inspect needs no context.
+	Inspect(addr Ptr) (Memory, error)
+	// DeviceOf returns the GPU of a stream. A default stream is on the thread's current GPU, or else the first.
+	DeviceOf(Stream) (int, error)
+	// Open retains a GPU's primary context, the one that the CUDA runtime uses.
+	Open(device int) (Context, error)
+}
+
+// Context is a GPU's primary context. Every method but Properties, Enter and Close must be called between Enter and
+// Leave, by one goroutine at a time.
+type Context interface {
+	Properties() Properties
+	// Enter binds the goroutine to its thread and the thread to the context, and exempts it from the limits that
+	// graph captures put on driver calls. A background caller is refused once the process has begun to exit.
+	Enter(background bool) error
+	// Leave puts the thread back as Enter found it.
+	Leave()
+	Close()
+
+	// Load compiles PTX and loads the named kernels at once: a lazy load would wait for the whole GPU.
+	Load(ptx string, names []string) (Module, []Function, error)
+	// Launch runs a kernel that takes one structure, whose bytes are copied before it returns.
+	Launch(s Stream, f Function, grid Grid, argument []byte) error
+	Flags(s Stream, ops []FlagOp) error
+
+	Alloc(bytes int) (Ptr, error)
+	Export(base Ptr) (Handle, error)
+	Import(h *Handle) (Ptr, error)
+	// Pin lets the GPU reach host memory that is outside Go's heap.
+	Pin(memory []byte) (Ptr, error)
+
+	// These four may wait for everything that the process has enqueued.
+	Unload(Module) error
+	Free(Ptr) error
+	Unimport(Ptr) error
+	Unpin(memory []byte) error
+
+	// NewStream returns a stream that does not synchronise with the default one.
+	NewStream() (Stream, error)
+	DestroyStream(Stream) error
+	NewEvent() (Event, error)
+	DestroyEvent(Event) error
+	// Record and Await make an edge inside a capture, unless external is set: then they act at every replay.
+	Record(s Stream, e Event, external bool) error
+	Await(s Stream, e Event, external bool) error
+	Reached(Event) (bool, error)
+
+	Capturing(Stream) (Capture, error)
+	// Watch returns a function that reports whether a graph, a copy of it or a replay still exists. That function
+	// needs no context, and serves one goroutine at a time.
+	Watch(Graph) (alive func() bool, err error)
+}

@@ -1,0 +1,173 @@
+package cudatest
+
+import (
+	"runtime"
+	"slices"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"goccl/core/internal/cuda"
+)
+
+// Process is a cuda.Driver and its one cuda.Context. Its other methods play the application.
+type Process struct {
+	// Set these before the first use.
+	OneQueue bool // all streams share one queue, as under CUDA_DEVICE_MAX_CONNECTIONS=1
+	UUID     byte
+
+	gpu        *GPU
+	thread     int // that has entered
+	killed     bool
+	last       *node
+	unfinished int
+	regions    []*region
+	streams    map[cuda.Stream]*stream
+	events     map[cuda.Event]*event
+	graphs     map[cuda.Graph]*Graph
+	functions  []Kernel
+	objects    int
+	waits      int
+}
+
+// NewProcess adds a process.
+func (g *GPU) NewProcess() *Process {
+	return &Process{gpu: g, streams: map[cuda.Stream]*stream{0: {}}, events: map[cuda.Event]*event{},
+		graphs: map[cuda.Graph]*Graph{}}
+}
+
+// Objects counts what has been got through cuda.Driver and cuda.Context, and not given back.
+func (p *Process) Objects() int {
+	defer p.gpu.lock()()
+	return p.objects
+}
+
+// Waits counts the calls through cuda.Context that had to wait for the GPU.
+func (p *Process) Waits() int {
+	defer p.gpu.lock()()
+	return p.waits
+}
+
+// Kill drops the process's work, now and later. Its memory stays for those that have mapped it.
+func (p *Process) Kill() {
+	defer p.gpu.lock()()
+	p.killed = true
+}
+
+// Synchronize waits for all of the process's work.
+func (p *Process) Synchronize() {
+	defer p.gpu.lock()()
+	p.drain()
+}
+
+func (p *Process) drain() {
+	for p.unfinished > 0 && !p.gpu.stopped {
+		p.gpu.changed.Wait()
+	}
+}
+
+// call begins a method that needs the context, and counts the objects that it makes.
+func (p *Process) call(objects int) (unlock func()) {
+	unlock = p.gpu.lock()
+	if p.thread != unix.Gettid() {
+		_ = p.gpu.complain("a driver call without a current context")
+	}
+	p.objects += objects
+	return unlock
+}
+
+// release begins a method that gives an object back after waiting for the GPU.
+func (p *Process) release() (unlock func()) {
+	unlock = p.call(-1)
+	if p.unfinished > 0 {
+		p.waits++
+	}
+	p.drain()
+	return unlock
+}
+
+func (p *Process) DeviceOf(cuda.Stream) (int, error) { return 0, nil }
+
+func (p *Process) Open(int) (cuda.Context, error) {
+	defer p.gpu.lock()()
+	p.objects++
+	return p, nil
+}
+
+func (p *Process) Close() {
+	defer p.gpu.lock()()
+	p.objects--
+}
+
+func (p *Process) Properties() cuda.Properties {
+	return cuda.Properties{UUID: [16]byte{p.UUID}, Multiprocessors: 1}
+}
+
+func (p *Process) Enter(bool) error {
+	runtime.LockOSThread()
+	defer p.gpu.lock()()
+	if p.thread != 0 {
+		return p.gpu.complain("two goroutines are in one context")
+	}
+	p.thread = unix.Gettid()
+	return nil
+}
+
+func (p *Process) Leave() {
+	defer runtime.UnlockOSThread()
+	defer p.call(0)()
+	p.thread = 0
+}
+
+func (p *Process) Load(_ string, names []string) (cuda.Module, []cuda.Function, error) {
+	defer p.call(1)()
+	var functions []cuda.Function
+	for _, name := range names {
+		functions = append(functions, cuda.Function(len(p.functions)))
+		p.functions = append(p.functions, p.gpu.kernels[name])
+	}
+	return 1, functions, nil
+}
+
+func (p *Process) Unload(cuda.Module) error {
+	defer p.release()()
+	clear(p.functions)
+	return nil
+}
+
+func (p *Process) Launch(s cuda.Stream, f cuda.Function, grid cuda.Grid, argument []byte) error {
+	defer p.call(0)()
+	if grid.X < 1 || grid.Y < 1 || grid.Y > 65535 || len(argument) > 4096 {
+		return p.gpu.complain("a launch of %v with %d bytes of arguments", grid, len(argument))
+	}
+	argument = slices.Clone(argument)
+	return p.enqueue(s, func() bool {
+		p.functions[f](grid, argument, p.reachable)
+		return true
+	})
+}
+
+func (p *Process) Flags(s cuda.Stream, ops []cuda.FlagOp) error {
+	defer p.call(0)()
+	if len(ops) > cuda.MaxFlagOps {
+		return p.gpu.complain("a batch of %d operations", len(ops))
+	}
+	for _, op := range ops {
+		flag := unsafe.Pointer(uintptr(op.Addr))
+		err := p.enqueue(s, func() bool {
+			switch {
+			case !p.reachable(op.Addr, 4):
+			case op.Wait:
+				return int64(atomic.LoadUint64((*uint64)(flag))-uint64(op.Value)) >= 0
+			default:
+				atomic.StoreUint32((*uint32)(flag), op.Value)
+			}
+			return true
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,241 @@
+package gpu
+
+import (
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/kernels"
+)
+
+var pageSize = os.Getpagesize()
+
+// process holds the GPUs in use. Tests make several, over a double of the driver.
+type process struct {
+	load func() (cuda.Driver, error)
+
+	mu      sync.Mutex
+	devices map[int]*device
+}
+
+var thisProcess = &process{load: cuda.Load}
+
+// device is what a process's communicators on one GPU share. It lives while any of them does.
+type device struct {
+	cuda.Context
+	driver     cuda.Driver
+	ordinal    int
+	properties cuda.Properties
+	users      int                // the process's mu guards this
+	sweeps     chan chan struct{} // asks the janitor for a sweep; it closes the inner channel when done
+	stopped    chan struct{}      // the janitor closes this
+
+	hasPending atomic.Bool // written under mu
+
+	// mu is held by a session, across driver calls, but never while sleeping.
+	mu        sync.Mutex
+	module    cuda.Module
+	functions []cuda.Function
+	side      cuda.Stream // for steps that are enqueued after their call has returned
+	comms     []*Comm
+	pending   []*op // in the order of their calls
+	advancing bool  // a goroutine is advancing the pending calls
+	joins     []ref // calls that a stream began to wait for before their launch
+	marks     []mark
+	pool      pool
+	graphPool pool
+
+	// Scratch space, so that a call allocates nothing.
+	plan   plan
+	batch  batch
+	ops    []cuda.FlagOp
+	gate   kernels.Gate
+	signal kernels.Signal
+}
+
+// mark is a stream that got eager work in this session.
+type mark struct {
+	comm   *Comm
+	stream cuda.Stream
+}
+
+// acquire returns the GPU that a call is on.
+func (p *process) acquire(first *call.Call) (*device, error) {
+	driver, err := p.load()
+	if err != nil {
+		return nil, fault.New(fault.InvalidUsage, "%s", fault.From(err).Message)
+	}
+	ordinal, err := deviceOf(driver, first)
+	if err != nil {
+		return nil, err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	d := p.devices[ordinal]
+	if d == nil {
+		if d, err = open(driver, ordinal); err != nil {
+			return nil, fault.Wrap(fault.CUDA, err, "cannot use GPU %d", ordinal)
+		}
+		if p.devices == nil {
+			p.devices = map[int]*device{}
+		}
+		p.devices[ordinal] = d
+		fault.Go(d.failAll, func() { d.janitor(p) })
+	}
+	d.users++
+	return d, nil
+}
+
+// release reports whether it closed the device. Its lock keeps a successor from enqueuing a wait meanwhile.
+func (p *process) release(d *device, users int) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if d.users -= users; d.users > 0 {
+		return false
+	}
+	delete(p.devices, d.ordinal)
+	d.close()
+	return true
+}
+
+func deviceOf(driver cuda.Driver, c *call.Call) (int, error) {
+	for _, b := range slices.Concat([]call.Block{c.In.First, c.Out.First}, c.In.List, c.Out.List) {
+		if b.Count == 0 {
+			continue
+		}
+		if memory, err := driver.Inspect(address(b.Addr)); err != nil || memory.Resident {
+			return memory.Device, err
+		}
+	}
+	return driver.DeviceOf(cuda.Stream(c.Stream))
+}
+
+func open(driver cuda.Driver, ordinal int) (*device, error) {
+	context, err := driver.Open(ordinal)
+	if err != nil {
+		return nil, err
+	}
+	d := &device{Context: context, driver: driver, ordinal: ordinal, properties: context.Properties(),
+		sweeps: make(chan chan struct{}), stopped: make(chan struct{})}
+	if err = d.Enter(false); err == nil {
+		if d.module, d.functions, err = d.Load(kernels.PTX, kernels.Names); err == nil {
+			d.side, err = d.NewStream()
+		}
+		d.Leave()
+	}
+	if err != nil {
+		d.close()
+		return nil, err
+	}
+	return d, nil
+}
+
+// close ignores errors: they mean that the context is lost, and with it what was to be freed.
+func (d *device) close() {
+	if d.Enter(true) != nil {
+		return
+	}
+	defer d.Leave()
+	defer d.Close()
+	d.pool.free(d)
+	d.graphPool.free(d)
+	if d.side != 0 {
+		_ = d.DestroyStream(d.side)
+	}
+	if d.module != 0 {
+		_ = d.Unload(d.module)
+	}
+}
+
+// failAll reports a panic in one of the device's goroutines.
+func (d *device) failAll(err error) {
+	d.mu.Lock()
+	comms := slices.Clone(d.comms)
+	d.mu.Unlock()
+	for _, c := range comms {
+		c.params.Fail(err)
+	}
+}
+
+// session is a goroutine's hold on one device at a time: its lock and its context.
+type session struct {
+	device     *device
+	background bool
+}
+
+func (s *session) enter(d *device) error {
+	if s.device == d {
+		return nil
+	}
+	s.leave()
+	d.mu.Lock()
+	if err := d.Enter(s.background); err != nil {
+		d.mu.Unlock()
+		return err
+	}
+	s.device = d
+	return nil
+}
+
+func (s *session) leave() {
+	d := s.device
+	if d == nil {
+		return
+	}
+	s.device = nil
+	defer d.mu.Unlock()
+	defer d.Leave()
+	d.recordMarks()
+	d.hasPending.Store(len(d.pending) > 0)
+	if !d.advancing && d.owes(false) {
+		d.advancing = true
+		fault.Go(d.failAll, d.advanceInBackground)
+	}
+}
+
+// mark notes that a stream got eager work, which may use the communicator's board and mappings until it has run.
+func (d *device) mark(c *Comm, s cuda.Stream) {
+	if m := (mark{c, s}); !slices.Contains(d.marks, m) {
+		d.marks = append(d.marks, m)
+	}
+}
+
+func (d *device) recordMarks() {
+	for _, m := range d.marks {
+		if err := m.comm.record(d, m.stream); err != nil {
+			m.comm.params.Fail(err)
+		}
+	}
+	clear(d.marks)
+	d.marks = d.marks[:0]
+}
+
+func (c *Comm) record(d *device, s cuda.Stream) (err error) {
+	marker, ok := c.markers[s]
+	if !ok {
+		if marker, err = d.NewEvent(); err != nil {
+			return err
+		}
+		c.markers[s] = marker
+	}
+	return d.Record(s, marker, false)
+}
+
+// wait and write collect stream memory operations, which flush enqueues.
+func (d *device) wait(flag cuda.Ptr, value uint32) {
+	d.ops = append(d.ops, cuda.FlagOp{Addr: flag, Value: value, Wait: true})
+}
+
+func (d *device) write(flag cuda.Ptr, value uint32) {
+	d.ops = append(d.ops, cuda.FlagOp{Addr: flag, Value: value})
+}
+
+func (d *device) flush(s cuda.Stream) error {
+	ops := d.ops
+	d.ops = d.ops[:0]
+	return d.Flags(s, ops)
+}

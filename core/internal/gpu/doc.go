@@ -1,0 +1,16 @@
+// Package gpu runs calls on CUDA memory, for ranks that share one GPU.
+//
+// Processes take turns on a GPU, so no kernel here ever waits. Streams wait instead, on flags in pinned host memory.
+// A call goes through these stages:
+//
+//   - Post (post.go). The rank describes its buffers on the board, the memory that all ranks share (board.go), and has
+//     its stream raise its ready flag.
+//   - Match (match.go). The last rank to post has seen every address and signature, and becomes the call's leader.
+//   - Launch (plan.go, launch.go). The leader's stream waits for the ready flags, runs one kernel over everyone's
+//     buffers, and raises the done flags. Memory that the leader cannot map goes through its pool (stage.go).
+//   - Join (ticket.go). Each rank's stream waits for its done flag.
+//
+// The driver may put all of a process's streams in one queue, where a wait holds up everything behind it. One rule
+// keeps that from deadlocking: only a join may wait for something that is not enqueued yet, and only while this
+// process has nothing left to enqueue. Work that would break the rule stays pending, and hosts advance it step by step.
+package gpu

@@ -1,0 +1,208 @@
+package gpu
+
+import (
+	"context"
+	"slices"
+	"sync"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/fault"
+)
+
+// Request is one call of a group.
+type Request struct {
+	Comm *Comm
+	Call *call.Call
+}
+
+// Enqueue starts a group of calls, each after the earlier work on its stream. If it fails with InvalidArgument or
+// InvalidUsage, it has started none.
+func Enqueue(ctx context.Context, requests []Request) (Ticket, error) {
+	g := groups.Get().(*group)
+	defer g.end()
+	if err := g.start(ctx, requests, false); err != nil {
+		return Ticket{}, g.abandon(err)
+	}
+	var t Ticket
+	for i := range g.items {
+		if i == 0 {
+			t.first = g.items[i].ref
+		} else {
+			t.rest = append(t.rest, g.items[i].ref)
+		}
+	}
+	return t, nil
+}
+
+// Run starts a group of calls, and has later work on each call's stream follow that call.
+func Run(ctx context.Context, requests []Request) error {
+	g := groups.Get().(*group)
+	defer g.end()
+	if err := g.start(ctx, requests, len(requests) == 1); err != nil {
+		return g.abandon(err)
+	}
+	for i := range g.items {
+		if err := g.items[i].ref.join(ctx, &g.session, cuda.Stream(g.items[i].Stream)); err != nil {
+			return g.abandon(err)
+		}
+	}
+	return nil
+}
+
+// group is the state of one Enqueue or Run.
+type group struct {
+	session
+	items   []item
+	blocks  []block // of the items' lists
+	stalled []*Comm
+}
+
+var groups = sync.Pool{New: func() any { return new(group) }}
+
+// item is a call whose memory has been looked at.
+type item struct {
+	call.Call
+	buffers
+	comm    *Comm
+	lists   []block // as on the board
+	staged  bool    // another process could not reach some block
+	capture cuda.Capture
+	ref     ref // zero until posted
+}
+
+// start posts every call before it launches any, so that all signals precede all waits. Alone is set for a single
+// call that will be joined at once.
+func (g *group) start(ctx context.Context, requests []Request, alone bool) error {
+	for _, r := range requests {
+		if err := r.Comm.enter(); err != nil {
+			return err
+		}
+		g.items = append(g.items, item{Call: *r.Call, comm: r.Comm})
+		if err := g.prepare(&g.items[len(g.items)-1]); err != nil {
+			return err
+		}
+	}
+	if err := g.postAll(ctx); err != nil {
+		return err
+	}
+	for i := range g.items {
+		it := &g.items[i]
+		d := it.comm.device.Load()
+		if err := g.enter(d); err != nil {
+			return err
+		}
+		if o := it.ref.current(); o != nil && o.pending {
+			if _, err := d.step(o, o.stream, alone); err != nil {
+				return err
+			}
+		}
+	}
+	if g.device != nil {
+		g.device.advance(true)
+	}
+	return nil
+}
+
+func (g *group) prepare(it *item) error {
+	c := it.comm
+	if c.device.Load() == nil {
+		g.leave()
+	}
+	d, err := c.bind(&it.Call)
+	if err != nil {
+		return err
+	}
+	if err = g.enter(d); err != nil {
+		return err
+	}
+	if it.capture, err = d.Capturing(cuda.Stream(it.Stream)); err != nil {
+		return err
+	}
+	if it.In.List != nil || it.Out.List != nil {
+		used := len(g.blocks)
+		g.blocks = slices.Grow(g.blocks, 2*c.params.Size)[:used+2*c.params.Size]
+		it.lists = g.blocks[used:]
+		clear(it.lists)
+	}
+	if err = c.describeCall(d, it); err != nil {
+		return err
+	}
+	if it.capture.ID == 0 && c.imports.sweep(c) > 0 && d.calm() {
+		c.imports.closeStale(d)
+	}
+	return nil
+}
+
+// postAll keeps each communicator's order. One that is too far ahead of its peers waits, but lets the others go on:
+// they may be those peers.
+func (g *group) postAll(ctx context.Context) error {
+	for pause := newPause(ctx); ; {
+		g.stalled = g.stalled[:0]
+		for i := range g.items {
+			it := &g.items[i]
+			if it.ref.op != nil || slices.Contains(g.stalled, it.comm) {
+				continue
+			}
+			d := it.comm.device.Load()
+			if err := g.enter(d); err != nil {
+				return err
+			}
+			if err := it.comm.post(d, it); err != nil {
+				return err
+			}
+			if it.ref.op == nil {
+				g.stalled = append(g.stalled, it.comm)
+				d.advance(true)
+			} else {
+				pause.reset()
+			}
+		}
+		if len(g.stalled) == 0 {
+			return nil
+		}
+		g.leave()
+		if err := pause.wait(); err != nil {
+			return interrupted(err)
+		}
+	}
+}
+
+// abandon fails the group's communicators if some call was posted, and waits until no peer can touch its buffers.
+func (g *group) abandon(err error) error {
+	g.leave()
+	if !slices.ContainsFunc(g.items, func(it item) bool { return it.ref.op != nil }) {
+		return err
+	}
+	for i := range g.items {
+		g.items[i].comm.params.Fail(err)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), 2*kernelLimit)
+	defer cancel()
+	for i := range g.items {
+		if r := g.items[i].ref; r.op != nil {
+			_ = r.wait(ctx)
+		}
+	}
+	return err
+}
+
+func (g *group) end() {
+	g.leave()
+	for i := range g.items {
+		g.items[i].comm.leave()
+	}
+	clear(g.items)
+	clear(g.stalled)
+	g.items, g.blocks = g.items[:0], g.blocks[:0]
+	groups.Put(g)
+}
+
+// interrupted classifies the end of a context.
+func interrupted(err error) error {
+	code := fault.Aborted
+	if err == context.DeadlineExceeded { //nolint:errorlint // a context returns this very value
+		code = fault.Timeout
+	}
+	return fault.Wrap(code, err, "a call on CUDA memory stopped waiting for its peers")
+}

@@ -1,0 +1,182 @@
+package gpu
+
+import (
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"goccl/core/internal/fault"
+)
+
+const (
+	sweepEvery = 100 * time.Millisecond
+	// orphanLimit is how long a replay may wait for peers after its communicator is closed, when no watchdog is left.
+	orphanLimit = 2 * time.Second
+)
+
+// janitor gives back what is no longer used. Most of the driver's ways to do so wait for the whole GPU, so they cannot
+// be left to the calls that make the garbage.
+func (d *device) janitor(p *process) {
+	defer close(d.stopped)
+	timer := time.NewTimer(sweepEvery)
+	defer timer.Stop()
+	for {
+		var asker chan struct{}
+		select {
+		case <-timer.C:
+		case asker = <-d.sweeps:
+		}
+		freed, exports, err := d.sweep()
+		last := err != nil || freed > 0 && p.release(d, freed)
+		if asker != nil {
+			close(asker)
+		}
+		if last {
+			return
+		}
+		timer.Reset(max(sweepEvery, time.Duration(exports)*time.Millisecond)) // Each costs about a microsecond.
+	}
+}
+
+// sweepNow reports whether the janitor made a sweep in good time.
+func (d *device) sweepNow() bool {
+	done, timeout := make(chan struct{}), time.After(500*time.Millisecond)
+	select {
+	case d.sweeps <- done:
+	case <-d.stopped:
+		return false
+	case <-timeout:
+		return false
+	}
+	select {
+	case <-done:
+		return true
+	case <-timeout:
+		return false
+	}
+}
+
+// sweep returns how many communicators it freed, and how many exports it checked. It fails when the process exits.
+func (d *device) sweep() (freed, exports int, err error) {
+	s := session{background: true}
+	defer s.leave()
+	if err := s.enter(d); err != nil {
+		return 0, 0, err
+	}
+	garbage := false
+	for _, c := range d.comms {
+		c.dropGraphs(d)
+		c.watchOrphans()
+		c.exports.retractFreed(c, d)
+		c.drained(d)
+		exports += len(c.exports.index)
+		garbage = c.imports.sweep(c) > 0 || c.finished() || garbage
+	}
+	d.advance(false)
+	if !garbage || !d.calm() {
+		return 0, exports, nil
+	}
+	d.comms = slices.DeleteFunc(d.comms, func(c *Comm) bool {
+		if c.imports.closeStale(d); !c.finished() {
+			return false
+		}
+		c.dispose(d)
+		freed++
+		return true
+	})
+	return freed, exports, nil
+}
+
+// calm reports whether none of our work is on the GPU, so that a wait for the whole GPU depends on no other rank.
+func (d *device) calm() bool {
+	return len(d.marks) == 0 && !slices.ContainsFunc(d.comms, func(c *Comm) bool { return c.replaying() || !c.drained(d) })
+}
+
+// drained reports whether all of the communicator's eager work has run. It also notices a lost context, as after a
+// fault in any kernel of the process, which would leave flags down for ever.
+func (c *Comm) drained(d *device) bool {
+	const kept = 16
+	all := true
+	for stream, marker := range c.markers {
+		reached, err := d.Reached(marker)
+		switch {
+		case err != nil && !c.aborted.Load():
+			c.params.Fail(fault.Wrap(fault.CUDA, err, "the GPU has failed"))
+		case err != nil:
+		case !reached:
+			all = false
+		case len(c.markers) > kept:
+			_ = d.DestroyEvent(marker)
+			delete(c.markers, stream)
+		}
+	}
+	return all
+}
+
+// watchOrphans releases graphs that are replayed after their communicator was closed, if their peers do not come.
+func (c *Comm) watchOrphans() {
+	c.mu.Lock()
+	stuck := c.closed && c.replaying() &&
+		!slices.ContainsFunc(c.captured, func(o *op) bool { return o.cell.replayed.Swap(0) != 0 })
+	c.mu.Unlock()
+	switch {
+	case !stuck:
+		c.stuck = time.Time{}
+	case c.stuck.IsZero():
+		c.stuck = time.Now()
+	case time.Since(c.stuck) > orphanLimit && !c.aborted.Load():
+		c.params.Log.Error("a CUDA graph was replayed after its communicator was destroyed; its calls do nothing",
+			zap.Int("rank", c.params.Rank))
+		c.Abort(func(int) bool { return false })
+	}
+}
+
+// unused reports whether a communicator is closed, and no thread or graph uses it. It needs c.mu.
+func (c *Comm) unused() bool { return c.closed && c.users == 0 && c.graphs == 0 }
+
+// finished reports whether a communicator is unused, and not in the middle of an abort.
+func (c *Comm) finished() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.unused() && c.aborted.Load() == c.released.Load()
+}
+
+// dispose frees a finished communicator, while the GPU is calm. An error means that the context, and so all, is gone.
+func (c *Comm) dispose(d *device) {
+	d.pending = slices.DeleteFunc(d.pending, func(o *op) bool {
+		if o.comm == c {
+			d.settle(o)
+		}
+		return o.comm == c
+	})
+	d.joins = slices.DeleteFunc(d.joins, func(r ref) bool { return r.op.comm == c })
+	c.mu.Lock()
+	c.freed = true
+	c.reap()
+	c.mu.Unlock()
+
+	for allocation := range c.exports.index {
+		c.exports.retract(c, allocation)
+	}
+	for _, mapped := range c.imports.open {
+		_ = d.Unimport(mapped.addr)
+	}
+	for _, marker := range c.markers {
+		_ = d.DestroyEvent(marker)
+	}
+	for index, addr := range c.segments {
+		if addr != 0 {
+			_ = d.Unpin(c.board.segment(index))
+		}
+	}
+	for rank, addr := range c.mailAddrs {
+		if addr != 0 {
+			_ = d.Unpin(c.board.mailboxes(rank))
+		}
+	}
+	if c.verdict != 0 {
+		_ = d.Free(c.verdict)
+	}
+	c.params.Unmap()
+}

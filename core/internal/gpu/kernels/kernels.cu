@@ -1,0 +1,353 @@
+// The kernels of the path for ranks that share a GPU. `make kernels` compiles them to kernels.ptx; kernels.go mirrors
+// their arguments. They include no header, and use no local memory, which the driver would reserve for every thread
+// that the GPU can hold. The operator is a run-time value: memory is the limit, and a small module compiles quickly.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+enum { maxRanks = 64, tableWords = 240, threads = 256 };
+enum Op { sum, product, maximum, minimum, average, bitAnd, bitOr, bitXor, preMulSum };
+enum Flavor { plain, isSigned, isBool };
+
+// Work is a table of jobs of one shape, one for each blockIdx.y. A job is its length in bytes, the addresses of its
+// sources, and those of its destinations. For preMulSum, the table ends with a factor for each source.
+struct Work {
+  const u64* verdict;  // Do nothing if it holds `refusal`.
+  u64 refusal;
+  u64 factorIsAddress;  // a bit for each source
+  u8 sources, destinations, op, flavor;
+  u64 table[tableWords];
+};
+
+struct Gate {
+  volatile u32* active;
+  const volatile u32* failed;
+  u64* verdict;
+  u64 refusal;
+};
+
+struct Signal {
+  volatile u32* active;
+  const volatile u32* failed;
+  u64 count;
+  volatile u32* flags[maxRanks];
+  u32 values[maxRanks];
+};
+
+#define INLINE static __device__ __forceinline__
+#define KERNEL extern "C" __global__ void __launch_bounds__(threads)
+
+#ifdef __CUDA_ARCH__
+INLINE float halfToFloat(u16 half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+}
+
+INLINE u16 floatToHalf(float value) {
+  u16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
+}
+#endif
+
+// This precedes the kernels that touch other ranks' memory. An aborting rank sets `failed` and then reads `active`, so
+// either it sees that they may be running, or they do nothing.
+KERNEL openGate(const __grid_constant__ Gate g) {
+  *g.active = 1;
+  __threadfence_system();
+  if (*g.failed) *g.verdict = g.refusal;
+}
+
+// This follows them. After a failure it raises no flag: each rank releases its own streams, once its error is set.
+KERNEL raiseFlags(const __grid_constant__ Signal s) {
+  *s.active = 0;
+  if (*s.failed) return;
+#pragma unroll 1
+  for (u64 i = 0; i < s.count; i++) {
+    // The last flag is the launcher's own. Once it is up, the launcher may exit.
+    if (i == 0 || i + 1 == s.count) __threadfence_system();
+    *s.flags[i] = s.values[i];
+  }
+}
+
+// Chunk is what one thread moves at a time: Bytes, or fewer at either end of a job.
+template <int Bytes>
+struct alignas(Bytes) Chunk {
+  u64 words[Bytes / 8];
+};
+
+template <typename Unit, int Bytes>
+INLINE Chunk<Bytes> gatherUnits(u64 at, u32 length) {
+  u64 low = 0, high = 0;
+#pragma unroll 1
+  for (u32 i = 0; i < length; i += sizeof(Unit)) {
+    u64 unit = (u64) * (const Unit*)(at + i) << i % 8 * 8;
+    if (i < 8) {
+      low |= unit;
+    } else {
+      high |= unit;
+    }
+  }
+  Chunk<Bytes> c;
+  c.words[Bytes / 8 - 1] = high;
+  c.words[0] = low;
+  return c;
+}
+
+template <typename Unit, int Bytes>
+INLINE void scatterUnits(u64 at, u32 length, Chunk<Bytes> c) {
+  u64 low = c.words[0], high = c.words[Bytes / 8 - 1];
+#pragma unroll 1
+  for (u32 i = 0; i < length; i += sizeof(Unit)) *(Unit*)(at + i) = (Unit)((i < 8 ? low : high) >> i % 8 * 8);
+}
+
+template <int Bytes>
+INLINE Chunk<Bytes> load(u64 at, u32 length) {
+  if (length == Bytes && at % Bytes == 0) return *(const Chunk<Bytes>*)at;
+  if ((at | length) % 4 == 0) return gatherUnits<u32, Bytes>(at, length);
+  return gatherUnits<u8, Bytes>(at, length);
+}
+
+template <int Bytes>
+INLINE void store(u64 at, u32 length, Chunk<Bytes> c) {
+  if (length == Bytes && at % Bytes == 0) {
+    *(Chunk<Bytes>*)at = c;
+  } else if ((at | length) % 4 == 0) {
+    scatterUnits<u32>(at, length, c);
+  } else {
+    scatterUnits<u8>(at, length, c);
+  }
+}
+
+// Calls body(job, offset, length) for this thread's chunks, where job indexes the first source in the table. Chunks
+// are aligned with the first destination, if whole elements allow it.
+template <int Bytes, int ElementSize, typename Body>
+INLINE void forChunks(const Work& w, Body body) {
+  if (*w.verdict == w.refusal) return;
+  u32 job = blockIdx.y * (1 + w.sources + w.destinations) + 1;
+  u64 anchor = w.table[job + w.sources];
+  u64 skew = anchor % ElementSize == 0 ? anchor % Bytes : 0;
+  u64 end = skew + w.table[job - 1], stride = (u64)gridDim.x * blockDim.x * Bytes;
+#pragma unroll 1
+  for (u64 at = ((u64)blockIdx.x * blockDim.x + threadIdx.x) * Bytes; at < end; at += stride) {
+    u64 first = at < skew ? skew : at, last = at + Bytes < end ? at + Bytes : end;
+    body(job, first - skew, (u32)(last - first));
+  }
+}
+
+KERNEL copyBytes(const __grid_constant__ Work w) {
+  forChunks<16, 1>(w, [&](u32 job, u64 offset, u32 length) {
+    u64 from = w.table[job];
+    Chunk<16> c = load<16>(from + offset, length);
+#pragma unroll 1
+    for (u32 i = 1; i <= w.destinations; i++) {
+      if (w.table[job + i] != from) store(w.table[job + i] + offset, length, c);
+    }
+  });
+}
+
+// Two copies, each of which may overwrite the other's source.
+KERNEL swapBytes(const __grid_constant__ Work w) {
+  forChunks<16, 1>(w, [&](u32 job, u64 offset, u32 length) {
+    Chunk<16> a = load<16>(w.table[job] + offset, length), b = load<16>(w.table[job + 1] + offset, length);
+    store(w.table[job + 2] + offset, length, a);
+    store(w.table[job + 3] + offset, length, b);
+  });
+}
+
+// The _rn intrinsics are never fused with their neighbours.
+INLINE float add(float a, float b) { return __fadd_rn(a, b); }
+INLINE double add(double a, double b) { return __dadd_rn(a, b); }
+INLINE float multiply(float a, float b) { return __fmul_rn(a, b); }
+INLINE double multiply(double a, double b) { return __dmul_rn(a, b); }
+INLINE float divide(float a, u32 n) { return __fdiv_rn(a, (float)n); }
+INLINE double divide(double a, u32 n) { return __ddiv_rn(a, (double)n); }
+INLINE bool negative(float a) { return (int)__float_as_uint(a) < 0; }
+INLINE bool negative(double a) { return __double_as_longlong(a) < 0; }
+
+// A format says how an element's bits become an accumulator, how two of those combine, and how one is rounded.
+template <typename Bits, typename Real>
+struct Floating {
+  typedef Bits Element;
+  typedef Real Accumulator;
+  enum { bitwise = false };
+  INLINE Real plus(Real a, Real b) { return add(a, b); }
+  INLINE Real times(Real a, Real b) { return multiply(a, b); }
+  INLINE Real mean(Real a, u32 n, u32) { return divide(a, n); }
+  INLINE Real extreme(Real a, Real b, bool wantLess, u32) {
+    bool less = a < b || (a == b && negative(a));
+    return a != a || (b == b && less == wantLess) ? a : b;
+  }
+  INLINE Real logic(Real a, Real, u32) { return a; }
+};
+
+template <typename Bits>
+struct Single : Floating<Bits, float> {
+  INLINE float factor(u64 bits) { return __uint_as_float((u32)bits); }
+};
+
+struct Float64 : Floating<u64, double> {
+  INLINE double factor(u64 bits) { return __longlong_as_double((i64)bits); }
+  INLINE double widen(u64 bits, u32) { return factor(bits); }
+  INLINE u64 round(double a) { return a != a ? 0x7ff8000000000000 : (u64)__double_as_longlong(a); }
+};
+
+struct Float32 : Single<u32> {
+  INLINE float widen(u32 bits, u32) { return __uint_as_float(bits); }
+  INLINE u32 round(float a) { return a != a ? 0x7fc00000 : __float_as_uint(a); }
+};
+
+struct Float16 : Single<u16> {
+  INLINE float widen(u16 bits, u32) { return halfToFloat(bits); }
+  INLINE u16 round(float a) { return a != a ? 0x7e00 : floatToHalf(a); }
+};
+
+// Drops the low bits, rounding to nearest even.
+INLINE u32 shorten(u32 bits, int drop) { return (bits + (1u << (drop - 1)) - 1 + (bits >> drop & 1)) >> drop; }
+
+struct BFloat16 : Single<u16> {
+  INLINE float widen(u16 bits, u32) { return __uint_as_float((u32)bits << 16); }
+  INLINE u16 round(float a) { return a != a ? 0x7fc0 : shorten(__float_as_uint(a), 16); }
+};
+
+template <int Mantissa, int Bias, u32 Largest, u32 NaN>
+struct Float8 : Single<u8> {
+  INLINE u8 round(float a) {
+    u32 bits = __float_as_uint(a), magnitude = bits & 0x7fffffff, code;
+    if (magnitude < (128 - Bias) << 23) {
+      // Adding a number whose last place is the smallest subnormal does the rounding.
+      const u32 anchor = (128 - Bias - Mantissa + 23) << 23;
+      code = __float_as_uint(add(__uint_as_float(magnitude), __uint_as_float(anchor))) - anchor;
+    } else {
+      code = shorten(magnitude - ((127 - Bias) << 23), 23 - Mantissa);
+    }
+    return a != a ? NaN : (bits >> 24 & 0x80) | (code < Largest ? code : Largest);
+  }
+};
+
+struct Float8E4M3 : Float8<3, 7, 0x7e, 0x7f> {
+  INLINE float widen(u8 bits, u32) {
+    u32 magnitude = bits & 0x7f;
+    return multiply(halfToFloat(magnitude == 0x7f ? 0x7e00 : (bits & 0x80) << 8 | magnitude << 7), 256.0f);
+  }
+};
+
+struct Float8E5M2 : Float8<2, 15, 0x7b, 0x7e> {
+  INLINE float widen(u8 bits, u32) { return halfToFloat(bits << 8); }
+};
+
+// Bits above the element's are zero after widen, and do not matter after arithmetic.
+template <typename Bits, typename Word>
+struct Integer {
+  typedef Bits Element;
+  typedef Word Accumulator;
+  enum { bitwise = true };
+  static constexpr Word sign = (Word)1 << (8 * sizeof(Bits) - 1);
+  INLINE Word factor(u64 bits) { return (Word)bits; }
+  INLINE Word widen(Bits bits, u32 flavor) { return sizeof(Bits) == 1 && flavor == isBool ? bits != 0 : bits; }
+  INLINE Bits round(Word a) { return (Bits)a; }
+  INLINE Word plus(Word a, Word b) { return a + b; }
+  INLINE Word times(Word a, Word b) { return a * b; }
+  INLINE Word mean(Word a, u32 n, u32 flavor) {
+    bool below = flavor == isSigned && (a & sign);
+    Word quotient = (Word)(Bits)(below ? 0 - a : a) / n;
+    return below ? 0 - quotient : quotient;
+  }
+  INLINE Word extreme(Word a, Word b, bool wantLess, u32 flavor) {
+    Word flip = flavor == isSigned ? sign : 0;
+    return ((a ^ flip) < (b ^ flip)) == wantLess ? a : b;
+  }
+  INLINE Word logic(Word a, Word b, u32 op) { return op == bitAnd ? a & b : op == bitOr ? a | b : a ^ b; }
+};
+
+#define EACH_LANE _Pragma("unroll") for (int i = 0; i < lanes; i++)
+
+// Reduction combines the sources of every job in the fixed order.
+template <typename F>
+struct Reduction {
+  typedef typename F::Element Element;
+  typedef typename F::Accumulator Accumulator;
+  // Eight lanes at most, and a level for each pair of ranks that can wait for its sibling, fit in registers.
+  enum { size = sizeof(Element), bytes = size == 1 ? 8 : 16, lanes = bytes / size, levels = 5 };
+  struct Vector {
+    Accumulator lane[lanes];
+  };
+
+  INLINE Vector operand(const Work& w, u32 source, Chunk<bytes> c) {
+    Vector v;
+    EACH_LANE v.lane[i] = F::widen((Element)(c.words[i * size / 8] >> i * size % 8 * 8), w.flavor);
+    if (w.op == preMulSum) {
+      u64 given = w.table[tableWords - w.sources + source];
+      Accumulator factor = F::factor(given);
+      if (w.factorIsAddress >> source & 1) factor = F::widen((Element)gatherUnits<u8, 8>(given, size).words[0], plain);
+      EACH_LANE v.lane[i] = F::times(v.lane[i], factor);
+    }
+    return v;
+  }
+
+  INLINE Vector combine(const Work& w, Vector a, Vector b) {
+    if (w.op == sum || w.op == average || w.op == preMulSum) {
+      EACH_LANE a.lane[i] = F::plus(a.lane[i], b.lane[i]);
+    } else if (w.op == product) {
+      EACH_LANE a.lane[i] = F::times(a.lane[i], b.lane[i]);
+    } else if (!F::bitwise || w.op <= minimum) {
+      EACH_LANE a.lane[i] = F::extreme(a.lane[i], b.lane[i], w.op == minimum, w.flavor);
+    } else {
+      EACH_LANE a.lane[i] = F::logic(a.lane[i], b.lane[i], w.op);
+    }
+    return a;
+  }
+
+  // Takes the sources in pairs, and merges finished subtrees as a binary counter carries. The stack shifts, because
+  // indexing it at run time would move it out of registers.
+  INLINE Vector fold(const Work& w, u32 job, u64 offset, u32 length) {
+    Vector stack[levels] = {};
+#pragma unroll 1
+    for (u32 source = 0;; source += 2) {
+      bool paired = source + 1 < w.sources, last = source + 2 >= w.sources;
+      Chunk<bytes> left = load<bytes>(w.table[job + source] + offset, length), right = left;
+      if (paired) right = load<bytes>(w.table[job + source + 1] + offset, length);
+      Vector v = operand(w, source, left);
+      if (paired) v = combine(w, v, operand(w, source + 1, right));
+      u32 pair = source / 2;
+#pragma unroll 1
+      for (u32 carries = last ? pair : pair & ~(pair + 1); carries != 0; carries &= carries - 1) {
+        v = combine(w, stack[0], v);
+#pragma unroll
+        for (int level = 1; level < levels; level++) stack[level - 1] = stack[level];
+      }
+      if (last) return v;
+#pragma unroll
+      for (int level = levels - 1; level > 0; level--) stack[level] = stack[level - 1];
+      stack[0] = v;
+    }
+  }
+
+  INLINE void run(const Work& w) {
+    forChunks<bytes, size>(w, [&](u32 job, u64 offset, u32 length) {
+      Vector v = fold(w, job, offset, length);
+      if (w.op == average) {
+        EACH_LANE v.lane[i] = F::mean(v.lane[i], w.sources, w.flavor);
+      }
+      Chunk<bytes> c = {};
+      EACH_LANE c.words[i * size / 8] |= (u64)F::round(v.lane[i]) << i * size % 8 * 8;
+#pragma unroll 1
+      for (u32 i = 0; i < w.destinations; i++) store(w.table[job + w.sources + i] + offset, length, c);
+    });
+  }
+};
+
+KERNEL reduceInt8(const __grid_constant__ Work w) { Reduction<Integer<u8, u32>>::run(w); }
+KERNEL reduceInt16(const __grid_constant__ Work w) { Reduction<Integer<u16, u32>>::run(w); }
+KERNEL reduceInt32(const __grid_constant__ Work w) { Reduction<Integer<u32, u32>>::run(w); }
+KERNEL reduceInt64(const __grid_constant__ Work w) { Reduction<Integer<u64, u64>>::run(w); }
+KERNEL reduceFloat8E4M3(const __grid_constant__ Work w) { Reduction<Float8E4M3>::run(w); }
+KERNEL reduceFloat8E5M2(const __grid_constant__ Work w) { Reduction<Float8E5M2>::run(w); }
+KERNEL reduceFloat16(const __grid_constant__ Work w) { Reduction<Float16>::run(w); }
+KERNEL reduceBFloat16(const __grid_constant__ Work w) { Reduction<BFloat16>::run(w); }
+KERNEL reduceFloat32(const __grid_constant__ Work w) { Reduction<Float32>::run(w); }
+KERNEL reduceFloat64(const __grid_constant__ Work w) { Reduction<Float64>::run(w); }

@@ -1,0 +1,118 @@
+// Package kernels embeds the compiled form of kernels.cu, and mirrors the arguments that it declares.
+package kernels
+
+import (
+	_ "embed"
+	"unsafe"
+
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/reduce"
+)
+
+// PTX is for compute capability 7.0 and later, and CUDA 12.0's driver and later.
+//
+//go:embed kernels.ptx
+var PTX string
+
+// Limits that the kernels are compiled with.
+const (
+	MaxRanks   = 64
+	TableWords = 240
+	Threads    = 256
+)
+
+// Kernel indexes Names.
+type Kernel uint8
+
+// The kernels. OpenGate takes a Gate, RaiseFlags a Signal, and the rest a Work.
+const (
+	OpenGate Kernel = iota
+	RaiseFlags
+	Copy
+	Swap
+	reduceInt8
+	reduceInt16
+	reduceInt32
+	reduceInt64
+	reduceFloat8E4M3
+	reduceFloat8E5M2
+	reduceFloat16
+	reduceBFloat16
+	reduceFloat32
+	reduceFloat64
+)
+
+// Names are the entry points.
+var Names = []string{"openGate", "raiseFlags", "copyBytes", "swapBytes", "reduceInt8", "reduceInt16", "reduceInt32",
+	"reduceInt64", "reduceFloat8E4M3", "reduceFloat8E5M2", "reduceFloat16", "reduceBFloat16", "reduceFloat32",
+	"reduceFloat64"}
+
+// Flavor tells an integer kernel how to read its elements.
+type Flavor uint8
+
+const (
+	plain Flavor = iota
+	signed
+	boolean
+)
+
+var reductions = [reduce.NumTypes]struct {
+	kernel Kernel
+	flavor Flavor
+}{
+	reduce.Int8: {reduceInt8, signed}, reduce.Uint8: {reduceInt8, plain}, reduce.Bool: {reduceInt8, boolean},
+	reduce.Int16: {reduceInt16, signed}, reduce.Uint16: {reduceInt16, plain},
+	reduce.Int32: {reduceInt32, signed}, reduce.Uint32: {reduceInt32, plain},
+	reduce.Int64: {reduceInt64, signed}, reduce.Uint64: {reduceInt64, plain},
+	reduce.Float8E4M3: {reduceFloat8E4M3, plain}, reduce.Float8E5M2: {reduceFloat8E5M2, plain},
+	reduce.Float16: {reduceFloat16, plain}, reduce.BFloat16: {reduceBFloat16, plain},
+	reduce.Float32: {reduceFloat32, plain}, reduce.Complex64: {reduceFloat32, plain},
+	reduce.Float64: {reduceFloat64, plain}, reduce.Complex128: {reduceFloat64, plain},
+}
+
+// Work is a table of jobs of one shape, one for each row of the grid. A job is its length in bytes, the addresses of
+// its sources, and those of its destinations. For PreMulSum, the table ends with a factor for each source.
+type Work struct {
+	Verdict         cuda.Ptr // the kernel does nothing if this word holds Refusal
+	Refusal         uint64
+	FactorIsAddress uint64 // a bit for each source
+	Sources         uint8
+	Destinations    uint8
+	Op              reduce.Op
+	Flavor          Flavor
+	Table           [TableWords]uint64
+}
+
+// Reduction prepares w for a reduction, and returns the kernel that runs it.
+func (w *Work) Reduction(t reduce.Type, op reduce.Op) Kernel {
+	if t == reduce.Bool && op == reduce.Sum {
+		op = reduce.BitOr
+	}
+	w.Op, w.Flavor = op, reductions[t].flavor
+	return reductions[t].kernel
+}
+
+// Gate sets *Active, and then stores Refusal at Verdict if *Failed is set.
+type Gate struct {
+	Active, Failed, Verdict cuda.Ptr
+	Refusal                 uint64
+}
+
+// Signal clears *Active, and then raises Count flags in order unless *Failed is set.
+type Signal struct {
+	Active, Failed cuda.Ptr
+	Count          uint64
+	Flags          [MaxRanks]cuda.Ptr
+	Values         [MaxRanks]uint32
+}
+
+// Add appends a flag.
+func (s *Signal) Add(flag cuda.Ptr, value uint32) {
+	s.Flags[s.Count], s.Values[s.Count] = flag, value
+	s.Count++
+}
+
+// Bytes is the memory of a kernel's argument.
+func Bytes[T Work | Gate | Signal](argument *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(argument)), unsafe.Sizeof(*argument))
+}

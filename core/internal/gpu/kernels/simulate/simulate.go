@@ -1,0 +1,70 @@
+// Package simulate runs the source of the GPU's kernels on the CPU, for tests with the driver's double.
+package simulate
+
+/*
+#cgo CXXFLAGS: -std=c++17 -O1 -fno-strict-aliasing -Wall -Wextra -Wno-unknown-pragmas
+int simulate(const char* name, unsigned x, unsigned y, const void* argument, unsigned size);
+*/
+import "C"
+
+import (
+	"unsafe"
+
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/cuda/cudatest"
+	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/reduce"
+)
+
+// Kernels returns every kernel by name.
+func Kernels() map[string]cudatest.Kernel {
+	all := map[string]cudatest.Kernel{}
+	for i, name := range kernels.Names {
+		text := []byte(name + "\x00")
+		all[name] = func(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) {
+			raw := unsafe.Pointer(&argument[0])
+			if !inBounds(kernels.Kernel(i), grid, raw, reachable) {
+				return
+			}
+			if C.simulate((*C.char)(unsafe.Pointer(&text[0])), C.uint(grid.X), C.uint(grid.Y), raw, C.uint(len(argument))) == 0 {
+				panic("kernels.go and kernels.cu disagree on " + name)
+			}
+		}
+	}
+	return all
+}
+
+func inBounds(kernel kernels.Kernel, grid cuda.Grid, argument unsafe.Pointer, reachable func(cuda.Ptr, uint64) bool) bool {
+	ok := true
+	need := func(bytes uint64, addrs ...cuda.Ptr) {
+		for _, addr := range addrs {
+			ok = ok && reachable(addr, bytes)
+		}
+	}
+	switch kernel {
+	case kernels.OpenGate:
+		g := (*kernels.Gate)(argument)
+		need(4, g.Active, g.Failed, g.Verdict)
+	case kernels.RaiseFlags:
+		s := (*kernels.Signal)(argument)
+		need(4, s.Active, s.Failed)
+		need(4, s.Flags[:s.Count]...)
+	default:
+		w := (*kernels.Work)(argument)
+		if need(8, w.Verdict); !ok || *(*uint64)(unsafe.Pointer(uintptr(w.Verdict))) == w.Refusal {
+			break
+		}
+		words := 1 + int(w.Sources) + int(w.Destinations)
+		for i := range grid.Y * words {
+			if i%words != 0 {
+				need(w.Table[i-i%words], cuda.Ptr(w.Table[i]))
+			}
+		}
+		for source := range int(w.Sources) {
+			if w.Op == reduce.PreMulSum && kernel > kernels.Swap && w.FactorIsAddress>>source&1 != 0 {
+				need(1, cuda.Ptr(w.Table[kernels.TableWords-int(w.Sources)+source]))
+			}
+		}
+	}
+	return ok
+}

@@ -1,0 +1,204 @@
+package gpu
+
+import (
+	"time"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/reduce"
+)
+
+// launch is a leader's first step, and its only one unless some member stages.
+func (d *device) launch(o *op, stream cuda.Stream, mayBlock bool) (bool, error) {
+	c := o.comm
+	members := c.board.members(o.name, o.entry.Kind)
+	due := o.due(members, mayBlock)
+	if o.checked && !due {
+		return false, nil
+	}
+	for _, n := range members {
+		if err := c.board.agree(o.name, n); err != nil {
+			return false, err
+		}
+		if err := c.pinCell(d, n); err != nil {
+			return false, err
+		}
+	}
+	if err := d.plan.build(&c.board, members); err != nil {
+		return false, err
+	}
+	if o.checked = true; !due {
+		return false, nil
+	}
+	if stagers := c.stagers(&d.plan); stagers != 0 {
+		return d.beginStaging(o, members, stagers)
+	}
+	if ok, err := d.reachAll(o, stream, 0); !ok {
+		return false, err
+	}
+	if err := c.begin(d, o.capture, stream); err != nil {
+		return false, err
+	}
+	d.awaitMembers(o, members, stream)
+	if err := d.flush(stream); err != nil {
+		return false, err
+	}
+	if len(d.plan.jobs) > 0 {
+		if err := d.compute(o, stream, round{}); err != nil {
+			return false, err
+		}
+	}
+	return true, d.finish(o, members, stream)
+}
+
+// due reports whether a leader may enqueue its waits.
+func (o *op) due(members []name, mayBlock bool) bool {
+	if p := o.previous.current(); p != nil && !p.launched() {
+		return false
+	}
+	for _, n := range members {
+		if !mayBlock && !o.comm.board.unobstructed(n) {
+			return false
+		}
+	}
+	return true
+}
+
+// reachAll finds the plan's places in this process, and starts a batch that has PreMulSum's factors.
+func (d *device) reachAll(o *op, stream cuda.Stream, stagers uint64) (ok bool, err error) {
+	c, p, w := o.comm, &d.plan, &d.batch.work
+	for i := range p.places {
+		if at := &p.places[i]; !at.staged(stagers) {
+			if at.local, err = c.reach(d, at.rank(), at.block, o.capture); err != nil {
+				return false, o.unreachable(at.rank(), err)
+			}
+		}
+	}
+	d.batch.start(d, c, stream)
+	if !call.Reduces(o.entry.Kind) || o.entry.Op != reduce.PreMulSum || len(p.jobs) == 0 {
+		return true, nil
+	}
+	d.batch.room -= len(p.members)
+	for rank, n := range p.members {
+		e := c.board.entry(n)
+		factor := e.factor
+		if scale := (place{block: e.scale, member: n}); scale.count > 0 {
+			scale.local = stagedScale(d.poolOf(o).addr, rank)
+			if !scale.staged(stagers) {
+				if scale.local, err = c.reach(d, rank, scale.block, o.capture); err != nil {
+					return false, o.unreachable(rank, err)
+				}
+			}
+			factor = uint64(scale.local)
+			w.FactorIsAddress |= 1 << rank
+		}
+		w.Table[d.batch.room+rank] = factor
+	}
+	return true, nil
+}
+
+// unreachable keeps a call pending for a moment after a rank's memory could not be mapped. Most likely that rank has
+// exited, and the watchdog is about to say so.
+func (o *op) unreachable(rank int, err error) error {
+	if o.giveUp.IsZero() {
+		o.giveUp = time.Now().Add(verdictDelay)
+		o.comm.mu.Lock()
+		o.suspect = 1 << rank
+		o.comm.mu.Unlock()
+	}
+	if time.Now().Before(o.giveUp) {
+		return nil
+	}
+	return fault.Wrap(fault.CUDA, err, "cannot map the CUDA memory of rank %d", rank)
+}
+
+// awaitMembers collects the waits that start a call.
+func (d *device) awaitMembers(o *op, members []name, stream cuda.Stream) {
+	c := o.comm
+	eager := o.capture == nil
+	if p := o.previous.current(); p != nil && !o.follows && !(eager && p.done()) {
+		d.wait(c.flags(p.name)+doneAt, p.value)
+	}
+	for _, n := range members {
+		if !(n == o.name && sameStream(stream, o.stream)) && !(eager && c.board.ready(n)) {
+			d.wait(c.flags(n)+readyAt, c.board.entry(n).value)
+		}
+	}
+	for _, n := range members {
+		if !eager {
+			d.write(c.flags(n)+readyAt, c.board.entry(n).value-1)
+		}
+	}
+}
+
+// compute runs the next round of the plan on the batch that reachAll started.
+func (d *device) compute(o *op, stream cuda.Stream, r round) error {
+	if err := d.openGate(o, stream); err != nil {
+		return err
+	}
+	b := &d.batch
+	kernelOf := [...]kernels.Kernel{copies: kernels.Copy, swaps: kernels.Swap}
+	for piece := range d.plan.pieces(&o.fill, r) {
+		b.addrs = b.addrs[:0]
+		for place, pooled := range piece.places {
+			if pooled == 0 {
+				pooled = place.local + cuda.Ptr(piece.offset)
+			}
+			b.addrs = append(b.addrs, pooled)
+		}
+		if piece.action == reduces {
+			b.add(b.work.Reduction(o.entry.Type, o.entry.Op), piece.length, piece.sources, b.addrs...)
+		} else {
+			b.add(kernelOf[piece.action], piece.length, piece.sources, b.addrs...)
+		}
+	}
+	return b.flush()
+}
+
+// finish raises every member's done flag, the leader's last.
+func (d *device) finish(o *op, members []name, stream cuda.Stream) error {
+	c := o.comm
+	// Once the flags are up, members reuse their entries. So copy what is needed of them first.
+	var order [maxRanks]name
+	d.signal.Count = 0
+	add := func(n name) {
+		order[d.signal.Count] = n
+		d.signal.Add(c.flags(n)+doneAt, c.board.entry(n).value)
+	}
+	for _, n := range members {
+		if n != o.name {
+			add(n)
+		}
+	}
+	add(o.name)
+	if err := d.raiseFlags(o, stream); err != nil {
+		return err
+	}
+	for i, value := range d.signal.Values[:d.signal.Count] {
+		c.board.entry(order[i]).launched.CompareAndSwap(value-1, value)
+	}
+	o.settled, o.isSet = stream, true
+	d.settle(o)
+	return nil
+}
+
+var oneThread = cuda.Grid{X: 1, Y: 1, Threads: 1}
+
+func (d *device) openGate(o *op, stream cuda.Stream) error {
+	c := o.comm
+	d.gate = kernels.Gate{Active: c.flags(o.name) + activeAt, Failed: c.flags(0) + failedAt, Verdict: c.verdict,
+		Refusal: c.refusal}
+	return d.Launch(stream, d.functions[kernels.OpenGate], oneThread, kernels.Bytes(&d.gate))
+}
+
+// raiseFlags ends a step, with the flags in d.signal.
+func (d *device) raiseFlags(o *op, stream cuda.Stream) error {
+	c := o.comm
+	d.signal.Active, d.signal.Failed = c.flags(o.name)+activeAt, c.flags(0)+failedAt
+	if err := d.Launch(stream, d.functions[kernels.RaiseFlags], oneThread, kernels.Bytes(&d.signal)); err != nil {
+		return err
+	}
+	return o.capture.end(d, stream)
+}

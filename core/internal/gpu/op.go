@@ -1,0 +1,131 @@
+package gpu
+
+import (
+	"math"
+	"slices"
+	"time"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/cuda"
+)
+
+// op is one of this rank's slots, and the call that is in it.
+type op struct {
+	comm  *Comm
+	name  name
+	cell  *cell
+	entry *entry
+
+	// These are written with both the device's and the communicator's mu, and read with either.
+	value uint32 // grows when the slot is freed
+	use
+}
+
+// use is what an op knows about its present call.
+type use struct {
+	stream  cuda.Stream
+	timeout time.Duration
+	capture *capture // nil for an eager call
+	mailbox uint32   // a bit, if this is a send whose data is on the board
+	posted  bool     // a message has looked for its match
+	orphan  bool     // its graph is gone
+	suspect uint64   // ranks whose memory could not be mapped
+
+	watchID uint64 // the communicator's mu alone guards this
+
+	// The device's mu alone guards the rest.
+	pending  bool // this rank has, or may get, steps to enqueue
+	checked  bool
+	previous ref  // the collective that must finish first
+	follows  bool // the ready flag already follows previous
+	settled  cuda.Stream
+	isSet    bool // later work on settled follows this call
+	steps    uint32
+	fill     cursor
+	drain    cursor
+	giveUp   time.Time
+}
+
+// ref names one call in an op, and outlives it.
+type ref struct {
+	op    *op
+	value uint32
+}
+
+func (o *op) ref() ref { return ref{o, o.value} }
+
+// current is nil if the call is long done.
+func (r ref) current() *op {
+	if r.op == nil || r.op.value != r.value {
+		return nil
+	}
+	return r.op
+}
+
+func (o *op) leads() bool    { return name(o.entry.leader.Load()) == o.name }
+func (o *op) launched() bool { return o.comm.board.launched(o.name) }
+func (o *op) done() bool     { return o.cell.done.value.Load() == o.value }
+
+// finished reports whether an eager call needs this rank's buffers, and its process, no longer.
+func (o *op) finished() bool {
+	if o.mailbox != 0 && (!o.leads() || !o.launched()) {
+		return o.cell.ready.value.Load() == o.value
+	}
+	return o.done()
+}
+
+// unfinished is also true of a finished send that this rank has yet to deliver.
+func (o *op) unfinished() bool { return !o.done() && (o.leads() || !o.finished()) }
+
+// needs has a bit for each rank in the call.
+func (o *op) needs() uint64 {
+	if call.PointToPoint(o.entry.Kind) {
+		return 1<<o.name.rank() | 1<<o.entry.Root
+	}
+	return o.comm.everyone
+}
+
+// precedes reports whether later work on s follows the call.
+func (o *op) precedes(s cuda.Stream) bool { return o.isSet && sameStream(o.settled, s) }
+
+func sameStream(a, b cuda.Stream) bool {
+	const perThread = 2 // this handle names another stream on each thread
+	return a == b && a != perThread
+}
+
+// reap frees the slots of eager calls that are done. It needs both locks.
+func (c *Comm) reap() {
+	c.live = slices.DeleteFunc(c.live, func(o *op) bool {
+		if o.pending || !o.done() && !(c.freed && o.finished()) {
+			return false
+		}
+		c.recycle(o)
+		return true
+	})
+}
+
+// recycle needs both locks.
+func (c *Comm) recycle(o *op) {
+	c.mailUsed &^= o.mailbox
+	if o.value++; o.value < math.MaxUint32 { // Flags cannot wrap around, so a worn slot retires.
+		c.free = append(c.free, o)
+	}
+}
+
+// takeSlot returns nil if all slots are in use. It needs both locks.
+func (c *Comm) takeSlot() *op {
+	if len(c.free) == 0 || len(c.live) < 16 { // A long list is scanned only when that is of use.
+		c.reap()
+	}
+	if last := len(c.free) - 1; last >= 0 {
+		o := c.free[last]
+		c.free = c.free[:last]
+		return o
+	}
+	used := &c.board.header().ranks[c.params.Rank].slots
+	if used.Load() == maxSlots-1 {
+		return nil
+	}
+	n := nameOf(c.params.Rank, int(used.Add(1)))
+	return &op{comm: c, name: n, cell: c.board.cell(n), entry: c.board.entry(n), value: 1}
+}

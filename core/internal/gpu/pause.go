@@ -1,0 +1,51 @@
+package gpu
+
+import (
+	"context"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// pause paces a loop that polls: nothing can wake a host when the GPU writes a flag. It yields at first, then sleeps
+// for a small part of the time spent so far, which bounds both the delay and the load.
+type pause struct {
+	ctx          context.Context
+	start, asked time.Time
+}
+
+const (
+	yieldFor     = 50 * time.Microsecond
+	longestSleep = 10 * time.Millisecond
+	askEvery     = 20 * time.Millisecond // ctx.Err may call into an interpreter
+)
+
+func newPause(ctx context.Context) pause { return pause{ctx: ctx} }
+
+// reset follows progress.
+func (p *pause) reset() { p.start = time.Time{} }
+
+// wait returns the context's error once it has ended.
+func (p *pause) wait() error {
+	now := time.Now()
+	if p.start.IsZero() {
+		p.start = now
+	}
+	if deadline, ok := p.ctx.Deadline(); ok && !now.Before(deadline) {
+		return context.DeadlineExceeded
+	}
+	spent := now.Sub(p.start)
+	if spent > time.Millisecond && now.Sub(p.asked) > askEvery {
+		p.asked = now
+		if err := p.ctx.Err(); err != nil {
+			return err
+		}
+	}
+	if spent < yieldFor {
+		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	} else { // time.Sleep would round up to a millisecond.
+		duration := unix.NsecToTimespec(int64(min(spent/16, longestSleep)))
+		_ = unix.Nanosleep(&duration, nil)
+	}
+	return nil
+}

@@ -1,0 +1,165 @@
+package gpu
+
+import (
+	"math/bits"
+	"math/rand/v2"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/kernels"
+)
+
+// post publishes a call and sets it.ref, or does nothing if this rank is too far ahead.
+func (c *Comm) post(d *device, it *item) error {
+	if c.aborted.Load() {
+		return c.params.Err()
+	}
+	collective := !call.PointToPoint(it.Kind)
+	if m, _, turn := c.board.meeting(c.seq + 1); collective && m.turn.Load() != turn {
+		return nil
+	}
+	if err := c.setUp(d); err != nil {
+		return err
+	}
+	graph, err := c.captureOf(d, it.capture)
+	if err != nil {
+		return err
+	}
+	o, err := c.occupy(d, it, graph)
+	if o == nil {
+		return err
+	}
+	it.ref = o.ref()
+	if collective {
+		previous := &c.previous
+		if graph != nil {
+			previous = &graph.previous
+		}
+		o.previous, *previous = *previous, it.ref
+		p := o.previous.current()
+		o.follows = p == nil || p.precedes(o.stream)
+	}
+	// The signal comes first: whoever sees the post may wait for it.
+	if err := c.signalReady(d, o, it); err != nil {
+		return err
+	}
+	if collective {
+		err = c.meet(o)
+	} else {
+		err = c.pairUp(o)
+	}
+	if err == nil && (o.leads() || it.staged && o.mailbox == 0) {
+		o.pending = true
+		d.pending = append(d.pending, o)
+	}
+	return err
+}
+
+func (c *Comm) setUp(d *device) (err error) {
+	if c.verdict != 0 {
+		return nil
+	}
+	if err = c.pinCell(d, 0); err == nil {
+		c.verdict, err = d.Alloc(8)
+		c.refusal = rand.Uint64() // Unlike whatever the new word holds, so it needs no clearing.
+	}
+	return err
+}
+
+// occupy puts a call in a slot, if one is free.
+func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
+	behind, behindOther := d.joinsAhead(c, graph != nil)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.aborted.Load() { // Abort releases only the calls that it finds.
+		return nil, c.params.Err()
+	}
+	o := c.takeSlot()
+	switch {
+	case o == nil && len(c.live) == 0:
+		return nil, fault.New(fault.System, "graphs hold %d calls of this communicator, which is the limit", maxSlots-1)
+	case o == nil:
+		return nil, nil
+	}
+	c.ids++
+	c.last = call.Record{Signature: it.Signature, Rank: c.params.Rank}
+	if !call.PointToPoint(it.Kind) {
+		c.seq++
+		c.last.Seq = c.seq
+	}
+	o.use = use{stream: cuda.Stream(it.Stream), timeout: it.Timeout, capture: graph, watchID: c.ids}
+	e := o.entry
+	e.joinedAt.Store(0)
+	e.Record, e.buffers, e.factor, e.id, e.value = c.last, it.buffers, it.Scale, c.ids, o.value
+	e.captured, e.behind, e.behindOther = graph != nil, behind, behindOther
+	e.leader.Store(0)
+	e.launched.Store(o.value - 1)
+	e.granted.Store(0)
+	e.steps.Store(0)
+	e.stagers.Store(0)
+	copy(c.board.lists(o.name), it.lists)
+	if graph != nil {
+		o.cell.done.value.Store(o.value) // as between replays
+		c.captured = append(c.captured, o)
+		return o, nil
+	}
+	if box := bits.TrailingZeros32(^c.mailUsed); it.Kind == call.Send && box < mailboxes &&
+		it.in.count*it.Type.Size() <= mailboxBytes {
+		o.mailbox = 1 << box
+		c.mailUsed |= o.mailbox
+		e.in = block{addr: cuda.Ptr(box * mailboxBytes), count: it.in.count, export: mail}
+	}
+	c.live = append(c.live, o)
+	return o, nil
+}
+
+// signalReady has the call's stream raise its ready flag, after copying a small send to its mailbox.
+func (c *Comm) signalReady(d *device, o *op, it *item) error {
+	if err := c.pinCell(d, o.name); err != nil {
+		return err
+	}
+	if err := c.begin(d, o.capture, o.stream); err != nil {
+		return err
+	}
+	if o.mailbox != 0 && it.in.count > 0 {
+		box, err := c.reach(d, c.params.Rank, o.entry.in, nil)
+		if err != nil {
+			return err
+		}
+		d.batch.start(d, c, o.stream)
+		d.batch.add(kernels.Copy, uint64(it.in.count*it.Type.Size()), 1, it.in.addr, box)
+		if err := d.batch.flush(); err != nil {
+			return err
+		}
+	}
+	flags := c.flags(o.name)
+	if o.capture != nil {
+		d.write(flags+replayedAt, 1)
+		d.write(flags+doneAt, o.value-1)
+	}
+	d.write(flags+readyAt, o.value)
+	if err := d.flush(o.stream); err != nil {
+		return err
+	}
+	return o.capture.end(d, o.stream)
+}
+
+// joinsAhead reports whether this process has enqueued a wait for a call that is still not launched: on c, or on
+// another communicator. Waits in a graph hold up only what is captured.
+func (d *device) joinsAhead(c *Comm, captured bool) (here, elsewhere bool) {
+	over := func(r ref) bool { return r.current() == nil || r.op.comm.released.Load() || r.op.launched() }
+	first := 0
+	for first < len(d.joins) && over(d.joins[first]) {
+		first++
+	}
+	d.joins = d.joins[:copy(d.joins, d.joins[first:])]
+	for _, r := range d.joins {
+		found := &elsewhere
+		if r.op.comm == c {
+			found = &here
+		}
+		*found = *found || !over(r) && (r.op.capture != nil) == captured
+	}
+	return here, elsewhere && !captured
+}

@@ -1,0 +1,85 @@
+package gpu
+
+import (
+	"context"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/fault"
+)
+
+// owes reports whether this process has steps to enqueue, for captured calls or for eager ones.
+func (d *device) owes(captured bool) bool {
+	return slices.ContainsFunc(d.pending, func(o *op) bool { return o.pending && (o.capture != nil) == captured })
+}
+
+// advance takes every pending call as far as it can go, and reports whether any moved. A graph is not thread-safe, so
+// only a user's thread that is capturing one adds to it.
+func (d *device) advance(user bool) (moved bool) {
+	for _, o := range d.pending {
+		stream := d.side
+		if o.capture != nil {
+			if stream = o.stream; !o.comm.released.Load() && (!user || o.capture.thread != unix.Gettid()) {
+				continue
+			}
+		}
+		if o.pending {
+			stepped, err := d.step(o, stream, false)
+			if err != nil {
+				o.comm.params.Fail(err)
+			}
+			moved = moved || stepped
+		}
+	}
+	d.pending = slices.DeleteFunc(d.pending, func(o *op) bool { return !o.pending })
+	return moved
+}
+
+// advanceInBackground lets asynchronous calls go on while their caller computes. No stream of this process waits for
+// it, as a join enqueues nothing until the steps before it are enqueued.
+func (d *device) advanceInBackground() {
+	s := session{background: true}
+	defer s.leave()
+	for pause := newPause(context.Background()); s.enter(d) == nil; _ = pause.wait() {
+		if d.advance(false) {
+			pause.reset()
+		}
+		if d.advancing = d.owes(false); !d.advancing {
+			return
+		}
+		s.leave()
+	}
+}
+
+// step enqueues what it can of a pending call, and reports whether that was anything. A launch in one piece goes on the
+// given stream. Alone says that the caller will join the call at once, and so may as well wait for anything.
+func (d *device) step(o *op, stream cuda.Stream, alone bool) (moved bool, err error) {
+	c := o.comm
+	switch {
+	case c.released.Load(): // No sooner, or a peer's kernel could still be using the pool.
+		d.settle(o)
+		return true, nil
+	case c.aborted.Load() || c.board.failed().Load() != 0:
+		return false, nil
+	case o.capture != nil && !o.capture.open(d, o.stream):
+		return false, errUnjoined
+	case !o.leads():
+		return d.stage(o)
+	case o.steps > 0:
+		return d.serve(o)
+	default:
+		return d.launch(o, stream, alone && o.mailbox == 0 && len(d.pending) == 1)
+	}
+}
+
+var errUnjoined = fault.New(fault.CUDA, "a graph capture ended before a call in it was waited for")
+
+// settle ends a call's time as pending.
+func (d *device) settle(o *op) {
+	if p := d.poolOf(o); p.holder == o {
+		p.holder = nil
+	}
+	o.pending = false
+}

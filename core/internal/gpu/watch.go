@@ -1,0 +1,166 @@
+package gpu
+
+import (
+	"context"
+	"math/bits"
+	"slices"
+	"time"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/fault"
+)
+
+const (
+	// verdictDelay is how long a symptom waits for its cause to arrive over the control plane.
+	verdictDelay = 500 * time.Millisecond
+	// exitGrace is how long a process's kernels may outlive the news of its exit.
+	exitGrace = 100 * time.Millisecond
+	// kernelLimit is longer than any of our kernels runs. It ends the wait for a host that stopped between two launches.
+	kernelLimit = 10 * time.Second
+)
+
+// Waiting appends this rank's unfinished calls. It makes no driver call.
+func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.freed || c.aborted.Load() {
+		return out
+	}
+	before := len(out)
+	add := func(o *op, unfinished func(*op) bool) {
+		if !unfinished(o) {
+			return
+		}
+		peers := o.peers() &^ (1 << c.params.Rank)
+		if !unfinished(o) { // The other ranks' entries may have been reused meanwhile.
+			return
+		}
+		if o.capture != nil && o.cell.replayed.Swap(0) != 0 {
+			c.ids++
+			o.watchID = c.ids
+		}
+		w := call.Waiting{Record: o.entry.Record, ID: o.watchID, Timeout: o.timeout}
+		for ; peers != 0; peers &= peers - 1 {
+			w.Peers = append(w.Peers, bits.TrailingZeros64(peers))
+		}
+		out = append(out, w)
+	}
+	for _, o := range c.live {
+		add(o, (*op).unfinished)
+	}
+	for _, o := range c.captured {
+		add(o, func(o *op) bool { return !o.orphan && (!o.done() || !o.launched()) })
+	}
+	if len(out) > before {
+		c.noticeAbort()
+	}
+	return out
+}
+
+// peers has a bit for each rank that the call still needs.
+func (o *op) peers() uint64 {
+	b, e := &o.comm.board, o.entry
+	var missing uint64
+	switch {
+	case o.mailbox != 0:
+	case !call.PointToPoint(e.Kind):
+		m, _, _ := b.meeting(e.Seq)
+		missing = o.needs() &^ m.arrived.Load()
+	case o.posted:
+		missing = o.needs()
+	}
+	leader := name(e.leader.Load()) // It is set before the meeting is cleared.
+	if leader == 0 || o.mailbox != 0 && leader != o.name {
+		return missing
+	}
+	peers := 1<<leader.rank() | b.entry(leader).stagers.Load() | o.suspect
+	for _, n := range b.members(leader, e.Kind) {
+		if !b.ready(n) {
+			peers |= 1 << n.rank()
+		}
+	}
+	return peers & o.needs()
+}
+
+// noticeAbort fails the communicator if another rank has aborted on the board and no word of it has come.
+func (c *Comm) noticeAbort() {
+	switch rank := c.board.failed().Load(); {
+	case rank == 0:
+	case c.noticed.IsZero():
+		c.noticed = time.Now()
+	case time.Since(c.noticed) > verdictDelay:
+		fault.Go(c.params.Fail, func() {
+			c.params.Fail(fault.New(fault.Aborted, "rank %d aborted the communicator", rank-1))
+		})
+	}
+}
+
+// Busy reports whether Waiting may grow with no further Enqueue or Run: one is in progress, or a graph exists.
+func (c *Comm) Busy() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return !c.closed && !c.aborted.Load() && (c.users > 0 || c.graphs > 0)
+}
+
+// Last is the last call issued, or zero.
+func (c *Comm) Last() call.Record {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.last
+}
+
+// Abort releases this rank's streams, for good, once no kernel of any rank can touch its buffers. It does not block.
+// The communicator's error must be set. Gone tells whether a rank's process has exited.
+func (c *Comm) Abort(gone func(rank int) bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.unused() || c.aborted.Swap(true) {
+		return
+	}
+	if len(c.captured) == 0 && !slices.ContainsFunc(c.live, (*op).unfinished) { // Peers may be finishing its last call.
+		c.released.Store(true)
+		return
+	}
+	c.board.failed().CompareAndSwap(0, uint32(c.params.Rank+1))
+	fault.Go(c.params.Fail, func() {
+		defer c.release()
+		c.awaitKernels(gone)
+	})
+}
+
+// awaitKernels returns when the kernels that began before the board's failed word was set have ended. Later ones do
+// nothing.
+func (c *Comm) awaitKernels(gone func(rank int) bool) {
+	limit := time.Now().Add(kernelLimit)
+	for rank := range c.params.Size {
+		deadline := limit
+		for n := range c.board.slots(rank) {
+			pause := newPause(context.Background())
+			for c.board.cell(n).active.Load() != 0 && time.Now().Before(deadline) {
+				if deadline.Equal(limit) && gone(rank) {
+					deadline = time.Now().Add(exitGrace)
+				}
+				_ = pause.wait()
+			}
+		}
+	}
+}
+
+// release opens every flag that this rank's streams may wait on. It leaves other ranks' done flags alone: each must
+// have its error set before its streams go on.
+func (c *Comm) release() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for rank := range c.params.Size {
+		for n := range c.board.slots(rank) {
+			cell := c.board.cell(n)
+			cell.ready.released.Store(1)
+			cell.filled.released.Store(1)
+			if rank == c.params.Rank {
+				cell.served.released.Store(1)
+				cell.done.released.Store(1)
+			}
+		}
+	}
+	c.released.Store(true)
+}
