@@ -47,8 +47,9 @@ func compile(output string, args ...string) error {
 
 var buildAll = sync.OnceValue(func() error {
 	// Go's test cache watches the files that the test itself looks at, but not those that make does.
-	for _, dir := range []string{filepath.Join(root, "capi"), filepath.Join(root, "mk"), "testdata"} {
-		if err := filepath.Walk(dir, func(_ string, _ fs.FileInfo, err error) error { return err }); err != nil {
+	for _, dir := range []string{"capi", "core", "internal", "transport", "mk", "go.sum", "tests/capi/testdata"} {
+		err := filepath.Walk(filepath.Join(root, dir), func(_ string, _ fs.FileInfo, err error) error { return err })
+		if err != nil {
 			return err
 		}
 	}
