@@ -3,6 +3,7 @@
 Ranks are forked before goccl is first used, which saves importing torch in each.
 """
 
+import gc
 import json
 import os
 import signal
@@ -15,6 +16,17 @@ import torch.distributed as dist
 import goccl  # noqa: F401
 
 
+def store(job):
+    return dist.FileStore(os.path.join(sys.argv[1], job.__name__), -1)
+
+
+def meet(job, rank):
+    """Without goccl, so that no rank leaves before the other has made its calls."""
+    shared = store(job)
+    shared.set(f"ready {rank}", "")
+    shared.wait([f"ready {1 - rank}"])
+
+
 def group_never_destroyed(rank):
     dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
 
@@ -22,20 +34,22 @@ def group_never_destroyed(rank):
 def work_pending(rank):
     global pending
     other = dist.new_group()
-    dist.barrier()
     dist.irecv(torch.zeros(1 << 20), 1 - rank, tag=1)
     pending = dist.irecv(torch.zeros(1 << 20), 1 - rank, tag=2)
     dist.all_reduce(torch.ones(1 << 22), group=[None, other][rank], async_op=True).get_future().then(lambda _: None)
+    meet(work_pending, rank)
 
 
 def callbacks_running(rank):
     for _ in range(50):
         dist.all_reduce(torch.ones(1 << 16), async_op=True).get_future().then(lambda _: time.sleep(0.001))
+    meet(callbacks_running, rank)
 
 
 def root_leaves_first(rank):
-    tensor = torch.full((1000,), float(rank))
-    time.sleep(1.5 * rank)
+    tensor = torch.full((100,), float(rank))
+    if rank == 1:
+        store(root_leaves_first).wait(["exited"])
     dist.broadcast(tensor, 0)
     assert not tensor.any()
 
@@ -63,15 +77,19 @@ def run(job):
     for rank in range(2):
         if (pid := os.fork()) == 0:
             signal.alarm(40)
-            store = dist.FileStore(os.path.join(sys.argv[1], job.__name__), -1)
-            dist.init_process_group("goccl", store=store, rank=rank, world_size=2)
+            dist.init_process_group("goccl", store=store(job), rank=rank, world_size=2)
             job(rank)
             sys.exit(40 + rank)
         ranks.append(pid)
-    return [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in ranks]
+    statuses = []
+    for pid in ranks:
+        statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        store(job).set("exited", "")
+    return statuses
 
 
 JOBS = (group_never_destroyed, work_pending, callbacks_running, root_leaves_first, forked_children)
 
 if __name__ == "__main__":
+    gc.freeze()  # Or each rank spends its exit on collecting torch.
     print(json.dumps({job.__name__: run(job) for job in JOBS}))

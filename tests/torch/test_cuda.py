@@ -52,7 +52,7 @@ def test_memory_that_is_freed_at_once_is_not_reused_under_the_call(rank):
         dist.all_gather_into_tensor(output, full(count * stride, rank + 1)[::stride], async_op=True)
         squatters = [full(count, -1) for _ in range(8)]
         torch.cuda.synchronize()
-        same(output.view(2, count).unique(dim=1), [[1], [2]])
+        same(torch.stack(output.view(2, count).aminmax(dim=1)), [[1, 2], [1, 2]])
         same(torch.cat(squatters).unique(), [-1])
 
 
@@ -156,8 +156,10 @@ def test_irecv_then_isend_with_one_hardware_queue(rank):
     assert (received == 2 - rank).all()
 
 
-@pytest.mark.ranks(3, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+@pytest.mark.ranks(3, env={})
 def test_expandable_segments(rank, size):
+    torch.cuda.empty_cache()
+    torch.cuda.memory._set_allocator_settings("expandable_segments:True")  # The variable was read at import.
     for count in (5, 30_000_001):
         ramp = torch.arange(count, device="cuda", dtype=torch.int32)
         tensor = ramp * (rank + 1)

@@ -1,6 +1,5 @@
 """Bad arguments, and ranks that disagree."""
 
-import time
 from datetime import timedelta
 
 import pytest
@@ -125,10 +124,11 @@ def test_every_rank_hears_of_one_that_differs(rank, device):
 def test_a_failure_shows_in_work_and_in_later_calls(rank, device):
     with spare_group() as group:
         dist.all_reduce(torch.zeros(1, device=device), group=group)
-        time.sleep(0.1 * rank)
+        tensor = torch.zeros(4 + rank, device=device)
+        work = dist.all_reduce(tensor, group=group, async_op=True) if rank == 0 else None
+        dist.barrier()
         with refused("disagree"):  # The later rank may learn of it as it calls.
-            work = dist.all_reduce(torch.zeros(4 + rank, device=device), group=group, async_op=True)
-            work.wait(timedelta(seconds=20))
+            (work or dist.all_reduce(tensor, group=group, async_op=True)).wait(timedelta(seconds=20))
         if rank == 0:
             assert work.is_completed()
             with pytest.raises(RuntimeError, match="disagree"):
@@ -144,7 +144,7 @@ def test_sparse_shapes_that_differ(rank):
 
 
 @pytest.mark.ranks(2)
-def test_large_messages_that_cross_are_reported(rank):
-    with spare_group() as group, refused("Send.*to=0", "Send.*to=1"):
+def test_large_messages_that_cross_are_a_cycle(rank):
+    with spare_group() as group, refused("cycle", "Send.*to=0", "Send.*to=1"):
         group._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=1))
         dist.send(torch.zeros(16 << 20), 1 - rank, group)

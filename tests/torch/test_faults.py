@@ -4,8 +4,10 @@ The limits on time are far above the promised second, so that they hold on a bus
 that would otherwise end these waits.
 """
 
+import contextlib
 import os
 import signal
+import socket
 import threading
 import time
 from datetime import timedelta
@@ -95,6 +97,43 @@ def join_as(rank, claims, path, cause):
 def test_ranks_that_disagree_at_the_start(claims, cause):
     with Job(len(claims), joined=False) as job:
         job.run(join_as, claims=claims, path=job.store_path, cause=cause)
+
+
+def listening_ports(rank):
+    ports = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
+                own = socket.socket(fileno=descriptor)
+                if own.family != socket.AF_UNIX and own.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    ports.append(own.getsockname()[1])
+                own.detach()
+    return ports
+
+
+def join_while_probed(rank, path):
+    joining = threading.Thread(target=join, args=(rank, 2, path))
+    joining.start()
+    while not (ports := listening_ports(rank)):
+        time.sleep(0.01)
+    probes = [socket.create_connection(("127.0.0.1", ports[0])) for _ in range(2)]
+    probes[0].sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")  # The other stays silent.
+    dist.FileStore(path, -1).set("probed", "")
+    joining.join()
+    return reduce_once(rank)
+
+
+def join_after_probes(rank, path):
+    dist.FileStore(path, -1).wait(["probed"])
+    join(rank, 2, path)
+    return reduce_once(rank)
+
+
+def test_health_probes_during_the_start_do_no_harm():
+    with Job(2, joined=False) as job:
+        job.start(join_while_probed, [0], path=job.store_path)
+        job.start(join_after_probes, [1], path=job.store_path)
+        assert job.results() == [2, 2]
 
 
 def test_a_restarted_job_ignores_what_the_last_left_in_the_store(tmp_path):

@@ -85,6 +85,14 @@ def test_device_id_with_a_mesh_and_a_group_that_omits_a_rank():
         job.run(use_a_bound_device, device="cuda")
 
 
+@pytest.mark.ranks(3, env={})
+def test_the_paths_of_a_bound_device_need_no_gpu(rank):
+    dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+    assert members(dist.split_group(split_ranks=[[0, 2], [1]])) == [[0, 2], [1], [0, 2]][rank]
+    group = dist.new_group([0, 1])
+    assert rank == 2 or members(group) == [0, 1]
+
+
 def rejoin(rank, path):
     for _ in range(10):
         join(rank, 3, path)
@@ -106,6 +114,19 @@ def test_a_destroyed_group_refuses_calls():
     same(work.result()[0], [2])
     with refused("destroyed"):
         group.allreduce([torch.ones(1)])
+
+
+@pytest.mark.ranks(2)
+def test_destroy_does_not_wait_for_a_receive_that_nobody_answers(rank):
+    group = dist.new_group()
+    work = dist.irecv(torch.zeros(1), 1, group) if rank == 0 else None
+    if rank == 0:
+        dist.destroy_process_group(group)
+        with refused():
+            work.wait()
+    dist.barrier()
+    if rank == 1:
+        dist.destroy_process_group(group)
 
 
 @pytest.mark.ranks(2, env={})

@@ -1,5 +1,6 @@
 """The promised arithmetic: one order, one rounding, the same bits everywhere."""
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -81,6 +82,14 @@ def test_bits_do_not_depend_on_size_or_offset(rank, size, device):
         dist.all_reduce(large)
         same_bits(alone, expected)
         same_bits(large[1001:2000], expected)
+
+
+@pytest.mark.ranks(2)
+def test_more_than_4_gib_in_one_call(rank):
+    tensor = torch.from_numpy(numpy.zeros(2**32 + 5, numpy.uint8))  # Only pages that are written take memory.
+    tensor[-5:] = torch.arange(5) + rank
+    dist.reduce(tensor, 0)
+    same(tensor[-6:], [[0, 1, 3, 5, 7, 9], [0, 1, 2, 3, 4, 5]][rank])
 
 
 @pytest.mark.gpu
