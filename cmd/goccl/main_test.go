@@ -182,7 +182,7 @@ func TestFaultsAreCaught(t *testing.T) {
 		{"kLate", "--size 8 --time 1s", "wrong result after"},
 		{"kCrash", "--size 4K", "rank 1: its process ended (signal: killed)"},
 		{"kError", "--size 4K", "rank 1: ncclAllReduce returned 3: planted failure"},
-		{"kDestroy", "--size 4K", "on leaving: rank 1: ncclCommDestroy returned 5"},
+		{"kDestroy", "--size 4K", "stopping libfaulty: rank 1: ncclCommDestroy returned 5"},
 	} {
 		t.Run(c.fault, func(t *testing.T) {
 			s := newSession(t, "--peers none "+c.flags+" --lib", faultyLibrary(t, c.fault))
@@ -198,6 +198,29 @@ func TestFaultsAreCaught(t *testing.T) {
 func TestMissingLibraryIsNamed(t *testing.T) {
 	s := newSession(t, "--peers none --lib /no/such/libnccl.so")
 	if s.Run() == nil || !strings.Contains(s.stderr.String(), "/no/such/libnccl.so") {
+		t.Errorf("%v:\n%s", s.ProcessState, &s.stderr)
+	}
+}
+
+// The driver is a double on host memory. This shows that the worker drives it in order, and nothing about a GPU.
+func TestCUDAWithADoubleOfTheDriver(t *testing.T) {
+	directory := t.TempDir()
+	compile := exec.Command("cc", "-shared", "-fPIC", "-o", directory+"/libcuda.so.1", "testdata/driver.c")
+	if output, err := compile.CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, output)
+	}
+	t.Setenv("LD_LIBRARY_PATH", directory)
+	s := newSession(t, "--device cuda --work --op all --size 8,300K")
+	if err := s.Run(); err != nil {
+		t.Fatalf("%v\n%s", err, &s.stderr)
+	}
+	for _, want := range []string{"; double, 1 GPU", "an NCCL_HOSTID for each rank", "with work between calls"} {
+		if !strings.Contains(s.stdout.String(), want) {
+			t.Errorf("no %q in:\n%s", want, &s.stdout)
+		}
+	}
+	s = newSession(t, "--device cuda --size 4K --lib", faultyLibrary(t, "kLastElement"))
+	if s.Run() == nil || !strings.Contains(s.stderr.String(), "element 1023 is") {
 		t.Errorf("%v:\n%s", s.ProcessState, &s.stderr)
 	}
 }

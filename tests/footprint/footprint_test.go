@@ -22,14 +22,15 @@ const (
 	memoryLimit  = 48 * mib
 	messageBytes = 64 * mib // more than the limit, so that a copy of the message would show
 	coreLimit    = 0.01
+	wait         = 10 * time.Second
 )
 
-var full = flag.Bool("full", false, "go up to 40 ranks, which needs 4 GiB, and wait for 10 s")
+var full = flag.Bool("full", false, "go up to 40 ranks, which needs 4 GiB")
 
 func TestFootprint(t *testing.T) {
-	sizes, wait := []int{2, 6}, 4*time.Second
+	sizes := []int{3}
 	if *full {
-		sizes, wait = []int{2, 8, 40}, 10*time.Second
+		sizes = []int{2, 8, 40}
 	}
 	program := filepath.Join(t.TempDir(), "rank")
 	for _, argv := range [][]string{
@@ -41,11 +42,11 @@ func TestFootprint(t *testing.T) {
 		}
 	}
 	for _, size := range sizes {
-		t.Run(fmt.Sprint(size, " ranks"), func(t *testing.T) { measure(t, start(t, program, size), wait) })
+		t.Run(fmt.Sprint(size, " ranks"), func(t *testing.T) { measure(t, start(t, program, size)) })
 	}
 }
 
-func measure(t *testing.T, ranks job, wait time.Duration) {
+func measure(t *testing.T, ranks job) {
 	ranks.hear(t)
 	before := ranks.memory(t)
 	ranks.tell("load")

@@ -47,14 +47,14 @@ func (f *field) open(ctx context.Context, s *sweep, ranks int, stderr io.Writer)
 		e := &entrant{contender: c, team: torch}
 		if c.abi != torchABI || torch == nil {
 			if e.team, err = f.start(ctx, s, c, ranks, stderr); err != nil {
-				return errors.Wrap(err, c.name)
+				return errors.Wrapf(err, "starting %s", c.name)
 			}
 		}
 		if c.abi == torchABI {
 			torch = e.team
 		}
 		if err := f.join(ctx, e); err != nil {
-			return errors.Wrap(err, c.name)
+			return errors.Wrapf(err, "starting %s", c.name)
 		}
 		f.entrants = append(f.entrants, e)
 	}
@@ -166,7 +166,7 @@ func (f *field) join(ctx context.Context, e *entrant) error {
 func (f *field) dismiss(ctx context.Context) error {
 	for _, e := range distinct(f.entrants, func(e *entrant) *team { return e.team }) {
 		if err := e.team.dismiss(ctx); err != nil {
-			return errors.Wrapf(err, "%s, on leaving", e.name)
+			return errors.Wrapf(err, "stopping %s", e.name)
 		}
 	}
 	return nil

@@ -78,7 +78,7 @@ func (s *sweep) measure(ctx context.Context, entrants []*entrant, p problem) ([]
 			t := timings[(i+round)%len(timings)]
 			t.problem.seed = uint64(p.size())*maxRounds + uint64(round) // so that no stale data passes
 			if err := t.takeTurn(ctx, s.Turn); err != nil {
-				return nil, errors.Wrapf(err, "%s, %v", t.entrant.name, t.problem)
+				return nil, errors.Wrapf(err, "timing %s at %v", t.entrant.name, t.problem)
 			}
 		}
 	}
