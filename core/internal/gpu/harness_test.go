@@ -24,7 +24,7 @@ import (
 // Small pools give small calls several rounds.
 func init() { poolBytes, graphPoolBytes = 48<<10, 40<<10 }
 
-const patience = 40 * time.Second
+const patience = 30 * time.Second
 
 // world is some processes on a pretend GPU.
 type world struct {
@@ -149,7 +149,9 @@ func (w *world) each(ranks []*rank, f func(*rank)) {
 	case <-done:
 	case <-time.After(patience):
 		for _, r := range w.ranks {
-			w.Logf("rank %d waits for %+v", r.rank, r.Waiting(nil))
+			for _, waiting := range r.Waiting(nil) {
+				w.Logf("rank %d needs %v for %v", r.rank, waiting.Peers, waiting.Record)
+			}
 		}
 		w.Fatal("the ranks hang")
 	}

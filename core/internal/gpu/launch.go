@@ -33,6 +33,9 @@ func (d *device) launch(o *op, stream cuda.Stream, mayBlock bool) (bool, error) 
 		return false, nil
 	}
 	if stagers := c.stagers(&d.plan); stagers != 0 {
+		if !o.due(members, false) { // Stagers will wait for this step, and they are not blocked yet.
+			return false, nil
+		}
 		return d.beginStaging(o, members, stagers)
 	}
 	if ok, err := d.reachAll(o, stream, 0); !ok {

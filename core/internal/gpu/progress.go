@@ -70,7 +70,7 @@ func (d *device) step(o *op, stream cuda.Stream, alone bool) (moved bool, err er
 	case o.steps > 0:
 		return d.serve(o)
 	default:
-		return d.launch(o, stream, alone && o.mailbox == 0 && len(d.pending) == 1)
+		return d.launch(o, stream, alone && o.mailbox == 0 && len(d.pending) == 1 && !o.hasSiblings())
 	}
 }
 

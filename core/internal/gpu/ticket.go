@@ -164,7 +164,7 @@ func (d *device) tryJoin(r ref, stream cuda.Stream) (bool, error) {
 	case graph != nil && o.pending:
 		graph.thread = unix.Gettid()
 		return false, nil
-	case !launched && (d.owes(graph != nil) || graph == nil && o.hasSiblings()):
+	case graph == nil && (d.owes(false) || !launched && o.hasSiblings()), graph != nil && !launched && d.owes(true):
 		return false, nil
 	case !launched && o.entry.joinedAt.Load() == 0:
 		c.mu.Lock()

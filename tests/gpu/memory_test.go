@@ -1,0 +1,103 @@
+//go:build gpu
+
+package gpu
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"goccl/core"
+)
+
+// settledMiB is the GPU's used memory while no rank is doing anything.
+func (r *rank) settledMiB() int {
+	r.finish()
+	r.meet()
+	defer r.meet()
+	return usedMiB()
+}
+
+func TestFreedMemoryIsGivenBack(t *testing.T) {
+	job{processes: 2}.run(t, func(r *rank) {
+		const gib = 1 << 10
+		before, peak := r.settledMiB(), 0
+		for i := range 200 {
+			v := r.vector(plain, 1<<28, i)
+			r.do(v.sum())
+			v.part(v.count-1, 1).is(2 * i)
+			v.free()
+			peak = max(peak, usedMiB()-before)
+		}
+		if r.note("at most %d MiB more were in use", peak); peak > 4*gib+200 {
+			t.Errorf("%d MiB were held", peak)
+		}
+		r.eventually("the memory is free", 5*time.Second, func() bool { return usedMiB()-before < 2*96 })
+	})
+}
+
+func TestMemoryAddedToAProcess(t *testing.T) {
+	for _, n := range []int{2, 40} {
+		t.Run(fmt.Sprint(n), func(t *testing.T) {
+			job{processes: n}.run(t, func(r *rank) {
+				count := 128 * large / n
+				vectors := []vector{r.vector(plain, count, 0), r.vector(virtual, count, 0)}
+				r.delay(0)
+				r.capture(func() { r.delay(0) }).replay(r.stream)
+				before := r.settledMiB()
+				comms := []*core.Comm{r.Comm}
+				for range 80/n - 1 {
+					comms = append(comms, r.connect())
+				}
+				for i, comm := range comms {
+					for _, v := range vectors {
+						// Only a leader has pools, so some ranks take turns at being last.
+						late := func() {
+							if r.meet(); r.rank == i%n && i < 2 {
+								time.Sleep(100 * time.Millisecond)
+							}
+							r.must(comm.Do(r.Context(), r.onStream(v.sum())))
+						}
+						v.fill(1)
+						late()
+						g := r.capture(late)
+						g.replay(r.stream)
+						v.part(count-100, 100).is(n * n)
+						g.destroy()
+					}
+				}
+				added := (r.settledMiB() - before) / n
+				if r.note("%d MiB a process, with %d communicators", added, len(comms)); added > 96 {
+					t.Errorf("goccl added %d MiB to a process", added)
+				}
+				for _, comm := range comms[1:] {
+					r.must(comm.Destroy())
+				}
+			})
+		})
+	}
+}
+
+func TestDestroyGivesMemoryBack(t *testing.T) {
+	job{processes: 2}.run(t, func(r *rank) {
+		vectors := []vector{r.vector(plain, large, 0), r.vector(virtual, large, 0)}
+		cycle := func() {
+			for _, v := range vectors {
+				v.fill(1)
+				r.do(v.sum())
+				v.is(2)
+			}
+			r.reconnect()
+		}
+		before, start := r.settledMiB(), time.Now()
+		cycle()
+		r.note("the first communicator took %v", time.Since(start))
+		start = time.Now()
+		for range 20 {
+			cycle()
+		}
+		r.note("each later one took %v", time.Since(start)/20)
+		r.eventually("the memory is free", 5*time.Second, func() bool { return usedMiB()-before <= 16 })
+		r.meet()
+	})
+}
