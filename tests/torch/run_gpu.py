@@ -3,6 +3,7 @@
 Usage: run_gpu.py MAKE [pytest arguments]
 """
 
+import os
 import re
 import shlex
 import subprocess
@@ -18,7 +19,8 @@ def counted(status, passed, failed):
 
 
 def go_tests(make):
-    command = [*shlex.split(make), "--no-print-directory", "test-gpu-go"]
+    verbose = f"GPU_TEST_ARGS=-test.v {os.environ.get('GPU_TEST_ARGS', '')}"
+    command = [*shlex.split(make), "--no-print-directory", "test-gpu-go", verbose]
     outcomes = []
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, errors="replace") as process:
         for line in process.stdout:
