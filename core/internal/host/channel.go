@@ -39,9 +39,12 @@ func (ch *channel) accept(a *arrival) {
 	}
 }
 
-// nextTile returns nil if none has arrived.
+// nextTile returns nil if none has arrived. It looks several times: that takes less than the way back here.
 func (ch *channel) nextTile() *arrival {
-	for ch.tiles.len() == 0 && ch.comm.engine.poll(ch.port) && !ch.comm.ended {
+	for misses := 0; ch.tiles.len() == 0 && misses < 16 && !ch.comm.ended; {
+		if !ch.comm.engine.poll(ch.port) {
+			misses++
+		}
 	}
 	return ch.tiles.first()
 }

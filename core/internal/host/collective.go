@@ -258,7 +258,7 @@ func (c *Comm) copyTile(step *plan.Step, bytes int) {
 	from := c.source(step.From[0])
 	for i := range step.To {
 		if to := c.destination(step, i); to != from {
-			move(to, from, bytes)
+			reduce.Copy(to, from, bytes)
 		}
 	}
 }

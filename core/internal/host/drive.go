@@ -11,7 +11,7 @@ import (
 
 // A driver with nothing to do spins, then offers its core between looks, then sleeps.
 const (
-	spinLooks = 96 // a few microseconds, unless the core is crowded
+	spinLooks = 48 // a few microseconds, unless the core is crowded
 
 	// Longer than a sleeper takes to wake, or two ranks would take turns to fall asleep.
 	yieldFor = 400 * time.Microsecond

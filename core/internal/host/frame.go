@@ -70,11 +70,7 @@ func (a *arrival) evict() {
 	if a.evicted, _ = evictions[class].Get().(*byte); a.evicted == nil {
 		a.evicted = &make([]byte, 1<<class)[0]
 	}
-	move(unsafe.Pointer(a.evicted), a.Slot.Addr, a.Len)
+	reduce.Copy(unsafe.Pointer(a.evicted), a.Slot.Addr, a.Len)
 	a.port.link.Release(a.Slot)
 	a.Slot, a.inSlot = transport.Slot{Addr: unsafe.Pointer(a.evicted)}, false
-}
-
-func move(to, from unsafe.Pointer, n int) {
-	copy(unsafe.Slice((*byte)(to), n), unsafe.Slice((*byte)(from), n))
 }

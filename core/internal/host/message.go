@@ -6,6 +6,7 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/reduce"
 )
 
 // A message of up to eagerLimit bytes goes at once, if there is credit. Any other is offered, and its body follows the
@@ -116,7 +117,7 @@ func (ch *channel) meet(t *Task, a *arrival) {
 	}
 	ch.matched++
 	if h.frame == frameEager {
-		move(t.Out.First.Addr, a.Payload(), t.bytes())
+		reduce.Copy(t.Out.First.Addr, a.Payload(), t.bytes())
 		ch.consume(messageAccount, a)
 		c.finish(t, nil)
 		return
@@ -145,7 +146,7 @@ func (ch *channel) acceptMessage(a *arrival) {
 		}
 	case frameBody: // bodies come in the order of their grants
 		if t := ch.stages[filling].first(); t != nil && t.offer == h.seq && a.Len <= t.bytes()-t.moved {
-			move(unsafe.Add(t.Out.First.Addr, t.moved), a.Payload(), a.Len)
+			reduce.Copy(unsafe.Add(t.Out.First.Addr, t.moved), a.Payload(), a.Len)
 			if t.moved += a.Len; t.moved == t.bytes() {
 				c.finish(ch.stages[filling].pop(), nil)
 			}
@@ -214,7 +215,7 @@ func (ch *channel) announce() bool {
 	if !ok {
 		return false
 	}
-	move(slot.Addr, t.In.First.Addr, n)
+	reduce.Copy(slot.Addr, t.In.First.Addr, n)
 	h.frame = frameEager
 	ch.send(&h, slot, n)
 	ch.sent++
@@ -229,7 +230,7 @@ func (ch *channel) stream(t *Task) bool {
 	if !ok {
 		return false
 	}
-	move(slot.Addr, unsafe.Add(t.In.First.Addr, t.moved), n)
+	reduce.Copy(slot.Addr, unsafe.Add(t.In.First.Addr, t.moved), n)
 	ch.send(&header{frame: frameBody, seq: t.offer}, slot, n)
 	if t.moved += n; t.moved == t.bytes() {
 		ch.comm.finish(ch.stages[streaming].pop(), nil)

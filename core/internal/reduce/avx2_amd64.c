@@ -4,7 +4,7 @@
 #define KERNELS goccl_reduce_avx2
 #define NAME "avx2"
 #define VECTOR_BYTES 32
-#define TARGET __attribute__((target("avx2,f16c")))
+#define TARGET __attribute__((target("avx2,f16c,prfchw")))
 #define CONVERTS_F16 1
 #define HAS_MASKS 0
 #include "kernels.h"

@@ -4,7 +4,7 @@
 #define KERNELS goccl_reduce_avx512
 #define NAME "avx512"
 #define VECTOR_BYTES 64
-#define TARGET __attribute__((target("avx512bw,avx512dq")))
+#define TARGET __attribute__((target("avx512bw,avx512dq,prfchw")))
 #define CONVERTS_F16 1
 #define HAS_MASKS 1
 #include "kernels.h"

@@ -35,6 +35,7 @@ typedef size_t (*kernel)(const struct job* job, size_t at);
 struct kernels {
   const char* name;
   size_t vector_bytes;
+  void (*copy)(uintptr_t to, uintptr_t from, size_t bytes);
   kernel table[TYPES][OPS];
 };
 
@@ -49,6 +50,8 @@ const char* goccl_reduce_name(uint8_t set);
 void goccl_reduce(uint8_t set, uint8_t type, uint8_t op, bool final, size_t bytes, int64_t ranks, uint64_t scale,
                   const struct source* sources, size_t source_count, const uintptr_t* destinations,
                   size_t destination_count);
+
+void goccl_reduce_copy(uint8_t set, uintptr_t to, uintptr_t from, size_t bytes);
 
 // Divides integers of the job's type by its divisor, toward zero.
 void goccl_reduce_divide(const struct job* job, void* values, size_t bytes);

@@ -9,6 +9,7 @@
 
 // How far ahead of its loads a kernel prefetches each source, in bytes.
 #define PREFETCH_DISTANCE 2048
+#define CACHE_LINE 64
 
 // Choosing both ways round and merging the bits yields a NaN if either operand is one, and -0 for zeros of both signs.
 #define FLOAT_MIN(real, a, b) (SELECT(vec, (real)(a) < (real)(b), a, b) | SELECT(vec, (real)(b) < (real)(a), b, a))
@@ -90,8 +91,17 @@ INLINE vec finish(const struct job* job, enum type type, struct division d, wide
   return narrow(type, x);
 }
 
+// claim prefetches for writing. What a kernel reads is nearly always written next, by this core: an in-place buffer, or
+// a slot that will carry the answer. Reading it first would cost a second exchange with the core that last wrote it.
+INLINE void claim(uintptr_t address) { __builtin_prefetch((const char*)address, 1); }
+
 // Prefetching stops at the job's end: what follows may be a slot that another core is writing.
 INLINE size_t ahead(size_t at, size_t end) { return at + PREFETCH_DISTANCE < end ? at + PREFETCH_DISTANCE : at; }
+
+// claim_start covers what ahead never reaches.
+INLINE void claim_start(uintptr_t address, size_t bytes) {
+  for (size_t at = 0; at < bytes && at < PREFETCH_DISTANCE; at += CACHE_LINE) claim(address + at);
+}
 
 // Where one step of an unrolled kernel reads.
 struct step {
@@ -102,7 +112,7 @@ struct step {
 // The fixed order for at most 1, 2, 4 and 8 inputs.
 INLINE wide tree_1(enum type type, enum op op, const uintptr_t* inputs, int n, struct step step) {
   (void)op, (void)n;
-  __builtin_prefetch((const char*)inputs[0] + step.prefetch_at);
+  claim(inputs[0] + step.prefetch_at);
   return widen(type, inputs[0] + step.at, step.bytes);
 }
 #define DEFINE_TREE(whole, half)                                                                           \
@@ -124,6 +134,7 @@ DEFINE_TREE(8, 4)
     const uintptr_t *const outputs = job->destinations, first = outputs[0], last = outputs[output_count - 1];  \
     uintptr_t inputs[8];                                                                                       \
     UNROLLED for (int i = 0; i < n; i++) inputs[i] = job->sources[i].address;                                  \
+    UNROLLED for (int i = 0; i < n; i++) claim_start(inputs[i], end);                                          \
     for (; at < end; at += VECTOR_BYTES) {                                                                     \
       const struct step step = {at, ahead(at, end), VECTOR_BYTES};                                             \
       const vec result = finish(job, type, division, tree(type, op, inputs, n, step));                         \
@@ -141,7 +152,7 @@ DEFINE_UNROLLED(unrolled_many, tree_8)
 INLINE wide read_source(const struct job* job, size_t at, enum type type, enum op op, struct source source) {
   const ptrdiff_t left = job->bytes - at;
   const int stride = source.partial ? growth(type) : 1;
-  __builtin_prefetch((const char*)source.address + ahead(at, job->bytes) * stride);
+  claim(source.address + ahead(at, job->bytes) * stride);
   if (stride == 1) {
     const wide x = widen(type, source.address + at, left);
     return op == SUM && job->scaled && !source.partial ? scale(type, x, job->scale) : x;
@@ -251,5 +262,18 @@ INLINE size_t run(const struct job* job, size_t at, enum type type, enum op op) 
   static TARGET size_t kernel_##type##_##op(const struct job* job, size_t at) { return run(job, at, type, op); }
 #define LIST_KERNEL(type, op) [type][op] = kernel_##type##_##op,
 
+static TARGET void copy(uintptr_t to, uintptr_t from, size_t bytes) {
+  const size_t end = bytes & -CACHE_LINE;
+  claim_start(from, bytes);
+  for (size_t at = 0; at < end; at += CACHE_LINE) {
+    claim(from + ahead(at, end));
+    claim(to + ahead(at, end));
+    UNROLLED for (size_t k = 0; k < CACHE_LINE; k += VECTOR_BYTES) {
+      store(to + at + k, load(from + at + k, VECTOR_BYTES), VECTOR_BYTES);
+    }
+  }
+  memcpy((char*)to + end, (const char*)from + end, bytes - end);
+}
+
 EACH_KERNEL(DEFINE_KERNEL)
-const struct kernels KERNELS = {NAME, VECTOR_BYTES, {EACH_KERNEL(LIST_KERNEL)}};
+const struct kernels KERNELS = {NAME, VECTOR_BYTES, copy, {EACH_KERNEL(LIST_KERNEL)}};

@@ -5,6 +5,7 @@ package reduce
 #cgo CFLAGS: -O3 -std=c11
 #cgo noescape goccl_reduce
 #cgo nocallback goccl_reduce
+#cgo nocallback goccl_reduce_copy
 #include "job.h"
 */
 import "C"
@@ -32,4 +33,17 @@ func (j *Job) run(set instructionSet) {
 		C.size_t(j.Count*j.Type.Size()), C.int64_t(j.Ranks), C.uint64_t(j.Scale),
 		(*C.struct_source)(unsafe.Pointer(unsafe.SliceData(j.Sources))), C.size_t(len(j.Sources)),
 		(*C.uintptr_t)(unsafe.Pointer(unsafe.SliceData(j.Destinations))), C.size_t(len(j.Destinations)))
+}
+
+// Copy moves n bytes between places that do not overlap, and leaves this core owning the cache lines of both. Between
+// cores that beats the built-in copy. The caller keeps the memory alive, and off goroutine stacks.
+func Copy(to, from unsafe.Pointer, n int) { widest.copy(to, from, n) }
+
+func (s instructionSet) copy(to, from unsafe.Pointer, n int) {
+	const worthACall = 2048
+	if n < worthACall {
+		copy(unsafe.Slice((*byte)(to), n), unsafe.Slice((*byte)(from), n))
+		return
+	}
+	C.goccl_reduce_copy(C.uint8_t(s), C.uintptr_t(uintptr(to)), C.uintptr_t(uintptr(from)), C.size_t(n))
 }

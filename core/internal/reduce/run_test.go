@@ -328,3 +328,18 @@ func TestRunAllocatesNothing(t *testing.T) {
 	}
 	runtime.KeepAlive(data)
 }
+
+func TestCopyMovesExactlyItsBytes(t *testing.T) {
+	rng := rand.New(rand.NewPCG(9, 9))
+	from := reducetest.Random(rng, reduce.Uint8, 10_000)
+	for _, set := range instructionSets {
+		for range 500 {
+			n, source, target := rng.IntN(9000), rng.IntN(64), rng.IntN(64)
+			got, want := make([]byte, len(from)), make([]byte, len(from))
+			copy(want[target:], from[source:][:n])
+			if set.Copy(unsafe.Pointer(&got[target]), unsafe.Pointer(&from[source]), n); !bytes.Equal(got, want) {
+				t.Fatalf("%s: %d bytes from offset %d to offset %d", set.Name, n, source, target)
+			}
+		}
+	}
+}
