@@ -13,7 +13,8 @@ import (
 
 const (
 	watchEvery = 100 * time.Millisecond
-	askAtMost  = 3 * time.Second // apart, while a call waits
+	relaxAfter = 500 * time.Millisecond // rounds are then that far apart: waking is most of what a long wait costs
+	askAtMost  = 3 * time.Second        // apart, while a call waits
 
 	// A rank's last words travel over the control plane, and should be heard before its lifeline is believed.
 	lastWordsWithin = 20 * time.Millisecond
@@ -25,6 +26,8 @@ type watchdog struct {
 	comm  *Comm
 	armed atomic.Bool
 	kicks chan struct{}
+
+	interval atomic.Int64 // from the last round to the next
 
 	mu      sync.Mutex // held during a round
 	watched map[watchKey]*watched
@@ -67,11 +70,11 @@ func (w *watchdog) stop() {
 }
 
 func (w *watchdog) run() {
-	ticker := time.NewTicker(watchEvery)
-	defer ticker.Stop()
-	for {
+	timer := time.NewTimer(watchEvery)
+	defer timer.Stop()
+	for ; ; timer.Reset(time.Duration(w.interval.Load())) {
 		select {
-		case <-ticker.C:
+		case <-timer.C:
 		case <-w.kicks:
 		case <-w.comm.life.Done():
 			return
@@ -109,6 +112,10 @@ func (w *watchdog) round() bool {
 	now, before := time.Now(), w.watched
 	w.watched = make(map[watchKey]*watched, len(w.calls))
 	quiet := false // one report a round is enough
+	interval := watchEvery
+	if len(w.calls) > 0 {
+		interval = relaxAfter
+	}
 	for _, waiting := range w.calls {
 		key := watchKey{waiting.ID, waiting.CUDA}
 		state := before[key]
@@ -116,11 +123,16 @@ func (w *watchdog) round() bool {
 			state = &watched{since: now, nextAsk: watchEvery / 2, nextWarning: c.stallWarning}
 		}
 		w.watched[key] = state
-		if err := w.inspect(waiting, state, now.Sub(state.since), gone, &quiet); err != nil {
+		age := now.Sub(state.since)
+		if err := w.inspect(waiting, state, age, gone, &quiet); err != nil {
 			c.fail(err)
 			return false
 		}
+		if age < relaxAfter || waiting.Timeout > 0 && waiting.Timeout-age < relaxAfter {
+			interval = watchEvery
+		}
 	}
+	w.interval.Store(int64(interval))
 	return len(w.calls) > 0 || c.gpu.Load().Busy()
 }
 

@@ -88,7 +88,7 @@ typedef struct {
   char bytes[128];
 } gocclUniqueId;
 
-/* Asked on the waiting thread, about ten times a second, while a call is blocked. Nonzero stops the wait. */
+/* Asked on the waiting thread, several times a second, while a call is blocked. Nonzero stops the wait. */
 typedef struct {
   int (*requested)(void* arg); /* May be NULL. */
   void* arg;
@@ -154,7 +154,7 @@ gocclResult gocclCommError(gocclComm comm);
 gocclResult gocclCommAbort(gocclComm comm);
 
 /* Waits for unfinished calls, checks that the ranks agreed on the last ones, and frees the handle whatever the result.
- * It reports only a failure that it found itself. */
+ * It returns the communicator's failure if no other call has. */
 gocclResult gocclCommDestroy(gocclComm comm);
 
 /* Runs a group of calls, which advance together and may use several communicators. On return, those on host memory are

@@ -145,6 +145,7 @@ func (c *Comm) submit(t *Task) {
 	if t.done.Load() {
 		t.done.Store(false)
 	}
+	c.engine.asleepSince = 0
 	c.lastID++
 	c.unfinished++
 	t.id, t.err, t.source, t.moved = c.lastID, nil, call.AnyRank, 0

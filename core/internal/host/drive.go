@@ -19,8 +19,9 @@ const (
 	// A yield that takes this long ran another thread.
 	crowdedYield = 4 * time.Microsecond
 
-	contextEvery = 100 * time.Millisecond
-	clockEvery   = 64 // passes that moved data
+	contextEvery        = 100 * time.Millisecond
+	contextAtLeastEvery = 300 * time.Millisecond // during a long sleep
+	clockEvery          = 64                     // passes that moved data
 )
 
 // Start begins a group of tasks, which then advance in the background.
@@ -109,6 +110,7 @@ func (e *Engine) driveInBackground() {
 type driver struct {
 	*Engine
 	locked, waiter bool
+	onlooker       bool // it changed nothing that another driver waits for
 	passes, looks  int
 	idleSince      time.Duration // on the clock; zero until it is needed
 	askContextAt   time.Duration
@@ -122,11 +124,13 @@ func clock() time.Duration { return time.Since(epoch) }
 func (d *driver) turn(ctx context.Context) error {
 	switch {
 	case d.pass():
-		d.looks, d.idleSince = 0, 0
+		d.looks, d.idleSince, d.asleepSince = 0, 0, 0
 		if d.passes++; d.passes%clockEvery != 0 && d.wanted.Load() == 0 {
 			return nil
 		}
 		d.unlock()
+	case d.asleepSince != 0:
+		d.sleep(ctx)
 	case d.looks < spinLooks && !d.crowded && d.wanted.Load() == 0:
 		d.looks++
 		pause()
@@ -156,14 +160,18 @@ func (d *driver) offerCore(ctx context.Context) error {
 func (d *driver) sleep(ctx context.Context) {
 	ticket := d.bell.Arm()
 	if swept := d.sweep(); d.pass() || swept || len(d.active) == 0 {
-		d.looks, d.idleSince = 0, 0
+		d.looks, d.idleSince, d.asleepSince = 0, 0, 0
 		d.unlock()
 		return
+	}
+	now := clock()
+	if d.asleepSince == 0 {
+		d.asleepSince = now
 	}
 	for _, c := range d.active {
 		c.Stalled()
 	}
-	limit := contextEvery
+	limit := min(max(now-d.asleepSince, contextEvery), contextAtLeastEvery)
 	if !d.waiter || ctx == context.Background() {
 		limit = time.Minute
 	} else if deadline, ok := ctx.Deadline(); ok {
@@ -216,7 +224,7 @@ func (d *driver) leave() {
 		d.waiters--
 	}
 	for _, c := range d.active {
-		if c.unfinished > 0 {
+		if c.unfinished > 0 && !d.onlooker {
 			d.handOver()
 			break
 		}

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"goccl/core/internal/fault"
 	"goccl/transport"
@@ -27,9 +28,10 @@ type Engine struct {
 	nextChannel uint32
 	active      []*Comm // those that may have unfinished calls
 	spare       []*arrival
-	waiters     int  // callers that are driving
-	sleepers    int  // drivers that are waiting for the bell
-	crowded     bool // another thread wanted this core when a driver last offered it
+	waiters     int           // callers that are driving
+	sleepers    int           // drivers that are waiting for the bell
+	asleepSince time.Duration // zero unless a driver has gone to sleep and nothing has moved since
+	crowded     bool          // another thread wanted this core when a driver last offered it
 }
 
 // port is the engine's end of a link.

@@ -53,13 +53,13 @@ func (c *Comm) auditChannel(ch *channel) {
 // Waiting takes in all that has arrived, fails the communicator if that shows a disagreement, and appends the calls
 // that are being worked on.
 func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
-	d := driver{Engine: c.engine, locked: true}
+	d := driver{Engine: c.engine, locked: true, onlooker: true}
 	d.lock()
 	defer d.leave()
 	if c.ended {
 		return out
 	}
-	d.sweep()
+	d.onlooker = !d.sweep()
 	for rank := range c.channels {
 		c.auditChannel(&c.channels[rank])
 	}
