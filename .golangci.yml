@@ -15,6 +15,9 @@ linters:
     govet:
       # Addresses of shared and device memory arrive as integers, and never point into Go's heap.
       disable: [unsafeptr]
+    staticcheck:
+      # staticcheck's own defaults. QF holds an editor's optional rewrites, not faults.
+      checks: [all, -QF*, -ST1000, -ST1003, -ST1016, -ST1020, -ST1021, -ST1022]
     revive:
       rules:
         - name: context-as-argument
