@@ -28,11 +28,13 @@ kernels: build/kernels.ptx
 	cp $< $(kernels_dir)/kernels.ptx
 
 check-kernels: build/kernels.ptx
-	@cmp -s $< $(kernels_dir)/kernels.ptx || { echo "$(kernels_dir)/kernels.ptx is stale: run make kernels" >&2; exit 1; }
+	@cmp -s $< $(kernels_dir)/kernels.ptx || \
+		{ echo "$(kernels_dir)/kernels.ptx is stale: run make kernels" >&2; exit 1; }
 
 gpu-test-binaries:
 	CGO_ENABLED=1 $(GO) test -c -tags gpu -buildvcs=false -ldflags='-s -w' -o $(GPU_TEST) ./tests/gpu
 
 test-gpu-go: $(if $(shell command -v $(GO)),gpu-test-binaries)
-	@test -x $(GPU_TEST) || { echo "$(GPU_TEST) is missing: install Go, or make gpu-test-binaries elsewhere" >&2; exit 1; }
+	@test -x $(GPU_TEST) || \
+		{ echo "$(GPU_TEST) is missing: install Go, or make gpu-test-binaries elsewhere" >&2; exit 1; }
 	$(GPU_TEST) -test.timeout=10m $(GPU_TEST_ARGS)

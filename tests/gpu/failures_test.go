@@ -19,6 +19,7 @@ func TestRanksThatDisagree(t *testing.T) {
 			v := r.vector(m, 100, 1)
 			four, splits := v.part(0, 4), core.Blocks(v.part(0, 2).buffer(), v.part(10, 3).buffer())
 			typed := onGPU(v.addr, 4, []core.Type{core.Int32, core.Float32}[me])
+			op, collective := []core.Op{core.Sum, core.Max}[me], []core.Kind{core.Broadcast, core.AllReduce}[me]
 			message := []core.Kind{core.Send, core.Recv}[me]
 			for _, c := range []struct {
 				call *core.Call
@@ -27,11 +28,11 @@ func TestRanksThatDisagree(t *testing.T) {
 				{v.part(0, 4+4*me).sum(), []string{"count=4", "count=8"}},
 				{v.part(0, 4*me).sum(), []string{"count=0", "count=4"}},
 				{&core.Call{Kind: core.AllReduce, Send: typed, Recv: typed}, []string{"int32", "float32"}},
-				{&core.Call{Kind: core.AllReduce, Send: four.buffer(), Recv: four.buffer(), Op: []core.Op{core.Sum, core.Max}[me]},
+				{&core.Call{Kind: core.AllReduce, Send: four.buffer(), Recv: four.buffer(), Op: op},
 					[]string{"op=sum", "op=max"}},
 				{four.call(core.Broadcast, me, 0), []string{"root=0", "root=1"}},
 				{four.call(core.Broadcast, peer, 0), []string{"root=0", "root=1"}},
-				{four.call([]core.Kind{core.Broadcast, core.AllReduce}[me], 0, 0), []string{"Broadcast(", "AllReduce("}},
+				{four.call(collective, 0, 0), []string{"Broadcast(", "AllReduce("}},
 				{v.part(0, 8-4*me).call(message, peer, 0), []string{"Send(count=8", "Recv(count=4"}},
 				{v.part(0, 4+4*me).call(message, peer, 0), []string{"Send(count=4", "Recv(count=8"}},
 				{&core.Call{Kind: core.AllToAll, Send: splits, Recv: splits}, []string{"count=2", "count=3"}},

@@ -76,7 +76,8 @@ func (j job) spawn(t *testing.T) {
 	defer cancel()
 	var running sync.WaitGroup
 	for process := range j.processes {
-		child := exec.CommandContext(ctx, os.Args[0], "-test.run="+pattern, "-test.v", "-test.timeout="+patience.String())
+		child := exec.CommandContext(ctx, os.Args[0], "-test.run="+pattern, "-test.v",
+			"-test.timeout="+patience.String())
 		child.Env = append(os.Environ(), fmt.Sprint("TEST_PROCESS=", process), fmt.Sprintf("TEST_ID=%x", id[:]))
 		if j.oneQueue {
 			child.Env = append(child.Env, "CUDA_DEVICE_MAX_CONNECTIONS=1")
@@ -126,7 +127,8 @@ func (r *rank) connect() *core.Comm {
 		id, err = core.NewUniqueID()
 		r.must(err)
 	}
-	r.must(r.control.Do(r.Context(), &core.Call{Kind: core.Broadcast, Send: core.Slice(id[:]), Recv: core.Slice(id[:])}))
+	buffer := core.Slice(id[:])
+	r.must(r.control.Do(r.Context(), &core.Call{Kind: core.Broadcast, Send: buffer, Recv: buffer}))
 	return r.join(id)
 }
 

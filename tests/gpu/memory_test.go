@@ -4,6 +4,7 @@ package gpu
 
 import (
 	"fmt"
+	"syscall"
 	"testing"
 	"time"
 
@@ -99,5 +100,42 @@ func TestDestroyGivesMemoryBack(t *testing.T) {
 		r.note("each later one took %v", time.Since(start)/20)
 		r.eventually("the memory is free", 5*time.Second, func() bool { return usedMiB()-before <= 16 })
 		r.meet()
+	})
+}
+
+func TestASteadyCallAllocatesNothing(t *testing.T) {
+	job{processes: 2}.run(t, func(r *rank) {
+		ctx, sum := r.Context(), r.onStream(r.vector(plain, 1000, 0).sum())
+		step := func() {
+			r.must(r.Do(ctx, sum))
+			time.Sleep(time.Millisecond) // Calls in flight each need a slot.
+		}
+		if allocations := testing.AllocsPerRun(300, step); allocations > 0 {
+			t.Errorf("a call makes %v allocations", allocations)
+		}
+	})
+}
+
+func TestAWaitingRankSleeps(t *testing.T) {
+	job{processes: 2}.run(t, func(r *rank) {
+		const wait = 3 * time.Second
+		used := func() time.Duration {
+			var usage syscall.Rusage
+			r.must(syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+			return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+		}
+		for _, m := range mappedAndStaged {
+			v := r.vector(m, large, 1)
+			r.do(v.sum())
+			v.is(2)
+			r.meet()
+			time.Sleep(time.Duration(r.rank) * wait)
+			before := used()
+			r.must(r.start(v.sum()).Wait(r.Context()))
+			share := 100 * float64(used()-before) / float64(wait)
+			if r.note("waiting with %v memory took %.2f%% of a core", m, share); share > 10 {
+				t.Errorf("a waiting rank used %.0f%% of a core", share)
+			}
+		}
 	})
 }

@@ -53,7 +53,8 @@ func TestNumbers(t *testing.T) {
 				for _, c := range cases {
 					if len(c.inputs) == n {
 						r.upload(addr, binary.LittleEndian.AppendUint32(nil, c.inputs[r.rank]))
-						r.do(&core.Call{Kind: core.AllReduce, Op: c.op, Send: onGPU(addr, 1, c.t), Recv: onGPU(addr, 1, c.t)})
+						value := onGPU(addr, 1, c.t)
+						r.do(&core.Call{Kind: core.AllReduce, Op: c.op, Send: value, Recv: value})
 						if got := binary.LittleEndian.Uint32(r.download(addr, 4)); got != c.want {
 							t.Errorf("%v of %v %#x is %#x, want %#x", c.op, c.t, c.inputs, got, c.want)
 						}
@@ -124,8 +125,8 @@ func TestEveryTypeAndOperator(t *testing.T) {
 						for _, tame := range []bool{false, true} {
 							w.scramble(scaleAt+16, tame)
 							if w.compare(scaleAt+16, func(v view) *core.Call {
-								return &core.Call{Kind: core.AllReduce, Op: op, Send: v(0, count, typ), Recv: v(0, count, typ),
-									Scale: v(scaleAt, 1, typ)}
+								data, scale := v(0, count, typ), v(scaleAt, 1, typ)
+								return &core.Call{Kind: core.AllReduce, Op: op, Send: data, Recv: data, Scale: scale}
 							}) {
 								known++
 							}
@@ -145,7 +146,8 @@ func (w *twin) randomCollective(shared, own *rand.Rand, longest int) {
 	r := w.r
 	kind, typ := core.Kind(1+shared.IntN(int(core.Scatter))), core.Type(shared.IntN(int(core.Complex128)+1))
 	op, root := []core.Op{core.Sum, core.Max, core.Average, core.PreMulSum}[shared.IntN(4)], shared.IntN(r.size)
-	uneven, inPlace, most := shared.IntN(2) == 0, shared.IntN(2) == 0, shared.IntN(1+longest>>shared.IntN(10)/typ.Size())
+	uneven, inPlace := shared.IntN(2) == 0, shared.IntN(2) == 0
+	most := shared.IntN(1 + longest>>shared.IntN(10)/typ.Size())
 	splitsIn := kind == core.ReduceScatter || kind == core.AllToAll || kind == core.Scatter
 	splitsOut := kind == core.AllGather || kind == core.AllToAll || kind == core.Gather
 	seed := shared.Uint64()

@@ -63,6 +63,7 @@ type Comm struct {
 	segments  [maxSlots / segmentSlots]cuda.Ptr // zero until pinned
 	mailAddrs [maxRanks]cuda.Ptr
 	markers   map[cuda.Stream]cuda.Event // each follows all eager work of this communicator on its stream
+	idle      bool                       // every marker has been seen reached
 	captures  map[uint64]*capture
 	exports   exports
 	imports   imports
@@ -146,8 +147,8 @@ func (c *Comm) bind(first *call.Call) (*device, error) {
 		return d, nil
 	}
 	if c.params.Size > maxRanks {
-		return nil, fault.New(fault.InvalidUsage, "calls on CUDA memory take at most %d ranks, and this communicator has %d",
-			maxRanks, c.params.Size)
+		return nil, fault.New(fault.InvalidUsage,
+			"calls on CUDA memory take at most %d ranks, and this communicator has %d", maxRanks, c.params.Size)
 	}
 	c.binding.Lock()
 	defer c.binding.Unlock()

@@ -222,6 +222,7 @@ func (c *Comm) record(d *device, s cuda.Stream) (err error) {
 		}
 		c.markers[s] = marker
 	}
+	c.idle = false
 	return d.Record(s, marker, false)
 }
 

@@ -12,5 +12,6 @@
 //
 // The driver may put all of a process's streams in one queue, where a wait holds up everything behind it. One rule
 // keeps that from deadlocking: only a join may wait for something that is not enqueued yet, and only while this
-// process has nothing left to enqueue. Work that would break the rule stays pending, and hosts advance it step by step.
+// process has nothing left to enqueue. (The launch of a single call that is about to be joined counts as its join.)
+// Work that would break the rule stays pending, and hosts advance it step by step (progress.go).
 package gpu

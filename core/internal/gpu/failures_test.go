@@ -73,7 +73,8 @@ func TestRanksOnDifferentGPUs(t *testing.T) {
 	w.apps[1].UUID = 1
 	ranks := w.connect()
 	ranks[0].run(ranks[0].vector(4, false, 0).sum())
-	w.wantError(ranks[1].tryRun(ranks[1].vector(4, false, 0).sum()), fault.CUDA, "rank 0 and rank 1 are on different GPUs")
+	err := ranks[1].tryRun(ranks[1].vector(4, false, 0).sum())
+	w.wantError(err, fault.CUDA, "rank 0 and rank 1 are on different GPUs")
 }
 
 func TestBadArgumentsLeaveTheCommunicatorUsable(t *testing.T) {

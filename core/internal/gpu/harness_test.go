@@ -63,7 +63,8 @@ func newWorld(t *testing.T, processes int, oneQueue bool) *world {
 	for range processes {
 		p := w.gpu.NewProcess()
 		p.OneQueue = oneQueue
-		w.apps = append(w.apps, &app{Process: p, library: &process{load: func() (cuda.Driver, error) { return p, nil }}})
+		library := &process{load: func() (cuda.Driver, error) { return p, nil }}
+		w.apps = append(w.apps, &app{Process: p, library: library})
 	}
 	t.Cleanup(func() {
 		defer w.gpu.Stop()
@@ -72,7 +73,7 @@ func newWorld(t *testing.T, processes int, oneQueue bool) *world {
 		}
 		w.each(w.ranks, func(r *rank) {
 			w.eventually("the calls end", func() bool { return len(r.Waiting(nil)) == 0 })
-			r.Comm.Close()
+			r.Close()
 			w.eventually("the board is unmapped", r.unmapped.Load)
 		})
 		for _, a := range w.apps {

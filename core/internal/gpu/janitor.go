@@ -27,7 +27,7 @@ func (d *device) janitor(p *process) {
 		case <-timer.C:
 		case asker = <-d.sweeps:
 		}
-		freed, exports, err := d.sweep()
+		freed, checks, err := d.sweep(asker == nil)
 		last := err != nil || freed > 0 && p.release(d, freed)
 		if asker != nil {
 			close(asker)
@@ -35,7 +35,9 @@ func (d *device) janitor(p *process) {
 		if last {
 			return
 		}
-		timer.Reset(max(sweepEvery, time.Duration(exports)*time.Millisecond)) // Each costs about a microsecond.
+		if asker == nil { // Each check costs about a microsecond.
+			timer.Reset(max(sweepEvery, time.Duration(checks)*time.Millisecond))
+		}
 	}
 }
 
@@ -57,8 +59,8 @@ func (d *device) sweepNow() bool {
 	}
 }
 
-// sweep returns how many communicators it freed, and how many exports it checked. It fails when the process exits.
-func (d *device) sweep() (freed, exports int, err error) {
+// sweep returns how many communicators it freed, and how many things it checked. It fails when the process exits.
+func (d *device) sweep(checkExports bool) (freed, checks int, err error) {
 	s := session{background: true}
 	defer s.leave()
 	if err := s.enter(d); err != nil {
@@ -68,14 +70,16 @@ func (d *device) sweep() (freed, exports int, err error) {
 	for _, c := range d.comms {
 		c.dropGraphs(d)
 		c.watchOrphans()
-		c.exports.retractFreed(c, d)
+		if checkExports {
+			c.exports.retractFreed(c, d)
+		}
 		c.drained(d)
-		exports += len(c.exports.index)
+		checks += len(c.exports.index)
 		garbage = c.imports.sweep(c) > 0 || c.finished() || garbage
 	}
 	d.advance(false)
 	if !garbage || !d.calm() {
-		return 0, exports, nil
+		return 0, checks, nil
 	}
 	d.comms = slices.DeleteFunc(d.comms, func(c *Comm) bool {
 		if c.imports.closeStale(d); !c.finished() {
@@ -85,18 +89,22 @@ func (d *device) sweep() (freed, exports int, err error) {
 		freed++
 		return true
 	})
-	return freed, exports, nil
+	return freed, checks, nil
 }
 
 // calm reports whether none of our work is on the GPU, so that a wait for the whole GPU depends on no other rank.
 func (d *device) calm() bool {
-	return len(d.marks) == 0 && !slices.ContainsFunc(d.comms, func(c *Comm) bool { return c.replaying() || !c.drained(d) })
+	busy := func(c *Comm) bool { return c.replaying() || !c.drained(d) }
+	return len(d.marks) == 0 && !slices.ContainsFunc(d.comms, busy)
 }
 
 // drained reports whether all of the communicator's eager work has run. It also notices a lost context, as after a
 // fault in any kernel of the process, which would leave flags down for ever.
 func (c *Comm) drained(d *device) bool {
 	const kept = 16
+	if c.idle {
+		return true
+	}
 	all := true
 	for stream, marker := range c.markers {
 		reached, err := d.Reached(marker)
@@ -111,6 +119,7 @@ func (c *Comm) drained(d *device) bool {
 			delete(c.markers, stream)
 		}
 	}
+	c.idle = all
 	return all
 }
 

@@ -121,11 +121,11 @@ func (o *op) unreachable(rank int, err error) error {
 func (d *device) awaitMembers(o *op, members []name, stream cuda.Stream) {
 	c := o.comm
 	eager := o.capture == nil
-	if p := o.previous.current(); p != nil && !o.follows && !(eager && p.done()) {
+	if p := o.previous.current(); p != nil && !o.follows && (!eager || !p.done()) {
 		d.wait(c.flags(p.name)+doneAt, p.value)
 	}
 	for _, n := range members {
-		if !(n == o.name && sameStream(stream, o.stream)) && !(eager && c.board.ready(n)) {
+		if known := n == o.name && sameStream(stream, o.stream) || eager && c.board.ready(n); !known {
 			d.wait(c.flags(n)+readyAt, c.board.entry(n).value)
 		}
 	}
@@ -182,7 +182,7 @@ func (d *device) finish(o *op, members []name, stream cuda.Stream) error {
 	for i, value := range d.signal.Values[:d.signal.Count] {
 		c.board.entry(order[i]).launched.CompareAndSwap(value-1, value)
 	}
-	o.settled, o.isSet = stream, true
+	o.settled, o.isSettled = stream, true
 	d.settle(o)
 	return nil
 }

@@ -43,10 +43,9 @@ func TestNothingIsUnmappedWhileAStreamWaits(t *testing.T) {
 	brief[1].run(v[:1].send(0, 0))
 	ranks[1].run(v.sum()) // waits for rank 0
 	ranks[0].Release(freed.bytes())
-	brief[1].Comm.Close()
-	for _, r := range ranks {
-		r.device.Load().sweepNow()
-	}
+	brief[1].Close()
+	w.eventually("rank 0 retracts", func() bool { return ranks[0].board.header().retracted.Load() > 0 })
+	ranks[1].device.Load().sweepNow()
 	ranks[1].run(v.sum())
 	if ranks[1].Waits() != 0 || brief[1].unmapped.Load() {
 		t.Error("rank 1 freed something while its stream waited")
@@ -188,7 +187,7 @@ func TestCloseWhileAGraphLives(t *testing.T) {
 	for i, r := range ranks {
 		resume := r.Hold(r.stream)
 		graphs[i].Replay(r.stream)
-		r.Comm.Close()
+		r.Close()
 		resume()
 	}
 	ranks[0].expect(vectors[0], 2)

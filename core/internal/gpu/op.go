@@ -34,16 +34,16 @@ type use struct {
 	watchID uint64 // the communicator's mu alone guards this
 
 	// The device's mu alone guards the rest.
-	pending  bool // this rank has, or may get, steps to enqueue
-	checked  bool
-	previous ref  // the collective that must finish first
-	follows  bool // the ready flag already follows previous
-	settled  cuda.Stream
-	isSet    bool // later work on settled follows this call
-	steps    uint32
-	fill     cursor
-	drain    cursor
-	giveUp   time.Time
+	pending   bool // this rank has, or may get, steps to enqueue
+	checked   bool
+	previous  ref  // the collective that must finish first
+	follows   bool // the ready flag already follows previous
+	settled   cuda.Stream
+	isSettled bool // later work on settled follows this call
+	steps     uint32
+	fill      cursor
+	drain     cursor
+	giveUp    time.Time
 }
 
 // ref names one call in an op, and outlives it.
@@ -86,7 +86,7 @@ func (o *op) needs() uint64 {
 }
 
 // precedes reports whether later work on s follows the call.
-func (o *op) precedes(s cuda.Stream) bool { return o.isSet && sameStream(o.settled, s) }
+func (o *op) precedes(s cuda.Stream) bool { return o.isSettled && sameStream(o.settled, s) }
 
 func sameStream(a, b cuda.Stream) bool {
 	const perThread = 2 // this handle names another stream on each thread
@@ -96,7 +96,7 @@ func sameStream(a, b cuda.Stream) bool {
 // reap frees the slots of eager calls that are done. It needs both locks.
 func (c *Comm) reap() {
 	c.live = slices.DeleteFunc(c.live, func(o *op) bool {
-		if o.pending || !o.done() && !(c.freed && o.finished()) {
+		if over := o.done() || c.freed && o.finished(); o.pending || !over {
 			return false
 		}
 		c.recycle(o)

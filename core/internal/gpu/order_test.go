@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"context"
+	"errors"
 	"testing"
 
 	"goccl/core/internal/call"
@@ -144,7 +145,7 @@ func TestSmallSendOutlivesItsSender(t *testing.T) {
 	w := newWorld(t, 2, false)
 	ranks := w.connect()
 	w.must(ranks[0].start(ranks[0].vector(10, false, 7).send(1, 0)).Wait(t.Context()))
-	ranks[0].Comm.Close()
+	ranks[0].Close()
 	w.eventually("the sender has gone", ranks[0].unmapped.Load)
 	got := ranks[1].vector(10, false, 0)
 	ranks[1].run(got.recv(0, 0))
@@ -160,7 +161,8 @@ func TestTagsInAnotherOrder(t *testing.T) {
 				w.each(ranks, func(r *rank) {
 					if r.rank != first {
 						w.eventually("the other rank is ahead", func() bool {
-							return ranks[first].Last().Tag == [2]int32{3, 7}[first] || private && ranks[first].Last().Tag != 0
+							tag := ranks[first].Last().Tag
+							return tag == [2]int32{3, 7}[first] || private && tag != 0
 						})
 					}
 					if r.rank == 0 {
@@ -210,7 +212,7 @@ func TestUnjoinedCallsAdvance(t *testing.T) {
 		ticket := ranks[1].start(got.recv(0, 0))
 		ended, cancel := context.WithCancel(t.Context())
 		cancel()
-		if err := ticket.Wait(ended); err != context.Canceled || ticket.Done() { //nolint:errorlint // it must be unwrapped
+		if err := ticket.Wait(ended); !errors.Is(err, context.Canceled) || ticket.Done() {
 			t.Errorf("a receive with no send: Wait gave %v, and Done %v", err, ticket.Done())
 		}
 		ranks[0].start(ranks[0].vector(large, private, 9).send(1, 0))

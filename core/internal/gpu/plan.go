@@ -205,7 +205,8 @@ func (b *batch) flush() error {
 	)
 	if d := b.device; b.jobs > 0 && b.err == nil {
 		limit := d.properties.Multiprocessors * max(waves/b.jobs, 3)
-		grid := cuda.Grid{X: int(min((b.longest+blockBytes-1)/blockBytes, uint64(limit))), Y: b.jobs, Threads: kernels.Threads}
+		blocks := min((b.longest+blockBytes-1)/blockBytes, uint64(limit))
+		grid := cuda.Grid{X: int(blocks), Y: b.jobs, Threads: kernels.Threads}
 		b.err = d.Launch(b.stream, d.functions[b.kernel], grid, kernels.Bytes(&b.work))
 	}
 	b.jobs, b.used, b.longest = 0, 0, 0

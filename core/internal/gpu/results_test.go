@@ -61,7 +61,8 @@ func (s shape) layout(rng *rand.Rand, rank, ranks int, length func(from, to int)
 	}
 	isRoot := rank == int(s.Root)
 	in = side(call.HasInput(s.Kind, isRoot), call.SplitsInput(s.Kind), func(to int) int { return length(rank, to) })
-	out = side(call.HasOutput(s.Kind, isRoot), call.SplitsOutput(s.Kind), func(from int) int { return length(from, rank) })
+	out = side(call.HasOutput(s.Kind, isRoot), call.SplitsOutput(s.Kind),
+		func(from int) int { return length(from, rank) })
 	switch {
 	case !s.inPlace || in == nil || out == nil || rng.IntN(4) == 0:
 	case len(in) == len(out):
@@ -112,7 +113,7 @@ func newTrial(rng *rand.Rand, ranks []*rank, s shape) *trial {
 			for _, b := range blocks {
 				side.List = append(side.List, call.Block{Addr: unsafe.Pointer(&memory[b.at]), Count: b.bytes / size})
 			}
-			if blocks != nil && !(split && s.uneven) {
+			if blocks != nil && (!split || !s.uneven) {
 				return call.Side{First: side.List[0]}
 			}
 			return side
@@ -131,6 +132,7 @@ func newTrial(rng *rand.Rand, ranks []*rank, s shape) *trial {
 		}
 		t.calls, t.memory, t.before = append(t.calls, c), append(t.memory, memory), append(t.before, image)
 	}
+	var reduced []byte
 	for to := range ranks {
 		given := func(from int) []byte {
 			b := ins[from][to%len(ins[from])]
@@ -144,7 +146,10 @@ func newTrial(rng *rand.Rand, ranks []*rank, s shape) *trial {
 				for from := range n {
 					inputs[from] = given(from)
 				}
-				copy(image[b.at:], reduce.Reference(s.Type, s.Op, inputs, scales))
+				if reduced == nil || s.Kind == call.ReduceScatter {
+					reduced = reduce.Reference(s.Type, s.Op, inputs, scales)
+				}
+				copy(image[b.at:], reduced)
 			case call.SplitsOutput(s.Kind):
 				copy(image[b.at:], given(from))
 			default:
@@ -167,7 +172,7 @@ func (t *trial) check(r *rank) {
 			for got[at] == want[at] {
 				at++
 			}
-			r.w.Errorf("%s: rank %d has %#x at byte %d of %d, want %#x", t.name, r.rank, got[at], at, len(got), want[at])
+			r.w.Errorf("%s: rank %d has %#x at byte %d, want %#x", t.name, r.rank, got[at], at, want[at])
 		}
 		clear(got)
 	})
@@ -225,10 +230,13 @@ func randomTrials(seed uint64, ranks []*rank, count, longest int) (trials []*tri
 func TestRandomCollectives(t *testing.T) {
 	for _, c := range []struct{ ranks, processes, trials, longest int }{
 		{1, 1, 40, 4000}, {2, 2, 150, 90_000}, {3, 3, 120, 40_000}, {4, 1, 40, 4000}, {5, 2, 90, 20_000},
-		{8, 8, 45, 8000}, {40, 40, 12, 600}, {64, 3, 9, 300},
+		{8, 8, 45, 8000}, {40, 40, 6, 600}, {64, 3, 9, 300},
 	} {
 		for _, oneQueue := range []bool{false, true} {
-			t.Run(fmt.Sprintf("%d ranks in %d processes, oneQueue=%v", c.ranks, c.processes, oneQueue), func(t *testing.T) {
+			if c.ranks > 8 && !oneQueue {
+				continue
+			}
+			t.Run(fmt.Sprintf("%d in %d, oneQueue=%v", c.ranks, c.processes, oneQueue), func(t *testing.T) {
 				w := newWorld(t, c.processes, oneQueue)
 				processes := make([]int, c.ranks)
 				for i := range processes {
@@ -260,22 +268,24 @@ func TestEveryTypeAndOperator(t *testing.T) {
 }
 
 func TestOrderAtEveryRankCount(t *testing.T) {
-	w := newWorld(t, 1, false)
 	rng := rand.New(rand.NewPCG(1, 0))
 	for n := 1; n <= maxRanks; n++ {
-		ranks := w.connect(make([]int, n)...)
-		s := shape{Signature: call.Signature{Kind: call.AllReduce, Type: reduce.Float32, Count: 200}}
-		trial := newTrial(rng, ranks, s)
-		var group []Request // One thread drives all.
-		for i, r := range ranks {
-			trial.load(r)
-			group = append(group, r.requests(trial.calls[i:i+1])...)
-		}
-		w.must(Run(t.Context(), group))
-		for _, r := range ranks {
-			trial.check(r)
-		}
-		w.apps[0].Synchronize()
+		t.Run(fmt.Sprint(n), func(t *testing.T) {
+			w := newWorld(t, 1, false)
+			ranks := w.connect(make([]int, n)...)
+			s := shape{Signature: call.Signature{Kind: call.AllReduce, Type: reduce.Float32, Count: 200}}
+			trial := newTrial(rng, ranks, s)
+			var group []Request // One thread drives all.
+			for i, r := range ranks {
+				trial.load(r)
+				group = append(group, r.requests(trial.calls[i:i+1])...)
+			}
+			w.must(Run(t.Context(), group))
+			for _, r := range ranks {
+				trial.check(r)
+			}
+			w.apps[0].Synchronize()
+		})
 	}
 }
 

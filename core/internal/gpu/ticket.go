@@ -25,8 +25,8 @@ func (t *Ticket) refs(yield func(ref) bool) {
 	}
 }
 
-// Join has later work on a stream follow the group. It waits on the host while this process has steps to enqueue for
-// staged calls, or one of its own ranks has yet to make the call.
+// Join has later work on a stream follow the group. It waits on the host while this process has steps to enqueue, as
+// for a staged call, or one of its own ranks has yet to make the call.
 func (t Ticket) Join(stream uintptr) error {
 	for r := range t.refs {
 		if err := r.joinAlone(cuda.Stream(stream)); err != nil {
@@ -161,10 +161,10 @@ func (d *device) tryJoin(r ref, stream cuda.Stream) (bool, error) {
 		}
 	case graph != nil && o.precedes(stream):
 		return true, nil
-	case graph != nil && o.pending:
+	case graph != nil && (o.pending || !launched && d.owes(true)):
 		graph.thread = unix.Gettid()
 		return false, nil
-	case graph == nil && (d.owes(false) || !launched && o.hasSiblings()), graph != nil && !launched && d.owes(true):
+	case graph == nil && (d.owes(false) || !launched && o.hasSiblings()):
 		return false, nil
 	case !launched && o.entry.joinedAt.Load() == 0:
 		c.mu.Lock()
@@ -201,7 +201,7 @@ func (d *device) enqueueJoin(o *op, stream cuda.Stream, flag cuda.Ptr) error {
 		return err
 	}
 	if graph == o.capture {
-		o.settled, o.isSet = stream, true
+		o.settled, o.isSettled = stream, true
 	}
 	return graph.end(d, stream)
 }

@@ -15,7 +15,7 @@ const (
 	verdictDelay = 500 * time.Millisecond
 	// exitGrace is how long a process's kernels may outlive the news of its exit.
 	exitGrace = 100 * time.Millisecond
-	// kernelLimit is longer than any of our kernels runs. It ends the wait for a host that stopped between two launches.
+	// kernelLimit is longer than any of our kernels runs. It ends the wait for a host that stopped between launches.
 	kernelLimit = 10 * time.Second
 )
 

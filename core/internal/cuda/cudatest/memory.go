@@ -3,6 +3,7 @@ package cudatest
 import (
 	"encoding/binary"
 	"slices"
+	"sort"
 	"unsafe"
 
 	"github.com/pkg/errors"
@@ -25,19 +26,27 @@ type region struct {
 	memory     []byte
 	allocation *allocation // nil for pinned host memory
 	opened     int         // imports not yet closed
+	gone       bool
 }
 
 // Addr is the address on the GPU of memory from Malloc.
 func Addr(memory []byte) cuda.Ptr { return cuda.Ptr(uintptr(unsafe.Pointer(unsafe.SliceData(memory)))) }
 
 func (p *Process) find(addr cuda.Ptr) *region {
-	for _, r := range slices.Backward(p.regions) {
-		if addr >= Addr(r.memory) && addr < Addr(r.memory)+cuda.Ptr(len(r.memory)) {
-			return r
-		}
+	if i := p.position(addr); i < len(p.regions) && addr >= Addr(p.regions[i].memory) {
+		return p.regions[i]
 	}
 	return nil
 }
+
+// position is the index of the first region that ends after addr.
+func (p *Process) position(addr cuda.Ptr) int {
+	return sort.Search(len(p.regions), func(i int) bool {
+		return addr < Addr(p.regions[i].memory)+cuda.Ptr(len(p.regions[i].memory))
+	})
+}
+
+func (p *Process) add(r *region) { p.regions = slices.Insert(p.regions, p.position(Addr(r.memory)), r) }
 
 func (p *Process) reachable(addr cuda.Ptr, bytes uint64) bool {
 	if r := p.find(addr); r != nil && addr+cuda.Ptr(bytes) <= Addr(r.memory)+cuda.Ptr(len(r.memory)) {
@@ -75,9 +84,10 @@ func (p *Process) allocate(bytes int, private bool) []byte {
 }
 
 func (p *Process) mapIn(a *allocation) *region {
-	r := &region{memory: must(unix.Mmap(a.fd, 0, a.bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)), allocation: a}
+	memory := must(unix.Mmap(a.fd, 0, a.bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
+	r := &region{memory: memory, allocation: a}
 	a.mappings++
-	p.regions = append(p.regions, r)
+	p.add(r)
 	return r
 }
 
@@ -90,6 +100,7 @@ func (p *Process) unmap(addr cuda.Ptr) error {
 		return nil
 	}
 	p.regions = slices.DeleteFunc(p.regions, func(other *region) bool { return other == r })
+	r.gone = true
 	a := r.allocation
 	if a == nil {
 		return nil
@@ -155,7 +166,7 @@ func (p *Process) Pin(memory []byte) (cuda.Ptr, error) {
 	if p.find(Addr(memory)) != nil || int(Addr(memory))%unix.Getpagesize() != 0 {
 		return 0, p.gpu.complain("host memory at %#x is pinned already, or not a whole page", Addr(memory))
 	}
-	p.regions = append(p.regions, &region{memory: memory})
+	p.add(&region{memory: memory})
 	return Addr(memory), nil
 }
 

@@ -22,7 +22,7 @@ type Process struct {
 	killed     bool
 	last       *node
 	unfinished int
-	regions    []*region
+	regions    []*region // by address
 	streams    map[cuda.Stream]*stream
 	events     map[cuda.Event]*event
 	graphs     map[cuda.Graph]*Graph
@@ -154,10 +154,11 @@ func (p *Process) Flags(s cuda.Stream, ops []cuda.FlagOp) error {
 		return p.gpu.complain("a batch of %d operations", len(ops))
 	}
 	for _, op := range ops {
-		flag := unsafe.Pointer(uintptr(op.Addr))
+		flag, pinned := unsafe.Pointer(uintptr(op.Addr)), p.find(op.Addr)
 		err := p.enqueue(s, func() bool {
 			switch {
-			case !p.reachable(op.Addr, 4):
+			case pinned == nil || pinned.gone:
+				_ = p.gpu.complain("a stream used a flag at %#x, which is not pinned", op.Addr)
 			case op.Wait:
 				return int64(atomic.LoadUint64((*uint64)(flag))-uint64(op.Value)) >= 0
 			default:

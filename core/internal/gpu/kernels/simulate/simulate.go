@@ -20,13 +20,13 @@ import (
 func Kernels() map[string]cudatest.Kernel {
 	all := map[string]cudatest.Kernel{}
 	for i, name := range kernels.Names {
-		text := []byte(name + "\x00")
+		text := (*C.char)(unsafe.Pointer(&[]byte(name + "\x00")[0]))
 		all[name] = func(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) {
 			raw := unsafe.Pointer(&argument[0])
 			if !inBounds(kernels.Kernel(i), grid, raw, reachable) {
 				return
 			}
-			if C.simulate((*C.char)(unsafe.Pointer(&text[0])), C.uint(grid.X), C.uint(grid.Y), raw, C.uint(len(argument))) == 0 {
+			if C.simulate(text, C.uint(grid.X), C.uint(grid.Y), raw, C.uint(len(argument))) == 0 {
 				panic("kernels.go and kernels.cu disagree on " + name)
 			}
 		}
@@ -34,7 +34,9 @@ func Kernels() map[string]cudatest.Kernel {
 	return all
 }
 
-func inBounds(kernel kernels.Kernel, grid cuda.Grid, argument unsafe.Pointer, reachable func(cuda.Ptr, uint64) bool) bool {
+func inBounds(
+	kernel kernels.Kernel, grid cuda.Grid, argument unsafe.Pointer, reachable func(cuda.Ptr, uint64) bool,
+) bool {
 	ok := true
 	need := func(bytes uint64, addrs ...cuda.Ptr) {
 		for _, addr := range addrs {
