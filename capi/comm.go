@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/pkg/errors"
+
 	"goccl/core"
 )
 
@@ -99,9 +101,7 @@ func (c *comm) finish() (first bool, err error) {
 	c.cancelJoin()
 	c.mu.Lock()
 	live, first := c.live.Load(), !c.finished
-	if c.finished = true; first && live != nil {
-		c.failure = live.Err()
-	}
+	c.finished = true
 	c.mu.Unlock()
 	if !first || live == nil {
 		return first, nil
@@ -110,8 +110,9 @@ func (c *comm) finish() (first bool, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.live.Store(nil)
-	if c.failure == nil {
-		c.failure = err
+	// Asking any sooner would count as reporting the failure, and Destroy would not return it.
+	if failure := live.Err(); !errors.Is(failure, core.ErrInvalidUsage) { // which only says that it is destroyed
+		c.failure = failure
 	}
 	return true, err
 }

@@ -176,10 +176,10 @@ func (in *Call) checkBuffer(name string, b *Buffer, out *call.Call) error {
 
 // checkOverlap refuses buffers that overlap in any way but in place, where the result would depend on the schedule.
 func (c *Comm) checkOverlap(in *Call, out *call.Call) error {
-	if in.Send.blocks != nil || in.Recv.blocks != nil {
-		return nil
-	}
 	size := out.Type.Size()
+	if in.Send.blocks != nil || in.Recv.blocks != nil {
+		return c.checkListOverlap(in, out, size)
+	}
 	send, recv := uintptr(in.Send.addr), uintptr(in.Recv.addr)
 	if send+uintptr(in.Send.count*size) <= recv || recv+uintptr(in.Recv.count*size) <= send {
 		return nil
@@ -192,6 +192,32 @@ func (c *Comm) checkOverlap(in *Call, out *call.Call) error {
 	}
 	if send != recv {
 		return in.invalid("the send and receive buffers overlap, but this rank's block is not at the same place in both")
+	}
+	return nil
+}
+
+func (c *Comm) checkListOverlap(in *Call, out *call.Call, size int) error {
+	inputs, outputs := 1, 1
+	if call.SplitsInput(in.Kind) {
+		inputs = c.size
+	}
+	if call.SplitsOutput(in.Kind) {
+		outputs = c.size
+	}
+	span := func(b call.Block) (start, end uintptr) {
+		return uintptr(b.Addr), uintptr(b.Addr) + uintptr(b.Count*size)
+	}
+	for i := range inputs {
+		send := out.In.Block(i, size)
+		sendStart, sendEnd := span(send)
+		for j := range outputs {
+			recv := out.Out.Block(j, size)
+			recvStart, recvEnd := span(recv)
+			inPlace := send == recv && (inputs == outputs && i == j || inputs != outputs && i+j == c.rank)
+			if max(sendStart, recvStart) < min(sendEnd, recvEnd) && !inPlace {
+				return in.invalid("block %d of the send buffer overlaps block %d of the receive buffer", i, j)
+			}
+		}
 	}
 	return nil
 }

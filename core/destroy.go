@@ -16,17 +16,10 @@ import (
 // Beyond that, it waits for another rank only if this one's last collective had a root, or if one of its
 // messages has not been received: until that rank makes the matching call, or for 30 seconds at most.
 func (c *Comm) Destroy() (err error) {
-	if c.closing.Load() {
-		return errDestroyed
-	}
-	for pace, start := newBackoff(), time.Now(); len(c.waiting(nil)) > 0 && pace.wait(c.life); {
-		if c.watchdog.arm(); time.Since(start) > receiveWithin {
-			c.host.CancelReceives(errDestroyed)
-		}
-	}
 	if c.closing.Swap(true) {
 		return errDestroyed
 	}
+	c.finishCalls()
 	c.confirmLastCalls()
 	if !c.reported.Load() {
 		err = c.Err()
@@ -38,6 +31,36 @@ func (c *Comm) Destroy() (err error) {
 var errDestroyed = fault.New(fault.InvalidUsage, "the communicator has been destroyed")
 
 const receiveWithin, confirmWithin = time.Second, 30 * time.Second
+
+// finishCalls waits for unfinished calls, under the watchdog's eye, but not for messages that can no longer be matched.
+func (c *Comm) finishCalls() {
+	for pace, start := newBackoff(), time.Now(); ; {
+		waiting := c.waiting(nil)
+		if len(waiting) == 0 || !pace.wait(c.life) {
+			return
+		}
+		if c.watchdog.arm(); time.Since(start) > receiveWithin {
+			c.host.CancelReceives(errDestroyed, func(int) bool { return true })
+			c.checkUnmetSend()
+		}
+	}
+}
+
+// checkUnmetSend fails the communicator if a send waits for a rank that is destroying it too.
+func (c *Comm) checkUnmetSend() {
+	unmet := c.host.Status(c.rank, 0).Unmet
+	if unmet == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(c.life, answerWithin)
+	defer cancel()
+	peer := int(unmet.Root)
+	sent := c.host.Status(peer, 0).Sent
+	if r := c.reportOf(ctx, peer, 0); r != nil && r.Closing && !r.Left && r.Matched < sent {
+		c.fail(fault.New(fault.Mismatch, "rank %d is destroying the communicator without having received rank %d's %v",
+			peer, c.rank, unmet))
+	}
+}
 
 // confirmLastCalls finds the disagreements that would otherwise show at a later call. A rank that only sent has heard
 // from nobody; and if any two ranks differ, then so do two neighbours.

@@ -85,24 +85,26 @@ func TestDestroyFindsASkippedBroadcast(t *testing.T) {
 func TestBadArgumentsLeaveTheCommunicatorUsable(t *testing.T) {
 	comms, shared := connect(t, 2), make([]float32, 8)
 	for want, call := range map[string]Call{
-		"kind 0":             {},
-		"root 2":             *broadcast(floats(1), 2),
-		"peer -1":            *send(floats(1), -1, 0),
-		"tag -1":             *send(floats(1), 1, -1),
-		"type 99":            *sum(HostMemory(nil, 0, 99)),
-		"count, -1":          *sum(HostMemory(nil, -1, Float32)),
-		"is out of range":    *sum(HostMemory(nil, 1<<62, Float64)),
-		"NULL":               *sum(HostMemory(nil, 4, Float32)),
-		"op=xor":             {Kind: AllReduce, Send: floats(1), Recv: floats(1), Op: BitXor},
-		"operator 77":        {Kind: AllReduce, Send: floats(1), Recv: floats(1), Op: 77},
-		"scale":              {Kind: AllReduce, Send: floats(1), Recv: floats(1), Op: PreMulSum},
-		"timeout":            {Kind: Barrier, Timeout: -1},
-		"type int8":          {Kind: AllReduce, Send: floats(1), Recv: Slice([]int8{0})},
-		"CUDA memory":        {Kind: AllReduce, Send: floats(0), Recv: CUDAMemory(nil, 0, Float32)},
-		"3 in the receive":   {Kind: AllReduce, Send: floats(4), Recv: floats(3)},
-		"split evenly":       {Kind: AllGather, Send: floats(1), Recv: floats(3)},
-		"list of 1 blocks":   {Kind: AllGather, Send: floats(1), Recv: Blocks(floats(1))},
-		"cannot be a list":   *sum(Blocks(floats(1), floats(1))),
+		"kind 0":           {},
+		"root 2":           *broadcast(floats(1), 2),
+		"peer -1":          *send(floats(1), -1, 0),
+		"tag -1":           *send(floats(1), 1, -1),
+		"type 99":          *sum(HostMemory(nil, 0, 99)),
+		"count, -1":        *sum(HostMemory(nil, -1, Float32)),
+		"is out of range":  *sum(HostMemory(nil, 1<<62, Float64)),
+		"NULL":             *sum(HostMemory(nil, 4, Float32)),
+		"op=xor":           {Kind: AllReduce, Send: floats(1), Recv: floats(1), Op: BitXor},
+		"operator 77":      {Kind: AllReduce, Send: floats(1), Recv: floats(1), Op: 77},
+		"scale":            {Kind: AllReduce, Send: floats(1), Recv: floats(1), Op: PreMulSum},
+		"timeout":          {Kind: Barrier, Timeout: -1},
+		"type int8":        {Kind: AllReduce, Send: floats(1), Recv: Slice([]int8{0})},
+		"CUDA memory":      {Kind: AllReduce, Send: floats(0), Recv: CUDAMemory(nil, 0, Float32)},
+		"3 in the receive": {Kind: AllReduce, Send: floats(4), Recv: floats(3)},
+		"split evenly":     {Kind: AllGather, Send: floats(1), Recv: floats(3)},
+		"list of 1 blocks": {Kind: AllGather, Send: floats(1), Recv: Blocks(floats(1))},
+		"cannot be a list": *sum(Blocks(floats(1), floats(1))),
+		"overlaps block 1": {Kind: AllToAll, Send: Blocks(Slice(shared[:2]), Slice(shared[2:])),
+			Recv: Blocks(Slice(shared[:2]), Slice(shared[3:]))},
 		"buffers overlap":    {Kind: AllReduce, Send: Slice(shared[:4]), Recv: Slice(shared[1:5])},
 		"not at the same pl": {Kind: AllGather, Send: Slice(shared[4:]), Recv: Slice(shared)},
 	} {
@@ -222,4 +224,48 @@ func TestDestroyCancelsAnUnmetReceive(t *testing.T) {
 		t.Fatal(err)
 	}
 	wantError(t, work.Wait(ctx), ErrInvalidUsage, "destroyed")
+}
+
+func TestDestroyCancelsReceivesFromARankThatLeft(t *testing.T) {
+	each(t, connect(t, 2), func(c *Comm) error {
+		if c.Rank() == 0 {
+			_, _ = c.Start(receive(floats(4), 1, 0))
+			_, _ = c.Start(receive(floats(4), AnyRank, 0))
+		}
+		return c.Destroy()
+	})
+}
+
+func TestDestroyFindsSendsThatNobodyWillReceive(t *testing.T) {
+	comms := connect(t, 2)
+	for _, err := range parallel(2, func(rank int) error {
+		_, _ = comms[rank].Start(send(floats(1<<20), 1-rank, 0))
+		return comms[rank].Destroy()
+	}) {
+		wantError(t, err, ErrMismatch, "without having received", "Send(count=1048576")
+	}
+}
+
+func TestADisagreementAtTheHeadOfALongQueue(t *testing.T) {
+	comms := connect(t, 2)
+	for _, err := range parallel(2, func(rank int) error {
+		return doGroup(comms[rank], slices.Repeat([]*Call{broadcast(floats(4), 1-rank)}, 500)...)
+	}) {
+		wantError(t, err, ErrMismatch, "at call 1\n", "root=0", "root=1")
+	}
+}
+
+// The traffic goes on until the loss is reported.
+func TestALossIsFoundWhileOtherTrafficFlows(t *testing.T) {
+	stuck, busy := connect(t, 2), connect(t, 2)
+	lost := make(chan error, 1)
+	_ = stuck[1].Destroy()
+	go func() { lost <- stuck[0].Do(ctx, receive(floats(4), 1, 0)) }()
+	each(t, busy, func(c *Comm) (err error) {
+		for data := make([]int32, 1<<20); err == nil && data[0] == 0; err = c.Do(ctx, sum(Slice(data))) {
+			data[0] = int32(len(lost))
+		}
+		return err
+	})
+	wantError(t, <-lost, ErrRankLost, "rank 1")
 }

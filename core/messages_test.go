@@ -2,10 +2,12 @@ package core
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 )
 
 // Every rank sends to every rank, itself too, and asks for the tags in another order than they were sent in.
@@ -104,4 +106,24 @@ func TestReceiveFromAnyRank(t *testing.T) {
 			return nil
 		})
 	}
+}
+
+// The waiting collective polls the link, and so is the one to take in the message.
+func TestAMessageBehindAWaitingCollective(t *testing.T) {
+	each(t, connect(t, 2), func(c *Comm) error {
+		for i := range 50 {
+			var err error
+			if c.Rank() == 0 {
+				work, _ := c.Start(sum(floats(4)))
+				err = errors.Join(doAll(c, receive(floats(4), 1, 0), send(floats(4), 1, 0)), work.Wait(ctx))
+			} else {
+				time.Sleep(time.Duration(i) * 40 * time.Microsecond)
+				err = doAll(c, send(floats(4), 0, 0), receive(floats(4), 0, 0), sum(floats(4)))
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
 }

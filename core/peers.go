@@ -65,6 +65,9 @@ func (r *report) lastCall() string {
 // reportOf asks rank about its calls up to seq, or takes its farewell. It returns nil if there is neither before ctx
 // ends.
 func (c *Comm) reportOf(ctx context.Context, rank int, seq uint64) *report {
+	if rank == c.rank {
+		return c.report(rank, seq)
+	}
 	for pace := newBackoff(); ; {
 		if d := c.departures.first([]int{rank}); d != nil {
 			return d.farewell

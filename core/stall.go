@@ -30,11 +30,7 @@ func (c *Comm) whereabouts(waiting call.Waiting) string {
 		asking.Add(1)
 		fault.Go(c.logPanic, func() {
 			defer asking.Done()
-			if rank == c.rank {
-				reports[i] = c.report(rank, 0)
-			} else {
-				reports[i] = c.reportOf(ctx, rank, 0)
-			}
+			reports[i] = c.reportOf(ctx, rank, 0)
 		})
 	}
 	asking.Wait()

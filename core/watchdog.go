@@ -108,6 +108,11 @@ func (w *watchdog) round() bool {
 	w.checkLifelines()
 	// Ranks must be known gone before the calls are listed: only then has all that they sent been counted.
 	gone := c.departures.all()
+	if c.closing.Load() && len(gone) > 0 {
+		c.host.CancelReceives(errDestroyed, func(peer int) bool {
+			return peer == AnyRank && c.allOthersIn(gone) || firstOf(gone, []int{peer}) != nil
+		})
+	}
 	w.calls = c.waiting(w.calls[:0])
 	now, before := time.Now(), w.watched
 	w.watched = make(map[watchKey]*watched, len(w.calls))

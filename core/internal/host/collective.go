@@ -94,8 +94,8 @@ func (c *Comm) advanceCollective() (moved bool) {
 	}
 	c.step = 0
 	if c.tile++; c.tile == c.tiles {
-		c.task = nil
 		c.completed++
+		c.task, c.history[c.completed%historySize] = nil, c.task.Signature
 		c.finish(c.collectives.pop(), nil)
 	}
 	return true

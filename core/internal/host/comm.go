@@ -41,7 +41,7 @@ type Comm struct {
 
 	collectives       fifo[Task] // run one at a time, in order
 	issued, completed uint64
-	history           [historySize]call.Signature // of the latest collectives, by sequence number
+	history           [historySize]call.Signature // of the latest completed collectives, by sequence number
 	schedules         map[plan.Shape]*plan.Schedule
 	runner
 
@@ -164,7 +164,7 @@ func (c *Comm) submit(t *Task) {
 		c.postReceive(t)
 	default:
 		c.issued++
-		c.last.Seq, c.history[c.issued%historySize] = c.issued, t.Signature
+		c.last.Seq = c.issued
 		c.collectives.push(t)
 	}
 }

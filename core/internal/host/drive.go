@@ -111,6 +111,7 @@ type driver struct {
 	*Engine
 	locked, waiter bool
 	onlooker       bool // it changed nothing that another driver waits for
+	lingers        bool // it is counted in lingering
 	passes, looks  int
 	idleSince      time.Duration // on the clock; zero until it is needed
 	askContextAt   time.Duration
@@ -125,7 +126,9 @@ func (d *driver) turn(ctx context.Context) error {
 	switch {
 	case d.pass():
 		d.looks, d.idleSince, d.asleepSince = 0, 0, 0
-		if d.passes++; d.passes%clockEvery != 0 && d.wanted.Load() == 0 {
+		if d.passes++; d.passes%clockEvery == 0 {
+			d.alertWatchdogs() // some calls may be stuck while others keep the engine awake
+		} else if d.wanted.Load() == 0 {
 			return nil
 		}
 		d.unlock()
@@ -145,6 +148,10 @@ func (d *driver) turn(ctx context.Context) error {
 
 func (d *driver) offerCore(ctx context.Context) error {
 	d.unlock()
+	if !d.lingers {
+		d.lingers = true
+		lingering.Add(1)
+	}
 	before := clock()
 	if d.idleSince == 0 {
 		d.idleSince = before
@@ -168,9 +175,7 @@ func (d *driver) sleep(ctx context.Context) {
 	if d.asleepSince == 0 {
 		d.asleepSince = now
 	}
-	for _, c := range d.active {
-		c.Stalled()
-	}
+	d.alertWatchdogs()
 	limit := min(max(now-d.asleepSince, contextEvery), contextAtLeastEvery)
 	if !d.waiter || ctx == context.Background() {
 		limit = time.Minute
@@ -185,6 +190,12 @@ func (d *driver) sleep(ctx context.Context) {
 	d.unlock()
 }
 
+func (e *Engine) alertWatchdogs() {
+	for _, c := range e.active {
+		c.Stalled()
+	}
+}
+
 func (d *driver) unlock() {
 	d.locked = false
 	d.mu.Unlock()
@@ -193,6 +204,7 @@ func (d *driver) unlock() {
 // relock goes to the back of the queue: sync.Mutex would let a spinning driver keep others out for a millisecond.
 func (d *driver) relock() {
 	for d.wanted.Load() > 0 {
+		runtime.Gosched() // the goroutine that is next may need this processor
 		yield()
 	}
 	d.lock()
@@ -223,6 +235,9 @@ func (d *driver) leave() {
 	if d.waiter {
 		d.waiters--
 	}
+	if d.lingers {
+		lingering.Add(-1)
+	}
 	for _, c := range d.active {
 		if c.unfinished > 0 && !d.onlooker {
 			d.handOver()
@@ -245,12 +260,12 @@ func (e *Engine) handOver() {
 // pause tells the core that this is a spin.
 func pause()
 
-// engines counts this process's open engines, each of which may have a spinning driver.
-var engines, processors atomic.Int32
+// lingering counts this process's drivers that have had to wait for longer than a spin.
+var lingering, processors atomic.Int32
 
 // yield offers the core to other threads and, if drivers could fill Go's processors, to other goroutines.
 func yield() {
-	if engines.Load() >= processors.Load() {
+	if lingering.Load() >= processors.Load() {
 		runtime.Gosched()
 	}
 	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)

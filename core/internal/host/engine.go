@@ -28,6 +28,7 @@ type Engine struct {
 	nextChannel uint32
 	active      []*Comm // those that may have unfinished calls
 	spare       []*arrival
+	arrivals    uint          // counts frames
 	waiters     int           // callers that are driving
 	sleepers    int           // drivers that are waiting for the bell
 	asleepSince time.Duration // zero unless a driver has gone to sleep and nothing has moved since
@@ -45,7 +46,6 @@ type port struct {
 // NewEngine starts an engine whose links all ring bell.
 func NewEngine(bell transport.Bell) *Engine {
 	e := &Engine{bell: bell, wake: make(chan struct{}, 1), stopped: make(chan struct{}), channels: map[uint32]*channel{}}
-	engines.Add(1)
 	processors.Store(int32(runtime.GOMAXPROCS(0)))
 	go e.driveInBackground()
 	return e
@@ -53,7 +53,6 @@ func NewEngine(bell transport.Bell) *Engine {
 
 // Close stops the engine, whose communicators must all be closed. Once it returns, nobody touches the bell.
 func (e *Engine) Close() {
-	defer engines.Add(-1)
 	close(e.wake)
 	<-e.stopped
 	for {
@@ -83,9 +82,10 @@ func (e *Engine) rouse() {
 	}
 }
 
-// pass does a bounded amount of work on every unfinished call, and reports whether anything moved.
+// pass does a bounded amount of work on every unfinished call, and reports whether anything moved. A frame that one
+// call takes in may be for another, and may finish it.
 func (e *Engine) pass() (moved bool) {
-	kept := 0
+	kept, arrivals := 0, e.arrivals
 	for _, c := range e.active {
 		if c.advance() {
 			moved = true
@@ -96,7 +96,7 @@ func (e *Engine) pass() (moved bool) {
 		}
 	}
 	e.active = e.active[:kept]
-	return moved
+	return moved || e.arrivals != arrivals
 }
 
 // sweep is for a driver with nothing left to do. Calls poll only the links they wait on, and read frames in place, so
@@ -131,6 +131,7 @@ func (e *Engine) poll(p *port) bool {
 		return false
 	}
 	e.spare = e.spare[:len(e.spare)-1]
+	e.arrivals++
 	if a.port, a.inSlot = p, a.Len > transport.InlineSize; a.inSlot {
 		p.held = append(p.held, a)
 	}

@@ -71,13 +71,17 @@ func (c *Comm) postReceive(t *Task) {
 	c.wildcard.push(t)
 }
 
-// CancelReceives ends the receives that have met no message with err.
-func (c *Comm) CancelReceives(err error) {
-	c.engine.lock()
-	defer c.engine.mu.Unlock()
-	c.drop(&c.wildcard, err)
+// CancelReceives ends with err the receives from the chosen peers, call.AnyRank among them, that have met no message.
+func (c *Comm) CancelReceives(err error, chosen func(peer int) bool) {
+	d := c.lookIn()
+	defer d.leave()
+	if d.catchUp(c); chosen(call.AnyRank) {
+		c.drop(&c.wildcard, err)
+	}
 	for _, ch := range c.busy {
-		c.drop(&ch.stages[posted], err)
+		if chosen(ch.rank) {
+			c.drop(&ch.stages[posted], err)
+		}
 	}
 }
 

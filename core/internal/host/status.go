@@ -9,10 +9,17 @@ import (
 // calls when it fills.
 const historySize = 128
 
-// recall returns one of this rank's recent collectives.
+// recall returns one of this rank's recent or unfinished collectives.
 func (c *Comm) recall(seq uint64) (call.Record, bool) {
-	return call.Record{Signature: c.history[seq%historySize], Rank: c.Rank, Seq: seq},
-		seq > 0 && seq <= c.issued && c.issued-seq < historySize
+	record := call.Record{Signature: c.history[seq%historySize], Rank: c.Rank, Seq: seq}
+	if seq <= c.completed {
+		return record, seq > 0 && c.completed-seq < historySize
+	}
+	if place := seq - c.completed - 1; place < uint64(c.collectives.len()) {
+		record.Signature = c.collectives.all()[place].Signature
+		return record, true
+	}
+	return record, false
 }
 
 // widen recovers a whole sequence number from a frame's low bits.
@@ -50,16 +57,27 @@ func (c *Comm) auditChannel(ch *channel) {
 	}
 }
 
+// lookIn enters the engine from outside the data path. The caller defers leave.
+func (c *Comm) lookIn() driver {
+	c.engine.lock()
+	return driver{Engine: c.engine, locked: true, onlooker: true}
+}
+
+// catchUp takes in all that has arrived. The engine of a communicator that has ended may be closed.
+func (d *driver) catchUp(c *Comm) {
+	if !c.ended && d.sweep() {
+		d.onlooker = false
+	}
+}
+
 // Waiting takes in all that has arrived, fails the communicator if that shows a disagreement, and appends the calls
 // that are being worked on.
 func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
-	d := driver{Engine: c.engine, locked: true, onlooker: true}
-	d.lock()
+	d := c.lookIn()
 	defer d.leave()
-	if c.ended {
+	if d.catchUp(c); c.ended {
 		return out
 	}
-	d.onlooker = !d.sweep()
 	for rank := range c.channels {
 		c.auditChannel(&c.channels[rank])
 	}
@@ -129,8 +147,9 @@ type Status struct {
 // Status describes this rank to asker, around the given collective.
 func (c *Comm) Status(asker int, seq uint64) Status {
 	const recent = 8
-	c.engine.lock()
-	defer c.engine.mu.Unlock()
+	d := c.lookIn()
+	defer d.leave()
+	d.catchUp(c)
 	s := Status{Issued: c.issued, Completed: c.completed, Last: c.last,
 		Sent: c.channels[asker].sent, Matched: c.channels[asker].matched}
 	oldest := c.lastID + 1

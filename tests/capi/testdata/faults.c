@@ -22,6 +22,20 @@ static void disagree(void) {
 
 SCENARIO(mismatchShowsBothCalls) { runRanks(2, disagree); }
 
+/* Neither call needs anything from the other rank. The second to destroy has heard of the failure, but not told of it.
+ */
+static void eachIsTheRoot(void) {
+  int data[4] = {0};
+  ncclComm_t comm = joinNccl();
+  OK(ncclBcast(data, 4, ncclInt32, rank, comm, NULL));
+  meet();
+  if (rank == 1) meet();
+  FAILS(ncclCommDestroy(comm), ncclInvalidUsage, "root=1");
+  if (rank == 0) meet();
+}
+
+SCENARIO(destroyReportsAnUntoldFailure) { runRanks(2, eachIsTheRoot); }
+
 static int victim;
 static bool leavesChild;
 
