@@ -37,11 +37,12 @@ type Comm struct {
 	group atomic.Pointer[control.Group]
 	gpu   atomic.Pointer[gpu.Comm]
 
-	failure  fault.Latch
-	spreads  sync.Once
-	reported atomic.Bool // the user has been given the failure
-	life     context.Context
-	end      context.CancelCauseFunc // ends life, with the failure
+	failure   fault.Latch
+	idleAbort atomic.Pointer[fault.Error] // is not spread: a peer may still be finishing the last call
+	spreads   sync.Once
+	reported  atomic.Bool // the user has been given the failure
+	life      context.Context
+	end       context.CancelCauseFunc // ends life, with the failure
 
 	departures departures
 	watchdog   watchdog
@@ -64,11 +65,11 @@ func (c *Comm) Abort() {
 	c.abort(fault.New(fault.Aborted, "rank %d aborted the communicator", c.rank))
 }
 
-func (c *Comm) abort(cause error) {
-	interrupts := len(c.waiting(nil)) > 0
-	if c.failure.Set(cause) && !interrupts {
-		c.spreads.Do(c.release) // a peer may still be finishing the last call
+func (c *Comm) abort(cause *fault.Error) {
+	if len(c.waiting(nil)) == 0 {
+		c.idleAbort.Store(cause)
 	}
+	c.failure.Set(cause)
 	_ = c.Err()
 	c.leave()
 }
@@ -84,7 +85,7 @@ func (c *Comm) fail(err error) {
 func (c *Comm) spread(ours bool) {
 	c.spreads.Do(func() {
 		err := fault.From(c.failure.Err())
-		if group := c.group.Load(); group != nil && ours {
+		if group := c.group.Load(); group != nil && ours && err != c.idleAbort.Load() {
 			group.Fail(err)
 		}
 		if !ours || err.Code != fault.Aborted {

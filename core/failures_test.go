@@ -269,3 +269,18 @@ func TestALossIsFoundWhileOtherTrafficFlows(t *testing.T) {
 	})
 	wantError(t, <-lost, ErrRankLost, "rank 1")
 }
+
+func TestARankMayLeaveAsSoonAsInitReturns(t *testing.T) {
+	for range 30 {
+		id, err := NewUniqueID()
+		if err = errors.Join(append(parallel(6, func(rank int) error {
+			c, err := Init(ctx, id, rank, 6, Config{})
+			if err != nil {
+				return err
+			}
+			return c.Destroy()
+		}), err)...); err != nil {
+			t.Fatal(err)
+		}
+	}
+}

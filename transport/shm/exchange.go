@@ -2,6 +2,7 @@ package shm
 
 import (
 	"context"
+	"io"
 	"net"
 	"os"
 	"syscall"
@@ -57,6 +58,9 @@ func read(conn *net.UnixConn) (offer, error) {
 	var o offer
 	message, control := make([]byte, offerSize), make([]byte, unix.CmsgSpace(4*maxFiles))
 	n, controlLen, _, _, err := conn.ReadMsgUnix(message, control)
+	if err == nil && n == 0 {
+		err = io.EOF
+	}
 	if err != nil {
 		return o, errors.Wrap(err, "receiving shared memory")
 	}
@@ -87,7 +91,8 @@ func read(conn *net.UnixConn) (offer, error) {
 // visit ties conn's life to ctx and checks who is at the other end. Call leave in any case.
 func visit(ctx context.Context, conn *net.UnixConn) (leave func(), err error) {
 	disown := fork.OwnSocket(conn)
-	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })
+	// Unlike a deadline, this leaves an answer readable: a peer may give it, finish, and by leaving end ctx.
+	stop := context.AfterFunc(ctx, func() { _ = conn.CloseRead() })
 	return func() {
 		stop()
 		disown()
@@ -115,7 +120,12 @@ func checkUser(conn *net.UnixConn) error {
 // deliver makes one offer and returns the answer.
 func (e *Endpoint) deliver(
 	ctx context.Context, to Address, secret handshake.Secret, kind byte, files ...descriptor,
-) (offer, error) {
+) (_ offer, err error) {
+	defer func() {
+		if err != nil && ctx.Err() != nil {
+			err = context.Cause(ctx)
+		}
+	}()
 	conn, err := net.DialUnix("unix", nil, to.socket())
 	for errors.Is(err, syscall.EAGAIN) && ctx.Err() == nil { // its listen queue is full
 		time.Sleep(retryAfter)

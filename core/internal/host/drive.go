@@ -19,9 +19,9 @@ const (
 	// A yield that takes this long ran another thread.
 	crowdedYield = 4 * time.Microsecond
 
-	contextEvery        = 100 * time.Millisecond
-	contextAtLeastEvery = 300 * time.Millisecond // during a long sleep
-	clockEvery          = 64                     // passes that moved data
+	contextEvery = 100 * time.Millisecond
+	longestSleep = 300 * time.Millisecond // a peer can be killed halfway through ringing the bell
+	clockEvery   = 64                     // passes that moved data
 )
 
 // Start begins a group of tasks, which then advance in the background.
@@ -176,10 +176,8 @@ func (d *driver) sleep(ctx context.Context) {
 		d.asleepSince = now
 	}
 	d.alertWatchdogs()
-	limit := min(max(now-d.asleepSince, contextEvery), contextAtLeastEvery)
-	if !d.waiter || ctx == context.Background() {
-		limit = time.Minute
-	} else if deadline, ok := ctx.Deadline(); ok {
+	limit := min(max(now-d.asleepSince, contextEvery), longestSleep)
+	if deadline, ok := ctx.Deadline(); ok {
 		limit = min(limit, time.Until(deadline))
 	}
 	d.sleepers++
