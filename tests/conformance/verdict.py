@@ -1,0 +1,34 @@
+"""Compares goccl's results with Gloo's, and with the failures that the manual allows."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+MANUAL = Path(__file__).resolve().parents[2] / "docs" / "conformance.md"
+
+
+class Result(NamedTuple):
+    outcome: str  # "passed", "failed", "skipped" or "not run"
+    reason: str = ""
+
+
+def allowed_failures():
+    """Maps each test in the manual's table to words of the assertion that it may fail."""
+    return dict(re.findall(r"^\| `(test_\w+)` \| `([^`]+)` \|", MANUAL.read_text(), re.MULTILINE))
+
+
+def excused(result, excuse):
+    return bool(excuse and re.search(f"^AssertionError: .*{re.escape(excuse)}", result.reason, re.MULTILINE))
+
+
+def objection(goccl, gloo, excuse):
+    """Says what is wrong with goccl's result in one test, if anything is. `gloo` is None if it was left out."""
+    if goccl.outcome == "not run" or (gloo and gloo.outcome == "not run"):
+        return "was not run"
+    if goccl.outcome == "passed":
+        return f"passes, but {MANUAL.name} lists it" if excuse else None
+    if goccl.outcome == "skipped":
+        return "is skipped, but passes with Gloo" if gloo and gloo.outcome == "passed" else None
+    if excused(goccl, excuse) or (gloo and gloo.outcome == "failed"):
+        return None
+    return f"fails, but not as {MANUAL.name} says" if excuse else "fails"
