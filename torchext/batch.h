@@ -49,7 +49,9 @@ class Batch {
   bool pointToPoint() const;
   c10::Device device() const { return device_.value_or(c10::kCPU); }
   at::TensorList results() const { return results_; }
-  at::TensorList inputs() const { return inputs_; }
+
+  // The tensors whose shapes the profiler shows. A receive has only an output.
+  at::TensorList profiled() const { return inputs_.empty() ? outputs_ : inputs_; }
 
  private:
   gocclBuffer use(const at::Tensor& tensor, bool reads, bool writes);

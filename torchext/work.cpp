@@ -84,7 +84,7 @@ class Work : public c10d::Work {
  public:
   Work(const Launch& launch, Batch&& batch)
       : c10d::Work(launch.rank, launch.label.type, at::hasCallbacks() ? launch.label.title : nullptr,
-                   at::hasCallbacks() ? std::optional(batch.inputs().vec()) : std::nullopt),
+                   at::hasCallbacks() ? std::optional(batch.profiled().vec()) : std::nullopt),
         flight_(std::make_shared<Flight>(launch.comm, std::move(batch))),
         sequence_(launch.sequence) {}
 
@@ -336,7 +336,8 @@ void run(const Launch& launch, Batch& batch) {
   if (batch.empty()) return;
   at::RecordFunction profile(at::RecordScope::USER_SCOPE);
   if (profile.isActive()) {
-    const std::vector<c10::IValue> inputs(batch.inputs().begin(), batch.inputs().end());
+    const std::vector<c10::IValue> inputs(batch.profiled().begin(), batch.profiled().end());
+    profile._setAsync();  // As Gloo and NCCL mark even their blocking calls.
     profile.before(launch.label.title, c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
   }
   c10::OptionalDeviceGuard guard;
