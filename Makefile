@@ -2,6 +2,7 @@
 # make demo       trains a model on two ranks
 # make test       every test that needs no GPU
 # make test-gpu   the tests that need one
+# make test-install   each way to install, with the oldest and newest torch
 # make lint       the linters; `make format` fixes what it can
 # make wheel      a wheel, in dist/
 #
@@ -22,7 +23,7 @@ need = @command -v $(firstword $1) >/dev/null || { echo "goccl needs $(firstword
 
 include mk/*.mk
 
-.PHONY: build tools environment extension demo test test-go test-python test-gpu lint format warnings wheel clean
+.PHONY: build tools environment extension demo test test-go test-python test-install test-gpu lint format warnings wheel clean
 
 tools:
 	$(call need,$(CXX),install g++)
@@ -72,7 +73,10 @@ test-go: tools native
 	$(GO) test -race ./...
 
 test-python: extension
-	$(PYTHON) -m pytest -m 'not gpu' $(PYTEST_ARGS)
+	$(PYTHON) -m pytest -m 'not gpu and not install' $(PYTEST_ARGS)
+
+test-install: extension
+	$(PYTHON) -m pytest tests/install $(PYTEST_ARGS)
 
 test-gpu: extension
 	@$(PYTHON) tests/torch/run_gpu.py '$(MAKE)' $(PYTEST_ARGS)
@@ -97,7 +101,7 @@ format: environment
 # Compiler warnings as errors. Users' builds do without: their compiler may know warnings that ours does not.
 warnings: environment
 	CGO_CFLAGS='-O2 -Wall -Wextra -Wno-unused-parameter -Werror' $(GO) build ./...
-	$(MAKE) --always-make CFLAGS=-Werror build/lib/libgoccl.so build/lib/libnccl.so.2
+	$(MAKE) --always-make CFLAGS=-Werror build/lib/libgoccl.so build/lib/libnccl.so.2 build/bin/goccl-bench-worker
 	$(CXX) -fsyntax-only -Wall -Wextra -Werror torchext/module.cpp \
 		$$($(PYTHON) -c 'from goccl._extension import compile_flags; print(*compile_flags())')
 
