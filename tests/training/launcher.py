@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 
 def visible_gpus(device):
+    """One GPU or none. The examples use a GPU if they see one, and torch's PowerSGD assumes that they do."""
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     return {"CUDA_VISIBLE_DEVICES": first if device == "cuda" else ""}
 

@@ -14,6 +14,7 @@ import ddp_unused
 import experts
 import harness
 from goccl import _extension
+from launcher import visible_gpus
 from single_process import (
     DEVICES,
     assert_all_trained_alike,
@@ -44,7 +45,7 @@ def run(device):
     jobs = {}
 
     def run(size, name, *arguments):
-        job = jobs.pop(size, None) or harness.Job(size, device)
+        job = jobs.pop(size, None) or harness.Job(size, device, visible_gpus(device))
         try:
             results = job.run(call_example, name=name, device=device, arguments=arguments)
         except BaseException:
