@@ -50,18 +50,29 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   }
   const auto self = std::find(ranks.begin(), ranks.end(), rank_);
   if (self == ranks.end()) return nullptr;
+  return child(store, static_cast<int>(self - ranks.begin()), static_cast<int>(ranks.size()), *opts);
+}
 
-  // torch may ask once for each device type, with one store, and keeps only the first answer.
+c10::intrusive_ptr<c10d::Backend> Backend::merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                                 const c10::intrusive_ptr<Options>& opts, const int& rank,
+                                                 const int& size) {
+  return child(store, rank, size, *opts);
+}
+
+// torch may ask once for each device type, with one store, and keeps only the first answer.
+c10::intrusive_ptr<c10d::Backend> Backend::child(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                                                 const Options& opts) {
   std::unique_lock lock(mutex_);
   const auto last = lastChild_;
   lock.unlock();
-  if (auto child = last.lock(); child && static_cast<Backend&>(*child).store_ == store) return child;
-
-  auto child = c10::make_intrusive<Backend>(store, static_cast<int>(self - ranks.begin()),
-                                            static_cast<int>(ranks.size()), opts->timeout, opts->group_name);
+  if (const auto known = c10::static_intrusive_pointer_cast<Backend>(last.lock());
+      known && known->store_ == store && known->name_ == opts.group_name) {
+    return known;
+  }
+  auto made = c10::make_intrusive<Backend>(store, rank, size, opts.timeout, opts.group_name);
   lock.lock();
-  lastChild_ = c10::intrusive_ptr<c10d::Backend>(child);
-  return child;
+  lastChild_ = c10::intrusive_ptr<c10d::Backend>(made);
+  return made;
 }
 
 void Backend::startCoalescing() { coalescing[comm_] = Batch(); }

@@ -37,6 +37,9 @@ class Backend final : public c10d::Backend {
   bool supportsSplitting() const override { return true; }
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& opts) override;
+  c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const c10::intrusive_ptr<Options>& opts, const int& rank,
+                                          const int& size) override;
 
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;
@@ -92,6 +95,8 @@ class Backend final : public c10d::Backend {
   WorkPtr receive(Label label, Tensors& tensors, int peer, int tag);
   void shareSparsity(const at::Tensor& tensor, Mode mode);
   c10::Stream sideStream(c10::Device device);
+  c10::intrusive_ptr<c10d::Backend> child(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                                          const Options& opts);
 
   const c10::intrusive_ptr<c10d::Store> store_;
   const std::string name_;

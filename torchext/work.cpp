@@ -99,7 +99,28 @@ class Work : public c10d::Work {
     return rank;
   }
 
+  FuturePtr getFutureResult() override {
+    const auto future = c10::make_intrusive<Future>(c10::AnyEnumType::get());
+    const auto self = c10::intrusive_ptr<Work>::reclaim_copy(this);
+    const auto settle = [self, future] { future->markCompleted(static_cast<int64_t>(self->outcome())); };
+    if (exiting()) wait(kNoTimeout);
+    if (exiting() || awaitEnd(0)) {
+      settle();
+    } else {
+      watch({lane(), [self](double limit) { return self->awaitEnd(limit); }, settle});
+    }
+    return future;
+  }
+
  protected:
+  // Waits for at most `limit` seconds, and says whether the calls have ended.
+  virtual bool awaitEnd(double limit) { return flight_->await(limit); }
+
+  // A group's collectives end in order. A message may take forever, so it gets a lane of its own.
+  virtual const void* lane() const {
+    return flight_->batch.pointToPoint() ? static_cast<const void*>(this) : flight_->comm.get();
+  }
+
   FuturePtr newFuture() const {
     const c10::Device device = flight_->batch.device();
     return c10::make_intrusive<Future>(c10::ListType::ofTensors(),
@@ -111,6 +132,11 @@ class Work : public c10d::Work {
   const std::shared_ptr<Flight> flight_;
 
  private:
+  c10d::WorkResult outcome() const {
+    if (!exception()) return c10d::WorkResult::SUCCESS;
+    return flight_->comm->status() == gocclTimeout ? c10d::WorkResult::TIMEOUT : c10d::WorkResult::COMM_ERROR;
+  }
+
   const uint64_t sequence_;
 };
 
@@ -127,6 +153,9 @@ class HostWork final : public Work {
       // It is queued, and the next thread that can be started takes it.
     }
   }
+
+  // An override only where torch has it. CudaWork goes without, or the flight recorder would poll inside a capture.
+  bool hasFutureResult() const { return true; }
 
   bool isCompleted() override { return flight_->await(0); }
 
@@ -159,9 +188,7 @@ class HostWork final : public Work {
     if (flight_->await(0)) {
       complete();
     } else {
-      // A group's collectives end in order. A message may take forever, so it gets a lane of its own.
-      const void* lane = flight_->batch.pointToPoint() ? static_cast<const void*>(this) : flight_->comm.get();
-      watch({lane, [flight = flight_](double limit) { return flight->await(limit); },
+      watch({lane(), [flight = flight_](double limit) { return flight->await(limit); },
              [self = c10::intrusive_ptr<HostWork>::reclaim_copy(this)] { self->complete(); }});
     }
     return future_;
@@ -294,6 +321,16 @@ class CudaWork final : public Work {
   }
 
  private:
+  bool awaitEnd(double limit) override {
+    if (started_) return Work::awaitEnd(limit);
+    for (const Poller poller; !isCompleted(); poller.sleep()) {
+      if (poller.elapsed() >= limit) return false;
+    }
+    return true;
+  }
+
+  const void* lane() const override { return started_ ? Work::lane() : endStream_->native_handle(); }
+
   // Makes `stream` wait for the results.
   void join(const c10::Stream& stream) {
     if (!endStream_) {

@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -65,6 +66,36 @@ def test_split(rank):
         return
     assert members(group) == ranks
     group.shutdown()
+
+
+@pytest.mark.ranks(3)
+def test_merge(rank):
+    halves = [dist.new_group([0, 1]), dist.new_group([2])]
+    store = dist.PrefixStore("merge", dist.distributed_c10d._get_default_store())
+    merged = halves[rank // 2].merge_remote_group(store, 3, timedelta(seconds=60), "merged")
+    assert sorted(members(merged)) == [0, 1, 2]
+    assert members(merged)[merged.rank()] == rank
+    merged.shutdown()
+    dist.destroy_process_group(halves[rank // 2])
+
+
+def abort_everything_and_start_again(rank, path):
+    group = dist.new_group()
+    pending = dist.irecv(torch.zeros(1), 1 - rank, group)
+    store = dist.distributed_c10d._get_default_store()  # A barrier could be caught by the other rank's abort.
+    store.set(f"posted by {rank}", "")
+    store.wait([f"posted by {1 - rank}"])
+    dist.distributed_c10d._abort_process_group()
+    assert not dist.is_initialized()
+    with refused("abort"):
+        pending.wait()
+    join(rank, 2, path)
+    assert members(dist.group.WORLD) == [0, 1]
+
+
+def test_all_groups_can_be_aborted_and_made_again():
+    with Job(2) as job:
+        job.run(abort_everything_and_start_again, path=job.store_path + "-again")
 
 
 def use_a_bound_device(rank, device):

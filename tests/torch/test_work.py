@@ -50,6 +50,27 @@ def test_states(rank, device):
     same(tensor, [3])
 
 
+@pytest.mark.parametrize("outcome", ["SUCCESS", "TIMEOUT", "COMM_ERROR"])
+def test_a_future_tells_how_a_call_ended(rank, device, outcome):
+    with spare_group() as group:
+        tensor = torch.ones(1, device=device)
+        dist.all_reduce(tensor, group=group)
+        same(tensor, [2])
+        dist.barrier()
+        if rank == 0:
+            if outcome == "TIMEOUT":
+                group.set_timeout(timedelta(seconds=0.5))
+            future = dist.all_reduce(tensor, group=group, async_op=True).get_future_result()
+            assert outcome == "TIMEOUT" or not future.done()
+            if outcome == "COMM_ERROR":
+                group.abort()
+        dist.barrier()
+        if rank == 0:
+            assert torch._C._distributed_c10d.WorkResult(future.wait()).name == outcome
+        elif outcome == "SUCCESS":
+            dist.all_reduce(tensor, group=group)
+
+
 def test_many_calls_waited_for_in_reverse(rank, device):
     tensors = [torch.full((1 + i * 997,), float(i + rank), device=device) for i in range(100)]
     for work in reversed([dist.all_reduce(tensor, async_op=True) for tensor in tensors]):
