@@ -25,6 +25,7 @@ ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "TORCH_DISABLE_ADDR2LINE": "1",  # It takes seconds for each error that a test expects.
 }
+RANK_FAILURE = re.compile(r"Process \d+ exited with error code.*?(?=\nProcess \d+ exited|\Z)", re.DOTALL)
 GRACE_SECONDS = 20  # After a test's timeout, for the suite to collect its ranks' stacks.
 
 
@@ -86,7 +87,10 @@ class Job:
         with self._records.log(self.plan).open("w") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        self._records.write(self.plan, run(self.plan, timeout))
+        outcome, reason = run(self.plan, timeout)
+        if outcome == "failed" and not RANK_FAILURE.search(reason):  # A crash or a hang: only the ranks' output tells.
+            reason = self._records.log(self.plan).read_text(errors="replace") + reason
+        self._records.write(self.plan, Result(outcome, reason))
 
     def kill(self):
         with contextlib.suppress(ProcessLookupError):
@@ -121,8 +125,8 @@ def run_all(run, plans, records, options, stop_at):
 def explain(plan, records):
     """The first failed rank's traceback, without C++ frames. After a crash or a hang, the end of the ranks' output."""
     reason = records.read(plan).reason
-    failure = re.search(r"Process \d+ exited with error code.*?(?=\nProcess \d+ exited|\Z)", reason, re.DOTALL)
-    text = failure[0] if failure else records.log(plan).read_text(errors="replace") + reason
+    failure = RANK_FAILURE.search(reason)
+    text = failure[0] if failure else reason
     noise = re.compile(r"\s*([~^]*$|(frame )?#\d+|To execute this|python .* Case\.|This message can be)")
     lines = [re.sub(r'File ".*/', 'File "', line)[:240] for line in text.splitlines() if not noise.match(line)]
     return "\n".join(f"    {line}" for line in [*lines[-14 if failure else -50 :], f"See {records.log(plan)}"])

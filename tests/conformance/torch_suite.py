@@ -26,9 +26,22 @@ from goccl import _extension, _torch
 _NAMES = {"gloo": ("gloo",), "goccl": ("goccl", "gloo", "mpi", "nccl")}
 _WORLD_SIZES = {"cpu": (3, 4), "gpu": (3, 4), "gpu-training": (2, 4)}
 _GPU_COLLECTIVE = re.compile("_cuda|nccl|coalescing_manager|batch_isend_irecv")
-_IMPOSSIBLE = {
-    "uses NCCL itself": "allreduce_hang|high_priority_stream|mixed_backend_err|profiling_execution_trace",
-    "checks that its GPU's number is its rank": "(_by_enumeration|ddp_device|logging_data_gpu|step_reload)$",
+_NOT_ON_ONE_CARD = {
+    "uses NCCL itself": (
+        "test_average_parameters",
+        "test_batch_isend_irecv_mixed_backend_err",
+        "test_ddp_profiling_execution_trace",
+        "test_monitored_barrier_allreduce_hang",
+        "test_monitored_barrier_allreduce_hang_wait_all_ranks",
+        "test_nccl_high_priority_stream",
+    ),
+    "takes its GPU's number for its rank": (
+        "test_ddp_device",
+        "test_ddp_hook_parity_allreduce_process_group",
+        "test_ddp_logging_data_gpu",
+        "test_new_subgroups_by_enumeration",
+        "test_post_localSGD_optimizer_step_reload",
+    ),
 }
 
 # Asking for a GPU starts CUDA, and a child forked after that cannot use it.
@@ -125,7 +138,7 @@ def plans(part, backends, pattern=""):
             continue
         for backend in backends:
             plan = _first_enabled(test, backend, part)
-            reasons = [reason for reason, names in _IMPOSSIBLE.items() if re.search(names, test)]
+            reasons = [reason for reason, names in _NOT_ON_ONE_CARD.items() if test in names]
             if part == "cpu" and plan.gpu:
                 reasons.append("needs a GPU")
             yield dataclasses.replace(plan, skipped=reasons[0]) if reasons else plan

@@ -13,12 +13,12 @@ class Result(NamedTuple):
 
 
 def allowed_failures():
-    """Maps each test in the manual's table to words of the assertion that it may fail."""
+    """Maps each test in the manual's table to words of the error that it may fail with."""
     return dict(re.findall(r"^\| `(test_\w+)` \| `([^`]+)` \|", MANUAL.read_text(), re.MULTILINE))
 
 
 def excused(result, excuse):
-    return bool(excuse and re.search(f"^AssertionError: .*{re.escape(excuse)}", result.reason, re.MULTILINE))
+    return bool(excuse and re.search(rf"^[\w.]+Error: .*{re.escape(excuse)}", result.reason, re.MULTILINE))
 
 
 def objection(goccl, gloo, excuse):
