@@ -165,10 +165,15 @@ def time_startup(join: Callable[[str], None], meet: Callable[[str], None], backe
         join(backend)
         dist.all_reduce(values)
 
+    def regroup() -> None:
+        group = dist.new_group()
+        assert isinstance(group, dist.ProcessGroup)
+        dist.all_reduce(values, group=group)
+
     meet("init")
     first = timed(initialise)
     meet("new")
-    second = timed(lambda: dist.all_reduce(values, group=dist.new_group()))
+    second = timed(regroup)
     assert values.item() == RANKS**2
     return {"init_process_group": [first], "new_group": [second]}
 

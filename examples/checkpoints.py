@@ -38,7 +38,8 @@ def save(device: torch.device, directory: str) -> dict[str, Tensor]:
 
 def async_save(device: torch.device, directory: str) -> dict[str, Tensor]:
     # The saving thread makes CPU calls. A group orders those apart from CUDA calls, so only CPU training needs another.
-    group = dist.new_group() if device.type == "cpu" else None
+    group = dist.new_group() if device.type == "cpu" else dist.group.WORLD
+    assert isinstance(group, dist.ProcessGroup)
     model = sharded_network(device)
     optimizer, data = sgd(model), my_batches(device)
     fit(model, optimizer, data[:HALFWAY])

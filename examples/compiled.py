@@ -25,13 +25,15 @@ def updated(shard: Tensor, gradients: Tensor, group: dist.ProcessGroup) -> Tenso
 
 def train(device: torch.device) -> dict[str, Tensor]:
     model = network().to(device)
+    world = dist.group.WORLD
+    assert world is not None
     parameters = list(model.parameters())
     losses = []
     for inputs, targets in my_batches(device):
         loss = error(model(inputs), targets)
         gradients = parameters_to_vector(torch.autograd.grad(loss, parameters))
         shard = parameters_to_vector(parameters).detach().chunk(dist.get_world_size())[dist.get_rank()]
-        vector_to_parameters(updated(shard, gradients, dist.group.WORLD), parameters)
+        vector_to_parameters(updated(shard, gradients, world), parameters)
         losses.append(loss.detach())
     say(summary(losses))
     return weights(model)

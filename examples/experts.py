@@ -63,6 +63,7 @@ def train(device: torch.device) -> dict[str, Tensor]:
         loss = error(model(inputs), targets)
         (loss / size).backward()
         for parameter in model.router.parameters():  # The expert has every rank's gradients already.
+            assert parameter.grad is not None
             dist.all_reduce(parameter.grad)
         optimizer.step()
         losses.append(loss.detach())
