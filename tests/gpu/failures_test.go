@@ -77,6 +77,8 @@ func TestAbort(t *testing.T) {
 			r.reconnect()
 
 			// A call whose kernel is enqueued, behind a slow one. It must not run once rank 0 has gone on.
+			r.do(v.part(0, 0).sum()) // Loading the kernels would wait for the slow one.
+			r.finish()
 			if r.rank == 0 {
 				work := r.start(v.sum())
 				r.meet()

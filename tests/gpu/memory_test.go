@@ -118,7 +118,7 @@ func TestASteadyCallAllocatesNothing(t *testing.T) {
 
 func TestAWaitingRankSleeps(t *testing.T) {
 	job{processes: 2}.run(t, func(r *rank) {
-		const wait = 3 * time.Second
+		const wait = 10 * time.Second
 		used := func() time.Duration {
 			var usage syscall.Rusage
 			r.must(syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
@@ -133,7 +133,7 @@ func TestAWaitingRankSleeps(t *testing.T) {
 			before := used()
 			r.must(r.start(v.sum()).Wait(r.Context()))
 			share := 100 * float64(used()-before) / float64(wait)
-			if r.note("waiting with %v memory took %.2f%% of a core", m, share); share > 10 {
+			if r.note("waiting with %v memory took %.2f%% of a core", m, share); share > 3 {
 				t.Errorf("a waiting rank used %.0f%% of a core", share)
 			}
 		}

@@ -42,6 +42,45 @@ func TestHostsDoNotWait(t *testing.T) {
 	})
 }
 
+// Pinning and allocating must not wait for a stream that is itself waiting for a peer.
+func TestFirstUsesDoNotWait(t *testing.T) {
+	job{processes: 2}.run(t, func(r *rank) {
+		v, fresh, staged := r.vector(plain, 1000, 1), r.vector(plain, large, 1), r.vector(virtual, large, 1)
+		first, second := r.Comm, r.connect()
+		r.finish()
+		if r.rank == 0 {
+			r.do(v.part(0, 1).sum())
+			r.Comm = second
+			for i := range 300 {
+				r.do(v.part(1+i, 1).sum())
+			}
+			r.do(v.part(1, 1).send(1, 0))
+			r.meet()
+			r.meet()
+			r.start(fresh.recv(1, 1))
+			work := r.start(staged.recv(1, 2))
+			time.Sleep(100 * time.Millisecond)
+			r.meet()
+			r.joinAll(work)
+		} else {
+			r.meet()
+			r.Comm = second
+			r.start(fresh.send(0, 1))
+			work := r.start(staged.send(0, 2))
+			r.meet()
+			r.meet()
+			r.must(first.Do(r.Context(), r.onStream(v.part(0, 1).sum())))
+			for i := range 300 {
+				r.do(v.part(1+i, 1).sum())
+			}
+			r.do(v.part(301, 1).recv(0, 0))
+			r.joinAll(work)
+		}
+		v.part(0, 301+r.rank).is(2)
+		r.must(first.Destroy())
+	})
+}
+
 func TestTwoStreamsTheFirstDelayed(t *testing.T) {
 	eitherQueue(t, 2, func(r *rank) {
 		for _, m := range mappedAndStaged {

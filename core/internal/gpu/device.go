@@ -38,6 +38,7 @@ type device struct {
 
 	// mu is held by a session, across driver calls, but never while sleeping.
 	mu        sync.Mutex
+	closed    bool
 	module    cuda.Module
 	functions []cuda.Function
 	side      cuda.Stream // for steps that are enqueued after their call has returned
@@ -136,6 +137,9 @@ func open(driver cuda.Driver, ordinal int) (*device, error) {
 
 // close ignores errors: they mean that the context is lost, and with it what was to be freed.
 func (d *device) close() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.closed = true
 	if d.Enter(true) != nil {
 		return
 	}
@@ -167,13 +171,19 @@ type session struct {
 	background bool
 }
 
+var errClosed error = fault.New(fault.Internal, "the GPU was used after its last communicator was freed")
+
 func (s *session) enter(d *device) error {
 	if s.device == d {
 		return nil
 	}
 	s.leave()
 	d.mu.Lock()
-	if err := d.Enter(s.background); err != nil {
+	err := errClosed // Only the goroutine that advances pending calls can outlive the device.
+	if !d.closed {
+		err = d.Enter(s.background)
+	}
+	if err != nil {
 		d.mu.Unlock()
 		return err
 	}

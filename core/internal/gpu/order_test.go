@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"time"
 
 	"goccl/core/internal/call"
 )
@@ -130,6 +131,7 @@ func TestSmallSendsNeedNoReceiver(t *testing.T) {
 		w.each(w.connect(), func(r *rank) {
 			peer := 1 - r.rank
 			v := r.vector(mailboxBytes/4, private, int32(r.rank))
+			time.AfterFunc(20*time.Millisecond, r.Hold(r.stream)) // so that the hosts fill every mailbox
 			for range 2*mailboxes + 1 {
 				r.run(v.send(peer, 0))
 				r.run(v[:0].send(peer, 0))
@@ -138,6 +140,21 @@ func TestSmallSendsNeedNoReceiver(t *testing.T) {
 			}
 			r.expect(v, int32(peer))
 		})
+	})
+}
+
+func TestMoreSmallSendsThanMailboxes(t *testing.T) {
+	w := newWorld(t, 2, true)
+	ranks := w.connect()
+	sent, got := ranks[0].vector(2*mailboxes, false, 6), ranks[1].vector(2*mailboxes, false, 0)
+	w.each(ranks[:1], func(*rank) {
+		for i := range sent {
+			ranks[0].start(sent[i:i+1].send(1, i))
+		}
+		for i := len(got) - 1; i >= 0; i-- {
+			ranks[1].run(got[i:i+1].recv(0, i))
+		}
+		ranks[1].expect(got, 6)
 	})
 }
 

@@ -16,7 +16,7 @@ type pause struct {
 
 const (
 	yieldFor     = 50 * time.Microsecond
-	longestSleep = 10 * time.Millisecond
+	longestSleep = 100 * time.Millisecond
 	askEvery     = 20 * time.Millisecond // ctx.Err may call into an interpreter
 )
 
@@ -31,21 +31,28 @@ func (p *pause) wait() error {
 	if p.start.IsZero() {
 		p.start = now
 	}
-	if deadline, ok := p.ctx.Deadline(); ok && !now.Before(deadline) {
-		return context.DeadlineExceeded
-	}
 	spent := now.Sub(p.start)
+	sleep := min(spent/16, longestSleep)
+	if deadline, ok := p.ctx.Deadline(); ok {
+		if !now.Before(deadline) {
+			return context.DeadlineExceeded
+		}
+		sleep = min(sleep, deadline.Sub(now))
+	}
 	if spent > time.Millisecond && now.Sub(p.asked) > askEvery {
 		p.asked = now
 		if err := p.ctx.Err(); err != nil {
 			return err
 		}
 	}
-	if spent < yieldFor {
+	switch {
+	case spent < yieldFor:
 		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-	} else { // time.Sleep would round up to a millisecond.
-		duration := unix.NsecToTimespec(int64(min(spent/16, longestSleep)))
+	case sleep < 2*time.Millisecond: // time.Sleep would round up to a millisecond.
+		duration := unix.NsecToTimespec(int64(sleep))
 		_ = unix.Nanosleep(&duration, nil)
+	default: // A system call would keep the runtime's monitor awake.
+		time.Sleep(sleep)
 	}
 	return nil
 }

@@ -3,6 +3,7 @@ package gpu
 import (
 	"math/bits"
 	"math/rand/v2"
+	"slices"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
@@ -75,6 +76,10 @@ func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
 	if c.aborted.Load() { // Abort releases only the calls that it finds.
 		return nil, c.params.Err()
 	}
+	small := graph == nil && it.Kind == call.Send && it.in.count*it.Type.Size() <= mailboxBytes
+	if small && c.mailboxDue() {
+		return nil, nil
+	}
 	o := c.takeSlot()
 	switch {
 	case o == nil && len(c.live) == 0:
@@ -104,14 +109,23 @@ func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
 		c.captured = append(c.captured, o)
 		return o, nil
 	}
-	if box := bits.TrailingZeros32(^c.mailUsed); it.Kind == call.Send && box < mailboxes &&
-		it.in.count*it.Type.Size() <= mailboxBytes {
+	if box := bits.TrailingZeros32(^c.mailUsed); small && box < mailboxes {
 		o.mailbox = 1 << box
 		c.mailUsed |= o.mailbox
 		e.in = block{addr: cuda.Ptr(box * mailboxBytes), count: it.in.count, export: mail}
 	}
 	c.live = append(c.live, o)
 	return o, nil
+}
+
+// mailboxDue reports whether all mailboxes are full, but one only until the GPU catches up. A send must wait for that
+// one: two ranks that each send and then receive would deadlock without. It needs both locks.
+func (c *Comm) mailboxDue() bool {
+	if bits.OnesCount32(c.mailUsed) == mailboxes {
+		c.reap()
+	}
+	return bits.OnesCount32(c.mailUsed) == mailboxes &&
+		slices.ContainsFunc(c.live, func(o *op) bool { return o.mailbox != 0 && o.launched() })
 }
 
 // signalReady has the call's stream raise its ready flag, after copying a small send to its mailbox.

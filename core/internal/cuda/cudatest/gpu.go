@@ -23,14 +23,14 @@ type GPU struct {
 	kernels map[string]Kernel
 	report  func(problem string)
 
-	mu        sync.Mutex // guards everything in this package
-	changed   *sync.Cond
-	random    *rand.Rand
-	runnable  []*node
-	exported  map[cuda.Handle]*allocation
-	allocated int
-	ids       uint64
-	stopped   bool
+	mu       sync.Mutex // guards everything in this package
+	changed  *sync.Cond
+	random   *rand.Rand
+	runnable []*node
+	exported map[cuda.Handle]*allocation
+	living   map[*allocation]bool
+	ids      uint64
+	stopped  bool
 }
 
 // node is a piece of work in a stream or in a graph.
@@ -47,23 +47,36 @@ type node struct {
 // New starts a GPU. It calls report for each misuse that the real driver would punish.
 func New(seed uint64, kernels map[string]Kernel, report func(problem string)) *GPU {
 	g := &GPU{kernels: kernels, report: report, random: rand.New(rand.NewPCG(seed, 0)),
-		exported: map[cuda.Handle]*allocation{}}
+		exported: map[cuda.Handle]*allocation{}, living: map[*allocation]bool{}}
 	g.changed = sync.NewCond(&g.mu)
 	go g.run()
 	return g
 }
 
-// Stop abandons all work.
+// Stop abandons all work. Memory stays mapped, but can be mapped no more.
 func (g *GPU) Stop() {
 	defer g.lock()()
 	g.stopped = true
+	for a := range g.living {
+		g.forget(a)
+	}
 	g.changed.Broadcast()
 }
 
 // Allocated is the memory in use, in bytes. What its owner has freed counts until no process maps it.
-func (g *GPU) Allocated() int {
+func (g *GPU) Allocated() (bytes int) {
 	defer g.lock()()
-	return g.allocated
+	for a := range g.living {
+		bytes += a.bytes
+	}
+	return bytes
+}
+
+func (g *GPU) forget(a *allocation) {
+	if g.living[a] {
+		delete(g.living, a)
+		must(0, unix.Close(a.fd))
+	}
 }
 
 func (g *GPU) lock() (unlock func()) {

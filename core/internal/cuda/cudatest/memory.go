@@ -79,8 +79,9 @@ func must[T any](value T, err error) T {
 func (p *Process) allocate(bytes int, private bool) []byte {
 	fd := must(unix.MemfdCreate("gpu", unix.MFD_CLOEXEC))
 	must(0, unix.Ftruncate(fd, int64(bytes)))
-	p.gpu.allocated += bytes
-	return p.mapIn(&allocation{fd: fd, bytes: bytes, id: p.gpu.nextID(), owner: p, private: private}).memory
+	a := &allocation{fd: fd, bytes: bytes, id: p.gpu.nextID(), owner: p, private: private}
+	p.gpu.living[a] = true
+	return p.mapIn(a).memory
 }
 
 func (p *Process) mapIn(a *allocation) *region {
@@ -109,8 +110,7 @@ func (p *Process) unmap(addr cuda.Ptr) error {
 		a.owner = nil
 	}
 	if a.mappings--; a.mappings == 0 {
-		p.gpu.allocated -= a.bytes
-		must(0, unix.Close(a.fd))
+		p.gpu.forget(a)
 	}
 	return unix.Munmap(r.memory)
 }
