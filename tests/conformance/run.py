@@ -26,6 +26,11 @@ ENVIRONMENT = {
     "TORCH_DISABLE_ADDR2LINE": "1",  # It takes seconds for each error that a test expects.
 }
 RANK_FAILURE = re.compile(r"Process \d+ exited with error code.*?(?=\nProcess \d+ exited|\Z)", re.DOTALL)
+NOISE = re.compile(
+    r"\s*([~^]*$|(frame )?#\d+|To execute this|python .* Case\.|This message can be|Started process)"
+    r'|\s*File "(case|common_\w+|connection|context|popen_fork|process|run|selectors|threading|torch_suite)\.py"'
+    r", line \d+ in"
+)
 GRACE_SECONDS = 20  # After a test's timeout, for the suite to collect its ranks' stacks.
 
 
@@ -127,8 +132,8 @@ def explain(plan, records):
     reason = records.read(plan).reason
     failure = RANK_FAILURE.search(reason)
     text = failure[0] if failure else reason
-    noise = re.compile(r"\s*([~^]*$|(frame )?#\d+|To execute this|python .* Case\.|This message can be)")
-    lines = [re.sub(r'File ".*/', 'File "', line)[:240] for line in text.splitlines() if not noise.match(line)]
+    lines = [re.sub(r'(?<=File ").*/|^[EIW]\d{4} .*?\] ', "", line)[:240] for line in text.splitlines()]
+    lines = [line for line in lines if not NOISE.match(line)]
     return "\n".join(f"    {line}" for line in [*lines[-14 if failure else -50 :], f"See {records.log(plan)}"])
 
 
