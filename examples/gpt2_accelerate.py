@@ -23,10 +23,11 @@ LEARNING_RATE = 1e-3
 
 
 def pretrained() -> tuple[PreTrainedModel, Tensor]:
-    """Return the model, and rows of tokens to train it on."""
+    """Return the model, and rows of tokens. They repeat one batch, so that a few steps show the loss falling."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    tokens = tokenizer(topics["for"], truncation=True, max_length=STEPS * BATCH * LENGTH).input_ids
-    return AutoModelForCausalLM.from_pretrained(MODEL, **NO_DROPOUT), torch.tensor(tokens).view(-1, LENGTH)
+    tokens = tokenizer(topics["for"], truncation=True, max_length=BATCH * LENGTH).input_ids
+    rows = torch.tensor(tokens).view(BATCH, LENGTH).repeat(STEPS, 1)
+    return AutoModelForCausalLM.from_pretrained(MODEL, **NO_DROPOUT), rows
 
 
 def train(device: torch.device, model: PreTrainedModel, rows: Tensor) -> None:
