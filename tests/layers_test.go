@@ -29,7 +29,7 @@ var layers = [][]string{
 	{"core/internal/fault"},
 	{"transport/shm", "transport/linktest"},
 	{"transport"},
-	{"internal/fork", "internal/handshake"},
+	{"internal/cpu", "internal/fork", "internal/handshake"},
 }
 
 // confined lists imports that only some layers may have.

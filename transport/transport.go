@@ -9,7 +9,7 @@ import (
 
 const (
 	// InlineSize is the largest payload that travels inside its Frame, with no slot to release.
-	InlineSize = 32
+	InlineSize = 96
 
 	// SlotSize is the largest payload of one frame.
 	SlotSize = 128 << 10

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"goccl/internal/cpu"
 	"goccl/transport"
 )
 
@@ -24,10 +25,14 @@ const (
 	inlineCells  = cells - slots // the rest are kept for frames with slots, so that Send always has a cell
 	receiptEvery = 32
 
-	noSlot = 0xff
+	noSlot    = 0xff
+	firstLine = 32
+
+	// So much of a payload crosses from the sender's cache while its frame finds its call.
+	prefetchBytes = 1024
 )
 
-// cell is one cache line: a tiny message costs a single transfer.
+// cell is a pair of cache lines. A payload of up to firstLine bytes costs a single transfer.
 type cell struct {
 	stamp  atomic.Uint32 // the frame's number from 1, written last
 	info   uint32        // length<<8 | slot
@@ -150,10 +155,19 @@ func (l *link) Send(h transport.Header, s transport.Slot, n int) {
 	l.sent++
 	c.info, c.header = uint32(n<<8|s.ID), h
 	if s.ID == noSlot {
-		c.inline = l.staging
+		copyInline(&c.inline, &l.staging, n)
 	}
 	c.stamp.Store(l.sent)
 	l.peer.bell.Ring()
+	cpu.Prefetch(unsafe.Pointer(&l.out.cells[l.sent%cells]), 1) // so that the next frame need not wait for it
+}
+
+func copyInline(to, from *[transport.InlineSize]byte, n int) {
+	if n <= firstLine {
+		*(*[firstLine]byte)(to[:]) = [firstLine]byte(from[:])
+	} else {
+		*to = *from
+	}
 }
 
 func (l *link) Receive(f *transport.Frame) bool {
@@ -163,9 +177,11 @@ func (l *link) Receive(f *transport.Frame) bool {
 	}
 	f.Header, f.Len = c.header, int(c.info>>8)
 	if id := int(c.info & 0xff); id == noSlot {
-		f.Slot, f.Inline = transport.Slot{ID: noSlot}, c.inline
+		f.Slot = transport.Slot{ID: noSlot}
+		copyInline(&f.Inline, &c.inline, f.Len)
 	} else {
 		f.Slot = l.slot(id)
+		cpu.Prefetch(f.Slot.Addr, min(f.Len, prefetchBytes))
 	}
 	if l.received++; l.received%receiptEvery == 0 {
 		l.out.received.Store(l.received)

@@ -1,6 +1,9 @@
 package host
 
-import "goccl/transport"
+import (
+	"goccl/internal/cpu"
+	"goccl/transport"
+)
 
 // Credit bounds what a rank can be sent before it asks. Collectives and messages have an account each, so that
 // messages nobody has asked for cannot stop a collective.
@@ -41,9 +44,10 @@ func (ch *channel) accept(a *arrival) {
 
 // nextTile returns nil if none has arrived. It looks several times: that takes less than the way back here.
 func (ch *channel) nextTile() *arrival {
-	for misses := 0; ch.tiles.len() == 0 && misses < 16 && !ch.comm.ended; {
+	for misses := 0; ch.tiles.len() == 0 && misses < 8 && !ch.comm.ended; {
 		if !ch.comm.engine.poll(ch.port) {
 			misses++
+			cpu.Pause()
 		}
 	}
 	return ch.tiles.first()

@@ -3,8 +3,6 @@ package host
 import (
 	"unsafe"
 
-	"go.uber.org/zap"
-
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/plan"
@@ -14,10 +12,11 @@ import (
 
 // runner is the state of the collective that is running.
 type runner struct {
-	task     *Task // nil between collectives
-	shape    plan.Shape
-	schedule *plan.Schedule
-	header   header
+	task    *Task          // nil between collectives
+	tiled   call.Signature // the rest is worked out for this
+	shape   plan.Shape
+	program *program
+	header  header
 
 	size, wideSize int // bytes in an element, and in an accumulator
 	tileLen        int // elements
@@ -27,7 +26,7 @@ type runner struct {
 	checked        int // sources of the step that have arrived and agree
 
 	scratch []byte
-	slots   []transport.Slot // for each destination of the step
+	slots   []transport.Slot // for each of the step's sends
 	job     reduce.Job
 }
 
@@ -35,26 +34,34 @@ type runner struct {
 const pieceAlignment = 64
 
 func (c *Comm) begin(t *Task) {
+	c.task, c.tile, c.step, c.checked = t, 0, 0, 0
+	if t.Signature != c.tiled || t.Count == call.Uneven {
+		c.cutIntoTiles(t)
+	}
+	c.header.seq, c.job.Scale = uint32(c.completed+1), t.Scale
+}
+
+// cutIntoTiles works out all that depends only on the call's signature.
+func (c *Comm) cutIntoTiles(t *Task) {
+	c.tiled = t.Signature
 	c.size, c.wideSize = t.Type.Size(), reduce.Accumulator(t.Type).Size()
 	count := int(t.Count)
 	shape := plan.Shape{
 		Algorithm: plan.Choose(t.Kind, c.Size, count*c.size, c.Ring), Root: t.Root, Prescaled: t.Op == reduce.PreMulSum,
 	}
 	if shape != c.shape {
-		c.shape, c.schedule = shape, c.scheduleFor(shape)
+		c.shape, c.program = shape, c.programFor(shape)
 	}
-	c.task, c.tile, c.step, c.checked = t, 0, 0, 0
-	c.header = header{seq: uint32(c.completed + 1), count: t.Count, root: t.Root,
-		frame: frameTile, kind: t.Kind, typ: t.Type, op: t.Op}
-	c.job.Type, c.job.Op, c.job.Ranks, c.job.Scale = t.Type, t.Op, c.Size, t.Scale
+	c.header = header{count: t.Count, root: t.Root, frame: frameTile, kind: t.Kind, typ: t.Type, op: t.Op}
+	c.job.Type, c.job.Op, c.job.Ranks = t.Type, t.Op, c.Size
 
 	widest := c.size
-	if c.schedule.Wide {
+	if c.program.Wide {
 		widest = c.wideSize
 	}
 	c.tileLen = c.tileBytes >> sizeClass(widest)
 	longest := count
-	if pieces := c.schedule.Pieces; pieces > 1 {
+	if pieces := c.program.Pieces; pieces > 1 {
 		longest = ((count+pieces-1)/pieces + pieceAlignment - 1) &^ (pieceAlignment - 1)
 	} else if count == call.Uneven {
 		longest = max(t.In.Longest(), t.Out.Longest())
@@ -70,23 +77,12 @@ func (c *Comm) tilesIn(count int) int {
 	return (count + c.tileLen - 1) / c.tileLen
 }
 
-func (c *Comm) scheduleFor(shape plan.Shape) *plan.Schedule {
-	s := c.schedules[shape]
-	if s == nil {
-		s = shape.Schedule(c.Rank, c.Size)
-		c.schedules[shape] = s
-		c.Log.Named("TUNING").Info("new schedule", zap.Stringer("collective", shape.Algorithm.Kind),
-			zap.String("algorithm", shape.Algorithm.Name), zap.Bool("fixed order", shape.Algorithm.Ordered))
-	}
-	return s
-}
-
 // advanceCollective runs steps until one must wait or the tile ends.
 func (c *Comm) advanceCollective() (moved bool) {
 	if c.task == nil {
 		c.begin(c.collectives.first())
 	}
-	for steps := c.schedule.Steps; c.step < len(steps); c.step++ {
+	for steps := c.program.steps; c.step < len(steps); c.step++ {
 		if !c.perform(&steps[c.step]) {
 			return moved
 		}
@@ -107,7 +103,7 @@ func (c *Comm) block(o plan.Operand) call.Block {
 	if o.Place == plan.Output {
 		side = &c.task.Out
 	}
-	if c.schedule.Pieces == 0 {
+	if c.program.Pieces == 0 {
 		return side.Block(o.Index, c.size)
 	}
 	start := o.Index * c.pieceLen
@@ -130,8 +126,8 @@ func (c *Comm) local(o plan.Operand) unsafe.Pointer {
 
 // perform runs one step on the current tile, or does nothing and returns false. While it waits it holds nothing that
 // a sweep cannot take away.
-func (c *Comm) perform(step *plan.Step) bool {
-	total := c.block(step.Like).Count
+func (c *Comm) perform(s *step) bool {
+	total := c.block(s.Like).Count
 	n := min(total-c.tile*c.tileLen, c.tileLen)
 	if n <= 0 && c.tile > 0 {
 		return true
@@ -140,138 +136,130 @@ func (c *Comm) perform(step *plan.Step) bool {
 		c.header.count = int64(total)
 	}
 	bytes := n * c.size
-	if step.Action == plan.Accumulate {
+	if s.Action == plan.Accumulate {
 		bytes = n * c.wideSize
 	}
-	if !c.awaitSources(step, n) || !c.findRoom(step, bytes) {
+	if len(s.receives) > 0 && !c.awaitSources(s, n) || len(s.sends) > 0 && !c.findRoom(s, bytes) {
 		return false
 	}
 	switch {
 	case n == 0:
-	case step.Action == plan.Copy:
-		c.copyTile(step, bytes)
+	case s.Action == plan.Copy:
+		c.copyTile(s, bytes)
 	default:
-		c.reduceTile(step, n)
+		c.reduceTile(s, n)
 	}
-	for i, o := range step.To {
-		if o.Place == plan.Peer {
-			ch := &c.channels[o.Index]
-			ch.credit[collectiveAccount] -= bytes + frameCost
-			ch.send(&c.header, c.slots[i], bytes)
-		}
+	for i := range s.sends {
+		to := s.sends[i].channel
+		to.send(&c.header, c.slots[i], bytes)
+		to.credit[collectiveAccount] -= bytes + frameCost
 	}
-	for _, o := range step.From {
-		if o.Place == plan.Peer {
-			ch := &c.channels[o.Index]
-			ch.consume(collectiveAccount, ch.tiles.pop())
-		}
+	for i := range s.receives {
+		from := s.receives[i].channel
+		from.consume(collectiveAccount, from.tiles.pop())
 	}
 	return true
 }
 
-func (c *Comm) awaitSources(step *plan.Step, n int) bool {
-	for ; c.checked < len(step.From); c.checked++ {
-		o := step.From[c.checked]
-		if o.Place != plan.Peer {
-			continue
-		}
-		ch := &c.channels[o.Index]
-		a := ch.nextTile()
-		if a == nil {
-			return false
-		}
-		c.header.channel = ch.id
-		if *a.header() != c.header {
-			c.disagree(ch, a.header())
-			return false
-		}
+func (c *Comm) awaitSources(s *step, n int) bool {
+	for ; c.checked < len(s.receives); c.checked++ {
+		from := &s.receives[c.checked]
+		c.header.channel = from.id
 		want := n * c.size
-		if o.Partial {
+		if from.partial {
 			want = n * c.wideSize
 		}
-		if a.Len != want {
+		switch a := from.nextTile(); {
+		case a == nil:
+			return false
+		case a.Header != c.header.wire():
+			c.disagree(from.channel, a.header())
+			return false
+		case a.Len != want:
 			c.fail(fault.New(fault.Internal, "rank %d sent %d bytes for %v, where rank %d expects %d",
-				ch.rank, a.Len, c.task.Signature, c.Rank, want))
+				from.rank, a.Len, c.task.Signature, c.Rank, want))
 			return false
 		}
 	}
 	return true
 }
 
-// findRoom fills c.slots for all of the step's peers, or for none.
-func (c *Comm) findRoom(step *plan.Step, bytes int) bool {
-	if len(c.slots) < len(step.To) {
-		c.slots = make([]transport.Slot, len(step.To))
+// findRoom fills c.slots for all of the step's sends, or for none.
+func (c *Comm) findRoom(s *step, bytes int) bool {
+	if len(c.slots) < len(s.sends) {
+		c.slots = make([]transport.Slot, len(s.sends))
 	}
-	for _, o := range step.To {
-		if o.Place == plan.Peer && (!c.channels[o.Index].affords(collectiveAccount, bytes) || c.ended) {
+	for i := range s.sends {
+		if !s.sends[i].affords(collectiveAccount, bytes) || c.ended {
 			return false
 		}
 	}
-	for i, o := range step.To {
-		if o.Place != plan.Peer || c.answerable(step, i, bytes) != nil {
+	for i := range s.sends {
+		to := &s.sends[i]
+		if to.answerable(bytes) {
 			continue
 		}
 		var ok bool
-		if c.slots[i], ok = c.channels[o.Index].port.link.Reserve(bytes); !ok {
-			for j, earlier := range step.To[:i] {
-				if earlier.Place == plan.Peer && c.answerable(step, j, bytes) == nil {
-					c.channels[earlier.Index].port.link.Release(c.slots[j])
+		if c.slots[i], ok = to.port.link.Reserve(bytes); !ok {
+			for j, earlier := range s.sends[:i] {
+				if !earlier.answerable(bytes) {
+					earlier.port.link.Release(c.slots[j])
 				}
 			}
 			return false
 		}
 	}
-	for i := range step.To {
-		if a := c.answerable(step, i, bytes); a != nil {
-			c.slots[i] = a.takeSlot()
+	for i := range s.sends {
+		if to := &s.sends[i]; to.answerable(bytes) {
+			c.slots[i] = to.tiles.first().takeSlot()
 		}
 	}
 	return true
 }
 
-// answerable returns the source in whose slot destination i can be answered, or nil.
-func (c *Comm) answerable(step *plan.Step, i, bytes int) *arrival {
-	if o := step.To[i]; o.Place == plan.Peer && i < len(step.From) && step.From[i] == o {
-		if a := c.channels[o.Index].tiles.first(); a.inSlot && a.Len == bytes {
-			return a
+// answerable reports whether the tile for this destination can go in the slot that came from it.
+func (to *remote) answerable(bytes int) bool {
+	return to.answers && to.tiles.first().inSlot && to.tiles.first().Len == bytes
+}
+
+func (c *Comm) copyTile(s *step, bytes int) {
+	var from unsafe.Pointer
+	if len(s.receives) > 0 {
+		from = s.receives[0].tiles.first().Payload()
+	} else {
+		from = c.local(s.From[0])
+	}
+	for i := range s.sends {
+		if to := c.slots[i].Addr; to != from {
+			reduce.Copy(to, from, bytes)
 		}
 	}
-	return nil
-}
-
-func (c *Comm) source(o plan.Operand) unsafe.Pointer {
-	if o.Place == plan.Peer {
-		return c.channels[o.Index].tiles.first().Payload()
-	}
-	return c.local(o)
-}
-
-func (c *Comm) destination(step *plan.Step, i int) unsafe.Pointer {
-	if step.To[i].Place == plan.Peer {
-		return c.slots[i].Addr
-	}
-	return c.local(step.To[i])
-}
-
-func (c *Comm) copyTile(step *plan.Step, bytes int) {
-	from := c.source(step.From[0])
-	for i := range step.To {
-		if to := c.destination(step, i); to != from {
+	for _, i := range s.writes {
+		if to := c.local(s.To[i]); to != from {
 			reduce.Copy(to, from, bytes)
 		}
 	}
 }
 
-func (c *Comm) reduceTile(step *plan.Step, n int) {
+func (c *Comm) reduceTile(s *step, n int) {
 	job := &c.job
-	job.Count, job.Final = n, step.Action == plan.Finish
-	job.Sources, job.Destinations = job.Sources[:0], job.Destinations[:0]
-	for _, o := range step.From {
-		job.Sources = append(job.Sources, reduce.Source{Addr: uintptr(c.source(o)), Partial: o.Partial})
+	job.Count, job.Final = n, s.Action == plan.Finish
+	if cap(job.Sources) < len(s.From) || cap(job.Destinations) < len(s.To) {
+		job.Sources, job.Destinations = make([]reduce.Source, c.Size+1), make([]uintptr, c.Size+1)
 	}
-	for i := range step.To {
-		job.Destinations = append(job.Destinations, uintptr(c.destination(step, i)))
+	job.Sources, job.Destinations = job.Sources[:len(s.From)], job.Destinations[:len(s.To)]
+	for i := range s.receives {
+		from := &s.receives[i]
+		job.Sources[from.index] = reduce.Source{Addr: uintptr(from.tiles.first().Payload()), Partial: from.partial}
+	}
+	for _, i := range s.reads {
+		job.Sources[i] = reduce.Source{Addr: uintptr(c.local(s.From[i])), Partial: s.From[i].Partial}
+	}
+	for i := range s.sends {
+		job.Destinations[s.sends[i].index] = uintptr(c.slots[i].Addr)
+	}
+	for _, i := range s.writes {
+		job.Destinations[i] = uintptr(c.local(s.To[i]))
 	}
 	job.Run()
 }

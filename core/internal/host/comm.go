@@ -42,7 +42,7 @@ type Comm struct {
 	collectives       fifo[Task] // run one at a time, in order
 	issued, completed uint64
 	history           [historySize]call.Signature // of the latest completed collectives, by sequence number
-	schedules         map[plan.Shape]*plan.Schedule
+	programs          map[plan.Shape]*program
 	runner
 
 	busy     []*channel // those with unfinished sends or receives
@@ -54,7 +54,7 @@ type Comm struct {
 type Task struct {
 	call.Call
 	comm *Comm
-	done atomic.Bool
+	done uint32 // atomic while the task is started
 	err  error
 	id   uint64
 
@@ -65,10 +65,10 @@ type Task struct {
 }
 
 // Bind readies t to run on c.
-func (t *Task) Bind(c *Comm) { t.comm = c }
+func (t *Task) Bind(c *Comm) { t.comm, t.done = c, 0 }
 
 // Done reports whether the started task has finished. goccl no longer touches its buffers.
-func (t *Task) Done() bool { return t.done.Load() }
+func (t *Task) Done() bool { return atomic.LoadUint32(&t.done) != 0 }
 
 // Err is the result of a task that is Done.
 func (t *Task) Err() error { return t.err }
@@ -89,7 +89,7 @@ func tileSize(ranks int) int {
 // NewComm makes a communicator that keeps whatever arrives for it, though it can run nothing before Connect.
 func (e *Engine) NewComm(p Params) *Comm {
 	c := &Comm{Params: p, engine: e, tileBytes: tileSize(p.Size), channels: make([]channel, p.Size),
-		schedules: map[plan.Shape]*plan.Schedule{}}
+		programs: map[plan.Shape]*program{}}
 	c.window = windowTiles * (c.tileBytes + frameCost)
 	e.lock()
 	defer e.mu.Unlock()
@@ -142,9 +142,6 @@ func (c *Comm) Close() {
 }
 
 func (c *Comm) submit(t *Task) {
-	if t.done.Load() {
-		t.done.Store(false)
-	}
 	c.engine.asleepSince = 0
 	c.lastID++
 	c.unfinished++
@@ -178,7 +175,7 @@ func (c *Comm) advance() bool {
 func (c *Comm) finish(t *Task, err error) {
 	c.unfinished--
 	t.err = err
-	t.done.Store(true)
+	atomic.StoreUint32(&t.done, 1)
 	c.engine.rouse()
 }
 

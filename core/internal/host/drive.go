@@ -7,11 +7,13 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"goccl/internal/cpu"
 )
 
 // A driver with nothing to do spins, then offers its core between looks, then sleeps.
 const (
-	spinLooks = 48 // a few microseconds, unless the core is crowded
+	spinLooks = 24 // a few microseconds, unless the core is crowded
 
 	// Longer than a sleeper takes to wake, or two ranks would take turns to fall asleep.
 	yieldFor = 400 * time.Microsecond
@@ -136,7 +138,7 @@ func (d *driver) turn(ctx context.Context) error {
 		d.sleep(ctx)
 	case d.looks < spinLooks && !d.crowded && d.wanted.Load() == 0:
 		d.looks++
-		pause()
+		cpu.Pause()
 		return nil
 	case d.idleSince == 0 || clock()-d.idleSince < yieldFor:
 		return d.offerCore(ctx)
@@ -254,9 +256,6 @@ func (e *Engine) handOver() {
 		}
 	}
 }
-
-// pause tells the core that this is a spin.
-func pause()
 
 // lingering counts this process's drivers that have had to wait for longer than a spin.
 var lingering, processors atomic.Int32

@@ -2,7 +2,6 @@ package host
 
 import (
 	"goccl/core/internal/call"
-	"goccl/core/internal/plan"
 )
 
 // historySize is more than the frames that a link holds, so two ranks that only send to each other still remember the
@@ -107,20 +106,17 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 // needed lists the ranks that have yet to send something for the running collective, or to be sent something.
 func (c *Comm) needed() (ranks []int) {
 	receives, sends := make([]int, c.Size), make([]int, c.Size)
-	for i, step := range c.schedule.Steps {
+	for i, step := range c.program.steps {
 		left := c.tilesIn(c.block(step.Like).Count) - c.tile
 		if i < c.step {
 			left--
 		}
-		count := func(operands []plan.Operand, frames []int) {
-			for _, o := range operands {
-				if o.Place == plan.Peer {
-					frames[o.Index] += max(left, 0)
-				}
-			}
+		for _, from := range step.receives {
+			receives[from.rank] += max(left, 0)
 		}
-		count(step.From, receives)
-		count(step.To, sends)
+		for _, to := range step.sends {
+			sends[to.rank] += max(left, 0)
+		}
 	}
 	for rank := range c.channels {
 		for _, a := range c.channels[rank].tiles.all() {

@@ -63,13 +63,18 @@ void goccl_reduce(uint8_t set, uint8_t type, uint8_t op, bool final, size_t byte
 
   const fp_mode theirs = get_mode(), ours = default_mode(theirs);
   if (theirs != ours) set_mode(ours);
-  // Each narrower set takes what the last one left. So a tiny job never wakes the wide units, which slows the core.
+  // Each narrower set takes what the last one left.
   size_t at = 0;
   for (; set > 0; set--) {
     if (bytes - at >= sets[set]->vector_bytes) at = sets[set]->table[row][column](&job, at);
   }
   if (at < bytes) goccl_reduce_baseline.table[row][column](&job, at);
   if (theirs != ours) set_mode(theirs);
+}
+
+__attribute__((flatten)) void goccl_reduce_request(const struct request* r) {
+  goccl_reduce(r->set, r->type, r->op, r->final, r->bytes, r->ranks, r->scale, r->sources, r->source_count,
+               r->destinations, r->destination_count);
 }
 
 #define DIVIDE(name, element, wide)                          \

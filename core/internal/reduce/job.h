@@ -51,6 +51,20 @@ void goccl_reduce(uint8_t set, uint8_t type, uint8_t op, bool final, size_t byte
                   const struct source* sources, size_t source_count, const uintptr_t* destinations,
                   size_t destination_count);
 
+// The same, for a caller that can pass only one argument.
+struct request {
+  uint8_t set, type, op;
+  bool final;
+  size_t bytes;
+  int64_t ranks;
+  uint64_t scale;
+  const struct source* sources;
+  size_t source_count;
+  const uintptr_t* destinations;
+  size_t destination_count;
+};
+void goccl_reduce_request(const struct request* request);
+
 void goccl_reduce_copy(uint8_t set, uintptr_t to, uintptr_t from, size_t bytes);
 
 // Divides integers of the job's type by its divisor, toward zero.

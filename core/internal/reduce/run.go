@@ -7,10 +7,16 @@ package reduce
 #cgo nocallback goccl_reduce
 #cgo nocallback goccl_reduce_copy
 #include "job.h"
+
+static void* goccl_reduce_request_address(void) { return (void*)goccl_reduce_request; }
 */
 import "C"
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"goccl/core/internal/reduce/shortcall"
+)
 
 // instructionSet selects kernels. A CPU that has one has all the earlier ones.
 type instructionSet uint8
@@ -19,25 +25,50 @@ var widest = instructionSet(C.goccl_reduce_widest())
 
 func (s instructionSet) String() string { return C.GoString(C.goccl_reduce_name(C.uint8_t(s))) }
 
-// Run does the job on the calling thread, in one cgo call and without allocating. The thread's floating-point mode
+// Run does the job on the calling thread, in one call of C and without allocating. The thread's floating-point mode
 // does not affect the result, and is kept. Callers check that there is a source and that Op is Defined for Type:
 // otherwise nothing is written.
-func (j *Job) Run() { j.run(widest) }
+func (j *Job) Run() { j.run(setFor(j.Count * j.Type.Size())) }
+
+// setFor keeps small jobs off the wide units: using those lowers the core's clock, which costs more than they save.
+func setFor(bytes int) instructionSet {
+	switch {
+	case bytes <= 128:
+		return 0
+	case bytes <= 4096:
+		return min(widest, 1)
+	default:
+		return widest
+	}
+}
 
 func (j *Job) run(set instructionSet) {
 	if j.Count <= 0 || len(j.Sources) == 0 || len(j.Destinations) == 0 || !Defined(j.Type, j.Op) {
 		return
 	}
+	r := C.struct_request{
+		set: C.uint8_t(set), _type: C.uint8_t(j.Type), op: C.uint8_t(j.Op), final: C.bool(j.Final),
+		bytes: C.size_t(j.Count * j.Type.Size()), ranks: C.int64_t(j.Ranks), scale: C.uint64_t(j.Scale),
+		sources: (*C.struct_source)(unsafe.Pointer(&j.Sources[0])), source_count: C.size_t(len(j.Sources)),
+		destinations: (*C.uintptr_t)(unsafe.Pointer(&j.Destinations[0])), destination_count: C.size_t(len(j.Destinations)),
+	}
+	if shortcall.Available && r.bytes*(r.source_count+r.destination_count) <= shortJob {
+		shortcall.Call(requestFunction, unsafe.Pointer(&r))
+		return
+	}
 	// No argument points to a pointer, so cgo has nothing to check at run time.
-	C.goccl_reduce(C.uint8_t(set), C.uint8_t(j.Type), C.uint8_t(j.Op), C.bool(j.Final),
-		C.size_t(j.Count*j.Type.Size()), C.int64_t(j.Ranks), C.uint64_t(j.Scale),
-		(*C.struct_source)(unsafe.Pointer(unsafe.SliceData(j.Sources))), C.size_t(len(j.Sources)),
-		(*C.uintptr_t)(unsafe.Pointer(unsafe.SliceData(j.Destinations))), C.size_t(len(j.Destinations)))
+	C.goccl_reduce(r.set, r._type, r.op, r.final, r.bytes, r.ranks, r.scale,
+		r.sources, r.source_count, r.destinations, r.destination_count)
 }
+
+// shortJob is the most bytes, read and written, that a job may touch without telling Go's scheduler.
+const shortJob = 16 << 10
+
+var requestFunction = C.goccl_reduce_request_address()
 
 // Copy moves n bytes between places that do not overlap, and leaves this core owning the cache lines of both. Between
 // cores that beats the built-in copy. The caller keeps the memory alive, and off goroutine stacks.
-func Copy(to, from unsafe.Pointer, n int) { widest.copy(to, from, n) }
+func Copy(to, from unsafe.Pointer, n int) { setFor(n).copy(to, from, n) }
 
 func (s instructionSet) copy(to, from unsafe.Pointer, n int) {
 	const worthACall = 2048

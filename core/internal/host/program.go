@@ -1,0 +1,58 @@
+package host
+
+import (
+	"go.uber.org/zap"
+
+	"goccl/core/internal/plan"
+)
+
+// program is a schedule whose operands are sorted by where they lie, so that running it decides little.
+type program struct {
+	*plan.Schedule
+	steps []step
+}
+
+type step struct {
+	*plan.Step
+	receives, sends []remote
+	reads, writes   []int // indices into From and To
+}
+
+// remote is a source or a destination at a peer.
+type remote struct {
+	*channel
+	index   int  // into From or To
+	partial bool // a source of accumulators
+	answers bool // a destination whose peer is a source too, and whose slot can be the same
+}
+
+func (c *Comm) programFor(shape plan.Shape) *program {
+	if p := c.programs[shape]; p != nil {
+		return p
+	}
+	p := &program{Schedule: shape.Schedule(c.Rank, c.Size)}
+	for i := range p.Steps {
+		s := step{Step: &p.Steps[i]}
+		s.receives, s.reads = c.sortOperands(s.From)
+		s.sends, s.writes = c.sortOperands(s.To)
+		for j, to := range s.sends {
+			s.sends[j].answers = to.index < len(s.From) && s.From[to.index] == s.To[to.index]
+		}
+		p.steps = append(p.steps, s)
+	}
+	c.programs[shape] = p
+	c.Log.Named("TUNING").Info("new schedule", zap.Stringer("collective", shape.Algorithm.Kind),
+		zap.String("algorithm", shape.Algorithm.Name), zap.Bool("fixed order", shape.Algorithm.Ordered))
+	return p
+}
+
+func (c *Comm) sortOperands(operands []plan.Operand) (remotes []remote, locals []int) {
+	for i, o := range operands {
+		if o.Place == plan.Peer {
+			remotes = append(remotes, remote{channel: &c.channels[o.Index], index: i, partial: o.Partial})
+		} else {
+			locals = append(locals, i)
+		}
+	}
+	return remotes, locals
+}

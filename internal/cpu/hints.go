@@ -1,0 +1,12 @@
+// Package cpu has the hints to a core for which Go has no words.
+package cpu
+
+import "unsafe"
+
+// Pause tells the core that this is a spin.
+func Pause()
+
+// Prefetch asks for the cache lines of n > 0 bytes, for writing.
+//
+//go:noescape
+func Prefetch(addr unsafe.Pointer, n int)
