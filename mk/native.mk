@@ -23,7 +23,7 @@ native_go = CGO_ENABLED=1 $(GO) build -buildvcs=false -ldflags='-s -w'
 
 # $(call native_build,COMPILER,INPUTS) is the recipe.
 native_build = @echo "building $@" && mkdir -p $(@D) && scratch=$$(mktemp -d $(@D)/.tmp.XXXXXX) && \
-	trap 'rm -rf "$$scratch"' EXIT && $1 -o "$$scratch/$(@F)" $2 && mv "$$scratch/$(@F)" $@
+	trap 'rm -rf "$$scratch"' EXIT INT TERM && $1 -o "$$scratch/$(@F)" $2 && mv "$$scratch/$(@F)" $@
 
 build/lib/libgoccl-core.so: $(call native_sources,capi)
 	$(call native_build,$(native_go) -buildmode=c-shared,./capi)
