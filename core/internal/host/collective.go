@@ -223,6 +223,10 @@ func (to *remote) answerable(bytes int) bool {
 }
 
 func (c *Comm) copyTile(s *step, bytes int) {
+	move := reduce.Copy
+	if t := c.task; t.Kind == call.AllReduce && t.In.First.Addr == t.Out.First.Addr {
+		move = reduce.CopyToCached // slots come back as answers, and each piece has just been read
+	}
 	var from unsafe.Pointer
 	if len(s.receives) > 0 {
 		from = s.receives[0].tiles.first().Payload()
@@ -231,12 +235,12 @@ func (c *Comm) copyTile(s *step, bytes int) {
 	}
 	for i := range s.sends {
 		if to := c.slots[i].Addr; to != from {
-			reduce.Copy(to, from, bytes)
+			move(to, from, bytes)
 		}
 	}
 	for _, i := range s.writes {
 		if to := c.local(s.To[i]); to != from {
-			reduce.Copy(to, from, bytes)
+			move(to, from, bytes)
 		}
 	}
 }

@@ -6,7 +6,7 @@ import "unsafe"
 type Kernels struct {
 	Name string
 	Run  func(*Job)
-	Copy func(to, from unsafe.Pointer, n int)
+	Copy func(to, from unsafe.Pointer, n int, cached bool)
 }
 
 // EachKernels lists the instruction sets of this CPU.

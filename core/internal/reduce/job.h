@@ -35,7 +35,7 @@ typedef size_t (*kernel)(const struct job* job, size_t at);
 struct kernels {
   const char* name;
   size_t vector_bytes;
-  void (*copy)(uintptr_t to, uintptr_t from, size_t bytes);
+  void (*copy)(uintptr_t to, uintptr_t from, size_t bytes, bool cached);
   kernel table[TYPES][OPS];
 };
 
@@ -65,7 +65,7 @@ struct request {
 };
 void goccl_reduce_request(const struct request* request);
 
-void goccl_reduce_copy(uint8_t set, uintptr_t to, uintptr_t from, size_t bytes);
+void goccl_reduce_copy(uint8_t set, uintptr_t to, uintptr_t from, size_t bytes, bool cached);
 
 // Divides integers of the job's type by its divisor, toward zero.
 void goccl_reduce_divide(const struct job* job, void* values, size_t bytes);

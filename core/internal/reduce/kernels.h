@@ -262,12 +262,12 @@ INLINE size_t run(const struct job* job, size_t at, enum type type, enum op op) 
   static TARGET size_t kernel_##type##_##op(const struct job* job, size_t at) { return run(job, at, type, op); }
 #define LIST_KERNEL(type, op) [type][op] = kernel_##type##_##op,
 
-static TARGET void copy(uintptr_t to, uintptr_t from, size_t bytes) {
+static TARGET void copy(uintptr_t to, uintptr_t from, size_t bytes, bool cached) {
   const size_t end = bytes & -CACHE_LINE;
   claim_start(from, bytes);
   for (size_t at = 0; at < end; at += CACHE_LINE) {
     claim(from + ahead(at, end));
-    claim(to + ahead(at, end));
+    if (!cached) claim(to + ahead(at, end));
     UNROLLED for (size_t k = 0; k < CACHE_LINE; k += VECTOR_BYTES) {
       store(to + at + k, load(from + at + k, VECTOR_BYTES), VECTOR_BYTES);
     }
