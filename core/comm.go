@@ -57,7 +57,12 @@ func (c *Comm) Rank() int { return c.rank }
 func (c *Comm) Size() int { return c.size }
 
 // Err is the failure that ended the communicator, or nil.
-func (c *Comm) Err() error { return c.result(c.failure.Err()) }
+func (c *Comm) Err() error {
+	if g := c.gpu.Load(); g != nil && c.failure.Err() == nil {
+		g.Check()
+	}
+	return c.result(c.failure.Err())
+}
 
 // Abort fails every unfinished and later call, and wakes their waiters. Other ranks fail once they need this one. The
 // communicator must still be destroyed.

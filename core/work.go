@@ -39,7 +39,7 @@ func (w *Work) Wait(ctx context.Context) error {
 	return hostResult(w.calls.hostComms, w.calls.hostTasks)
 }
 
-// Join makes a stream wait for the calls on CUDA memory, without blocking. Until then, work that is enqueued after
+// Join makes a stream wait for the calls on CUDA memory; docs/gpu.md says when it can block. Until then, work that is enqueued after
 // them does not follow them, even on their own stream.
 func (w *Work) Join(stream uintptr) error {
 	if !w.onGPU() {

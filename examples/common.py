@@ -1,7 +1,6 @@
 """What the examples share: joining the job, a small model, its data and a training loop."""
 
 import contextlib
-import os
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -22,10 +21,10 @@ Batch = tuple[Tensor, Tensor]
 
 
 def local_device() -> torch.device:
-    """Return this rank's GPU, which it may share with others, or else the CPU."""
+    """Return the GPU that all ranks share, or else the CPU."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.cuda.set_device(0)
     return torch.device("cuda", torch.cuda.current_device())
 
 

@@ -2,11 +2,10 @@
 
     torchrun --nproc-per-node 2 examples/ddp_digits.py
 
-It uses the GPUs if there are any. Ranks may outnumber them.
+If there is a GPU, all ranks share it.
 """
 
 import hashlib
-import os
 import statistics
 import sys
 import time
@@ -66,7 +65,7 @@ def main() -> None:
     dist.init_process_group("goccl")
     device = torch.device("cpu")
     if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        device = torch.device("cuda", 0)
         torch.cuda.set_device(device)
     say(
         f"training on {dist.get_world_size()} ranks, on {torch.cuda.get_device_name() if device.index == 0 else 'CPUs'}"

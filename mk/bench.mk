@@ -24,7 +24,7 @@ bench: extension
 	taskset -c $(two_cpus) $(BENCH) --api torch --ranks 8 --size 8,4K,64K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
 
 bench-gpu: extension
-	$(BENCH) --api torch --device cuda --work --ranks 2,4 --size 4K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BENCH) --api torch --device cuda --work --ranks 2,4 --size 4K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
 
 footprint: native
 	$(GO) test -count=1 -v ./tests/footprint -full

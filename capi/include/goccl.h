@@ -169,7 +169,7 @@ gocclResult gocclStart(const gocclCall* calls, size_t count, gocclWork* work);
  * gocclInProgress. A timeout of 0 only asks; a negative one is no limit. */
 gocclResult gocclWorkWait(gocclWork work, double timeout);
 
-/* Makes a stream wait for the work's calls on CUDA memory. It does not block. */
+/* Makes a stream wait for the work's calls on CUDA memory. docs/gpu.md says when it can block. */
 gocclResult gocclWorkJoin(gocclWork work, void* stream);
 
 /* The sender of the work's first receive, once it is complete; otherwise GOCCL_ANY_RANK. */

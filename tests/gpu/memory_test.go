@@ -133,8 +133,8 @@ func TestAWaitingRankSleeps(t *testing.T) {
 			before := used()
 			r.must(r.start(v.sum()).Wait(r.Context()))
 			share := 100 * float64(used()-before) / float64(wait)
-			if r.note("waiting with %v memory took %.2f%% of a core", m, share); share > 3 {
-				t.Errorf("a waiting rank used %.0f%% of a core", share)
+			if r.note("waiting with %v memory took %.2f%% of a core", m, share); share > 1 {
+				t.Errorf("a waiting rank used %.2f%% of a core", share)
 			}
 		}
 	})

@@ -58,7 +58,7 @@ type device struct {
 	signal kernels.Signal
 }
 
-// mark is a stream that got eager work in this session.
+// mark is a stream that got eager work since the device was entered.
 type mark struct {
 	comm   *Comm
 	stream cuda.Stream

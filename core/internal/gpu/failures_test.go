@@ -152,6 +152,21 @@ func TestAbortStopsAnEnqueuedKernel(t *testing.T) {
 	w.wantError(ticket.Wait(t.Context()), fault.Aborted, "rank 0")
 }
 
+// The leader's stream has run past the refused kernel, and no news has come.
+func TestALeaderLearnsOfAnAbortWhenItAsks(t *testing.T) {
+	w := newWorld(t, 2, false)
+	ranks := w.connect()
+	resume := ranks[1].Hold(ranks[1].stream)
+	ranks[0].run(ranks[0].vector(10, false, 1).sum())
+	ranks[1].run(ranks[1].vector(10, false, 1).sum())
+	ranks[0].failAlone(errStop)
+	ranks[0].Finish(ranks[0].stream)
+	resume()
+	ranks[1].Finish(ranks[1].stream)
+	ranks[1].Check()
+	w.wantError(ranks[1].params.Err(), fault.Aborted, "rank 0")
+}
+
 func TestAbortWaitsForARunningKernel(t *testing.T) {
 	for _, exits := range []bool{false, true} {
 		w := newWorld(t, 2, false)

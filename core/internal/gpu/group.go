@@ -21,7 +21,7 @@ type Request struct {
 func Enqueue(ctx context.Context, requests []Request) (Ticket, error) {
 	g := groups.Get().(*group)
 	defer g.end()
-	if err := g.start(ctx, requests, false); err != nil {
+	if err := g.start(ctx, requests); err != nil {
 		return Ticket{}, g.abandon(err)
 	}
 	var t Ticket
@@ -39,7 +39,7 @@ func Enqueue(ctx context.Context, requests []Request) (Ticket, error) {
 func Run(ctx context.Context, requests []Request) error {
 	g := groups.Get().(*group)
 	defer g.end()
-	if err := g.start(ctx, requests, len(requests) == 1); err != nil {
+	if err := g.start(ctx, requests); err != nil {
 		return g.abandon(err)
 	}
 	for i := range g.items {
@@ -71,9 +71,8 @@ type item struct {
 	ref     ref // zero until posted
 }
 
-// start posts every call before it launches any, so that all signals precede all waits. Alone is set for a single
-// call that will be joined at once.
-func (g *group) start(ctx context.Context, requests []Request, alone bool) error {
+// start posts every call before it launches any, so that all signals precede all waits.
+func (g *group) start(ctx context.Context, requests []Request) error {
 	for _, r := range requests {
 		if err := r.Comm.enter(); err != nil {
 			return err
@@ -93,7 +92,7 @@ func (g *group) start(ctx context.Context, requests []Request, alone bool) error
 			return err
 		}
 		if o := it.ref.current(); o != nil && o.pending {
-			if _, err := d.step(o, o.stream, alone); err != nil {
+			if _, err := d.step(o, o.stream); err != nil {
 				return err
 			}
 		}

@@ -11,10 +11,10 @@ import (
 )
 
 // launch is a leader's first step, and its only one unless some member stages.
-func (d *device) launch(o *op, stream cuda.Stream, mayBlock bool) (bool, error) {
+func (d *device) launch(o *op, stream cuda.Stream) (bool, error) {
 	c := o.comm
 	members := c.board.members(o.name, o.entry.Kind)
-	due := o.due(members, mayBlock)
+	due := o.due(members)
 	if o.checked && !due {
 		return false, nil
 	}
@@ -33,9 +33,6 @@ func (d *device) launch(o *op, stream cuda.Stream, mayBlock bool) (bool, error) 
 		return false, nil
 	}
 	if stagers := c.stagers(&d.plan); stagers != 0 {
-		if !o.due(members, false) { // Stagers will wait for this step, and they are not blocked yet.
-			return false, nil
-		}
 		return d.beginStaging(o, members, stagers)
 	}
 	if ok, err := d.reachAll(o, stream, 0); !ok {
@@ -57,12 +54,12 @@ func (d *device) launch(o *op, stream cuda.Stream, mayBlock bool) (bool, error) 
 }
 
 // due reports whether a leader may enqueue its waits.
-func (o *op) due(members []name, mayBlock bool) bool {
+func (o *op) due(members []name) bool {
 	if p := o.previous.current(); p != nil && !p.launched() {
 		return false
 	}
 	for _, n := range members {
-		if !mayBlock && !o.comm.board.unobstructed(n) {
+		if !o.comm.board.unobstructed(n) {
 			return false
 		}
 	}

@@ -254,3 +254,20 @@ func TestSteadyStateHoldsFewObjects(t *testing.T) {
 		}
 	})
 }
+
+// Rank 1's receive could wait only for a send that is stuck behind rank 0's receive, and would hide that from rank 2.
+func TestATokenGoesRoundARing(t *testing.T) {
+	w := newWorld(t, 3, true)
+	w.each(w.connect(), func(r *rank) {
+		token, got := r.vector(large, false, int32(r.rank+1)), r.vector(large, false, 0)
+		previous, next := (r.rank+2)%3, (r.rank+1)%3
+		time.Sleep(time.Duration(r.rank) * 50 * time.Millisecond)
+		if r.rank == 2 {
+			r.run(got.recv(previous, 0), token.send(next, 0))
+		} else {
+			r.run(got.recv(previous, 0))
+			r.run(token.send(next, 0))
+		}
+		r.expect(got, int32(previous+1))
+	})
+}

@@ -26,7 +26,7 @@ func (d *device) advance(user bool) (moved bool) {
 			}
 		}
 		if o.pending {
-			stepped, err := d.step(o, stream, false)
+			stepped, err := d.step(o, stream)
 			if err != nil {
 				o.comm.params.Fail(err)
 			}
@@ -54,8 +54,8 @@ func (d *device) advanceInBackground() {
 }
 
 // step enqueues what it can of a pending call, and reports whether that was anything. A launch in one piece goes on the
-// given stream. Alone says that the caller will join the call at once, and so may as well wait for anything.
-func (d *device) step(o *op, stream cuda.Stream, alone bool) (moved bool, err error) {
+// given stream.
+func (d *device) step(o *op, stream cuda.Stream) (moved bool, err error) {
 	c := o.comm
 	switch {
 	case c.released.Load(): // No sooner, or a peer's kernel could still be using the pool.
@@ -70,7 +70,7 @@ func (d *device) step(o *op, stream cuda.Stream, alone bool) (moved bool, err er
 	case o.steps > 0:
 		return d.serve(o)
 	default:
-		return d.launch(o, stream, alone && o.mailbox == 0 && len(d.pending) == 1 && !o.hasSiblings())
+		return d.launch(o, stream)
 	}
 }
 

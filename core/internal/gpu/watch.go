@@ -89,10 +89,32 @@ func (c *Comm) noticeAbort() {
 	case c.noticed.IsZero():
 		c.noticed = time.Now()
 	case time.Since(c.noticed) > verdictDelay:
-		fault.Go(c.params.Fail, func() {
-			c.params.Fail(fault.New(fault.Aborted, "rank %d aborted the communicator", rank-1))
-		})
+		fault.Go(c.params.Fail, func() { c.params.Fail(abortedBy(rank)) })
 	}
+}
+
+// Check fails the communicator if another rank's abort has stopped one of this rank's calls. A leader's stream does not
+// wait for its own done flag, so it can run past such a call before the news comes.
+func (c *Comm) Check() {
+	if c.device.Load() == nil {
+		return
+	}
+	var aborter uint32
+	c.mu.Lock()
+	if !c.freed && c.board.failed().Load() != 0 &&
+		(slices.ContainsFunc(c.live, (*op).unfinished) || c.replaying()) {
+		aborter = c.board.failed().Load()
+	}
+	c.mu.Unlock()
+	for start := time.Now(); aborter != 0 && c.params.Err() == nil; time.Sleep(time.Millisecond) {
+		if time.Since(start) > verdictDelay {
+			c.params.Fail(abortedBy(aborter))
+		}
+	}
+}
+
+func abortedBy(failed uint32) error {
+	return fault.New(fault.Aborted, "rank %d aborted the communicator", failed-1)
 }
 
 // Busy reports whether Waiting may grow with no further Enqueue or Run: one is in progress, or a graph exists.
