@@ -17,7 +17,7 @@ import (
 var layers = [][]string{
 	{"tests"},
 	{"capi", "cmd/goccl"},
-	{"core"},
+	{"core", "core/planner", "core/server"},
 	{"core/internal/host", "core/internal/gpu"},
 	{"core/internal/control"},
 	{"core/internal/plan"},
@@ -27,15 +27,17 @@ var layers = [][]string{
 	{"core/internal/logs"},
 	{"core/internal/config"},
 	{"core/internal/fault"},
-	{"transport/shm", "transport/linktest"},
+	{"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest"},
 	{"transport"},
-	{"internal/cpu", "internal/fork", "internal/handshake"},
+	{"internal/cpu", "internal/fork", "internal/handshake", "internal/netif"},
 }
 
 // confined lists imports that only some layers may have.
 var confined = map[string][]string{
 	"google.golang.org/grpc": {"core/internal/control"},
-	"goccl/transport":        {"core", "core/internal/host", "transport/shm", "transport/linktest"},
+	"goccl/transport": {
+		"core", "core/internal/host", "transport/shm", "transport/tcp", "transport/fabric", "transport/linktest",
+	},
 }
 
 // pure packages take values and return values.

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"goccl/core/internal/fault"
+	"goccl/internal/netif"
 )
 
 // Settings holds the value of every setting at one moment.
@@ -16,6 +17,16 @@ type Settings struct {
 	TimeoutSet       bool          // the user chose Timeout, so even 0 overrides a communicator's own
 	HostID           string        // empty unless the user names the host
 	Algo             Algo
+	Reproducible     bool
+	NoSharedMemory   bool
+	NoP2P            bool
+	Net              Net
+	NoRDMA           bool
+	Adapters         string // as NCCL_IB_HCA writes them
+	Sockets          netif.Choice
+	TLS              bool
+	Server           string // where ranks meet, in place of an id's own process
+	Token            Secret
 	Debug            Verbosity
 	Subsystems       Subsystems
 	DebugFile        string // with its % escapes
@@ -37,7 +48,7 @@ type setting struct {
 	parse    func(s *Settings, text string) error // nil when a file cannot hold it, and it is not read here
 }
 
-const confFile = "NCCL_CONF_FILE"
+const confFile, token = "NCCL_CONF_FILE", "GOCCL_TOKEN"
 
 var declared = []setting{
 	{"GOCCL_INIT_TIMEOUT", "300", "Seconds to wait for all ranks to join a communicator.",
@@ -55,6 +66,30 @@ var declared = []setting{
 		func(s *Settings, text string) error { s.HostID = text; return nil }},
 	{"NCCL_ALGO", "", "The algorithms that collectives may use.",
 		func(s *Settings, text string) error { return s.Algo.parse(text) }},
+	{"GOCCL_REPRODUCIBLE", "1", "0 allows schedules that reduce in another order, where they are faster.",
+		func(s *Settings, text string) error { return parseSwitch(&s.Reproducible, text) }},
+	{"NCCL_SHM_DISABLE", "0", "1 makes ranks on one host use the network.",
+		func(s *Settings, text string) error { return parseSwitch(&s.NoSharedMemory, text) }},
+	{"NCCL_P2P_DISABLE", "0", "1 moves CUDA memory through the host, even between ranks that share a GPU.",
+		func(s *Settings, text string) error { return parseSwitch(&s.NoP2P, text) }},
+	{"NCCL_NET", "", "The link between hosts: `Socket` for TCP; `IB` or `Libfabric` for libfabric with any provider.",
+		func(s *Settings, text string) error { return s.Net.parse(text) }},
+	{"NCCL_IB_DISABLE", "0", "1 keeps goccl off RDMA adapters.",
+		func(s *Settings, text string) error { return parseSwitch(&s.NoRDMA, text) }},
+	{"NCCL_IB_HCA", "", "The RDMA adapters to use, such as `mlx5_0,mlx5_1` or `^mlx5_2`.",
+		func(s *Settings, text string) error { s.Adapters = text; return nil }},
+	{"NCCL_SOCKET_IFNAME", "", "The interfaces to use, such as `eth`, `=eth0` or `^docker`.",
+		func(s *Settings, text string) error { return s.Sockets.Interfaces.Parse(text) }},
+	{"NCCL_SOCKET_FAMILY", "", "`AF_INET` for IPv4 alone, or `AF_INET6` for IPv6.",
+		func(s *Settings, text string) error { return s.Sockets.Family.Parse(text) }},
+	{"GOCCL_PORT_RANGE", "", "The TCP ports to listen on, such as `50000-50999`.",
+		func(s *Settings, text string) error { return s.Sockets.Ports.Parse(text) }},
+	{"GOCCL_TLS", "0", "1 encrypts control and data connections between hosts.",
+		func(s *Settings, text string) error { return parseSwitch(&s.TLS, text) }},
+	{"NCCL_COMM_ID", "", "The `host:port` at which ranks meet, so that each can make the unique id itself.",
+		func(s *Settings, text string) error { s.Server = text; return nil }},
+	{token, "", "The secret of a `goccl serve` and of the jobs that meet there.",
+		func(s *Settings, text string) error { s.Token = Secret(text); return nil }},
 	{"NCCL_DEBUG", "WARN", "How much to log: `WARN`, `INFO` or `TRACE`.",
 		func(s *Settings, text string) error { return s.Debug.parse(text) }},
 	{"NCCL_DEBUG_SUBSYS", "^COLL", "The subsystems that log below `WARN`: a list, `ALL`, or `^` and those to leave out.",

@@ -137,11 +137,11 @@ func TestAnUnclearLineIsNamed(t *testing.T) {
 
 func TestNotes(t *testing.T) {
 	s := mustLoad(t, "[nccl]\nGOCCL_NCCL_VERSION=22809\nNCCL_HOSTID=a\nNCCL_HOSTID=b", "",
-		"GOCCL_HEARTBEET_TIMEOUT=1", "GOCCL_DEBUG=INFO", "nccl_algo=ring", "NCCL_IB_HCA=mlx5")
+		"GOCCL_HEARTBEET_TIMEOUT=1", "GOCCL_DEBUG=INFO", "nccl_algo=ring", "NCCL_IB_GID_INDEX=3")
 	for part, warning := range map[string]bool{
 		"the nearest is GOCCL_HEARTBEAT_TIMEOUT": true, "the nearest is NCCL_DEBUG": true, "the nearest is NCCL_ALGO": true,
 		".nccl.conf:1: expected": true, "only in the environment": true, "sets NCCL_HOSTID again": true,
-		"NCCL_IB_HCA is set": false, "NCCL_HOSTID=b": false,
+		"NCCL_IB_GID_INDEX is set": false, "NCCL_HOSTID=b": false,
 	} {
 		wanted := func(n Note) bool { return n.Warning == warning && strings.Contains(n.Text, part) }
 		if !slices.ContainsFunc(s.Notes, wanted) {

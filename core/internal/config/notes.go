@@ -20,6 +20,8 @@ func remarks(given map[string]value) (notes []Note) {
 		switch i := find(name); {
 		case i >= 0 && declared[i].parse == nil && v.line != "":
 			notes = append(notes, Note{true, name + v.where() + " is ignored: it works only in the environment"})
+		case name == token:
+			notes = append(notes, Note{false, name + " is set" + v.where()})
 		case i >= 0:
 			notes = append(notes, Note{false, name + "=" + v.text + v.where()})
 		case strings.HasPrefix(name, "GOCCL_TEST_"): // how tests talk to their own processes

@@ -1,0 +1,49 @@
+package config
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/pkg/errors"
+)
+
+// Net is NCCL_NET: the kind of link between hosts.
+type Net int
+
+// The kinds.
+const (
+	AnyNet    Net = iota // libfabric where both ends have an RDMA adapter, else TCP
+	SocketNet            // TCP
+	FabricNet            // libfabric, with any provider
+)
+
+func (n *Net) parse(text string) error {
+	switch word := strings.ToLower(text); {
+	case word == "auto":
+		*n = AnyNet
+	case slices.Contains([]string{"socket", "sockets", "tcp"}, word):
+		*n = SocketNet
+	case strings.Contains(word, "libfabric"), slices.Contains([]string{"ib", "ibext", "ofi", "fabric", "efa"}, word):
+		*n = FabricNet
+	default:
+		return errors.New("expected Socket, IB or Libfabric")
+	}
+	return nil
+}
+
+// Secret is text that is never shown.
+type Secret string
+
+func (Secret) String() string { return "(hidden)" }
+
+func parseSwitch(into *bool, text string) error {
+	switch word := strings.ToLower(text); {
+	case word == "0", slices.Contains(wordsForOff, word):
+		*into = false
+	case slices.Contains([]string{"1", "true", "on", "yes"}, word):
+		*into = true
+	default:
+		return errors.New("expected 1 or 0")
+	}
+	return nil
+}
