@@ -110,9 +110,14 @@ gocclComm Comm::handle() const {
 }
 
 gocclResult Comm::status() const {
-  if (destroyed_) return gocclSuccess;
+  if (destroyed_) return lastStatus_;
   const gocclResult result = gocclCommError(handle_);
-  return destroyed_ ? gocclSuccess : result;
+  return destroyed_ ? lastStatus_.load() : result;
+}
+
+std::exception_ptr Comm::failure() const {
+  if (status() == gocclSuccess) return nullptr;
+  return backendError(lastStatus_ != gocclSuccess ? lastMessage_.c_str() : gocclLastError());
 }
 
 void Comm::abort() {
@@ -123,9 +128,20 @@ void Comm::destroy() {
   if (inherited()) return;
   if (inSignalHandler()) {
     abort();  // Destroying would wait for the very call that this handler has paused.
-  } else if (!destroyed_.exchange(true)) {
-    check(gocclCommDestroy(handle_));
+    return;
   }
+  if (destroyed_.exchange(true)) return;
+  // Asking counts as reporting the failure, so it is left to gocclCommDestroy unless some work can report it.
+  if (cudaWorks > 0) remember(gocclCommError(handle_));
+  const gocclResult result = gocclCommDestroy(handle_);
+  remember(result);
+  check(result);
+}
+
+void Comm::remember(gocclResult result) {
+  if (result == gocclSuccess || lastStatus_ != gocclSuccess) return;
+  lastMessage_ = gocclLastError();
+  lastStatus_ = result;
 }
 
 }  // namespace goccl

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <exception>
 #include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -21,8 +22,9 @@ class Comm {
   // Throws after destroy.
   gocclComm handle() const;
 
-  // The failure that ended the communicator. Being destroyed is not one.
+  // The failure that ended the communicator, which outlasts it. Being destroyed is not one.
   gocclResult status() const;
+  std::exception_ptr failure() const;
 
   void abort();
 
@@ -32,9 +34,15 @@ class Comm {
   // Whether this is a forked child's copy, which must be left alone.
   bool inherited() const { return forkDepth_ != forkDepth(); }
 
+  std::atomic<int> cudaWorks{0};  // They have no outcome but the communicator's.
+
  private:
+  void remember(gocclResult result);
+
   gocclComm handle_ = 0;
   std::atomic<bool> destroyed_{false};
+  std::atomic<gocclResult> lastStatus_{gocclSuccess};  // as it was destroyed
+  std::string lastMessage_;                           // written before lastStatus_
   const int forkDepth_ = forkDepth();
 };
 

@@ -219,7 +219,9 @@ class HostWork final : public Work {
 class CudaWork final : public Work {
  public:
   CudaWork(const Launch& launch, Batch&& batch)
-      : Work(launch, std::move(batch)), origin_(currentStream(flight_->batch.device())) {}
+      : Work(launch, std::move(batch)), origin_(currentStream(flight_->batch.device())) {
+    ++flight_->comm->cudaWorks;
+  }
 
   void runOn(const c10::Stream& side, double timeout) {
     c10::Event inputsReady(c10::kCUDA);
@@ -249,6 +251,7 @@ class CudaWork final : public Work {
   // The allocator reuses freed memory in the order of the stream that issued the calls. Unless that stream has waited
   // for them, it has to be told.
   ~CudaWork() override {
+    --flight_->comm->cudaWorks;
     try {
       if (originWaited_ || flight_->comm->inherited()) return;
       if (endStream_) {
@@ -280,7 +283,7 @@ class CudaWork final : public Work {
 
   std::exception_ptr exception() const override {
     if (succeeded_) return nullptr;
-    return flight_->error() ? flight_->error() : errorOf(flight_->comm->status());
+    return flight_->error() ? flight_->error() : flight_->comm->failure();
   }
 
   void synchronize() override {

@@ -135,6 +135,9 @@ def test_a_failure_shows_in_work_and_in_later_calls(rank, device):
                 work.get_future().wait()
         with refused("disagree"):
             dist.barrier(group)
+    if rank == 0:  # The failure outlasts the group.
+        with refused("disagree"):
+            work.wait()
 
 
 @pytest.mark.ranks(2)

@@ -35,6 +35,7 @@ type device struct {
 	stopped    chan struct{}      // the janitor closes this
 
 	hasPending atomic.Bool // written under mu
+	settling   event       // of a call that was handed over
 
 	// mu is held by a session, across driver calls, but never while sleeping.
 	mu        sync.Mutex
@@ -201,6 +202,9 @@ func (s *session) leave() {
 	defer d.Leave()
 	d.recordMarks()
 	d.hasPending.Store(len(d.pending) > 0)
+	for _, o := range d.pending {
+		o.handedOver.Store(o.pending && o.capture == nil)
+	}
 	if !d.advancing && d.owes(false) {
 		d.advancing = true
 		fault.Go(d.failAll, d.advanceInBackground)

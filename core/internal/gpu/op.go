@@ -3,6 +3,7 @@ package gpu
 import (
 	"math"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"goccl/core/internal/call"
@@ -15,6 +16,8 @@ type op struct {
 	name  name
 	cell  *cell
 	entry *entry
+
+	handedOver atomic.Bool // the call is pending, and the background polls for it
 
 	// These are written with both the device's and the communicator's mu, and read with either.
 	value uint32 // grows when the slot is freed

@@ -2,6 +2,8 @@ package gpu
 
 import (
 	"context"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -53,6 +55,48 @@ func (p *pause) wait() error {
 		_ = unix.Nanosleep(&duration, nil)
 	default: // A system call would keep the runtime's monitor awake.
 		time.Sleep(sleep)
+	}
+	return nil
+}
+
+// event wakes goroutines that would otherwise poll. The zero value is ready.
+type event struct {
+	mu   sync.Mutex
+	next chan struct{} // nil while nobody waits
+}
+
+func (e *event) signal() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.next != nil {
+		close(e.next)
+		e.next = nil
+	}
+}
+
+// await sleeps, if busy is still set, until the next signal or for a while. It returns the context's error.
+func (e *event) await(ctx context.Context, busy *atomic.Bool) error {
+	const askWithin = 300 * time.Millisecond // some contexts tell of their end only through Err
+	e.mu.Lock()
+	if e.next == nil {
+		e.next = make(chan struct{})
+	}
+	next := e.next
+	e.mu.Unlock()
+	limit := askWithin
+	if deadline, ok := ctx.Deadline(); ok {
+		if limit = min(limit, time.Until(deadline)); limit <= 0 {
+			return context.DeadlineExceeded
+		}
+	}
+	if busy.Load() {
+		select {
+		case <-next:
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(limit):
+			return ctx.Err()
+		}
 	}
 	return nil
 }

@@ -81,5 +81,7 @@ func (d *device) settle(o *op) {
 	if p := d.poolOf(o); p.holder == o {
 		p.holder = nil
 	}
-	o.pending = false
+	if o.pending = false; o.handedOver.Swap(false) {
+		d.settling.signal()
+	}
 }

@@ -75,7 +75,12 @@ func (r ref) wait(ctx context.Context) error {
 		if over, err := r.outcome(); over {
 			return err
 		}
-		if err := pause.wait(); err != nil {
+		if r.op.handedOver.Load() { // One poller is enough.
+			pause.reset()
+			if err := r.op.comm.device.Load().settling.await(ctx, &r.op.handedOver); err != nil {
+				return err
+			}
+		} else if err := pause.wait(); err != nil {
 			return err
 		}
 	}
