@@ -1,0 +1,186 @@
+// Package netns simulates a cluster on one Linux machine, for tests and benchmarks. Each host is a set of namespaces
+// with a veth cable to a bridge, which has a namespace of its own. Only threads of this process, and the processes that
+// they start, hold those namespaces: the machine's own gains nothing, and nothing outlives a kill -9.
+//
+// It needs iproute2's ip and tc, and either root or [Rerun].
+package netns
+
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/pkg/errors"
+)
+
+const (
+	MaxHosts = 64
+
+	Interface     = "eth0"  // each host's cable to the bridge
+	DeadInterface = "dead0" // see Config.Dead
+)
+
+// ErrUnavailable is the cause when this machine, or this user, cannot make namespaces.
+var ErrUnavailable = errors.New("network namespaces are not available")
+
+// Config describes a network.
+type Config struct {
+	Hosts          int
+	Rate           float64 // of each cable in each direction, in bytes a second, headers included; 0 is unshaped
+	NoIPv4, NoIPv6 bool
+	// Dead gives each host a first interface that is up and leads nowhere. It has an address in a subnet that all
+	// hosts seem to share, and another that is the same on all of them, as docker0's is.
+	Dead bool
+}
+
+// A Network is hosts on one switch.
+type Network struct {
+	Hosts []*Host
+	hub   *space
+}
+
+// A Host has its own name, which does not resolve, and its own interfaces. It shares the machine's files.
+type Host struct {
+	*space
+	Name       string
+	IPv4, IPv6 netip.Addr // of Interface; not valid if the family is left out
+
+	network *Network
+	port    string // the cable's other end
+	mac     string
+}
+
+// New makes a network, which the caller must close.
+func New(c Config) (_ *Network, err error) {
+	switch {
+	case c.Hosts < 1 || c.Hosts > MaxHosts:
+		return nil, errors.Errorf("a simulated network has 1 to %d hosts, not %d", MaxHosts, c.Hosts)
+	case c.NoIPv4 && c.NoIPv6:
+		return nil, errors.New("a simulated network needs IPv4 or IPv6")
+	}
+	n := &Network{}
+	defer func() {
+		if err != nil {
+			n.Close()
+		}
+	}()
+	if n.hub, err = newSpace("switch", false); err != nil {
+		return nil, err
+	}
+	for i := range c.Hosts {
+		h := &Host{Name: fmt.Sprint("host", i), network: n, port: fmt.Sprint("port", i),
+			mac: fmt.Sprintf("02:00:00:00:00:%02x", i+1)}
+		if !c.NoIPv4 {
+			h.IPv4 = netip.AddrFrom4([4]byte{10, 200, 0, byte(i + 1)})
+		}
+		if !c.NoIPv6 {
+			h.IPv6 = netip.AddrFrom16([16]byte{0xfd, 0, 2, 15: byte(i + 1)})
+		}
+		if h.space, err = newSpace(h.Name, !c.NoIPv6); err != nil {
+			return nil, err
+		}
+		n.Hosts = append(n.Hosts, h)
+	}
+	if err := n.layCables(c); err != nil {
+		return nil, err
+	}
+	for i, h := range n.Hosts {
+		if err := h.configure(c, i); err != nil {
+			return nil, err
+		}
+	}
+	return n, nil
+}
+
+// Close kills the processes that were started on the hosts.
+func (n *Network) Close() {
+	for _, h := range n.Hosts {
+		h.close()
+	}
+	if n.hub != nil {
+		n.hub.close()
+	}
+}
+
+func (n *Network) layCables(c Config) error {
+	links := []string{"link add name bridge0 up type bridge mcast_snooping 0"}
+	var queues []string
+	for _, h := range n.Hosts {
+		if c.Dead {
+			links = append(links, fmt.Sprintf("link add name no%s up type veth peer name %s netns %d",
+				h.port, DeadInterface, h.thread))
+		}
+		links = append(links, fmt.Sprintf("link add name %s up master bridge0 type veth peer name %s address %s netns %d",
+			h.port, Interface, h.mac, h.thread))
+		queues = append(queues, shaping(h.port, c.Rate)...)
+	}
+	if err := n.hub.batch("ip", links...); err != nil {
+		return err
+	}
+	return n.hub.batch("tc", queues...)
+}
+
+func (h *Host) configure(c Config, index int) error {
+	lines := []string{"link set lo up", "link set " + Interface + " up"}
+	if c.Dead {
+		lines = append(lines, "link set "+DeadInterface+" up")
+	}
+	if !c.NoIPv4 {
+		lines = append(lines, fmt.Sprintf("address add %v/24 dev %s", h.IPv4, Interface))
+		if c.Dead {
+			lines = append(lines, fmt.Sprintf("address add 10.100.0.%d/24 dev %s", index+1, DeadInterface),
+				"address add 172.17.0.1/16 dev "+DeadInterface)
+		}
+	} else {
+		lines = append(lines, "address del 127.0.0.1/8 dev lo")
+	}
+	if !c.NoIPv6 {
+		lines = append(lines, fmt.Sprintf("address add %v/64 dev %s nodad", h.IPv6, Interface))
+		if c.Dead {
+			lines = append(lines, fmt.Sprintf("address add fd00:100::%x/64 dev %s nodad", index+1, DeadInterface))
+		}
+	}
+	// All namespaces share one small table of learnt neighbours. Permanent entries do not count against it.
+	for _, peer := range h.network.Hosts {
+		for _, address := range []netip.Addr{peer.IPv4, peer.IPv6} {
+			if peer != h && address.IsValid() {
+				lines = append(lines, fmt.Sprintf("neighbour add %v lladdr %s dev %s", address, peer.mac, Interface))
+			}
+		}
+	}
+	if err := h.batch("ip", lines...); err != nil {
+		return err
+	}
+	return h.batch("tc", shaping(Interface, c.Rate)...)
+}
+
+// shaping limits what leaves a device. An idle cable saves up one burst, which passes at once: a millisecond's worth,
+// or two of the 64 KiB packets that the kernel would otherwise have to split. The queue holds 20 ms.
+func shaping(device string, rate float64) []string {
+	if rate == 0 {
+		return nil
+	}
+	return []string{fmt.Sprintf("qdisc add dev %s root tbf rate %.0fbit burst %.0f latency 20ms",
+		device, 8*rate, max(rate/1000, 136<<10))}
+}
+
+// Cut silently drops everything to and from the host, which sees no change in its interface.
+func (h *Host) Cut() error { return h.network.hub.batch("ip", "link set "+h.port+" nomaster") }
+
+// Restore undoes Cut.
+func (h *Host) Restore() error {
+	return h.network.hub.batch("ip", "link set "+h.port+" master bridge0")
+}
+
+// Block leaves connections to these TCP ports of the host unanswered, as a firewall does, unless they come from itself.
+func (h *Host) Block(first, last int) error {
+	for family, address := range map[string]netip.Addr{"-4": h.IPv4, "-6": h.IPv6} {
+		if !address.IsValid() {
+			continue
+		}
+		if _, err := h.Output("ip", family, "rule", "add", "ipproto", "6", "sport", fmt.Sprint(first, "-", last),
+			"blackhole"); err != nil {
+			return err
+		}
+	}
+	return nil
+}
