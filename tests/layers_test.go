@@ -29,7 +29,8 @@ var layers = [][]string{
 	{"core/internal/fault"},
 	{"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest"},
 	{"transport"},
-	{"internal/cpu", "internal/fork", "internal/handshake", "internal/netif"},
+	{"internal/handshake"},
+	{"internal/cpu", "internal/fork", "internal/netif", "internal/netns"},
 }
 
 // confined lists imports that only some layers may have.

@@ -4,7 +4,8 @@
 //	listener: a nonce, its proof
 //	dialer:   its proof
 //
-// A proof is an HMAC of the sender's role and both nonces. The caller sets the connection's deadline.
+// A proof is an HMAC of the sender's role and both nonces. A nonce's last byte says whether its sender wants TLS, which
+// follows if either does. The caller sets the connection's deadline.
 package handshake
 
 import (
@@ -19,7 +20,9 @@ import (
 )
 
 const (
-	magic     = "goccl/1\n"
+	// Magic is how every connection begins.
+	Magic = "goccl/1\n"
+
 	nonceSize = 16
 	hashSize  = sha256.Size
 )
@@ -36,6 +39,11 @@ type Name [hashSize]byte
 // Name returns s's name.
 func (s Secret) Name() Name { return Name(s.sign("name", nil)) }
 
+// Derive returns a secret for one purpose, from which s cannot be worked out.
+func (s Secret) Derive(purpose string, detail []byte) Secret {
+	return Secret(s.sign("derive "+purpose+"\x00", detail))
+}
+
 func (s Secret) sign(role string, nonces []byte) []byte {
 	mac := hmac.New(sha256.New, s[:])
 	mac.Write([]byte(role))
@@ -43,30 +51,40 @@ func (s Secret) sign(role string, nonces []byte) []byte {
 	return mac.Sum(nil)
 }
 
-func nonce() []byte {
+func nonce(wantsTLS bool) []byte {
 	b := make([]byte, nonceSize)
-	_, _ = rand.Read(b) // documented never to fail
+	_, _ = rand.Read(b[:nonceSize-1]) // documented never to fail
+	if wantsTLS {
+		b[nonceSize-1] = 1
+	}
 	return b
 }
 
-// Dial runs the dialer's side.
+func eitherWantsTLS(nonces []byte) bool { return nonces[nonceSize-1]|nonces[2*nonceSize-1] != 0 }
+
+// Dial runs the dialer's side of a connection that stays on this host.
 func Dial(conn io.ReadWriter, secret Secret) error {
-	name, ours := secret.Name(), nonce()
-	if _, err := conn.Write(slices.Concat([]byte(magic), name[:], ours)); err != nil {
-		return errors.Wrap(err, "sending a greeting")
+	_, err := dial(conn, secret, false)
+	return err
+}
+
+func dial(conn io.ReadWriter, secret Secret, wantsTLS bool) (withTLS bool, err error) {
+	name, ours := secret.Name(), nonce(wantsTLS)
+	if _, err := conn.Write(slices.Concat([]byte(Magic), name[:], ours)); err != nil {
+		return false, errors.Wrap(err, "sending a greeting")
 	}
 	var answer [nonceSize + hashSize]byte
 	if _, err := io.ReadFull(conn, answer[:]); errors.Is(err, io.EOF) {
-		return ErrRefused
+		return false, ErrRefused
 	} else if err != nil {
-		return errors.Wrap(err, "reading the listener's proof")
+		return false, errors.Wrap(err, "reading the listener's proof")
 	}
 	nonces := slices.Concat(ours, answer[:nonceSize])
 	if !hmac.Equal(answer[nonceSize:], secret.sign("listener", nonces)) {
-		return ErrRefused
+		return false, ErrRefused
 	}
-	_, err := conn.Write(secret.sign("dialer", nonces))
-	return errors.Wrap(err, "sending a proof")
+	_, err = conn.Write(secret.sign("dialer", nonces))
+	return eitherWantsTLS(nonces), errors.Wrap(err, "sending a proof")
 }
 
 // Keyring holds the secrets that a listener accepts. The zero value accepts none.
@@ -102,36 +120,57 @@ func (k *Keyring) Add(secret Secret) (remove func()) {
 	})
 }
 
-// Accept runs the listener's side, and returns the name of the secret that the dialer proved.
-func (k *Keyring) Accept(conn io.ReadWriter) (Name, error) {
-	var hello [len(magic) + hashSize + nonceSize]byte
-	if _, err := io.ReadFull(conn, hello[:len(magic)]); err != nil {
-		return Name{}, errors.Wrap(err, "reading a greeting")
-	}
-	if string(hello[:len(magic)]) != magic {
-		return Name{}, ErrRefused
-	}
-	if _, err := io.ReadFull(conn, hello[len(magic):]); err != nil {
-		return Name{}, errors.Wrap(err, "reading a greeting")
-	}
-	name, theirs := Name(hello[len(magic):]), hello[len(magic)+hashSize:]
+// Has reports whether the named secret is accepted.
+func (k *Keyring) Has(name Name) bool {
+	_, ok := k.Find(name)
+	return ok
+}
+
+// Find returns the named secret, if it is accepted.
+func (k *Keyring) Find(name Name) (Secret, bool) {
 	k.mu.Lock()
-	e := k.secrets[name]
-	k.mu.Unlock()
-	if e == nil {
-		return Name{}, ErrRefused
+	defer k.mu.Unlock()
+	if e := k.secrets[name]; e != nil {
+		return e.secret, true
 	}
-	ours := nonce()
-	nonces := slices.Concat(theirs, ours)
-	if _, err := conn.Write(slices.Concat(ours, e.secret.sign("listener", nonces))); err != nil {
-		return Name{}, errors.Wrap(err, "sending a proof")
+	return Secret{}, false
+}
+
+// Accept runs the listener's side of Dial, and returns the name of the secret that the dialer proved.
+func (k *Keyring) Accept(conn io.ReadWriter) (Name, error) {
+	secret, _, err := k.accept(conn, false)
+	if err != nil {
+		return Name{}, err
+	}
+	return secret.Name(), nil
+}
+
+func (k *Keyring) accept(conn io.ReadWriter, wantsTLS bool) (_ Secret, withTLS bool, err error) {
+	var hello [len(Magic) + hashSize + nonceSize]byte
+	if _, err := io.ReadFull(conn, hello[:len(Magic)]); err != nil {
+		return Secret{}, false, errors.Wrap(err, "reading a greeting")
+	}
+	if string(hello[:len(Magic)]) != Magic {
+		return Secret{}, false, ErrRefused
+	}
+	if _, err := io.ReadFull(conn, hello[len(Magic):]); err != nil {
+		return Secret{}, false, errors.Wrap(err, "reading a greeting")
+	}
+	secret, ok := k.Find(Name(hello[len(Magic):]))
+	if !ok {
+		return Secret{}, false, ErrRefused
+	}
+	ours := nonce(wantsTLS)
+	nonces := slices.Concat(hello[len(Magic)+hashSize:], ours)
+	if _, err := conn.Write(slices.Concat(ours, secret.sign("listener", nonces))); err != nil {
+		return Secret{}, false, errors.Wrap(err, "sending a proof")
 	}
 	var proof [hashSize]byte
 	if _, err := io.ReadFull(conn, proof[:]); err != nil {
-		return Name{}, errors.Wrap(err, "reading the dialer's proof")
+		return Secret{}, false, errors.Wrap(err, "reading the dialer's proof")
 	}
-	if !hmac.Equal(proof[:], e.secret.sign("dialer", nonces)) {
-		return Name{}, ErrRefused
+	if !hmac.Equal(proof[:], secret.sign("dialer", nonces)) {
+		return Secret{}, false, ErrRefused
 	}
-	return name, nil
+	return secret, eitherWantsTLS(nonces), nil
 }

@@ -15,7 +15,8 @@ import (
 // End is one end of a link, with the bell that it rings.
 type End struct {
 	transport.Link
-	Bell transport.Bell
+	Bell    transport.Bell
+	Network transport.Network // if the link is a Remote
 }
 
 // patience bounds a wait that a working link ends at once.
@@ -52,10 +53,20 @@ func (e End) await(t *testing.T, ready func() bool) bool {
 		if ready() {
 			return true
 		}
+		if e.Network != nil {
+			e.Network.Watch()
+		}
 		if e.Bell.Wait(ticket, time.Until(deadline)); !time.Now().Before(deadline) {
 			t.Error("the link stopped, or did not ring")
 			return false
 		}
+	}
+}
+
+// Send holds nothing back.
+func (e End) Send(h transport.Header, s transport.Slot, n int) {
+	if e.Link.Send(h, s, n); e.Network != nil {
+		e.Link.(transport.Remote).Flush()
 	}
 }
 
@@ -124,7 +135,7 @@ func framesArrive(t *testing.T, a, b End) {
 }
 
 func roomReturns(t *testing.T, a, b End) {
-	const unbounded = 1 << 20
+	const unbounded = 1 << 21
 	for _, n := range sizes {
 		var sent uint64
 		for ; a.trySend(sent, n); sent++ {

@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"os"
@@ -14,6 +15,7 @@ import (
 
 	"goccl/internal/fork"
 	"goccl/internal/handshake"
+	"goccl/internal/netif"
 )
 
 // errNoListener means that the node has stopped. handshake.ErrRefused means that it has forgotten one secret.
@@ -33,10 +35,10 @@ func (c *client) close() {
 // reach dials until it connects, ctx ends, again says no, or the node is certainly without the secret. Only in the
 // last case is the error errNoListener or handshake.ErrRefused.
 func (n *node) reach(
-	ctx context.Context, to endpoint, secret handshake.Secret, again func(error) bool,
+	ctx context.Context, routes []route, secret handshake.Secret, again func(error) bool,
 ) (*client, error) {
 	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
-		c, err := n.dial(ctx, to.routes(n.self.network), secret)
+		c, err := n.dial(ctx, routes, secret)
 		if err == nil || errors.Is(err, handshake.ErrRefused) || errors.Is(err, errNoListener) ||
 			errors.Is(err, errOtherUser) || !sleep(ctx, pause) || !again(err) {
 			return c, err
@@ -44,52 +46,33 @@ func (n *node) reach(
 	}
 }
 
-// dial tries all routes at once. It reports a refusal only if no route leaves room for doubt: an address may well
-// belong to another machine when seen from here.
-func (n *node) dial(ctx context.Context, routes []route, secret handshake.Secret) (winner *client, err error) {
-	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
+// dial uses the first route that answers. It reports a refusal only if no route leaves room for doubt: an address may
+// well belong to another machine when seen from here.
+func (n *node) dial(ctx context.Context, routes []route, secret handshake.Secret) (*client, error) {
+	ctx, cancel := context.WithTimeout(ctx, handshake.Timeout)
 	defer cancel()
-	type result struct {
-		client *client
-		err    error
-	}
-	results := make(chan result, len(routes))
-	for _, r := range routes {
-		n.spawn(func() {
-			outcome := result{err: errors.New("the dialer failed")}
-			defer func() { results <- outcome }()
-			outcome.client, outcome.err = dialRoute(ctx, r, secret)
-		})
+	winner, failures := netif.Race(ctx, routes, func(ctx context.Context, r route) (*client, error) {
+		return dialRoute(ctx, r, &secretCredentials{secret: secret, result: make(chan error, 1), encrypt: n.TLS})
+	}, (*client).close)
+	if winner != nil {
+		return winner, nil
 	}
 	var doubt, refusal error
 	verdict := errors.New("no address has a route")
-	for range routes {
-		switch r := <-results; {
-		case r.err == nil && winner == nil:
-			winner = r.client
-			cancel()
-		case r.err == nil:
-			r.client.close()
-		case errors.Is(r.err, syscall.ECONNREFUSED):
+	for _, err := range failures {
+		switch {
+		case errors.Is(err, syscall.ECONNREFUSED):
 			verdict = errNoListener
-		case errors.Is(r.err, handshake.ErrRefused):
-			refusal = r.err
-		case !errors.Is(r.err, syscall.ENETUNREACH) && !errors.Is(r.err, syscall.EADDRNOTAVAIL):
-			doubt = r.err
+		case errors.Is(err, handshake.ErrRefused):
+			refusal = err
+		case !errors.Is(err, syscall.ENETUNREACH) && !errors.Is(err, syscall.EADDRNOTAVAIL):
+			doubt = err
 		}
 	}
-	switch {
-	case winner != nil:
-		return winner, nil
-	case doubt != nil:
-		return nil, doubt
-	case refusal != nil:
-		return nil, refusal
-	}
-	return nil, verdict
+	return nil, cmp.Or(doubt, refusal, verdict)
 }
 
-func dialRoute(ctx context.Context, r route, secret handshake.Secret) (*client, error) {
+func dialRoute(ctx context.Context, r route, creds *secretCredentials) (*client, error) {
 	start := time.Now()
 	raw, err := new(net.Dialer).DialContext(ctx, r.network, r.address)
 	if err != nil {
@@ -101,7 +84,6 @@ func dialRoute(ctx context.Context, r route, secret handshake.Secret) (*client, 
 		return nil, err
 	}
 	var taken atomic.Bool
-	creds := &secretCredentials{secret: secret, result: make(chan error, 1)}
 	conn, err := grpc.NewClient("passthrough:///goccl",
 		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) {
 			if taken.Swap(true) {
@@ -113,7 +95,7 @@ func dialRoute(ctx context.Context, r route, secret handshake.Secret) (*client, 
 		grpc.WithDisableServiceConfig(), grpc.WithIdleTimeout(0),
 		grpc.WithReadBufferSize(bufferSize), grpc.WithWriteBufferSize(bufferSize),
 		grpc.WithStaticStreamWindowSize(windowSize), grpc.WithStaticConnWindowSize(windowSize),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessage)))
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(max(maxTable, maxRequest))))
 	if err != nil {
 		_ = socket.Close()
 		return nil, errors.Wrap(err, "making a gRPC client")
@@ -122,7 +104,7 @@ func dialRoute(ctx context.Context, r route, secret handshake.Secret) (*client, 
 	conn.Connect()
 	select {
 	case err = <-creds.result:
-		if errors.Is(err, handshake.ErrRefused) && time.Since(start) >= strangerGrace {
+		if errors.Is(err, handshake.ErrRefused) && time.Since(start) >= handshake.StrangerGrace {
 			err = errors.New("the listener hung up, perhaps because we were slow")
 		}
 	case <-ctx.Done():
@@ -137,7 +119,7 @@ func dialRoute(ctx context.Context, r route, secret handshake.Secret) (*client, 
 
 func describeRoutes(routes []route) string {
 	if len(routes) == 0 {
-		return "a host with no network address"
+		return "a host that offers no address (see NCCL_SOCKET_IFNAME and GOCCL_PORT_RANGE there)"
 	}
 	addresses := make([]string, len(routes))
 	for i, r := range routes {

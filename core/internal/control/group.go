@@ -167,15 +167,28 @@ func (g *Group) describe(rank int) string {
 	return describe(rank, m.Host, m.PID)
 }
 
+// reachedBy ends a sentence about a silent rank on another host with how this rank tries to reach it.
+func (g *Group) reachedBy(rank int) string {
+	at, n := g.endpoint(rank), g.node
+	if at.Network == n.self.Network {
+		return ""
+	}
+	text := "; " + g.describe(g.rank) + " cannot reach it at " + describeRoutes(at.routes(n.self.Address))
+	if p := n.peers[at.node]; p != nil && p.trouble != nil {
+		text += ": " + p.trouble.Error()
+	}
+	return text
+}
+
 // laggard names a rank that Join is still waiting for.
-func (g *Group) laggard() (name string) {
+func (g *Group) laggard() (name, reachedBy string) {
 	name = "a rank"
 	g.node.locked(func() {
 		for rank, e := range g.overlay.edges {
 			if e.acked == 0 && g.overlay.needs(rank) {
-				name = g.describe(rank)
+				name, reachedBy = g.describe(rank), g.reachedBy(rank)
 			}
 		}
 	})
-	return name
+	return name, reachedBy
 }

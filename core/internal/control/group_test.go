@@ -14,6 +14,7 @@ import (
 	"github.com/pkg/errors"
 
 	"goccl/core/internal/fault"
+	"goccl/internal/netif"
 )
 
 // overTCP stands for processes on different hosts, which reach each other at the given addresses.
@@ -21,10 +22,11 @@ func overTCP(n int, addresses ...string) []*process {
 	all := processes(n)
 	for i, p := range all {
 		p.adjust = func(e *endpoint) {
-			e.network, e.ips = networkID{byte(i)}, ""
+			var ips []netip.Addr
 			for _, address := range addresses {
-				e.ips += packAddresses(netip.MustParseAddr(address))
+				ips = append(ips, netip.MustParseAddr(address))
 			}
+			e.Address = netif.MakeAddress(netif.NetworkID{byte(i)}, e.Port, ips...)
 		}
 	}
 	return all

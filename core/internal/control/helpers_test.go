@@ -187,7 +187,9 @@ func noLeaks(t testing.TB) {
 func inspect(p *process, f func(n *node)) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.node.locked(func() { f(p.node) })
+	for _, n := range p.nodes {
+		n.locked(func() { f(n) })
+	}
 }
 
 // abandon forgets every rendezvous that p still serves.

@@ -30,7 +30,7 @@ func NewID(settings config.Settings) (ID, error) { return thisProcess.newID(sett
 func (p *process) newID(settings config.Settings) (id ID, err error) {
 	var secret handshake.Secret
 	_, _ = rand.Read(secret[:]) // documented never to fail
-	err = p.withNode(func(n *node) {
+	err = p.withNode(settings, func(n *node) {
 		n.host(n.job(secret), settings.InitTimeout)
 		id = makeID(secret, n.self)
 	})

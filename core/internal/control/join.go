@@ -21,6 +21,8 @@ import (
 const (
 	MaxRanks = 1 << 16
 	MaxCard  = 1 << 10
+
+	maxHostID = 1 << 10
 )
 
 // verdictLimit is how long a rank whose init timeout has passed waits to be told who is missing.
@@ -44,6 +46,8 @@ func (p *Params) check() error {
 		return fault.New(fault.InvalidArgument, "rank %d is not between 0 and %d", p.Rank, p.Size-1)
 	case len(p.Card) > MaxCard:
 		return fault.New(fault.InvalidArgument, "a rank's card has at most %d bytes, not %d", MaxCard, len(p.Card))
+	case len(p.Settings.HostID) > maxHostID:
+		return fault.New(fault.InvalidArgument, "NCCL_HOSTID has at most %d bytes, not %d", maxHostID, len(p.Settings.HostID))
 	case p.Handler == nil:
 		return fault.New(fault.InvalidArgument, "a rank needs a handler")
 	}
@@ -60,7 +64,7 @@ func (p *process) join(ctx context.Context, id ID, params Params) (*Group, error
 	}
 	params.Log = cmp.Or(params.Log, zap.NewNop())
 	v := &visit{at: id.endpoint(), Params: params, budget: cmp.Or(params.Settings.InitTimeout, math.MaxInt64)}
-	if err := p.withNode(func(n *node) {
+	if err := p.withNode(params.Settings, func(n *node) {
 		v.node, v.job = n, n.job(id.Secret())
 		v.job.joining++
 	}); err != nil {
@@ -162,7 +166,7 @@ func (v *visit) tell(request *wire.JoinRequest) bool {
 
 func (v *visit) call(ctx context.Context) *wire.Outcome {
 	n := v.node
-	c, err := n.reach(ctx, v.at, v.job.secret, func(err error) bool {
+	c, err := n.reach(ctx, v.at.routes(n.self.Address), v.job.secret, func(err error) bool {
 		n.locked(func() { v.trouble = err })
 		return true
 	})
@@ -214,7 +218,7 @@ func (v *visit) maker() (name string) {
 	return name
 }
 
-func (v *visit) routes() string { return describeRoutes(v.at.routes(v.node.self.network)) }
+func (v *visit) routes() string { return describeRoutes(v.at.routes(v.node.self.Address)) }
 
 // letOthersHear delays a failed Join in the process that serves the rendezvous, since that process may be about to
 // exit. A mismatch is found as soon as two ranks have come, so then it also waits a little for the rest.
@@ -242,8 +246,9 @@ func (v *visit) takeSeat(ctx context.Context, g *Group) error {
 	}
 	cause := interrupted(err, "waiting for the other ranks to start")
 	if errors.Is(err, errExpired) {
-		cause = fault.New(fault.Timeout, "%s joined, but did not start within %s",
-			g.laggard(), seconds(v.Settings.InitTimeout))
+		name, reachedBy := g.laggard()
+		cause = fault.New(fault.Timeout, "%s joined, but did not start within %s%s",
+			name, seconds(v.Settings.InitTimeout), reachedBy)
 	}
 	g.Fail(cause)
 	g.Leave(nil)

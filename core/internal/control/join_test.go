@@ -15,6 +15,7 @@ import (
 	"goccl/core/internal/control/wire"
 	"goccl/core/internal/fault"
 	"goccl/internal/handshake"
+	"goccl/internal/netif"
 )
 
 func wantError(t *testing.T, err error, code fault.Code, parts ...string) {
@@ -161,7 +162,7 @@ func TestTheMakerOfAnIDNeedNotJoin(t *testing.T) {
 	maker := &process{}
 	members := formWith(t, mustID(t, maker), processes(3)...)
 	select {
-	case <-maker.node.stopped:
+	case <-maker.nodes[options{}].stopped:
 	case <-time.After(patience):
 		t.Error("the maker still serves")
 	}
@@ -209,16 +210,16 @@ func TestAnIDKeepsTheAddressesThatFit(t *testing.T) {
 	for text := range strings.FieldsSeq(offered) {
 		ips = append(ips, netip.MustParseAddr(text))
 	}
-	at := endpoint{node: nodeID{1}, network: networkID{2}, port: 4321, ips: packAddresses(ips...)}
+	at := endpoint{node: nodeID{1}, Address: netif.MakeAddress(netif.NetworkID{2}, 4321, ips...)}
 	id := makeID(handshake.Secret{3}, at)
 	got := id.endpoint()
-	if id.Check() != nil || id.Secret() != (handshake.Secret{3}) || !slices.Equal(got.addresses(), ips[:5]) {
+	if id.Check() != nil || id.Secret() != (handshake.Secret{3}) || !slices.Equal(got.IPs(), ips[:5]) {
 		t.Errorf("got %+v", got)
 	}
-	if routes := got.routes(networkID{2}); len(routes) != 1 || routes[0].network != "unix" {
+	if routes := got.routes(at.Address); len(routes) != 1 || routes[0].network != "unix" {
 		t.Errorf("a peer on this host is reached by %v", routes)
 	}
-	if routes := got.routes(networkID{9}); routes[1] != (route{"tcp", "[2001:db8::1]:4321"}) {
+	if routes := got.routes(netif.Address{}); routes[1] != (route{"tcp", "[2001:db8::1]:4321"}) {
 		t.Errorf("a peer on another host is reached by %v", routes)
 	}
 }

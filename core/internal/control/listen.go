@@ -3,12 +3,10 @@ package control
 import (
 	"context"
 	"io"
-	"math"
 	"net"
 	"os"
-	"slices"
-	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/pkg/errors"
@@ -18,20 +16,15 @@ import (
 	"google.golang.org/grpc/grpclog"
 	grpcpeer "google.golang.org/grpc/peer"
 
-	"goccl/internal/fork"
 	"goccl/internal/handshake"
 )
 
 const (
-	handshakeTimeout = 10 * time.Second
-	// A listener holds at most maxStrangers connections that have proved nothing. To make room it drops the oldest,
-	// but not before strangerGrace, so that a rush of real ranks only queues.
-	maxStrangers  = 64
-	strangerGrace = 250 * time.Millisecond
-
-	bufferSize = 4 << 10       // gRPC's 32 KiB each way would be most of a connection's memory
-	windowSize = 1 << 20       // a fixed window also turns off gRPC's bandwidth probes
-	maxMessage = math.MaxInt32 // a table of members grows with the communicator
+	bufferSize = 4 << 10   // gRPC's 32 KiB each way would be most of a connection's memory
+	windowSize = 1 << 20   // a fixed window also turns off gRPC's bandwidth probes
+	maxRequest = 256 << 20 // a rank's whole log of facts can travel as one message
+	maxTable   = MaxRanks * (MaxCard + maxMember)
+	maxMember  = 2 << 10 // bytes of a claim, apart from its card
 )
 
 var errOtherUser = errors.New("the other end of the socket belongs to another user")
@@ -39,88 +32,36 @@ var errOtherUser = errors.New("the other end of the socket belongs to another us
 // gRPC's default logger writes to stderr, which is the host program's, and kills it if that is a closed pipe.
 func init() { grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, io.Discard)) }
 
-func newServer(keys *handshake.Keyring) *grpc.Server {
+func newServer(keys *handshake.Keyring, encrypt bool) *grpc.Server {
 	return grpc.NewServer(
-		grpc.Creds(&secretCredentials{keys: keys}), grpc.ConnectionTimeout(handshakeTimeout),
-		grpc.ReadBufferSize(bufferSize), grpc.WriteBufferSize(bufferSize), grpc.MaxRecvMsgSize(maxMessage),
+		grpc.Creds(&secretCredentials{keys: keys, encrypt: encrypt}), grpc.ConnectionTimeout(handshake.Timeout),
+		grpc.ReadBufferSize(bufferSize), grpc.WriteBufferSize(bufferSize), grpc.MaxRecvMsgSize(maxRequest),
 		grpc.StaticStreamWindowSize(windowSize), grpc.StaticConnWindowSize(windowSize), grpc.WaitForHandlers(true))
 }
 
-// gate is a listener that bounds the connections which are still in their handshake.
-type gate struct {
-	net.Listener
-	disown func()
-	room   chan struct{} // has a token after a stranger has gone
+// ownUser is a Unix listener that hangs up on other users.
+type ownUser struct{ net.Listener }
 
-	mu        sync.Mutex
-	strangers []*caller // oldest first
-	closed    bool
+func (l ownUser) Accept() (net.Conn, error) {
+	for {
+		conn, err := l.Listener.Accept()
+		if err != nil || checkUser(conn, os.Geteuid()) == nil {
+			return conn, err // unwrapped: gRPC asks it whether to try again
+		}
+		_ = conn.Close()
+	}
 }
 
-func listen(network, address string) (*gate, error) {
-	l, err := new(net.ListenConfig).Listen(context.Background(), network, address)
+func (l ownUser) SyscallConn() (syscall.RawConn, error) {
+	return l.Listener.(syscall.Conn).SyscallConn()
+}
+
+func listenLocally(address string) (*handshake.Gate, error) {
+	l, err := new(net.ListenConfig).Listen(context.Background(), "unix", address)
 	if err != nil {
 		return nil, errors.WithStack(err)
 	}
-	return &gate{Listener: l, disown: fork.OwnSocket(l), room: make(chan struct{}, 1)}, nil
-}
-
-func (g *gate) Accept() (net.Conn, error) {
-	for {
-		raw, err := g.Listener.Accept()
-		if err != nil {
-			return nil, err // unwrapped: gRPC asks it whether to try again
-		}
-		c := &caller{Conn: fork.Conn(raw), gate: g, arrived: time.Now()}
-		if checkUser(raw, os.Geteuid()) == nil && g.admit(c) {
-			return c, nil
-		}
-		_ = c.Close()
-	}
-}
-
-func (g *gate) admit(c *caller) bool {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	for len(g.strangers) >= maxStrangers {
-		wait := strangerGrace - time.Since(g.strangers[0].arrived)
-		if wait <= 0 {
-			_ = g.strangers[0].Close()
-			g.strangers = slices.Delete(g.strangers, 0, 1)
-			break
-		}
-		g.mu.Unlock()
-		select {
-		case <-g.room:
-		case <-time.After(wait):
-		}
-		g.mu.Lock()
-	}
-	if !g.closed {
-		g.strangers = append(g.strangers, c)
-	}
-	return !g.closed
-}
-
-// dismiss says that c's handshake is over, for better or worse.
-func (g *gate) dismiss(c *caller) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.strangers = slices.DeleteFunc(g.strangers, func(other *caller) bool { return other == c })
-	nudge(g.room)
-}
-
-// Close also drops the strangers, for whom gRPC's Stop would wait.
-func (g *gate) Close() error {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	for _, c := range g.strangers {
-		_ = c.Close()
-	}
-	g.strangers, g.closed = nil, true
-	nudge(g.room)
-	g.disown()
-	return g.Listener.Close()
+	return handshake.NewGate(ownUser{l}), nil
 }
 
 // checkUser refuses a Unix socket whose other end is not uid's. Abstract sockets have no permissions of their own.
@@ -148,9 +89,7 @@ func checkUser(conn net.Conn, uid int) error {
 // caller is an accepted connection, and its credentials.AuthInfo.
 type caller struct {
 	net.Conn
-	gate    *gate
-	arrived time.Time
-	proved  handshake.Name
+	proved handshake.Name
 	// steps counts the times that a link has begun or ended a wait for a message, so it is odd during one.
 	// It is 0 if there is no link.
 	steps atomic.Uint64
@@ -187,28 +126,29 @@ func (c *caller) Read(b []byte) (int, error) {
 
 // secretCredentials runs the handshake for gRPC. A server sets keys; a client sets secret and result.
 type secretCredentials struct {
-	keys   *handshake.Keyring
-	secret handshake.Secret
-	result chan error // gRPC would reduce the error to text
+	keys    *handshake.Keyring
+	secret  handshake.Secret
+	result  chan error // gRPC would reduce the error to text
+	encrypt bool
+}
+
+func (s *secretCredentials) encrypts(conn net.Conn) bool {
+	return s.encrypt && conn.LocalAddr().Network() != "unix"
 }
 
 func (s *secretCredentials) ServerHandshake(conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	c, ok := conn.(*caller)
-	if !ok {
-		return nil, nil, errors.New("the connection did not come through a gate")
-	}
-	defer c.gate.dismiss(c)
-	var err error
-	c.proved, err = s.keys.Accept(c)
+	defer handshake.Dismiss(conn)
+	secured, name, err := s.keys.AcceptRemote(conn, s.encrypts(conn))
+	c := &caller{Conn: secured, proved: name}
 	return c, c, err
 }
 
 func (s *secretCredentials) ClientHandshake(
 	_ context.Context, _ string, conn net.Conn,
 ) (net.Conn, credentials.AuthInfo, error) {
-	err := handshake.Dial(conn, s.secret) // dialRoute closes conn when time is up
+	secured, err := handshake.DialRemote(conn, s.secret, s.encrypts(conn)) // dialRoute closes conn when time is up
 	s.result <- err
-	return conn, &caller{}, err
+	return secured, &caller{}, err
 }
 
 func (*secretCredentials) Info() credentials.ProtocolInfo {

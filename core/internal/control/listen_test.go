@@ -12,6 +12,7 @@ import (
 
 	"goccl/core/internal/control/wire"
 	"goccl/internal/handshake"
+	"goccl/internal/netif"
 )
 
 func connectTo(t *testing.T, r route) net.Conn {
@@ -21,7 +22,7 @@ func connectTo(t *testing.T, r route) net.Conn {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = conn.Close() })
-	_ = conn.SetDeadline(time.Now().Add(handshakeTimeout / 2)) // so that a hang-up is not just the server's timeout
+	_ = conn.SetDeadline(time.Now().Add(handshake.Timeout / 2)) // so that a hang-up is not just the server's timeout
 	return conn
 }
 
@@ -37,7 +38,7 @@ func TestProbesAreHarmless(t *testing.T) {
 	homes := overTCP(2, "127.0.0.1")
 	id := mustID(t, homes[0])
 	var newest []net.Conn
-	for _, from := range []networkID{id.endpoint().network, {99}} {
+	for _, from := range []netif.Address{id.endpoint().Address, {Network: netif.NetworkID{99}}} {
 		r := id.endpoint().routes(from)[0]
 		probe := connectTo(t, r)
 		if _, err := io.WriteString(probe, "GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"); err != nil {
@@ -47,7 +48,7 @@ func TestProbesAreHarmless(t *testing.T) {
 		if err := handshake.Dial(connectTo(t, r), handshake.Secret{1}); !errors.Is(err, handshake.ErrRefused) {
 			t.Errorf("another job's secret: %v", err)
 		}
-		silent := make([]net.Conn, maxStrangers+5)
+		silent := make([]net.Conn, handshake.MaxStrangers+5)
 		for i := range silent {
 			silent[i] = connectTo(t, r)
 		}
@@ -65,7 +66,7 @@ func TestUnixSocketsCheckTheUser(t *testing.T) {
 	host := &process{}
 	at := mustID(t, host).endpoint()
 	defer abandon(host)
-	conn := connectTo(t, at.routes(at.network)[0])
+	conn := connectTo(t, at.routes(at.Address)[0])
 	if err := checkUser(conn, os.Geteuid()); err != nil {
 		t.Error(err)
 	}
@@ -84,7 +85,7 @@ func TestAnyAddressThatAnswersWillDo(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer silent.Close()
-	port, own := strconv.Itoa(int(id.endpoint().port)), id.endpoint().node.socket()
+	port, own := strconv.Itoa(int(id.endpoint().Port)), id.endpoint().node.socket()
 	for _, good := range []string{"127.0.0.1", "::1"} {
 		if l, err := net.Listen("tcp", net.JoinHostPort(good, "0")); err != nil {
 			t.Logf("this machine has no %s", good)
@@ -95,7 +96,7 @@ func TestAnyAddressThatAnswersWillDo(t *testing.T) {
 		routes := []route{
 			{"tcp", silent.Addr().String()}, {"unix", own + "-closed"}, {"tcp", net.JoinHostPort(good, port)},
 		}
-		c, err := host.node.dial(t.Context(), routes, id.Secret())
+		c, err := host.nodes[options{}].dial(t.Context(), routes, id.Secret())
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -152,7 +153,7 @@ func TestAnAbsenceWithoutProofIsChecked(t *testing.T) {
 	each(2, func(rank int) {
 		p, heard := params(rank, 2), &transcript{}
 		if p.Handler = heard; rank == 1 {
-			v := &visit{Params: p, node: homes[1].node, job: &job{secret: id.Secret()}, at: id.endpoint()}
+			v := &visit{Params: p, node: homes[1].nodes[options{}], job: &job{secret: id.Secret()}, at: id.endpoint()}
 			v.budget = patience
 			if _, err := v.meet(t.Context()); err != nil {
 				t.Error(err)

@@ -10,9 +10,11 @@ import (
 
 	"google.golang.org/grpc"
 
+	"goccl/core/internal/config"
 	"goccl/core/internal/control/wire"
 	"goccl/core/internal/fault"
 	"goccl/internal/handshake"
+	"goccl/internal/netif"
 )
 
 // process has a node while it has any job. Tests make several.
@@ -20,29 +22,42 @@ type process struct {
 	// adjust, if set, changes the endpoint that a new node advertises.
 	adjust func(*endpoint)
 
-	mu   sync.Mutex // taken before a node's
-	node *node
+	mu    sync.Mutex // taken before a node's
+	nodes map[options]*node
+}
+
+// options are the settings that a node lives by. A process has a node for each set in use: nearly always one.
+type options struct {
+	Sockets netif.Choice
+	TLS     bool
 }
 
 var thisProcess process
 
 // withNode calls f, which must add a job, under the lock of a running node.
-func (p *process) withNode(f func(*node)) (err error) {
+func (p *process) withNode(settings config.Settings, f func(*node)) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.nodes == nil {
+		p.nodes = map[options]*node{}
+	}
+	o := options{settings.Sockets, settings.TLS}
 	for called := false; !called; {
-		if p.node == nil {
-			if p.node, err = startNode(p.adjust); err != nil {
+		n := p.nodes[o]
+		if n == nil {
+			var err error
+			if n, err = startNode(o, p.adjust); err != nil {
 				return fault.Wrap(fault.System, err, "cannot listen for other ranks")
 			}
+			p.nodes[o] = n
 		}
-		p.node.locked(func() {
-			if called = !p.node.stopping(); called {
-				f(p.node)
+		n.locked(func() {
+			if called = !n.stopping(); called {
+				f(n)
 			}
 		})
 		if !called {
-			p.node = nil
+			delete(p.nodes, o)
 		}
 	}
 	return nil
@@ -50,6 +65,7 @@ func (p *process) withNode(f func(*node)) (err error) {
 
 // node is the gRPC server and the links that all of a process's communicators share.
 type node struct {
+	options
 	self     endpoint
 	hostName string
 	kernel   string
@@ -88,38 +104,42 @@ type service struct {
 	node *node
 }
 
-func startNode(adjust func(*endpoint)) (*node, error) {
+func newNode(o options) *node {
 	n := &node{
-		self: endpoint{network: localNetwork()}, hostName: hostName(), kernel: kernelID(),
+		options: o, hostName: hostName(), kernel: netif.KernelID(),
 		stopped: make(chan struct{}), jobs: map[handshake.Name]*job{}, peers: map[nodeID]*peer{},
 	}
 	_, _ = rand.Read(n.self.node[:]) // documented never to fail
-	local, err := listen("unix", n.self.node.socket())
+	n.ctx, n.cancel = context.WithCancel(context.Background())
+	n.server = newServer(&n.keys, o.TLS)
+	wire.RegisterControlServer(n.server, service{node: n})
+	return n
+}
+
+func startNode(o options, adjust func(*endpoint)) (*node, error) {
+	n := newNode(o)
+	local, err := listenLocally(n.self.node.socket())
 	if err != nil {
+		n.server.Stop()
 		return nil, err
 	}
-	gates := []*gate{local}
 	// Without TCP the node advertises no address, and still serves this host.
-	if remote, err := listen("tcp", ":0"); err == nil {
-		gates = append(gates, remote)
-		if address, ok := remote.Addr().(*net.TCPAddr); ok {
-			n.self.port, n.self.ips = address.AddrPort().Port(), packAddresses(localAddresses()...)
-		}
-	}
-	if adjust != nil {
+	remote, address, err := o.Sockets.Listen()
+	if n.self.Address = address; adjust != nil {
 		adjust(&n.self)
 	}
-	n.ctx, n.cancel = context.WithCancel(context.Background())
-	n.server = newServer(&n.keys)
-	wire.RegisterControlServer(n.server, service{node: n})
-	for _, g := range gates {
-		n.spawn(func() {
-			if err := n.server.Serve(g); err != nil && !n.stopping() {
-				n.crash(fault.Wrap(fault.System, err, "cannot accept connections from other ranks"))
-			}
-		})
+	if n.serve(local); err == nil {
+		n.serve(handshake.NewGate(remote))
 	}
 	return n, nil
+}
+
+func (n *node) serve(l net.Listener) {
+	n.spawn(func() {
+		if err := n.server.Serve(l); err != nil && !n.stopping() {
+			n.crash(fault.Wrap(fault.System, err, "cannot accept connections from other ranks"))
+		}
+	})
 }
 
 // job finds or adds secret's job. The caller must give it a use before unlocking.

@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	// beatsPerTimeout is how many pings a peer must ignore to be unresponsive.
+	// beatsPerTimeout pulses without a word make a peer unresponsive: within the timeout, and an eighth sooner at most.
 	beatsPerTimeout = 8
 	// idleLimit is how long a link that no communicator uses is kept for the next one.
 	idleLimit = time.Second
@@ -23,6 +23,7 @@ type peer struct {
 	id      nodeID
 	link    *link
 	dialing bool
+	trouble error         // why the last dial failed
 	busy    bool          // it has sent a frame since the last sweep
 	silence time.Duration // counted in pulses, so time during which we were suspended is not held against it
 }
@@ -71,8 +72,8 @@ func (n *node) connect(p *peer, delay time.Duration) {
 		if j == nil {
 			return
 		}
-		c, err := n.reach(n.ctx, at, j.secret, func(error) (needed bool) {
-			n.locked(func() { needed = p.link == nil && n.jobs[j.name] == j })
+		c, err := n.reach(n.ctx, at.routes(n.self.Address), j.secret, func(err error) (needed bool) {
+			n.locked(func() { p.trouble, needed = err, p.link == nil && n.jobs[j.name] == j })
 			return needed
 		})
 		if err == nil {
@@ -119,7 +120,7 @@ func (n *node) linkUp(p *peer, l *link) {
 		}
 		old.close()
 	}
-	p.link, p.silence, p.busy = l, 0, true
+	p.link, p.silence, p.busy, p.trouble = l, 0, true, nil
 	n.sweepSoon()
 	for g := range n.groups {
 		for _, rank := range g.contactsAt(p.id) {
@@ -154,7 +155,7 @@ func (n *node) verifyAbsence(g *Group, rank int) {
 	}
 	g.verifying[rank] = true
 	n.spawn(func() {
-		c, err := n.reach(n.ctx, g.endpoint(rank), g.job.secret, func(error) (needed bool) {
+		c, err := n.reach(n.ctx, g.endpoint(rank).routes(n.self.Address), g.job.secret, func(error) (needed bool) {
 			n.locked(func() { needed = g.needs(rank) })
 			return needed
 		})
@@ -190,13 +191,13 @@ func (n *node) beat() {
 		if p.id == n.self.node {
 			continue
 		}
+		if p.link != nil || p.dialing {
+			p.silence += n.interval
+		}
 		if p.silence >= (beatsPerTimeout-1)*n.interval {
 			for g := range n.groups {
 				g.checkSilence(p)
 			}
-		}
-		if p.link != nil || p.dialing {
-			p.silence += n.interval
 		}
 		if p.link != nil {
 			p.link.pending().Ping = true

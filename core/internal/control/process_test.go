@@ -251,7 +251,7 @@ func TestARankThatDiesWithItsRendezvousIsNamed(t *testing.T) {
 	v := &visit{Params: params(1, 3), job: &job{secret: ID(id).Secret()}, at: ID(id).endpoint(), budget: patience}
 	anchor := form(t, p)
 	defer leaveAll(anchor)
-	v.node, v.Log = p.node, anchor[0].log
+	v.node, v.Log = p.nodes[options{}], anchor[0].log
 	go func() {
 		eventually(func() bool { return strings.HasPrefix(v.maker(), "rank") })
 		maker.signal(syscall.SIGKILL)

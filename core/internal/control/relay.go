@@ -155,7 +155,7 @@ func (g *Group) absent(rank int) {
 }
 
 func (g *Group) checkSilence(p *peer) {
-	if g.timeout <= 0 || p.silence < g.timeout {
+	if g.timeout <= 0 || p.silence+g.node.interval <= g.timeout {
 		return
 	}
 	for _, rank := range g.contactsAt(p.id) {
@@ -164,6 +164,7 @@ func (g *Group) checkSilence(p *peer) {
 		}
 		err := fault.New(fault.RankLost, "%s is unresponsive: no heartbeat for %s",
 			g.describe(rank), seconds(g.timeout))
+		err.Message += g.reachedBy(rank)
 		g.overlay.announce(&wire.Fact{Kind: wire.Fact_LOST, Rank: uint32(rank), Failure: encodeFailure(err)})
 		g.progress()
 	}

@@ -6,6 +6,7 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"goccl/core/internal/control/wire"
 	"goccl/core/internal/fault"
@@ -73,7 +74,8 @@ func (s service) Join(stream wire.Control_JoinServer) (err error) {
 	defer n.rescue(&err)
 	request, err := stream.Recv()
 	claim := request.GetClaim()
-	if err != nil || claim.GetRank() >= claim.GetSize() || claim.GetSize() > MaxRanks {
+	if err != nil || claim.GetRank() >= claim.GetSize() || claim.GetSize() > MaxRanks ||
+		proto.Size(claim) > MaxCard+maxMember {
 		return status.Error(codes.InvalidArgument, "expected a claim to a rank")
 	}
 	var (

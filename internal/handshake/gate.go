@@ -1,0 +1,112 @@
+package handshake
+
+import (
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"goccl/internal/fork"
+)
+
+const (
+	// Timeout is how long a connection may take to prove a secret.
+	Timeout = 10 * time.Second
+
+	// MaxStrangers is how many connections that have proved nothing a Gate holds. To make room it drops the oldest, but
+	// not before StrangerGrace, so that a rush of real ranks only queues.
+	MaxStrangers  = 64
+	StrangerGrace = 250 * time.Millisecond
+)
+
+// Gate is a listener that bounds the connections which are still in their handshake. Forked children close its sockets.
+type Gate struct {
+	net.Listener
+	disown func()
+	room   chan struct{} // has a token after a stranger has gone
+
+	mu        sync.Mutex
+	strangers []*Visitor // oldest first
+	closed    bool
+}
+
+// Visitor is a connection from a Gate.
+type Visitor struct {
+	net.Conn
+	Socket  net.Conn // as the listener gave it; close the Visitor, not this
+	gate    *Gate
+	arrived time.Time
+}
+
+// NewGate takes over l.
+func NewGate(l net.Listener) *Gate {
+	return &Gate{Listener: l, disown: fork.OwnSocket(l), room: make(chan struct{}, 1)}
+}
+
+// Accept returns a *Visitor, for which Dismiss must follow.
+func (g *Gate) Accept() (net.Conn, error) {
+	for {
+		raw, err := g.Listener.Accept()
+		if err != nil {
+			return nil, err // unwrapped: servers ask it whether to try again
+		}
+		v := &Visitor{Conn: fork.Conn(raw), Socket: raw, gate: g, arrived: time.Now()}
+		if g.admit(v) {
+			return v, nil
+		}
+		_ = v.Close()
+	}
+}
+
+func (g *Gate) admit(v *Visitor) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for len(g.strangers) >= MaxStrangers {
+		wait := StrangerGrace - time.Since(g.strangers[0].arrived)
+		if wait <= 0 {
+			_ = g.strangers[0].Close()
+			g.strangers = slices.Delete(g.strangers, 0, 1)
+			break
+		}
+		g.mu.Unlock()
+		select {
+		case <-g.room:
+		case <-time.After(wait):
+		}
+		g.mu.Lock()
+	}
+	if !g.closed {
+		g.strangers = append(g.strangers, v)
+	}
+	return !g.closed
+}
+
+// Dismiss says that the handshake of a connection from a Gate is over, for better or worse.
+func Dismiss(conn net.Conn) {
+	if v, ok := conn.(*Visitor); ok {
+		v.gate.mu.Lock()
+		defer v.gate.mu.Unlock()
+		v.gate.strangers = slices.DeleteFunc(v.gate.strangers, func(other *Visitor) bool { return other == v })
+		v.gate.makeRoom()
+	}
+}
+
+func (g *Gate) makeRoom() {
+	select {
+	case g.room <- struct{}{}:
+	default:
+	}
+}
+
+// Close also drops the strangers, for whom a server that stops would wait.
+func (g *Gate) Close() error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, v := range g.strangers {
+		_ = v.Close()
+	}
+	g.strangers, g.closed = nil, true
+	g.makeRoom()
+	g.disown()
+	return g.Listener.Close()
+}

@@ -1,0 +1,119 @@
+package netif
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/pkg/errors"
+)
+
+// Offer is an interface at which other hosts might reach this one.
+type Offer struct {
+	Name  string
+	IPs   []netip.Addr
+	Speed float64 // bytes a second; 0 if unknown
+}
+
+// virtual names the interfaces that usually lead only to this host's own containers and guests.
+var virtual = []string{"docker", "virbr", "br-", "cni", "flannel", "lxc", "podman"}
+
+func (o Offer) isVirtual() int {
+	if slices.ContainsFunc(virtual, func(prefix string) bool { return strings.HasPrefix(o.Name, prefix) }) {
+		return 1
+	}
+	return 0
+}
+
+// Offers lists the allowed interfaces that are up, the fastest first.
+func (c Choice) Offers() (offers []Offer) {
+	interfaces, _ := net.Interfaces() // a sandbox may refuse; ranks on this host need no address
+	for _, i := range interfaces {
+		if i.Flags&net.FlagUp == 0 || i.Flags&net.FlagLoopback != 0 || !c.Interfaces.Has(i.Name) {
+			continue
+		}
+		offer := Offer{Name: i.Name}
+		addresses, _ := i.Addrs()
+		for _, address := range addresses {
+			prefix, err := netip.ParsePrefix(address.String())
+			if ip := prefix.Addr(); err == nil && ip.IsGlobalUnicast() && c.Family.has(ip) {
+				offer.IPs = append(offer.IPs, ip)
+			}
+		}
+		if offer.IPs != nil {
+			offer.Speed = speedOf(i)
+			offers = append(offers, offer)
+		}
+	}
+	slices.SortStableFunc(offers, func(a, b Offer) int {
+		return cmp.Or(a.isVirtual()-b.isVirtual(), cmp.Compare(b.Speed, a.Speed))
+	})
+	return offers
+}
+
+func (f Family) has(ip netip.Addr) bool { return f == AnyFamily || (f == IPv4) == ip.Is4() }
+
+// addresses takes a family's first address from every interface before any second one, so that a list cut short still
+// has every way in.
+func addresses(offers []Offer) (ips []netip.Addr) {
+	var spares []netip.Addr
+	for _, offer := range offers {
+		seen := map[bool]bool{}
+		for _, ip := range offer.IPs {
+			if seen[ip.Is4()] {
+				spares = append(spares, ip)
+			} else {
+				ips, seen[ip.Is4()] = append(ips, ip), true
+			}
+		}
+	}
+	return append(ips, spares...)
+}
+
+// Listen opens a TCP port that answers on loopback and at the allowed addresses. The Address has a Network even if it
+// fails.
+func (c Choice) Listen() (net.Listener, Address, error) {
+	network := LocalNetwork()
+	var err error
+	for port := int(c.Ports.First); port <= int(c.Ports.Last); port++ {
+		var l net.Listener
+		if l, err = new(net.ListenConfig).Listen(context.Background(), "tcp", ":"+strconv.Itoa(port)); err == nil {
+			socket, ips := l.(*net.TCPListener), addresses(c.Offers())
+			if c.Interfaces != (Names{}) || c.Family != AnyFamily {
+				l = narrowed{socket, ips}
+			}
+			return l, MakeAddress(network, socket.Addr().(*net.TCPAddr).AddrPort().Port(), ips...), nil
+		}
+		if !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EACCES) {
+			break
+		}
+	}
+	if c.Ports != (Ports{}) {
+		err = errors.Wrapf(err, "no port of GOCCL_PORT_RANGE, %d-%d, is free", c.Ports.First, c.Ports.Last)
+	}
+	return nil, Address{Network: network}, errors.WithStack(err)
+}
+
+// narrowed hangs up on whoever calls at an address that the user ruled out. One socket thus serves many addresses.
+type narrowed struct {
+	*net.TCPListener
+	allowed []netip.Addr
+}
+
+func (l narrowed) Accept() (net.Conn, error) {
+	for {
+		conn, err := l.TCPListener.Accept()
+		if err != nil {
+			return nil, err // unwrapped: servers ask it whether to try again
+		}
+		if ip := conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap(); ip.IsLoopback() || slices.Contains(l.allowed, ip) {
+			return conn, nil
+		}
+		_ = conn.Close()
+	}
+}

@@ -1,0 +1,199 @@
+// Package tcp links endpoints over TCP.
+//
+// Each direction of a link has connections of its own, which its sender dials when it first has a frame. A socket that
+// is closed with unread data resets its connection and loses what it had yet to send; one that is only written to
+// delivers it, even after its process has ended.
+package tcp
+
+import (
+	"context"
+	"crypto/rand"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/pkg/errors"
+
+	"goccl/internal/handshake"
+	"goccl/internal/netif"
+	"goccl/transport"
+)
+
+// MaxStreams is the most connections in one direction of a link.
+const MaxStreams = 16
+
+// Options are what the user's settings ask for.
+type Options struct {
+	Sockets  netif.Choice
+	TLS      bool
+	Streams  int           // to another host; 0 chooses by the network's speed
+	Patience time.Duration // how long a peer may be out of reach
+}
+
+// endpointID is random, so that an endpoint is not mistaken for an earlier one at its port.
+type endpointID [16]byte
+
+// Network implements transport.Network.
+type Network struct {
+	Options
+	id      endpointID
+	address netif.Address
+	speed   float64
+	bell    transport.Bell
+	keys    handshake.Keyring
+	gate    *handshake.Gate
+	ctx     context.Context // ends at Close
+	cancel  context.CancelFunc
+	workers sync.WaitGroup
+
+	mu     sync.Mutex // taken before a link's
+	poller *poller    // nil until the first link
+	links  map[endpointID]*link
+	unused map[*link]bool // connected, and kept for the peer's sake
+}
+
+// Open starts to listen.
+func Open(bell transport.Bell, o Options) (*Network, error) {
+	listener, address, err := o.Sockets.Listen()
+	if err != nil {
+		return nil, err
+	}
+	n := &Network{Options: o, address: address, bell: bell, gate: handshake.NewGate(listener),
+		links: map[endpointID]*link{}, unused: map[*link]bool{}}
+	if offers := o.Sockets.Offers(); len(offers) > 0 {
+		n.speed = offers[0].Speed
+	}
+	_, _ = rand.Read(n.id[:]) // documented never to fail
+	n.ctx, n.cancel = context.WithCancel(context.Background())
+	n.spawn(n.serve)
+	return n, nil
+}
+
+// spawn runs f, which must return soon after Close. A panic in it shows as a link that does not move.
+func (n *Network) spawn(f func()) {
+	n.workers.Go(func() {
+		defer func() { _ = recover() }()
+		f()
+	})
+}
+
+// Speed is that of the fastest allowed interface, in bytes a second, or 0 if it is unknown.
+func (n *Network) Speed() float64 { return n.speed }
+
+func (n *Network) Address() []byte {
+	return slices.Concat(n.id[:], n.address.Marshal(netif.MaxAddress))
+}
+
+func (n *Network) Admit(secret handshake.Secret) (stop func()) {
+	remove := n.keys.Add(secret)
+	return func() {
+		remove()
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		for l := range n.unused {
+			n.dropIfDeserted(l)
+		}
+	}
+}
+
+func (n *Network) Connect(peer []byte, secret handshake.Name) (transport.Remote, error) {
+	address, ok := netif.ParseAddress(peer[min(len(peer), len(endpointID{})):])
+	if !ok {
+		return nil, errors.New("it has no TCP address")
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.poller == nil {
+		p, err := newPoller(n.bell)
+		if err != nil {
+			return nil, err
+		}
+		n.poller = p
+		n.spawn(p.run)
+	}
+	l := n.links[endpointID(peer)]
+	if l == nil {
+		l = &link{network: n, peer: endpointID(peer), address: address}
+		n.links[l.peer] = l
+	}
+	delete(n.unused, l)
+	l.users++
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.secrets = append(slices.DeleteFunc(l.secrets, func(name handshake.Name) bool { return !n.keys.Has(name) }), secret)
+	if l.out == nil {
+		l.failure, l.dialingSince = nil, time.Now() // the peer may have refused only the old secrets
+	}
+	return l, nil
+}
+
+// release drops a user of l. A link that has connections lasts as long as both endpoints, so that the two never
+// disagree about its state.
+func (n *Network) release(l *link) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if l.users--; l.users == 0 {
+		n.unused[l] = true
+		n.dropIfDeserted(l)
+	}
+}
+
+func (n *Network) dropIfDeserted(l *link) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.deserted() {
+		l.shut()
+		delete(n.links, l.peer)
+		delete(n.unused, l)
+	}
+}
+
+func (n *Network) Watch() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.poller != nil {
+		n.poller.watchArrivals()
+	}
+}
+
+func (n *Network) Close() {
+	n.cancel()
+	_ = n.gate.Close()
+	if n.poller != nil {
+		n.poller.stop()
+	}
+	n.workers.Wait()
+	for _, l := range n.links {
+		l.shut()
+	}
+	if n.poller != nil {
+		n.poller.close()
+	}
+}
+
+// streamsTo is more than one where a single flow is known to fall short: above 10 Gbit/s, and in clouds, whose
+// interfaces tell no speed.
+func (n *Network) streamsTo(peer netif.Address) int {
+	switch {
+	case n.Streams > 0:
+		return min(n.Streams, MaxStreams)
+	case peer.Network == n.address.Network || n.speed > 0 && n.speed <= 10e9/8:
+		return 1
+	default:
+		return 4
+	}
+}
+
+func (n *Network) serve() {
+	for n.ctx.Err() == nil {
+		conn, err := n.gate.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil { // out of descriptors, for now
+			time.Sleep(10 * time.Millisecond)
+			continue
+		}
+		n.spawn(func() { n.accept(conn.(*handshake.Visitor)) })
+	}
+}

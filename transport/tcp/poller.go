@@ -1,0 +1,107 @@
+package tcp
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+
+	"goccl/internal/fork"
+	"goccl/transport"
+)
+
+// poller is a thread that sleeps unless a driver does, or a socket was full.
+type poller struct {
+	bell     transport.Bell
+	events   int // an epoll of the next two, and of sockets that were full
+	arrivals int // an epoll of the inward sockets
+	stopper  int
+	disown   []func()
+	watching atomic.Bool
+	full     sync.Map // of *link, by descriptor
+}
+
+func newPoller(bell transport.Bell) (_ *poller, err error) {
+	p := &poller{bell: bell}
+	own := func(fd int, failed error) int {
+		if failed != nil {
+			err = failed
+			return -1
+		}
+		disown := fork.Own(fd)
+		p.disown = append(p.disown, func() {
+			disown()
+			_ = unix.Close(fd)
+		})
+		return fd
+	}
+	p.events, p.arrivals = own(unix.EpollCreate1(unix.EPOLL_CLOEXEC)), own(unix.EpollCreate1(unix.EPOLL_CLOEXEC))
+	if p.stopper = own(unix.Eventfd(0, unix.EFD_CLOEXEC)); err == nil {
+		err = register(p.events, p.stopper, unix.EPOLLIN)
+	}
+	if err != nil {
+		p.close()
+		return nil, errors.Wrap(err, "making a poller")
+	}
+	return p, nil
+}
+
+func register(epoll, fd int, events uint32) error {
+	event := unix.EpollEvent{Events: events, Fd: int32(fd)}
+	if unix.EpollCtl(epoll, unix.EPOLL_CTL_MOD, fd, &event) == nil {
+		return nil
+	}
+	return unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, fd, &event)
+}
+
+// addInward is edge-triggered: data that nobody wants yet must not keep a driver awake.
+func (p *poller) addInward(fd int) error { return register(p.arrivals, fd, unix.EPOLLIN|unix.EPOLLET) }
+
+// watchArrivals may fail for want of memory. A driver's sleep has a limit, and it asks again.
+func (p *poller) watchArrivals() {
+	if !p.watching.Swap(true) && register(p.events, p.arrivals, unix.EPOLLIN|unix.EPOLLONESHOT) != nil {
+		p.watching.Store(false)
+	}
+}
+
+// watchRoom flushes l when the socket has room.
+func (p *poller) watchRoom(fd int, l *link) error {
+	if _, known := p.full.Load(fd); !known {
+		p.full.Store(fd, l)
+	}
+	return register(p.events, fd, unix.EPOLLOUT|unix.EPOLLONESHOT)
+}
+
+func (p *poller) forget(fd int) { p.full.Delete(fd) }
+
+func (p *poller) run() {
+	var events, ignored [64]unix.EpollEvent
+	for {
+		n, _ := unix.EpollWait(p.events, events[:], -1) // only a signal can make it fail
+		for _, event := range events[:max(n, 0)] {
+			switch fd := int(event.Fd); fd {
+			case p.stopper:
+				return
+			case p.arrivals:
+				p.watching.Store(false)
+				for taken := len(ignored); taken == len(ignored); {
+					taken, _ = unix.EpollWait(p.arrivals, ignored[:], 0)
+				}
+			default:
+				if l, ok := p.full.Load(fd); ok {
+					l.(*link).resume()
+				}
+			}
+		}
+		p.bell.Ring()
+	}
+}
+
+func (p *poller) stop() { _, _ = unix.Write(p.stopper, []byte{1, 0, 0, 0, 0, 0, 0, 0}) }
+
+func (p *poller) close() {
+	for _, release := range p.disown {
+		release()
+	}
+}

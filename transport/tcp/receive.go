@@ -1,0 +1,158 @@
+package tcp
+
+import (
+	"io"
+	"unsafe"
+
+	"github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+
+	"goccl/transport"
+)
+
+// stagingSize lets a small frame, or several, arrive in one system call. A large one is read straight into its slot.
+const stagingSize = 8<<10 + 2*prefixSize
+
+// receiver is a link's inward half.
+type receiver struct {
+	in      []*stream
+	attempt uint64 // of the dialer, which made them
+	reading int    // the stream that has the next frame
+	lost    error  // why they ended
+}
+
+// source is where a stream's bytes come from. It returns 0 and no error if there are none yet.
+type source interface {
+	read(first, second []byte) (int, error)
+}
+
+// stream cuts a connection's bytes into frames.
+type stream struct {
+	source
+	pipe       *pipe
+	staging    [stagingSize]byte
+	start, end int // of what is unread there
+
+	prefix  prefix
+	started bool // prefix is that of a frame whose payload is on its way
+	slot    transport.Slot
+	filled  int
+	frames  uint
+}
+
+func (l *link) inward() (pipes []*pipe) {
+	for _, s := range l.in {
+		pipes = append(pipes, s.pipe)
+	}
+	return pipes
+}
+
+// takesStream reports whether a hello continues the present set of streams, or begins one in place of an unused set.
+func (l *link) takesStream(h hello) bool {
+	if h.Index == 0 {
+		return len(l.in) == 0 || !l.hearing.Load() || l.in[0].frames == 0
+	}
+	return h.Attempt == l.attempt && int(h.Index) == len(l.in)
+}
+
+func (l *link) addStream(p *pipe, h hello) {
+	if h.Index == 0 {
+		l.dropStreams()
+	}
+	l.in, l.attempt = append(l.in, &stream{source: p, pipe: p}), h.Attempt
+	if err := l.network.poller.addInward(p.fd); err != nil {
+		l.dropStreams()
+		l.failure = errors.Wrap(err, "watching a connection")
+	}
+	l.hearing.Store(len(l.in) == int(h.Streams))
+	l.network.bell.Ring()
+}
+
+func (l *link) dropStreams() {
+	closeAll(l.inward())
+	l.receiver = receiver{}
+	l.hearing.Store(false)
+}
+
+func (l *link) Receive(f *transport.Frame) bool {
+	if !l.hearing.Load() {
+		return false
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.hearing.Load() {
+		return false
+	}
+	s := l.in[l.reading]
+	ok, err := s.next(f, len(l.in))
+	if err != nil {
+		if l.hearing.Store(false); s.frames > 0 || !errors.Is(err, io.EOF) { // else the dialer is trying again
+			l.lost = errors.Wrapf(err, "the connection from %v ended", l.address.IPs())
+		}
+	} else if ok {
+		if l.reading = int(s.prefix.next); s.frames%delayAcksEvery == 1 {
+			_ = unix.SetsockoptInt(s.pipe.fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0)
+		}
+	}
+	return ok
+}
+
+// With no data going back to carry them, the kernel would acknowledge every frame with a packet of its own. It forgets
+// being told otherwise whenever the connection idles.
+const delayAcksEvery = 32
+
+// next fills f if a whole frame has arrived.
+func (s *stream) next(f *transport.Frame, streams int) (bool, error) {
+	if !s.started {
+		if ok, err := s.stage(prefixSize); !ok {
+			return false, err
+		}
+		s.start += copy(unsafe.Slice((*byte)(unsafe.Pointer(&s.prefix)), prefixSize), s.staging[s.start:s.end])
+		if s.prefix.length > transport.SlotSize || s.prefix.next >= uint32(streams) {
+			return false, errors.Errorf("a frame claims %d bytes, and stream %d of %d", s.prefix.length, s.prefix.next, streams)
+		}
+		s.started, s.slot, s.filled = true, transport.Slot{ID: noSlot}, 0
+	}
+	n := int(s.prefix.length)
+	if n <= transport.InlineSize {
+		if ok, err := s.stage(n); !ok {
+			return false, err
+		}
+		s.start += copy(f.Inline[:n], s.staging[s.start:s.end])
+	} else if ok, err := s.fillSlot(n); !ok {
+		return false, err
+	}
+	f.Header, f.Len, f.Slot = s.prefix.header, n, s.slot
+	s.started, s.slot = false, transport.Slot{}
+	s.frames++
+	return true, nil
+}
+
+// stage reads until staging holds n unread bytes.
+func (s *stream) stage(n int) (bool, error) {
+	for s.end-s.start < n {
+		s.start, s.end = 0, copy(s.staging[:], s.staging[s.start:s.end])
+		got, err := s.read(s.staging[s.end:], nil)
+		if s.end += got; got == 0 {
+			return false, err
+		}
+	}
+	return true, nil
+}
+
+func (s *stream) fillSlot(n int) (bool, error) {
+	if s.slot.ID == noSlot {
+		s.slot = newSlot(n)
+	}
+	payload := unsafe.Slice((*byte)(s.slot.Addr), n)
+	staged := copy(payload[s.filled:], s.staging[s.start:s.end])
+	s.start, s.filled = s.start+staged, s.filled+staged
+	for s.filled < n {
+		got, err := s.read(payload[s.filled:], s.staging[:prefixSize]) // the next frame is probably large too
+		if got == 0 {
+			return false, err
+		}
+		s.start, s.end, s.filled = 0, max(s.filled+got-n, 0), min(s.filled+got, n)
+	}
+	return true, nil
+}

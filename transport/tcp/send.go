@@ -1,0 +1,138 @@
+package tcp
+
+import (
+	"slices"
+	"time"
+
+	"github.com/pkg/errors"
+
+	"goccl/transport"
+)
+
+const (
+	// Reserve refuses once this much waits for the kernel.
+	queueBytes, queueFrames = 2 * transport.SlotSize, 256
+
+	batchBytes = 32 << 10 // so much is worth a system call without waiting for Flush
+	batchParts = 64
+	turnBytes  = 64 << 10 // a stream takes frames until it has had so much
+)
+
+// sender is a link's outward half. Frames leave strictly in order, and each names the stream of the next.
+type sender struct {
+	out     []*pipe
+	queue   []transport.Slot
+	queued  int  // bytes
+	written int  // of the first frame
+	blocked bool // the poller goes on when there is room
+	parts   [][]byte
+
+	writing      int // the stream of the first frame
+	filling, had int // the stream of the next frame to be queued, and its bytes in this turn
+
+	dialing      bool
+	dialingSince time.Time
+	trouble      error // why the last attempt failed
+
+	acknowledged uint64
+	answeredAt   time.Time
+}
+
+func (l *link) Reserve(n int) (transport.Slot, bool) {
+	if l.pending.Load() > 0 && l.full() {
+		return transport.Slot{}, false
+	}
+	return newSlot(n), true
+}
+
+func (l *link) full() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.queue) >= queueFrames {
+		l.flush()
+	}
+	return l.queued >= queueBytes || len(l.queue) >= queueFrames
+}
+
+func (l *link) Send(h transport.Header, s transport.Slot, n int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.had += n; l.had >= turnBytes {
+		l.filling, l.had = (l.filling+1)%l.network.streamsTo(l.address), 0
+	}
+	*prefixOf(s) = prefix{h, uint32(n), uint32(l.filling)}
+	l.queue, l.queued = append(l.queue, s), l.queued+prefixSize+n
+	if l.pending.Add(1); l.queued >= batchBytes {
+		l.flush()
+	}
+}
+
+func (l *link) Flush() {
+	if l.pending.Load() > 0 {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.flush()
+	}
+}
+
+// resume is called by the poller.
+func (l *link) resume() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.blocked = false
+	l.flush()
+}
+
+func (l *link) connected(pipes []*pipe) {
+	defer l.network.bell.Ring()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.closed {
+		closeAll(pipes)
+		return
+	}
+	l.out, l.dialing, l.failure, l.answeredAt = pipes, false, nil, time.Now()
+	l.flush()
+}
+
+func (l *link) flush() {
+	if l.out == nil && !l.dialing && !l.closed {
+		l.dialing, l.dialingSince = true, time.Now()
+		l.network.spawn(l.dial)
+	}
+	for l.out != nil && len(l.queue) > 0 && !l.blocked && l.failure == nil {
+		p := l.out[l.writing]
+		n, err := p.write(l.batch())
+		if l.advance(n); n == 0 && err == nil {
+			l.blocked, err = true, l.network.poller.watchRoom(p.fd, l)
+		}
+		if err != nil {
+			l.failure = errors.Wrapf(err, "the connection to %v broke", l.address.IPs())
+		}
+	}
+}
+
+// batch is the first frames, as far as they are for one stream.
+func (l *link) batch() [][]byte {
+	l.parts = l.parts[:0]
+	for _, s := range l.queue[:min(len(l.queue), batchParts)] {
+		if l.parts = append(l.parts, onWire(s)); int(prefixOf(s).next) != l.writing {
+			break
+		}
+	}
+	l.parts[0] = l.parts[0][l.written:]
+	return l.parts
+}
+
+// advance frees the frames that n more bytes complete.
+func (l *link) advance(n int) {
+	left := 0
+	for l.written += n; left < len(l.queue) && l.written >= len(onWire(l.queue[left])); left++ {
+		s := l.queue[left]
+		l.written, l.queued, l.writing = l.written-len(onWire(s)), l.queued-len(onWire(s)), int(prefixOf(s).next)
+		freeSlot(s)
+	}
+	l.queue = slices.Delete(l.queue, 0, left)
+	l.pending.Add(int32(-left))
+	clear(l.parts)
+}
