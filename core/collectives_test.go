@@ -308,7 +308,7 @@ func TestBitsDependOnlyOnTheElement(t *testing.T) {
 
 func TestRingRunsOnlyByName(t *testing.T) {
 	values := []float32{1e8, 1, -1e8, 1}
-	for algo, fixedOrder := range map[string]bool{"": true, "Ring,Direct": true, "Tree": true, "Ring": false} {
+	for algo, fixedOrder := range map[string]bool{"": true, "Ring,Direct": true, "NVLS": true, "Ring": false} {
 		t.Setenv("NCCL_ALGO", algo)
 		results := make([][]float32, len(values))
 		each(t, connect(t, len(values)), func(c *Comm) error {

@@ -25,10 +25,12 @@ type Comm struct {
 	rank, size   int
 	timeout      time.Duration
 	stallWarning time.Duration
+	heartbeat    time.Duration
 	log          *zap.Logger
 
 	secretName handshake.Name
 	endpoint   *endpoint
+	dismiss    func()           // stops the networks from admitting the secret
 	links      []transport.Link // by rank
 	host       *host.Comm
 	spare      atomic.Pointer[host.Task]

@@ -3,6 +3,7 @@ package core
 import (
 	"context"
 	"math"
+	"slices"
 	"time"
 
 	"goccl/core/internal/call"
@@ -67,11 +68,11 @@ func (c *Comm) checkUnmetSend() {
 func (c *Comm) confirmLastCalls() {
 	ctx, cancel := context.WithTimeout(c.life, confirmWithin)
 	defer cancel()
-	for rank := range c.size {
+	neighbours := []int{(c.rank + 1) % c.size, (c.rank + c.size - 1) % c.size}
+	for _, rank := range slices.Compact(slices.Sorted(slices.Values(append(c.host.Correspondents(), neighbours...)))) {
 		own := c.host.Status(rank, math.MaxUint64)
 		var last call.Record
-		neighbour := rank == (c.rank+1)%c.size || c.rank == (rank+1)%c.size
-		if n := len(own.Recent); n > 0 && neighbour && call.Rooted(own.Recent[n-1].Kind) {
+		if n := len(own.Recent); n > 0 && slices.Contains(neighbours, rank) && call.Rooted(own.Recent[n-1].Kind) {
 			last = own.Recent[n-1]
 		}
 		if rank != c.rank && (last.Seq > 0 || own.Sent > 0) {
@@ -134,6 +135,7 @@ func (c *Comm) close() {
 	for _, link := range c.links {
 		link.Close()
 	}
+	c.dismiss()
 	c.endpoint.release(c.secretName)
 }
 

@@ -55,6 +55,11 @@ func TestRanksThatDisagree(t *testing.T) {
 		"a short message": {[][]*Call{{send(floats(4), 1, 0)}, {receive(floats(8), 0, 0)}}, []string{"count=4", "count=8"}},
 		"a large message": {[][]*Call{{send(floats(1<<20), 1, 0)}, {receive(floats(8), 0, 0)}},
 			[]string{"count=1048576", "count=8"}},
+		"even blocks and uneven": {[][]*Call{
+			{{Kind: AllGather, Send: ints(4), Recv: ints(12)}, {Kind: Barrier}},
+			{{Kind: AllGather, Send: ints(4), Recv: ints(12)}, {Kind: Barrier}},
+			{{Kind: AllGather, Send: ints(4), Recv: Blocks(ints(4), ints(8), ints(4))}},
+		}, []string{"the count", "rank 2: AllGather("}},
 		"splits": {[][]*Call{{allToAll(1, 2, 1, 3), {Kind: Barrier}}, {allToAll(3, 4, 5, 4), {Kind: Barrier}}},
 			[]string{"rank 0: AllToAll(count=2", "rank 1: AllToAll(count=5"}},
 	} {

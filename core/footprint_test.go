@@ -95,6 +95,7 @@ func TestCommunicatorsLeaveNothingBehind(t *testing.T) {
 	returnsTo(alone)
 
 	connect(t, 3)
+	cycle(20) // between hosts, the links that these share are made on first use
 	beside := measure(t)
 	cycle(200)
 	returnsTo(beside)

@@ -9,9 +9,28 @@ import (
 	"testing"
 	"time"
 	"unsafe"
+
+	"goccl/core/internal/config"
 )
 
 var ctx = context.Background()
+
+// hostOf places the ranks that connect makes.
+var hostOf = func(int) int { return 0 }
+
+func place(t testing.TB, placement func(rank int) int) {
+	before := hostOf
+	hostOf = placement
+	t.Cleanup(func() { hostOf = before })
+}
+
+func defaultSettings(t testing.TB) config.Settings {
+	settings, err := config.Load()
+	if err != nil {
+		t.Error(err)
+	}
+	return settings
+}
 
 // connect makes a communicator whose ranks all live in this process. A call that hangs fails with a timeout.
 func connect(t testing.TB, size int) []*Comm {
@@ -22,7 +41,9 @@ func connect(t testing.TB, size int) []*Comm {
 	}
 	comms := make([]*Comm, size)
 	if err := errors.Join(parallel(size, func(rank int) (err error) {
-		comms[rank], err = Init(ctx, id, rank, size, Config{Timeout: time.Minute})
+		settings := defaultSettings(t)
+		settings.HostID = fmt.Sprint(hostOf(rank))
+		comms[rank], err = initWith(ctx, id, rank, size, Config{Timeout: time.Minute}, settings)
 		return err
 	})...); err != nil {
 		t.Fatal(err)

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
@@ -143,6 +144,7 @@ func (n *news) Answer(from int, question []byte) []byte {
 type departure struct {
 	rank     int
 	farewell *report // nil if its process ended first
+	learned  time.Time
 }
 
 // departures lists the ranks that have gone, causes before effects.
@@ -158,6 +160,7 @@ type departures struct {
 func (d *departures) add(gone departure) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	gone.learned = time.Now()
 	d.list = append(d.list, gone)
 	d.any.Store(true)
 	if d.onGone != nil && d.awaited == gone.rank {
@@ -199,4 +202,12 @@ func (d *departures) notify(rank int, onGone func()) (stop func()) {
 		onGone()
 	}
 	return func() { set(nil) }
+}
+
+// completed is how many collectives on one kind of memory the rank has finished.
+func (r *report) completed(cuda bool) uint64 {
+	if cuda {
+		return 0
+	}
+	return r.Completed
 }

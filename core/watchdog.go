@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -45,6 +46,7 @@ type watched struct {
 	nextAsk     time.Duration
 	nextWarning time.Duration
 	asks        int
+	cutSince    time.Time // when the link to one of its peers was first seen broken
 }
 
 // arm never blocks.
@@ -108,9 +110,10 @@ func (w *watchdog) round() bool {
 	w.checkLifelines()
 	// Ranks must be known gone before the calls are listed: only then has all that they sent been counted.
 	gone := c.departures.all()
+	inbound := c.stillArriving(gone)
 	if c.closing.Load() && len(gone) > 0 {
 		c.host.CancelReceives(errDestroyed, func(peer int) bool {
-			return peer == AnyRank && c.allOthersIn(gone) || firstOf(gone, []int{peer}) != nil
+			return peer == AnyRank && c.allOthersIn(gone) || firstOf(gone, []int{peer}) != nil && !inbound[peer]
 		})
 	}
 	w.calls = c.waiting(w.calls[:0])
@@ -129,11 +132,15 @@ func (w *watchdog) round() bool {
 		}
 		w.watched[key] = state
 		age := now.Sub(state.since)
-		if err := w.inspect(waiting, state, age, gone, &quiet); err != nil {
+		err := cmp.Or(c.lostPeer(waiting, age, gone, inbound), c.cutPeer(waiting, state))
+		if err == nil {
+			err = w.inspect(waiting, state, age, &quiet)
+		}
+		if err != nil {
 			c.fail(err)
 			return false
 		}
-		if age < relaxAfter || waiting.Timeout > 0 && waiting.Timeout-age < relaxAfter {
+		if age < relaxAfter || len(inbound) > 0 || waiting.Timeout > 0 && waiting.Timeout-age < relaxAfter {
 			interval = watchEvery
 		}
 	}
@@ -154,16 +161,8 @@ func (w *watchdog) checkLifelines() {
 	}
 }
 
-func (w *watchdog) inspect(
-	waiting call.Waiting, state *watched, age time.Duration, gone []departure, quiet *bool,
-) error {
+func (w *watchdog) inspect(waiting call.Waiting, state *watched, age time.Duration, quiet *bool) error {
 	c := w.comm
-	if d := firstOf(gone, waiting.Peers); d != nil {
-		return c.lost(waiting.Record, d)
-	}
-	if waiting.Kind == Recv && waiting.Root == AnyRank && c.size > 1 && c.allOthersIn(gone) {
-		return c.lost(waiting.Record, &gone[0])
-	}
 	if waiting.Timeout > 0 && age >= waiting.Timeout {
 		return fault.New(fault.Timeout, "rank %d timed out after %v in %v%s",
 			c.rank, waiting.Timeout, waiting.Record, c.whereabouts(waiting))
@@ -187,15 +186,6 @@ func (w *watchdog) inspect(
 	return nil
 }
 
-func (c *Comm) allOthersIn(gone []departure) bool {
-	for rank := range c.size {
-		if rank != c.rank && firstOf(gone, []int{rank}) == nil {
-			return false
-		}
-	}
-	return true
-}
-
 // compareWith asks a rank that a collective waits for what it called. The GPU path needs none of this: there, the last
 // rank to call sees every signature.
 func (c *Comm) compareWith(rank int, made call.Record) {
@@ -207,9 +197,17 @@ func (c *Comm) compareWith(rank int, made call.Record) {
 	}
 	if err := c.judge(r); err != nil {
 		c.fail(err)
-	} else if r.Completed >= made.Seq && slices.ContainsFunc(c.host.Waiting(nil), func(w call.Waiting) bool {
+	} else if c.hasAllOf(rank, r) && r.Completed >= made.Seq && slices.ContainsFunc(c.host.Waiting(nil), func(w call.Waiting) bool {
 		return w.Seq == made.Seq && slices.Contains(w.Peers, rank)
 	}) {
 		c.fail(call.Unmatched(made, rank, "made another call, which needed nothing from this one; "+r.lastCall()))
 	}
+}
+
+// hasAllOf reports whether every tile that a rank had sent here, when it made the report, has arrived.
+func (c *Comm) hasAllOf(rank int, r *report) bool {
+	if c.remote(rank) == nil {
+		return true
+	}
+	return !r.Left && c.host.TilesFrom(rank) >= r.Tiles
 }

@@ -33,7 +33,7 @@ type link struct {
 	receiver
 }
 
-func (l *link) Release(s transport.Slot) { freeSlot(s) }
+func (l *link) Release(s transport.Slot) { transport.FreeHeapSlot(s) }
 
 // Dead is never known: a connection can end while its process lives.
 func (l *link) Dead() bool { return false }

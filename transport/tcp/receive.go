@@ -111,7 +111,7 @@ func (s *stream) next(f *transport.Frame, streams int) (bool, error) {
 		if s.prefix.length > transport.SlotSize || s.prefix.next >= uint32(streams) {
 			return false, errors.Errorf("a frame claims %d bytes, and stream %d of %d", s.prefix.length, s.prefix.next, streams)
 		}
-		s.started, s.slot, s.filled = true, transport.Slot{ID: noSlot}, 0
+		s.started, s.slot, s.filled = true, transport.Slot{}, 0
 	}
 	n := int(s.prefix.length)
 	if n <= transport.InlineSize {
@@ -141,8 +141,8 @@ func (s *stream) stage(n int) (bool, error) {
 }
 
 func (s *stream) fillSlot(n int) (bool, error) {
-	if s.slot.ID == noSlot {
-		s.slot = newSlot(n)
+	if s.slot.Addr == nil {
+		s.slot = transport.NewHeapSlot(n)
 	}
 	payload := unsafe.Slice((*byte)(s.slot.Addr), n)
 	staged := copy(payload[s.filled:], s.staging[s.start:s.end])

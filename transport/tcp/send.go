@@ -42,7 +42,7 @@ func (l *link) Reserve(n int) (transport.Slot, bool) {
 	if l.pending.Load() > 0 && l.full() {
 		return transport.Slot{}, false
 	}
-	return newSlot(n), true
+	return transport.NewHeapSlot(n), true
 }
 
 func (l *link) full() bool {
@@ -130,7 +130,7 @@ func (l *link) advance(n int) {
 	for l.written += n; left < len(l.queue) && l.written >= len(onWire(l.queue[left])); left++ {
 		s := l.queue[left]
 		l.written, l.queued, l.writing = l.written-len(onWire(s)), l.queued-len(onWire(s)), int(prefixOf(s).next)
-		freeSlot(s)
+		transport.FreeHeapSlot(s)
 	}
 	l.queue = slices.Delete(l.queue, 0, left)
 	l.pending.Add(int32(-left))

@@ -176,7 +176,7 @@ func FuzzStream(f *testing.F) {
 				break
 			} else if ok {
 				again = append(again, wire(s.prefix, unsafe.Slice((*byte)(frame.Payload()), frame.Len))...)
-				freeSlot(frame.Slot)
+				transport.FreeHeapSlot(frame.Slot)
 			}
 		}
 		if !bytes.HasPrefix(data, again) || bytes.Equal(data, valid) && len(again) != len(valid) {

@@ -1,6 +1,7 @@
 package call
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 
@@ -107,7 +108,7 @@ func Mismatch(a, b Record) error {
 		where = "of a message"
 	}
 	return fault.New(fault.Mismatch, "ranks disagree on %s %s\n  rank %d: %v\n  rank %d: %v\n"+advice,
-		Difference(a.Signature, b.Signature), where, a.Rank, a.Signature, b.Rank, b.Signature)
+		cmp.Or(Difference(a.Signature, b.Signature), "the counts"), where, a.Rank, a.Signature, b.Rank, b.Signature)
 }
 
 // Unmatched is the error for a collective to which another rank made no matching call that it can still show.

@@ -8,29 +8,47 @@ import (
 )
 
 var (
-	algorithms  = [...]string{"tree", "ring", "collnetdirect", "collnetchain", "nvls", "nvlstree", "pat", "direct"}
+	// algorithms holds goccl's own and NCCL's, and then the forms that any of them can take.
+	algorithms = [...]string{
+		"butterfly", "doubling", "direct", "binomial", "eighths", "halving", "ring", "tree",
+		"pat", "collnetdirect", "collnetchain", "nvls", "nvlstree", "flat", "hierarchical",
+	}
 	collectives = [...]string{"broadcast", "reduce", "allgather", "reducescatter", "allreduce"}
 )
 
-// Algo is NCCL_ALGO. The zero value allows everything. As in NCCL it governs broadcast, reduce, allgather,
-// reducescatter and allreduce; other collectives are never restricted. Names are lower-case.
-type Algo struct {
-	banned [len(collectives)]uint8 // a bit for each algorithm
-}
+// Algorithms is a set of the lower-case names that NCCL_ALGO takes.
+type Algorithms uint16
 
-// Allows reports whether the collective may use the algorithm.
-func (a Algo) Allows(collective, algorithm string) bool {
-	if !a.Restricts(collective) {
-		return true
+func setOf(names ...string) (set Algorithms) {
+	for _, name := range names {
+		if bit := slices.Index(algorithms[:], name); bit >= 0 {
+			set |= 1 << bit
+		}
 	}
-	bit := slices.Index(algorithms[:], algorithm)
-	return bit >= 0 && a.banned[slices.Index(collectives[:], collective)]&(1<<bit) == 0
+	return set
 }
 
-// Restricts reports whether the user ruled out any algorithm for the collective.
-func (a Algo) Restricts(collective string) bool {
-	i := slices.Index(collectives[:], collective)
-	return i >= 0 && a.banned[i] != 0
+// Has reports whether the set holds name.
+func (set Algorithms) Has(name string) bool { return set&setOf(name) != 0 }
+
+// Algo is NCCL_ALGO. The zero value allows everything. As in NCCL it governs broadcast, reduce, allgather,
+// reducescatter and allreduce; other collectives are never restricted.
+type Algo struct {
+	banned [len(collectives)]Algorithms
+}
+
+// ParseAlgo reads a value of NCCL_ALGO.
+func ParseAlgo(text string) (a Algo, err error) {
+	err = a.parse(text)
+	return a, err
+}
+
+// Banned is what the user ruled out for a collective, named in any case.
+func (a Algo) Banned(collective string) Algorithms {
+	if i := slices.Index(collectives[:], strings.ToLower(collective)); i >= 0 {
+		return a.banned[i]
+	}
+	return 0
 }
 
 // parse reads entries of the form "[collective:][^]a,b", separated by ";". Later ones replace earlier ones.
@@ -62,21 +80,28 @@ func (a *Algo) parse(text string) error {
 	return nil
 }
 
-func bannedBy(list string) (uint8, error) {
+// bannedBy takes algorithms and forms apart: a list that names only a form rules out no algorithm, and the reverse.
+func bannedBy(list string) (banned Algorithms, _ error) {
 	names, negated := splitList(list)
 	if len(names) == 0 {
 		return 0, errors.New("an entry names no algorithm")
 	}
-	var named uint8
 	for _, name := range names {
-		bit := slices.Index(algorithms[:], name)
-		if bit < 0 {
+		if setOf(name) == 0 {
 			return 0, errors.Errorf("%q is not one of %s", name, strings.Join(algorithms[:], ", "))
 		}
-		named |= 1 << bit
+	}
+	named, forms := setOf(names...), setOf("flat", "hierarchical")
+	if named.Has("pat") { // NCCL's name for its log-step schedules
+		named |= setOf("halving")
 	}
 	if negated {
 		return named, nil
 	}
-	return ^named, nil
+	for _, class := range []Algorithms{forms, ^forms} {
+		if named&class != 0 {
+			banned |= class &^ named
+		}
+	}
+	return banned, nil
 }

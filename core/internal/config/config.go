@@ -24,6 +24,8 @@ type Settings struct {
 	NoRDMA           bool
 	Adapters         string // as NCCL_IB_HCA writes them
 	Sockets          netif.Choice
+	SocketThreads    int // the streams of a TCP link are the product of these two; 0 is not set
+	SocketsPerThread int
 	TLS              bool
 	Server           string // where ranks meet, in place of an id's own process
 	Token            Secret
@@ -84,6 +86,10 @@ var declared = []setting{
 		func(s *Settings, text string) error { return s.Sockets.Family.Parse(text) }},
 	{"GOCCL_PORT_RANGE", "", "The TCP ports to listen on, such as `50000-50999`.",
 		func(s *Settings, text string) error { return s.Sockets.Ports.Parse(text) }},
+	{"NCCL_SOCKET_NTHREADS", "", "Times `NCCL_NSOCKS_PERTHREAD`, the TCP streams to a rank, up to 16. It starts no thread.",
+		func(s *Settings, text string) error { return parseCount(&s.SocketThreads, text) }},
+	{"NCCL_NSOCKS_PERTHREAD", "", "See `NCCL_SOCKET_NTHREADS`.",
+		func(s *Settings, text string) error { return parseCount(&s.SocketsPerThread, text) }},
 	{"GOCCL_TLS", "0", "1 encrypts control and data connections between hosts.",
 		func(s *Settings, text string) error { return parseSwitch(&s.TLS, text) }},
 	{"NCCL_COMM_ID", "", "The `host:port` at which ranks meet, so that each can make the unique id itself.",

@@ -151,23 +151,24 @@ func TestNotes(t *testing.T) {
 }
 
 func TestAlgo(t *testing.T) {
-	const all = "tree ring collnetdirect collnetchain nvls nvlstree pat direct"
+	const all = "tree ring nvls direct halving flat hierarchical"
 	for text, want := range map[string][2]string{ // for allreduce and allgather
 		"":                                   {all, all},
-		"Ring":                               {"ring", "ring"},
-		"tree;allgather:ring":                {"tree", "ring"},
-		" Direct , ring ; All_Reduce: tree;": {"tree", "ring direct"},
-		"allreduce:^tree,CollNet_Direct,pat": {"ring collnetchain nvls nvlstree direct", all},
-		"allreduce:ring;allreduce:nvls":      {"nvls", all},
+		"Ring":                               {"ring flat hierarchical", "ring flat hierarchical"},
+		"tree,flat;allgather:PAT":            {"tree flat", "halving flat hierarchical"},
+		" Direct , ring ; All_Reduce: tree;": {"tree flat hierarchical", "ring direct flat hierarchical"},
+		"allreduce:^tree,CollNet_Direct,pat": {"ring nvls direct flat hierarchical", all},
+		"allreduce:ring;allreduce:nvls":      {"nvls flat hierarchical", all},
+		"hierarchical;allgather:^flat":       {"tree ring nvls direct halving hierarchical", "tree ring nvls direct halving hierarchical"},
 	} {
 		algo := mustLoad(t, "", "", "NCCL_ALGO="+text).Algo
 		for i, collective := range []string{"allreduce", "allgather"} {
-			got := slices.DeleteFunc(strings.Fields(all), func(name string) bool { return !algo.Allows(collective, name) })
-			if strings.Join(got, " ") != want[i] || algo.Restricts(collective) != (want[i] != all) {
+			got := slices.DeleteFunc(strings.Fields(all), algo.Banned(collective).Has)
+			if strings.Join(got, " ") != want[i] {
 				t.Errorf("%q: %s may use %v; want %s", text, collective, got, want[i])
 			}
 		}
-		if algo.Restricts("alltoall") || !algo.Allows("alltoall", "direct") {
+		if algo.Banned("alltoall") != 0 {
 			t.Errorf("%q restricts alltoall", text)
 		}
 	}

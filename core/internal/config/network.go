@@ -2,6 +2,7 @@ package config
 
 import (
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/pkg/errors"
@@ -46,4 +47,22 @@ func parseSwitch(into *bool, text string) error {
 		return errors.New("expected 1 or 0")
 	}
 	return nil
+}
+
+// parseCount takes NCCL's negative values, which ask for the default, as 0.
+func parseCount(into *int, text string) error {
+	count, err := strconv.ParseInt(text, 10, 16)
+	if err != nil {
+		return errors.New("expected a small whole number")
+	}
+	*into = max(int(count), 0)
+	return nil
+}
+
+// Streams is how many TCP streams the user asks for, or 0.
+func (s *Settings) Streams() int {
+	if s.SocketThreads+s.SocketsPerThread == 0 {
+		return 0
+	}
+	return max(s.SocketThreads, 1) * max(s.SocketsPerThread, 1)
 }

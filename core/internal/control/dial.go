@@ -40,7 +40,7 @@ func (n *node) reach(
 	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
 		c, err := n.dial(ctx, routes, secret)
 		if err == nil || errors.Is(err, handshake.ErrRefused) || errors.Is(err, errNoListener) ||
-			errors.Is(err, errOtherUser) || !sleep(ctx, pause) || !again(err) {
+			!sleep(ctx, pause) || !again(err) {
 			return c, err
 		}
 	}
@@ -80,7 +80,9 @@ func dialRoute(ctx context.Context, r route, creds *secretCredentials) (*client,
 	}
 	socket := fork.Conn(raw)
 	if err := checkUser(raw, os.Geteuid()); err != nil {
-		_ = socket.Close()
+		if _ = socket.Close(); errors.Is(err, errOtherUser) {
+			return dialRoute(ctx, route{network: "tcp", address: r.otherUser}, creds)
+		}
 		return nil, err
 	}
 	var taken atomic.Bool

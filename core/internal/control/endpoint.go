@@ -4,6 +4,7 @@ import (
 	"encoding/hex"
 	"os"
 	"slices"
+	"strconv"
 
 	"goccl/internal/netif"
 )
@@ -34,15 +35,18 @@ func parseEndpoint(b []byte) (e endpoint, ok bool) {
 }
 
 // route is a pair of arguments for net.Dial.
-type route struct{ network, address string }
+type route struct {
+	network, address string
+	otherUser        string // the TCP address to use if the Unix socket turns out to be another user's
+}
 
 // routes lists the ways to e. Inside one network that is the Unix socket alone, whatever NCCL_HOSTID says.
 func (e endpoint) routes(from netif.Address) (routes []route) {
 	if from.Network == e.Network {
-		return []route{{"unix", e.node.socket()}}
+		return []route{{"unix", e.node.socket(), "127.0.0.1:" + strconv.Itoa(int(e.Port))}}
 	}
 	for _, to := range e.Routes(from) {
-		routes = append(routes, route{"tcp", to.String()})
+		routes = append(routes, route{network: "tcp", address: to.String()})
 	}
 	return routes
 }

@@ -94,7 +94,7 @@ func TestAnyAddressThatAnswersWillDo(t *testing.T) {
 			t.Fatal(err)
 		}
 		routes := []route{
-			{"tcp", silent.Addr().String()}, {"unix", own + "-closed"}, {"tcp", net.JoinHostPort(good, port)},
+			{"tcp", silent.Addr().String(), ""}, {"unix", own + "-closed", ""}, {"tcp", net.JoinHostPort(good, port), ""},
 		}
 		c, err := host.nodes[options{}].dial(t.Context(), routes, id.Secret())
 		if err != nil {

@@ -75,6 +75,7 @@ type node struct {
 	cancel   context.CancelFunc
 	workers  sync.WaitGroup
 	stopped  chan struct{} // closed when every worker and socket is gone
+	turns    chan struct{} // has a token for each table that is being sent
 
 	// mu guards what follows, and all jobs, groups, peers and links. Nobody blocks or calls a Handler under it.
 	mu        sync.Mutex
@@ -106,7 +107,7 @@ type service struct {
 
 func newNode(o options) *node {
 	n := &node{
-		options: o, hostName: hostName(), kernel: netif.KernelID(),
+		options: o, hostName: hostName(), kernel: netif.KernelID(), turns: make(chan struct{}, 64),
 		stopped: make(chan struct{}), jobs: map[handshake.Name]*job{}, peers: map[nodeID]*peer{},
 	}
 	_, _ = rand.Read(n.self.node[:]) // documented never to fail

@@ -114,9 +114,26 @@ func (s service) Join(stream wire.Control_JoinServer) (err error) {
 		<-r.decided // hanging up decides too
 		outcome = r.outcome
 	}
+	n.takeTurn(hungUp)
 	err = stream.Send(outcome)
 	<-hungUp
 	return err
+}
+
+// takeTurn bounds the copies of tables that are in memory, each of which grows with its communicator. A turn ends when
+// its rank has hung up, or seems to be stuck.
+func (n *node) takeTurn(hungUp <-chan struct{}) {
+	select {
+	case n.turns <- struct{}{}:
+		n.spawn(func() {
+			select {
+			case <-hungUp:
+			case <-time.After(time.Second):
+			}
+			<-n.turns
+		})
+	case <-hungUp:
+	}
 }
 
 // attend follows a claimant until it hangs up.

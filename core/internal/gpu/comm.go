@@ -75,7 +75,7 @@ func New(p Params) *Comm { return thisProcess.newComm(p) }
 
 func (pr *process) newComm(p Params) *Comm {
 	c := &Comm{params: p, process: pr}
-	if p.Size <= maxRanks {
+	if p.Size <= maxRanks && p.Board != nil {
 		c.board = layOut(p.Size)
 		c.board.memory = p.Board
 		c.everyone = math.MaxUint64 >> (64 - p.Size)
@@ -149,6 +149,9 @@ func (c *Comm) bind(first *call.Call) (*device, error) {
 	if c.params.Size > maxRanks {
 		return nil, fault.New(fault.InvalidUsage,
 			"calls on CUDA memory take at most %d ranks, and this communicator has %d", maxRanks, c.params.Size)
+	}
+	if c.params.Board == nil {
+		return nil, fault.New(fault.InvalidUsage, "calls on CUDA memory need ranks that share memory")
 	}
 	c.binding.Lock()
 	defer c.binding.Unlock()

@@ -1,20 +1,30 @@
 package host
 
 import (
+	"goccl/core/internal/plan"
 	"goccl/internal/cpu"
 	"goccl/transport"
 )
 
-// Credit bounds what a rank can be sent before it asks. Collectives and messages have an account each, so that
-// messages nobody has asked for cannot stop a collective.
+// Credit bounds what a rank can be sent before it asks. Each lane has an account, and messages have another, so that
+// neither can stop the other. A frame's cost is its bytes times a weight, which sets how many tiles fill an account.
 const (
-	collectiveAccount = iota
-	messageAccount
-	accounts
+	messageAccount = plan.Lanes
+	accounts       = plan.Lanes + 1
 
-	windowTiles = 8  // an account's size; all but the unrepaid quarter is always available, which covers plan.Depth
-	frameCost   = 64 // charged on top of the payload, so that empty frames are bounded too
+	window      = 1 << 30 // an account's size; all but the unrepaid quarter is always available
+	windowTiles = 8
+	frameCost   = 64 // bytes charged on top of the payload, so that empty frames are bounded too
 )
+
+// weight is the price of a byte, if an account must have room for depth tiles.
+type weight int
+
+func weightOf(tileBytes, depth int) weight {
+	return weight(window / (max(windowTiles, 2*depth) * (tileBytes + frameCost)))
+}
+
+func (w weight) cost(bytes int) int { return int(w) * (bytes + frameCost) }
 
 // channel is one communicator's traffic with one rank.
 type channel struct {
@@ -23,39 +33,47 @@ type channel struct {
 	rank       int
 	id, remote uint32 // its name here, and at the other end
 
-	credit [accounts]int // bytes that this end may still send
-	owed   [accounts]int // bytes consumed here and not yet given back
+	spent    [accounts]int32 // by this end, and not yet given back
+	owed     [accounts]int32 // consumed here and not yet given back
+	lastSent uint64          // the port's number for its latest frame of a call
 
-	tiles fifo[arrival] // of collectives, in order
+	tiles                    [plan.Lanes]fifo[arrival] // of collectives, in order
+	tilesSent, tilesReceived uint64
 	mailbox
 }
 
 func (ch *channel) accept(a *arrival) {
-	switch h := a.header(); h.frame {
-	case frameTile:
-		ch.tiles.push(a)
-	case frameCredit:
-		ch.credit[h.root] += int(h.count)
+	switch h := a.header(); {
+	case h.frame < frameTile+plan.Lanes:
+		ch.tiles[h.frame-frameTile].push(a)
+		ch.tilesReceived++
+	case h.frame == frameCredit && uint32(h.root) < accounts:
+		ch.spent[h.root] -= int32(h.count)
 		ch.comm.engine.discard(a)
 	default:
 		ch.acceptMessage(a)
 	}
 }
 
-// nextTile returns nil if none has arrived. It looks several times: that takes less than the way back here.
-func (ch *channel) nextTile() *arrival {
-	for misses := 0; ch.tiles.len() == 0 && misses < 8 && !ch.comm.ended; {
+// nextTile returns nil if none has arrived. In shared memory it looks several times: that takes less than the way back
+// here.
+func (ch *channel) nextTile(lane int) *arrival {
+	tiles := &ch.tiles[lane]
+	for misses := 0; tiles.len() == 0 && misses < 8 && !ch.comm.ended; {
 		if !ch.comm.engine.poll(ch.port) {
+			if ch.port.remote != nil {
+				break
+			}
 			misses++
 			cpu.Pause()
 		}
 	}
-	return ch.tiles.first()
+	return tiles.first()
 }
 
-// affords reports whether n bytes may be sent on the account.
-func (ch *channel) affords(account, n int) bool {
-	for ch.credit[account] < n+frameCost {
+// affords reports whether the account covers a cost.
+func (ch *channel) affords(account, cost int) bool {
+	for int(ch.spent[account])+cost > window {
 		if !ch.comm.engine.poll(ch.port) {
 			return false
 		}
@@ -65,7 +83,12 @@ func (ch *channel) affords(account, n int) bool {
 
 func (ch *channel) send(h *header, slot transport.Slot, n int) {
 	h.channel = ch.remote
-	ch.port.link.Send(h.wire(), slot, n)
+	if ch.port.link.Send(h.wire(), slot, n); ch.port.remote != nil {
+		ch.comm.engine.sentOn(ch.port)
+		if h.frame != frameCredit {
+			ch.lastSent = ch.port.sent
+		}
+	}
 }
 
 // signal sends a frame with no payload, if there is room.
@@ -78,10 +101,10 @@ func (ch *channel) signal(h header) bool {
 }
 
 // consume is done with an arrival that was sent on the account.
-func (ch *channel) consume(account int, a *arrival) {
-	ch.owed[account] += a.Len + frameCost
+func (ch *channel) consume(account int, w weight, a *arrival) {
+	ch.owed[account] += int32(w.cost(a.Len))
 	ch.comm.engine.discard(a)
-	if ch.owed[account] >= ch.comm.window/4 {
+	if ch.owed[account] >= window/4 {
 		ch.repay()
 	}
 }
@@ -89,8 +112,7 @@ func (ch *channel) consume(account int, a *arrival) {
 // repay returns credit in batches. If the link is full, a later sweep tries again.
 func (ch *channel) repay() {
 	for account, owed := range ch.owed {
-		if owed >= ch.comm.window/4 &&
-			ch.signal(header{frame: frameCredit, root: int32(account), count: int64(owed)}) {
+		if owed >= window/4 && ch.signal(header{frame: frameCredit, root: int32(account), count: int64(owed)}) {
 			ch.owed[account] = 0
 		}
 	}

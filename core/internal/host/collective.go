@@ -15,30 +15,45 @@ type runner struct {
 	task    *Task          // nil between collectives
 	tiled   call.Signature // the rest is worked out for this
 	shape   plan.Shape
+	number  int32 // the shape's
 	program *program
 	header  header
 
 	size, wideSize int // bytes in an element, and in an accumulator
 	tileLen        int // elements
 	pieceLen       int
-	tile, tiles    int
-	step           int
-	checked        int // sources of the step that have arrived and agree
+	tiles          int
 
-	scratch []byte
-	slots   []transport.Slot // for each of the step's sends
-	job     reduce.Job
+	lanes    []lane // those in use
+	running  int    // how many have tiles left
+	allLanes [plan.Lanes]lane
+
+	slots []transport.Slot // for each of a step's sends
+	job   reduce.Job
+}
+
+// lane runs the schedule on every so many tiles, and has its own frames, credit and scratch memory. While one waits for
+// the network, the others keep that busy.
+type lane struct {
+	index, tile, step int
+	checked           int // sources of the step that have arrived and agree
+	scratch           []byte
 }
 
 // pieceAlignment, in elements, keeps pieces on the cache lines of their buffer.
 const pieceAlignment = 64
 
 func (c *Comm) begin(t *Task) {
-	c.task, c.tile, c.step, c.checked = t, 0, 0, 0
+	c.task = t
 	if t.Signature != c.tiled || t.Count == call.Uneven {
 		c.cutIntoTiles(t)
 	}
 	c.header.seq, c.job.Scale = uint32(c.completed+1), t.Scale
+	c.running = min(c.tiles, len(c.lanes))
+	for i := range c.lanes {
+		l := &c.lanes[i]
+		l.index, l.tile, l.step, l.checked = i, i, 0, 0
+	}
 }
 
 // cutIntoTiles works out all that depends only on the call's signature.
@@ -46,20 +61,20 @@ func (c *Comm) cutIntoTiles(t *Task) {
 	c.tiled = t.Signature
 	c.size, c.wideSize = t.Type.Size(), reduce.Accumulator(t.Type).Size()
 	count := int(t.Count)
-	shape := plan.Shape{
-		Algorithm: plan.Choose(t.Kind, c.Size, count*c.size, c.Ring), Root: t.Root, Prescaled: t.Op == reduce.PreMulSum,
+	if shape := c.planner.Choose(&t.Signature); shape != c.shape {
+		c.shape, c.program, c.number = shape, c.programFor(shape), shape.Number()
 	}
-	if shape != c.shape {
-		c.shape, c.program = shape, c.programFor(shape)
+	c.header = header{count: t.Count, root: t.Root, kind: t.Kind, typ: t.Type, op: t.Op}
+	if !call.Rooted(t.Kind) { // ranks that differ on whether blocks are even may have chosen differently
+		c.header.root = c.number
 	}
-	c.header = header{count: t.Count, root: t.Root, frame: frameTile, kind: t.Kind, typ: t.Type, op: t.Op}
 	c.job.Type, c.job.Op, c.job.Ranks = t.Type, t.Op, c.Size
 
 	widest := c.size
 	if c.program.Wide {
 		widest = c.wideSize
 	}
-	c.tileLen = c.tileBytes >> sizeClass(widest)
+	c.tileLen = c.program.tileBytes >> sizeClass(widest)
 	longest := count
 	if pieces := c.program.Pieces; pieces > 1 {
 		longest = ((count+pieces-1)/pieces + pieceAlignment - 1) &^ (pieceAlignment - 1)
@@ -77,22 +92,61 @@ func (c *Comm) tilesIn(count int) int {
 	return (count + c.tileLen - 1) / c.tileLen
 }
 
-// advanceCollective runs steps until one must wait or the tile ends.
+// advanceCollective takes each lane as far as it can go in its tile, the oldest tile first.
 func (c *Comm) advanceCollective() (moved bool) {
 	if c.task == nil {
 		c.begin(c.collectives.first())
 	}
-	for steps := c.program.steps; c.step < len(steps); c.step++ {
-		if !c.perform(&steps[c.step]) {
+	if len(c.lanes) == 1 {
+		moved = c.advanceLane(&c.lanes[0])
+	} else {
+		moved = c.advanceLanes()
+	}
+	if c.running > 0 || c.ended {
+		return moved
+	}
+	for _, ch := range c.program.far {
+		if !ch.port.hasLeft(ch.lastSent) {
 			return moved
 		}
-		moved, c.checked = true, 0
 	}
-	c.step = 0
-	if c.tile++; c.tile == c.tiles {
-		c.completed++
-		c.task, c.history[c.completed%historySize] = nil, c.task.Signature
-		c.finish(c.collectives.pop(), nil)
+	c.completed++
+	c.task, c.history[c.completed%historySize] = nil, c.task.Signature
+	c.finish(c.collectives.pop(), nil)
+	return true
+}
+
+func (c *Comm) advanceLanes() (moved bool) {
+	oldest := 0
+	for i := range c.lanes {
+		if c.lanes[i].tile < c.lanes[oldest].tile {
+			oldest = i
+		}
+	}
+	for i := range c.lanes {
+		if l := &c.lanes[(oldest+i)%len(c.lanes)]; l.tile < c.tiles && !c.ended {
+			moved = c.advanceLane(l) || moved
+		}
+	}
+	if !moved { // lanes that wait for the network may hold the slots that a neighbour needs
+		for _, p := range c.neighbours {
+			moved = c.engine.empty(p) || moved
+		}
+	}
+	return moved
+}
+
+// advanceLane runs steps until one must wait or the tile ends.
+func (c *Comm) advanceLane(l *lane) (moved bool) {
+	c.header.frame = frameTile + frameKind(l.index)
+	for steps := c.program.steps; l.step < len(steps); l.step++ {
+		if !c.perform(l, &steps[l.step]) {
+			return moved
+		}
+		moved, l.checked = true, 0
+	}
+	if l.step, l.tile = 0, l.tile+len(c.lanes); l.tile >= c.tiles {
+		c.running--
 	}
 	return true
 }
@@ -113,23 +167,23 @@ func (c *Comm) block(o plan.Operand) call.Block {
 	return call.Block{Addr: unsafe.Add(side.First.Addr, start*c.size), Count: min(c.pieceLen, side.First.Count-start)}
 }
 
-// local finds the current tile of an operand that is not a peer. The tile must not be empty.
-func (c *Comm) local(o plan.Operand) unsafe.Pointer {
+// local finds the lane's tile of an operand that is not a peer. The tile must not be empty.
+func (c *Comm) local(l *lane, o plan.Operand) unsafe.Pointer {
 	if o.Place != plan.Scratch {
-		return unsafe.Add(c.block(o).Addr, c.tile*c.tileLen*c.size)
+		return unsafe.Add(c.block(o).Addr, l.tile*c.tileLen*c.size)
 	}
-	if c.scratch == nil {
-		c.scratch = make([]byte, c.tileBytes)
+	if needed := c.program.Cells * c.program.tileBytes; len(l.scratch) < needed {
+		l.scratch = make([]byte, needed)
 	}
-	return unsafe.Pointer(&c.scratch[0])
+	return unsafe.Pointer(&l.scratch[o.Index*c.program.tileBytes])
 }
 
-// perform runs one step on the current tile, or does nothing and returns false. While it waits it holds nothing that
-// a sweep cannot take away.
-func (c *Comm) perform(s *step) bool {
+// perform runs one step on the lane's tile, or does nothing and returns false. While it waits it holds nothing that a
+// sweep cannot take away.
+func (c *Comm) perform(l *lane, s *step) bool {
 	total := c.block(s.Like).Count
-	n := min(total-c.tile*c.tileLen, c.tileLen)
-	if n <= 0 && c.tile > 0 {
+	n := min(total-l.tile*c.tileLen, c.tileLen)
+	if n <= 0 && l.tile > 0 {
 		return true
 	}
 	if c.task.Count == call.Uneven {
@@ -139,37 +193,38 @@ func (c *Comm) perform(s *step) bool {
 	if s.Action == plan.Accumulate {
 		bytes = n * c.wideSize
 	}
-	if len(s.receives) > 0 && !c.awaitSources(s, n) || len(s.sends) > 0 && !c.findRoom(s, bytes) {
+	if len(s.receives) > 0 && !c.awaitSources(l, s, n) || len(s.sends) > 0 && !c.findRoom(l, s, bytes) {
 		return false
 	}
 	switch {
 	case n == 0:
 	case s.Action == plan.Copy:
-		c.copyTile(s, bytes)
+		c.copyTile(l, s, bytes)
 	default:
-		c.reduceTile(s, n)
+		c.reduceTile(l, s, n)
 	}
 	for i := range s.sends {
 		to := s.sends[i].channel
 		to.send(&c.header, c.slots[i], bytes)
-		to.credit[collectiveAccount] -= bytes + frameCost
+		to.spent[l.index] += int32(c.program.weight.cost(bytes))
+		to.tilesSent++
 	}
 	for i := range s.receives {
 		from := s.receives[i].channel
-		from.consume(collectiveAccount, from.tiles.pop())
+		from.consume(l.index, c.program.weight, from.tiles[l.index].pop())
 	}
 	return true
 }
 
-func (c *Comm) awaitSources(s *step, n int) bool {
-	for ; c.checked < len(s.receives); c.checked++ {
-		from := &s.receives[c.checked]
+func (c *Comm) awaitSources(l *lane, s *step, n int) bool {
+	for ; l.checked < len(s.receives); l.checked++ {
+		from := &s.receives[l.checked]
 		c.header.channel = from.id
 		want := n * c.size
 		if from.partial {
 			want = n * c.wideSize
 		}
-		switch a := from.nextTile(); {
+		switch a := from.nextTile(l.index); {
 		case a == nil:
 			return false
 		case a.Header != c.header.wire():
@@ -185,24 +240,24 @@ func (c *Comm) awaitSources(s *step, n int) bool {
 }
 
 // findRoom fills c.slots for all of the step's sends, or for none.
-func (c *Comm) findRoom(s *step, bytes int) bool {
+func (c *Comm) findRoom(l *lane, s *step, bytes int) bool {
 	if len(c.slots) < len(s.sends) {
 		c.slots = make([]transport.Slot, len(s.sends))
 	}
 	for i := range s.sends {
-		if !s.sends[i].affords(collectiveAccount, bytes) || c.ended {
+		if !s.sends[i].affords(l.index, c.program.weight.cost(bytes)) || c.ended {
 			return false
 		}
 	}
 	for i := range s.sends {
 		to := &s.sends[i]
-		if to.answerable(bytes) {
+		if to.answerable(l, bytes) {
 			continue
 		}
 		var ok bool
 		if c.slots[i], ok = to.port.link.Reserve(bytes); !ok {
 			for j, earlier := range s.sends[:i] {
-				if !earlier.answerable(bytes) {
+				if !earlier.answerable(l, bytes) {
 					earlier.port.link.Release(c.slots[j])
 				}
 			}
@@ -210,28 +265,29 @@ func (c *Comm) findRoom(s *step, bytes int) bool {
 		}
 	}
 	for i := range s.sends {
-		if to := &s.sends[i]; to.answerable(bytes) {
-			c.slots[i] = to.tiles.first().takeSlot()
+		if to := &s.sends[i]; to.answerable(l, bytes) {
+			c.slots[i] = to.tiles[l.index].first().takeSlot()
 		}
 	}
 	return true
 }
 
 // answerable reports whether the tile for this destination can go in the slot that came from it.
-func (to *remote) answerable(bytes int) bool {
-	return to.answers && to.tiles.first().inSlot && to.tiles.first().Len == bytes
+func (to *remote) answerable(l *lane, bytes int) bool {
+	a := to.tiles[l.index].first()
+	return to.answers && a.inSlot && a.Len == bytes
 }
 
-func (c *Comm) copyTile(s *step, bytes int) {
+func (c *Comm) copyTile(l *lane, s *step, bytes int) {
 	move := reduce.Copy
 	if t := c.task; t.Kind == call.AllReduce && t.In.First.Addr == t.Out.First.Addr {
 		move = reduce.CopyToCached // slots come back as answers, and each piece has just been read
 	}
 	var from unsafe.Pointer
 	if len(s.receives) > 0 {
-		from = s.receives[0].tiles.first().Payload()
+		from = s.receives[0].tiles[l.index].first().Payload()
 	} else {
-		from = c.local(s.From[0])
+		from = c.local(l, s.From[0])
 	}
 	for i := range s.sends {
 		if to := c.slots[i].Addr; to != from {
@@ -239,31 +295,32 @@ func (c *Comm) copyTile(s *step, bytes int) {
 		}
 	}
 	for _, i := range s.writes {
-		if to := c.local(s.To[i]); to != from {
+		if to := c.local(l, s.To[i]); to != from {
 			move(to, from, bytes)
 		}
 	}
 }
 
-func (c *Comm) reduceTile(s *step, n int) {
+func (c *Comm) reduceTile(l *lane, s *step, n int) {
 	job := &c.job
 	job.Count, job.Final = n, s.Action == plan.Finish
 	if cap(job.Sources) < len(s.From) || cap(job.Destinations) < len(s.To) {
-		job.Sources, job.Destinations = make([]reduce.Source, c.Size+1), make([]uintptr, c.Size+1)
+		most := max(len(s.From), len(s.To), cap(job.Sources))
+		job.Sources, job.Destinations = make([]reduce.Source, most), make([]uintptr, most)
 	}
 	job.Sources, job.Destinations = job.Sources[:len(s.From)], job.Destinations[:len(s.To)]
 	for i := range s.receives {
 		from := &s.receives[i]
-		job.Sources[from.index] = reduce.Source{Addr: uintptr(from.tiles.first().Payload()), Partial: from.partial}
+		job.Sources[from.index] = reduce.Source{Addr: uintptr(from.tiles[l.index].first().Payload()), Partial: from.partial}
 	}
 	for _, i := range s.reads {
-		job.Sources[i] = reduce.Source{Addr: uintptr(c.local(s.From[i])), Partial: s.From[i].Partial}
+		job.Sources[i] = reduce.Source{Addr: uintptr(c.local(l, s.From[i])), Partial: s.From[i].Partial}
 	}
 	for i := range s.sends {
 		job.Destinations[s.sends[i].index] = uintptr(c.slots[i].Addr)
 	}
 	for _, i := range s.writes {
-		job.Destinations[i] = uintptr(c.local(s.To[i]))
+		job.Destinations[i] = uintptr(c.local(l, s.To[i]))
 	}
 	job.Run()
 }

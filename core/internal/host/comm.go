@@ -1,7 +1,6 @@
 package host
 
 import (
-	"math/bits"
 	"slices"
 	"sync/atomic"
 
@@ -17,7 +16,6 @@ import (
 // block.
 type Params struct {
 	Rank, Size int
-	Ring       bool // all-reduce round a ring
 	Log        *zap.Logger
 	Failure    *fault.Latch
 	Failed     func() // this Comm has set Failure
@@ -28,8 +26,8 @@ type Params struct {
 type Comm struct {
 	Params
 	engine    *Engine
-	tileBytes int
-	window    int // of each account
+	tileBytes int    // of a message in shared memory
+	weight    weight // of messages
 
 	// Guarded by engine.mu.
 	channels   []channel // by rank
@@ -42,6 +40,8 @@ type Comm struct {
 	collectives       fifo[Task] // run one at a time, in order
 	issued, completed uint64
 	history           [historySize]call.Signature // of the latest completed collectives, by sequence number
+	planner           *plan.Planner
+	neighbours        []*port // in shared memory, if there are other hosts too
 	programs          map[plan.Shape]*program
 	runner
 
@@ -62,6 +62,7 @@ type Task struct {
 	source int
 	offer  uint32 // the low bits of the send's id
 	moved  int    // bytes
+	frame  uint64 // the port's number for its last one
 }
 
 // Bind readies t to run on c.
@@ -80,22 +81,16 @@ func (t *Task) bytes() int { return int(t.Count) * t.Type.Size() }
 
 func (t *Task) small() bool { return t.Count != call.Uneven && t.bytes() <= eagerLimit }
 
-// tileSize keeps the tiles that a rank has in flight, one or two for each peer, within a core's own cache.
-func tileSize(ranks int) int {
-	const budget, least = 1 << 20, 16 << 10
-	return min(max(budget>>bits.Len(uint(ranks-1)), least), transport.SlotSize)
-}
-
 // NewComm makes a communicator that keeps whatever arrives for it, though it can run nothing before Connect.
 func (e *Engine) NewComm(p Params) *Comm {
-	c := &Comm{Params: p, engine: e, tileBytes: tileSize(p.Size), channels: make([]channel, p.Size),
+	c := &Comm{Params: p, engine: e, tileBytes: plan.TileBytes(p.Size), channels: make([]channel, p.Size),
 		programs: map[plan.Shape]*program{}}
-	c.window = windowTiles * (c.tileBytes + frameCost)
+	c.weight = weightOf(c.tileBytes, 0)
 	e.lock()
 	defer e.mu.Unlock()
 	for rank := range c.channels {
 		ch := &c.channels[rank]
-		*ch = channel{comm: c, rank: rank, id: e.nextChannel, credit: [accounts]int{c.window, c.window}}
+		*ch = channel{comm: c, rank: rank, id: e.nextChannel}
 		e.channels[ch.id] = ch
 		e.nextChannel++
 	}
@@ -106,12 +101,16 @@ func (e *Engine) NewComm(p Params) *Comm {
 func (c *Comm) Name() uint32 { return c.channels[0].id }
 
 // Connect gives each rank's link, this rank's own too, and the Name of its Comm. The links must outlive the Comm.
-func (c *Comm) Connect(links []transport.Link, names []uint32) {
+func (c *Comm) Connect(links []transport.Link, names []uint32, planner *plan.Planner) {
 	c.engine.lock()
 	defer c.engine.mu.Unlock()
+	c.planner, c.lanes = planner, c.allLanes[:planner.Lanes()]
 	for rank := range c.channels {
 		ch := &c.channels[rank]
 		ch.port, ch.remote = c.engine.attach(links[rank]), names[rank]+uint32(c.Rank)
+		if len(c.lanes) > 1 && ch.port.remote == nil && rank != c.Rank {
+			c.neighbours = append(c.neighbours, ch.port)
+		}
 	}
 }
 
@@ -202,10 +201,15 @@ func (c *Comm) end() {
 		for stage := range ch.stages {
 			c.drop(&ch.stages[stage], err)
 		}
-		for _, arrivals := range []*fifo[arrival]{&ch.tiles, &ch.early} {
-			for arrivals.len() > 0 {
-				c.engine.discard(arrivals.pop())
-			}
+		for lane := range ch.tiles {
+			c.engine.discardAll(&ch.tiles[lane])
 		}
+		c.engine.discardAll(&ch.early)
+	}
+}
+
+func (e *Engine) discardAll(arrivals *fifo[arrival]) {
+	for arrivals.len() > 0 {
+		e.discard(arrivals.pop())
 	}
 }

@@ -184,6 +184,9 @@ func (d *driver) sleep(ctx context.Context) {
 	}
 	d.sleepers++
 	d.unlock()
+	for _, network := range d.networks {
+		network.Watch()
+	}
 	d.bell.Wait(ticket, limit)
 	d.relock()
 	d.sleepers--
@@ -231,6 +234,9 @@ func (d *driver) leave() {
 		d.lock()
 	} else if value := recover(); value != nil {
 		d.collapse(value)
+	}
+	if len(d.unflushed) > 0 {
+		d.flush()
 	}
 	if d.waiter {
 		d.waiters--

@@ -23,7 +23,10 @@ type Engine struct {
 	wanted  atomic.Int32 // goroutines queueing for mu, to which a spinning driver must yield it
 
 	mu          sync.Mutex // guards the rest, and all of the engine's communicators, channels and unfinished tasks
+	networks    []transport.Network
 	ports       []*port
+	portOf      map[transport.Link]*port
+	unflushed   []*port
 	channels    map[uint32]*channel
 	nextChannel uint32
 	active      []*Comm // those that may have unfinished calls
@@ -39,13 +42,40 @@ type Engine struct {
 type port struct {
 	link   transport.Link
 	users  int
+	index  int        // in engine.ports
 	held   []*arrival // those still in the link's slots, oldest first
 	recent *channel   // saves looking up the usual one
+
+	remote    transport.Remote // the link, unless it is in shared memory
+	sent      uint64           // frames, if it is remote
+	unflushed bool
 }
 
-// NewEngine starts an engine whose links all ring bell.
-func NewEngine(bell transport.Bell) *Engine {
-	e := &Engine{bell: bell, wake: make(chan struct{}, 1), stopped: make(chan struct{}), channels: map[uint32]*channel{}}
+// hasLeft reports whether a remote port's frames, up to the given one, no longer need this process.
+func (p *port) hasLeft(frame uint64) bool {
+	p.remote.Flush()
+	return p.sent-frame >= uint64(p.remote.Pending())
+}
+
+func (e *Engine) sentOn(p *port) {
+	if p.sent++; !p.unflushed {
+		p.unflushed, e.unflushed = true, append(e.unflushed, p)
+	}
+}
+
+// flush follows every pass and sweep, so that small frames for one link share a system call.
+func (e *Engine) flush() {
+	for _, p := range e.unflushed {
+		p.remote.Flush()
+		p.unflushed = false
+	}
+	e.unflushed = e.unflushed[:0]
+}
+
+// NewEngine starts an engine whose links all ring bell, and are in shared memory or on the networks.
+func NewEngine(bell transport.Bell, networks ...transport.Network) *Engine {
+	e := &Engine{bell: bell, networks: networks, wake: make(chan struct{}, 1), stopped: make(chan struct{}),
+		channels: map[uint32]*channel{}, portOf: map[transport.Link]*port{}}
 	processors.Store(int32(runtime.GOMAXPROCS(0)))
 	go e.driveInBackground()
 	return e
@@ -95,7 +125,9 @@ func (e *Engine) pass() (moved bool) {
 			kept++
 		}
 	}
-	e.active = e.active[:kept]
+	if e.active = e.active[:kept]; len(e.unflushed) > 0 {
+		e.flush()
+	}
 	return moved || e.arrivals != arrivals
 }
 
@@ -103,20 +135,27 @@ func (e *Engine) pass() (moved bool) {
 // frames for one call could stop another for ever. This empties every link.
 func (e *Engine) sweep() (moved bool) {
 	for _, p := range e.ports {
-		for e.poll(p) {
-			moved = true
-		}
-		if len(p.held) > transport.MayHold {
-			for _, a := range p.held[transport.MayHold:] {
-				a.evict()
-			}
-			p.held, moved = p.held[:transport.MayHold], true
-		}
+		moved = e.empty(p) || moved
 	}
 	for _, c := range e.active {
 		for i := range c.channels {
 			c.channels[i].repay()
 		}
+	}
+	e.flush()
+	return moved
+}
+
+// empty takes in a link's frames, and gives it back its slots. A network does not run out of those.
+func (e *Engine) empty(p *port) (moved bool) {
+	for e.poll(p) {
+		moved = true
+	}
+	if len(p.held) > transport.MayHold && p.remote == nil {
+		for _, a := range p.held[transport.MayHold:] {
+			a.evict()
+		}
+		p.held, moved = p.held[:transport.MayHold], true
 	}
 	return moved
 }
@@ -173,12 +212,14 @@ func (a *arrival) takeSlot() transport.Slot {
 }
 
 func (e *Engine) attach(link transport.Link) *port {
-	i := slices.IndexFunc(e.ports, func(p *port) bool { return p.link == link })
-	if i < 0 {
-		i, e.ports = len(e.ports), append(e.ports, &port{link: link})
+	p := e.portOf[link]
+	if p == nil {
+		p = &port{link: link, index: len(e.ports)}
+		p.remote, _ = link.(transport.Remote)
+		e.portOf[link], e.ports = p, append(e.ports, p)
 	}
-	e.ports[i].users++
-	return e.ports[i]
+	p.users++
+	return p
 }
 
 func (e *Engine) detach(p *port) {
@@ -191,7 +232,10 @@ func (e *Engine) detach(p *port) {
 		p.held = p.held[:len(p.held)-1]
 		a.evict()
 	}
-	e.ports = slices.DeleteFunc(e.ports, func(other *port) bool { return other == p })
+	last := len(e.ports) - 1
+	e.ports[last].index, e.ports[p.index] = p.index, e.ports[last]
+	e.ports = slices.Delete(e.ports, last, last+1)
+	delete(e.portOf, p.link)
 }
 
 // collapse fails every call after a panic, since any of them may be half done.

@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/plan"
 	"goccl/core/internal/reduce"
 	"goccl/transport"
 )
@@ -16,12 +17,13 @@ const Protocol = 1
 type frameKind uint8
 
 const (
-	frameTile   frameKind = iota // part of a collective, sent against credit
-	frameEager                   // a whole small message, sent against credit
-	frameOffer                   // announces any other message
-	frameGrant                   // the offer has met its receive
-	frameBody                    // part of a granted message
-	frameCredit                  // count bytes go back to the account in root
+	frameTile frameKind = 0 // part of a collective, sent against credit; its lane is added
+
+	frameEager  frameKind = plan.Lanes + iota // a whole small message, sent against credit
+	frameOffer                                // announces any other message
+	frameGrant                                // the offer has met its receive
+	frameBody                                 // part of a granted message
+	frameCredit                               // a cost of count goes back to the account in root
 )
 
 // header is a transport.Header. Every frame of a call carries that call's signature.
@@ -29,7 +31,7 @@ type header struct {
 	channel uint32 // the receiver's name for the pair of communicator and sender
 	seq     uint32 // the low bits of a collective's sequence number, or of a send's id
 	count   int64
-	root    int32 // or a message's tag
+	root    int32 // or a message's tag; in a collective with no root, the number of its schedule
 	frame   frameKind
 	kind    call.Kind
 	typ     reduce.Type
@@ -45,6 +47,8 @@ func (h *header) signature(rank int) call.Signature {
 	s := call.Signature{Count: h.count, Root: h.root, Kind: h.kind, Type: h.typ, Op: h.op}
 	if h.kind == call.Send {
 		s.Root, s.Tag = int32(rank), h.root
+	} else if !call.Rooted(h.kind) {
+		s.Root = 0
 	}
 	return s
 }

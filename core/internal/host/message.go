@@ -7,6 +7,7 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/reduce"
+	"goccl/transport"
 )
 
 // A message of up to eagerLimit bytes goes at once, if there is credit. Any other is offered, and its body follows the
@@ -18,6 +19,7 @@ const (
 	unsent = iota
 	offered
 	streaming
+	leaving // its last frame is still in this process
 	posted
 	granting
 	filling
@@ -122,7 +124,7 @@ func (ch *channel) meet(t *Task, a *arrival) {
 	ch.matched++
 	if h.frame == frameEager {
 		reduce.Copy(t.Out.First.Addr, a.Payload(), t.bytes())
-		ch.consume(messageAccount, a)
+		ch.consume(messageAccount, c.weight, a)
 		c.finish(t, nil)
 		return
 	}
@@ -195,6 +197,9 @@ func (ch *channel) advanceMessages() (moved bool) {
 	if t := ch.stages[streaming].first(); t != nil && ch.stream(t) {
 		moved = true
 	}
+	for gone := &ch.stages[leaving]; gone.len() > 0 && ch.port.hasLeft(gone.first().frame); moved = true {
+		ch.comm.finish(gone.pop(), nil)
+	}
 	return !ch.idle() && ch.comm.engine.poll(ch.port) || moved
 }
 
@@ -203,7 +208,7 @@ func (ch *channel) announce() bool {
 	c, t := ch.comm, ch.stages[unsent].first()
 	n := t.bytes()
 	h := header{frame: frameOffer, seq: t.offer, count: t.Count, root: t.Tag, kind: call.Send, typ: t.Type}
-	eager := n <= eagerLimit && ch.affords(messageAccount, n)
+	eager := n <= eagerLimit && ch.affords(messageAccount, c.weight.cost(n))
 	if c.ended { // by something that affords took in
 		return false
 	}
@@ -223,13 +228,26 @@ func (ch *channel) announce() bool {
 	h.frame = frameEager
 	ch.send(&h, slot, n)
 	ch.sent++
-	ch.credit[messageAccount] -= n + frameCost
-	c.finish(ch.stages[unsent].pop(), nil)
+	ch.spent[messageAccount] += int32(c.weight.cost(n))
+	ch.finishSend(ch.stages[unsent].pop())
 	return true
 }
 
+// finishSend follows a send's last frame. Its caller may exit as soon as it is done.
+func (ch *channel) finishSend(t *Task) {
+	if ch.port.remote == nil {
+		ch.comm.finish(t, nil)
+		return
+	}
+	t.frame = ch.lastSent
+	ch.enter(leaving, t)
+}
+
 func (ch *channel) stream(t *Task) bool {
-	n := min(t.bytes()-t.moved, ch.comm.tileBytes)
+	n := min(t.bytes()-t.moved, transport.SlotSize)
+	if ch.port.remote == nil {
+		n = min(n, ch.comm.tileBytes)
+	}
 	slot, ok := ch.port.link.Reserve(n)
 	if !ok {
 		return false
@@ -237,7 +255,7 @@ func (ch *channel) stream(t *Task) bool {
 	reduce.Copy(slot.Addr, unsafe.Add(t.In.First.Addr, t.moved), n)
 	ch.send(&header{frame: frameBody, seq: t.offer}, slot, n)
 	if t.moved += n; t.moved == t.bytes() {
-		ch.comm.finish(ch.stages[streaming].pop(), nil)
+		ch.finishSend(ch.stages[streaming].pop())
 	}
 	return true
 }

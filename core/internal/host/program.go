@@ -9,7 +9,10 @@ import (
 // program is a schedule whose operands are sorted by where they lie, so that running it decides little.
 type program struct {
 	*plan.Schedule
-	steps []step
+	steps     []step
+	tileBytes int
+	weight    weight
+	far       []*channel // those that it sends to over a network
 }
 
 type step struct {
@@ -30,19 +33,25 @@ func (c *Comm) programFor(shape plan.Shape) *program {
 	if p := c.programs[shape]; p != nil {
 		return p
 	}
-	p := &program{Schedule: shape.Schedule(c.Rank, c.Size)}
+	p := &program{Schedule: c.planner.Schedule(shape, c.Rank)}
+	p.tileBytes = plan.TileBytes(p.Width)
+	p.weight = weightOf(p.tileBytes, p.Depth)
+	far := map[*channel]bool{}
 	for i := range p.Steps {
 		s := step{Step: &p.Steps[i]}
 		s.receives, s.reads = c.sortOperands(s.From)
 		s.sends, s.writes = c.sortOperands(s.To)
 		for j, to := range s.sends {
 			s.sends[j].answers = to.index < len(s.From) && s.From[to.index] == s.To[to.index]
+			if to.port.remote != nil && !far[to.channel] {
+				far[to.channel], p.far = true, append(p.far, to.channel)
+			}
 		}
 		p.steps = append(p.steps, s)
 	}
 	c.programs[shape] = p
 	c.Log.Named("TUNING").Info("new schedule", zap.Stringer("collective", shape.Algorithm.Kind),
-		zap.String("algorithm", shape.Algorithm.Name), zap.Bool("fixed order", shape.Algorithm.Ordered))
+		zap.Stringer("algorithm", shape), zap.Bool("fixed order", !shape.Loose), zap.Int("connections", len(p.far)))
 	return p
 }
 

@@ -41,9 +41,11 @@ func (c *Comm) disagree(ch *channel, h *header) {
 // auditChannel compares waiting tiles with the calls that this rank made, which may never have looked at them.
 func (c *Comm) auditChannel(ch *channel) {
 	var stray *call.Record
-	for _, a := range ch.tiles.all() {
-		theirs := call.Record{Signature: a.header().signature(c.Rank), Rank: ch.rank, Seq: c.widen(a.header().seq)}
-		if ours, ok := c.recall(theirs.Seq); ok && !call.Agree(ours, theirs) {
+	for a := range ch.waitingTiles {
+		h := a.header()
+		theirs := call.Record{Signature: h.signature(c.Rank), Rank: ch.rank, Seq: c.widen(h.seq)}
+		otherSchedule := c.task != nil && h.seq == c.header.seq && h.root != c.header.root
+		if ours, ok := c.recall(theirs.Seq); ok && (!call.Agree(ours, theirs) || otherSchedule) {
 			c.fail(call.Mismatch(ours, theirs))
 			return
 		}
@@ -53,6 +55,16 @@ func (c *Comm) auditChannel(ch *channel) {
 	}
 	if stray != nil {
 		c.fail(call.Unmatched(*stray, c.Rank, "finished that call without its data"))
+	}
+}
+
+func (ch *channel) waitingTiles(yield func(*arrival) bool) {
+	for lane := range ch.tiles {
+		for _, a := range ch.tiles[lane].all() {
+			if !yield(a) {
+				return
+			}
+		}
 	}
 }
 
@@ -107,24 +119,52 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 func (c *Comm) needed() (ranks []int) {
 	receives, sends := make([]int, c.Size), make([]int, c.Size)
 	for i, step := range c.program.steps {
-		left := c.tilesIn(c.block(step.Like).Count) - c.tile
-		if i < c.step {
-			left--
+		left, tiles := 0, c.tilesIn(c.block(step.Like).Count)
+		for _, l := range c.lanes {
+			if i < l.step {
+				l.tile += len(c.lanes)
+			}
+			left += max(tiles-l.tile+len(c.lanes)-1, 0) / len(c.lanes)
 		}
 		for _, from := range step.receives {
-			receives[from.rank] += max(left, 0)
+			receives[from.rank] += left
 		}
 		for _, to := range step.sends {
-			sends[to.rank] += max(left, 0)
+			sends[to.rank] += left
+		}
+	}
+	for _, ch := range c.program.far {
+		if !ch.port.hasLeft(ch.lastSent) {
+			sends[ch.rank]++
 		}
 	}
 	for rank := range c.channels {
-		for _, a := range c.channels[rank].tiles.all() {
+		for a := range c.channels[rank].waitingTiles {
 			if a.header().seq == c.header.seq {
 				receives[rank]--
 			}
 		}
 		if receives[rank] > 0 || sends[rank] > 0 {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
+// TilesFrom takes in all that has arrived, and counts the tiles that have ever come from a rank.
+func (c *Comm) TilesFrom(rank int) uint64 {
+	d := c.lookIn()
+	defer d.leave()
+	d.catchUp(c)
+	return c.channels[rank].tilesReceived
+}
+
+// Correspondents lists the ranks that have been sent a message.
+func (c *Comm) Correspondents() (ranks []int) {
+	c.engine.lock()
+	defer c.engine.mu.Unlock()
+	for rank := range c.channels {
+		if c.channels[rank].sent > 0 {
 			ranks = append(ranks, rank)
 		}
 	}
@@ -137,6 +177,7 @@ type Status struct {
 	Recent            []call.Record // a few of them, up to the one that was asked about
 	Last              call.Record   // the latest call of any kind
 	Sent, Matched     uint64        // messages to the asker; and from it, that have met their receive
+	Tiles             uint64        // sent to the asker
 	Unmet             *call.Record  // the oldest send or receive that its peer has not matched
 }
 
@@ -147,7 +188,7 @@ func (c *Comm) Status(asker int, seq uint64) Status {
 	defer d.leave()
 	d.catchUp(c)
 	s := Status{Issued: c.issued, Completed: c.completed, Last: c.last,
-		Sent: c.channels[asker].sent, Matched: c.channels[asker].matched}
+		Sent: c.channels[asker].sent, Matched: c.channels[asker].matched, Tiles: c.channels[asker].tilesSent}
 	oldest := c.lastID + 1
 	for _, ch := range c.busy {
 		for _, stage := range []int{offered, posted} {

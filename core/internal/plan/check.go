@@ -11,18 +11,16 @@ import (
 	"goccl/core/internal/reduce"
 )
 
-// Depth is how many unread messages from one rank to another a schedule's runner must allow.
-const Depth = 2
-
 // Check runs every rank's schedule on symbols, out of place and in place. It proves that each output is right and
-// equal on all ranks, that only a rank scales its own input, and that nothing deadlocks when a link holds only Depth
-// messages. It reports whether the fixed order of reduction is kept.
+// equal on all ranks, that only a rank scales its own input, and that nothing deadlocks when a link holds only the
+// schedule's Depth of messages. It reports whether the fixed order of reduction is kept.
 //
 // One run is a proof for all timings, since a step's result never depends on when it runs; and for all counts, since
 // links are empty after each tile and both ends of a message agree on its length.
 func Check(shape Shape, schedules []*Schedule) (ordered bool, err error) {
 	for _, s := range schedules {
-		if s.Pieces != schedules[0].Pieces || s.Wide != schedules[0].Wide {
+		if s.Pieces != schedules[0].Pieces || s.Wide != schedules[0].Wide || s.Width != schedules[0].Width ||
+			s.Depth != schedules[0].Depth {
 			return false, errors.New("ranks cut their buffers differently")
 		}
 	}
@@ -156,7 +154,9 @@ func (w *world) run() error {
 
 func (w *world) ready(rank int, step Step) bool {
 	empty := func(o Operand) bool { return o.Place == Peer && len(w.links[[2]int{o.Index, rank}]) == 0 }
-	full := func(o Operand) bool { return o.Place == Peer && len(w.links[[2]int{rank, o.Index}]) == Depth }
+	full := func(o Operand) bool {
+		return o.Place == Peer && len(w.links[[2]int{rank, o.Index}]) == w.schedules[rank].Depth
+	}
 	return !slices.ContainsFunc(step.From, empty) && !slices.ContainsFunc(step.To, full)
 }
 
@@ -220,8 +220,10 @@ func (w *world) read(rank int, o Operand, action Action) (value, error) {
 		return v, errors.Errorf("%v holds nothing", o)
 	case o.Partial != (v.madeBy == Accumulate) || o.Partial && action == Copy:
 		return v, errors.Errorf("%v is read as the wrong type", o)
-	case action != Copy && v.madeBy == Finish:
+	case action != Copy && v.madeBy == Finish && !w.Rounded:
 		return v, errors.Errorf("%v was rounded already", o)
+	case action != Copy && v.madeBy == Finish:
+		v.formula = "round" + v.formula
 	case action != Copy && v.madeBy == Copy && w.Prescaled && v.ranks[0] != rank:
 		return v, errors.Errorf("%v would be scaled by another rank's factor", o)
 	}
@@ -237,7 +239,10 @@ func (w *world) write(rank int, o Operand, v value) error {
 		ends := [2]int{rank, o.Index}
 		w.links[ends] = append(w.links[ends], v)
 	case Scratch:
-		w.memory[location{rank, Scratch, 0}] = v
+		if o.Index < 0 || o.Index >= w.schedules[rank].Cells {
+			return errors.Errorf("there is no %v", o)
+		}
+		w.memory[location{rank, Scratch, o.Index}] = v
 	default:
 		if o.Place == Input || !w.exists(rank, o) || v.madeBy == Accumulate || v.part != w.partOf(rank, o) {
 			return errors.Errorf("cannot write this to %v", o)

@@ -1,81 +1,173 @@
 package plan
 
-import "goccl/core/internal/call"
+import (
+	"math/bits"
+	"slices"
 
-// Algorithm is one way to run one collective.
-type Algorithm struct {
-	Kind    call.Kind
-	Name    string
-	Ordered bool // it keeps the fixed order of reduction
-	build   func(member, *Schedule)
-}
-
-// A barrier is an all-reduce of no elements.
-var (
-	allReduceButterfly = &Algorithm{call.AllReduce, "butterfly", true, member.allReduceButterfly}
-	allReducePieces    = &Algorithm{call.AllReduce, "pieces", true, member.allReducePieces}
-	allReduceRing      = &Algorithm{call.AllReduce, "ring", false, member.allReduceRing}
-	broadcastTree      = &Algorithm{call.Broadcast, "tree", true, func(m member, s *Schedule) { m.broadcastTree(s, radix) }}
-	broadcastChain     = &Algorithm{call.Broadcast, "chain", true, func(m member, s *Schedule) { m.broadcastTree(s, 1) }}
-	reduceDirect       = &Algorithm{call.Reduce, "direct", true, member.reduceDirect}
-	reducePieces       = &Algorithm{call.Reduce, "pieces", true, member.reducePieces}
-
-	only = [call.EndKind]*Algorithm{
-		call.AllGather:     {call.AllGather, "direct", true, member.allGather},
-		call.ReduceScatter: {call.ReduceScatter, "direct", true, member.reduceScatter},
-		call.AllToAll:      {call.AllToAll, "direct", true, member.allToAll},
-		call.Gather:        {call.Gather, "direct", true, member.gather},
-		call.Scatter:       {call.Scatter, "direct", true, member.scatter},
-		call.Barrier:       allReduceButterfly,
-	}
+	"goccl/core/internal/call"
+	"goccl/core/internal/config"
+	"goccl/core/internal/reduce"
 )
 
-// Below these sizes a round of messages costs more than the copying that a second round would save.
-const (
-	smallAllReduce = 48 << 10 // bytes that a rank takes in during one round of the butterfly
-	smallRooted    = 32 << 10
-)
+// Lanes is how many tiles a runner works on at once when ranks are on several hosts. On one host it takes one at a time.
+const Lanes = 4
 
-// Choose picks the algorithm for a collective on a buffer of the given size. It looks only at what all ranks agree on.
-// ring asks for a ring where there is one.
-func Choose(kind call.Kind, ranks, bytes int, ring bool) *Algorithm {
-	switch kind {
-	case call.AllReduce:
-		if ring {
-			return allReduceRing
-		}
-		if ranks == 1 || bytes*(min(ranks, radix)-1) <= smallAllReduce {
-			return allReduceButterfly
-		}
-		return allReducePieces
-	case call.Broadcast:
-		if bytes <= smallRooted {
-			return broadcastTree
-		}
-		return broadcastChain
-	case call.Reduce:
-		if bytes <= smallRooted || ranks <= 2 {
-			return reduceDirect
-		}
-		return reducePieces
-	default:
-		return only[kind]
-	}
+// Rules is what the user allows: NCCL_ALGO and GOCCL_REPRODUCIBLE. The zero value is the default. All ranks must hold
+// equal values, so it is comparable, and encoding/binary can carry it.
+type Rules struct {
+	Banned   [call.EndKind]config.Algorithms
+	AnyOrder bool
 }
 
-// Shape is all that a schedule depends on, apart from who runs it.
-type Shape struct {
-	Algorithm *Algorithm
-	Root      int32
-	Prescaled bool // each rank scales its own input: PreMulSum
+// RulesOf reads the settings.
+func RulesOf(algo config.Algo, reproducible bool) Rules {
+	rules := Rules{AnyOrder: !reproducible}
+	for kind := call.AllReduce; kind < call.EndKind; kind++ {
+		rules.Banned[kind] = algo.Banned(kind.String())
+	}
+	return rules
 }
 
-// Schedule makes one rank's schedule.
-func (shape Shape) Schedule(rank, ranks int) *Schedule {
-	s := new(Schedule)
-	shape.Algorithm.build(member{rank: rank, n: ranks, root: int(shape.Root)}, s)
-	if shape.Prescaled {
-		s.prescale()
+// Planner chooses and makes a communicator's schedules. One goroutine at a time may use it.
+type Planner struct {
+	Cluster
+	rules   Rules
+	byHost  *grouping
+	choices [call.EndKind][]*profile
+}
+
+// NewPlanner does little: a collective's candidates are weighed when it is first asked for.
+func NewPlanner(cluster Cluster, rules Rules) *Planner {
+	return &Planner{Cluster: cluster, rules: rules, byHost: byHost(cluster.Hosts)}
+}
+
+// Lanes is how many tiles to work on at once.
+func (p *Planner) Lanes() int {
+	if len(p.byHost.teams) == 1 {
+		return 1
 	}
-	return s
+	return Lanes
+}
+
+// shapes lists a collective's algorithms, in each form that the cluster gives a meaning.
+func (p *Planner) shapes(kind call.Kind) (shapes []Shape) {
+	if kind == call.Barrier {
+		kind = call.AllReduce
+	}
+	for _, a := range algorithms {
+		if a.Kind != kind {
+			continue
+		}
+		shape := Shape{Algorithm: a, Loose: call.Reduces(kind) && (!a.Ordered || p.rules.AnyOrder && a.staged)}
+		shapes = append(shapes, shape)
+		if hosts := len(p.byHost.teams); a.staged && 1 < hosts && hosts < len(p.Hosts) {
+			shape.Hierarchical = true
+			shapes = append(shapes, shape)
+		}
+	}
+	return shapes
+}
+
+// narrow keeps the items that pass, unless none does.
+func narrow[T any](items []T, passes func(T) bool) []T {
+	if !slices.ContainsFunc(items, passes) {
+		return items
+	}
+	return slices.DeleteFunc(items, func(item T) bool { return !passes(item) })
+}
+
+// Obeys reports whether NCCL_ALGO leaves the collective an algorithm. If not, the setting is ignored for it.
+func (p *Planner) Obeys(kind call.Kind) bool {
+	return slices.ContainsFunc(p.shapes(kind), func(s Shape) bool { return !p.rules.Banned[kind].Has(s.Algorithm.Name) })
+}
+
+// candidates are what the cost model chooses from. Another order runs only if the user allows it, or nothing else.
+func (p *Planner) candidates(kind call.Kind) []*profile {
+	if p.choices[kind] != nil {
+		return p.choices[kind]
+	}
+	banned := p.rules.Banned[kind]
+	shapes := narrow(p.shapes(kind), func(s Shape) bool { return !banned.Has(s.Algorithm.Name) })
+	shapes = narrow(shapes, func(s Shape) bool { return s.Algorithm.Ordered || p.rules.AnyOrder })
+	shapes = narrow(shapes, func(s Shape) bool {
+		return s.Hierarchical && !banned.Has("hierarchical") || !s.Hierarchical && !banned.Has("flat")
+	})
+	var profiles []*profile
+	for _, shape := range shapes {
+		profiles = append(profiles, p.measure(shape))
+	}
+	p.choices[kind] = narrow(profiles, func(c *profile) bool { return c.connections <= MostConnections(len(p.Hosts)) })
+	return p.choices[kind]
+}
+
+// MostConnections is how many ranks on other hosts a chosen schedule has one rank talk to, if any can do with so few.
+func MostConnections(ranks int) int { return radix * bits.Len(uint(ranks-1)) }
+
+// nominalBlock stands in for a size that ranks need not agree on.
+const nominalBlock = 256 << 10
+
+// Choose picks the schedule for a call. It looks only at what all ranks agree on, and allocates only at a collective's
+// first call.
+func (p *Planner) Choose(s *call.Signature) Shape {
+	bytes := float64(s.Count) * float64(s.Type.Size())
+	if s.Count == call.Uneven || s.Kind == call.AllToAll {
+		bytes = nominalBlock
+	}
+	var best Shape
+	var least float64
+	for i, c := range p.candidates(s.Kind) {
+		shape := c.shapeFor(s)
+		if time := p.predict(c, bytes, widening(shape, s)); i == 0 || time < least {
+			best, least = shape, time
+		}
+	}
+	return best
+}
+
+func (c *profile) shapeFor(s *call.Signature) Shape {
+	shape := c.Shape
+	shape.Root, shape.Prescaled = s.Root, s.Op == reduce.PreMulSum
+	// An average is divided once, at the end, so its sums must not overflow on the way.
+	shape.Rounded = shape.Loose && s.Type != reduce.Accumulator(s.Type) && !shape.Prescaled && s.Op != reduce.Average
+	return shape
+}
+
+// widening is the base-2 logarithm of how much larger than its elements a call's partial results are.
+func widening(shape Shape, s *call.Signature) int {
+	if shape.Rounded {
+		return 0
+	}
+	return bits.Len(uint(reduce.Accumulator(s.Type).Size()/s.Type.Size())) - 1
+}
+
+// Estimate is what the cost model says of one way to run a call.
+type Estimate struct {
+	Shape
+	Seconds     float64
+	Sent        float64 // bytes, by the rank that sends most
+	Crossing    float64 // bytes into or out of the busiest host
+	Rounds      int
+	Connections int  // to other hosts, of the rank that has most
+	Candidate   bool // Choose considers it
+}
+
+// Estimates weighs every algorithm of a call, whatever the rules allow.
+func (p *Planner) Estimates(s *call.Signature) (all []Estimate) {
+	candidates := p.candidates(s.Kind)
+	for _, shape := range p.shapes(s.Kind) {
+		i := slices.IndexFunc(candidates, func(c *profile) bool { return c.Shape == shape })
+		var c *profile
+		if i >= 0 {
+			c = candidates[i]
+		} else {
+			c = p.measure(shape)
+		}
+		shape = c.shapeFor(s)
+		bytes, wide := float64(s.Count)*float64(s.Type.Size()), widening(shape, s)
+		all = append(all, Estimate{
+			Shape: shape, Seconds: p.predict(c, bytes, wide), Rounds: c.hops + c.localHops, Connections: c.connections,
+			Sent: c.block(bytes) * c.sent[wide], Crossing: c.block(bytes) * c.crossing[wide], Candidate: i >= 0,
+		})
+	}
+	return all
 }

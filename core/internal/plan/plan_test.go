@@ -2,6 +2,7 @@ package plan
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
@@ -9,45 +10,99 @@ import (
 	"goccl/core/internal/call"
 )
 
-func schedules(shape Shape, ranks int) []*Schedule {
-	all := make([]*Schedule, ranks)
+func planner(hosts []int32, rules Rules) *Planner {
+	return NewPlanner(Cluster{Hosts: hosts, Network: TCP(1e9 / 8), Memory: MemorySpeed}, rules)
+}
+
+func placed(ranks int, hostOf func(rank int) int) []int32 {
+	hosts, numbers := make([]int32, ranks), map[int]int32{}
+	for rank := range hosts {
+		host := hostOf(rank)
+		if _, ok := numbers[host]; !ok {
+			numbers[host] = int32(len(numbers))
+		}
+		hosts[rank] = numbers[host]
+	}
+	return hosts
+}
+
+func inBlocks(ranks, size int) []int32 {
+	return placed(ranks, func(rank int) int { return rank / size })
+}
+
+func placements(ranks int) map[string][]int32 {
+	rng := rand.New(rand.NewPCG(uint64(ranks), 1))
+	host := 0
+	return map[string][]int32{
+		"one host": inBlocks(ranks, ranks), "four a host": inBlocks(ranks, 4), "three a host": inBlocks(ranks, 3),
+		"interleaved": placed(ranks, func(rank int) int { return rank % 3 }),
+		"unequal":     placed(ranks, func(int) int { host += rng.IntN(4) / 3; return host }),
+		"scattered":   placed(ranks, func(int) int { return rng.IntN(1 + ranks/2) }),
+	}
+}
+
+func (p *Planner) schedules(shape Shape) []*Schedule {
+	all, d := make([]*Schedule, len(p.Hosts)), p.drafter(shape)
 	for rank := range all {
-		all[rank] = shape.Schedule(rank, ranks)
+		all[rank] = d.schedule(rank)
 	}
 	return all
 }
 
-// choosable finds the algorithms through Choose, so that one cannot be put to use without being checked.
-func choosable() (found []*Algorithm) {
-	for kind := call.AllReduce; kind <= call.Barrier; kind++ {
-		for _, ranks := range []int{1, 2, 3, 9, 1000} {
-			for shift := range 40 {
-				for _, ring := range []bool{false, true} {
-					if a := Choose(kind, ranks, 1<<shift-1, ring); !slices.Contains(found, a) {
-						found = append(found, a)
-					}
-				}
+func schedules(shape Shape, ranks int) []*Schedule {
+	return NewPlanner(OneHost(ranks), Rules{}).schedules(shape)
+}
+
+func named(kind call.Kind, name string) Shape {
+	i := slices.IndexFunc(algorithms, func(a *Algorithm) bool { return a.Kind == kind && a.Name == name })
+	return Shape{Algorithm: algorithms[i]}
+}
+
+// variants lists what a planner can make of an algorithm. On several hosts it leaves out the flat forms that keep the
+// order, which do not look at the hosts on the way up.
+func variants(a *Algorithm, hosts []int32, thorough bool) (shapes []Shape) {
+	ranks := int32(len(hosts))
+	for _, rules := range []Rules{{}, {AnyOrder: true}} {
+		for _, shape := range planner(hosts, rules).shapes(a.Kind) {
+			if shape.Algorithm != a || slices.Contains(shapes, shape) || slices.Max(hosts) > 0 && !a.staged {
+				continue
+			}
+			shapes = append(shapes, shape)
+			other := shape
+			if call.Rooted(a.Kind) {
+				other.Root = ranks / 2
+			}
+			other.Prescaled, other.Rounded = call.Reduces(a.Kind) && !shape.Loose, shape.Loose
+			if thorough && other != shape {
+				shapes = append(shapes, other)
+			}
+			if thorough && call.Rooted(a.Kind) {
+				other.Root, other.Prescaled, other.Rounded = ranks-1, call.Reduces(a.Kind), false
+				shapes = append(shapes, other)
 			}
 		}
 	}
-	return found
+	return shapes
+}
+
+func prove(t *testing.T, a *Algorithm, where string, hosts []int32, thorough bool) {
+	t.Helper()
+	for _, shape := range variants(a, hosts, thorough) {
+		ordered, err := Check(shape, planner(hosts, Rules{}).schedules(shape))
+		if err != nil || !ordered && !shape.Loose {
+			t.Fatalf("%d ranks, %s, %#v: ordered %t; error %v", len(hosts), where, shape, ordered, err)
+		}
+	}
 }
 
 func TestEverySchedule(t *testing.T) {
-	for _, a := range choosable() {
+	for _, a := range algorithms {
 		t.Run(fmt.Sprint(a.Kind, "/", a.Name), func(t *testing.T) {
+			t.Parallel()
 			for ranks := 1; ranks <= 33; ranks++ {
-				shapes := []Shape{{Algorithm: a}}
-				if call.Reduces(a.Kind) {
-					shapes = append(shapes, Shape{Algorithm: a, Prescaled: true})
-				}
-				if call.Rooted(a.Kind) {
-					shapes = append(shapes, Shape{Algorithm: a, Root: int32(ranks / 2)}, Shape{Algorithm: a, Root: int32(ranks - 1)})
-				}
-				for _, shape := range shapes {
-					ordered, err := Check(shape, schedules(shape, ranks))
-					if want := a.Ordered || ranks <= 2; err != nil || ordered != want {
-						t.Fatalf("%d ranks, %+v: ordered %t, want %t; error %v", ranks, shape, ordered, want, err)
+				for where, hosts := range placements(ranks) {
+					if where == "one host" || ranks <= 10 || ranks == 17 || ranks == 33 && where == "unequal" {
+						prove(t, a, where, hosts, ranks <= 17)
 					}
 				}
 			}
@@ -55,27 +110,30 @@ func TestEverySchedule(t *testing.T) {
 	}
 }
 
-func TestButterflyOfThreeRounds(t *testing.T) {
-	shape := Shape{Algorithm: allReduceButterfly}
-	for _, ranks := range []int{64, 65, 73, 130} {
-		if ordered, err := Check(shape, schedules(shape, ranks)); !ordered || err != nil {
-			t.Errorf("%d ranks: ordered %t, error %v", ranks, ordered, err)
+// Beyond 64 ranks, pieces travel in batches, and trees have three rounds and relays.
+func TestLargerSchedules(t *testing.T) {
+	for _, a := range algorithms {
+		if slices.Contains([]string{"butterfly", "binomial", "eighths", "halving"}, a.Name) {
+			t.Run(fmt.Sprint(a.Kind, "/", a.Name), func(t *testing.T) {
+				t.Parallel()
+				prove(t, a, "one host", inBlocks(65, 65), false)
+				prove(t, a, "two a host", inBlocks(67, 2), false)
+			})
 		}
 	}
 }
 
-func TestDefaultsKeepTheOrder(t *testing.T) {
-	for kind := call.AllReduce; kind <= call.Barrier; kind++ {
-		for shift := range 40 {
-			if a := Choose(kind, 5, 1<<shift, false); !a.Ordered {
-				t.Errorf("%v of 2^%d bytes runs %s", kind, shift, a.Name)
-			}
+func TestTheCheckerSeesAnotherOrder(t *testing.T) {
+	for _, name := range []string{"ring", "tree"} {
+		shape := named(call.AllReduce, name)
+		if ordered, err := Check(shape, schedules(shape, 6)); ordered || err != nil {
+			t.Errorf("%s: ordered %t, error %v", name, ordered, err)
 		}
 	}
 }
 
 func TestTheOrderOfFiveRanks(t *testing.T) {
-	shape := Shape{Algorithm: allReducePieces}
+	shape := named(call.AllReduce, "direct")
 	if got := newWorld(shape, schedules(shape, 5), false).expected(part{}).formula; got != "(((0+1)+(2+3))+4)" {
 		t.Error(got)
 	}
@@ -88,13 +146,31 @@ finish rank0 in1 rank2 -> rank0 out1 rank2
 copy rank0 -> out0
 copy rank2 -> out2
 `
-	if got := (Shape{Algorithm: allReducePieces}).Schedule(1, 3).String(); got != want {
+	if got := schedules(named(call.AllReduce, "direct"), 3)[1].String(); got != want {
+		t.Errorf("got\n%swant\n%s", got, want)
+	}
+}
+
+func TestTranscriptOfAHierarchy(t *testing.T) {
+	want := `copy in1 -> rank1
+copy in3 -> rank1
+accumulate in0 rank1 -> scratch0
+accumulate in2 rank1 -> rank2
+finish scratch0' rank2' -> rank2 out0
+copy out0 -> rank1
+copy rank2 -> rank1 out2
+copy rank1 -> out1
+copy rank1 -> out3
+`
+	shape := named(call.AllReduce, "halving")
+	shape.Hierarchical = true
+	if got := planner(inBlocks(4, 2), Rules{}).Schedule(shape, 0).String(); got != want {
 		t.Errorf("got\n%swant\n%s", got, want)
 	}
 }
 
 func TestCheckerRejects(t *testing.T) {
-	pieces, butterfly := Shape{Algorithm: allReducePieces}, Shape{Algorithm: allReduceButterfly}
+	pieces, butterfly := named(call.AllReduce, "direct"), named(call.AllReduce, "butterfly")
 	everyRank := func(change func(*Schedule)) func([]*Schedule) {
 		return func(all []*Schedule) {
 			for _, s := range all {
@@ -122,7 +198,7 @@ func TestCheckerRejects(t *testing.T) {
 		}, "unequal bits"},
 		"everyone receives first": {butterfly, 2, everyRank(func(s *Schedule) { slices.Reverse(s.Steps) }), "deadlock"},
 		"everyone sends more than a link holds": {butterfly, 2, everyRank(func(s *Schedule) {
-			s.Steps = append(slices.Repeat(s.Steps[:1], Depth+1), slices.Repeat(s.Steps[1:], Depth+1)...)
+			s.Steps = append(slices.Repeat(s.Steps[:1], s.Depth+1), slices.Repeat(s.Steps[1:], s.Depth+1)...)
 		}), "deadlock"},
 		"a message that nobody takes": {butterfly, 2, func(all []*Schedule) {
 			all[0].Steps = append(all[0].Steps, all[0].Steps[0])
@@ -133,7 +209,7 @@ func TestCheckerRejects(t *testing.T) {
 		"accumulators read as elements": {butterfly, 9, func(all []*Schedule) {
 			all[0].Steps[2].From[1].Partial = false
 		}, "wrong type"},
-		"a peer's input scaled here": {Shape{Algorithm: allReducePieces, Prescaled: true}, 2, func(all []*Schedule) {
+		"a peer's input scaled here": {Shape{Algorithm: pieces.Algorithm, Prescaled: true}, 2, func(all []*Schedule) {
 			copy(all, schedules(pieces, 2))
 		}, "another rank's factor"},
 	} {

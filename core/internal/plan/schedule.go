@@ -1,7 +1,8 @@
 // Package plan turns a collective into a schedule, as data, and proves schedules right. It does no I/O.
 //
 // A schedule does not depend on the count. Its runner cuts every block into tiles that fit a link's slots, and runs all
-// the steps on the first tile of each block, then on the second, and so on.
+// the steps on the first tile of each block, then on the second, and so on. It may work on several tiles at once, if
+// each has links and scratch memory of its own.
 package plan
 
 import (
@@ -16,7 +17,7 @@ type Place uint8
 const (
 	Input   Place = iota // block Index of the call's input
 	Output               // block Index of its output
-	Scratch              // one tile of this rank's own memory
+	Scratch              // cell Index of this rank's own memory, which holds one tile
 	Peer                 // the next message from, or to, rank Index
 )
 
@@ -79,6 +80,21 @@ type Schedule struct {
 
 	// Wide says that some rank sends accumulators, so that every rank must size its tiles for them.
 	Wide bool
+
+	Width int // about how many messages a rank has in flight for each tile; TileBytes follows from it
+	Depth int // how many unread messages from one rank to another the runner must allow
+	Cells int // of scratch memory; unlike the rest, it differs between ranks
+
+	Hops, LocalHops int // on the longest path: those that may cross hosts, and those that never do
+}
+
+const leastDepth = 2
+
+// travel counts one way along a tree or a ring.
+func (s *Schedule) travel(hops int, hierarchical bool) {
+	if s.Hops += hops; hierarchical {
+		s.LocalHops++
+	}
 }
 
 func (s *Schedule) String() string {
@@ -96,10 +112,8 @@ func (s *Schedule) add(action Action, like Operand, from []Operand, to ...Operan
 // send copies one of this rank's blocks.
 func (s *Schedule) send(block Operand, to ...Operand) { s.add(Copy, block, []Operand{block}, to...) }
 
-// receive copies a message into an output block, and on to others.
-func (s *Schedule) receive(from int, block Operand, forward ...Operand) {
-	s.add(Copy, block, []Operand{peer(from)}, append([]Operand{block}, forward...)...)
-}
+// receive copies a message into an output block.
+func (s *Schedule) receive(from int, block Operand) { s.add(Copy, block, []Operand{peer(from)}, block) }
 
 // prescale rewrites a reduction for PreMulSum. Only a rank knows its own factor, so its input leaves as accumulators.
 func (s *Schedule) prescale() {
@@ -114,6 +128,20 @@ func (s *Schedule) prescale() {
 		}
 		for j, source := range step.From {
 			step.From[j].Partial = source.Place != Input
+		}
+	}
+}
+
+// round rewrites a reduction so that each partial result is rounded to an element.
+func (s *Schedule) round() {
+	s.Wide = false
+	for i := range s.Steps {
+		step := &s.Steps[i]
+		if step.Action == Accumulate {
+			step.Action = Finish
+		}
+		for j := range step.From {
+			step.From[j].Partial = false
 		}
 	}
 }

@@ -7,9 +7,6 @@ import (
 
 // Costs below are for n ranks and a buffer of B bytes: rounds of messages, and bytes that the busiest rank sends.
 
-// member is the rank whose schedule is being made.
-type member struct{ rank, n, root int }
-
 // others yields every other rank, stepping up (+1) or down (-1) from this one, so that no two ranks start with the same
 // peer. A rank that sends upwards is heard in order by ranks that receive downwards.
 func (m member) others(direction int) iter.Seq[int] {
@@ -53,21 +50,21 @@ func (m member) collect(s *Schedule) {
 	}
 }
 
-// allReducePieces has each rank reduce one piece and answer everyone: 2 rounds, 2B(n-1)/n.
-func (m member) allReducePieces(s *Schedule) {
-	s.Pieces = m.n
+// allReduce has each rank reduce one piece and answer everyone: 2 rounds, 2B(n-1)/n.
+func (m member) allReduce(s *Schedule) {
+	s.Pieces, s.Hops = m.n, 2
 	m.deal(s)
 	s.add(Finish, in(m.rank), m.everyone(in(m.rank)), m.everyone(out(m.rank))...)
 	m.collect(s)
 }
 
-// radix is how many subtrees of the fixed order the butterfly joins in one round. It must be a power of two.
+// radix is how many subtrees of the fixed order most algorithms join in one round. It must be a power of two.
 const radix = 8
 
-// allReduceButterfly has every rank reduce everything: log n rounds of 7B. Each round joins up to radix neighbouring
+// butterfly has every rank reduce everything: log n rounds of (radix-1)B. Each round joins up to radix neighbouring
 // subtrees, whose ranks all hold their subtree's sum. The last subtree may be short; its ranks then serve several.
-func (m member) allReduceButterfly(s *Schedule) {
-	s.Pieces, s.Wide = 1, m.n > radix
+func (m member) butterfly(s *Schedule, radix int) {
+	s.Pieces, s.Wide, s.Cells, s.Width = 1, m.n > radix, 1, min(m.n, radix)
 	own := in(0)
 	s.send(own)
 	for width := 1; width == 1 || width < m.n; width *= radix {
@@ -86,63 +83,16 @@ func (m member) allReduceButterfly(s *Schedule) {
 			}
 		}
 		s.add(Accumulate, in(0), from, scratch)
-		own = scratch.partial()
+		own, s.Hops = scratch.partial(), s.Hops+1
 	}
 	last := &s.Steps[len(s.Steps)-1]
 	last.Action, last.To = Finish, []Operand{out(0)}
 	s.Steps = slices.DeleteFunc(s.Steps, func(step Step) bool { return len(step.To) == 0 })
 }
 
-// allReduceRing passes each piece round twice: 2(n-1) rounds, 2B(n-1)/n. It does not keep the fixed order.
-func (m member) allReduceRing(s *Schedule) {
-	if m.n == 1 {
-		m.allReducePieces(s)
-		return
-	}
-	s.Pieces, s.Wide = m.n, true
-	next, previous := peer((m.rank+1)%m.n), (m.rank+m.n-1)%m.n
-	piece := func(round int) int { return (m.rank + 2*m.n - round) % m.n }
-	sum := func(round int) []Operand { return []Operand{peer(previous).partial(), in(piece(round))} }
-	s.add(Accumulate, in(piece(0)), []Operand{in(piece(0))}, next)
-	for round := 1; round < m.n-1; round++ {
-		s.add(Accumulate, in(piece(round)), sum(round), next)
-	}
-	s.add(Finish, in(piece(m.n-1)), sum(m.n-1), out(piece(m.n-1)), next)
-	for round := m.n; round < 2*m.n-2; round++ {
-		s.receive(previous, out(piece(round)), next)
-	}
-	s.receive(previous, out(piece(2*m.n-2)))
-}
-
-// broadcastTree forwards down a tree in which each rank has fanout children: with one, a chain that sends B in n-1
-// rounds, which tiles overlap; with k, kB in log n rounds.
-func (m member) broadcastTree(s *Schedule, fanout int) {
-	s.Pieces = 1
-	place := (m.rank + m.n - m.root) % m.n
-	var children []Operand
-	for child := place*fanout + 1; child <= (place+1)*fanout && child < m.n; child++ {
-		children = append(children, peer((m.root+child)%m.n))
-	}
-	if place == 0 {
-		s.send(in(0), append(children, out(0))...)
-	} else {
-		s.receive((m.root+(place-1)/fanout)%m.n, out(0), children...)
-	}
-}
-
-// reduceDirect has the root reduce everything: 1 round, B.
-func (m member) reduceDirect(s *Schedule) {
-	s.Pieces = 1
-	if m.rank == m.root {
-		s.add(Finish, in(0), m.everyone(in(0)), out(0))
-	} else {
-		s.send(in(0), peer(m.root))
-	}
-}
-
-// reducePieces shares the arithmetic out: 2 rounds, B, and the root reads 2B rather than nB.
-func (m member) reducePieces(s *Schedule) {
-	s.Pieces = m.n
+// reduce shares the arithmetic out: 2 rounds, B, and the root reads 2B rather than nB.
+func (m member) reduce(s *Schedule) {
+	s.Pieces, s.Hops = m.n, 2
 	m.deal(s)
 	if m.rank == m.root {
 		s.add(Finish, in(m.rank), m.everyone(in(m.rank)), out(m.rank))
@@ -155,22 +105,46 @@ func (m member) reducePieces(s *Schedule) {
 // The rest take 1 round, and send each block straight to the ranks that need it.
 
 func (m member) allGather(s *Schedule) {
+	s.Hops = 1
 	s.send(in(0), append(m.peers(), out(m.rank))...)
 	m.collect(s)
 }
 
 func (m member) reduceScatter(s *Schedule) {
+	s.Hops = 1
 	m.deal(s)
 	s.add(Finish, out(0), m.everyone(in(m.rank)), out(0))
 }
 
 func (m member) allToAll(s *Schedule) {
+	s.Hops = 1
 	m.deal(s)
 	s.send(in(m.rank), out(m.rank))
 	m.collect(s)
 }
 
+// allToAllPairwise swaps blocks with one partner a round, and sends a few rounds ahead. So no rank is flooded, and tiles
+// stay large.
+func (m member) allToAllPairwise(s *Schedule) {
+	const ahead = 4
+	s.Width, s.Hops = ahead, (m.n+ahead-1)/ahead
+	partner := func(round int) int { return (round + m.n - m.rank) % m.n }
+	for round := -ahead; round < m.n; round++ {
+		if round >= 0 && partner(round) != m.rank {
+			s.receive(partner(round), out(partner(round)))
+		}
+		if to := partner(round + ahead); round+ahead >= m.n {
+			continue
+		} else if to == m.rank {
+			s.send(in(to), out(to))
+		} else {
+			s.send(in(to), peer(to))
+		}
+	}
+}
+
 func (m member) gather(s *Schedule) {
+	s.Hops = 1
 	if m.rank == m.root {
 		s.send(in(0), out(m.rank))
 		m.collect(s)
@@ -180,6 +154,7 @@ func (m member) gather(s *Schedule) {
 }
 
 func (m member) scatter(s *Schedule) {
+	s.Hops = 1
 	if m.rank == m.root {
 		m.deal(s)
 		s.send(in(m.rank), out(0))

@@ -1,0 +1,82 @@
+package core
+
+import (
+	"bytes"
+	"encoding/binary"
+	"os"
+
+	"goccl/core/internal/config"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/host"
+	"goccl/core/internal/plan"
+	"goccl/internal/netif"
+	"goccl/transport/shm"
+)
+
+// card is what a rank tells the others at the rendezvous. host.Protocol covers its format.
+type card struct {
+	facts
+	tcp, fabric []byte // addresses; empty if the rank has none
+}
+
+type facts struct {
+	Protocol uint32
+	Address  shm.Address
+	Name     uint32
+	Rules    plan.Rules
+
+	Network        netif.NetworkID
+	User           uint32
+	NoSharedMemory bool
+	NoP2P          bool
+
+	TCPSpeed, FabricSpeed float32 // bytes a second; 0 if unknown
+	TCPLength             uint16
+}
+
+func (c *Comm) ownCard(settings *config.Settings) *card {
+	own := &card{facts: facts{
+		Protocol: host.Protocol, Address: c.endpoint.Address(), Name: c.host.Name(),
+		Rules: plan.RulesOf(settings.Algo, settings.Reproducible), Network: netif.LocalNetwork(),
+		User: uint32(os.Geteuid()), NoSharedMemory: settings.NoSharedMemory, NoP2P: settings.NoP2P,
+	}}
+	if n := c.endpoint.tcp; n != nil {
+		own.tcp, own.TCPSpeed = n.Address(), float32(n.Speed())
+	}
+	if n := c.endpoint.fabric; n != nil {
+		own.fabric, own.FabricSpeed = n.Address(), float32(n.Speed())
+	}
+	return own
+}
+
+func (own *card) encode() []byte {
+	own.TCPLength = uint16(len(own.tcp))
+	text, _ := binary.Append(nil, binary.LittleEndian, own.facts) // its size is fixed
+	return bytes.Join([][]byte{text, own.tcp, own.fabric}, nil)
+}
+
+func decodeCard(text []byte) (read card, ok bool) {
+	n, err := binary.Decode(text, binary.LittleEndian, &read.facts)
+	if err != nil || read.Protocol != host.Protocol || len(text)-n < int(read.TCPLength) {
+		return card{}, false
+	}
+	read.tcp, read.fabric = text[n:n+int(read.TCPLength)], text[n+int(read.TCPLength):]
+	return read, true
+}
+
+// readCards checks that the ranks can work together. It compares with rank 0, so that all report the same.
+func (c *Comm) readCards() ([]card, error) {
+	group, cards := c.group.Load(), make([]card, c.size)
+	for rank := range cards {
+		var ok bool
+		switch cards[rank], ok = decodeCard(group.Member(rank).Card); {
+		case !ok:
+			return nil, fault.New(fault.Mismatch, "%s and %s run versions of goccl that cannot talk to each other",
+				c.describe(c.rank), c.describe(rank))
+		case cards[rank].Rules != cards[0].Rules:
+			return nil, fault.New(fault.Mismatch,
+				"rank 0 and rank %d have different values of NCCL_ALGO or GOCCL_REPRODUCIBLE", rank)
+		}
+	}
+	return cards, nil
+}

@@ -1,0 +1,144 @@
+package plan
+
+import (
+	"math"
+	"slices"
+
+	"goccl/core/internal/call"
+)
+
+// volume is an amount of data in blocks, for partial results of 1, 2 and 4 times the size of elements.
+type volume [3]float64
+
+func (v *volume) add(partial bool, blocks float64) {
+	for i := range v {
+		if v[i] += blocks; partial {
+			v[i] += blocks * float64(int(1)<<i-1)
+		}
+	}
+}
+
+func (v *volume) raise(other volume) {
+	for i := range v {
+		v[i] = max(v[i], other[i])
+	}
+}
+
+// profile is what a shape asks of the busiest rank and host, counted from its schedules. So an algorithm is described
+// once, and its cost cannot fall out of step with it.
+type profile struct {
+	Shape
+	pieces, tileBytes, hops, localHops int
+	wide                               bool
+
+	sent, touched, copied volume // by a rank: to any other; in memory; to and from other hosts
+	crossing              volume // into or out of a host
+	messages, remote      int    // that a rank sends and receives for each tile: in all, and between hosts
+	connections           int
+}
+
+// sample lists the ranks that stand for the rest, host by host. Roots, ragged ends and the tops of trees are among them.
+func (p *Planner) sample() (teams [][]int) {
+	const fromEachEnd = 8
+	all := p.byHost.teams
+	if ranks := len(p.Hosts); len(all) == 1 {
+		return [][]int{slices.Compact([]int{0, min(1, ranks-1), ranks / 2, ranks - 1})}
+	}
+	for _, host := range slices.Compact([]int{0, 1, len(all) / 2, len(all) - 1}) {
+		members := all[host]
+		if len(members) > 2*fromEachEnd {
+			members = slices.Concat(members[:fromEachEnd], members[len(members)-fromEachEnd:])
+		}
+		teams = append(teams, members)
+	}
+	return teams
+}
+
+func (p *Planner) measure(shape Shape) *profile {
+	c, d := &profile{Shape: shape}, p.drafter(shape)
+	for _, members := range p.sample() {
+		var inward, outward volume
+		share := float64(len(p.byHost.teams[p.Hosts[members[0]]])) / float64(len(members))
+		for _, rank := range members {
+			s := d.schedule(rank)
+			c.pieces, c.tileBytes, c.wide = s.Pieces, TileBytes(s.Width), s.Wide
+			if c.hops, c.localHops = s.Hops, s.LocalHops; len(p.byHost.teams) == 1 {
+				c.hops, c.localHops = 0, s.Hops+s.LocalHops
+			}
+			c.count(s, func(other int) bool { return p.Hosts[other] != p.Hosts[rank] }, share, &inward, &outward)
+		}
+		c.crossing.raise(inward)
+		c.crossing.raise(outward)
+	}
+	return c
+}
+
+// count takes in one rank's schedule, and adds its traffic with other hosts, share times over, to its host's.
+func (c *profile) count(s *Schedule, isRemote func(rank int) bool, share float64, inward, outward *volume) {
+	var sent, touched, copied volume
+	var messages, remote int
+	peers := map[int]bool{}
+	note := func(o Operand, partial bool, host *volume) {
+		if touched.add(partial, 1); o.Place != Peer {
+			return
+		}
+		if messages++; isRemote(o.Index) {
+			remote, peers[o.Index] = remote+1, true
+			copied.add(partial, 1)
+			host.add(partial, share)
+		}
+	}
+	for _, step := range s.Steps {
+		for _, o := range step.From {
+			note(o, o.Partial, inward)
+		}
+		for _, o := range step.To {
+			if note(o, step.Action == Accumulate, outward); o.Place == Peer {
+				sent.add(step.Action == Accumulate, 1)
+			}
+		}
+	}
+	c.sent.raise(sent)
+	c.touched.raise(touched)
+	c.copied.raise(copied)
+	c.messages, c.remote, c.connections = max(c.messages, messages), max(c.remote, remote), max(c.connections, len(peers))
+}
+
+// block is the bytes in a block, given those of the call's count.
+func (c *profile) block(bytes float64) float64 { return bytes / float64(max(c.pieces, 1)) }
+
+// per is the time for an amount at a speed that may be no limit.
+func per(amount, speed float64) float64 {
+	if speed == 0 {
+		return 0
+	}
+	return amount / speed
+}
+
+// predict is the cost model: the latency of the longest path, and then the busier of a rank and its host's link.
+//
+// Every product is rounded by a conversion. Fused with an addition, as on arm64, it could tip the choice on some ranks.
+func (p *Planner) predict(c *profile, bytes float64, wide int) float64 {
+	times := func(count int, each float64) float64 { return float64(float64(count) * each) }
+	block, net := c.block(bytes), &p.Network
+	largest := block
+	if c.wide {
+		largest = times(1<<wide, block)
+	}
+	tiles := max(int(math.Ceil(largest/float64(c.tileBytes))), 1)
+	work := times(tiles, times(c.messages-c.remote, sharedOverhead)+times(c.remote, net.Overhead)) +
+		per(block*c.touched[wide], p.Memory) + per(block*c.copied[wide], net.Copying)
+	busy := max(work, per(block*c.crossing[wide], net.Speed))
+	latency := times(c.hops, net.Latency) + times(c.localHops, sharedLatency)
+
+	// A tile is stored at each hop. While it fills a chain or a tree, some ranks are idle; round a ring, none is.
+	const touches = 3 // of a tile, at a hop inside a host
+	tile := block / float64(tiles)
+	stored := times(c.hops, max(per(tile, net.Speed), per(2*tile, net.Copying))) +
+		times(touches*c.localHops, per(tile, p.Memory))
+	time := latency + busy + max(stored-busy/float64(tiles), 0)
+	if !call.Rooted(c.Algorithm.Kind) { // a lane starts its next tile only when the last has come back
+		time = max(time, times((tiles+p.Lanes()-1)/p.Lanes(), latency+stored))
+	}
+	return time
+}

@@ -1,0 +1,172 @@
+package plan
+
+import (
+	"math/bits"
+	"slices"
+
+	"goccl/core/internal/call"
+)
+
+// Algorithm is one way to run one collective.
+type Algorithm struct {
+	Kind    call.Kind
+	Name    string // as NCCL_ALGO has it
+	Ordered bool   // it can keep the fixed order of reduction
+	staged  bool   // it has a hierarchical form
+	build   func(member, *Schedule)
+}
+
+// algorithms lists them all. Of two that cost the same, the earlier is chosen. A barrier is an all-reduce of nothing.
+var algorithms = func() []*Algorithm {
+	halving := func(m member, s *Schedule) { m.halve(s, 2) }
+	eighths := func(m member, s *Schedule) { m.halve(s, radix) }
+	return []*Algorithm{
+		{call.AllReduce, "butterfly", true, false, func(m member, s *Schedule) { m.butterfly(s, radix) }},
+		{call.AllReduce, "doubling", true, false, func(m member, s *Schedule) { m.butterfly(s, 2) }},
+		{call.AllReduce, "direct", true, false, member.allReduce},
+		{call.AllReduce, "binomial", true, true, member.binomial},
+		{call.AllReduce, "eighths", true, true, eighths},
+		{call.AllReduce, "halving", true, true, halving},
+		{call.AllReduce, "ring", false, true, member.ring},
+		{call.AllReduce, "tree", false, true, member.doubleTree},
+
+		{call.Broadcast, "binomial", true, true, member.binomial},
+		{call.Broadcast, "ring", true, true, member.chain},
+		{call.Broadcast, "tree", true, true, member.doubleTree},
+
+		{call.Reduce, "binomial", true, true, member.binomial},
+		{call.Reduce, "direct", true, false, member.reduce},
+		{call.Reduce, "eighths", true, true, eighths},
+		{call.Reduce, "halving", true, true, halving},
+		{call.Reduce, "ring", false, true, member.chain},
+		{call.Reduce, "tree", false, true, member.doubleTree},
+
+		{call.AllGather, "direct", true, false, member.allGather},
+		{call.AllGather, "eighths", true, true, eighths},
+		{call.AllGather, "halving", true, true, halving},
+		{call.AllGather, "ring", true, true, member.ring},
+
+		{call.ReduceScatter, "direct", true, false, member.reduceScatter},
+		{call.ReduceScatter, "eighths", true, true, eighths},
+		{call.ReduceScatter, "halving", true, true, halving},
+		{call.ReduceScatter, "ring", false, true, member.ring},
+
+		{call.AllToAll, "direct", true, false, member.allToAll},
+		{call.AllToAll, "pairwise", true, false, member.allToAllPairwise},
+		{call.Gather, "direct", true, false, member.gather},
+		{call.Scatter, "direct", true, false, member.scatter},
+	}
+}()
+
+// Shape is all that a schedule depends on, apart from the cluster and who runs it.
+type Shape struct {
+	Algorithm    *Algorithm
+	Root         int32
+	Hierarchical bool // the ranks of a host act as one towards other hosts
+	Loose        bool // it need not keep the fixed order
+	Rounded      bool // and it rounds at each hop, so that no accumulators travel
+	Prescaled    bool // each rank scales its own input: PreMulSum
+}
+
+func (shape Shape) String() string {
+	if shape.Hierarchical {
+		return "hierarchical " + shape.Algorithm.Name
+	}
+	return shape.Algorithm.Name
+}
+
+// Number tells apart the shapes that one collective can take. It is never zero.
+func (shape Shape) Number() int32 {
+	number := int32(2*slices.Index(algorithms, shape.Algorithm) + 2)
+	if shape.Hierarchical {
+		number++
+	}
+	return number
+}
+
+// drafter makes the schedules of one shape. What does not depend on the rank is worked out once.
+type drafter struct {
+	Shape
+	hosts   []int32
+	byHost  *grouping
+	n, root int
+	singles *grouping
+	trees   map[treeKey]*tree
+}
+
+type treeKey struct {
+	rail    int
+	ordered bool
+}
+
+// member is the rank whose schedule is being made.
+type member struct {
+	*drafter
+	rank int
+}
+
+func (p *Planner) drafter(shape Shape) *drafter {
+	return &drafter{Shape: shape, hosts: p.Hosts, byHost: p.byHost, n: len(p.Hosts), root: int(shape.Root),
+		trees: map[treeKey]*tree{}}
+}
+
+// Schedule makes one rank's schedule.
+func (p *Planner) Schedule(shape Shape, rank int) *Schedule { return p.drafter(shape).schedule(rank) }
+
+func (d *drafter) schedule(rank int) *Schedule {
+	s := &Schedule{Width: d.n, Depth: leastDepth}
+	d.Algorithm.build(member{d, rank}, s)
+	if len(d.byHost.teams) == 1 {
+		s.Width = d.n
+	}
+	if d.Prescaled {
+		s.prescale()
+	} else if d.Rounded {
+		s.round()
+	}
+	return s
+}
+
+func (d *drafter) inOrder() []int {
+	ranks := make([]int, d.n)
+	for rank := range ranks {
+		ranks[rank] = rank
+	}
+	return ranks
+}
+
+// teams is the grouping for work whose order is free. Without a hierarchy, the ranks of a host are still neighbours.
+func (d *drafter) teams() *grouping {
+	if d.Hierarchical {
+		return d.byHost
+	}
+	if d.singles == nil {
+		d.singles = singly(slices.Concat(d.byHost.teams...))
+	}
+	return d.singles
+}
+
+func (d *drafter) cached(key treeKey, build func() *tree) *tree {
+	if d.trees[key] == nil {
+		d.trees[key] = build()
+	}
+	return d.trees[key]
+}
+
+// trie is the shape's tree of the fixed order: over the ranks themselves if ordered, or else over its teams.
+func (d *drafter) trie(radix int, ordered bool) *tree {
+	return d.cached(treeKey{ordered: ordered}, func() *tree {
+		if !ordered {
+			return newTrie(d.teams(), radix, func(int, int) bool { return false })
+		}
+		return newTrie(singly(d.inOrder()), radix, func(lo, hi int) bool {
+			return d.Hierarchical && !slices.ContainsFunc(d.hosts[lo:hi], func(host int32) bool { return host != d.hosts[lo] })
+		})
+	})
+}
+
+// TileBytes keeps the tiles that a rank has in flight, one or two for each of so many, within a core's own cache.
+func TileBytes(width int) int {
+	const budget, least, most = 1 << 20, 16 << 10, 128 << 10
+	return min(max(budget>>bits.Len(uint(width-1)), least), most)
+}

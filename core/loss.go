@@ -1,0 +1,89 @@
+package core
+
+import (
+	"slices"
+	"time"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/fault"
+	"goccl/transport"
+)
+
+// This file says when a waiting call can no longer finish. Over a network the news of a rank and its last frames take
+// different ways, so either may come first.
+
+// newsWithin is how long one of the two is given to catch up with the other, if nothing says that it is coming.
+const newsWithin = 400 * time.Millisecond
+
+// remote returns the link to a rank, or nil if that is in shared memory.
+func (c *Comm) remote(rank int) transport.Remote {
+	link, _ := c.links[rank].(transport.Remote)
+	return link
+}
+
+// stillArriving returns those of the departed ranks whose frames may be on their way.
+func (c *Comm) stillArriving(gone []departure) (inbound map[int]bool) {
+	for _, d := range gone {
+		if link := c.remote(d.rank); link != nil && link.Inbound() {
+			if inbound == nil {
+				inbound = map[int]bool{}
+				c.waiting(nil) // finds the ends of streams
+			}
+			if link.Inbound() {
+				inbound[d.rank] = true
+			}
+		}
+	}
+	return inbound
+}
+
+// lostPeer returns the error of a call that needs a rank that has gone.
+func (c *Comm) lostPeer(waiting call.Waiting, age time.Duration, gone []departure, inbound map[int]bool) error {
+	silent := func(d departure) bool {
+		patience := newsWithin
+		if d.farewell == nil || waiting.Seq > 0 && d.farewell.completed(waiting.CUDA) >= waiting.Seq && c.judge(d.farewell) == nil {
+			patience = c.heartbeat // its stream will end, or it sent all that this call needs
+		}
+		return !inbound[d.rank] || min(age, time.Since(d.learned)) >= patience
+	}
+	for _, d := range gone {
+		if slices.Contains(waiting.Peers, d.rank) && silent(d) {
+			return c.lost(waiting.Record, &d)
+		}
+	}
+	if waiting.Kind == Recv && waiting.Root == AnyRank && c.size > 1 && c.allOthersIn(gone) &&
+		!slices.ContainsFunc(gone, func(d departure) bool { return !silent(d) }) {
+		return c.lost(waiting.Record, &gone[0])
+	}
+	return nil
+}
+
+func (c *Comm) allOthersIn(gone []departure) bool {
+	others := map[int]bool{}
+	for _, d := range gone {
+		others[d.rank] = true
+	}
+	return len(others) == c.size-1
+}
+
+// cutPeer returns the error of a call that needs a rank that is there, but whose link is not.
+func (c *Comm) cutPeer(waiting call.Waiting, state *watched) error {
+	for _, rank := range waiting.Peers {
+		link := c.remote(rank)
+		if link == nil {
+			continue
+		}
+		if err := link.Err(); err != nil && !c.departures.has(rank) {
+			if state.cutSince.IsZero() {
+				state.cutSince = time.Now()
+			}
+			if time.Since(state.cutSince) < newsWithin {
+				return nil
+			}
+			return fault.New(fault.RankLost, "%s cannot reach %s for %v: %v",
+				c.describe(c.rank), c.describe(rank), waiting.Record, err)
+		}
+	}
+	state.cutSince = time.Time{}
+	return nil
+}

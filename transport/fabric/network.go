@@ -1,0 +1,181 @@
+// Package fabric links endpoints through libfabric's reliable, connectionless endpoints: InfiniBand, RoCE, EFA and
+// others. The library is loaded at run time.
+package fabric
+
+// #include <stdlib.h>
+// #include "shim.h"
+import "C"
+
+import (
+	"bytes"
+	"crypto/rand"
+	"crypto/sha256"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+	"unsafe"
+
+	"github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+
+	"goccl/internal/handshake"
+	"goccl/internal/netif"
+	"goccl/transport"
+)
+
+// Options are what the user's settings ask for.
+type Options struct {
+	Adapters string // as NCCL_IB_HCA writes them
+	NoRDMA   bool
+	Software bool         // a provider that needs no adapter will do
+	Sockets  netif.Choice // for such a provider
+	Patience time.Duration
+}
+
+// An address is a dialect, which tells providers apart; an endpoint's random id; and the provider's name for it.
+const dialectSize, idSize, maxName = 8, 16, 256
+
+type endpointID [idSize]byte
+
+// Network implements transport.Network.
+type Network struct {
+	patience time.Duration
+	offer    offer
+	speed    float64
+	id       endpointID
+	address  []byte
+	bell     transport.Bell
+	keys     handshake.Keyring
+	alarm    int // an eventfd that wakes the background
+	stopped  chan struct{}
+
+	mu       sync.Mutex // guards the rest, the links, and every call of the provider
+	station  *C.Station
+	slab     *slab
+	links    map[endpointID]*link
+	inward   map[ticket]*link // by the tickets that this end has issued
+	outward  map[ticket]*link // and that it holds
+	stuck    []*link          // those that wait for the provider, a buffer or a welcome
+	flights  [largeBuffers + smallBuffers]flight
+	unposted []transport.Slot // receive buffers that the provider has yet to take
+	done     [16]C.Completion
+
+	polled, watched, closed bool
+	broken                  error
+}
+
+// flight is a send that the provider has. That of a receive is zero.
+type flight struct {
+	link   *link
+	data   bool
+	number uint32
+}
+
+// Open makes an endpoint on the best provider that the options allow.
+func Open(bell transport.Bell, o Options) (*Network, error) {
+	n := &Network{patience: o.Patience, bell: bell, alarm: -1, stopped: make(chan struct{}),
+		links: map[endpointID]*link{}, inward: map[ticket]*link{}, outward: map[ticket]*link{}}
+	if err := o.withProvider(n.open); err != nil {
+		n.release()
+		return nil, err
+	}
+	for range posted {
+		slot, _ := n.slab.take(transport.SlotSize, 0)
+		n.unposted = append(n.unposted, slot)
+	}
+	n.postReceives()
+	go n.progressInBackground()
+	return n, nil
+}
+
+func (n *Network) open(info *C.Info, chosen offer) (err error) {
+	if n.slab, err = newSlab(); err != nil {
+		return err
+	}
+	n.offer, n.station = chosen, (*C.Station)(C.calloc(1, C.sizeof_Station))
+	code := C.ofiOpen(n.station, info, C.size_t(4*len(n.flights)), unsafe.Pointer(&n.slab.memory[0]), C.size_t(slabSize))
+	if code != 0 {
+		if err = failure(C.GoString(n.station.step), C.ssize_t(code)); code == -C.int(unix.ENOMEM) {
+			err = lockedLimit(err)
+		}
+		return errors.Wrapf(err, "%v", n)
+	}
+	name, length := make([]byte, maxName), C.size_t(maxName)
+	if code := C.ofiName(n.station, unsafe.Pointer(&name[0]), &length); code != 0 {
+		return failure("fi_getname", C.ssize_t(code))
+	}
+	if info.adapter != nil && info.adapter.link != nil {
+		n.speed = float64(info.adapter.link.bitsPerSecond) / 8
+	}
+	_, _ = rand.Read(n.id[:]) // documented never to fail
+	dialect := sha256.Sum256(fmt.Append(nil, chosen.provider, info.addressFormat, info.endpoint.protocol))
+	n.address = slices.Concat(dialect[:dialectSize], n.id[:], name[:length])
+	n.alarm, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	return errors.Wrap(err, "making an eventfd")
+}
+
+func (n *Network) String() string { return n.offer.provider + " on " + n.offer.domain }
+
+// Speed is the adapter's, in bytes a second, or 0 if it is unknown.
+func (n *Network) Speed() float64 { return n.speed }
+
+func (n *Network) Address() []byte { return n.address }
+
+// CanTalk reports whether two addresses are of one provider.
+func CanTalk(a, b []byte) bool {
+	return min(len(a), len(b)) > dialectSize+idSize && bytes.Equal(a[:dialectSize], b[:dialectSize])
+}
+
+func (n *Network) Admit(secret handshake.Secret) (stop func()) { return n.keys.Add(secret) }
+
+func (n *Network) Connect(peer []byte, secret handshake.Name) (transport.Remote, error) {
+	if !CanTalk(n.address, peer) || len(peer) > dialectSize+idSize+maxName {
+		return nil, errors.New("it has no address of this libfabric provider")
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	id := endpointID(peer[dialectSize:])
+	l := n.links[id]
+	if l == nil {
+		l = &link{network: n, peer: id, name: peer[dialectSize+idSize:]}
+		n.links[id] = l
+	}
+	l.users++
+	l.secrets = append(slices.DeleteFunc(l.secrets, func(name handshake.Name) bool { return !n.keys.Has(name) }), secret)
+	l.movedAt = time.Now()
+	return l, nil
+}
+
+func (n *Network) Watch() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if !n.watched && len(n.links) > 0 {
+		n.watched = true
+		n.wake()
+	}
+}
+
+func (n *Network) wake() { _, _ = unix.Write(n.alarm, []byte{1, 0, 0, 0, 0, 0, 0, 0}) }
+
+func (n *Network) Close() {
+	n.mu.Lock()
+	n.closed = true
+	n.mu.Unlock()
+	n.wake()
+	<-n.stopped
+	n.release()
+}
+
+func (n *Network) release() {
+	if n.station != nil {
+		C.ofiClose(n.station)
+		C.free(unsafe.Pointer(n.station))
+	}
+	if n.slab != nil {
+		n.slab.unmap()
+	}
+	if n.alarm >= 0 {
+		_ = unix.Close(n.alarm)
+	}
+}

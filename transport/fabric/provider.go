@@ -1,0 +1,117 @@
+package fabric
+
+/*
+#cgo LDFLAGS: -ldl
+#include <stdlib.h>
+#include "shim.h"
+*/
+import "C"
+
+import (
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/pkg/errors"
+
+	"goccl/internal/netif"
+)
+
+// ErrAbsent is the cause when there is no library, or no adapter that the settings allow.
+var ErrAbsent = errors.New("no usable libfabric provider")
+
+// Providers, by the part of their name before any ";". Those that are in neither list stay inside one host, or are
+// unknown to goccl.
+var (
+	hardware = []string{"efa", "cxi", "verbs", "opx", "psm3", "psm2"}
+	software = []string{"tcp", "net", "sockets", "udp"}
+)
+
+// load is put off until there is an adapter to use, since the library takes long to start.
+var load = sync.OnceValue(func() error {
+	if problem := C.ofiLoad(); problem != nil {
+		return errors.Wrap(ErrAbsent, C.GoString(problem))
+	}
+	return nil
+})
+
+func hasAdapters() bool {
+	return slices.ContainsFunc([]string{"/sys/class/infiniband", "/sys/class/cxi"}, func(class string) bool {
+		devices, _ := os.ReadDir(class)
+		return len(devices) > 0
+	})
+}
+
+func failure(call string, code C.ssize_t) error {
+	return errors.Errorf("%s: %s", call, C.GoString(C.ofiDescribe(C.int(-code))))
+}
+
+// offer is one way to open an endpoint.
+type offer struct{ provider, domain string }
+
+// portSuffix is what NCCL_IB_HCA may have after an adapter's name; domainSuffix, what libfabric may have.
+var portSuffix, domainSuffix = regexp.MustCompile(`(:\d+)+`), regexp.MustCompile(`-(rdm|dgram|dgrm|xrc)$`)
+
+// choose returns the index of the best offer that the options allow, or -1. libfabric lists the better ones first.
+func (o *Options) choose(offers []offer) (int, error) {
+	var adapters netif.Names
+	if o.Adapters != "" {
+		if err := adapters.Parse(portSuffix.ReplaceAllString(o.Adapters, "")); err != nil {
+			return -1, errors.Wrap(err, "NCCL_IB_HCA")
+		}
+	}
+	among := func(providers []string, allowed func(domain string) bool) int {
+		return slices.IndexFunc(offers, func(f offer) bool {
+			core, _, _ := strings.Cut(f.provider, ";")
+			return slices.Contains(providers, core) && allowed(domainSuffix.ReplaceAllString(f.domain, ""))
+		})
+	}
+	if i := among(hardware, adapters.Has); i >= 0 && !o.NoRDMA {
+		return i, nil
+	}
+	if !o.Software {
+		return -1, nil
+	}
+	for _, candidate := range o.Sockets.Offers() {
+		if i := among(software, func(domain string) bool { return domain == candidate.Name }); i >= 0 {
+			return i, nil
+		}
+	}
+	return among(software, o.Sockets.Interfaces.Has), nil
+}
+
+// withProvider calls use with the chosen provider's description.
+func (o *Options) withProvider(use func(*C.Info, offer) error) error {
+	switch {
+	case o.Software:
+	case o.NoRDMA:
+		return errors.Wrap(ErrAbsent, "NCCL_IB_DISABLE is set")
+	case !hasAdapters():
+		return errors.Wrap(ErrAbsent, "this host has no RDMA adapter")
+	}
+	if err := load(); err != nil {
+		return err
+	}
+	var list *C.Info
+	if code := C.ofiList(&list); code != 0 {
+		return errors.Wrap(ErrAbsent, failure("fi_getinfo", C.ssize_t(code)).Error())
+	}
+	defer C.ofiFree(list)
+	var infos []*C.Info
+	var offers []offer
+	for info := list; info != nil; info = info.next {
+		if info.endpoint.largestMessage >= C.size_t(largeSize) {
+			infos = append(infos, info)
+			offers = append(offers, offer{C.GoString(info.fabric.provider), C.GoString(info.domain.name)})
+		}
+	}
+	i, err := o.choose(offers)
+	if err != nil {
+		return err
+	} else if i < 0 {
+		return errors.Wrapf(ErrAbsent, "the settings allow none of %v", slices.Compact(offers))
+	}
+	return use(infos[i], offers[i])
+}

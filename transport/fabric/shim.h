@@ -1,0 +1,34 @@
+/* Calls of libfabric, which Go cannot make through its tables of function pointers. Errors are negative. */
+#ifndef GOCCL_FABRIC_SHIM_H_
+#define GOCCL_FABRIC_SHIM_H_
+
+#include "abi.h"
+
+typedef struct {
+  Object *fabric, *domain, *vector, *queue, *endpoint, *registration;
+  void* descriptor;
+  int waitFd; /* -1 if the provider has none */
+  const char* step; /* the call that failed */
+} Station;
+
+/* Returns NULL, or why the library cannot be used. */
+const char* ofiLoad(void);
+const char* ofiDescribe(int error);
+int ofiList(Info** list);
+void ofiFree(Info* list);
+
+/* Call ofiClose whether or not it succeeds. */
+int ofiOpen(Station* s, Info* info, size_t queueSize, void* memory, size_t bytes);
+void ofiClose(Station* s);
+int ofiName(Station* s, void* name, size_t* length);
+int ofiInsert(Station* s, const void* name, uint64_t* address);
+
+ssize_t ofiSend(Station* s, uintptr_t data, size_t length, uint64_t to, uintptr_t context);
+ssize_t ofiReceive(Station* s, uintptr_t data, size_t length, uintptr_t context);
+ssize_t ofiRead(Station* s, Completion* completions, size_t count);
+ssize_t ofiReadFailure(Station* s, Failure* failure);
+
+/* Returns 0 if waitFd will tell of the next completion. */
+int ofiMayWait(Station* s);
+
+#endif
