@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"goccl/cmd/goccl/internal/bench"
+	"goccl/internal/netns"
 )
 
 func benchCommand() *cobra.Command {
@@ -20,9 +21,15 @@ func benchCommand() *cobra.Command {
 			"and prints time, algorithm bandwidth and bus bandwidth as nccl-tests defines them.",
 		Example: "  goccl bench\n" +
 			"  goccl bench -n 2,8 --op all_gather,reduce_scatter --size 4K..64M\n" +
+			"  goccl bench -n 4 --hosts 2 --link 1Gbit/s --size 32M --also NCCL_ALGO=ring\n" +
 			"  goccl bench --api torch --device cuda --work --type float32,bfloat16 --size 4K,1M,32M",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if o.Link != "" {
+				if status, ran := netns.Rerun(cmd.Context()); ran {
+					os.Exit(status)
+				}
+			}
 			executable, err := os.Executable()
 			if err != nil {
 				return errors.Wrap(err, "find goccl's files")
@@ -43,10 +50,14 @@ func benchCommand() *cobra.Command {
 	flags.StringVar(&o.API, "api", "c", "call goccl through this `interface`: c or torch")
 	flags.StringVar(&o.Device, "device", "cpu", "`kind` of memory: cpu or cuda")
 	flags.BoolVar(&o.Work, "work", false, "run a small kernel on each rank before each call, as training does")
+	flags.IntVar(&o.Hosts, "hosts", 1, "divide the ranks among this `number` of hosts, which talk over TCP on loopback")
+	flags.StringVar(&o.Link, "link", "", "make the hosts network namespaces, with links of this `speed`, such as 1Gbit/s")
 	flags.StringSliceVar(&o.Peers, "peers", nil, "`names` among mpich, openmpi, gloo and nccl, or none\n"+
 		"(default: the installed MPIs for c; gloo, and nccl on cuda, for torch)")
 	flags.StringArrayVar(&o.MPIs, "mpi", nil, "time the MPI with this prefix or mpirun `path`; may be repeated")
 	flags.StringArrayVar(&o.Libraries, "lib", nil, "time the library with NCCL's ABI at this `path`; may be repeated")
+	flags.StringArrayVar(&o.Variants, "also", nil, "time goccl again with these `settings`, such as NCCL_ALGO=ring;\n"+
+		"may be repeated")
 	flags.StringVar(&o.Python, "python", "", "`path` of the interpreter that has torch (default: goccl's own)")
 	flags.IntVar(&o.Rounds, "rounds", 5, "`number` of turns that each contender takes at each size")
 	flags.DurationVar(&o.Turn, "time", 100*time.Millisecond, "length of a turn")

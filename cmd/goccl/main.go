@@ -41,7 +41,7 @@ func rootCommand() *cobra.Command {
 		SilenceUsage:      true,
 		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
 	}
-	root.AddCommand(benchCommand(), versionCommand())
+	root.AddCommand(benchCommand(), planCommand(), versionCommand())
 	return root
 }
 

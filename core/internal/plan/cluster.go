@@ -10,6 +10,9 @@ type Cluster struct {
 
 	Network Link
 	Memory  float64 // bytes a second that a rank can read or write; 0 if that is no limit
+
+	// Ideal leaves out what the host engine's tiles cost, as for a link that a GPU keeps full.
+	Ideal bool
 }
 
 // Link is how hosts talk. Times are seconds.

@@ -60,12 +60,11 @@ func (p *Planner) measure(shape Shape) *profile {
 		var inward, outward volume
 		share := float64(len(p.byHost.teams[p.Hosts[members[0]]])) / float64(len(members))
 		for _, rank := range members {
-			s := d.schedule(rank)
+			s := c.count(d, rank, share, &inward, &outward)
 			c.pieces, c.tileBytes, c.wide = s.Pieces, TileBytes(s.Width), s.Wide
 			if c.hops, c.localHops = s.Hops, s.LocalHops; len(p.byHost.teams) == 1 {
 				c.hops, c.localHops = 0, s.Hops+s.LocalHops
 			}
-			c.count(s, func(other int) bool { return p.Hosts[other] != p.Hosts[rank] }, share, &inward, &outward)
 		}
 		c.crossing.raise(inward)
 		c.crossing.raise(outward)
@@ -74,21 +73,23 @@ func (p *Planner) measure(shape Shape) *profile {
 }
 
 // count takes in one rank's schedule, and adds its traffic with other hosts, share times over, to its host's.
-func (c *profile) count(s *Schedule, isRemote func(rank int) bool, share float64, inward, outward *volume) {
+func (c *profile) count(d *drafter, rank int, share float64, inward, outward *volume) *Schedule {
 	var sent, touched, copied volume
-	var messages, remote int
-	peers := map[int]bool{}
+	var messages, remote, connections int
+	connected := make([]bool, d.n)
 	note := func(o Operand, partial bool, host *volume) {
 		if touched.add(partial, 1); o.Place != Peer {
 			return
 		}
-		if messages++; isRemote(o.Index) {
-			remote, peers[o.Index] = remote+1, true
+		if messages++; d.hosts[o.Index] != d.hosts[rank] {
+			if remote++; !connected[o.Index] {
+				connected[o.Index], connections = true, connections+1
+			}
 			copied.add(partial, 1)
 			host.add(partial, share)
 		}
 	}
-	for _, step := range s.Steps {
+	tally := func(step Step) {
 		for _, o := range step.From {
 			note(o, o.Partial, inward)
 		}
@@ -98,10 +99,15 @@ func (c *profile) count(s *Schedule, isRemote func(rank int) bool, share float64
 			}
 		}
 	}
+	s := d.schedule(rank, tally)
+	for _, step := range s.Steps {
+		tally(step)
+	}
 	c.sent.raise(sent)
 	c.touched.raise(touched)
 	c.copied.raise(copied)
-	c.messages, c.remote, c.connections = max(c.messages, messages), max(c.remote, remote), max(c.connections, len(peers))
+	c.messages, c.remote, c.connections = max(c.messages, messages), max(c.remote, remote), max(c.connections, connections)
+	return s
 }
 
 // block is the bytes in a block, given those of the call's count.
@@ -126,7 +132,11 @@ func (p *Planner) predict(c *profile, bytes float64, wide int) float64 {
 		largest = times(1<<wide, block)
 	}
 	tiles := max(int(math.Ceil(largest/float64(c.tileBytes))), 1)
-	work := times(tiles, times(c.messages-c.remote, sharedOverhead)+times(c.remote, net.Overhead)) +
+	rounds := tiles
+	if p.Ideal {
+		rounds = 1
+	}
+	work := times(rounds, times(c.messages-c.remote, sharedOverhead)+times(c.remote, net.Overhead)) +
 		per(block*c.touched[wide], p.Memory) + per(block*c.copied[wide], net.Copying)
 	busy := max(work, per(block*c.crossing[wide], net.Speed))
 	latency := times(c.hops, net.Latency) + times(c.localHops, sharedLatency)
@@ -138,7 +148,7 @@ func (p *Planner) predict(c *profile, bytes float64, wide int) float64 {
 		times(touches*c.localHops, per(tile, p.Memory))
 	time := latency + busy + max(stored-busy/float64(tiles), 0)
 	if !call.Rooted(c.Algorithm.Kind) { // a lane starts its next tile only when the last has come back
-		time = max(time, times((tiles+p.Lanes()-1)/p.Lanes(), latency+stored))
+		time = max(time, times((rounds+p.Lanes()-1)/p.Lanes(), latency+stored))
 	}
 	return time
 }

@@ -66,6 +66,7 @@ const radix = 8
 func (m member) butterfly(s *Schedule, radix int) {
 	s.Pieces, s.Wide, s.Cells, s.Width = 1, m.n > radix, 1, min(m.n, radix)
 	own := in(0)
+	s.tally = nil // each round adds to the step before it
 	s.send(own)
 	for width := 1; width == 1 || width < m.n; width *= radix {
 		first, place := m.rank-m.rank%(width*radix), m.rank%width

@@ -26,7 +26,9 @@ type piece struct {
 }
 
 func (f *flow) add(p piece, time int, action Action, like Operand, from []Operand, to ...Operand) {
-	if len(to) > 0 {
+	if len(to) > 0 && f.tally != nil {
+		f.tally(Step{Action: action, From: from, To: to})
+	} else if len(to) > 0 {
 		f.steps = append(f.steps, timed{Step{Action: action, From: from, To: to, Like: like}, p.index, time})
 	}
 }

@@ -44,7 +44,7 @@ func placements(ranks int) map[string][]int32 {
 func (p *Planner) schedules(shape Shape) []*Schedule {
 	all, d := make([]*Schedule, len(p.Hosts)), p.drafter(shape)
 	for rank := range all {
-		all[rank] = d.schedule(rank)
+		all[rank] = d.schedule(rank, nil)
 	}
 	return all
 }

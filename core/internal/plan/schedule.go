@@ -86,6 +86,8 @@ type Schedule struct {
 	Cells int // of scratch memory; unlike the rest, it differs between ranks
 
 	Hops, LocalHops int // on the longest path: those that may cross hosts, and those that never do
+
+	tally func(Step) // as a member's
 }
 
 const leastDepth = 2
@@ -106,7 +108,11 @@ func (s *Schedule) String() string {
 }
 
 func (s *Schedule) add(action Action, like Operand, from []Operand, to ...Operand) {
-	s.Steps = append(s.Steps, Step{Action: action, From: from, To: to, Like: like})
+	if step := (Step{Action: action, From: from, To: to, Like: like}); s.tally != nil {
+		s.tally(step)
+	} else {
+		s.Steps = append(s.Steps, step)
+	}
 }
 
 // send copies one of this rank's blocks.

@@ -103,6 +103,9 @@ type treeKey struct {
 type member struct {
 	*drafter
 	rank int
+
+	// tally, if set, may be given steps in any order, in place of the schedule. A large one is slow to keep.
+	tally func(Step)
 }
 
 func (p *Planner) drafter(shape Shape) *drafter {
@@ -111,11 +114,13 @@ func (p *Planner) drafter(shape Shape) *drafter {
 }
 
 // Schedule makes one rank's schedule.
-func (p *Planner) Schedule(shape Shape, rank int) *Schedule { return p.drafter(shape).schedule(rank) }
+func (p *Planner) Schedule(shape Shape, rank int) *Schedule {
+	return p.drafter(shape).schedule(rank, nil)
+}
 
-func (d *drafter) schedule(rank int) *Schedule {
-	s := &Schedule{Width: d.n, Depth: leastDepth}
-	d.Algorithm.build(member{d, rank}, s)
+func (d *drafter) schedule(rank int, tally func(Step)) *Schedule {
+	s := &Schedule{Width: d.n, Depth: leastDepth, tally: tally}
+	d.Algorithm.build(member{d, rank, tally}, s)
 	if len(d.byHost.teams) == 1 {
 		s.Width = d.n
 	}

@@ -23,10 +23,11 @@ const (
 
 // A contender is goccl or a peer.
 type contender struct {
-	name    string // unique in a run
-	abi     string
-	library string // a path, or torch's name for the backend
-	mpirun  string
+	name     string // unique in a run
+	abi      string
+	library  string // a path, or torch's name for the backend
+	mpirun   string
+	settings [][2]string // in the environment as it joins
 }
 
 func (c contender) isMPI() bool  { return c.mpirun != "" }
@@ -81,10 +82,25 @@ func chooseContenders(ctx context.Context, o Options, cuda bool) ([]contender, e
 		name, _, _ := strings.Cut(filepath.Base(path), ".so")
 		peers = append(peers, contender{name: name, abi: ncclABI, library: path})
 	}
+	for _, text := range o.Variants {
+		variant := subject
+		variant.name = strings.Join(strings.Fields(text), " ")
+		for _, setting := range strings.Fields(text) {
+			name, value, _ := strings.Cut(setting, "=")
+			variant.settings = append(variant.settings, [2]string{name, value})
+			if name == "" || value == "" {
+				return nil, errors.Errorf("--also %q: want settings such as NCCL_ALGO=ring, with spaces between them", text)
+			}
+		}
+		peers = append(peers, variant)
+	}
 	all := []contender{subject}
 	for _, peer := range peers {
 		if peer.isMPI() && cuda {
 			return nil, errors.Errorf("%s is timed only with --device cpu", peer.name)
+		}
+		if peer.isMPI() && o.Hosts > 1 && (peer.abi != openMPI || o.Link != "") {
+			return nil, errors.Errorf("%s cannot be timed with these --hosts: only Open MPI can, and only on loopback", peer.name)
 		}
 		taken := func(c contender) bool { return c.name == peer.name }
 		for name, n := peer.name, 2; slices.ContainsFunc(all, taken); n++ {
@@ -102,8 +118,10 @@ func namedPeers(ctx context.Context, o Options, cuda bool) ([]contender, error) 
 	case len(names) > 0:
 	case o.API == "torch" && cuda:
 		names = []string{"gloo", "nccl"}
-	case o.API == "torch":
+	case o.API == "torch" || o.Link != "":
 		names = []string{"gloo"}
+	case !cuda && len(o.MPIs) == 0 && o.Hosts > 1:
+		names, optional = []string{openMPI}, true
 	case !cuda && len(o.MPIs) == 0:
 		names, optional = []string{mpich, openMPI}, true
 	}

@@ -33,12 +33,16 @@ type field struct {
 	bound    bool   // each rank has a core of its own
 	gpu      string
 	gpus     int
+	hosts    hosts
 }
 
 // open starts the ranks. Even if it fails, the caller must close the field.
 func (f *field) open(ctx context.Context, s *sweep, ranks int, stderr io.Writer) (err error) {
 	if f.scratch, err = os.MkdirTemp("", "goccl-bench-"); err != nil {
 		return errors.WithStack(err)
+	}
+	if f.hosts, err = s.newHosts(ranks); err != nil {
+		return err
 	}
 	// MPI is at its best with a core for each rank. torchrun binds nothing, and GPU libraries have helper threads.
 	f.bound = s.API == "c" && !s.cuda && ranks <= len(cores())
@@ -66,8 +70,8 @@ func (f *field) start(ctx context.Context, s *sweep, c contender, ranks int, std
 	if err != nil {
 		return nil, err
 	}
-	l.env = append(l.env, commonEnv...)
-	t, err := startTeam(ctx, l, ranks, stderr)
+	l.env = slices.Concat(l.env, commonEnv, f.hosts.env())
+	t, err := startTeam(ctx, l, f.hosts, stderr)
 	if t != nil {
 		f.teams = append(f.teams, t)
 	}
@@ -101,7 +105,7 @@ func (f *field) launchFor(s *sweep, c contender, ranks int) (launch, error) {
 	}
 	program, err := s.installed("goccl-bench-worker")
 	if c.isMPI() {
-		return mpiLaunch(c, program, ranks, f.scratch), err
+		return mpiLaunch(c, program, ranks, f.scratch, s.Hosts > 1), err
 	}
 	return launch{argv: []string{program}}, err
 }
@@ -132,8 +136,14 @@ func (f *field) join(ctx context.Context, e *entrant) error {
 	disguise := f.gpus > 0 && ranks > f.gpus && strings.HasPrefix(e.version, "NCCL")
 	ordered := make([]*worker, ranks)
 	if err := e.team.each(ctx, func(rank int, w *worker) error {
+		settings := slices.Clone(e.settings)
 		if disguise {
-			if _, err := w.ask("env", "NCCL_HOSTID", fmt.Sprint("goccl-bench-", rank)); err != nil {
+			settings = append(settings, [2]string{"NCCL_HOSTID", fmt.Sprint("goccl-bench-", rank)})
+		} else if f.hosts.count > 1 {
+			settings = append(settings, [2]string{"NCCL_HOSTID", fmt.Sprint("goccl-bench-", f.hosts.of(rank))})
+		}
+		for _, setting := range settings {
+			if _, err := w.ask("env", setting[0], setting[1]); err != nil {
 				return err
 			}
 		}
@@ -145,10 +155,16 @@ func (f *field) join(ctx context.Context, e *entrant) error {
 			return errors.Errorf("it joined as rank %q", reply)
 		}
 		ordered[rank] = w
-		if disguise { // goccl, in the same process, reads this variable too
-			_, err = w.ask("env", "NCCL_HOSTID")
+		for _, setting := range settings { // other contenders may be in the same process
+			restore := []any{"env", setting[0]}
+			if value, ok := os.LookupEnv(setting[0]); ok {
+				restore = append(restore, value)
+			}
+			if _, err := w.ask(restore...); err != nil {
+				return err
+			}
 		}
-		return err
+		return nil
 	}); err != nil {
 		return err
 	}
@@ -179,5 +195,6 @@ func (f *field) close() {
 		killing.Go(t.kill)
 	}
 	killing.Wait()
+	f.hosts.close()
 	_ = os.RemoveAll(f.scratch)
 }

@@ -72,8 +72,8 @@ func libraryBeside(mpirun string, names ...string) string {
 	return names[len(names)-1]
 }
 
-// mpiLaunch keeps MPI on shared memory. It leaves binding to the conductor, which binds every contender alike.
-func mpiLaunch(c contender, program string, ranks int, scratch string) launch {
+// mpiLaunch keeps MPI on shared memory, or on TCP. It leaves binding to the conductor, which binds every contender alike.
+func mpiLaunch(c contender, program string, ranks int, scratch string, overTCP bool) launch {
 	l := launch{argv: []string{c.mpirun, "-n", strconv.Itoa(ranks), "--bind-to", "none"}, spawner: true}
 	if c.abi == mpich {
 		l.argv = append(l.argv, "-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", program)
@@ -90,6 +90,9 @@ func mpiLaunch(c contender, program string, ranks int, scratch string) launch {
 		"OMPI_MCA_pml=ob1", "OMPI_MCA_btl=self,vader",
 		"OMPI_MCA_mpi_yield_when_idle=" + strconv.FormatBool(oversubscribed(ranks)),
 		"OMPI_MCA_orte_tmpdir_base=" + scratch, "PRTE_MCA_prte_tmpdir_base=" + scratch,
+	}
+	if overTCP {
+		l.env = append(l.env, "OMPI_MCA_btl=self,tcp", "OMPI_MCA_btl_tcp_if_include=lo")
 	}
 	return l
 }

@@ -3,6 +3,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -24,6 +25,9 @@ type Options struct {
 	Ops, Types, Sizes      []string
 	OutOfPlace, Work       bool
 	Peers, MPIs, Libraries []string
+	Variants               []string
+	Hosts                  int
+	Link                   string
 	Python                 string
 	Rounds                 int
 	Turn                   time.Duration // what one contender's timed calls should take, in one round
@@ -35,6 +39,7 @@ type Options struct {
 type sweep struct {
 	Options
 	cuda       bool
+	rate       float64 // of the links, in bytes a second; 0 on loopback
 	contenders []contender
 	problems   [][]problem // a list for each number of ranks
 }
@@ -56,7 +61,7 @@ func newSweep(ctx context.Context, o Options) (*sweep, error) {
 	case len(o.Ranks) == 0 || len(o.Ops) == 0 || len(o.Types) == 0 || len(o.Sizes) == 0:
 		return nil, errors.New("--ranks, --op, --type and --size each need a value")
 	}
-	err := s.listProblems()
+	err := cmp.Or(s.listProblems(), s.checkHosts())
 	if err != nil {
 		return nil, err
 	}

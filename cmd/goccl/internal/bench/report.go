@@ -21,6 +21,8 @@ type document struct {
 	API        string        `json:"api"`
 	Device     string        `json:"device"`
 	Work       bool          `json:"work"`
+	Hosts      int           `json:"hosts"`
+	Link       float64       `json:"link_gbps,omitempty"` // in the unit of busbw_gbps, headers included
 	CPU        string        `json:"cpu"`
 	CPUs       int           `json:"cpus"`
 	GPU        string        `json:"gpu,omitempty"`
@@ -89,7 +91,7 @@ type report struct {
 
 func newReport(s *sweep, out io.Writer) *report {
 	return &report{sweep: s, out: out, document: document{Schema: schemaVersion, API: s.API, Device: s.Device,
-		Work: s.Work, CPU: cpuModel(), CPUs: runtime.NumCPU()}}
+		Work: s.Work, Hosts: s.Hosts, Link: s.rate / 1e9, CPU: cpuModel(), CPUs: runtime.NumCPU()}}
 }
 
 func (r *report) add(f *field, p problem, timings []*timing) error {
@@ -153,6 +155,11 @@ func (r *report) titleOf(next row) string {
 	}
 	if r.API == "c" {
 		parts[5] = "through the C API"
+	}
+	if r.Link > 0 {
+		parts = append(parts, fmt.Sprintf("on %s with links of %s GB/s", plural(r.Hosts, "host"), figure(r.Link)))
+	} else if r.Hosts > 1 {
+		parts = append(parts, fmt.Sprintf("on %d hosts over loopback", r.Hosts))
 	}
 	if r.Work {
 		parts = append(parts, "with work between calls")

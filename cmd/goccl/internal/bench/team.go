@@ -54,37 +54,16 @@ func (o *output) Write(text []byte) (int, error) {
 }
 
 // startTeam returns when every worker has connected. All that they print goes to stderr.
-func startTeam(ctx context.Context, l launch, ranks int, stderr io.Writer) (_ *team, err error) {
-	name := "goccl-bench-" + rand.Text()
-	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: "@" + name, Net: "unix"})
-	if err != nil {
-		return nil, errors.Wrap(err, "listen for the ranks")
-	}
-	defer listener.Close()
-	t := &team{exits: make(chan error, ranks), output: output{to: stderr}}
+func startTeam(ctx context.Context, l launch, h hosts, stderr io.Writer) (_ *team, err error) {
+	t := &team{exits: make(chan error, h.ranks), output: output{to: stderr}}
 	defer func() {
 		if err != nil {
 			t.kill()
 		}
 	}()
-	for len(t.children) < ranks && (!l.spawner || len(t.children) == 0) {
-		if err := t.start(l, name); err != nil {
+	for _, place := range h.places() {
+		if err := t.startAt(ctx, l, place, len(t.workers)+place.ranks); err != nil {
 			return nil, err
-		}
-	}
-	for deadline := time.Now().Add(patience); len(t.workers) < ranks; {
-		select {
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		case exit := <-t.exits:
-			return nil, errors.Errorf("%s ended before its ranks started: %v", l.argv[0], exit)
-		default:
-		}
-		if time.Now().After(deadline) {
-			return nil, errors.Errorf("only %d of %d ranks started in %v", len(t.workers), ranks, patience)
-		}
-		if err := t.accept(listener); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
-			return nil, errors.Wrap(err, "accept a rank")
 		}
 	}
 	return t, t.each(ctx, func(_ int, w *worker) error {
@@ -96,13 +75,47 @@ func startTeam(ctx context.Context, l launch, ranks int, stderr io.Writer) (_ *t
 	})
 }
 
-func (t *team) start(l launch, socket string) error {
+// startAt brings the team up to so many ranks.
+func (t *team) startAt(ctx context.Context, l launch, at place, ranks int) error {
+	name := "goccl-bench-" + rand.Text()
+	var listener *net.UnixListener
+	if err := at.do(func() (err error) {
+		listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: "@" + name, Net: "unix"})
+		return err
+	}); err != nil {
+		return errors.Wrap(err, "listen for the ranks")
+	}
+	defer listener.Close()
+	for len(t.children) < ranks && (!l.spawner || len(t.children) == 0) {
+		if err := t.start(l, name, at); err != nil {
+			return err
+		}
+	}
+	for deadline := time.Now().Add(patience); len(t.workers) < ranks; {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case exit := <-t.exits:
+			return errors.Errorf("%s ended before its ranks started: %v", l.argv[0], exit)
+		default:
+		}
+		if time.Now().After(deadline) {
+			return errors.Errorf("only %d of %d ranks started in %v", len(t.workers), ranks, patience)
+		}
+		if err := t.accept(listener); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+			return errors.Wrap(err, "accept a rank")
+		}
+	}
+	return nil
+}
+
+func (t *team) start(l launch, socket string, at place) error {
 	child := exec.Command(l.argv[0], slices.Concat(l.argv[1:], []string{socket})...)
 	child.Env = slices.Concat(l.env, os.Environ())
 	child.Stdout, child.Stderr, child.WaitDelay = &t.output, &t.output, sweepUp
 	// A group of its own keeps Ctrl-C from it, so that one orderly kill does the job.
 	child.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
-	if err := child.Start(); err != nil {
+	if err := at.do(child.Start); err != nil {
 		return errors.Wrap(err, "start the ranks")
 	}
 	t.children = append(t.children, child)

@@ -1,0 +1,67 @@
+package bench
+
+import (
+	"github.com/pkg/errors"
+
+	"goccl/cmd/goccl/internal/units"
+	"goccl/internal/netns"
+)
+
+// hosts says where a field's ranks run. With no network, several hosts differ only in their NCCL_HOSTID.
+type hosts struct {
+	ranks, count int
+	network      *netns.Network
+}
+
+// place is a network namespace, and how many ranks it has.
+type place struct {
+	ranks int
+	do    func(func() error) error
+}
+
+func (s *sweep) checkHosts() (err error) {
+	for _, ranks := range s.Ranks {
+		if s.Hosts < 1 || ranks%s.Hosts != 0 {
+			return errors.Errorf("--hosts %d: want a divisor of the number of ranks, %d", s.Hosts, ranks)
+		}
+	}
+	if s.Link == "" {
+		return nil
+	} else if s.Hosts == 1 {
+		return errors.New("--link needs --hosts")
+	}
+	s.rate, err = units.ParseSpeed(s.Link)
+	return errors.Wrap(err, "--link")
+}
+
+func (s *sweep) newHosts(ranks int) (h hosts, err error) {
+	if h.ranks, h.count = ranks, s.Hosts; s.rate > 0 {
+		h.network, err = netns.New(netns.Config{Hosts: s.Hosts, Rate: s.rate, NoIPv6: true})
+	}
+	return h, errors.Wrap(err, "--link")
+}
+
+func (h hosts) of(rank int) int { return rank / (h.ranks / h.count) }
+
+func (h hosts) places() (places []place) {
+	if h.network == nil {
+		return []place{{h.ranks, func(f func() error) error { return f() }}}
+	}
+	for _, host := range h.network.Hosts {
+		places = append(places, place{h.ranks / h.count, host.Do})
+	}
+	return places
+}
+
+func (h hosts) env() []string {
+	if h.network == nil {
+		return nil
+	}
+	return []string{"GLOO_SOCKET_IFNAME=" + netns.Interface, "NCCL_SOCKET_IFNAME=" + netns.Interface}
+}
+
+func (h hosts) close() {
+	if h.network != nil {
+		h.network.Close()
+	}
+}
