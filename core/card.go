@@ -2,8 +2,13 @@ package core
 
 import (
 	"bytes"
+	"crypto/sha256"
 	"encoding/binary"
+	"math/bits"
 	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
 
 	"goccl/core/internal/config"
 	"goccl/core/internal/fault"
@@ -25,6 +30,8 @@ type facts struct {
 	Name     uint32
 	Rules    plan.Rules
 
+	Machine        uint64 // whatever NCCL_HOSTID says
+	Cores          cores
 	Network        netif.NetworkID
 	User           uint32
 	NoSharedMemory bool
@@ -38,6 +45,7 @@ func (c *Comm) ownCard(settings *config.Settings) *card {
 	own := &card{facts: facts{
 		Protocol: host.Protocol, Address: c.endpoint.Address(), Name: c.host.Name(),
 		Rules: plan.RulesOf(settings.Algo, settings.Reproducible), Network: netif.LocalNetwork(),
+		Machine: machine(), Cores: allowedCores(),
 		User: uint32(os.Geteuid()), NoSharedMemory: settings.NoSharedMemory, NoP2P: settings.NoP2P,
 	}}
 	if n := c.endpoint.tcp; n != nil {
@@ -79,4 +87,34 @@ func (c *Comm) readCards() ([]card, error) {
 		}
 	}
 	return cards, nil
+}
+
+var machine = sync.OnceValue(func() uint64 {
+	sum := sha256.Sum256([]byte(netif.KernelID()))
+	return binary.LittleEndian.Uint64(sum[:])
+})
+
+// cores is a set of CPUs, folded to keep cards small.
+type cores [2]uint64
+
+func allowedCores() (folded cores) {
+	var allowed unix.CPUSet
+	_ = unix.SchedGetaffinity(os.Getpid(), &allowed) // if it fails, the rank adds none
+	for i, word := range allowed {
+		folded[i%len(folded)] |= uint64(word)
+	}
+	return folded
+}
+
+// crowding is the most ranks that any machine has for each of the cores that they may use.
+func crowding(cards []card) (most float64) {
+	ranks, usable := map[uint64]float64{}, map[uint64]cores{}
+	for _, c := range cards {
+		ranks[c.Machine]++
+		usable[c.Machine] = cores{usable[c.Machine][0] | c.Cores[0], usable[c.Machine][1] | c.Cores[1]}
+	}
+	for m, set := range usable {
+		most = max(most, ranks[m]/float64(max(bits.OnesCount64(set[0])+bits.OnesCount64(set[1]), 1)))
+	}
+	return most
 }

@@ -135,7 +135,8 @@ func (c *Comm) connect(ctx context.Context, cards []card, secret handshake.Secre
 		}
 		c.links = append(c.links, link)
 	}
-	planner := plan.NewPlanner(plan.Cluster{Hosts: hosts, Network: far.link, Memory: plan.MemorySpeed}, cards[0].Rules)
+	planner := plan.NewPlanner(
+		plan.Cluster{Hosts: hosts, Network: far.link, Memory: plan.MemorySpeed, Crowding: crowding(cards)}, cards[0].Rules)
 	for kind := call.AllReduce; kind <= call.ReduceScatter; kind++ {
 		if !planner.Obeys(kind) {
 			c.log.Named("TUNING").Sugar().Infof("NCCL_ALGO allows no algorithm that goccl has for %v; falling back to its own choice", kind)

@@ -1,6 +1,10 @@
 package transport
 
-import "goccl/internal/handshake"
+import (
+	"unsafe"
+
+	"goccl/internal/handshake"
+)
 
 // Network makes links to endpoints that share no memory with this one. Its methods are safe for concurrent use.
 type Network interface {
@@ -26,6 +30,9 @@ type Network interface {
 // Remote is a link of a Network. It may keep small frames until Flush, to send them together.
 type Remote interface {
 	Link
+
+	// SendFrom is Send for n bytes that lie elsewhere. They are copied to s only if they cannot leave at once.
+	SendFrom(h Header, s Slot, from unsafe.Pointer, n int)
 
 	// Flush lets every frame go. Those that cannot leave at once do so by themselves, and ring the bell.
 	Flush()

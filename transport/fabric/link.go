@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"time"
+	"unsafe"
 
 	"github.com/pkg/errors"
 
@@ -86,6 +87,11 @@ func (l *link) Send(h transport.Header, slot transport.Slot, size int) {
 	*prefixOf(slot) = prefix{header: h, kind: frameData, length: uint32(size), number: l.numbered}
 	l.queue, l.numbered = append(l.queue, slot), l.numbered+1
 	l.pumpAndWake()
+}
+
+func (l *link) SendFrom(h transport.Header, slot transport.Slot, from unsafe.Pointer, size int) {
+	copy(unsafe.Slice((*byte)(slot.Addr), size), unsafe.Slice((*byte)(from), size))
+	l.Send(h, slot, size)
 }
 
 // Flush has only to poll: frames are posted as they are sent.

@@ -72,7 +72,12 @@ func (e End) Send(h transport.Header, s transport.Slot, n int) {
 
 func (e End) trySend(number uint64, n int) bool {
 	slot, ok := e.Reserve(n)
-	if ok {
+	if remote, isRemote := e.Link.(transport.Remote); ok && isRemote && number%3 == 0 {
+		data := pattern(number, n)
+		remote.SendFrom(transport.Header{number, ^number, 7}, slot, unsafe.Pointer(unsafe.SliceData(data)), n)
+		clear(data)
+		remote.Flush()
+	} else if ok {
 		copy(view(slot.Addr, n), pattern(number, n))
 		e.Send(transport.Header{number, ^number, 7}, slot, n)
 	}

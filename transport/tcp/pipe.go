@@ -52,15 +52,28 @@ func closeAll(pipes []*pipe) {
 	}
 }
 
-// transfer is sendmsg or recvmsg. It returns 0 and no error if it would have to wait.
-func (p *pipe) transfer(call uintptr, parts ...[]byte) (int, error) {
-	p.vector = p.vector[:0]
-	for _, part := range parts {
-		p.vector = append(p.vector, unix.Iovec{Base: unsafe.SliceData(part), Len: uint64(len(part))})
+// direction is a pair of system calls. The one for a single buffer is the faster.
+type direction struct{ single, several uintptr }
+
+var inward, outward = direction{unix.SYS_RECVFROM, unix.SYS_RECVMSG}, direction{unix.SYS_SENDTO, unix.SYS_SENDMSG}
+
+// transfer returns 0 and no error if it would have to wait.
+func (p *pipe) transfer(d direction, parts ...[]byte) (int, error) {
+	const flags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
+	var n uintptr
+	var errno unix.Errno
+	if len(parts) == 1 || len(parts[1]) == 0 {
+		n, _, errno = unix.RawSyscall6(d.single, uintptr(p.fd), uintptr(unsafe.Pointer(unsafe.SliceData(parts[0]))),
+			uintptr(len(parts[0])), flags, 0, 0)
+	} else {
+		p.vector = p.vector[:0]
+		for _, part := range parts {
+			p.vector = append(p.vector, unix.Iovec{Base: unsafe.SliceData(part), Len: uint64(len(part))})
+		}
+		message := unix.Msghdr{Iov: &p.vector[0], Iovlen: uint64(len(p.vector))}
+		n, _, errno = unix.RawSyscall(d.several, uintptr(p.fd), uintptr(unsafe.Pointer(&message)), flags)
+		clear(p.vector)
 	}
-	message := unix.Msghdr{Iov: &p.vector[0], Iovlen: uint64(len(p.vector))}
-	n, _, errno := unix.RawSyscall(call, uintptr(p.fd), uintptr(unsafe.Pointer(&message)), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
-	clear(p.vector)
 	switch {
 	case errno == unix.EAGAIN:
 		return 0, nil
@@ -76,7 +89,7 @@ func (p *pipe) transfer(call uintptr, parts ...[]byte) (int, error) {
 // read fills first, and may go on into second.
 func (p *pipe) read(first, second []byte) (int, error) {
 	if p.secured == nil {
-		return p.transfer(unix.SYS_RECVMSG, first, second)
+		return p.transfer(inward, first, second)
 	}
 	n, err := p.secured.Read(first)
 	if n > 0 || errors.Is(err, errWouldWait) {
@@ -88,7 +101,7 @@ func (p *pipe) read(first, second []byte) (int, error) {
 // write returns how many bytes the kernel has taken. The next call must begin with the rest.
 func (p *pipe) write(parts [][]byte) (int, error) {
 	if p.secured == nil {
-		return p.transfer(unix.SYS_SENDMSG, parts...)
+		return p.transfer(outward, parts...)
 	}
 	c := p.below
 	if p.sealed == 0 {
@@ -100,7 +113,7 @@ func (p *pipe) write(parts [][]byte) (int, error) {
 			p.sealed += len(part)
 		}
 	}
-	n, err := p.transfer(unix.SYS_SENDMSG, c.unsent[c.sent:])
+	n, err := p.transfer(outward, c.unsent[c.sent:])
 	if c.sent += n; c.sent < len(c.unsent) {
 		return 0, err
 	}
@@ -130,7 +143,7 @@ func (c *ciphertext) Read(b []byte) (int, error) {
 	if c.pipe == nil {
 		return c.Conn.Read(b)
 	}
-	n, err := c.pipe.transfer(unix.SYS_RECVMSG, b)
+	n, err := c.pipe.transfer(inward, b)
 	if n == 0 && err == nil {
 		err = errWouldWait
 	}

@@ -3,6 +3,7 @@ package tcp
 import (
 	"slices"
 	"time"
+	"unsafe"
 
 	"github.com/pkg/errors"
 
@@ -57,14 +58,36 @@ func (l *link) full() bool {
 func (l *link) Send(h transport.Header, s transport.Slot, n int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.enqueue(h, s, n); l.queued >= batchBytes {
+		l.flush()
+	}
+}
+
+func (l *link) SendFrom(h transport.Header, s transport.Slot, from unsafe.Pointer, n int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if n >= batchBytes {
+		l.flush()
+	}
+	l.enqueue(h, s, n)
+	frame, payload, taken := onWire(s), unsafe.Slice((*byte)(from), n), 0
+	if n >= batchBytes && len(l.queue) == 1 && l.out != nil && l.failure == nil && l.out[l.writing].secured == nil {
+		taken, _ = l.out[l.writing].transfer(outward, frame[:prefixSize], payload) // flush meets an error again
+	}
+	rest := max(taken-prefixSize, 0)
+	copy(frame[prefixSize+rest:], payload[rest:])
+	if l.advance(taken); l.queued >= batchBytes {
+		l.flush()
+	}
+}
+
+func (l *link) enqueue(h transport.Header, s transport.Slot, n int) {
 	if l.had += n; l.had >= turnBytes {
 		l.filling, l.had = (l.filling+1)%l.network.streamsTo(l.address), 0
 	}
 	*prefixOf(s) = prefix{h, uint32(n), uint32(l.filling)}
 	l.queue, l.queued = append(l.queue, s), l.queued+prefixSize+n
-	if l.pending.Add(1); l.queued >= batchBytes {
-		l.flush()
-	}
+	l.pending.Add(1)
 }
 
 func (l *link) Flush() {

@@ -1,6 +1,8 @@
 package host
 
 import (
+	"unsafe"
+
 	"goccl/core/internal/plan"
 	"goccl/internal/cpu"
 	"goccl/transport"
@@ -84,10 +86,20 @@ func (ch *channel) affords(account, cost int) bool {
 func (ch *channel) send(h *header, slot transport.Slot, n int) {
 	h.channel = ch.remote
 	if ch.port.link.Send(h.wire(), slot, n); ch.port.remote != nil {
-		ch.comm.engine.sentOn(ch.port)
-		if h.frame != frameCredit {
-			ch.lastSent = ch.port.sent
-		}
+		ch.sentRemotely(h)
+	}
+}
+
+// sendFrom is send, on a remote link, of data that is not in the slot.
+func (ch *channel) sendFrom(h *header, slot transport.Slot, from unsafe.Pointer, n int) {
+	h.channel = ch.remote
+	ch.port.remote.SendFrom(h.wire(), slot, from, n)
+	ch.sentRemotely(h)
+}
+
+func (ch *channel) sentRemotely(h *header) {
+	if ch.comm.engine.sentOn(ch.port); h.frame != frameCredit {
+		ch.lastSent = ch.port.sent
 	}
 }
 

@@ -75,6 +75,9 @@ func (c *Comm) cutIntoTiles(t *Task) {
 		widest = c.wideSize
 	}
 	c.tileLen = c.program.tileBytes >> sizeClass(widest)
+	if len(c.lanes) > 1 { // so that a frame and its headers fill two of the kernel's 64 KiB segments, not three
+		c.tileLen -= c.tileLen / 128
+	}
 	longest := count
 	if pieces := c.program.Pieces; pieces > 1 {
 		longest = ((count+pieces-1)/pieces + pieceAlignment - 1) &^ (pieceAlignment - 1)
@@ -196,16 +199,21 @@ func (c *Comm) perform(l *lane, s *step) bool {
 	if len(s.receives) > 0 && !c.awaitSources(l, s, n) || len(s.sends) > 0 && !c.findRoom(l, s, bytes) {
 		return false
 	}
+	var copied unsafe.Pointer // remote links take a copy's data from where it is
 	switch {
 	case n == 0:
 	case s.Action == plan.Copy:
-		c.copyTile(l, s, bytes)
+		copied = c.copyTile(l, s, bytes)
 	default:
 		c.reduceTile(l, s, n)
 	}
 	for i := range s.sends {
 		to := s.sends[i].channel
-		to.send(&c.header, c.slots[i], bytes)
+		if to.port.remote != nil && copied != nil && copied != c.slots[i].Addr {
+			to.sendFrom(&c.header, c.slots[i], copied, bytes)
+		} else {
+			to.send(&c.header, c.slots[i], bytes)
+		}
 		to.spent[l.index] += int32(c.program.weight.cost(bytes))
 		to.tilesSent++
 	}
@@ -217,6 +225,9 @@ func (c *Comm) perform(l *lane, s *step) bool {
 }
 
 func (c *Comm) awaitSources(l *lane, s *step, n int) bool {
+	if s.flushes {
+		c.engine.flush()
+	}
 	for ; l.checked < len(s.receives); l.checked++ {
 		from := &s.receives[l.checked]
 		c.header.channel = from.id
@@ -278,19 +289,19 @@ func (to *remote) answerable(l *lane, bytes int) bool {
 	return to.answers && a.inSlot && a.Len == bytes
 }
 
-func (c *Comm) copyTile(l *lane, s *step, bytes int) {
+// copyTile fills all but the remote slots, and returns the source.
+func (c *Comm) copyTile(l *lane, s *step, bytes int) (from unsafe.Pointer) {
 	move := reduce.Copy
 	if t := c.task; t.Kind == call.AllReduce && t.In.First.Addr == t.Out.First.Addr {
 		move = reduce.CopyToCached // slots come back as answers, and each piece has just been read
 	}
-	var from unsafe.Pointer
 	if len(s.receives) > 0 {
 		from = s.receives[0].tiles[l.index].first().Payload()
 	} else {
 		from = c.local(l, s.From[0])
 	}
 	for i := range s.sends {
-		if to := c.slots[i].Addr; to != from {
+		if to := c.slots[i].Addr; to != from && s.sends[i].port.remote == nil {
 			move(to, from, bytes)
 		}
 	}
@@ -299,6 +310,7 @@ func (c *Comm) copyTile(l *lane, s *step, bytes int) {
 			move(to, from, bytes)
 		}
 	}
+	return from
 }
 
 func (c *Comm) reduceTile(l *lane, s *step, n int) {

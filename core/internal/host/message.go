@@ -244,7 +244,7 @@ func (ch *channel) finishSend(t *Task) {
 }
 
 func (ch *channel) stream(t *Task) bool {
-	n := min(t.bytes()-t.moved, transport.SlotSize)
+	n := min(t.bytes()-t.moved, transport.SlotSize-transport.SlotSize/128)
 	if ch.port.remote == nil {
 		n = min(n, ch.comm.tileBytes)
 	}
@@ -252,8 +252,12 @@ func (ch *channel) stream(t *Task) bool {
 	if !ok {
 		return false
 	}
-	reduce.Copy(slot.Addr, unsafe.Add(t.In.First.Addr, t.moved), n)
-	ch.send(&header{frame: frameBody, seq: t.offer}, slot, n)
+	if h, from := (header{frame: frameBody, seq: t.offer}), unsafe.Add(t.In.First.Addr, t.moved); ch.port.remote != nil {
+		ch.sendFrom(&h, slot, from, n)
+	} else {
+		reduce.Copy(slot.Addr, from, n)
+		ch.send(&h, slot, n)
+	}
 	if t.moved += n; t.moved == t.bytes() {
 		ch.finishSend(ch.stages[streaming].pop())
 	}

@@ -19,6 +19,7 @@ type step struct {
 	*plan.Step
 	receives, sends []remote
 	reads, writes   []int // indices into From and To
+	flushes         bool  // it ends a run of steps that only send, whose frames should not wait while it polls
 }
 
 // remote is a source or a destination at a peer.
@@ -47,6 +48,7 @@ func (c *Comm) programFor(shape plan.Shape) *program {
 				far[to.channel], p.far = true, append(p.far, to.channel)
 			}
 		}
+		s.flushes = len(p.far) > 0 && len(s.receives) > 0 && i > 0 && len(p.steps[i-1].receives) == 0
 		p.steps = append(p.steps, s)
 	}
 	c.programs[shape] = p

@@ -11,6 +11,9 @@ type Cluster struct {
 	Network Link
 	Memory  float64 // bytes a second that a rank can read or write; 0 if that is no limit
 
+	// Crowding is how many ranks share a core, on the machine where most do. Above 1, all ranks' work counts.
+	Crowding float64
+
 	// Ideal leaves out what the host engine's tiles cost, as for a link that a GPU keeps full.
 	Ideal bool
 }
@@ -36,11 +39,11 @@ func TCP(speed float64) Link {
 	if speed == 0 {
 		speed = usual
 	}
-	return Link{Speed: speed * payload, Latency: 15e-6, Overhead: 2e-6, Copying: 6e9}
+	return Link{Speed: speed * payload, Latency: 15e-6, Overhead: 6e-6, Copying: 6e9}
 }
 
 // Loopback is TCP inside one machine.
-var Loopback = Link{Latency: 3e-6, Overhead: 2e-6, Copying: 6e9}
+var Loopback = Link{Latency: 3e-6, Overhead: 6e-6, Copying: 6e9}
 
 // RDMA is a network of adapters with the given speed, or 0 if it is unknown. Its figures are data sheets'.
 func RDMA(speed float64) Link {

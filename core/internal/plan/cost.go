@@ -13,7 +13,7 @@ type volume [3]float64
 func (v *volume) add(partial bool, blocks float64) {
 	for i := range v {
 		if v[i] += blocks; partial {
-			v[i] += blocks * float64(int(1)<<i-1)
+			v[i] += float64(blocks * float64(int(1)<<i-1))
 		}
 	}
 }
@@ -31,10 +31,24 @@ type profile struct {
 	pieces, tileBytes, hops, localHops int
 	wide                               bool
 
-	sent, touched, copied volume // by a rank: to any other; in memory; to and from other hosts
-	crossing              volume // into or out of a host
-	messages, remote      int    // that a rank sends and receives for each tile: in all, and between hosts
-	connections           int
+	busiest, mean effort
+	sent          volume // by a rank, to any other
+	crossing      volume // into or out of a host
+	connections   int
+}
+
+// effort is a rank's own work.
+type effort struct {
+	touched, copied volume  // in memory; to and from other hosts
+	local, remote   float64 // messages that it sends and receives for each tile
+}
+
+// merge applies f to each pair of figures.
+func (e *effort) merge(other *effort, f func(own, other float64) float64) {
+	for i := range e.touched {
+		e.touched[i], e.copied[i] = f(e.touched[i], other.touched[i]), f(e.copied[i], other.copied[i])
+	}
+	e.local, e.remote = f(e.local, other.local), f(e.remote, other.remote)
 }
 
 // sample lists the ranks that stand for the rest, host by host. Roots, ragged ends and the tops of trees are among them.
@@ -56,11 +70,15 @@ func (p *Planner) sample() (teams [][]int) {
 
 func (p *Planner) measure(shape Shape) *profile {
 	c, d := &profile{Shape: shape}, p.drafter(shape)
-	for _, members := range p.sample() {
+	sample := p.sample()
+	sampled := float64(len(slices.Concat(sample...)))
+	for _, members := range sample {
 		var inward, outward volume
 		share := float64(len(p.byHost.teams[p.Hosts[members[0]]])) / float64(len(members))
 		for _, rank := range members {
-			s := c.count(d, rank, share, &inward, &outward)
+			s, e := c.count(d, rank, share, &inward, &outward)
+			c.busiest.merge(e, math.Max)
+			c.mean.merge(e, func(sum, one float64) float64 { return sum + one/sampled })
 			c.pieces, c.tileBytes, c.wide = s.Pieces, TileBytes(s.Width), s.Wide
 			if c.hops, c.localHops = s.Hops, s.LocalHops; len(p.byHost.teams) == 1 {
 				c.hops, c.localHops = 0, s.Hops+s.LocalHops
@@ -73,19 +91,21 @@ func (p *Planner) measure(shape Shape) *profile {
 }
 
 // count takes in one rank's schedule, and adds its traffic with other hosts, share times over, to its host's.
-func (c *profile) count(d *drafter, rank int, share float64, inward, outward *volume) *Schedule {
-	var sent, touched, copied volume
-	var messages, remote, connections int
+func (c *profile) count(d *drafter, rank int, share float64, inward, outward *volume) (*Schedule, *effort) {
+	var sent volume
+	var e effort
+	connections := 0
 	connected := make([]bool, d.n)
 	note := func(o Operand, partial bool, host *volume) {
-		if touched.add(partial, 1); o.Place != Peer {
-			return
-		}
-		if messages++; d.hosts[o.Index] != d.hosts[rank] {
-			if remote++; !connected[o.Index] {
+		switch e.touched.add(partial, 1); {
+		case o.Place != Peer:
+		case d.hosts[o.Index] == d.hosts[rank]:
+			e.local++
+		default:
+			if e.remote++; !connected[o.Index] {
 				connected[o.Index], connections = true, connections+1
 			}
-			copied.add(partial, 1)
+			e.copied.add(partial, 1)
 			host.add(partial, share)
 		}
 	}
@@ -104,10 +124,8 @@ func (c *profile) count(d *drafter, rank int, share float64, inward, outward *vo
 		tally(step)
 	}
 	c.sent.raise(sent)
-	c.touched.raise(touched)
-	c.copied.raise(copied)
-	c.messages, c.remote, c.connections = max(c.messages, messages), max(c.remote, remote), max(c.connections, connections)
-	return s
+	c.connections = max(c.connections, connections)
+	return s, &e
 }
 
 // block is the bytes in a block, given those of the call's count.
@@ -136,9 +154,13 @@ func (p *Planner) predict(c *profile, bytes float64, wide int) float64 {
 	if p.Ideal {
 		rounds = 1
 	}
-	work := times(rounds, times(c.messages-c.remote, sharedOverhead)+times(c.remote, net.Overhead)) +
-		per(block*c.touched[wide], p.Memory) + per(block*c.copied[wide], net.Copying)
-	busy := max(work, per(block*c.crossing[wide], net.Speed))
+	work := func(e *effort) float64 {
+		return times(rounds, float64(e.local*sharedOverhead)+float64(e.remote*net.Overhead)) +
+			per(block*e.touched[wide], p.Memory) + per(block*e.copied[wide], net.Copying)
+	}
+	own, wire := max(work(&c.busiest), float64(p.Crowding*work(&c.mean))), per(block*c.crossing[wide], net.Speed)
+	busy := max(own, wire)
+	time := busy + min(own, wire)/float64(tiles) // they overlap, but for one tile
 	latency := times(c.hops, net.Latency) + times(c.localHops, sharedLatency)
 
 	// A tile is stored at each hop. While it fills a chain or a tree, some ranks are idle; round a ring, none is.
@@ -146,7 +168,7 @@ func (p *Planner) predict(c *profile, bytes float64, wide int) float64 {
 	tile := block / float64(tiles)
 	stored := times(c.hops, max(per(tile, net.Speed), per(2*tile, net.Copying))) +
 		times(touches*c.localHops, per(tile, p.Memory))
-	time := latency + busy + max(stored-busy/float64(tiles), 0)
+	time += latency + max(stored-busy/float64(tiles), 0)
 	if !call.Rooted(c.Algorithm.Kind) { // a lane starts its next tile only when the last has come back
 		time = max(time, times((rounds+p.Lanes()-1)/p.Lanes(), latency+stored))
 	}
