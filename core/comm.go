@@ -72,13 +72,23 @@ func (c *Comm) Abort() {
 	c.abort(fault.New(fault.Aborted, "rank %d aborted the communicator", c.rank))
 }
 
+// Revoke is Abort, but this rank stays a member: [Comm.Subgroup], [Comm.Split] and [Comm.Grow] still work, as they do
+// after any failure that the rank did not ask for.
+func (c *Comm) Revoke() {
+	c.stop(fault.New(fault.InvalidUsage, "rank %d revoked the communicator", c.rank))
+}
+
 func (c *Comm) abort(cause *fault.Error) {
+	c.stop(cause)
+	c.leave()
+}
+
+func (c *Comm) stop(cause *fault.Error) {
 	if len(c.waiting(nil)) == 0 {
-		c.idleAbort.Store(cause)
+		c.idleAbort.CompareAndSwap(nil, cause)
 	}
 	c.failure.Set(cause)
 	_ = c.Err()
-	c.leave()
 }
 
 // fail ends the communicator on every rank, unless it has ended already.
@@ -95,7 +105,7 @@ func (c *Comm) spread(ours bool) {
 		if group := c.group.Load(); group != nil && ours && err != c.idleAbort.Load() {
 			group.Fail(err)
 		}
-		if !ours || err.Code != fault.Aborted {
+		if !ours || err.Code != fault.Aborted && err != c.idleAbort.Load() {
 			c.log.Error(err.Message)
 		}
 		c.release()

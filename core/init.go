@@ -18,8 +18,30 @@ import (
 type UniqueID [128]byte
 
 // NewUniqueID makes an id for one communicator. This process serves the ranks' rendezvous, and must live until they
-// have all called [Init].
+// have all called [Init]. If NCCL_COMM_ID is set they meet at that address instead, and every rank gets the same id.
 func NewUniqueID() (UniqueID, error) {
+	settings, err := config.Load()
+	if err != nil {
+		return UniqueID{}, err
+	}
+	if settings.Server != "" {
+		id, err := control.ServedID(settings.Server, "")
+		if err != nil {
+			err = fault.Wrap(fault.InvalidArgument, err, "NCCL_COMM_ID")
+		}
+		return UniqueID(id), err
+	}
+	id, err := control.NewID(settings)
+	return UniqueID(id), err
+}
+
+// UniqueIDAt returns the id of a named job at a `goccl serve`, whose address is host:port. Every rank can make it for
+// itself, and it can be used again. With no address, it is a new id that this process serves, whatever NCCL_COMM_ID says.
+func UniqueIDAt(address, job string) (UniqueID, error) {
+	if address != "" {
+		id, err := control.ServedID(address, job)
+		return UniqueID(id), err
+	}
 	settings, err := config.Load()
 	if err != nil {
 		return UniqueID{}, err
@@ -49,23 +71,26 @@ func initWith(ctx context.Context, id UniqueID, rank, size int, cfg Config, sett
 		return nil, fault.New(fault.InvalidArgument, "size %d is not from 1 to %d", size, control.MaxRanks)
 	case rank < 0 || rank >= size:
 		return nil, fault.New(fault.InvalidArgument, "rank %d is not from 0 to %d", rank, size-1)
-	case cfg.Timeout < 0:
-		return nil, fault.New(fault.InvalidArgument, "the timeout, %v, is negative", cfg.Timeout)
-	}
-	if err := control.ID(id).Check(); err != nil {
-		return nil, err
 	}
 	c, err := newComm(rank, size, cfg, settings)
 	if err != nil {
 		return nil, err
 	}
-	if err := c.join(ctx, control.ID(id), &settings); err != nil {
+	meeting, err := control.ID(id).Open(ctx, rank, settings)
+	if err != nil {
+		return nil, err
+	}
+	defer meeting.Close()
+	if err := c.join(ctx, meeting, &settings); err != nil {
 		return nil, err
 	}
 	return c, nil
 }
 
 func newComm(rank, size int, cfg Config, settings config.Settings) (*Comm, error) {
+	if cfg.Timeout < 0 {
+		return nil, fault.New(fault.InvalidArgument, "the timeout, %v, is negative", cfg.Timeout)
+	}
 	log, err := logs.New(settings)
 	if err != nil {
 		return nil, err
@@ -84,8 +109,8 @@ func newComm(rank, size int, cfg Config, settings config.Settings) (*Comm, error
 }
 
 // join frees what it has made if it fails.
-func (c *Comm) join(ctx context.Context, id control.ID, settings *config.Settings) (err error) {
-	secret := id.Secret()
+func (c *Comm) join(ctx context.Context, meeting *control.Meeting, settings *config.Settings) (err error) {
+	secret := meeting.Secret
 	c.secretName = secret.Name()
 	if c.endpoint, err = acquireEndpoint(c.secretName, settings, c.log); err != nil {
 		return err
@@ -98,7 +123,7 @@ func (c *Comm) join(ctx context.Context, id control.ID, settings *config.Setting
 		}
 	}()
 	defer c.endpoint.Admit(secret, gpu.BoardSize(c.size))()
-	group, err := control.Join(ctx, id, control.Params{
+	group, err := meeting.Join(ctx, control.Params{
 		Rank: c.rank, Size: c.size, Card: c.ownCard(settings).encode(), Release: Version, Settings: *settings,
 		Log: c.log, Handler: (*news)(c),
 	})

@@ -35,7 +35,7 @@ var layers = [][]string{
 
 // confined lists imports that only some layers may have.
 var confined = map[string][]string{
-	"google.golang.org/grpc": {"core/internal/control"},
+	"google.golang.org/grpc": {"core/internal/control", "core/server"},
 	"goccl/transport": {
 		"core", "core/internal/host", "transport/shm", "transport/tcp", "transport/fabric", "transport/linktest",
 	},

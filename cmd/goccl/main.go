@@ -1,4 +1,4 @@
-// Command goccl measures goccl beside other collective libraries.
+// Command goccl runs programs on goccl, measures it, and shows its plans.
 package main
 
 import (
@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -28,7 +29,7 @@ func run() int {
 		fmt.Fprintln(os.Stderr, "goccl: interrupted")
 		return 130
 	default:
-		fmt.Fprintln(os.Stderr, "goccl:", err)
+		fmt.Fprintln(os.Stderr, "goccl:", strings.TrimPrefix(err.Error(), "goccl: "))
 		return 1
 	}
 }
@@ -41,7 +42,7 @@ func rootCommand() *cobra.Command {
 		SilenceUsage:      true,
 		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
 	}
-	root.AddCommand(benchCommand(), planCommand(), versionCommand())
+	root.AddCommand(benchCommand(), planCommand(), serveCommand(), versionCommand())
 	return root
 }
 

@@ -36,6 +36,18 @@ type Visitor struct {
 	Socket  net.Conn // as the listener gave it; close the Visitor, not this
 	gate    *Gate
 	arrived time.Time
+	unread  []byte
+}
+
+// Rewind puts back bytes that were read to see what kind of connection it is.
+func (v *Visitor) Rewind(read []byte) { v.unread = read }
+
+func (v *Visitor) Read(b []byte) (int, error) {
+	if n := copy(b, v.unread); n > 0 {
+		v.unread = v.unread[n:]
+		return n, nil
+	}
+	return v.Conn.Read(b)
 }
 
 // NewGate takes over l.

@@ -12,6 +12,7 @@ import (
 
 	"goccl/core/internal/control/wire"
 	"goccl/core/internal/fault"
+	"goccl/internal/handshake"
 )
 
 const (
@@ -58,10 +59,12 @@ type Group struct {
 	reported   bool // the first failure is known
 	questions  map[uint64]*question
 	lastSerial uint64
-	verifying  map[int]bool // ranks whose absence is being checked
-	fresh      bool         // there are facts to spread
-	urgent     bool         // and not just the farewells of others
-	resting    bool         // after spreading some
+	meetings   map[handshake.Name]*meeting // that this rank chairs
+	convened   map[handshake.Secret]uint64 // how many of each kind it has attended
+	verifying  map[int]bool                // ranks whose absence is being checked
+	fresh      bool                        // there are facts to spread
+	urgent     bool                        // and not just the farewells of others
+	resting    bool                        // after spreading some
 	closed     bool
 }
 
@@ -78,11 +81,12 @@ type home struct {
 }
 
 type question struct {
-	rank   int
-	text   []byte
-	done   bool
-	answer []byte
-	err    error
+	rank    int
+	text    []byte
+	meeting []byte
+	done    bool
+	answer  []byte
+	err     error
 }
 
 // Member describes a rank. It returns the zero Member for one that does not exist.
@@ -111,7 +115,17 @@ func (g *Group) Ask(ctx context.Context, rank int, text []byte) ([]byte, error) 
 	if rank < 0 || rank >= len(g.seats) {
 		return nil, fault.New(fault.InvalidArgument, "rank %d is not between 0 and %d", rank, len(g.seats)-1)
 	}
-	n, q := g.node, &question{rank: rank, text: bytes.Clone(text)}
+	q := &question{rank: rank, text: bytes.Clone(text)}
+	defer g.pose(q)()
+	if err := g.node.await(ctx, &g.job.changed, nil, func() bool { return q.done }); err != nil {
+		return nil, interrupted(err, "waiting for an answer from "+g.describe(rank))
+	}
+	return q.answer, q.err
+}
+
+// pose sends q, and again after a link is lost, until it is withdrawn.
+func (g *Group) pose(q *question) (withdraw func()) {
+	n := g.node
 	var serial uint64
 	n.locked(func() {
 		g.lastSerial++
@@ -121,16 +135,14 @@ func (g *Group) Ask(ctx context.Context, rank int, text []byte) ([]byte, error) 
 			g.ask(serial, q)
 		}
 	})
-	defer n.locked(func() {
-		delete(g.questions, serial)
-		if g.overlay.edges[rank] == nil {
-			n.sweepSoon()
-		}
-	})
-	if err := n.await(ctx, &g.job.changed, nil, func() bool { return q.done }); err != nil {
-		return nil, interrupted(err, "waiting for an answer from "+g.describe(rank))
+	return func() {
+		n.locked(func() {
+			delete(g.questions, serial)
+			if g.overlay.edges[q.rank] == nil {
+				n.sweepSoon()
+			}
+		})
 	}
-	return q.answer, q.err
 }
 
 // Flush waits, for 200 ms at most, until this rank's neighbours have all that it knows. A rank that fails and then

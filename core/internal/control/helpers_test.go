@@ -200,3 +200,12 @@ func abandon(p *process) {
 		}
 	})
 }
+
+func (p *process) join(ctx context.Context, id ID, params Params) (*Group, error) {
+	m, err := id.Open(ctx, params.Rank, params.Settings)
+	if err != nil {
+		return nil, err
+	}
+	defer m.Close()
+	return p.attend(ctx, m, params)
+}

@@ -15,12 +15,15 @@ import (
 type ID [128]byte
 
 const (
-	idMagic   = "goccl"
-	idVersion = 1
+	idMagic = "goccl"
+
+	// The formats. A served id holds no secret: a hash of a job's name, and a server's address as text.
+	idVersion, servedVersion = 1, 2
 
 	versionAt  = len(idMagic)
 	secretAt   = versionAt + 1
 	endpointAt = secretAt + len(handshake.Secret{})
+	serverAt   = secretAt + jobNameSize
 	checksumAt = len(ID{}) - crc32.Size
 )
 
@@ -42,6 +45,10 @@ func makeID(secret handshake.Secret, at endpoint) (id ID) {
 	id[versionAt] = idVersion
 	copy(id[secretAt:], secret[:])
 	copy(id[endpointAt:], at.marshal(checksumAt-endpointAt))
+	return id.sealed()
+}
+
+func (id ID) sealed() ID {
 	binary.BigEndian.PutUint32(id[checksumAt:], crc32.ChecksumIEEE(id[:checksumAt]))
 	return id
 }
@@ -55,10 +62,10 @@ func (id ID) Check() error {
 	case string(id[:versionAt]) != idMagic:
 		return fault.New(fault.InvalidArgument,
 			"the unique id was not made by goccl; make it on one rank and give all %d bytes to the others", len(id))
-	case id[versionAt] != idVersion:
+	case id[versionAt] != idVersion && id[versionAt] != servedVersion:
 		return fault.New(fault.InvalidArgument,
-			"the unique id has format %d, but this goccl reads format %d; run one version of goccl on every rank",
-			id[versionAt], idVersion)
+			"the unique id has format %d, but this goccl reads formats up to %d; run one version of goccl on every rank",
+			id[versionAt], servedVersion)
 	case binary.BigEndian.Uint32(id[checksumAt:]) != crc32.ChecksumIEEE(id[:checksumAt]):
 		return fault.New(fault.InvalidArgument,
 			"the unique id is damaged; copy all %d bytes of it, zero bytes included", len(id))

@@ -54,18 +54,48 @@ func (p *Params) check() error {
 	return nil
 }
 
-// Join returns when all ranks have joined id's communicator. It honours ctx.Done, and also calls ctx.Err every 100 ms,
-// on the calling goroutine only. The caller must Leave the group.
-func Join(ctx context.Context, id ID, p Params) (*Group, error) { return thisProcess.join(ctx, id, p) }
+// Meeting is where the ranks of a communicator are about to meet. It serves one Join.
+type Meeting struct {
+	Secret handshake.Secret // what the communicator's connections must prove
 
-func (p *process) join(ctx context.Context, id ID, params Params) (*Group, error) {
-	if err := cmp.Or(id.Check(), params.check()); err != nil {
+	at     endpoint // the rendezvous of an id
+	server string   // or the address of one that has a reservation
+	parent *Group   // or a communicator that the ranks are already in
+	ranks  []int    // their numbers there
+	done   func()
+}
+
+// Open returns id's meeting. For a served id it waits for the server, and honours ctx as Join does.
+func (id ID) Open(ctx context.Context, rank int, settings config.Settings) (*Meeting, error) {
+	if err := id.Check(); err != nil {
+		return nil, err
+	} else if id[versionAt] == servedVersion {
+		return reserve(ctx, id, rank, settings)
+	}
+	return &Meeting{Secret: id.Secret(), at: id.endpoint()}, nil
+}
+
+// Close follows Open, whether or not Join does.
+func (m *Meeting) Close() {
+	if m.done != nil {
+		m.done()
+	}
+}
+
+// Join returns when all ranks have joined. It honours ctx.Done, and also calls ctx.Err every 100 ms, on the calling
+// goroutine only. The caller must Leave the group.
+func (m *Meeting) Join(ctx context.Context, p Params) (*Group, error) {
+	return thisProcess.attend(ctx, m, p)
+}
+
+func (p *process) attend(ctx context.Context, m *Meeting, params Params) (*Group, error) {
+	if err := params.check(); err != nil {
 		return nil, err
 	}
 	params.Log = cmp.Or(params.Log, zap.NewNop())
-	v := &visit{at: id.endpoint(), Params: params, budget: cmp.Or(params.Settings.InitTimeout, math.MaxInt64)}
+	v := &visit{Meeting: m, Params: params, budget: cmp.Or(params.Settings.InitTimeout, math.MaxInt64)}
 	if err := p.withNode(params.Settings, func(n *node) {
-		v.node, v.job = n, n.job(id.Secret())
+		v.node, v.job = n, n.job(m.Secret)
 		v.job.joining++
 	}); err != nil {
 		return nil, err
@@ -101,10 +131,10 @@ func (p *process) join(ctx context.Context, id ID, params Params) (*Group, error
 
 // visit is one rank's call on a rendezvous.
 type visit struct {
+	*Meeting
 	Params
 	node   *node
 	job    *job
-	at     endpoint
 	budget time.Duration // what is left of the init timeout
 
 	// The node's lock guards these.
@@ -117,6 +147,9 @@ type visit struct {
 // meet returns the table of members.
 func (v *visit) meet(ctx context.Context) ([]*wire.Member, error) {
 	n := v.node
+	if v.parent != nil {
+		return v.parent.convene(ctx, v.job.name, v.ranks, v.claim(), &v.budget)
+	}
 	call, hangUp := context.WithCancel(n.ctx)
 	defer hangUp()
 	n.spawn(func() {
@@ -166,11 +199,13 @@ func (v *visit) tell(request *wire.JoinRequest) bool {
 
 func (v *visit) call(ctx context.Context) *wire.Outcome {
 	n := v.node
-	c, err := n.reach(ctx, v.at.routes(n.self.Address), v.job.secret, func(err error) bool {
+	c, err := n.reach(ctx, v.ways(), v.job.secret, func(err error) bool {
 		n.locked(func() { v.trouble = err })
 		return true
 	})
 	switch {
+	case v.server != "" && err != nil:
+		return refusal(fault.Wrap(fault.RankLost, err, "the server at %s has stopped, or has forgotten the job", v.server))
 	case errors.Is(err, handshake.ErrRefused):
 		return refusal(idSpent())
 	case errors.Is(err, errNoListener):
@@ -209,7 +244,9 @@ func (v *visit) claim() *wire.Claim {
 }
 
 func (v *visit) maker() (name string) {
-	name = "the process that made the unique id"
+	if name = "the process that made the unique id"; v.server != "" {
+		return "the server"
+	}
 	v.node.locked(func() {
 		if v.host != nil {
 			name = claimant(v.host) + ", which made the unique id,"
@@ -218,7 +255,14 @@ func (v *visit) maker() (name string) {
 	return name
 }
 
-func (v *visit) routes() string { return describeRoutes(v.at.routes(v.node.self.Address)) }
+func (v *visit) ways() []route {
+	if v.server != "" {
+		return []route{{network: "tcp", address: v.server}}
+	}
+	return v.at.routes(v.node.self.Address)
+}
+
+func (v *visit) routes() string { return describeRoutes(v.ways()) }
 
 // letOthersHear delays a failed Join in the process that serves the rendezvous, since that process may be about to
 // exit. A mismatch is found as soon as two ranks have come, so then it also waits a little for the rest.

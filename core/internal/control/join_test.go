@@ -199,7 +199,7 @@ func TestBadArguments(t *testing.T) {
 		"rank -1": {id, params(-1, 2)}, "not 1025": {id, large}, "not made by goccl": {ID{}, params(0, 1)},
 		"format 2": {future, params(0, 1)}, "damaged": {damaged, params(0, 1)},
 	} {
-		_, err := Join(t.Context(), c.id, c.p)
+		_, err := thisProcess.join(t.Context(), c.id, c.p)
 		wantError(t, err, fault.InvalidArgument, want)
 	}
 }

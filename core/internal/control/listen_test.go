@@ -153,7 +153,8 @@ func TestAnAbsenceWithoutProofIsChecked(t *testing.T) {
 	each(2, func(rank int) {
 		p, heard := params(rank, 2), &transcript{}
 		if p.Handler = heard; rank == 1 {
-			v := &visit{Params: p, node: homes[1].nodes[options{}], job: &job{secret: id.Secret()}, at: id.endpoint()}
+			v := &visit{Params: p, node: homes[1].nodes[options{}], job: &job{secret: id.Secret()},
+				Meeting: &Meeting{at: id.endpoint()}}
 			v.budget = patience
 			if _, err := v.meet(t.Context()); err != nil {
 				t.Error(err)

@@ -85,6 +85,7 @@ type node struct {
 	pulse     *time.Timer
 	interval  time.Duration // between pulses
 	sweeper   *time.Timer
+	desk      *desk // nil unless the node is a Server
 }
 
 // job is what a node has to do with one secret.

@@ -47,7 +47,7 @@ func obey(commands io.Reader) {
 				p := params(rank, size)
 				p.Handler, p.Settings = heard, settings
 				var err error
-				g, err = Join(context.Background(), ID(id), p)
+				g, err = thisProcess.join(context.Background(), ID(id), p)
 				heard.add("joined: %v", err)
 			case "ask":
 				rank, _ := strconv.Atoi(words[1])
@@ -248,7 +248,7 @@ func TestARankThatDiesWithItsRendezvousIsNamed(t *testing.T) {
 	maker.expect(t, "id ")
 	id, _ := hex.DecodeString(strings.Fields(maker.read()[0])[1])
 	maker.tell("join %x 0 3", id)
-	v := &visit{Params: params(1, 3), job: &job{secret: ID(id).Secret()}, at: ID(id).endpoint(), budget: patience}
+	v := &visit{Params: params(1, 3), job: &job{secret: ID(id).Secret()}, Meeting: &Meeting{at: ID(id).endpoint()}, budget: patience}
 	anchor := form(t, p)
 	defer leaveAll(anchor)
 	v.node, v.Log = p.nodes[options{}], anchor[0].log

@@ -95,7 +95,8 @@ func (g *Group) post(to int, f *wire.Frame) {
 }
 
 func (g *Group) ask(serial uint64, q *question) {
-	g.post(q.rank, &wire.Frame{Body: &wire.Frame_Question{Question: &wire.Text{Serial: serial, Text: q.text}}})
+	text := &wire.Text{Serial: serial, Text: q.text, Meeting: q.meeting}
+	g.post(q.rank, &wire.Frame{Body: &wire.Frame_Question{Question: text}})
 }
 
 func (g *Group) receive(l *link, f *wire.Frame) {
@@ -107,6 +108,10 @@ func (g *Group) receive(l *link, f *wire.Frame) {
 	case *wire.Frame_News:
 		g.overlay.receive(from, body.News)
 	case *wire.Frame_Question:
+		if len(body.Question.GetMeeting()) > 0 {
+			g.chair(from, body.Question)
+			break
+		}
 		g.call(func(h Handler) {
 			text := h.Answer(from, body.Question.GetText())
 			answer := &wire.Text{Serial: body.Question.GetSerial(), Text: bytes.Clone(text)}

@@ -46,6 +46,7 @@ func (n *node) forget(j *job) {
 	if r.expiry != nil {
 		r.expiry.Stop()
 	}
+	n.vacate(j)
 	j.rendezvous = nil
 	j.changed.signal()
 	n.release(j)
@@ -56,6 +57,7 @@ func (n *node) decide(j *job, r *rendezvous, change func()) {
 	change()
 	if r.outcome != nil && r.expiry == nil {
 		close(r.decided)
+		n.desk.count(r)
 		r.expiry = n.after(r.linger, func() {
 			if !r.succeeded() {
 				n.forget(j)

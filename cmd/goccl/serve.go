@@ -1,0 +1,46 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"goccl/core/server"
+)
+
+const loopback, usualPort = "127.0.0.1", "29550"
+
+func serveCommand() *cobra.Command {
+	var address string
+	command := &cobra.Command{
+		Use:   "serve",
+		Short: "Run a place for the ranks of many jobs to meet",
+		Long: "Ranks find it through init_method=\"goccl://HOST:PORT/JOB\" or NCCL_COMM_ID=HOST:PORT. Beyond loopback it\n" +
+			"needs GOCCL_TOKEN, and so do they. The same port has gRPC health and reflection, and /metrics.",
+		Example: "  goccl serve\n  GOCCL_TOKEN=... goccl serve --listen 0.0.0.0:29550",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return server.Run(cmd.Context(), completeAddress(address), func(at net.Addr) {
+				fmt.Fprintln(cmd.OutOrStdout(), "listening on", at)
+			})
+		},
+	}
+	command.Flags().StringVar(&address, "listen", loopback+":"+usualPort,
+		"the `address`; with no host it is on loopback, and port 0 is any free one")
+	return command
+}
+
+func completeAddress(text string) string {
+	text = strings.TrimSpace(text)
+	host, port, err := net.SplitHostPort(text)
+	if _, notPort := strconv.Atoi(text); notPort == nil {
+		port = text
+	} else if err != nil {
+		host = strings.Trim(text, "[]")
+	}
+	return net.JoinHostPort(cmp.Or(host, loopback), cmp.Or(port, usualPort))
+}

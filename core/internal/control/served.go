@@ -1,0 +1,132 @@
+package control
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"math"
+	"net"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/pkg/errors"
+
+	"goccl/core/internal/config"
+	"goccl/core/internal/control/wire"
+	"goccl/core/internal/fault"
+	"goccl/internal/handshake"
+)
+
+// ServedID returns the id of a job that meets at a server. The job with no name is NCCL_COMM_ID's: if nothing listens at
+// the address, its rank 0 does.
+func ServedID(address, job string) (id ID, err error) {
+	address = strings.TrimSpace(address)
+	for _, scheme := range []string{"goccl://", "tcp://"} {
+		address = strings.TrimSuffix(strings.TrimPrefix(address, scheme), "/")
+	}
+	host, port, _ := net.SplitHostPort(address)
+	if number, err := strconv.ParseUint(port, 10, 16); err != nil || number == 0 || host == "" ||
+		len(address) > checksumAt-serverAt || strings.ContainsAny(address, "\x00/ ") {
+		return id, fault.New(fault.InvalidArgument, "%q is not an address of up to %d bytes, such as node0:29550 or [fd00::1]:29550",
+			address, checksumAt-serverAt)
+	}
+	name := nameOf(job)
+	copy(id[:], idMagic)
+	id[versionAt] = servedVersion
+	copy(id[secretAt:], name[:])
+	copy(id[serverAt:], address)
+	return id.sealed(), nil
+}
+
+func nameOf(job string) jobName {
+	sum := sha256.Sum256([]byte(job))
+	return jobName(sum[:])
+}
+
+// booking is one rank's search for its job's rendezvous.
+type booking struct {
+	address  string
+	name     jobName
+	key      handshake.Secret
+	settings config.Settings
+	hosts    bool    // this rank serves if nobody else does
+	server   *Server // and it does
+	refusals int     // in a row
+}
+
+// reserve tries until the init timeout, since the server may start after its ranks.
+func reserve(ctx context.Context, id ID, rank int, settings config.Settings) (*Meeting, error) {
+	b := &booking{address: string(bytes.TrimRight(id[serverAt:checksumAt], "\x00")), name: jobName(id[secretAt:]),
+		key: tokenKey(settings.Token), settings: settings}
+	b.hosts = rank == 0 && b.name == nameOf("")
+	m := &Meeting{server: b.address, done: b.stop}
+	limit := cmp.Or(settings.InitTimeout, math.MaxInt64)
+	for start, pause := time.Now(), time.Millisecond; ; pause = min(2*pause, pollInterval) {
+		salt, err := b.try(ctx, limit)
+		var final *fault.Error
+		switch {
+		case err == nil:
+			m.Secret = b.key.Derive("job", salt)
+			return m, nil
+		case errors.As(err, &final):
+		case !sleep(ctx, pause) || ctx.Err() != nil:
+			final = interrupted(ctx.Err(), "waiting for the server at "+b.address)
+		case time.Since(start) > limit:
+			final = fault.Wrap(fault.Timeout, err, "no server answered at %s within %s", b.address, seconds(limit))
+		default:
+			continue
+		}
+		b.stop()
+		return nil, final
+	}
+}
+
+func (b *booking) stop() {
+	if b.server != nil {
+		b.server.Stop()
+	}
+}
+
+// try returns a *fault.Error if trying again is of no use.
+func (b *booking) try(ctx context.Context, limit time.Duration) ([]byte, error) {
+	at, err := net.ResolveTCPAddr("tcp", b.address)
+	if err != nil {
+		return nil, errors.WithStack(err)
+	}
+	if err := CheckExposure(at, b.settings); err != nil {
+		return nil, err
+	}
+	if b.hosts && b.server == nil {
+		b.host(at)
+	}
+	ctx, cancel := context.WithTimeout(ctx, min(handshake.Timeout, limit))
+	defer cancel()
+	c, err := dialRoute(ctx, route{network: "tcp", address: b.address},
+		&secretCredentials{secret: b.key, result: make(chan error, 1), encrypt: b.settings.TLS})
+	if b.refusals++; !errors.Is(err, handshake.ErrRefused) {
+		b.refusals = 0
+	}
+	if b.refusals > 3 { // a server that is just stopping hangs up too
+		return nil, fault.New(fault.InvalidUsage,
+			"the server at %s refused this rank: it has another GOCCL_TOKEN, or is not goccl", b.address)
+	} else if err != nil {
+		return nil, err
+	}
+	defer c.close()
+	answer, err := wire.NewControlClient(c).Reserve(ctx, &wire.Job{Name: b.name[:]})
+	return answer.GetSalt(), errors.WithStack(err)
+}
+
+// host does nothing if the address is another host's, or is taken.
+func (b *booking) host(at *net.TCPAddr) {
+	l, err := net.ListenTCP("tcp", at)
+	if host, _, _ := net.SplitHostPort(b.address); err == nil && b.settings.Token != "" && net.ParseIP(host) == nil {
+		_ = l.Close() // a host's own name often leads it to loopback, and others to another address
+		l, err = net.ListenTCP("tcp", &net.TCPAddr{Port: at.Port})
+	}
+	if err == nil {
+		b.server = serve(handshake.NewGate(l), b.key, b.settings.TLS, true)
+	}
+}

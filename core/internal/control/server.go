@@ -1,0 +1,183 @@
+package control
+
+import (
+	"context"
+	"crypto/pbkdf2"
+	"crypto/rand"
+	"crypto/sha256"
+	"net"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"goccl/core/internal/config"
+	"goccl/core/internal/control/wire"
+	"goccl/core/internal/fault"
+	"goccl/internal/handshake"
+)
+
+const (
+	jobNameSize = 16
+
+	// A server forgets a job that no rank has come to so long after its last reservation, and one that failed so long ago.
+	reservedFor, failureKept = 30 * time.Second, 2 * time.Second
+)
+
+type jobName [jobNameSize]byte
+
+// Server is a node that has no rank. It hosts the rendezvous of jobs whose ranks know its address and token.
+type Server struct {
+	node *node
+	own  *job // the token's, which keeps the node running
+}
+
+// Tally is what a Server has done and is doing.
+type Tally struct {
+	WaitingJobs, WaitingRanks int
+	Formed, Failed, Abandoned uint64
+}
+
+// desk is a server's reservations. The node's lock guards it.
+type desk struct {
+	key    handshake.Secret
+	oneJob bool // it takes no more reservations once a job is decided
+	open   map[jobName]*reservation
+	byJob  map[*job]*reservation
+	Tally
+}
+
+type reservation struct {
+	name   jobName
+	job    *job
+	salt   []byte
+	expiry *time.Timer
+}
+
+// tokenKey is slow, so that someone who overhears a handshake cannot try many tokens against it.
+func tokenKey(token config.Secret) handshake.Secret {
+	rounds := 100_000
+	if token == "" {
+		rounds = 1
+	}
+	key, _ := pbkdf2.Key(sha256.New, string(token), []byte("goccl token, version 1"), rounds, len(handshake.Secret{}))
+	return handshake.Secret(key)
+}
+
+// CheckExposure refuses an address beyond loopback that no token would guard.
+func CheckExposure(address *net.TCPAddr, settings config.Settings) error {
+	if settings.Token == "" && !address.IP.IsLoopback() {
+		return fault.New(fault.InvalidUsage, "%v is not a loopback address, so anyone could join there; "+
+			"set GOCCL_TOKEN to the same long random text for the server and every rank", address)
+	}
+	return nil
+}
+
+// Serve takes over l, whose connections must come from a handshake.Gate.
+func Serve(l net.Listener, settings config.Settings) *Server {
+	return serve(l, tokenKey(settings.Token), settings.TLS, false)
+}
+
+func serve(l net.Listener, key handshake.Secret, encrypt, oneJob bool) *Server {
+	s := &Server{node: newNode(options{TLS: encrypt})}
+	n := s.node
+	n.desk = &desk{key: key, oneJob: oneJob, open: map[jobName]*reservation{}, byJob: map[*job]*reservation{}}
+	s.own = n.job(key)
+	s.own.joining++
+	n.serve(l)
+	return s
+}
+
+// Tally counts.
+func (s *Server) Tally() (t Tally) {
+	s.node.locked(func() {
+		t = s.node.desk.Tally
+		for j := range s.node.desk.byJob {
+			if r := j.rendezvous; r.outcome == nil {
+				t.WaitingJobs, t.WaitingRanks = t.WaitingJobs+1, t.WaitingRanks+len(r.claims)
+			}
+		}
+	})
+	return t
+}
+
+// Stop lets ranks that are being answered hear the answer. Those that still wait fail; running jobs do not need it.
+func (s *Server) Stop() {
+	n := s.node
+	n.briefly(&s.own.changed, verdictLimit, func() bool {
+		for j := range n.desk.byJob {
+			if r := j.rendezvous; r.outcome != nil && r.present > 0 {
+				return false
+			}
+		}
+		return true
+	})
+	n.locked(func() {
+		for j := range n.desk.byJob {
+			n.forget(j)
+		}
+		s.own.joining--
+		n.release(s.own)
+	})
+	<-n.stopped
+}
+
+// Reserve serves a rank that looks for its job.
+func (s service) Reserve(ctx context.Context, request *wire.Job) (answer *wire.Reservation, err error) {
+	n := s.node
+	defer n.rescue(&err)
+	n.locked(func() {
+		switch d := n.desk; {
+		case d == nil || callerOf(ctx).proved != d.key.Name() || len(request.GetName()) != jobNameSize:
+			err = status.Error(codes.InvalidArgument, "expected a job's name, at a server")
+		case n.stopping() || d.oneJob && d.Formed+d.Failed > 0:
+			err = status.Error(codes.Unavailable, "the server is stopping")
+		default:
+			answer = &wire.Reservation{Salt: n.reserve(jobName(request.GetName())).salt}
+		}
+	})
+	return answer, err
+}
+
+// reserve finds or opens the job's undecided rendezvous, so a name serves one job after another.
+func (n *node) reserve(name jobName) *reservation {
+	d := n.desk
+	if r := d.open[name]; r != nil && r.job.rendezvous.outcome == nil {
+		r.expiry.Reset(reservedFor)
+		return r
+	}
+	r := &reservation{name: name, salt: []byte(rand.Text())}
+	r.job = n.job(d.key.Derive("job", r.salt))
+	d.open[name], d.byJob[r.job] = r, r
+	r.expiry = n.after(reservedFor, func() {
+		if hosted := r.job.rendezvous; hosted != nil && hosted.first == nil {
+			n.forget(r.job)
+		}
+	})
+	n.host(r.job, failureKept)
+	return r
+}
+
+func (d *desk) count(decided *rendezvous) {
+	if d != nil && decided.succeeded() {
+		d.Formed++
+	} else if d != nil {
+		d.Failed++
+	}
+}
+
+func (n *node) vacate(j *job) {
+	d := n.desk
+	if d == nil {
+		return
+	}
+	r := d.byJob[j]
+	r.expiry.Stop()
+	if delete(d.byJob, j); d.open[r.name] == r {
+		delete(d.open, r.name)
+	}
+	if j.rendezvous.outcome == nil {
+		d.Abandoned++
+	}
+	n.jobs[d.key.Name()].changed.signal()
+}

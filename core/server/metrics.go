@@ -1,0 +1,38 @@
+package server
+
+import (
+	"net/http"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"goccl/core/internal/control"
+)
+
+var (
+	waitingJobs  = prometheus.NewDesc("goccl_waiting_jobs", "Jobs whose ranks are meeting.", nil, nil)
+	waitingRanks = prometheus.NewDesc("goccl_waiting_ranks", "Ranks that wait for the rest of their job.", nil, nil)
+	endedJobs    = prometheus.NewDesc("goccl_jobs_total", "Meetings that have ended.", []string{"outcome"}, nil)
+)
+
+type collector struct{ *control.Server }
+
+func (c collector) Describe(out chan<- *prometheus.Desc) { prometheus.DescribeByCollect(c, out) }
+
+func (c collector) Collect(out chan<- prometheus.Metric) {
+	t := c.Tally()
+	out <- prometheus.MustNewConstMetric(waitingJobs, prometheus.GaugeValue, float64(t.WaitingJobs))
+	out <- prometheus.MustNewConstMetric(waitingRanks, prometheus.GaugeValue, float64(t.WaitingRanks))
+	for outcome, count := range map[string]uint64{"formed": t.Formed, "failed": t.Failed, "abandoned": t.Abandoned} {
+		out <- prometheus.MustNewConstMetric(endedJobs, prometheus.CounterValue, float64(count), outcome)
+	}
+}
+
+func metrics(s *control.Server) http.Handler {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collector{s}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	pages := http.NewServeMux()
+	pages.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
+	return pages
+}
