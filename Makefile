@@ -4,6 +4,7 @@
 # make test-gpu   the tests that need one
 # make test-install   each way to install, with the oldest and newest torch
 # make lint       the linters; `make format` fixes what it can
+# make install    the libraries, headers and command, under PREFIX
 # make wheel      a wheel, in dist/
 #
 # PYTHON=path uses that interpreter and its torch in place of .venv/.

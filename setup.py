@@ -18,6 +18,7 @@ BUNDLED = (
     "build/lib/libgoccl-core.so",
     "build/lib/libgoccl.so",
     "build/lib/libnccl.so.2",
+    "build/lib/pkgconfig/nccl.pc",
     "capi/include/*.h",
     "torchext/*.cpp",
     "torchext/*.h",

@@ -8,7 +8,7 @@
 #include "include/goccl.h"
 
 /* Raise it with any change to this file. */
-#define BRIDGE_VERSION 2
+#define BRIDGE_VERSION 3
 
 typedef struct {
   gocclResult code;
@@ -37,12 +37,23 @@ typedef struct {
   int driverIsLoaded; /* If not, it is all host memory. */
 } NcclCall;
 
+/* What every way to make an NCCL communicator is given. */
+typedef struct {
+  NcclGroup* group;
+  gocclComm* out; /* It is written after the call has returned, if that is in a group or does not block. */
+  gocclComm parent;
+  void* config; /* An ncclConfig_t of any release, or NULL. */
+  int device;   /* The caller's. */
+} NcclBirth;
+
 /* Fields are named as the functions of goccl.h and nccl.h that they serve. No pointer is const, as cgo has none. */
 typedef struct {
   Status (*start)(unsigned generation);
   void (*abandon)(void); /* Plain C. A forked child calls it, and then nothing else. */
 
   Status (*getUniqueId)(gocclUniqueId*);
+  Status (*getUniqueIdAt)(gocclUniqueId*, char* address, char* job);
+  Status (*commSubgroup)(gocclComm*, gocclComm parent, int* ranks, int count, gocclConfig*);
   Status (*commInit)(gocclComm*, gocclUniqueId*, int rank, int size, gocclConfig*);
   Status (*commRank)(gocclComm, int* rank, int* size);
   Status (*commError)(gocclComm, int* valid);
@@ -55,7 +66,15 @@ typedef struct {
   Status (*workSource)(gocclWork, int*);
   Status (*workFree)(gocclWork);
 
-  Status (*ncclInit)(NcclGroup*, gocclComm*, gocclUniqueId*, int rank, int size, char* name);
+  Status (*ncclInit)(NcclBirth*, gocclUniqueId*, int rank, int size);
+  Status (*ncclSplit)(NcclBirth*, int color, int key);
+  Status (*ncclShrink)(NcclBirth*, int* excluded, int count, int revoke);
+  Status (*ncclGrow)(NcclBirth*, gocclUniqueId*, int size);
+  Status (*ncclRevoke)(gocclComm);
+  Status (*ncclDevice)(gocclComm, int* device);
+  Status (*ncclRegister)(gocclComm, uintptr_t* registration);
+  Status (*ncclDeregister)(gocclComm, uintptr_t registration);
+  Status (*ncclSettings)(char** list); /* Names and values by turns, each ending in NUL, then an empty name. Free it. */
   Status (*ncclCall)(NcclGroup*, NcclCall*);
   Status (*ncclEnd)(NcclGroup*, gocclComm, int destroy); /* Finalizes or destroys. */
   Status (*ncclGroupEnd)(uint64_t group, int run);

@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -30,22 +31,31 @@ type comm struct {
 	nccl ncclState
 }
 
-func newComm(rank, size C.int) *comm {
-	c := &comm{rank: int(rank), size: int(size)}
+// maker joins a communicator. A split gives nil to a rank that it leaves out.
+type maker func(context.Context, core.Config) (*core.Comm, error)
+
+func newComm(rank, size int) *comm {
+	c := &comm{rank: rank, size: size}
 	c.joining, c.cancelJoin = context.WithCancel(context.Background())
 	return c
 }
 
-func (c *comm) join(id core.UniqueID, cfg core.Config) error {
-	joined, err := core.Init(c.joining, id, c.rank, c.size, cfg)
+func withID(id core.UniqueID, rank, size int) maker {
+	return func(ctx context.Context, cfg core.Config) (*core.Comm, error) {
+		return core.Init(ctx, id, rank, size, cfg)
+	}
+}
+
+func (c *comm) join(create maker, cfg core.Config) error {
+	joined, err := create(c.joining, cfg)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.joining.Err() != nil {
-		if err == nil {
+		if joined != nil {
 			joined.Abort()
 			_ = joined.Destroy() // the abort is the error
 		}
-		err = refuse(core.ErrAborted, "rank %d was stopped while it waited for the other ranks to join", c.rank)
+		err = refuse(core.ErrAborted, "this rank was stopped while it waited for the other ranks to join")
 	}
 	if c.failure = err; err == nil {
 		c.live.Store(joined)
@@ -73,15 +83,21 @@ func (c *comm) usable() (*core.Comm, error) {
 	case c.finished:
 		return nil, badArgument("this communicator has been finalized")
 	default:
-		return nil, badArgument("this communicator's ranks have not joined yet; in a group they join at ncclGroupEnd")
+		return nil, badArgument("this communicator's ranks have not joined yet; in a group they join at ncclGroupEnd, " +
+			"and without blocking, when ncclCommGetAsyncError says so")
 	}
 }
 
 func (c *comm) err() error {
+	if c.nccl.unfinished.Load() > 0 {
+		return errInProgress
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if live := c.live.Load(); live != nil && !c.finished {
-		return live.Err()
+	if live := c.live.Load(); live != nil && !c.finished && c.failure == nil {
+		if err := live.Err(); !c.nccl.revoked.Load() { // which leaves it quiet, not broken
+			return err
+		}
 	}
 	return c.failure
 }
@@ -142,38 +158,93 @@ func goGetUniqueId(id *C.gocclUniqueId) (status C.Status) {
 	return report(err)
 }
 
+//export goGetUniqueIdAt
+func goGetUniqueIdAt(id *C.gocclUniqueId, address, job *C.char) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	if id == nil {
+		return report(badArgument("the pointer for the unique id is NULL"))
+	}
+	made, err := core.UniqueIDAt(C.GoString(address), C.GoString(job))
+	*uniqueID(id) = made
+	return report(err)
+}
+
 //export goCommInit
 func goCommInit(out *C.gocclComm, id *C.gocclUniqueId, rank, size C.int, config *C.gocclConfig) (status C.Status) {
 	defer guard(&status)
 	reserveStack(false)
-	if out == nil {
-		return report(badArgument("the pointer for the communicator is NULL"))
+	if out != nil {
+		*out = 0
 	}
-	*out = 0
 	if id == nil {
 		return report(badArgument("the unique id is NULL"))
+	}
+	return report(create(out, newComm(int(rank), int(size)), withID(*uniqueID(id), int(rank), int(size)), config))
+}
+
+//export goCommSubgroup
+func goCommSubgroup(out *C.gocclComm, handle C.gocclComm, list *C.int, count C.int, config *C.gocclConfig) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	_, parent, err := liveComm(handle)
+	if err != nil {
+		return report(err)
+	}
+	ranks, err := rankList(list, count, parent.Size())
+	if err != nil {
+		return report(err)
+	}
+	subgroup := func(ctx context.Context, cfg core.Config) (*core.Comm, error) {
+		return parent.Subgroup(ctx, ranks, cfg)
+	}
+	return report(create(out, newComm(slices.Index(ranks, parent.Rank()), len(ranks)), subgroup, config))
+}
+
+func liveComm(handle C.gocclComm) (*comm, *core.Comm, error) {
+	c, err := comms.get(uint64(handle))
+	if err != nil {
+		return nil, nil, err
+	}
+	live, err := c.usable()
+	return c, live, err
+}
+
+func rankList(list *C.int, count C.int, most int) (ranks []int, err error) {
+	if list == nil || count < 1 || int(count) > most {
+		return nil, badArgument("the list of ranks is NULL, or its length, %d, is not from 1 to %d", count, most)
+	}
+	for _, rank := range unsafe.Slice(list, count) {
+		ranks = append(ranks, int(rank))
+	}
+	return ranks, nil
+}
+
+func create(out *C.gocclComm, c *comm, how maker, config *C.gocclConfig) error {
+	if out == nil {
+		return badArgument("the pointer for the communicator is NULL")
 	}
 	if config == nil {
 		config = &C.gocclConfig{structSize: C.sizeof_gocclConfig}
 	}
 	if err := checkStruct("gocclConfig", unsafe.Pointer(config), C.sizeof_gocclConfig); err != nil {
-		return report(err)
+		return err
 	}
 	timeout, err := duration(config.timeout)
 	if err != nil {
-		return report(err)
+		return err
 	}
-	c, cfg := newComm(rank, size), core.Config{Name: C.GoString(config.name), Timeout: timeout}
 	handle, err := comms.add(c)
 	if err != nil {
-		return report(err)
+		return err
 	}
-	if err := await(spawn(func() error { return c.join(*uniqueID(id), cfg) }), config.interrupt, c.abort); err != nil {
+	cfg := core.Config{Name: C.GoString(config.name), Timeout: timeout}
+	if err := await(spawn(func() error { return c.join(how, cfg) }), config.interrupt, c.abort); err != nil {
 		_ = destroy(handle) // it never joined
-		return report(err)
+		return err
 	}
 	*out = C.gocclComm(handle)
-	return 0
+	return nil
 }
 
 //export goCommRank

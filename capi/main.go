@@ -7,14 +7,14 @@ package main
 import "C"
 
 import (
-	_ "embed"
+	"embed"
 	"runtime"
 )
 
 // Go's build cache watches only a package's own directory and the files that it embeds.
 //
-//go:embed include/goccl.h
-var _ string
+//go:embed include/*.h
+var _ embed.FS
 
 // maxProcs is the same on any machine. Every rank has a runtime, so one thread a core would be far too many; and even
 // on one core, heartbeats need a place beside callers that spin.

@@ -22,6 +22,12 @@ const (
 type ncclState struct {
 	operators sync.Map    // from C.int to *preMulSum
 	lastCUDA  atomic.Bool // the last collective with elements was on CUDA memory
+	ncclConfig
+	device        int
+	registrations sync.Map
+	revoked       atomic.Bool
+	unfinished    atomic.Int32                  // calls that have returned ncclInProgress
+	lastChild     atomic.Pointer[chan struct{}] // closed when the latest split, shrink or grow has ended
 }
 
 type preMulSum struct {
@@ -132,14 +138,27 @@ func goNcclCall(open *C.NcclGroup, in *C.NcclCall) (status C.Status) {
 	if err != nil {
 		return report(err)
 	}
-	if open.depth == 0 {
+	toSelf := (call.Kind == core.Send || call.Kind == core.Recv) && call.Root == c.Rank()
+	if open.depth == 0 && toSelf {
+		return report(errLoneSelf)
+	} else if open.depth == 0 {
 		return report(c.Do(context.Background(), &call))
 	}
 	group, err := groupOf(open)
 	if err != nil {
 		return report(err)
 	}
-	return report(group.calls.Add(c, &call))
+	owner, err := comms.get(uint64(in.comm))
+	if err == nil {
+		err = group.admit(owner)
+	}
+	if err == nil {
+		err = group.calls.Add(c, &call)
+	}
+	if err == nil && toSelf {
+		group.countSelf(c, call.Kind)
+	}
+	return report(err)
 }
 
 //export goNcclOpCreate

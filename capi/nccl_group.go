@@ -7,19 +7,39 @@ import (
 	"cmp"
 	"context"
 
+	"github.com/pkg/errors"
+
 	"goccl/core"
 )
 
 // ncclGroup is what one thread has put off until its outermost ncclGroupEnd. Only that thread touches it.
 type ncclGroup struct {
-	joins []pendingJoin
-	calls *core.Group
-	ends  []func() error
+	births []*birth
+	calls  *core.Group
+	ends   []func() error
+
+	blocking, nonblocking bool               // it has such a communicator
+	toSelf                map[*core.Comm]int // sends less receives
 }
 
-type pendingJoin struct {
-	comm *comm
-	run  func() error
+var errLoneSelf = refuse(core.ErrInvalidUsage, "a rank's send to itself and its receive must be in one group")
+
+func (g *ncclGroup) admit(c *comm) error {
+	if g.blocking, g.nonblocking = g.blocking || !c.nccl.nonblocking, g.nonblocking || c.nccl.nonblocking; g.blocking && g.nonblocking {
+		return badArgument("a group cannot have both blocking and nonblocking communicators")
+	}
+	return nil
+}
+
+func (g *ncclGroup) countSelf(c *core.Comm, kind core.Kind) {
+	if g.toSelf == nil {
+		g.toSelf = map[*core.Comm]int{}
+	}
+	if kind == core.Send {
+		g.toSelf[c]++
+	} else {
+		g.toSelf[c]--
+	}
 }
 
 func groupOf(open *C.NcclGroup) (*ncclGroup, error) {
@@ -33,17 +53,23 @@ func groupOf(open *C.NcclGroup) (*ncclGroup, error) {
 }
 
 func (g *ncclGroup) run() error {
-	joins := make([]func() error, len(g.joins))
-	for i, join := range g.joins {
-		joins[i] = join.run
+	for _, unmatched := range g.toSelf {
+		if unmatched != 0 {
+			g.drop()
+			return errLoneSelf
+		}
 	}
-	return cmp.Or(together(joins), g.calls.Do(context.Background()), together(g.ends))
+	born := startAll(g.births)
+	if err := cmp.Or(g.calls.Do(context.Background()), together(g.ends)); err != nil && (born == nil || errors.Is(born, errInProgress)) {
+		return err
+	}
+	return born
 }
 
-// drop runs nothing. The communicators that were to be made have handles already, so they fail.
+// drop runs nothing. Some communicators that were to be made have handles already, so they fail.
 func (g *ncclGroup) drop() {
-	for _, join := range g.joins {
-		join.comm.fail(refuse(core.ErrInvalidUsage, "this communicator was never made, as a call in its group failed"))
+	for _, b := range g.births {
+		b.child.fail(refuse(core.ErrInvalidUsage, "this communicator was never made, as a call in its group failed"))
 	}
 }
 
@@ -75,34 +101,6 @@ func goNcclGroupEnd(handle C.uint64_t, run C.int) (status C.Status) {
 	return report(group.run())
 }
 
-//export goNcclInit
-func goNcclInit(open *C.NcclGroup, out *C.gocclComm, id *C.gocclUniqueId, rank, size C.int,
-	name *C.char) (status C.Status) {
-	defer guard(&status)
-	reserveStack(false)
-	if rank < 0 || rank >= size { // in a group, core would see it only at the end
-		return report(badArgument("there is no rank %d in a communicator of %d ranks", rank, size))
-	}
-	c, ownID, cfg := newComm(rank, size), *uniqueID(id), core.Config{Name: C.GoString(name)}
-	handle, err := comms.add(c)
-	if err != nil {
-		return report(err)
-	}
-	*out = C.gocclComm(handle) // at once, so that another thread can abort the wait
-	if open.depth == 0 {
-		err = c.join(ownID, cfg)
-	} else if group, groupErr := groupOf(open); groupErr != nil {
-		err = groupErr
-	} else {
-		group.joins = append(group.joins, pendingJoin{c, func() error { return c.join(ownID, cfg) }})
-	}
-	if err != nil {
-		*out = 0
-		_ = destroy(handle) // it never joined
-	}
-	return report(err)
-}
-
 //export goNcclEnd
 func goNcclEnd(open *C.NcclGroup, handle C.gocclComm, free C.int) (status C.Status) {
 	defer guard(&status)
@@ -114,6 +112,9 @@ func goNcclEnd(open *C.NcclGroup, handle C.gocclComm, free C.int) (status C.Stat
 	end := func() error {
 		if free != 0 {
 			return destroy(uint64(handle))
+		}
+		if c.nccl.revoked.Load() {
+			return badArgument("a revoked communicator cannot be finalized; destroy it")
 		}
 		first, err := c.finish()
 		if !first {

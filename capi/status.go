@@ -30,8 +30,14 @@ var results = map[error]C.gocclResult{
 	core.ErrCUDA: C.gocclCudaError, core.ErrSystem: C.gocclSystemError, core.ErrInternal: C.gocclInternalError,
 	core.ErrInvalidArgument: C.gocclInvalidArgument, core.ErrInvalidUsage: C.gocclInvalidUsage,
 	core.ErrRankLost: C.gocclRankLost, core.ErrTimeout: C.gocclTimeout, core.ErrMismatch: C.gocclMismatch,
-	core.ErrAborted: C.gocclAborted,
+	core.ErrAborted: C.gocclAborted, errKindInProgress: C.gocclInProgress,
 }
+
+// errInProgress is no failure: the call goes on in the background.
+var (
+	errKindInProgress = errors.New("in progress")
+	errInProgress     = refuse(errKindInProgress, "in progress")
+)
 
 // report hands err to the front.
 func report(err error) C.Status {

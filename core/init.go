@@ -50,6 +50,12 @@ func UniqueIDAt(address, job string) (UniqueID, error) {
 	return UniqueID(id), err
 }
 
+// Settings reads every setting but GOCCL_TOKEN, and returns its text by name. One that has no default may be empty.
+func Settings() (map[string]string, error) {
+	settings, err := config.Load()
+	return settings.Texts, err
+}
+
 // Config is a communicator's options. The zero value is the usual choice.
 type Config struct {
 	Name    string        // shown in logs

@@ -5,8 +5,25 @@ GO ?= go
 NATIVE_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O2 -fPIC -fno-semantic-interposition -pthread -Wall -Wextra
 NATIVE_LIBS := build/lib/libgoccl-core.so build/lib/libgoccl.so build/lib/libnccl.so.2
 
-.PHONY: native
-native: $(NATIVE_LIBS) build/bin/goccl
+PREFIX ?= /usr/local
+
+.PHONY: native install
+native: $(NATIVE_LIBS) build/bin/goccl build/lib/pkgconfig/nccl.pc
+
+# $(call pkg_config,HEADERS) finds its files from its own place, so that a wheel can carry it.
+pkg_config = printf '%s\n' 'libdir=$${pcfiledir}/..' 'includedir=$${pcfiledir}/$1' '' 'Name: nccl' \
+	"Description: goccl's drop-in NCCL" 'Version: 2.32.3' 'Libs: -L$${libdir} -l:libnccl.so.2' 'Cflags: -I$${includedir}'
+
+build/lib/pkgconfig/nccl.pc: mk/native.mk
+	@mkdir -p $(@D) && $(call pkg_config,../../../capi/include) >$@
+
+install: native
+	install -D -t '$(DESTDIR)$(PREFIX)/lib' $(NATIVE_LIBS)
+	install -D -t '$(DESTDIR)$(PREFIX)/bin' build/bin/goccl*
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/include' capi/include/*.h
+	ln -sf libnccl.so.2 '$(DESTDIR)$(PREFIX)/lib/libnccl.so'
+	mkdir -p '$(DESTDIR)$(PREFIX)/lib/pkgconfig'
+	$(call pkg_config,../../include) >'$(DESTDIR)$(PREFIX)/lib/pkgconfig/nccl.pc'
 
 ifeq ($(shell command -v $(GO)),)
 

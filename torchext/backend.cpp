@@ -16,14 +16,22 @@ thread_local std::unordered_map<std::shared_ptr<Comm>, Batch> coalescing;
 }  // namespace
 
 Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, std::chrono::milliseconds timeout,
-                 std::string name)
+                 std::string name, std::shared_ptr<Comm> comm)
     : c10d::Backend(rank, size),
       store_(std::move(store)),
       name_(std::move(name)),
       initialTimeout_(timeout),
-      comm_(std::make_shared<Comm>(*store_, rank, size, name_, timeout)),
+      comm_(comm ? std::move(comm) : std::make_shared<Comm>(*store_, rank, size, name_, timeout)),
       timeout_(timeout) {
   init();
+}
+
+c10::intrusive_ptr<Backend> Backend::subgroup(c10::intrusive_ptr<c10d::Store> store, const std::vector<int>& ranks,
+                                              std::chrono::milliseconds timeout, std::string name) {
+  auto comm = std::make_shared<Comm>(*comm_, ranks, name, timeout);
+  const auto rank = static_cast<int>(std::find(ranks.begin(), ranks.end(), rank_) - ranks.begin());
+  return c10::make_intrusive<Backend>(std::move(store), rank, static_cast<int>(ranks.size()), timeout, std::move(name),
+                                      std::move(comm));
 }
 
 // A copy, because torch edits it to make a child's.

@@ -23,7 +23,11 @@ class Backend final : public c10d::Backend {
   using TensorLists = std::vector<Tensors>;
 
   Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, std::chrono::milliseconds timeout,
-          std::string name);
+          std::string name, std::shared_ptr<Comm> comm = nullptr);
+
+  // A backend for some of this one's ranks, among them the caller. The others take no part.
+  c10::intrusive_ptr<Backend> subgroup(c10::intrusive_ptr<c10d::Store> store, const std::vector<int>& ranks,
+                                       std::chrono::milliseconds timeout, std::string name);
 
   const std::string getBackendName() const override { return "goccl"; }
   c10::intrusive_ptr<Options> getBackendOptions() override;

@@ -61,35 +61,58 @@ gocclUniqueId fetchId(c10d::Store& store, double timeout) {
   return id;
 }
 
+// A timeout of zero is none. The cap keeps a deadline within the clock's range.
+constexpr std::chrono::milliseconds kYear = std::chrono::hours(24 * 365);
+std::chrono::milliseconds patienceOf(std::chrono::milliseconds timeout) {
+  return timeout.count() > 0 ? std::min(timeout, kYear) : kYear;
+}
+
 }  // namespace
 
 Comm::Comm(c10d::Store& store, int rank, int size, const std::string& name, std::chrono::milliseconds timeout) {
-  // A timeout of zero is none. The cap keeps the deadline within the clock's range.
-  constexpr std::chrono::milliseconds kYear = std::chrono::hours(24 * 365);
-  const auto patience = timeout.count() > 0 ? std::min(timeout, kYear) : kYear;
-  const auto deadline = Clock::now() + patience;
-
+  const auto start = Clock::now();
   gocclUniqueId id;
   if (rank == 0) {
-    check(gocclGetUniqueId(&id));
+    check(gocclGetUniqueIdAt(&id, nullptr, nullptr));  // Many groups cannot share NCCL_COMM_ID's one address.
   } else {
-    id = fetchId(store, idTimeout(seconds(patience)));
+    id = fetchId(store, idTimeout(seconds(patienceOf(timeout))));
   }
+  join(name, timeout, start, [&](const gocclConfig* config) {
+    std::promise<void> stop;
+    std::future<void> answering;
+    if (rank == 0 && size > 1) {
+      answering = std::async(std::launch::async, answerTickets, std::ref(store), id, stop.get_future().share());
+    }
+    const gocclResult result = gocclCommInit(&handle_, &id, rank, size, config);
+    stop.set_value();
+    if (result != gocclSuccess && answering.valid()) answering.get();  // A broken store is the better explanation.
+    return result;
+  });
+}
 
-  std::promise<void> stop;
-  std::future<void> answering;
-  if (rank == 0 && size > 1) {
-    answering = std::async(std::launch::async, answerTickets, std::ref(store), id, stop.get_future().share());
-  }
+Comm::Comm(const Comm& parent, const std::vector<int>& ranks, const std::string& name,
+           std::chrono::milliseconds timeout) {
+  join(name, timeout, Clock::now(), [&](const gocclConfig* config) {
+    return gocclCommSubgroup(&handle_, parent.handle(), ranks.data(), static_cast<int>(ranks.size()), config);
+  });
+}
+
+Comm::Comm(const std::string& address, const std::string& job, int rank, int size, std::chrono::milliseconds timeout) {
+  gocclUniqueId id;
+  check(gocclGetUniqueIdAt(&id, address.c_str(), job.c_str()));
+  join(job, timeout, Clock::now(),
+       [&](const gocclConfig* config) { return gocclCommInit(&handle_, &id, rank, size, config); });
+}
+
+void Comm::join(const std::string& name, std::chrono::milliseconds timeout, Clock::time_point start,
+                const Maker& make) {
+  const auto deadline = start + patienceOf(timeout);
   Interrupter interrupter(deadline);
   const gocclConfig config{sizeof config, name.c_str(), seconds(std::min(timeout, kYear)), interrupter.hook()};
-  const gocclResult result = gocclCommInit(&handle_, &id, rank, size, &config);
-  stop.set_value();
-  if (result != gocclSuccess) {
-    if (answering.valid()) answering.get();  // A broken store is the better explanation.
-    if (Clock::now() >= deadline) {
-      fail("the ranks did not all join within the group's timeout of ", seconds(patience), " s\n", gocclLastError());
-    }
+  const gocclResult result = make(&config);
+  if (result != gocclSuccess && Clock::now() >= deadline) {
+    fail("the ranks did not all join within the group's timeout of ", seconds(patienceOf(timeout)), " s\n",
+         gocclLastError());
   }
   try {
     interrupter.check(result);

@@ -5,8 +5,10 @@
 #include <atomic>
 #include <chrono>
 #include <exception>
+#include <functional>
 #include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+#include <vector>
 
 #include "process.h"
 
@@ -17,6 +19,10 @@ class Comm {
  public:
   // Returns when all ranks have joined. They find each other through the store.
   Comm(c10d::Store& store, int rank, int size, const std::string& name, std::chrono::milliseconds timeout);
+  // The same for some ranks of a parent, which need no store.
+  Comm(const Comm& parent, const std::vector<int>& ranks, const std::string& name, std::chrono::milliseconds timeout);
+  // The same for the ranks of a job at a `goccl serve`.
+  Comm(const std::string& address, const std::string& job, int rank, int size, std::chrono::milliseconds timeout);
   ~Comm();
 
   // Throws after destroy.
@@ -37,12 +43,15 @@ class Comm {
   std::atomic<int> cudaWorks{0};  // They have no outcome but the communicator's.
 
  private:
+  using Maker = std::function<gocclResult(const gocclConfig*)>;
+
+  void join(const std::string& name, std::chrono::milliseconds timeout, Clock::time_point start, const Maker& make);
   void remember(gocclResult result);
 
   gocclComm handle_ = 0;
   std::atomic<bool> destroyed_{false};
   std::atomic<gocclResult> lastStatus_{gocclSuccess};  // as it was destroyed
-  std::string lastMessage_;                           // written before lastStatus_
+  std::string lastMessage_;                            // written before lastStatus_
   const int forkDepth_ = forkDepth();
 };
 

@@ -18,6 +18,22 @@ struct CopyableOptions : c10d::Backend::Options {
   explicit CopyableOptions(const Options& options) : Options(options) {}
 };
 
+// Meets a job's other ranks at a server, and returns rank 0's text.
+std::string announce(const std::string& address, const std::string& job, int rank, int size,
+                     std::chrono::milliseconds timeout, std::string text) {
+  constexpr int64_t kLongest = 256;
+  Comm comm(address, job, rank, size, timeout);
+  text.resize(kLongest);
+  gocclCall call{};
+  call.structSize = sizeof call;
+  call.comm = comm.handle();
+  call.kind = gocclBroadcast;
+  call.send = call.recv = {text.data(), kLongest, nullptr, gocclUint8, gocclHostMemory};
+  check(gocclRun(&call, 1));
+  comm.destroy();
+  return text.c_str();
+}
+
 }  // namespace
 }  // namespace goccl
 
@@ -36,6 +52,7 @@ PYBIND11_MODULE(goccl_torch, module) {
           "options", [](Backend& self) { return c10::make_intrusive<CopyableOptions>(*self.getBackendOptions()); })
       // A new group needs nothing from the ranks that it leaves out.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})
+      .def("subgroup", &Backend::subgroup, WithoutGil())
       .def("_set_default_timeout", &Backend::setTimeout);
 
   module.def(
@@ -45,6 +62,8 @@ PYBIND11_MODULE(goccl_torch, module) {
         return c10::make_intrusive<Backend>(std::move(store), rank, size, timeout, std::move(name));
       },
       WithoutGil());
+
+  module.def("announce", goccl::announce, WithoutGil());
 
   module.def(
       "prepare_exit",

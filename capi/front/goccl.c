@@ -21,6 +21,16 @@ const char* gocclLastError(void) { return messageOf((Status)pthread_getspecific(
 
 gocclResult gocclGetUniqueId(gocclUniqueId* id) { return result(WITH_CORE(getUniqueId(id))); }
 
+gocclResult gocclGetUniqueIdAt(gocclUniqueId* id, const char* address, const char* job) {
+  return result(WITH_CORE(getUniqueIdAt(id, (char*)address, (char*)job)));
+}
+
+gocclResult gocclCommSubgroup(gocclComm* comm, gocclComm parent, const int* ranks, int count,
+                              const gocclConfig* config) {
+  if (comm) *comm = 0;
+  return result(WITH_HANDLE(commSubgroup(comm, parent, (int*)ranks, count, (gocclConfig*)config)));
+}
+
 gocclResult gocclCommInit(gocclComm* comm, const gocclUniqueId* id, int rank, int size, const gocclConfig* config) {
   return result(WITH_CORE(commInit(comm, (gocclUniqueId*)id, rank, size, (gocclConfig*)config)));
 }

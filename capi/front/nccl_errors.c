@@ -12,7 +12,8 @@ static char lastError[4096];
 ncclResult_t record(Status status) {
   if (status == 0) return ncclSuccess;
   static atomic_flag writing = ATOMIC_FLAG_INIT;
-  if (!atomic_flag_test_and_set(&writing)) { /* Of two at once, either is the last. */
+  if (codeOf(status) != gocclInProgress &&
+      !atomic_flag_test_and_set(&writing)) { /* Of two at once, either is the last. */
     strncpy(lastError, messageOf(status), sizeof lastError - 1);
     atomic_flag_clear(&writing);
   }

@@ -18,6 +18,20 @@ ncclResult_t record(Status status);
 /* As record, for a call that joins the thread's open group: a failure also fails the group. */
 ncclResult_t recordInGroup(Status status);
 
+NcclGroup* openGroup(void);
+
+static inline gocclComm handleOf(ncclComm_t comm) { return (gocclComm)(uintptr_t)comm; }
+
+static inline Status isNull(const char* what) { return fail(gocclInvalidArgument, "%s is NULL", what); }
+
+/* nccl_driver.c */
+
 bool driverIsLoaded(void);
+
+/* nccl_cuda.c */
+
+/* The GPU of the thread's context, or 0. */
+int currentDevice(void);
+Status recordEvent(cudaEvent_t event, cudaStream_t stream);
 
 #endif

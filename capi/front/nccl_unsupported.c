@@ -26,8 +26,6 @@ typedef struct {
 
 static const Team emptyTeam;
 
-NCCL_API(void, ncclParamDumpAll, void) { record(unsupported("ncclParamDumpAll")); }
-
 /* It still closes the group, and runs nothing. */
 NCCL_API(ncclResult_t, ncclGroupSimulateEnd, void) {
   ncclResult_t result = recordInGroup(unsupported("ncclGroupSimulateEnd"));
@@ -35,31 +33,14 @@ NCCL_API(ncclResult_t, ncclGroupSimulateEnd, void) {
   return result;
 }
 
-REFUSE_IN_GROUP(ncclAllGatherConfig)
-REFUSE_IN_GROUP(ncclAllReduceConfig)
-REFUSE_IN_GROUP(ncclAlltoAllConfig)
-REFUSE_IN_GROUP(ncclBroadcastConfig)
-REFUSE_IN_GROUP(ncclCommGrow)
-REFUSE_IN_GROUP(ncclCommInitRankScalable)
-REFUSE_IN_GROUP(ncclCommRevoke)
-REFUSE_IN_GROUP(ncclCommShrink)
-REFUSE_IN_GROUP(ncclCommSplit)
 REFUSE_IN_GROUP(ncclCommWindowRegister)
 REFUSE_IN_GROUP(ncclDevCommCreate)
-REFUSE_IN_GROUP(ncclGatherConfig)
 REFUSE_IN_GROUP(ncclPutSignal)
-REFUSE_IN_GROUP(ncclReduceConfig)
-REFUSE_IN_GROUP(ncclReduceScatterConfig)
-REFUSE_IN_GROUP(ncclScatterConfig)
 REFUSE_IN_GROUP(ncclSignal)
 REFUSE_IN_GROUP(ncclWaitSignal)
 
-REFUSE(ncclCommCuDevice)
-REFUSE(ncclCommDeregister)
-REFUSE(ncclCommGetUniqueId)
 REFUSE(ncclCommMemStats)
 REFUSE(ncclCommQueryProperties)
-REFUSE(ncclCommRegister)
 REFUSE(ncclCommResume)
 REFUSE(ncclCommSuspend)
 REFUSE(ncclCommWindowDeregister)
@@ -76,21 +57,6 @@ REFUSE(ncclGinInboxA2ACreateRequirement)
 REFUSE(ncclGinOutboxCreateRequirement)
 REFUSE(ncclLLA2ACreateRequirement)
 REFUSE(ncclLsaBarrierCreateRequirement)
-REFUSE(ncclMemAlloc)
-REFUSE(ncclMemFree)
-REFUSE(ncclParamBind)
-REFUSE(ncclParamGet)
-REFUSE(ncclParamGetAllParameterKeys)
-REFUSE(ncclParamGetI16)
-REFUSE(ncclParamGetI32)
-REFUSE(ncclParamGetI64)
-REFUSE(ncclParamGetI8)
-REFUSE(ncclParamGetParameter)
-REFUSE(ncclParamGetStr)
-REFUSE(ncclParamGetU16)
-REFUSE(ncclParamGetU32)
-REFUSE(ncclParamGetU64)
-REFUSE(ncclParamGetU8)
 REFUSE(ncclSetEncryption)
 REFUSE(ncclWinGetUserPtr)
 

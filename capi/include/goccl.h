@@ -138,11 +138,21 @@ const char* gocclVersion(void);
 /* The whole message of this thread's last error, valid until its next one. */
 const char* gocclLastError(void);
 
-/* Makes the id of a new communicator, and serves its rendezvous from this process. Pass it to every rank. */
+/* Makes the id of a new communicator, and serves its rendezvous from this process. Pass it to every rank. If
+ * NCCL_COMM_ID is set they meet at that address instead, and every rank gets the same id. */
 gocclResult gocclGetUniqueId(gocclUniqueId* id);
+
+/* The id of a named job at a `goccl serve`, whose address is host:port. Every rank can make it for itself. With a NULL
+ * address, it is a new id that this process serves, whatever NCCL_COMM_ID says. */
+gocclResult gocclGetUniqueIdAt(gocclUniqueId* id, const char* address, const char* job);
 
 /* Returns when all ranks have joined. config may be NULL. */
 gocclResult gocclCommInit(gocclComm* comm, const gocclUniqueId* id, int rank, int size, const gocclConfig* config);
+
+/* Makes a communicator of some of the parent's ranks, numbered in the order given. They must all call it with the same
+ * list; the others take no part, and may have died. The parent may have failed, but must not have been aborted. */
+gocclResult gocclCommSubgroup(gocclComm* comm, gocclComm parent, const int* ranks, int count,
+                              const gocclConfig* config);
 
 /* Either pointer may be NULL. */
 gocclResult gocclCommRank(gocclComm comm, int* rank, int* size);

@@ -8,6 +8,7 @@
 
 #include <limits.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -22,6 +23,7 @@ extern "C" {
 #define NCCL_VERSION_CODE 23203
 
 typedef struct CUstream_st* cudaStream_t;
+typedef struct CUevent_st* cudaEvent_t;
 
 typedef struct ncclComm* ncclComm_t;
 #define NCCL_COMM_NULL NULL
@@ -39,7 +41,7 @@ typedef enum {
   ncclInvalidArgument,
   ncclInvalidUsage, /* Also: the ranks disagree, or goccl does not support the function. */
   ncclRemoteError,  /* A rank was lost, a wait timed out, or the communicator was aborted. */
-  ncclInProgress,   /* Never returned. */
+  ncclInProgress,   /* A nonblocking communicator is being made. */
   ncclTimeout,      /* Never returned. */
   ncclNumResults
 } ncclResult_t;
@@ -82,7 +84,7 @@ typedef enum {
 typedef struct {
   size_t size;
   unsigned magic, version;
-  int blocking;                         /* 0 is accepted, and calls still finish before they return. */
+  int blocking;                         /* With 0, making a communicator returns ncclInProgress at once. */
   int cgaClusterSize, minCTAs, maxCTAs; /* Ignored, as are the next three. */
   const char* netName;
   int splitShare, trafficClass;
@@ -102,6 +104,41 @@ typedef struct {
    INT_MIN,                     \
    NULL}
 
+/* Options for one collective. Start from NCCL_COLLCONFIG_INITIALIZER. */
+typedef struct {
+  size_t size;
+  unsigned magic, version;
+  void* ext; /* Ignored, as are the next four. */
+  int minCTAs, maxCTAs, nvlsCTAs, cgaClusterSize;
+  const char* algSelection; /* Refused if it is forced; use NCCL_ALGO. */
+  int forceAlgSelection;
+  int CTAPolicy; /* Ignored, as is the next. */
+  uint64_t userProfilerTag;
+  cudaEvent_t launchCompletionEvent; /* Recorded on the stream after the call. */
+} ncclCollConfig_t;
+
+#define NCCL_COLLCONFIG_INITIALIZER \
+  {sizeof(ncclCollConfig_t),        \
+   NCCL_API_MAGIC,                  \
+   NCCL_VERSION_CODE,               \
+   NULL,                            \
+   INT_MIN,                         \
+   INT_MIN,                         \
+   INT_MIN,                         \
+   INT_MIN,                         \
+   NULL,                            \
+   1,                               \
+   INT_MIN,                         \
+   0,                               \
+   NULL}
+
+#define NCCL_SPLIT_NOCOLOR -1
+#define NCCL_SHRINK_DEFAULT 0
+#define NCCL_SHRINK_ABORT 1 /* Revokes the parent first. */
+#define NCCL_REVOKE_DEFAULT 0
+
+typedef struct ncclParamHandle* ncclParamHandle_t;
+
 /* Declares a function and its twin. A profiler replaces the first, and calls the second. */
 #define GOCCL_TWINS(type, name, ...) type name(__VA_ARGS__), p##name(__VA_ARGS__)
 
@@ -116,9 +153,27 @@ GOCCL_TWINS(ncclResult_t, ncclGetUniqueId, ncclUniqueId* id);
 GOCCL_TWINS(ncclResult_t, ncclCommInitRank, ncclComm_t* comm, int size, ncclUniqueId id, int rank);
 GOCCL_TWINS(ncclResult_t, ncclCommInitRankConfig, ncclComm_t* comm, int size, ncclUniqueId id, int rank,
             ncclConfig_t* config);
+GOCCL_TWINS(ncclResult_t, ncclCommInitRankScalable, ncclComm_t* comm, int size, int rank, int idCount,
+            ncclUniqueId* ids, ncclConfig_t* config);
 /* Makes all the ranks in this process. Each takes the GPU of its first CUDA call; devices may be NULL. */
 GOCCL_TWINS(ncclResult_t, ncclCommInitAll, ncclComm_t* comms, int size, const int* devices);
 
+/* A child does not depend on its parent, which may have failed. With no config it takes the parent's. */
+/* Every rank calls this. Those of one color are ordered by key; NCCL_SPLIT_NOCOLOR gets NULL. */
+GOCCL_TWINS(ncclResult_t, ncclCommSplit, ncclComm_t parent, int color, int key, ncclComm_t* comm, ncclConfig_t* config);
+/* Only the ranks that remain call this. */
+GOCCL_TWINS(ncclResult_t, ncclCommShrink, ncclComm_t parent, int* excluded, int count, ncclComm_t* comm,
+            ncclConfig_t* config, int flags);
+/* Present ranks pass their communicator and a rank of -1, and one of them the id. Newcomers pass NULL, the id and their
+ * rank. */
+GOCCL_TWINS(ncclResult_t, ncclCommGetUniqueId, ncclComm_t comm, ncclUniqueId* id);
+GOCCL_TWINS(ncclResult_t, ncclCommGrow, ncclComm_t parent, int size, const ncclUniqueId* id, int rank, ncclComm_t* comm,
+            ncclConfig_t* config);
+/* Fails unfinished and later calls. The communicator can still be a parent, and must be destroyed. */
+GOCCL_TWINS(ncclResult_t, ncclCommRevoke, ncclComm_t comm, int flags);
+
+/* The GPU that was current when the communicator was made, or 0. */
+GOCCL_TWINS(ncclResult_t, ncclCommCuDevice, const ncclComm_t comm, int* device);
 GOCCL_TWINS(ncclResult_t, ncclCommCount, const ncclComm_t comm, int* size);
 GOCCL_TWINS(ncclResult_t, ncclCommUserRank, const ncclComm_t comm, int* rank);
 /* Sets *error to the failure that ended the communicator, or to ncclSuccess. */
@@ -163,6 +218,47 @@ GOCCL_TWINS(ncclResult_t, ncclSend, const void* send, size_t count, ncclDataType
             cudaStream_t stream);
 GOCCL_TWINS(ncclResult_t, ncclRecv, void* recv, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
             cudaStream_t stream);
+
+GOCCL_TWINS(ncclResult_t, ncclAllReduceConfig, const void* send, void* recv, size_t count, ncclDataType_t type,
+            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t* config);
+GOCCL_TWINS(ncclResult_t, ncclReduceConfig, const void* send, void* recv, size_t count, ncclDataType_t type,
+            ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t* config);
+GOCCL_TWINS(ncclResult_t, ncclReduceScatterConfig, const void* send, void* recv, size_t count, ncclDataType_t type,
+            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t* config);
+GOCCL_TWINS(ncclResult_t, ncclBroadcastConfig, const void* send, void* recv, size_t count, ncclDataType_t type,
+            int root, ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t* config);
+GOCCL_TWINS(ncclResult_t, ncclAllGatherConfig, const void* send, void* recv, size_t count, ncclDataType_t type,
+            ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t* config);
+GOCCL_TWINS(ncclResult_t, ncclAlltoAllConfig, const void* send, void* recv, size_t count, ncclDataType_t type,
+            ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t* config);
+GOCCL_TWINS(ncclResult_t, ncclGatherConfig, const void* send, void* recv, size_t count, ncclDataType_t type, int root,
+            ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t* config);
+GOCCL_TWINS(ncclResult_t, ncclScatterConfig, const void* send, void* recv, size_t count, ncclDataType_t type, int root,
+            ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t* config);
+
+/* Memory on the current GPU that calls use in place; on a machine with no GPU, host memory. */
+GOCCL_TWINS(ncclResult_t, ncclMemAlloc, void** memory, size_t size);
+GOCCL_TWINS(ncclResult_t, ncclMemFree, void* memory);
+/* goccl maps a buffer when a call first uses it, so registering one changes no speed. */
+GOCCL_TWINS(ncclResult_t, ncclCommRegister, const ncclComm_t comm, void* buffer, size_t size, void** handle);
+GOCCL_TWINS(ncclResult_t, ncclCommDeregister, const ncclComm_t comm, void* handle);
+
+/* goccl's settings, read afresh at each call. A string lasts until the thread next calls the function that gave it. */
+GOCCL_TWINS(ncclResult_t, ncclParamBind, ncclParamHandle_t* handle, const char* key);
+GOCCL_TWINS(ncclResult_t, ncclParamGetI8, ncclParamHandle_t handle, int8_t* value);
+GOCCL_TWINS(ncclResult_t, ncclParamGetI16, ncclParamHandle_t handle, int16_t* value);
+GOCCL_TWINS(ncclResult_t, ncclParamGetI32, ncclParamHandle_t handle, int32_t* value);
+GOCCL_TWINS(ncclResult_t, ncclParamGetI64, ncclParamHandle_t handle, int64_t* value);
+GOCCL_TWINS(ncclResult_t, ncclParamGetU8, ncclParamHandle_t handle, uint8_t* value);
+GOCCL_TWINS(ncclResult_t, ncclParamGetU16, ncclParamHandle_t handle, uint16_t* value);
+GOCCL_TWINS(ncclResult_t, ncclParamGetU32, ncclParamHandle_t handle, uint32_t* value);
+GOCCL_TWINS(ncclResult_t, ncclParamGetU64, ncclParamHandle_t handle, uint64_t* value);
+GOCCL_TWINS(ncclResult_t, ncclParamGetStr, ncclParamHandle_t handle, const char** value);
+/* Copies the text and its NUL. */
+GOCCL_TWINS(ncclResult_t, ncclParamGet, ncclParamHandle_t handle, void* value, int room, int* length);
+GOCCL_TWINS(ncclResult_t, ncclParamGetParameter, const char* key, const char** value, int* length);
+GOCCL_TWINS(ncclResult_t, ncclParamGetAllParameterKeys, const char*** keys, int* count);
+GOCCL_TWINS(void, ncclParamDumpAll, void);
 
 #undef GOCCL_TWINS
 

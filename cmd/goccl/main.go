@@ -9,6 +9,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/pkg/errors"
 	"github.com/spf13/cobra"
 
 	"goccl/core"
@@ -30,6 +31,9 @@ func run() int {
 		return 130
 	default:
 		fmt.Fprintln(os.Stderr, "goccl:", strings.TrimPrefix(err.Error(), "goccl: "))
+		if special := (exitStatus{}); errors.As(err, &special) {
+			return special.status
+		}
 		return 1
 	}
 }
@@ -42,7 +46,7 @@ func rootCommand() *cobra.Command {
 		SilenceUsage:      true,
 		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
 	}
-	root.AddCommand(benchCommand(), planCommand(), serveCommand(), versionCommand())
+	root.AddCommand(runCommand(), benchCommand(), planCommand(), serveCommand(), versionCommand())
 	return root
 }
 

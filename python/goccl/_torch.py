@@ -18,7 +18,28 @@ def _create(group: Any, _options: object) -> Any:
     from goccl import _extension
 
     _skip_flight_recorder()
-    return _extension.load().create(group.store, group.group_rank, group.group_size, group.timeout, group.group_id)
+    extension = _extension.load()
+    ranks = group.global_ranks_in_group
+    if (world := _world(extension.Backend, ranks, group.group_rank)) is not None:
+        return world.subgroup(group.store, ranks, group.timeout, group.group_id)
+    return extension.create(group.store, group.group_rank, group.group_size, group.timeout, group.group_id)
+
+
+def _world(backend_type: type, ranks: Sequence[int], rank: int) -> Any:
+    """The default group's goccl backend, if the ranks are its own. They then meet over its links, not the store."""
+    import torch.distributed as dist
+
+    if not ranks or not dist.is_initialized() or ranks[rank] != dist.get_rank():
+        return None
+    world: Any = dist.group.WORLD
+    backends = (world._get_backend(device) for device in world._device_types)
+    return next((backend for backend in backends if isinstance(backend, backend_type)), None)
+
+
+def _meet(url: str, **options: Any) -> Any:
+    from goccl import _served
+
+    return _served.meet(url, **options)
 
 
 def _skip_flight_recorder() -> None:
@@ -34,6 +55,7 @@ def register() -> None:
 
     if dist.is_available() and not hasattr(dist.Backend, "GOCCL"):
         dist.Backend.register_backend("goccl", _create, extended_api=True, devices=["cpu", "cuda"])
+        dist.register_rendezvous_handler("goccl", _meet)
 
 
 def register_when_imported() -> None:

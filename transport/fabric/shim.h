@@ -7,7 +7,7 @@
 typedef struct {
   Object *fabric, *domain, *vector, *queue, *endpoint, *registration;
   void* descriptor;
-  int waitFd; /* -1 if the provider has none */
+  int waitFd;       /* -1 if the provider has none */
   const char* step; /* the call that failed */
 } Station;
 

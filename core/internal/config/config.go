@@ -33,6 +33,9 @@ type Settings struct {
 	Subsystems       Subsystems
 	DebugFile        string // with its % escapes
 
+	// Texts holds every setting but the token as it was given, or its default.
+	Texts map[string]string
+
 	// Notes are remarks on what was read. Load cannot log them, as the logger depends on its result.
 	Notes []Note
 }
@@ -64,6 +67,8 @@ var declared = []setting{
 	{"GOCCL_NCCL_VERSION", "23203", "What `ncclGetVersion` reports, as `22809` or `2.28.9`.", nil},
 	{"GOCCL_CACHE_DIR", "", "Where the Python package keeps what it compiles.", nil},
 	{"GOCCL_PYTHON", "", "The Python that `goccl bench` runs. The installed `goccl` command sets it to its own.", nil},
+	{"GOCCL_SHARE_GPU", "", "The GPUs that `goccl run --share-gpu` deals out to workers. It sets this itself.", nil},
+	{"GOCCL_LOCAL_RANK", "", "A worker's `LOCAL_RANK` before `--share-gpu` made that 0. It is set for the worker to read.", nil},
 	{"NCCL_HOSTID", "", "This host's identity. Ranks with different values count as being on different hosts.",
 		func(s *Settings, text string) error { s.HostID = text; return nil }},
 	{"NCCL_ALGO", "", "The algorithms that collectives may use.",
@@ -96,6 +101,8 @@ var declared = []setting{
 		func(s *Settings, text string) error { s.Server = text; return nil }},
 	{token, "", "The secret of a `goccl serve` and of the jobs that meet there.",
 		func(s *Settings, text string) error { s.Token = Secret(text); return nil }},
+	{"NCCL_COMM_BLOCKING", "", "0 or 1 overrides `blocking` in every `ncclConfig_t`.",
+		func(_ *Settings, text string) error { return parseSwitch(new(bool), text) }},
 	{"NCCL_DEBUG", "WARN", "How much to log: `WARN`, `INFO` or `TRACE`.",
 		func(s *Settings, text string) error { return s.Debug.parse(text) }},
 	{"NCCL_DEBUG_SUBSYS", "^COLL", "The subsystems that log below `WARN`: a list, `ALL`, or `^` and those to leave out.",
@@ -113,11 +120,14 @@ func load(systemFile string) (Settings, error) {
 	if err != nil {
 		return Settings{}, err
 	}
-	s := Settings{Notes: append(notes, remarks(given)...)}
+	s := Settings{Notes: append(notes, remarks(given)...), Texts: map[string]string{}}
 	for _, d := range declared {
 		v, ok := given[d.name]
 		if !ok {
 			v = value{text: d.fallback}
+		}
+		if d.name != token {
+			s.Texts[d.name] = v.text
 		}
 		if d.parse == nil || v.text == "" {
 			continue

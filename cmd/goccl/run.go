@@ -1,0 +1,102 @@
+package main
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/pkg/errors"
+	"github.com/spf13/cobra"
+)
+
+func runCommand() *cobra.Command {
+	var shareGPU bool
+	command := &cobra.Command{
+		Use:   "run [--share-gpu] -- PROGRAM [ARGUMENT...]",
+		Short: "Run an NCCL program on goccl",
+		Long:  "Preloads goccl's libnccl.so.2, and becomes the program. Its child processes get the library too.",
+		Example: "  goccl run -- ./all_reduce_perf\n" +
+			"  goccl run --share-gpu -- torchrun --nproc-per-node 4 train.py",
+		Args:                  cobra.MinimumNArgs(1),
+		DisableFlagsInUseLine: true,
+		RunE: func(_ *cobra.Command, argv []string) error {
+			if err := preload(); err != nil {
+				return err
+			}
+			if shareGPU {
+				dealGPUs()
+			}
+			return become(argv)
+		},
+	}
+	command.Flags().SetInterspersed(false)
+	command.Flags().BoolVar(&shareGPU, "share-gpu", false,
+		"show each of torchrun's workers one GPU, in turn, and give it LOCAL_RANK=0")
+	return command
+}
+
+func preload() error {
+	executable, err := os.Executable()
+	if err != nil {
+		return errors.Wrap(err, "find goccl's files")
+	}
+	library := filepath.Join(filepath.Dir(executable), "../lib/libnccl.so.2")
+	if _, err := os.Stat(library); err != nil {
+		return errors.Wrap(err, "run `make build`")
+	}
+	switch {
+	case strings.ContainsAny(library, ":;$"):
+		return errors.Errorf("the loader cannot take a path with a colon, a semicolon or a dollar sign: %s", library)
+	case strings.Contains(library, " "): // LD_PRELOAD is split at spaces too
+		prepend("LD_LIBRARY_PATH", filepath.Dir(library))
+		prepend("LD_PRELOAD", filepath.Base(library))
+	default:
+		prepend("LD_PRELOAD", library)
+	}
+	return nil
+}
+
+func prepend(variable, entry string) {
+	entries := slices.DeleteFunc(strings.Split(os.Getenv(variable), ":"), func(old string) bool { return old == "" || old == entry })
+	_ = os.Setenv(variable, strings.Join(slices.Insert(entries, 0, entry), ":"))
+}
+
+// dealGPUs lists the GPUs for the library to deal out. It must not ask CUDA, which would fix what is visible.
+func dealGPUs() {
+	if _, nested := os.LookupEnv("GOCCL_SHARE_GPU"); nested {
+		return
+	}
+	visible, chosen := os.LookupEnv("CUDA_VISIBLE_DEVICES")
+	gpus := strings.FieldsFunc(visible, func(r rune) bool { return strings.ContainsRune(`, "'`, r) })
+	if !chosen {
+		devices, _ := filepath.Glob("/dev/nvidia[0-9]*")
+		for i := range devices {
+			gpus = append(gpus, strconv.Itoa(i))
+		}
+	}
+	_ = os.Setenv("GOCCL_SHARE_GPU", strings.Join(gpus, ","))
+	if _, set := os.LookupEnv("NCCL_P2P_DISABLE"); len(gpus) > 1 && !set { // workers that see one GPU each cannot map another's
+		_ = os.Setenv("NCCL_P2P_DISABLE", "1")
+	}
+}
+
+// exitStatus is an error for which a shell has a status of its own.
+type exitStatus struct {
+	error
+	status int
+}
+
+func become(argv []string) error {
+	path, err := exec.LookPath(argv[0])
+	if err == nil || errors.Is(err, exec.ErrDot) {
+		err = errors.Wrapf(syscall.Exec(path, argv, os.Environ()), "run %s", argv[0])
+	}
+	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, os.ErrNotExist) {
+		return exitStatus{err, 127}
+	}
+	return exitStatus{err, 126}
+}
