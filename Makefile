@@ -70,8 +70,8 @@ demo: extension
 
 test: test-go test-python
 
-test-go: tools native
-	$(GO) test -race ./...
+test-go: extension
+	GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') $(GO) test -race ./...
 
 test-python: extension
 	$(PYTHON) -m pytest -m 'not gpu and not install' $(PYTEST_ARGS)

@@ -32,6 +32,12 @@ func defaultSettings(t testing.TB) config.Settings {
 	return settings
 }
 
+func initAt(t testing.TB, id UniqueID, rank, size int) (*Comm, error) {
+	settings := defaultSettings(t)
+	settings.HostID = fmt.Sprint(hostOf(rank))
+	return initWith(ctx, id, rank, size, Config{Timeout: time.Minute}, settings)
+}
+
 // connect makes a communicator whose ranks all live in this process. A call that hangs fails with a timeout.
 func connect(t testing.TB, size int) []*Comm {
 	t.Helper()
@@ -41,9 +47,7 @@ func connect(t testing.TB, size int) []*Comm {
 	}
 	comms := make([]*Comm, size)
 	if err := errors.Join(parallel(size, func(rank int) (err error) {
-		settings := defaultSettings(t)
-		settings.HostID = fmt.Sprint(hostOf(rank))
-		comms[rank], err = initWith(ctx, id, rank, size, Config{Timeout: time.Minute}, settings)
+		comms[rank], err = initAt(t, id, rank, size)
 		return err
 	})...); err != nil {
 		t.Fatal(err)

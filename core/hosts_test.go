@@ -44,6 +44,7 @@ func TestAcrossHosts(t *testing.T) {
 		TestBitsDependOnlyOnTheElement, TestRandomMessagesArrive, TestSmallSendsNeedNoReceiver,
 		TestUnwantedMessagesDoNotBlockAWantedOne, TestReceiveFromAnyRank, TestAMessageBehindAWaitingCollective,
 		TestDataOutlivesItsSender, TestARankThatLeftIsNamedToThoseWhoNeedIt, TestAbortWakesEveryWaiter,
+		TestSplitOrdersByKeyThenRank, TestSurvivorsCarryOnWithoutRankZero, TestARevokedCommunicatorCanGrow,
 	}
 	t.Run("TCP", func(t *testing.T) {
 		place(t, alone)

@@ -82,7 +82,7 @@ func (c Choice) Listen() (net.Listener, Address, error) {
 	var err error
 	for port := int(c.Ports.First); port <= int(c.Ports.Last); port++ {
 		var l net.Listener
-		if l, err = new(net.ListenConfig).Listen(context.Background(), "tcp", ":"+strconv.Itoa(port)); err == nil {
+		if l, err = listenOnBoth(port); err == nil {
 			socket, ips := l.(*net.TCPListener), addresses(c.Offers())
 			if c.Interfaces != (Names{}) || c.Family != AnyFamily {
 				l = narrowed{socket, ips}
@@ -97,6 +97,19 @@ func (c Choice) Listen() (net.Listener, Address, error) {
 		err = errors.Wrapf(err, "no port of GOCCL_PORT_RANGE, %d-%d, is free", c.Ports.First, c.Ports.Last)
 	}
 	return nil, Address{Network: network}, errors.WithStack(err)
+}
+
+// listenOnBoth takes IPv4 and IPv6 on one socket. Left to itself, Go would take only IPv4 on a host without 127.0.0.1.
+func listenOnBoth(port int) (net.Listener, error) {
+	dual := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) (err error) {
+		closed := raw.Control(func(fd uintptr) { err = syscall.SetsockoptInt(int(fd), syscall.IPPROTO_IPV6, syscall.IPV6_V6ONLY, 0) })
+		return cmp.Or(closed, err)
+	}}
+	l, err := dual.Listen(context.Background(), "tcp6", ":"+strconv.Itoa(port))
+	if err != nil && !errors.Is(err, syscall.EADDRINUSE) {
+		return new(net.ListenConfig).Listen(context.Background(), "tcp4", ":"+strconv.Itoa(port))
+	}
+	return l, err
 }
 
 // narrowed hangs up on whoever calls at an address that the user ruled out. One socket thus serves many addresses.

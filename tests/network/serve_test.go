@@ -1,0 +1,134 @@
+package network_test
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/reflection/grpc_reflection_v1"
+
+	"goccl/internal/netns"
+)
+
+var root, _ = filepath.Abs("../..")
+
+func command(t *testing.T) string {
+	if output, err := exec.Command("make", "-C", root, "-f", "mk/native.mk", "build/bin/goccl").CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, output)
+	}
+	return filepath.Join(root, "build/bin/goccl")
+}
+
+func serve(t *testing.T, host *netns.Host, listen string, env ...string) (server *process, address string) {
+	server = launch(t, host, env, command(t), "serve", "--listen", listen)
+	return server, server.expect(t, "listening on")
+}
+
+func awaitMetrics(t *testing.T, address string, lines ...string) {
+	t.Helper()
+	var page []byte
+	for deadline := time.Now().Add(patience); len(lines) > 0; time.Sleep(5 * time.Millisecond) {
+		response, err := (&http.Client{Transport: &http.Transport{DisableKeepAlives: true}}).Get("http://" + address + "/metrics")
+		must(t, err)
+		page, _ = io.ReadAll(response.Body)
+		must(t, response.Body.Close())
+		if strings.Contains(string(page), lines[0]+"\n") {
+			lines = lines[1:]
+		} else if time.Now().After(deadline) {
+			t.Fatalf("no %q in:\n%s", lines[0], page)
+		}
+	}
+}
+
+func TestAServerServesManyJobsAndTheyOutliveIt(t *testing.T) {
+	server, address := serve(t, nil, "0")
+	if !strings.HasPrefix(address, "127.0.0.1:") {
+		t.Fatalf("it listens on %s", address)
+	}
+	named := func(name string, size int) job {
+		return job{script: script{Size: size, Elements: 1000, Rounds: 2, Server: address, Job: name}}
+	}
+	first, second := named("a job/with \"text\"", 2), named("another", 3)
+	running := []ranks{first.begin(t), second.begin(t)}
+	for _, p := range append(running[0].all, running[1].all...) {
+		p.expect(t, "ready")
+	}
+	for range 2 { // successive jobs reuse the address
+		job{script: script{Size: 3, Elements: 10, Rounds: 1}, env: []string{"NCCL_COMM_ID=" + address}}.run(t)
+	}
+	awaitMetrics(t, address, `goccl_jobs_total{outcome="formed"} 4`, "goccl_waiting_jobs 0")
+
+	must(t, server.Process.Signal(syscall.SIGTERM))
+	must(t, server.Wait())
+	first.verify(t, running[0].proceed())
+	second.verify(t, running[1].proceed())
+}
+
+func TestAnAbandonedJobIsForgotten(t *testing.T) {
+	_, address := serve(t, nil, ":0")
+	j := job{script: script{Size: 2, Elements: 10, Rounds: 1, Server: address, Job: "x"}}
+	lonely := job{script: j.script, adjust: func(s *script, _ *[]string) { s.Size = 5 }}.begin(t)
+	awaitMetrics(t, address, "goccl_waiting_ranks 2", "goccl_waiting_jobs 1")
+	must(t, lonely.all[0].Process.Kill())
+	wantParts(t, lonely.all[1].expect(t, "error"), "rank 0", "exited")
+	awaitMetrics(t, address, "goccl_waiting_jobs 0", `goccl_jobs_total{outcome="failed"} 1`)
+	j.run(t)
+}
+
+func TestHealthAndReflection(t *testing.T) {
+	_, address := serve(t, nil, "localhost:0")
+	conn, err := grpc.NewClient("passthrough:///"+address, grpc.WithNoProxy(), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	must(t, err)
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	health, err := grpc_health_v1.NewHealthClient(conn).Check(ctx, &grpc_health_v1.HealthCheckRequest{})
+	must(t, err)
+	stream, err := grpc_reflection_v1.NewServerReflectionClient(conn).ServerReflectionInfo(ctx)
+	must(t, err)
+	must(t, stream.Send(&grpc_reflection_v1.ServerReflectionRequest{
+		MessageRequest: &grpc_reflection_v1.ServerReflectionRequest_ListServices{},
+	}))
+	services, err := stream.Recv()
+	must(t, err)
+	wantParts(t, fmt.Sprint(health, services), "SERVING", "grpc.health.v1.Health")
+}
+
+func TestBeyondLoopbackATokenIsDemanded(t *testing.T) {
+	h := simulate(t, netns.Config{Hosts: 3})
+	refused := launch(t, h[2], nil, command(t), "serve", "--listen", "0.0.0.0:7000")
+	if refused.Wait() == nil {
+		t.Error("it ran without a token")
+	}
+	wantParts(t, refused.log.String(), "GOCCL_TOKEN")
+
+	serve(t, h[2], "0.0.0.0:7000", "GOCCL_TOKEN=open sesame")
+	j := job{script: script{Elements: 1000, Rounds: 1, Server: h[2].IPv4.String() + ":7000", Job: "x"}, hosts: h[:2]}
+	for _, j.env = range [][]string{nil, {"GOCCL_TOKEN=open barley"}} {
+		wantParts(t, j.begin(t).all[1].expect(t, "error"), "GOCCL_TOKEN")
+	}
+	j.env = []string{"GOCCL_TOKEN=open sesame", "GOCCL_TLS=1"}
+	j.run(t)
+}
+
+func TestWithNoServerRankZeroServes(t *testing.T) {
+	free, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	must(t, free.Close())
+	for range 2 {
+		job{script: script{Size: 3, Elements: 10, Rounds: 1}, env: []string{"NCCL_COMM_ID=" + free.Addr().String()}}.run(t)
+	}
+	h := simulate(t, netns.Config{Hosts: 2})
+	job{script: short, hosts: h, env: []string{fmt.Sprintf("NCCL_COMM_ID=[%v]:7000", h[0].IPv6), "GOCCL_TOKEN=x"}}.run(t)
+}

@@ -1,0 +1,33 @@
+"""Trains with DDP, checks that the loss fell and the ranks agree, and prints a digest of the weights."""
+
+import hashlib
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import goccl  # noqa: F401
+
+dist.init_process_group("goccl", init_method=sys.argv[1])
+torch.manual_seed(0)
+model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 512)))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+torch.manual_seed(1 + dist.get_rank())
+losses = []
+for _ in range(50):
+    inputs = torch.randn(16, 64)
+    loss = (model(inputs) - inputs.repeat(1, 8)).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    losses.append(loss.item())
+assert losses[-1] < losses[0] / 2, losses
+
+weights = nn.utils.parameters_to_vector(model.parameters()).detach()
+digests = [None] * dist.get_world_size()
+dist.all_gather_object(digests, hashlib.sha256(weights.numpy().tobytes()).hexdigest(), dist.new_group())
+assert len(set(digests)) == 1
+if dist.get_rank() == 0:
+    print("weights", digests[0], flush=True)
+dist.destroy_process_group()
