@@ -12,6 +12,7 @@ import (
 
 	"goccl/core/internal/config"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu"
 	"goccl/core/internal/host"
 	"goccl/core/internal/plan"
 	"goccl/internal/netif"
@@ -36,6 +37,7 @@ type facts struct {
 	User           uint32
 	NoSharedMemory bool
 	NoP2P          bool
+	MayHaveGPU     bool
 
 	TCPSpeed, FabricSpeed float32 // bytes a second; 0 if unknown
 	TCPLength             uint16
@@ -45,7 +47,7 @@ func (c *Comm) ownCard(settings *config.Settings) *card {
 	own := &card{facts: facts{
 		Protocol: host.Protocol, Address: c.endpoint.Address(), Name: c.host.Name(),
 		Rules: plan.RulesOf(settings.Algo, settings.Reproducible), Network: netif.LocalNetwork(),
-		Machine: machine(), Cores: allowedCores(),
+		MayHaveGPU: gpu.Possible(), Machine: machine(), Cores: allowedCores(),
 		User: uint32(os.Geteuid()), NoSharedMemory: settings.NoSharedMemory, NoP2P: settings.NoP2P,
 	}}
 	if n := c.endpoint.tcp; n != nil {

@@ -161,7 +161,7 @@ func (c *Comm) connectGPU(ctx context.Context, cards []card, hostCount int, secr
 		Rank: c.rank, Size: c.size, Unmap: func() {}, Fail: c.fail, Err: c.failure.Err, Log: c.log,
 		Local: func(rank int) bool { return local[rank] },
 	}
-	if hostCount == 1 {
+	if hostCount == 1 && slices.ContainsFunc(cards, func(c card) bool { return c.MayHaveGPU }) {
 		board, err := c.shareBoard(ctx, addresses, secret)
 		if err != nil {
 			return err

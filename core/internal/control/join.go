@@ -110,6 +110,9 @@ func (p *process) attend(ctx context.Context, m *Meeting, params Params) (*Group
 		if err == nil {
 			g, err = newGroup(n, v.job, params, members)
 		}
+		if err == nil {
+			g.overlay.seated = m.parent != nil
+		}
 		early := v.job.early
 		v.job.early = nil
 		v.job.joining--
@@ -283,7 +286,7 @@ func (v *visit) takeSeat(ctx context.Context, g *Group) error {
 	n := v.node
 	v.budget = max(v.budget, verdictLimit)
 	err := n.await(ctx, &v.job.changed, &v.budget, func() bool {
-		return g.overlay.failed || v.job.rendezvous == nil && g.overlay.confirmed(1)
+		return g.overlay.failed || g.overlay.seated || v.job.rendezvous == nil && g.overlay.confirmed(1)
 	})
 	if err == nil {
 		return nil

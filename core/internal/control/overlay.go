@@ -23,6 +23,7 @@ type overlay struct {
 	marks   map[int]mark
 	edges   map[int]*edge
 	failed  bool   // the log has a failure; only the first matters
+	seated  bool   // every rank was known to be here before any began, so an absent one has exited
 	goodbye uint32 // the log's version with our own farewell; 0 until we leave
 }
 
@@ -125,7 +126,7 @@ func (o *overlay) absent(rank int) {
 	case e == nil || o.marks[rank]&gone != 0:
 	case !o.judges():
 		o.marks[rank] |= missing
-	case e.heard != 0: // it knew of this edge, so it would have said farewell on it
+	case e.heard != 0 || e.original && o.seated: // it knew of this edge, so it would have said farewell on it
 		o.learn(&wire.Fact{Kind: wire.Fact_EXITED, Rank: uint32(rank)})
 	case e.original:
 		o.learn(&wire.Fact{Kind: wire.Fact_LOST, Rank: uint32(rank), Failure: o.out.neverStarted(rank)})

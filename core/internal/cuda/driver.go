@@ -58,6 +58,9 @@ var initialize = sync.OnceValue(func() error {
 // Load loads and initialises NVIDIA's driver.
 func Load() (Driver, error) { return driver{}, initialize() }
 
+// Loaded reports whether anyone in this process has loaded the driver.
+func Loaded() bool { return resolved.Load() || C.gocclDriverPresent() != 0 }
+
 // Knows reports whether this process has loaded and initialised the driver, and the driver knows addr.
 func Knows(addr Ptr) bool {
 	if !resolved.Load() && (C.gocclDriverPresent() == 0 || resolve() != nil) {

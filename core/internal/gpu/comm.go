@@ -2,6 +2,8 @@ package gpu
 
 import (
 	"math"
+	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -16,6 +18,14 @@ import (
 
 // Knows reports whether the CUDA driver is loaded in this process and knows addr. It never loads the driver.
 func Knows(addr unsafe.Pointer) bool { return cuda.Knows(cuda.Ptr(uintptr(addr))) }
+
+// Possible is false if this machine certainly has no NVIDIA GPU: it lacks the device files of Linux, WSL and Jetson.
+var Possible = sync.OnceValue(func() bool {
+	return slices.ContainsFunc([]string{"/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg", "/dev/nvmap"}, func(path string) bool {
+		_, err := os.Lstat(path)
+		return !os.IsNotExist(err)
+	}) || cuda.Loaded()
+})
 
 // Params is what a Comm needs from its communicator.
 type Params struct {
