@@ -70,8 +70,15 @@ demo: extension
 
 test: test-go test-python
 
-test-go: extension
-	GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') $(GO) test -race ./...
+# NVIDIA's own headers, of the release whose names the drop-in exports.
+NCCL_HEADERS := $(HOME)/.cache/goccl/nccl-2.32.3/nvidia/nccl/include
+
+$(NCCL_HEADERS)/nccl.h: | environment
+	$(PYTHON) -m pip install --quiet --no-deps --disable-pip-version-check --target $(abspath $(@D)/../../..) nvidia-nccl-cu13==2.32.3
+	rm -r $(@D)/../lib
+
+test-go: extension $(NCCL_HEADERS)/nccl.h
+	GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') $(GO) test -race ./...
 
 test-python: extension
 	$(PYTHON) -m pytest -m 'not gpu and not install' $(PYTEST_ARGS)

@@ -12,7 +12,6 @@ import (
 
 	"goccl/core/internal/config"
 	"goccl/core/internal/fault"
-	"goccl/core/internal/gpu"
 	"goccl/core/internal/host"
 	"goccl/core/internal/plan"
 	"goccl/internal/netif"
@@ -26,10 +25,11 @@ type card struct {
 }
 
 type facts struct {
-	Protocol uint32
-	Address  shm.Address
-	Name     uint32
-	Rules    plan.Rules
+	Protocol  uint32
+	Address   shm.Address
+	Name      uint32
+	RelayName uint32
+	Rules     plan.Rules
 
 	Machine        uint64 // whatever NCCL_HOSTID says
 	Cores          cores
@@ -45,9 +45,9 @@ type facts struct {
 
 func (c *Comm) ownCard(settings *config.Settings) *card {
 	own := &card{facts: facts{
-		Protocol: host.Protocol, Address: c.endpoint.Address(), Name: c.host.Name(),
+		Protocol: host.Protocol, Address: c.endpoint.Address(), Name: c.host.Name(), RelayName: c.relay.Name(),
 		Rules: plan.RulesOf(settings.Algo, settings.Reproducible), Network: netif.LocalNetwork(),
-		MayHaveGPU: gpu.Possible(), Machine: machine(), Cores: allowedCores(),
+		MayHaveGPU: mayHaveGPU(), Machine: machine(), Cores: allowedCores(),
 		User: uint32(os.Geteuid()), NoSharedMemory: settings.NoSharedMemory, NoP2P: settings.NoP2P,
 	}}
 	if n := c.endpoint.tcp; n != nil {

@@ -120,6 +120,12 @@ func (tr *trial) reduce(inputs [][]byte) []byte {
 
 // prepare returns a rank's call, and a check of all its memory: outputs, inputs, and guard bytes around them.
 func (tr *trial) prepare(rank int) (*Call, func() error) {
+	made, _, check := tr.lay(rank)
+	return made, check
+}
+
+// lay is prepare, and returns that memory too.
+func (tr *trial) lay(rank int) (*Call, []byte, func() error) {
 	const guard = 3 // also misaligns the buffers
 	input, output := slices.Concat(tr.inputs[rank]...), slices.Concat(tr.outputs[rank]...)
 	inAt, outAt := guard, 2*guard+len(input)
@@ -151,7 +157,7 @@ func (tr *trial) prepare(rank int) (*Call, func() error) {
 			Kind: tr.kind, Op: tr.op, Root: tr.root, Scale: Slice(tr.scales[rank:][:1]),
 			Send: buffer(inAt, tr.inputs[rank], call.SplitsInput(tr.kind)),
 			Recv: buffer(outAt, tr.outputs[rank], call.SplitsOutput(tr.kind)),
-		}, func() error {
+		}, memory, func() error {
 			if !bytes.Equal(memory, want) {
 				return fmt.Errorf("wrong memory after %v", tr)
 			}

@@ -33,6 +33,8 @@ type Comm struct {
 	dismiss    func()           // stops the networks from admitting the secret
 	links      []transport.Link // by rank
 	host       *host.Comm
+	relay      *host.Comm  // runs the parts of CUDA calls that go through host memory
+	relays     atomic.Bool // there may be some
 	spare      atomic.Pointer[host.Task]
 
 	// These are set during Init, when news of other ranks can already arrive.
@@ -116,6 +118,7 @@ func (c *Comm) spread(ours bool) {
 func (c *Comm) release() {
 	c.end(c.failure.Err())
 	c.host.Abort()
+	c.relay.Abort()
 	if g := c.gpu.Load(); g != nil {
 		g.Abort(c.departures.exited)
 	}

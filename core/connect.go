@@ -8,13 +8,11 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
-	"goccl/core/internal/gpu"
 	"goccl/core/internal/plan"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 	"goccl/transport"
 	"goccl/transport/fabric"
-	"goccl/transport/shm"
 )
 
 // maxOnHost is the limit on ranks that share memory, since every pair of them has a link.
@@ -143,50 +141,13 @@ func (c *Comm) connect(ctx context.Context, cards []card, secret handshake.Secre
 		}
 	}
 	c.host.Connect(c.links, names, planner)
-	if err := c.connectGPU(ctx, cards, hostCount, secret); err != nil {
+	if err := c.connectGPU(ctx, cards, planner, secret); err != nil {
 		return err
 	}
 	c.log.Named("INIT").Info("connected", zap.Int("ranks", c.size), zap.Int("hosts", hostCount),
 		zap.String("inside a host", "shared memory"), zap.String("between hosts", far.name),
 		zap.Float64("GB/s", far.link.Speed/1e9))
 	return nil
-}
-
-func (c *Comm) connectGPU(ctx context.Context, cards []card, hostCount int, secret handshake.Secret) error {
-	addresses, local := make([]shm.Address, c.size), make([]bool, c.size)
-	for rank, card := range cards {
-		addresses[rank], local[rank] = card.Address, inThisProcess(card.Address)
-	}
-	p := gpu.Params{
-		Rank: c.rank, Size: c.size, Unmap: func() {}, Fail: c.fail, Err: c.failure.Err, Log: c.log,
-		Local: func(rank int) bool { return local[rank] },
-	}
-	if hostCount == 1 && slices.ContainsFunc(cards, func(c card) bool { return c.MayHaveGPU }) {
-		board, err := c.shareBoard(ctx, addresses, secret)
-		if err != nil {
-			return err
-		}
-		p.Board, p.Unmap = board, board.Unmap
-	}
-	c.gpu.Store(gpu.New(p))
-	return nil
-}
-
-// shareBoard gives all ranks the memory in which they arrange CUDA calls. It is made now so that the first such call
-// need not wait for another rank.
-func (c *Comm) shareBoard(ctx context.Context, all []shm.Address, secret handshake.Secret) (board shm.Memory, err error) {
-	if c.rank != 0 {
-		err = c.withRank(ctx, 0, func(ctx context.Context) (err error) {
-			board, err = c.endpoint.AwaitBoard(ctx, secret)
-			return err
-		})
-		return board, err
-	}
-	board, culprit, err := c.endpoint.ShareBoard(ctx, all, secret, gpu.BoardSize(c.size))
-	if err != nil {
-		return nil, c.cannotShare(max(culprit, 0), err)
-	}
-	return board, nil
 }
 
 // withRank runs a step of start-up that needs another rank, and ends it if that rank goes or the communicator fails.

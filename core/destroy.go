@@ -129,6 +129,7 @@ func (c *Comm) close() {
 	c.reported.Store(true)
 	c.watchdog.stop()
 	c.host.Close()
+	c.relay.Close()
 	if g := c.gpu.Load(); g != nil {
 		g.Close()
 	}

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"testing"
 
+	"goccl/core/internal/host"
 	"goccl/core/internal/reduce"
 )
 
@@ -164,4 +165,14 @@ func TestRanksMustAgreeOnTheRules(t *testing.T) {
 	}) {
 		wantError(t, err, ErrMismatch, "GOCCL_REPRODUCIBLE")
 	}
+}
+
+func FuzzCard(f *testing.F) {
+	f.Add((&card{facts: facts{Protocol: host.Protocol}, tcp: []byte("abc"), fabric: []byte("de")}).encode())
+	f.Fuzz(func(t *testing.T, text []byte) {
+		read, ok := decodeCard(text)
+		if again, _ := decodeCard(read.encode()); ok && (!bytes.Equal(again.tcp, read.tcp) || !bytes.Equal(again.fabric, read.fabric)) {
+			t.Errorf("%+v became %+v", read, again)
+		}
+	})
 }

@@ -121,7 +121,7 @@ func (c *Comm) join(ctx context.Context, meeting *control.Meeting, settings *con
 	if c.endpoint, err = acquireEndpoint(c.secretName, settings, c.log); err != nil {
 		return err
 	}
-	c.host = c.newHostComm()
+	c.host, c.relay = c.newHostComm(false), c.newHostComm(true)
 	c.dismiss = c.endpoint.admitRemote(secret)
 	defer func() {
 		if err != nil {
@@ -152,9 +152,9 @@ func (c *Comm) join(ctx context.Context, meeting *control.Meeting, settings *con
 	return nil
 }
 
-func (c *Comm) newHostComm() *host.Comm {
+func (c *Comm) newHostComm(cuda bool) *host.Comm {
 	return c.endpoint.engine.NewComm(host.Params{
-		Rank: c.rank, Size: c.size, Log: c.log, Failure: &c.failure,
+		Rank: c.rank, Size: c.size, CUDA: cuda, Log: c.log, Failure: &c.failure,
 		Failed: func() { fault.Go(c.logPanic, func() { c.spread(true) }) }, Stalled: c.watchdog.arm,
 	})
 }

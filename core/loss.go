@@ -41,7 +41,7 @@ func (c *Comm) stillArriving(gone []departure) (inbound map[int]bool) {
 func (c *Comm) lostPeer(waiting call.Waiting, age time.Duration, gone []departure, inbound map[int]bool) error {
 	silent := func(d departure) bool {
 		patience := newsWithin
-		if d.farewell == nil || waiting.Seq > 0 && d.farewell.completed(waiting.CUDA) >= waiting.Seq && c.judge(d.farewell) == nil {
+		if d.farewell == nil || waiting.Seq > 0 && d.farewell.status(waiting.CUDA).Completed >= waiting.Seq && c.judge(d.farewell) == nil {
 			patience = c.heartbeat // its stream will end, or it sent all that this call needs
 		}
 		return !inbound[d.rank] || min(age, time.Since(d.learned)) >= patience

@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"encoding/json"
@@ -18,6 +19,7 @@ import (
 // its format.
 type report struct {
 	host.Status
+	Relay    *host.Status `json:",omitempty"`
 	LastCUDA call.Record
 	Failure  *fault.Error `json:",omitempty"`
 	Closing  bool         // it will make no more calls
@@ -27,6 +29,9 @@ type report struct {
 func (c *Comm) report(asker int, seq uint64) *report {
 	r := &report{Closing: c.closing.Load()}
 	r.Status = c.host.Status(asker, seq)
+	if c.relays.Load() {
+		r.Relay = new(c.relay.Status(asker, seq))
+	}
 	if g := c.gpu.Load(); g != nil {
 		r.LastCUDA = g.Last()
 	}
@@ -87,7 +92,7 @@ func (c *Comm) judge(r *report) error {
 	if r.Failure != nil && r.Failure.Code != fault.Aborted {
 		return r.Failure
 	}
-	return c.host.Compare(&r.Status)
+	return cmp.Or(c.host.Compare(&r.Status), c.relay.Compare(r.status(true)))
 }
 
 // lost is the error for a call that needs a rank that has gone.
@@ -204,10 +209,10 @@ func (d *departures) notify(rank int, onGone func()) (stop func()) {
 	return func() { set(nil) }
 }
 
-// completed is how many collectives on one kind of memory the rank has finished.
-func (r *report) completed(cuda bool) uint64 {
+// status describes the rank's calls on one kind of memory, as far as the host path runs them.
+func (r *report) status(cuda bool) *host.Status {
 	if cuda {
-		return 0
+		return cmp.Or(r.Relay, new(host.Status))
 	}
-	return r.Completed
+	return &r.Status
 }

@@ -41,7 +41,7 @@ func (c *Comm) whereabouts(waiting call.Waiting) string {
 		switch {
 		case r == nil:
 			late = append(late, line+"it does not answer")
-		case !waiting.CUDA && waiting.Seq > 0 && r.Issued >= waiting.Seq:
+		case waiting.Seq > 0 && r.status(waiting.CUDA).Issued >= waiting.Seq:
 			arrived = append(arrived, line+r.lastCall())
 		default:
 			late = append(late, line+r.lastCall())

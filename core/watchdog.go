@@ -92,7 +92,9 @@ func (w *watchdog) run() {
 }
 
 func (c *Comm) waiting(out []call.Waiting) []call.Waiting {
-	out = c.host.Waiting(out)
+	if out = c.host.Waiting(out); c.relays.Load() {
+		out = c.relay.Waiting(out)
+	}
 	if g := c.gpu.Load(); g != nil && c.failure.Err() == nil {
 		out = g.Waiting(out)
 	}
@@ -163,6 +165,9 @@ func (w *watchdog) checkLifelines() {
 
 func (w *watchdog) inspect(waiting call.Waiting, state *watched, age time.Duration, quiet *bool) error {
 	c := w.comm
+	if waiting.Relayed && slices.ContainsFunc(w.calls, func(part call.Waiting) bool { return part.CUDA && !part.Relayed }) {
+		return nil // the part that waits can say for whom
+	}
 	if waiting.Timeout > 0 && age >= waiting.Timeout {
 		return fault.New(fault.Timeout, "rank %d timed out after %v in %v%s",
 			c.rank, waiting.Timeout, waiting.Record, c.whereabouts(waiting))
@@ -177,7 +182,7 @@ func (w *watchdog) inspect(waiting call.Waiting, state *watched, age time.Durati
 			})
 		}
 	}
-	if !waiting.CUDA && waiting.Seq > 0 && len(waiting.Peers) > 0 && age >= state.nextAsk {
+	if c.onHostPath(waiting.CUDA) && waiting.Seq > 0 && len(waiting.Peers) > 0 && age >= state.nextAsk {
 		state.nextAsk = age + min(max(age, watchEvery), askAtMost)
 		rank := waiting.Peers[(c.rank+state.asks)%len(waiting.Peers)]
 		state.asks++
@@ -186,7 +191,7 @@ func (w *watchdog) inspect(waiting call.Waiting, state *watched, age time.Durati
 	return nil
 }
 
-// compareWith asks a rank that a collective waits for what it called. The GPU path needs none of this: there, the last
+// compareWith asks a rank that a collective waits for what it called. Ranks that share a GPU need none of this: there, the last
 // rank to call sees every signature.
 func (c *Comm) compareWith(rank int, made call.Record) {
 	ctx, cancel := context.WithTimeout(c.life, askAtMost)
@@ -195,19 +200,13 @@ func (c *Comm) compareWith(rank int, made call.Record) {
 	if r == nil {
 		return
 	}
+	path, theirs := c.path(made.CUDA), r.status(made.CUDA)
+	arrived := c.remote(rank) == nil || !r.Left && path.TilesFrom(rank) >= theirs.Tiles // all that it had sent here
 	if err := c.judge(r); err != nil {
 		c.fail(err)
-	} else if c.hasAllOf(rank, r) && r.Completed >= made.Seq && slices.ContainsFunc(c.host.Waiting(nil), func(w call.Waiting) bool {
+	} else if arrived && theirs.Completed >= made.Seq && slices.ContainsFunc(path.Waiting(nil), func(w call.Waiting) bool {
 		return w.Seq == made.Seq && slices.Contains(w.Peers, rank)
 	}) {
 		c.fail(call.Unmatched(made, rank, "made another call, which needed nothing from this one; "+r.lastCall()))
 	}
-}
-
-// hasAllOf reports whether every tile that a rank had sent here, when it made the report, has arrived.
-func (c *Comm) hasAllOf(rank int, r *report) bool {
-	if c.remote(rank) == nil {
-		return true
-	}
-	return !r.Left && c.host.TilesFrom(rank) >= r.Tiles
 }

@@ -93,19 +93,16 @@ func TestHeadersCompileAsCAndCPlusPlus(t *testing.T) {
 }
 
 func TestOurHeaderAgreesWithNVIDIAs(t *testing.T) {
-	found, _ := filepath.Glob(root + "/.venv/lib/*/site-packages/nvidia/nccl/include/nccl.h")
-	if len(found) == 0 {
-		t.Skip("NVIDIA's nccl.h is not installed")
-	}
-	if !strings.Contains(read(t, found[0]), "ncclTimeout") {
-		t.Skip("NVIDIA's nccl.h is older than ours")
+	headers := os.Getenv("GOCCL_TEST_NCCL_HEADERS")
+	if headers == "" {
+		t.Skip("GOCCL_TEST_NCCL_HEADERS names no directory with NVIDIA's nccl.h; `make test` sets it")
 	}
 	// Theirs includes CUDA's headers, for two types.
 	dir := t.TempDir()
 	cuda := "#include <stddef.h>\ntypedef struct CUstream_st* cudaStream_t;\ntypedef struct CUevent_st* cudaEvent_t;\n"
 	must(t, os.WriteFile(dir+"/cuda_runtime.h", []byte(cuda), 0o600))
 	must(t, os.WriteFile(dir+"/cuda_fp16.h", nil, 0o600))
-	theirs := []string{"-I", filepath.Dir(found[0]), "-I", dir}
+	theirs := []string{"-I", headers, "-I", dir}
 
 	must(t, compile(dir+"/ours", "testdata/standalone/facts.c", "-I", include))
 	must(t, compile(dir+"/theirs", append(theirs, "testdata/standalone/facts.c")...))
@@ -118,4 +115,21 @@ func TestOurHeaderAgreesWithNVIDIAs(t *testing.T) {
 	prototypes := ours[strings.Index(ours, "#define GOCCL_TWINS"):strings.Index(ours, "#undef GOCCL_TWINS")]
 	must(t, os.WriteFile(dir+"/again.c", []byte("#include <nccl.h>\n"+prototypes), 0o600))
 	must(t, compile(dir+"/again.o", append(theirs, "-c", dir+"/again.c")...))
+
+	must(t, buildAll())
+	must(t, compileScenarios(dir+"/scenarios", theirs...))
+	for name := range strings.FieldsSeq(run(t, nil, dir+"/scenarios")) {
+		t.Run(name, func(t *testing.T) { run(t, nil, dir+"/scenarios", name) })
+	}
+}
+
+func TestTheDocsListEveryFunction(t *testing.T) {
+	table, refused := read(t, root+"/docs/nccl.md"), read(t, root+"/capi/front/nccl_unsupported.c")
+	missing := table[strings.Index(table, "## Functions that are refused"):]
+	for _, name := range exports(t, "libnccl.so.2") {
+		quoted, isRefused := "`"+name+"`", regexp.MustCompile(`\b`+name+`\b`).MatchString(refused)
+		if strings.HasPrefix(name, "nccl") && (!strings.Contains(table, quoted) || isRefused != strings.Contains(missing, quoted)) {
+			t.Errorf("%s is missing from docs/nccl.md, or in the wrong table", name)
+		}
+	}
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -54,14 +55,17 @@ var buildAll = sync.OnceValue(func() error {
 		}
 	}
 	if err := build("make", "-C", root, "-f", "mk/native.mk",
-		"build/lib/libgoccl-core.so", "build/lib/libgoccl.so", "build/lib/libnccl.so.2"); err != nil {
+		"native"); err != nil {
 		return err
 	}
-	sources, _ := filepath.Glob("testdata/*.c")
-	return compile(filepath.Join(scratch, "scenarios"), append(sources, "-I", include,
-		`-DEXPECTED_VERSION="`+core.Version+`"`, "-L", libraries, "-lgoccl", "-l:libnccl.so.2",
-		"-Wl,--disable-new-dtags,-rpath,"+libraries)...)
+	return compileScenarios(filepath.Join(scratch, "scenarios"))
 })
+
+func compileScenarios(output string, flags ...string) error {
+	sources, _ := filepath.Glob("testdata/*.c")
+	return compile(output, slices.Concat(flags, sources, []string{"-I", include, `-DEXPECTED_VERSION="` + core.Version + `"`,
+		"-L", libraries, "-lgoccl", "-l:libnccl.so.2", "-Wl,--disable-new-dtags,-rpath," + libraries})...)
+}
 
 // scenarios returns the program that holds testdata's scenarios.
 func scenarios(t *testing.T) string {
@@ -137,9 +141,9 @@ func TestFailuresAreLoggedByDefault(t *testing.T) {
 }
 
 func TestSettingsAreNotedOnceAProcess(t *testing.T) {
-	env := []string{"GOCCL_TIMOUT=5", "NCCL_IB_HCA=mlx5", "NCCL_DEBUG=info"}
+	env := []string{"GOCCL_TIMOUT=5", "NCCL_IB_TC=106", "NCCL_DEBUG=info"}
 	out := run(t, env, scenarios(t), "oneThreadDrivesInitAll")
-	for _, note := range []string{"the nearest is GOCCL_TIMEOUT", "NCCL_IB_HCA is set, but goccl does not use it"} {
+	for _, note := range []string{"the nearest is GOCCL_TIMEOUT", "NCCL_IB_TC is set, but goccl does not use it"} {
 		if n := strings.Count(out, note); n != 1 {
 			t.Errorf("%q appears %d times in:\n%s", note, n, out)
 		}

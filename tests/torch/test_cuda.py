@@ -156,6 +156,22 @@ def test_irecv_then_isend_with_one_hardware_queue(rank):
     assert (received == 2 - rank).all()
 
 
+@pytest.mark.ranks(3, env={"NCCL_SHM_DISABLE": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+def test_tensors_cross_hosts_through_pinned_memory(rank, size):
+    """The host path is the reference: the bits must be the same."""
+    for count in (3, 3 * 2_000_001):
+        on_host = torch.randn(count, generator=torch.Generator().manual_seed(rank)).bfloat16()
+        results = []
+        for tensor in (on_host.cuda(), on_host):
+            swapped, passed = torch.empty_like(tensor), torch.empty_like(tensor)
+            dist.all_to_all_single(swapped, tensor)
+            works = [dist.irecv(passed, (rank - 1) % size), dist.isend(swapped, (rank + 1) % size)]
+            for work in [*works, dist.all_reduce(tensor, async_op=True)]:
+                work.wait()
+            results.append(torch.cat([tensor, swapped, passed]).cpu())
+        assert torch.equal(*results)
+
+
 @pytest.mark.ranks(3, env={})
 def test_expandable_segments(rank, size):
     torch.cuda.empty_cache()

@@ -4,6 +4,7 @@ package call
 
 import (
 	"fmt"
+	"slices"
 	"time"
 	"unsafe"
 )
@@ -128,6 +129,13 @@ type Call struct {
 // Reset empties c for another use.
 func (c *Call) Reset() { *c = Call{lists: c.lists[:0]} }
 
+// Clone returns a copy that shares no list with c.
+func (c *Call) Clone() Call {
+	other := *c
+	other.In.List, other.Out.List, other.lists = slices.Clone(c.In.List), slices.Clone(c.Out.List), nil
+	return other
+}
+
 // NewList returns room for one side's list, valid until Reset.
 func (c *Call) NewList(n int) []Block {
 	if len(c.lists)+n > cap(c.lists) {
@@ -146,4 +154,7 @@ type Waiting struct {
 	// Peers are the ranks without which the call cannot finish, given everything that has arrived. It is empty for a
 	// call that waits only for this rank, or that any rank can complete.
 	Peers []int
+
+	// Relayed marks a call that waits only for its own parts on the host path, or for its stream.
+	Relayed bool
 }

@@ -90,6 +90,10 @@ func (c *context) Flags(s Stream, ops []FlagOp) error {
 	return check("cuStreamBatchMemOp", C.gocclStreamBatchMemOp(C.Object(s), C.uint(len(ops)), &c.ops[0], 0))
 }
 
+func (c *context) Copy(s Stream, to, from Ptr, bytes int) error {
+	return check("cuMemcpyAsync", C.gocclMemcpyAsync(C.uint64_t(to), C.uint64_t(from), C.size_t(bytes), C.Object(s)))
+}
+
 func (c *context) Alloc(bytes int) (Ptr, error) {
 	var at C.uint64_t
 	err := check("cuMemAlloc", C.gocclMemAlloc(&at, C.size_t(bytes)))

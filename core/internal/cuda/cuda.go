@@ -80,6 +80,8 @@ type Context interface {
 	// Launch runs a kernel that takes one structure, whose bytes are copied before it returns.
 	Launch(s Stream, f Function, grid Grid, argument []byte) error
 	Flags(s Stream, ops []FlagOp) error
+	// Copy moves bytes between any memory that the GPU can reach.
+	Copy(s Stream, to, from Ptr, bytes int) error
 
 	Alloc(bytes int) (Ptr, error)
 	Export(base Ptr) (Handle, error)

@@ -41,6 +41,7 @@ typedef struct {
     (f, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra))                                                \
   X(StreamBatchMemOp, _v2, (Object stream, unsigned n, MemOp* ops, unsigned flags), (stream, n, ops, flags))      \
   X(MemAlloc, _v2, (uint64_t* at, size_t bytes), (at, bytes))                                                     \
+  X(MemcpyAsync, , (uint64_t to, uint64_t from, size_t bytes, Object stream), (to, from, bytes, stream))          \
   X(MemFree, _v2, (uint64_t at), (at))                                                                            \
   X(IpcGetMemHandle, , (IpcHandle * handle, uint64_t at), (handle, at))                                           \
   X(IpcOpenMemHandle, _v2, (uint64_t* at, IpcHandle handle, unsigned flags), (at, handle, flags))                 \

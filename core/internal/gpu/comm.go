@@ -27,12 +27,16 @@ var Possible = sync.OnceValue(func() bool {
 	}) || cuda.Loaded()
 })
 
+// MaxBoardRanks is the most ranks that can share a board.
+const MaxBoardRanks = maxRanks
+
 // Params is what a Comm needs from its communicator.
 type Params struct {
 	Rank, Size int
 	Local      func(rank int) bool // whether a rank is in this process
 	Board      []byte              // BoardSize bytes that all ranks share: zeroed, page-aligned, mapped for this rank
 	Unmap      func()              // called once nothing can touch Board
+	Carry      Carrier             // in place of a Board
 	Fail       func(error)         // sets the communicator's error unless it has one, and calls Abort
 	Err        func() error
 	Log        *zap.Logger
@@ -45,6 +49,9 @@ type Comm struct {
 	board    board
 	local    uint64 // a bit for each rank in this process
 	everyone uint64
+	relay    *relay // nil if there is a board
+
+	hasLocalPeer bool
 
 	binding sync.Mutex
 	device  atomic.Pointer[device] // nil until the first call
@@ -85,17 +92,25 @@ func New(p Params) *Comm { return thisProcess.newComm(p) }
 
 func (pr *process) newComm(p Params) *Comm {
 	c := &Comm{params: p, process: pr}
-	if p.Size <= maxRanks && p.Board != nil {
+	if p.Board == nil {
+		c.relay = new(relay)
+	} else {
 		c.board = layOut(p.Size)
 		c.board.memory = p.Board
 		c.everyone = math.MaxUint64 >> (64 - p.Size)
-		for rank := range p.Size {
-			if rank == p.Rank || p.Local(rank) {
-				c.local |= 1 << rank
-			}
+	}
+	for rank := range p.Size {
+		local := rank == p.Rank || p.Local(rank)
+		if c.hasLocalPeer = c.hasLocalPeer || local && rank != p.Rank; local && p.Board != nil {
+			c.local |= 1 << rank
 		}
 	}
 	return c
+}
+
+// NewOver returns New for a process of its own, whose driver is a double.
+func NewOver(driver cuda.Driver) func(Params) *Comm {
+	return (&process{load: func() (cuda.Driver, error) { return driver, nil }}).newComm
 }
 
 func (c *Comm) isLocal(rank int) bool { return c.local>>rank&1 != 0 }
@@ -156,13 +171,6 @@ func (c *Comm) bind(first *call.Call) (*device, error) {
 	if d := c.device.Load(); d != nil {
 		return d, nil
 	}
-	if c.params.Size > maxRanks {
-		return nil, fault.New(fault.InvalidUsage,
-			"calls on CUDA memory take at most %d ranks, and this communicator has %d", maxRanks, c.params.Size)
-	}
-	if c.params.Board == nil {
-		return nil, fault.New(fault.InvalidUsage, "calls on CUDA memory need ranks that share memory")
-	}
 	c.binding.Lock()
 	defer c.binding.Unlock()
 	if d := c.device.Load(); d != nil {
@@ -172,14 +180,17 @@ func (c *Comm) bind(first *call.Call) (*device, error) {
 	if err != nil {
 		return nil, err
 	}
-	c.board.header().ranks[c.params.Rank].gpu = d.properties.UUID
+	way := "pinned host memory"
+	if c.relay == nil {
+		way, c.board.header().ranks[c.params.Rank].gpu = "stream flags and one kernel for all ranks", d.properties.UUID
+	}
 	c.markers, c.captures = map[cuda.Stream]cuda.Event{}, map[uint64]*capture{}
 	c.exports.index, c.imports.open = map[uint64]int{}, map[importKey]*mapping{}
 	d.mu.Lock()
 	d.comms = append(d.comms, c)
 	c.device.Store(d)
 	d.mu.Unlock()
-	c.params.Log.Info("CUDA calls use stream flags and one kernel for all ranks", zap.Int("gpu", d.ordinal))
+	c.params.Log.Info("CUDA calls use "+way, zap.Int("gpu", d.ordinal))
 	return d, nil
 }
 

@@ -45,6 +45,7 @@ type device struct {
 	side      cuda.Stream // for steps that are enqueued after their call has returned
 	comms     []*Comm
 	pending   []*op // in the order of their calls
+	relaying  int   // relayed calls whose goroutines have copies to enqueue
 	advancing bool  // a goroutine is advancing the pending calls
 	joins     []ref // calls that a stream began to wait for before their launch
 	marks     []mark
@@ -201,11 +202,11 @@ func (s *session) leave() {
 	defer d.mu.Unlock()
 	defer d.Leave()
 	d.recordMarks()
-	d.hasPending.Store(len(d.pending) > 0)
+	d.hasPending.Store(len(d.pending) > 0 || d.relaying > 0)
 	for _, o := range d.pending {
 		o.handedOver.Store(o.pending && o.capture == nil)
 	}
-	if !d.advancing && d.owes(false) {
+	if !d.advancing && d.owesSteps(false) {
 		d.advancing = true
 		fault.Go(d.failAll, d.advanceInBackground)
 	}

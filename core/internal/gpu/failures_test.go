@@ -88,8 +88,6 @@ func TestBadArgumentsLeaveTheCommunicatorUsable(t *testing.T) {
 		r.run(v.sum())
 		r.expect(v, 2)
 	})
-	crowd := w.connect(make([]int, maxRanks+1)...)
-	w.wantError(crowd[0].tryRun(vector{}.sum()), fault.InvalidUsage, "at most 64 ranks")
 }
 
 func (r *rank) awaits(peers ...int) {

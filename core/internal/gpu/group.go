@@ -26,10 +26,13 @@ func Enqueue(ctx context.Context, requests []Request) (Ticket, error) {
 	}
 	var t Ticket
 	for i := range g.items {
-		if i == 0 {
-			t.first = g.items[i].ref
-		} else {
-			t.rest = append(t.rest, g.items[i].ref)
+		switch it := &g.items[i]; {
+		case it.transfer != nil:
+			t.relayed = append(t.relayed, it.transfer)
+		case t.first.op == nil:
+			t.first = it.ref
+		default:
+			t.rest = append(t.rest, it.ref)
 		}
 	}
 	return t, nil
@@ -39,15 +42,31 @@ func Enqueue(ctx context.Context, requests []Request) (Ticket, error) {
 func Run(ctx context.Context, requests []Request) error {
 	g := groups.Get().(*group)
 	defer g.end()
+	g.blocking = true
 	if err := g.start(ctx, requests); err != nil {
 		return g.abandon(err)
 	}
 	for i := range g.items {
-		if err := g.items[i].ref.join(ctx, &g.session, cuda.Stream(g.items[i].Stream)); err != nil {
+		if err := g.join(ctx, &g.items[i]); err != nil {
 			return g.abandon(err)
 		}
 	}
 	return nil
+}
+
+func (g *group) join(ctx context.Context, it *item) error {
+	t := it.transfer
+	if t == nil {
+		return it.ref.join(ctx, &g.session, cuda.Stream(it.Stream))
+	} else if t.enqueued {
+		return nil
+	}
+	g.leave()
+	err := t.wait(ctx)
+	if err != nil && t.busy.Load() {
+		return interrupted(err)
+	}
+	return err
 }
 
 // group is the state of one Enqueue or Run.
@@ -56,6 +75,8 @@ type group struct {
 	items   []item
 	blocks  []block // of the items' lists
 	stalled []*Comm
+
+	blocking bool // it is joined at once
 }
 
 var groups = sync.Pool{New: func() any { return new(group) }}
@@ -69,6 +90,8 @@ type item struct {
 	staged  bool    // another process could not reach some block
 	capture cuda.Capture
 	ref     ref // zero until posted
+
+	transfer *transfer // in its place, if the call is relayed
 }
 
 // start posts every call before it launches any, so that all signals precede all waits.
@@ -81,6 +104,9 @@ func (g *group) start(ctx context.Context, requests []Request) error {
 		if err := g.prepare(&g.items[len(g.items)-1]); err != nil {
 			return err
 		}
+	}
+	if err := g.startRelayed(); err != nil {
+		return err
 	}
 	if err := g.postAll(ctx); err != nil {
 		return err
@@ -118,6 +144,9 @@ func (g *group) prepare(it *item) error {
 	if it.capture, err = d.Capturing(cuda.Stream(it.Stream)); err != nil {
 		return err
 	}
+	if it.capture.ID != 0 && c.relay != nil {
+		return fault.New(fault.InvalidUsage, "a call that goes through host memory cannot be captured in a CUDA graph")
+	}
 	if it.In.List != nil || it.Out.List != nil {
 		used := len(g.blocks)
 		g.blocks = slices.Grow(g.blocks, 2*c.params.Size)[:used+2*c.params.Size]
@@ -140,7 +169,7 @@ func (g *group) postAll(ctx context.Context) error {
 		g.stalled = g.stalled[:0]
 		for i := range g.items {
 			it := &g.items[i]
-			if it.ref.op != nil || slices.Contains(g.stalled, it.comm) {
+			if it.ref.op != nil || it.transfer != nil || slices.Contains(g.stalled, it.comm) {
 				continue
 			}
 			d := it.comm.device.Load()
@@ -170,7 +199,7 @@ func (g *group) postAll(ctx context.Context) error {
 // abandon fails the group's communicators if some call was posted, and waits until no peer can touch its buffers.
 func (g *group) abandon(err error) error {
 	g.leave()
-	if !slices.ContainsFunc(g.items, func(it item) bool { return it.ref.op != nil }) {
+	if !slices.ContainsFunc(g.items, func(it item) bool { return it.ref.op != nil || it.transfer != nil }) {
 		return err
 	}
 	for i := range g.items {
@@ -181,6 +210,8 @@ func (g *group) abandon(err error) error {
 	for i := range g.items {
 		if r := g.items[i].ref; r.op != nil {
 			_ = r.wait(ctx)
+		} else if t := g.items[i].transfer; t != nil {
+			_ = t.wait(ctx)
 		}
 	}
 	return err
@@ -193,7 +224,7 @@ func (g *group) end() {
 	}
 	clear(g.items)
 	clear(g.stalled)
-	g.items, g.blocks = g.items[:0], g.blocks[:0]
+	g.items, g.blocks, g.blocking = g.items[:0], g.blocks[:0], false
 	groups.Put(g)
 }
 

@@ -187,5 +187,6 @@ func (c *Comm) dispose(d *device) {
 	if c.verdict != 0 {
 		_ = d.Free(c.verdict)
 	}
+	c.relay.dispose(d)
 	c.params.Unmap()
 }

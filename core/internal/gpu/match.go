@@ -92,7 +92,7 @@ func (b *board) agree(m, n name) error {
 		return call.Mismatch(x.Record, y.Record)
 	case ranks[low].gpu != ranks[high].gpu:
 		return fault.New(fault.CUDA, "rank %d and rank %d are on different GPUs. "+
-			"This release moves CUDA memory only between ranks that share one GPU.", low, high)
+			"Set NCCL_P2P_DISABLE=1 to move their data through host memory.", low, high)
 	case x.captured != y.captured:
 		if y.captured {
 			x, y = y, x

@@ -147,6 +147,9 @@ type mapping struct {
 
 // sweep finds mappings that are of no more use, and returns how many could be closed.
 func (m *imports) sweep(c *Comm) (closable int) {
+	if c.relay != nil {
+		return 0
+	}
 	released := c.released.Load()
 	if now := c.board.header().retracted.Load(); now != m.retracted || released {
 		m.retracted = now

@@ -10,8 +10,12 @@ import (
 	"goccl/core/internal/fault"
 )
 
-// owes reports whether this process has steps to enqueue, for captured calls or for eager ones.
+// owes reports whether this process has anything to enqueue, for captured calls or for eager ones.
 func (d *device) owes(captured bool) bool {
+	return !captured && d.relaying > 0 || d.owesSteps(captured)
+}
+
+func (d *device) owesSteps(captured bool) bool {
 	return slices.ContainsFunc(d.pending, func(o *op) bool { return o.pending && (o.capture != nil) == captured })
 }
 
@@ -46,7 +50,7 @@ func (d *device) advanceInBackground() {
 		if d.advance(false) {
 			pause.reset()
 		}
-		if d.advancing = d.owes(false); !d.advancing {
+		if d.advancing = d.owesSteps(false); !d.advancing {
 			return
 		}
 		s.leave()

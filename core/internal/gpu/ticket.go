@@ -1,7 +1,9 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -12,6 +14,8 @@ import (
 type Ticket struct {
 	first ref
 	rest  []ref
+
+	relayed []*transfer
 }
 
 func (t *Ticket) refs(yield func(ref) bool) {
@@ -26,14 +30,21 @@ func (t *Ticket) refs(yield func(ref) bool) {
 }
 
 // Join has later work on a stream follow the group. It waits on the host while this process has steps to enqueue, as
-// for a staged call, or one of its own ranks has yet to make the call.
+// for a staged or relayed call, or one of its own ranks has yet to make the call.
 func (t Ticket) Join(stream uintptr) error {
 	for r := range t.refs {
 		if err := r.joinAlone(cuda.Stream(stream)); err != nil {
 			return err
 		}
 	}
-	return nil
+	return t.awaitRelayed(context.Background())
+}
+
+func (t Ticket) awaitRelayed(ctx context.Context) (err error) {
+	for _, relayed := range t.relayed {
+		err = cmp.Or(err, relayed.wait(ctx))
+	}
+	return err
 }
 
 // Done reports whether the group needs its buffers no longer: it has finished, or failed, or was only captured.
@@ -43,7 +54,7 @@ func (t Ticket) Done() bool {
 			return false
 		}
 	}
-	return true
+	return !slices.ContainsFunc(t.relayed, func(t *transfer) bool { return t.busy.Load() })
 }
 
 // Wait sleeps until the group is Done and returns its error, or returns the context's.
@@ -53,7 +64,7 @@ func (t Ticket) Wait(ctx context.Context) (err error) {
 			err = failure
 		}
 	}
-	return err
+	return cmp.Or(err, t.awaitRelayed(ctx))
 }
 
 func (r ref) outcome() (over bool, err error) {

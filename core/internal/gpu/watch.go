@@ -26,6 +26,9 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 	if c.freed || c.aborted.Load() {
 		return out
 	}
+	if c.relay != nil {
+		return c.relay.waiting(out)
+	}
 	before := len(out)
 	add := func(o *op, unfinished func(*op) bool) {
 		if !unfinished(o) {
@@ -96,7 +99,7 @@ func (c *Comm) noticeAbort() {
 // Check fails the communicator if another rank's abort has stopped one of this rank's calls. A leader's stream does not
 // wait for its own done flag, so it can run past such a call before the news comes.
 func (c *Comm) Check() {
-	if c.device.Load() == nil {
+	if c.device.Load() == nil || c.relay != nil {
 		return
 	}
 	var aborter uint32
@@ -139,6 +142,7 @@ func (c *Comm) Abort(gone func(rank int) bool) {
 	if c.unused() || c.aborted.Swap(true) {
 		return
 	}
+	c.relay.release()
 	if len(c.captured) == 0 && !slices.ContainsFunc(c.live, (*op).unfinished) { // Peers may be finishing its last call.
 		c.released.Store(true)
 		return

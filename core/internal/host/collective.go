@@ -45,7 +45,7 @@ const pieceAlignment = 64
 
 func (c *Comm) begin(t *Task) {
 	c.task = t
-	if t.Signature != c.tiled || t.Count == call.Uneven {
+	if t.Signature != c.tiled || t.Count == call.Uneven || c.CUDA {
 		c.cutIntoTiles(t)
 	}
 	c.header.seq, c.job.Scale = uint32(c.completed+1), t.Scale
@@ -60,8 +60,12 @@ func (c *Comm) begin(t *Task) {
 func (c *Comm) cutIntoTiles(t *Task) {
 	c.tiled = t.Signature
 	c.size, c.wideSize = t.Type.Size(), reduce.Accumulator(t.Type).Size()
-	count := int(t.Count)
-	if shape := c.planner.Choose(&t.Signature); shape != c.shape {
+	part := t.Signature
+	if t.Count != call.Uneven {
+		part.Count = int64(t.length())
+	}
+	count := int(part.Count)
+	if shape := c.planner.Choose(&part); shape != c.shape {
 		c.shape, c.program, c.number = shape, c.programFor(shape), shape.Number()
 	}
 	c.header = header{count: t.Count, root: t.Root, kind: t.Kind, typ: t.Type, op: t.Op}

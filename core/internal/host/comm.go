@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"slices"
 	"sync/atomic"
 
@@ -16,6 +17,7 @@ import (
 // block.
 type Params struct {
 	Rank, Size int
+	CUDA       bool // its calls are parts of calls on CUDA memory
 	Log        *zap.Logger
 	Failure    *fault.Latch
 	Failed     func() // this Comm has set Failure
@@ -53,6 +55,10 @@ type Comm struct {
 // Task is one call on its way through the engine. Its owner fills in Call, and may reuse it once it is Done.
 type Task struct {
 	call.Call
+
+	// Length, if not zero, is the elements in the longest block: these are a part of the blocks that Count describes.
+	Length int
+
 	comm *Comm
 	done uint32 // atomic while the task is started
 	err  error
@@ -77,7 +83,9 @@ func (t *Task) Err() error { return t.err }
 // Source is the sender that a finished receive met.
 func (t *Task) Source() int { return t.source }
 
-func (t *Task) bytes() int { return int(t.Count) * t.Type.Size() }
+func (t *Task) length() int { return cmp.Or(t.Length, int(t.Count)) }
+
+func (t *Task) bytes() int { return t.length() * t.Type.Size() }
 
 func (t *Task) small() bool { return t.Count != call.Uneven && t.bytes() <= eagerLimit }
 

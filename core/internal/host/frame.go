@@ -42,11 +42,11 @@ var _ [unsafe.Sizeof(transport.Header{})]byte = [unsafe.Sizeof(header{})]byte{}
 
 func (h *header) wire() transport.Header { return *(*transport.Header)(unsafe.Pointer(h)) }
 
-// signature is the sender's call, for a frame that rank received.
-func (h *header) signature(rank int) call.Signature {
-	s := call.Signature{Count: h.count, Root: h.root, Kind: h.kind, Type: h.typ, Op: h.op}
+// signature is the sender's call, for a frame that c received.
+func (h *header) signature(c *Comm) call.Signature {
+	s := call.Signature{Count: h.count, Root: h.root, Kind: h.kind, Type: h.typ, Op: h.op, CUDA: c.CUDA}
 	if h.kind == call.Send {
-		s.Root, s.Tag = int32(rank), h.root
+		s.Root, s.Tag = int32(c.Rank), h.root
 	} else if !call.Rooted(h.kind) {
 		s.Root = 0
 	}

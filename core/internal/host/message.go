@@ -115,7 +115,7 @@ func (ch *channel) meet(t *Task, a *arrival) {
 	c, h := ch.comm, a.header()
 	t.source = ch.rank
 	if h.count != t.Count || h.typ != t.Type {
-		theirs := call.Record{Signature: h.signature(c.Rank), Rank: ch.rank}
+		theirs := call.Record{Signature: h.signature(c), Rank: ch.rank}
 		c.engine.discard(a)
 		ch.enter(posted, t) // where fail will find it
 		c.fail(call.Mismatch(call.Record{Signature: t.Signature, Rank: c.Rank}, theirs))

@@ -31,8 +31,8 @@ func (c *Comm) widen(low uint32) uint64 {
 func (c *Comm) disagree(ch *channel, h *header) {
 	switch seq := c.widen(h.seq); {
 	case seq == c.completed+1:
-		c.fail(call.Mismatch(call.Record{Signature: c.header.signature(c.Rank), Rank: c.Rank, Seq: seq},
-			call.Record{Signature: h.signature(c.Rank), Rank: ch.rank, Seq: seq}))
+		c.fail(call.Mismatch(call.Record{Signature: c.header.signature(c), Rank: c.Rank, Seq: seq},
+			call.Record{Signature: h.signature(c), Rank: ch.rank, Seq: seq}))
 	case seq <= c.completed:
 		c.auditChannel(ch)
 	}
@@ -43,7 +43,7 @@ func (c *Comm) auditChannel(ch *channel) {
 	var stray *call.Record
 	for a := range ch.waitingTiles {
 		h := a.header()
-		theirs := call.Record{Signature: h.signature(c.Rank), Rank: ch.rank, Seq: c.widen(h.seq)}
+		theirs := call.Record{Signature: h.signature(c), Rank: ch.rank, Seq: c.widen(h.seq)}
 		otherSchedule := c.task != nil && h.seq == c.header.seq && h.root != c.header.root
 		if ours, ok := c.recall(theirs.Seq); ok && (!call.Agree(ours, theirs) || otherSchedule) {
 			c.fail(call.Mismatch(ours, theirs))

@@ -4,7 +4,7 @@
 
 #include "harness.h"
 
-ncclResult_t ncclCommSplit(ncclComm_t, int, int, ncclComm_t*, ncclConfig_t*);
+ncclResult_t ncclCommResume(ncclComm_t);
 
 static void refuseHandle(uint64_t handle, const char* why) {
   int value = 0;
@@ -131,7 +131,11 @@ static void misuseNccl(void) {
   FAILS(ncclCommInitAll(&other, 0, NULL), ncclInvalidArgument, "0 ranks");
   FAILS(ncclCommInitRankConfig(&other, 1, asNccl(shared->id), 0, &(ncclConfig_t){0}), ncclInvalidArgument,
         "INITIALIZER");
-  FAILS(ncclCommSplit(comm, 0, 0, &other, NULL), ncclInvalidUsage, "ncclCommSplit is not supported");
+  FAILS(ncclCommResume(comm), ncclInvalidUsage, "ncclCommResume is not supported");
+  FAILS(ncclSend(data, 1, ncclInt32, rank, comm, NULL), ncclInvalidUsage, "one group");
+  OK(ncclGroupStart());
+  OK(ncclRecv(data, 1, ncclInt32, rank, comm, NULL));
+  FAILS(ncclGroupEnd(), ncclInvalidUsage, "one group");
   for (int result = -1; result <= ncclNumResults; result++) CHECK(strlen(ncclGetErrorString(result)) > 0);
   checkNccl(comm);
 }

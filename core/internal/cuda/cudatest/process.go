@@ -172,3 +172,16 @@ func (p *Process) Flags(s cuda.Stream, ops []cuda.FlagOp) error {
 	}
 	return nil
 }
+
+func (p *Process) Copy(s cuda.Stream, to, from cuda.Ptr, bytes int) error {
+	defer p.call(0)()
+	view := func(addr cuda.Ptr) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(uintptr(addr))), bytes) }
+	return p.enqueue(s, func() bool {
+		if p.reachable(to, uint64(bytes)) && p.reachable(from, uint64(bytes)) {
+			copy(view(to), view(from))
+		} else {
+			_ = p.gpu.complain("a copy of %d bytes from %#x to %#x", bytes, from, to)
+		}
+		return true
+	})
+}

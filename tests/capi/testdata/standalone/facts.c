@@ -25,5 +25,10 @@ int main(void) {
   VALUE(ncclFloat16), VALUE(ncclFloat32), VALUE(ncclFloat64), VALUE(ncclBfloat16), VALUE(ncclFloat8e4m3);
   VALUE(ncclFloat8e5m2), VALUE(ncclNumTypes), VALUE(ncclChar), VALUE(ncclInt), VALUE(ncclHalf), VALUE(ncclFloat);
   VALUE(ncclDouble);
+#define COLL_FIELD(name) VALUE(offsetof(ncclCollConfig_t, name))
+  ncclCollConfig_t options = NCCL_COLLCONFIG_INITIALIZER;
+  COLL_FIELD(algSelection), COLL_FIELD(forceAlgSelection), COLL_FIELD(CTAPolicy), COLL_FIELD(launchCompletionEvent);
+  VALUE(options.size), VALUE(options.magic), VALUE(options.forceAlgSelection), VALUE(options.maxCTAs);
+  VALUE(NCCL_SPLIT_NOCOLOR), VALUE(NCCL_SHRINK_DEFAULT), VALUE(NCCL_SHRINK_ABORT), VALUE(NCCL_REVOKE_DEFAULT);
   return 0;
 }

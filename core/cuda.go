@@ -1,0 +1,77 @@
+package core
+
+import (
+	"context"
+	"slices"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/gpu"
+	"goccl/core/internal/host"
+	"goccl/core/internal/plan"
+	"goccl/internal/handshake"
+	"goccl/transport/shm"
+)
+
+// Tests put a double of the driver here.
+var newGPU, mayHaveGPU = gpu.New, gpu.Possible
+
+// connectGPU chooses how CUDA memory moves: by a board that all ranks share, or through the host path.
+func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Planner, secret handshake.Secret) error {
+	addresses, names, local := make([]shm.Address, c.size), make([]uint32, c.size), make([]bool, c.size)
+	for rank, card := range cards {
+		addresses[rank], names[rank], local[rank] = card.Address, card.RelayName, inThisProcess(card.Address)
+	}
+	p := gpu.Params{
+		Rank: c.rank, Size: c.size, Unmap: func() {}, Fail: c.fail, Err: c.failure.Err, Log: c.log,
+		Local: func(rank int) bool { return local[rank] },
+	}
+	if slices.Max(planner.Hosts) == 0 && c.size <= gpu.MaxBoardRanks &&
+		slices.ContainsFunc(cards, func(c card) bool { return c.MayHaveGPU }) &&
+		!slices.ContainsFunc(cards, func(c card) bool { return c.NoP2P }) {
+		board, err := c.shareBoard(ctx, addresses, secret)
+		if err != nil {
+			return err
+		}
+		p.Board, p.Unmap = board, board.Unmap
+	} else {
+		c.relay.Connect(c.links, names, planner)
+		p.Carry = c.carry
+	}
+	c.gpu.Store(newGPU(p))
+	return nil
+}
+
+func (c *Comm) carry(part *call.Call, length int) error {
+	c.relays.Store(true)
+	task := &host.Task{Call: *part, Length: length}
+	task.Bind(c.relay)
+	_ = host.Run(context.Background(), []*host.Task{task}) // only its context could make it fail
+	return task.Err()
+}
+
+// onHostPath reports whether calls on a kind of memory are run by one of the host.Comms, which path returns.
+func (c *Comm) onHostPath(cuda bool) bool { return !cuda || c.relays.Load() }
+
+func (c *Comm) path(cuda bool) *host.Comm {
+	if cuda {
+		return c.relay
+	}
+	return c.host
+}
+
+// shareBoard gives all ranks the memory in which they arrange CUDA calls. It is made now so that the first such call
+// need not wait for another rank.
+func (c *Comm) shareBoard(ctx context.Context, all []shm.Address, secret handshake.Secret) (board shm.Memory, err error) {
+	if c.rank != 0 {
+		err = c.withRank(ctx, 0, func(ctx context.Context) (err error) {
+			board, err = c.endpoint.AwaitBoard(ctx, secret)
+			return err
+		})
+		return board, err
+	}
+	board, culprit, err := c.endpoint.ShareBoard(ctx, all, secret, gpu.BoardSize(c.size))
+	if err != nil {
+		return nil, c.cannotShare(max(culprit, 0), err)
+	}
+	return board, nil
+}

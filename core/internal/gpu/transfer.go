@@ -1,0 +1,309 @@
+package gpu
+
+import (
+	"context"
+	"slices"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/reduce"
+)
+
+// transfer is one relayed call.
+type transfer struct {
+	cutting
+	comm     *Comm
+	device   *device
+	record   call.Record
+	id       uint64
+	buffers  [2]pinned
+	borrowed pinned     // by a message
+	enqueued bool       // its caller has enqueued the copies
+	event    cuda.Event // if not: follows first the earlier work on its stream, and then its own latest fill
+
+	scale     uint64 // read from the GPU
+	mostParts int64  // of any rank
+
+	busy  atomic.Bool
+	ended event
+	err   error // set before busy is cleared
+}
+
+// follows reports whether t must wait for an earlier call: collectives run in order, as do messages that could be taken
+// for each other.
+func (t *transfer) follows(earlier *transfer) bool {
+	if !call.PointToPoint(t.Kind) {
+		return !call.PointToPoint(earlier.Kind)
+	}
+	return t.Kind == earlier.Kind && t.Root == earlier.Root && t.Tag == earlier.Tag
+}
+
+func (c *Comm) startTransfer(d *device, whole *call.Call, atOnce bool) (_ *transfer, err error) {
+	t := &transfer{cutting: c.cut(whole), comm: c, device: d, enqueued: atOnce}
+	t.record = call.Record{Signature: t.Signature, Rank: c.params.Rank}
+	if !call.PointToPoint(t.Kind) {
+		c.seq++
+		t.record.Seq = c.seq
+		if t.buffers, err = c.sharedBuffers(d); err != nil {
+			return nil, err
+		}
+	}
+	if !atOnce {
+		if t.event, err = d.NewEvent(); err != nil {
+			return nil, err
+		}
+		if err = d.Record(cuda.Stream(t.Stream), t.event, false); err != nil {
+			_ = d.DestroyEvent(t.event)
+			return nil, err
+		}
+		d.relaying++
+	}
+
+	var before *transfer
+	t.busy.Store(true)
+	c.mu.Lock()
+	r := c.relay
+	for _, earlier := range slices.Backward(r.transfers) {
+		if t.follows(earlier) {
+			before = earlier
+			break
+		}
+	}
+	c.ids++
+	c.users++
+	if t.id, c.last, r.transfers = c.ids, t.record, append(r.transfers, t); c.aborted.Load() {
+		r.release() // the flags may be new
+	}
+	c.mu.Unlock()
+	go t.run(before) // now, since a stream's queue may fill with what follows
+	if atOnce {
+		return t, t.enqueue(cuda.Stream(t.Stream))
+	}
+	return t, nil
+}
+
+// enqueue keeps a part's fill ahead of the wait for the one before it.
+func (t *transfer) enqueue(s cuda.Stream) (err error) {
+	d, r := t.device, t.comm.relay
+	d.mark(t.comm, s)
+	if r.tail == 0 {
+		r.tail, err = d.NewEvent()
+	} else {
+		err = d.Await(s, r.tail, false)
+	}
+	var previous *part
+	for i := 0; i <= t.parts && err == nil; i++ {
+		var next *part
+		if i < t.parts {
+			next = t.part(i, t.buffers[i%2])
+			if err = d.fill(s, next); err != nil {
+				return err
+			}
+			d.write(r.address(&r.flags.filled[i%2]), 1)
+		}
+		if previous != nil {
+			served := r.address(&r.flags.served[(i-1)%2])
+			d.wait(served, 1)
+			d.write(served, 0)
+		}
+		if err = d.flush(s); err == nil && previous != nil {
+			err = d.drain(s, previous)
+		}
+		previous = next
+	}
+	if err != nil {
+		return err
+	}
+	d.write(r.address(&r.flags.ended), 1)
+	if err := d.flush(s); err != nil {
+		return err
+	}
+	return d.Record(s, r.tail, false)
+}
+
+func (t *transfer) run(before *transfer) {
+	defer t.end()
+	defer func() {
+		if value := recover(); value != nil {
+			t.err = fault.Panicked(value)
+		}
+	}()
+	if before != nil {
+		_ = before.wait(context.Background())
+	}
+	if t.enqueued {
+		t.err = t.serve()
+	} else {
+		t.err = t.drive()
+	}
+}
+
+// serve runs the parts whose copies are enqueued. It makes no driver call, since a stream waits for it.
+func (t *transfer) serve() error {
+	flags := t.comm.relay.flags
+	lowered := func(flag *relayFlag) func() (bool, error) {
+		return func() (bool, error) { return flag.value.Load() != 0 && flag.value.Swap(0) != 0, nil }
+	}
+	for i := range t.parts {
+		if err := t.await(lowered(&flags.filled[i%2])); err != nil {
+			return err
+		}
+		if err := t.carry(i); err != nil {
+			return err
+		}
+		flags.served[i%2].value.Store(1)
+	}
+	return t.await(lowered(&flags.ended))
+}
+
+// drive enqueues the copies itself, on the side stream.
+func (t *transfer) drive() error {
+	if err := t.await(t.reached); err != nil {
+		return err
+	}
+	d := t.device
+	fill := func(i int) error {
+		if err := d.fill(d.side, t.part(i, t.buffers[i%2])); err != nil {
+			return err
+		}
+		return d.Record(d.side, t.event, false) // which also follows the drain that last used the buffer
+	}
+	defer t.settle()
+	if err := t.inSession(t.borrow); err != nil {
+		return err
+	}
+	if err := t.inSession(func() error { return fill(0) }); err != nil {
+		return err
+	}
+	for i := range t.parts {
+		err := t.await(t.reached)
+		if err == nil && i+1 < t.parts {
+			err = t.inSession(func() error { return fill(i + 1) })
+		}
+		if err == nil {
+			err = t.carry(i)
+		}
+		if err == nil {
+			err = t.inSession(func() error { return d.drain(d.side, t.part(i, t.buffers[i%2])) })
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *transfer) borrow() (err error) {
+	if !call.PointToPoint(t.Kind) {
+		return nil
+	}
+	each := scaleRoom + min(int(t.Count), t.length)*t.Type.Size()
+	if t.borrowed, err = t.comm.relay.borrow(t.device, min(t.parts, 2)*each); err == nil {
+		t.buffers = [2]pinned{t.borrowed.cut(0, each), t.borrowed.cut((min(t.parts, 2)-1)*each, each)}
+	}
+	return err
+}
+
+// settle waits out the copies on the side stream, after a failure too: the caller may then free its buffers.
+func (t *transfer) settle() {
+	err := t.inSession(func() error { return t.device.Record(t.device.side, t.event, false) })
+	for pause, start, done := newPause(context.Background()), time.Now(), false; err == nil; _ = pause.wait() {
+		if done, err = t.reached(); done || t.comm.aborted.Load() && time.Since(start) > kernelLimit {
+			break
+		}
+	}
+	if err != nil {
+		t.comm.params.Fail(err)
+	}
+}
+
+// carry runs a part on the host. Where ranks may differ in their number of parts, they then agree on it, and those that
+// have run out take part with nothing.
+func (t *transfer) carry(i int) (err error) {
+	carry := t.comm.params.Carry
+	if t.ScaleAddr != nil && i == 0 {
+		if t.scale, err = reduce.ScaleBits(t.Type, t.Type, unsafe.Pointer(&t.buffers[0].memory[0])); err != nil {
+			return err
+		}
+	}
+	run := func(i int) error {
+		p := t.part(i, t.buffers[i%2])
+		if t.ScaleAddr != nil {
+			p.Scale = t.scale
+		}
+		return carry(&p.Call, p.length)
+	}
+	if err = run(i); err == nil && i == 0 && t.mayDiffer() {
+		t.mostParts = int64(t.parts)
+		most := call.Side{First: call.Block{Addr: unsafe.Pointer(&t.mostParts), Count: 1}}
+		err = carry(&call.Call{In: most, Out: most, Timeout: t.Timeout,
+			Signature: call.Signature{Kind: call.AllReduce, Count: 1, Type: reduce.Int64, Op: reduce.Max, CUDA: true}}, 0)
+	}
+	for extra := t.parts; err == nil && i == t.parts-1 && extra < int(t.mostParts); extra++ {
+		err = run(extra)
+	}
+	return err
+}
+
+func (t *transfer) inSession(f func() error) error {
+	s := session{background: true}
+	defer s.leave()
+	if err := s.enter(t.device); err != nil {
+		return err
+	}
+	return f()
+}
+
+func (t *transfer) reached() (done bool, err error) {
+	err = t.inSession(func() (err error) {
+		done, err = t.device.Reached(t.event)
+		return err
+	})
+	return done, err
+}
+
+// await polls the GPU, until the communicator fails.
+func (t *transfer) await(done func() (bool, error)) error {
+	for pause := newPause(context.Background()); ; _ = pause.wait() {
+		if err := t.comm.params.Err(); err != nil {
+			return err
+		}
+		if ok, err := done(); ok || err != nil {
+			return err
+		}
+	}
+}
+
+func (t *transfer) end() {
+	c, d := t.comm, t.device
+	if t.err != nil {
+		c.params.Fail(t.err)
+	}
+	if !t.enqueued {
+		_ = t.inSession(func() error { // it fails only as the process exits
+			if d.relaying--; t.borrowed.memory != nil && t.err == nil {
+				c.relay.giveBack(t.borrowed)
+			}
+			return d.DestroyEvent(t.event)
+		})
+	}
+	c.mu.Lock()
+	c.relay.transfers = slices.DeleteFunc(c.relay.transfers, func(other *transfer) bool { return other == t })
+	c.mu.Unlock()
+	c.leave()
+	t.busy.Store(false)
+	t.ended.signal()
+}
+
+func (t *transfer) wait(ctx context.Context) error {
+	for t.busy.Load() {
+		if err := t.ended.await(ctx, &t.busy); err != nil {
+			return err
+		}
+	}
+	return t.err
+}

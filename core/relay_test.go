@@ -1,0 +1,258 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+	"unsafe"
+
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/cuda/cudatest"
+	"goccl/core/internal/gpu"
+	"goccl/core/internal/gpu/kernels/simulate"
+)
+
+// These tests run the real host path under a double of the CUDA driver. They show order and logic, not that a GPU agrees.
+
+// onCard is one rank's pretend process. All of its streams share a queue, which is the harder case.
+type onCard struct {
+	*Comm
+	*cudatest.Process
+	stream cuda.Stream
+}
+
+func connectCards(t *testing.T, hosts ...int) []onCard {
+	board := cudatest.New(uint64(len(hosts)), simulate.Kernels(), func(problem string) { t.Error(problem) })
+	cards := make([]onCard, len(hosts))
+	for rank := range cards {
+		cards[rank].Process = board.NewProcess()
+		cards[rank].OneQueue, cards[rank].stream = true, cards[rank].Stream()
+	}
+	realNew, realMay := newGPU, mayHaveGPU
+	newGPU, mayHaveGPU = func(p gpu.Params) *gpu.Comm {
+		p.Local = func(rank int) bool { return rank == p.Rank }
+		return gpu.NewOver(cards[p.Rank].Process)(p)
+	}, func() bool { return true }
+	t.Cleanup(func() { // after the communicators are destroyed
+		defer board.Stop()
+		newGPU, mayHaveGPU = realNew, realMay
+		for deadline := time.Now().Add(30 * time.Second); !t.Failed() && slices.ContainsFunc(cards, func(c onCard) bool { return c.Objects() > 0 }); {
+			if time.Sleep(time.Millisecond); time.Now().After(deadline) {
+				t.Error("the driver's objects were not given back")
+			}
+		}
+	})
+	place(t, func(rank int) int { return hosts[rank] })
+	for rank, c := range connect(t, len(hosts)) {
+		cards[rank].Comm = c
+	}
+	return cards
+}
+
+func eachCard(t *testing.T, cards []onCard, f func(c onCard) error) {
+	t.Helper()
+	if err := errors.Join(parallel(len(cards), func(rank int) error { return f(cards[rank]) })...); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func (c onCard) ints(count int, value int32) ([]int32, Buffer) {
+	memory := c.Malloc(4*count, true)
+	data := unsafe.Slice((*int32)(unsafe.Pointer(&memory[0])), count)
+	c.Process.Do(c.stream, func() {
+		for i := range data {
+			data[i] = value
+		}
+	})
+	return data, CUDAMemory(unsafe.Pointer(&memory[0]), count, Int32)
+}
+
+func (c onCard) on(call *Call) *Call {
+	call.Stream = uintptr(c.stream)
+	return call
+}
+
+func (c onCard) wantAll(data []int32, want int32) error {
+	if c.Finish(c.stream); slices.Min(data) != want || slices.Max(data) != want {
+		return fmt.Errorf("rank %d has %d to %d, want %d", c.Rank(), slices.Min(data), slices.Max(data), want)
+	}
+	return c.Err()
+}
+
+// moveToCard runs a call of host memory on a copy that is on the card, and then copies that back.
+func (c onCard) moveToCard(call *Call, memory []byte, async bool) error {
+	device := c.Malloc(len(memory), true)
+	defer c.Release(device)
+	move := func(b Buffer) Buffer {
+		if b.cuda = true; b.count > 0 && b.blocks == nil {
+			b.addr = unsafe.Pointer(&device[uintptr(b.addr)-uintptr(unsafe.Pointer(&memory[0]))])
+		}
+		return b
+	}
+	for _, b := range []*Buffer{&call.Send, &call.Recv} {
+		for i := range b.blocks {
+			b.blocks[i] = move(b.blocks[i])
+		}
+		*b = move(*b)
+	}
+	c.Process.Do(c.stream, func() { copy(device, memory) })
+	var err error
+	if !async {
+		err = c.Comm.Do(ctx, c.on(call))
+	} else if w, failed := c.Start(c.on(call)); failed != nil {
+		err = failed
+	} else {
+		err = w.Join(uintptr(c.stream))
+	}
+	c.Process.Do(c.stream, func() { copy(memory, device) })
+	c.Finish(c.stream)
+	return errors.Join(err, c.Err())
+}
+
+func TestRelayedCollectivesHaveTheHostsBits(t *testing.T) {
+	for _, hosts := range [][]int{{0, 1}, {0, 0, 1}, {0, 1, 2, 0, 1}} {
+		t.Run(fmt.Sprint(hosts), func(t *testing.T) {
+			cards, rng := connectCards(t, hosts...), rand.New(rand.NewPCG(uint64(len(hosts)), 9))
+			for i := range 60 / len(hosts) {
+				tr := randomTrial(rng, len(hosts), 12<<20)
+				eachCard(t, cards, func(c onCard) error {
+					made, memory, check := tr.lay(c.Rank())
+					if err := c.moveToCard(made, memory, (i+c.Rank())%3 == 0); err != nil {
+						return fmt.Errorf("%v: %w", tr, err)
+					}
+					return check()
+				})
+			}
+		})
+	}
+}
+
+func TestARelayedCollectiveDoesNotWaitOnTheHost(t *testing.T) {
+	cards := connectCards(t, 0, 1)
+	var results [2][2][]int32
+	for rank, c := range cards { // one after the other, and the second call on a stream that could overtake the first
+		other := onCard{c.Comm, c.Process, c.Stream()}
+		time.AfterFunc(20*time.Millisecond, c.Hold(c.stream))
+		for i, c := range []onCard{c, other} {
+			data, buffer := c.ints(3<<20/2, int32(1+i))
+			if results[rank][i] = data; c.Comm.Do(ctx, c.on(sum(buffer))) != nil {
+				t.Fatal(c.Err())
+			}
+		}
+	}
+	eachCard(t, cards, func(c onCard) error {
+		c.Synchronize()
+		return errors.Join(c.wantAll(results[c.Rank()][0], 2), c.wantAll(results[c.Rank()][1], 4))
+	})
+}
+
+func TestRelayedMessagesInAnyOrder(t *testing.T) {
+	const count = 1 << 19
+	eachCard(t, connectCards(t, 0, 1), func(c onCard) error {
+		other := 1 - c.Rank()
+		var works []*Work
+		var got [][]int32
+		for _, tag := range []int{3, 7, 7} { // receives first, as torch's irecv and then isend
+			data, buffer := c.ints(count, 0)
+			w, err := c.Start(c.on(receive(buffer, other, tag)))
+			if works, got = append(works, w), append(got, data); err != nil {
+				return err
+			}
+		}
+		for i, tag := range []int{7, 7, 3} {
+			_, buffer := c.ints(count, int32(10*c.Rank()+i))
+			w, err := c.Start(c.on(send(buffer, other, tag)))
+			if works = append(works, w); err != nil {
+				return err
+			}
+		}
+		data, buffer := c.ints(count, 1) // a collective in between must not hold up their copies
+		err := c.Comm.Do(ctx, c.on(sum(buffer)))
+		for _, w := range works {
+			err = errors.Join(err, w.Join(uintptr(c.stream)))
+		}
+		from := int32(10 * other)
+		return errors.Join(err, c.wantAll(data, 2), c.wantAll(got[0], from+2), c.wantAll(got[1], from), c.wantAll(got[2], from+1))
+	})
+}
+
+// Rank 0's group can finish only if its two messages advance apart.
+func TestARelayedGroupsMessagesAdvanceApart(t *testing.T) {
+	eachCard(t, connectCards(t, 0, 1, 2), func(c onCard) error {
+		data, buffer := c.ints(1<<20, int32(5-c.Rank()))
+		if c.Rank() > 0 {
+			return doAll(c.Comm, c.on(receive(buffer, c.Rank()-1, 0)), c.on(send(buffer, (c.Rank()+1)%3, 0)))
+		}
+		data, back := c.ints(len(data), 0)
+		return errors.Join(doGroup(c.Comm, c.on(receive(back, 2, 0)), c.on(send(buffer, 1, 0))), c.wantAll(data, 5))
+	})
+}
+
+func TestARelayedScaleIsReadOnTheStream(t *testing.T) {
+	t.Setenv("NCCL_P2P_DISABLE", "1")
+	eachCard(t, connectCards(t, 0, 0), func(c onCard) error {
+		data, buffer := c.ints(3<<19, 2)
+		call := c.on(sum(buffer))
+		_, call.Scale = c.ints(1, int32(3+c.Rank()))
+		call.Op = PreMulSum
+		return errors.Join(c.Comm.Do(ctx, call), c.wantAll(data, 14))
+	})
+}
+
+func TestRelayedCallsThatDisagree(t *testing.T) {
+	const part = 2 << 20 / 4
+	for name, c := range map[string]struct {
+		call  func(c onCard) *Call
+		words []string
+	}{
+		"counts of whole parts": {func(c onCard) *Call {
+			_, buffer := c.ints(part<<c.Rank(), 1)
+			return sum(buffer)
+		}, []string{"count=524288", "count=1048576", "memory=cuda"}},
+		"the other is the root": {func(c onCard) *Call {
+			_, buffer := c.ints(4, 1)
+			return broadcast(buffer, 1-c.Rank())
+		}, []string{"root=0", "root=1"}},
+		"messages": {func(c onCard) *Call {
+			_, buffer := c.ints(part<<c.Rank(), 1)
+			return map[int]*Call{0: send(buffer, 1, 0), 1: receive(buffer, 0, 0)}[c.Rank()]
+		}, []string{"count=524288", "count=1048576"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			cards := connectCards(t, 0, 1)
+			for _, err := range parallel(2, func(rank int) error {
+				_ = cards[rank].Comm.Do(ctx, cards[rank].on(c.call(cards[rank])))
+				cards[rank].Finish(cards[rank].stream) // the failure releases it
+				return cards[rank].Err()
+			}) {
+				wantError(t, err, ErrMismatch, c.words...)
+			}
+		})
+	}
+}
+
+func TestALostRankReleasesARelayedStream(t *testing.T) {
+	cards := connectCards(t, 0, 1)
+	c := cards[0]
+	_, buffer := c.ints(3<<20, 1)
+	if err := c.Comm.Do(ctx, c.on(sum(buffer))); err != nil || c.Idle(c.stream) {
+		t.Fatal("the call ended by itself: ", err)
+	}
+	cards[1].Abort()
+	c.Finish(c.stream)
+	wantError(t, c.Err(), ErrRankLost, "rank 1 (host", "memory=cuda")
+}
+
+func TestARelayedCallCannotBeCaptured(t *testing.T) {
+	eachCard(t, connectCards(t, 0, 1), func(c onCard) (err error) {
+		data, buffer := c.ints(4, 1)
+		c.Capture(c.stream, func() { err = c.Comm.Do(ctx, c.on(sum(buffer))) }).Destroy()
+		if !errors.Is(err, ErrInvalidUsage) {
+			return fmt.Errorf("got %v", err)
+		}
+		return errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.wantAll(data, 2))
+	})
+}

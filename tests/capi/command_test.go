@@ -1,0 +1,74 @@
+package capi_test
+
+import (
+	"errors"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+)
+
+var command = root + "/build/bin/goccl"
+
+func TestRunBecomesTheProgram(t *testing.T) {
+	must(t, buildAll())
+	script := `grep -c libnccl /proc/$$/maps >/dev/null && ls /proc/$$/task | wc -l && printf '[%s]' "$LD_PRELOAD" "$@"`
+	out := run(t, []string{"LD_PRELOAD=libm.so.6"}, command, "run", "sh", "-c", script, "sh", "two words", "--help")
+	if want := "1\n[" + libraries + "/libnccl.so.2:libm.so.6][two words][--help]"; out != want {
+		t.Errorf("got %q, want %q", out, want)
+	}
+	for want, argv := range map[int][]string{42: {"sh", "-c", "exit 42"}, 127: {"no-such-program"}, 126: {"/dev/null"}} {
+		var exit *exec.ExitError
+		if out, err := try(t.TempDir(), nil, append([]string{command, "run", "--"}, argv...)...); !errors.As(err, &exit) || exit.ExitCode() != want {
+			t.Errorf("%v: %v, want status %d\n%s", argv, err, want, out)
+		}
+	}
+}
+
+func TestShareGPUDealsTheGPUsToWorkers(t *testing.T) {
+	must(t, buildAll())
+	const show = `echo $LOCAL_RANK $GOCCL_LOCAL_RANK $CUDA_VISIBLE_DEVICES`
+	launcher := show + `; for r in 0 1 2; do LOCAL_RANK=$r sh -c '` + show + `; sh -c "` + strings.ReplaceAll(show, "$", `\$`) + `"'; done`
+	out := run(t, []string{"CUDA_VISIBLE_DEVICES=4, GPU-ab"}, command, "run", "--share-gpu", "--", "sh", "-c", launcher)
+	if want := "4, GPU-ab\n0 0 4\n0 0 4\n0 1 GPU-ab\n0 1 GPU-ab\n0 2 4\n0 2 4\n"; out != want {
+		t.Errorf("got\n%swant\n%s", out, want)
+	}
+	if out := run(t, nil, command, "run", "--", "sh", "-c", "LOCAL_RANK=3 sh -c '"+show+"'"); out != "3\n" {
+		t.Errorf("without the flag: %q", out)
+	}
+}
+
+// torch's CUDA library needs every NCCL name that it was built with.
+func TestTorchLoadsOnTheDropIn(t *testing.T) {
+	python := os.Getenv("GOCCL_TEST_PYTHON")
+	if python == "" {
+		t.Skip("GOCCL_TEST_PYTHON names no interpreter; `make test` sets it")
+	}
+	must(t, buildAll())
+	out, err := try(t.TempDir(), []string{"LD_BIND_NOW=1"}, command, "run", "--", python, "-c",
+		`import torch; print("loaded", *{line.split()[-1] for line in open("/proc/self/maps") if "libnccl" in line})`)
+	if want := "loaded " + libraries + "/libnccl.so.2\n"; err != nil || !strings.HasSuffix(out, want) {
+		t.Errorf("%v\n%s", err, out)
+	}
+}
+
+func TestTheMPIExampleRunsOnAnInstalledCopy(t *testing.T) {
+	home, _ := os.UserHomeDir()
+	mpi, prefix := home+"/.cache/goccl/mpich", t.TempDir()+"/a place"
+	if _, err := os.Stat(mpi); err != nil && os.Getenv("CI") == "" {
+		t.Skip("run `make peers`")
+	}
+	must(t, buildAll())
+	must(t, build("make", "-C", root, "install", "PREFIX="+prefix))
+	wantParts(t, run(t, nil, prefix+"/bin/goccl", "run", "--", "cat", "/proc/self/maps"), prefix+"/lib/libnccl.so.2")
+	for _, lib := range []string{libraries, prefix + "/lib"} {
+		program := t.TempDir() + "/sum"
+		must(t, build("sh", "-c", `eval cc -Wall -Werror '"$1"' -o '"$2"' '-I"$3/include" -L"$3/lib" -Wl,-rpath,"$3/lib"' -lmpi `+
+			`$(PKG_CONFIG_PATH="$4/pkgconfig" pkg-config --cflags --libs nccl)`, "sh", root+"/examples/mpi_all_reduce.c", program, mpi, lib))
+		env := []string{"LD_LIBRARY_PATH=" + lib, "UCX_TLS=self,sm", "FI_PROVIDER=shm,tcp", "FI_TCP_IFACE=lo"}
+		out := run(t, env, mpi+"/bin/mpirun", "-n", "3", "-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", program)
+		if strings.Count(out, "3 ranks, whose numbers add up to 3") != 3 {
+			t.Error(out)
+		}
+	}
+}
