@@ -3,6 +3,7 @@
 # make test       every test that needs no GPU
 # make test-gpu   the tests that need one
 # make test-install   each way to install, with the oldest and newest torch
+# make test-scale 256 ranks starting; `make fuzz` fuzzes the wire parsers
 # make lint       the linters; `make format` fixes what it can
 # make install    the libraries, headers and command, under PREFIX
 # make wheel      a wheel, in dist/
@@ -24,7 +25,7 @@ need = @command -v $(firstword $1) >/dev/null || { echo "goccl needs $(firstword
 
 include mk/*.mk
 
-.PHONY: build tools environment extension demo test test-go test-python test-install test-gpu lint format warnings wheel clean
+.PHONY: build tools environment extension demo test test-go test-python test-install test-scale fuzz test-gpu lint format warnings wheel clean
 
 tools:
 	$(call need,$(CXX),install g++)
@@ -82,6 +83,15 @@ test-go: extension $(NCCL_HEADERS)/nccl.h
 
 test-python: extension
 	$(PYTHON) -m pytest -m 'not gpu and not install' $(PYTEST_ARGS)
+
+test-scale: tools
+	$(GO) test -count=1 -v -run ManyRanks ./tests/network -ranks 256
+
+FUZZ_TIME ?= 30s
+
+fuzz: tools
+	@grep -ro --include='*_test.go' '^func Fuzz[A-Za-z]*' capi cmd core internal transport | while IFS=': ' read -r file _ name; do \
+		$(GO) test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME) "./$$(dirname "$$file")" || exit 1; done
 
 test-install: extension
 	$(PYTHON) -m pytest tests/install $(PYTEST_ARGS)

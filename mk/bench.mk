@@ -9,7 +9,7 @@ build/bin/goccl-bench-worker: $(wildcard cmd/goccl/worker/*.[ch])
 	@echo "building $@" && mkdir -p $(@D)
 	@$(CC) -std=gnu11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -s -o $@.$$$$ $(filter %.c,$^) -ldl && mv $@.$$$$ $@
 
-.PHONY: peers bench bench-gpu footprint
+.PHONY: peers bench bench-gpu bench-hosts footprint
 peers: $(BENCH_PEERS)/mpich/bin/mpirun $(BENCH_PEERS)/openmpi/bin/mpirun
 
 $(BENCH_PEERS)/%/bin/mpirun:
@@ -25,6 +25,14 @@ bench: extension
 
 bench-gpu: extension
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BENCH) --api torch --device cuda --work --ranks 2,4 --size 4K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
+
+BOTH_ORDERS := --also GOCCL_REPRODUCIBLE=0
+
+bench-hosts: extension
+	$(BENCH) --hosts 2 --size 8,512,4K,64K,1M,32M,256M --rounds 9 $(BENCH_FLAGS)
+	$(BENCH) --ranks 4 --hosts 4 --link 1Gbit/s --size 32M --rounds 3 $(BOTH_ORDERS) $(BENCH_FLAGS)
+	$(BENCH) --ranks 4 --hosts 2 --link 1Gbit/s --size 32M --rounds 3 $(BOTH_ORDERS) $(BENCH_FLAGS)
+	$(PYTHON) benchmarks/model.py
 
 footprint: native
 	$(GO) test -count=1 -v ./tests/footprint -full

@@ -14,7 +14,7 @@ native: $(NATIVE_LIBS) build/bin/goccl build/lib/pkgconfig/nccl.pc
 pkg_config = printf '%s\n' 'libdir=$${pcfiledir}/..' 'includedir=$${pcfiledir}/$1' '' 'Name: nccl' \
 	"Description: goccl's drop-in NCCL" 'Version: 2.32.3' 'Libs: -L$${libdir} -l:libnccl.so.2' 'Cflags: -I$${includedir}'
 
-build/lib/pkgconfig/nccl.pc: mk/native.mk
+build/lib/pkgconfig/nccl.pc:
 	@mkdir -p $(@D) && $(call pkg_config,../../../capi/include) >$@
 
 install: native

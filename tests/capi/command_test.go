@@ -38,18 +38,20 @@ func TestShareGPUDealsTheGPUsToWorkers(t *testing.T) {
 	}
 }
 
-// torch's CUDA library needs every NCCL name that it was built with.
+// torch's CUDA library needs every NCCL name that it was built with. It may load NVIDIA's library too, but must not use it.
 func TestTorchLoadsOnTheDropIn(t *testing.T) {
 	python := os.Getenv("GOCCL_TEST_PYTHON")
 	if python == "" {
 		t.Skip("GOCCL_TEST_PYTHON names no interpreter; `make test` sets it")
 	}
 	must(t, buildAll())
-	out, err := try(t.TempDir(), []string{"LD_BIND_NOW=1"}, command, "run", "--", python, "-c",
-		`import torch; print("loaded", *{line.split()[-1] for line in open("/proc/self/maps") if "libnccl" in line})`)
-	if want := "loaded " + libraries + "/libnccl.so.2\n"; err != nil || !strings.HasSuffix(out, want) {
+	out, err := try(t.TempDir(), nil, "sh", "-c", `LD_BIND_NOW=1 LD_DEBUG=bindings "$0" run -- "$1" -c 'import torch; print("imported")' 2>&1 |
+		grep -E '^imported|libtorch_cuda.so .* symbol .nccl'`, command, python)
+	ours := strings.Count(out, " to "+libraries+"/libnccl.so.2 ")
+	if err != nil || !strings.Contains(out, "imported\n") || ours != strings.Count(out, "symbol") {
 		t.Errorf("%v\n%s", err, out)
 	}
+	t.Logf("torch binds %d names to the drop-in", ours)
 }
 
 func TestTheMPIExampleRunsOnAnInstalledCopy(t *testing.T) {

@@ -189,7 +189,7 @@ func TestBadArguments(t *testing.T) {
 	id := makeID(handshake.Secret{1}, endpoint{})
 	large, future, damaged := params(0, 1), id, id
 	large.Card = make([]byte, MaxCard+1)
-	future[versionAt]++
+	future[versionAt] = 3
 	damaged[secretAt+9]++
 	for want, c := range map[string]struct {
 		id ID
@@ -197,7 +197,7 @@ func TestBadArguments(t *testing.T) {
 	}{
 		"not 65537": {id, params(0, MaxRanks+1)}, "ranks, not 0": {id, params(0, 0)}, "rank 2 is": {id, params(2, 2)},
 		"rank -1": {id, params(-1, 2)}, "not 1025": {id, large}, "not made by goccl": {ID{}, params(0, 1)},
-		"format 2": {future, params(0, 1)}, "damaged": {damaged, params(0, 1)},
+		"format 3": {future, params(0, 1)}, "damaged": {damaged, params(0, 1)},
 	} {
 		_, err := thisProcess.join(t.Context(), c.id, c.p)
 		wantError(t, err, fault.InvalidArgument, want)

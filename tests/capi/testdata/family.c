@@ -69,6 +69,7 @@ static void withoutBlocking(void) {
   OK(ncclBcast(&value, 1, ncclInt32, 0, comm, NULL));
   FAILS(ncclBcast(&value, 1, ncclInt32, 0, blocking, NULL), ncclInvalidArgument, "nonblocking");
   FAILS(ncclGroupEnd(), ncclInvalidArgument, "nonblocking");
+  meet();
   OK(ncclCommFinalize(comm));
   EQUAL(settle(comm), ncclSuccess);
   OK(ncclCommDestroy(comm));

@@ -113,7 +113,7 @@ func TestBadOptionsAreRefusedBeforeAnythingStarts(t *testing.T) {
 		"run `make build`":              func(o *Options) { o.API = "c" },
 	} {
 		o := Options{API: "torch", Device: "cpu", Ranks: []int{2}, Ops: []string{"AllReduce"}, Types: []string{"bf16"},
-			Sizes: []string{"8"}, Rounds: 1, Turn: 1, Directory: t.TempDir()}
+			Sizes: []string{"8"}, Hosts: 1, Rounds: 1, Turn: 1, Directory: t.TempDir()}
 		change(&o)
 		if _, err := newSweep(context.Background(), o); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
