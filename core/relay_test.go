@@ -251,7 +251,7 @@ func TestARelayedCallCannotBeCaptured(t *testing.T) {
 		data, buffer := c.ints(4, 1)
 		c.Capture(c.stream, func() { err = c.Comm.Do(ctx, c.on(sum(buffer))) }).Destroy()
 		if !errors.Is(err, ErrInvalidUsage) {
-			return fmt.Errorf("got %v", err)
+			return errors.Join(errors.New("it was not refused as it should be"), err)
 		}
 		return errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.wantAll(data, 2))
 	})
