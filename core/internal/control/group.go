@@ -84,6 +84,7 @@ type question struct {
 	rank    int
 	text    []byte
 	meeting []byte
+	overdue bool // its chair has gone
 	done    bool
 	answer  []byte
 	err     error

@@ -152,11 +152,18 @@ func (g *Group) absent(rank int) {
 	g.overlay.absent(rank)
 	g.node.sweepSoon()
 	for _, q := range g.questions {
-		if q.rank == rank && !q.done {
-			q.done, q.err = true, fault.New(fault.RankLost, "%s is gone", g.describe(rank))
+		if q.rank == rank {
+			g.unanswerable(q)
 		}
 	}
 	g.progress()
+}
+
+func (g *Group) unanswerable(q *question) {
+	if !q.done {
+		q.done, q.err = true, fault.New(fault.RankLost, "%s is gone", g.describe(q.rank))
+		g.job.changed.signal()
+	}
 }
 
 func (g *Group) checkSilence(p *peer) {
@@ -194,8 +201,11 @@ func (g *Group) progress() {
 			q.done, q.err = true, fault.New(fault.InvalidUsage, "this rank has left the communicator")
 		case m == lost:
 			q.done, q.err = true, fault.New(fault.RankLost, "%s is unresponsive", g.describe(q.rank))
-		case m != 0:
-			q.done, q.err = true, fault.New(fault.RankLost, "%s is gone", g.describe(q.rank))
+		case m != 0 && q.meeting == nil:
+			g.unanswerable(q)
+		case m != 0 && !q.overdue: // the news of a chair that leaves at once can overtake its answer
+			q.overdue = true
+			g.node.after(leaveLimit, func() { g.unanswerable(q) })
 		}
 	}
 	if g.closed || !g.overlay.handedOver() {
