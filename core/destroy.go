@@ -21,7 +21,9 @@ func (c *Comm) Destroy() (err error) {
 		return errDestroyed
 	}
 	c.finishCalls()
-	c.confirmLastCalls()
+	if c.confirmLastCalls(false); c.relays.Load() {
+		c.confirmLastCalls(true)
+	}
 	if !c.reported.Load() {
 		err = c.Err()
 	}
@@ -42,22 +44,23 @@ func (c *Comm) finishCalls() {
 		}
 		if c.watchdog.arm(); time.Since(start) > receiveWithin {
 			c.host.CancelReceives(errDestroyed, func(int) bool { return true })
-			c.checkUnmetSend()
+			c.checkUnmetSend(false)
+			c.checkUnmetSend(true)
 		}
 	}
 }
 
 // checkUnmetSend fails the communicator if a send waits for a rank that is destroying it too.
-func (c *Comm) checkUnmetSend() {
-	unmet := c.host.Status(c.rank, 0).Unmet
-	if unmet == nil {
+func (c *Comm) checkUnmetSend(cuda bool) {
+	unmet := c.path(cuda).Status(c.rank, 0).Unmet
+	if unmet == nil || unmet.Kind != Send {
 		return
 	}
 	ctx, cancel := context.WithTimeout(c.life, answerWithin)
 	defer cancel()
 	peer := int(unmet.Root)
-	sent := c.host.Status(peer, 0).Sent
-	if r := c.reportOf(ctx, peer, 0); r != nil && r.Closing && !r.Left && r.Matched < sent {
+	sent := c.path(cuda).Status(peer, 0).Sent
+	if r := c.reportOf(ctx, peer, 0); r != nil && r.makesNoMore(cuda) && !r.Left && r.status(cuda).Matched < sent {
 		c.fail(fault.New(fault.Mismatch, "rank %d is destroying the communicator without having received rank %d's %v",
 			peer, c.rank, unmet))
 	}
@@ -65,25 +68,25 @@ func (c *Comm) checkUnmetSend() {
 
 // confirmLastCalls finds the disagreements that would otherwise show at a later call. A rank that only sent has heard
 // from nobody; and if any two ranks differ, then so do two neighbours.
-func (c *Comm) confirmLastCalls() {
+func (c *Comm) confirmLastCalls(cuda bool) {
 	ctx, cancel := context.WithTimeout(c.life, confirmWithin)
 	defer cancel()
 	neighbours := []int{(c.rank + 1) % c.size, (c.rank + c.size - 1) % c.size}
-	for _, rank := range slices.Compact(slices.Sorted(slices.Values(append(c.host.Correspondents(), neighbours...)))) {
-		own := c.host.Status(rank, math.MaxUint64)
+	for _, rank := range slices.Compact(slices.Sorted(slices.Values(append(c.path(cuda).Correspondents(), neighbours...)))) {
+		own := c.path(cuda).Status(rank, math.MaxUint64)
 		var last call.Record
 		if n := len(own.Recent); n > 0 && slices.Contains(neighbours, rank) && call.Rooted(own.Recent[n-1].Kind) {
 			last = own.Recent[n-1]
 		}
 		if rank != c.rank && (last.Seq > 0 || own.Sent > 0) {
-			c.confirm(ctx, rank, last, own.Sent)
+			c.confirm(ctx, rank, cuda, last, own.Sent)
 		}
 	}
 	c.waiting(nil) // looks at what has arrived meanwhile
 }
 
 // confirm waits until rank has made the call last, if there is one, and has received the messages sent to it.
-func (c *Comm) confirm(ctx context.Context, rank int, last call.Record, sent uint64) {
+func (c *Comm) confirm(ctx context.Context, rank int, cuda bool, last call.Record, sent uint64) {
 	for pace := newBackoff(); ; {
 		r := c.reportOf(ctx, rank, last.Seq)
 		if r == nil { // gone without a word, or stopped: nothing more can be learned
@@ -93,12 +96,12 @@ func (c *Comm) confirm(ctx context.Context, rank int, last call.Record, sent uin
 			c.fail(err)
 			return
 		}
-		switch {
-		case r.Issued < last.Seq && r.Closing:
+		switch theirs, closing := r.status(cuda), r.makesNoMore(cuda); {
+		case theirs.Issued < last.Seq && closing:
 			c.fail(call.Unmatched(last, rank, "destroyed the communicator without making that call"))
-		case r.Matched < sent && r.Closing && !r.Left:
-			c.log.Sugar().Warnf("rank %d never received %d of this rank's messages", rank, sent-r.Matched)
-		case r.Closing || r.Issued >= last.Seq && r.Matched >= sent:
+		case theirs.Matched < sent && closing && !r.Left:
+			c.log.Sugar().Warnf("rank %d never received %d of this rank's messages", rank, sent-theirs.Matched)
+		case closing || r.Left || theirs.Issued >= last.Seq && theirs.Matched >= sent:
 		case pace.wait(ctx):
 			continue
 		case c.life.Err() == nil:

@@ -41,8 +41,8 @@ func (c *Comm) stillArriving(gone []departure) (inbound map[int]bool) {
 func (c *Comm) lostPeer(waiting call.Waiting, age time.Duration, gone []departure, inbound map[int]bool) error {
 	silent := func(d departure) bool {
 		patience := newsWithin
-		if d.farewell == nil || waiting.Seq > 0 && d.farewell.status(waiting.CUDA).Completed >= waiting.Seq && c.judge(d.farewell) == nil {
-			patience = c.heartbeat // its stream will end, or it sent all that this call needs
+		if r := d.farewell; r == nil || r.sentAllFor(waiting) && c.judge(r) == nil {
+			patience = c.heartbeat // its stream will end, or will bring what this call needs
 		}
 		return !inbound[d.rank] || min(age, time.Since(d.learned)) >= patience
 	}
@@ -80,10 +80,19 @@ func (c *Comm) cutPeer(waiting call.Waiting, state *watched) error {
 			if time.Since(state.cutSince) < newsWithin {
 				return nil
 			}
-			return fault.New(fault.RankLost, "%s cannot reach %s for %v: %v",
-				c.describe(c.rank), c.describe(rank), waiting.Record, err)
+			return c.unreachable(c.rank, rank, waiting.Record, err.Error())
 		}
 	}
 	state.cutSince = time.Time{}
 	return nil
+}
+
+// sentAllFor reports whether a farewell shows that its rank did its part in a call.
+func (r *report) sentAllFor(waiting call.Waiting) bool {
+	theirs := r.status(waiting.CUDA)
+	return waiting.Seq > 0 && theirs.Completed >= waiting.Seq || waiting.Granted && theirs.Idle
+}
+
+func (c *Comm) unreachable(from, to int, made call.Record, why string) error {
+	return fault.New(fault.RankLost, "%s cannot reach %s for %v: %s", c.describe(from), c.describe(to), made, why)
 }

@@ -22,18 +22,26 @@ type report struct {
 	Relay    *host.Status `json:",omitempty"`
 	LastCUDA call.Record
 	Failure  *fault.Error `json:",omitempty"`
+	Cut      string       `json:",omitempty"` // why its frames do not reach the asker, who cannot tell by itself
+	Relaying bool         // it has CUDA calls, other than sends, whose parts are yet to come
 	Closing  bool         // it will make no more calls
 	Left     bool         // this is its farewell, which is the same for all and so counts no messages
 }
 
 func (c *Comm) report(asker int, seq uint64) *report {
 	r := &report{Closing: c.closing.Load()}
+	if g := c.gpu.Load(); g != nil {
+		r.LastCUDA = g.Last()
+		r.Relaying = slices.ContainsFunc(g.Waiting(nil), func(w call.Waiting) bool { return w.Relayed && w.Kind != Send })
+		if link := c.remote(asker); link != nil { // the links are made before c.gpu is set
+			if err := link.Err(); err != nil {
+				r.Cut = err.Error()
+			}
+		}
+	}
 	r.Status = c.host.Status(asker, seq)
 	if c.relays.Load() {
 		r.Relay = new(c.relay.Status(asker, seq))
-	}
-	if g := c.gpu.Load(); g != nil {
-		r.LastCUDA = g.Last()
 	}
 	if err := c.failure.Err(); err != nil {
 		r.Failure = fault.From(err)
@@ -208,6 +216,9 @@ func (d *departures) notify(rank int, onGone func()) (stop func()) {
 	}
 	return func() { set(nil) }
 }
+
+// makesNoMore reports whether the rank has made its last call on a kind of memory, as far as the host path sees.
+func (r *report) makesNoMore(cuda bool) bool { return r.Closing && (!cuda || !r.Relaying) }
 
 // status describes the rank's calls on one kind of memory, as far as the host path runs them.
 func (r *report) status(cuda bool) *host.Status {

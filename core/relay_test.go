@@ -256,3 +256,22 @@ func TestARelayedCallCannotBeCaptured(t *testing.T) {
 		return errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.wantAll(data, 2))
 	})
 }
+
+func TestDestroyFindsRelayedCallsThatNobodyMatched(t *testing.T) {
+	for name, made := range map[string]func(b Buffer, rank int) *Call{
+		"sends": func(b Buffer, rank int) *Call { return send(b, 1-rank, 0) }, "each is the root": broadcast,
+	} {
+		t.Run(name, func(t *testing.T) {
+			cards := connectCards(t, 0, 1)
+			for _, err := range parallel(2, func(rank int) error {
+				c := cards[rank]
+				_, buffer := c.ints(1<<14, 1)
+				time.Sleep(time.Duration(rank) * 50 * time.Millisecond)
+				_, err := c.Start(c.on(made(buffer, rank)))
+				return errors.Join(err, c.Destroy())
+			}) {
+				wantError(t, err, ErrMismatch, "memory=cuda")
+			}
+		})
+	}
+}

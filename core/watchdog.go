@@ -33,6 +33,7 @@ type watchdog struct {
 	mu      sync.Mutex // held during a round
 	watched map[watchKey]*watched
 	calls   []call.Waiting
+	asked   map[int]bool // ranks, in this round
 }
 
 type watchKey struct {
@@ -120,7 +121,7 @@ func (w *watchdog) round() bool {
 	}
 	w.calls = c.waiting(w.calls[:0])
 	now, before := time.Now(), w.watched
-	w.watched = make(map[watchKey]*watched, len(w.calls))
+	w.watched, w.asked = make(map[watchKey]*watched, len(w.calls)), map[int]bool{}
 	quiet := false // one report a round is enough
 	interval := watchEvery
 	if len(w.calls) > 0 {
@@ -182,16 +183,19 @@ func (w *watchdog) inspect(waiting call.Waiting, state *watched, age time.Durati
 			})
 		}
 	}
-	if c.onHostPath(waiting.CUDA) && waiting.Seq > 0 && len(waiting.Peers) > 0 && age >= state.nextAsk {
+	if c.onHostPath(waiting.CUDA) && len(waiting.Peers) > 0 && age >= state.nextAsk {
 		state.nextAsk = age + min(max(age, watchEvery), askAtMost)
 		rank := waiting.Peers[(c.rank+state.asks)%len(waiting.Peers)]
-		state.asks++
-		fault.Go(c.fail, func() { c.compareWith(rank, waiting.Record) })
+		if state.asks++; waiting.Seq > 0 || c.remote(rank) != nil && !w.asked[rank] {
+			w.asked[rank] = true
+			fault.Go(c.fail, func() { c.compareWith(rank, waiting.Record) })
+		}
 	}
 	return nil
 }
 
-// compareWith asks a rank that a collective waits for what it called. Ranks that share a GPU need none of this: there, the last
+// compareWith asks a rank that a call waits for what it called, and whether its frames get through.
+// Ranks that share a GPU need none of this: there, the last
 // rank to call sees every signature.
 func (c *Comm) compareWith(rank int, made call.Record) {
 	ctx, cancel := context.WithTimeout(c.life, askAtMost)
@@ -204,7 +208,9 @@ func (c *Comm) compareWith(rank int, made call.Record) {
 	arrived := c.remote(rank) == nil || !r.Left && path.TilesFrom(rank) >= theirs.Tiles // all that it had sent here
 	if err := c.judge(r); err != nil {
 		c.fail(err)
-	} else if arrived && theirs.Completed >= made.Seq && slices.ContainsFunc(path.Waiting(nil), func(w call.Waiting) bool {
+	} else if r.Cut != "" {
+		c.fail(c.unreachable(rank, c.rank, made, r.Cut))
+	} else if made.Seq > 0 && arrived && theirs.Completed >= made.Seq && slices.ContainsFunc(path.Waiting(nil), func(w call.Waiting) bool {
 		return w.Seq == made.Seq && slices.Contains(w.Peers, rank)
 	}) {
 		c.fail(call.Unmatched(made, rank, "made another call, which needed nothing from this one; "+r.lastCall()))

@@ -58,18 +58,19 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   }
   const auto self = std::find(ranks.begin(), ranks.end(), rank_);
   if (self == ranks.end()) return nullptr;
-  return child(store, static_cast<int>(self - ranks.begin()), static_cast<int>(ranks.size()), *opts);
+  return child(store, *opts, [&] { return subgroup(store, ranks, opts->timeout, opts->group_name); });
 }
 
 c10::intrusive_ptr<c10d::Backend> Backend::merge(const c10::intrusive_ptr<c10d::Store>& store,
                                                  const c10::intrusive_ptr<Options>& opts, const int& rank,
                                                  const int& size) {
-  return child(store, rank, size, *opts);
+  return child(store, *opts,
+               [&] { return c10::make_intrusive<Backend>(store, rank, size, opts->timeout, opts->group_name); });
 }
 
 // torch may ask once for each device type, with one store, and keeps only the first answer.
-c10::intrusive_ptr<c10d::Backend> Backend::child(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                                                 const Options& opts) {
+c10::intrusive_ptr<c10d::Backend> Backend::child(const c10::intrusive_ptr<c10d::Store>& store, const Options& opts,
+                                                 c10::function_ref<c10::intrusive_ptr<Backend>()> make) {
   std::unique_lock lock(mutex_);
   const auto last = lastChild_;
   lock.unlock();
@@ -77,7 +78,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::child(const c10::intrusive_ptr<c10d::
       known && known->store_ == store && known->name_ == opts.group_name) {
     return known;
   }
-  auto made = c10::make_intrusive<Backend>(store, rank, size, opts.timeout, opts.group_name);
+  auto made = make();
   lock.lock();
   lastChild_ = c10::intrusive_ptr<c10d::Backend>(made);
   return made;

@@ -99,8 +99,8 @@ class Backend final : public c10d::Backend {
   WorkPtr receive(Label label, Tensors& tensors, int peer, int tag);
   void shareSparsity(const at::Tensor& tensor, Mode mode);
   c10::Stream sideStream(c10::Device device);
-  c10::intrusive_ptr<c10d::Backend> child(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                                          const Options& opts);
+  c10::intrusive_ptr<c10d::Backend> child(const c10::intrusive_ptr<c10d::Store>& store, const Options& opts,
+                                          c10::function_ref<c10::intrusive_ptr<Backend>()> make);
 
   const c10::intrusive_ptr<c10d::Store> store_;
   const std::string name_;

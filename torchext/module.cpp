@@ -18,22 +18,6 @@ struct CopyableOptions : c10d::Backend::Options {
   explicit CopyableOptions(const Options& options) : Options(options) {}
 };
 
-// Meets a job's other ranks at a server, and returns rank 0's text.
-std::string announce(const std::string& address, const std::string& job, int rank, int size,
-                     std::chrono::milliseconds timeout, std::string text) {
-  constexpr int64_t kLongest = 256;
-  Comm comm(address, job, rank, size, timeout);
-  text.resize(kLongest);
-  gocclCall call{};
-  call.structSize = sizeof call;
-  call.comm = comm.handle();
-  call.kind = gocclBroadcast;
-  call.send = call.recv = {text.data(), kLongest, nullptr, gocclUint8, gocclHostMemory};
-  check(gocclRun(&call, 1));
-  comm.destroy();
-  return text.c_str();
-}
-
 }  // namespace
 }  // namespace goccl
 
@@ -63,7 +47,13 @@ PYBIND11_MODULE(goccl_torch, module) {
       },
       WithoutGil());
 
-  module.def("announce", goccl::announce, WithoutGil());
+  module.def(
+      "meet",
+      [](const std::string& address, const std::string& job, int rank, int size, std::chrono::milliseconds timeout) {
+        return c10::make_intrusive<Backend>(nullptr, rank, size, timeout, job,
+                                            std::make_shared<goccl::Comm>(address, job, rank, size, timeout));
+      },
+      WithoutGil());
 
   module.def(
       "prepare_exit",

@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
 
 	"goccl/core/internal/config"
@@ -48,7 +49,8 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 
 	meetings := control.Serve(ranks, settings)
 	defer meetings.Stop()
-	public := grpc.NewServer(grpc.MaxRecvMsgSize(16<<10), grpc.MaxConcurrentStreams(16))
+	public := grpc.NewServer(grpc.MaxRecvMsgSize(16<<10), grpc.MaxConcurrentStreams(16),
+		grpc.ConnectionTimeout(handshake.Timeout), grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: handshake.Timeout}))
 	grpc_health_v1.RegisterHealthServer(public, health.NewServer())
 	reflection.Register(public)
 	defer public.Stop()

@@ -41,7 +41,7 @@ func (c Choice) Offers() (offers []Offer) {
 		addresses, _ := i.Addrs()
 		for _, address := range addresses {
 			prefix, err := netip.ParsePrefix(address.String())
-			if ip := prefix.Addr(); err == nil && ip.IsGlobalUnicast() && c.Family.has(ip) {
+			if ip := prefix.Addr(); err == nil && usable(ip) && c.Family.has(ip) {
 				offer.IPs = append(offer.IPs, ip)
 			}
 		}
@@ -56,6 +56,9 @@ func (c Choice) Offers() (offers []Offer) {
 	return offers
 }
 
+// usable leaves out IPv6's link-local addresses, which mean nothing without the dialer's own interface.
+func usable(ip netip.Addr) bool { return ip.IsGlobalUnicast() || ip.Is4() && ip.IsLinkLocalUnicast() }
+
 func (f Family) has(ip netip.Addr) bool { return f == AnyFamily || (f == IPv4) == ip.Is4() }
 
 // addresses takes a family's first address from every interface before any second one, so that a list cut short still
@@ -65,7 +68,7 @@ func addresses(offers []Offer) (ips []netip.Addr) {
 	for _, offer := range offers {
 		seen := map[bool]bool{}
 		for _, ip := range offer.IPs {
-			if seen[ip.Is4()] {
+			if seen[ip.Is4()] || ip.IsLinkLocalUnicast() {
 				spares = append(spares, ip)
 			} else {
 				ips, seen[ip.Is4()] = append(ips, ip), true

@@ -47,6 +47,7 @@ type Host struct {
 	network *Network
 	port    string // the cable's other end
 	mac     string
+	blocks  bool
 }
 
 // New makes a network, which the caller must close.
@@ -171,16 +172,21 @@ func (h *Host) Restore() error {
 	return h.network.hub.batch("ip", "link set "+h.port+" master bridge0")
 }
 
-// Block leaves connections to these TCP ports of the host unanswered, as a firewall does, unless they come from itself.
+// Block drops what other hosts send to these TCP ports of the host, as a firewall does.
 func (h *Host) Block(first, last int) error {
 	for family, address := range map[string]netip.Addr{"-4": h.IPv4, "-6": h.IPv6} {
 		if !address.IsValid() {
 			continue
 		}
-		if _, err := h.Output("ip", family, "rule", "add", "ipproto", "6", "sport", fmt.Sprint(first, "-", last),
-			"blackhole"); err != nil {
+		// The rule for local addresses comes first, and must make way.
+		rules := fmt.Sprintf("rule add pref 1 iif %s ipproto 6 dport %d-%d blackhole\n", Interface, first, last)
+		if !h.blocks {
+			rules += "rule add pref 2 table local\nrule del pref 0\n"
+		}
+		if _, err := h.run(rules, "ip", family, "-batch", "-"); err != nil {
 			return err
 		}
 	}
+	h.blocks = true
 	return nil
 }

@@ -15,13 +15,15 @@ _DISTRIBUTED = "torch.distributed"
 
 
 def _create(group: Any, _options: object) -> Any:
-    from goccl import _extension
+    from goccl import _extension, _served
 
     _skip_flight_recorder()
     extension = _extension.load()
     ranks = group.global_ranks_in_group
     if (world := _world(extension.Backend, ranks, group.group_rank)) is not None:
         return world.subgroup(group.store, ranks, group.timeout, group.group_id)
+    if not ranks and (met := _served.take_parent(group.store)) is not None:
+        return met.subgroup(group.store, list(range(group.group_size)), group.timeout, group.group_id)
     return extension.create(group.store, group.group_rank, group.group_size, group.timeout, group.group_id)
 
 

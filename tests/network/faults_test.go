@@ -4,6 +4,7 @@ import (
 	"testing"
 	"time"
 
+	"goccl/core"
 	"goccl/internal/netns"
 )
 
@@ -81,4 +82,25 @@ func TestAnOutageOfFiveSecondsGivesRightResults(t *testing.T) {
 func TestARankMayExitWhileItsDataIsOnTheWay(t *testing.T) {
 	t.Parallel()
 	job{script: script{Elements: 150_000, Rounds: 1, Exits: true}, hosts: simulate(t, netns.Config{Hosts: 2, Rate: 400e3})}.run(t)
+}
+
+func TestASenderMayDestroyWhileItsMessageIsOnTheWay(t *testing.T) {
+	t.Parallel()
+	hosts := simulate(t, netns.Config{Hosts: 2, Rate: 400e3})
+	job{script: script{Elements: 200_000, Rounds: 1, OneWay: core.Send}, hosts: hosts}.ready(t).proceed().proceed().result(t)
+}
+
+// Only the sender can see that nothing is acknowledged, and its call has long returned.
+func TestAReceiverLearnsOfAConnectionThatWentDark(t *testing.T) {
+	for _, kind := range []core.Kind{core.Send, core.Broadcast} {
+		t.Run(kind.String(), func(t *testing.T) {
+			t.Parallel()
+			h := simulate(t, netns.Config{Hosts: 2})
+			env := []string{"GOCCL_HEARTBEAT_TIMEOUT=2", "GOCCL_PORT_RANGE=20000-20001"}
+			r := job{script: script{Elements: 300, Rounds: 1, OneWay: kind}, hosts: h, env: env}.ready(t)
+			must(t, h[1].Block(20000, 20000))
+			r.proceed().all[0].expect(t, "sent")
+			wantParts(t, r.all[1].expect(t, "error"), "rank 0 (host host0", "cannot reach rank 1", "acknowledged")
+		})
+	}
 }

@@ -25,9 +25,10 @@ import (
 type script struct {
 	Rank, Size int
 	Elements   int
-	Rounds     int  // negative is for ever
-	Marker     bool // the data is text that a watcher can look for
-	Exits      bool // at once after its last call, without destroying the communicator
+	Rounds     int       // negative is for ever
+	OneWay     core.Kind // Send or Broadcast: rank 0 only sends
+	Marker     bool      // the data is text that a watcher can look for
+	Exits      bool      // at once after its last call, without destroying the communicator
 	User       int
 	NoLocking  bool // it may lock no memory
 
@@ -110,14 +111,26 @@ func (s *script) play() error {
 		if s.Marker {
 			copy(bytes, strings.Repeat(marker, 4))
 		}
+		root := 0
+		if s.OneWay == core.Send {
+			calls, root = []core.Kind{core.Send + core.Kind(s.Rank)}, 1-s.Rank
+		} else if s.OneWay != 0 {
+			calls = []core.Kind{s.OneWay}
+		}
 		for _, kind := range calls {
-			if err := c.Do(ctx, &core.Call{Kind: kind, Send: core.Slice(data), Recv: core.Slice(data)}); err != nil {
+			if err := c.Do(ctx, &core.Call{Kind: kind, Send: core.Slice(data), Recv: core.Slice(data), Root: root}); err != nil {
 				return err
 			}
 			digest.Write(bytes)
 		}
 	}
-	if !s.Exits {
+	if s.OneWay != 0 && !s.Exits {
+		fmt.Println("sent")
+		_, _ = fmt.Scanln(new(string))
+		if err := c.Destroy(); err != nil {
+			return err
+		}
+	} else if !s.Exits {
 		fmt.Println("sockets", sockets())
 		if err := c.Do(ctx, &core.Call{Kind: core.Barrier}); err != nil {
 			return err

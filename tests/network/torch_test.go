@@ -14,12 +14,12 @@ func TestDDPAcrossHostsEndsWithTheWeightsOfOneHost(t *testing.T) {
 		t.Skip("GOCCL_TEST_PYTHON names no interpreter; `make test` sets it")
 	}
 	h := simulate(t, netns.Config{Hosts: 2})
-	train := func(hosts []*netns.Host, method string) string {
+	train := func(hosts []*netns.Host, methods ...string) string {
 		var nodes []*process
 		for node, host := range hosts {
 			nodes = append(nodes, launch(t, host, []string{"OMP_NUM_THREADS=1", "GOCCL_TOKEN=x"}, python, "-m", "torch.distributed.run",
 				fmt.Sprint("--nnodes=", len(hosts)), fmt.Sprint("--node-rank=", node), fmt.Sprint("--nproc-per-node=", 4/len(hosts)),
-				fmt.Sprint("--master-addr=", h[0].IPv4), "--master-port=29500", "testdata/train.py", method))
+				fmt.Sprint("--master-addr=", h[0].IPv4), "--master-port=29500", "testdata/train.py", methods[node]))
 		}
 		weights := nodes[0].expect(t, "weights")
 		for _, node := range nodes {
@@ -31,8 +31,9 @@ func TestDDPAcrossHostsEndsWithTheWeightsOfOneHost(t *testing.T) {
 		}
 		return weights
 	}
-	serve(t, h[1], "0.0.0.0:7000", "GOCCL_TOKEN=x")
-	one, two := train(h[:1], "env://"), train(h, fmt.Sprintf("goccl://%v:7000/ddp", h[1].IPv4))
+	serve(t, h[0], "0.0.0.0:7000", "GOCCL_TOKEN=x")
+	// Its own host finds the server on loopback, as it would by its name on Debian.
+	one, two := train(h[:1], "env://"), train(h, "goccl://127.0.1.1:7000/ddp", fmt.Sprintf("goccl://%v:7000/ddp", h[0].IPv4))
 	if t.Logf("one host: %s; two: %s", one, two); one != two {
 		t.Error("the weights differ")
 	}

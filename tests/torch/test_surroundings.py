@@ -6,8 +6,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
+import torch.distributed as dist
 
-from harness import TIMEOUT
+from goccl import _paths
+from harness import TIMEOUT, Job
 
 UNSHARE = ["unshare", "--map-root-user", "--mount", "--net", "--uts"]
 
@@ -46,4 +49,26 @@ def test_a_job_runs_with(name, tmp_path):
     env = {**os.environ, "NCCL_DEBUG": "INFO"}
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT, check=False)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("connected through shared memory") == 2
+    assert result.stderr.count("between hosts=none") == 2
+
+
+def meet_at(rank, url):
+    for _ in range(2):  # A name can be used again.
+        dist.init_process_group("goccl", init_method=url, rank=rank, world_size=2)
+        total = torch.tensor([rank + 1])
+        dist.all_reduce(total, group=dist.new_group(backend="gloo"))  # Gloo needs the store.
+        dist.all_reduce(total)
+        assert total.item() == 6
+        dist.destroy_process_group()
+
+
+def test_ranks_meet_at_a_server():
+    with subprocess.Popen(
+        [_paths.built("bin/goccl"), "serve", "--listen", "0"], stdout=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            with Job(2, joined=False, env={"GLOO_SOCKET_IFNAME": "lo"}) as job:
+                job.run(meet_at, url=f"goccl://{server.stdout.readline().split()[-1]}/a%20job")
+        finally:
+            server.terminate()
+    assert server.returncode == 0

@@ -19,8 +19,8 @@ import (
 	"goccl/internal/netif"
 )
 
-// After the handshake a dialer sends a hello. The listener answers with a byte, and the dialer confirms with one, since
-// it may have been answered at several addresses. The listener's last byte says that it now reads frames.
+// After the handshake a dialer sends a hello. The listener answers whether it is ready, and the dialer confirms, since it
+// may have been answered at several addresses. The listener's last byte says that it now reads frames.
 type hello struct {
 	Version        uint8
 	From, To       endpointID
@@ -35,7 +35,12 @@ const (
 	refusalGrace = 5 * time.Second
 )
 
-var errNotExpected = errors.New("the listener does not expect this rank")
+const notYet, agreed = 0, 1
+
+var (
+	errHungUp      = errors.New("another process listens there")
+	errNotExpected = errors.New("the listener does not expect this rank")
+)
 
 // dial connects the link's outward streams, and tries until it has or the link is gone.
 func (l *link) dial() {
@@ -120,6 +125,9 @@ func (n *Network) dialSet(routes []netip.AddrPort, secrets []handshake.Name, gre
 				}
 			}
 		}
+		if errors.Is(err, errNotExpected) { // the route works, and a worse one must not win while the peer gets ready
+			cancel()
+		}
 		return c, err
 	}
 	c, failures := netif.Race(ctx, routes, try, (*call).hangUp)
@@ -142,7 +150,7 @@ func (n *Network) dialSet(routes []netip.AddrPort, secrets []handshake.Name, gre
 }
 
 func (n *Network) dialRoute(ctx context.Context, route netip.AddrPort, secret handshake.Secret, h hello) (*call, error) {
-	socket, err := (&net.Dialer{KeepAlive: -1}).DialContext(ctx, "tcp", route.String())
+	socket, err := new(net.Dialer).DialContext(ctx, "tcp", route.String())
 	if err != nil {
 		return nil, errors.WithStack(err)
 	}
@@ -162,10 +170,13 @@ func (n *Network) dialRoute(ctx context.Context, route netip.AddrPort, secret ha
 // converse sends a message, and waits for the byte that answers it.
 func converse(conn net.Conn, message []byte) error {
 	_, err := conn.Write(message)
+	answer := make([]byte, 1)
 	if err == nil {
-		_, err = io.ReadFull(conn, make([]byte, 1))
+		_, err = io.ReadFull(conn, answer)
 	}
 	if errors.Is(err, io.EOF) {
+		return errHungUp
+	} else if err == nil && answer[0] != agreed {
 		return errNotExpected
 	}
 	return errors.WithStack(err)
@@ -174,7 +185,7 @@ func converse(conn net.Conn, message []byte) error {
 func (c *call) confirm(ctx context.Context) (*pipe, error) {
 	defer c.hangUp()
 	defer context.AfterFunc(ctx, c.hangUp)()
-	if err := converse(c, []byte{1}); err != nil {
+	if err := converse(c, []byte{agreed}); err != nil {
 		return nil, err
 	}
 	return newPipe(c.Conn, c.socket)
@@ -195,7 +206,10 @@ func (n *Network) accept(v *handshake.Visitor) {
 	n.mu.Lock()
 	l := n.links[h.From]
 	n.mu.Unlock()
-	if l == nil || !l.expects(name) || converse(conn, []byte{1}) != nil {
+	if l == nil || !l.expects(name) {
+		_, _ = conn.Write([]byte{notYet})
+		return
+	} else if converse(conn, []byte{agreed}) != nil {
 		return
 	}
 	// The answer is written under the link's lock: frames may follow it at once, and then the peer's end.
@@ -204,7 +218,7 @@ func (n *Network) accept(v *handshake.Visitor) {
 	if l.closed || !l.takesStream(h) {
 		return
 	}
-	if _, err := conn.Write([]byte{1}); err != nil {
+	if _, err := conn.Write([]byte{agreed}); err != nil {
 		return
 	}
 	if p, err := newPipe(conn, v.Socket); err == nil {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"strings"
 	"testing"
@@ -11,6 +12,7 @@ import (
 	"unsafe"
 
 	"github.com/pkg/errors"
+	"golang.org/x/sys/unix"
 
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
@@ -183,4 +185,24 @@ func FuzzStream(f *testing.F) {
 			t.Errorf("%d bytes came out as %d others", len(data), len(again))
 		}
 	})
+}
+
+func TestALatePeerIsStillReachedByItsFirstAddress(t *testing.T) {
+	for delay := range 30 {
+		a, b := linktest.NewStation(t, opener(Options{})), linktest.NewStation(t, opener(Options{}))
+		peer := b.Network.(*Network)
+		peer.address = netif.MakeAddress(netif.NetworkID{9}, peer.address.Port,
+			netip.MustParseAddr("127.0.0.2"), netip.MustParseAddr("127.0.0.3"), netip.MustParseAddr("127.0.0.4"))
+		b.Admit(handshake.Secret{1})
+		from, sender := a.Reach(t, b, handshake.Secret{1})
+		start := time.Now()
+		post(from, 8)
+		time.Sleep(time.Duration(delay) * 100 * time.Microsecond)
+		b.Reach(t, a, handshake.Secret{1})
+		eventually(t, "the frame leaves", func() bool { return sender.Pending() == 0 })
+		inTime := time.Since(start) < 25*time.Millisecond // after that a second route is tried, rightly
+		if to, _ := unix.Getpeername(sender.(*link).out[0].fd); to.(*unix.SockaddrInet4).Addr[3] != 2 && inTime {
+			t.Fatalf("it went to %v", to)
+		}
+	}
 }

@@ -155,6 +155,9 @@ type Waiting struct {
 	// call that waits only for this rank, or that any rank can complete.
 	Peers []int
 
+	// Granted marks a receive that has met its message, and has asked for the rest.
+	Granted bool
+
 	// Relayed marks a call that waits only for its own parts on the host path, or for its stream.
 	Relayed bool
 }

@@ -35,6 +35,7 @@ type Comm struct {
 	channels   []channel // by rank
 	listed     bool      // in engine.active
 	ended      bool      // failed or closed: it has no tasks and drops what arrives
+	cutShort   bool      // it had tasks when it ended
 	unfinished int
 	lastID     uint64
 	last       call.Record
@@ -200,7 +201,7 @@ func (c *Comm) drop(tasks *fifo[Task], err error) {
 }
 
 func (c *Comm) end() {
-	c.ended = true
+	c.ended, c.cutShort = true, c.cutShort || c.unfinished > 0
 	err := c.Failure.Err()
 	c.drop(&c.collectives, err)
 	c.drop(&c.wildcard, err)

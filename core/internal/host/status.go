@@ -109,6 +109,7 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 		for stage := range ch.stages {
 			for _, t := range ch.stages[stage].all() {
 				note(t, 0, ch.rank)
+				out[len(out)-1].Granted = stage == filling
 			}
 		}
 	}
@@ -177,6 +178,7 @@ type Status struct {
 	Recent            []call.Record // a few of them, up to the one that was asked about
 	Last              call.Record   // the latest call of any kind
 	Sent, Matched     uint64        // messages to the asker; and from it, that have met their receive
+	Idle              bool          // every call has finished well
 	Tiles             uint64        // sent to the asker
 	Unmet             *call.Record  // the oldest send or receive that its peer has not matched
 }
@@ -187,7 +189,7 @@ func (c *Comm) Status(asker int, seq uint64) Status {
 	d := c.lookIn()
 	defer d.leave()
 	d.catchUp(c)
-	s := Status{Issued: c.issued, Completed: c.completed, Last: c.last,
+	s := Status{Idle: c.unfinished == 0 && !c.cutShort, Issued: c.issued, Completed: c.completed, Last: c.last,
 		Sent: c.channels[asker].sent, Matched: c.channels[asker].matched, Tiles: c.channels[asker].tilesSent}
 	oldest := c.lastID + 1
 	for _, ch := range c.busy {

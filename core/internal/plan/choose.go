@@ -34,11 +34,12 @@ type Planner struct {
 	rules   Rules
 	byHost  *grouping
 	choices [call.EndKind][]*profile
+	known   map[Shape]*profile
 }
 
 // NewPlanner does little: a collective's candidates are weighed when it is first asked for.
 func NewPlanner(cluster Cluster, rules Rules) *Planner {
-	return &Planner{Cluster: cluster, rules: rules, byHost: byHost(cluster.Hosts)}
+	return &Planner{Cluster: cluster, rules: rules, byHost: byHost(cluster.Hosts), known: map[Shape]*profile{}}
 }
 
 // Lanes is how many tiles to work on at once.
@@ -155,18 +156,12 @@ type Estimate struct {
 func (p *Planner) Estimates(s *call.Signature) (all []Estimate) {
 	candidates := p.candidates(s.Kind)
 	for _, shape := range p.shapes(s.Kind) {
-		i := slices.IndexFunc(candidates, func(c *profile) bool { return c.Shape == shape })
-		var c *profile
-		if i >= 0 {
-			c = candidates[i]
-		} else {
-			c = p.measure(shape)
-		}
+		c := p.measure(shape)
 		shape = c.shapeFor(s)
 		bytes, wide := float64(s.Count)*float64(s.Type.Size()), widening(shape, s)
 		all = append(all, Estimate{
 			Shape: shape, Seconds: p.predict(c, bytes, wide), Rounds: c.hops + c.localHops, Connections: c.connections,
-			Sent: c.block(bytes) * c.sent[wide], Crossing: c.block(bytes) * c.crossing[wide], Candidate: i >= 0,
+			Sent: c.block(bytes) * c.sent[wide], Crossing: c.block(bytes) * c.crossing[wide], Candidate: slices.Contains(candidates, c),
 		})
 	}
 	return all

@@ -53,7 +53,7 @@ func (e *effort) merge(other *effort, f func(own, other float64) float64) {
 
 // sample lists the ranks that stand for the rest, host by host. Roots, ragged ends and the tops of trees are among them.
 func (p *Planner) sample() (teams [][]int) {
-	const fromEachEnd = 8
+	const fromEachEnd = 4
 	all := p.byHost.teams
 	if ranks := len(p.Hosts); len(all) == 1 {
 		return [][]int{slices.Compact([]int{0, min(1, ranks-1), ranks / 2, ranks - 1})}
@@ -69,7 +69,11 @@ func (p *Planner) sample() (teams [][]int) {
 }
 
 func (p *Planner) measure(shape Shape) *profile {
+	if c := p.known[shape]; c != nil {
+		return c
+	}
 	c, d := &profile{Shape: shape}, p.drafter(shape)
+	p.known[shape] = c
 	sample := p.sample()
 	sampled := float64(len(slices.Concat(sample...)))
 	for _, members := range sample {
