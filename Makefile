@@ -20,6 +20,9 @@ GOLANGCI_LINT ?= $(or $(shell command -v golangci-lint),$(HOME)/.cache/goccl/lin
 # Everything here runs the checkout's package, so an interpreter that cannot be installed into works too.
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
+# go-nvml calls functions that its own header deprecates.
+export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
+
 # $(call need,PROGRAM,ADVICE) is a recipe line.
 need = @command -v $(firstword $1) >/dev/null || { echo "goccl needs $(firstword $1): $2" >&2; exit 1; }
 
@@ -119,7 +122,7 @@ format: environment
 # The limit on frames is for the kernels that package shortcall runs.
 # Compiler warnings as errors. Users' builds do without: their compiler may know warnings that ours does not.
 warnings: environment
-	CGO_CFLAGS='-O2 -Wall -Wextra -Wno-unused-parameter -Wframe-larger-than=24000 -Werror' $(GO) build ./...
+	CGO_CFLAGS='-O2 -Wall -Wextra -Wno-unused-parameter -Wno-deprecated-declarations -Wframe-larger-than=24000 -Werror' $(GO) build ./...
 	$(MAKE) --always-make CFLAGS=-Werror build/lib/libgoccl.so build/lib/libnccl.so.2 build/bin/goccl-bench-worker
 	$(CXX) -fsyntax-only -Wall -Wextra -Werror torchext/module.cpp \
 		$$($(PYTHON) -c 'from goccl._extension import compile_flags; print(*compile_flags())')

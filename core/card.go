@@ -38,6 +38,7 @@ type facts struct {
 	NoSharedMemory bool
 	NoP2P          bool
 	MayHaveGPU     bool
+	GPUView        uint64
 
 	TCPSpeed, FabricSpeed float32 // bytes a second; 0 if unknown
 	TCPLength             uint16
@@ -47,7 +48,7 @@ func (c *Comm) ownCard(settings *config.Settings) *card {
 	own := &card{facts: facts{
 		Protocol: host.Protocol, Address: c.endpoint.Address(), Name: c.host.Name(), RelayName: c.relay.Name(),
 		Rules: plan.RulesOf(settings.Algo, settings.Reproducible), Network: netif.LocalNetwork(),
-		MayHaveGPU: mayHaveGPU(), Machine: machine(), Cores: allowedCores(),
+		MayHaveGPU: mayHaveGPU(), GPUView: gpuView(), Machine: machine(), Cores: allowedCores(),
 		User: uint32(os.Geteuid()), NoSharedMemory: settings.NoSharedMemory, NoP2P: settings.NoP2P,
 	}}
 	if n := c.endpoint.tcp; n != nil {

@@ -2,9 +2,13 @@ package core
 
 import (
 	"context"
+	"crypto/sha256"
+	"encoding/binary"
+	"os"
 	"slices"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/config"
 	"goccl/core/internal/gpu"
 	"goccl/core/internal/host"
 	"goccl/core/internal/plan"
@@ -15,7 +19,7 @@ import (
 // Tests put a double of the driver here.
 var newGPU, mayHaveGPU = gpu.New, gpu.Possible
 
-// connectGPU chooses how CUDA memory moves: by a board that all ranks share, or through the host path.
+// connectGPU chooses how CUDA memory moves: through the host path, or by a board if the ranks may share a GPU.
 func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Planner, secret handshake.Secret) error {
 	addresses, names, local := make([]shm.Address, c.size), make([]uint32, c.size), make([]bool, c.size)
 	for rank, card := range cards {
@@ -23,7 +27,8 @@ func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Plann
 	}
 	p := gpu.Params{
 		Rank: c.rank, Size: c.size, Unmap: func() {}, Fail: c.fail, Err: c.failure.Err, Log: c.log,
-		Local: func(rank int) bool { return local[rank] },
+		Local: func(rank int) bool { return local[rank] }, Carry: c.carry,
+		ViewsDiffer: slices.ContainsFunc(cards, func(other card) bool { return other.GPUView != cards[0].GPUView }),
 	}
 	if slices.Max(planner.Hosts) == 0 && c.size <= gpu.MaxBoardRanks &&
 		slices.ContainsFunc(cards, func(c card) bool { return c.MayHaveGPU }) &&
@@ -33,10 +38,8 @@ func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Plann
 			return err
 		}
 		p.Board, p.Unmap = board, board.Unmap
-	} else {
-		c.relay.Connect(c.links, names, planner)
-		p.Carry = c.carry
 	}
+	c.relay.Connect(c.links, names, planner)
 	c.gpu.Store(newGPU(p))
 	return nil
 }
@@ -74,4 +77,14 @@ func (c *Comm) shareBoard(ctx context.Context, all []shm.Address, secret handsha
 		return nil, c.cannotShare(max(culprit, 0), err)
 	}
 	return board, nil
+}
+
+// gpuView is equal for processes that see the same GPUs.
+func gpuView() uint64 {
+	if !mayHaveGPU() {
+		return 0
+	}
+	mounts, _ := os.Readlink("/proc/self/ns/mnt") // a container has its own device files
+	sum := sha256.Sum256([]byte(mounts + " " + config.Getenv("CUDA_VISIBLE_DEVICES")))
+	return binary.LittleEndian.Uint64(sum[:])
 }

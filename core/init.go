@@ -87,6 +87,7 @@ func initWith(ctx context.Context, id UniqueID, rank, size int, cfg Config, sett
 		return nil, err
 	}
 	defer meeting.Close()
+	c.describeHost(&settings)
 	if err := c.join(ctx, meeting, &settings); err != nil {
 		return nil, err
 	}

@@ -24,12 +24,18 @@ type onCard struct {
 	stream cuda.Stream
 }
 
-func connectCards(t *testing.T, hosts ...int) []onCard {
+func connectCards(t *testing.T, hosts ...int) []onCard { return connectGPUs(t, hosts, nil) }
+
+// connectGPUs puts each rank on one of eight GPUs that all can see, if gpus is not nil.
+func connectGPUs(t *testing.T, hosts []int, gpus []byte) []onCard {
 	board := cudatest.New(uint64(len(hosts)), simulate.Kernels(), func(problem string) { t.Error(problem) })
 	cards := make([]onCard, len(hosts))
 	for rank := range cards {
 		cards[rank].Process = board.NewProcess()
 		cards[rank].OneQueue, cards[rank].stream = true, cards[rank].Stream()
+		if gpus != nil {
+			cards[rank].UUID, cards[rank].Others = gpus[rank], 7
+		}
 	}
 	realNew, realMay := newGPU, mayHaveGPU
 	newGPU, mayHaveGPU = func(p gpu.Params) *gpu.Comm {
@@ -274,4 +280,41 @@ func TestDestroyFindsRelayedCallsThatNobodyMatched(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestRanksFindOutWhetherTheyShareAGPU(t *testing.T) {
+	for _, job := range []struct {
+		hosts   []int
+		gpus    []byte
+		relayed bool
+	}{
+		{[]int{0, 0, 0}, []byte{3, 3, 3}, false}, {[]int{0, 0, 0}, []byte{0, 1, 2}, true},
+		{[]int{0, 0, 0}, []byte{0, 0, 1}, true}, {[]int{0, 0, 0, 1}, []byte{0, 0, 1, 2}, true},
+	} {
+		t.Run(fmt.Sprint(job), func(t *testing.T) {
+			eachCard(t, connectGPUs(t, job.hosts, job.gpus), func(c onCard) error {
+				data, buffer := c.ints(1000, 1)
+				time.Sleep(time.Duration(c.Rank()) * 5 * time.Millisecond)
+				err := errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.wantAll(data, int32(c.Size())))
+				if c.relays.Load() != job.relayed {
+					t.Errorf("rank %d went the wrong way", c.Rank())
+				}
+				return err
+			})
+		})
+	}
+}
+
+func TestAFirstMessageDoesNotWaitForBystanders(t *testing.T) {
+	eachCard(t, connectGPUs(t, []int{0, 0, 0}, []byte{0, 1, 2})[:2], func(c onCard) error {
+		data, buffer := c.ints(1000, int32(7-c.Rank()))
+		return errors.Join(c.Comm.Do(ctx, c.on([]*Call{send(buffer, 1, 0), receive(buffer, 0, 0)}[c.Rank()])), c.wantAll(data, 7))
+	})
+}
+
+func TestAFirstCallNamesARankThatWillNotCome(t *testing.T) {
+	cards := connectGPUs(t, []int{0, 0}, []byte{0, 1})
+	time.AfterFunc(20*time.Millisecond, cards[1].Abort)
+	_, buffer := cards[0].ints(4, 1)
+	wantError(t, cards[0].Comm.Do(ctx, cards[0].on(sum(buffer))), ErrRankLost, "rank 1 (host")
 }

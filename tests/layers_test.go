@@ -17,10 +17,11 @@ import (
 var layers = [][]string{
 	{"tests"},
 	{"capi", "cmd/goccl"},
+	{"core/inspect"},
 	{"core", "core/planner", "core/server"},
 	{"core/internal/host", "core/internal/gpu"},
 	{"core/internal/control"},
-	{"core/internal/plan"},
+	{"core/internal/plan", "core/internal/topo"},
 	{"core/internal/cuda"},
 	{"core/internal/call"},
 	{"core/internal/reduce"},
@@ -35,7 +36,8 @@ var layers = [][]string{
 
 // confined lists imports that only some layers may have.
 var confined = map[string][]string{
-	"google.golang.org/grpc": {"core/internal/control", "core/server"},
+	"github.com/NVIDIA/go-nvml": {"core/inspect"},
+	"google.golang.org/grpc":    {"core/internal/control", "core/server"},
 	"goccl/transport": {
 		"core", "core/internal/host", "transport/shm", "transport/tcp", "transport/fabric", "transport/linktest",
 	},

@@ -46,7 +46,7 @@ func rootCommand() *cobra.Command {
 		SilenceUsage:      true,
 		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
 	}
-	root.AddCommand(runCommand(), benchCommand(), planCommand(), serveCommand(), versionCommand())
+	root.AddCommand(runCommand(), benchCommand(), topoCommand(), planCommand(), serveCommand(), versionCommand())
 	return root
 }
 

@@ -14,12 +14,15 @@ import (
 
 	"goccl/cmd/goccl/internal/units"
 	"goccl/core"
+	"goccl/core/inspect"
 	"goccl/core/planner"
 )
 
 type planFlags struct {
 	planner.Question
 	op, typ, bytes, link string
+	topo                 string
+	routes               *inspect.Routes
 	latency              time.Duration
 	hosts                int
 	json                 bool
@@ -47,6 +50,7 @@ func planCommand() *cobra.Command {
 	flags.IntVarP(&f.Ranks, "ranks", "n", 8, "`number` of ranks")
 	flags.IntVar(&f.RanksPerHost, "ranks-per-host", 1, "`number` of ranks that share a host and its link")
 	flags.IntVar(&f.hosts, "hosts", 0, "`number` of hosts, in place of --ranks-per-host")
+	flags.StringVar(&f.topo, "topo", "", "an `XML` topology: each host is like it, with a rank on each GPU. Shows the routes too")
 	flags.BoolVar(&f.Interleaved, "interleaved", false, "deal the ranks to the hosts in turn, not in blocks")
 	flags.StringVar(&f.op, "op", "all_reduce", "the `collective`")
 	flags.StringVar(&f.typ, "type", "float32", "the element `type`")
@@ -58,6 +62,8 @@ func planCommand() *cobra.Command {
 	flags.BoolVar(&f.AnyOrder, "any-order", false, "plan as with GOCCL_REPRODUCIBLE=0")
 	flags.BoolVar(&f.json, "json", false, "print one JSON document in place of a table")
 	command.MarkFlagsMutuallyExclusive("hosts", "ranks-per-host")
+	command.MarkFlagsMutuallyExclusive("topo", "ranks-per-host")
+	command.MarkFlagsMutuallyExclusive("topo", "ranks")
 	return command
 }
 
@@ -79,7 +85,11 @@ func byName[T interface {
 }
 
 func (f *planFlags) complete(given func(flag string) bool) (err error) {
-	if given("hosts") {
+	if given("topo") {
+		if err := f.route(given); err != nil {
+			return err
+		}
+	} else if given("hosts") {
 		if f.hosts < 1 || f.Ranks%f.hosts != 0 {
 			return errors.Errorf("--hosts %d: want a divisor of the %d ranks, or use --ranks-per-host", f.hosts, f.Ranks)
 		}
@@ -99,6 +109,21 @@ func (f *planFlags) complete(given func(flag string) bool) (err error) {
 	return errors.Wrap(err, "--link")
 }
 
+func (f *planFlags) route(given func(flag string) bool) (err error) {
+	if !given("hosts") {
+		f.hosts = 1
+	} else if f.hosts < 1 || f.hosts > planner.MaxRanks {
+		return errors.Errorf("--hosts %d: want 1 to %d", f.hosts, planner.MaxRanks)
+	}
+	if f.routes, err = inspect.Route(f.topo, f.hosts); err != nil {
+		return err
+	}
+	if f.Ranks, f.RanksPerHost = f.hosts*f.routes.GPUs, f.routes.GPUs; f.routes.Speed > 0 && !given("link") {
+		f.link = fmt.Sprintf("%.0fB/s", f.routes.Speed)
+	}
+	return nil
+}
+
 func (f *planFlags) run(out, remarks io.Writer) error {
 	all, obeyed, err := planner.Weigh(f.Question)
 	if err != nil {
@@ -112,7 +137,14 @@ func (f *planFlags) run(out, remarks io.Writer) error {
 	if f.json {
 		encoder := json.NewEncoder(out)
 		encoder.SetIndent("", "  ")
-		return errors.WithStack(encoder.Encode(map[string]any{"schema": 1, "candidates": all}))
+		return errors.WithStack(encoder.Encode(struct {
+			Schema     int                 `json:"schema"`
+			Candidates []planner.Candidate `json:"candidates"`
+			Routes     *inspect.Routes     `json:"routes,omitempty"`
+		}{1, all, f.routes}))
+	}
+	if f.routes != nil {
+		fmt.Fprintln(out, f.routes)
 	}
 	fmt.Fprintf(out, "%v of %s of %v; %d ranks, %d a host; links of %s/s\n\n",
 		f.Collective, units.Size(float64(f.Bytes)), f.Type, f.Ranks, min(f.RanksPerHost, f.Ranks), units.Size(f.Link))

@@ -20,6 +20,12 @@ type Settings struct {
 	Reproducible     bool
 	NoSharedMemory   bool
 	NoP2P            bool
+	TopologyFile     string
+	TopologyDump     string
+	Routing          Routing
+	DumpDir          string
+	TraceDir         string
+	Profiler         string
 	Net              Net
 	NoRDMA           bool
 	Adapters         string // as NCCL_IB_HCA writes them
@@ -64,6 +70,12 @@ var declared = []setting{
 		func(s *Settings, text string) error { return parseSeconds(&s.StallWarning, text) }},
 	{"GOCCL_TIMEOUT", "", "Seconds that a call may wait. It overrides the process group's timeout. 0 is no limit.",
 		func(s *Settings, text string) error { s.TimeoutSet = true; return parseSeconds(&s.Timeout, text) }},
+	{"GOCCL_DUMP_DIR", "", "A directory in which each rank of a failed communicator writes its last calls.",
+		func(s *Settings, text string) error { s.DumpDir = text; return nil }},
+	{"GOCCL_TRACE", "", "A directory in which ranks record events for `goccl trace`.",
+		func(s *Settings, text string) error { s.TraceDir = text; return nil }},
+	{"NCCL_PROFILER_PLUGIN", "", "A profiler plugin: a library, `NAME` for `libnccl-profiler-NAME.so`, or `none`.",
+		func(s *Settings, text string) error { s.Profiler = text; return nil }},
 	{"GOCCL_NCCL_VERSION", "23203", "What `ncclGetVersion` reports, as `22809` or `2.28.9`.", nil},
 	{"GOCCL_CACHE_DIR", "", "Where the Python package keeps what it compiles.", nil},
 	{"GOCCL_PYTHON", "", "The Python that `goccl bench` runs. The installed `goccl` command sets it to its own.", nil},
@@ -79,6 +91,16 @@ var declared = []setting{
 		func(s *Settings, text string) error { return parseSwitch(&s.NoSharedMemory, text) }},
 	{"NCCL_P2P_DISABLE", "0", "1 moves CUDA memory through the host, even between ranks that share a GPU.",
 		func(s *Settings, text string) error { return parseSwitch(&s.NoP2P, text) }},
+	{"NCCL_TOPO_FILE", "", "A topology in NCCL's XML, laid over what is found.",
+		func(s *Settings, text string) error { s.TopologyFile = text; return nil }},
+	{"NCCL_TOPO_DUMP_FILE", "", "Where rank 0 writes its host's topology.",
+		func(s *Settings, text string) error { s.TopologyDump = text; return nil }},
+	{"NCCL_P2P_LEVEL", "PXB", "In `goccl plan --topo`, the farthest GPUs that may reach each other's memory.",
+		func(s *Settings, text string) error { return s.Routing.PeerLevel.parse(text) }},
+	{"NCCL_NET_GDR_LEVEL", "PXB", "In `goccl plan --topo`, the farthest adapter that may reach a GPU's memory.",
+		func(s *Settings, text string) error { return s.Routing.DirectLevel.parse(text) }},
+	{"NCCL_PXN_DISABLE", "0", "In `goccl plan --topo`, 1 relays nothing over NVLink to reach an adapter.",
+		func(s *Settings, text string) error { return parseSwitch(&s.Routing.NoPXN, text) }},
 	{"NCCL_NET", "", "The link between hosts: `Socket` for TCP; `IB` or `Libfabric` for libfabric with any provider.",
 		func(s *Settings, text string) error { return s.Net.parse(text) }},
 	{"NCCL_IB_DISABLE", "0", "1 keeps goccl off RDMA adapters.",

@@ -18,8 +18,8 @@ import (
 
 const maxFileSize = 1 << 20
 
-// readText returns a file's text with "\n" ending each line, whichever editor saved it.
-func readText(path string) (string, error) {
+// ReadText returns a file's text with "\n" ending each line, whichever editor saved it.
+func ReadText(path string) (string, error) {
 	file, err := os.Open(path) //nolint:gosec // the user names their own file
 	if err != nil {
 		return "", errors.WithStack(err)
@@ -30,7 +30,7 @@ func readText(path string) (string, error) {
 		return "", errors.WithStack(err)
 	}
 	if len(data) > maxFileSize {
-		return "", errors.New("a file of settings may hold at most 1 MiB")
+		return "", errors.New("the file may hold at most 1 MiB")
 	}
 	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(decode(data)), nil
 }

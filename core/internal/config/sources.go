@@ -34,6 +34,9 @@ func (v value) where() string {
 	return " (" + v.line + ")"
 }
 
+// Getenv reads a variable that is not a setting.
+func Getenv(name string) string { return environment()[name] }
+
 // environment reads C's environment, as getenv does. Go's is a copy that misses the host's later changes.
 func environment() map[string]string {
 	variables := map[string]string{}
@@ -75,7 +78,7 @@ func gather(systemFile string) (map[string]value, []Note, error) {
 
 	var notes []Note
 	for _, path := range []string{userFile, systemFile} {
-		text, err := readText(path)
+		text, err := ReadText(path)
 		if err != nil && path == userFile && named != "" {
 			return nil, nil, fault.Wrap(fault.InvalidArgument, err, "%s=%q", confFile, named)
 		}

@@ -56,6 +56,8 @@ type Properties struct {
 
 // Driver is the entry to one process's GPUs.
 type Driver interface {
+	// Count is the number of GPUs that the process can see.
+	Count() int
 	// Inspect needs no context.
 	Inspect(addr Ptr) (Memory, error)
 	// DeviceOf returns the GPU of a stream. A default stream is on the thread's current GPU, or else the first.

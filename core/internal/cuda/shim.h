@@ -23,6 +23,11 @@ typedef struct {
   X(Init, , (unsigned flags), (flags))                                                                            \
   X(GetErrorString, , (int code, const char** text), (code, text))                                                \
   X(DeviceGet, , (int* device, int ordinal), (device, ordinal))                                                   \
+  X(DriverGetVersion, , (int* version), (version))                                                                \
+  X(DeviceGetCount, , (int* count), (count))                                                                      \
+  X(DeviceGetName, , (char* name, int size, int device), (name, size, device))                                    \
+  X(DeviceGetPCIBusId, , (char* id, int size, int device), (id, size, device))                                    \
+  X(DeviceCanAccessPeer, , (int* can, int device, int peer), (can, device, peer))                                 \
   X(DeviceGetAttribute, , (int* value, int attribute, int device), (value, attribute, device))                    \
   X(DeviceGetUuid, _v2, (void* uuid, int device), (uuid, device))                                                 \
   X(DevicePrimaryCtxRetain, , (Object * context, int device), (context, device))                                  \

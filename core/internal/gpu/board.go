@@ -119,6 +119,8 @@ type export struct {
 
 type header struct {
 	retracted atomic.Uint64 // counts exports that were freed
+	way       atomic.Uint32
+	bound     atomic.Uint64 // a bit for each rank that has written its gpu
 	ranks     [maxRanks]struct {
 		gpu   [16]byte
 		slots atomic.Uint32 // the highest that it has used

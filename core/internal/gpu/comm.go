@@ -32,14 +32,15 @@ const MaxBoardRanks = maxRanks
 
 // Params is what a Comm needs from its communicator.
 type Params struct {
-	Rank, Size int
-	Local      func(rank int) bool // whether a rank is in this process
-	Board      []byte              // BoardSize bytes that all ranks share: zeroed, page-aligned, mapped for this rank
-	Unmap      func()              // called once nothing can touch Board
-	Carry      Carrier             // in place of a Board
-	Fail       func(error)         // sets the communicator's error unless it has one, and calls Abort
-	Err        func() error
-	Log        *zap.Logger
+	Rank, Size  int
+	Local       func(rank int) bool // whether a rank is in this process
+	Board       []byte              // BoardSize bytes that all ranks share: zeroed, page-aligned, mapped for this rank
+	Unmap       func()              // called once nothing can touch Board
+	Carry       Carrier             // serves if there is no Board, or the ranks turn out to be on different GPUs
+	ViewsDiffer bool                // the ranks may not all see the same GPUs
+	Fail        func(error)         // sets the communicator's error unless it has one, and calls Abort
+	Err         func() error
+	Log         *zap.Logger
 }
 
 // Comm is one rank's calls on CUDA memory.
@@ -49,7 +50,8 @@ type Comm struct {
 	board    board
 	local    uint64 // a bit for each rank in this process
 	everyone uint64
-	relay    *relay // nil if there is a board
+	relay    *relay // nil if the board is used; set under mu, before chosen
+	chosen   atomic.Bool
 
 	hasLocalPeer bool
 
@@ -65,8 +67,9 @@ type Comm struct {
 	free     []*op
 	ids      uint64
 	last     call.Record
-	mailUsed uint32    // a bit for each mailbox
-	noticed  time.Time // when Waiting first saw that another rank had aborted
+	first    *call.Waiting // while it waits to learn the others' GPUs
+	mailUsed uint32        // a bit for each mailbox
+	noticed  time.Time     // when Waiting first saw that another rank had aborted
 	closed   bool
 	freed    bool // the board is unmapped
 
@@ -180,9 +183,9 @@ func (c *Comm) bind(first *call.Call) (*device, error) {
 	if err != nil {
 		return nil, err
 	}
-	way := "pinned host memory"
-	if c.relay == nil {
-		way, c.board.header().ranks[c.params.Rank].gpu = "stream flags and one kernel for all ranks", d.properties.UUID
+	if c.params.Board != nil {
+		c.board.header().ranks[c.params.Rank].gpu = d.properties.UUID
+		c.board.header().bound.Or(1 << c.params.Rank)
 	}
 	c.markers, c.captures = map[cuda.Stream]cuda.Event{}, map[uint64]*capture{}
 	c.exports.index, c.imports.open = map[uint64]int{}, map[importKey]*mapping{}
@@ -190,7 +193,6 @@ func (c *Comm) bind(first *call.Call) (*device, error) {
 	d.comms = append(d.comms, c)
 	c.device.Store(d)
 	d.mu.Unlock()
-	c.params.Log.Info("CUDA calls use "+way, zap.Int("gpu", d.ordinal))
 	return d, nil
 }
 

@@ -101,7 +101,12 @@ func (g *group) start(ctx context.Context, requests []Request) error {
 			return err
 		}
 		g.items = append(g.items, item{Call: *r.Call, comm: r.Comm})
-		if err := g.prepare(&g.items[len(g.items)-1]); err != nil {
+	}
+	if err := chooseWays(ctx, requests); err != nil {
+		return err
+	}
+	for i := range g.items {
+		if err := g.prepare(&g.items[i]); err != nil {
 			return err
 		}
 	}
@@ -130,15 +135,9 @@ func (g *group) start(ctx context.Context, requests []Request) error {
 }
 
 func (g *group) prepare(it *item) error {
-	c := it.comm
-	if c.device.Load() == nil {
-		g.leave()
-	}
-	d, err := c.bind(&it.Call)
+	c, d := it.comm, it.comm.device.Load()
+	err := g.enter(d)
 	if err != nil {
-		return err
-	}
-	if err = g.enter(d); err != nil {
 		return err
 	}
 	if it.capture, err = d.Capturing(cuda.Stream(it.Stream)); err != nil {

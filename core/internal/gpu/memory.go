@@ -147,7 +147,7 @@ type mapping struct {
 
 // sweep finds mappings that are of no more use, and returns how many could be closed.
 func (m *imports) sweep(c *Comm) (closable int) {
-	if c.relay != nil {
+	if c.params.Board == nil {
 		return 0
 	}
 	released := c.released.Load()

@@ -2,7 +2,6 @@ package gpu
 
 import (
 	"context"
-	"math/bits"
 	"slices"
 	"time"
 
@@ -28,6 +27,8 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 	}
 	if c.relay != nil {
 		return c.relay.waiting(out)
+	} else if c.first != nil {
+		return append(out, c.waitingFirst())
 	}
 	before := len(out)
 	add := func(o *op, unfinished func(*op) bool) {
@@ -42,11 +43,7 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 			c.ids++
 			o.watchID = c.ids
 		}
-		w := call.Waiting{Record: o.entry.Record, ID: o.watchID, Timeout: o.timeout}
-		for ; peers != 0; peers &= peers - 1 {
-			w.Peers = append(w.Peers, bits.TrailingZeros64(peers))
-		}
-		out = append(out, w)
+		out = append(out, call.Waiting{Record: o.entry.Record, ID: o.watchID, Timeout: o.timeout, Peers: ranksIn(peers)})
 	}
 	for _, o := range c.live {
 		add(o, (*op).unfinished)
@@ -99,7 +96,7 @@ func (c *Comm) noticeAbort() {
 // Check fails the communicator if another rank's abort has stopped one of this rank's calls. A leader's stream does not
 // wait for its own done flag, so it can run past such a call before the news comes.
 func (c *Comm) Check() {
-	if c.device.Load() == nil || c.relay != nil {
+	if !c.chosen.Load() || c.relay != nil {
 		return
 	}
 	var aborter uint32

@@ -16,6 +16,7 @@ type Process struct {
 	// Set these before the first use.
 	OneQueue bool // all streams share one queue, as under CUDA_DEVICE_MAX_CONNECTIONS=1
 	UUID     byte
+	Others   int // GPUs that it can see, but does not use
 
 	gpu        *GPU
 	thread     int // that has entered
@@ -86,6 +87,8 @@ func (p *Process) release() (unlock func()) {
 	p.drain()
 	return unlock
 }
+
+func (p *Process) Count() int { return 1 + p.Others }
 
 func (p *Process) DeviceOf(cuda.Stream) (int, error) { return 0, nil }
 

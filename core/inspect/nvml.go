@@ -1,0 +1,64 @@
+package inspect
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"goccl/core/internal/topo"
+)
+
+// nvmlCards returns none if there is no NVML. It leaves out GPUs that this process may not open.
+func nvmlCards(library nvml.Interface) (cards []topo.Card) {
+	if library.Init() != nvml.SUCCESS {
+		return nil
+	}
+	defer library.Shutdown() //nolint:errcheck // all has been read
+	count, _ := library.DeviceGetCount()
+	// Calling a function that an old driver lacks would end the process.
+	knowsTypes := library.Extensions().LookupSymbol("nvmlDeviceGetNvLinkRemoteDeviceType") == nil
+	for index := range count {
+		device, result := library.DeviceGetHandleByIndex(index)
+		if result != nvml.SUCCESS {
+			continue
+		}
+		var card topo.Card
+		card.UUID, _ = device.GetUUID()
+		card.Model, _ = device.GetName()
+		major, minor, _ := device.GetCudaComputeCapability()
+		card.SM, card.BusID = 10*major+minor, busIDOf(device.GetPciInfo())
+		for link := range nvml.NVLINK_MAX_LINKS {
+			addLink(&card, device, link, knowsTypes)
+		}
+		cards = append(cards, card)
+	}
+	return cards
+}
+
+func busIDOf(info nvml.PciInfo, result nvml.Return) string {
+	if result != nvml.SUCCESS {
+		return ""
+	}
+	return topo.BusID(fmt.Sprintf("%x:%x:%x.0", info.Domain, info.Bus, info.Device))
+}
+
+func addLink(card *topo.Card, device nvml.Device, index int, knowsTypes bool) {
+	if state, result := device.GetNvLinkState(index); result != nvml.SUCCESS || state != nvml.FEATURE_ENABLED {
+		return
+	}
+	link := topo.NVLink{Target: busIDOf(device.GetNvLinkRemotePciInfo(index))}
+	if link.Switch = link.Target == ""; knowsTypes { // a virtual machine hides its switches
+		if kind, result := device.GetNvLinkRemoteDeviceType(index); result == nvml.SUCCESS {
+			link.Switch = kind == nvml.NVLINK_DEVICE_TYPE_SWITCH
+		}
+	}
+	if link.Target == "" && !link.Switch {
+		return
+	}
+	i := slices.IndexFunc(card.NVLinks, func(l topo.NVLink) bool { return l.Target == link.Target && l.Switch == link.Switch })
+	if i < 0 {
+		i, card.NVLinks = len(card.NVLinks), append(card.NVLinks, link)
+	}
+	card.NVLinks[i].Count++
+}

@@ -1,0 +1,172 @@
+package inspect
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+	"github.com/pkg/errors"
+
+	"goccl/core/internal/config"
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/topo"
+)
+
+// Topology describes a file in the format of NCCL_TOPO_FILE or, with no file, this machine.
+func Topology(out io.Writer, file string, format Format) error {
+	m, err := machine(file)
+	if err != nil {
+		return err
+	}
+	switch format {
+	case DOT:
+		_, err = io.WriteString(out, m.DOT())
+	case XML:
+		_, err = io.WriteString(out, m.XML())
+	case JSON:
+		return writeJSON(out, map[string]any{"schema": schema, "devices": rowsOf(m)})
+	case Text:
+		writeMatrix(out, rowsOf(m))
+	}
+	return errors.WithStack(err)
+}
+
+func machine(file string) (*topo.Machine, error) {
+	if file != "" {
+		return topo.Read(file)
+	}
+	settings, err := config.Load()
+	if err != nil {
+		return nil, err
+	}
+	devices, _ := cuda.Devices() // a machine need not have a driver
+	return topo.Discover(settings.TopologyFile, topo.Merge(nvmlCards(nvml.New()), devices))
+}
+
+type row struct {
+	Name    string            `json:"name"`
+	Kind    string            `json:"kind"`
+	BusID   string            `json:"bus_id,omitempty"`
+	NUMA    int               `json:"numa"`
+	UUID    string            `json:"uuid,omitempty"`
+	Model   string            `json:"model,omitempty"`
+	CUDA    []int             `json:"cuda_devices,omitempty"`
+	Ports   []string          `json:"ports,omitempty"`
+	Nearest string            `json:"nearest_adapter,omitempty"`
+	Absent  bool              `json:"absent,omitempty"`
+	Paths   map[string]string `json:"paths"`
+}
+
+func rowsOf(m *topo.Machine) []row {
+	devices, adapters, rows := m.Devices(topo.GPU, topo.NIC, topo.Unknown), m.Devices(topo.NIC), []row{}
+	nearest := topo.NearestAdapters(m.Devices(topo.GPU), adapters)
+	for i, d := range devices {
+		r := row{Name: d.Name, Kind: cmp.Or(map[topo.Kind]string{topo.GPU: "gpu", topo.NIC: "nic"}[d.Kind], "unknown"),
+			BusID: d.BusID, NUMA: d.CPU().NUMA, UUID: d.UUID, Model: d.Model, CUDA: d.Ordinals, Absent: d.Absent,
+			Paths: map[string]string{}}
+		if d.Kind == topo.GPU && nearest[i] >= 0 {
+			r.Nearest = adapters[nearest[i]].Name
+		}
+		for _, port := range d.Ports {
+			r.Ports = append(r.Ports, port.Name)
+		}
+		for _, other := range devices {
+			r.Paths[other.Name] = topo.Between(d.Node, other.Node).String()
+		}
+		rows = append(rows, r)
+	}
+	return rows
+}
+
+func writeMatrix(out io.Writer, rows []row) {
+	if len(rows) == 0 {
+		fmt.Fprintln(out, "There is no GPU and no network adapter.")
+		return
+	}
+	matrix, details := [][]string{{""}}, [][]string{}
+	for _, r := range rows {
+		cells := []string{r.Name}
+		for _, other := range rows {
+			cells = append(cells, r.Paths[other.Name])
+		}
+		matrix[0] = append(matrix[0], r.Name)
+		matrix = append(matrix, append(cells, fmt.Sprint(r.NUMA), r.Nearest))
+		notes := append([]string{r.Model, r.UUID}, r.Ports...)
+		for _, ordinal := range r.CUDA {
+			notes = append(notes, fmt.Sprint("cuda:", ordinal))
+		}
+		if r.Absent {
+			notes = append(notes, "(only in NCCL_TOPO_FILE)")
+		}
+		if r.Name != r.BusID {
+			details = append(details, []string{r.Name + ":", r.BusID, strings.TrimSpace(strings.Join(notes, " "))})
+		}
+	}
+	matrix[0] = append(matrix[0], "NUMA", "Adapter")
+	writeTable(out, "", matrix)
+	fmt.Fprintln(out)
+	writeTable(out, "  ", details)
+	fmt.Fprint(out, "\nX itself; NV# that many NVLinks; PIX one bridge; PXB a bridge further up; PHB one CPU; SYS between CPUs.\n")
+}
+
+// Routes is the plan for a job with a rank on each GPU of some equal hosts. It marshals to JSON, and prints as a table.
+type Routes struct {
+	GPUs     int            `json:"gpus_per_host"`
+	Speed    float64        `json:"bytes_per_second"` // of the adapters in use together; 0 if the file does not say
+	Channels []topo.Channel `json:"channels"`
+}
+
+// Route plans for hosts that a topology file describes, by NCCL_P2P_LEVEL and the other settings that bear on routes.
+func Route(file string, hosts int) (*Routes, error) {
+	settings, err := config.Load()
+	if err != nil {
+		return nil, err
+	}
+	m, err := topo.Read(file)
+	if err != nil {
+		return nil, err
+	}
+	rules := settings.Routing
+	if settings.NoP2P {
+		rules.PeerLevel = config.LOC
+	}
+	r := &Routes{GPUs: len(m.Devices(topo.GPU))}
+	if r.Channels, err = m.Route(hosts, rules); err != nil {
+		return nil, errors.Wrap(err, file)
+	}
+	for _, adapter := range m.Devices(topo.NIC) {
+		for _, c := range r.Channels {
+			if c.In != nil && c.In.Adapter == adapter.Name {
+				r.Speed += adapter.Speed()
+			}
+		}
+	}
+	return r, nil
+}
+
+func (r *Routes) String() string {
+	var text strings.Builder
+	rows := [][]string{{"channel", "ring"}}
+	crossing := func(c *topo.Crossing) string {
+		return c.Path + map[bool]string{true: ", GDR"}[c.GPUDirect]
+	}
+	for i, c := range r.Channels {
+		way := c.Ring[0]
+		for _, hop := range c.Hops {
+			way += fmt.Sprintf(" (%s%s) %s", hop.Path, map[bool]string{false: ", host"}[hop.Peer], hop.To)
+		}
+		if c.In != nil {
+			if c.Out.Relay != "" {
+				way += " (PXN) " + c.Out.Relay
+			}
+			way = fmt.Sprintf("%s (%s) %s (%s) %s", c.In.Adapter, crossing(c.In), way, crossing(c.Out), c.Out.Adapter)
+		}
+		rows = append(rows, []string{fmt.Sprint(i), way})
+	}
+	writeTable(&text, "", rows)
+	return text.String() + "\nA channel's tree is a chain of the same GPUs; their first ones form a double binary tree between hosts.\n" +
+		"host: too far for NCCL_P2P_LEVEL. PXN: relayed over NVLink. GDR: NCCL_NET_GDR_LEVEL would allow GPUDirect RDMA.\n" +
+		"These routes are a plan: goccl moves all data between different GPUs through pinned host memory.\n"
+}

@@ -1,0 +1,46 @@
+package config
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/pkg/errors"
+)
+
+// Level is how far apart two devices are.
+type Level uint8
+
+// The levels, nearest first.
+const (
+	LOC Level = iota // the same device
+	NVL              // NVLink
+	PIX              // one bridge
+	PXB              // a bridge further up
+	PHB              // one CPU
+	SYS              // two CPUs
+)
+
+var levelNames = []string{"LOC", "NVL", "PIX", "PXB", "PHB", "SYS"}
+
+func (l Level) String() string { return levelNames[l] }
+
+// parse also takes NCCL's old numbers, and rounds down its levels that lie between these.
+func (l *Level) parse(text string) error {
+	word := strings.ToUpper(text)
+	if number, err := strconv.ParseUint(word, 10, 16); err == nil {
+		*l = []Level{LOC, PIX, PXB, PHB, SYS}[min(number, 4)]
+	} else if i := slices.Index(levelNames, word); i >= 0 {
+		*l = Level(i)
+	} else if *l = map[string]Level{"NVB": NVL, "C2C": NVL, "P2C": PXB, "PXN": PXB}[word]; *l == LOC {
+		return errors.New("expected one of " + strings.Join(levelNames, ", "))
+	}
+	return nil
+}
+
+// Routing is the settings that routes between GPUs follow.
+type Routing struct {
+	PeerLevel   Level // the farthest GPUs that may reach each other's memory
+	DirectLevel Level // the farthest adapter that may reach a GPU's
+	NoPXN       bool
+}

@@ -1,0 +1,141 @@
+package topo
+
+import (
+	"cmp"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// Card is a GPU as NVML or the driver knows it.
+type Card struct {
+	UUID, Model, BusID string
+	SM                 int
+	Ordinals           []int
+	NVLinks            []NVLink
+}
+
+// Probe describes the machine whose sysfs is at root, with the given GPUs. A container's sysfs shows GPUs that it cannot
+// use, so none is taken from there. If there are RDMA adapters, the others are left out.
+func Probe(root string, cards []Card) *Machine {
+	s := sysfs{root: root, Machine: new(Machine)}
+	for _, card := range cards {
+		n := s.place(card.BusID)
+		n.Kind, n.Class = GPU, cmp.Or(n.Class, gpuClass)
+		n.UUID, n.Model, n.SM, n.Ordinals, n.NVLinks = card.UUID, card.Model, card.SM, card.Ordinals, card.NVLinks
+	}
+	if !s.addAdapters("infiniband") {
+		s.addAdapters("net")
+	}
+	slices.SortFunc(s.CPUs, func(a, b *Node) int { return a.NUMA - b.NUMA })
+	return s.Machine
+}
+
+type sysfs struct {
+	root string
+	*Machine
+}
+
+func readLine(parts ...string) string {
+	data, _ := os.ReadFile(filepath.Join(parts...)) // what is missing is not known
+	return strings.TrimSpace(string(data))
+}
+
+func readNumber(parts ...string) int {
+	first, _, _ := strings.Cut(readLine(parts...), " ")
+	value, _ := strconv.ParseFloat(first, 64)
+	return max(int(value), 0)
+}
+
+func (s sysfs) cpuOf(directory string) *Node {
+	cpu := s.cpu(readNumber(directory, "numa_node"))
+	cpu.Affinity = readLine(s.root, "devices/system/node/node"+strconv.Itoa(cpu.NUMA), "cpumap")
+	return cpu
+}
+
+// place adds a device and the switches above it. In sysfs a switch is two bridges: its upper port, and a lower one.
+func (s sysfs) place(busID string) *Node {
+	if known := s.at(busID); known != nil {
+		return known
+	}
+	directory, err := filepath.EvalSymlinks(filepath.Join(s.root, "bus/pci/devices", busID))
+	if err != nil || busID == "" {
+		return s.cpu(0).adopt(&Node{BusID: busID})
+	}
+	n := &Node{Kind: Bridge, BusID: busID}
+	n.Class, _ = parseClass(readLine(directory, "class"))
+	n.LaneRate, n.Lanes = parseRate(readLine(directory, "max_link_speed")), readNumber(directory, "max_link_width")
+	port := filepath.Dir(directory)
+	if rate, lanes := parseRate(readLine(port, "max_link_speed")), readNumber(port, "max_link_width"); rate > 0 && lanes > 0 {
+		n.LaneRate, n.Lanes = min(n.LaneRate, rate), min(n.Lanes, lanes)
+	}
+	if upper := BusID(filepath.Base(filepath.Dir(port))); upper != "" && BusID(filepath.Base(port)) != "" {
+		return s.place(upper).adopt(n)
+	}
+	return s.cpuOf(directory).adopt(n)
+}
+
+// addAdapters reports whether the class has any. Interfaces with no device, such as loopback and bridges, are not adapters.
+func (s sysfs) addAdapters(class string) (found bool) {
+	entries, _ := os.ReadDir(filepath.Join(s.root, "class", class))
+	for _, entry := range entries {
+		directory := filepath.Join(s.root, "class", class, entry.Name())
+		device, err := filepath.EvalSymlinks(filepath.Join(directory, "device"))
+		if err != nil {
+			continue
+		}
+		port := Port{Name: entry.Name(), Speed: float64(readNumber(directory, "speed")) * 1e6 / 8}
+		if port.RDMA = class == "infiniband"; port.RDMA {
+			port.Speed = float64(readNumber(directory, "ports/1/rate")) * 1e9 / 8
+		}
+		// A virtio interface lies one level below its PCI device.
+		var n *Node
+		if busID := cmp.Or(BusID(filepath.Base(device)), BusID(filepath.Base(filepath.Dir(device)))); busID != "" {
+			n = s.place(busID)
+		} else {
+			n = s.cpuOf(device).adopt(new(Node))
+		}
+		n.Kind, n.Ports, found = NIC, append(n.Ports, port), true
+	}
+	return found
+}
+
+// Overlay completes a file's machine with what was found. The file's tree and figures stand, since it is there to correct
+// what a virtual machine shows; devices that it lacks are added where they were found.
+func (m *Machine) Overlay(found *Machine) {
+	for _, d := range m.Devices(GPU, NIC, Unknown) {
+		d.Absent = true
+	}
+	for _, d := range found.Devices(GPU, NIC) {
+		n := m.graft(d.Node)
+		n.Kind, n.Absent, n.Class = d.Kind, false, cmp.Or(n.Class, d.Class)
+		n.UUID, n.Model, n.SM, n.Ordinals = d.UUID, d.Model, cmp.Or(n.SM, d.SM), d.Ordinals
+		if n.NVLinks == nil {
+			n.NVLinks = d.NVLinks
+		}
+		if n.Ports == nil {
+			n.Ports = d.Ports
+		}
+	}
+}
+
+// graft returns the node that stands for one of another machine, and adds it if there is none.
+func (m *Machine) graft(other *Node) *Node {
+	if other.Kind == CPU {
+		cpu := m.cpu(other.NUMA)
+		cpu.Affinity = cmp.Or(cpu.Affinity, other.Affinity)
+		return cpu
+	}
+	sharesPort := func(n *Node) bool {
+		return slices.ContainsFunc(n.Ports, func(p Port) bool {
+			return slices.ContainsFunc(other.Ports, func(q Port) bool { return p.Name == q.Name })
+		})
+	}
+	if n := cmp.Or(m.at(other.BusID), m.find(sharesPort)); n != nil {
+		return n
+	}
+	return m.graft(other.Parent).adopt(&Node{Kind: other.Kind, BusID: other.BusID, Class: other.Class,
+		LaneRate: other.LaneRate, Lanes: other.Lanes})
+}

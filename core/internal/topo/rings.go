@@ -1,0 +1,94 @@
+package topo
+
+import "slices"
+
+// ringSearch looks for as many rings as the NVLinks can carry at once. A ring takes one link, in one direction, for each
+// of its hops. The problem is hard in general, so the search has a fixed number of steps: every rank gets the same answer.
+type ringSearch struct {
+	direct   [][]int // links left, by sender and receiver
+	up, down []int   // links left to and from the switches
+
+	steps, most  int
+	rings, found [][]int
+}
+
+const ringSteps = 200_000
+
+// nvlinkRings returns none if the links do not make a ring of all the GPUs.
+func nvlinkRings(gpus []Device, most int) [][]int {
+	s := &ringSearch{steps: ringSteps, most: most}
+	for _, a := range gpus {
+		row, degree := make([]int, len(gpus)), a.switchLinks()
+		s.up, s.down = append(s.up, degree), append(s.down, degree)
+		for i, b := range gpus {
+			if a.Node != b.Node {
+				row[i] = directLinks(a.Node, b.Node)
+				degree += row[i]
+			}
+		}
+		s.direct, s.most = append(s.direct, row), min(s.most, degree)
+	}
+	if s.most > 0 {
+		s.extend([]int{0})
+	}
+	return s.found
+}
+
+// extend reports whether the search is over.
+func (s *ringSearch) extend(path []int) bool {
+	if s.steps--; s.steps < 0 {
+		return true
+	}
+	last := path[len(path)-1]
+	if len(path) == len(s.direct) {
+		return s.hop(last, 0, func() bool {
+			s.rings = append(s.rings, slices.Clone(path))
+			defer func() { s.rings = s.rings[:len(s.rings)-1] }()
+			if len(s.rings) > len(s.found) {
+				s.found = slices.Clone(s.rings)
+			}
+			return len(s.found) == s.most || s.extend([]int{0})
+		})
+	}
+	for next := range s.direct {
+		if !slices.Contains(path, next) && s.hop(last, next, func() bool { return s.extend(append(path, next)) }) {
+			return true
+		}
+	}
+	return false
+}
+
+// hop takes a link, if one is left, for as long as then runs.
+func (s *ringSearch) hop(from, to int, then func() bool) bool {
+	taken := []*int{&s.direct[from][to]}
+	if *taken[0] == 0 {
+		taken = []*int{&s.up[from], &s.down[to]}
+	}
+	if slices.ContainsFunc(taken, func(left *int) bool { return *left == 0 }) {
+		return false
+	}
+	for _, left := range taken {
+		*left--
+	}
+	over := then()
+	for _, left := range taken {
+		*left++
+	}
+	return over
+}
+
+// nearestRing always goes on to the nearest GPU that is left. In a tree that crosses each link once in each direction.
+func nearestRing(gpus []Device) []int {
+	ring, left := []int{0}, make([]int, len(gpus)-1)
+	for i := range left {
+		left[i] = i + 1
+	}
+	for len(left) > 0 {
+		from := gpus[ring[len(ring)-1]].Node
+		next := slices.MinFunc(left, func(a, b int) int {
+			return int(Between(from, gpus[a].Node).Level) - int(Between(from, gpus[b].Node).Level)
+		})
+		ring, left = append(ring, next), slices.DeleteFunc(left, func(g int) bool { return g == next })
+	}
+	return ring
+}
