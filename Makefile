@@ -4,6 +4,7 @@
 # make test-gpu   the tests that need one
 # make test-install   each way to install, with the oldest and newest torch
 # make test-scale 256 ranks starting; `make fuzz` fuzzes the wire parsers
+# make chaos      1,000 seeded faults; `make test-soak` makes ten million calls
 # make lint       the linters; `make format` fixes what it can
 # make install    the libraries, headers and command, under PREFIX
 # make wheel      a wheel, in dist/
@@ -28,7 +29,7 @@ need = @command -v $(firstword $1) >/dev/null || { echo "goccl needs $(firstword
 
 include mk/*.mk
 
-.PHONY: build tools environment extension demo test test-go test-python test-install test-scale fuzz test-gpu lint format warnings wheel clean
+.PHONY: build tools environment extension demo test test-go test-python test-install test-scale chaos test-soak bench-recovery fuzz test-gpu lint format warnings wheel clean
 
 tools:
 	$(call need,$(CXX),install g++)
@@ -89,6 +90,18 @@ test-python: extension
 
 test-scale: tools
 	$(GO) test -count=1 -v -run ManyRanks ./tests/network -ranks 256
+
+CHAOS_FAULTS ?= 1000
+CHAOS_SEED ?= 1
+
+chaos: tools
+	$(GO) test -count=1 -timeout 0 -v -run Campaign ./tests/chaos -faults $(CHAOS_FAULTS) -seed $(CHAOS_SEED)
+
+test-soak: tools
+	$(GO) test -count=1 -v -run MemoryStaysFlat ./tests/chaos -calls 10000000
+
+bench-recovery: tools
+	$(GO) test -timeout 0 -run '^$$' -bench Recovery -benchtime 100x ./tests/chaos
 
 FUZZ_TIME ?= 30s
 

@@ -8,7 +8,7 @@
 #include "include/goccl.h"
 
 /* Raise it with any change to this file. */
-#define BRIDGE_VERSION 3
+#define BRIDGE_VERSION 4
 
 typedef struct {
   gocclResult code;
@@ -54,6 +54,9 @@ typedef struct {
   Status (*getUniqueId)(gocclUniqueId*);
   Status (*getUniqueIdAt)(gocclUniqueId*, char* address, char* job);
   Status (*commSubgroup)(gocclComm*, gocclComm parent, int* ranks, int count, gocclConfig*);
+  Status (*commShrink)(gocclComm*, gocclComm parent, int* excluded, int count, gocclConfig*);
+  Status (*commFailedRanks)(gocclComm, int* ranks, int* count, gocclInterrupt*);
+  Status (*commRevoke)(gocclComm);
   Status (*commInit)(gocclComm*, gocclUniqueId*, int rank, int size, gocclConfig*);
   Status (*commRank)(gocclComm, int* rank, int* size);
   Status (*commError)(gocclComm, int* valid);

@@ -175,18 +175,12 @@ func goNcclShrink(in *C.NcclBirth, list *C.int, count, revoke C.int) (status C.S
 			slices.Contains(excluded, parent.Rank()) {
 			return badArgument("the ranks to exclude must be from 0 to %d, and not the caller's, %d", parent.Size()-1, parent.Rank())
 		}
-		var ranks []int
-		for rank := range parent.Size() {
-			if _, gone := slices.BinarySearch(excluded, rank); !gone {
-				ranks = append(ranks, rank)
-			}
-		}
 		if revoke != 0 {
 			b.parent.nccl.revoked.Store(true)
 			parent.Revoke()
 		}
 		b.create = func(ctx context.Context, cfg core.Config) (*core.Comm, error) {
-			return parent.Subgroup(ctx, ranks, cfg)
+			return parent.Shrink(ctx, excluded, cfg)
 		}
 		return nil
 	}))

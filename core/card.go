@@ -30,6 +30,8 @@ type facts struct {
 	Name      uint32
 	RelayName uint32
 	Rules     plan.Rules
+	Actor     actor
+	Job       [16]byte // empty unless it is inherited
 
 	Machine        uint64 // whatever NCCL_HOSTID says
 	Cores          cores
@@ -50,7 +52,9 @@ func (c *Comm) ownCard(settings *config.Settings) *card {
 		Rules: plan.RulesOf(settings.Algo, settings.Reproducible), Network: netif.LocalNetwork(),
 		MayHaveGPU: mayHaveGPU(), GPUView: gpuView(), Machine: machine(), Cores: allowedCores(),
 		User: uint32(os.Geteuid()), NoSharedMemory: settings.NoSharedMemory, NoP2P: settings.NoP2P,
+		Actor: c.actor,
 	}}
+	copy(own.Job[:], c.job)
 	if n := c.endpoint.tcp; n != nil {
 		own.tcp, own.TCPSpeed = n.Address(), float32(n.Speed())
 	}

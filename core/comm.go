@@ -3,6 +3,7 @@ package core
 import (
 	"context"
 	"fmt"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,6 +14,7 @@ import (
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu"
 	"goccl/core/internal/host"
+	"goccl/core/internal/trace"
 	"goccl/internal/handshake"
 	"goccl/transport"
 )
@@ -22,7 +24,11 @@ import (
 //
 // Its first failure is final: every unfinished and later call returns it, on every rank.
 type Comm struct {
-	rank, size   int
+	rank, size int
+	id, name   string
+	lineage
+	dumpDir      string
+	tracer       *trace.Recorder // nil if nobody reads events
 	timeout      time.Duration
 	stallWarning time.Duration
 	heartbeat    time.Duration
@@ -32,6 +38,8 @@ type Comm struct {
 	endpoint   *endpoint
 	dismiss    func()           // stops the networks from admitting the secret
 	links      []transport.Link // by rank
+	nearby     []int            // the other ranks that share memory with this one
+	actors     []actor          // by rank
 	host       *host.Comm
 	relay      *host.Comm  // runs the parts of CUDA calls that go through host memory
 	relays     atomic.Bool // there may be some
@@ -51,7 +59,10 @@ type Comm struct {
 	departures departures
 	watchdog   watchdog
 	closing    atomic.Bool
+	left       atomic.Bool
 	leaves     sync.Once
+	ballots    ballots
+	connected  atomic.Bool // all of the above is set
 }
 
 // Rank is this rank's number, from 0.
@@ -74,7 +85,7 @@ func (c *Comm) Abort() {
 	c.abort(fault.New(fault.Aborted, "rank %d aborted the communicator", c.rank))
 }
 
-// Revoke is Abort, but this rank stays a member: [Comm.Subgroup], [Comm.Split] and [Comm.Grow] still work, as they do
+// Revoke is Abort, but this rank stays a member: [Comm.FailedRanks], [Comm.Shrink] and the like still work, as they do
 // after any failure that the rank did not ask for.
 func (c *Comm) Revoke() {
 	c.stop(fault.New(fault.InvalidUsage, "rank %d revoked the communicator", c.rank))
@@ -86,6 +97,9 @@ func (c *Comm) abort(cause *fault.Error) {
 }
 
 func (c *Comm) stop(cause *fault.Error) {
+	if c.connected.Load() {
+		c.withFirstCause(cause, c.rank)
+	}
 	if len(c.waiting(nil)) == 0 {
 		c.idleAbort.CompareAndSwap(nil, cause)
 	}
@@ -110,7 +124,11 @@ func (c *Comm) spread(ours bool) {
 		if !ours || err.Code != fault.Aborted && err != c.idleAbort.Load() {
 			c.log.Error(err.Message)
 		}
-		c.release()
+		if c.release(); c.connected.Load() {
+			if c.warnFamily(err); c.dumpDir != "" && err != c.idleAbort.Load() {
+				c.dump(err)
+			}
+		}
 	})
 }
 
@@ -136,9 +154,7 @@ func (c *Comm) result(err error) error {
 	}
 	if !c.reported.Load() {
 		c.spread(true)
-		if group := c.group.Load(); group != nil {
-			group.Flush()
-		}
+		c.flushFamily()
 		c.reported.Store(true)
 	}
 	return first
@@ -149,4 +165,12 @@ func (c *Comm) logPanic(err error) { c.log.Error(err.Error()) }
 func (c *Comm) describe(rank int) string {
 	member := c.group.Load().Member(rank)
 	return fmt.Sprintf("rank %d (host %s, pid %d)", rank, member.Host, member.PID)
+}
+
+// label names the communicator in a message.
+func (c *Comm) label() string {
+	if c.name == "" {
+		return c.id
+	}
+	return strconv.Quote(c.name)
 }

@@ -1,12 +1,15 @@
 package core
 
 import (
+	"cmp"
 	"context"
 	"slices"
+	"strings"
 
 	"go.uber.org/zap"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/config"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/plan"
 	"goccl/internal/handshake"
@@ -106,7 +109,8 @@ func (c *Comm) chooseWay(cards []card) (way, error) {
 	return way{"TCP", c.endpoint.tcp, func(c *card) []byte { return c.tcp }, link}, nil
 }
 
-func (c *Comm) connect(ctx context.Context, cards []card, secret handshake.Secret) error {
+func (c *Comm) connect(ctx context.Context, cards []card, secret handshake.Secret, settings *config.Settings) error {
+	c.job = cmp.Or(strings.TrimRight(string(cards[0].Job[:]), "\x00"), c.id)
 	hosts, err := c.locate(cards)
 	if err != nil {
 		return err
@@ -131,7 +135,9 @@ func (c *Comm) connect(ctx context.Context, cards []card, secret handshake.Secre
 		if err != nil {
 			return err
 		}
-		c.links = append(c.links, link)
+		if c.links, c.actors = append(c.links, link), append(c.actors, cards[rank].Actor); hosts[rank] == hosts[c.rank] && rank != c.rank {
+			c.nearby = append(c.nearby, rank)
+		}
 	}
 	planner := plan.NewPlanner(
 		plan.Cluster{Hosts: hosts, Network: far.link, Memory: plan.MemorySpeed, Crowding: crowding(cards)}, cards[0].Rules)
@@ -144,6 +150,7 @@ func (c *Comm) connect(ctx context.Context, cards []card, secret handshake.Secre
 	if err := c.connectGPU(ctx, cards, planner, secret); err != nil {
 		return err
 	}
+	c.startTracing(settings, hostCount)
 	c.log.Named("INIT").Info("connected", zap.Int("ranks", c.size), zap.Int("hosts", hostCount),
 		zap.String("inside a host", "shared memory"), zap.String("between hosts", far.name),
 		zap.Float64("GB/s", far.link.Speed/1e9))

@@ -41,6 +41,7 @@ func (c *Comm) Subgroup(ctx context.Context, ranks []int, cfg Config) (*Comm, er
 	}
 	child, err := newComm(slices.Index(ranks, c.rank), len(ranks), cfg, settings)
 	if err == nil {
+		child.lineage = c.lineage
 		err = child.join(ctx, c.group.Load().Submeeting(ranks), &settings)
 	}
 	if err != nil {
@@ -94,7 +95,7 @@ func (c *Comm) Grow(ctx context.Context, id *UniqueID, size int, cfg Config) (*C
 	if err != nil {
 		return nil, err
 	}
-	return initWith(ctx, UniqueID(notes[giver]), c.rank, size, cfg, settings)
+	return initWith(ctx, UniqueID(notes[giver]), c.rank, size, cfg, settings, c.lineage)
 }
 
 func (c *Comm) exchange(ctx context.Context, purpose string, note []byte) ([][]byte, error) {

@@ -60,7 +60,7 @@ func (c *Comm) checkUnmetSend(cuda bool) {
 	defer cancel()
 	peer := int(unmet.Root)
 	sent := c.path(cuda).Status(peer, 0).Sent
-	if r := c.reportOf(ctx, peer, 0); r != nil && r.makesNoMore(cuda) && !r.Left && r.status(cuda).Matched < sent {
+	if r := c.ask(ctx, peer, question{}); r != nil && r.makesNoMore(cuda) && !r.Left && r.status(cuda).Matched < sent {
 		c.fail(fault.New(fault.Mismatch, "rank %d is destroying the communicator without having received rank %d's %v",
 			peer, c.rank, unmet))
 	}
@@ -88,7 +88,7 @@ func (c *Comm) confirmLastCalls(cuda bool) {
 // confirm waits until rank has made the call last, if there is one, and has received the messages sent to it.
 func (c *Comm) confirm(ctx context.Context, rank int, cuda bool, last call.Record, sent uint64) {
 	for pace := newBackoff(); ; {
-		r := c.reportOf(ctx, rank, last.Seq)
+		r := c.ask(ctx, rank, question{Seq: last.Seq})
 		if r == nil { // gone without a word, or stopped: nothing more can be learned
 			return
 		}
@@ -116,7 +116,8 @@ func (c *Comm) confirm(ctx context.Context, rank int, cuda bool, last call.Recor
 func (c *Comm) leave() {
 	c.leaves.Do(func() {
 		if group := c.group.Load(); group != nil {
-			r := c.report(c.rank, math.MaxUint64)
+			c.left.Store(true)
+			r := c.report(c.rank, question{Seq: math.MaxUint64, Ballots: true})
 			r.Closing, r.Left = true, true
 			group.Leave(r.encode())
 		}
@@ -125,6 +126,7 @@ func (c *Comm) leave() {
 
 func (c *Comm) close() {
 	c.leave()
+	c.delist()
 	if c.failure.Set(errDestroyed) {
 		c.spreads.Do(func() { c.end(errDestroyed) })
 	}
@@ -139,6 +141,7 @@ func (c *Comm) close() {
 	for _, link := range c.links {
 		link.Close()
 	}
+	c.tracer.Close()
 	c.dismiss()
 	c.endpoint.release(c.secretName)
 }

@@ -64,7 +64,7 @@ func acquireEndpoint(user handshake.Name, settings *config.Settings, log *zap.Lo
 			return e, nil
 		}
 	}
-	links, err := shm.Open()
+	links, err := shm.Open(noticeDeaths)
 	if err != nil {
 		return nil, fault.Wrap(fault.System, err, "cannot set up shared memory")
 	}

@@ -35,7 +35,7 @@ func defaultSettings(t testing.TB) config.Settings {
 func initAt(t testing.TB, id UniqueID, rank, size int) (*Comm, error) {
 	settings := defaultSettings(t)
 	settings.HostID = fmt.Sprint(hostOf(rank))
-	return initWith(ctx, id, rank, size, Config{Timeout: time.Minute}, settings)
+	return initWith(ctx, id, rank, size, Config{Timeout: time.Minute}, settings, lineage{})
 }
 
 // connect makes a communicator whose ranks all live in this process. A call that hangs fails with a timeout.

@@ -160,7 +160,7 @@ func TestRanksMustAgreeOnTheRules(t *testing.T) {
 	for _, err := range parallel(2, func(rank int) error {
 		settings := defaultSettings(t)
 		settings.Reproducible = rank == 0
-		_, err := initWith(ctx, id, rank, 2, Config{}, settings)
+		_, err := initWith(ctx, id, rank, 2, Config{}, settings, lineage{})
 		return err
 	}) {
 		wantError(t, err, ErrMismatch, "GOCCL_REPRODUCIBLE")

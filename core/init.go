@@ -1,7 +1,11 @@
 package core
 
 import (
+	"cmp"
 	"context"
+	"encoding/binary"
+	"encoding/hex"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -68,10 +72,10 @@ func Init(ctx context.Context, id UniqueID, rank, size int, cfg Config) (*Comm, 
 	if err != nil {
 		return nil, err
 	}
-	return initWith(ctx, id, rank, size, cfg, settings)
+	return initWith(ctx, id, rank, size, cfg, settings, lineage{})
 }
 
-func initWith(ctx context.Context, id UniqueID, rank, size int, cfg Config, settings config.Settings) (*Comm, error) {
+func initWith(ctx context.Context, id UniqueID, rank, size int, cfg Config, settings config.Settings, from lineage) (*Comm, error) {
 	switch {
 	case size < 1 || size > control.MaxRanks:
 		return nil, fault.New(fault.InvalidArgument, "size %d is not from 1 to %d", size, control.MaxRanks)
@@ -87,6 +91,9 @@ func initWith(ctx context.Context, id UniqueID, rank, size int, cfg Config, sett
 		return nil, err
 	}
 	defer meeting.Close()
+	if c.lineage = from; c.served == (control.Served{}) {
+		c.served = meeting.Served
+	}
 	c.describeHost(&settings)
 	if err := c.join(ctx, meeting, &settings); err != nil {
 		return nil, err
@@ -105,7 +112,7 @@ func newComm(rank, size int, cfg Config, settings config.Settings) (*Comm, error
 	if log = log.With(zap.Int("rank", rank)); cfg.Name != "" {
 		log = log.With(zap.String("communicator", cfg.Name))
 	}
-	c := &Comm{rank: rank, size: size, log: log, timeout: cfg.Timeout, stallWarning: settings.StallWarning,
+	c := &Comm{rank: rank, size: size, name: cfg.Name, dumpDir: settings.DumpDir, log: log, timeout: cfg.Timeout, stallWarning: settings.StallWarning,
 		heartbeat: settings.HeartbeatTimeout}
 	if settings.TimeoutSet {
 		c.timeout = settings.Timeout
@@ -122,6 +129,8 @@ func (c *Comm) join(ctx context.Context, meeting *control.Meeting, settings *con
 	if c.endpoint, err = acquireEndpoint(c.secretName, settings, c.log); err != nil {
 		return err
 	}
+	address := c.endpoint.Address()
+	c.id, c.actor = hex.EncodeToString(c.secretName[:8]), cmp.Or(c.actor, actor(binary.LittleEndian.Uint64(address[:])))
 	c.host, c.relay = c.newHostComm(false), c.newHostComm(true)
 	c.dismiss = c.endpoint.admitRemote(secret)
 	defer func() {
@@ -144,11 +153,16 @@ func (c *Comm) join(ctx context.Context, meeting *control.Meeting, settings *con
 	defer cancel()
 	cards, err := c.readCards()
 	if err == nil {
-		err = c.connect(ctx, cards, secret)
+		err = c.connect(ctx, cards, secret, settings)
 	}
 	if err != nil {
 		c.fail(err)
 		return c.result(err)
+	}
+	c.connected.Store(true)
+	c.enlist()
+	if slices.ContainsFunc(c.nearby, func(rank int) bool { return c.links[rank].Dead() }) {
+		noticeDeaths()
 	}
 	return nil
 }

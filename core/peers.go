@@ -3,7 +3,6 @@ package core
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
 	"encoding/json"
 	"slices"
 	"sync"
@@ -13,25 +12,58 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/host"
+	"goccl/core/internal/status"
+	"goccl/core/internal/trace"
 )
 
 // report is what a rank says of itself over the control plane: when asked, and as its farewell. host.Protocol covers
 // its format.
 type report struct {
 	host.Status
-	Relay    *host.Status `json:",omitempty"`
-	LastCUDA call.Record
-	Failure  *fault.Error `json:",omitempty"`
-	Cut      string       `json:",omitempty"` // why its frames do not reach the asker, who cannot tell by itself
-	Relaying bool         // it has CUDA calls, other than sends, whose parts are yet to come
-	Closing  bool         // it will make no more calls
-	Left     bool         // this is its farewell, which is the same for all and so counts no messages
+	Relay      *host.Status `json:",omitempty"`
+	LastCUDA   call.Record
+	IssuedCUDA uint64
+	Failure    *fault.Error `json:",omitempty"`
+	Cut        string       `json:",omitempty"` // why its frames do not reach the asker, who cannot tell by itself
+	Relaying   bool         // it has CUDA calls, other than sends, whose parts are yet to come
+	Closing    bool         // it will make no more calls
+	Left       bool         // this is its farewell, which is the same for all and so counts no messages
+
+	Activity *activity         `json:",omitempty"`
+	State    *status.Rank      `json:",omitempty"`
+	Ballots  map[string]ballot `json:",omitempty"`
+	Granted  bool              `json:",omitempty"` // the claim
+	Clock    string            `json:",omitempty"`
+	Now      int64             `json:",omitempty"`
 }
 
-func (c *Comm) report(asker int, seq uint64) *report {
-	r := &report{Closing: c.closing.Load()}
+// question asks for a report on the calls up to Seq, and for any of its optional parts.
+type question struct {
+	Seq uint64
+
+	Activity, Status, Ballots, Clock bool `json:",omitempty"`
+
+	Claim   string        `json:",omitempty"`
+	HoldFor time.Duration `json:",omitempty"`
+}
+
+func (c *Comm) report(asker int, q question) *report {
+	r, seq := &report{Closing: c.closing.Load(), Granted: q.Claim != "" && grant(q.Claim, q.HoldFor)}, q.Seq
+	if q.Clock {
+		return &report{Clock: trace.ClockID(), Now: trace.Now()}
+	} else if q.Ballots {
+		r.Ballots = c.ballots.all()
+	}
+	if q.Activity && c.connected.Load() {
+		r.Activity = c.activity()
+	} else if q.Activity {
+		r.Activity = new(activity)
+	}
+	if q.Status && c.connected.Load() {
+		r.State = c.ownStatus()
+	}
 	if g := c.gpu.Load(); g != nil {
-		r.LastCUDA = g.Last()
+		r.LastCUDA, r.IssuedCUDA = g.Last()
 		r.Relaying = slices.ContainsFunc(g.Waiting(nil), func(w call.Waiting) bool { return w.Relayed && w.Kind != Send })
 		if link := c.remote(asker); link != nil { // the links are made before c.gpu is set
 			if err := link.Err(); err != nil {
@@ -76,23 +108,58 @@ func (r *report) lastCall() string {
 	}
 }
 
-// reportOf asks rank about its calls up to seq, or takes its farewell. It returns nil if there is neither before ctx
-// ends.
-func (c *Comm) reportOf(ctx context.Context, rank int, seq uint64) *report {
+// ask returns a rank's report, or its farewell. It returns nil if the rank has gone without one or is unresponsive, or if
+// ctx ends.
+func (c *Comm) ask(ctx context.Context, rank int, q question) *report {
 	if rank == c.rank {
-		return c.report(rank, seq)
+		return c.report(rank, q)
 	}
+	group := c.group.Load()
+	text, _ := json.Marshal(q)
 	for pace := newBackoff(); ; {
 		if d := c.departures.first([]int{rank}); d != nil {
 			return d.farewell
 		}
-		if text, err := c.group.Load().Ask(ctx, rank, binary.LittleEndian.AppendUint64(nil, seq)); err == nil {
-			return decodeReport(text)
+		if answer, err := group.Ask(ctx, rank, text); err == nil {
+			return decodeReport(answer)
 		}
-		if !pace.wait(ctx) { // a rank can stop answering before the news of its departure arrives
+		// A rank can stop answering before the news of its departure arrives.
+		if group.Unresponsive(rank) || c.left.Load() || !pace.wait(ctx) {
 			return nil
 		}
 	}
+}
+
+// answerWithin is how long a rank has before it counts as stopped, in a report.
+const answerWithin = time.Second
+
+// askAll is ask for several ranks, each within answerWithin.
+func (c *Comm) askAll(ctx context.Context, ranks []int, q question) []*report {
+	reports := make([]*report, len(ranks))
+	c.inParallel(len(ranks), func(i int) {
+		ctx, cancel := context.WithTimeout(ctx, answerWithin)
+		defer cancel()
+		reports[i] = c.ask(ctx, ranks[i], q)
+	})
+	return reports
+}
+
+func (c *Comm) inParallel(n int, f func(i int)) {
+	const most = 256
+	var (
+		next    atomic.Int64
+		workers sync.WaitGroup
+	)
+	for range min(n, most) {
+		workers.Add(1)
+		fault.Go(c.logPanic, func() {
+			defer workers.Done()
+			for i := int(next.Add(1)) - 1; i < n; i = int(next.Add(1)) - 1 {
+				f(i)
+			}
+		})
+	}
+	workers.Wait()
 }
 
 // judge returns the failure that another rank's report shows, if any. An abort harms only those who need the rank.
@@ -107,7 +174,7 @@ func (c *Comm) judge(r *report) error {
 func (c *Comm) lost(made call.Record, d *departure) error {
 	const cannot = "%s %s; rank %d needs it for %v"
 	if d.farewell == nil {
-		return fault.New(fault.RankLost, cannot, c.describe(d.rank), "exited", c.rank, made)
+		return c.withFirstCause(fault.New(fault.RankLost, cannot, c.describe(d.rank), "exited", c.rank, made), d.rank)
 	}
 	if err := c.judge(d.farewell); err != nil {
 		return err
@@ -116,7 +183,8 @@ func (c *Comm) lost(made call.Record, d *departure) error {
 	if d.farewell.Failure != nil {
 		what = "aborted the communicator"
 	}
-	return fault.New(fault.RankLost, cannot, c.describe(d.rank), what+" ("+d.farewell.lastCall()+")", c.rank, made)
+	what += " (" + d.farewell.lastCall() + ")"
+	return c.withFirstCause(fault.New(fault.RankLost, cannot, c.describe(d.rank), what, c.rank, made), d.rank)
 }
 
 // checkRecipients fails a call whose data is for a rank that has gone. Nothing else would: there may be room to send it.
@@ -146,75 +214,12 @@ func (n *news) Gone(rank int, farewell []byte) {
 	n.watchdog.kick()
 }
 
-func (n *news) Answer(from int, question []byte) []byte {
-	if from < 0 || from >= n.size || len(question) != 8 {
+func (n *news) Answer(from int, text []byte) []byte {
+	var q question
+	if from < 0 || from >= n.size || json.Unmarshal(text, &q) != nil {
 		return nil
 	}
-	return (*Comm)(n).report(from, binary.LittleEndian.Uint64(question)).encode()
-}
-
-// departure is a rank that has gone.
-type departure struct {
-	rank     int
-	farewell *report // nil if its process ended first
-	learned  time.Time
-}
-
-// departures lists the ranks that have gone, causes before effects.
-type departures struct {
-	any atomic.Bool
-
-	mu      sync.Mutex
-	list    []departure // only appended to
-	awaited int
-	onGone  func() // for the awaited rank
-}
-
-func (d *departures) add(gone departure) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	gone.learned = time.Now()
-	d.list = append(d.list, gone)
-	d.any.Store(true)
-	if d.onGone != nil && d.awaited == gone.rank {
-		d.onGone()
-	}
-}
-
-func (d *departures) all() []departure {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.list
-}
-
-func (d *departures) first(ranks []int) *departure { return firstOf(d.all(), ranks) }
-
-// firstOf returns the earliest departure of any of the ranks, or nil.
-func firstOf(list []departure, ranks []int) *departure {
-	if i := slices.IndexFunc(list, func(d departure) bool { return slices.Contains(ranks, d.rank) }); i >= 0 {
-		return &list[i]
-	}
-	return nil
-}
-
-func (d *departures) has(rank int) bool { return d.first([]int{rank}) != nil }
-
-func (d *departures) exited(rank int) bool {
-	gone := d.first([]int{rank})
-	return gone != nil && gone.farewell == nil
-}
-
-// notify calls onGone if rank has gone or goes before stop. One caller at a time may use it.
-func (d *departures) notify(rank int, onGone func()) (stop func()) {
-	set := func(f func()) {
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		d.awaited, d.onGone = rank, f
-	}
-	if set(onGone); d.has(rank) {
-		onGone()
-	}
-	return func() { set(nil) }
+	return (*Comm)(n).report(from, q).encode()
 }
 
 // makesNoMore reports whether the rank has made its last call on a kind of memory, as far as the host path sees.

@@ -13,6 +13,13 @@ import (
 // Do runs a call. On return, one on host memory is complete, and one on CUDA memory is enqueued on its stream. If ctx
 // ends first the communicator is aborted, since the call cannot be taken back from the other ranks.
 func (c *Comm) Do(ctx context.Context, call *Call) error {
+	if c.tracer != nil {
+		var g Group
+		if err := g.Add(c, call); err != nil {
+			return err
+		}
+		return g.Do(ctx)
+	}
 	task := c.spare.Swap(nil)
 	if task == nil {
 		task = new(host.Task)
@@ -59,6 +66,7 @@ type Group struct {
 	hostTasks           []*host.Task
 	gpuRequests         []gpu.Request
 	tasks               []*host.Task // hold the calls; those beyond the length are kept for reuse
+	traced              bool
 }
 
 // Add checks a call and adds it. The group keeps a copy, and is unchanged on an error.
@@ -75,7 +83,7 @@ func (g *Group) Add(c *Comm, call *Call) error {
 		g.tasks = g.tasks[:n]
 		return err
 	}
-	if task.CUDA {
+	if g.traced = g.traced || c.tracer != nil; task.CUDA {
 		g.gpuComms = append(g.gpuComms, c)
 		g.gpuRequests = append(g.gpuRequests, gpu.Request{Comm: c.gpu.Load(), Call: &task.Call})
 	} else {
@@ -86,19 +94,15 @@ func (g *Group) Add(c *Comm, call *Call) error {
 
 // Reset drops the group's calls without running them.
 func (g *Group) Reset() {
-	*g = Group{g.hostComms[:0], g.gpuComms[:0], g.hostTasks[:0], g.gpuRequests[:0], g.tasks[:0]}
+	*g = Group{g.hostComms[:0], g.gpuComms[:0], g.hostTasks[:0], g.gpuRequests[:0], g.tasks[:0], false}
 }
 
 // Do runs the calls as [Comm.Do] runs one, and returns the first error.
 func (g *Group) Do(ctx context.Context) error {
 	defer g.Reset()
-	if len(g.gpuRequests) > 0 {
-		if err := runOnGPU(ctx, g.gpuComms, g.gpuRequests); err != nil {
-			return err
-		}
-	}
-	if len(g.hostTasks) == 0 {
-		return nil
+	err := g.enqueue(func() error { return runOnGPU(ctx, g.gpuComms, g.gpuRequests) })
+	if err != nil || len(g.hostTasks) == 0 {
+		return err
 	}
 	return runOnHost(ctx, g.hostComms, g.hostTasks)
 }
@@ -107,16 +111,27 @@ func (g *Group) Do(ctx context.Context) error {
 func (g *Group) Start() (*Work, error) {
 	w := &Work{calls: *g}
 	*g = Group{}
-	if requests := w.calls.gpuRequests; len(requests) > 0 {
-		var err error
+	if err := w.calls.enqueue(func() (err error) {
 		watchAll(w.calls.gpuComms)
-		w.ticket, err = gpu.Enqueue(context.Background(), requests)
-		if err = enqueued(w.calls.gpuComms, err); err != nil {
-			return nil, err
-		}
+		w.ticket, err = gpu.Enqueue(context.Background(), w.calls.gpuRequests)
+		return enqueued(w.calls.gpuComms, err)
+	}); err != nil {
+		return nil, err
 	}
 	host.Start(w.calls.hostTasks)
 	return w, nil
+}
+
+// enqueue begins the calls' events, and calls onGPU if any is on CUDA memory.
+func (g *Group) enqueue(onGPU func() error) (err error) {
+	if g.traced {
+		enqueued := g.beginSpans()
+		defer func() { enqueued(err) }()
+	}
+	if len(g.gpuRequests) == 0 {
+		return nil
+	}
+	return onGPU()
 }
 
 func runOnHost(ctx context.Context, comms []*Comm, tasks []*host.Task) error {

@@ -1,50 +1,146 @@
 package core
 
+// This file explains a call that has waited too long.
+
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"goccl/core/internal/call"
-	"goccl/core/internal/fault"
 )
 
-// Limits on the explanation of a stalled call.
-const (
-	answerWithin = 300 * time.Millisecond
-	maxAsked     = 64
-	maxShown     = 8
-)
+const maxShown = 8
 
-// whereabouts says what the ranks that a call waits for are doing, a line each. Those that have made the call are left
-// out if others have not.
-func (c *Comm) whereabouts(waiting call.Waiting) string {
-	ctx, cancel := context.WithTimeout(c.life, answerWithin)
-	defer cancel()
-	ranks := waiting.Peers[:min(len(waiting.Peers), maxAsked)]
-	reports := make([]*report, len(ranks))
-	var asking sync.WaitGroup
-	for i, rank := range ranks {
-		asking.Add(1)
-		fault.Go(c.logPanic, func() {
-			defer asking.Done()
-			reports[i] = c.reportOf(ctx, rank, 0)
-		})
+// wait is an unfinished call, as ranks tell each other of it.
+type wait struct {
+	call.Record
+	Comm, Label string
+	Age         time.Duration
+	Blocks      bool
+	Peers       []int
+	Actors      []actor // theirs
+}
+
+func (c *Comm) waitOf(w call.Waiting, age time.Duration) wait {
+	const most = 64
+	told := wait{Record: w.Record, Comm: c.id, Label: c.label(), Age: age, Blocks: w.Blocks || w.CUDA, Peers: []int{}}
+	for _, rank := range w.Peers[:min(len(w.Peers), most)] {
+		told.Peers, told.Actors = append(told.Peers, rank), append(told.Actors, c.actors[rank])
 	}
-	asking.Wait()
+	return told
+}
 
+// waits lists the oldest first.
+func (c *Comm) waits() (all []wait) {
+	unfinished := c.waiting(nil)
+	hasPart := slices.ContainsFunc(unfinished, func(w call.Waiting) bool { return w.CUDA && !w.Relayed })
+	for _, w := range unfinished {
+		if !w.Relayed || !hasPart {
+			all = append(all, c.waitOf(w, c.watchdog.ageOf(w)))
+		}
+	}
+	slices.SortStableFunc(all, func(a, b wait) int { return int(b.Age - a.Age) })
+	return all[:min(len(all), 4*maxShown)]
+}
+
+// activity is what an actor is doing, in all of its communicators.
+type activity struct {
+	Waits []wait
+	Calls uint64 // so far
+}
+
+func (c *Comm) activity() *activity {
+	a := new(activity)
+	for _, sibling := range c.family() {
+		both := sibling.histories()
+		a.Waits, a.Calls = append(a.Waits, sibling.waits()...), a.Calls+both[0].Calls+both[1].Calls
+	}
+	return a
+}
+
+// warn reports a stall, unless another rank has reported it or its cause.
+func (c *Comm) warn(waiting call.Waiting, age time.Duration) {
+	holdFor := 5 * age / 2 // the next warning is due at four times the age
+	if waiting.Seq > 0 && !c.claim(fmt.Sprint(c.id, waiting.Seq, waiting.CUDA), holdFor) {
+		return
+	}
+	text, cause := c.explain(waiting)
+	if c.life.Err() == nil && (cause == "" || c.claim(cause, holdFor)) {
+		c.log.Sugar().Warnf("rank %d has waited %v in %v%s", c.rank, age.Round(watchEvery), waiting.Record, text)
+	}
+}
+
+// claim asks the job's arbiter for the right to report something. That is the first rank of the largest communicator who
+// answers. Without one, a report too many is better than none.
+func (c *Comm) claim(what string, holdFor time.Duration) bool {
+	largest := append(c.family(), c)[0]
+	for rank, tries := 0, 0; rank < largest.size && tries < 3; rank++ {
+		if largest.departures.has(rank) {
+			continue
+		}
+		tries++
+		if r := largest.askAll(c.life, []int{rank}, question{Claim: what, HoldFor: holdFor})[0]; r != nil && !r.Left {
+			return r.Granted
+		}
+	}
+	return true
+}
+
+var claims struct {
+	sync.Mutex
+	held map[string]bool
+}
+
+func grant(what string, holdFor time.Duration) bool {
+	claims.Lock()
+	defer claims.Unlock()
+	if claims.held[what] {
+		return false
+	} else if claims.held == nil {
+		claims.held = map[string]bool{}
+	}
+	claims.held[what] = true
+	time.AfterFunc(holdFor, func() {
+		claims.Lock()
+		defer claims.Unlock()
+		delete(claims.held, what)
+	})
+	return true
+}
+
+// explain says who a call waits for and what they are doing, in indented lines. cause is the same for all the calls that
+// one thing holds up, or is empty.
+func (c *Comm) explain(waiting call.Waiting) (text, cause string) {
+	ctx, cancel := context.WithTimeout(c.life, 5*answerWithin)
+	defer cancel()
+	own, ranks := c.waitOf(waiting, 0), waiting.Peers
+	if waiting.Seq > 0 {
+		ranks = slices.Delete(c.everyone(), c.rank, c.rank+1)
+	}
+	s := &search{origin: c, ctx: ctx, known: map[actor]*suspect{}}
 	var late, arrived []string
-	for i, r := range reports {
-		line := "\n  waiting for " + c.describe(ranks[i]) + ": "
-		switch {
-		case r == nil:
-			late = append(late, line+"it does not answer")
-		case waiting.Seq > 0 && r.status(waiting.CUDA).Issued >= waiting.Seq:
-			arrived = append(arrived, line+r.lastCall())
-		default:
-			late = append(late, line+r.lastCall())
+	for i, r := range c.askAll(ctx, ranks, question{Activity: true}) {
+		if r == nil && ctx.Err() != nil {
+			continue
+		}
+		who := c.suspect(ranks[i], r)
+		s.known[c.actors[ranks[i]]] = who
+		line := "\n  waiting for " + who.name + ": " + who.doing(&own)
+		if r != nil && !r.Left {
+			line += "; " + r.lastCall()
+		}
+		needed := slices.Contains(waiting.Peers, ranks[i])
+		if r == nil || !r.hasMade(waiting.Record) {
+			late = append(late, line)
+			if !needed {
+				own.Actors = append(own.Actors, c.actors[ranks[i]])
+			}
+		} else if needed {
+			arrived = append(arrived, line)
 		}
 	}
 	if late == nil {
@@ -53,27 +149,15 @@ func (c *Comm) whereabouts(waiting call.Waiting) string {
 	if len(late) > maxShown {
 		late = append(late[:maxShown], fmt.Sprintf("\n  and %d more", len(late)-maxShown))
 	}
-	if !waiting.CUDA && call.PointToPoint(waiting.Kind) && len(reports) == 1 {
-		late = append(late, c.cycleFrom(ctx, waiting.Record, reports[0]))
-	}
-	return strings.Join(late, "")
+	chain, cause := s.run(&own)
+	return strings.Join(late, "") + chain, cause
 }
 
-// cycleFrom follows unmatched sends and receives from peer to peer, and describes them if they lead back here.
-func (c *Comm) cycleFrom(ctx context.Context, start call.Record, peer *report) string {
-	text := "\n  these calls wait for each other in a cycle:"
-	for made, hops := &start, 0; made != nil && hops < maxAsked; hops++ {
-		text += fmt.Sprintf("\n    rank %d: %v", made.Rank, made)
-		if int(made.Root) == c.rank {
-			return text + "\n  Start the receives before waiting for the sends, or make both in one group."
-		}
-		if hops > 0 {
-			peer = c.reportOf(ctx, int(made.Root), 0)
-		}
-		if peer == nil {
-			break
-		}
-		made = peer.Unmet
+// hasMade reports whether the rank has come to a collective.
+func (r *report) hasMade(made call.Record) bool {
+	issued := r.status(made.CUDA).Issued
+	if made.CUDA && r.Relay == nil {
+		issued = r.IssuedCUDA
 	}
-	return ""
+	return made.Seq > 0 && issued >= made.Seq
 }

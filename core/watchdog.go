@@ -16,9 +16,6 @@ const (
 	watchEvery = 100 * time.Millisecond
 	relaxAfter = 500 * time.Millisecond // rounds are then that far apart: waking is most of what a long wait costs
 	askAtMost  = 3 * time.Second        // apart, while a call waits
-
-	// A rank's last words travel over the control plane, and should be heard before its lifeline is believed.
-	lastWordsWithin = 20 * time.Millisecond
 )
 
 // watchdog looks after a communicator's waiting calls, outside the data path. It finds lost ranks and disagreements
@@ -28,7 +25,8 @@ type watchdog struct {
 	armed atomic.Bool
 	kicks chan struct{}
 
-	interval atomic.Int64 // from the last round to the next
+	interval atomic.Int64                          // from the last round to the next
+	seen     atomic.Pointer[map[watchKey]*watched] // by the last round; only since may be read
 
 	mu      sync.Mutex // held during a round
 	watched map[watchKey]*watched
@@ -148,20 +146,26 @@ func (w *watchdog) round() bool {
 		}
 	}
 	w.interval.Store(int64(interval))
+	w.seen.Store(new(w.watched))
 	return len(w.calls) > 0 || c.gpu.Load().Busy()
 }
 
-// checkLifelines learns of deaths that the control plane has yet to see, among the ranks that calls were waiting for.
+// checkLifelines serves where the endpoint cannot sleep on them.
 func (w *watchdog) checkLifelines() {
 	c := w.comm
-	for _, waiting := range w.calls {
-		for _, rank := range waiting.Peers {
-			if c.links[rank].Dead() && !c.departures.has(rank) {
-				time.Sleep(lastWordsWithin)
-				c.departures.add(departure{rank: rank})
-			}
+	if slices.ContainsFunc(c.nearby, func(rank int) bool { return c.links[rank].Dead() && !c.departures.has(rank) }) {
+		noticeDeaths()
+	}
+}
+
+// ageOf is zero for a call that no round has seen.
+func (w *watchdog) ageOf(waiting call.Waiting) time.Duration {
+	if seen := w.seen.Load(); seen != nil {
+		if state := (*seen)[watchKey{waiting.ID, waiting.CUDA}]; state != nil {
+			return time.Since(state.since)
 		}
 	}
+	return 0
 }
 
 func (w *watchdog) inspect(waiting call.Waiting, state *watched, age time.Duration, quiet *bool) error {
@@ -170,17 +174,13 @@ func (w *watchdog) inspect(waiting call.Waiting, state *watched, age time.Durati
 		return nil // the part that waits can say for whom
 	}
 	if waiting.Timeout > 0 && age >= waiting.Timeout {
-		return fault.New(fault.Timeout, "rank %d timed out after %v in %v%s",
-			c.rank, waiting.Timeout, waiting.Record, c.whereabouts(waiting))
+		text, _ := c.explain(waiting)
+		return fault.New(fault.Timeout, "rank %d timed out after %v in %v%s", c.rank, waiting.Timeout, waiting.Record, text)
 	}
 	if c.stallWarning > 0 && age >= state.nextWarning {
-		state.nextWarning *= 4
-		if !*quiet {
+		if state.nextWarning *= 4; !*quiet {
 			*quiet = true
-			fault.Go(c.logPanic, func() {
-				c.log.Sugar().Warnf("rank %d has waited %v in %v%s",
-					c.rank, age.Round(watchEvery), waiting.Record, c.whereabouts(waiting))
-			})
+			fault.Go(c.logPanic, func() { c.warn(waiting, age) })
 		}
 	}
 	if c.onHostPath(waiting.CUDA) && len(waiting.Peers) > 0 && age >= state.nextAsk {
@@ -200,7 +200,7 @@ func (w *watchdog) inspect(waiting call.Waiting, state *watched, age time.Durati
 func (c *Comm) compareWith(rank int, made call.Record) {
 	ctx, cancel := context.WithTimeout(c.life, askAtMost)
 	defer cancel()
-	r := c.reportOf(ctx, rank, made.Seq)
+	r := c.ask(ctx, rank, question{Seq: made.Seq})
 	if r == nil {
 		return
 	}

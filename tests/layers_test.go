@@ -20,7 +20,7 @@ var layers = [][]string{
 	{"core/inspect"},
 	{"core", "core/planner", "core/server"},
 	{"core/internal/host", "core/internal/gpu"},
-	{"core/internal/control"},
+	{"core/internal/control", "core/internal/status", "core/internal/trace"},
 	{"core/internal/plan", "core/internal/topo"},
 	{"core/internal/cuda"},
 	{"core/internal/call"},
@@ -39,7 +39,7 @@ var confined = map[string][]string{
 	"github.com/NVIDIA/go-nvml": {"core/inspect"},
 	"google.golang.org/grpc":    {"core/internal/control", "core/server"},
 	"goccl/transport": {
-		"core", "core/internal/host", "transport/shm", "transport/tcp", "transport/fabric", "transport/linktest",
+		"core", "core/inspect", "core/internal/host", "transport/shm", "transport/tcp", "transport/fabric", "transport/linktest",
 	},
 }
 

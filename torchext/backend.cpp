@@ -41,10 +41,15 @@ c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
   return options;
 }
 
+std::shared_ptr<Comm> Backend::comm() const {
+  const std::lock_guard lock(mutex_);
+  return comm_;
+}
+
 void Backend::setTimeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
 
 c10d::ErrorType Backend::getError() {
-  const gocclResult status = comm_->status();
+  const gocclResult status = comm()->status();
   if (status == gocclSuccess) return c10d::ErrorType::SUCCESS;
   if (status == gocclTimeout) return c10d::ErrorType::TIMEOUT;
   return status == gocclRankLost ? c10d::ErrorType::REMOTE_ERROR : c10d::ErrorType::COMM_ERROR;

@@ -35,8 +35,8 @@ class Backend final : public c10d::Backend {
   void setSequenceNumberForGroup() override {}  // Every rank starts at 0.
   uint64_t getSequenceNumberForGroup() override { return sequence_; }
   c10d::ErrorType getError() override;
-  void abort() override { comm_->abort(); }
-  void shutdown() override { comm_->destroy(); }
+  void abort() override { comm()->abort(); }
+  void shutdown() override { comm()->destroy(); }
 
   bool supportsSplitting() const override { return true; }
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
@@ -44,6 +44,16 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
                                           const c10::intrusive_ptr<Options>& opts, const int& rank,
                                           const int& size) override;
+
+  std::vector<int> failedRanks() { return comm()->failedRanks(); }
+  bool supportsShrinking() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& opts) override;
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  bool supportsReconfigure() const override { return true; }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override;
+  WorkPtr reconfigure(const c10d::ReconfigureOptions& opts) override;
+#endif
 
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;
@@ -98,6 +108,7 @@ class Backend final : public c10d::Backend {
   WorkPtr launch(Label label, Mode mode, Batch&& batch);
   WorkPtr receive(Label label, Tensors& tensors, int peer, int tag);
   void shareSparsity(const at::Tensor& tensor, Mode mode);
+  std::shared_ptr<Comm> comm() const;
   c10::Stream sideStream(c10::Device device);
   c10::intrusive_ptr<c10d::Backend> child(const c10::intrusive_ptr<c10d::Store>& store, const Options& opts,
                                           c10::function_ref<c10::intrusive_ptr<Backend>()> make);
@@ -105,11 +116,12 @@ class Backend final : public c10d::Backend {
   const c10::intrusive_ptr<c10d::Store> store_;
   const std::string name_;
   const std::chrono::milliseconds initialTimeout_;
-  const std::shared_ptr<Comm> comm_;
+  std::shared_ptr<Comm> comm_;  // Reconfiguring replaces it under mutex_, while no call is being made.
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<uint64_t> sequence_{0};  // Counts launches with a collective in them.
 
-  std::mutex mutex_;  // Guards the two below.
+  mutable std::mutex mutex_;        // Guards what follows.
+  mutable std::string invitation_;  // An unused id, as a reconfigure handle.
   std::optional<c10::Stream> side_;
   c10::weak_intrusive_ptr<c10d::Backend> lastChild_{c10::intrusive_ptr<c10d::Backend>()};
 };

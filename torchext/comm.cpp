@@ -104,6 +104,36 @@ Comm::Comm(const std::string& address, const std::string& job, int rank, int siz
        [&](const gocclConfig* config) { return gocclCommInit(&handle_, &id, rank, size, config); });
 }
 
+Comm::Comm(const gocclUniqueId& id, int rank, int size, const std::string& name, std::chrono::milliseconds timeout,
+           std::chrono::milliseconds joining) {
+  join(name, joining, Clock::now(), [&](const gocclConfig* given) {
+    gocclConfig config = *given;
+    config.timeout = seconds(std::min(timeout, kYear));
+    return gocclCommInit(&handle_, &id, rank, size, &config);
+  });
+}
+
+std::vector<int> Comm::failedRanks() const {
+  int count = 0;
+  check(gocclCommRank(handle(), nullptr, &count));
+  std::vector<int> ranks(count);
+  Interrupter interrupter(Clock::now() + kYear);
+  interrupter.check(gocclCommFailedRanks(handle(), ranks.data(), &count, interrupter.hook()));
+  ranks.resize(count);
+  return ranks;
+}
+
+std::shared_ptr<Comm> Comm::shrink(const std::vector<int>& excluded, bool revoke, const std::string& name,
+                                   std::chrono::milliseconds timeout) const {
+  if (revoke) check(gocclCommRevoke(handle()));
+  auto child = std::make_shared<Comm>();
+  child->join(name, timeout, Clock::now(), [&](const gocclConfig* config) {
+    return gocclCommShrink(&child->handle_, handle(), excluded.data(), static_cast<int>(excluded.size()), config);
+  });
+  child->destroyed_ = false;
+  return child;
+}
+
 void Comm::join(const std::string& name, std::chrono::milliseconds timeout, Clock::time_point start,
                 const Maker& make) {
   const auto deadline = start + patienceOf(timeout);
@@ -128,7 +158,9 @@ Comm::~Comm() {
 }
 
 gocclComm Comm::handle() const {
-  if (destroyed_) fail("this process group has been destroyed");
+  if (destroyed_)
+    fail(handle_ ? "this process group has been destroyed"
+                 : "this process group has no ranks until it is reconfigured");
   return handle_;
 }
 

@@ -8,6 +8,7 @@
 #include "completer.cpp"
 #include "operations.cpp"
 #include "process.cpp"
+#include "recovery.cpp"
 #include "work.cpp"
 
 namespace goccl {
@@ -37,13 +38,15 @@ PYBIND11_MODULE(goccl_torch, module) {
       // A new group needs nothing from the ranks that it leaves out.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})
       .def("subgroup", &Backend::subgroup, WithoutGil())
+      .def("failed_ranks", &Backend::failedRanks, WithoutGil())
       .def("_set_default_timeout", &Backend::setTimeout);
 
   module.def(
       "create",
-      [](c10::intrusive_ptr<c10d::Store> store, int rank, int size, std::chrono::milliseconds timeout,
-         std::string name) {
-        return c10::make_intrusive<Backend>(std::move(store), rank, size, timeout, std::move(name));
+      [](c10::intrusive_ptr<c10d::Store> store, int rank, int size, std::chrono::milliseconds timeout, std::string name,
+         bool connect) {
+        return c10::make_intrusive<Backend>(std::move(store), rank, size, timeout, std::move(name),
+                                            connect ? nullptr : std::make_shared<goccl::Comm>());
       },
       WithoutGil());
 

@@ -31,6 +31,18 @@ gocclResult gocclCommSubgroup(gocclComm* comm, gocclComm parent, const int* rank
   return result(WITH_HANDLE(commSubgroup(comm, parent, (int*)ranks, count, (gocclConfig*)config)));
 }
 
+gocclResult gocclCommShrink(gocclComm* comm, gocclComm parent, const int* excluded, int count,
+                            const gocclConfig* config) {
+  if (comm) *comm = 0;
+  return result(WITH_HANDLE(commShrink(comm, parent, (int*)excluded, count, (gocclConfig*)config)));
+}
+
+gocclResult gocclCommFailedRanks(gocclComm comm, int* ranks, int* count, gocclInterrupt interrupt) {
+  return result(WITH_HANDLE(commFailedRanks(comm, ranks, count, &interrupt)));
+}
+
+gocclResult gocclCommRevoke(gocclComm comm) { return result(WITH_HANDLE(commRevoke(comm))); }
+
 gocclResult gocclCommInit(gocclComm* comm, const gocclUniqueId* id, int rank, int size, const gocclConfig* config) {
   return result(WITH_CORE(commInit(comm, (gocclUniqueId*)id, rank, size, (gocclConfig*)config)));
 }

@@ -154,6 +154,15 @@ gocclResult gocclCommInit(gocclComm* comm, const gocclUniqueId* id, int rank, in
 gocclResult gocclCommSubgroup(gocclComm* comm, gocclComm parent, const int* ranks, int count,
                               const gocclConfig* config);
 
+/* Lists the ranks that have exited, left or stopped answering, in room for one of each rank. All the others must call
+ * it, and get the same list. It works after the communicator has failed, but not after it was aborted. */
+gocclResult gocclCommFailedRanks(gocclComm comm, int* ranks, int* count, gocclInterrupt interrupt);
+
+/* Makes a communicator of all but some of the parent's ranks. Only those that stay call it. Either all of them get one
+ * or, as when another dies meanwhile, none does; they can then ask for the failed ranks and try again. */
+gocclResult gocclCommShrink(gocclComm* comm, gocclComm parent, const int* excluded, int count,
+                            const gocclConfig* config);
+
 /* Either pointer may be NULL. */
 gocclResult gocclCommRank(gocclComm comm, int* rank, int* size);
 
@@ -162,6 +171,9 @@ gocclResult gocclCommError(gocclComm comm);
 
 /* Fails every unfinished and later call, and wakes their waiters. The handle still needs gocclCommDestroy. */
 gocclResult gocclCommAbort(gocclComm comm);
+
+/* gocclCommAbort, but this rank stays a member, and can still shrink the communicator. */
+gocclResult gocclCommRevoke(gocclComm comm);
 
 /* Waits for unfinished calls, checks that the ranks agreed on the last ones, and frees the handle whatever the result.
  * It returns the communicator's failure if no other call has. */

@@ -1,4 +1,4 @@
-// Command goccl runs programs on goccl, measures it, and shows its plans.
+// Command goccl runs programs on goccl, measures it, and looks at machines and jobs.
 package main
 
 import (
@@ -46,7 +46,7 @@ func rootCommand() *cobra.Command {
 		SilenceUsage:      true,
 		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
 	}
-	root.AddCommand(runCommand(), benchCommand(), topoCommand(), planCommand(), serveCommand(), versionCommand())
+	root.AddCommand(runCommand(), benchCommand(), doctorCommand(), topoCommand(), planCommand(), statusCommand(), traceCommand(), serveCommand(), versionCommand())
 	return root
 }
 

@@ -47,7 +47,11 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 	gate := handshake.NewGate(socket)
 	ranks, probes, web := newQueue(socket.Addr()), newQueue(socket.Addr()), newQueue(socket.Addr())
 
-	meetings := control.Serve(ranks, settings)
+	owner := localUser
+	if settings.Token != "" { // whoever has it owns every job
+		owner = func(net.Conn) int { return 0 }
+	}
+	meetings := control.Serve(ranks, settings, owner)
 	defer meetings.Stop()
 	public := grpc.NewServer(grpc.MaxRecvMsgSize(16<<10), grpc.MaxConcurrentStreams(16),
 		grpc.ConnectionTimeout(handshake.Timeout), grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: handshake.Timeout}))

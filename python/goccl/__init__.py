@@ -5,8 +5,9 @@ native library or start a thread.
 """
 
 from goccl import _paths, _torch
+from goccl._recovery import failed_ranks
 
-__all__ = ["library_path"]
+__all__ = ["failed_ranks", "library_path"]
 __version__ = "0.1.0"
 
 

@@ -15,27 +15,35 @@ _DISTRIBUTED = "torch.distributed"
 
 
 def _create(group: Any, _options: object) -> Any:
-    from goccl import _extension, _served
+    from goccl import _extension, _recovery, _served
 
     _skip_flight_recorder()
-    extension = _extension.load()
+    _recovery.mend_shrinking()
     ranks = group.global_ranks_in_group
-    if (world := _world(extension.Backend, ranks, group.group_rank)) is not None:
+    connect = not getattr(group, "enable_reconfigure", False)
+    if connect and (world := _world(ranks, group.group_rank)) is not None:
         return world.subgroup(group.store, ranks, group.timeout, group.group_id)
-    if not ranks and (met := _served.take_parent(group.store)) is not None:
+    if connect and not ranks and (met := _served.take_parent(group.store)) is not None:
         return met.subgroup(group.store, list(range(group.group_size)), group.timeout, group.group_id)
-    return extension.create(group.store, group.group_rank, group.group_size, group.timeout, group.group_id)
+    create = _extension.load().create
+    return create(group.store, group.group_rank, group.group_size, group.timeout, group.group_id, connect)
 
 
-def _world(backend_type: type, ranks: Sequence[int], rank: int) -> Any:
+def _world(ranks: Sequence[int], rank: int) -> Any:
     """The default group's goccl backend, if the ranks are its own. They then meet over its links, not the store."""
     import torch.distributed as dist
 
     if not ranks or not dist.is_initialized() or ranks[rank] != dist.get_rank():
         return None
-    world: Any = dist.group.WORLD
-    backends = (world._get_backend(device) for device in world._device_types)
-    return next((backend for backend in backends if isinstance(backend, backend_type)), None)
+    return backend_of(dist.group.WORLD)
+
+
+def backend_of(group: Any) -> Any:
+    """The group's goccl backend, or None."""
+    from goccl import _extension
+
+    backends = (group._get_backend(device) for device in group._device_types)
+    return next((backend for backend in backends if isinstance(backend, _extension.load().Backend)), None)
 
 
 def _meet(url: str, **options: Any) -> Any:

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from goccl import _extension
 from harness import QUIET_ENV, TIMEOUT, Job
@@ -66,3 +67,21 @@ def test_under_torchrun(device):
     assert torchrun.returncode == 0
     assert f"2 ranks on {device}" in output
     assert [last < first for first, last in losses(output)] == [True, True]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_elastic_training_ends_where_one_process_does(device):
+    command = [sys.executable, str(EXAMPLES / "elastic.py"), f"--device={device}"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=3 * TIMEOUT, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.findall(r"training on (\d) ranks", result.stdout) == ["4", "3", "4"]
+
+    example = runpy.run_path(command[1])
+    model = example["network"]()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for step in range(example["STEPS"]):
+        optimizer.zero_grad()
+        example["loss_at"](model, step).backward()
+        optimizer.step()
+    expected = example["loss_at"](model, example["STEPS"]).item()
+    assert float(re.search(r"final loss (\S+)", result.stdout)[1]) == pytest.approx(expected, abs=1e-4)

@@ -26,16 +26,16 @@ func (a Address) socket() *net.UnixAddr {
 
 // Endpoint is one party to links. Its methods are safe for concurrent use.
 type Endpoint struct {
-	address         Address
-	home            *home
-	homeMemory      Memory
-	homeFile        descriptor
-	releaseLifeline func()
-	listener        *net.UnixListener
-	disownListener  func()
-	keys            handshake.Keyring
-	stopServing     context.CancelFunc
-	serving         sync.WaitGroup
+	address        Address
+	home           *home
+	homeMemory     Memory
+	homeFile       descriptor
+	sentinel       sentinel
+	listener       *net.UnixListener
+	disownListener func()
+	keys           handshake.Keyring
+	stopServing    context.CancelFunc
+	serving        sync.WaitGroup
 
 	mu      sync.Mutex
 	links   map[Address]*link // nil while this endpoint is dialling
@@ -49,8 +49,8 @@ type inbox struct {
 	board Memory
 }
 
-// Open makes an endpoint with a new address.
-func Open() (*Endpoint, error) {
+// Open makes an endpoint with a new address. It may call onDeath, which must not block, as soon as a link is Dead.
+func Open(onDeath func()) (*Endpoint, error) {
 	e := &Endpoint{links: map[Address]*link{}, boards: map[handshake.Name]*inbox{}, changed: make(chan struct{})}
 	_, _ = rand.Read(e.address[:]) // documented never to fail
 	var err error
@@ -64,7 +64,7 @@ func Open() (*Endpoint, error) {
 	}
 	e.disownListener = fork.OwnSocket(e.listener)
 	e.home = (*home)(e.homeMemory.addr())
-	e.releaseLifeline = e.home.holdLifeline()
+	e.startSentinel(onDeath)
 	ctx, stop := context.WithCancel(context.Background())
 	e.stopServing = stop
 	e.serving.Go(func() { e.serve(ctx) })
@@ -83,11 +83,11 @@ func (e *Endpoint) Close() {
 	e.disownListener()
 	_ = e.listener.Close()
 	e.serving.Wait()
+	e.home.closed.Store(true)
+	e.sentinel.stop()
 	for _, l := range e.links {
 		l.unmap()
 	}
-	e.home.closed.Store(true)
-	e.releaseLifeline()
 	e.homeMemory.Unmap()
 	e.homeFile.close()
 }
@@ -139,6 +139,7 @@ func (e *Endpoint) Connect(ctx context.Context, peer Address, secret handshake.S
 	}
 	l.users = 1
 	e.update(func() { e.links[peer] = l })
+	e.sentinel.relist()
 	return l, nil
 }
 
@@ -173,7 +174,10 @@ func (e *Endpoint) release(l *link) {
 func (e *Endpoint) update(change func()) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	change()
+	links := len(e.links)
+	if change(); len(e.links) != links {
+		e.sentinel.relist()
+	}
 	close(e.changed)
 	e.changed = make(chan struct{})
 }

@@ -97,24 +97,7 @@ func visit(ctx context.Context, conn *net.UnixConn) (leave func(), err error) {
 		stop()
 		disown()
 		_ = conn.Close()
-	}, checkUser(conn)
-}
-
-func checkUser(conn *net.UnixConn) error {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return errors.WithStack(err)
-	}
-	var peer *unix.Ucred
-	if failed := raw.Control(func(fd uintptr) {
-		peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-	}); failed != nil {
-		return errors.WithStack(failed)
-	}
-	if err == nil && int(peer.Uid) != os.Geteuid() {
-		return errors.Errorf("the peer runs as user %d, and this process as user %d", peer.Uid, os.Geteuid())
-	}
-	return errors.Wrap(err, "asking who the peer is")
+	}, handshake.CheckUser(conn, os.Geteuid())
 }
 
 // deliver makes one offer and returns the answer.

@@ -23,7 +23,6 @@ import "C"
 
 import (
 	"math"
-	"runtime"
 	"sync/atomic"
 	"time"
 	"unsafe"
@@ -44,26 +43,16 @@ type home struct {
 
 const homeSize = int(unsafe.Sizeof(home{}))
 
-// holdLifeline parks a thread on the lifeline until release is called. Where the system has no robust mutexes, peers
-// simply never see it break.
-func (h *home) holdLifeline() (release func()) {
-	step := make(chan struct{})
-	go func() {
-		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
-		held := C.hold(&h.lifeline) == 0
-		step <- struct{}{}
-		<-step
-		if held {
-			C.pthread_mutex_unlock(&h.lifeline)
-		}
-		close(step)
-	}()
-	<-step
-	return func() {
-		step <- struct{}{}
-		<-step
+// word is the lifeline as a futex.
+func (h *home) word() *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Pointer(&h.lifeline)) }
+
+// hold locks the lifeline to the calling thread. Where the system has no robust mutexes, peers simply never see it break.
+func (h *home) hold() (release func()) {
+	if C.hold(&h.lifeline) != 0 {
+		return func() {}
 	}
+	h.word().Or(C.FUTEX_WAITERS) // or the kernel would wake nobody
+	return func() { C.pthread_mutex_unlock(&h.lifeline) }
 }
 
 func (h *home) dead() bool { return C.orphaned(&h.lifeline) != 0 }
@@ -89,6 +78,10 @@ func (b *bell) Ring() {
 
 func (b *bell) wake(word uint32) {
 	if b.word.CompareAndSwap(word, word+1) {
-		_, _, _ = unix.RawSyscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&b.word)), futexWake, math.MaxInt32)
+		wakeAll(&b.word)
 	}
+}
+
+func wakeAll(word *atomic.Uint32) {
+	_, _, _ = unix.RawSyscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexWake, math.MaxInt32)
 }

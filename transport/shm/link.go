@@ -84,7 +84,8 @@ type link struct {
 
 	endpoint *Endpoint
 	mappings []Memory
-	users    int // guarded by endpoint.mu
+	users    int  // guarded by endpoint.mu
+	mourned  bool // likewise
 }
 
 // The side of a link whose two ends are one.

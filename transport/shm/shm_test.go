@@ -20,7 +20,7 @@ import (
 var secret = handshake.Secret{1}
 
 func open(t *testing.T) *Endpoint {
-	e, err := Open()
+	e, err := Open(func() {})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -104,7 +104,7 @@ const victimOf = "SHM_TEST_VICTIM_OF"
 
 func TestMain(m *testing.M) {
 	if peer, _ := hex.DecodeString(os.Getenv(victimOf)); len(peer) > 0 {
-		e, _ := Open()
+		e, _ := Open(func() {})
 		e.Admit(secret, 0)
 		_, _ = os.Stdout.Write(e.address[:])
 		l, _ := e.Connect(context.Background(), Address(peer), secret)

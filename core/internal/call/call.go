@@ -155,6 +155,9 @@ type Waiting struct {
 	// call that waits only for this rank, or that any rank can complete.
 	Peers []int
 
+	// Blocks marks a call that a thread is waiting for.
+	Blocks bool
+
 	// Granted marks a receive that has met its message, and has asked for the rest.
 	Granted bool
 

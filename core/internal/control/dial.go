@@ -79,8 +79,8 @@ func dialRoute(ctx context.Context, r route, creds *secretCredentials) (*client,
 		return nil, errors.WithStack(err)
 	}
 	socket := fork.Conn(raw)
-	if err := checkUser(raw, os.Geteuid()); err != nil {
-		if _ = socket.Close(); errors.Is(err, errOtherUser) {
+	if err := handshake.CheckUser(raw, os.Geteuid()); err != nil {
+		if _ = socket.Close(); errors.Is(err, handshake.ErrOtherUser) {
 			return dialRoute(ctx, route{network: "tcp", address: r.otherUser}, creds)
 		}
 		return nil, err

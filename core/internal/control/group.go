@@ -16,8 +16,9 @@ import (
 )
 
 const (
-	flushLimit = 200 * time.Millisecond
-	leaveLimit = 500 * time.Millisecond
+	flushLimit   = 200 * time.Millisecond
+	leaveLimit   = 500 * time.Millisecond
+	troubleLasts = time.Minute
 )
 
 // Member is a rank as the others see it.
@@ -66,6 +67,8 @@ type Group struct {
 	urgent     bool                        // and not just the farewells of others
 	resting    bool                        // after spreading some
 	closed     bool
+	trouble    string
+	troubledAt time.Time
 }
 
 // seat is small because a process may hold thousands of tables that list the same few processes.
@@ -108,6 +111,39 @@ func (g *Group) Fail(err *fault.Error) {
 			g.progress()
 		}
 	})
+}
+
+// Mention tells every rank of a failure in another communicator, which may be why this rank is about to go.
+func (g *Group) Mention(err *fault.Error) {
+	g.announce(&wire.Fact{Kind: wire.Fact_TROUBLED, Rank: uint32(g.rank), Failure: encodeFailure(err)})
+}
+
+// Trouble is what some rank has mentioned within the last minute, or is empty. The first of a burst counts.
+func (g *Group) Trouble() (message string) {
+	g.node.locked(func() {
+		if time.Since(g.troubledAt) < troubleLasts {
+			message = g.trouble
+		}
+	})
+	return message
+}
+
+// Exited tells every rank that one's process is ending, though its sockets may still be open.
+func (g *Group) Exited(rank int) { g.announce(&wire.Fact{Kind: wire.Fact_EXITED, Rank: uint32(rank)}) }
+
+func (g *Group) announce(fact *wire.Fact) {
+	g.node.locked(func() {
+		if g.handler != nil {
+			g.overlay.announce(fact)
+			g.progress()
+		}
+	})
+}
+
+// Unresponsive reports whether a rank has been given up on, though it may be alive.
+func (g *Group) Unresponsive(rank int) (is bool) {
+	g.node.locked(func() { is = g.overlay.marks[rank] == lost })
+	return is
 }
 
 // Ask returns what rank's Handler answers. It fails with RankLost if that rank is gone or unresponsive, and treats ctx

@@ -57,6 +57,7 @@ func (p *Params) check() error {
 // Meeting is where the ranks of a communicator are about to meet. It serves one Join.
 type Meeting struct {
 	Secret handshake.Secret // what the communicator's connections must prove
+	Served Served           // zero unless it is at a `goccl serve`
 
 	at     endpoint // the rendezvous of an id
 	server string   // or the address of one that has a reservation

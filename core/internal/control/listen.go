@@ -4,13 +4,10 @@ import (
 	"context"
 	"io"
 	"net"
-	"os"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/pkg/errors"
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/grpclog"
@@ -27,8 +24,6 @@ const (
 	maxMember  = 2 << 10 // bytes of a claim, apart from its card
 )
 
-var errOtherUser = errors.New("the other end of the socket belongs to another user")
-
 // gRPC's default logger writes to stderr, which is the host program's, and kills it if that is a closed pipe.
 func init() { grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, io.Discard)) }
 
@@ -37,53 +32,6 @@ func newServer(keys *handshake.Keyring, encrypt bool) *grpc.Server {
 		grpc.Creds(&secretCredentials{keys: keys, encrypt: encrypt}), grpc.ConnectionTimeout(handshake.Timeout),
 		grpc.ReadBufferSize(bufferSize), grpc.WriteBufferSize(bufferSize), grpc.MaxRecvMsgSize(maxRequest),
 		grpc.StaticStreamWindowSize(windowSize), grpc.StaticConnWindowSize(windowSize), grpc.WaitForHandlers(true))
-}
-
-// ownUser is a Unix listener that hangs up on other users.
-type ownUser struct{ net.Listener }
-
-func (l ownUser) Accept() (net.Conn, error) {
-	for {
-		conn, err := l.Listener.Accept()
-		if err != nil || checkUser(conn, os.Geteuid()) == nil {
-			return conn, err // unwrapped: gRPC asks it whether to try again
-		}
-		_ = conn.Close()
-	}
-}
-
-func (l ownUser) SyscallConn() (syscall.RawConn, error) {
-	return l.Listener.(syscall.Conn).SyscallConn()
-}
-
-func listenLocally(address string) (*handshake.Gate, error) {
-	l, err := new(net.ListenConfig).Listen(context.Background(), "unix", address)
-	if err != nil {
-		return nil, errors.WithStack(err)
-	}
-	return handshake.NewGate(ownUser{l}), nil
-}
-
-// checkUser refuses a Unix socket whose other end is not uid's. Abstract sockets have no permissions of their own.
-func checkUser(conn net.Conn, uid int) error {
-	socket, ok := conn.(*net.UnixConn)
-	if !ok {
-		return nil
-	}
-	raw, err := socket.SyscallConn()
-	if err != nil {
-		return errors.WithStack(err)
-	}
-	var other *unix.Ucred
-	if closed := raw.Control(func(fd uintptr) {
-		other, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-	}); closed != nil {
-		return errors.WithStack(closed)
-	}
-	if err == nil && int(other.Uid) != uid {
-		return errOtherUser
-	}
-	return errors.Wrap(err, "asking who is at the other end")
 }
 
 // caller is an accepted connection, and its credentials.AuthInfo.

@@ -67,10 +67,10 @@ func TestUnixSocketsCheckTheUser(t *testing.T) {
 	at := mustID(t, host).endpoint()
 	defer abandon(host)
 	conn := connectTo(t, at.routes(at.Address)[0])
-	if err := checkUser(conn, os.Geteuid()); err != nil {
+	if err := handshake.CheckUser(conn, os.Geteuid()); err != nil {
 		t.Error(err)
 	}
-	if err := checkUser(conn, os.Geteuid()+1); !errors.Is(err, errOtherUser) {
+	if err := handshake.CheckUser(conn, os.Geteuid()+1); !errors.Is(err, handshake.ErrOtherUser) {
 		t.Errorf("got %v", err)
 	}
 }

@@ -120,7 +120,7 @@ func newNode(o options) *node {
 
 func startNode(o options, adjust func(*endpoint)) (*node, error) {
 	n := newNode(o)
-	local, err := listenLocally(n.self.node.socket())
+	local, err := handshake.ListenLocally(n.self.node.socket())
 	if err != nil {
 		n.server.Stop()
 		return nil, err

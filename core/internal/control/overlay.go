@@ -19,12 +19,13 @@ type overlay struct {
 	self, size int
 	out        effects
 
-	log     []*wire.Fact
-	marks   map[int]mark
-	edges   map[int]*edge
-	failed  bool   // the log has a failure; only the first matters
-	seated  bool   // every rank was known to be here before any began, so an absent one has exited
-	goodbye uint32 // the log's version with our own farewell; 0 until we leave
+	log      []*wire.Fact
+	marks    map[int]mark
+	edges    map[int]*edge
+	troubles []string // in the log
+	failed   bool     // the log has a failure; only the first matters
+	seated   bool     // every rank was known to be here before any began, so an absent one has exited
+	goodbye  uint32   // the log's version with our own farewell; 0 until we leave
 }
 
 // effects is what an overlay needs done. No method may call back into it.
@@ -38,6 +39,8 @@ type effects interface {
 	// neverStarted describes a rank that was in the rendezvous but vanished before the communicator formed.
 	neverStarted(rank int) *wire.Failure
 }
+
+const maxTroubles = 64
 
 type mark uint8
 
@@ -155,6 +158,8 @@ func (o *overlay) learn(fact *wire.Fact) {
 		o.marks[rank] |= lost
 	case (kind == wire.Fact_LEFT || kind == wire.Fact_EXITED) && o.marks[rank]&gone == 0:
 		o.marks[rank] |= gone
+	case kind == wire.Fact_TROUBLED && len(o.troubles) < maxTroubles && !slices.Contains(o.troubles, string(fact.GetFailure().GetMessage())):
+		o.troubles = append(o.troubles, string(fact.GetFailure().GetMessage()))
 	default:
 		return
 	}

@@ -40,6 +40,8 @@ func ServedID(address, job string) (id ID, err error) {
 	return id.sealed(), nil
 }
 
+func (id ID) server() string { return string(bytes.TrimRight(id[serverAt:checksumAt], "\x00")) }
+
 func nameOf(job string) jobName {
 	sum := sha256.Sum256([]byte(job))
 	return jobName(sum[:])
@@ -58,17 +60,19 @@ type booking struct {
 
 // reserve tries until the init timeout, since the server may start after its ranks.
 func reserve(ctx context.Context, id ID, rank int, settings config.Settings) (*Meeting, error) {
-	b := &booking{address: string(bytes.TrimRight(id[serverAt:checksumAt], "\x00")), name: jobName(id[secretAt:]),
+	b := &booking{address: id.server(), name: jobName(id[secretAt:]),
 		key: tokenKey(settings.Token), settings: settings}
 	b.hosts = rank == 0 && b.name == nameOf("")
 	m := &Meeting{server: b.address, done: b.stop}
 	limit := cmp.Or(settings.InitTimeout, math.MaxInt64)
 	for start, pause := time.Now(), time.Millisecond; ; pause = min(2*pause, pollInterval) {
-		salt, err := b.try(ctx, limit)
+		reserved, err := b.try(ctx, limit)
 		var final *fault.Error
 		switch {
 		case err == nil:
-			m.Secret = b.key.Derive("job", salt)
+			if m.Secret = b.key.Derive("job", reserved.GetSalt()); reserved.GetLasting() {
+				m.Served = Served{b.address, b.key, settings.TLS}
+			}
 			return m, nil
 		case errors.As(err, &final):
 		case !sleep(ctx, pause) || ctx.Err() != nil:
@@ -90,7 +94,7 @@ func (b *booking) stop() {
 }
 
 // try returns a *fault.Error if trying again is of no use.
-func (b *booking) try(ctx context.Context, limit time.Duration) ([]byte, error) {
+func (b *booking) try(ctx context.Context, limit time.Duration) (*wire.Reservation, error) {
 	at, err := net.ResolveTCPAddr("tcp", b.address)
 	if err != nil {
 		return nil, errors.WithStack(err)
@@ -103,8 +107,7 @@ func (b *booking) try(ctx context.Context, limit time.Duration) ([]byte, error) 
 	}
 	ctx, cancel := context.WithTimeout(ctx, min(handshake.Timeout, limit))
 	defer cancel()
-	c, err := dialRoute(ctx, route{network: "tcp", address: b.address},
-		&secretCredentials{secret: b.key, result: make(chan error, 1), encrypt: b.settings.TLS})
+	c, err := Served{b.address, b.key, b.settings.TLS}.dial(ctx)
 	if b.refusals++; !errors.Is(err, handshake.ErrRefused) {
 		b.refusals = 0
 	}
@@ -116,7 +119,7 @@ func (b *booking) try(ctx context.Context, limit time.Duration) ([]byte, error) 
 	}
 	defer c.close()
 	answer, err := wire.NewControlClient(c).Reserve(ctx, &wire.Job{Name: b.name[:]})
-	return answer.GetSalt(), errors.WithStack(err)
+	return answer, errors.WithStack(err)
 }
 
 // host does nothing if the address is another host's, or is taken.
@@ -127,6 +130,6 @@ func (b *booking) host(at *net.TCPAddr) {
 		l, err = net.ListenTCP("tcp", &net.TCPAddr{Port: at.Port})
 	}
 	if err == nil {
-		b.server = serve(handshake.NewGate(l), b.key, b.settings.TLS, true)
+		b.server = serve(handshake.NewGate(l), b.key, b.settings.TLS, nil)
 	}
 }

@@ -45,6 +45,9 @@ type desk struct {
 	open   map[jobName]*reservation
 	byJob  map[*job]*reservation
 	Tally
+
+	owner    Owner
+	watchers map[*watcher]bool
 }
 
 type reservation struct {
@@ -74,14 +77,16 @@ func CheckExposure(address *net.TCPAddr, settings config.Settings) error {
 }
 
 // Serve takes over l, whose connections must come from a handshake.Gate.
-func Serve(l net.Listener, settings config.Settings) *Server {
-	return serve(l, tokenKey(settings.Token), settings.TLS, false)
+func Serve(l net.Listener, settings config.Settings, owner Owner) *Server {
+	return serve(l, tokenKey(settings.Token), settings.TLS, owner)
 }
 
-func serve(l net.Listener, key handshake.Secret, encrypt, oneJob bool) *Server {
+// serve with no owner is for one job.
+func serve(l net.Listener, key handshake.Secret, encrypt bool, owner Owner) *Server {
 	s := &Server{node: newNode(options{TLS: encrypt})}
 	n := s.node
-	n.desk = &desk{key: key, oneJob: oneJob, open: map[jobName]*reservation{}, byJob: map[*job]*reservation{}}
+	n.desk = &desk{key: key, oneJob: owner == nil, owner: owner, watchers: map[*watcher]bool{},
+		open: map[jobName]*reservation{}, byJob: map[*job]*reservation{}}
 	s.own = n.job(key)
 	s.own.joining++
 	n.serve(l)
@@ -133,7 +138,7 @@ func (s service) Reserve(ctx context.Context, request *wire.Job) (answer *wire.R
 		case n.stopping() || d.oneJob && d.Formed+d.Failed > 0:
 			err = status.Error(codes.Unavailable, "the server is stopping")
 		default:
-			answer = &wire.Reservation{Salt: n.reserve(jobName(request.GetName())).salt}
+			answer = &wire.Reservation{Salt: n.reserve(jobName(request.GetName())).salt, Lasting: !d.oneJob}
 		}
 	})
 	return answer, err

@@ -66,7 +66,8 @@ type Comm struct {
 	graphs   int
 	free     []*op
 	ids      uint64
-	last     call.Record
+	journal  call.Journal
+	led      uint64        // the last collective whose lead is in it
 	first    *call.Waiting // while it waits to learn the others' GPUs
 	mailUsed uint32        // a bit for each mailbox
 	noticed  time.Time     // when Waiting first saw that another rank had aborted

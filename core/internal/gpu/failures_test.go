@@ -230,7 +230,7 @@ func TestDeathAtAnyMoment(t *testing.T) {
 			w := newWorld(t, 3, delay%2 == 0)
 			ranks, survivors := w.connect(), w.connect(0, 1)
 			go func() {
-				w.eventually("the loop runs", func() bool { return ranks[2].Last().Seq > 1 })
+				w.eventually("the loop runs", func() bool { return ranks[2].History().Until > 1 })
 				time.Sleep(time.Duration(delay) * 700 * time.Microsecond)
 				ranks[2].kill()
 				ranks[0].fail(fault.New(fault.RankLost, "rank 2 exited"))

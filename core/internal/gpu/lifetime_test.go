@@ -110,7 +110,7 @@ func TestGraphsReplayedAtOnceShareAPool(t *testing.T) {
 		both := []*rank{r, y[r.rank]}
 		for i, r := range both {
 			v := r.vector(large, true, int32(1+i))
-			w.eventually("rank 1 can lead", func() bool { return r.rank == 0 || r.peers[0].Last().Seq == 1 })
+			w.eventually("rank 1 can lead", func() bool { return r.rank == 0 || r.peers[0].History().Until == 1 })
 			graphs, vectors = append(graphs, r.capture(func() { r.run(v.sum()) })), append(vectors, v)
 		}
 		for range 10 {

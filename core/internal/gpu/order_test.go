@@ -59,8 +59,8 @@ func TestBackPressure(t *testing.T) {
 	ranks := w.connect()
 	w.each(ranks, func(r *rank) {
 		if r.rank == 1 {
-			w.eventually("rank 0 is far ahead", func() bool { return ranks[0].Last().Seq == meetings })
-			w.still("rank 0 is held back", func() bool { return ranks[0].Last().Seq == meetings })
+			w.eventually("rank 0 is far ahead", func() bool { return ranks[0].History().Until == meetings })
+			w.still("rank 0 is held back", func() bool { return ranks[0].History().Until == meetings })
 		}
 		v := r.vector(1, false, 0)
 		for i := range int32(2*meetings + 10) {
@@ -102,7 +102,7 @@ func TestCommunicatorsInOppositeOrders(t *testing.T) {
 				other.run(b.sum())
 				r.run(a.sum())
 			} else {
-				w.eventually("rank 0 is ahead", func() bool { return private || x[0].Last().Seq == 1 })
+				w.eventually("rank 0 is ahead", func() bool { return private || x[0].History().Until == 1 })
 				r.join(r.start(a.sum()), other.start(b.sum()))
 			}
 			r.expect(a, 2)

@@ -4,11 +4,13 @@ import (
 	"math/bits"
 	"math/rand/v2"
 	"slices"
+	"time"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/trace"
 )
 
 // post publishes a call and sets it.ref, or does nothing if this rank is too far ahead.
@@ -88,15 +90,16 @@ func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
 		return nil, nil
 	}
 	c.ids++
-	c.last = call.Record{Signature: it.Signature, Rank: c.params.Rank}
+	record := c.journal.Add(&it.Call, c.params.Rank, c.params.Size)
 	if !call.PointToPoint(it.Kind) {
 		c.seq++
-		c.last.Seq = c.seq
+		record.Seq, c.led = c.seq, c.seq
+		c.journal.AddLead(it.Kind, call.Lead{Seq: c.seq, By: -time.Duration(trace.Now())}) // ranks of a board share a clock
 	}
 	o.use = use{stream: cuda.Stream(it.Stream), timeout: it.Timeout, capture: graph, watchID: c.ids}
 	e := o.entry
 	e.joinedAt.Store(0)
-	e.Record, e.buffers, e.factor, e.id, e.value = c.last, it.buffers, it.Scale, c.ids, o.value
+	e.Record, e.buffers, e.factor, e.id, e.value = *record, it.buffers, it.Scale, c.ids, o.value
 	e.captured, e.behind, e.behindOther = graph != nil, behind, behindOther
 	e.leader.Store(0)
 	e.launched.Store(o.value - 1)

@@ -75,7 +75,8 @@ func (c *Comm) startTransfer(d *device, whole *call.Call, atOnce bool) (_ *trans
 	}
 	c.ids++
 	c.users++
-	if t.id, c.last, r.transfers = c.ids, t.record, append(r.transfers, t); c.aborted.Load() {
+	c.journal.Add(whole, c.params.Rank, c.params.Size).Seq = t.record.Seq
+	if t.id, r.transfers = c.ids, append(r.transfers, t); c.aborted.Load() {
 		r.release() // the flags may be new
 	}
 	c.mu.Unlock()

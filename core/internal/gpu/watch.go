@@ -124,11 +124,18 @@ func (c *Comm) Busy() bool {
 	return !c.closed && !c.aborted.Load() && (c.users > 0 || c.graphs > 0)
 }
 
-// Last is the last call issued, or zero.
-func (c *Comm) Last() call.Record {
+// Last returns the last call issued, or zero, and the number of collectives on the board.
+func (c *Comm) Last() (call.Record, uint64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.last
+	return c.journal.Last(), c.led
+}
+
+// History copies the journal. That of relayed calls has no leads: the host path has them.
+func (c *Comm) History() call.History {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.journal.History(c.led)
 }
 
 // Abort releases this rank's streams, for good, once no kernel of any rank can touch its buffers. It does not block.

@@ -54,6 +54,9 @@ func (c *Comm) begin(t *Task) {
 		l := &c.lanes[i]
 		l.index, l.tile, l.step, l.checked = i, i, 0, 0
 	}
+	if t.Span != nil {
+		t.beginSpans(c.completed+1, c.shape.String(), c.running)
+	}
 }
 
 // cutIntoTiles works out all that depends only on the call's signature.
@@ -117,7 +120,9 @@ func (c *Comm) advanceCollective() (moved bool) {
 			return moved
 		}
 	}
-	c.completed++
+	if c.completed++; c.task.since != 0 {
+		c.noteLead()
+	}
 	c.task, c.history[c.completed%historySize] = nil, c.task.Signature
 	c.finish(c.collectives.pop(), nil)
 	return true
@@ -147,7 +152,7 @@ func (c *Comm) advanceLanes() (moved bool) {
 func (c *Comm) advanceLane(l *lane) (moved bool) {
 	c.header.frame = frameTile + frameKind(l.index)
 	for steps := c.program.steps; l.step < len(steps); l.step++ {
-		if !c.perform(l, &steps[l.step]) {
+		if traced := c.task.spans != nil; traced && !c.performTraced(l, &steps[l.step]) || !traced && !c.perform(l, &steps[l.step]) {
 			return moved
 		}
 		moved, l.checked = true, 0

@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/plan"
+	"goccl/core/internal/trace"
 	"goccl/transport"
 )
 
@@ -38,7 +40,7 @@ type Comm struct {
 	cutShort   bool      // it had tasks when it ended
 	unfinished int
 	lastID     uint64
-	last       call.Record
+	journal    call.Journal
 
 	collectives       fifo[Task] // run one at a time, in order
 	issued, completed uint64
@@ -60,10 +62,17 @@ type Task struct {
 	// Length, if not zero, is the elements in the longest block: these are a part of the blocks that Count describes.
 	Length int
 
-	comm *Comm
-	done uint32 // atomic while the task is started
-	err  error
-	id   uint64
+	// Span, if not nil, is the call's event, which the engine ends.
+	Span *trace.Span
+
+	comm  *Comm
+	done  uint32 // atomic while the task is started
+	err   error
+	id    uint64
+	spans *spans
+
+	// On the clock, which a call that goes smoothly never reads; zero until then.
+	since, sleptAt time.Duration
 
 	// Of a send or a receive.
 	source int
@@ -153,7 +162,7 @@ func (c *Comm) submit(t *Task) {
 	c.engine.asleepSince = 0
 	c.lastID++
 	c.unfinished++
-	t.id, t.err, t.source, t.moved = c.lastID, nil, call.AnyRank, 0
+	t.id, t.err, t.source, t.moved, t.since, t.sleptAt = c.lastID, nil, call.AnyRank, 0, 0, 0
 	if c.ended {
 		c.finish(t, c.Failure.Err())
 		return
@@ -161,7 +170,10 @@ func (c *Comm) submit(t *Task) {
 	if !c.listed {
 		c.listed, c.engine.active = true, append(c.engine.active, c)
 	}
-	c.last = call.Record{Signature: t.Signature, Rank: c.Rank}
+	record := c.journal.Add(&t.Call, c.Rank, c.Size)
+	if t.Span != nil && call.PointToPoint(t.Kind) {
+		t.beginSpans(0, "", 1)
+	}
 	switch t.Kind {
 	case call.Send:
 		c.postSend(t)
@@ -169,8 +181,10 @@ func (c *Comm) submit(t *Task) {
 		c.postReceive(t)
 	default:
 		c.issued++
-		c.last.Seq = c.issued
-		c.collectives.push(t)
+		record.Seq = c.issued
+		if c.collectives.push(t); !t.small() {
+			t.since = clock()
+		}
 	}
 }
 
@@ -182,7 +196,9 @@ func (c *Comm) advance() bool {
 // finish gives t back to its owner.
 func (c *Comm) finish(t *Task, err error) {
 	c.unfinished--
-	t.err = err
+	if t.err = err; t.Span != nil {
+		t.endSpans(err)
+	}
 	atomic.StoreUint32(&t.done, 1)
 	c.engine.rouse()
 }

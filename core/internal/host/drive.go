@@ -74,7 +74,7 @@ func Wait(ctx context.Context, tasks []*Task) error {
 
 // drive works until those of the tasks that are this engine's have finished.
 func (e *Engine) drive(ctx context.Context, tasks []*Task, submit bool) error {
-	d := driver{Engine: e, locked: true, waiter: true}
+	d := driver{Engine: e, locked: true, waiter: true, tasks: tasks}
 	e.lock()
 	e.waiters++
 	defer d.leave()
@@ -111,6 +111,7 @@ func (e *Engine) driveInBackground() {
 // driver is one goroutine's stay in the engine.
 type driver struct {
 	*Engine
+	tasks          []*Task // that it waits for
 	locked, waiter bool
 	onlooker       bool // it changed nothing that another driver waits for
 	lingers        bool // it is counted in lingering
@@ -149,14 +150,15 @@ func (d *driver) turn(ctx context.Context) error {
 }
 
 func (d *driver) offerCore(ctx context.Context) error {
+	before := clock()
+	if d.idleSince == 0 {
+		d.idleSince = before
+		d.stampCollectives(before)
+	}
 	d.unlock()
 	if !d.lingers {
 		d.lingers = true
 		lingering.Add(1)
-	}
-	before := clock()
-	if d.idleSince == 0 {
-		d.idleSince = before
 	}
 	yield()
 	after := clock()
@@ -176,6 +178,11 @@ func (d *driver) sleep(ctx context.Context) {
 	now := clock()
 	if d.asleepSince == 0 {
 		d.asleepSince = now
+	}
+	for _, t := range d.tasks {
+		if t.comm.engine == d.Engine {
+			t.sleptAt = now
+		}
 	}
 	d.alertWatchdogs()
 	limit := min(max(now-d.asleepSince, contextEvery), longestSleep)

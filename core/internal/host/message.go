@@ -14,6 +14,9 @@ import (
 // receiver's grant, so that it can be copied straight to its place whatever order tags are asked for in.
 const eagerLimit = 8 << 10
 
+// bodyBytes is the most in a frame: with its headers, that fills two of the kernel's 64 KiB segments.
+const bodyBytes = transport.SlotSize - transport.SlotSize/128
+
 // The stages of a send, then of a receive.
 const (
 	unsent = iota
@@ -125,6 +128,7 @@ func (ch *channel) meet(t *Task, a *arrival) {
 	if h.frame == frameEager {
 		reduce.Copy(t.Out.First.Addr, a.Payload(), t.bytes())
 		ch.consume(messageAccount, c.weight, a)
+		ch.traceFrame(t, t.bytes())
 		c.finish(t, nil)
 		return
 	}
@@ -153,6 +157,7 @@ func (ch *channel) acceptMessage(a *arrival) {
 	case frameBody: // bodies come in the order of their grants
 		if t := ch.stages[filling].first(); t != nil && t.offer == h.seq && a.Len <= t.bytes()-t.moved {
 			reduce.Copy(unsafe.Add(t.Out.First.Addr, t.moved), a.Payload(), a.Len)
+			ch.traceFrame(t, a.Len)
 			if t.moved += a.Len; t.moved == t.bytes() {
 				c.finish(ch.stages[filling].pop(), nil)
 			}
@@ -229,6 +234,7 @@ func (ch *channel) announce() bool {
 	ch.send(&h, slot, n)
 	ch.sent++
 	ch.spent[messageAccount] += int32(c.weight.cost(n))
+	ch.traceFrame(t, n)
 	ch.finishSend(ch.stages[unsent].pop())
 	return true
 }
@@ -244,7 +250,7 @@ func (ch *channel) finishSend(t *Task) {
 }
 
 func (ch *channel) stream(t *Task) bool {
-	n := min(t.bytes()-t.moved, transport.SlotSize-transport.SlotSize/128)
+	n := min(t.bytes()-t.moved, bodyBytes)
 	if ch.port.remote == nil {
 		n = min(n, ch.comm.tileBytes)
 	}
@@ -258,6 +264,7 @@ func (ch *channel) stream(t *Task) bool {
 		reduce.Copy(slot.Addr, from, n)
 		ch.send(&h, slot, n)
 	}
+	ch.traceFrame(t, n)
 	if t.moved += n; t.moved == t.bytes() {
 		ch.finishSend(ch.stages[streaming].pop())
 	}

@@ -1,6 +1,8 @@
 package host
 
 import (
+	"time"
+
 	"goccl/core/internal/call"
 )
 
@@ -94,7 +96,7 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 	}
 	note := func(t *Task, seq uint64, peers ...int) {
 		out = append(out, call.Waiting{Record: call.Record{Signature: t.Signature, Rank: c.Rank, Seq: seq},
-			ID: t.id, Timeout: t.Timeout, Peers: peers})
+			ID: t.id, Timeout: t.Timeout, Peers: peers, Blocks: c.CUDA || t.sleptAt != 0 && clock()-t.sleptAt < 3*longestSleep})
 	}
 	if t := c.collectives.first(); t != nil {
 		if c.task == nil {
@@ -189,7 +191,7 @@ func (c *Comm) Status(asker int, seq uint64) Status {
 	d := c.lookIn()
 	defer d.leave()
 	d.catchUp(c)
-	s := Status{Idle: c.unfinished == 0 && !c.cutShort, Issued: c.issued, Completed: c.completed, Last: c.last,
+	s := Status{Idle: c.unfinished == 0 && !c.cutShort, Issued: c.issued, Completed: c.completed, Last: c.journal.Last(),
 		Sent: c.channels[asker].sent, Matched: c.channels[asker].matched, Tiles: c.channels[asker].tilesSent}
 	oldest := c.lastID + 1
 	for _, ch := range c.busy {
@@ -218,4 +220,29 @@ func (c *Comm) Compare(theirs *Status) error {
 		}
 	}
 	return nil
+}
+
+// History copies the journal.
+func (c *Comm) History() call.History {
+	c.engine.lock()
+	defer c.engine.mu.Unlock()
+	return c.journal.History(c.completed)
+}
+
+// noteLead records how long the collective that has just completed took. All ranks finish one at about the same time, so
+// that tells who came last, with no clock in common.
+func (c *Comm) noteLead() {
+	if took := clock() - c.task.since; took > 500*time.Microsecond {
+		c.journal.AddLead(c.task.Kind, call.Lead{Seq: c.completed, By: took})
+	}
+}
+
+// stampCollectives starts the clock of those that have yet to start theirs.
+func (e *Engine) stampCollectives(now time.Duration) {
+	for _, c := range e.active {
+		queue := c.collectives.all()
+		for i := len(queue) - 1; i >= 0 && queue[i].since == 0; i-- {
+			queue[i].since = now
+		}
+	}
 }

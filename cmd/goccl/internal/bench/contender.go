@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -161,17 +162,16 @@ func (o Options) installed(name string) (string, error) {
 	return "", errors.Errorf("%s is in neither %s nor ../lib: run `make build`", name, o.Directory)
 }
 
-func (o Options) interpreter() (string, error) {
-	name := "python3"
-	switch venv := filepath.Join(o.Directory, "../../.venv/bin/python"); {
-	case o.Python != "":
-		name = o.Python
-	case os.Getenv("GOCCL_PYTHON") != "":
-		name = os.Getenv("GOCCL_PYTHON")
-	case exists(venv):
-		name = venv
+// DefaultPython is the interpreter for a command that lies in the given directory.
+func DefaultPython(directory string) string {
+	if venv := filepath.Join(directory, "../../.venv/bin/python"); exists(venv) {
+		return cmp.Or(os.Getenv("GOCCL_PYTHON"), venv)
 	}
-	path, err := exec.LookPath(name)
+	return cmp.Or(os.Getenv("GOCCL_PYTHON"), "python3")
+}
+
+func (o Options) interpreter() (string, error) {
+	path, err := exec.LookPath(cmp.Or(o.Python, DefaultPython(o.Directory)))
 	return path, errors.Wrap(err, "name an interpreter that has torch and goccl with --python")
 }
 

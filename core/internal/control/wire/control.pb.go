@@ -26,11 +26,12 @@ const (
 type Fact_Kind int32
 
 const (
-	Fact_UNKNOWN Fact_Kind = 0
-	Fact_FAILED  Fact_Kind = 1 // the rank failed the communicator
-	Fact_LOST    Fact_Kind = 2 // it does not answer, though it may be alive
-	Fact_LEFT    Fact_Kind = 3
-	Fact_EXITED  Fact_Kind = 4 // its process ended without leaving
+	Fact_UNKNOWN  Fact_Kind = 0
+	Fact_FAILED   Fact_Kind = 1 // the rank failed the communicator
+	Fact_LOST     Fact_Kind = 2 // it does not answer, though it may be alive
+	Fact_LEFT     Fact_Kind = 3
+	Fact_EXITED   Fact_Kind = 4 // its process ended without leaving
+	Fact_TROUBLED Fact_Kind = 5 // another of the rank's communicators has failed
 )
 
 // Enum value maps for Fact_Kind.
@@ -41,13 +42,15 @@ var (
 		2: "LOST",
 		3: "LEFT",
 		4: "EXITED",
+		5: "TROUBLED",
 	}
 	Fact_Kind_value = map[string]int32{
-		"UNKNOWN": 0,
-		"FAILED":  1,
-		"LOST":    2,
-		"LEFT":    3,
-		"EXITED":  4,
+		"UNKNOWN":  0,
+		"FAILED":   1,
+		"LOST":     2,
+		"LEFT":     3,
+		"EXITED":   4,
+		"TROUBLED": 5,
 	}
 )
 
@@ -75,7 +78,51 @@ func (x Fact_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Fact_Kind.Descriptor instead.
 func (Fact_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{11, 0}
+	return file_control_proto_rawDescGZIP(), []int{12, 0}
+}
+
+type Status struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Text          []byte                 `protobuf:"bytes,1,opt,name=text,proto3" json:"text,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Status) Reset() {
+	*x = Status{}
+	mi := &file_control_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Status) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Status) ProtoMessage() {}
+
+func (x *Status) ProtoReflect() protoreflect.Message {
+	mi := &file_control_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Status.ProtoReflect.Descriptor instead.
+func (*Status) Descriptor() ([]byte, []int) {
+	return file_control_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *Status) GetText() []byte {
+	if x != nil {
+		return x.Text
+	}
+	return nil
 }
 
 type Job struct {
@@ -87,7 +134,7 @@ type Job struct {
 
 func (x *Job) Reset() {
 	*x = Job{}
-	mi := &file_control_proto_msgTypes[0]
+	mi := &file_control_proto_msgTypes[1]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -99,7 +146,7 @@ func (x *Job) String() string {
 func (*Job) ProtoMessage() {}
 
 func (x *Job) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[0]
+	mi := &file_control_proto_msgTypes[1]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -112,7 +159,7 @@ func (x *Job) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Job.ProtoReflect.Descriptor instead.
 func (*Job) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{0}
+	return file_control_proto_rawDescGZIP(), []int{1}
 }
 
 func (x *Job) GetName() []byte {
@@ -124,14 +171,15 @@ func (x *Job) GetName() []byte {
 
 type Reservation struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Salt          []byte                 `protobuf:"bytes,1,opt,name=salt,proto3" json:"salt,omitempty"` // the rendezvous's secret follows from this and the token
+	Salt          []byte                 `protobuf:"bytes,1,opt,name=salt,proto3" json:"salt,omitempty"`        // the rendezvous's secret follows from this and the token
+	Lasting       bool                   `protobuf:"varint,2,opt,name=lasting,proto3" json:"lasting,omitempty"` // the server is not a rank's own, and outlasts the meeting
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Reservation) Reset() {
 	*x = Reservation{}
-	mi := &file_control_proto_msgTypes[1]
+	mi := &file_control_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -143,7 +191,7 @@ func (x *Reservation) String() string {
 func (*Reservation) ProtoMessage() {}
 
 func (x *Reservation) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[1]
+	mi := &file_control_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -156,7 +204,7 @@ func (x *Reservation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reservation.ProtoReflect.Descriptor instead.
 func (*Reservation) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{1}
+	return file_control_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Reservation) GetSalt() []byte {
@@ -164,6 +212,13 @@ func (x *Reservation) GetSalt() []byte {
 		return x.Salt
 	}
 	return nil
+}
+
+func (x *Reservation) GetLasting() bool {
+	if x != nil {
+		return x.Lasting
+	}
+	return false
 }
 
 type JoinRequest struct {
@@ -180,7 +235,7 @@ type JoinRequest struct {
 
 func (x *JoinRequest) Reset() {
 	*x = JoinRequest{}
-	mi := &file_control_proto_msgTypes[2]
+	mi := &file_control_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -192,7 +247,7 @@ func (x *JoinRequest) String() string {
 func (*JoinRequest) ProtoMessage() {}
 
 func (x *JoinRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[2]
+	mi := &file_control_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -205,7 +260,7 @@ func (x *JoinRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinRequest.ProtoReflect.Descriptor instead.
 func (*JoinRequest) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{2}
+	return file_control_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *JoinRequest) GetStep() isJoinRequest_Step {
@@ -278,7 +333,7 @@ type Claim struct {
 
 func (x *Claim) Reset() {
 	*x = Claim{}
-	mi := &file_control_proto_msgTypes[3]
+	mi := &file_control_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -290,7 +345,7 @@ func (x *Claim) String() string {
 func (*Claim) ProtoMessage() {}
 
 func (x *Claim) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[3]
+	mi := &file_control_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -303,7 +358,7 @@ func (x *Claim) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Claim.ProtoReflect.Descriptor instead.
 func (*Claim) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{3}
+	return file_control_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Claim) GetProtocol() uint32 {
@@ -362,7 +417,7 @@ type Member struct {
 
 func (x *Member) Reset() {
 	*x = Member{}
-	mi := &file_control_proto_msgTypes[4]
+	mi := &file_control_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -374,7 +429,7 @@ func (x *Member) String() string {
 func (*Member) ProtoMessage() {}
 
 func (x *Member) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[4]
+	mi := &file_control_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -387,7 +442,7 @@ func (x *Member) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Member.ProtoReflect.Descriptor instead.
 func (*Member) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{4}
+	return file_control_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Member) GetHost() []byte {
@@ -438,7 +493,7 @@ type Outcome struct {
 
 func (x *Outcome) Reset() {
 	*x = Outcome{}
-	mi := &file_control_proto_msgTypes[5]
+	mi := &file_control_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -450,7 +505,7 @@ func (x *Outcome) String() string {
 func (*Outcome) ProtoMessage() {}
 
 func (x *Outcome) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[5]
+	mi := &file_control_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -463,7 +518,7 @@ func (x *Outcome) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outcome.ProtoReflect.Descriptor instead.
 func (*Outcome) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{5}
+	return file_control_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Outcome) GetFailure() *Failure {
@@ -497,7 +552,7 @@ type Failure struct {
 
 func (x *Failure) Reset() {
 	*x = Failure{}
-	mi := &file_control_proto_msgTypes[6]
+	mi := &file_control_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -509,7 +564,7 @@ func (x *Failure) String() string {
 func (*Failure) ProtoMessage() {}
 
 func (x *Failure) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[6]
+	mi := &file_control_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -522,7 +577,7 @@ func (x *Failure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failure.ProtoReflect.Descriptor instead.
 func (*Failure) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{6}
+	return file_control_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Failure) GetCode() uint32 {
@@ -550,7 +605,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_control_proto_msgTypes[7]
+	mi := &file_control_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -562,7 +617,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[7]
+	mi := &file_control_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -575,7 +630,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{7}
+	return file_control_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Batch) GetHello() *Hello {
@@ -609,7 +664,7 @@ type Hello struct {
 
 func (x *Hello) Reset() {
 	*x = Hello{}
-	mi := &file_control_proto_msgTypes[8]
+	mi := &file_control_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -621,7 +676,7 @@ func (x *Hello) String() string {
 func (*Hello) ProtoMessage() {}
 
 func (x *Hello) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[8]
+	mi := &file_control_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -634,7 +689,7 @@ func (x *Hello) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Hello.ProtoReflect.Descriptor instead.
 func (*Hello) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{8}
+	return file_control_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Hello) GetNode() []byte {
@@ -671,7 +726,7 @@ type Frame struct {
 
 func (x *Frame) Reset() {
 	*x = Frame{}
-	mi := &file_control_proto_msgTypes[9]
+	mi := &file_control_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -683,7 +738,7 @@ func (x *Frame) String() string {
 func (*Frame) ProtoMessage() {}
 
 func (x *Frame) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[9]
+	mi := &file_control_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -696,7 +751,7 @@ func (x *Frame) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Frame.ProtoReflect.Descriptor instead.
 func (*Frame) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{9}
+	return file_control_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Frame) GetJob() []byte {
@@ -810,7 +865,7 @@ type News struct {
 
 func (x *News) Reset() {
 	*x = News{}
-	mi := &file_control_proto_msgTypes[10]
+	mi := &file_control_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -822,7 +877,7 @@ func (x *News) String() string {
 func (*News) ProtoMessage() {}
 
 func (x *News) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[10]
+	mi := &file_control_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -835,7 +890,7 @@ func (x *News) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use News.ProtoReflect.Descriptor instead.
 func (*News) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{10}
+	return file_control_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *News) GetFacts() []*Fact {
@@ -863,7 +918,7 @@ type Fact struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Kind          Fact_Kind              `protobuf:"varint,1,opt,name=kind,proto3,enum=goccl.control.Fact_Kind" json:"kind,omitempty"`
 	Rank          uint32                 `protobuf:"varint,2,opt,name=rank,proto3" json:"rank,omitempty"`
-	Failure       *Failure               `protobuf:"bytes,3,opt,name=failure,proto3" json:"failure,omitempty"`   // for FAILED and LOST
+	Failure       *Failure               `protobuf:"bytes,3,opt,name=failure,proto3" json:"failure,omitempty"`   // for FAILED, LOST and TROUBLED
 	Farewell      []byte                 `protobuf:"bytes,4,opt,name=farewell,proto3" json:"farewell,omitempty"` // for LEFT
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -871,7 +926,7 @@ type Fact struct {
 
 func (x *Fact) Reset() {
 	*x = Fact{}
-	mi := &file_control_proto_msgTypes[11]
+	mi := &file_control_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -883,7 +938,7 @@ func (x *Fact) String() string {
 func (*Fact) ProtoMessage() {}
 
 func (x *Fact) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[11]
+	mi := &file_control_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -896,7 +951,7 @@ func (x *Fact) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Fact.ProtoReflect.Descriptor instead.
 func (*Fact) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{11}
+	return file_control_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Fact) GetKind() Fact_Kind {
@@ -939,7 +994,7 @@ type Text struct {
 
 func (x *Text) Reset() {
 	*x = Text{}
-	mi := &file_control_proto_msgTypes[12]
+	mi := &file_control_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -951,7 +1006,7 @@ func (x *Text) String() string {
 func (*Text) ProtoMessage() {}
 
 func (x *Text) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[12]
+	mi := &file_control_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -964,7 +1019,7 @@ func (x *Text) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Text.ProtoReflect.Descriptor instead.
 func (*Text) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{12}
+	return file_control_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Text) GetSerial() uint64 {
@@ -992,11 +1047,14 @@ var File_control_proto protoreflect.FileDescriptor
 
 const file_control_proto_rawDesc = "" +
 	"\n" +
-	"\rcontrol.proto\x12\rgoccl.control\"\x19\n" +
+	"\rcontrol.proto\x12\rgoccl.control\"\x1c\n" +
+	"\x06Status\x12\x12\n" +
+	"\x04text\x18\x01 \x01(\fR\x04text\"\x19\n" +
 	"\x03Job\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\fR\x04name\"!\n" +
+	"\x04name\x18\x01 \x01(\fR\x04name\";\n" +
 	"\vReservation\x12\x12\n" +
-	"\x04salt\x18\x01 \x01(\fR\x04salt\"\x7f\n" +
+	"\x04salt\x18\x01 \x01(\fR\x04salt\x12\x18\n" +
+	"\alasting\x18\x02 \x01(\bR\alasting\"\x7f\n" +
 	"\vJoinRequest\x12,\n" +
 	"\x05claim\x18\x01 \x01(\v2\x14.goccl.control.ClaimH\x00R\x05claim\x12\x1a\n" +
 	"\aexpired\x18\x02 \x01(\bH\x00R\aexpired\x12\x1e\n" +
@@ -1043,12 +1101,12 @@ const file_control_proto_rawDesc = "" +
 	"\x04News\x12)\n" +
 	"\x05facts\x18\x01 \x03(\v2\x13.goccl.control.FactR\x05facts\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\rR\aversion\x12\x14\n" +
-	"\x05heard\x18\x03 \x01(\rR\x05heard\"\xd7\x01\n" +
+	"\x05heard\x18\x03 \x01(\rR\x05heard\"\xe5\x01\n" +
 	"\x04Fact\x12,\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x18.goccl.control.Fact.KindR\x04kind\x12\x12\n" +
 	"\x04rank\x18\x02 \x01(\rR\x04rank\x120\n" +
 	"\afailure\x18\x03 \x01(\v2\x16.goccl.control.FailureR\afailure\x12\x1a\n" +
-	"\bfarewell\x18\x04 \x01(\fR\bfarewell\"?\n" +
+	"\bfarewell\x18\x04 \x01(\fR\bfarewell\"M\n" +
 	"\x04Kind\x12\v\n" +
 	"\aUNKNOWN\x10\x00\x12\n" +
 	"\n" +
@@ -1056,15 +1114,18 @@ const file_control_proto_rawDesc = "" +
 	"\x04LOST\x10\x02\x12\b\n" +
 	"\x04LEFT\x10\x03\x12\n" +
 	"\n" +
-	"\x06EXITED\x10\x04\"L\n" +
+	"\x06EXITED\x10\x04\x12\f\n" +
+	"\bTROUBLED\x10\x05\"L\n" +
 	"\x04Text\x12\x16\n" +
 	"\x06serial\x18\x01 \x01(\x04R\x06serial\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\fR\x04text\x12\x18\n" +
-	"\ameeting\x18\x03 \x01(\fR\ameeting2\xbc\x01\n" +
+	"\ameeting\x18\x03 \x01(\fR\ameeting2\xb1\x02\n" +
 	"\aControl\x12>\n" +
 	"\x04Join\x12\x1a.goccl.control.JoinRequest\x1a\x16.goccl.control.Outcome(\x010\x01\x126\n" +
 	"\x04Link\x12\x14.goccl.control.Batch\x1a\x14.goccl.control.Batch(\x010\x01\x129\n" +
-	"\aReserve\x12\x12.goccl.control.Job\x1a\x1a.goccl.control.ReservationB\"Z goccl/core/internal/control/wireb\x06proto3"
+	"\aReserve\x12\x12.goccl.control.Job\x1a\x1a.goccl.control.Reservation\x129\n" +
+	"\x05Watch\x12\x15.goccl.control.Status\x1a\x15.goccl.control.Status(\x010\x01\x128\n" +
+	"\x06Survey\x12\x15.goccl.control.Status\x1a\x15.goccl.control.Status0\x01B\"Z goccl/core/internal/control/wireb\x06proto3"
 
 var (
 	file_control_proto_rawDescOnce sync.Once
@@ -1079,45 +1140,50 @@ func file_control_proto_rawDescGZIP() []byte {
 }
 
 var file_control_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_control_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_control_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_control_proto_goTypes = []any{
 	(Fact_Kind)(0),      // 0: goccl.control.Fact.Kind
-	(*Job)(nil),         // 1: goccl.control.Job
-	(*Reservation)(nil), // 2: goccl.control.Reservation
-	(*JoinRequest)(nil), // 3: goccl.control.JoinRequest
-	(*Claim)(nil),       // 4: goccl.control.Claim
-	(*Member)(nil),      // 5: goccl.control.Member
-	(*Outcome)(nil),     // 6: goccl.control.Outcome
-	(*Failure)(nil),     // 7: goccl.control.Failure
-	(*Batch)(nil),       // 8: goccl.control.Batch
-	(*Hello)(nil),       // 9: goccl.control.Hello
-	(*Frame)(nil),       // 10: goccl.control.Frame
-	(*News)(nil),        // 11: goccl.control.News
-	(*Fact)(nil),        // 12: goccl.control.Fact
-	(*Text)(nil),        // 13: goccl.control.Text
+	(*Status)(nil),      // 1: goccl.control.Status
+	(*Job)(nil),         // 2: goccl.control.Job
+	(*Reservation)(nil), // 3: goccl.control.Reservation
+	(*JoinRequest)(nil), // 4: goccl.control.JoinRequest
+	(*Claim)(nil),       // 5: goccl.control.Claim
+	(*Member)(nil),      // 6: goccl.control.Member
+	(*Outcome)(nil),     // 7: goccl.control.Outcome
+	(*Failure)(nil),     // 8: goccl.control.Failure
+	(*Batch)(nil),       // 9: goccl.control.Batch
+	(*Hello)(nil),       // 10: goccl.control.Hello
+	(*Frame)(nil),       // 11: goccl.control.Frame
+	(*News)(nil),        // 12: goccl.control.News
+	(*Fact)(nil),        // 13: goccl.control.Fact
+	(*Text)(nil),        // 14: goccl.control.Text
 }
 var file_control_proto_depIdxs = []int32{
-	4,  // 0: goccl.control.JoinRequest.claim:type_name -> goccl.control.Claim
-	5,  // 1: goccl.control.Claim.member:type_name -> goccl.control.Member
-	7,  // 2: goccl.control.Outcome.failure:type_name -> goccl.control.Failure
-	5,  // 3: goccl.control.Outcome.members:type_name -> goccl.control.Member
-	4,  // 4: goccl.control.Outcome.host:type_name -> goccl.control.Claim
-	9,  // 5: goccl.control.Batch.hello:type_name -> goccl.control.Hello
-	10, // 6: goccl.control.Batch.frames:type_name -> goccl.control.Frame
-	11, // 7: goccl.control.Frame.news:type_name -> goccl.control.News
-	13, // 8: goccl.control.Frame.question:type_name -> goccl.control.Text
-	13, // 9: goccl.control.Frame.answer:type_name -> goccl.control.Text
-	12, // 10: goccl.control.News.facts:type_name -> goccl.control.Fact
+	5,  // 0: goccl.control.JoinRequest.claim:type_name -> goccl.control.Claim
+	6,  // 1: goccl.control.Claim.member:type_name -> goccl.control.Member
+	8,  // 2: goccl.control.Outcome.failure:type_name -> goccl.control.Failure
+	6,  // 3: goccl.control.Outcome.members:type_name -> goccl.control.Member
+	5,  // 4: goccl.control.Outcome.host:type_name -> goccl.control.Claim
+	10, // 5: goccl.control.Batch.hello:type_name -> goccl.control.Hello
+	11, // 6: goccl.control.Batch.frames:type_name -> goccl.control.Frame
+	12, // 7: goccl.control.Frame.news:type_name -> goccl.control.News
+	14, // 8: goccl.control.Frame.question:type_name -> goccl.control.Text
+	14, // 9: goccl.control.Frame.answer:type_name -> goccl.control.Text
+	13, // 10: goccl.control.News.facts:type_name -> goccl.control.Fact
 	0,  // 11: goccl.control.Fact.kind:type_name -> goccl.control.Fact.Kind
-	7,  // 12: goccl.control.Fact.failure:type_name -> goccl.control.Failure
-	3,  // 13: goccl.control.Control.Join:input_type -> goccl.control.JoinRequest
-	8,  // 14: goccl.control.Control.Link:input_type -> goccl.control.Batch
-	1,  // 15: goccl.control.Control.Reserve:input_type -> goccl.control.Job
-	6,  // 16: goccl.control.Control.Join:output_type -> goccl.control.Outcome
-	8,  // 17: goccl.control.Control.Link:output_type -> goccl.control.Batch
-	2,  // 18: goccl.control.Control.Reserve:output_type -> goccl.control.Reservation
-	16, // [16:19] is the sub-list for method output_type
-	13, // [13:16] is the sub-list for method input_type
+	8,  // 12: goccl.control.Fact.failure:type_name -> goccl.control.Failure
+	4,  // 13: goccl.control.Control.Join:input_type -> goccl.control.JoinRequest
+	9,  // 14: goccl.control.Control.Link:input_type -> goccl.control.Batch
+	2,  // 15: goccl.control.Control.Reserve:input_type -> goccl.control.Job
+	1,  // 16: goccl.control.Control.Watch:input_type -> goccl.control.Status
+	1,  // 17: goccl.control.Control.Survey:input_type -> goccl.control.Status
+	7,  // 18: goccl.control.Control.Join:output_type -> goccl.control.Outcome
+	9,  // 19: goccl.control.Control.Link:output_type -> goccl.control.Batch
+	3,  // 20: goccl.control.Control.Reserve:output_type -> goccl.control.Reservation
+	1,  // 21: goccl.control.Control.Watch:output_type -> goccl.control.Status
+	1,  // 22: goccl.control.Control.Survey:output_type -> goccl.control.Status
+	18, // [18:23] is the sub-list for method output_type
+	13, // [13:18] is the sub-list for method input_type
 	13, // [13:13] is the sub-list for extension type_name
 	13, // [13:13] is the sub-list for extension extendee
 	0,  // [0:13] is the sub-list for field type_name
@@ -1128,12 +1194,12 @@ func file_control_proto_init() {
 	if File_control_proto != nil {
 		return
 	}
-	file_control_proto_msgTypes[2].OneofWrappers = []any{
+	file_control_proto_msgTypes[3].OneofWrappers = []any{
 		(*JoinRequest_Claim)(nil),
 		(*JoinRequest_Expired)(nil),
 		(*JoinRequest_Withdrawn)(nil),
 	}
-	file_control_proto_msgTypes[9].OneofWrappers = []any{
+	file_control_proto_msgTypes[10].OneofWrappers = []any{
 		(*Frame_News)(nil),
 		(*Frame_Question)(nil),
 		(*Frame_Answer)(nil),
@@ -1145,7 +1211,7 @@ func file_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_control_proto_rawDesc), len(file_control_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   13,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

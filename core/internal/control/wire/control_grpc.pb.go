@@ -24,6 +24,8 @@ const (
 	Control_Join_FullMethodName    = "/goccl.control.Control/Join"
 	Control_Link_FullMethodName    = "/goccl.control.Control/Link"
 	Control_Reserve_FullMethodName = "/goccl.control.Control/Reserve"
+	Control_Watch_FullMethodName   = "/goccl.control.Control/Watch"
+	Control_Survey_FullMethodName  = "/goccl.control.Control/Survey"
 )
 
 // ControlClient is the client API for Control service.
@@ -38,6 +40,10 @@ type ControlClient interface {
 	// Reserve is served only by `goccl serve`, to a connection that proved its token. It names the rendezvous at which
 	// a job's ranks are now meeting.
 	Reserve(ctx context.Context, in *Job, opts ...grpc.CallOption) (*Reservation, error)
+	// Watch and Survey are served like Reserve. A rank of a running job keeps a Watch open, and answers each empty Status
+	// with its own. Survey collects those.
+	Watch(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Status, Status], error)
+	Survey(ctx context.Context, in *Status, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Status], error)
 }
 
 type controlClient struct {
@@ -84,6 +90,38 @@ func (c *controlClient) Reserve(ctx context.Context, in *Job, opts ...grpc.CallO
 	return out, nil
 }
 
+func (c *controlClient) Watch(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Status, Status], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Control_ServiceDesc.Streams[2], Control_Watch_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[Status, Status]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Control_WatchClient = grpc.BidiStreamingClient[Status, Status]
+
+func (c *controlClient) Survey(ctx context.Context, in *Status, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Status], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Control_ServiceDesc.Streams[3], Control_Survey_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[Status, Status]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Control_SurveyClient = grpc.ServerStreamingClient[Status]
+
 // ControlServer is the server API for Control service.
 // All implementations must embed UnimplementedControlServer
 // for forward compatibility.
@@ -96,6 +134,10 @@ type ControlServer interface {
 	// Reserve is served only by `goccl serve`, to a connection that proved its token. It names the rendezvous at which
 	// a job's ranks are now meeting.
 	Reserve(context.Context, *Job) (*Reservation, error)
+	// Watch and Survey are served like Reserve. A rank of a running job keeps a Watch open, and answers each empty Status
+	// with its own. Survey collects those.
+	Watch(grpc.BidiStreamingServer[Status, Status]) error
+	Survey(*Status, grpc.ServerStreamingServer[Status]) error
 	mustEmbedUnimplementedControlServer()
 }
 
@@ -114,6 +156,12 @@ func (UnimplementedControlServer) Link(grpc.BidiStreamingServer[Batch, Batch]) e
 }
 func (UnimplementedControlServer) Reserve(context.Context, *Job) (*Reservation, error) {
 	return nil, status.Error(codes.Unimplemented, "method Reserve not implemented")
+}
+func (UnimplementedControlServer) Watch(grpc.BidiStreamingServer[Status, Status]) error {
+	return status.Error(codes.Unimplemented, "method Watch not implemented")
+}
+func (UnimplementedControlServer) Survey(*Status, grpc.ServerStreamingServer[Status]) error {
+	return status.Error(codes.Unimplemented, "method Survey not implemented")
 }
 func (UnimplementedControlServer) mustEmbedUnimplementedControlServer() {}
 func (UnimplementedControlServer) testEmbeddedByValue()                 {}
@@ -168,6 +216,24 @@ func _Control_Reserve_Handler(srv interface{}, ctx context.Context, dec func(int
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Control_Watch_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(ControlServer).Watch(&grpc.GenericServerStream[Status, Status]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Control_WatchServer = grpc.BidiStreamingServer[Status, Status]
+
+func _Control_Survey_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(Status)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(ControlServer).Survey(m, &grpc.GenericServerStream[Status, Status]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Control_SurveyServer = grpc.ServerStreamingServer[Status]
+
 // Control_ServiceDesc is the grpc.ServiceDesc for Control service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -192,6 +258,17 @@ var Control_ServiceDesc = grpc.ServiceDesc{
 			Handler:       _Control_Link_Handler,
 			ServerStreams: true,
 			ClientStreams: true,
+		},
+		{
+			StreamName:    "Watch",
+			Handler:       _Control_Watch_Handler,
+			ServerStreams: true,
+			ClientStreams: true,
+		},
+		{
+			StreamName:    "Survey",
+			Handler:       _Control_Survey_Handler,
+			ServerStreams: true,
 		},
 	},
 	Metadata: "control.proto",

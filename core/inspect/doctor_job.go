@@ -1,0 +1,226 @@
+package inspect
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"goccl/core"
+	"goccl/internal/netif"
+)
+
+// job is this process's place among those that a launcher started.
+type job struct {
+	rank, size int
+	address    string
+	world      *core.Comm
+}
+
+// launchedJob returns nil for a process that is alone.
+func launchedJob(address string) *job {
+	if port, err := strconv.Atoi(os.Getenv("MASTER_PORT")); err == nil { // torchrun's store has that port itself
+		address = cmp.Or(address, os.Getenv("NCCL_COMM_ID"), net.JoinHostPort(os.Getenv("MASTER_ADDR"), strconv.Itoa(port+1)))
+	}
+	for _, names := range [][2]string{
+		{"RANK", "WORLD_SIZE"}, {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}, {"PMI_RANK", "PMI_SIZE"}, {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
+	} {
+		rank, err := strconv.Atoi(os.Getenv(names[0]))
+		if size, _ := strconv.Atoi(os.Getenv(names[1])); err == nil && size > 1 {
+			return &job{rank: rank, size: size, address: cmp.Or(address, os.Getenv("NCCL_COMM_ID"))}
+		}
+	}
+	return nil
+}
+
+// dossier is what each rank tells the others.
+type dossier struct {
+	Host, Name string
+	Settings   map[string]string
+	Found      findings
+}
+
+const networkRemedy = "Open the ports between those hosts (GOCCL_PORT_RANGE keeps goccl to a few), or choose a network that " +
+	"they share with NCCL_SOCKET_IFNAME."
+
+// examine returns the job's findings on rank 0, and its own on a rank that cannot hear from the rest. Any other rank gets
+// only the number of problems.
+func (j *job) examine(ctx context.Context, own findings, settings map[string]string) (findings, int) {
+	if j.address == "" {
+		own.problem("job", "Give every process --at HOST:PORT, with rank 0's host and a free port.", "the ranks have no place to meet")
+		return own, 0
+	}
+	// Ranks that differ in the first two could not even meet.
+	for name, value := range map[string]string{"NCCL_ALGO": "^nvls", "GOCCL_REPRODUCIBLE": "1", "GOCCL_STALL_WARNING": "0"} {
+		_ = os.Setenv(name, value)
+	}
+	id, err := core.UniqueIDAt(j.address, "")
+	if err == nil {
+		j.world, err = core.Init(ctx, id, j.rank, j.size, core.Config{Name: "doctor"})
+	}
+	if err != nil {
+		own.problem("job", "Start it on every host, with the same GOCCL_TOKEN and GOCCL_TLS. "+networkRemedy, "%s", reason(err))
+		return own, 0
+	}
+	defer j.world.Destroy() //nolint:errcheck // a failure has been reported
+	name, _ := os.Hostname()
+	mine := dossier{Host: fmt.Sprint(netif.LocalNetwork(), settings["NCCL_HOSTID"]), Name: name, Settings: settings, Found: own}
+	all, err := j.share(ctx, &mine)
+	if err == nil {
+		mine.Found = j.probeLinks(ctx, all)
+		var links []dossier
+		if links, err = j.share(ctx, &dossier{Found: mine.Found}); err == nil {
+			return j.conclude(all, links)
+		}
+		own = append(own, mine.Found...)
+	}
+	own.problem("job", networkRemedy, "%s", reason(err))
+	return own, 0
+}
+
+func (j *job) share(ctx context.Context, own *dossier) ([]dossier, error) {
+	text, _ := json.Marshal(own)
+	lengths := make([]int64, j.size)
+	if err := j.world.Do(ctx, &core.Call{Kind: core.AllGather, Send: core.Slice([]int64{int64(len(text))}), Recv: core.Slice(lengths)}); err != nil {
+		return nil, err
+	}
+	room := int(slices.Max(lengths))
+	texts, all := make([]uint8, room*j.size), make([]dossier, j.size)
+	copy(texts[j.rank*room:], text)
+	err := j.world.Do(ctx, &core.Call{Kind: core.AllGather, Send: core.Slice(texts[j.rank*room:][:room]), Recv: core.Slice(texts)})
+	for rank := 0; err == nil && rank < j.size; rank++ {
+		err = json.Unmarshal(texts[rank*room:][:lengths[rank]], &all[rank])
+	}
+	return all, err
+}
+
+// probeLinks has the first ranks of each two hosts time their link. In a round, every host has at most one partner.
+func (j *job) probeLinks(ctx context.Context, all []dossier) (f findings) {
+	var firsts []int
+	seen := map[string]bool{}
+	for rank, d := range all {
+		if !seen[d.Host] {
+			seen[d.Host], firsts = true, append(firsts, rank)
+		}
+	}
+	own := slices.Index(firsts, j.rank)
+	for round := 0; own >= 0 && round < len(firsts); round++ {
+		partner := firsts[(round-own+len(firsts))%len(firsts)]
+		if partner == j.rank {
+			continue
+		}
+		pair := []int{min(j.rank, partner), max(j.rank, partner)}
+		names := fmt.Sprintf("%s (rank %d) and %s (rank %d)", all[pair[0]].Name, pair[0], all[pair[1]].Name, pair[1])
+		if trip, speed, err := j.timeLink(ctx, pair); j.rank != pair[0] {
+			continue
+		} else if err != nil {
+			f.problem("links", networkRemedy, "%s: %s", names, reason(err))
+		} else {
+			f = append(f, finding{Check: "links", Text: fmt.Sprintf("%s: a round trip of %s%s each way", names, brief(trip), atSpeed(speed)), Speed: speed})
+		}
+	}
+	return f
+}
+
+func (j *job) timeLink(ctx context.Context, pair []int) (trip time.Duration, speed float64, err error) {
+	c, err := j.world.Subgroup(ctx, pair, core.Config{Timeout: 15 * time.Second})
+	if err != nil {
+		return 0, 0, err
+	}
+	defer c.Destroy() //nolint:errcheck // its calls have returned theirs
+	// Both ranks get the slower one's time, so they stop together.
+	timed := func(data []uint8) time.Duration {
+		start := time.Now()
+		err = cmp.Or(err, c.Do(ctx, &core.Call{Kind: core.AllGather, Send: core.Slice(data[c.Rank()*len(data)/2:][:len(data)/2]), Recv: core.Slice(data)}))
+		took := []int64{int64(time.Since(start))}
+		err = cmp.Or(err, c.Do(ctx, &core.Call{Kind: core.AllReduce, Op: core.Max, Send: core.Slice(took), Recv: core.Slice(took)}))
+		return time.Duration(took[0])
+	}
+	trip = time.Hour
+	for range 20 {
+		start := time.Now()
+		err = cmp.Or(err, c.Do(ctx, &core.Call{Kind: core.Barrier}), c.Do(ctx, &core.Call{Kind: core.Barrier}))
+		trip = min(trip, time.Since(start))
+	}
+	for bytes, took := 1<<18, time.Duration(0); err == nil && bytes <= 64<<20 && took < 100*time.Millisecond; bytes *= 4 {
+		took = timed(make([]uint8, 2*bytes))
+		speed = float64(bytes) / took.Seconds()
+	}
+	return trip, speed, err
+}
+
+func (j *job) conclude(all, links []dossier) (f findings, problems int) {
+	places := map[[3]string]int{}
+	for rank, d := range all {
+		for _, one := range d.Found {
+			key := [3]string{one.Check, one.Text, one.Remedy}
+			if _, seen := places[key]; !seen {
+				places[key], f = len(f), append(f, one)
+			}
+			f[places[key]].Ranks = append(f[places[key]].Ranks, rank)
+		}
+	}
+	order := func(one finding) int {
+		return slices.IndexFunc(all[0].Found, func(first finding) bool { return first.Check == one.Check })
+	}
+	slices.SortStableFunc(f, func(a, b finding) int { return order(a) - order(b) })
+	f.compareSettings(all)
+	var timed findings
+	for _, d := range links {
+		timed = append(timed, d.Found...)
+	}
+	f = append(f, timed.withSlowOnesMarked()...)
+	if j.rank == 0 {
+		return f, 0
+	}
+	return nil, len(slices.DeleteFunc(f, func(one finding) bool { return one.Remedy == "" }))
+}
+
+// mayDiffer names the settings that describe a host or a process.
+var mayDiffer = strings.Fields(`NCCL_HOSTID NCCL_SOCKET_IFNAME NCCL_IB_HCA GOCCL_PORT_RANGE NCCL_COMM_ID NCCL_CONF_FILE NCCL_DEBUG
+	NCCL_DEBUG_SUBSYS NCCL_DEBUG_FILE NCCL_TOPO_FILE NCCL_TOPO_DUMP_FILE GOCCL_CACHE_DIR GOCCL_PYTHON GOCCL_SHARE_GPU GOCCL_LOCAL_RANK
+	GOCCL_TRACE GOCCL_DUMP_DIR`)
+
+func (f *findings) compareSettings(all []dossier) {
+	before := len(*f)
+	for _, name := range slices.Sorted(maps.Keys(all[0].Settings)) {
+		holders := map[string][]int{}
+		for rank, d := range all {
+			value := strings.ToLower(d.Settings[name])
+			value = cmp.Or(map[string]string{"true": "1", "on": "1", "yes": "1", "false": "0", "off": "0", "no": "0"}[value], value)
+			holders[value] = append(holders[value], rank)
+		}
+		if len(holders) == 1 || slices.Contains(mayDiffer, name) {
+			continue
+		}
+		var values []string
+		for _, ranks := range slices.SortedFunc(maps.Values(holders), slices.Compare) {
+			values = append(values, fmt.Sprintf("%q on %s", all[ranks[0]].Settings[name], listRanks(ranks)))
+		}
+		f.problem("settings", "Give it one value on every host; look in nccl.conf too.", "%s is %s", name, strings.Join(values, "; "))
+	}
+	if len(*f) == before {
+		f.note("settings", "all %d ranks agree", len(all))
+	}
+}
+
+// withSlowOnesMarked makes a problem of a link with under a quarter of the fastest's speed.
+func (f findings) withSlowOnesMarked() findings {
+	var fastest float64
+	for _, link := range f {
+		fastest = max(fastest, link.Speed)
+	}
+	for i, link := range f {
+		if link.Speed > 0 && link.Speed < fastest/4 {
+			f[i].Remedy = "That is far below the fastest link. Check those hosts' cables and interface speeds, and that NCCL_SOCKET_IFNAME allows the fast network."
+		}
+	}
+	return f
+}

@@ -1,0 +1,203 @@
+package inspect
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"os/exec"
+	"strings"
+	"time"
+
+	"github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+
+	"goccl/core"
+	"goccl/core/internal/config"
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/gpu"
+	"goccl/core/internal/topo"
+	"goccl/internal/handshake"
+	"goccl/transport/fabric"
+	"goccl/transport/shm"
+)
+
+// examineMachine also returns the settings' texts, unless they cannot be read.
+func examineMachine(ctx context.Context, python string) (f findings, texts map[string]string) {
+	f.note("goccl", "version %s", core.Version)
+	settings, err := config.Load()
+	if err != nil {
+		f.problem("settings", "Correct it or unset it.", "%s", reason(err))
+	}
+	for _, n := range settings.Notes {
+		if n.Warning {
+			f.problem("settings", "Correct it or remove it.", "%s", n.Text)
+		}
+	}
+	if _, err := topo.Discover(settings.TopologyFile, nil); err != nil {
+		f.problem("topology", "Correct the file, or unset NCCL_TOPO_FILE.", "%s", reason(err))
+	}
+	devices, err := cuda.Devices()
+	f.checkGPUs(gpu.Possible(), cuda.Version(), devices, err)
+	f.checkInterfaces(&settings)
+	if endpoint, err := shm.Open(func() {}); err != nil {
+		f.problem("shared memory", sandboxRemedy, "%v", err)
+	} else {
+		f.checkSharedMemory(ctx, endpoint)
+		f.checkFabric(endpoint, &settings)
+		endpoint.Close()
+	}
+	f.checkTorch(ctx, python)
+	return f, settings.Texts
+}
+
+func (f *findings) checkGPUs(hasDeviceFiles bool, version int, devices []cuda.Device, err error) {
+	const oldestDriver, oldestGPU = 12000, 70
+	switch {
+	case err == nil && version >= oldestDriver:
+		f.note("driver", "for CUDA %d.%d", version/1000, version%1000/10)
+	case !hasDeviceFiles:
+		f.note("driver", "there is no NVIDIA GPU, so only host memory can be used")
+	case err == nil:
+		f.problem("driver", "Install NVIDIA's driver 525 or later.", "it is for CUDA %d.%d, and goccl needs 12.0", version/1000, version%1000/10)
+	default:
+		f.problem("driver", "See that nvidia-smi works and shows driver 525 or later, that CUDA_VISIBLE_DEVICES names a GPU, "+
+			"and that a container was given the GPUs.", "%s", reason(err))
+	}
+	for i, d := range devices {
+		var peers []string
+		for other, can := range d.Peers {
+			if can {
+				peers = append(peers, fmt.Sprint(other))
+			}
+		}
+		if d.SM < oldestGPU {
+			f.problem("GPUs", "Hide it with CUDA_VISIBLE_DEVICES.", "GPU %d, %s, has compute capability %.1f, and goccl needs 7.0",
+				i, d.Model, float64(d.SM)/10)
+		} else {
+			f.note("GPUs", "GPU %d: %s, with peer access to [%s]", i, d.Model, strings.Join(peers, " "))
+		}
+	}
+}
+
+func (f *findings) checkInterfaces(settings *config.Settings) {
+	offers := settings.Sockets.Offers()
+	for _, offer := range offers {
+		f.note("interfaces", "%s %v%s", offer.Name, offer.IPs, atSpeed(offer.Speed))
+	}
+	if filter := settings.Texts["NCCL_SOCKET_IFNAME"] + settings.Texts["NCCL_SOCKET_FAMILY"]; offers == nil && filter != "" && !settings.Sockets.Interfaces.Has("lo") {
+		f.problem("interfaces", "Unset NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY, or name an interface that `ip address` shows.",
+			"no interface that is up matches %q", filter)
+	} else if offers == nil {
+		f.note("interfaces", "only loopback, so jobs must stay on this host")
+	}
+	if l, _, err := settings.Sockets.Listen(); err != nil {
+		f.problem("interfaces", "Widen GOCCL_PORT_RANGE: a process needs two ports.", "cannot listen: %v", err)
+	} else {
+		_ = l.Close()
+	}
+	const enough = 1024
+	if limit := new(unix.Rlimit); unix.Getrlimit(unix.RLIMIT_NOFILE, limit) == nil && limit.Max < enough {
+		f.problem("limits", "Raise `ulimit -Hn`.", "a process may open only %d files", limit.Max)
+	}
+}
+
+func atSpeed(bytes float64) string {
+	if bytes == 0 {
+		return ""
+	}
+	return fmt.Sprintf(", %.3g Gbit/s", bytes*8/1e9)
+}
+
+const sandboxRemedy = "Let the sandbox allow memfd_create and Unix sockets, and raise `ulimit -n` and `ulimit -f` if they are low."
+
+// checkSharedMemory links two endpoints, as two ranks would.
+func (f *findings) checkSharedMemory(ctx context.Context, a *shm.Endpoint) {
+	ctx, cancel := context.WithTimeout(ctx, handshake.Timeout)
+	defer cancel()
+	b, err := shm.Open(func() {})
+	if err == nil {
+		defer b.Close()
+		secret, other := handshake.Secret([]byte(rand.Text()+rand.Text())), make(chan error)
+		defer a.Admit(secret, 0)()
+		defer b.Admit(secret, 0)()
+		go func() {
+			_, err := b.Connect(ctx, a.Address(), secret)
+			other <- err
+		}()
+		_, err = a.Connect(ctx, b.Address(), secret)
+		if theirs := <-other; err == nil {
+			err = theirs
+		}
+	}
+	if err != nil {
+		f.problem("shared memory", sandboxRemedy, "%v", err)
+	} else {
+		f.note("shared memory", "works")
+	}
+}
+
+func (f *findings) checkFabric(endpoint *shm.Endpoint, settings *config.Settings) {
+	if settings.Net == config.SocketNet || settings.TLS {
+		f.note("libfabric", "not used, because of NCCL_NET or GOCCL_TLS")
+		return
+	}
+	demanded := settings.Net == config.FabricNet
+	network, err := fabric.Open(endpoint.Bell(), fabric.Options{Adapters: settings.Adapters, Sockets: settings.Sockets,
+		Software: demanded, NoRDMA: settings.NoRDMA, Patience: time.Second})
+	adapters := topo.Probe("/sys", nil).Devices(topo.NIC)
+	switch {
+	case err == nil:
+		f.note("libfabric", "%v%s", network, atSpeed(network.Speed()))
+		network.Close()
+	case !errors.Is(err, fabric.ErrAbsent):
+		f.problem("libfabric", "Raise `ulimit -l` to unlimited if that is the cause, or set NCCL_NET=Socket.", "%v", err)
+	case demanded || !settings.NoRDMA && len(adapters) > 0 && adapters[0].RDMA():
+		f.problem("libfabric", "Install libfabric with the provider for your adapters, and check NCCL_IB_HCA; or set NCCL_NET=Socket.",
+			"jobs would fall back to TCP: %v", err)
+	default:
+		f.note("libfabric", "no RDMA here, so hosts talk over TCP")
+	}
+}
+
+// torchProbe prints the step that it is at, and exits with the cause if that fails.
+const torchProbe = `
+import importlib.util, sys
+if not importlib.util.find_spec("torch"):
+    print("none")
+    sys.exit()
+try:
+    print("torch", flush=True)
+    import torch, torch.distributed as dist
+    print("package", flush=True)
+    import goccl
+    print("backend", flush=True)
+    dist.init_process_group("goccl", store=dist.HashStore(), rank=0, world_size=1)
+    dist.all_reduce(torch.ones(1))
+    dist.destroy_process_group()
+    print("torch", torch.__version__, "runs the backend of goccl", goccl.__version__)
+except Exception as error:
+    print(str(error)[:2000], file=sys.stderr)
+    sys.exit(1)
+`
+
+func (f *findings) checkTorch(ctx context.Context, python string) {
+	command := exec.CommandContext(ctx, python, "-W", "ignore", "-c", torchProbe)
+	var complaint strings.Builder
+	command.Stderr = &complaint
+	output, err := command.Output()
+	lines := strings.Split(strings.TrimSpace(string(output)), "\n")
+	step := lines[len(lines)-1]
+	switch remedy := map[string]string{
+		"torch": "Install torch again.", "package": "Install goccl with that interpreter's pip.",
+		"backend": "It needs torch 2.11 or later, g++, Python's headers, and a writable GOCCL_CACHE_DIR.",
+	}[step]; {
+	case errors.Is(err, exec.ErrNotFound), step == "none":
+		f.note("torch", "%s has none", python)
+	case err == nil:
+		f.note("torch", "%s", step)
+	case remedy == "":
+		f.problem("torch", "Name a working interpreter with --python.", "%s: %v", python, err)
+	default:
+		f.problem("torch", remedy, "%s: %s", python, strings.TrimSpace(complaint.String()))
+	}
+}

@@ -1,0 +1,198 @@
+package trace
+
+/*
+#cgo CFLAGS: -Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers
+#cgo LDFLAGS: -ldl
+#include <stdlib.h>
+#include "foreign.h"
+*/
+import "C"
+
+import (
+	"cmp"
+	"runtime"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/pkg/errors"
+	"go.uber.org/zap"
+
+	"goccl/core/internal/call"
+)
+
+// plugin is one communicator's context in a profiler plugin.
+type plugin struct {
+	library *C.Plugin
+	context C.uintptr_t
+	name    *C.char
+	old     bool // version 4, which knows no API events
+}
+
+type loaded struct {
+	library *C.Plugin
+	err     error
+}
+
+var (
+	pluginsMu sync.Mutex // also keeps inits apart, which some plugins cannot bear
+	plugins   = map[string]loaded{}
+	pluginLog atomic.Pointer[zap.Logger]
+)
+
+// load finds a plugin as NCCL does. With no name, having none is no error.
+func load(name string) (*C.Plugin, error) {
+	runtime.LockOSThread() // dlerror's text is the thread's
+	defer runtime.UnlockOSThread()
+	paths := []string{"libnccl-profiler.so"}
+	if name != "" {
+		paths = []string{name, "libnccl-profiler-" + name + ".so"}
+	}
+	var problems []string
+	for _, path := range paths {
+		var why *C.char
+		text := C.CString(path)
+		defer C.free(unsafe.Pointer(text))
+		if library := C.gocclLoadPlugin(text, &why); library != nil || name == "" {
+			return library, nil
+		}
+		problems = append(problems, C.GoString(why))
+	}
+	return nil, errors.Errorf("cannot use %q: %s", name, strings.Join(problems, "; "))
+}
+
+func openPlugin(name string, comm *Communicator, log *zap.Logger) (*plugin, error) {
+	if strings.EqualFold(name, "none") {
+		return nil, nil
+	}
+	pluginsMu.Lock()
+	defer pluginsMu.Unlock()
+	l, tried := plugins[name]
+	if !tried {
+		l.library, l.err = load(name)
+		if plugins[name] = l; l.err != nil {
+			return nil, l.err
+		}
+	}
+	if l.library == nil {
+		return nil, nil
+	}
+	pluginLog.Store(log.Named("PROFILE"))
+	var context C.uintptr_t
+	id, _ := strconv.ParseUint(comm.ID, 16, 64)
+	text := C.CString(comm.Name)
+	if result := C.gocclInitPlugin(l.library, &context, C.uint64_t(id), text, C.int(comm.Hosts), C.int(comm.Size), C.int(comm.Rank)); result != 0 {
+		C.free(unsafe.Pointer(text))
+		return nil, errors.Errorf("the plugin's init gave error %d, so this communicator goes without it", int(result))
+	}
+	return &plugin{l.library, context, text, C.gocclPluginVersion(l.library) == 4}, nil
+}
+
+//export gocclPluginSaid
+func gocclPluginSaid(level C.int, text *C.char) {
+	const warn = 2
+	if level == warn {
+		pluginLog.Load().Warn(C.GoString(text))
+	} else {
+		pluginLog.Load().Info(C.GoString(text))
+	}
+}
+
+func (p *plugin) close() {
+	if p != nil {
+		pluginsMu.Lock()
+		defer pluginsMu.Unlock()
+		C.gocclFinalizePlugin(p.library, p.context)
+		C.free(unsafe.Pointer(p.name))
+	}
+}
+
+// Plugins keep the names that they are given, so those are never freed.
+var names sync.Map
+
+func lasting(name string) C.uintptr_t {
+	text, ok := names.Load(name)
+	if !ok {
+		text, _ = names.LoadOrStore(name, C.uintptr_t(uintptr(unsafe.Pointer(C.CString(name)))))
+	}
+	return text.(C.uintptr_t)
+}
+
+var spellings = strings.NewReplacer("AllToAll", "AlltoAll", "_", "")
+
+// A plugin that asks for an event gets its ancestors too.
+const (
+	underProxyOp = C.eventProxyStep | C.eventNetPlugin
+	underRun     = C.eventProxyOp | C.eventKernelCh | underProxyOp
+	underGroup   = C.eventColl | C.eventP2p | underRun
+)
+
+func (p *plugin) start(s *Span, seq uint64) {
+	if p == nil {
+		return
+	}
+	mask, d := C.gocclPluginMask(p.library), C.Description{rank: C.int(s.recorder.Rank), index: C.int(s.Index), parts: C.int(s.count)}
+	start := func(event, descendants C.int, parent uintptr) uintptr {
+		if mask&(event|descendants) == 0 || p.old && event >= C.eventGroupApi || parent == 0 && s.Kind != Group {
+			return 0
+		}
+		d._type, d.parent = event, C.uintptr_t(parent)
+		return uintptr(C.gocclStartEvent(p.library, p.context, d))
+	}
+	api, run := C.int(C.eventCollApi), C.int(C.eventColl)
+	if c := s.call; c != nil {
+		if describeCall(&d, c); call.PointToPoint(c.Kind) {
+			api, run = C.eventP2pApi, C.eventP2p
+		}
+	}
+	switch s.Kind {
+	case Group:
+		s.handle = start(C.eventGroupApi, C.eventGroup|C.eventCollApi|C.eventP2pApi|C.eventKernelLaunch|underGroup, 0)
+		s.legacy = start(C.eventGroup, underGroup, 0)
+	case Call:
+		s.handle = start(api, run|underRun, s.parent.handle)
+	case Run:
+		group := s.parent.parent.legacy
+		d.seq, d.algorithm, d.group = C.uint64_t(seq), lasting(strings.ToUpper(s.Algorithm)), C.uintptr_t(group)
+		s.handle = start(run, underRun, map[bool]uintptr{false: s.parent.handle, true: group}[p.old])
+	case Channel:
+		d.time = C.uint64_t(s.Start)
+		s.handle = start(C.eventKernelCh, 0, s.parent.handle)
+	case Network:
+		d.channel, d.count, d.sends = C.int(s.parent.Index), C.uint64_t(s.Bytes), map[bool]C.int{true: 1}[s.Sends]
+		s.handle = start(C.eventProxyOp, underProxyOp, s.parent.parent.handle)
+		p.state(s, C.stateInProgress, 0)
+	case Step:
+		s.handle = start(C.eventProxyStep, C.eventNetPlugin, s.parent.handle)
+		p.state(s, map[bool]C.int{true: C.stateSendWait, false: C.stateRecvWait}[s.Sends], int64(s.Bytes))
+	}
+}
+
+func describeCall(d *C.Description, c *call.Call) {
+	datatype := spellings.Replace(c.Type.String())
+	d.operation, d.datatype = lasting(spellings.Replace(c.Kind.String())), lasting("nccl"+strings.ToUpper(datatype[:1])+datatype[1:])
+	d.send, d.recv = C.uintptr_t(uintptr(c.In.First.Addr)), C.uintptr_t(uintptr(c.Out.First.Addr))
+	d.count, d.root, d.stream = C.uint64_t(cmp.Or(max(c.Count, 0), int64(c.In.Longest()))), C.int(c.Root), C.uintptr_t(c.Stream)
+}
+
+func (p *plugin) state(s *Span, state C.int, argument int64) {
+	if s.handle != 0 {
+		C.gocclEventState(p.library, C.uintptr_t(s.handle), state, C.uint64_t(argument))
+	}
+}
+
+func (p *plugin) stop(s *Span) {
+	if p == nil {
+		return
+	}
+	if s.Kind == Channel {
+		p.state(s, C.stateKernelChStop, s.Event.End)
+	}
+	for _, handle := range []uintptr{s.legacy, s.handle} {
+		if handle != 0 {
+			C.gocclStopEvent(p.library, C.uintptr_t(handle))
+		}
+	}
+}

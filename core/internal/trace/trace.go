@@ -1,0 +1,228 @@
+// Package trace records the events of calls, for three readers: files that `goccl trace` merges, NCCL profiler plugins,
+// and NVTX tools. Events nest as in NCCL: group, call, collective or message, channel, network operation, step.
+//
+// A nil Recorder makes nil Spans, whose methods do nothing. That is all that tracing costs while it is off.
+package trace
+
+import (
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"goccl/core/internal/call"
+)
+
+// Kind is an event's level.
+type Kind string
+
+// The kinds, from the outside in.
+const (
+	Group   Kind = "group"
+	Call    Kind = "call"    // from the user's call until its end; on CUDA memory, until it is enqueued
+	Run     Kind = "run"     // a collective or a message, once its turn has come
+	Channel Kind = "channel" // one lane's share of that
+	Network Kind = "network" // a channel's traffic with one rank of another host, in one direction
+	Step    Kind = "step"    // one frame
+)
+
+// Communicator says whose events a Recorder takes.
+type Communicator struct {
+	Key   int    `json:"key"` // in its file
+	ID    string `json:"id"`
+	Name  string `json:"name"`
+	Rank  int    `json:"rank"`
+	Size  int    `json:"size"`
+	Hosts int    `json:"hosts"`
+}
+
+// Event is a Span as it is stored. Times are nanoseconds on the file's clock.
+type Event struct {
+	Comm   int    `json:"comm"`
+	ID     uint64 `json:"id"`
+	Parent uint64 `json:"parent,omitempty"`
+	Kind   Kind   `json:"kind"`
+	Start  int64  `json:"start"`
+	End    int64  `json:"end"`
+
+	Op        string `json:"op,omitempty"`
+	Signature string `json:"signature,omitempty"`
+	Algorithm string `json:"algorithm,omitempty"`
+	Seq       uint64 `json:"seq,omitempty"`
+	Bytes     int    `json:"bytes,omitempty"`
+	Index     int    `json:"index,omitempty"` // of a channel or a step; a network operation's peer
+	Sends     bool   `json:"sends,omitempty"`
+	CUDA      bool   `json:"cuda,omitempty"`
+	Failed    bool   `json:"failed,omitempty"`
+}
+
+// Recorder takes one rank's events. It and its Spans are safe for concurrent use.
+type Recorder struct {
+	Communicator
+	nvtx bool
+
+	mu          sync.Mutex // guards the rest, and all Spans
+	file        *file
+	plugin      *plugin
+	lastID      uint64
+	collectives [call.EndKind]uint64 // plugins count each operation apart
+	onGPU       uint64
+}
+
+// Open returns nil if nobody reads events. A reader that cannot be set up gets a warning: the job matters more.
+func Open(comm Communicator, directory, pluginName string, log *zap.Logger) *Recorder {
+	r := &Recorder{Communicator: comm, nvtx: hasNVTX()}
+	var err error
+	if directory != "" {
+		if r.file, err = openFile(directory, &r.Communicator, log); err != nil {
+			log.Sugar().Warnf("GOCCL_TRACE: nothing will be recorded: %v", err)
+		}
+	}
+	if r.plugin, err = openPlugin(pluginName, &comm, log); err != nil {
+		log.Sugar().Warnf("NCCL_PROFILER_PLUGIN: %v", err)
+	}
+	if r.file == nil && r.plugin == nil && !r.nvtx {
+		return nil
+	}
+	return r
+}
+
+// Close follows the end of every Span. Any that is left goes unrecorded.
+func (r *Recorder) Close() {
+	if r == nil {
+		return
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.file.release()
+	r.plugin.close()
+	r.file, r.plugin = nil, nil
+}
+
+// HasFile reports whether clocks are worth comparing.
+func (r *Recorder) HasFile() bool {
+	if r == nil {
+		return false
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.file != nil
+}
+
+// Compared records a comparison with another clock.
+func (r *Recorder) Compared(c Comparison) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.file.write(&line{Clock: &c}, true)
+}
+
+// Span is an event that has begun. It ends once End has been called on it and on all of its children.
+type Span struct {
+	Event
+	recorder *Recorder
+	parent   *Span
+	open     int
+	call     *call.Call // valid while its children begin
+	count    int        // a run's channels, or a network operation's steps
+
+	handle, legacy uintptr // the plugin's; a group is two events to it
+	nvtxRange      uint64
+}
+
+// Group begins the outermost event.
+func (r *Recorder) Group() *Span {
+	if r == nil {
+		return nil
+	}
+	return r.begin(&Span{Event: Event{Kind: Group}})
+}
+
+// Call begins a group's child.
+func (s *Span) Call(c *call.Call) *Span {
+	if s == nil {
+		return nil
+	}
+	return s.recorder.begin(&Span{parent: s, call: c, Event: Event{
+		Kind: Call, Op: c.Kind.String(), Signature: c.String(), Bytes: c.Bytes(s.recorder.Size), CUDA: c.CUDA}})
+}
+
+// Run begins a call's child. On CUDA memory the Recorder counts the collectives itself.
+func (s *Span) Run(seq uint64, algorithm string, channels int) *Span {
+	if s == nil {
+		return nil
+	}
+	return s.recorder.begin(&Span{parent: s, call: s.call, count: channels,
+		Event: Event{Kind: Run, Op: s.Op, Seq: seq, Algorithm: algorithm}})
+}
+
+// Channel begins a run's child.
+func (s *Span) Channel(index int) *Span {
+	if s == nil {
+		return nil
+	}
+	return s.recorder.begin(&Span{parent: s, Event: Event{Kind: Channel, Index: index}})
+}
+
+// Network begins a channel's child, which has so many steps of up to so many bytes.
+func (s *Span) Network(peer int, sends bool, steps, bytes int) *Span {
+	if s == nil {
+		return nil
+	}
+	return s.recorder.begin(&Span{parent: s, count: steps, Event: Event{Kind: Network, Index: peer, Sends: sends, Bytes: bytes}})
+}
+
+// Step begins a network operation's child.
+func (s *Span) Step(index, bytes int) *Span {
+	if s == nil {
+		return nil
+	}
+	return s.recorder.begin(&Span{parent: s, Event: Event{Kind: Step, Index: index, Sends: s.Sends, Bytes: bytes}})
+}
+
+func (r *Recorder) begin(s *Span) *Span {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.lastID++
+	if s.recorder, s.open, s.Comm, s.ID, s.Start = r, 1, r.Key, r.lastID, Now(); s.parent != nil {
+		s.Parent = s.parent.ID
+		s.parent.open++
+	}
+	var ofItsKind uint64
+	if s.Kind == Run && !call.PointToPoint(s.call.Kind) {
+		ofItsKind = r.collectives[s.call.Kind]
+		if r.collectives[s.call.Kind]++; s.call.CUDA {
+			r.onGPU++
+			s.Seq = r.onGPU
+		}
+	}
+	if r.plugin.start(s, ofItsKind); r.nvtx && s.Kind == Call {
+		s.nvtxRange = startRange("goccl " + s.Signature)
+	}
+	return s
+}
+
+// End may be called once.
+func (s *Span) End() { s.EndWith(nil) }
+
+// EndWith is End, with a result.
+func (s *Span) EndWith(err error) {
+	if s == nil {
+		return
+	}
+	r := s.recorder
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for s.Failed = err != nil; s != nil; s = s.parent {
+		if s.open--; s.open > 0 {
+			return
+		}
+		s.Event.End = Now()
+		if r.plugin.stop(s); r.nvtx && s.Kind == Call {
+			endRange(s.nvtxRange)
+		}
+		r.file.write(&line{Event: &s.Event}, s.parent == nil)
+	}
+}
+
+// Now reads the clock of a trace, CLOCK_MONOTONIC, in nanoseconds.
+func Now() int64 { return startTicks + int64(time.Since(startTime)) }

@@ -1,0 +1,192 @@
+package core
+
+// Survivors agree by questions alone, so that one who has gone on still serves the rest. The lowest rank that has not gone
+// is the chair. It asks each other rank until that one has a verdict already, follows this chair, or has gone; the others
+// ask the chair. A rank follows a new chair only when the last can tell it nothing more, so a verdict that any survivor
+// holds is found before another is made.
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/pkg/errors"
+
+	"goccl/core/internal/fault"
+)
+
+// ballot is a rank's place in the agreements of one set of ranks. A rank is never two of them ahead of a survivor.
+type ballot struct {
+	Decided int     // how many
+	Verdict verdict // of the last
+
+	// Of the next, once the rank has come to it.
+	Present bool
+	Chair   int
+	Objects bool
+}
+
+type verdict struct {
+	Failed   []int
+	Objected bool
+}
+
+type ballots struct {
+	turn sync.Mutex // held throughout an agreement
+
+	mu    sync.Mutex
+	bySet map[string]ballot
+}
+
+func (b *ballots) all() map[string]ballot {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return maps.Clone(b.bySet)
+}
+
+func (b *ballots) set(name string, value ballot) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.bySet == nil {
+		b.bySet = map[string]ballot{}
+	}
+	b.bySet[name] = value
+}
+
+// FailedRanks lists the ranks that have exited, left or stopped answering. All the others must call it, and they get the
+// same list, even if more die meanwhile; those may then be left for the next call. It works after the communicator has
+// failed, and fails it on every rank if one has exited or this one has revoked it, so that no survivor stays blocked in a call. A rank that was given up on and
+// has come back finds itself in the list.
+func (c *Comm) FailedRanks(ctx context.Context) ([]int, error) {
+	if i := slices.IndexFunc(c.departures.all(), func(d departure) bool { return d.farewell == nil }); i >= 0 {
+		c.fail(fault.New(fault.RankLost, "%s exited", c.describe(c.departures.all()[i].rank)))
+	}
+	if revoked := c.idleAbort.Load(); revoked != nil {
+		c.group.Load().Fail(revoked)
+	}
+	v, err := c.agree(ctx, "failed", c.everyone(), false)
+	return v.Failed, err
+}
+
+// Shrink makes a communicator of all but some ranks, in their present order. Only those that stay call it. Either all of
+// them get one or, as when another dies meanwhile, none does; they can then call [Comm.FailedRanks] and try again.
+func (c *Comm) Shrink(ctx context.Context, excluded []int, cfg Config) (*Comm, error) {
+	excluded = slices.Sorted(slices.Values(excluded))
+	if n := len(excluded); n > 0 && (excluded[0] < 0 || excluded[n-1] >= c.size) || slices.Contains(excluded, c.rank) {
+		return nil, fault.New(fault.InvalidArgument, "the ranks to exclude must be from 0 to %d, and not the caller's, %d", c.size-1, c.rank)
+	}
+	ranks := slices.DeleteFunc(c.everyone(), func(rank int) bool {
+		_, found := slices.BinarySearch(excluded, rank)
+		return found
+	})
+	child, err := c.Subgroup(ctx, ranks, cfg)
+	if errors.Is(err, fault.Timeout) { // a rank has not come, and has been waited for long enough
+		return nil, err
+	}
+	v, trouble := c.agree(ctx, "shrink", ranks, err != nil)
+	switch {
+	case err != nil:
+		return nil, err
+	case trouble != nil:
+	case len(v.Failed) > 0:
+		trouble = fault.New(fault.RankLost, "%s was lost while the communicator shrank", c.describe(v.Failed[0]))
+	case v.Objected:
+		trouble = fault.New(fault.RankLost, "another rank could not join the smaller communicator")
+	default:
+		return child, nil
+	}
+	child.Abort()
+	_ = child.Destroy() // the abort is its error
+	return nil, trouble
+}
+
+// agreement is one rank's part in reaching a verdict.
+type agreement struct {
+	*Comm
+	name  string
+	ranks []int
+	own   ballot
+}
+
+func (c *Comm) agree(ctx context.Context, purpose string, ranks []int, objects bool) (verdict, error) {
+	settings, err := c.childSettings()
+	if err != nil {
+		return verdict{}, err
+	} else if c.left.Load() {
+		return verdict{}, fault.New(fault.InvalidUsage, "rank %d has aborted the communicator, and so has left it; revoking would not have", c.rank)
+	}
+	c.ballots.turn.Lock()
+	defer c.ballots.turn.Unlock()
+	limited, cancel := context.WithTimeout(ctx, settings.InitTimeout)
+	defer cancel()
+	a := &agreement{Comm: c, name: fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, purpose, ranks))), ranks: ranks}
+	a.own = c.ballots.all()[a.name]
+	a.own.Present, a.own.Objects = true, objects
+	for _, a.own.Chair = range ranks {
+		c.ballots.set(a.name, a.own)
+		decided, late := a.sit(limited)
+		switch {
+		case decided != nil:
+			c.ballots.set(a.name, ballot{Decided: decided.Decided, Verdict: decided.Verdict})
+			return verdict{slices.Clone(decided.Verdict.Failed), decided.Verdict.Objected}, nil
+		case ctx.Err() != nil:
+			return verdict{}, fault.Wrap(fault.Aborted, ctx.Err(), "stopped waiting for the other survivors")
+		case c.left.Load():
+			return verdict{}, fault.New(fault.Aborted, "rank %d left the communicator while it waited for the other survivors", c.rank)
+		case limited.Err() != nil:
+			return verdict{}, fault.New(fault.Timeout, "the survivors cannot agree on who has failed: %s has not come within "+
+				"GOCCL_INIT_TIMEOUT, %v. Every survivor must take part.", c.describe(late), settings.InitTimeout)
+		}
+	}
+	return verdict{}, fault.New(fault.RankLost, "every other rank has gone, and they had given up on rank %d", c.rank)
+}
+
+// sit returns no ballot if the chair has gone, or if ctx ends; then it names a rank that it was waiting for.
+func (a *agreement) sit(ctx context.Context) (decided *ballot, late int) {
+	if a.own.Chair != a.rank {
+		theirs, _ := a.await(ctx, a.own.Chair, func(ballot) bool { return false })
+		if theirs.Decided > a.own.Decided {
+			return &theirs, 0
+		}
+		return nil, a.own.Chair
+	} else if a.group.Load().Unresponsive(a.rank) {
+		return nil, a.rank
+	}
+	all, gone := make([]ballot, len(a.ranks)), make([]bool, len(a.ranks))
+	follows := func(b ballot) bool { return b.Decided == a.own.Decided && b.Present && b.Chair == a.rank }
+	a.inParallel(len(a.ranks), func(i int) { all[i], gone[i] = a.await(ctx, a.ranks[i], follows) })
+	decided = &ballot{Decided: a.own.Decided + 1}
+	for i, b := range all {
+		switch {
+		case b.Decided > a.own.Decided:
+			return &b, 0
+		case gone[i]:
+			decided.Verdict.Failed = append(decided.Verdict.Failed, a.ranks[i])
+		case !follows(b):
+			return nil, a.ranks[i]
+		}
+		decided.Verdict.Objected = decided.Verdict.Objected || b.Objects
+	}
+	return decided, 0
+}
+
+// await asks a rank until it has a new verdict, is ready or has gone, or ctx ends.
+func (a *agreement) await(ctx context.Context, rank int, ready func(ballot) bool) (theirs ballot, gone bool) {
+	pause, longest := 200*time.Microsecond, 5*time.Millisecond+time.Duration(len(a.ranks))*50*time.Microsecond
+	for ; !a.left.Load(); pause = min(2*pause, longest) {
+		r := a.ask(ctx, rank, question{Ballots: true})
+		if r != nil {
+			theirs = r.Ballots[a.name]
+		}
+		if gone = r == nil && ctx.Err() == nil && !a.left.Load() || r != nil && r.Left; gone || ctx.Err() != nil ||
+			theirs.Decided > a.own.Decided || ready(theirs) {
+			break
+		}
+		time.Sleep(pause)
+	}
+	return theirs, gone
+}

@@ -1,0 +1,220 @@
+package core
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"goccl/core/internal/status"
+)
+
+// subgroups returns each list's communicators, by rank in the parent. They are named a, b and so on.
+func subgroups(t *testing.T, comms []*Comm, lists ...[]int) (all []map[int]*Comm) {
+	for i, ranks := range lists {
+		made := make([]*Comm, len(ranks))
+		if err := errors.Join(parallel(len(ranks), func(j int) (err error) {
+			made[j], err = comms[ranks[j]].Subgroup(ctx, ranks, Config{Name: string(rune('a' + i)), Timeout: time.Minute})
+			return err
+		})...); err != nil {
+			t.Fatal(err)
+		}
+		all = append(all, map[int]*Comm{})
+		for j, c := range made {
+			all[i][ranks[j]] = c
+			t.Cleanup(func() {
+				c.Abort()
+				_ = c.Destroy()
+			})
+		}
+	}
+	return all
+}
+
+// warnings starts the blocked calls, and returns what has been logged once every one has had time to warn.
+func warnings(t *testing.T, build func() (blocked []func() error)) string {
+	log := filepath.Join(t.TempDir(), "log")
+	t.Setenv("NCCL_DEBUG_FILE", log)
+	t.Setenv("GOCCL_STALL_WARNING", "0.6")
+	for _, call := range build() {
+		go call() //nolint:errcheck // the test's end aborts it
+	}
+	var text []byte
+	for deadline := time.Now().Add(time.Minute); len(text) == 0 && time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+		text, _ = os.ReadFile(log)
+	}
+	time.Sleep(600 * time.Millisecond)
+	text, _ = os.ReadFile(log)
+	return string(text)
+}
+
+func wantOneReport(t *testing.T, log string, parts ...string) {
+	t.Helper()
+	t.Log(log)
+	var first time.Time
+	for line := range strings.Lines(log) {
+		if !strings.Contains(line, "has waited") {
+			continue
+		}
+		// On a busy machine the log may also have the reminder, which comes at four times the age.
+		if at, _ := time.Parse("2006-01-02 15:04:05.000", line[:23]); first.IsZero() {
+			first = at
+		} else if at.Sub(first) < time.Second {
+			t.Error("want one report")
+		}
+	}
+	for _, part := range parts {
+		if !strings.Contains(log, part) {
+			t.Errorf("%q is missing", part)
+		}
+	}
+}
+
+func summing(comms ...*Comm) (calls []func() error) {
+	for _, c := range comms {
+		calls = append(calls, func() error { return c.Do(ctx, sum(floats(4))) })
+	}
+	return calls
+}
+
+func TestOneReportNamesEveryLateRank(t *testing.T) {
+	log := warnings(t, func() []func() error {
+		comms := connect(t, 8)
+		each(t, comms, func(c *Comm) error { return c.Do(ctx, &Call{Kind: Barrier}) })
+		return summing(comms[1:7]...)
+	})
+	wantOneReport(t, log, "call 2, AllReduce(", "waiting for rank 0 (host", "waiting for rank 7 (host",
+		"busy outside goccl; its last call was call 1, Barrier()")
+	if strings.Count(log, "waiting for") != 2*strings.Count(log, "has waited") {
+		t.Error("a rank that arrived is blamed")
+	}
+}
+
+func TestGroupsUsedInOppositeOrderAreACycle(t *testing.T) {
+	wantOneReport(t, warnings(t, func() []func() error {
+		groups := subgroups(t, connect(t, 4), []int{0, 1, 2, 3}, []int{0, 1, 2, 3})
+		return summing(groups[0][0], groups[1][1], groups[0][2], groups[1][3])
+	}), "in a cycle", `of communicator "a"`, `of communicator "b"`, "in the same order")
+}
+
+func TestACycleThroughThreeGroupsAndASend(t *testing.T) {
+	wantOneReport(t, warnings(t, func() []func() error {
+		groups := subgroups(t, connect(t, 3), []int{0, 1}, []int{1, 2}, []int{2, 0})
+		return append(summing(groups[0][0], groups[1][1]), func() error { return groups[2][2].Do(ctx, send(floats(1<<20), 1, 0)) })
+	}), "in a cycle", `Send(count=1048576, type=float32, to=1, tag=0) of communicator "c"`, `communicator "a"`, `communicator "b"`, "\n        rank 2 (host")
+}
+
+func TestAChainOfWaitsIsOneReport(t *testing.T) {
+	wantOneReport(t, warnings(t, func() []func() error {
+		groups := subgroups(t, connect(t, 3), []int{0, 1}, []int{1, 2})
+		late := summing(groups[1][1])[0]
+		return append(summing(groups[0][0]), func() error {
+			time.Sleep(250 * time.Millisecond)
+			return late()
+		})
+	}), "busy outside goccl")
+}
+
+func TestAReceiveThatNobodyWaitsForMakesNoCycle(t *testing.T) {
+	comms := connect(t, 2)
+	if _, err := comms[1].Start(receive(floats(4), 0, 0)); err != nil {
+		t.Fatal(err)
+	}
+	call := sum(floats(4))
+	call.Timeout = 200 * time.Millisecond
+	err := comms[0].Do(ctx, call)
+	if wantError(t, err, ErrTimeout, "busy outside goccl"); strings.Contains(err.Error(), "cycle") {
+		t.Error(err)
+	}
+}
+
+func TestSurvivorsNameTheFirstCause(t *testing.T) {
+	groups := subgroups(t, connect(t, 4), []int{0, 1}, []int{1, 2}, []int{2, 3})
+	groups[2][3].Abort()
+	for rank, err := range parallel(3, func(rank int) error {
+		err := groups[rank][rank].Do(ctx, sum(floats(4)))
+		if rank > 0 {
+			groups[rank-1][rank].Abort()
+		}
+		return err
+	}) {
+		if wantError(t, err, ErrRankLost); rank < 2 && strings.Count(err.Error(), `first cause was in another communicator, "c": rank 1 (host`) != 1 {
+			t.Errorf("rank %d: %v", rank, err)
+		}
+	}
+}
+
+func TestAFailureLeavesTheLastCalls(t *testing.T) {
+	directory := filepath.Join(t.TempDir(), "new")
+	t.Setenv("GOCCL_DUMP_DIR", directory)
+	each(t, connect(t, 2), (*Comm).Destroy)
+	comms := connect(t, 2)
+	parallel(2, func(rank int) error {
+		for range 100 {
+			_ = comms[rank].Do(ctx, &Call{Kind: Barrier})
+		}
+		return comms[rank].Do(ctx, sum(floats(4+rank)))
+	})
+	files, _ := filepath.Glob(directory + "/*")
+	if len(files) != 2 {
+		t.Fatal(files)
+	}
+	var dump struct {
+		Version int
+		Failure string
+		Host    struct{ Recent []string } `json:"host_memory"`
+	}
+	text, _ := os.ReadFile(files[1])
+	if err := json.Unmarshal(text, &dump); err != nil || dump.Version != 1 || !strings.Contains(dump.Failure, "disagree") ||
+		len(dump.Host.Recent) != 64 || dump.Host.Recent[63] != "call 101, AllReduce(count=5, type=float32, op=sum)" {
+		t.Errorf("%v\n%s", err, text)
+	}
+}
+
+func wantStraggler(t *testing.T, c *Comm, rank int) {
+	t.Helper()
+	found := status.Merge([]status.Comm{c.statusOf(c.everyone())})[0].Stragglers
+	if t.Logf("%+v", found); len(found) == 0 || found[0].Rank != rank || found[0].Times < 10 || found[0].Cost < 0.2 {
+		t.Errorf("want rank %d", rank)
+	}
+}
+
+func TestALateRankIsTheStraggler(t *testing.T) {
+	for _, count := range []int{4, 1 << 16} {
+		for hosts := 1; hosts <= 2; hosts++ {
+			t.Run(fmt.Sprint(count, " on ", hosts), func(t *testing.T) {
+				place(t, func(rank int) int { return rank % hosts })
+				comms := connect(t, 4)
+				each(t, comms, func(c *Comm) (err error) {
+					for step := 0; step < 20 && err == nil; step++ {
+						if c.Rank() == 2 {
+							time.Sleep(20 * time.Millisecond)
+						}
+						err = doAll(c, sum(floats(count)), broadcast(floats(4), 0))
+					}
+					return err
+				})
+				wantStraggler(t, comms[0], 2)
+			})
+		}
+	}
+}
+
+func TestALateRankIsTheStragglerOnAGPU(t *testing.T) {
+	cards := connectCards(t, 0, 0, 0)
+	eachCard(t, cards, func(c onCard) (err error) {
+		data, buffer := c.ints(4, 0)
+		for step := 0; step < 20 && err == nil; step++ {
+			if c.Rank() == 1 {
+				time.Sleep(20 * time.Millisecond)
+			}
+			err = errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.wantAll(data, 0))
+		}
+		return err
+	})
+	wantStraggler(t, cards[0].Comm, 1)
+}

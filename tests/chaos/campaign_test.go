@@ -1,0 +1,233 @@
+package chaos_test
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"goccl/internal/netns"
+)
+
+var (
+	faults    = flag.Int("faults", 24, "how many scenarios to run")
+	firstSeed = flag.Uint64("seed", 1, "the first scenario's")
+)
+
+// patience is far beyond the timeouts that the ranks are given. A rank that takes longer has hung.
+const patience = time.Minute
+
+func TestMain(m *testing.M) {
+	var (
+		role   string
+		number uint64
+		rank   int
+	)
+	if _, err := fmt.Sscan(os.Getenv("GOCCL_TEST_ROLE"), &role, &number, &rank); err == nil {
+		if err := map[string]func(uint64, int) error{"play": play, "lose": lose, "soak": soak}[role](number, rank); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			os.Exit(1)
+		}
+		return
+	}
+	if status, ran := netns.Rerun(context.Background()); ran {
+		os.Exit(status)
+	}
+	m.Run()
+}
+
+type process struct {
+	*exec.Cmd
+	input  io.Writer
+	output *bufio.Scanner
+	log    bytes.Buffer // may be read after Wait
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// launch starts ranks, each in a process group of its own, and gives them their id. prepare may start one itself.
+func launch(t testing.TB, role string, number uint64, size int, prepare func(rank int, c *exec.Cmd) error) (all []*process) {
+	self, err := os.Executable()
+	must(t, err)
+	for rank := range size {
+		p := &process{Cmd: exec.Command(self)}
+		p.Env = append(os.Environ(), fmt.Sprint("GOCCL_TEST_ROLE=", role, " ", number, " ", rank), "GORACE=atexit_sleep_ms=0")
+		p.Stderr, p.SysProcAttr = &p.log, &syscall.SysProcAttr{Setpgid: true}
+		p.input, err = p.StdinPipe()
+		must(t, err)
+		output, err := p.StdoutPipe()
+		must(t, err)
+		if p.output = bufio.NewScanner(output); prepare != nil {
+			must(t, prepare(rank, p.Cmd))
+		}
+		if p.Process == nil {
+			must(t, p.Start())
+		}
+		t.Cleanup(p.end)
+		all = append(all, p)
+	}
+	for _, p := range all {
+		p.output.Scan()
+	}
+	for _, p := range all {
+		fmt.Fprintln(p.input, all[0].output.Text())
+	}
+	return all
+}
+
+func (p *process) end() {
+	_ = p.Process.Kill()
+	_ = p.Wait()
+}
+
+func TestCampaign(t *testing.T) {
+	var mu sync.Mutex
+	tally := map[string]int{}
+	t.Run("seeds", func(t *testing.T) {
+		for seed := range uint64(*faults) {
+			s := newScenario(*firstSeed + seed)
+			t.Run(fmt.Sprint(s.seed), func(t *testing.T) {
+				t.Parallel()
+				felt := s.run(t)
+				mu.Lock()
+				defer mu.Unlock()
+				if tally[s.fault]++; felt {
+					tally["felt by a survivor"]++
+				}
+			})
+		}
+	})
+	for _, name := range slices.Sorted(maps.Keys(tally)) {
+		t.Log(name, tally[name])
+	}
+}
+
+func (s *scenario) settings(rank int, directory string) []string {
+	env := []string{"TMPDIR=" + directory, "HOME=" + directory, "GOCCL_INIT_TIMEOUT=20", "GOCCL_STALL_WARNING=15", fmt.Sprint("NCCL_HOSTID=", s.hosts[rank])}
+	if s.phase == 0 { // nothing else ends the wait for a rank that never came
+		env = append(env, "GOCCL_INIT_TIMEOUT=3")
+	}
+	if s.fault == "stop" || s.fault == "cut" {
+		env = append(env, "GOCCL_HEARTBEAT_TIMEOUT=1.5", "GOCCL_INIT_TIMEOUT=6")
+	}
+	return append(env, map[string][]string{
+		"no shm": {"NCCL_SHM_DISABLE=1"}, "tls": {"GOCCL_TLS=1"}, "libfabric": {"NCCL_NET=Libfabric", "FI_PROVIDER=tcp", "NCCL_SOCKET_IFNAME=lo"},
+	}[s.transport]...)
+}
+
+// run reports whether any survivor saw an error.
+func (s *scenario) run(t *testing.T) (felt bool) {
+	var hosts []*netns.Host
+	if s.transport == "namespaces" {
+		network, err := netns.New(netns.Config{Hosts: 3})
+		if errors.Is(err, netns.ErrUnavailable) {
+			t.Skip(err)
+		}
+		must(t, err)
+		t.Cleanup(network.Close)
+		hosts = network.Hosts
+	}
+	directory := t.TempDir()
+	all := launch(t, "play", s.seed, s.size, func(rank int, c *exec.Cmd) error {
+		if c.Dir, c.Env = directory, append(c.Env, s.settings(rank, directory)...); hosts != nil {
+			return hosts[s.hosts[rank]].Start(c)
+		}
+		return nil
+	})
+	outcomes := make([]*outcome, s.size)
+	var survivors, everyone sync.WaitGroup
+	for rank, p := range all {
+		if rank != s.victim || s.fault != "stop" {
+			survivors.Add(1)
+		}
+		everyone.Go(func() {
+			hung := time.AfterFunc(patience, func() { _ = p.Process.Signal(syscall.SIGQUIT) })
+			for p.output.Scan() {
+				if p.output.Text() == "cut" {
+					_ = hosts[s.hosts[rank]].Cut()
+				} else if err := json.Unmarshal(p.output.Bytes(), &outcomes[rank]); err != nil {
+					t.Errorf("rank %d printed %q", rank, p.output.Text())
+				}
+			}
+			if _ = p.Wait(); !hung.Stop() {
+				t.Errorf("rank %d hung", rank)
+			}
+			if rank != s.victim || s.fault != "stop" {
+				survivors.Done()
+			}
+		})
+	}
+	survivors.Wait()
+	_ = all[s.victim].Process.Kill()
+	everyone.Wait()
+	felt = s.judge(t, all, outcomes)
+	shared, _ := filepath.Glob("/dev/shm/*goccl*")
+	if left, _ := os.ReadDir(directory); len(left)+len(shared) > 0 {
+		t.Errorf("files are left: %v %v", left, shared)
+	}
+	if t.Failed() {
+		t.Logf("%v\nrepeat it with: make chaos CHAOS_FAULTS=1 CHAOS_SEED=%d", s, s.seed)
+		for rank, p := range all {
+			t.Logf("rank %d, pid %d: %+v\n%s", rank, p.Process.Pid, outcomes[rank], &p.log)
+		}
+	}
+	return felt
+}
+
+func (s *scenario) judge(t *testing.T, all []*process, outcomes []*outcome) (felt bool) {
+	// A short heartbeat timeout can also take a rank that a busy machine has starved, and a short init timeout likewise.
+	exact := (s.fault == "kill" || s.fault == "abort") && s.phase > 0
+	for rank, p := range all {
+		o, struck := outcomes[rank], rank == s.second || rank == s.victim && (s.fault == "kill" || s.fault == "stop")
+		if status := p.ProcessState.Sys().(syscall.WaitStatus); (o == nil || status != 0) && (!struck || status.Signal() != syscall.SIGKILL) {
+			t.Errorf("rank %d ended with %v", rank, p.ProcessState)
+		}
+		if !errors.Is(syscall.Kill(-p.Process.Pid, 0), syscall.ESRCH) {
+			t.Errorf("rank %d left a process", rank)
+		}
+		if o == nil {
+			continue
+		} else if o.Wrong != "" {
+			t.Errorf("rank %d has a wrong result: %s", rank, o.Wrong)
+		}
+		if rank == s.victim || o.Error == "" {
+			continue
+		}
+		felt = true
+		names := func(victim int) bool {
+			return victim >= 0 && strings.Contains(o.Error, fmt.Sprintf("pid %d)", all[victim].Process.Pid))
+		}
+		if exact && s.fault == "kill" && o.Joined && !names(s.victim) && !names(s.second) {
+			t.Errorf("rank %d does not name the first cause", rank)
+		}
+		if exact && o.Joined && o.Lost != "" && !slices.Contains(o.Recovered, s.victim) {
+			t.Errorf("rank %d could not go on", rank)
+		}
+		for _, other := range o.Recovered {
+			if theirs := outcomes[other]; theirs != nil && other != s.second && other != s.victim && rank != s.second &&
+				(exact || theirs.Recovered != nil) && !slices.Equal(theirs.Recovered, o.Recovered) {
+				t.Errorf("rank %d and rank %d disagree on who is left", rank, other)
+			}
+		}
+	}
+	return felt
+}

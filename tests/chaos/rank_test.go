@@ -1,0 +1,215 @@
+package chaos_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"goccl/core"
+)
+
+// outcome is what a rank prints before it exits.
+type outcome struct {
+	Joined    bool
+	Wrong     string // a result that was reported as a success
+	Error     string // the first
+	Recovered []int  // the ranks of the group that it went on with
+	Lost      string // why it could not go on
+}
+
+type player struct {
+	*scenario
+	rank int
+	outcome
+
+	ctx    context.Context //nolint:containedctx // it ends with the process
+	cancel context.CancelFunc
+	fired  chan struct{}
+
+	mu    sync.Mutex
+	comms []*core.Comm // by group; nil where the rank is not a member
+}
+
+func kill() { _ = syscall.Kill(os.Getpid(), syscall.SIGKILL) }
+
+// meet says that the process has started, and gets the id when all have.
+func meet(rank int) (id core.UniqueID, err error) {
+	if rank == 0 {
+		id, err = core.NewUniqueID()
+	}
+	fmt.Printf("%x\n", id)
+	var text []byte
+	if _, trouble := fmt.Scanf("%x\n", &text); errors.Join(err, trouble) != nil {
+		return id, errors.Join(err, trouble)
+	}
+	return core.UniqueID(text), nil
+}
+
+func play(seed uint64, rank int) error {
+	p := &player{scenario: newScenario(seed), rank: rank, fired: make(chan struct{})}
+	p.ctx, p.cancel = context.WithCancel(context.Background())
+	id, err := meet(rank)
+	if err != nil {
+		return err
+	}
+	if err := p.work(id); err != nil {
+		if p.Error = err.Error(); p.Joined && p.ctx.Err() == nil {
+			if err := p.recover(); err != nil {
+				p.Lost = err.Error()
+			}
+		}
+	}
+	p.enter(len(p.steps) + 2)
+	for _, c := range slices.Backward(p.comms) {
+		if c != nil {
+			_ = c.Destroy()
+		}
+	}
+	if rank == p.victim && p.Error == "" {
+		<-p.fired
+	}
+	return json.NewEncoder(os.Stdout).Encode(p.outcome)
+}
+
+func (p *player) enter(phase int) {
+	if p.rank != p.victim || phase != p.phase {
+		return
+	}
+	time.AfterFunc(time.Duration(p.delay)*time.Microsecond, func() {
+		defer close(p.fired)
+		switch p.fault {
+		case "kill":
+			kill()
+		case "stop":
+			_ = syscall.Kill(os.Getpid(), syscall.SIGSTOP)
+		case "cut":
+			fmt.Println("cut")
+		case "abort":
+			p.cancel()
+			p.abort(0)
+		}
+	})
+}
+
+func (p *player) abort(from int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, c := range p.comms[min(from, len(p.comms)):] {
+		if c != nil {
+			c.Abort()
+		}
+	}
+}
+
+func (p *player) work(id core.UniqueID) error {
+	for i, ranks := range p.groups {
+		var (
+			c   *core.Comm
+			err error
+		)
+		if i <= 1 {
+			p.enter(i)
+		}
+		if i == 0 {
+			c, err = core.Init(p.ctx, id, p.rank, p.size, core.Config{Name: "world"})
+		} else if slices.Contains(ranks, p.rank) {
+			c, err = p.comms[0].Subgroup(p.ctx, ranks, core.Config{Name: fmt.Sprint("group ", i)})
+		}
+		if err != nil {
+			return err
+		}
+		p.mu.Lock()
+		p.Joined, p.comms = true, append(p.comms, c)
+		if p.mu.Unlock(); p.ctx.Err() != nil {
+			p.abort(0)
+		}
+	}
+	if len(p.groups) == 1 {
+		p.enter(1)
+	}
+	for at, st := range p.steps {
+		if p.enter(at + 2); p.comms[st.group] != nil {
+			if err := p.perform(at, p.comms[st.group]); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (p *player) perform(at int, c *core.Comm) (err error) {
+	st := p.steps[at]
+	send, want := p.model(at, c.Rank())
+	got := make([]int32, len(want))
+	call := core.Call{Kind: st.kind, Send: core.Slice(send), Recv: core.Slice(got), Root: st.root}
+	var g core.Group
+	if st.kind == core.Send {
+		call.Root = (c.Rank() + 1) % c.Size()
+		err = g.Add(c, &core.Call{Kind: core.Recv, Recv: call.Recv, Root: (c.Rank() + c.Size() - 1) % c.Size()})
+	}
+	if err := errors.Join(err, g.Add(c, &call)); err != nil {
+		return err
+	}
+	var work *core.Work
+	if !st.async {
+		err = g.Do(p.ctx)
+	} else if work, err = g.Start(); err == nil {
+		err = work.Wait(p.ctx)
+	}
+	if err == nil && !slices.Equal(got, want) {
+		p.Wrong = fmt.Sprintf("step %d, %+v", at, st)
+	}
+	return err
+}
+
+// shrink is what a survivor does. It returns the new communicator, and its ranks' old numbers.
+func shrink(ctx context.Context, world *core.Comm) (*core.Comm, []int, error) {
+	world.Revoke()
+	var last error
+	for range world.Size() + 1 {
+		failed, err := world.FailedRanks(ctx)
+		if err != nil || slices.Contains(failed, world.Rank()) {
+			return nil, nil, errors.Join(err, fmt.Errorf("%v have failed", failed))
+		}
+		var c *core.Comm
+		if c, last = world.Shrink(ctx, failed, core.Config{Name: "shrunk"}); last == nil {
+			var members []int
+			for rank := range world.Size() {
+				if !slices.Contains(failed, rank) {
+					members = append(members, rank)
+				}
+			}
+			return c, members, nil
+		}
+	}
+	return nil, nil, last
+}
+
+func (p *player) recover() error {
+	if p.rank == p.second {
+		time.AfterFunc(time.Duration(p.secondDelay)*time.Microsecond, kill)
+	}
+	p.abort(1)
+	c, members, err := shrink(p.ctx, p.comms[0])
+	if err != nil {
+		return err
+	}
+	defer c.Destroy()
+	p.Recovered = members
+	bits, want := []int32{1 << p.rank}, int32(0)
+	for _, rank := range members {
+		want |= 1 << rank
+	}
+	if err = c.Do(p.ctx, &core.Call{Kind: core.AllReduce, Send: core.Slice(bits), Recv: core.Slice(bits)}); err == nil && bits[0] != want {
+		p.Wrong = fmt.Sprintf("the survivors %v summed to %b", members, bits[0])
+	} else if err != nil && p.second >= 0 { // it may have died just too late to be left out
+		return nil
+	}
+	return err
+}

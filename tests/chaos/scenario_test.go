@@ -1,0 +1,126 @@
+// Package chaos_test breaks real processes at random moments, and holds the survivors to a model.
+package chaos_test
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+
+	"goccl/core"
+)
+
+// scenario follows from a seed, in the test and in each of its ranks.
+type scenario struct {
+	seed      uint64
+	size      int
+	transport string
+	hosts     []int   // by rank
+	groups    [][]int // the first is the world
+	steps     []step
+
+	fault  string
+	victim int
+	phase  int // joining, making groups, a step from 2 on, or destroying
+	delay  int // microseconds after the victim enters that phase
+
+	second, secondDelay int // a rank that is killed during recovery, or -1
+}
+
+type step struct {
+	kind               core.Kind // Send stands for a ring of sends and receives
+	group, root, count int
+	async              bool
+}
+
+func pick[T any](r *rand.Rand, from ...T) T { return from[r.IntN(len(from))] }
+
+// logUniform is from 0 to most.
+func logUniform(r *rand.Rand, most float64) int { return int(math.Pow(most+1, r.Float64())) - 1 }
+
+func newScenario(seed uint64) *scenario {
+	r := rand.New(rand.NewPCG(seed, 0))
+	s := &scenario{seed: seed, size: 2 + r.IntN(4), second: -1}
+	s.fault = pick(r, "kill", "kill", "kill", "kill", "kill", "abort", "abort", "abort", "stop", "cut")
+	if s.transport = pick(r, "shm", "shm", "shm", "shm", "tcp", "tcp", "no shm", "tls", "libfabric"); s.fault == "cut" {
+		s.transport = "namespaces"
+	}
+	world := make([]int, s.size)
+	for rank := range world {
+		world[rank], s.hosts = rank, append(s.hosts, 0)
+		if s.transport != "shm" && rank > 0 {
+			s.hosts[rank] = pick(r, 1, r.IntN(3))
+		}
+	}
+	if s.transport == "namespaces" {
+		s.hosts[1] = 1
+	}
+	for s.groups = [][]int{world}; r.IntN(3) > 0 && len(s.groups) < 4; {
+		s.groups = append(s.groups, r.Perm(s.size)[:2+r.IntN(s.size-1)])
+	}
+	for range 10 {
+		group := r.IntN(len(s.groups))
+		s.steps = append(s.steps, step{kind: core.AllReduce + core.Kind(r.IntN(10)), group: group, root: r.IntN(len(s.groups[group])),
+			count: logUniform(r, 300_000), async: r.IntN(3) == 0})
+	}
+	last := len(s.steps) + 2
+	s.victim, s.phase, s.delay = r.IntN(s.size), pick(r, 0, 1, last, 2+r.IntN(10), 2+r.IntN(10), 2+r.IntN(10), 2+r.IntN(10)), logUniform(r, 5000)
+	if s.size > 2 && r.IntN(4) == 0 {
+		s.second, s.secondDelay = (s.victim+1+r.IntN(s.size-1))%s.size, logUniform(r, 10_000)
+	}
+	return s
+}
+
+func (s *scenario) String() string {
+	return fmt.Sprintf("seed %d: %d ranks over %s on hosts %v, groups %v; %s rank %d, %d µs into phase %d; second victim %d",
+		s.seed, s.size, s.transport, s.hosts, s.groups[1:], s.fault, s.victim, s.delay, s.phase, s.second)
+}
+
+// input is what a rank, numbered in the step's group, gives for one block.
+func (s *scenario) input(at, rank, block int) []int32 {
+	data, base := make([]int32, s.steps[at].count), int32(s.seed)+int32(1000003*at+7919*rank+104729*block)
+	for i := range data {
+		data[i] = base ^ int32(i*31)
+	}
+	return data
+}
+
+// model is a plain statement of what a rank gives to a step and must get from it.
+func (s *scenario) model(at, rank int) (send, want []int32) {
+	st, n := s.steps[at], len(s.groups[s.steps[at].group])
+	join := func(block func(i int) []int32) (all []int32) {
+		for i := range n {
+			all = append(all, block(i)...)
+		}
+		return all
+	}
+	total := func(block int) []int32 {
+		sum := make([]int32, st.count)
+		for other := range n {
+			for i, value := range s.input(at, other, block) {
+				sum[i] += value
+			}
+		}
+		return sum
+	}
+	if send = s.input(at, rank, 0); slices.Contains([]core.Kind{core.ReduceScatter, core.AllToAll, core.Scatter}, st.kind) {
+		send = join(func(block int) []int32 { return s.input(at, rank, block) })
+	}
+	switch isRoot := rank == st.root; {
+	case st.kind == core.AllReduce, st.kind == core.Reduce && isRoot:
+		want = total(0)
+	case st.kind == core.ReduceScatter:
+		want = total(rank)
+	case st.kind == core.AllGather, st.kind == core.Gather && isRoot:
+		want = join(func(other int) []int32 { return s.input(at, other, 0) })
+	case st.kind == core.AllToAll:
+		want = join(func(other int) []int32 { return s.input(at, other, rank) })
+	case st.kind == core.Broadcast:
+		want = s.input(at, st.root, 0)
+	case st.kind == core.Scatter:
+		want = s.input(at, st.root, rank)
+	case st.kind == core.Send:
+		want = s.input(at, (rank+n-1)%n, 0)
+	}
+	return send, want
+}

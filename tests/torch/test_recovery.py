@@ -1,0 +1,137 @@
+"""Going on without a lost rank."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import goccl
+from harness import QUIET_ENV, TIMEOUT, Job, refused, same
+
+ABORT = 1
+
+
+def join_at(rank, port, size):
+    dist.init_process_group("goccl", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=size)
+    dist.new_group([0, 1])
+    dist.barrier()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def members(rank, device="cpu", group=None):
+    found = torch.empty(dist.get_world_size(group), dtype=torch.long, device=device)
+    dist.all_gather(list(found.split(1)), torch.tensor([rank], device=device), group)
+    return found.tolist()
+
+
+def fail_and_agree(rank):
+    with refused("exited"):
+        dist.barrier()
+    return goccl.failed_ranks()
+
+
+def shrink(rank, device, excluded, flags=ABORT):
+    dist.shrink_group(excluded, shrink_flags=flags)
+    assert dist.get_process_group_ranks(dist.group.WORLD) == list(range(dist.get_world_size()))
+    assert {kind.type for kind in dist.group.WORLD._device_types} == {"cpu", "cuda"}
+    assert members(rank) == members(rank, device) == members(rank, device, dist.new_group())
+    return members(rank)
+
+
+@pytest.mark.parametrize(("victim", "flags"), [(0, ABORT), (2, 0)])
+def test_survivors_go_on(device, victim, flags):
+    survivors = [rank for rank in range(4) if rank != victim]
+    with Job(4, joined=False) as job:
+        job.run(join_at, port=free_port(), size=4)  # Rank 0 holds the store.
+        job.signal(victim, signal.SIGKILL)
+        assert job.run(fail_and_agree, survivors) == [[victim]] * 3
+        assert job.run(shrink, survivors, device=device, excluded=[victim], flags=flags) == [survivors] * 3
+
+
+def shrink_in_vain(rank):
+    with refused("rank 1"):
+        dist.shrink_group([0], shrink_flags=ABORT)
+    return goccl.failed_ranks()
+
+
+def test_a_second_rank_dies_during_recovery(device):
+    with Job(4, device) as job:
+        job.signal(0, signal.SIGKILL)
+        job.run(fail_and_agree, [1, 2, 3])
+        job.start(shrink_in_vain, [2, 3])
+        job.signal(1, signal.SIGKILL)
+        assert job.results([2, 3]) == [[0, 1]] * 2
+        assert job.run(shrink, [2, 3], device=device, excluded=[0, 1]) == [[2, 3]] * 2
+
+
+def shrink_a_subgroup(rank):
+    group = dist.new_group([1, 2, 3])
+    if rank in (1, 3):
+        group = dist.shrink_group([1], group)
+        assert dist.get_process_group_ranks(group) == members(rank, group=group) == [1, 3]
+        tensor = torch.tensor([rank])
+        dist.broadcast(tensor, src=3, group=group)
+        same(tensor, [3])
+    dist.barrier()
+    assert goccl.failed_ranks() == []
+
+
+def test_a_subgroup_shrinks_by_its_own_ranks():
+    with Job(4) as job:
+        job.run(shrink_a_subgroup)
+
+
+def invite(rank):
+    if not dist.is_initialized():
+        dist.init_process_group("goccl", store=dist.HashStore(), rank=rank, world_size=3, enable_reconfigure=True)
+        with refused("until it is reconfigured"):
+            dist.barrier()
+    return dist.distributed_c10d._get_reconfigure_handle()
+
+
+def reconfigure(rank, handles):
+    dist.distributed_c10d._reconfigure(hash(tuple(handles)), handles).wait()
+    with refused("serves once"):
+        dist.distributed_c10d._reconfigure(0, handles)
+    return dist.get_rank(), members(rank)
+
+
+@pytest.mark.skipif(not hasattr(dist.distributed_c10d, "_reconfigure"), reason="this torch cannot reconfigure")
+def test_reconfiguring_drops_and_adds_ranks():
+    with Job(3, joined=False) as job:
+        assert job.run(reconfigure, [0, 1], handles=job.run(invite, [0, 1])) == [(0, [0, 1]), (1, [0, 1])]
+        job.signal(0, signal.SIGKILL)
+        assert job.run(reconfigure, [1, 2], handles=job.run(invite, [2, 1])) == [(1, [2, 1]), (0, [2, 1])]
+        (_, first), (_, second) = job.run(reconfigure, [1, 2], handles=set(job.run(invite, [1, 2])))
+        assert first == second and sorted(first) == [1, 2]
+
+
+RESTARTED = """
+import os, torch, torch.distributed as dist, goccl
+dist.init_process_group("goccl")
+dist.barrier()
+if dist.get_rank() == int(os.environ["TORCHELASTIC_RESTART_COUNT"]) == 0:
+    os.kill(os.getpid(), 9)
+total = torch.ones(1)
+dist.all_reduce(total)
+os.write(1, f"total {total.item()}\\n".encode())
+"""
+
+
+def test_torchrun_restarts_a_job():
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += ["--no-python", sys.executable, "-c", RESTARTED]
+    result = subprocess.run(
+        command, env=os.environ | QUIET_ENV, capture_output=True, text=True, timeout=2 * TIMEOUT, check=False
+    )
+    assert (result.returncode, result.stdout) == (0, "total 2.0\n" * 2), result.stderr
