@@ -61,6 +61,7 @@ type Comm struct {
 	closing    atomic.Bool
 	left       atomic.Bool
 	leaves     sync.Once
+	meetings   sync.Map // of *context.CancelCauseFunc
 	ballots    ballots
 	connected  atomic.Bool // all of the above is set
 }

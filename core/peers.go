@@ -43,6 +43,9 @@ type question struct {
 
 	Activity, Status, Ballots, Clock bool `json:",omitempty"`
 
+	Agreeing string `json:",omitempty"` // the asker's agreement, and how many of those it has had
+	Decided  int    `json:",omitempty"`
+
 	Claim   string        `json:",omitempty"`
 	HoldFor time.Duration `json:",omitempty"`
 }
@@ -53,6 +56,9 @@ func (c *Comm) report(asker int, q question) *report {
 		return &report{Clock: trace.ClockID(), Now: trace.Now()}
 	} else if q.Ballots {
 		r.Ballots = c.ballots.all()
+	}
+	if failure := c.failure.Err(); failure != nil && q.Agreeing == whoFailed && q.Decided >= r.Ballots[whoFailed].Decided {
+		c.endMeetings(failure)
 	}
 	if q.Activity && c.connected.Load() {
 		r.Activity = c.activity()

@@ -132,7 +132,7 @@ func noticeDeaths() {
 	}
 }
 
-const firstCause = "\n  The first cause was in another communicator, "
+const firstCause = "\n  The first cause was in communicator "
 
 // warnFamily passes a failure on to the ranks of this actor's other communicators. This rank may now give up, and they
 // should not blame it.

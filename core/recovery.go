@@ -30,6 +30,9 @@ type ballot struct {
 	Objects bool
 }
 
+// whoFailed names the agreements of FailedRanks.
+const whoFailed = "failed"
+
 type verdict struct {
 	Failed   []int
 	Objected bool
@@ -68,7 +71,7 @@ func (c *Comm) FailedRanks(ctx context.Context) ([]int, error) {
 	if revoked := c.idleAbort.Load(); revoked != nil {
 		c.group.Load().Fail(revoked)
 	}
-	v, err := c.agree(ctx, "failed", c.everyone(), false)
+	v, err := c.agree(ctx, whoFailed, c.everyone(), false)
 	return v.Failed, err
 }
 
@@ -83,11 +86,11 @@ func (c *Comm) Shrink(ctx context.Context, excluded []int, cfg Config) (*Comm, e
 		_, found := slices.BinarySearch(excluded, rank)
 		return found
 	})
-	child, err := c.Subgroup(ctx, ranks, cfg)
+	child, err := c.subgroup(ctx, ranks, cfg)
 	if errors.Is(err, fault.Timeout) { // a rank has not come, and has been waited for long enough
 		return nil, err
 	}
-	v, trouble := c.agree(ctx, "shrink", ranks, err != nil)
+	v, trouble := c.agree(ctx, fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, ranks))), ranks, err != nil)
 	switch {
 	case err != nil:
 		return nil, err
@@ -112,7 +115,7 @@ type agreement struct {
 	own   ballot
 }
 
-func (c *Comm) agree(ctx context.Context, purpose string, ranks []int, objects bool) (verdict, error) {
+func (c *Comm) agree(ctx context.Context, name string, ranks []int, objects bool) (verdict, error) {
 	settings, err := c.childSettings()
 	if err != nil {
 		return verdict{}, err
@@ -123,7 +126,7 @@ func (c *Comm) agree(ctx context.Context, purpose string, ranks []int, objects b
 	defer c.ballots.turn.Unlock()
 	limited, cancel := context.WithTimeout(ctx, settings.InitTimeout)
 	defer cancel()
-	a := &agreement{Comm: c, name: fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, purpose, ranks))), ranks: ranks}
+	a := &agreement{Comm: c, name: name, ranks: ranks}
 	a.own = c.ballots.all()[a.name]
 	a.own.Present, a.own.Objects = true, objects
 	for _, a.own.Chair = range ranks {
@@ -178,7 +181,7 @@ func (a *agreement) sit(ctx context.Context) (decided *ballot, late int) {
 func (a *agreement) await(ctx context.Context, rank int, ready func(ballot) bool) (theirs ballot, gone bool) {
 	pause, longest := 200*time.Microsecond, 5*time.Millisecond+time.Duration(len(a.ranks))*50*time.Microsecond
 	for ; !a.left.Load(); pause = min(2*pause, longest) {
-		r := a.ask(ctx, rank, question{Ballots: true})
+		r := a.ask(ctx, rank, question{Ballots: true, Agreeing: a.name, Decided: a.own.Decided})
 		if r != nil {
 			theirs = r.Ballots[a.name]
 		}

@@ -84,3 +84,19 @@ func TestAllSurvivorsShrinkOrNoneDoes(t *testing.T) {
 		}
 	}
 }
+
+func TestAgreeingCallsARankOutOfAMeeting(t *testing.T) {
+	for waiter := range 2 {
+		comms := connect(t, 3)
+		comms[2].Abort()
+		each(t, comms[:2], func(c *Comm) error {
+			if c.Rank() != waiter {
+				c.Revoke()
+			} else if _, err := c.Subgroup(ctx, []int{0, 1}, Config{}); !errors.Is(err, ErrInvalidUsage) {
+				return fmt.Errorf("the meeting ended with %w", err)
+			}
+			_, err := c.FailedRanks(ctx)
+			return err
+		})
+	}
+}

@@ -142,7 +142,7 @@ func TestSurvivorsNameTheFirstCause(t *testing.T) {
 		}
 		return err
 	}) {
-		if wantError(t, err, ErrRankLost); rank < 2 && strings.Count(err.Error(), `first cause was in another communicator, "c": rank 1 (host`) != 1 {
+		if wantError(t, err, ErrRankLost); rank < 2 && strings.Count(err.Error(), `first cause was in communicator "c": rank 1 (host`) != 1 {
 			t.Errorf("rank %d: %v", rank, err)
 		}
 	}

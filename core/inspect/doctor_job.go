@@ -57,8 +57,9 @@ func (j *job) examine(ctx context.Context, own findings, settings map[string]str
 		own.problem("job", "Give every process --at HOST:PORT, with rank 0's host and a free port.", "the ranks have no place to meet")
 		return own, 0
 	}
-	// Ranks that differ in the first two could not even meet.
-	for name, value := range map[string]string{"NCCL_ALGO": "^nvls", "GOCCL_REPRODUCIBLE": "1", "GOCCL_STALL_WARNING": "0"} {
+	// Ranks that differ in the first two could not even meet. The last makes a dead link show soon.
+	for name, value := range map[string]string{"NCCL_ALGO": "^nvls", "GOCCL_REPRODUCIBLE": "1", "GOCCL_STALL_WARNING": "0", "GOCCL_TIMEOUT": "0",
+		"GOCCL_HEARTBEAT_TIMEOUT": "15"} {
 		_ = os.Setenv(name, value)
 	}
 	id, err := core.UniqueIDAt(j.address, "")
@@ -130,7 +131,7 @@ func (j *job) probeLinks(ctx context.Context, all []dossier) (f findings) {
 }
 
 func (j *job) timeLink(ctx context.Context, pair []int) (trip time.Duration, speed float64, err error) {
-	c, err := j.world.Subgroup(ctx, pair, core.Config{Timeout: 15 * time.Second})
+	c, err := j.world.Subgroup(ctx, pair, core.Config{})
 	if err != nil {
 		return 0, 0, err
 	}

@@ -43,9 +43,10 @@ func must(t *testing.T, err error) {
 // job is a script for each rank, and where each runs.
 type job struct {
 	script
-	hosts  []*netns.Host // by rank; nil is this one
-	env    []string
-	adjust func(s *script, env *[]string)
+	hosts    []*netns.Host // by rank; nil is this one
+	env      []string
+	adjust   func(s *script, env *[]string)
+	wrappers map[int][]string // commands that start some ranks
 }
 
 type process struct {
@@ -137,7 +138,7 @@ func (j job) begin(t *testing.T) (r ranks) {
 			host = j.hosts[rank]
 		}
 		text, _ := json.Marshal(s)
-		p := launch(t, host, append(env, "GOCCL_TEST_SCRIPT="+string(text)), os.Args[0])
+		p := launch(t, host, append(env, "GOCCL_TEST_SCRIPT="+string(text)), append(slices.Clip(j.wrappers[rank]), os.Args[0])...)
 		switch r.all = append(r.all, p); {
 		case s.Server != "" || slices.ContainsFunc(env, func(v string) bool { return strings.HasPrefix(v, "NCCL_COMM_ID=") }):
 		case rank == 0:

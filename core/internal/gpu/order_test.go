@@ -178,8 +178,8 @@ func TestTagsInAnotherOrder(t *testing.T) {
 				w.each(ranks, func(r *rank) {
 					if r.rank != first {
 						w.eventually("the other rank is ahead", func() bool {
-							tag := ranks[first].Last().Tag
-							return tag == [2]int32{3, 7}[first] || private && tag != 0
+							last, _ := ranks[first].Last()
+							return last.Tag == [2]int32{3, 7}[first] || private && last.Tag != 0
 						})
 					}
 					if r.rank == 0 {
