@@ -51,6 +51,7 @@ type Comm struct {
 
 	failure   fault.Latch
 	idleAbort atomic.Pointer[fault.Error] // is not spread: a peer may still be finishing the last call
+	failedAt  atomic.Pointer[time.Time]
 	spreads   sync.Once
 	reported  atomic.Bool // the user has been given the failure
 	life      context.Context
@@ -119,6 +120,7 @@ func (c *Comm) fail(err error) {
 func (c *Comm) spread(ours bool) {
 	c.spreads.Do(func() {
 		err := fault.From(c.failure.Err())
+		c.failedAt.Store(new(time.Now()))
 		if group := c.group.Load(); group != nil && ours && err != c.idleAbort.Load() {
 			group.Fail(err)
 		}

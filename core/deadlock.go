@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/fault"
 )
 
 // maxFollowed bounds the ranks that a search asks, beyond the stalled call's own.
@@ -24,6 +25,9 @@ type suspect struct {
 
 func (c *Comm) suspect(rank int, r *report) *suspect {
 	s := &suspect{name: c.describe(rank)}
+	if r != nil && r.Failure != nil && r.Failure.Code == fault.Timeout { // it has explained this already
+		c.fail(r.Failure)
+	}
 	switch group := c.group.Load(); {
 	case r != nil && r.Activity != nil:
 		s.activity = r.Activity
@@ -64,6 +68,8 @@ func (s *suspect) doing(needing *wait) string {
 		return s.absence
 	case part != nil:
 		return "in this call too"
+	case others == nil && s.activity.Failure != "":
+		return s.activity.Failure
 	case others == nil:
 		return "busy outside goccl"
 	case others[0].Comm == needing.Comm:

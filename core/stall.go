@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/fault"
 )
 
 const maxShown = 8
@@ -49,8 +50,9 @@ func (c *Comm) waits() (all []wait) {
 
 // activity is what an actor is doing, in all of its communicators.
 type activity struct {
-	Waits []wait
-	Calls uint64 // so far
+	Waits   []wait
+	Calls   uint64 // so far
+	Failure string // of a communicator, just now: its calls no longer wait, but may have been the trouble
 }
 
 func (c *Comm) activity() *activity {
@@ -58,6 +60,9 @@ func (c *Comm) activity() *activity {
 	for _, sibling := range c.family() {
 		both := sibling.histories()
 		a.Waits, a.Calls = append(a.Waits, sibling.waits()...), a.Calls+both[0].Calls+both[1].Calls
+		if at := sibling.failedAt.Load(); at != nil && time.Since(*at) < 10*answerWithin {
+			a.Failure = "communicator " + sibling.label() + " has just failed there: " + fault.From(sibling.failure.Err()).Message
+		}
 	}
 	return a
 }
@@ -130,7 +135,7 @@ func (c *Comm) explain(waiting call.Waiting) (text, cause string) {
 		who := c.suspect(ranks[i], r)
 		s.known[c.actors[ranks[i]]] = who
 		line := "\n  waiting for " + who.name + ": " + who.doing(&own)
-		if r != nil && !r.Left {
+		if who.activity != nil && who.activity.Failure == "" {
 			line += "; " + r.lastCall()
 		}
 		needed := slices.Contains(waiting.Peers, ranks[i])

@@ -218,3 +218,14 @@ func TestALateRankIsTheStragglerOnAGPU(t *testing.T) {
 	})
 	wantStraggler(t, cards[0].Comm, 1)
 }
+
+func TestTimeoutsInACycleOfGroupsAllShowIt(t *testing.T) {
+	groups := subgroups(t, connect(t, 2), []int{0, 1}, []int{0, 1})
+	for _, err := range parallel(2, func(rank int) error {
+		call := sum(floats(4))
+		call.Timeout = time.Second
+		return groups[rank][rank].Do(ctx, call)
+	}) {
+		wantError(t, err, ErrTimeout, "in a cycle")
+	}
+}

@@ -79,9 +79,6 @@ func dealGPUs() {
 		}
 	}
 	_ = os.Setenv("GOCCL_SHARE_GPU", strings.Join(gpus, ","))
-	if _, set := os.LookupEnv("NCCL_P2P_DISABLE"); len(gpus) > 1 && !set { // workers that see one GPU each cannot map another's
-		_ = os.Setenv("NCCL_P2P_DISABLE", "1")
-	}
 }
 
 // exitStatus is an error for which a shell has a status of its own.

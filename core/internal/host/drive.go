@@ -74,7 +74,7 @@ func Wait(ctx context.Context, tasks []*Task) error {
 
 // drive works until those of the tasks that are this engine's have finished.
 func (e *Engine) drive(ctx context.Context, tasks []*Task, submit bool) error {
-	d := driver{Engine: e, locked: true, waiter: true, tasks: tasks}
+	d := driver{Engine: e, locked: true, waiter: true}
 	e.lock()
 	e.waiters++
 	defer d.leave()
@@ -88,9 +88,22 @@ func (e *Engine) drive(ctx context.Context, tasks []*Task, submit bool) error {
 			if err := d.turn(ctx); err != nil {
 				return err
 			}
+			if e.asleepSince != 0 {
+				e.noteSleeper(tasks)
+			}
 		}
 	}
 	return nil
+}
+
+// noteSleeper marks the tasks that a thread is blocked in.
+func (e *Engine) noteSleeper(tasks []*Task) {
+	now := clock()
+	for _, t := range tasks {
+		if t.comm.engine == e {
+			t.sleptAt = now
+		}
+	}
 }
 
 func (e *Engine) driveInBackground() {
@@ -111,7 +124,6 @@ func (e *Engine) driveInBackground() {
 // driver is one goroutine's stay in the engine.
 type driver struct {
 	*Engine
-	tasks          []*Task // that it waits for
 	locked, waiter bool
 	onlooker       bool // it changed nothing that another driver waits for
 	lingers        bool // it is counted in lingering
@@ -178,11 +190,6 @@ func (d *driver) sleep(ctx context.Context) {
 	now := clock()
 	if d.asleepSince == 0 {
 		d.asleepSince = now
-	}
-	for _, t := range d.tasks {
-		if t.comm.engine == d.Engine {
-			t.sleptAt = now
-		}
 	}
 	d.alertWatchdogs()
 	limit := min(max(now-d.asleepSince, contextEvery), longestSleep)
