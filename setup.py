@@ -17,6 +17,7 @@ BUNDLED = (
     "build/bin/goccl*",
     "build/lib/libgoccl-core.so",
     "build/lib/libgoccl.so",
+    "build/lib/libgoccl-python.so",
     "build/lib/libnccl.so.2",
     "build/lib/pkgconfig/nccl.pc",
     "capi/include/*.h",

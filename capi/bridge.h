@@ -54,6 +54,9 @@ typedef struct {
   Status (*getUniqueId)(gocclUniqueId*);
   Status (*getUniqueIdAt)(gocclUniqueId*, char* address, char* job);
   Status (*commSubgroup)(gocclComm*, gocclComm parent, int* ranks, int count, gocclConfig*);
+  Status (*commInitFromEnv)(gocclComm*, gocclConfig*);
+  Status (*commSplit)(gocclComm*, gocclComm parent, int color, int key, gocclConfig*);
+  Status (*commGrow)(gocclComm*, gocclComm parent, gocclUniqueId*, int size, gocclConfig*);
   Status (*commShrink)(gocclComm*, gocclComm parent, int* excluded, int count, gocclConfig*);
   Status (*commFailedRanks)(gocclComm, int* ranks, int* count, gocclInterrupt*);
   Status (*commRevoke)(gocclComm);

@@ -37,3 +37,42 @@ func Example() {
 	fmt.Println(data[0], data[3])
 	// Output: [18 12 16 20] [18 12 16 20]
 }
+
+// Under torchrun, mpirun or srun, each process is a rank. Here no launcher has spoken, so there is one.
+func ExampleInitFromEnv() {
+	comm, err := core.InitFromEnv(context.Background(), core.Config{Name: "world"})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer comm.Destroy()
+	fmt.Println("rank", comm.Rank(), "of", comm.Size())
+	// Output: rank 0 of 1
+}
+
+// Rank 0 gives up, and the other two go on without it.
+func ExampleComm_Shrink() {
+	ctx := context.Background()
+	id, _ := core.NewUniqueID()
+	var ranks sync.WaitGroup
+	for rank := range 3 {
+		ranks.Go(func() {
+			comm, err := core.Init(ctx, id, rank, 3, core.Config{})
+			if err != nil {
+				log.Fatal(err)
+			}
+			defer comm.Destroy()
+			if rank == 0 {
+				return
+			}
+			failed, _ := comm.FailedRanks(ctx)
+			if smaller, err := comm.Shrink(ctx, failed, core.Config{}); err == nil {
+				fmt.Println("without", failed, "there are", smaller.Size())
+				_ = smaller.Destroy()
+			}
+		})
+	}
+	ranks.Wait()
+	// Output:
+	// without [0] there are 2
+	// without [0] there are 2
+}

@@ -9,7 +9,7 @@ build/bin/goccl-bench-worker: $(wildcard cmd/goccl/worker/*.[ch])
 	@echo "building $@" && mkdir -p $(@D)
 	@$(CC) -std=gnu11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -s -o $@.$$$$ $(filter %.c,$^) -ldl && mv $@.$$$$ $@
 
-.PHONY: peers bench bench-gpu bench-hosts footprint
+.PHONY: peers bench bench-gpu bench-hosts bench-numpy footprint
 peers: $(BENCH_PEERS)/mpich/bin/mpirun $(BENCH_PEERS)/openmpi/bin/mpirun
 
 $(BENCH_PEERS)/%/bin/mpirun:
@@ -33,6 +33,12 @@ bench-hosts: extension
 	$(BENCH) --ranks 4 --hosts 4 --link 1Gbit/s --size 32M --rounds 3 $(BOTH_ORDERS) $(BENCH_FLAGS)
 	$(BENCH) --ranks 4 --hosts 2 --link 1Gbit/s --size 32M --rounds 3 $(BOTH_ORDERS) $(BENCH_FLAGS)
 	$(PYTHON) benchmarks/model.py
+
+bench-numpy: environment native peers
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check mpi4py
+	MPI4PY_LIBMPI=$(BENCH_PEERS)/mpich/lib $(BENCH_PEERS)/mpich/bin/mpirun -n 2 -bind-to core $(PYTHON) benchmarks/numpy_all_reduce.py
+	MPI4PY_LIBMPI=$(BENCH_PEERS)/openmpi/lib $(BENCH_PEERS)/openmpi/bin/mpirun -n 2 --allow-run-as-root --use-hwthread-cpus \
+		$(PYTHON) benchmarks/numpy_all_reduce.py
 
 footprint: native
 	$(GO) test -count=1 -v ./tests/footprint -full

@@ -1,4 +1,4 @@
-# The three libraries and the command. Each is built beside its place and then moved there, so that a running job
+# The libraries and the command. Each is built beside its place and then moved there, so that a running job
 # keeps the file that it has mapped.
 
 GO ?= go
@@ -8,7 +8,7 @@ NATIVE_LIBS := build/lib/libgoccl-core.so build/lib/libgoccl.so build/lib/libncc
 PREFIX ?= /usr/local
 
 .PHONY: native install
-native: $(NATIVE_LIBS) build/bin/goccl build/lib/pkgconfig/nccl.pc
+native: $(NATIVE_LIBS) build/lib/libgoccl-python.so build/bin/goccl build/lib/pkgconfig/nccl.pc
 
 # $(call pkg_config,HEADERS) finds its files from its own place, so that a wheel can carry it.
 pkg_config = printf '%s\n' 'libdir=$${pcfiledir}/..' 'includedir=$${pcfiledir}/$1' '' 'Name: nccl' \
@@ -28,7 +28,7 @@ install: native
 ifeq ($(shell command -v $(GO)),)
 
 # Without Go, files that were built elsewhere are used as they are, whatever their timestamps.
-$(NATIVE_LIBS) build/bin/goccl:
+$(NATIVE_LIBS) build/lib/libgoccl-python.so build/bin/goccl:
 	@echo "Building $@ needs Go: install it from https://go.dev/dl/" >&2; exit 1
 
 else
@@ -58,6 +58,9 @@ native_front = $(CC) $(NATIVE_CFLAGS) $(CFLAGS) -DGOCCL_VERSION='"$(FRONT_VERSIO
 
 build/lib/libgoccl.so: capi/front/goccl.c capi/front/goccl.map $(FRONT_COMMON)
 	$(call native_build,$(native_front),$(filter %.c,$^) -ldl)
+
+build/lib/libgoccl-python.so: python/glue/glue.c python/glue/stable_abi.h build/lib/libgoccl.so
+	$(call native_build,$(CC) $(NATIVE_CFLAGS) $(CFLAGS) -Icapi/include -shared -s $(LDFLAGS),$< -Lbuild/lib -lgoccl -Xlinker -rpath='$$ORIGIN')
 
 build/lib/libnccl.so.2: $(wildcard capi/front/nccl*.c) capi/front/nccl.map $(FRONT_COMMON)
 	$(call native_build,$(native_front),$(filter %.c,$^) -ldl)

@@ -27,7 +27,7 @@ var layers = [][]string{
 	{"core/internal/reduce"},
 	{"core/internal/logs"},
 	{"core/internal/config"},
-	{"core/internal/fault"},
+	{"core/internal/fault", "core/internal/launcher"},
 	{"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest"},
 	{"transport"},
 	{"internal/handshake"},

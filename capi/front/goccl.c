@@ -31,6 +31,22 @@ gocclResult gocclCommSubgroup(gocclComm* comm, gocclComm parent, const int* rank
   return result(WITH_HANDLE(commSubgroup(comm, parent, (int*)ranks, count, (gocclConfig*)config)));
 }
 
+gocclResult gocclCommInitFromEnv(gocclComm* comm, const gocclConfig* config) {
+  if (comm) *comm = 0;
+  return result(WITH_CORE(commInitFromEnv(comm, (gocclConfig*)config)));
+}
+
+gocclResult gocclCommSplit(gocclComm* comm, gocclComm parent, int color, int key, const gocclConfig* config) {
+  if (comm) *comm = 0;
+  return result(WITH_HANDLE(commSplit(comm, parent, color, key, (gocclConfig*)config)));
+}
+
+gocclResult gocclCommGrow(gocclComm* comm, gocclComm parent, const gocclUniqueId* id, int size,
+                          const gocclConfig* config) {
+  if (comm) *comm = 0;
+  return result(WITH_HANDLE(commGrow(comm, parent, (gocclUniqueId*)id, size, (gocclConfig*)config)));
+}
+
 gocclResult gocclCommShrink(gocclComm* comm, gocclComm parent, const int* excluded, int count,
                             const gocclConfig* config) {
   if (comm) *comm = 0;

@@ -149,6 +149,17 @@ gocclResult gocclGetUniqueIdAt(gocclUniqueId* id, const char* address, const cha
 /* Returns when all ranks have joined. config may be NULL. */
 gocclResult gocclCommInit(gocclComm* comm, const gocclUniqueId* id, int rank, int size, const gocclConfig* config);
 
+/* gocclCommInit for a process that torchrun, mpirun or srun started. One that none did is the only rank. */
+gocclResult gocclCommInitFromEnv(gocclComm* comm, const gocclConfig* config);
+
+/* Makes a communicator for each color, in the order of the keys. Every rank calls it; one whose color is -1 gets 0. */
+gocclResult gocclCommSplit(gocclComm* comm, gocclComm parent, int color, int key, const gocclConfig* config);
+
+/* Makes a larger communicator, in which the parent's ranks keep their numbers. They all call it, and at least one gives
+ * the id with which the newcomers call gocclCommInit; the rest may give NULL. */
+gocclResult gocclCommGrow(gocclComm* comm, gocclComm parent, const gocclUniqueId* id, int size,
+                          const gocclConfig* config);
+
 /* Makes a communicator of some of the parent's ranks, numbered in the order given. They must all call it with the same
  * list; the others take no part, and may have died. The parent may have failed, but must not have been aborted. */
 gocclResult gocclCommSubgroup(gocclComm* comm, gocclComm parent, const int* ranks, int count,

@@ -112,12 +112,12 @@ func doctorCommand() *cobra.Command {
 		Use:   "doctor",
 		Short: "Check this machine, or a whole job",
 		Long: "Each problem comes with its remedy, and makes the exit status 1. Started on every host by torchrun, mpirun or\n" +
-			"srun, it also compares the ranks' settings and times the links between hosts; that needs GOCCL_TOKEN.",
+			"srun, it also compares the ranks' settings and times the links between hosts. Several hosts need GOCCL_TOKEN.",
 		Example: "  goccl doctor\n  GOCCL_TOKEN=... srun goccl doctor --at node0:29550",
 		Args:    cobra.NoArgs,
 	}
 	python := command.Flags().String("python", "", "the `interpreter` whose torch to check (default: as for bench)")
-	at := command.Flags().String("at", "", "rank 0's `host:port`, where a job's ranks meet (default: NCCL_COMM_ID, or beside MASTER_PORT)")
+	at := command.Flags().String("at", "", "rank 0's `host:port`, where a job's ranks meet (default: NCCL_COMM_ID, or what the launcher says)")
 	format := formatFlags(command, inspect.JSON)
 	command.RunE = func(cmd *cobra.Command, _ []string) error {
 		self, _ := os.Executable()

@@ -4,12 +4,14 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"strings"
 
 	"github.com/pkg/errors"
 
 	"goccl/core/internal/fault"
+	"goccl/core/internal/launcher"
 )
 
 // finding is the result of one check. It is a problem if it has a remedy.
@@ -37,8 +39,11 @@ func reason(err error) string { return fault.From(err).Message }
 func Doctor(ctx context.Context, out io.Writer, python, address string, format Format) error {
 	found, texts := examineMachine(ctx, python)
 	problems := 0
-	if j := launchedJob(address); j != nil && texts != nil {
-		found, problems = j.examine(ctx, found, texts)
+	if place := launcher.Find(os.Getenv); place.Size > 1 && texts != nil {
+		if address != "" {
+			_ = os.Setenv("NCCL_COMM_ID", address)
+		}
+		found, problems = (&job{rank: place.Rank, size: place.Size}).examine(ctx, found, texts)
 	}
 	if ctx.Err() != nil {
 		return errors.WithStack(ctx.Err())

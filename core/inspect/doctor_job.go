@@ -6,10 +6,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
-	"net"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -20,24 +18,7 @@ import (
 // job is this process's place among those that a launcher started.
 type job struct {
 	rank, size int
-	address    string
 	world      *core.Comm
-}
-
-// launchedJob returns nil for a process that is alone.
-func launchedJob(address string) *job {
-	if port, err := strconv.Atoi(os.Getenv("MASTER_PORT")); err == nil { // torchrun's store has that port itself
-		address = cmp.Or(address, os.Getenv("NCCL_COMM_ID"), net.JoinHostPort(os.Getenv("MASTER_ADDR"), strconv.Itoa(port+1)))
-	}
-	for _, names := range [][2]string{
-		{"RANK", "WORLD_SIZE"}, {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}, {"PMI_RANK", "PMI_SIZE"}, {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
-	} {
-		rank, err := strconv.Atoi(os.Getenv(names[0]))
-		if size, _ := strconv.Atoi(os.Getenv(names[1])); err == nil && size > 1 {
-			return &job{rank: rank, size: size, address: cmp.Or(address, os.Getenv("NCCL_COMM_ID"))}
-		}
-	}
-	return nil
 }
 
 // dossier is what each rank tells the others.
@@ -53,19 +34,13 @@ const networkRemedy = "Open the ports between those hosts (GOCCL_PORT_RANGE keep
 // examine returns the job's findings on rank 0, and its own on a rank that cannot hear from the rest. Any other rank gets
 // only the number of problems.
 func (j *job) examine(ctx context.Context, own findings, settings map[string]string) (findings, int) {
-	if j.address == "" {
-		own.problem("job", "Give every process --at HOST:PORT, with rank 0's host and a free port.", "the ranks have no place to meet")
-		return own, 0
-	}
 	// Ranks that differ in the first two could not even meet. The last makes a dead link show soon.
 	for name, value := range map[string]string{"NCCL_ALGO": "^nvls", "GOCCL_REPRODUCIBLE": "1", "GOCCL_STALL_WARNING": "0", "GOCCL_TIMEOUT": "0",
 		"GOCCL_HEARTBEAT_TIMEOUT": "15"} {
 		_ = os.Setenv(name, value)
 	}
-	id, err := core.UniqueIDAt(j.address, "")
-	if err == nil {
-		j.world, err = core.Init(ctx, id, j.rank, j.size, core.Config{Name: "doctor"})
-	}
+	var err error
+	j.world, err = core.InitFromEnv(ctx, core.Config{Name: "doctor"})
 	if err != nil {
 		own.problem("job", "Start it on every host, with the same GOCCL_TOKEN and GOCCL_TLS. "+networkRemedy, "%s", reason(err))
 		return own, 0

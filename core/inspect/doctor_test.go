@@ -14,7 +14,7 @@ func TestDoctorFindsProblemsAndTheirRemedies(t *testing.T) {
 		"GOCCL_TIMEOUT=soon":         `PROBLEM settings GOCCL_TIMEOUT="soon"`,
 		"NCCL_SOCKET_IFNAME=nowhere": `PROBLEM interfaces no interface that is up matches "nowhere" -> Unset`,
 		"NCCL_TOPO_FILE=doc.go":      "PROBLEM topology doc.go, line",
-		"WORLD_SIZE=2":               "PROBLEM job the ranks have no place to meet -> Give",
+		"WORLD_SIZE=2":               "PROBLEM job the ranks have no place to meet: set NCCL_COMM_ID",
 	} {
 		t.Run(variable, func(t *testing.T) {
 			name, value, _ := strings.Cut(variable, "=")

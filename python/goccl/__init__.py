@@ -1,14 +1,35 @@
 """Collective communication for CPUs and GPUs.
 
-Importing this package makes ``torch.distributed.init_process_group("goccl")`` work. It does not import torch, load a
-native library or start a thread.
+Importing this package makes ``torch.distributed.init_process_group("goccl")`` work, and `Communicator` needs no torch.
+It does not import torch, load a native library or start a thread.
 """
 
 from goccl import _paths, _torch
+from goccl._calls import RedOp, group
+from goccl._capi import Error
+from goccl._communicator import CommShrinkFlag, Communicator, Config, UniqueId, get_unique_id
 from goccl._recovery import failed_ranks
 
-__all__ = ["failed_ranks", "library_path"]
+__all__ = [
+    "AVG",
+    "MAX",
+    "MIN",
+    "PROD",
+    "SUM",
+    "CommShrinkFlag",
+    "Communicator",
+    "Config",
+    "Error",
+    "RedOp",
+    "UniqueId",
+    "failed_ranks",
+    "get_unique_id",
+    "group",
+    "library_path",
+]
 __version__ = "0.1.0"
+
+SUM, PROD, MAX, MIN, AVG = RedOp.SUM, RedOp.PROD, RedOp.MAX, RedOp.MIN, RedOp.AVG
 
 
 def library_path() -> str:

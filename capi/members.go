@@ -1,0 +1,110 @@
+package main
+
+// #include "bridge.h"
+import "C"
+
+import (
+	"context"
+	"unsafe"
+
+	"goccl/core"
+)
+
+//export goCommFailedRanks
+func goCommFailedRanks(handle C.gocclComm, list, count *C.int, interrupt *C.gocclInterrupt) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	c, live, err := liveComm(handle)
+	if err != nil {
+		return report(err)
+	} else if list == nil || count == nil {
+		return report(badArgument("the pointer for the ranks, or for their count, is NULL"))
+	}
+	ctx, cancel := context.WithCancel(c.joining)
+	defer cancel()
+	var failed []int
+	err = await(spawn(func() (err error) {
+		failed, err = live.FailedRanks(ctx)
+		return err
+	}), *interrupt, cancel)
+	for i, rank := range failed {
+		unsafe.Slice(list, len(failed))[i] = C.int(rank)
+	}
+	*count = C.int(len(failed))
+	return report(err)
+}
+
+//export goCommShrink
+func goCommShrink(out *C.gocclComm, handle C.gocclComm, list *C.int, count C.int, config *C.gocclConfig) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	_, parent, err := liveComm(handle)
+	var excluded []int
+	if err == nil && count != 0 {
+		excluded, err = rankList(list, count, parent.Size())
+	}
+	if err != nil {
+		return report(err)
+	}
+	return report(createUnranked(out, config, func(ctx context.Context, cfg core.Config) (*core.Comm, error) {
+		return parent.Shrink(ctx, excluded, cfg)
+	}))
+}
+
+// createUnranked is create, where the rank and the size are known only afterwards.
+func createUnranked(out *C.gocclComm, config *C.gocclConfig, how maker) error {
+	c := newComm(0, 0)
+	if err := create(out, c, how, config); err != nil {
+		return err
+	}
+	if live := c.live.Load(); live != nil {
+		c.rank, c.size = live.Rank(), live.Size()
+		return nil
+	}
+	defer func() { *out = 0 }() // a split has left this rank out
+	return destroy(uint64(*out))
+}
+
+//export goCommInitFromEnv
+func goCommInitFromEnv(out *C.gocclComm, config *C.gocclConfig) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	return report(createUnranked(out, config, core.InitFromEnv))
+}
+
+//export goCommSplit
+func goCommSplit(out *C.gocclComm, handle C.gocclComm, color, key C.int, config *C.gocclConfig) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	_, parent, err := liveComm(handle)
+	if err != nil {
+		return report(err)
+	}
+	return report(createUnranked(out, config, func(ctx context.Context, cfg core.Config) (*core.Comm, error) {
+		return parent.Split(ctx, int(color), int(key), cfg)
+	}))
+}
+
+//export goCommGrow
+func goCommGrow(out *C.gocclComm, handle C.gocclComm, id *C.gocclUniqueId, size C.int, config *C.gocclConfig) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	_, parent, err := liveComm(handle)
+	if err != nil {
+		return report(err)
+	}
+	return report(createUnranked(out, config, func(ctx context.Context, cfg core.Config) (*core.Comm, error) {
+		return parent.Grow(ctx, uniqueID(id), int(size), cfg)
+	}))
+}
+
+//export goCommRevoke
+func goCommRevoke(handle C.gocclComm) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	_, live, err := liveComm(handle)
+	if err == nil {
+		live.Revoke()
+	}
+	return report(err)
+}

@@ -1,0 +1,61 @@
+// Package launcher reads what torchrun, mpirun and Slurm tell the processes that they start.
+package launcher
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+	"os"
+	"regexp"
+	"strconv"
+)
+
+// Place is a process's place in a job.
+type Place struct {
+	Rank, Size int
+	Job        string // if all ranks are on this host, what tells their job from others there
+	Address    string // otherwise a host:port of rank 0's, if the launcher says enough
+}
+
+// In order, since torchrun or mpirun may run inside a Slurm job.
+var launchers = []struct{ rank, size, onHost string }{
+	{"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"},
+	{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+	{"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"},
+	{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"},
+}
+
+// firstNode matches the start of a list such as "gpu[07-09,12],login".
+var firstNode = regexp.MustCompile(`^([^\[,]*)(?:\[(\d+)[^\]]*\]([^\[,]*))?`)
+
+// Find returns the only rank of a job if no launcher has spoken.
+func Find(getenv func(string) string) Place {
+	number := func(name string) (int, bool) {
+		value, err := strconv.Atoi(getenv(name))
+		return value, err == nil
+	}
+	for i, names := range launchers {
+		rank, hasRank := number(names.rank)
+		size, hasSize := number(names.size)
+		if !hasRank || !hasSize {
+			continue
+		}
+		p := Place{Rank: rank, Size: size}
+		slurmJob, _ := number("SLURM_JOB_ID")
+		slurmStep, inStep := number("SLURM_STEP_ID")
+		node := firstNode.FindStringSubmatch(getenv("SLURM_STEP_NODELIST"))
+		port, hasPort := number("MASTER_PORT")
+		switch onHost, _ := number(names.onHost); {
+		case onHost == size:
+			// Hydra names no job, but one proxy is the parent of all ranks on a host.
+			p.Job = cmp.Or([]string{getenv("MASTER_PORT"), getenv("PMIX_NAMESPACE"), "", fmt.Sprint(slurmJob, ".", slurmStep)}[i],
+				fmt.Sprint("parent ", os.Getppid()))
+		case hasPort && getenv("MASTER_ADDR") != "": // torchrun's store has that port itself
+			p.Address = net.JoinHostPort(getenv("MASTER_ADDR"), strconv.Itoa(port+1))
+		case inStep && node[0] != "" && getenv("SLURM_PROCID") == getenv(names.rank):
+			p.Address = net.JoinHostPort(node[1]+node[2]+node[3], strconv.Itoa(20000+(31*slurmJob+slurmStep)%10000))
+		}
+		return p
+	}
+	return Place{Size: 1}
+}

@@ -1,0 +1,96 @@
+/* What goccl.Communicator cannot do well through ctypes: a small call in under a microsecond, and Ctrl-C in a wait. */
+#include <goccl.h>
+#include <limits.h>
+#include <stdbool.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "stable_abi.h"
+
+static __thread PyObject* raised[3]; /* By a signal handler, during this thread's call. */
+
+/* A gocclInterrupt. Only the main thread runs handlers, and another that took the GIL during exit would be ended. */
+int gocclPythonInterrupted(void* unused) {
+  (void)unused;
+  if (raised[0] || syscall(SYS_gettid) != getpid()) return raised[0] != NULL;
+  int state = PyGILState_Ensure();
+  if (PyErr_CheckSignals() != 0) PyErr_Fetch(&raised[0], &raised[1], &raised[2]);
+  PyGILState_Release(state);
+  return raised[0] != NULL;
+}
+
+/* Needs the GIL. */
+int gocclPythonReraise(void) {
+  if (!raised[0]) return 0;
+  PyErr_Restore(raised[0], raised[1], raised[2]);
+  memset(raised, 0, sizeof raised);
+  return 1;
+}
+
+/* Returns a gocclType for a format of the struct module, or -1. */
+int gocclPythonType(const char* format, ssize_t size) {
+  if (*format == '@' || *format == '=' || *format == '<') format++;
+  if (*format == 'Z') return format[1] == 'f' ? gocclComplex64 : format[1] == 'd' ? (int)gocclComplex128 : -1;
+  if (!format[0] || format[1]) return -1;
+  switch (*format) {
+    case 'f':
+      return gocclFloat32;
+    case 'd':
+      return gocclFloat64;
+    case 'e':
+      return gocclFloat16;
+    case '?':
+      return gocclBool;
+  }
+  if (strchr("bhilqn", *format))
+    return size == 1 ? gocclInt8 : size == 2 ? gocclInt16 : size == 4 ? gocclInt32 : gocclInt64;
+  if (strchr("cBHILQN", *format))
+    return size == 1 ? gocclUint8 : size == 2 ? gocclUint16 : size == 4 ? gocclUint32 : gocclUint64;
+  return -1;
+}
+
+static bool take(PyObject* array, int flags, Py_buffer* view, gocclBuffer* out) {
+  if (array == &_Py_NoneStruct || PyObject_GetBuffer(array, view, flags | PyBUF_FORMAT | PyBUF_C_CONTIGUOUS) != 0) {
+    view->obj = NULL;
+    return false;
+  }
+  int type = gocclPythonType(view->format, view->itemsize);
+  if (type >= 0) *out = (gocclBuffer){view->buf, view->len / view->itemsize, NULL, type, gocclHostMemory};
+  return type >= 0;
+}
+
+/* run(comm, kind, send, recv, op, root) returns a gocclResult. For anything but plain arrays of the exact sizes that is
+ * gocclInvalidArgument, with nothing done, and the caller takes the long way. An array that the call lacks is None. */
+static PyObject* run(PyObject* self, PyObject* const* arguments, ssize_t count) {
+  (void)self, (void)count;
+  gocclCall call = {.structSize = sizeof call, .interrupt = {gocclPythonInterrupted, NULL}};
+  Py_buffer send = {0}, recv = {0};
+  call.comm = PyLong_AsUnsignedLongLong(arguments[0]);
+  call.kind = PyLong_AsLongLong(arguments[1]);
+  long long op = PyLong_AsLongLong(arguments[4]), root = PyErr_Occurred() ? -1 : PyLong_AsLongLong(arguments[5]);
+  call.op = op, call.root = root;
+  bool ready = op >= 0 && op < gocclPreMulSum && root >= 0 && root <= INT_MAX &&
+               (call.kind == gocclSend || take(arguments[3], PyBUF_WRITABLE, &recv, &call.recv));
+  if (ready && arguments[2] == arguments[3]) {
+    call.send = call.recv;
+  } else if (ready && call.kind != gocclRecv) {
+    ready = take(arguments[2], 0, &send, &call.send);
+  }
+  gocclResult result = gocclInvalidArgument;
+  if (ready) {
+    void* thread = PyEval_SaveThread();
+    result = gocclRun(&call, 1);
+    PyEval_RestoreThread(thread);
+  } else {
+    PyErr_Clear();
+  }
+  PyBuffer_Release(&send);
+  PyBuffer_Release(&recv);
+  return gocclPythonReraise() ? NULL : PyLong_FromLong(result);
+}
+
+PyObject* gocclPythonRun(void) {
+  static PyMethodDef definition = {"run", run, METH_FASTCALL, NULL};
+  return PyCFunction_NewEx(&definition, NULL, NULL);
+}

@@ -1,0 +1,93 @@
+"""Turns arrays into calls, and runs them alone or in groups."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import enum
+import threading
+from array import array as plain_array
+from typing import TYPE_CHECKING, Any
+
+from goccl import _capi
+from goccl._arrays import Memory, memory_of
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+
+class RedOp(enum.IntEnum):
+    """A reduction operator."""
+
+    SUM, PROD, MAX, MIN, AVG = range(5)
+
+
+class PreMulSum:
+    """An operator that scales this rank's input before the sum."""
+
+    def __init__(self, scalar: Any) -> None:
+        self._scalar = plain_array("d", [scalar]) if isinstance(scalar, int | float) else scalar
+
+    def close(self) -> None:
+        """Do nothing: it holds no resource."""
+
+
+class _Thread(threading.local):
+    group: list[tuple[_capi.Call, list[Memory]]] | None = None
+
+
+thread = _Thread()
+
+
+@contextlib.contextmanager
+def group() -> Iterator[None]:
+    """Collect this thread's calls, and run them together at the end of the outermost block. An exception drops them."""
+    if thread.group is not None:
+        yield
+        return
+    thread.group = calls = []
+    try:
+        yield
+    finally:
+        thread.group = None
+    _run([call for call, _ in calls])
+
+
+def _run(calls: list[_capi.Call]) -> None:
+    _capi.check(_capi.library().gocclRun((_capi.Call * len(calls))(*calls), ctypes.c_size_t(len(calls))))
+
+
+def _stream_handle(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream or 0))  # torch's; CuPy's
+    if not isinstance(handle, int):
+        raise TypeError(f"goccl: stream is a {type(stream).__name__}, not a CUDA stream or its handle")
+    return handle
+
+
+def submit(comm: int, size: int, kind: int, arrays: tuple[Any, Any], op: Any, root: int, stream: Any) -> None:
+    """An array that this rank does not use is None. As in nccl4py, recvbuf may be longer than it need be."""
+    call = _capi.Call(ctypes.sizeof(_capi.Call), comm, kind, root=_capi.as_int("the root or peer", root))
+    call.interrupt, call.stream = _capi.interrupt(), (handle := _stream_handle(stream))
+    send, recv = (
+        None if a is None else memory_of(name, a, handle)
+        for name, a in zip(("sendbuf", "recvbuf"), arrays, strict=True)
+    )
+    if recv and recv.read_only:
+        raise ValueError("goccl: recvbuf is read-only")
+    if send and recv and kind not in (_capi.BROADCAST, _capi.SCATTER):
+        needed = send.elements * (size if kind in (_capi.ALL_GATHER, _capi.GATHER) else 1)
+        needed //= size if kind == _capi.REDUCE_SCATTER else 1
+        if recv.elements < needed:
+            raise ValueError(f"goccl: recvbuf has {recv.elements} elements, and this call needs {needed}")
+        recv = recv._replace(elements=needed)
+    scale = memory_of("the scalar", op._scalar, handle) if isinstance(op, PreMulSum) else None
+    call.op = _capi.PRE_MUL_SUM if scale else RedOp(op)
+    for field, memory in (("send", send), ("recv", recv), ("scale", scale)):
+        if memory:
+            setattr(call, field, _capi.Buffer(memory.address, memory.elements, None, memory.type, memory.cuda))
+    if thread.group is None:
+        _run([call])
+    else:
+        thread.group.append((call, [memory for memory in (send, recv, scale) if memory]))

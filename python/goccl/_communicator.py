@@ -1,0 +1,269 @@
+"""goccl without torch. Names and arguments are nccl4py's."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import enum
+from ctypes import byref, c_int, c_uint64
+from typing import TYPE_CHECKING, Any
+
+from goccl import _calls, _capi
+from goccl._calls import PreMulSum, RedOp, thread
+from goccl._capi import as_int, check, library
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+_ID_BYTES = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class UniqueId:
+    """Names a communicator that is about to form. It can be pickled, and holds a secret: whoever has it can join."""
+
+    __module__ = "goccl"
+
+    as_bytes: bytes = dataclasses.field(repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.as_bytes, bytes) or len(self.as_bytes) != _ID_BYTES:
+            raise ValueError(f"goccl: a unique id is {_ID_BYTES} bytes")
+
+    @staticmethod
+    def from_bytes(data: bytes | bytearray | memoryview) -> UniqueId:
+        return UniqueId(bytes(data))
+
+    def __bytes__(self) -> bytes:
+        return self.as_bytes
+
+
+def get_unique_id() -> UniqueId:
+    """Make the id of a new communicator. This process must live until its ranks have joined."""
+    made = ctypes.create_string_buffer(_ID_BYTES)
+    check(library().gocclGetUniqueId(made))
+    return UniqueId(made.raw)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """A communicator's options."""
+
+    comm_name: str = ""
+    timeout: float = 0  # Seconds that a call may wait. 0 is no limit.
+
+
+class CommShrinkFlag(enum.IntEnum):
+    DEFAULT, ABORT = range(2)
+
+
+def _id_bytes(unique_id: UniqueId | bytes) -> bytes:
+    return (unique_id if isinstance(unique_id, UniqueId) else UniqueId(unique_id)).as_bytes
+
+
+class Communicator:
+    """One rank's end of a communicator.
+
+    Arrays are contiguous, and have the buffer protocol or DLPack. A call on host memory returns when it is complete. One
+    on CUDA memory returns when it is enqueued on `stream`, and its arrays must live until the stream has passed it.
+    """
+
+    def __init__(self) -> None:
+        """Make one that has no ranks, as a newcomer needs for `grow`."""
+        self._handle, self._rank, self._size, self._config = 0, -1, 0, Config()
+        self._run = _capi.glue().gocclPythonRun()
+
+    @classmethod
+    def _make(cls, function: str, config: Config, *arguments: Any) -> Communicator:
+        made, handle, rank, size = cls(), c_uint64(), c_int(), c_int()
+        options = _capi.Config(
+            ctypes.sizeof(_capi.Config), config.comm_name.encode(), config.timeout, _capi.interrupt()
+        )
+        check(getattr(library(), function)(byref(handle), *arguments, byref(options)))
+        if handle:
+            check(library().gocclCommRank(handle, byref(rank), byref(size)))
+            made._handle, made._rank, made._size, made._config = handle.value, rank.value, size.value, config
+        return made
+
+    @classmethod
+    def init(cls, nranks: int, rank: int, unique_id: UniqueId | bytes, config: Config | None = None) -> Communicator:
+        """Return when all ranks have called it with the same id."""
+        return cls._make(
+            "gocclCommInit", config or Config(), _id_bytes(unique_id), as_int("rank", rank), as_int("nranks", nranks)
+        )
+
+    @classmethod
+    def from_env(cls, config: Config | None = None) -> Communicator:
+        """Join the processes that torchrun, mpirun or srun started. One that none did is the only rank."""
+        return cls._make("gocclCommInitFromEnv", config or Config())
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether it has ranks, and has not been destroyed."""
+        return self._handle != 0
+
+    @property
+    def rank(self) -> int:
+        self._live()
+        return self._rank
+
+    @property
+    def nranks(self) -> int:
+        self._live()
+        return self._size
+
+    def _live(self) -> c_uint64:
+        if not self._handle:
+            raise ValueError("goccl: this communicator has no ranks, or has been destroyed")
+        return c_uint64(self._handle)
+
+    def _call(self, kind: int, send: Any, recv: Any, op: Any, root: int, stream: Any) -> None:
+        if thread.group is None:
+            result = self._run(self._handle, kind, send, recv, op, root)
+            if not result:
+                return
+            if result != _capi.INVALID_ARGUMENT:
+                check(result)
+        is_root = root == self._rank
+        gives = kind not in (_capi.RECV, _capi.BARRIER) and (is_root or kind not in (_capi.BROADCAST, _capi.SCATTER))
+        gets = kind not in (_capi.SEND, _capi.BARRIER) and (is_root or kind not in (_capi.REDUCE, _capi.GATHER))
+        if (gives and send is None) or (gets and recv is None):
+            raise TypeError(
+                f"goccl: {'sendbuf' if gives and send is None else 'recvbuf'} is None, but this rank needs it"
+            )
+        arrays = (send if gives else None, recv if gets else None)
+        _calls.submit(self._live().value, self._size, kind, arrays, op, root, stream)
+
+    def allreduce(self, sendbuf: Any, recvbuf: Any, op: RedOp | PreMulSum = RedOp.SUM, *, stream: Any = None) -> None:
+        self._call(_capi.ALL_REDUCE, sendbuf, recvbuf, op, 0, stream)
+
+    def reduce(
+        self,
+        sendbuf: Any,
+        recvbuf: Any,
+        op: RedOp | PreMulSum = RedOp.SUM,
+        root: int | None = None,
+        *,
+        stream: Any = None,
+    ) -> None:
+        """With no root, every rank gets the result."""
+        self._call(_capi.ALL_REDUCE if root is None else _capi.REDUCE, sendbuf, recvbuf, op, root or 0, stream)
+
+    def reduce_scatter(
+        self, sendbuf: Any, recvbuf: Any, op: RedOp | PreMulSum = RedOp.SUM, *, stream: Any = None
+    ) -> None:
+        self._call(_capi.REDUCE_SCATTER, sendbuf, recvbuf, op, 0, stream)
+
+    def broadcast(self, sendbuf: Any, recvbuf: Any, root: int, *, stream: Any = None) -> None:
+        self._call(_capi.BROADCAST, sendbuf, recvbuf, 0, root, stream)
+
+    def allgather(self, sendbuf: Any, recvbuf: Any, *, stream: Any = None) -> None:
+        self._call(_capi.ALL_GATHER, sendbuf, recvbuf, 0, 0, stream)
+
+    def gather(self, sendbuf: Any, recvbuf: Any, root: int | None = None, *, stream: Any = None) -> None:
+        """With no root, every rank gets the result."""
+        self._call(_capi.ALL_GATHER if root is None else _capi.GATHER, sendbuf, recvbuf, 0, root or 0, stream)
+
+    def scatter(self, sendbuf: Any, recvbuf: Any, root: int, *, stream: Any = None) -> None:
+        self._call(_capi.SCATTER, sendbuf, recvbuf, 0, root, stream)
+
+    def alltoall(self, sendbuf: Any, recvbuf: Any, *, stream: Any = None) -> None:
+        self._call(_capi.ALL_TO_ALL, sendbuf, recvbuf, 0, 0, stream)
+
+    def send(self, sendbuf: Any, peer: int, *, stream: Any = None) -> None:
+        self._call(_capi.SEND, sendbuf, None, 0, peer, stream)
+
+    def recv(self, recvbuf: Any, peer: int, *, stream: Any = None) -> None:
+        self._call(_capi.RECV, None, recvbuf, 0, peer, stream)
+
+    def barrier(self) -> None:
+        """Wait on the host for every rank."""
+        self._call(_capi.BARRIER, None, None, 0, 0, None)
+
+    def create_pre_mul_sum(self, scalar: Any) -> PreMulSum:
+        """Make an operator from a number, or from an array of one element of the buffers' type."""
+        return PreMulSum(scalar)
+
+    def split(self, color: int | None = None, key: int = 0, config: Config | None = None) -> Communicator:
+        """Make a communicator for each color, ordered by key. Every rank calls it; one with no color gets no ranks."""
+        color = -1 if color is None else as_int("color", color)
+        return self._make("gocclCommSplit", config or self._config, self._live(), color, as_int("key", key))
+
+    def failed_ranks(self) -> list[int]:
+        """List the ranks that have exited, left or stopped answering. Every survivor calls it, and gets the same list."""
+        ranks, count = (c_int * self._size)(), c_int()
+        check(library().gocclCommFailedRanks(self._live(), ranks, byref(count), _capi.interrupt()))
+        return list(ranks[: count.value])
+
+    def shrink(
+        self,
+        exclude_ranks: Sequence[int] | None = None,
+        config: Config | None = None,
+        flag: CommShrinkFlag = CommShrinkFlag.DEFAULT,
+    ) -> Communicator:
+        """Make a communicator of the other ranks, who all call it. All of them get one, or none does."""
+        ranks = [as_int("a rank to exclude", rank) for rank in (() if exclude_ranks is None else exclude_ranks)]
+        if flag == CommShrinkFlag.ABORT:
+            self.revoke()
+        return self._make(
+            "gocclCommShrink", config or self._config, self._live(), (c_int * len(ranks))(*ranks), len(ranks)
+        )
+
+    def get_unique_id(self) -> UniqueId:
+        """Make the id for `grow`."""
+        return get_unique_id()
+
+    def grow(
+        self,
+        nranks: int,
+        unique_id: UniqueId | bytes | None = None,
+        rank: int | None = None,
+        config: Config | None = None,
+    ) -> Communicator:
+        """Make a larger communicator. One old rank gives the id; a newcomer gives it, and its rank, to `Communicator()`."""
+        if self._handle:
+            given = None if unique_id is None else _id_bytes(unique_id)
+            return self._make("gocclCommGrow", config or self._config, self._live(), given, as_int("nranks", nranks))
+        if unique_id is None or rank is None:
+            raise ValueError("goccl: a newcomer needs the unique id and its rank")
+        return self.init(nranks, rank, unique_id, config)
+
+    def get_async_error(self) -> _capi.Error | None:
+        """Return the failure that ended the communicator, or None. That of a CUDA call shows here."""
+        return _capi.Error(_capi.last_error()) if library().gocclCommError(self._live()) else None
+
+    def get_last_error(self) -> str:
+        """Return the message of this thread's last error."""
+        return _capi.last_error()
+
+    def revoke(self) -> None:
+        """End every call, from any thread. The rank stays a member, and can still shrink, split or grow."""
+        check(library().gocclCommRevoke(self._live()))
+
+    def abort(self) -> None:
+        """End every call, from any thread, and free the communicator."""
+        handle, self._handle = c_uint64(self._handle), 0
+        if handle:
+            library().gocclCommAbort(handle)
+            library().gocclCommDestroy(handle)
+
+    def destroy(self) -> None:
+        """Wait for unfinished calls, check that the ranks agreed on the last ones, and free the communicator."""
+        if self._handle:
+            try:
+                check(library().gocclCommDestroy(self._live()))
+            finally:
+                self._handle = 0
+
+    def __enter__(self) -> Communicator:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        """Destroy it or, after an exception, abort it."""
+        if error_type is None:
+            self.destroy()
+        else:
+            self.abort()
+
+    def __repr__(self) -> str:
+        return f"<goccl.Communicator: {f'rank {self._rank} of {self._size}' if self._handle else 'no ranks'}>"

@@ -1,0 +1,204 @@
+"""goccl.Communicator. Ranks are threads, unless a launcher or a signal is the point."""
+
+import array
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import goccl
+from goccl import Communicator
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def on_ranks(size, body):
+    unique_id = pickle.loads(pickle.dumps(goccl.get_unique_id()))
+
+    def run(rank):
+        with Communicator.init(size, rank, unique_id, goccl.Config(timeout=60)) as comm:
+            return body(comm)
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, range(size)))
+
+
+class OldDLPack:
+    """An array with nothing but DLPack before version 1."""
+
+    def __init__(self, inner):
+        self.__dlpack_device__, self.__dlpack__ = inner.__dlpack_device__, lambda stream=None: inner.__dlpack__()
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy, OldDLPack, memoryview])
+@pytest.mark.parametrize("count", [0, 1, 70_001])
+def test_every_collective_agrees_with_numpy(wrap, count):
+    data = np.random.default_rng(count).integers(-99, 99, (3, 3, count))
+
+    def body(comm):
+        rank, mine = comm.rank, data[comm.rank]
+        for method, send, arguments, want in [
+            (comm.allreduce, mine, [goccl.MAX], data.max(0)),
+            (comm.reduce, mine, [goccl.SUM], data.sum(0)),
+            (comm.reduce, mine, [goccl.PROD, 1], data.prod(0) if rank == 1 else None),
+            (comm.reduce_scatter, mine, [goccl.MIN], data.min(0)[rank]),
+            (comm.broadcast, mine if rank == 2 else None, [2], data[2]),
+            (comm.allgather, mine, [], data),
+            (comm.gather, mine, [0], data if rank == 0 else None),
+            (comm.scatter, mine if rank == 1 else None, [1], data[1, rank]),
+            (comm.alltoall, mine, [], data[:, rank]),
+        ]:
+            got = None if want is None else np.full(want.shape, 1000)
+            method(*(None if a is None else wrap(a) for a in (send, got)), *arguments)
+            np.testing.assert_array_equal(got, want)
+        got = np.empty_like(mine)
+        with goccl.group(), goccl.group():
+            comm.send(wrap(mine.copy()), (rank + 1) % 3)
+            comm.recv(wrap(got), (rank - 1) % 3)
+        np.testing.assert_array_equal(got, data[rank - 1])
+        comm.barrier()
+
+    on_ranks(3, body)
+
+
+def test_every_type_in_place():
+    names = "int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64 complex128"
+    exotic = ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
+
+    def body(comm):
+        values = [1 + comm.rank, 2]
+        arrays = [np.array(values, name) for name in names.split()]
+        arrays += [np.array(values, getattr(ml_dtypes, name)) for name in exotic]
+        arrays += [torch.tensor(values).to(getattr(torch, name)) for name in names.split() + exotic]
+        for each in [*arrays, bytearray(values), array.array("f", values)]:
+            comm.allreduce(each, each)
+            assert [complex(value) for value in each] == [3, 4], each
+        flags = np.array([comm.rank, 0], bool)
+        comm.allreduce(flags, flags)
+        assert flags.tolist() == [True, False]
+
+    on_ranks(2, body)
+
+
+def test_scaling_and_a_longer_output():
+    def body(comm):
+        out = np.full(3, 7, np.float32)
+        for scalar in (0.5 + comm.rank, np.array([0.5 + comm.rank], np.float32)):
+            comm.allreduce(np.ones(2, np.float32), out, comm.create_pre_mul_sum(scalar))
+            assert out.tolist() == [2, 2, 7]
+
+    on_ranks(2, body)
+
+
+def test_bad_arguments_are_named_and_leave_it_usable():
+    good, frozen = np.zeros(4), np.zeros(4)
+    frozen.flags.writeable = False
+    with Communicator.from_env() as comm:
+        for arguments, error, words in [
+            ((good, frozen), ValueError, "recvbuf is read-only"),
+            ((np.zeros(8)[::2], good), ValueError, "sendbuf is not contiguous"),
+            ((torch.zeros(2, 2).t(), torch.zeros(4)), ValueError, "sendbuf is not contiguous"),
+            ((good, np.zeros(3)), ValueError, "recvbuf has 3 elements, and this call needs 4"),
+            ((good, np.zeros(4, np.int64)), ValueError, "type int64"),
+            ((good.astype(">f8"), good), TypeError, "elements of >f8"),
+            ((np.zeros(4, object), good), TypeError, "elements of object"),
+            (([1.0], good), TypeError, "sendbuf is a list"),
+            ((None, good), TypeError, "sendbuf is None"),
+            ((good, good, "sum"), ValueError, "not a valid RedOp"),
+            ((good, good, goccl.SUM, 1), ValueError, "root 1 is not a rank"),
+            ((good, good, goccl.SUM, 1 << 32), ValueError, "32 bits"),
+        ]:
+            with pytest.raises(error, match=words):
+                comm.reduce(*arguments)
+        comm.allreduce(frozen, good)
+    with pytest.raises(ValueError, match="destroyed"):
+        comm.allreduce(good, good)
+    with pytest.raises(ValueError, match="128 bytes"):
+        Communicator.init(1, 0, b"short")
+
+
+def members(comm, own):
+    with comm:
+        found = np.zeros(comm.nranks, int)
+        comm.allgather(np.array([own]), found)
+        return found.tolist()
+
+
+def test_split_shrink_and_grow():
+    unique_id = goccl.get_unique_id()
+
+    def body(comm):
+        part = comm.split(None if comm.rank == 1 else 5, -comm.rank)
+        assert members(part, comm.rank) == [2, 0] if part.is_valid else comm.rank == 1
+        if comm.rank == 0:
+            comm.abort()
+            return members(Communicator().grow(3, unique_id, 2), 0)
+        with pytest.raises(goccl.Error, match=r"rank 0 .* aborted"):
+            comm.barrier()
+        assert "aborted" in str(comm.get_async_error())
+        with comm.shrink(comm.failed_ranks(), flag=goccl.CommShrinkFlag.ABORT) as shrunk:
+            assert shrunk.get_async_error() is None
+            return members(shrunk.grow(3, unique_id if shrunk.rank == 1 else None), comm.rank)
+
+    assert on_ranks(3, body) == [[1, 2, 0]] * 3
+
+
+def launchers():
+    yield [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+        "--no-python",
+    ]
+    for name, flags in (("mpich", []), ("openmpi", ["--allow-run-as-root", "--oversubscribe"])):
+        mpirun = Path.home() / f".cache/goccl/{name}/bin/mpirun"
+        yield pytest.param(
+            [mpirun, *flags, "-n", "2"],
+            marks=pytest.mark.skipif(not mpirun.exists(), reason="`make peers` installs it"),
+        )
+
+
+@pytest.mark.parametrize("launcher", list(launchers()), ids=["torchrun", "MPICH", "Open MPI"])
+def test_the_example_under_a_launcher(launcher):
+    command = [*launcher, sys.executable, ROOT / "examples/numpy_all_reduce.py"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert (result.returncode, result.stdout) == (0, "2 ranks: [3. 3. 3. 3.]\n"), result.stderr
+
+
+@pytest.mark.parametrize("wait", ["comm.recv(bytearray(1), 0)", "comm.init(2, 0, goccl.get_unique_id())"])
+def test_ctrl_c_ends_a_wait_and_torch_is_not_needed(wait):
+    program = f"""
+import goccl, signal, sys
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+comm = goccl.Communicator.from_env()
+assert "torch" not in sys.modules
+signal.setitimer(signal.ITIMER_REAL, 0.2)
+{wait}
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=False)
+    assert result.returncode == -signal.SIGINT and result.stderr.endswith("KeyboardInterrupt\n"), result.stderr
+
+
+def test_the_glues_declarations_match_pythons(tmp_path):
+    facts = "sizeof(Py_buffer), offsetof(Py_buffer, format), offsetof(Py_buffer, itemsize), sizeof(PyMethodDef), "
+    facts += "METH_FASTCALL, PyBUF_WRITABLE, PyBUF_FORMAT, PyBUF_C_CONTIGUOUS"
+    compiled = []
+    for header in (Path(sysconfig.get_path("include"), "Python.h"), ROOT / "python/glue/stable_abi.h"):
+        source = f'#include "{header}"\n#include <stddef.h>\nlong facts[] = {{{facts}}};'
+        command = [os.environ.get("CC", "cc"), "-S", "-xc", "-o", "-", "-"]
+        text = subprocess.run(command, input=source, capture_output=True, text=True, check=True).stdout
+        compiled.append(text[text.index("facts:") :].splitlines()[:9])
+    assert compiled[0] == compiled[1]
