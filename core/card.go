@@ -31,6 +31,7 @@ type facts struct {
 	RelayName uint32
 	Rules     plan.Rules
 	Actor     actor
+	JobRank   int32
 	Job       [16]byte // empty unless it is inherited
 
 	Machine        uint64 // whatever NCCL_HOSTID says
@@ -52,7 +53,7 @@ func (c *Comm) ownCard(settings *config.Settings) *card {
 		Rules: plan.RulesOf(settings.Algo, settings.Reproducible), Network: netif.LocalNetwork(),
 		MayHaveGPU: mayHaveGPU(), GPUView: gpuView(), Machine: machine(), Cores: allowedCores(),
 		User: uint32(os.Geteuid()), NoSharedMemory: settings.NoSharedMemory, NoP2P: settings.NoP2P,
-		Actor: c.actor,
+		Actor: c.actor, JobRank: c.jobRank,
 	}}
 	copy(own.Job[:], c.job)
 	if n := c.endpoint.tcp; n != nil {

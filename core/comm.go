@@ -62,7 +62,7 @@ type Comm struct {
 	closing    atomic.Bool
 	left       atomic.Bool
 	leaves     sync.Once
-	meetings   sync.Map // of *context.CancelCauseFunc
+	meetings   sync.Map // of *meeting
 	ballots    ballots
 	connected  atomic.Bool // all of the above is set
 }
@@ -99,9 +99,7 @@ func (c *Comm) abort(cause *fault.Error) {
 }
 
 func (c *Comm) stop(cause *fault.Error) {
-	if c.connected.Load() {
-		c.withFirstCause(cause, c.rank)
-	}
+	cause.Message += c.firstCauseOf(c.rank)
 	if len(c.waiting(nil)) == 0 {
 		c.idleAbort.CompareAndSwap(nil, cause)
 	}
@@ -129,7 +127,7 @@ func (c *Comm) spread(ours bool) {
 		}
 		if c.release(); c.connected.Load() {
 			if c.warnFamily(err); c.dumpDir != "" && err != c.idleAbort.Load() {
-				c.dump(err)
+				c.leaveEvidence()
 			}
 		}
 	})
@@ -165,8 +163,12 @@ func (c *Comm) result(err error) error {
 
 func (c *Comm) logPanic(err error) { c.log.Error(err.Error()) }
 
+// describe adds the rank's number in the whole job, where that differs.
 func (c *Comm) describe(rank int) string {
 	member := c.group.Load().Member(rank)
+	if theirs, ok := decodeCard(member.Card); ok && int(theirs.JobRank) != rank {
+		member.Host += fmt.Sprint(", job rank ", theirs.JobRank)
+	}
 	return fmt.Sprintf("rank %d (host %s, pid %d)", rank, member.Host, member.PID)
 }
 

@@ -43,11 +43,11 @@ func (c *Comm) suspect(rank int, r *report) *suspect {
 
 // meets reports whether two ranks' calls are parts of one.
 func (w *wait) meets(other *wait) bool {
-	if w.Comm != other.Comm || w.CUDA != other.CUDA || w.Seq != other.Seq {
+	if w.Comm != other.Comm || w.CUDA != other.CUDA || w.Seq != other.Seq || w.Meeting != other.Meeting {
 		return false
 	}
 	names := func(a, b *wait) bool { return int(a.Root) == b.Rank || a.Root == AnyRank }
-	return w.Seq > 0 || w.Kind != other.Kind && w.Tag == other.Tag && names(w, other) && names(other, w)
+	return !call.PointToPoint(w.Kind) || w.Kind != other.Kind && w.Tag == other.Tag && names(w, other) && names(other, w)
 }
 
 // holds returns the suspect's part in a call that needs it or, if it has none, the calls that keep it from coming.
@@ -67,15 +67,15 @@ func (s *suspect) doing(needing *wait) string {
 	case s.activity == nil:
 		return s.absence
 	case part != nil:
-		return "in this call too"
+		return "waiting in it too"
 	case others == nil && s.activity.Failure != "":
 		return s.activity.Failure
 	case others == nil:
 		return "busy outside goccl"
 	case others[0].Comm == needing.Comm:
-		return "blocked in " + others[0].Record.String()
+		return "blocked in " + others[0].String()
 	default:
-		return fmt.Sprintf("blocked in %v of communicator %s", others[0].Record, others[0].Label)
+		return fmt.Sprintf("blocked in %v of communicator %s", others[0], others[0].Label)
 	}
 }
 
@@ -109,7 +109,7 @@ func (s *search) run(own *wait) (text, cause string) {
 	// Ranks that enter the cycle at different calls may go round it through different ranks, but the calls are the same.
 	var calls []string
 	for _, l := range cycle {
-		if calls = append(calls, fmt.Sprint(l.Comm, l.Seq)); l.Seq == 0 {
+		if calls = append(calls, fmt.Sprint(l.Comm, l.Seq, l.Meeting)); call.PointToPoint(l.Kind) {
 			calls[len(calls)-1] += fmt.Sprint(" ", l.Rank)
 		}
 	}
@@ -122,9 +122,9 @@ func (s *search) list(path []link) string {
 	mixed := slices.ContainsFunc(path, func(l link) bool { return l.Comm != s.origin.id })
 	for _, l := range path {
 		if mixed {
-			fmt.Fprintf(&text, "\n    %s: %v of communicator %s", s.name(l.actor), l.Record, l.Label)
+			fmt.Fprintf(&text, "\n    %s: %v of communicator %s", s.name(l.actor), l.wait, l.Label)
 		} else {
-			fmt.Fprintf(&text, "\n    rank %d: %v", l.Rank, l.Record)
+			fmt.Fprintf(&text, "\n    rank %d: %v", l.Rank, l.wait)
 		}
 	}
 	return text.String()
@@ -157,7 +157,7 @@ func (s *search) follow(w *wait, path []link) (cycle []link) {
 		part, others := who.holds(w)
 		for _, other := range others {
 			if i := slices.IndexFunc(path, func(l link) bool {
-				return l.meets(other) || l.actor == a && l.Record == other.Record && l.Comm == other.Comm
+				return l.meets(other) || l.actor == a && l.Record == other.Record && l.Comm == other.Comm && call.PointToPoint(l.Kind)
 			}); i >= 0 {
 				return append([]link{{a, other}}, path[i+1:]...)
 			}

@@ -6,8 +6,6 @@ import (
 	"encoding/binary"
 	"slices"
 
-	"github.com/pkg/errors"
-
 	"goccl/core/internal/config"
 	"goccl/core/internal/fault"
 )
@@ -30,32 +28,12 @@ func (c *Comm) childSettings() (config.Settings, error) {
 // Subgroup makes a communicator of some of this one's ranks, numbered in the order given. They must all call it with the
 // same list; the others take no part, and may have died.
 func (c *Comm) Subgroup(ctx context.Context, ranks []int, cfg Config) (*Comm, error) {
-	return meeting(ctx, c, func(ctx context.Context) (*Comm, error) { return c.subgroup(ctx, ranks, cfg) })
+	return meet(ctx, c, &meeting{what: forming(ranks), ranks: ranks}, func(ctx context.Context) (*Comm, error) {
+		return c.subgroup(ctx, ranks, cfg, c.partOf(ranks))
+	})
 }
 
-// meeting runs a wait for other ranks of c. That ends with c's failure if the survivors begin to agree meanwhile: they
-// would never come, and they need this rank.
-func meeting[T any](ctx context.Context, c *Comm, wait func(context.Context) (T, error)) (T, error) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	c.meetings.Store(&cancel, nil)
-	defer c.meetings.Delete(&cancel)
-	result, err := wait(ctx)
-	if failure := c.failure.Err(); err != nil && failure != nil && errors.Is(context.Cause(ctx), failure) {
-		return result, c.Err()
-	} else if errors.Is(err, fault.RankLost) {
-		c.warnFamily(fault.From(err))
-	}
-	return result, err
-}
-
-func (c *Comm) endMeetings(failure error) {
-	for cancel := range c.meetings.Range {
-		(*cancel.(*context.CancelCauseFunc))(failure)
-	}
-}
-
-func (c *Comm) subgroup(ctx context.Context, ranks []int, cfg Config) (*Comm, error) {
+func (c *Comm) subgroup(ctx context.Context, ranks []int, cfg Config, from lineage) (*Comm, error) {
 	sorted := slices.Sorted(slices.Values(ranks))
 	switch {
 	case !slices.Contains(ranks, c.rank):
@@ -69,7 +47,7 @@ func (c *Comm) subgroup(ctx context.Context, ranks []int, cfg Config) (*Comm, er
 	}
 	child, err := newComm(slices.Index(ranks, c.rank), len(ranks), cfg, settings)
 	if err == nil {
-		child.lineage = c.lineage
+		child.lineage = from
 		err = child.join(ctx, c.group.Load().Submeeting(ranks), &settings)
 	}
 	if err != nil {
@@ -131,7 +109,7 @@ func (c *Comm) exchange(ctx context.Context, purpose string, note []byte) ([][]b
 	if err != nil {
 		return nil, err
 	}
-	return meeting(ctx, c, func(ctx context.Context) ([][]byte, error) {
+	return meet(ctx, c, &meeting{what: "a " + purpose, ranks: c.everyone()}, func(ctx context.Context) ([][]byte, error) {
 		return c.group.Load().Exchange(ctx, purpose, note, settings.InitTimeout)
 	})
 }

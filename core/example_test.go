@@ -44,7 +44,7 @@ func ExampleInitFromEnv() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	defer comm.Destroy()
+	defer comm.Destroy() //nolint:errcheck // an example
 	fmt.Println("rank", comm.Rank(), "of", comm.Size())
 	// Output: rank 0 of 1
 }
@@ -60,7 +60,7 @@ func ExampleComm_Shrink() {
 			if err != nil {
 				log.Fatal(err)
 			}
-			defer comm.Destroy()
+			defer comm.Destroy() //nolint:errcheck // an example
 			if rank == 0 {
 				return
 			}

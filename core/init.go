@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"slices"
+	"strconv"
 	"time"
 
 	"go.uber.org/zap"
@@ -110,7 +111,8 @@ func newComm(rank, size int, cfg Config, settings config.Settings) (*Comm, error
 		return nil, err
 	}
 	if log = log.With(zap.Int("rank", rank)); cfg.Name != "" {
-		log = log.With(zap.String("communicator", cfg.Name))
+		quoted := strconv.Quote(cfg.Name) // a name must not break a line, or move the cursor
+		log = log.With(zap.String("communicator", quoted[1:len(quoted)-1]))
 	}
 	c := &Comm{rank: rank, size: size, name: cfg.Name, dumpDir: settings.DumpDir, log: log, timeout: cfg.Timeout, stallWarning: settings.StallWarning,
 		heartbeat: settings.HeartbeatTimeout}
@@ -128,6 +130,9 @@ func (c *Comm) join(ctx context.Context, meeting *control.Meeting, settings *con
 	c.secretName = secret.Name()
 	if c.endpoint, err = acquireEndpoint(c.secretName, settings, c.log); err != nil {
 		return err
+	}
+	if !c.isPart {
+		c.jobRank = int32(c.rank)
 	}
 	address := c.endpoint.Address()
 	c.id, c.actor = hex.EncodeToString(c.secretName[:8]), cmp.Or(c.actor, actor(binary.LittleEndian.Uint64(address[:])))

@@ -110,7 +110,7 @@ func (r *report) lastCall() string {
 	case onGPU:
 		return "its last call was " + r.LastCUDA.String()
 	default:
-		return "it had made no call"
+		return "it had made no call on this communicator"
 	}
 }
 
@@ -178,19 +178,20 @@ func (c *Comm) judge(r *report) error {
 
 // lost is the error for a call that needs a rank that has gone.
 func (c *Comm) lost(made call.Record, d *departure) error {
-	const cannot = "%s %s; rank %d needs it for %v"
-	if d.farewell == nil {
-		return c.withFirstCause(fault.New(fault.RankLost, cannot, c.describe(d.rank), "exited", c.rank, made), d.rank)
+	what, where := "exited", ""
+	if r := d.farewell; r != nil {
+		if err := c.judge(r); err != nil {
+			return err
+		}
+		if what = "destroyed"; r.Failure != nil {
+			what = "aborted"
+		}
+		what += " the communicator (" + r.lastCall() + ")"
 	}
-	if err := c.judge(d.farewell); err != nil {
-		return err
+	if c.isPart {
+		where = " of communicator " + c.label()
 	}
-	what := "destroyed the communicator"
-	if d.farewell.Failure != nil {
-		what = "aborted the communicator"
-	}
-	what += " (" + d.farewell.lastCall() + ")"
-	return c.withFirstCause(fault.New(fault.RankLost, cannot, c.describe(d.rank), what, c.rank, made), d.rank)
+	return fault.New(fault.RankLost, "%s %s; rank %d needs it for %v%s%s", c.describe(d.rank), what, c.rank, made, where, c.firstCauseOf(d.rank))
 }
 
 // checkRecipients fails a call whose data is for a rank that has gone. Nothing else would: there may be room to send it.

@@ -4,6 +4,8 @@ package core
 
 import (
 	"context"
+	"encoding/binary"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -24,6 +26,17 @@ type lineage struct {
 	actor  actor
 	job    string // the id of the first ancestor
 	served control.Served
+
+	// A communicator that is not a part of another numbers the job's ranks. Shrinking or growing that numbers them anew.
+	isPart  bool
+	jobRank int32
+}
+
+// partOf is the lineage of a subgroup.
+func (c *Comm) partOf(ranks []int) lineage {
+	l := c.lineage
+	l.isPart = l.isPart || len(ranks) < c.size || !slices.IsSorted(ranks)
+	return l
 }
 
 // living lists the communicators that are connected and not closed. Nothing blocks under its lock.
@@ -143,11 +156,17 @@ func (c *Comm) warnFamily(err *fault.Error) {
 	} else if !derived {
 		cause = c.label() + ": " + err.Message
 	}
+	concerned, _ := binary.Append(nil, binary.LittleEndian, c.actors)
 	for _, other := range c.family() {
 		if other.failure.Err() == nil {
-			other.group.Load().Mention(fault.New(err.Code, "%s", cause))
+			other.group.Load().Mention(control.Trouble{Message: cause, Concerned: concerned, Calls: other.progress()})
 		}
 	}
+}
+
+func (c *Comm) progress() uint64 {
+	both := c.histories()
+	return both[0].Until + both[1].Until
 }
 
 // flushFamily waits, briefly, until other ranks have heard all that this actor has told them.
@@ -164,11 +183,21 @@ func (c *Comm) flushFamily() {
 	flushing.Wait()
 }
 
-// withFirstCause adds to the error for a rank that has gone what may have made it go.
-func (c *Comm) withFirstCause(err *fault.Error, rank int) *fault.Error {
-	_, process, _ := strings.Cut(c.describe(rank), "(")
-	if cause := c.group.Load().Trouble(); cause != "" && !strings.Contains(cause, process+" exited") {
-		err.Message += firstCause + cause
+// firstCauseOf returns a line on what may have made a rank go, or nothing. A failure is no cause if the rank had no part in
+// it, or if this communicator has long gone on since.
+func (c *Comm) firstCauseOf(rank int) string {
+	const lasts, overtaken = time.Minute, 16
+	if !c.connected.Load() {
+		return ""
 	}
-	return err
+	for _, t := range c.group.Load().Troubles() {
+		concerned := make([]actor, len(t.Concerned)/8)
+		_, _ = binary.Decode(t.Concerned, binary.LittleEndian, concerned)
+		if strings.Contains(t.Message, fmt.Sprintf("pid %d) exited", c.group.Load().Member(rank).PID)) {
+			return ""
+		} else if time.Since(t.Learned) < lasts && c.progress() <= t.Calls+overtaken && slices.Contains(concerned, c.actors[rank]) {
+			return firstCause + t.Message
+		}
+	}
+	return ""
 }

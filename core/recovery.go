@@ -71,7 +71,8 @@ func (c *Comm) FailedRanks(ctx context.Context) ([]int, error) {
 	if revoked := c.idleAbort.Load(); revoked != nil {
 		c.group.Load().Fail(revoked)
 	}
-	v, err := c.agree(ctx, whoFailed, c.everyone(), false)
+	m := &meeting{what: "the survivors' agreement on who has failed", ranks: c.everyone(), recovers: true}
+	v, err := meet(ctx, c, m, func(ctx context.Context) (verdict, error) { return c.agree(ctx, whoFailed, m.ranks, false) })
 	return v.Failed, err
 }
 
@@ -86,9 +87,15 @@ func (c *Comm) Shrink(ctx context.Context, excluded []int, cfg Config) (*Comm, e
 		_, found := slices.BinarySearch(excluded, rank)
 		return found
 	})
-	child, err := c.subgroup(ctx, ranks, cfg)
+	return meet(ctx, c, &meeting{what: forming(ranks), ranks: ranks, recovers: true}, func(ctx context.Context) (*Comm, error) {
+		return c.shrink(ctx, ranks, cfg)
+	})
+}
+
+func (c *Comm) shrink(ctx context.Context, ranks []int, cfg Config) (*Comm, error) {
+	child, err := c.subgroup(ctx, ranks, cfg, c.lineage)
 	if errors.Is(err, fault.Timeout) { // a rank has not come, and has been waited for long enough
-		return nil, err
+		return nil, fault.Wrap(fault.Timeout, err, "every rank that stays must exclude the same ones; by their new numbers")
 	}
 	v, trouble := c.agree(ctx, fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, ranks))), ranks, err != nil)
 	switch {
@@ -142,7 +149,7 @@ func (c *Comm) agree(ctx context.Context, name string, ranks []int, objects bool
 			return verdict{}, fault.New(fault.Aborted, "rank %d left the communicator while it waited for the other survivors", c.rank)
 		case limited.Err() != nil:
 			return verdict{}, fault.New(fault.Timeout, "the survivors cannot agree on who has failed: %s has not come within "+
-				"GOCCL_INIT_TIMEOUT, %v. Every survivor must take part.", c.describe(late), settings.InitTimeout)
+				"GOCCL_INIT_TIMEOUT, %v. Every survivor must take part.", c.describe(a.absentee(late)), settings.InitTimeout)
 		}
 	}
 	return verdict{}, fault.New(fault.RankLost, "every other rank has gone, and they had given up on rank %d", c.rank)
@@ -192,4 +199,14 @@ func (a *agreement) await(ctx context.Context, rank int, ready func(ballot) bool
 		time.Sleep(pause)
 	}
 	return theirs, gone
+}
+
+// absentee finds a rank that has not come. The one that was being waited for may only be waiting for that.
+func (a *agreement) absentee(awaited int) int {
+	for i, r := range a.askAll(context.Background(), a.ranks, question{Ballots: true}) {
+		if r != nil && !r.Left && !r.Ballots[a.name].Present && r.Ballots[a.name].Decided <= a.own.Decided {
+			return a.ranks[i]
+		}
+	}
+	return awaited
 }

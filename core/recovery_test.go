@@ -59,6 +59,17 @@ func TestAgreementNamesARankThatDoesNotCome(t *testing.T) {
 	}
 }
 
+func TestFollowersDoNotBlameTheChair(t *testing.T) {
+	comms := connect(t, 3)
+	t.Setenv("GOCCL_INIT_TIMEOUT", "0.5")
+	for _, err := range parallel(2, func(i int) error {
+		_, err := comms[2*i].FailedRanks(ctx)
+		return err
+	}) {
+		wantError(t, err, ErrTimeout, "rank 1 (host")
+	}
+}
+
 func TestAllSurvivorsShrinkOrNoneDoes(t *testing.T) {
 	for delay := range 30 {
 		comms, second := connect(t, 5), 1+delay%4

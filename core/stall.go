@@ -3,6 +3,7 @@ package core
 // This file explains a call that has waited too long.
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -22,17 +23,26 @@ type wait struct {
 	Comm, Label string
 	Age         time.Duration
 	Blocks      bool
-	Peers       []int
+	Peers       []int   // the first few
 	Actors      []actor // theirs
+	Meeting     string  `json:",omitempty"` // in place of a call
+
+	needs []int // all of Peers
 }
 
-func (c *Comm) waitOf(w call.Waiting, age time.Duration) wait {
+func (w *wait) String() string { return cmp.Or(w.Meeting, w.Record.String()) }
+
+func (c *Comm) waitOf(w call.Waiting, age time.Duration) *wait {
+	return c.place(&wait{Record: w.Record, Age: age, Blocks: w.Blocks || w.CUDA}, w.Peers)
+}
+
+func (c *Comm) place(w *wait, peers []int) *wait {
 	const most = 64
-	told := wait{Record: w.Record, Comm: c.id, Label: c.label(), Age: age, Blocks: w.Blocks || w.CUDA, Peers: []int{}}
-	for _, rank := range w.Peers[:min(len(w.Peers), most)] {
-		told.Peers, told.Actors = append(told.Peers, rank), append(told.Actors, c.actors[rank])
+	w.Comm, w.Label, w.Peers, w.needs = c.id, c.label(), []int{}, peers
+	for _, rank := range peers[:min(len(peers), most)] {
+		w.Peers, w.Actors = append(w.Peers, rank), append(w.Actors, c.actors[rank])
 	}
-	return told
+	return w
 }
 
 // waits lists the oldest first.
@@ -41,8 +51,11 @@ func (c *Comm) waits() (all []wait) {
 	hasPart := slices.ContainsFunc(unfinished, func(w call.Waiting) bool { return w.CUDA && !w.Relayed })
 	for _, w := range unfinished {
 		if !w.Relayed || !hasPart {
-			all = append(all, c.waitOf(w, c.watchdog.ageOf(w)))
+			all = append(all, *c.waitOf(w, c.watchdog.ageOf(w)))
 		}
+	}
+	for m := range c.meetings.Range {
+		all = append(all, *c.waitAt(m.(*meeting)))
 	}
 	slices.SortStableFunc(all, func(a, b wait) int { return int(b.Age - a.Age) })
 	return all[:min(len(all), 4*maxShown)]
@@ -57,6 +70,9 @@ type activity struct {
 
 func (c *Comm) activity() *activity {
 	a := new(activity)
+	if c.dumpDir != "" || c.tracer != nil { // only a stall has anyone ask, and a kill may be next
+		fault.Go(c.logPanic, c.leaveEvidence)
+	}
 	for _, sibling := range c.family() {
 		both := sibling.histories()
 		a.Waits, a.Calls = append(a.Waits, sibling.waits()...), a.Calls+both[0].Calls+both[1].Calls
@@ -68,27 +84,27 @@ func (c *Comm) activity() *activity {
 }
 
 // warn reports a stall, unless another rank has reported it or its cause.
-func (c *Comm) warn(waiting call.Waiting, age time.Duration) {
-	holdFor := 5 * age / 2 // the next warning is due at four times the age
-	if waiting.Seq > 0 && !c.claim(fmt.Sprint(c.id, waiting.Seq, waiting.CUDA), holdFor) {
+func (c *Comm) warn(ctx context.Context, w *wait) {
+	holdFor := 5 * w.Age / 2 // the next warning is due at four times the age
+	if !call.PointToPoint(w.Kind) && !c.claim(ctx, fmt.Sprint(c.id, w.Seq, w.CUDA, w.Meeting), holdFor) {
 		return
 	}
-	text, cause := c.explain(waiting)
-	if c.life.Err() == nil && (cause == "" || c.claim(cause, holdFor)) {
-		c.log.Sugar().Warnf("rank %d has waited %v in %v%s", c.rank, age.Round(watchEvery), waiting.Record, text)
+	text, cause := c.explain(ctx, w)
+	if ctx.Err() == nil && (cause == "" || c.claim(ctx, cause, holdFor)) {
+		c.log.Sugar().Warnf("rank %d has waited %v in %v%s", c.rank, w.Age.Round(watchEvery), w, text)
 	}
 }
 
 // claim asks the job's arbiter for the right to report something. That is the first rank of the largest communicator who
 // answers. Without one, a report too many is better than none.
-func (c *Comm) claim(what string, holdFor time.Duration) bool {
+func (c *Comm) claim(ctx context.Context, what string, holdFor time.Duration) bool {
 	largest := append(c.family(), c)[0]
 	for rank, tries := 0, 0; rank < largest.size && tries < 3; rank++ {
 		if largest.departures.has(rank) {
 			continue
 		}
 		tries++
-		if r := largest.askAll(c.life, []int{rank}, question{Claim: what, HoldFor: holdFor})[0]; r != nil && !r.Left {
+		if r := largest.askAll(ctx, []int{rank}, question{Claim: what, HoldFor: holdFor})[0]; r != nil && !r.Left {
 			return r.Granted
 		}
 	}
@@ -119,11 +135,11 @@ func grant(what string, holdFor time.Duration) bool {
 
 // explain says who a call waits for and what they are doing, in indented lines. cause is the same for all the calls that
 // one thing holds up, or is empty.
-func (c *Comm) explain(waiting call.Waiting) (text, cause string) {
-	ctx, cancel := context.WithTimeout(c.life, 5*answerWithin)
+func (c *Comm) explain(ctx context.Context, own *wait) (text, cause string) {
+	ctx, cancel := context.WithTimeout(ctx, 5*answerWithin)
 	defer cancel()
-	own, ranks := c.waitOf(waiting, 0), waiting.Peers
-	if waiting.Seq > 0 {
+	ranks := own.needs
+	if own.Seq > 0 {
 		ranks = slices.Delete(c.everyone(), c.rank, c.rank+1)
 	}
 	s := &search{origin: c, ctx: ctx, known: map[actor]*suspect{}}
@@ -134,14 +150,13 @@ func (c *Comm) explain(waiting call.Waiting) (text, cause string) {
 		}
 		who := c.suspect(ranks[i], r)
 		s.known[c.actors[ranks[i]]] = who
-		line := "\n  waiting for " + who.name + ": " + who.doing(&own)
+		line := "\n  waiting for " + who.name + ": " + who.doing(own)
 		if who.activity != nil && who.activity.Failure == "" {
 			line += "; " + r.lastCall()
 		}
-		needed := slices.Contains(waiting.Peers, ranks[i])
-		if r == nil || !r.hasMade(waiting.Record) {
-			late = append(late, line)
-			if !needed {
+		needed := slices.Contains(own.Peers, ranks[i])
+		if part, _ := who.holds(own); r == nil || part == nil && !r.hasMade(own.Record) {
+			if late = append(late, line); !needed {
 				own.Actors = append(own.Actors, c.actors[ranks[i]])
 			}
 		} else if needed {
@@ -154,7 +169,7 @@ func (c *Comm) explain(waiting call.Waiting) (text, cause string) {
 	if len(late) > maxShown {
 		late = append(late[:maxShown], fmt.Sprintf("\n  and %d more", len(late)-maxShown))
 	}
-	chain, cause := s.run(&own)
+	chain, cause := s.run(own)
 	return strings.Join(late, "") + chain, cause
 }
 

@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"goccl/core/internal/status"
+	"goccl/core/internal/trace"
 )
 
 // subgroups returns each list's communicators, by rank in the parent. They are named a, b and so on.
@@ -227,5 +229,89 @@ func TestTimeoutsInACycleOfGroupsAllShowIt(t *testing.T) {
 		return groups[rank][rank].Do(ctx, call)
 	}) {
 		wantError(t, err, ErrTimeout, "in a cycle")
+	}
+}
+
+func TestALateRootIsTheStraggler(t *testing.T) {
+	comms := connect(t, 3)
+	each(t, comms, func(c *Comm) (err error) {
+		for step := 0; step < 20 && err == nil; step++ {
+			if c.Rank() == 0 {
+				time.Sleep(20 * time.Millisecond)
+			}
+			err = doAll(c, broadcast(floats(4), 0), sum(floats(4)))
+		}
+		return err
+	})
+	wantStraggler(t, comms[1], 0)
+}
+
+func TestOneDelayCountsOnceForCallsThatOverlap(t *testing.T) {
+	comms, start := connect(t, 2), time.Now()
+	each(t, comms, func(c *Comm) error {
+		time.Sleep(time.Duration(c.Rank()) * 300 * time.Millisecond)
+		return doGroup(c, sum(floats(4)), sum(floats(4)), sum(floats(1<<16)), sum(floats(4)))
+	})
+	took := time.Since(start)
+	if found := status.Merge([]status.Comm{comms[0].statusOf([]int{0, 1})})[0].Stragglers; len(found) == 0 || found[0].Cost > took.Seconds() {
+		t.Errorf("%+v in %v", found, took)
+	}
+}
+
+func TestAWaitToMakeAGroupIsExplainedToo(t *testing.T) {
+	subgroup := func(c *Comm) func() error {
+		return func() error {
+			_, err := c.Subgroup(ctx, []int{0, 1}, Config{})
+			return err
+		}
+	}
+	t.Run("alone", func(t *testing.T) {
+		wantOneReport(t, warnings(t, func() []func() error { return []func() error{subgroup(connect(t, 2)[1])} }),
+			"in the making of a group of ranks [0 1]", "waiting for rank 0", "busy outside goccl")
+	})
+	t.Run("against a collective", func(t *testing.T) {
+		wantOneReport(t, warnings(t, func() []func() error {
+			comms := connect(t, 2)
+			return append(summing(comms[1]), subgroup(comms[0]))
+		}), "in a cycle", "rank 0: the making of a group", "rank 1: call 1, AllReduce(")
+	})
+}
+
+func TestAFailureThatWasHandledIsNoFirstCause(t *testing.T) {
+	for victim, calls := range map[int]int{2: 0, 1: 100} { // it had no part in it; or the job went on
+		comms := connect(t, 3)
+		group := subgroups(t, comms, []int{0, 1})[0]
+		parallel(2, func(rank int) error { return group[rank].Do(ctx, sum(floats(1+rank))) })
+		each(t, comms, func(c *Comm) error { return doAll(c, slices.Repeat([]*Call{{Kind: Barrier}}, calls)...) })
+		comms[victim].Abort()
+		if err := comms[0].Do(ctx, sum(floats(4))); err == nil || strings.Contains(err.Error(), "first cause") {
+			t.Error(err)
+		}
+	}
+}
+
+func TestAStallLeavesEvidence(t *testing.T) {
+	directory := t.TempDir()
+	t.Setenv("GOCCL_DUMP_DIR", directory)
+	t.Setenv("GOCCL_TRACE", directory)
+	log := warnings(t, func() []func() error {
+		comms := connect(t, 2)
+		named := make([]*Comm, 2)
+		each(t, comms, func(c *Comm) (err error) {
+			named[c.Rank()], err = c.Subgroup(ctx, []int{1, 0}, Config{Name: "a\n\x1b"})
+			return err
+		})
+		t.Cleanup(func() { parallel(2, func(rank int) error { named[rank].Abort(); return named[rank].Destroy() }) })
+		return summing(named[0])
+	})
+	wantOneReport(t, log, `communicator=a\n\x1b`, "waiting for rank 0 (host", "job rank 1, pid")
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(10 * time.Millisecond) {
+		dumps, _ := filepath.Glob(directory + "/*.json")
+		processes, _, err := trace.Read(directory)
+		if err == nil && len(dumps) == 4 && slices.ContainsFunc(processes[0].Events, func(e trace.Event) bool { return e.Unfinished && e.Op == "AllReduce" }) {
+			return
+		} else if time.Now().After(deadline) {
+			t.Fatal(dumps, err)
+		}
 	}
 }

@@ -47,7 +47,7 @@ func (c *Comm) ownStatus() *status.Rank {
 	r.Last = strings.Join(last, " and ")
 	for _, w := range c.waits() {
 		r.State = status.Waiting
-		r.Current = append(r.Current, status.Call{Call: w.Record.String(), Age: w.Age.Seconds(), WaitsFor: w.Peers})
+		r.Current = append(r.Current, status.Call{Call: w.String(), Age: w.Age.Seconds(), WaitsFor: w.Peers})
 	}
 	if err := c.failure.Err(); err != nil {
 		r.State, r.Failure = status.Failed, fault.From(err).Message
@@ -105,8 +105,21 @@ func (c *Comm) everyone() []int {
 	return ranks
 }
 
+var dumping sync.Mutex
+
+// leaveEvidence saves the last calls and the unfinished events of this actor's communicators.
+func (c *Comm) leaveEvidence() {
+	dumping.Lock()
+	defer dumping.Unlock()
+	for _, sibling := range append(slices.DeleteFunc(c.family(), func(other *Comm) bool { return other == c }), c) {
+		if sibling.tracer.SaveUnfinished(); sibling.dumpDir != "" {
+			sibling.dump()
+		}
+	}
+}
+
 // dump writes the rank's last calls to GOCCL_DUMP_DIR. docs/diagnosis.md describes the format.
-func (c *Comm) dump(failure *fault.Error) {
+func (c *Comm) dump() {
 	type calls struct {
 		Calls  uint64   `json:"calls"`
 		Recent []string `json:"recent"`
@@ -118,10 +131,13 @@ func (c *Comm) dump(failure *fault.Error) {
 			paths[i].Recent = append(paths[i].Recent, record.String())
 		}
 	}
-	seat := c.seatOf(c.rank, "")
+	seat, failure := c.seatOf(c.rank, ""), ""
+	if err := c.failure.Err(); err != nil {
+		failure = fault.From(err).Message
+	}
 	text, _ := json.MarshalIndent(map[string]any{
 		"version": 1, "time": time.Now(), "job": c.job, "id": c.id, "name": c.name, "rank": c.rank, "size": c.size,
-		"host": seat.Host, "pid": seat.PID, "failure": failure.Message, "host_memory": paths[0], "cuda_memory": paths[1],
+		"host": seat.Host, "pid": seat.PID, "failure": failure, "host_memory": paths[0], "cuda_memory": paths[1],
 	}, "", "  ")
 	err := os.MkdirAll(c.dumpDir, 0o750)
 	if err == nil {

@@ -174,13 +174,13 @@ func (w *watchdog) inspect(waiting call.Waiting, state *watched, age time.Durati
 		return nil // the part that waits can say for whom
 	}
 	if waiting.Timeout > 0 && age >= waiting.Timeout {
-		text, _ := c.explain(waiting)
+		text, _ := c.explain(c.life, c.waitOf(waiting, age))
 		return fault.New(fault.Timeout, "rank %d timed out after %v in %v%s", c.rank, waiting.Timeout, waiting.Record, text)
 	}
 	if c.stallWarning > 0 && age >= state.nextWarning {
 		if state.nextWarning *= 4; !*quiet {
 			*quiet = true
-			fault.Go(c.logPanic, func() { c.warn(waiting, age) })
+			fault.Go(c.logPanic, func() { c.warn(c.life, c.waitOf(waiting, age)) })
 		}
 	}
 	if c.onHostPath(waiting.CUDA) && len(waiting.Peers) > 0 && age >= state.nextAsk {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"os"
 	"os/exec"
 	"strings"
 	"time"
@@ -25,8 +26,13 @@ import (
 func examineMachine(ctx context.Context, python string) (f findings, texts map[string]string) {
 	f.note("goccl", "version %s", core.Version)
 	settings, err := config.Load()
-	if err != nil {
+	for err != nil { // go on without it, so that the other ranks do not wait in vain
 		f.problem("settings", "Correct it or unset it.", "%s", reason(err))
+		name, _, _ := strings.Cut(reason(err), "=")
+		if _, set := os.LookupEnv(name); !set || os.Unsetenv(name) != nil {
+			break
+		}
+		settings, err = config.Load()
 	}
 	for _, n := range settings.Notes {
 		if n.Warning {
@@ -191,7 +197,7 @@ func (f *findings) checkTorch(ctx context.Context, python string) {
 		"torch": "Install torch again.", "package": "Install goccl with that interpreter's pip.",
 		"backend": "It needs torch 2.11 or later, g++, Python's headers, and a writable GOCCL_CACHE_DIR.",
 	}[step]; {
-	case errors.Is(err, exec.ErrNotFound), step == "none":
+	case errors.Is(err, exec.ErrNotFound) && python == "python3", step == "none":
 		f.note("torch", "%s has none", python)
 	case err == nil:
 		f.note("torch", "%s", step)

@@ -24,7 +24,7 @@ func TestDoctorFindsProblemsAndTheirRemedies(t *testing.T) {
 			if Doctor(t.Context(), &out, "no-python", "", Text) == nil {
 				t.Error("no error")
 			}
-			wantParts(t, out.String(), want, "ok shared memory works", "ok torch no-python has none")
+			wantParts(t, out.String(), want, "ok shared memory works", "PROBLEM torch no-python: exec")
 		})
 	}
 }

@@ -90,7 +90,8 @@ func writeTimeline(file io.Writer, processes []*trace.Process) error {
 }
 
 func describe(e *trace.Event) (name string, args map[string]any) {
-	args = map[string]any{"event": e.ID, "parent": e.Parent, "call": e.Signature, "seq": e.Seq, "bytes": e.Bytes, "failed": e.Failed}
+	args = map[string]any{"event": e.ID, "parent": e.Parent, "call": e.Signature, "seq": e.Seq, "bytes": e.Bytes, "failed": e.Failed,
+		"unfinished": e.Unfinished}
 	maps.DeleteFunc(args, func(_ string, v any) bool { return v == "" || v == 0 || v == uint64(0) || v == false })
 	switch e.Kind {
 	case trace.Call:
@@ -162,7 +163,7 @@ func writeSummary(out io.Writer, processes []*trace.Process) {
 	for _, p := range processes {
 		for i := range p.Events {
 			if e := &p.Events[i]; e.Kind == trace.Call {
-				c := class{op: e.Op + map[bool]string{true: " (CUDA, enqueueing)"}[e.CUDA]}
+				c := class{op: e.Op + map[bool]string{true: " (CUDA, enqueueing)"}[e.CUDA] + map[bool]string{true: " (unfinished)"}[e.Unfinished]}
 				if e.Bytes > 0 {
 					c.bytes = 1 << bits.Len(uint(e.Bytes-1))
 				}

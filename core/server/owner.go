@@ -12,8 +12,8 @@ func localUser(conn net.Conn) int {
 	if err != nil {
 		return -1
 	}
-	v4, _ := proc.NetTCP()
-	v6, _ := proc.NetTCP6()
+	v4, _ := proc.NetTCP()  //nolint:staticcheck // netlink is faster, but this is seldom asked
+	v6, _ := proc.NetTCP6() //nolint:staticcheck // likewise
 	for _, socket := range append(v4, v6...) {
 		theirs := net.TCPAddr{IP: socket.LocalAddr, Port: int(socket.LocalPort)}
 		ours := net.TCPAddr{IP: socket.RemAddr, Port: int(socket.RemPort)}

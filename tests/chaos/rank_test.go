@@ -200,7 +200,7 @@ func (p *player) recover() error {
 	if err != nil {
 		return err
 	}
-	defer c.Destroy()
+	defer c.Destroy() //nolint:errcheck // its call has said
 	p.Recovered = members
 	bits, want := []int32{1 << p.rank}, int32(0)
 	for _, rank := range members {

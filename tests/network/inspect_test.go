@@ -192,9 +192,10 @@ func TestTracesMergeAcrossClocks(t *testing.T) {
 
 func doctors(t *testing.T, hosts []*netns.Host, env func(rank int) string) (report string, statuses []int) {
 	var all []*process
+	torchless, _ := filepath.Abs("testdata/torchless")
 	for rank, host := range hosts {
 		all = append(all, launch(t, host, []string{"GOCCL_TOKEN=x", fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", len(hosts)),
-			fmt.Sprint("MASTER_ADDR=", hosts[0].IPv4), "MASTER_PORT=7000", env(rank)}, command(t), "doctor", "--python", "no-python"))
+			fmt.Sprint("MASTER_ADDR=", hosts[0].IPv4), "MASTER_PORT=7000", env(rank)}, command(t), "doctor", "--python", torchless))
 	}
 	for _, p := range all {
 		text, status := p.finish()
@@ -211,8 +212,8 @@ func TestDoctorChecksAJob(t *testing.T) {
 	wantParts(t, fmt.Sprint(statuses, report), "[0 0 0]", "ok shared memory ranks 0-2: works", "all 3 ranks agree",
 		"host0 (rank 0) and host1 (rank 2): a round trip of", "Gbit/s each way")
 
-	report, statuses = doctors(t, h, func(rank int) string { return []string{"GOCCL_TIMOUT=5", "NCCL_ALGO=ring", "A=b"}[rank] })
-	wantParts(t, fmt.Sprint(statuses, report), "[1 1 1]", "PROBLEM settings rank 0: GOCCL_TIMOUT is not a setting",
+	report, statuses = doctors(t, h, func(rank int) string { return []string{"GOCCL_TIMOUT=5", "NCCL_ALGO=ring", "GOCCL_TIMEOUT=abc"}[rank] })
+	wantParts(t, fmt.Sprint(statuses, report), "[1 1 1]", "PROBLEM settings rank 0: GOCCL_TIMOUT is not a setting", `rank 2: GOCCL_TIMEOUT="abc"`,
 		`NCCL_ALGO is "" on ranks 0, 2; "ring" on rank 1 -> Give it one value`, "host1 (rank 1) and host2 (rank 2): a round trip")
 }
 

@@ -20,7 +20,11 @@ type Journal struct {
 // Lead is how early a rank came to a collective. Only its differences from other ranks' leads mean anything.
 type Lead struct {
 	Seq uint64
-	By  time.Duration
+	By  time.Duration // how long it waited; if negative, minus the time at which it came
+
+	// In a collective with a root, a rank may not wait though it is early.
+	Kind Kind
+	Root int32
 }
 
 // History is a copy of a Journal.
@@ -28,7 +32,7 @@ type History struct {
 	Calls, Bytes uint64
 	Recent       []Record // oldest first
 
-	// Leads has the collectives after From and up to Until that make all ranks wait for each other. One that all ranks
+	// Leads has the collectives after From and up to Until. One that all ranks
 	// leave out went smoothly; one that only some do had a lead of zero there.
 	Leads       []Lead
 	From, Until uint64
@@ -46,10 +50,9 @@ func (j *Journal) Add(c *Call, rank, ranks int) *Record {
 // Last is zero before the first call.
 func (j *Journal) Last() Record { return j.records[j.calls%recordsKept] }
 
-// AddLead ignores collectives in which some ranks need not wait.
-func (j *Journal) AddLead(kind Kind, lead Lead) {
+// AddLead takes leads in the order of their collectives.
+func (j *Journal) AddLead(lead Lead) {
 	switch {
-	case Rooted(kind) || PointToPoint(kind):
 	case len(j.leads) < leadsKept:
 		if j.leads == nil {
 			j.leads = make([]Lead, 0, leadsKept)

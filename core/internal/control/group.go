@@ -16,9 +16,8 @@ import (
 )
 
 const (
-	flushLimit   = 200 * time.Millisecond
-	leaveLimit   = 500 * time.Millisecond
-	troubleLasts = time.Minute
+	flushLimit = 200 * time.Millisecond
+	leaveLimit = 500 * time.Millisecond
 )
 
 // Member is a rank as the others see it.
@@ -67,8 +66,7 @@ type Group struct {
 	urgent     bool                        // and not just the farewells of others
 	resting    bool                        // after spreading some
 	closed     bool
-	trouble    string
-	troubledAt time.Time
+	troubles   []Trouble // only appended to
 }
 
 // seat is small because a process may hold thousands of tables that list the same few processes.
@@ -113,19 +111,24 @@ func (g *Group) Fail(err *fault.Error) {
 	})
 }
 
-// Mention tells every rank of a failure in another communicator, which may be why this rank is about to go.
-func (g *Group) Mention(err *fault.Error) {
-	g.announce(&wire.Fact{Kind: wire.Fact_TROUBLED, Rank: uint32(g.rank), Failure: encodeFailure(err)})
+// Trouble is a failure in another communicator, which may be why one of its ranks is about to go.
+type Trouble struct {
+	Message   string
+	Concerned []byte // opaque, as is Calls
+	Calls     uint64
+	Learned   time.Time
 }
 
-// Trouble is what some rank has mentioned within the last minute, or is empty. The first of a burst counts.
-func (g *Group) Trouble() (message string) {
-	g.node.locked(func() {
-		if time.Since(g.troubledAt) < troubleLasts {
-			message = g.trouble
-		}
-	})
-	return message
+// Mention tells every rank, unless another has mentioned the same.
+func (g *Group) Mention(t Trouble) {
+	g.announce(&wire.Fact{Kind: wire.Fact_TROUBLED, Rank: uint32(g.rank), Failure: &wire.Failure{Message: []byte(t.Message)},
+		Concerned: t.Concerned, Calls: t.Calls})
+}
+
+// Troubles lists what has been mentioned, oldest first.
+func (g *Group) Troubles() (all []Trouble) {
+	g.node.locked(func() { all = g.troubles })
+	return all
 }
 
 // Exited tells every rank that one's process is ending, though its sockets may still be open.

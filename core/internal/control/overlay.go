@@ -1,6 +1,7 @@
 package control
 
 import (
+	"bytes"
 	"slices"
 
 	"goccl/core/internal/control/wire"
@@ -22,10 +23,10 @@ type overlay struct {
 	log      []*wire.Fact
 	marks    map[int]mark
 	edges    map[int]*edge
-	troubles []string // in the log
-	failed   bool     // the log has a failure; only the first matters
-	seated   bool     // every rank was known to be here before any began, so an absent one has exited
-	goodbye  uint32   // the log's version with our own farewell; 0 until we leave
+	troubles []*wire.Fact // in the log
+	failed   bool         // the log has a failure; only the first matters
+	seated   bool         // every rank was known to be here before any began, so an absent one has exited
+	goodbye  uint32       // the log's version with our own farewell; 0 until we leave
 }
 
 // effects is what an overlay needs done. No method may call back into it.
@@ -158,8 +159,10 @@ func (o *overlay) learn(fact *wire.Fact) {
 		o.marks[rank] |= lost
 	case (kind == wire.Fact_LEFT || kind == wire.Fact_EXITED) && o.marks[rank]&gone == 0:
 		o.marks[rank] |= gone
-	case kind == wire.Fact_TROUBLED && len(o.troubles) < maxTroubles && !slices.Contains(o.troubles, string(fact.GetFailure().GetMessage())):
-		o.troubles = append(o.troubles, string(fact.GetFailure().GetMessage()))
+	case kind == wire.Fact_TROUBLED && len(o.troubles) < maxTroubles && !slices.ContainsFunc(o.troubles, func(known *wire.Fact) bool {
+		return bytes.Equal(known.GetFailure().GetMessage(), fact.GetFailure().GetMessage()) && bytes.Equal(known.GetConcerned(), fact.GetConcerned())
+	}):
+		o.troubles = append(o.troubles, fact)
 	default:
 		return
 	}

@@ -247,9 +247,7 @@ func (g *Group) learned(fact *wire.Fact) {
 			g.call(func(h Handler) { h.Failed(rank, decodeFailure(fact.GetFailure())) })
 		}
 	case kind == wire.Fact_TROUBLED:
-		if time.Since(g.troubledAt) > troubleLasts {
-			g.trouble, g.troubledAt = decodeFailure(fact.GetFailure()).Message, time.Now()
-		}
+		g.troubles = append(g.troubles, Trouble{string(fact.GetFailure().GetMessage()), fact.GetConcerned(), fact.GetCalls(), time.Now()})
 	case rank == g.rank:
 	case kind == wire.Fact_LEFT:
 		g.call(func(h Handler) { h.Gone(rank, append([]byte{}, fact.GetFarewell()...)) })

@@ -94,7 +94,7 @@ func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
 	if !call.PointToPoint(it.Kind) {
 		c.seq++
 		record.Seq, c.led = c.seq, c.seq
-		c.journal.AddLead(it.Kind, call.Lead{Seq: c.seq, By: -time.Duration(trace.Now())}) // ranks of a board share a clock
+		c.journal.AddLead(call.Lead{Seq: c.seq, By: -time.Duration(trace.Now())}) // ranks of a board share a clock
 	}
 	o.use = use{stream: cuda.Stream(it.Stream), timeout: it.Timeout, capture: graph, watchID: c.ids}
 	e := o.entry

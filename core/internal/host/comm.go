@@ -44,6 +44,7 @@ type Comm struct {
 
 	collectives       fifo[Task] // run one at a time, in order
 	issued, completed uint64
+	completedAt       time.Duration               // of the last one that read the clock
 	history           [historySize]call.Signature // of the latest completed collectives, by sequence number
 	planner           *plan.Planner
 	neighbours        []*port // in shared memory, if there are other hosts too

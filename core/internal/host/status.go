@@ -229,12 +229,14 @@ func (c *Comm) History() call.History {
 	return c.journal.History(c.completed)
 }
 
-// noteLead records how long the collective that has just completed took. All ranks finish one at about the same time, so
-// that tells who came last, with no clock in common.
+// noteLead records how long the collective that has just completed took, once it was its turn. All ranks finish one at
+// about the same time, so that tells who came last, with no clock in common.
 func (c *Comm) noteLead() {
-	if took := clock() - c.task.since; took > 500*time.Microsecond {
-		c.journal.AddLead(c.task.Kind, call.Lead{Seq: c.completed, By: took})
+	t, now := c.task, clock()
+	if took := now - max(t.since, c.completedAt); took > 500*time.Microsecond {
+		c.journal.AddLead(call.Lead{Seq: c.completed, By: took, Kind: t.Kind, Root: t.Root})
 	}
+	c.completedAt = now
 }
 
 // stampCollectives starts the clock of those that have yet to start theirs.

@@ -2,12 +2,15 @@ package status
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"time"
+
+	"goccl/core/internal/call"
 )
 
-// noticeable is the least that the others must have waited for a rank to count as late.
-const noticeable = time.Millisecond
+// A rank is late to a collective if the others wait so long on average, and a straggler if that adds up to so much.
+const noticeable, costly = time.Millisecond, 50 * time.Millisecond
 
 // Straggler is a rank that came last to some of the recent collectives.
 type Straggler struct {
@@ -17,52 +20,83 @@ type Straggler struct {
 	Cost  float64 `json:"seconds_lost"` // by each of the others, on average
 }
 
+// collective is one call's leads, by place in a list of ranks.
+type collective struct {
+	kind  call.Kind
+	root  int // its place, or -1
+	leads []time.Duration
+}
+
 // stragglers lists the costliest first.
 func stragglers(all []Rank) []Straggler {
 	ranks := slices.DeleteFunc(slices.Clone(all), func(r Rank) bool { return r.Leads == nil })
-	found, collectives := make([]Straggler, len(ranks)), 0
+	found, total := make([]Straggler, len(ranks)), 0
 	for memory := 0; len(ranks) > 1 && !slices.ContainsFunc(ranks, func(r Rank) bool { return memory >= len(r.Leads) }); memory++ {
-		from, until := uint64(0), ranks[0].Leads[memory].Until
-		for _, r := range ranks {
-			from, until = max(from, r.Leads[memory].From), min(until, r.Leads[memory].Until)
-		}
-		collectives += int(max(until, from) - from)
-		leads := map[uint64][]time.Duration{}
-		for i, r := range ranks {
-			for _, lead := range r.Leads[memory].Leads {
-				if lead.Seq > from && lead.Seq <= until {
-					if leads[lead.Seq] == nil {
-						leads[lead.Seq] = make([]time.Duration, len(ranks))
-					}
-					leads[lead.Seq][i] = lead.By
+		collectives, known := collate(ranks, memory)
+		total += known
+		var began time.Duration
+		for _, c := range collectives {
+			// A GPU's ranks give arrivals. Their hosts do not wait, so one delay must not count for each call of a burst.
+			if last := -slices.Min(c.leads); last > 0 {
+				for i, lead := range c.leads {
+					c.leads[i] = last - max(-lead, began)
 				}
+				began = last
 			}
-		}
-		for _, one := range leads {
-			blame(found, one)
+			c.blame(found)
 		}
 	}
 	for i := range found {
-		found[i].Rank, found[i].Of = ranks[i].Rank, collectives
+		found[i].Rank, found[i].Of = ranks[i].Rank, total
 	}
-	found = slices.DeleteFunc(found, func(s Straggler) bool { return s.Times == 0 })
+	found = slices.DeleteFunc(found, func(s Straggler) bool { return s.Cost < costly.Seconds() })
 	slices.SortStableFunc(found, func(a, b Straggler) int { return cmp.Compare(b.Cost, a.Cost) })
 	return found
 }
 
-// blame shares one collective's cost among the ranks that came last.
-func blame(tally []Straggler, leads []time.Duration) {
+// collate returns, in order, the collectives for which some rank has a lead; and how many all ranks still know of.
+func collate(ranks []Rank, memory int) (collectives []*collective, known int) {
+	from, until := uint64(0), ranks[0].Leads[memory].Until
+	for _, r := range ranks {
+		from, until = max(from, r.Leads[memory].From), min(until, r.Leads[memory].Until)
+	}
+	bySeq := map[uint64]*collective{}
+	for i, r := range ranks {
+		for _, lead := range r.Leads[memory].Leads {
+			if lead.Seq <= from || lead.Seq > until {
+				continue
+			}
+			if bySeq[lead.Seq] == nil {
+				root := slices.IndexFunc(ranks, func(r Rank) bool { return r.Rank == int(lead.Root) })
+				bySeq[lead.Seq] = &collective{lead.Kind, root, make([]time.Duration, len(ranks))}
+			}
+			bySeq[lead.Seq].leads[i] = lead.By
+		}
+	}
+	for _, seq := range slices.Sorted(maps.Keys(bySeq)) {
+		collectives = append(collectives, bySeq[seq])
+	}
+	return collectives, int(max(until, from) - from)
+}
+
+// blame shares the cost among the ranks that came last.
+func (c *collective) blame(tally []Straggler) {
 	var (
 		last   []int
 		waited time.Duration
 	)
-	least := slices.Min(leads)
-	for i, lead := range leads {
+	least := slices.Min(c.leads)
+	for i, lead := range c.leads {
 		if waited += lead - least; lead == least {
 			last = append(last, i)
 		}
 	}
-	if mean := waited / time.Duration(max(len(leads)-len(last), 1)); mean >= noticeable {
+	if (c.kind == call.Broadcast || c.kind == call.Scatter) && slices.Contains(last, c.root) {
+		last = []int{c.root}
+	} else if call.Rooted(c.kind) && len(last) > 1 { // those that only give do not wait, early or late
+		return
+	}
+	if mean := waited / time.Duration(max(len(c.leads)-len(last), 1)); mean >= noticeable {
 		for _, i := range last {
 			tally[i].Times++
 			tally[i].Cost += mean.Seconds() / float64(len(last))

@@ -76,7 +76,10 @@ func readFile(path string) (*Process, error) {
 			p.Events = append(p.Events, *l.Event)
 		}
 	}
-	slices.SortFunc(p.Events, func(a, b Event) int { return cmp.Or(cmp.Compare(a.Start, b.Start), cmp.Compare(a.ID, b.ID)) })
+	slices.SortFunc(p.Events, func(a, b Event) int {
+		return cmp.Or(cmp.Compare(a.Start, b.Start), cmp.Compare(a.ID, b.ID), a.Comm-b.Comm, cmp.Compare(b.End, a.End))
+	})
+	p.Events = slices.CompactFunc(p.Events, func(a, b Event) bool { return a.ID == b.ID && a.Comm == b.Comm })
 	return p, errors.Wrap(lines.Err(), path)
 }
 

@@ -45,15 +45,16 @@ type Event struct {
 	Start  int64  `json:"start"`
 	End    int64  `json:"end"`
 
-	Op        string `json:"op,omitempty"`
-	Signature string `json:"signature,omitempty"`
-	Algorithm string `json:"algorithm,omitempty"`
-	Seq       uint64 `json:"seq,omitempty"`
-	Bytes     int    `json:"bytes,omitempty"`
-	Index     int    `json:"index,omitempty"` // of a channel or a step; a network operation's peer
-	Sends     bool   `json:"sends,omitempty"`
-	CUDA      bool   `json:"cuda,omitempty"`
-	Failed    bool   `json:"failed,omitempty"`
+	Op         string `json:"op,omitempty"`
+	Signature  string `json:"signature,omitempty"`
+	Algorithm  string `json:"algorithm,omitempty"`
+	Seq        uint64 `json:"seq,omitempty"`
+	Bytes      int    `json:"bytes,omitempty"`
+	Index      int    `json:"index,omitempty"` // of a channel or a step; a network operation's peer
+	Sends      bool   `json:"sends,omitempty"`
+	CUDA       bool   `json:"cuda,omitempty"`
+	Failed     bool   `json:"failed,omitempty"`
+	Unfinished bool   `json:"unfinished,omitempty"` // a later line with its id replaces it
 }
 
 // Recorder takes one rank's events. It and its Spans are safe for concurrent use.
@@ -64,6 +65,7 @@ type Recorder struct {
 	mu          sync.Mutex // guards the rest, and all Spans
 	file        *file
 	plugin      *plugin
+	open        map[*Span]bool // groups and calls
 	lastID      uint64
 	collectives [call.EndKind]uint64 // plugins count each operation apart
 	onGPU       uint64
@@ -71,7 +73,7 @@ type Recorder struct {
 
 // Open returns nil if nobody reads events. A reader that cannot be set up gets a warning: the job matters more.
 func Open(comm Communicator, directory, pluginName string, log *zap.Logger) *Recorder {
-	r := &Recorder{Communicator: comm, nvtx: hasNVTX()}
+	r := &Recorder{Communicator: comm, nvtx: hasNVTX(), open: map[*Span]bool{}}
 	var err error
 	if directory != "" {
 		if r.file, err = openFile(directory, &r.Communicator, log); err != nil {
@@ -114,6 +116,21 @@ func (r *Recorder) Compared(c Comparison) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.file.write(&line{Clock: &c}, true)
+}
+
+// SaveUnfinished records the calls that are under way, as if they ended now.
+func (r *Recorder) SaveUnfinished() {
+	if r == nil {
+		return
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	now := Now()
+	for s := range r.open {
+		e := s.Event
+		e.End, e.Unfinished = now, true
+		r.file.write(&line{Event: &e}, true)
+	}
 }
 
 // Span is an event that has begun. It ends once End has been called on it and on all of its children.
@@ -187,6 +204,9 @@ func (r *Recorder) begin(s *Span) *Span {
 		s.Parent = s.parent.ID
 		s.parent.open++
 	}
+	if s.Kind == Group || s.Kind == Call {
+		r.open[s] = true
+	}
 	var ofItsKind uint64
 	if s.Kind == Run && !call.PointToPoint(s.call.Kind) {
 		ofItsKind = r.collectives[s.call.Kind]
@@ -217,6 +237,7 @@ func (s *Span) EndWith(err error) {
 			return
 		}
 		s.Event.End = Now()
+		delete(r.open, s)
 		if r.plugin.stop(s); r.nvtx && s.Kind == Call {
 			endRange(s.nvtxRange)
 		}

@@ -918,8 +918,10 @@ type Fact struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Kind          Fact_Kind              `protobuf:"varint,1,opt,name=kind,proto3,enum=goccl.control.Fact_Kind" json:"kind,omitempty"`
 	Rank          uint32                 `protobuf:"varint,2,opt,name=rank,proto3" json:"rank,omitempty"`
-	Failure       *Failure               `protobuf:"bytes,3,opt,name=failure,proto3" json:"failure,omitempty"`   // for FAILED, LOST and TROUBLED
-	Farewell      []byte                 `protobuf:"bytes,4,opt,name=farewell,proto3" json:"farewell,omitempty"` // for LEFT
+	Failure       *Failure               `protobuf:"bytes,3,opt,name=failure,proto3" json:"failure,omitempty"`     // for FAILED, LOST and TROUBLED
+	Farewell      []byte                 `protobuf:"bytes,4,opt,name=farewell,proto3" json:"farewell,omitempty"`   // for LEFT
+	Concerned     []byte                 `protobuf:"bytes,5,opt,name=concerned,proto3" json:"concerned,omitempty"` // for TROUBLED: who is in that communicator
+	Calls         uint64                 `protobuf:"varint,6,opt,name=calls,proto3" json:"calls,omitempty"`        // and how far this one had come
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -980,6 +982,20 @@ func (x *Fact) GetFarewell() []byte {
 		return x.Farewell
 	}
 	return nil
+}
+
+func (x *Fact) GetConcerned() []byte {
+	if x != nil {
+		return x.Concerned
+	}
+	return nil
+}
+
+func (x *Fact) GetCalls() uint64 {
+	if x != nil {
+		return x.Calls
+	}
+	return 0
 }
 
 type Text struct {
@@ -1101,12 +1117,14 @@ const file_control_proto_rawDesc = "" +
 	"\x04News\x12)\n" +
 	"\x05facts\x18\x01 \x03(\v2\x13.goccl.control.FactR\x05facts\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\rR\aversion\x12\x14\n" +
-	"\x05heard\x18\x03 \x01(\rR\x05heard\"\xe5\x01\n" +
+	"\x05heard\x18\x03 \x01(\rR\x05heard\"\x99\x02\n" +
 	"\x04Fact\x12,\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x18.goccl.control.Fact.KindR\x04kind\x12\x12\n" +
 	"\x04rank\x18\x02 \x01(\rR\x04rank\x120\n" +
 	"\afailure\x18\x03 \x01(\v2\x16.goccl.control.FailureR\afailure\x12\x1a\n" +
-	"\bfarewell\x18\x04 \x01(\fR\bfarewell\"M\n" +
+	"\bfarewell\x18\x04 \x01(\fR\bfarewell\x12\x1c\n" +
+	"\tconcerned\x18\x05 \x01(\fR\tconcerned\x12\x14\n" +
+	"\x05calls\x18\x06 \x01(\x04R\x05calls\"M\n" +
 	"\x04Kind\x12\v\n" +
 	"\aUNKNOWN\x10\x00\x12\n" +
 	"\n" +

@@ -1,0 +1,66 @@
+package core
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/pkg/errors"
+
+	"goccl/core/internal/fault"
+)
+
+// meeting is a wait for some of a communicator's ranks that is not a call. It is explained like one when it stalls.
+type meeting struct {
+	what     string // equal on all of them
+	ranks    []int
+	recovers bool // it is the survivors' own
+
+	since  time.Time
+	cancel context.CancelCauseFunc
+}
+
+func forming(ranks []int) string {
+	if len(ranks) > maxShown {
+		return fmt.Sprintf("the making of a group of %d ranks, from %v", len(ranks), ranks[:maxShown])
+	}
+	return fmt.Sprint("the making of a group of ranks ", ranks)
+}
+
+func meet[T any](ctx context.Context, c *Comm, m *meeting, wait func(context.Context) (T, error)) (T, error) {
+	ctx, m.cancel = context.WithCancelCause(ctx)
+	defer m.cancel(nil)
+	m.since = time.Now()
+	c.meetings.Store(m, nil)
+	defer c.meetings.Delete(m)
+	if c.stallWarning > 0 {
+		defer time.AfterFunc(c.stallWarning, func() {
+			fault.Go(c.logPanic, func() { c.warn(ctx, c.waitAt(m)) })
+		}).Stop()
+	}
+	result, err := wait(ctx)
+	if failure := c.failure.Err(); err != nil && failure != nil && errors.Is(context.Cause(ctx), failure) {
+		return result, c.Err()
+	} else if errors.Is(err, fault.RankLost) && !m.recovers {
+		c.warnFamily(fault.From(err))
+	}
+	return result, err
+}
+
+// endMeetings is for when the survivors have begun to agree: they would never come, and they need this rank.
+func (c *Comm) endMeetings(failure error) {
+	for key := range c.meetings.Range {
+		if m := key.(*meeting); !m.recovers {
+			m.cancel(failure)
+		}
+	}
+}
+
+func (c *Comm) waitAt(m *meeting) *wait {
+	w := &wait{Meeting: m.what, Blocks: true, Age: time.Since(m.since)}
+	w.Rank = c.rank
+	return c.place(w, slices.DeleteFunc(slices.Clone(m.ranks), func(rank int) bool {
+		return rank < 0 || rank >= c.size || rank == c.rank || m.recovers && c.departures.has(rank)
+	}))
+}
