@@ -34,11 +34,12 @@ bench-hosts: extension
 	$(BENCH) --ranks 4 --hosts 2 --link 1Gbit/s --size 32M --rounds 3 $(BOTH_ORDERS) $(BENCH_FLAGS)
 	$(PYTHON) benchmarks/model.py
 
+numpy_beside = MPI4PY_LIBMPI=$(BENCH_PEERS)/$1/lib $(BENCH_PEERS)/$1/bin/mpirun -n 2 --bind-to core $2 $(PYTHON) benchmarks/arrays.py
+
 bench-numpy: environment native peers
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check mpi4py
-	MPI4PY_LIBMPI=$(BENCH_PEERS)/mpich/lib $(BENCH_PEERS)/mpich/bin/mpirun -n 2 -bind-to core $(PYTHON) benchmarks/numpy_all_reduce.py
-	MPI4PY_LIBMPI=$(BENCH_PEERS)/openmpi/lib $(BENCH_PEERS)/openmpi/bin/mpirun -n 2 --allow-run-as-root --use-hwthread-cpus \
-		$(PYTHON) benchmarks/numpy_all_reduce.py
+	UCX_TLS=self,sm FI_PROVIDER=shm,tcp,sockets FI_TCP_IFACE=lo $(call numpy_beside,mpich)
+	OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader $(call numpy_beside,openmpi,--allow-run-as-root)
 
 footprint: native
 	$(GO) test -count=1 -v ./tests/footprint -full

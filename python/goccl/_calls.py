@@ -45,7 +45,8 @@ def group() -> Iterator[None]:
     if thread.group is not None:
         yield
         return
-    thread.group = calls = []
+    calls: list[tuple[_capi.Call, list[Memory]]] = []
+    thread.group = calls
     try:
         yield
     finally:

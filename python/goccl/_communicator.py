@@ -64,8 +64,8 @@ def _id_bytes(unique_id: UniqueId | bytes) -> bytes:
 class Communicator:
     """One rank's end of a communicator.
 
-    Arrays are contiguous, and have the buffer protocol or DLPack. A call on host memory returns when it is complete. One
-    on CUDA memory returns when it is enqueued on `stream`, and its arrays must live until the stream has passed it.
+    Arrays are contiguous, and have the buffer protocol or DLPack. A call on host memory returns when it is complete.
+    One on CUDA memory returns when it is enqueued on `stream`, and its arrays must live until the stream has passed it.
     """
 
     def __init__(self) -> None:
@@ -190,7 +190,7 @@ class Communicator:
         return self._make("gocclCommSplit", config or self._config, self._live(), color, as_int("key", key))
 
     def failed_ranks(self) -> list[int]:
-        """List the ranks that have exited, left or stopped answering. Every survivor calls it, and gets the same list."""
+        """List the ranks that have exited, left or stopped answering. All survivors call it, and get one list."""
         ranks, count = (c_int * self._size)(), c_int()
         check(library().gocclCommFailedRanks(self._live(), ranks, byref(count), _capi.interrupt()))
         return list(ranks[: count.value])
@@ -220,7 +220,7 @@ class Communicator:
         rank: int | None = None,
         config: Config | None = None,
     ) -> Communicator:
-        """Make a larger communicator. One old rank gives the id; a newcomer gives it, and its rank, to `Communicator()`."""
+        """Make a larger one. One old rank gives the id; a newcomer gives it, and its rank, to `Communicator()`."""
         if self._handle:
             given = None if unique_id is None else _id_bytes(unique_id)
             return self._make("gocclCommGrow", config or self._config, self._live(), given, as_int("nranks", nranks))

@@ -1,7 +1,7 @@
 """``init_method="goccl://host:port/JOB"``: the ranks meet at a ``goccl serve``.
 
-torch wants a store, and a running job must not need the server. So once the ranks have met, rank 0 opens a store of their
-own. That has no password, so goccl's groups keep out of it: they descend from the communicator that met at the server.
+torch wants a store, and a running job must not need the server. So once the ranks have met, rank 0 opens a store of
+their own. That has no password, so goccl's groups keep out of it: they descend from the communicator that met there.
 """
 
 from __future__ import annotations

@@ -27,7 +27,10 @@ with goccl.Communicator.from_env() as comm:
         print(f"{'bytes':>10} {'goccl µs':>10} {'mpi4py µs':>10} {'speedup':>8}")
     for size in (8, 512, 4 << 10, 64 << 10, 1 << 20, 32 << 20):
         send = np.full(size // 4, comm.rank + 1, np.float32)
-        contenders = [(comm.allreduce, goccl.SUM), (MPI.COMM_WORLD.Allreduce, MPI.SUM)]
+        contenders: list[tuple[Callable[..., None], object]] = [
+            (comm.allreduce, goccl.SUM),
+            (MPI.COMM_WORLD.Allreduce, MPI.SUM),
+        ]
         times: list[list[float]] = [[], []]
         for turn in range(2 * ROUNDS):
             (all_reduce, op), recv = contenders[turn % 2], np.zeros_like(send)
