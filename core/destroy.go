@@ -61,8 +61,8 @@ func (c *Comm) checkUnmetSend(cuda bool) {
 	peer := int(unmet.Root)
 	sent := c.path(cuda).Status(peer, 0).Sent
 	if r := c.ask(ctx, peer, question{}); r != nil && r.makesNoMore(cuda) && !r.Left && r.status(cuda).Matched < sent {
-		c.fail(fault.New(fault.Mismatch, "rank %d is destroying the communicator without having received rank %d's %v",
-			peer, c.rank, unmet))
+		c.fail(fault.New(fault.Mismatch, "rank %d is destroying the communicator without having received rank %d's %v%s",
+			peer, c.rank, unmet, c.firstCauseOf(peer)))
 	}
 }
 
@@ -98,7 +98,9 @@ func (c *Comm) confirm(ctx context.Context, rank int, cuda bool, last call.Recor
 		}
 		switch theirs, closing := r.status(cuda), r.makesNoMore(cuda); {
 		case theirs.Issued < last.Seq && closing:
-			c.fail(call.Unmatched(last, rank, "destroyed the communicator without making that call"))
+			err := fault.From(call.Unmatched(last, rank, "destroyed the communicator without making that call"))
+			err.Message += c.firstCauseOf(rank)
+			c.fail(err)
 		case theirs.Matched < sent && closing && !r.Left:
 			c.log.Sugar().Warnf("rank %d never received %d of this rank's messages", rank, sent-theirs.Matched)
 		case closing || r.Left || theirs.Issued >= last.Seq && theirs.Matched >= sent:

@@ -271,6 +271,10 @@ func (v *visit) routes() string { return describeRoutes(v.ways()) }
 // letOthersHear delays a failed Join in the process that serves the rendezvous, since that process may be about to
 // exit. A mismatch is found as soon as two ranks have come, so then it also waits a little for the rest.
 func (v *visit) letOthersHear(err error) {
+	// A chair that dies may have given some ranks the table. They should hear of that before they find this one absent.
+	if v.parent != nil && errors.Is(err, fault.RankLost) {
+		time.Sleep(2 * farewellGrace)
+	}
 	limit, mismatch := flushLimit, errors.Is(err, fault.Mismatch)
 	if mismatch {
 		limit = time.Second
