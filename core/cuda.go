@@ -4,8 +4,11 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
-	"os"
+	"path/filepath"
 	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/config"
@@ -79,12 +82,17 @@ func (c *Comm) shareBoard(ctx context.Context, all []shm.Address, secret handsha
 	return board, nil
 }
 
-// gpuView is equal for processes that see the same GPUs.
+// gpuView is equal for processes that see the same GPUs. A container or a cgroup hides some, and so may a variable, which
+// has no choice to make if there is only one.
 func gpuView() uint64 {
 	if !mayHaveGPU() {
 		return 0
 	}
-	mounts, _ := os.Readlink("/proc/self/ns/mnt") // a container has its own device files
-	sum := sha256.Sum256([]byte(mounts + " " + config.Getenv("CUDA_VISIBLE_DEVICES")))
+	files, _ := filepath.Glob("/dev/nvidia[0-9]*")
+	view := slices.DeleteFunc(files, func(path string) bool { return unix.Access(path, unix.R_OK|unix.W_OK) != nil })
+	if visible := config.Getenv("CUDA_VISIBLE_DEVICES"); len(view) != 1 || strings.Contains(visible, "MIG") {
+		view = append(view, visible)
+	}
+	sum := sha256.Sum256([]byte(strings.Join(view, " ")))
 	return binary.LittleEndian.Uint64(sum[:])
 }

@@ -29,7 +29,10 @@ func InitFromEnv(ctx context.Context, cfg Config) (*Comm, error) {
 		return nil, err
 	}
 	var id control.ID
-	place := launcher.Find(config.Getenv)
+	place, err := launcher.Find(config.Getenv)
+	if err != nil {
+		return nil, fault.New(fault.InvalidArgument, "%v", err)
+	}
 	socket := fmt.Sprintf("@goccl-launch-%.12x", sha256.Sum256(fmt.Append(nil, os.Geteuid(), " ", place.Job, " ", launches.Add(1))))
 	switch address := cmp.Or(settings.Server, place.Address); {
 	case place.Size == 1:

@@ -39,7 +39,9 @@ func reason(err error) string { return fault.From(err).Message }
 func Doctor(ctx context.Context, out io.Writer, python, address string, format Format) error {
 	found, texts := examineMachine(ctx, python)
 	problems := 0
-	if place := launcher.Find(os.Getenv); place.Size > 1 && texts != nil {
+	if place, err := launcher.Find(os.Getenv); err != nil {
+		found.problem("job", "Correct them or unset them.", "%v", err)
+	} else if place.Size > 1 && texts != nil {
 		if address != "" {
 			_ = os.Setenv("NCCL_COMM_ID", address)
 		}

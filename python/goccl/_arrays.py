@@ -48,7 +48,10 @@ def _from_interface(name: str, array: Any) -> Memory:
     interface, element = array.__array_interface__, str(getattr(array, "dtype", "an unknown type"))
     _require(name, element in _capi.TYPES, element, interface.get("strides") is None)
     address, read_only = interface["data"]
-    return Memory(address, math.prod(interface["shape"]), _capi.TYPES.index(element), False, read_only, array)
+    read_only = read_only or "__ref" in interface  # A NumPy scalar shows a copy.
+    return Memory(
+        address, math.prod(interface["shape"]), _capi.TYPES.index(element), False, read_only, (array, interface)
+    )
 
 
 class _Tensor(ctypes.Structure):
@@ -83,6 +86,8 @@ def _from_dlpack(name: str, array: Any, stream: int) -> Memory:
     cuda = _IS_CUDA.get(int(array.__dlpack_device__()[0]))
     if cuda is None:
         raise TypeError(f"goccl: {name} is neither in host memory nor in CUDA memory")
+    if hasattr(array, "is_neg") and array.is_neg():
+        raise ValueError(f"goccl: {name} is a negated view, which DLPack cannot show; call resolve_neg()")
     order = {"stream": stream or 1} if cuda else {}  # DLPack calls the default stream 1.
     try:
         capsule = array.__dlpack__(max_version=(1, 1), **order)
@@ -103,5 +108,6 @@ def _from_dlpack(name: str, array: Any, stream: int) -> Memory:
     _require(
         name, element in _capi.TYPES and tensor.lanes == 1, getattr(array, "dtype", element), contiguous or not elements
     )
-    read_only = bool(flags & 3)  # Writing to a copy would be no better.
+    # Writing to a copy would be no better than to what is read-only; and some immutable arrays do not say so.
+    read_only = bool(flags & 3) or type(array).__module__.startswith(("jax", "tensorflow"))
     return Memory((tensor.data or 0) + tensor.offset, elements, _capi.TYPES.index(element), cuda, read_only, capsule)

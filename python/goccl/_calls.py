@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import enum
+import re
 import threading
 from array import array as plain_array
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,16 @@ class PreMulSum:
     """An operator that scales this rank's input before the sum."""
 
     def __init__(self, scalar: Any) -> None:
-        self._scalar = plain_array("d", [scalar]) if isinstance(scalar, int | float) else scalar
+        if isinstance(scalar, int) and float(scalar) != scalar:
+            raise ValueError(f"goccl: {scalar} needs more than 53 bits; pass it as an array of one integer")
+        memory = memory_of("the scalar", plain_array("d", [scalar]) if isinstance(scalar, int | float) else scalar, 0)
+        if memory.elements != 1:
+            raise ValueError(f"goccl: the scalar has {memory.elements} elements")
+        if not memory.cuda:  # One in CUDA memory is read when each call runs.
+            bits = re.search(r"\d+", _capi.TYPES[memory.type])
+            copy = ctypes.create_string_buffer(ctypes.string_at(memory.address, int(bits[0]) // 8 if bits else 1))
+            memory = memory._replace(address=ctypes.addressof(copy), owner=copy)
+        self._scale = memory
 
     def close(self) -> None:
         """Do nothing: it holds no resource."""
@@ -83,7 +93,9 @@ def submit(comm: int, size: int, kind: int, arrays: tuple[Any, Any], op: Any, ro
         if recv.elements < needed:
             raise ValueError(f"goccl: recvbuf has {recv.elements} elements, and this call needs {needed}")
         recv = recv._replace(elements=needed)
-    scale = memory_of("the scalar", op._scalar, handle) if isinstance(op, PreMulSum) else None
+    scale = op._scale if isinstance(op, PreMulSum) else None
+    if not scale and type(op) not in (RedOp, int):  # Other libraries number theirs differently.
+        raise TypeError(f"goccl: op is {op!r}, not one of goccl's, such as goccl.SUM")
     call.op = _capi.PRE_MUL_SUM if scale else RedOp(op)
     for field, memory in (("send", send), ("recv", recv), ("scale", scale)):
         if memory:

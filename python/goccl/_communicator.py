@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
 _ID_BYTES = 128
+_NO_OP = RedOp.SUM  # For calls that take none.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Communicator:
         return c_uint64(self._handle)
 
     def _call(self, kind: int, send: Any, recv: Any, op: Any, root: int, stream: Any) -> None:
-        if thread.group is None:
+        if thread.group is None and op.__class__ is RedOp:
             result = self._run(self._handle, kind, send, recv, op, root)
             if not result:
                 return
@@ -155,30 +156,30 @@ class Communicator:
         self._call(_capi.REDUCE_SCATTER, sendbuf, recvbuf, op, 0, stream)
 
     def broadcast(self, sendbuf: Any, recvbuf: Any, root: int, *, stream: Any = None) -> None:
-        self._call(_capi.BROADCAST, sendbuf, recvbuf, 0, root, stream)
+        self._call(_capi.BROADCAST, sendbuf, recvbuf, _NO_OP, root, stream)
 
     def allgather(self, sendbuf: Any, recvbuf: Any, *, stream: Any = None) -> None:
-        self._call(_capi.ALL_GATHER, sendbuf, recvbuf, 0, 0, stream)
+        self._call(_capi.ALL_GATHER, sendbuf, recvbuf, _NO_OP, 0, stream)
 
     def gather(self, sendbuf: Any, recvbuf: Any, root: int | None = None, *, stream: Any = None) -> None:
         """With no root, every rank gets the result."""
-        self._call(_capi.ALL_GATHER if root is None else _capi.GATHER, sendbuf, recvbuf, 0, root or 0, stream)
+        self._call(_capi.ALL_GATHER if root is None else _capi.GATHER, sendbuf, recvbuf, _NO_OP, root or 0, stream)
 
     def scatter(self, sendbuf: Any, recvbuf: Any, root: int, *, stream: Any = None) -> None:
-        self._call(_capi.SCATTER, sendbuf, recvbuf, 0, root, stream)
+        self._call(_capi.SCATTER, sendbuf, recvbuf, _NO_OP, root, stream)
 
     def alltoall(self, sendbuf: Any, recvbuf: Any, *, stream: Any = None) -> None:
-        self._call(_capi.ALL_TO_ALL, sendbuf, recvbuf, 0, 0, stream)
+        self._call(_capi.ALL_TO_ALL, sendbuf, recvbuf, _NO_OP, 0, stream)
 
     def send(self, sendbuf: Any, peer: int, *, stream: Any = None) -> None:
-        self._call(_capi.SEND, sendbuf, None, 0, peer, stream)
+        self._call(_capi.SEND, sendbuf, None, _NO_OP, peer, stream)
 
     def recv(self, recvbuf: Any, peer: int, *, stream: Any = None) -> None:
-        self._call(_capi.RECV, None, recvbuf, 0, peer, stream)
+        self._call(_capi.RECV, None, recvbuf, _NO_OP, peer, stream)
 
     def barrier(self) -> None:
         """Wait on the host for every rank."""
-        self._call(_capi.BARRIER, None, None, 0, 0, None)
+        self._call(_capi.BARRIER, None, None, _NO_OP, 0, None)
 
     def create_pre_mul_sum(self, scalar: Any) -> PreMulSum:
         """Make an operator from a number, or from an array of one element of the buffers' type."""

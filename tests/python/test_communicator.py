@@ -39,6 +39,10 @@ class OldDLPack:
         self.__dlpack_device__, self.__dlpack__ = inner.__dlpack_device__, lambda stream=None: inner.__dlpack__()
 
 
+class Immutable(OldDLPack):
+    __module__ = "jaxlib"
+
+
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy, OldDLPack, memoryview])
 @pytest.mark.parametrize("count", [0, 1, 70_001])
 def test_every_collective_agrees_with_numpy(wrap, count):
@@ -93,7 +97,9 @@ def test_scaling_and_a_longer_output():
     def body(comm):
         out = np.full(3, 7, np.float32)
         for scalar in (0.5 + comm.rank, np.array([0.5 + comm.rank], np.float32)):
-            comm.allreduce(np.ones(2, np.float32), out, comm.create_pre_mul_sum(scalar))
+            op = comm.create_pre_mul_sum(scalar)
+            scalar *= 100
+            comm.allreduce(np.ones(2, np.float32), out, op)
             assert out.tolist() == [2, 2, 7]
 
     on_ranks(2, body)
@@ -113,7 +119,11 @@ def test_bad_arguments_are_named_and_leave_it_usable():
             ((np.zeros(4, object), good), TypeError, "elements of object"),
             (([1.0], good), TypeError, "sendbuf is a list"),
             ((None, good), TypeError, "sendbuf is None"),
-            ((good, good, "sum"), ValueError, "not a valid RedOp"),
+            ((good, good, 5), ValueError, "not a valid RedOp"),
+            ((good, good, torch.distributed.ReduceOp.MAX), TypeError, "not one of goccl's"),
+            ((good, Immutable(good)), ValueError, "recvbuf is read-only"),
+            ((np.ones(1, ml_dtypes.bfloat16), ml_dtypes.bfloat16(1)), ValueError, "recvbuf is read-only"),
+            ((torch.tensor([2j]).conj().imag, torch.zeros(1)), ValueError, "negated view"),
             ((good, good, goccl.SUM, 1), ValueError, "root 1 is not a rank"),
             ((good, good, goccl.SUM, 1 << 32), ValueError, "32 bits"),
         ]:
@@ -172,8 +182,8 @@ def launchers():
 
 
 @pytest.mark.parametrize("launcher", list(launchers()), ids=["torchrun", "MPICH", "Open MPI"])
-def test_the_example_under_a_launcher(launcher):
-    command = [*launcher, sys.executable, ROOT / "examples/numpy_all_reduce.py"]
+def test_the_example_under_a_launcher_and_a_wrapper(launcher):
+    command = [*launcher, "timeout", "100", sys.executable, ROOT / "examples/numpy_all_reduce.py"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (result.returncode, result.stdout) == (0, "2 ranks: [3. 3. 3. 3.]\n"), result.stderr
 

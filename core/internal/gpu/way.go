@@ -65,9 +65,6 @@ func (c *Comm) choose(ctx context.Context, first *call.Call) error {
 // judgeWay is undecided if it is worth waiting for the other ranks. For a message it is not: they may never make a call.
 func (c *Comm) judgeWay(first *call.Call) uint32 {
 	h := c.board.header()
-	if !c.params.ViewsDiffer && c.device.Load().driver.Count() == 1 {
-		return byBoard
-	}
 	bound := h.bound.Load()
 	for rest := bound; rest != 0; rest &= rest - 1 {
 		if h.ranks[bits.TrailingZeros64(rest)].gpu != h.ranks[c.params.Rank].gpu {
@@ -75,7 +72,7 @@ func (c *Comm) judgeWay(first *call.Call) uint32 {
 		}
 	}
 	switch {
-	case bound == c.everyone:
+	case bound == c.everyone || !c.params.ViewsDiffer && c.device.Load().driver.Count() == 1:
 		return byBoard
 	case call.PointToPoint(first.Kind):
 		return byRelay

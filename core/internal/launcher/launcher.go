@@ -8,6 +8,10 @@ import (
 	"os"
 	"regexp"
 	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/pkg/errors"
 )
 
 // Place is a process's place in a job.
@@ -29,15 +33,21 @@ var launchers = []struct{ rank, size, onHost string }{
 var firstNode = regexp.MustCompile(`^([^\[,]*)(?:\[(\d+)[^\]]*\]([^\[,]*))?`)
 
 // Find returns the only rank of a job if no launcher has spoken.
-func Find(getenv func(string) string) Place {
+func Find(getenv func(string) string) (Place, error) {
 	number := func(name string) (int, bool) {
-		value, err := strconv.Atoi(getenv(name))
+		value, err := strconv.Atoi(strings.Trim(getenv(name), " \t\r\n\"'"))
 		return value, err == nil
 	}
 	for i, names := range launchers {
 		rank, hasRank := number(names.rank)
 		size, hasSize := number(names.size)
-		if !hasRank || !hasSize {
+		switch {
+		case getenv(names.rank) == "" || getenv(names.size) == "":
+			continue
+		case !hasRank || !hasSize || rank < 0 || rank >= size:
+			return Place{}, errors.Errorf("%s=%q and %s=%q are not a rank and a number of ranks",
+				names.rank, getenv(names.rank), names.size, getenv(names.size))
+		case size == 1 && getenv(names.onHost) == "": // a container's defaults must not hide the real launcher
 			continue
 		}
 		p := Place{Rank: rank, Size: size}
@@ -47,15 +57,21 @@ func Find(getenv func(string) string) Place {
 		port, hasPort := number("MASTER_PORT")
 		switch onHost, _ := number(names.onHost); {
 		case onHost == size:
-			// Hydra names no job, but one proxy is the parent of all ranks on a host.
-			p.Job = cmp.Or([]string{getenv("MASTER_PORT"), getenv("PMIX_NAMESPACE"), "", fmt.Sprint(slurmJob, ".", slurmStep)}[i],
-				fmt.Sprint("parent ", os.Getppid()))
+			// MPICH's launcher names no job, but one proxy serves all ranks on a host.
+			proxy := os.Getppid()
+			if fd, ok := number("PMI_FD"); ok {
+				if maker, err := syscall.GetsockoptUcred(fd, syscall.SOL_SOCKET, syscall.SO_PEERCRED); err == nil {
+					proxy = int(maker.Pid)
+				}
+			}
+			p.Job = cmp.Or([]string{getenv("MASTER_PORT"), getenv("PMIX_NAMESPACE"), getenv("PMI_PORT"), fmt.Sprint(slurmJob, ".", slurmStep)}[i],
+				fmt.Sprint("process ", proxy))
 		case hasPort && getenv("MASTER_ADDR") != "": // torchrun's store has that port itself
 			p.Address = net.JoinHostPort(getenv("MASTER_ADDR"), strconv.Itoa(port+1))
 		case inStep && node[0] != "" && getenv("SLURM_PROCID") == getenv(names.rank):
 			p.Address = net.JoinHostPort(node[1]+node[2]+node[3], strconv.Itoa(20000+(31*slurmJob+slurmStep)%10000))
 		}
-		return p
+		return p, nil
 	}
-	return Place{Size: 1}
+	return Place{Size: 1}, nil
 }

@@ -8,7 +8,9 @@ import (
 func TestLaunchers(t *testing.T) {
 	const slurm = "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=8 SLURM_JOB_ID=100 SLURM_STEP_ID=2 SLURM_STEP_TASKS_PER_NODE="
 	for text, want := range map[string]Place{
-		"RANK=1": {Size: 1},
+		"RANK=1":                {Size: 1},
+		"RANK=1 WORLD_SIZE=two": {},
+		"RANK=0 WORLD_SIZE=1 PMI_RANK=1 PMI_SIZE='2'":                                                    {1, 2, "", ""},
 		"RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_PORT=7 " + slurm + "8":                            {1, 2, "7", ""},
 		"RANK=1 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_PORT=7 MASTER_ADDR=fd::1":                         {1, 4, "", "[fd::1]:8"},
 		"OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2 PMIX_NAMESPACE=prte": {0, 2, "prte", ""},
@@ -22,7 +24,7 @@ func TestLaunchers(t *testing.T) {
 			name, value, _ := strings.Cut(entry, "=")
 			env[name] = value
 		}
-		if got := Find(func(name string) string { return env[name] }); got != want {
+		if got, err := Find(func(name string) string { return env[name] }); got != want || (err != nil) != (want.Size == 0) {
 			t.Errorf("%s: got %+v", text, got)
 		}
 	}

@@ -126,7 +126,11 @@ func (p *parser) enter(name string, parent element) element {
 	}
 	switch name {
 	case "cpu":
-		n = p.machine.cpu(p.number("numaid", len(p.machine.CPUs)))
+		unused := 0
+		for _, cpu := range p.machine.CPUs {
+			unused = max(unused, cpu.NUMA+1)
+		}
+		n = p.machine.cpu(p.number("numaid", unused))
 		n.Affinity = p.attributes["affinity"]
 	case "pci":
 		n = n.adopt(p.pci())

@@ -8,6 +8,7 @@ type ringSearch struct {
 	direct   [][]int // links left, by sender and receiver
 	up, down []int   // links left to and from the switches
 
+	open         bool
 	steps, most  int
 	rings, found [][]int
 }
@@ -15,8 +16,15 @@ type ringSearch struct {
 const ringSteps = 200_000
 
 // nvlinkRings returns none if the links do not make a ring of all the GPUs.
-func nvlinkRings(gpus []Device, most int) [][]int {
-	s := &ringSearch{steps: ringSteps, most: most}
+func nvlinkRings(gpus []Device, most int) [][]int { return search(gpus, &ringSearch{most: most}, 0) }
+
+// nvlinkPath is one ring that need not close, or nil.
+func nvlinkPath(gpus []Device, first int) []int {
+	return slices.Concat(search(gpus, &ringSearch{most: 1, open: true}, first)...)
+}
+
+func search(gpus []Device, s *ringSearch, first int) [][]int {
+	s.steps = ringSteps
 	for _, a := range gpus {
 		row, degree := make([]int, len(gpus)), a.switchLinks()
 		s.up, s.down = append(s.up, degree), append(s.down, degree)
@@ -29,7 +37,7 @@ func nvlinkRings(gpus []Device, most int) [][]int {
 		s.direct, s.most = append(s.direct, row), min(s.most, degree)
 	}
 	if s.most > 0 {
-		s.extend([]int{0})
+		s.extend([]int{first})
 	}
 	return s.found
 }
@@ -40,7 +48,10 @@ func (s *ringSearch) extend(path []int) bool {
 		return true
 	}
 	last := path[len(path)-1]
-	if len(path) == len(s.direct) {
+	if len(path) == len(s.direct) && s.open {
+		s.found = [][]int{path}
+		return true
+	} else if len(path) == len(s.direct) {
 		return s.hop(last, 0, func() bool {
 			s.rings = append(s.rings, slices.Clone(path))
 			defer func() { s.rings = s.rings[:len(s.rings)-1] }()
@@ -78,10 +89,12 @@ func (s *ringSearch) hop(from, to int, then func() bool) bool {
 }
 
 // nearestRing always goes on to the nearest GPU that is left. In a tree that crosses each link once in each direction.
-func nearestRing(gpus []Device) []int {
-	ring, left := []int{0}, make([]int, len(gpus)-1)
-	for i := range left {
-		left[i] = i + 1
+func nearestRing(gpus []Device, first int) []int {
+	ring, left := []int{first}, []int(nil)
+	for gpu := range gpus {
+		if gpu != first {
+			left = append(left, gpu)
+		}
 	}
 	for len(left) > 0 {
 		from := gpus[ring[len(ring)-1]].Node

@@ -54,32 +54,56 @@ func (m *Machine) Route(hosts int, rules config.Routing) ([]Channel, error) {
 		return nil, errors.New("routes between hosts need a network adapter, and the machine has none")
 	}
 	r.nearest = NearestAdapters(r.gpus, r.adapters)
-	var rings [][]int
-	if r.PeerLevel >= config.NVL && len(r.gpus) > 1 {
+	var (
+		rings    [][]int
+		channels []Channel
+	)
+	linked := r.PeerLevel >= config.NVL && len(r.gpus) > 1
+	if linked {
 		rings = nvlinkRings(r.gpus, maxChannels)
 	}
-	if rings == nil {
-		rings = [][]int{nearestRing(r.gpus)}
-	}
-	var channels []Channel
 	if hosts == 1 {
+		if rings == nil {
+			rings = [][]int{nearestRing(r.gpus, 0)}
+		}
 		for _, ring := range rings {
 			channels = append(channels, r.channel(ring, len(ring) > 1))
 		}
 		return channels, nil
 	}
 	// A channel for each adapter in use, which enters a host at that adapter's GPU.
-	for entry, adapter := range r.nearest {
-		if slices.Index(r.nearest, adapter) == entry && len(channels) < maxChannels {
+	for adapter := range r.adapters {
+		entry := r.gpuOf(adapter)
+		if entry < 0 || len(channels) == maxChannels {
+			continue
+		}
+		var path []int
+		if rings != nil {
 			ring := rings[len(channels)%len(rings)]
 			at := slices.Index(ring, entry)
-			ring = slices.Concat(ring[at:], ring[:at])
-			c := r.channel(ring, false)
-			c.In, c.Out = r.crossing(entry, adapter), r.exit(ring[len(ring)-1], entry)
-			channels = append(channels, c)
+			path = slices.Concat(ring[at:], ring[:at])
+		} else if linked {
+			path = nvlinkPath(r.gpus, entry)
 		}
+		if path == nil {
+			path = nearestRing(r.gpus, entry)
+		}
+		c := r.channel(path, false)
+		c.In, c.Out = r.crossing(entry, adapter), r.exit(path[len(path)-1], entry)
+		channels = append(channels, c)
 	}
 	return channels, nil
+}
+
+// gpuOf returns the nearest of the GPUs that use an adapter, or -1.
+func (r *router) gpuOf(adapter int) int {
+	best := -1
+	for gpu, used := range r.nearest {
+		if used == adapter && (best < 0 || r.distance(gpu, adapter) < r.distance(best, adapter)) {
+			best = gpu
+		}
+	}
+	return best
 }
 
 func (r *router) channel(ring []int, closed bool) Channel {

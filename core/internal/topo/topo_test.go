@@ -288,7 +288,16 @@ func TestHostsAreLeftOnTheRailThatTheyAreEntered(t *testing.T) {
 
 	strict := config.Routing{PeerLevel: config.PXB, DirectLevel: config.LOC, NoPXN: true}
 	wantEqual(t, *route(t, box(t, switched), 2, strict)[1].Out, Crossing{"GPU1", "", "NIC0", "PIX", false})
-	wantEqual(t, *route(t, box(t, unlinked), 2, usual)[1].Out, Crossing{"GPU1", "", "NIC0", "PIX", true})
+	wantEqual(t, *route(t, box(t, unlinked), 2, usual)[1].Out, Crossing{"GPU7", "", "NIC3", "PIX", true})
+}
+
+func TestAChannelEntersBesideItsAdapterAndFollowsAChain(t *testing.T) {
+	m := parse(t, `<system><cpu numaid="1">
+		<pci busid="1:0.0"><gpu><nvlink target="2:0.0"/><nvlink target="4:0.0"/></gpu></pci>
+		<pci busid="a:0.0"><pci busid="2:0.0"><gpu/></pci><pci busid="b:0.0" class="0x02"/></pci></cpu>
+		<cpu><pci busid="3:0.0"><gpu/></pci><pci busid="4:0.0"><gpu><nvlink target="3:0.0"/></gpu></pci></cpu></system>`)
+	c := route(t, m, 2, usual)[0]
+	wantEqual(t, fmt.Sprint(c.Ring, hops(c), c.In.Path, c.Out.Path), "[GPU1 GPU0 GPU3 GPU2]NV1 NV1 NV1PIXSYS")
 }
 
 func FuzzParse(f *testing.F) {
