@@ -38,8 +38,10 @@ type Comm struct {
 	endpoint   *endpoint
 	dismiss    func()           // stops the networks from admitting the secret
 	links      []transport.Link // by rank
-	nearby     []int            // the other ranks that share memory with this one
-	actors     []actor          // by rank
+	linksMu    sync.RWMutex     // closing them excludes an answer that is under way
+	unlinked   bool
+	nearby     []int   // the other ranks that share memory with this one
+	actors     []actor // by rank
 	host       *host.Comm
 	relay      *host.Comm  // runs the parts of CUDA calls that go through host memory
 	relays     atomic.Bool // there may be some

@@ -140,6 +140,9 @@ func (c *Comm) close() {
 	if g := c.gpu.Load(); g != nil {
 		g.Close()
 	}
+	c.linksMu.Lock()
+	c.unlinked = true
+	c.linksMu.Unlock()
 	for _, link := range c.links {
 		link.Close()
 	}

@@ -71,11 +71,7 @@ func (c *Comm) report(asker int, q question) *report {
 	if g := c.gpu.Load(); g != nil {
 		r.LastCUDA, r.IssuedCUDA = g.Last()
 		r.Relaying = slices.ContainsFunc(g.Waiting(nil), func(w call.Waiting) bool { return w.Relayed && w.Kind != Send })
-		if link := c.remote(asker); link != nil { // the links are made before c.gpu is set
-			if err := link.Err(); err != nil {
-				r.Cut = err.Error()
-			}
-		}
+		r.Cut = c.whyCut(asker) // the links are made before c.gpu is set
 	}
 	r.Status = c.host.Status(asker, seq)
 	if c.relays.Load() {
@@ -85,6 +81,17 @@ func (c *Comm) report(asker int, q question) *report {
 		r.Failure = fault.From(err)
 	}
 	return r
+}
+
+func (c *Comm) whyCut(rank int) string {
+	c.linksMu.RLock()
+	defer c.linksMu.RUnlock()
+	if link := c.remote(rank); link != nil && !c.unlinked {
+		if err := link.Err(); err != nil {
+			return err.Error()
+		}
+	}
+	return ""
 }
 
 func (r *report) encode() []byte {

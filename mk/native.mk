@@ -8,7 +8,7 @@ NATIVE_LIBS := build/lib/libgoccl-core.so build/lib/libgoccl.so build/lib/libncc
 PREFIX ?= /usr/local
 
 .PHONY: native install
-native: $(NATIVE_LIBS) build/lib/libgoccl-python.so build/bin/goccl build/lib/pkgconfig/nccl.pc
+native: $(NATIVE_LIBS) build/lib/libgoccl-python.so build/bin/goccl build/bin/goccl-nvml build/lib/pkgconfig/nccl.pc
 
 # $(call pkg_config,HEADERS) finds its files from its own place, so that a wheel can carry it.
 pkg_config = printf '%s\n' 'libdir=$${pcfiledir}/..' 'includedir=$${pcfiledir}/$1' '' 'Name: nccl' \
@@ -28,7 +28,7 @@ install: native
 ifeq ($(shell command -v $(GO)),)
 
 # Without Go, files that were built elsewhere are used as they are, whatever their timestamps.
-$(NATIVE_LIBS) build/lib/libgoccl-python.so build/bin/goccl:
+$(NATIVE_LIBS) build/lib/libgoccl-python.so build/bin/goccl build/bin/goccl-nvml:
 	@echo "Building $@ needs Go: install it from https://go.dev/dl/" >&2; exit 1
 
 else
@@ -47,6 +47,9 @@ build/lib/libgoccl-core.so: $(call native_sources,capi)
 
 build/bin/goccl: $(call native_sources,cmd)
 	$(call native_build,$(native_go),./cmd/goccl)
+
+build/bin/goccl-nvml: go.mod go.sum mk/native.mk $(wildcard core/internal/topo/*.go core/internal/topo/nvml/*.go)
+	$(call native_build,$(native_go),./core/internal/topo/nvml)
 
 FRONT_COMMON := $(addprefix capi/front/,environment.c failure.c loader.c signals.c) \
 	$(wildcard capi/*.h capi/front/*.h capi/include/*.h) core/names.go mk/native.mk

@@ -36,7 +36,7 @@ var layers = [][]string{
 
 // confined lists imports that only some layers may have.
 var confined = map[string][]string{
-	"github.com/NVIDIA/go-nvml": {"core/inspect"},
+	"github.com/NVIDIA/go-nvml": {"core/internal/topo"},
 	"google.golang.org/grpc":    {"core/internal/control", "core/server"},
 	"goccl/transport": {
 		"core", "core/inspect", "core/internal/host", "transport/shm", "transport/tcp", "transport/fabric", "transport/linktest",

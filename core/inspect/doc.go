@@ -1,6 +1,4 @@
 // Package inspect looks at machines and jobs from outside. It is what `goccl topo`, `status`, `trace` and `doctor` run.
-//
-// It links go-nvml, which package core does not: a library with undefined symbols cannot be loaded under LD_BIND_NOW.
 package inspect
 
 import (

@@ -2,11 +2,16 @@ package inspect
 
 import (
 	"cmp"
+	"context"
+	"encoding/json"
 	"fmt"
 	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"strings"
+	"time"
 
-	"github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/pkg/errors"
 
 	"goccl/core/internal/config"
@@ -42,7 +47,20 @@ func machine(file string) (*topo.Machine, error) {
 		return nil, err
 	}
 	devices, _ := cuda.Devices() // a machine need not have a driver
-	return topo.Discover(settings.TopologyFile, topo.Merge(nvmlCards(nvml.New()), devices))
+	self, _ := os.Executable()
+	return topo.Discover(settings.TopologyFile, topo.Merge(askNVML(filepath.Join(filepath.Dir(self), "goccl-nvml")), devices))
+}
+
+// askNVML returns none if the helper is missing, fails or hangs, as NVML does on a GPU that has fallen off its bus.
+func askNVML(helper string) (cards []topo.Card) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	command := exec.CommandContext(ctx, helper)
+	command.Env = append(os.Environ(), "LD_BIND_NOW=")
+	if text, err := command.Output(); err != nil || json.Unmarshal(text, &cards) != nil {
+		return nil
+	}
+	return cards
 }
 
 type row struct {

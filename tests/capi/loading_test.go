@@ -76,7 +76,7 @@ func TestMakeWithoutGo(t *testing.T) {
 	wantParts(t, out, "needs Go")
 
 	must(t, build("sh", "-ec", `cd "$0"; mkdir -p build/lib/pkgconfig build/bin; touch build/lib/pkgconfig/nccl.pc
-		touch -d 2001-01-01 build/bin/goccl build/lib/libgoccl-core.so build/lib/libgoccl.so build/lib/libgoccl-python.so build/lib/libnccl.so.2`, dir))
+		touch -d 2001-01-01 build/bin/goccl build/bin/goccl-nvml build/lib/libgoccl-core.so build/lib/libgoccl.so build/lib/libgoccl-python.so build/lib/libnccl.so.2`, dir))
 	if out, err := try(dir, nil, append(native, "--question")...); err != nil {
 		t.Errorf("prebuilt files were not accepted: %v\n%s", err, out)
 	}

@@ -1,13 +1,25 @@
-package inspect
+// Command nvml, installed as goccl-nvml, prints what NVML knows of this machine's GPUs, as JSON.
+//
+// It is a program of its own because go-nvml leaves its symbols undefined, and whatever links it cannot be loaded under
+// LD_BIND_NOW.
+package main
 
 import (
+	"encoding/json"
 	"fmt"
+	"os"
 	"slices"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
 	"goccl/core/internal/topo"
 )
+
+func main() {
+	if json.NewEncoder(os.Stdout).Encode(nvmlCards(nvml.New())) != nil {
+		os.Exit(1)
+	}
+}
 
 // nvmlCards returns none if there is no NVML. It leaves out GPUs that this process may not open.
 func nvmlCards(library nvml.Interface) (cards []topo.Card) {
