@@ -1,6 +1,7 @@
 package core
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -101,6 +102,24 @@ func TestGroupsUsedInOppositeOrderAreACycle(t *testing.T) {
 		groups := subgroups(t, connect(t, 4), []int{0, 1, 2, 3}, []int{0, 1, 2, 3})
 		return summing(groups[0][0], groups[1][1], groups[0][2], groups[1][3])
 	}), "in a cycle", `of communicator "a"`, `of communicator "b"`, "in the same order")
+}
+
+// Python waits so, to look for signals in between.
+func TestACycleOfCallsThatAreWaitedForInSlices(t *testing.T) {
+	wantOneReport(t, warnings(t, func() (blocked []func() error) {
+		for _, c := range connect(t, 2) {
+			blocked = append(blocked, func() error {
+				work, err := c.Start(send(floats(1<<20), 1-c.rank, 0))
+				for err == nil && !work.Done() {
+					slice, cancel := context.WithTimeout(ctx, 100*time.Microsecond)
+					_ = work.Wait(slice)
+					cancel()
+				}
+				return err
+			})
+		}
+		return blocked
+	}), "in a cycle", "Start the receives")
 }
 
 func TestACycleThroughThreeGroupsAndASend(t *testing.T) {

@@ -148,6 +148,7 @@ def test_sparse_shapes_that_differ(rank):
 
 @pytest.mark.ranks(2)
 def test_large_messages_that_cross_are_a_cycle(rank):
+    large = torch.zeros(16 << 20)
     with spare_group() as group, refused("cycle", "Send.*to=0", "Send.*to=1"):
         group._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=1))
-        dist.send(torch.zeros(16 << 20), 1 - rank, group)
+        dist.send(large, 1 - rank, group)

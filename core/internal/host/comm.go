@@ -73,7 +73,8 @@ type Task struct {
 	spans *spans
 
 	// On the clock, which a call that goes smoothly never reads; zero until then.
-	since, sleptAt time.Duration
+	since, leftAt time.Duration // the second is when a thread last gave up waiting
+	waiters       int
 
 	// Of a send or a receive.
 	source int
@@ -163,7 +164,7 @@ func (c *Comm) submit(t *Task) {
 	c.engine.asleepSince = 0
 	c.lastID++
 	c.unfinished++
-	t.id, t.err, t.source, t.moved, t.since, t.sleptAt = c.lastID, nil, call.AnyRank, 0, 0, 0
+	t.id, t.err, t.source, t.moved, t.since, t.leftAt = c.lastID, nil, call.AnyRank, 0, 0, 0
 	if c.ended {
 		c.finish(t, c.Failure.Err())
 		return

@@ -74,13 +74,15 @@ func Wait(ctx context.Context, tasks []*Task) error {
 
 // drive works until those of the tasks that are this engine's have finished.
 func (e *Engine) drive(ctx context.Context, tasks []*Task, submit bool) error {
-	d := driver{Engine: e, locked: true, waiter: true}
+	d := driver{Engine: e, locked: true}
 	e.lock()
 	e.waiters++
-	defer d.leave()
+	defer d.leave(tasks...)
 	for _, t := range tasks {
-		if submit && t.comm.engine == e {
-			t.comm.submit(t)
+		if t.comm.engine == e {
+			if t.waiters++; submit {
+				t.comm.submit(t)
+			}
 		}
 	}
 	for _, t := range tasks {
@@ -88,23 +90,24 @@ func (e *Engine) drive(ctx context.Context, tasks []*Task, submit bool) error {
 			if err := d.turn(ctx); err != nil {
 				return err
 			}
-			if e.asleepSince != 0 {
-				e.noteSleeper(tasks)
-			}
 		}
 	}
 	return nil
 }
 
-// noteSleeper marks the tasks that a thread is blocked in.
-func (e *Engine) noteSleeper(tasks []*Task) {
-	now := clock()
+func (e *Engine) stopWaiting(tasks []*Task) {
+	e.waiters--
 	for _, t := range tasks {
 		if t.comm.engine == e {
-			t.sleptAt = now
+			if t.waiters--; !t.Done() {
+				t.leftAt = clock()
+			}
 		}
 	}
 }
+
+// blocks reports whether a thread is waiting for the task. One that waits in slices is away for moments.
+func (t *Task) blocks() bool { return t.waiters > 0 || t.leftAt != 0 && clock()-t.leftAt < time.Second }
 
 func (e *Engine) driveInBackground() {
 	defer close(e.stopped)
@@ -124,12 +127,12 @@ func (e *Engine) driveInBackground() {
 // driver is one goroutine's stay in the engine.
 type driver struct {
 	*Engine
-	locked, waiter bool
-	onlooker       bool // it changed nothing that another driver waits for
-	lingers        bool // it is counted in lingering
-	passes, looks  int
-	idleSince      time.Duration // on the clock; zero until it is needed
-	askContextAt   time.Duration
+	locked        bool
+	onlooker      bool // it changed nothing that another driver waits for
+	lingers       bool // it is counted in lingering
+	passes, looks int
+	idleSince     time.Duration // on the clock; zero until it is needed
+	askContextAt  time.Duration
 }
 
 var epoch = time.Now()
@@ -243,7 +246,7 @@ func (d *driver) resume(ctx context.Context, now time.Duration) (err error) {
 }
 
 // leave unlocks, and sees to it that somebody drives what is unfinished. It must be deferred.
-func (d *driver) leave() {
+func (d *driver) leave(awaited ...*Task) {
 	if !d.locked { // the panic is ctx's own, and goes on to the caller
 		d.lock()
 	} else if value := recover(); value != nil {
@@ -252,8 +255,8 @@ func (d *driver) leave() {
 	if len(d.unflushed) > 0 {
 		d.flush()
 	}
-	if d.waiter {
-		d.waiters--
+	if awaited != nil {
+		d.stopWaiting(awaited)
 	}
 	if d.lingers {
 		lingering.Add(-1)

@@ -96,7 +96,7 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 	}
 	note := func(t *Task, seq uint64, peers ...int) {
 		out = append(out, call.Waiting{Record: call.Record{Signature: t.Signature, Rank: c.Rank, Seq: seq},
-			ID: t.id, Timeout: t.Timeout, Peers: peers, Blocks: c.CUDA || t.sleptAt != 0 && clock()-t.sleptAt < 3*longestSleep})
+			ID: t.id, Timeout: t.Timeout, Peers: peers, Blocks: c.CUDA || t.blocks()})
 	}
 	if t := c.collectives.first(); t != nil {
 		if c.task == nil {
