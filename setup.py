@@ -18,7 +18,7 @@ BUNDLED = (
     "build/lib/libgoccl-core.so",
     "build/lib/libgoccl.so",
     "build/lib/libgoccl-python.so",
-    "build/lib/libnccl.so.2",
+    "build/lib/libnccl*.so*",
     "build/lib/pkgconfig/nccl.pc",
     "capi/include/*.h",
     "torchext/*.cpp",

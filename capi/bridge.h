@@ -8,7 +8,7 @@
 #include "include/goccl.h"
 
 /* Raise it with any change to this file. */
-#define BRIDGE_VERSION 4
+#define BRIDGE_VERSION 5
 
 typedef struct {
   gocclResult code;
@@ -35,6 +35,8 @@ typedef struct {
   size_t count;
   void* stream;
   int driverIsLoaded; /* If not, it is all host memory. */
+  gocclWindow window;
+  size_t offset;
 } NcclCall;
 
 /* What every way to make an NCCL communicator is given. */
@@ -71,6 +73,12 @@ typedef struct {
   Status (*workJoin)(gocclWork, uintptr_t stream);
   Status (*workSource)(gocclWork, int*);
   Status (*workFree)(gocclWork);
+  Status (*windowRegister)(gocclWindow*, gocclComm, gocclBuffer*, gocclInterrupt*);
+  Status (*windowDeregister)(gocclComm ownerOrZero, gocclWindow);
+  Status (*windowAddress)(gocclComm, gocclWindow, void** address);
+  Status (*commPause)(NcclGroup* orNull, gocclComm, int resume, gocclInterrupt*);
+  Status (*commMemory)(gocclComm, uint64_t* bytes, int* suspended);
+  Status (*checkpoint)(int restore, gocclInterrupt*);
 
   Status (*ncclInit)(NcclBirth*, gocclUniqueId*, int rank, int size);
   Status (*ncclSplit)(NcclBirth*, int color, int key);
@@ -80,6 +88,7 @@ typedef struct {
   Status (*ncclDevice)(gocclComm, int* device);
   Status (*ncclRegister)(gocclComm, uintptr_t* registration);
   Status (*ncclDeregister)(gocclComm, uintptr_t registration);
+  Status (*ncclWindowRegister)(NcclGroup*, gocclComm, void* address, size_t size, gocclWindow*);
   Status (*ncclSettings)(char** list); /* Names and values by turns, each ending in NUL, then an empty name. Free it. */
   Status (*ncclCall)(NcclGroup*, NcclCall*);
   Status (*ncclEnd)(NcclGroup*, gocclComm, int destroy); /* Finalizes or destroys. */

@@ -28,6 +28,9 @@ type comm struct {
 	finished bool
 	failure  error // what went wrong before or after it was live
 
+	windows sync.Map      // of their handles
+	changes atomic.Uint64 // odd while live is being replaced
+
 	nccl ncclState
 }
 
@@ -47,7 +50,11 @@ func withID(id core.UniqueID, rank, size int) maker {
 }
 
 func (c *comm) join(create maker, cfg core.Config) error {
-	joined, err := create(c.joining, cfg)
+	var joined *core.Comm
+	err := refuseIfPrepared()
+	if err == nil {
+		joined, err = create(c.joining, cfg)
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.joining.Err() != nil {
@@ -95,7 +102,9 @@ func (c *comm) err() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if live := c.live.Load(); live != nil && !c.finished && c.failure == nil {
-		if err := live.Err(); !c.nccl.revoked.Load() { // which leaves it quiet, not broken
+		err := live.Err()
+		replaced := c.changes.Load()%2 == 1 && errors.Is(err, core.ErrInvalidUsage)
+		if !replaced && !c.nccl.revoked.Load() { // which leaves it quiet, not broken
 			return err
 		}
 	}
@@ -141,6 +150,9 @@ func destroy(handle uint64) error {
 	}
 	_, err = c.finish()
 	_, _ = comms.remove(handle) // a concurrent abort may have done so
+	for window := range c.windows.Range {
+		_, _ = windows.remove(window.(uint64))
+	}
 	return err
 }
 
@@ -152,6 +164,8 @@ func goGetUniqueId(id *C.gocclUniqueId) (status C.Status) {
 	reserveStack(false)
 	if id == nil {
 		return report(badArgument("the pointer for the unique id is NULL"))
+	} else if err := refuseIfPrepared(); err != nil {
+		return report(err)
 	}
 	made, err := core.NewUniqueID()
 	*uniqueID(id) = made
@@ -164,6 +178,8 @@ func goGetUniqueIdAt(id *C.gocclUniqueId, address, job *C.char) (status C.Status
 	reserveStack(false)
 	if id == nil {
 		return report(badArgument("the pointer for the unique id is NULL"))
+	} else if err := refuseIfPrepared(); err != nil {
+		return report(err)
 	}
 	made, err := core.UniqueIDAt(C.GoString(address), C.GoString(job))
 	*uniqueID(id) = made

@@ -12,7 +12,7 @@ import (
 const (
 	slotBits = 22
 	useBits  = 30
-	tagBits  = 2
+	tagBits  = 3
 
 	tagShift        = slotBits + useBits
 	generationShift = tagShift + tagBits
@@ -25,9 +25,10 @@ const (
 var coreGeneration uint64
 
 var (
-	comms  = table[comm]{tag: 1, noun: "communicator"}
-	works  = table[work]{tag: 2, noun: "work"}
-	groups = table[ncclGroup]{tag: 3, noun: "group"}
+	comms   = table[comm]{tag: 1, noun: "communicator"}
+	works   = table[work]{tag: 2, noun: "work"}
+	groups  = table[ncclGroup]{tag: 3, noun: "group"}
+	windows = table[window]{tag: 4, noun: "window"}
 )
 
 // table gives C integers that stand for Go objects. No handle is issued twice, and get takes no lock.
@@ -84,6 +85,18 @@ func (t *table[T]) get(handle uint64) (*T, error) {
 		}
 	}
 	return nil, t.unknown(handle)
+}
+
+// all may miss what is added meanwhile.
+func (t *table[T]) all(yield func(*T) bool) {
+	t.mu.Lock()
+	slots := t.slots
+	t.mu.Unlock()
+	for index := range slots {
+		if e := t.slot(index).Load(); e != nil && !yield(e.value) {
+			return
+		}
+	}
 }
 
 // remove succeeds once for each handle.

@@ -65,3 +65,10 @@ func await(result <-chan error, interrupt C.gocclInterrupt, stop func()) error {
 	}
 	return <-result
 }
+
+// interruptibly runs f with a context that ends when interrupt asks.
+func interruptibly(interrupt *C.gocclInterrupt, f func(context.Context) error) error {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	return await(spawn(func() error { return f(ctx) }), *interrupt, cancel)
+}

@@ -20,8 +20,9 @@ const (
 
 // ncclState is what NCCL's interface adds to a communicator.
 type ncclState struct {
-	operators sync.Map    // from C.int to *preMulSum
-	lastCUDA  atomic.Bool // the last collective with elements was on CUDA memory
+	operators     sync.Map    // from C.int to *preMulSum
+	lastCUDA      atomic.Bool // the last collective with elements was on CUDA memory
+	hasCUDAWindow atomic.Bool
 	ncclConfig
 	device        int
 	registrations sync.Map
@@ -77,6 +78,9 @@ func translateNccl(out *core.Call, in *cNcclCall) (*core.Comm, error) {
 	if in.count > math.MaxInt {
 		return nil, badArgument("%v: a count of %d is too large", out.Kind, in.count)
 	}
+	if out.Kind >= core.Put {
+		return live, c.nccl.translateOneSided(out, in, t)
+	}
 	sendCount, recvCount := int(in.count), int(in.count)
 	if splitsSend(out.Kind) {
 		sendCount, err = forEveryRank(sendCount, c.size)
@@ -87,6 +91,17 @@ func translateNccl(out *core.Call, in *cNcclCall) (*core.Comm, error) {
 	sendCUDA, recvCUDA := c.nccl.detect(in, c.rank)
 	out.Send, out.Recv = memoryAt(in.send, sendCount, t, sendCUDA), memoryAt(in.recv, recvCount, t, recvCUDA)
 	return live, err
+}
+
+// translateOneSided takes a signal to be on the GPU if anything suggests that its stream matters.
+func (s *ncclState) translateOneSided(out *core.Call, in *cNcclCall, t core.Type) error {
+	if out.Kind != core.PutSignal {
+		cuda := in.driverIsLoaded != 0 && (in.stream != nil || s.lastCUDA.Load() || s.hasCUDAWindow.Load())
+		out.Signals, out.Send = int(in.count), memoryAt(nil, 0, t, cuda)
+		return nil
+	}
+	out.Send = memoryAt(in.send, int(in.count), t, in.driverIsLoaded != 0 && new(detector).isCUDA(in.send))
+	return aim(out, in.window, int(min(in.offset, math.MaxInt)))
 }
 
 // detect finds the kinds of a call's memory. With no elements the addresses mean nothing, yet the ranks must agree: a

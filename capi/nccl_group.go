@@ -16,6 +16,7 @@ import (
 type ncclGroup struct {
 	births []*birth
 	calls  *core.Group
+	chores map[*comm][]func(*comm) error // that need every rank, in order
 	ends   []func() error
 
 	blocking, nonblocking bool               // it has such a communicator
@@ -60,10 +61,41 @@ func (g *ncclGroup) run() error {
 		}
 	}
 	born := startAll(g.births)
-	if err := cmp.Or(g.calls.Do(context.Background()), together(g.ends)); err != nil && (born == nil || errors.Is(born, errInProgress)) {
+	if err := cmp.Or(g.calls.Do(context.Background()), g.doChores(), together(g.ends)); err != nil && (born == nil || errors.Is(born, errInProgress)) {
 		return err
 	}
 	return born
+}
+
+// inTurn does something that needs every rank: now, or at the end of the open group.
+func inTurn(open *C.NcclGroup, handle C.gocclComm, chore func(*comm) error) error {
+	c, _, err := liveComm(handle)
+	if err != nil {
+		return err
+	} else if open == nil || open.depth == 0 {
+		return chore(c)
+	}
+	group, err := groupOf(open)
+	if err != nil {
+		return err
+	} else if group.chores == nil {
+		group.chores = map[*comm][]func(*comm) error{}
+	}
+	group.chores[c] = append(group.chores[c], chore)
+	return group.admit(c)
+}
+
+func (g *ncclGroup) doChores() error {
+	var steps []func() error
+	for c, chores := range g.chores {
+		steps = append(steps, func() (err error) {
+			for i := 0; i < len(chores) && err == nil; i++ {
+				err = chores[i](c)
+			}
+			return err
+		})
+	}
+	return together(steps)
 }
 
 // drop runs nothing. Some communicators that were to be made have handles already, so they fail.

@@ -91,6 +91,11 @@ func translate(out *core.Call, in *cCall) (*core.Comm, error) {
 			return nil, err
 		}
 	}
+	if out.Signals = int(in.signals); out.Kind >= core.Put {
+		if err := aim(out, in.window, int(in.offset)); err != nil {
+			return nil, err
+		}
+	}
 	return c.usable()
 }
 

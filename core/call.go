@@ -22,20 +22,29 @@ import (
 //	Scatter        n·c, at Root  c
 //	Send           c
 //	Recv                         c
+//	Put            c
+//	PutSignal      c
 //
 // A buffer of n·c elements may instead be [Blocks] of any lengths. One that a rank does not use is ignored. To work in
 // place, pass the same buffer twice, or make the smaller one this rank's block of the larger.
 //
 // A Barrier uses no buffer. It runs on Stream if Send is CUDA memory, which may have no elements.
+//
+// A Put writes into Root's part of a [Window], and is complete once Send may be changed. A Signal reaches Root after all of
+// this rank's earlier puts to it, and PutSignal does both. WaitSignal takes signals from Root; their data is then in place.
 type Call struct {
 	Kind       Kind
 	Send, Recv Buffer
 	Op         Op
-	Root       int           // the root, or the peer of a Send or Recv
-	Tag        int           // a Recv takes the earliest message with its tag
+	Root       int           // the root, or the peer
+	Tag        int           // a Recv takes the earliest message with its tag, and a WaitSignal only signals with its tag
 	Scale      Buffer        // PreMulSum's factor: one element, of the buffers' type or a host float64
 	Stream     uintptr       // a cudaStream_t, for CUDA memory
 	Timeout    time.Duration // zero takes the communicator's
+
+	Window  *Window // where a put goes
+	Offset  int     // in bytes
+	Signals int     // how many a WaitSignal takes; zero means one
 }
 
 // maxBytes is beyond any address space, and far enough below the end of int that sizes cannot overflow.
@@ -63,6 +72,9 @@ func (c *Comm) translate(in *Call, out *call.Call) error {
 	}
 	if err := c.translateRoot(in, out); err != nil {
 		return err
+	}
+	if call.OneSided(in.Kind) {
+		return c.translateOneSided(in, out)
 	}
 	if err := c.translateBuffers(in, out); err != nil {
 		return err

@@ -6,7 +6,6 @@ import (
 	"encoding/binary"
 	"math/bits"
 	"os"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -97,10 +96,10 @@ func (c *Comm) readCards() ([]card, error) {
 	return cards, nil
 }
 
-var machine = sync.OnceValue(func() uint64 {
+func machine() uint64 {
 	sum := sha256.Sum256([]byte(netif.KernelID()))
 	return binary.LittleEndian.Uint64(sum[:])
-})
+}
 
 // cores is a set of CPUs, folded to keep cards small.
 type cores [2]uint64

@@ -32,6 +32,7 @@ type Comm struct {
 	timeout      time.Duration
 	stallWarning time.Duration
 	heartbeat    time.Duration
+	initTimeout  time.Duration
 	log          *zap.Logger
 
 	secretName handshake.Name
@@ -46,6 +47,8 @@ type Comm struct {
 	relay      *host.Comm  // runs the parts of CUDA calls that go through host memory
 	relays     atomic.Bool // there may be some
 	spare      atomic.Pointer[host.Task]
+	windows    *windows
+	knocks     sync.Map // the ranks that are being knocked at
 
 	// These are set during Init, when news of other ranks can already arrive.
 	group atomic.Pointer[control.Group]
@@ -62,11 +65,12 @@ type Comm struct {
 	departures departures
 	watchdog   watchdog
 	closing    atomic.Bool
-	left       atomic.Bool
-	leaves     sync.Once
-	meetings   sync.Map // of *meeting
-	ballots    ballots
-	connected  atomic.Bool // all of the above is set
+	pause
+	left      atomic.Bool
+	leaves    sync.Once
+	meetings  sync.Map // of *meeting
+	ballots   ballots
+	connected atomic.Bool // all of the above is set
 }
 
 // Rank is this rank's number, from 0.

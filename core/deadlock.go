@@ -47,7 +47,7 @@ func (w *wait) meets(other *wait) bool {
 		return false
 	}
 	names := func(a, b *wait) bool { return int(a.Root) == b.Rank || a.Root == AnyRank }
-	return !call.PointToPoint(w.Kind) || w.Kind != other.Kind && w.Tag == other.Tag && names(w, other) && names(other, w)
+	return !call.PointToPoint(w.Kind) || call.Answers(w.Kind, other.Kind) && w.Tag == other.Tag && names(w, other) && names(other, w)
 }
 
 // holds returns the suspect's part in a call that needs it or, if it has none, the calls that keep it from coming.
@@ -105,6 +105,9 @@ func (s *search) run(own *wait) (text, cause string) {
 	advice := "Make these calls in the same order on every rank, or start them all before waiting for any."
 	if !slices.ContainsFunc(cycle, func(l link) bool { return !call.PointToPoint(l.Kind) }) {
 		advice = "Start the receives before waiting for the sends, or make both in one group."
+	}
+	if slices.ContainsFunc(cycle, func(l link) bool { return l.Kind == WaitSignal }) {
+		advice = "Send a signal before any call that waits for its receiver."
 	}
 	// Ranks that enter the cycle at different calls may go round it through different ranks, but the calls are the same.
 	var calls []string

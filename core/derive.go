@@ -19,6 +19,8 @@ const NoColor = -1
 func (c *Comm) childSettings() (config.Settings, error) {
 	if c.closing.Load() {
 		return config.Settings{}, errDestroyed
+	} else if c.refusal.Load() == errPrepared && c.dormant.Load() {
+		return config.Settings{}, errPrepared
 	}
 	settings, err := config.Load()
 	settings.HostID = c.group.Load().Member(c.rank).HostID

@@ -20,9 +20,11 @@ func (c *Comm) Destroy() (err error) {
 	if c.closing.Swap(true) {
 		return errDestroyed
 	}
-	c.finishCalls()
-	if c.confirmLastCalls(false); c.relays.Load() {
-		c.confirmLastCalls(true)
+	if !c.dormant.Load() {
+		c.finishCalls()
+		if c.confirmLastCalls(false); c.relays.Load() {
+			c.confirmLastCalls(true)
+		}
 	}
 	if !c.reported.Load() {
 		err = c.Err()
@@ -134,6 +136,15 @@ func (c *Comm) close() {
 	}
 	c.spread(false)
 	c.reported.Store(true)
+	c.shed()
+}
+
+// shed gives up all but the rank's place in the control plane.
+func (c *Comm) shed() { c.sheds.Do(c.unlink) }
+
+func (c *Comm) unlink() {
+	c.delist()
+	c.dormant.Store(true)
 	c.watchdog.stop()
 	c.host.Close()
 	c.relay.Close()

@@ -115,13 +115,23 @@ func newComm(rank, size int, cfg Config, settings config.Settings) (*Comm, error
 		log = log.With(zap.String("communicator", quoted[1:len(quoted)-1]))
 	}
 	c := &Comm{rank: rank, size: size, name: cfg.Name, dumpDir: settings.DumpDir, log: log, timeout: cfg.Timeout, stallWarning: settings.StallWarning,
-		heartbeat: settings.HeartbeatTimeout}
+		heartbeat: settings.HeartbeatTimeout, initTimeout: settings.InitTimeout}
 	if settings.TimeoutSet {
 		c.timeout = settings.Timeout
 	}
+	c.windows = &windows{open: map[*Window]bool{}}
 	c.life, c.end = context.WithCancelCause(context.Background())
 	c.watchdog = watchdog{comm: c, kicks: make(chan struct{}, 1)}
 	return c, nil
+}
+
+// successor is a communicator that will go on from a dormant one, once it has joined.
+func (c *Comm) successor(settings config.Settings) (*Comm, error) {
+	next, err := newComm(c.rank, c.size, Config{Name: c.name, Timeout: c.timeout}, settings)
+	if err == nil {
+		next.lineage, next.windows, next.mail = c.lineage, c.windows, c.mail
+	}
+	return next, err
 }
 
 // join frees what it has made if it fails.
@@ -137,6 +147,9 @@ func (c *Comm) join(ctx context.Context, meeting *control.Meeting, settings *con
 	address := c.endpoint.Address()
 	c.id, c.actor = hex.EncodeToString(c.secretName[:8]), cmp.Or(c.actor, actor(binary.LittleEndian.Uint64(address[:])))
 	c.host, c.relay = c.newHostComm(false), c.newHostComm(true)
+	c.windows.moveTo(c.host)
+	c.host.Deliver(c.mail)
+	c.mail = nil
 	c.dismiss = c.endpoint.admitRemote(secret)
 	defer func() {
 		if err != nil {
@@ -175,6 +188,6 @@ func (c *Comm) join(ctx context.Context, meeting *control.Meeting, settings *con
 func (c *Comm) newHostComm(cuda bool) *host.Comm {
 	return c.endpoint.engine.NewComm(host.Params{
 		Rank: c.rank, Size: c.size, CUDA: cuda, Log: c.log, Failure: &c.failure,
-		Failed: func() { fault.Go(c.logPanic, func() { c.spread(true) }) }, Stalled: c.watchdog.arm,
+		Failed: func() { fault.Go(c.logPanic, func() { c.spread(true) }) }, Stalled: c.watchdog.arm, Knock: c.knock,
 	})
 }

@@ -64,3 +64,23 @@ func (c *Comm) waitAt(m *meeting) *wait {
 		return rank < 0 || rank >= c.size || rank == c.rank || m.recovers && c.departures.has(rank)
 	}))
 }
+
+// attend is a meeting of every rank that fares like a call: it ends with the communicator, and its failure ends that.
+func attend[T any](ctx context.Context, c *Comm, what string, wait func(context.Context) (T, error)) (T, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(c.life, func() { cancel(context.Cause(c.life)) })()
+	result, err := meet(ctx, c, &meeting{what: what, ranks: c.everyone()}, wait)
+	if err != nil {
+		c.fail(fault.Wrap(fault.System, err, "%s failed", what))
+		return result, c.Err()
+	}
+	return result, nil
+}
+
+// confer is an exchange of notes that the ranks attend.
+func (c *Comm) confer(ctx context.Context, purpose string, note []byte) ([][]byte, error) {
+	return attend(ctx, c, "a "+purpose, func(ctx context.Context) ([][]byte, error) {
+		return c.group.Load().Exchange(ctx, purpose, note, c.initTimeout)
+	})
+}

@@ -25,6 +25,10 @@ const (
 	Barrier       = call.Barrier
 	Send          = call.Send
 	Recv          = call.Recv
+	Put           = call.Put
+	PutSignal     = call.PutSignal
+	Signal        = call.Signal
+	WaitSignal    = call.WaitSignal
 )
 
 // AnyRank as the Root of a Recv of host memory takes the first message with its tag.

@@ -41,7 +41,7 @@ type report struct {
 type question struct {
 	Seq uint64
 
-	Activity, Status, Ballots, Clock bool `json:",omitempty"`
+	Activity, Status, Ballots, Clock, Knock bool `json:",omitempty"`
 
 	Agreeing string `json:",omitempty"` // the asker's agreement, and how many of those it has had
 	Decided  int    `json:",omitempty"`
@@ -54,6 +54,9 @@ func (c *Comm) report(asker int, q question) *report {
 	r, seq := &report{Closing: c.closing.Load(), Granted: q.Claim != "" && grant(q.Claim, q.HoldFor)}, q.Seq
 	if q.Clock {
 		return &report{Clock: trace.ClockID(), Now: trace.Now()}
+	} else if q.Knock {
+		fault.Go(c.fail, c.host.Serve)
+		return r
 	} else if q.Ballots {
 		r.Ballots = c.ballots.all()
 	}
@@ -211,7 +214,7 @@ func (c *Comm) checkRecipients(s *call.Signature) error {
 	root := int(s.Root)
 	for _, d := range c.departures.all() {
 		gives := call.HasInput(s.Kind, c.rank == root) && call.HasOutput(s.Kind, d.rank == root)
-		if gives || s.Kind == Barrier || s.Kind == Send && d.rank == root {
+		if gives || s.Kind == Barrier || call.Delivers(s.Kind) && d.rank == root {
 			c.fail(c.lost(call.Record{Signature: *s}, &d))
 			return c.Err()
 		}

@@ -49,8 +49,8 @@ func (c *Comm) prepare(call *Call, task *host.Task) error {
 	if err := c.translate(call, &task.Call); err != nil {
 		return err
 	}
-	if c.failure.Err() != nil {
-		return c.Err()
+	if err := c.admits(); err != nil {
+		return err
 	}
 	task.Bind(c.host)
 	if c.departures.any.Load() {

@@ -63,7 +63,7 @@ func (w *watchdog) kick() {
 	}
 }
 
-// stop waits out the round in progress. The communicator has failed, so later ones do nothing.
+// stop waits out the round in progress. The communicator is dormant, so later ones do nothing.
 func (w *watchdog) stop() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -105,7 +105,7 @@ func (w *watchdog) round() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	c := w.comm
-	if c.failure.Err() != nil {
+	if c.failure.Err() != nil || c.dormant.Load() {
 		return false
 	}
 	w.checkLifelines()

@@ -4,11 +4,12 @@
 GO ?= go
 NATIVE_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O2 -fPIC -fno-semantic-interposition -pthread -Wall -Wextra
 NATIVE_LIBS := build/lib/libgoccl-core.so build/lib/libgoccl.so build/lib/libnccl.so.2
+CHECKPOINT_SHIM := build/lib/libnccl-checkpoint-shim.so
 
 PREFIX ?= /usr/local
 
 .PHONY: native install
-native: $(NATIVE_LIBS) build/lib/libgoccl-python.so build/bin/goccl build/bin/goccl-nvml build/lib/pkgconfig/nccl.pc
+native: $(NATIVE_LIBS) $(CHECKPOINT_SHIM) build/lib/libgoccl-python.so build/bin/goccl build/bin/goccl-nvml build/lib/pkgconfig/nccl.pc
 
 # $(call pkg_config,HEADERS) finds its files from its own place, so that a wheel can carry it.
 pkg_config = printf '%s\n' 'libdir=$${pcfiledir}/..' 'includedir=$${pcfiledir}/$1' '' 'Name: nccl' \
@@ -17,8 +18,12 @@ pkg_config = printf '%s\n' 'libdir=$${pcfiledir}/..' 'includedir=$${pcfiledir}/$
 build/lib/pkgconfig/nccl.pc:
 	@mkdir -p $(@D) && $(call pkg_config,../../../capi/include) >$@
 
+# The drop-in, under the name that scripts written for NVIDIA's checkpoints preload.
+$(CHECKPOINT_SHIM): build/lib/libnccl.so.2
+	@cp $< $@.$$$$ && mv $@.$$$$ $@
+
 install: native
-	install -D -t '$(DESTDIR)$(PREFIX)/lib' $(NATIVE_LIBS)
+	install -D -t '$(DESTDIR)$(PREFIX)/lib' $(NATIVE_LIBS) $(CHECKPOINT_SHIM)
 	install -D -t '$(DESTDIR)$(PREFIX)/bin' build/bin/goccl*
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/include' capi/include/*.h
 	ln -sf libnccl.so.2 '$(DESTDIR)$(PREFIX)/lib/libnccl.so'
@@ -36,7 +41,8 @@ else
 # Everything that Go may compile or embed. Directories are listed so that removing a file counts as a change.
 native_sources = go.mod go.sum mk/native.mk $(shell find $(wildcard $1 core internal transport) \
 	\( -name testdata -o -name front -o -name __pycache__ \) -prune -o ! -name '*_test.go' -print)
-native_go = CGO_ENABLED=1 $(GO) build -buildvcs=false -ldflags='-s -w'
+# gRPC's trace pages use templates, which keep the linker from dropping any unused method.
+native_go = CGO_ENABLED=1 $(GO) build -tags grpcnotrace -buildvcs=false -ldflags='-s -w'
 
 # $(call native_build,COMPILER,INPUTS) is the recipe.
 native_build = @echo "building $@" && mkdir -p $(@D) && scratch=$$(mktemp -d $(@D)/.tmp.XXXXXX) && \

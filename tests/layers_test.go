@@ -20,7 +20,7 @@ var layers = [][]string{
 	{"core/inspect"},
 	{"core", "core/planner", "core/server"},
 	{"core/internal/host", "core/internal/gpu"},
-	{"core/internal/control", "core/internal/status", "core/internal/trace"},
+	{"core/internal/control", "core/internal/bulletin", "core/internal/status", "core/internal/trace"},
 	{"core/internal/plan", "core/internal/topo"},
 	{"core/internal/cuda"},
 	{"core/internal/call"},
@@ -31,12 +31,13 @@ var layers = [][]string{
 	{"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest"},
 	{"transport"},
 	{"internal/handshake"},
-	{"internal/cpu", "internal/fork", "internal/netif", "internal/netns"},
+	{"internal/cpu", "internal/fork", "internal/netif", "internal/netns", "internal/redistest"},
 }
 
 // confined lists imports that only some layers may have.
 var confined = map[string][]string{
 	"github.com/NVIDIA/go-nvml": {"core/internal/topo"},
+	"github.com/redis/go-redis": {"core/internal/bulletin"},
 	"google.golang.org/grpc":    {"core/internal/control", "core/server"},
 	"goccl/transport": {
 		"core", "core/inspect", "core/internal/host", "transport/shm", "transport/tcp", "transport/fabric", "transport/linktest",

@@ -55,6 +55,24 @@ c10d::ErrorType Backend::getError() {
   return status == gocclRankLost ? c10d::ErrorType::REMOTE_ERROR : c10d::ErrorType::COMM_ERROR;
 }
 
+void Backend::suspend() {
+  Interrupter interrupter;
+  interrupter.check(gocclCommSuspend(comm()->handle(), interrupter.hook()));
+}
+
+void Backend::resume() {
+  Interrupter interrupter;
+  interrupter.check(gocclCommResume(comm()->handle(), interrupter.hook()));
+}
+
+// The keys are those of torch's NCCL backend.
+std::unordered_map<std::string, uint64_t> Backend::getMemoryStats() {
+  uint64_t bytes = 0;
+  int suspended = 0;
+  check(gocclCommMemory(comm()->handle(), &bytes, &suspended));
+  return {{"suspend", bytes}, {"suspended", suspended}, {"persist", 0}, {"total", bytes}};
+}
+
 c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& opts) {

@@ -55,6 +55,16 @@ class Backend final : public c10d::Backend {
   WorkPtr reconfigure(const c10d::ReconfigureOptions& opts) override;
 #endif
 
+#ifdef C10D_BACKEND_HAS_WINDOW
+  bool supportsWindow() const override { return true; }
+  c10::intrusive_ptr<c10d::Window> new_window(const std::optional<at::Tensor>& tensor) override;
+#endif
+
+  // Overrides only where torch has them.
+  void suspend();
+  void resume();
+  std::unordered_map<std::string, uint64_t> getMemoryStats();
+
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
@@ -93,6 +103,8 @@ class Backend final : public c10d::Backend {
   void monitoredBarrier(const c10d::BarrierOptions& opts, bool waitAllRanks) override;
 
  private:
+  friend class Window;
+
   // The part of torch's options that every call has.
   struct Mode {
     Mode(bool async) : async(async) {}
@@ -119,6 +131,7 @@ class Backend final : public c10d::Backend {
   std::shared_ptr<Comm> comm_;  // Reconfiguring replaces it under mutex_, while no call is being made.
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<uint64_t> sequence_{0};  // Counts launches with a collective in them.
+  std::atomic<int> windows_{0};
 
   mutable std::mutex mutex_;        // Guards what follows.
   mutable std::string invitation_;  // An unused id, as a reconfigure handle.

@@ -177,8 +177,7 @@ void Batch::recordOn(const c10::Stream& stream) const {
 }
 
 bool Batch::pointToPoint() const {
-  return std::all_of(calls_.begin(), calls_.end(),
-                     [](const gocclCall& call) { return call.kind == gocclSend || call.kind == gocclRecv; });
+  return std::all_of(calls_.begin(), calls_.end(), [](const gocclCall& call) { return call.kind >= gocclSend; });
 }
 
 }  // namespace goccl

@@ -99,3 +99,27 @@ gocclResult gocclWorkJoin(gocclWork work, void* stream) {
 gocclResult gocclWorkSource(gocclWork work, int* rank) { return result(WITH_HANDLE(workSource(work, rank))); }
 
 gocclResult gocclWorkFree(gocclWork work) { return result(WITH_HANDLE(workFree(work))); }
+
+gocclResult gocclWindowRegister(gocclWindow* window, gocclComm comm, const gocclBuffer* memory,
+                                gocclInterrupt interrupt) {
+  if (window) *window = 0;
+  return result(WITH_HANDLE(windowRegister(window, comm, (gocclBuffer*)memory, &interrupt)));
+}
+
+gocclResult gocclWindowDeregister(gocclWindow window) { return result(WITH_HANDLE(windowDeregister(0, window))); }
+
+gocclResult gocclCommSuspend(gocclComm comm, gocclInterrupt interrupt) {
+  return result(WITH_HANDLE(commPause(NULL, comm, 0, &interrupt)));
+}
+
+gocclResult gocclCommResume(gocclComm comm, gocclInterrupt interrupt) {
+  return result(WITH_HANDLE(commPause(NULL, comm, 1, &interrupt)));
+}
+
+gocclResult gocclCommMemory(gocclComm comm, uint64_t* bytes, int* suspended) {
+  return result(WITH_HANDLE(commMemory(comm, bytes, suspended)));
+}
+
+gocclResult gocclCheckpointPrepare(gocclInterrupt interrupt) { return result(WITH_CORE(checkpoint(0, &interrupt))); }
+
+gocclResult gocclCheckpointRestore(gocclInterrupt interrupt) { return result(WITH_CORE(checkpoint(1, &interrupt))); }

@@ -9,10 +9,6 @@ static Status unsupported(const char* name) {
 #define REFUSE(name) \
   NCCL_API(ncclResult_t, name, void) { return record(unsupported(#name)); }
 
-/* For a function that would join the open group. */
-#define REFUSE_IN_GROUP(name) \
-  NCCL_API(ncclResult_t, name, void) { return recordInGroup(unsupported(#name)); }
-
 /* For a function that cannot return an error. */
 #define REFUSE_WITH(type, value, name) \
   NCCL_API(type, name, void) {         \
@@ -33,17 +29,11 @@ NCCL_API(ncclResult_t, ncclGroupSimulateEnd, void) {
   return result;
 }
 
-REFUSE_IN_GROUP(ncclCommWindowRegister)
-REFUSE_IN_GROUP(ncclDevCommCreate)
-REFUSE_IN_GROUP(ncclPutSignal)
-REFUSE_IN_GROUP(ncclSignal)
-REFUSE_IN_GROUP(ncclWaitSignal)
+NCCL_API(ncclResult_t, ncclDevCommCreate, void) {
+  return recordInGroup(fail(gocclInvalidUsage, "ncclDevCommCreate is not supported by goccl " GOCCL_VERSION
+                                               ": it has no device API, multimem or GIN"));
+}
 
-REFUSE(ncclCommMemStats)
-REFUSE(ncclCommQueryProperties)
-REFUSE(ncclCommResume)
-REFUSE(ncclCommSuspend)
-REFUSE(ncclCommWindowDeregister)
 REFUSE(ncclDevCommDestroy)
 REFUSE(ncclGetCftDeviceLeInfo)
 REFUSE(ncclGetLsaDevicePointer)
@@ -58,7 +48,6 @@ REFUSE(ncclGinOutboxCreateRequirement)
 REFUSE(ncclLLA2ACreateRequirement)
 REFUSE(ncclLsaBarrierCreateRequirement)
 REFUSE(ncclSetEncryption)
-REFUSE(ncclWinGetUserPtr)
 
 REFUSE_WITH(Team, emptyTeam, ncclTeamCft)
 REFUSE_WITH(Team, emptyTeam, ncclTeamCftMultimem)

@@ -38,7 +38,11 @@ typedef enum {
   gocclScatter,
   gocclBarrier,
   gocclSend,
-  gocclRecv
+  gocclRecv,
+  gocclPut,       /* Writes send into the peer's window. It is complete once send may be changed. */
+  gocclPutSignal, /* A put, and then a signal. */
+  gocclSignal,    /* Reaches the peer after all of this rank's earlier puts to it. */
+  gocclWaitSignal /* Takes signals with its tag from the peer. */
 } gocclKind;
 
 /* The first twelve have NCCL's values. */
@@ -81,8 +85,9 @@ typedef enum {
   gocclDetectMemory /* CUDA memory if the driver is loaded and knows the address; otherwise host memory. */
 } gocclMemory;
 
-typedef uint64_t gocclComm; /* Never 0. */
-typedef uint64_t gocclWork; /* Never 0. */
+typedef uint64_t gocclComm;   /* Never 0. */
+typedef uint64_t gocclWork;   /* Never 0. */
+typedef uint64_t gocclWindow; /* Never 0. */
 
 typedef struct {
   char bytes[128];
@@ -122,7 +127,7 @@ typedef struct {
   gocclComm comm;
   gocclKind kind;
   gocclOp op;
-  int root; /* The root, or the peer of a send or receive. A receive of host memory takes GOCCL_ANY_RANK. */
+  int root; /* The root, or the peer. A receive of host memory takes GOCCL_ANY_RANK. */
   int tag;
   /* A buffer that this rank does not use is ignored. A barrier runs on its stream if send.memory is CUDA's. */
   gocclBuffer send, recv;
@@ -130,6 +135,9 @@ typedef struct {
   void* stream;             /* A cudaStream_t, for CUDA memory. */
   double timeout;           /* Seconds; 0 takes the communicator's. */
   gocclInterrupt interrupt; /* Stopping gocclRun aborts the communicator. */
+  gocclWindow window;       /* Where a put goes, */
+  int64_t offset;           /* and how many bytes into it. */
+  int64_t signals;          /* How many a wait takes; 0 means one. */
 } gocclCall;
 
 /* The release, such as "0.1.0". */
@@ -210,6 +218,27 @@ gocclResult gocclWorkSource(gocclWork work, int* rank);
 
 /* Frees the handle. Unfinished calls go on. */
 gocclResult gocclWorkFree(gocclWork work);
+
+/* Makes a window of one buffer from each rank, of any sizes. Every rank calls it, for its windows in the same order.
+ * The memory must stay until the window is deregistered or the communicator is destroyed; either frees the handle. */
+gocclResult gocclWindowRegister(gocclWindow* window, gocclComm comm, const gocclBuffer* memory,
+                                gocclInterrupt interrupt);
+
+/* Waits for no other rank. A put that arrives later fails the communicator. */
+gocclResult gocclWindowDeregister(gocclWindow window);
+
+/* Waits for unfinished calls, and gives up the communicator's links and GPU memory until it is resumed. Every rank
+ * calls both. */
+gocclResult gocclCommSuspend(gocclComm comm, gocclInterrupt interrupt);
+gocclResult gocclCommResume(gocclComm comm, gocclInterrupt interrupt);
+
+/* The GPU memory that goccl holds for this communicator and the process's others. Either pointer may be NULL. */
+gocclResult gocclCommMemory(gocclComm comm, uint64_t* bytes, int* suspended);
+
+/* Suspends every communicator of the process and closes every socket; and brings them back, under the same handles, at
+ * any addresses. Every rank's process calls both. A restore that fails can be tried again. See docs/checkpoints.md. */
+gocclResult gocclCheckpointPrepare(gocclInterrupt interrupt);
+gocclResult gocclCheckpointRestore(gocclInterrupt interrupt);
 
 #ifdef __cplusplus
 }

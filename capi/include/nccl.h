@@ -7,6 +7,7 @@
 #define NCCL_H_
 
 #include <limits.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -136,6 +137,40 @@ typedef struct {
 #define NCCL_SHRINK_DEFAULT 0
 #define NCCL_SHRINK_ABORT 1 /* Revokes the parent first. */
 #define NCCL_REVOKE_DEFAULT 0
+#define NCCL_SUSPEND_MEM 1
+
+typedef enum {
+  ncclStatGpuMemSuspend,   /* Bytes that suspending gives up. */
+  ncclStatGpuMemSuspended, /* 0 or 1. */
+  ncclStatGpuMemPersist,
+  ncclStatGpuMemTotal
+} ncclCommMemStat_t;
+
+typedef struct ncclWindow_vidmem* ncclWindow_t;
+#define NCCL_WIN_DEFAULT 0
+#define NCCL_WIN_COLL_SYMMETRIC 1
+#define NCCL_WIN_STRICT_ORDERING 2
+#define NCCL_WIN_REQUIRED_ALIGNMENT 4096 /* goccl takes any. */
+
+typedef struct {
+  int opCnt, peer; /* How many signals, and from whom. */
+  int sigIdx, ctx; /* Both 0. */
+} ncclWaitSignalDesc_t;
+
+/* NCCL's structure as far as railedGinType. Start from NCCL_COMM_PROPERTIES_INITIALIZER. */
+typedef struct {
+  size_t size;
+  unsigned magic, version;
+  int rank, nRanks, cudaDev;
+  int nvmlDev; /* Always -1. */
+  bool deviceApiSupport, multimemSupport;
+  int ginType, nLsaTeams;
+  bool hostRmaSupport; /* False once the CUDA driver is loaded, since puts take only host memory. */
+  int railedGinType;
+} ncclCommProperties_t;
+
+#define NCCL_COMM_PROPERTIES_INITIALIZER \
+  {sizeof(ncclCommProperties_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 
 typedef struct ncclParamHandle* ncclParamHandle_t;
 
@@ -242,6 +277,31 @@ GOCCL_TWINS(ncclResult_t, ncclMemFree, void* memory);
 /* goccl maps a buffer when a call first uses it, so registering one changes no speed. */
 GOCCL_TWINS(ncclResult_t, ncclCommRegister, const ncclComm_t comm, void* buffer, size_t size, void** handle);
 GOCCL_TWINS(ncclResult_t, ncclCommDeregister, const ncclComm_t comm, void* handle);
+
+/* Every rank registers a buffer, of any size. Deregistering waits for no other rank. */
+GOCCL_TWINS(ncclResult_t, ncclCommWindowRegister, ncclComm_t comm, void* buffer, size_t size, ncclWindow_t* window,
+            int flags);
+GOCCL_TWINS(ncclResult_t, ncclCommWindowDeregister, ncclComm_t comm, ncclWindow_t window);
+GOCCL_TWINS(ncclResult_t, ncclWinGetUserPtr, ncclComm_t comm, ncclWindow_t window, void** address);
+/* On host memory. offset is in bytes; sigIdx, ctx and flags are 0. A signal follows all earlier puts to its peer. */
+GOCCL_TWINS(ncclResult_t, ncclPutSignal, const void* send, size_t count, ncclDataType_t type, int peer,
+            ncclWindow_t window, size_t offset, int sigIdx, int ctx, unsigned flags, ncclComm_t comm,
+            cudaStream_t stream);
+GOCCL_TWINS(ncclResult_t, ncclSignal, int peer, int sigIdx, int ctx, unsigned flags, ncclComm_t comm,
+            cudaStream_t stream);
+GOCCL_TWINS(ncclResult_t, ncclWaitSignal, int count, ncclWaitSignalDesc_t* descriptors, ncclComm_t comm,
+            cudaStream_t stream);
+GOCCL_TWINS(ncclResult_t, ncclCommQueryProperties, ncclComm_t comm, ncclCommProperties_t* properties);
+
+/* Every rank calls both. In between, the communicator holds no link and no GPU memory, and refuses calls. */
+GOCCL_TWINS(ncclResult_t, ncclCommSuspend, ncclComm_t comm, int flags);
+GOCCL_TWINS(ncclResult_t, ncclCommResume, ncclComm_t comm);
+GOCCL_TWINS(ncclResult_t, ncclCommMemStats, ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value);
+
+/* Every rank's process calls both. In between it holds no socket of goccl's, and may be saved and moved. */
+ncclResult_t ncclCheckpointPrepare(void);
+ncclResult_t ncclCheckpointRestore(void);
+ncclResult_t ncclCheckpointGetVersion(int* checkpointVersion, int* ncclVersion);
 
 /* goccl's settings, read afresh at each call. A string lasts until the thread next calls the function that gave it. */
 GOCCL_TWINS(ncclResult_t, ncclParamBind, ncclParamHandle_t* handle, const char* key);

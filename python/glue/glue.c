@@ -60,22 +60,35 @@ static bool take(PyObject* array, int flags, Py_buffer* view, gocclBuffer* out) 
   return type >= 0;
 }
 
+static long long integer(PyObject* number) { return PyErr_Occurred() ? -1 : PyLong_AsLongLong(number); }
+
 /* run(comm, kind, send, recv, op, root) returns a gocclResult. For anything but plain arrays of the exact sizes that is
- * gocclInvalidArgument, with nothing done, and the caller takes the long way. An array that the call lacks is None. */
+ * gocclInvalidArgument, with nothing done, and the caller takes the long way. An array that the call lacks is None.
+ * A one-sided call has its window for recv, and for op its offset in elements or its number of signals. */
 static PyObject* run(PyObject* self, PyObject* const* arguments, ssize_t count) {
   (void)self, (void)count;
   gocclCall call = {.structSize = sizeof call, .interrupt = {gocclPythonInterrupted, NULL}};
   Py_buffer send = {0}, recv = {0};
   call.comm = PyLong_AsUnsignedLongLong(arguments[0]);
   call.kind = PyLong_AsLongLong(arguments[1]);
-  long long op = PyLong_AsLongLong(arguments[4]), root = PyErr_Occurred() ? -1 : PyLong_AsLongLong(arguments[5]);
-  call.op = op, call.root = root;
-  bool ready = op >= 0 && op < gocclPreMulSum && root >= 0 && root <= INT_MAX &&
-               (call.kind == gocclSend || take(arguments[3], PyBUF_WRITABLE, &recv, &call.recv));
-  if (ready && arguments[2] == arguments[3]) {
-    call.send = call.recv;
-  } else if (ready && call.kind != gocclRecv) {
-    ready = take(arguments[2], 0, &send, &call.send);
+  const long long op = integer(arguments[4]), root = integer(arguments[5]);
+  call.root = root;
+  bool ready = op >= 0 && root >= 0 && root <= INT_MAX;
+  if (ready && call.kind == gocclPutSignal) {
+    call.window = PyLong_AsUnsignedLongLong(arguments[3]);
+    ready = !PyErr_Occurred() && take(arguments[2], 0, &send, &call.send) &&
+            !__builtin_mul_overflow(op, send.itemsize, &call.offset);
+  } else if (call.kind >= gocclPut) {
+    call.signals = op;
+  } else {
+    call.op = op;
+    ready = ready && op < gocclPreMulSum &&
+            (call.kind == gocclSend || take(arguments[3], PyBUF_WRITABLE, &recv, &call.recv));
+    if (ready && arguments[2] == arguments[3]) {
+      call.send = call.recv;
+    } else if (ready && call.kind != gocclRecv) {
+      ready = take(arguments[2], 0, &send, &call.send);
+    }
   }
   gocclResult result = gocclInvalidArgument;
   if (ready) {

@@ -4,11 +4,20 @@ Importing this package makes ``torch.distributed.init_process_group("goccl")`` w
 It does not import torch, load a native library or start a thread.
 """
 
-from goccl import _paths, _torch
-from goccl._calls import RedOp, group
+from goccl import _paths, _torch, checkpoint
+from goccl._calls import RedOp, group, group_end, group_start
 from goccl._capi import Error
-from goccl._communicator import CommShrinkFlag, Communicator, Config, UniqueId, get_unique_id
+from goccl._communicator import (
+    CommShrinkFlag,
+    CommSuspendFlag,
+    Communicator,
+    Config,
+    NcclCommMemStat,
+    UniqueId,
+    get_unique_id,
+)
 from goccl._recovery import failed_ranks
+from goccl._resources import WaitSignalDesc, WindowFlag
 
 __all__ = [
     "AVG",
@@ -17,14 +26,21 @@ __all__ = [
     "PROD",
     "SUM",
     "CommShrinkFlag",
+    "CommSuspendFlag",
     "Communicator",
     "Config",
     "Error",
+    "NcclCommMemStat",
     "RedOp",
     "UniqueId",
+    "WaitSignalDesc",
+    "WindowFlag",
+    "checkpoint",
     "failed_ranks",
     "get_unique_id",
     "group",
+    "group_end",
+    "group_start",
     "library_path",
 ]
 __version__ = "0.1.0"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import enum
-import re
 import threading
 from array import array as plain_array
 from typing import TYPE_CHECKING, Any
@@ -33,8 +32,7 @@ class PreMulSum:
         if memory.elements != 1:
             raise ValueError(f"goccl: the scalar has {memory.elements} elements")
         if not memory.cuda:  # One in CUDA memory is read when each call runs.
-            bits = re.search(r"\d+", _capi.TYPES[memory.type])
-            copy = ctypes.create_string_buffer(ctypes.string_at(memory.address, int(bits[0]) // 8 if bits else 1))
+            copy = ctypes.create_string_buffer(ctypes.string_at(memory.address, _capi.element_size(memory.type)))
             memory = memory._replace(address=ctypes.addressof(copy), owner=copy)
         self._scale = memory
 
@@ -44,24 +42,45 @@ class PreMulSum:
 
 class _Thread(threading.local):
     group: list[tuple[_capi.Call, list[Memory]]] | None = None
+    depth = 0
 
 
 thread = _Thread()
 
 
+def group_start() -> None:
+    """Begin what `group` does."""
+    if thread.group is None:
+        thread.group = []
+    thread.depth += 1
+
+
+def _leave_group() -> list[tuple[_capi.Call, list[Memory]]]:
+    if thread.group is None:
+        raise _capi.Error("goccl: this thread has no open group")
+    thread.depth -= 1
+    if thread.depth:
+        return []
+    calls, thread.group = thread.group, None
+    return calls
+
+
+def group_end() -> None:
+    """End what `group_start` began."""
+    calls = _leave_group()
+    _run([call for call, _ in calls])
+
+
 @contextlib.contextmanager
 def group() -> Iterator[None]:
     """Collect this thread's calls, and run them together at the end of the outermost block. An exception drops them."""
-    if thread.group is not None:
-        yield
-        return
-    calls: list[tuple[_capi.Call, list[Memory]]] = []
-    thread.group = calls
+    group_start()
     try:
         yield
-    finally:
-        thread.group = None
-    _run([call for call, _ in calls])
+    except BaseException:
+        _leave_group()
+        raise
+    group_end()
 
 
 def _run(calls: list[_capi.Call]) -> None:
@@ -100,7 +119,28 @@ def submit(comm: int, size: int, kind: int, arrays: tuple[Any, Any], op: Any, ro
     for field, memory in (("send", send), ("recv", recv), ("scale", scale)):
         if memory:
             setattr(call, field, _capi.Buffer(memory.address, memory.elements, None, memory.type, memory.cuda))
+    _issue(call, [memory for memory in (send, recv, scale) if memory])
+
+
+def submit_one_sided(call: _capi.Call, array: Any, stream: Any) -> None:
+    """The call's offset is in the array's elements."""
+    call.struct_size, call.interrupt, call.stream = (
+        ctypes.sizeof(call),
+        _capi.interrupt(),
+        (handle := _stream_handle(stream)),
+    )
+    if call.kind != _capi.PUT_SIGNAL:
+        call.send.memory = handle != 0
+        _issue(call, [])
+        return
+    memory = memory_of("local_buffer", array, handle)
+    call.send = _capi.Buffer(memory.address, memory.elements, None, memory.type, memory.cuda)
+    call.offset *= _capi.element_size(memory.type)
+    _issue(call, [memory])
+
+
+def _issue(call: _capi.Call, memories: list[Memory]) -> None:
     if thread.group is None:
         _run([call])
     else:
-        thread.group.append((call, [memory for memory in (send, recv, scale) if memory]))
+        thread.group.append((call, memories))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
@@ -12,6 +13,7 @@ from goccl import _paths
 ALL_REDUCE, BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, GATHER, SCATTER, BARRIER, SEND, RECV = range(
     1, 12
 )
+PUT_SIGNAL, SIGNAL, WAIT_SIGNAL = range(13, 16)
 PRE_MUL_SUM = 8
 INVALID_ARGUMENT = 4
 TYPES = (
@@ -50,6 +52,7 @@ class Call(ctypes.Structure):
         ),
         *(("send", Buffer), ("recv", Buffer), ("scale", Buffer)),
         *(("stream", c_void_p), ("timeout", c_double), ("interrupt", Interrupt)),
+        *(("window", c_uint64), ("offset", c_int64), ("signals", c_int64)),
     )
 
 
@@ -73,6 +76,11 @@ def interrupt() -> Interrupt:
     return Interrupt(ctypes.cast(glue().gocclPythonInterrupted, c_void_p))
 
 
+def element_size(element: int) -> int:
+    bits = re.search(r"\d+", TYPES[element])
+    return int(bits[0]) // 8 if bits else 1
+
+
 def last_error() -> str:
     return str(library().gocclLastError().decode(errors="replace"))
 
@@ -83,9 +91,9 @@ def check(result: int) -> None:
         raise (ValueError if result == INVALID_ARGUMENT else Error)(last_error())
 
 
-def as_int(name: str, value: Any) -> int:
+def as_int(name: str, value: Any, bits: int = 32) -> int:
     """ctypes would cut a large number short."""
-    number: int = value.__index__() if hasattr(value, "__index__") else 1 << 31
-    if not -(1 << 31) <= number < 1 << 31:
-        raise ValueError(f"goccl: {name} must be an integer of 32 bits, not {value!r}")
+    number: int = value.__index__() if hasattr(value, "__index__") else 1 << bits
+    if not -(1 << bits - 1) <= number < 1 << bits - 1:
+        raise ValueError(f"goccl: {name} must be an integer of {bits} bits, not {value!r}")
     return number

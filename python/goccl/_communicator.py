@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 from goccl import _calls, _capi
 from goccl._calls import PreMulSum, RedOp, thread
 from goccl._capi import as_int, check, library
+from goccl._resources import Registration, WaitSignalDesc, Window, WindowFlag
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
 _ID_BYTES = 128
+_MOST_IN_A_PROCESS = 1024
 _NO_OP = RedOp.SUM  # For calls that take none.
 
 
@@ -46,6 +48,13 @@ def get_unique_id() -> UniqueId:
     return UniqueId(made.raw)
 
 
+def _own_id() -> UniqueId:
+    """One that this process serves, whatever NCCL_COMM_ID says."""
+    made = ctypes.create_string_buffer(_ID_BYTES)
+    check(library().gocclGetUniqueIdAt(made, None, None))
+    return UniqueId(made.raw)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """A communicator's options."""
@@ -58,8 +67,20 @@ class CommShrinkFlag(enum.IntEnum):
     DEFAULT, ABORT = range(2)
 
 
+class CommSuspendFlag(enum.IntFlag):
+    MEM = 1
+
+
+class NcclCommMemStat(enum.IntEnum):
+    GPU_MEM_SUSPEND, GPU_MEM_SUSPENDED, GPU_MEM_PERSIST, GPU_MEM_TOTAL = range(4)
+
+
 def _id_bytes(unique_id: UniqueId | bytes) -> bytes:
     return (unique_id if isinstance(unique_id, UniqueId) else UniqueId(unique_id)).as_bytes
+
+
+# Other ranks may put into a window at any time, so its array must not be collected with a communicator that is dropped.
+_holding: set[Communicator] = set()
 
 
 class Communicator:
@@ -72,6 +93,7 @@ class Communicator:
     def __init__(self) -> None:
         """Make one that has no ranks, as a newcomer needs for `grow`."""
         self._handle, self._rank, self._size, self._config = 0, -1, 0, Config()
+        self._registered: set[Registration] = set()
         self._run = _capi.glue().gocclPythonRun()
 
     @classmethod
@@ -92,6 +114,24 @@ class Communicator:
         return cls._make(
             "gocclCommInit", config or Config(), _id_bytes(unique_id), as_int("rank", rank), as_int("nranks", nranks)
         )
+
+    def initialize(self, nranks: int, rank: int, unique_id: UniqueId | bytes, config: Config | None = None) -> None:
+        """`init`, for one that has no ranks."""
+        if self._handle:
+            raise ValueError("goccl: this communicator has ranks already")
+        self.__dict__.update(self.init(nranks, rank, unique_id, config).__dict__)
+
+    @classmethod
+    def init_all(cls, devices: int | Sequence[int]) -> list[Communicator]:
+        """Make so many ranks, or one for each device, in this process. Each takes the GPU of its first CUDA call."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        size = devices if isinstance(devices, int) else len(devices)
+        if not 1 <= size <= _MOST_IN_A_PROCESS:
+            raise ValueError(f"goccl: a process can have from 1 to {_MOST_IN_A_PROCESS} ranks, not {size}")
+        unique_id = _own_id()
+        with ThreadPoolExecutor(size) as threads:
+            return list(threads.map(lambda rank: cls.init(size, rank, unique_id), range(size)))
 
     @classmethod
     def from_env(cls, config: Config | None = None) -> Communicator:
@@ -181,6 +221,81 @@ class Communicator:
         """Wait on the host for every rank."""
         self._call(_capi.BARRIER, None, None, _NO_OP, 0, None)
 
+    def register_buffer(self, buffer: Any) -> Registration:
+        """Keep an array alive. It changes no speed: goccl maps a buffer when a call first uses it."""
+        self._live()
+        registration = Registration(buffer, self._registered)
+        self._registered.add(registration)
+        return registration
+
+    def register_window(self, buffer: Any, flags: WindowFlag | None = None) -> Window:
+        """Make a window of one array from each rank. Every rank calls it, for its windows in the same order."""
+        if flags not in (None, *range(4)):
+            raise ValueError(f"goccl: {flags!r} is not a window's flags")
+        window = Window(buffer, self._registered, self._live())
+        _holding.add(self)
+        return window
+
+    def close_all_resources(self) -> None:
+        """Close every window and registration."""
+        for registration in list(self._registered):
+            registration.close()
+        _holding.discard(self)
+
+    def put_signal(
+        self,
+        local_buffer: Any,
+        peer: int,
+        peer_window: Window,
+        peer_window_offset: int = 0,
+        signal_index: int = 0,
+        context: int = 0,
+        flags: int = 0,
+        *,
+        stream: Any = None,
+    ) -> None:
+        """Write an array into a peer's window, at an offset in the array's elements, and then signal to that peer."""
+        if peer_window.__class__ is not Window:
+            raise TypeError(f"goccl: peer_window is a {type(peer_window).__name__}, not a result of register_window")
+        plain = not (signal_index or context or flags or thread.depth)
+        if plain and not (
+            result := self._run(
+                self._handle, _capi.PUT_SIGNAL, local_buffer, peer_window.handle, peer_window_offset, peer
+            )
+        ):
+            return
+        if plain and result != _capi.INVALID_ARGUMENT:
+            check(result)
+        call = self._one_sided(_capi.PUT_SIGNAL, peer, signal_index, context or flags)
+        call.window, call.offset = peer_window.handle, as_int("peer_window_offset", peer_window_offset, bits=58)
+        _calls.submit_one_sided(call, local_buffer, stream)
+
+    def signal(self, peer: int, signal_index: int = 0, context: int = 0, flags: int = 0, *, stream: Any = None) -> None:
+        """Signal to a peer, after all earlier puts to it."""
+        _calls.submit_one_sided(self._one_sided(_capi.SIGNAL, peer, signal_index, context or flags), None, stream)
+
+    def wait_signal(self, descs: WaitSignalDesc | Sequence[WaitSignalDesc], *, stream: Any = None) -> None:
+        """Take signals. What their senders had put before them is then in place."""
+        if isinstance(descs, WaitSignalDesc):
+            if descs.op_count and not (descs.signal_index or descs.context or thread.depth or stream):
+                if not (result := self._run(self._handle, _capi.WAIT_SIGNAL, None, None, descs.op_count, descs.peer)):
+                    return
+                if result != _capi.INVALID_ARGUMENT:
+                    check(result)
+            descs = (descs,)
+        with _calls.group():
+            for desc in descs:
+                call = self._one_sided(_capi.WAIT_SIGNAL, desc.peer, desc.signal_index, desc.context)
+                if (count := as_int("op_count", desc.op_count)) < 1:
+                    raise ValueError(f"goccl: op_count is {count}; it must be positive")
+                call.signals = count
+                _calls.submit_one_sided(call, None, stream)
+
+    def _one_sided(self, kind: int, peer: int, signal_index: int, reserved: int) -> _capi.Call:
+        if reserved:
+            raise ValueError("goccl: context and flags must be 0")
+        return _capi.Call(0, self._live(), kind, root=as_int("peer", peer), tag=as_int("signal_index", signal_index))
+
     def create_pre_mul_sum(self, scalar: Any) -> PreMulSum:
         """Make an operator from a number, or from an array of one element of the buffers' type."""
         return PreMulSum(scalar)
@@ -212,7 +327,7 @@ class Communicator:
 
     def get_unique_id(self) -> UniqueId:
         """Make the id for `grow`."""
-        return get_unique_id()
+        return _own_id()
 
     def grow(
         self,
@@ -228,6 +343,21 @@ class Communicator:
         if unique_id is None or rank is None:
             raise ValueError("goccl: a newcomer needs the unique id and its rank")
         return self.init(nranks, rank, unique_id, config)
+
+    def suspend(self, flags: CommSuspendFlag = CommSuspendFlag.MEM) -> None:
+        """Wait for unfinished calls, and give up links and GPU memory until `resume`. Every rank calls both."""
+        if flags != CommSuspendFlag.MEM:
+            raise ValueError(f"goccl: {flags!r} is not a suspension's flags")
+        check(library().gocclCommSuspend(self._live(), _capi.interrupt()))
+
+    def resume(self) -> None:
+        check(library().gocclCommResume(self._live(), _capi.interrupt()))
+
+    def get_mem_stat(self, stat: NcclCommMemStat) -> int:
+        """Tell of the GPU memory that goccl holds for this communicator and the process's others."""
+        held, suspended = c_uint64(), c_int()
+        check(library().gocclCommMemory(self._live(), byref(held), byref(suspended)))
+        return (held.value, suspended.value, 0, held.value)[NcclCommMemStat(stat)]
 
     def get_async_error(self) -> _capi.Error | None:
         """Return the failure that ended the communicator, or None. That of a CUDA call shows here."""
@@ -247,6 +377,7 @@ class Communicator:
         if handle:
             library().gocclCommAbort(handle)
             library().gocclCommDestroy(handle)
+            self.close_all_resources()
 
     def destroy(self) -> None:
         """Wait for unfinished calls, check that the ranks agreed on the last ones, and free the communicator."""
@@ -255,6 +386,9 @@ class Communicator:
                 check(library().gocclCommDestroy(self._live()))
             finally:
                 self._handle = 0
+                self.close_all_resources()
+
+    finalize = destroy
 
     def __enter__(self) -> Communicator:
         return self

@@ -32,7 +32,7 @@ func exports(t *testing.T, name string) (names []string) {
 		if symbol.Section == elf.SHN_UNDEF || elf.ST_BIND(symbol.Info) == elf.STB_LOCAL {
 			continue
 		}
-		if weak := elf.ST_BIND(symbol.Info) == elf.STB_WEAK; weak != strings.HasPrefix(symbol.Name, "nccl") {
+		if weak := elf.ST_BIND(symbol.Info) == elf.STB_WEAK; weak != strings.HasPrefix(symbol.Name, "nccl") && !isCheckpoint(symbol.Name) {
 			t.Errorf("%s: weak is %v", symbol.Name, weak)
 		}
 		names = append(names, symbol.Name)
@@ -40,6 +40,8 @@ func exports(t *testing.T, name string) (names []string) {
 	slices.Sort(names)
 	return names
 }
+
+func isCheckpoint(name string) bool { return strings.HasPrefix(name, "ncclCheckpoint") }
 
 func read(t *testing.T, path string) string {
 	t.Helper()
@@ -74,7 +76,7 @@ func TestLibgocclExportsItsHeader(t *testing.T) {
 }
 
 func TestLibncclExportsEveryNameAndTwin(t *testing.T) {
-	got := exports(t, "libnccl.so.2")
+	got := slices.DeleteFunc(exports(t, "libnccl.so.2"), isCheckpoint)
 	plain := slices.DeleteFunc(slices.Clone(got), func(name string) bool { return !strings.HasPrefix(name, "nccl") })
 	wantSame(t, got, withTwins(plain))
 
@@ -113,6 +115,8 @@ func TestOurHeaderAgreesWithNVIDIAs(t *testing.T) {
 	// C refuses a second declaration of a function that differs from the first.
 	ours := read(t, include+"/nccl.h")
 	prototypes := ours[strings.Index(ours, "#define GOCCL_TWINS"):strings.Index(ours, "#undef GOCCL_TWINS")]
+	// These two are in other headers of theirs.
+	prototypes = regexp.MustCompile(`.*(ncclCommQueryProperties|ncclCheckpoint).*`).ReplaceAllString(prototypes, "")
 	must(t, os.WriteFile(dir+"/again.c", []byte("#include <nccl.h>\n"+prototypes), 0o600))
 	must(t, compile(dir+"/again.o", append(theirs, "-c", dir+"/again.c")...))
 

@@ -212,3 +212,54 @@ def test_the_glues_declarations_match_pythons(tmp_path):
         text = subprocess.run(command, input=source, capture_output=True, text=True, check=True).stdout
         compiled.append(text[text.index("facts:") :].splitlines()[:9])
     assert compiled[0] == compiled[1]
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+def test_puts_signals_and_suspension(wrap):
+    def body(comm):
+        memory, peer = np.zeros(6, np.int16), 1 - comm.rank
+        window = comm.register_window(wrap(memory), goccl.WindowFlag.COLL_SYMMETRIC)
+        assert (window.size, window.user_ptr) == (12, memory.ctypes.data)
+        for offset in (-1, 5, 2**62, 2**70):
+            with pytest.raises(ValueError, match=r"outside the window|bits"):
+                comm.put_signal(wrap(np.ones(2, np.int16)), peer, window, offset)
+        with pytest.raises(ValueError, match="op_count"):
+            comm.wait_signal(goccl.WaitSignalDesc(peer, 0))
+        with pytest.raises(ValueError, match="read-only"):
+            comm.register_window(b"text")
+        comm.put_signal(wrap(np.full(2, 5 + comm.rank, np.int16)), peer, window, 3)
+        comm.suspend()
+        assert comm.get_mem_stat(goccl.NcclCommMemStat.GPU_MEM_SUSPENDED) == 1
+        comm.resume()
+        goccl.group_start()
+        comm.wait_signal([goccl.WaitSignalDesc(peer, signal_index=3)])
+        comm.signal(peer, 3)
+        goccl.group_end()
+        comm.wait_signal(goccl.WaitSignalDesc(peer))
+        assert memory.tolist() == [0, 0, 0, 5 + peer, 5 + peer, 0]
+        comm.close_all_resources()
+        assert not window.is_valid
+        with pytest.raises(ValueError, match="destroyed"):
+            comm.put_signal(memory, peer, window)
+
+    on_ranks(2, body)
+
+
+def test_one_thread_drives_every_rank():
+    comms, values = Communicator.init_all(3), [np.full(2, rank) for rank in range(3)]
+    with goccl.group():
+        for comm, own in zip(comms, values, strict=True):
+            comm.allreduce(own, own)
+    np.testing.assert_array_equal(values, 3)
+    for comm in comms:
+        comm.finalize()
+    comms[0].initialize(1, 0, goccl.get_unique_id())
+    with comms[0] as alone:
+        assert alone.nranks == 1
+
+
+def test_the_halo_exchange():
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--rdzv-backend=c10d"]
+    local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    printed = subprocess.check_output([*launcher, *local, ROOT / "examples/halo_exchange.py"], text=True, timeout=120)
+    assert printed.count("the same as one process") == 3

@@ -25,11 +25,15 @@ const (
 	Barrier
 	Send
 	Recv
+	Put
+	PutSignal
+	Signal
+	WaitSignal
 	EndKind
 )
 
 var kindNames = [EndKind]string{"", "AllReduce", "Broadcast", "Reduce", "AllGather", "ReduceScatter", "AllToAll",
-	"Gather", "Scatter", "Barrier", "Send", "Recv"}
+	"Gather", "Scatter", "Barrier", "Send", "Recv", "Put", "PutSignal", "Signal", "WaitSignal"}
 
 func (k Kind) String() string {
 	if k == 0 || k >= EndKind {
@@ -45,16 +49,28 @@ func Reduces(k Kind) bool { return k == AllReduce || k == Reduce || k == ReduceS
 func Rooted(k Kind) bool { return k == Broadcast || k == Reduce || k == Gather || k == Scatter }
 
 // PointToPoint reports whether k involves two ranks, not the whole communicator.
-func PointToPoint(k Kind) bool { return k == Send || k == Recv }
+func PointToPoint(k Kind) bool { return k >= Send }
+
+// OneSided reports whether k needs no matching call of its peer's.
+func OneSided(k Kind) bool { return k >= Put }
+
+// Delivers reports whether k takes something to its peer.
+func Delivers(k Kind) bool { return k >= Send && k != Recv && k != WaitSignal }
+
+// Answers reports whether a call of one kind can end the wait of its peer's, or the other way round.
+func Answers(a, b Kind) bool {
+	a, b = min(a, b), max(a, b)
+	return a == Send && b == Recv || b == WaitSignal && (a == PutSignal || a == Signal)
+}
 
 // HasInput reports whether a rank gives data to k.
 func HasInput(k Kind, isRoot bool) bool {
-	return k != Barrier && k != Recv && (isRoot || k != Broadcast && k != Scatter)
+	return k != Barrier && k != Recv && k < Signal && (isRoot || k != Broadcast && k != Scatter)
 }
 
 // HasOutput reports whether a rank gets data from k.
 func HasOutput(k Kind, isRoot bool) bool {
-	return k != Barrier && k != Send && (isRoot || k != Reduce && k != Gather)
+	return k != Barrier && k != Send && !OneSided(k) && (isRoot || k != Reduce && k != Gather)
 }
 
 // SplitsInput reports whether k's input has a block for each rank.
@@ -122,6 +138,9 @@ type Call struct {
 	Scale     uint64         // PreMulSum's factor, as the bits of one reduce.Accumulator(Type)
 	ScaleAddr unsafe.Pointer // if not nil, CUDA memory with the factor as one Type, read when the kernel runs
 	Stream    uintptr        // a CUstream
+
+	Window uint32 // where a put goes
+	Offset int
 
 	lists []Block // backs the sides' lists from one use of the Call to the next
 }

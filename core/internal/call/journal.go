@@ -10,6 +10,7 @@ const recordsKept, leadsKept = 64, 256
 // Journal is what a rank remembers of its calls on one kind of memory. Its size is fixed, and its owner guards it.
 type Journal struct {
 	calls, bytes uint64
+	byKind       [EndKind]uint64
 	records      [recordsKept]Record
 
 	leads     []Lead // a ring, once it is full
@@ -29,8 +30,9 @@ type Lead struct {
 
 // History is a copy of a Journal.
 type History struct {
-	Calls, Bytes uint64
-	Recent       []Record // oldest first
+	Calls, Bytes    uint64
+	Sends, Receives uint64
+	Recent          []Record // oldest first
 
 	// Leads has the collectives after From and up to Until. One that all ranks
 	// leave out went smoothly; one that only some do had a lead of zero there.
@@ -41,6 +43,7 @@ type History struct {
 // Add returns the call's record, which lasts until the next Add.
 func (j *Journal) Add(c *Call, rank, ranks int) *Record {
 	j.calls++
+	j.byKind[c.Kind]++
 	j.bytes += uint64(c.Bytes(ranks))
 	r := &j.records[j.calls%recordsKept]
 	*r = Record{Signature: c.Signature, Rank: rank}
@@ -66,7 +69,7 @@ func (j *Journal) AddLead(lead Lead) {
 
 // History takes the last collective whose lead is known.
 func (j *Journal) History(until uint64) History {
-	h := History{Calls: j.calls, Bytes: j.bytes, From: j.forgotten, Until: until,
+	h := History{Calls: j.calls, Bytes: j.bytes, Sends: j.byKind[Send], Receives: j.byKind[Recv], From: j.forgotten, Until: until,
 		Leads: slices.Concat(j.leads[j.oldest:], j.leads[:j.oldest])}
 	for i := j.calls - min(j.calls, recordsKept) + 1; i <= j.calls; i++ {
 		h.Recent = append(h.Recent, j.records[i%recordsKept])
@@ -76,7 +79,7 @@ func (j *Journal) History(until uint64) History {
 
 // Bytes is the size of the call's larger buffer.
 func (c *Call) Bytes(ranks int) int {
-	if c.In.List == nil && c.Out.List == nil && !SplitsInput(c.Kind) && !SplitsOutput(c.Kind) {
+	if c.In.List == nil && c.Out.List == nil && !SplitsInput(c.Kind) && !SplitsOutput(c.Kind) && c.Kind != WaitSignal {
 		return int(c.Count) * c.Type.Size()
 	}
 	return max(c.In.total(SplitsInput(c.Kind), ranks), c.Out.total(SplitsOutput(c.Kind), ranks)) * c.Type.Size()

@@ -16,7 +16,7 @@ const Uneven = -1
 // Signature is what the ranks in a call must agree on. Fields that its Kind does not take are zero. It holds no
 // pointers, so it can lie in shared memory.
 type Signature struct {
-	Count int64 // elements in one block, or Uneven
+	Count int64 // elements in one block, or Uneven; the signals of a WaitSignal
 	Root  int32 // the root, or the peer of a Send or Recv
 	Tag   int32
 	Kind  Kind
@@ -29,7 +29,9 @@ func (s Signature) String() string {
 	var args []string
 	add := func(format string, values ...any) { args = append(args, fmt.Sprintf(format, values...)) }
 	switch {
-	case s.Kind == Barrier:
+	case s.Kind == Barrier || s.Kind == Signal:
+	case s.Kind == WaitSignal:
+		add("count=%d", s.Count)
 	case s.Count == Uneven:
 		add("uneven counts, type=%v", s.Type)
 	default:
@@ -41,11 +43,11 @@ func (s Signature) String() string {
 	switch {
 	case Rooted(s.Kind):
 		add("root=%d", s.Root)
-	case s.Kind == Send:
+	case Delivers(s.Kind):
 		add("to=%d, tag=%d", s.Root, s.Tag)
 	case s.Kind == Recv && s.Root == AnyRank:
 		add("from=any, tag=%d", s.Tag)
-	case s.Kind == Recv:
+	case PointToPoint(s.Kind):
 		add("from=%d, tag=%d", s.Root, s.Tag)
 	}
 	if s.CUDA {

@@ -35,6 +35,8 @@ type Settings struct {
 	TLS              bool
 	Server           string // where ranks meet, in place of an id's own process
 	Token            Secret
+	RestoreFile      string
+	RestoreTimeout   time.Duration
 	Debug            Verbosity
 	Subsystems       Subsystems
 	DebugFile        string // with its % escapes
@@ -123,6 +125,10 @@ var declared = []setting{
 		func(s *Settings, text string) error { s.Server = text; return nil }},
 	{token, "", "The secret of a `goccl serve` and of the jobs that meet there.",
 		func(s *Settings, text string) error { s.Token = Secret(text); return nil }},
+	{RestoreFile, "", "A file with the address of the Redis at which ranks meet after a checkpoint.",
+		func(s *Settings, text string) error { s.RestoreFile = text; return nil }},
+	{RestoreTimeout, "300", "Seconds that a restore waits for that Redis, and for the other ranks.",
+		func(s *Settings, text string) error { return parsePositiveSeconds(&s.RestoreTimeout, text) }},
 	{"NCCL_COMM_BLOCKING", "", "0 or 1 overrides `blocking` in every `ncclConfig_t`.",
 		func(_ *Settings, text string) error { return parseSwitch(new(bool), text) }},
 	{"NCCL_DEBUG", "WARN", "How much to log: `WARN`, `INFO` or `TRACE`.",

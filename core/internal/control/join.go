@@ -56,8 +56,9 @@ func (p *Params) check() error {
 
 // Meeting is where the ranks of a communicator are about to meet. It serves one Join.
 type Meeting struct {
-	Secret handshake.Secret // what the communicator's connections must prove
-	Served Served           // zero unless it is at a `goccl serve`
+	Secret  handshake.Secret // what the communicator's connections must prove
+	Served  Served           // zero unless it is at a `goccl serve`
+	Reached bool             // Join found the rendezvous
 
 	at     endpoint // the rendezvous of an id
 	server string   // or the address of one that has a reservation
@@ -114,6 +115,7 @@ func (p *process) attend(ctx context.Context, m *Meeting, params Params) (*Group
 		if err == nil {
 			g.overlay.seated = m.parent != nil
 		}
+		m.Reached = v.stream != nil
 		early := v.job.early
 		v.job.early = nil
 		v.job.joining--

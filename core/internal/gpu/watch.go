@@ -124,6 +124,44 @@ func (c *Comm) Busy() bool {
 	return !c.closed && !c.aborted.Load() && (c.users > 0 || c.graphs > 0)
 }
 
+// Captured reports whether a CUDA graph has one of its calls.
+func (c *Comm) Captured() bool {
+	if d := c.device.Load(); d != nil {
+		d.sweepNow() // notices graphs that have been destroyed
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.graphs > 0
+}
+
+// Freed reports whether a closed Comm holds nothing any more, nor its GPU if it was the last there.
+func (c *Comm) Freed() bool {
+	d := c.device.Load()
+	if d == nil {
+		return true
+	}
+	d.sweepNow()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.freed
+}
+
+// Allocated is the bytes of the pools on its GPU.
+func (c *Comm) Allocated() (bytes int) {
+	d := c.device.Load()
+	if d == nil {
+		return 0
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, p := range []*pool{&d.pool, &d.graphPool} {
+		if p.addr != 0 && !d.closed {
+			bytes += p.bytes
+		}
+	}
+	return bytes
+}
+
 // Last returns the last call issued, or zero, and the number of collectives on the board.
 func (c *Comm) Last() (call.Record, uint64) {
 	c.mu.Lock()

@@ -42,6 +42,7 @@ type channel struct {
 	tiles                    [plan.Lanes]fifo[arrival] // of collectives, in order
 	tilesSent, tilesReceived uint64
 	mailbox
+	target
 }
 
 func (ch *channel) accept(a *arrival) {
@@ -52,6 +53,8 @@ func (ch *channel) accept(a *arrival) {
 	case h.frame == frameCredit && uint32(h.root) < accounts:
 		ch.spent[h.root] -= int32(h.count)
 		ch.comm.engine.discard(a)
+	case h.frame == framePut:
+		ch.land(a)
 	default:
 		ch.acceptMessage(a)
 	}

@@ -22,8 +22,9 @@ type Params struct {
 	CUDA       bool // its calls are parts of calls on CUDA memory
 	Log        *zap.Logger
 	Failure    *fault.Latch
-	Failed     func() // this Comm has set Failure
-	Stalled    func() // a call may wait for long, so Waiting should be polled
+	Failed     func()         // this Comm has set Failure
+	Stalled    func()         // a call may wait for long, so Waiting should be polled
+	Knock      func(rank int) // that rank should call Serve
 }
 
 // Comm is one rank's calls on host memory. Its methods are safe for concurrent use.
@@ -54,6 +55,10 @@ type Comm struct {
 	busy     []*channel // those with unfinished sends or receives
 	wildcard fifo[Task] // receives from any rank that have met no message
 	nextTurn int        // the rank whose messages the next of those looks at first
+
+	windows map[uint32][]byte
+	bulky   []*channel // those that have brought a put of several frames
+	serving bool
 }
 
 // Task is one call on its way through the engine. Its owner fills in Call, and may reuse it once it is Done.
@@ -166,7 +171,7 @@ func (c *Comm) submit(t *Task) {
 	c.unfinished++
 	t.id, t.err, t.source, t.moved, t.since, t.leftAt = c.lastID, nil, call.AnyRank, 0, 0, 0
 	if c.ended {
-		c.finish(t, c.Failure.Err())
+		c.finish(t, c.whyEnded())
 		return
 	}
 	if !c.listed {
@@ -181,6 +186,10 @@ func (c *Comm) submit(t *Task) {
 		c.postSend(t)
 	case call.Recv:
 		c.postReceive(t)
+	case call.Put, call.PutSignal, call.Signal:
+		c.channels[t.Root].enter(putting, t)
+	case call.WaitSignal:
+		c.channels[t.Root].postWait(t)
 	default:
 		c.issued++
 		record.Seq = c.issued
@@ -218,9 +227,14 @@ func (c *Comm) drop(tasks *fifo[Task], err error) {
 	}
 }
 
+// ErrSuspended ends the calls on a Comm that was closed without a failure.
+var ErrSuspended = fault.New(fault.InvalidUsage, "the communicator is suspended; resume it first")
+
+func (c *Comm) whyEnded() error { return cmp.Or(c.Failure.Err(), error(ErrSuspended)) }
+
 func (c *Comm) end() {
 	c.ended, c.cutShort = true, c.cutShort || c.unfinished > 0
-	err := c.Failure.Err()
+	err := c.whyEnded()
 	c.drop(&c.collectives, err)
 	c.drop(&c.wildcard, err)
 	for rank := range c.channels {

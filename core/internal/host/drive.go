@@ -145,7 +145,7 @@ func (d *driver) turn(ctx context.Context) error {
 	case d.pass():
 		d.looks, d.idleSince, d.asleepSince = 0, 0, 0
 		if d.passes++; d.passes%clockEvery == 0 {
-			d.alertWatchdogs() // some calls may be stuck while others keep the engine awake
+			d.alertWatchdogs(false) // some calls may be stuck while others keep the engine awake
 		} else if d.wanted.Load() == 0 {
 			return nil
 		}
@@ -194,7 +194,7 @@ func (d *driver) sleep(ctx context.Context) {
 	if d.asleepSince == 0 {
 		d.asleepSince = now
 	}
-	d.alertWatchdogs()
+	d.alertWatchdogs(true)
 	limit := min(max(now-d.asleepSince, contextEvery), longestSleep)
 	if deadline, ok := ctx.Deadline(); ok {
 		limit = min(limit, time.Until(deadline))
@@ -210,9 +210,10 @@ func (d *driver) sleep(ctx context.Context) {
 	d.unlock()
 }
 
-func (e *Engine) alertWatchdogs() {
+func (e *Engine) alertWatchdogs(idle bool) {
 	for _, c := range e.active {
 		c.Stalled()
+		c.knockIfStuck(idle)
 	}
 }
 

@@ -32,6 +32,7 @@ type Engine struct {
 	active      []*Comm // those that may have unfinished calls
 	spare       []*arrival
 	arrivals    uint          // counts frames
+	landed      uint          // counts the bytes of puts
 	waiters     int           // callers that are driving
 	sleepers    int           // drivers that are waiting for the bell
 	asleepSince time.Duration // zero unless a driver has gone to sleep and nothing has moved since
@@ -148,7 +149,8 @@ func (e *Engine) sweep() (moved bool) {
 
 // empty takes in a link's frames, and gives it back its slots. A network does not run out of those.
 func (e *Engine) empty(p *port) (moved bool) {
-	for e.poll(p) {
+	const endless = 256 << 20 // more than a link holds: no credit bounds puts
+	for landed := e.landed; e.landed-landed < endless && e.poll(p); {
 		moved = true
 	}
 	if len(p.held) > transport.MayHold && p.remote == nil {

@@ -24,6 +24,7 @@ const (
 	frameGrant                                // the offer has met its receive
 	frameBody                                 // part of a granted message
 	frameCredit                               // a cost of count goes back to the account in root
+	framePut                                  // goes to offset count of window seq
 )
 
 // header is a transport.Header. Every frame of a call carries that call's signature.

@@ -17,7 +17,7 @@ const eagerLimit = 8 << 10
 // bodyBytes is the most in a frame: with its headers, that fills two of the kernel's 64 KiB segments.
 const bodyBytes = transport.SlotSize - transport.SlotSize/128
 
-// The stages of a send, then of a receive.
+// The stages of a send, of a receive, and of one-sided calls.
 const (
 	unsent = iota
 	offered
@@ -26,6 +26,8 @@ const (
 	posted
 	granting
 	filling
+	putting
+	awaiting
 	stages
 )
 
@@ -35,7 +37,7 @@ type mailbox struct {
 	early  fifo[arrival] // messages and offers that no receive has asked for
 	listed bool          // in comm.busy
 
-	sent, matched uint64 // messages that this end has sent, and that have met a receive here
+	sent, matched uint64 // messages and puts that this end has sent, and that have met their receive or window here
 }
 
 func (ch *channel) enter(stage int, t *Task) {
@@ -53,6 +55,8 @@ func (ch *channel) idle() bool {
 	}
 	return true
 }
+
+func (ch *channel) queued() int { return ch.stages[unsent].len() + ch.stages[putting].len() }
 
 func (c *Comm) postSend(t *Task) {
 	t.offer = uint32(t.id)
@@ -76,7 +80,7 @@ func (c *Comm) postReceive(t *Task) {
 	c.wildcard.push(t)
 }
 
-// CancelReceives ends with err the receives from the chosen peers, call.AnyRank among them, that have met no message.
+// CancelReceives ends with err the receives and waits for the chosen peers, call.AnyRank among them, that nothing has met.
 func (c *Comm) CancelReceives(err error, chosen func(peer int) bool) {
 	d := c.lookIn()
 	defer d.leave()
@@ -86,6 +90,7 @@ func (c *Comm) CancelReceives(err error, chosen func(peer int) bool) {
 	for _, ch := range c.busy {
 		if chosen(ch.rank) {
 			c.drop(&ch.stages[posted], err)
+			c.drop(&ch.stages[awaiting], err)
 		}
 	}
 }
@@ -183,7 +188,7 @@ func (c *Comm) advanceMessages() (moved bool) {
 			c.busy = c.busy[:len(c.busy)-1]
 		}
 	}
-	return moved
+	return moved || c.pollBulky()
 }
 
 // advanceMessages sends at most one tile of a body and takes in at most one frame, so that an exchange passes the same
@@ -201,6 +206,11 @@ func (ch *channel) advanceMessages() (moved bool) {
 	}
 	if t := ch.stages[streaming].first(); t != nil && ch.stream(t) {
 		moved = true
+	}
+	for puts := &ch.stages[putting]; puts.len() > 0 && ch.put(puts.first()); {
+		if moved = true; puts.len() > 0 && puts.first().moved > 0 {
+			break
+		}
 	}
 	for gone := &ch.stages[leaving]; gone.len() > 0 && ch.port.hasLeft(gone.first().frame); moved = true {
 		ch.comm.finish(gone.pop(), nil)
@@ -250,23 +260,32 @@ func (ch *channel) finishSend(t *Task) {
 }
 
 func (ch *channel) stream(t *Task) bool {
-	n := min(t.bytes()-t.moved, bodyBytes)
-	if ch.port.remote == nil {
-		n = min(n, ch.comm.tileBytes)
-	}
+	n := ch.frameBytes(t)
 	slot, ok := ch.port.link.Reserve(n)
 	if !ok {
 		return false
 	}
-	if h, from := (header{frame: frameBody, seq: t.offer}), unsafe.Add(t.In.First.Addr, t.moved); ch.port.remote != nil {
-		ch.sendFrom(&h, slot, from, n)
-	} else {
-		reduce.Copy(slot.Addr, from, n)
-		ch.send(&h, slot, n)
-	}
-	ch.traceFrame(t, n)
-	if t.moved += n; t.moved == t.bytes() {
+	if ch.sendPart(&header{frame: frameBody, seq: t.offer}, slot, t, n); t.moved == t.bytes() {
 		ch.finishSend(ch.stages[streaming].pop())
 	}
 	return true
+}
+
+// frameBytes is how much of a task's input its next frame takes.
+func (ch *channel) frameBytes(t *Task) int {
+	if ch.port.remote == nil {
+		return min(t.bytes()-t.moved, bodyBytes, ch.comm.tileBytes)
+	}
+	return min(t.bytes()-t.moved, bodyBytes)
+}
+
+func (ch *channel) sendPart(h *header, slot transport.Slot, t *Task, n int) {
+	if from := unsafe.Add(t.In.First.Addr, t.moved); ch.port.remote != nil && n > transport.InlineSize {
+		ch.sendFrom(h, slot, from, n)
+	} else {
+		reduce.Copy(slot.Addr, from, n)
+		ch.send(h, slot, n)
+	}
+	ch.traceFrame(t, n)
+	t.moved += n
 }

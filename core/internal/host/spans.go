@@ -126,9 +126,9 @@ func (ch *channel) traceFrame(t *Task, bytes int) {
 	}
 	open, left := &t.spans.lanes[0], t.bytes()-t.moved-bytes
 	if len(open.steps) == 0 {
-		open.beginStep(direction{ch.rank, t.Kind == call.Send}, max((t.bytes()+bodyBytes-1)/bodyBytes, 1), transport.SlotSize, bytes)
+		open.beginStep(direction{ch.rank, t.Kind != call.Recv}, max((t.bytes()+bodyBytes-1)/bodyBytes, 1), transport.SlotSize, bytes)
 	}
 	if open.endStep(); left > 0 {
-		open.beginStep(direction{ch.rank, t.Kind == call.Send}, 0, 0, min(left, bodyBytes))
+		open.beginStep(direction{ch.rank, t.Kind != call.Recv}, 0, 0, min(left, bodyBytes))
 	}
 }

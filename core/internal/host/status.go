@@ -162,12 +162,12 @@ func (c *Comm) TilesFrom(rank int) uint64 {
 	return c.channels[rank].tilesReceived
 }
 
-// Correspondents lists the ranks that have been sent a message.
+// Correspondents lists the ranks that have been given a message or a put.
 func (c *Comm) Correspondents() (ranks []int) {
 	c.engine.lock()
 	defer c.engine.mu.Unlock()
 	for rank := range c.channels {
-		if c.channels[rank].sent > 0 {
+		if ch := &c.channels[rank]; ch.sent > 0 || ch.queued() > 0 {
 			ranks = append(ranks, rank)
 		}
 	}
@@ -180,9 +180,11 @@ type Status struct {
 	Recent            []call.Record // a few of them, up to the one that was asked about
 	Last              call.Record   // the latest call of any kind
 	Sent, Matched     uint64        // messages to the asker; and from it, that have met their receive
+	Queued            int           // for the asker, and not yet Sent
+	Arrived           uint64        // from it, Matched or not
 	Idle              bool          // every call has finished well
 	Tiles             uint64        // sent to the asker
-	Unmet             *call.Record  // the oldest send or receive that its peer has not matched
+	Unmet             *call.Record  // the oldest send, receive or wait that its peer has not matched
 }
 
 // Status describes this rank to asker, around the given collective.
@@ -193,9 +195,10 @@ func (c *Comm) Status(asker int, seq uint64) Status {
 	d.catchUp(c)
 	s := Status{Idle: c.unfinished == 0 && !c.cutShort, Issued: c.issued, Completed: c.completed, Last: c.journal.Last(),
 		Sent: c.channels[asker].sent, Matched: c.channels[asker].matched, Tiles: c.channels[asker].tilesSent}
+	s.Queued, s.Arrived = c.channels[asker].queued(), s.Matched+uint64(c.channels[asker].early.len())
 	oldest := c.lastID + 1
 	for _, ch := range c.busy {
-		for _, stage := range []int{offered, posted} {
+		for _, stage := range []int{offered, posted, awaiting} {
 			if t := ch.stages[stage].first(); t != nil && t.id < oldest {
 				oldest, s.Unmet = t.id, &call.Record{Signature: t.Signature, Rank: c.Rank}
 			}

@@ -22,11 +22,12 @@ var levels = map[config.Verbosity]zapcore.Level{
 	config.Warn: zapcore.WarnLevel, config.Info: zapcore.InfoLevel, config.Trace: zapcore.DebugLevel,
 }
 
-var hostName = sync.OnceValue(func() string {
+// hostName is not kept, since a checkpoint may be restored on another host.
+func hostName() string {
 	name, _ := os.Hostname() // the line is still useful without it
 	name, _, _ = strings.Cut(name, ".")
 	return name
-})
+}
 
 // noted holds the notes on settings that this process has logged.
 var noted sync.Map

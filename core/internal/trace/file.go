@@ -47,10 +47,10 @@ type Comparison struct {
 }
 
 // ClockID is equal for processes whose Now agrees.
-var ClockID = sync.OnceValue(func() string {
+func ClockID() string {
 	space, _ := os.Readlink("/proc/self/ns/time")
 	return netif.KernelID() + " " + space
-})
+}
 
 // Go reads the same clock faster, but hides its origin.
 var startTime, startTicks = func() (at time.Time, ticks int64) {

@@ -131,7 +131,7 @@ static void misuseNccl(void) {
   FAILS(ncclCommInitAll(&other, 0, NULL), ncclInvalidArgument, "0 ranks");
   FAILS(ncclCommInitRankConfig(&other, 1, asNccl(shared->id), 0, &(ncclConfig_t){0}), ncclInvalidArgument,
         "INITIALIZER");
-  FAILS(ncclCommResume(comm), ncclInvalidUsage, "ncclCommResume is not supported");
+  FAILS(ncclCommResume(comm), ncclInvalidUsage, "is not suspended");
   FAILS(ncclSend(data, 1, ncclInt32, rank, comm, NULL), ncclInvalidUsage, "one group");
   OK(ncclGroupStart());
   OK(ncclRecv(data, 1, ncclInt32, rank, comm, NULL));

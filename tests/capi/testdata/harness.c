@@ -165,7 +165,7 @@ int main(int argc, char** argv) {
   shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   for (int i = 0; i < scenarioCount; i++) {
     if (argc == 1) {
-      puts(scenarios[i].name);
+      if (scenarios[i].name[0] != '_') puts(scenarios[i].name);
     } else if (strcmp(argv[1], scenarios[i].name) == 0) {
       scenarios[i].run();
       return 0;

@@ -30,5 +30,9 @@ int main(void) {
   COLL_FIELD(algSelection), COLL_FIELD(forceAlgSelection), COLL_FIELD(CTAPolicy), COLL_FIELD(launchCompletionEvent);
   VALUE(options.size), VALUE(options.magic), VALUE(options.forceAlgSelection), VALUE(options.maxCTAs);
   VALUE(NCCL_SPLIT_NOCOLOR), VALUE(NCCL_SHRINK_DEFAULT), VALUE(NCCL_SHRINK_ABORT), VALUE(NCCL_REVOKE_DEFAULT);
+  VALUE(NCCL_SUSPEND_MEM), VALUE(ncclStatGpuMemSuspend), VALUE(ncclStatGpuMemSuspended), VALUE(ncclStatGpuMemPersist);
+  VALUE(ncclStatGpuMemTotal), VALUE(NCCL_WIN_COLL_SYMMETRIC), VALUE(NCCL_WIN_STRICT_ORDERING);
+#define WAIT_FIELD(name) VALUE(offsetof(ncclWaitSignalDesc_t, name))
+  WAIT_FIELD(opCnt), WAIT_FIELD(peer), WAIT_FIELD(sigIdx), WAIT_FIELD(ctx), VALUE(sizeof(ncclWaitSignalDesc_t));
   return 0;
 }

@@ -1,0 +1,118 @@
+package main
+
+// #include "bridge.h"
+import "C"
+
+import (
+	"context"
+	"sync/atomic"
+	"unsafe"
+
+	"goccl/core"
+)
+
+type window struct {
+	*core.Window
+	owner *comm
+	addr  unsafe.Pointer
+}
+
+func (c *comm) registerWindow(ctx context.Context, memory core.Buffer, addr unsafe.Pointer, out *C.gocclWindow) error {
+	live, err := c.usable()
+	if err != nil {
+		return err
+	}
+	w := &window{owner: c, addr: addr}
+	if w.Window, err = live.RegisterWindow(ctx, memory); err != nil {
+		return err
+	}
+	handle, err := windows.add(w)
+	if err != nil {
+		w.Deregister()
+		return err
+	}
+	c.windows.Store(handle, nil)
+	atomic.StoreUint64((*uint64)(unsafe.Pointer(out)), handle)
+	return nil
+}
+
+// windowOf checks the owner, unless that is 0.
+func windowOf(owner C.gocclComm, handle C.gocclWindow) (*window, error) {
+	w, err := windows.get(uint64(handle))
+	if err != nil || owner == 0 {
+		return w, err
+	}
+	c, err := comms.get(uint64(owner))
+	if err == nil && c != w.owner {
+		err = badArgument("the window is not one of this communicator's")
+	}
+	return w, err
+}
+
+// aim fills in a put's target.
+func aim(out *core.Call, handle C.gocclWindow, offset int) error {
+	if out.Kind != core.Put && out.Kind != core.PutSignal {
+		return nil
+	}
+	w, err := windows.get(uint64(handle))
+	if err == nil {
+		out.Window, out.Offset = w.Window, offset
+	}
+	return err
+}
+
+//export goWindowRegister
+func goWindowRegister(out *C.gocclWindow, handle C.gocclComm, in *C.gocclBuffer, interrupt *C.gocclInterrupt) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	c, err := comms.get(uint64(handle))
+	if err != nil {
+		return report(err)
+	} else if out == nil || in == nil {
+		return report(badArgument("the pointer for the window, or its buffer, is NULL"))
+	}
+	var memory core.Buffer
+	if err := new(detector).buffer(&memory, "the window", in, int(in.count), c.size); err != nil {
+		return report(err)
+	}
+	return report(interruptibly(interrupt, func(ctx context.Context) error { return c.registerWindow(ctx, memory, in.data, out) }))
+}
+
+//export goNcclWindowRegister
+func goNcclWindowRegister(open *C.NcclGroup, handle C.gocclComm, addr unsafe.Pointer, size C.size_t, out *C.gocclWindow) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	cuda := new(detector).isCUDA(addr)
+	return report(inTurn(open, handle, func(c *comm) error {
+		if cuda {
+			c.nccl.hasCUDAWindow.Store(true)
+		}
+		return c.registerWindow(context.Background(), memoryAt(addr, int(size), core.Uint8, cuda), addr, out)
+	}))
+}
+
+//export goWindowDeregister
+func goWindowDeregister(owner C.gocclComm, handle C.gocclWindow) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	w, err := windowOf(owner, handle)
+	if err == nil {
+		_, err = windows.remove(uint64(handle))
+	}
+	if err == nil {
+		w.owner.windows.Delete(uint64(handle))
+		w.Deregister()
+	}
+	return report(err)
+}
+
+//export goWindowAddress
+func goWindowAddress(owner C.gocclComm, handle C.gocclWindow, out *unsafe.Pointer) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	w, err := windowOf(owner, handle)
+	if err == nil {
+		*out = w.addr
+	}
+	return report(err)
+}

@@ -1,0 +1,315 @@
+package core
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"goccl/core/internal/config"
+	"goccl/internal/redistest"
+)
+
+func endLater(t *testing.T, comms []*Comm) {
+	t.Cleanup(func() {
+		parallel(len(comms), func(i int) error {
+			comms[i].Abort()
+			return comms[i].Destroy()
+		})
+	})
+}
+
+func suspendAndResume(t *testing.T, comms []*Comm) {
+	each(t, comms, func(c *Comm) error { return c.Suspend(ctx) })
+	wantError(t, comms[0].Do(ctx, sum(floats(1))), ErrInvalidUsage, "suspended")
+	if !comms[0].Suspended() || comms[0].Err() != nil {
+		t.Error(comms[0].Err())
+	}
+	each(t, comms, func(c *Comm) (err error) {
+		comms[c.rank], err = c.Resume(ctx)
+		return err
+	})
+}
+
+// meetAt names a file with the text, and returns a way to rewrite it.
+func meetAt(t *testing.T, text string) (rewrite func(string)) {
+	path := filepath.Join(t.TempDir(), "kvs")
+	t.Setenv(config.RestoreFile, path)
+	t.Setenv(config.RestoreTimeout, "60")
+	rewrite = func(text string) {
+		if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+			t.Error(err)
+		}
+	}
+	rewrite(text)
+	return rewrite
+}
+
+func mustPrepare(t *testing.T, comms []*Comm) {
+	t.Helper()
+	if err := PrepareCheckpoint(ctx, comms...); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func tryRestore(comms []*Comm) error {
+	next, err := Restore(ctx, comms...)
+	copy(comms, next)
+	return err
+}
+
+func mustRestore(t *testing.T, comms []*Comm) {
+	t.Helper()
+	if err := tryRestore(comms); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func checkSum(t *testing.T, comms []*Comm) {
+	t.Helper()
+	each(t, comms, func(c *Comm) error {
+		data := slices.Repeat([]int32{1}, 50_000)
+		if err := c.Do(ctx, sum(Slice(data))); err != nil || int(data[49_999]) != c.size {
+			return fmt.Errorf("%d, %w", data[49_999], err)
+		}
+		return nil
+	})
+}
+
+func TestAPauseLosesNothing(t *testing.T) {
+	for name, pause := range map[string]func(*testing.T, []*Comm){
+		"suspension": suspendAndResume,
+		"checkpoint": func(t *testing.T, comms []*Comm) {
+			mustPrepare(t, comms)
+			wantError(t, comms[0].Do(ctx, sum(floats(1))), ErrInvalidUsage, "restore it first")
+			_, err := comms[0].Split(ctx, 0, 0, Config{})
+			wantError(t, err, ErrInvalidUsage, "restore it first")
+			mustRestore(t, comms)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			meetAt(t, redistest.Start(t))
+			onOneHostAndMany(t, func(t *testing.T) {
+				comms := connect(t, 3)
+				windows, memory := windowsOf(t, comms, func(int) int { return 1 << 20 })
+				for round := range byte(3) {
+					large, sums := bytes.Repeat([]byte{round + 1}, 1<<20), make([][]int32, 3)
+					each(t, comms, func(c *Comm) error { // none of these is waited for
+						var g Group
+						sums[c.rank] = slices.Repeat([]int32{1}, 1<<20)
+						err := errors.Join(g.Add(c, sum(Slice(sums[c.rank]))), g.Add(c, put(PutSignal, large, (c.rank+1)%3, windows[c.rank], 0)))
+						for n := range 300 {
+							err = errors.Join(err, g.Add(c, send(Slice(large[:n]), (c.rank+1)%3, n%2)))
+						}
+						_, started := g.Start()
+						return errors.Join(err, started)
+					})
+					pause(t, comms)
+					pause(t, comms)
+					each(t, comms, func(c *Comm) error {
+						from := (c.rank + 2) % 3
+						err := c.Do(ctx, waitSignal(from, 1))
+						for n := 0; n < 300 && err == nil; n++ {
+							got := make([]byte, n^1)
+							if err = c.Do(ctx, receive(Slice(got), from, len(got)%2)); !bytes.Equal(got, large[:len(got)]) {
+								return fmt.Errorf("message %d: %w", n, err)
+							}
+						}
+						if !bytes.Equal(memory[c.rank], large) || slices.Min(sums[c.rank]) != 3 {
+							return errors.New("a put or a sum was lost")
+						}
+						return err
+					})
+				}
+				each(t, comms, (*Comm).Destroy)
+			})
+		})
+	}
+}
+
+func TestAnUnmatchedCallRefusesAPauseOnEveryRank(t *testing.T) {
+	for words, calls := range map[string][2]*Call{
+		"rank 0's Recv(":       {receive(floats(4), 1, 0), send(floats(4), 0, 0)},
+		"rank 0's Send(":       {send(floats(1<<20), 1, 0), receive(floats(1<<20), 0, 0)},
+		"rank 0's WaitSignal(": {waitSignal(1, 1), {Kind: Signal}},
+		"rank 0 has made 1":    {sum(floats(4)), sum(floats(4))},
+	} {
+		comms := connect(t, 2)
+		other := subgroups(t, comms, []int{0, 1})[0]
+		work, _ := comms[0].Start(calls[0])
+		for _, err := range slices.Concat(parallel(2, func(rank int) error { return comms[rank].Suspend(ctx) }),
+			parallel(2, func(rank int) error { return PrepareCheckpoint(ctx, comms[rank], other[rank]) })) {
+			wantError(t, err, ErrInvalidUsage, words)
+		}
+		if err := errors.Join(comms[1].Do(ctx, calls[1]), work.Wait(ctx)); err != nil {
+			t.Fatal(err)
+		}
+		checkSum(t, []*Comm{other[0], other[1]})
+		suspendAndResume(t, comms)
+	}
+}
+
+func TestARankLostInAPauseIsNamed(t *testing.T) {
+	comms := connect(t, 3)
+	each(t, comms, func(c *Comm) error { return c.Suspend(ctx) })
+	comms[2].Abort()
+	each(t, comms[:2], func(c *Comm) error {
+		if _, err := c.Resume(ctx); !errors.Is(err, ErrRankLost) || !strings.Contains(err.Error(), "rank 2 (host") {
+			return fmt.Errorf("got %w", err)
+		}
+		smaller, err := c.Shrink(ctx, []int{2}, Config{})
+		if err != nil {
+			return err
+		}
+		return errors.Join(smaller.Do(ctx, sum(floats(4))), smaller.Destroy())
+	})
+}
+
+func TestACheckpointPassesOverCommunicatorsThatHaveEnded(t *testing.T) {
+	meetAt(t, redistest.Start(t))
+	healthy, left, revoked, suspended := connect(t, 2), connect(t, 2), connect(t, 2), connect(t, 2)
+	_ = left[1].Destroy()
+	revoked[0].Revoke()
+	each(t, suspended, func(c *Comm) error { return c.Suspend(ctx) })
+	all := slices.Concat(healthy, suspended, left[:1], revoked, connect(t, 1))
+	endLater(t, all)
+	mustPrepare(t, all)
+	mustRestore(t, all)
+	checkSum(t, all[:2])
+	checkSum(t, all[7:])
+	wantError(t, all[4].Do(ctx, sum(floats(1))), ErrRankLost, "rank 1")
+	wantError(t, all[2].Do(ctx, sum(floats(1))), ErrInvalidUsage, "suspended")
+}
+
+func TestARestoreCanBeTriedAgain(t *testing.T) {
+	server := redistest.Start(t, "--requirepass", "sesame")
+	good, deaf := "redis://:sesame@"+server, fmt.Sprint("127.0.0.1:", redistest.FreePort(t))
+	rewrite, comms := meetAt(t, ""), connect(t, 3)
+	mustPrepare(t, comms)
+	t.Setenv(config.RestoreTimeout, "1")
+	for _, c := range []struct {
+		text  string
+		ranks []*Comm
+		kind  error
+		words string
+	}{
+		{"\n# none\n", comms, ErrInvalidArgument, "the file is empty"},
+		{"redis://:sesame@host:port", comms, ErrInvalidArgument, "expected host:port"},
+		{deaf, comms, ErrTimeout, "the Redis at " + deaf + " did not answer"},
+		{server, comms, ErrSystem, "NOAUTH"},
+		{good, comms[1:], ErrTimeout, "rank 0 did not come"},
+		{good, comms[:2], ErrTimeout, "rank 2 did not join"},
+	} {
+		rewrite(c.text)
+		err := tryRestore(c.ranks)
+		if wantError(t, err, c.kind, c.words); strings.Contains(err.Error(), "sesame") {
+			t.Error(err)
+		}
+	}
+	t.Setenv(config.RestoreFile, "")
+	wantError(t, tryRestore(comms), ErrInvalidUsage, config.RestoreFile)
+	meetAt(t, "\ufeff# the meeting place\r\n\r\n  \""+good+"\"  \r\n")
+	mustRestore(t, comms)
+	checkSum(t, comms)
+}
+
+func TestRedisHoldsNoSecretAndAStaleNoticeDoesNoHarm(t *testing.T) {
+	server := redistest.Start(t)
+	meetAt(t, server)
+	client, comms := redis.NewClient(&redis.Options{Addr: server}), connect(t, 2)
+	defer client.Close()
+	reunion := comms[0].group.Load().Reunion()
+	mustPrepare(t, comms)
+
+	first, giveUp := context.WithCancel(ctx)
+	ended := make(chan error)
+	go func() {
+		_, err := Restore(first, comms[0])
+		ended <- err
+	}()
+	key, notice := "goccl:restore:"+reunion.Key(), ""
+	for deadline := time.Now().Add(time.Minute); notice == "" && time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		notice = client.Get(ctx, key).Val()
+	}
+	if m, err := reunion.Meeting(notice); err != nil || strings.Contains(key+notice, fmt.Sprintf("%x", m.Secret[:8])) {
+		t.Error(notice, err)
+	}
+	giveUp()
+	wantError(t, <-ended, ErrAborted)
+
+	client.Set(ctx, key, notice, 0)
+	each(t, comms, func(c *Comm) error {
+		time.Sleep(time.Duration(1-c.rank) * 300 * time.Millisecond)
+		return tryRestore(comms[c.rank:][:1])
+	})
+	if checkSum(t, comms); client.DBSize(ctx).Val() != 0 {
+		t.Error("left in Redis:", client.Keys(ctx, "*").Val())
+	}
+}
+
+func TestManyGroupsAreRestored(t *testing.T) {
+	meetAt(t, redistest.Start(t))
+	var byRank [2][]*Comm
+	for i, group := range subgroups(t, connect(t, 2), slices.Repeat([][]int{{0, 1}, {1, 0}}, 40)...) {
+		byRank[0], byRank[1] = append(byRank[0], group[0]), slices.Insert(byRank[1], 0, group[1])
+		group[0].name = fmt.Sprint(i)
+	}
+	endLater(t, byRank[0])
+	endLater(t, byRank[1])
+	if err := errors.Join(parallel(2, func(rank int) error {
+		return errors.Join(PrepareCheckpoint(ctx, byRank[rank]...), tryRestore(byRank[rank]))
+	})...); err != nil {
+		t.Fatal(err)
+	}
+	for i, c := range byRank[0] {
+		if checkSum(t, []*Comm{c, byRank[1][79-i]}); c.rank != i%2 || c.name != fmt.Sprint(i) || c.timeout != time.Minute {
+			t.Errorf("group %d is rank %d of %q", i, c.rank, c.name)
+		}
+	}
+}
+
+func TestASuspensionGivesBackAllThatTheDriverGave(t *testing.T) {
+	for _, hosts := range [][]int{{0, 0}, {0, 1}} {
+		t.Run(fmt.Sprint(hosts), func(t *testing.T) {
+			cards := connectCards(t, hosts...)
+			t.Cleanup(func() { parallel(2, func(rank int) error { cards[rank].Abort(); return cards[rank].Destroy() }) })
+			for range 2 {
+				eachCard(t, cards, func(c onCard) error {
+					data, buffer := c.ints(1000, 1)
+					if err := errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.Suspend(ctx), c.wantAll(data, 2)); err != nil {
+						return err
+					}
+					for deadline := time.Now().Add(time.Minute); c.Objects() > 0 || c.GPUMemory() > 0; time.Sleep(time.Millisecond) {
+						if time.Now().After(deadline) {
+							return fmt.Errorf("%d objects are left", c.Objects())
+						}
+					}
+					next, err := c.Resume(ctx)
+					if err == nil {
+						cards[c.rank].Comm = next
+					}
+					return err
+				})
+			}
+			eachCard(t, cards, func(c onCard) error {
+				_, buffer := c.ints(4, 1)
+				var err error
+				if c.rank == 0 {
+					_, err = c.Start(c.on(send(buffer, 1, 0)))
+				}
+				if refusal := c.Suspend(ctx); !errors.Is(refusal, ErrInvalidUsage) {
+					return fmt.Errorf("with a send that nobody has received: %w", refusal)
+				}
+				return err
+			})
+		})
+	}
+}

@@ -1,0 +1,127 @@
+// Package bulletin posts short notices in Redis, for ranks that know nothing else of each other.
+package bulletin
+
+import (
+	"context"
+	"net"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/pkg/errors"
+	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/maintnotifications"
+
+	"goccl/core/internal/fault"
+)
+
+const (
+	prefix       = "goccl:restore:"
+	lasts        = 5 * time.Second // after its poster has been killed
+	longestPause = 50 * time.Millisecond
+)
+
+// Board is a connection to one Redis.
+type Board struct {
+	client *redis.Client
+}
+
+type silent struct{}
+
+func (silent) Printf(context.Context, string, ...any) {}
+
+// The client's own log goes to descriptor 2, and Go ends the process when that is a broken pipe.
+var silence = sync.OnceFunc(func() { redis.SetLogger(silent{}) })
+
+// Open takes host:port, or a redis:// or rediss:// URL. It does not connect yet. Its error does not show a password.
+func Open(address string) (*Board, error) {
+	if !strings.Contains(address, "://") {
+		address = "redis://" + address
+	}
+	options, err := redis.ParseURL(strings.Replace(address, "tcp://", "redis://", 1))
+	if err == nil && options.Network == "tcp" {
+		_, port, _ := net.SplitHostPort(options.Addr)
+		_, err = net.LookupPort("tcp", port)
+	}
+	if err != nil {
+		return nil, errors.New("expected host:port, redis://[:password@]host:port[/database] or goccl://host:port")
+	}
+	silence()
+	options.Protocol, options.DisableIdentity, options.ContextTimeoutEnabled = 2, true, true
+	options.MaxRetries, options.DialerRetries = -1, 1
+	options.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
+	return &Board{redis.NewClient(options)}, nil
+}
+
+// Close leaves no socket.
+func (b *Board) Close() { _ = b.client.Close() }
+
+func (b *Board) String() string { return "the Redis at " + b.client.Options().Addr }
+
+// Post keeps a notice up until it is taken down.
+func (b *Board) Post(ctx context.Context, key, notice string) (takeDown func(), err error) {
+	set := func(ctx context.Context) error { return b.client.Set(ctx, prefix+key, notice, lasts).Err() }
+	if err := b.persist(ctx, func() (bool, error) { return true, set(ctx) }); err != nil {
+		return nil, err
+	}
+	stop, stopped := make(chan struct{}), make(chan struct{})
+	briefly := func(f func(context.Context) error) {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lasts/5)
+		defer cancel()
+		_ = f(ctx) // a renewal is tried again, and a notice that stays expires
+	}
+	fault.Go(func(error) {}, func() {
+		defer close(stopped)
+		for {
+			select {
+			case <-time.After(lasts / 5):
+				briefly(set)
+			case <-stop:
+				briefly(func(ctx context.Context) error { return b.client.Del(ctx, prefix+key).Err() })
+				return
+			}
+		}
+	})
+	return func() {
+		close(stop)
+		<-stopped
+	}, nil
+}
+
+// ErrAbsent is the end of a wait during which Redis answered.
+var ErrAbsent = errors.New("no notice")
+
+// Await returns the first notice that differs from the old one.
+func (b *Board) Await(ctx context.Context, key, old string) (notice string, err error) {
+	err = b.persist(ctx, func() (_ bool, err error) {
+		if notice, err = b.client.Get(ctx, prefix+key).Result(); errors.Is(err, redis.Nil) {
+			return false, nil
+		}
+		return notice != old, err
+	})
+	return notice, err
+}
+
+// persist tries until ctx ends, since Redis may start after its clients.
+func (b *Board) persist(ctx context.Context, try func() (done bool, err error)) error {
+	var trouble error
+	for pause := time.Millisecond; ; pause = min(2*pause, longestPause) {
+		done, err := try()
+		deadline, limited := ctx.Deadline()
+		switch reply := redis.Error(nil); {
+		case err == nil && done:
+			return nil
+		case err == nil:
+			trouble = ErrAbsent
+		case errors.As(err, &reply) && !redis.IsLoadingError(err):
+			return fault.Wrap(fault.System, err, "%v refused", b)
+		case trouble == nil || ctx.Err() == nil && (!limited || time.Until(deadline) > longestPause):
+			trouble = fault.Wrap(fault.Timeout, err, "%v did not answer", b)
+		}
+		select {
+		case <-ctx.Done():
+			return trouble
+		case <-time.After(pause):
+		}
+	}
+}

@@ -1,0 +1,82 @@
+package control
+
+import (
+	"crypto/rand"
+	"encoding/hex"
+	"maps"
+	"slices"
+	"time"
+
+	"goccl/core/internal/config"
+	"goccl/core/internal/fault"
+	"goccl/internal/handshake"
+)
+
+// Reunion lets ranks that have left a group meet again at any addresses, through a place that they need not trust. Its
+// notice is a unique id in hexadecimal, with a salt where the secret would be.
+type Reunion struct{ root handshake.Secret }
+
+// Reunion is the same on every rank.
+func (g *Group) Reunion() Reunion { return Reunion{g.job.secret.Derive("reunion", nil)} }
+
+// Key names the reunion, and reveals nothing.
+func (r Reunion) Key() string {
+	name := r.root.Name()
+	return hex.EncodeToString(name[:])
+}
+
+// Host serves a meeting from this process.
+func (r Reunion) Host(settings config.Settings) (m *Meeting, notice string, err error) {
+	var salt handshake.Secret
+	_, _ = rand.Read(salt[:]) // documented never to fail
+	m = &Meeting{Secret: r.root.Derive("meeting", salt[:])}
+	err = thisProcess.withNode(settings, func(n *node) {
+		j := n.job(m.Secret)
+		n.host(j, settings.InitTimeout)
+		m.at, m.done = n.self, func() {
+			n.locked(func() { n.abandon(j) })
+			n.settle()
+		}
+		id := makeID(salt, n.self)
+		notice = hex.EncodeToString(id[:])
+	})
+	return m, notice, err
+}
+
+// Meeting returns the one that a notice announces.
+func (r Reunion) Meeting(notice string) (*Meeting, error) {
+	text, err := hex.DecodeString(notice)
+	if err != nil || len(text) != len(ID{}) || ID(text).Check() != nil {
+		return nil, fault.New(fault.System, "its entry for this communicator was not written by this release of goccl")
+	}
+	salt := ID(text).Secret()
+	return &Meeting{Secret: r.root.Derive("meeting", salt[:]), at: ID(text).endpoint()}, nil
+}
+
+// abandon forgets a rendezvous at which nobody waits for the outcome.
+func (n *node) abandon(j *job) {
+	if r := j.rendezvous; r != nil && (r.present == 0 || r.outcome != nil && !r.succeeded()) {
+		n.forget(j)
+	}
+}
+
+// Retire makes this process's unused ids invalid, and reports whether its last socket has closed within the limit.
+func Retire(limit time.Duration) bool {
+	thisProcess.mu.Lock()
+	nodes := slices.Collect(maps.Values(thisProcess.nodes))
+	thisProcess.mu.Unlock()
+	timeout := time.After(limit)
+	for _, n := range nodes {
+		n.locked(func() {
+			for _, j := range n.jobs {
+				n.abandon(j)
+			}
+		})
+		select {
+		case <-n.stopped:
+		case <-timeout:
+			return false
+		}
+	}
+	return true
+}

@@ -1,0 +1,223 @@
+package core
+
+// This file brings a communicator to rest on every rank, so that it can give up its links with nothing lost.
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"math"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/host"
+)
+
+// pause is a communicator's state between two lives.
+type pause struct {
+	refusal atomic.Pointer[fault.Error] // for calls
+	dormant atomic.Bool                 // it has given up its links
+	sheds   sync.Once
+
+	// These belong to whoever suspends, prepares, resumes or restores.
+	changing  atomic.Bool
+	suspended bool
+	prepared  bool
+	mail      host.Mail
+}
+
+// admits returns why no call can be made, if so.
+func (c *Comm) admits() error {
+	if c.failure.Err() != nil {
+		return c.Err()
+	} else if why := c.refusal.Load(); why != nil {
+		return why
+	}
+	return nil
+}
+
+// change excludes other changes of state until its result is called.
+func change(comms ...*Comm) (done func(), err error) {
+	release := func(comms []*Comm) {
+		for _, c := range comms {
+			c.changing.Store(false)
+		}
+	}
+	for i, c := range comms {
+		if c.changing.Swap(true) {
+			release(comms[:i])
+			return nil, fault.New(fault.InvalidUsage, "communicator %s is being suspended, resumed, prepared or restored already", c.label())
+		}
+	}
+	return func() { release(comms) }, nil
+}
+
+// Suspend waits for unfinished calls, and gives up the communicator's links and GPU memory until [Comm.Resume]. Every rank
+// must call it. Small messages and signals that wait for their receivers are kept. If a call is unmatched, every rank gets
+// ErrInvalidUsage.
+func (c *Comm) Suspend(ctx context.Context) error {
+	done, err := change(c)
+	if err != nil {
+		return err
+	}
+	defer done()
+	if err := c.admits(); err != nil {
+		return err
+	}
+	c.refusal.Store(host.ErrSuspended)
+	if err = c.comeToRest(ctx); err == nil {
+		err = c.poll(ctx, "")
+	}
+	if err != nil {
+		c.refusal.Store(nil)
+		return err
+	}
+	c.suspended, c.mail = true, c.host.Mail()
+	c.shed()
+	return nil
+}
+
+// Resume returns the communicator that goes on from a suspended one, with its windows, and destroys that. Every rank must
+// call it.
+func (c *Comm) Resume(ctx context.Context) (*Comm, error) {
+	done, err := change(c)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
+	if c.failure.Err() != nil || c.prepared {
+		return nil, c.admits()
+	} else if !c.suspended {
+		return nil, fault.New(fault.InvalidUsage, "the communicator is not suspended")
+	}
+	settings, err := c.childSettings()
+	if err != nil {
+		return nil, err
+	}
+	next, err := c.successor(settings)
+	if err != nil {
+		return nil, err
+	}
+	_, err = attend(ctx, c, "the resuming of the communicator", func(ctx context.Context) (any, error) {
+		return nil, next.join(ctx, c.group.Load().Submeeting(c.everyone()), &settings)
+	})
+	if err != nil {
+		return nil, err
+	}
+	_ = c.Destroy() // it has no calls
+	return next, nil
+}
+
+// Suspended reports whether the communicator has given up its links.
+func (c *Comm) Suspended() bool { return c.dormant.Load() && c.failure.Err() == nil }
+
+// GPUMemory is the bytes that goccl has allocated on this communicator's GPU. A process's communicators share them, and
+// they are freed when all of those are suspended or destroyed.
+func (c *Comm) GPUMemory() int { return c.gpu.Load().Allocated() }
+
+// tally is what a rank has done, as it comes to rest.
+type tally struct {
+	Host, CUDA uint64 // collectives
+	Unreceived int64  // its sends of CUDA memory, less its receives
+	Last       []call.Record
+	Graphs     bool
+}
+
+// comeToRest returns when this rank's calls have finished, and all that was sent to it has arrived.
+func (c *Comm) comeToRest(ctx context.Context) error {
+	if err := c.compareTallies(ctx); err != nil {
+		return err
+	}
+	if err := c.flushMessages(ctx); err != nil {
+		return err
+	}
+	if err := c.poll(ctx, ""); err != nil {
+		return err
+	}
+	objection := ""
+	if made := c.host.Unmatched(); made != nil {
+		objection = fmt.Sprintf("nothing matches rank %d's %v", made.Rank, made)
+	}
+	if err := c.poll(ctx, objection); err != nil {
+		return err
+	}
+	return c.until(ctx, func() bool {
+		c.watchdog.arm()
+		return len(c.waiting(nil)) == 0
+	})
+}
+
+func (c *Comm) compareTallies(ctx context.Context) error {
+	status, g := c.host.Status(c.rank, math.MaxUint64), c.gpu.Load()
+	history := g.History()
+	own := tally{Host: status.Issued, CUDA: history.Calls - history.Sends - history.Receives,
+		Unreceived: int64(history.Sends - history.Receives), Last: status.Recent[max(len(status.Recent)-1, 0):], Graphs: g.Captured()}
+	note, _ := json.Marshal(own)
+	notes, err := c.confer(ctx, "suspension", note)
+	if err != nil {
+		return err
+	}
+	var first tally
+	var unreceived int64
+	for rank, note := range notes {
+		var t tally
+		if _ = json.Unmarshal(note, &t); rank == 0 { // the ranks run one release
+			first = t
+		}
+		if err := c.host.Compare(&host.Status{Recent: t.Last}); err != nil {
+			c.fail(err)
+			return c.Err()
+		} else if t.Graphs {
+			return c.cannotRest(fmt.Sprintf("rank %d has a CUDA graph that uses it", rank))
+		} else if t.Host != first.Host || t.CUDA != first.CUDA {
+			return c.cannotRest(fmt.Sprintf("rank 0 has made %d collective calls and rank %d has made %d", first.Host+first.CUDA, rank, t.Host+t.CUDA))
+		}
+		unreceived += t.Unreceived
+	}
+	if unreceived != 0 {
+		return c.cannotRest("a send or a receive of CUDA memory is unmatched")
+	}
+	return nil
+}
+
+// flushMessages waits until this rank's messages, offers and puts are with their receivers. Asking makes those look.
+func (c *Comm) flushMessages(ctx context.Context) error {
+	for _, rank := range c.host.Correspondents() {
+		if err := c.until(ctx, func() bool {
+			own, r := c.host.Status(rank, 0), c.ask(ctx, rank, question{})
+			return r == nil || r.Left || own.Queued == 0 && r.Arrived >= own.Sent // the next meeting tells of a lost rank
+		}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// poll meets every rank, and returns the first objection.
+func (c *Comm) poll(ctx context.Context, objection string) error {
+	notes, err := c.confer(ctx, "suspension", []byte(objection[:min(len(objection), 512)]))
+	if i := slices.IndexFunc(notes, func(note []byte) bool { return len(note) > 0 }); i >= 0 {
+		return c.cannotRest(string(bytes.ToValidUTF8(notes[i], nil)))
+	}
+	return err
+}
+
+func (c *Comm) cannotRest(why string) error {
+	return fault.New(fault.InvalidUsage, "communicator %s cannot pause: %s", c.label(), why)
+}
+
+func (c *Comm) until(ctx context.Context, done func() bool) error {
+	for pace := newBackoff(); !done(); {
+		if !pace.wait(ctx) {
+			c.interrupt(ctx.Err())
+		}
+		if c.failure.Err() != nil {
+			return c.Err()
+		}
+	}
+	return c.Err()
+}
