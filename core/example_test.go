@@ -2,6 +2,7 @@ package core_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log"
 	"sync"
@@ -75,4 +76,30 @@ func ExampleComm_Shrink() {
 	// Output:
 	// without [0] there are 2
 	// without [0] there are 2
+}
+
+// Rank 0 writes into rank 1's memory. One goroutine stands for both here, once they have joined and registered.
+func ExampleComm_RegisterWindow() {
+	ctx := context.Background()
+	id, _ := core.NewUniqueID()
+	var comms [2]*core.Comm
+	var windows [2]*core.Window
+	var memory [2][4]int32
+	var ranks sync.WaitGroup
+	for rank := range comms {
+		ranks.Go(func() {
+			var err error
+			if comms[rank], err = core.Init(ctx, id, rank, 2, core.Config{}); err == nil {
+				windows[rank], err = comms[rank].RegisterWindow(ctx, core.Slice(memory[rank][:]))
+			}
+			if err != nil {
+				log.Fatal(err)
+			}
+		})
+	}
+	ranks.Wait()
+	put := core.Call{Kind: core.PutSignal, Send: core.Slice([]int32{7, 8}), Root: 1, Window: windows[0], Offset: 4}
+	err := errors.Join(comms[0].Do(ctx, &put), comms[1].Do(ctx, &core.Call{Kind: core.WaitSignal, Root: 0}))
+	fmt.Println(memory[1], errors.Join(err, comms[0].Destroy(), comms[1].Destroy()))
+	// Output: [0 7 8 0] <nil>
 }

@@ -62,5 +62,6 @@ func benchCommand() *cobra.Command {
 	flags.IntVar(&o.Rounds, "rounds", 5, "`number` of turns that each contender takes at each size")
 	flags.DurationVar(&o.Turn, "time", 100*time.Millisecond, "length of a turn")
 	flags.BoolVar(&o.JSON, "json", false, "print one JSON document in place of tables")
+	flags.StringVar(&o.Plot, "plot", "", "also draw latency and bandwidth in this .svg, .png or .pdf `file`")
 	return command
 }

@@ -172,6 +172,28 @@ func TestTable(t *testing.T) {
 	}
 }
 
+func TestPlot(t *testing.T) {
+	directory := t.TempDir()
+	for _, c := range []struct{ name, flags, want string }{
+		{"a b.SVG", "--size 4K,8 --op gather,reduce", ">libnccl<"},
+		{"one.png", "--size 8 -n 1", "PNG"},
+		{"one.pdf", "--size 5", "%PDF"},
+	} {
+		s := newSession(t, "--peers none --rounds 1 "+c.flags+" --lib", tree+"/lib/libnccl.so.2", "--plot", directory+"/"+c.name)
+		if err := s.Run(); err != nil {
+			t.Fatalf("%v\n%s", err, &s.stderr)
+		}
+		if picture, _ := os.ReadFile(directory + "/" + c.name); !strings.Contains(string(picture), c.want) {
+			t.Errorf("no %q in %s", c.want, c.name)
+		}
+	}
+	for name, want := range map[string]string{"plot.txt": "ends in .svg", "absent/plot.svg": "no such file", "one.png/plot.svg": "not a directory"} {
+		if s := newSession(t, "--plot", directory+"/"+name); s.Run() == nil || !strings.Contains(s.stderr.String(), want) || s.stdout.Len() > 0 {
+			t.Errorf("%s: %s", name, &s.stderr)
+		}
+	}
+}
+
 func TestFaultsAreCaught(t *testing.T) {
 	for _, c := range []struct{ fault, flags, want string }{
 		{"kLastElement", "--size 400K", "rank 1: wrong result after 1 call: element 102399 is "},

@@ -28,7 +28,10 @@ func Run(ctx context.Context, o Options, stdout, stderr io.Writer) error {
 			return err
 		}
 	}
-	return report.finish()
+	if err := report.finish(); err != nil || s.Plot == "" {
+		return err
+	}
+	return report.plot(s.Plot)
 }
 
 func (s *sweep) runField(ctx context.Context, problems []problem, report *report, progress *progress) error {

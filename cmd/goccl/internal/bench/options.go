@@ -32,6 +32,7 @@ type Options struct {
 	Rounds                 int
 	Turn                   time.Duration // what one contender's timed calls should take, in one round
 	JSON                   bool
+	Plot                   string
 	Directory              string // the executable's
 }
 
@@ -61,7 +62,7 @@ func newSweep(ctx context.Context, o Options) (*sweep, error) {
 	case len(o.Ranks) == 0 || len(o.Ops) == 0 || len(o.Types) == 0 || len(o.Sizes) == 0:
 		return nil, errors.New("--ranks, --op, --type and --size each need a value")
 	}
-	err := cmp.Or(s.listProblems(), s.checkHosts())
+	err := cmp.Or(s.listProblems(), s.checkHosts(), s.checkPlot())
 	if err != nil {
 		return nil, err
 	}
