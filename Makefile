@@ -4,6 +4,7 @@
 # make test-gpu   the tests that need one
 # make test-install   each way to install, with the oldest and newest torch
 # make test-scale 256 ranks starting; `make fuzz` fuzzes the wire parsers
+# make test-arm64 cross-compiles, and runs the reduction and link tests under qemu
 # make chaos      1,000 seeded faults; `make test-soak` makes ten million calls
 # make lint       the linters; `make format` fixes what it can
 # make install    the libraries, headers and command, under PREFIX
@@ -29,7 +30,7 @@ need = @command -v $(firstword $1) >/dev/null || { echo "goccl needs $(firstword
 
 include mk/*.mk
 
-.PHONY: build tools environment extension demo test test-go test-python test-install test-scale chaos test-soak bench-recovery fuzz test-gpu lint format warnings wheel clean
+.PHONY: build tools environment extension demo test test-go test-python test-install test-arm64 test-scale chaos test-soak bench-recovery fuzz test-gpu lint format warnings wheel clean
 
 tools:
 	$(call need,$(CXX),install g++)
@@ -90,6 +91,14 @@ test-python: extension
 
 test-scale: tools
 	$(GO) test -count=1 -v -run ManyRanks ./tests/network -ranks 256
+
+ARM64 = CGO_ENABLED=1 GOARCH=arm64 CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ QEMU_LD_PREFIX=/usr/aarch64-linux-gnu $(GO)
+
+test-arm64:
+	$(call need,aarch64-linux-gnu-g++,install g++-aarch64-linux-gnu)
+	$(call need,qemu-aarch64,install qemu-user)
+	$(ARM64) build ./...
+	GOCCL_TEST_EMULATOR=qemu-aarch64 $(ARM64) test -timeout 30m -exec qemu-aarch64 ./core/internal/reduce ./transport/shm ./transport/tcp
 
 CHAOS_FAULTS ?= 1000
 CHAOS_SEED ?= 1

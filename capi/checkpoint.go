@@ -1,10 +1,12 @@
 package main
 
+// #include <malloc.h>
 // #include "bridge.h"
 import "C"
 
 import (
 	"context"
+	"runtime/debug"
 	"sync"
 	"sync/atomic"
 
@@ -67,7 +69,10 @@ func prepare(ctx context.Context) error {
 	if err == nil {
 		err = core.PrepareCheckpoint(ctx, lives...)
 	}
-	checkpoint.prepared.Store(err == nil)
+	if checkpoint.prepared.Store(err == nil); err == nil { // or freed memory would be saved too
+		debug.FreeOSMemory()
+		C.malloc_trim(0)
+	}
 	return err
 }
 

@@ -25,7 +25,7 @@ const releaseWithin = 10 * time.Second
 // PrepareCheckpoint is [Comm.Suspend] for all of a process's communicators, which also give up every socket, so that the
 // process can be saved and moved. Every rank must call it. After ErrInvalidUsage they all work as before.
 //
-// One that has lost a rank cannot be restored. That is an error, unless the rank left in order or a call has told of it.
+// One that has failed, or that a rank has left, could not be restored. It is an error until it is destroyed.
 func PrepareCheckpoint(ctx context.Context, comms ...*Comm) error {
 	done, err := change(comms...)
 	if err != nil {
@@ -35,28 +35,22 @@ func PrepareCheckpoint(ctx context.Context, comms ...*Comm) error {
 	if slices.ContainsFunc(comms, func(c *Comm) bool { return c.prepared }) {
 		return errPrepared
 	}
-	var awake []*Comm
-	for _, c := range comms {
-		if c.reported.Load() {
-			c.retire()
-		} else if !c.suspended {
-			awake = append(awake, c)
-			c.refusal.Store(errPrepared)
-		}
+	before := make([]*fault.Error, len(comms))
+	for i, c := range comms {
+		before[i] = c.refusal.Swap(errPrepared)
 	}
-	if err := restTogether(ctx, awake); err != nil {
-		for _, c := range awake {
-			c.refusal.Store(nil)
+	if err := restTogether(ctx, comms); err != nil {
+		for i, c := range comms {
+			c.refusal.Store(before[i])
 		}
 		return err
 	}
-	for _, c := range awake {
-		c.mail = c.host.Mail()
-	}
 	_ = inOrder(comms, func(_ int, c *Comm) error {
-		c.prepared = c.failure.Err() == nil
-		c.refusal.Store(errPrepared)
-		c.retire()
+		if c.prepared = true; !c.suspended {
+			c.mail = c.host.Mail()
+		}
+		c.leave()
+		c.shed()
 		return nil
 	})
 	awaitRelease(comms)
@@ -66,13 +60,17 @@ func PrepareCheckpoint(ctx context.Context, comms ...*Comm) error {
 // restTogether has the last meeting of each communicator tell of trouble in any other, so that all pause or none does.
 func restTogether(ctx context.Context, comms []*Comm) error {
 	rested := make([]bool, len(comms))
-	trouble := inOrder(comms, func(i int, c *Comm) error {
-		err := c.comeToRest(ctx)
-		gone := c.departures.all()
-		if rested[i] = err == nil; errors.Is(err, fault.RankLost) && len(gone) > 0 &&
-			!slices.ContainsFunc(gone, func(d departure) bool { return d.farewell == nil }) {
-			return nil
+	trouble := inOrder(comms, func(i int, c *Comm) (err error) {
+		switch {
+		case c.failure.Err() != nil:
+			c.announceRevocation()
+			err = fault.Wrap(fault.System, c.Err(), "communicator %s has failed, and must be destroyed before a checkpoint", c.label())
+		case c.suspended:
+			err = c.poll(ctx, "")
+		default:
+			err = c.comeToRest(ctx)
 		}
+		rested[i] = err == nil
 		return err
 	})
 	objection := ""
@@ -85,11 +83,6 @@ func restTogether(ctx context.Context, comms []*Comm) error {
 		}
 		return c.poll(ctx, objection)
 	}))
-}
-
-func (c *Comm) retire() {
-	c.leave()
-	c.shed()
 }
 
 func awaitRelease(comms []*Comm) {
@@ -105,7 +98,7 @@ func awaitRelease(comms []*Comm) {
 	}
 }
 
-// inOrder calls f for a few communicators at a time, and returns the first error. Every process takes them in one order, so
+// inOrder calls f for a few communicators at a time, and returns the earliest error. Every process takes them in one order, so
 // the first that is unfinished has all of its ranks.
 func inOrder(comms []*Comm, f func(i int, c *Comm) error) error {
 	const atOnce = 32
@@ -113,23 +106,28 @@ func inOrder(comms []*Comm, f func(i int, c *Comm) error) error {
 	for i, c := range comms {
 		ends[c.id] = append(ends[c.id], i)
 	}
-	errs, turns := make([]error, len(comms)), make(chan struct{}, atOnce)
-	var all sync.WaitGroup
+	var (
+		earliest fault.Latch
+		all      sync.WaitGroup
+		turns    = make(chan struct{}, atOnce)
+	)
 	for _, id := range slices.Sorted(maps.Keys(ends)) {
 		turns <- struct{}{}
 		all.Go(func() {
-			results := make(chan struct{})
+			results := make(chan error)
 			for _, i := range ends[id] {
-				fault.Go(func(err error) { errs[i] = err; results <- struct{}{} }, func() { errs[i] = f(i, comms[i]); results <- struct{}{} })
+				fault.Go(func(err error) { results <- err }, func() { results <- f(i, comms[i]) })
 			}
 			for range ends[id] {
-				<-results
+				if err := <-results; err != nil {
+					earliest.Set(err)
+				}
 			}
 			<-turns
 		})
 	}
 	all.Wait()
-	return cmp.Or(errs...)
+	return earliest.Err()
 }
 
 // Restore returns the communicators that go on from prepared ones, with their windows, and destroys those. One that is not
@@ -162,8 +160,7 @@ func Restore(ctx context.Context, comms ...*Comm) ([]*Comm, error) {
 		restored, err := r.restore(ctx, c)
 		if err != nil {
 			cause := fault.Wrap(fault.System, err, "rank %d cannot restore communicator %s", c.rank, c.label())
-			cause.Message = strings.NewReplacer("GOCCL_INIT_TIMEOUT", config.RestoreTimeout,
-				"starts with the same unique id", "restores").Replace(cause.Message)
+			cause.Message = strings.NewReplacer("GOCCL_INIT_TIMEOUT", config.RestoreTimeout, control.SameID, "restores").Replace(cause.Message)
 			return cause
 		}
 		next[i], _ = restored, c.Destroy() // it has no calls
@@ -279,7 +276,7 @@ func (r *restoration) explain(ctx context.Context, err error) error {
 // remaining gives a meeting what is left of the timeout.
 func (r *restoration) remaining() config.Settings {
 	settings := r.settings
-	settings.InitTimeout = max(time.Until(r.deadline).Round(watchEvery), time.Second)
+	settings.InitTimeout = max(time.Until(r.deadline).Round(watchEvery), watchEvery)
 	return settings
 }
 
@@ -293,6 +290,11 @@ func (r *restoration) join(ctx context.Context, c *Comm, m *control.Meeting) (*C
 		next.served = control.Served{} // the job may have moved away from it
 	}
 	if err := next.join(ctx, m, &settings); err != nil {
+		return nil, err
+	}
+	// A rank that went on while another had failed to connect could not try again with it.
+	if _, err := next.confer(context.WithoutCancel(ctx), "restore", nil); err != nil {
+		next.close()
 		return nil, err
 	}
 	return next, nil

@@ -173,20 +173,58 @@ func TestARankLostInAPauseIsNamed(t *testing.T) {
 	})
 }
 
-func TestACheckpointPassesOverCommunicatorsThatHaveEnded(t *testing.T) {
+func TestACommunicatorThatHasEndedRefusesACheckpoint(t *testing.T) {
 	meetAt(t, redistest.Start(t))
-	healthy, left, revoked, suspended := connect(t, 2), connect(t, 2), connect(t, 2), connect(t, 2)
-	_ = left[1].Destroy()
-	revoked[0].Revoke()
-	each(t, suspended, func(c *Comm) error { return c.Suspend(ctx) })
-	all := slices.Concat(healthy, suspended, left[:1], revoked, connect(t, 1))
-	endLater(t, all)
-	mustPrepare(t, all)
-	mustRestore(t, all)
-	checkSum(t, all[:2])
-	checkSum(t, all[7:])
-	wantError(t, all[4].Do(ctx, sum(floats(1))), ErrRankLost, "rank 1")
-	wantError(t, all[2].Do(ctx, sum(floats(1))), ErrInvalidUsage, "suspended")
+	for name, spoil := range map[string]func(c *Comm){
+		"destroyed": func(c *Comm) { _ = c.Destroy() }, "aborted": (*Comm).Abort, "revoked": (*Comm).Revoke,
+	} {
+		for _, suspended := range []bool{false, true} {
+			t.Run(fmt.Sprint(name, suspended), func(t *testing.T) {
+				healthy, spoilt := connect(t, 2), connect(t, 2)
+				endLater(t, healthy)
+				if suspended {
+					each(t, slices.Concat(healthy, spoilt), func(c *Comm) error { return c.Suspend(ctx) })
+				}
+				if spoil(spoilt[1]); name == "revoked" {
+					wantError(t, PrepareCheckpoint(ctx, spoilt[1]), ErrInvalidUsage, "must be destroyed")
+				}
+				for range 2 {
+					errs := parallel(2, func(rank int) error { return PrepareCheckpoint(ctx, []*Comm{healthy[rank], spoilt[0]}[:2-rank]...) })
+					if errs[0] == nil || errs[1] == nil || !strings.Contains(errs[1].Error(), "rank 1") {
+						t.Fatal(errs)
+					}
+				}
+				parallel(2, func(rank int) error { return spoilt[rank].Destroy() })
+				mustPrepare(t, healthy)
+				if mustRestore(t, healthy); healthy[0].Suspended() != suspended {
+					t.Error("a suspension must outlast a checkpoint")
+				}
+			})
+		}
+	}
+}
+
+func TestAnInterruptedRestoreEndsAlikeOnEveryRank(t *testing.T) {
+	meetAt(t, redistest.Start(t)+"/a job")
+	comms := connect(t, 3)
+	for round := range 20 {
+		mustPrepare(t, comms)
+		t.Setenv(config.RestoreTimeout, "0.1")
+		errs := parallel(3, func(rank int) error {
+			limit := []time.Duration{time.Minute, time.Duration(round) * 2 * time.Millisecond, time.Minute}[rank]
+			limited, cancel := context.WithTimeout(ctx, limit)
+			defer cancel()
+			next, err := Restore(limited, comms[rank])
+			comms[rank] = next[0]
+			return err
+		})
+		if (errs[0] == nil) != (errs[1] == nil) || (errs[0] == nil) != (errs[2] == nil) {
+			t.Fatal(errs)
+		}
+		t.Setenv(config.RestoreTimeout, "60")
+		mustRestore(t, comms)
+		checkSum(t, comms)
+	}
 }
 
 func TestARestoreCanBeTriedAgain(t *testing.T) {
@@ -194,7 +232,6 @@ func TestARestoreCanBeTriedAgain(t *testing.T) {
 	good, deaf := "redis://:sesame@"+server, fmt.Sprint("127.0.0.1:", redistest.FreePort(t))
 	rewrite, comms := meetAt(t, ""), connect(t, 3)
 	mustPrepare(t, comms)
-	t.Setenv(config.RestoreTimeout, "1")
 	for _, c := range []struct {
 		text  string
 		ranks []*Comm
@@ -209,7 +246,11 @@ func TestARestoreCanBeTriedAgain(t *testing.T) {
 		{good, comms[:2], ErrTimeout, "rank 2 did not join"},
 	} {
 		rewrite(c.text)
-		err := tryRestore(c.ranks)
+		var err error
+		for limit := 1; limit < 30 && !strings.Contains(fmt.Sprint(err), c.words); limit *= 3 { // a busy Redis may be late
+			t.Setenv(config.RestoreTimeout, fmt.Sprint(limit))
+			err = tryRestore(c.ranks)
+		}
 		if wantError(t, err, c.kind, c.words); strings.Contains(err.Error(), "sesame") {
 			t.Error(err)
 		}

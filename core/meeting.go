@@ -4,10 +4,12 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/pkg/errors"
 
+	"goccl/core/internal/control"
 	"goccl/core/internal/fault"
 )
 
@@ -72,7 +74,9 @@ func attend[T any](ctx context.Context, c *Comm, what string, wait func(context.
 	defer context.AfterFunc(c.life, func() { cancel(context.Cause(c.life)) })()
 	result, err := meet(ctx, c, &meeting{what: what, ranks: c.everyone()}, wait)
 	if err != nil {
-		c.fail(fault.Wrap(fault.System, err, "%s failed", what))
+		failure := fault.Wrap(fault.System, err, "%s of communicator %s failed", what, c.label())
+		failure.Message = strings.Replace(failure.Message, control.SameID, "makes this call", 1)
+		c.fail(failure)
 		return result, c.Err()
 	}
 	return result, nil

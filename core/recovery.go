@@ -68,12 +68,17 @@ func (c *Comm) FailedRanks(ctx context.Context) ([]int, error) {
 	if i := slices.IndexFunc(c.departures.all(), func(d departure) bool { return d.farewell == nil }); i >= 0 {
 		c.fail(fault.New(fault.RankLost, "%s exited", c.describe(c.departures.all()[i].rank)))
 	}
-	if revoked := c.idleAbort.Load(); revoked != nil {
-		c.group.Load().Fail(revoked)
-	}
+	c.announceRevocation()
 	m := &meeting{what: "the survivors' agreement on who has failed", ranks: c.everyone(), recovers: true}
 	v, err := meet(ctx, c, m, func(ctx context.Context) (verdict, error) { return c.agree(ctx, whoFailed, m.ranks, false) })
 	return v.Failed, err
+}
+
+// announceRevocation spreads one that was kept quiet, now that other ranks would wait for this one.
+func (c *Comm) announceRevocation() {
+	if revoked := c.idleAbort.Load(); revoked != nil {
+		c.group.Load().Fail(revoked)
+	}
 }
 
 // Shrink makes a communicator of all but some ranks, in their present order. Only those that stay call it. Either all of

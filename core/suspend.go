@@ -102,7 +102,7 @@ func (c *Comm) Resume(ctx context.Context) (*Comm, error) {
 	if err != nil {
 		return nil, err
 	}
-	_, err = attend(ctx, c, "the resuming of the communicator", func(ctx context.Context) (any, error) {
+	_, err = attend(ctx, c, "a resumption", func(ctx context.Context) (any, error) {
 		return nil, next.join(ctx, c.group.Load().Submeeting(c.everyone()), &settings)
 	})
 	if err != nil {
@@ -157,7 +157,7 @@ func (c *Comm) compareTallies(ctx context.Context) error {
 	own := tally{Host: status.Issued, CUDA: history.Calls - history.Sends - history.Receives,
 		Unreceived: int64(history.Sends - history.Receives), Last: status.Recent[max(len(status.Recent)-1, 0):], Graphs: g.Captured()}
 	note, _ := json.Marshal(own)
-	notes, err := c.confer(ctx, "suspension", note)
+	notes, err := c.confer(ctx, "pause", note)
 	if err != nil {
 		return err
 	}
@@ -199,7 +199,7 @@ func (c *Comm) flushMessages(ctx context.Context) error {
 
 // poll meets every rank, and returns the first objection.
 func (c *Comm) poll(ctx context.Context, objection string) error {
-	notes, err := c.confer(ctx, "suspension", []byte(objection[:min(len(objection), 512)]))
+	notes, err := c.confer(ctx, "pause", []byte(objection[:min(len(objection), 512)]))
 	if i := slices.IndexFunc(notes, func(note []byte) bool { return len(note) > 0 }); i >= 0 {
 		return c.cannotRest(string(bytes.ToValidUTF8(notes[i], nil)))
 	}

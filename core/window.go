@@ -46,7 +46,7 @@ func (c *Comm) RegisterWindow(ctx context.Context, b Buffer) (*Window, error) {
 		w.memory = unsafe.Slice((*byte)(b.addr), bytes)
 	}
 	w.table.add(w) // first, since a rank that has the sizes may put at once
-	notes, err := c.confer(ctx, "window's registration", binary.AppendVarint(nil, int64(size)))
+	notes, err := c.confer(ctx, "window registration", binary.AppendVarint(nil, int64(size)))
 	if err != nil {
 		w.Deregister()
 		return nil, err

@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -119,7 +120,8 @@ func TestMain(m *testing.M) {
 
 func TestAKilledPeerIsDeadAndItsFramesRemain(t *testing.T) {
 	e := open(t)
-	victim := exec.CommandContext(t.Context(), os.Args[0])
+	self := append(strings.Fields(os.Getenv("GOCCL_TEST_EMULATOR")), os.Args[0])
+	victim := exec.CommandContext(t.Context(), self[0], self[1:]...)
 	victim.Env = append(os.Environ(), victimOf+"="+hex.EncodeToString(e.address[:]))
 	output, _ := victim.StdoutPipe()
 	if err := victim.Start(); err != nil {

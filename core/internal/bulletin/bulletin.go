@@ -16,7 +16,6 @@ import (
 )
 
 const (
-	prefix       = "goccl:restore:"
 	lasts        = 5 * time.Second // after its poster has been killed
 	longestPause = 50 * time.Millisecond
 )
@@ -24,6 +23,7 @@ const (
 // Board is a connection to one Redis.
 type Board struct {
 	client *redis.Client
+	prefix string // of its keys
 }
 
 type silent struct{}
@@ -33,9 +33,13 @@ func (silent) Printf(context.Context, string, ...any) {}
 // The client's own log goes to descriptor 2, and Go ends the process when that is a broken pipe.
 var silence = sync.OnceFunc(func() { redis.SetLogger(silent{}) })
 
-// Open takes host:port, or a redis:// or rediss:// URL. It does not connect yet. Its error does not show a password.
+// Open takes host:port[/prefix], or a redis:// or rediss:// URL. It does not connect yet. Its error does not show a password.
 func Open(address string) (*Board, error) {
+	prefix := ""
 	if !strings.Contains(address, "://") {
+		if address, prefix, _ = strings.Cut(address, "/"); prefix != "" {
+			prefix += "/"
+		}
 		address = "redis://" + address
 	}
 	options, err := redis.ParseURL(strings.Replace(address, "tcp://", "redis://", 1))
@@ -44,13 +48,13 @@ func Open(address string) (*Board, error) {
 		_, err = net.LookupPort("tcp", port)
 	}
 	if err != nil {
-		return nil, errors.New("expected host:port, redis://[:password@]host:port[/database] or goccl://host:port")
+		return nil, errors.New("expected host:port[/prefix], redis://[:password@]host:port[/database] or goccl://host:port")
 	}
 	silence()
 	options.Protocol, options.DisableIdentity, options.ContextTimeoutEnabled = 2, true, true
 	options.MaxRetries, options.DialerRetries = -1, 1
 	options.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
-	return &Board{redis.NewClient(options)}, nil
+	return &Board{redis.NewClient(options), prefix + "goccl:restore:"}, nil
 }
 
 // Close leaves no socket.
@@ -60,7 +64,7 @@ func (b *Board) String() string { return "the Redis at " + b.client.Options().Ad
 
 // Post keeps a notice up until it is taken down.
 func (b *Board) Post(ctx context.Context, key, notice string) (takeDown func(), err error) {
-	set := func(ctx context.Context) error { return b.client.Set(ctx, prefix+key, notice, lasts).Err() }
+	set := func(ctx context.Context) error { return b.client.Set(ctx, b.prefix+key, notice, lasts).Err() }
 	if err := b.persist(ctx, func() (bool, error) { return true, set(ctx) }); err != nil {
 		return nil, err
 	}
@@ -77,7 +81,7 @@ func (b *Board) Post(ctx context.Context, key, notice string) (takeDown func(), 
 			case <-time.After(lasts / 5):
 				briefly(set)
 			case <-stop:
-				briefly(func(ctx context.Context) error { return b.client.Del(ctx, prefix+key).Err() })
+				briefly(func(ctx context.Context) error { return b.client.Del(ctx, b.prefix+key).Err() })
 				return
 			}
 		}
@@ -94,7 +98,7 @@ var ErrAbsent = errors.New("no notice")
 // Await returns the first notice that differs from the old one.
 func (b *Board) Await(ctx context.Context, key, old string) (notice string, err error) {
 	err = b.persist(ctx, func() (_ bool, err error) {
-		if notice, err = b.client.Get(ctx, prefix+key).Result(); errors.Is(err, redis.Nil) {
+		if notice, err = b.client.Get(ctx, b.prefix+key).Result(); errors.Is(err, redis.Nil) {
 			return false, nil
 		}
 		return notice != old, err

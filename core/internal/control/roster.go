@@ -73,6 +73,9 @@ func claimedTwice(holder string, c *wire.Claim) *fault.Error {
 		"Give each process its own rank, and each communicator its own unique id.", c.GetRank(), holder, claimant(c))
 }
 
+// SameID is part of the advice after a timeout. A caller whose meeting has no id replaces it.
+const SameID = "starts with the same unique id"
+
 // expire says that c's init timeout has passed.
 func (r *roster) expire(c *wire.Claim) {
 	const shown = 16
@@ -87,7 +90,7 @@ func (r *roster) expire(c *wire.Claim) {
 		list += fmt.Sprintf(" and %d more", more)
 	}
 	r.fail(fault.New(fault.Timeout, "%s did not join within %s (%d of %d ranks did). "+
-		"Check that every rank starts with the same unique id, or raise GOCCL_INIT_TIMEOUT.",
+		"Check that every rank "+SameID+", or raise GOCCL_INIT_TIMEOUT.",
 		list, seconds(time.Duration(c.GetTimeoutNs())), len(r.claims), r.size))
 }
 
