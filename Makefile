@@ -94,11 +94,12 @@ test-scale: tools
 
 ARM64 = CGO_ENABLED=1 GOARCH=arm64 CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ QEMU_LD_PREFIX=/usr/aarch64-linux-gnu $(GO)
 
+# qemu has no robust mutexes, which the skipped test needs.
 test-arm64:
 	$(call need,aarch64-linux-gnu-g++,install g++-aarch64-linux-gnu)
 	$(call need,qemu-aarch64,install qemu-user)
 	$(ARM64) build ./...
-	GOCCL_TEST_EMULATOR=qemu-aarch64 $(ARM64) test -timeout 30m -exec qemu-aarch64 ./core/internal/reduce ./transport/shm ./transport/tcp
+	$(ARM64) test -skip KilledPeerIsDead -timeout 30m -exec qemu-aarch64 ./core/internal/reduce ./transport/shm ./transport/tcp
 
 CHAOS_FAULTS ?= 1000
 CHAOS_SEED ?= 1

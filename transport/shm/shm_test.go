@@ -8,7 +8,6 @@ import (
 	"net"
 	"os"
 	"os/exec"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -120,8 +119,7 @@ func TestMain(m *testing.M) {
 
 func TestAKilledPeerIsDeadAndItsFramesRemain(t *testing.T) {
 	e := open(t)
-	self := append(strings.Fields(os.Getenv("GOCCL_TEST_EMULATOR")), os.Args[0])
-	victim := exec.CommandContext(t.Context(), self[0], self[1:]...)
+	victim := exec.CommandContext(t.Context(), os.Args[0])
 	victim.Env = append(os.Environ(), victimOf+"="+hex.EncodeToString(e.address[:]))
 	output, _ := victim.StdoutPipe()
 	if err := victim.Start(); err != nil {
