@@ -105,7 +105,23 @@ func (c *Comm) translateRoot(in *Call, out *call.Call) error {
 	return nil
 }
 
+// translatePlain is translateBuffers' short way, for one buffer that is used in place. It refuses nothing.
+func translatePlain(in *Call, out *call.Call) bool {
+	b := &in.Send
+	if in.Kind != AllReduce || b.addr != in.Recv.addr || b.count != in.Recv.count || b.typ != in.Recv.typ || b.cuda != in.Recv.cuda ||
+		b.blocks != nil || in.Recv.blocks != nil || b.addr == nil || uint(b.count) > math.MaxInt32 || b.typ >= reduce.NumTypes {
+		return false
+	}
+	out.Type, out.CUDA, out.Count = b.typ, b.cuda, int64(b.count)
+	out.In.First = call.Block{Addr: b.addr, Count: b.count}
+	out.Out.First = out.In.First
+	return true
+}
+
 func (c *Comm) translateBuffers(in *Call, out *call.Call) error {
+	if translatePlain(in, out) {
+		return nil
+	}
 	isRoot := in.Root == c.rank
 	hasIn, hasOut := call.HasInput(in.Kind, isRoot), call.HasOutput(in.Kind, isRoot)
 	model, side := &in.Send, &out.In

@@ -29,7 +29,10 @@ func (c *Comm) Do(ctx context.Context, call *Call) error {
 		if task.CUDA {
 			err = runOnGPU(ctx, []*Comm{c}, []gpu.Request{{Comm: c.gpu.Load(), Call: &task.Call}})
 		} else {
-			err = runOnHost(ctx, []*Comm{c}, []*host.Task{task})
+			if err := c.host.Run(ctx, task); err != nil && !task.Done() {
+				c.interrupt(err)
+			}
+			err = c.result(task.Err())
 		}
 	}
 	c.spare.Store(task)

@@ -1,6 +1,7 @@
 /* libnccl.so.2: a process with no CUDA driver has only host memory. Asking here saves each call a trip from Go to C. */
 #include <dlfcn.h>
 #include <link.h>
+#include <time.h>
 
 #include "nccl_front.h"
 
@@ -19,5 +20,21 @@ bool driverIsLoaded(void) {
   if (loads == absentAt) return false;
   if (dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)) return loaded = true;
   absentAt = loads;
+  return false;
+}
+
+/* Asking takes the loader's lock. No driver starts and gives out a buffer within one tick of the coarse clock, least of
+ * all at the address of one that this thread has just used. */
+bool mayBeOnGPU(const void* send, const void* recv) {
+  static _Thread_local struct {
+    const void *send, *recv;
+    struct timespec at;
+  } onHost;
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  if (send == onHost.send && recv == onHost.recv && now.tv_nsec == onHost.at.tv_nsec && now.tv_sec == onHost.at.tv_sec)
+    return false;
+  if (driverIsLoaded()) return true;
+  onHost = (typeof(onHost)){send, recv, now};
   return false;
 }

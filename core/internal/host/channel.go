@@ -117,9 +117,13 @@ func (ch *channel) signal(h header) bool {
 
 // consume is done with an arrival that was sent on the account.
 func (ch *channel) consume(account int, w weight, a *arrival) {
-	ch.owed[account] += int32(w.cost(a.Len))
+	cost := w.cost(a.Len)
 	ch.comm.engine.discard(a)
-	if ch.owed[account] >= window/4 {
+	ch.owe(account, cost)
+}
+
+func (ch *channel) owe(account, cost int) {
+	if ch.owed[account] += int32(cost); ch.owed[account] >= window/4 {
 		ch.repay()
 	}
 }

@@ -30,6 +30,10 @@ type runner struct {
 
 	slots []transport.Slot // for each of a step's sends
 	job   reduce.Job
+
+	strides []stride
+	spots   []spot            // theirs
+	frames  []transport.Frame // for each of a stride's receives
 }
 
 // lane runs the schedule on every so many tiles, and has its own frames, credit and scratch memory. While one waits for
@@ -92,6 +96,7 @@ func (c *Comm) cutIntoTiles(t *Task) {
 		longest = max(t.In.Longest(), t.Out.Longest())
 	}
 	c.pieceLen, c.tiles = longest, c.tilesIn(longest)
+	c.layStrides(t)
 }
 
 // tilesIn is never zero: an empty block still sends its signature.
@@ -184,10 +189,14 @@ func (c *Comm) local(l *lane, o plan.Operand) unsafe.Pointer {
 	if o.Place != plan.Scratch {
 		return unsafe.Add(c.block(o).Addr, l.tile*c.tileLen*c.size)
 	}
+	return unsafe.Add(c.scratch(l), o.Index*c.program.tileBytes)
+}
+
+func (c *Comm) scratch(l *lane) unsafe.Pointer {
 	if needed := c.program.Cells * c.program.tileBytes; len(l.scratch) < needed {
 		l.scratch = make([]byte, needed)
 	}
-	return unsafe.Pointer(&l.scratch[o.Index*c.program.tileBytes])
+	return unsafe.Pointer(&l.scratch[0])
 }
 
 // perform runs one step on the lane's tile, or does nothing and returns false. While it waits it holds nothing that a
@@ -261,9 +270,6 @@ func (c *Comm) awaitSources(l *lane, s *step, n int) bool {
 
 // findRoom fills c.slots for all of the step's sends, or for none.
 func (c *Comm) findRoom(l *lane, s *step, bytes int) bool {
-	if len(c.slots) < len(s.sends) {
-		c.slots = make([]transport.Slot, len(s.sends))
-	}
 	for i := range s.sends {
 		if !s.sends[i].affords(l.index, c.program.weight.cost(bytes)) || c.ended {
 			return false
@@ -325,17 +331,13 @@ func (c *Comm) copyTile(l *lane, s *step, bytes int) (from unsafe.Pointer) {
 func (c *Comm) reduceTile(l *lane, s *step, n int) {
 	job := &c.job
 	job.Count, job.Final = n, s.Action == plan.Finish
-	if cap(job.Sources) < len(s.From) || cap(job.Destinations) < len(s.To) {
-		most := max(len(s.From), len(s.To), cap(job.Sources))
-		job.Sources, job.Destinations = make([]reduce.Source, most), make([]uintptr, most)
-	}
-	job.Sources, job.Destinations = job.Sources[:len(s.From)], job.Destinations[:len(s.To)]
+	job.Sources, job.Destinations = s.sources, s.destinations
 	for i := range s.receives {
 		from := &s.receives[i]
-		job.Sources[from.index] = reduce.Source{Addr: uintptr(from.tiles[l.index].first().Payload()), Partial: from.partial}
+		job.Sources[from.index].Addr = uintptr(from.tiles[l.index].first().Payload())
 	}
 	for _, i := range s.reads {
-		job.Sources[i] = reduce.Source{Addr: uintptr(c.local(l, s.From[i])), Partial: s.From[i].Partial}
+		job.Sources[i].Addr = uintptr(c.local(l, s.From[i]))
 	}
 	for i := range s.sends {
 		job.Destinations[s.sends[i].index] = uintptr(c.slots[i].Addr)

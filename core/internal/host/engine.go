@@ -164,13 +164,29 @@ func (e *Engine) empty(p *port) (moved bool) {
 
 // poll hands a link's next frame, if there is one, to its channel.
 func (e *Engine) poll(p *port) bool {
-	if len(e.spare) == 0 {
-		e.spare = append(e.spare, new(arrival))
-	}
-	a := e.spare[len(e.spare)-1]
+	a := e.nextSpare()
 	if !p.link.Receive(&a.Frame) {
 		return false
 	}
+	e.dispatch(p, a)
+	return true
+}
+
+// adopt is poll, for a frame that has been received already.
+func (e *Engine) adopt(p *port, f *transport.Frame) {
+	a := e.nextSpare()
+	a.Frame = *f
+	e.dispatch(p, a)
+}
+
+func (e *Engine) nextSpare() *arrival {
+	if len(e.spare) == 0 {
+		e.spare = append(e.spare, new(arrival))
+	}
+	return e.spare[len(e.spare)-1]
+}
+
+func (e *Engine) dispatch(p *port, a *arrival) {
 	e.spare = e.spare[:len(e.spare)-1]
 	e.arrivals++
 	if a.port, a.inSlot = p, a.Len > transport.InlineSize; a.inSlot {
@@ -184,7 +200,6 @@ func (e *Engine) poll(p *port) bool {
 	} else {
 		p.recent.accept(a)
 	}
-	return true
 }
 
 // maxSpare keeps a burst of early messages from pinning memory for ever.

@@ -4,6 +4,8 @@ import (
 	"go.uber.org/zap"
 
 	"goccl/core/internal/plan"
+	"goccl/core/internal/reduce"
+	"goccl/transport"
 )
 
 // program is a schedule whose operands are sorted by where they lie, so that running it decides little.
@@ -13,6 +15,7 @@ type program struct {
 	tileBytes int
 	weight    weight
 	far       []*channel // those that it sends to over a network
+	answers   bool       // some step does
 }
 
 type step struct {
@@ -20,6 +23,9 @@ type step struct {
 	receives, sends []remote
 	reads, writes   []int // indices into From and To
 	flushes         bool  // it ends a run of steps that only send, whose frames should not wait while it polls
+
+	sources      []reduce.Source // a reduction's; each run fills in the addresses
+	destinations []uintptr
 }
 
 // remote is a source or a destination at a peer.
@@ -44,17 +50,31 @@ func (c *Comm) programFor(shape plan.Shape) *program {
 		s.sends, s.writes = c.sortOperands(s.To)
 		for j, to := range s.sends {
 			s.sends[j].answers = to.index < len(s.From) && s.From[to.index] == s.To[to.index]
+			p.answers = p.answers || s.sends[j].answers
 			if to.port.remote != nil && !far[to.channel] {
 				far[to.channel], p.far = true, append(p.far, to.channel)
 			}
 		}
 		s.flushes = len(p.far) > 0 && len(s.receives) > 0 && i > 0 && len(p.steps[i-1].receives) == 0
+		c.makeRoomFor(&s)
 		p.steps = append(p.steps, s)
 	}
 	c.programs[shape] = p
 	c.Log.Named("TUNING").Info("new schedule", zap.Stringer("collective", shape.Algorithm.Kind),
 		zap.Stringer("algorithm", shape), zap.Bool("fixed order", !shape.Loose), zap.Int("connections", len(p.far)))
 	return p
+}
+
+func (c *Comm) makeRoomFor(s *step) {
+	if most := max(len(s.receives), len(s.sends)); len(c.slots) < most {
+		c.slots, c.frames = make([]transport.Slot, most), make([]transport.Frame, most)
+	}
+	if s.Action != plan.Copy {
+		s.sources, s.destinations = make([]reduce.Source, len(s.From)), make([]uintptr, len(s.To))
+		for i, o := range s.From {
+			s.sources[i].Partial = o.Partial
+		}
+	}
 }
 
 func (c *Comm) sortOperands(operands []plan.Operand) (remotes []remote, locals []int) {

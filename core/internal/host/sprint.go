@@ -1,0 +1,223 @@
+package host
+
+// A small blocking collective in shared memory usually meets no obstacle, and the engine's queues would cost it more than
+// its data does. So it first runs its schedule straight through, and enters the engine only at a step that must wait.
+
+import (
+	"context"
+	"slices"
+	"unsafe"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/plan"
+	"goccl/core/internal/reduce"
+	"goccl/internal/cpu"
+	"goccl/transport"
+)
+
+const (
+	sprintBytes = 8 << 10 // in a frame
+	sprintLooks = 8 * spinLooks
+)
+
+// stride is a step, worked out for one signature.
+type stride struct {
+	*step
+	count, bytes, cost int
+	from, to           []spot // for the step's reads and writes
+}
+
+// spot is a place in a call's input or output, or in scratch memory.
+type spot struct {
+	place  plan.Place
+	offset int
+}
+
+// layStrides leaves none if the signature cannot sprint.
+func (c *Comm) layStrides(t *Task) {
+	p := c.program
+	if c.strides, c.spots = c.strides[:0], c.spots[:0]; c.tiles > 1 || len(c.lanes) > 1 || c.CUDA || t.Count == call.Uneven ||
+		c.pieceLen*c.size > sprintBytes || p.Wide && c.wideSize != c.size || p.answers && c.pieceLen*c.size > transport.InlineSize {
+		return
+	}
+	mark := func(operands []plan.Operand, chosen []int) []spot {
+		first := len(c.spots)
+		for _, i := range chosen {
+			o, length := operands[i], c.pieceLen*c.size
+			if o.Place == plan.Scratch {
+				length = p.tileBytes
+			}
+			c.spots = append(c.spots, spot{o.Place, o.Index * length})
+		}
+		return c.spots[first:]
+	}
+	for i := range p.steps {
+		s := &p.steps[i]
+		n := int(t.Count)
+		if p.Pieces > 0 {
+			n = max(min(c.pieceLen, n-s.Like.Index*c.pieceLen), 0)
+		}
+		c.strides = append(c.strides, stride{s, n, n * c.size, p.weight.cost(n * c.size), mark(s.From, s.reads), mark(s.To, s.writes)})
+	}
+}
+
+// Run is [Run] for one of its own tasks.
+func (c *Comm) Run(ctx context.Context, t *Task) error {
+	if t.Kind < call.Send && t.small() && t.In.List == nil && t.Out.List == nil && c.sprint(t) {
+		if t.Done() {
+			return nil
+		}
+		return c.engine.drive(ctx, []*Task{t}, false)
+	}
+	return c.engine.drive(ctx, []*Task{t}, true)
+}
+
+// sprint returns false if it has done nothing. Otherwise the task is done, or has been submitted.
+func (c *Comm) sprint(t *Task) (took bool) {
+	e := c.engine
+	e.lock()
+	defer func() {
+		if value := recover(); value != nil {
+			e.collapse(value)
+			c.fail(fault.Panicked(value))
+			t.err, t.done, took = c.Failure.Err(), 1, true
+		}
+		e.mu.Unlock()
+	}()
+	if len(e.active) > 0 || c.ended {
+		return false
+	}
+	if t.Signature != c.tiled {
+		c.cutIntoTiles(t)
+	}
+	if len(c.strides) == 0 {
+		return false
+	}
+	c.job.Scale = t.Scale
+	bases := [...]unsafe.Pointer{plan.Input: t.In.First.Addr, plan.Output: t.Out.First.Addr, plan.Scratch: nil}
+	if c.program.Cells > 0 {
+		bases[plan.Scratch] = c.scratch(&c.lanes[0])
+	}
+	for i := range c.strides {
+		if !c.stride(&c.strides[i], &bases) {
+			if c.submit(t); !c.ended {
+				c.begin(t)
+				c.lanes[0].step = i
+			}
+			return true
+		}
+	}
+	c.lastID++
+	c.issued++
+	c.completed++
+	c.journal.Add(&t.Call, c.Rank, c.Size).Seq = c.issued
+	c.history[c.completed%historySize] = t.Signature
+	t.err, t.done = nil, 1
+	return true
+}
+
+// stride is perform, for frames that are taken straight from their links.
+func (c *Comm) stride(s *stride, bases *[plan.Scratch + 1]unsafe.Pointer) bool {
+	frames, slots := c.frames[:len(s.receives)], c.slots[:len(s.sends)]
+	for i := range frames {
+		if !c.catch(s.receives[i].channel, &frames[i], s.bytes) {
+			return c.stumble(s, i, 0)
+		}
+	}
+	for i := range slots {
+		to, ok := s.sends[i].channel, false
+		if int(to.spent[0])+s.cost <= window || len(frames) == 0 && to.affords(0, s.cost) && !c.ended {
+			slots[i], ok = to.port.link.Reserve(s.bytes)
+		}
+		if !ok {
+			return c.stumble(s, len(frames), i)
+		}
+	}
+	at := func(p spot) unsafe.Pointer { return unsafe.Add(bases[p.place], p.offset) }
+	switch job := &c.job; {
+	case s.count == 0:
+	case s.Action == plan.Copy:
+		var from unsafe.Pointer
+		if len(frames) > 0 {
+			from = frames[0].Payload()
+		} else {
+			from = at(s.from[0])
+		}
+		for i := range slots {
+			reduce.Copy(slots[i].Addr, from, s.bytes)
+		}
+		for _, p := range s.to {
+			if to := at(p); to != from {
+				reduce.Copy(to, from, s.bytes)
+			}
+		}
+	default:
+		sources, destinations := s.sources, s.destinations
+		for i := range frames {
+			sources[s.receives[i].index].Addr = uintptr(frames[i].Payload())
+		}
+		for i, p := range s.from {
+			sources[s.reads[i]].Addr = uintptr(at(p))
+		}
+		for i := range slots {
+			destinations[s.sends[i].index] = uintptr(slots[i].Addr)
+		}
+		for i, p := range s.to {
+			destinations[s.writes[i]] = uintptr(at(p))
+		}
+		job.Count, job.Final, job.Sources, job.Destinations = s.count, s.Action == plan.Finish, sources, destinations
+		job.Run()
+	}
+	for i := range slots {
+		to := s.sends[i].channel
+		to.port.link.Send(c.headerFor(to.remote), slots[i], s.bytes)
+		to.spent[0] += int32(s.cost)
+		to.tilesSent++
+	}
+	for i := range frames {
+		from := s.receives[i].channel
+		if s.bytes > transport.InlineSize {
+			from.port.link.Release(frames[i].Slot)
+		}
+		from.tilesReceived++
+		from.owe(0, s.cost)
+	}
+	return true
+}
+
+// headerFor is that of the next collective's tiles. A core that reads a word just after writing part of it stalls.
+func (c *Comm) headerFor(channel uint32) transport.Header {
+	rest := (*transport.Header)(unsafe.Pointer(&c.header))
+	return transport.Header{uint64(channel) | (c.completed+1)<<32, rest[1], rest[2]}
+}
+
+// catch spins for the frame that the running collective needs next. Any other goes to the engine.
+func (c *Comm) catch(from *channel, f *transport.Frame, bytes int) bool {
+	e, link := c.engine, from.port.link
+	want := c.headerFor(from.id)
+	for looks := 0; from.tiles[0].len() == 0 && looks < sprintLooks && !c.ended; looks++ {
+		if !link.Receive(f) {
+			if e.crowded && looks >= 8 {
+				break
+			}
+			cpu.Pause()
+		} else if f.Header[0] == want[0] && f.Header[1] == want[1] && f.Header[2] == want[2] && f.Len == bytes {
+			return true
+		} else {
+			e.adopt(from.port, f)
+		}
+	}
+	return false
+}
+
+// stumble gives the engine the frames that a step has caught, and the links their slots.
+func (c *Comm) stumble(s *stride, caught, reserved int) bool {
+	for i := range caught {
+		c.engine.adopt(s.receives[i].port, &c.frames[i])
+	}
+	for i, slot := range slices.Backward(c.slots[:reserved]) {
+		s.sends[i].port.link.Release(slot)
+	}
+	return false
+}
