@@ -14,8 +14,9 @@ import (
 
 // ncclGroup is what one thread has put off until its outermost ncclGroupEnd. Only that thread touches it.
 type ncclGroup struct {
+	handle uint64
 	births []*birth
-	calls  *core.Group
+	calls  core.Group
 	chores map[*comm][]func(*comm) error // that need every rank, in order
 	ends   []func() error
 
@@ -43,14 +44,31 @@ func (g *ncclGroup) countSelf(c *core.Comm, kind core.Kind) {
 	}
 }
 
-func groupOf(open *C.NcclGroup) (*ncclGroup, error) {
+// idleGroups keep their handles, which no user sees, and their storage.
+var idleGroups = make(chan *ncclGroup, 64)
+
+func groupOf(open *C.NcclGroup) (group *ncclGroup, err error) {
 	if open.handle != 0 {
 		return groups.get(uint64(open.handle))
 	}
-	group := &ncclGroup{calls: spareGroups.Get().(*core.Group)}
-	handle, err := groups.add(group)
-	open.handle = C.uint64_t(handle)
+	select {
+	case group = <-idleGroups:
+	default:
+		group = new(ncclGroup)
+		group.handle, err = groups.add(group)
+	}
+	open.handle = C.uint64_t(group.handle)
 	return group, err
+}
+
+func (g *ncclGroup) release() {
+	g.calls.Reset()
+	g.births, g.chores, g.ends, g.toSelf, g.blocking, g.nonblocking = nil, nil, nil, nil, false, false
+	select {
+	case idleGroups <- g:
+	default:
+		_, _ = groups.remove(g.handle) // nobody else has it
+	}
 }
 
 func (g *ncclGroup) run() error {
@@ -59,6 +77,9 @@ func (g *ncclGroup) run() error {
 			g.drop()
 			return errLoneSelf
 		}
+	}
+	if g.births == nil && g.chores == nil && g.ends == nil {
+		return g.calls.Do(context.Background())
 	}
 	born := startAll(g.births)
 	if err := cmp.Or(g.calls.Do(context.Background()), g.doChores(), together(g.ends)); err != nil && (born == nil || errors.Is(born, errInProgress)) {
@@ -121,11 +142,11 @@ func together(steps []func() error) (first error) {
 func goNcclGroupEnd(handle C.uint64_t, run C.int) (status C.Status) {
 	defer guard(&status)
 	reserveStack(false)
-	group, err := groups.remove(uint64(handle))
+	group, err := groups.get(uint64(handle))
 	if err != nil {
 		return report(err)
 	}
-	defer recycle(group.calls)
+	defer group.release()
 	if run == 0 {
 		group.drop()
 		return 0

@@ -62,7 +62,7 @@ NCCL_API(ncclResult_t, ncclRedOpDestroy, ncclRedOp_t op, ncclComm_t comm) {
 
 static inline ncclResult_t submit(gocclKind kind, const void* send, void* recv, size_t count, ncclDataType_t type,
                                   ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
-  NcclCall call = {handleOf(comm), kind, type, op, root, send, recv, count, stream, mayBeOnGPU(send, recv), 0, 0};
+  NcclCall call = {handleOf(comm), kind, type, op, root, send, recv, count, stream, mayBeOnGPU(), 0, 0};
   return recordInGroup(WITH_HANDLE(ncclCall(&thread.open, &call)));
 }
 

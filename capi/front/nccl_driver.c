@@ -23,18 +23,15 @@ bool driverIsLoaded(void) {
   return false;
 }
 
-/* Asking takes the loader's lock. No driver starts and gives out a buffer within one tick of the coarse clock, least of
- * all at the address of one that this thread has just used. */
-bool mayBeOnGPU(const void* send, const void* recv) {
-  static _Thread_local struct {
-    const void *send, *recv;
-    struct timespec at;
-  } onHost;
+/* Asking takes the loader's lock. No driver is loaded, starts and gives out memory within one tick of the coarse clock.
+ */
+bool mayBeOnGPU(void) {
+  static atomic_llong absentAt = -1;
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-  if (send == onHost.send && recv == onHost.recv && now.tv_nsec == onHost.at.tv_nsec && now.tv_sec == onHost.at.tv_sec)
-    return false;
+  const long long tick = now.tv_sec * 1000000000LL + now.tv_nsec;
+  if (tick == absentAt) return false;
   if (driverIsLoaded()) return true;
-  onHost = (typeof(onHost)){send, recv, now};
+  absentAt = tick;
   return false;
 }

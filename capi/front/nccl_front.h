@@ -27,7 +27,7 @@ static inline Status isNull(const char* what) { return fail(gocclInvalidArgument
 /* nccl_driver.c */
 
 bool driverIsLoaded(void);
-bool mayBeOnGPU(const void* send, const void* recv);
+bool mayBeOnGPU(void);
 
 /* nccl_cuda.c */
 

@@ -33,7 +33,7 @@ static ncclResult_t submit(NcclCall call, int index, int context, unsigned flags
     return recordInGroup(
         fail(gocclInvalidArgument, "sigIdx, ctx and flags must be 0, not %d, %d and %u", index, context, flags));
   }
-  call.driverIsLoaded = driverIsLoaded();
+  call.driverIsLoaded = mayBeOnGPU();
   return recordInGroup(WITH_HANDLE(ncclCall(openGroup(), &call)));
 }
 

@@ -23,6 +23,7 @@ type runner struct {
 	tileLen        int // elements
 	pieceLen       int
 	tiles          int
+	vast           bool
 
 	lanes    []lane // those in use
 	running  int    // how many have tiles left
@@ -43,6 +44,9 @@ type lane struct {
 	checked           int // sources of the step that have arrived and agree
 	scratch           []byte
 }
+
+// vastBytes is the size from which a call's output would not stay in a rank's share of the caches.
+const vastBytes = 8 << 20
 
 // pieceAlignment, in elements, keeps pieces on the cache lines of their buffer.
 const pieceAlignment = 64
@@ -96,6 +100,7 @@ func (c *Comm) cutIntoTiles(t *Task) {
 		longest = max(t.In.Longest(), t.Out.Longest())
 	}
 	c.pieceLen, c.tiles = longest, c.tilesIn(longest)
+	c.vast = !c.CUDA && t.Bytes(c.Size) >= vastBytes
 	c.layStrides(t)
 }
 
@@ -306,9 +311,11 @@ func (to *remote) answerable(l *lane, bytes int) bool {
 
 // copyTile fills all but the remote slots, and returns the source.
 func (c *Comm) copyTile(l *lane, s *step, bytes int) (from unsafe.Pointer) {
-	move := reduce.Copy
+	move, write := reduce.Copy, reduce.Copy
 	if t := c.task; t.Kind == call.AllReduce && t.In.First.Addr == t.Out.First.Addr {
-		move = reduce.CopyToCached // slots come back as answers, and each piece has just been read
+		move, write = reduce.CopyToCached, reduce.CopyToCached // slots come back as answers, and each piece has just been read
+	} else if c.vast {
+		write = reduce.CopyToMemory
 	}
 	if len(s.receives) > 0 {
 		from = s.receives[0].tiles[l.index].first().Payload()
@@ -321,8 +328,10 @@ func (c *Comm) copyTile(l *lane, s *step, bytes int) (from unsafe.Pointer) {
 		}
 	}
 	for _, i := range s.writes {
-		if to := c.local(l, s.To[i]); to != from {
+		if to := c.local(l, s.To[i]); to != from && s.To[i].Place == plan.Scratch {
 			move(to, from, bytes)
+		} else if to != from {
+			write(to, from, bytes)
 		}
 	}
 	return from

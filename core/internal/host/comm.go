@@ -71,11 +71,12 @@ type Task struct {
 	// Span, if not nil, is the call's event, which the engine ends.
 	Span *trace.Span
 
-	comm  *Comm
-	done  uint32 // atomic while the task is started
-	err   error
-	id    uint64
-	spans *spans
+	comm      *Comm
+	done      uint32 // atomic while the task is started
+	submitted bool
+	err       error
+	id        uint64
+	spans     *spans
 
 	// On the clock, which a call that goes smoothly never reads; zero until then.
 	since, leftAt time.Duration // the second is when a thread last gave up waiting
@@ -89,7 +90,7 @@ type Task struct {
 }
 
 // Bind readies t to run on c.
-func (t *Task) Bind(c *Comm) { t.comm, t.done = c, 0 }
+func (t *Task) Bind(c *Comm) { t.comm, t.done, t.submitted = c, 0, false }
 
 // Done reports whether the started task has finished. goccl no longer touches its buffers.
 func (t *Task) Done() bool { return atomic.LoadUint32(&t.done) != 0 }
@@ -166,7 +167,7 @@ func (c *Comm) Close() {
 }
 
 func (c *Comm) submit(t *Task) {
-	c.engine.asleepSince = 0
+	c.engine.asleepSince, t.submitted = 0, true
 	c.lastID++
 	c.unfinished++
 	t.id, t.err, t.source, t.moved, t.since, t.leftAt = c.lastID, nil, call.AnyRank, 0, 0, 0

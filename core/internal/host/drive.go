@@ -48,13 +48,16 @@ func (t *Task) start() {
 
 // Run is Start and Wait, without the hand-over to the background.
 func Run(ctx context.Context, tasks []*Task) error {
+	if sprintMessages(tasks) {
+		return nil
+	}
 	e := tasks[0].comm.engine
 	for _, t := range tasks {
 		if t.comm.engine != e { // one thread stands for several ranks
 			t.start()
 		}
 	}
-	if err := e.drive(ctx, tasks, true); err != nil {
+	if err := e.drive(ctx, tasks); err != nil {
 		return err
 	}
 	return Wait(ctx, tasks)
@@ -64,7 +67,7 @@ func Run(ctx context.Context, tasks []*Task) error {
 func Wait(ctx context.Context, tasks []*Task) error {
 	for i, t := range tasks {
 		if !t.Done() {
-			if err := t.comm.engine.drive(ctx, tasks[i:], false); err != nil {
+			if err := t.comm.engine.drive(ctx, tasks[i:]); err != nil {
 				return err
 			}
 		}
@@ -72,15 +75,15 @@ func Wait(ctx context.Context, tasks []*Task) error {
 	return nil
 }
 
-// drive works until those of the tasks that are this engine's have finished.
-func (e *Engine) drive(ctx context.Context, tasks []*Task, submit bool) error {
+// drive submits those of the tasks that are this engine's, if need be, and works until they have finished.
+func (e *Engine) drive(ctx context.Context, tasks []*Task) error {
 	d := driver{Engine: e, locked: true}
 	e.lock()
 	e.waiters++
 	defer d.leave(tasks...)
 	for _, t := range tasks {
 		if t.comm.engine == e {
-			if t.waiters++; submit {
+			if t.waiters++; !t.submitted {
 				t.comm.submit(t)
 			}
 		}

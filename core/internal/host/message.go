@@ -161,7 +161,11 @@ func (ch *channel) acceptMessage(a *arrival) {
 		}
 	case frameBody: // bodies come in the order of their grants
 		if t := ch.stages[filling].first(); t != nil && t.offer == h.seq && a.Len <= t.bytes()-t.moved {
-			reduce.Copy(unsafe.Add(t.Out.First.Addr, t.moved), a.Payload(), a.Len)
+			write := reduce.Copy
+			if t.bytes() >= vastBytes {
+				write = reduce.CopyToMemory
+			}
+			write(unsafe.Add(t.Out.First.Addr, t.moved), a.Payload(), a.Len)
 			ch.traceFrame(t, a.Len)
 			if t.moved += a.Len; t.moved == t.bytes() {
 				c.finish(ch.stages[filling].pop(), nil)
@@ -207,10 +211,11 @@ func (ch *channel) advanceMessages() (moved bool) {
 	if t := ch.stages[streaming].first(); t != nil && ch.stream(t) {
 		moved = true
 	}
-	for puts := &ch.stages[putting]; puts.len() > 0 && ch.put(puts.first()); {
-		if moved = true; puts.len() > 0 && puts.first().moved > 0 {
+	for t := ch.stages[putting].first(); t != nil && ch.sendPut(t); t = ch.stages[putting].first() {
+		if moved = true; t.moved < t.bytes() {
 			break
 		}
+		ch.finishSend(ch.stages[putting].pop())
 	}
 	for gone := &ch.stages[leaving]; gone.len() > 0 && ch.port.hasLeft(gone.first().frame); moved = true {
 		ch.comm.finish(gone.pop(), nil)
@@ -220,33 +225,39 @@ func (ch *channel) advanceMessages() (moved bool) {
 
 // announce sends the first unsent message, or its offer.
 func (ch *channel) announce() bool {
-	c, t := ch.comm, ch.stages[unsent].first()
-	n := t.bytes()
-	h := header{frame: frameOffer, seq: t.offer, count: t.Count, root: t.Tag, kind: call.Send, typ: t.Type}
-	eager := n <= eagerLimit && ch.affords(messageAccount, c.weight.cost(n))
-	if c.ended { // by something that affords took in
-		return false
-	}
-	if !eager {
-		if !ch.signal(h) {
-			return false
-		}
+	t := ch.stages[unsent].first()
+	switch eager := ch.mayGoAtOnce(t); {
+	case eager && ch.sendEagerly(t):
+		ch.finishSend(ch.stages[unsent].pop())
+	case !eager && !ch.comm.ended && ch.signal(t.messageHeader(frameOffer)):
 		ch.sent++
 		ch.enter(offered, ch.stages[unsent].pop())
-		return true
-	}
-	slot, ok := ch.port.link.Reserve(n)
-	if !ok {
+	default:
 		return false
 	}
-	reduce.Copy(slot.Addr, t.In.First.Addr, n)
-	h.frame = frameEager
-	ch.send(&h, slot, n)
-	ch.sent++
-	ch.spent[messageAccount] += int32(c.weight.cost(n))
-	ch.traceFrame(t, n)
-	ch.finishSend(ch.stages[unsent].pop())
 	return true
+}
+
+func (t *Task) messageHeader(frame frameKind) header {
+	return header{frame: frame, seq: t.offer, count: t.Count, root: t.Tag, kind: call.Send, typ: t.Type}
+}
+
+// mayGoAtOnce can take in frames, and so can end the communicator.
+func (ch *channel) mayGoAtOnce(t *Task) bool {
+	return t.bytes() <= eagerLimit && ch.affords(messageAccount, ch.comm.weight.cost(t.bytes())) && !ch.comm.ended
+}
+
+func (ch *channel) sendEagerly(t *Task) bool {
+	n, h := t.bytes(), t.messageHeader(frameEager)
+	slot, ok := ch.port.link.Reserve(n)
+	if ok {
+		reduce.Copy(slot.Addr, t.In.First.Addr, n)
+		ch.send(&h, slot, n)
+		ch.sent++
+		ch.spent[messageAccount] += int32(ch.comm.weight.cost(n))
+		ch.traceFrame(t, n)
+	}
+	return ok
 }
 
 // finishSend follows a send's last frame. Its caller may exit as soon as it is done.

@@ -1,7 +1,7 @@
 package host
 
-// A small blocking collective in shared memory usually meets no obstacle, and the engine's queues would cost it more than
-// its data does. So it first runs its schedule straight through, and enters the engine only at a step that must wait.
+// A small blocking call in shared memory usually meets no obstacle, and the engine's queues would cost it more than
+// its data does. So it first runs straight through, and enters the engine only at a step that must wait.
 
 import (
 	"context"
@@ -16,10 +16,8 @@ import (
 	"goccl/transport"
 )
 
-const (
-	sprintBytes = 8 << 10 // in a frame
-	sprintLooks = 8 * spinLooks
-)
+// sprintBytes is the most in a frame.
+const sprintBytes = 8 << 10
 
 // stride is a step, worked out for one signature.
 type stride struct {
@@ -64,30 +62,100 @@ func (c *Comm) layStrides(t *Task) {
 
 // Run is [Run] for one of its own tasks.
 func (c *Comm) Run(ctx context.Context, t *Task) error {
-	if t.Kind < call.Send && t.small() && t.In.List == nil && t.Out.List == nil && c.sprint(t) {
-		if t.Done() {
-			return nil
-		}
-		return c.engine.drive(ctx, []*Task{t}, false)
+	if t.canSprint() && c.sprint(t) {
+		return nil
 	}
-	return c.engine.drive(ctx, []*Task{t}, true)
+	return c.engine.drive(ctx, []*Task{t})
 }
 
-// sprint returns false if it has done nothing. Otherwise the task is done, or has been submitted.
-func (c *Comm) sprint(t *Task) (took bool) {
+func (t *Task) canSprint() bool {
+	return t.small() && t.In.List == nil && t.Out.List == nil && t.Span == nil && t.Root != call.AnyRank
+}
+
+// sprintMessages takes a group as far as it goes at once, if it has only small messages. Sends come first, since the peers'
+// receives may wait for them.
+func sprintMessages(tasks []*Task) (done bool) {
+	for _, t := range tasks {
+		if !call.PointToPoint(t.Kind) || !t.canSprint() || t.comm.engine != tasks[0].comm.engine {
+			return false
+		}
+	}
+	for _, delivers := range [...]bool{true, false} {
+		for _, t := range tasks {
+			if call.Delivers(t.Kind) == delivers && !t.comm.sprint(t) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// sprint reports whether the task is done. If not, it may have been submitted, and its caller must drive.
+func (c *Comm) sprint(t *Task) (done bool) {
 	e := c.engine
 	e.lock()
 	defer func() {
 		if value := recover(); value != nil {
-			e.collapse(value)
 			c.fail(fault.Panicked(value))
-			t.err, t.done, took = c.Failure.Err(), 1, true
+			e.collapse(value)
+			t.err, t.done, t.submitted, done = c.Failure.Err(), 1, true, true
 		}
 		e.mu.Unlock()
 	}()
-	if len(e.active) > 0 || c.ended {
+	switch {
+	case len(e.active) > 0 || c.ended:
 		return false
+	case !call.PointToPoint(t.Kind):
+		return c.sprintCollective(t)
+	case c.channels[t.Root].port.remote != nil:
+		return false
+	case call.Delivers(t.Kind):
+		return c.channels[t.Root].sprintOut(t)
+	default:
+		return c.channels[t.Root].sprintIn(t)
 	}
+}
+
+// sprinted stands in for submit and finish.
+func (c *Comm) sprinted(t *Task) *call.Record {
+	c.lastID++
+	t.err, t.done, t.submitted = nil, 1, true
+	return c.journal.Add(&t.Call, c.Rank, c.Size)
+}
+
+func (ch *channel) sprintOut(t *Task) (sent bool) {
+	if t.moved = 0; t.Kind != call.Send {
+		sent = ch.sendPut(t)
+	} else {
+		sent = ch.mayGoAtOnce(t) && ch.sendEagerly(t)
+	}
+	if sent {
+		ch.comm.sprinted(t)
+	}
+	return sent
+}
+
+func (ch *channel) sprintIn(t *Task) bool {
+	c, e := ch.comm, ch.comm.engine
+	for looks := 0; looks < e.sprintLooks() && (t.Kind == call.Recv && ch.early.len() == 0 || t.Kind != call.Recv && len(ch.signals) == 0); looks++ {
+		if !e.poll(ch.port) {
+			cpu.Pause()
+		}
+	}
+	if c.submit(t); t.Done() && len(c.busy) == 0 {
+		c.listed, e.active = false, e.active[:0]
+	}
+	return t.Done()
+}
+
+func (e *Engine) sprintLooks() int {
+	if e.crowded {
+		return 8
+	}
+	return 8 * spinLooks
+}
+
+func (c *Comm) sprintCollective(t *Task) bool {
 	if t.Signature != c.tiled {
 		c.cutIntoTiles(t)
 	}
@@ -105,15 +173,12 @@ func (c *Comm) sprint(t *Task) (took bool) {
 				c.begin(t)
 				c.lanes[0].step = i
 			}
-			return true
+			return false
 		}
 	}
-	c.lastID++
 	c.issued++
 	c.completed++
-	c.journal.Add(&t.Call, c.Rank, c.Size).Seq = c.issued
-	c.history[c.completed%historySize] = t.Signature
-	t.err, t.done = nil, 1
+	c.sprinted(t).Seq, c.history[c.completed%historySize] = c.issued, t.Signature
 	return true
 }
 
@@ -196,11 +261,8 @@ func (c *Comm) headerFor(channel uint32) transport.Header {
 func (c *Comm) catch(from *channel, f *transport.Frame, bytes int) bool {
 	e, link := c.engine, from.port.link
 	want := c.headerFor(from.id)
-	for looks := 0; from.tiles[0].len() == 0 && looks < sprintLooks && !c.ended; looks++ {
+	for looks := 0; from.tiles[0].len() == 0 && looks < e.sprintLooks() && !c.ended; looks++ {
 		if !link.Receive(f) {
-			if e.crowded && looks >= 8 {
-				break
-			}
 			cpu.Pause()
 		} else if f.Header[0] == want[0] && f.Header[1] == want[1] && f.Header[2] == want[2] && f.Len == bytes {
 			return true

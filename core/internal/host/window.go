@@ -47,8 +47,8 @@ func (c *Comm) CloseWindow(id uint32) {
 	delete(c.windows, id)
 }
 
-// put sends one frame of the first put or signal.
-func (ch *channel) put(t *Task) bool {
+// sendPut sends one frame of a put or a signal.
+func (ch *channel) sendPut(t *Task) bool {
 	n := ch.frameBytes(t)
 	slot, ok := ch.port.link.Reserve(n)
 	if !ok {
@@ -62,7 +62,6 @@ func (ch *channel) put(t *Task) bool {
 	ch.sendPart(&h, slot, t, n)
 	if ch.flowed = true; last {
 		ch.sent++
-		ch.finishSend(ch.stages[putting].pop())
 	}
 	return true
 }

@@ -24,8 +24,8 @@ uint8_t goccl_reduce_widest(void) {
 
 const char* goccl_reduce_name(uint8_t set) { return sets[set]->name; }
 
-void goccl_reduce_copy(uint8_t set, uintptr_t to, uintptr_t from, size_t bytes, bool cached) {
-  sets[set]->copy(to, from, bytes, cached);
+void goccl_reduce_copy(uint8_t set, uintptr_t to, uintptr_t from, size_t bytes, uint8_t destination) {
+  sets[set]->copy(to, from, bytes, destination);
 }
 
 // Many pairs of type and operator do the same to the bits, and share a kernel.

@@ -6,7 +6,7 @@ import "unsafe"
 type Kernels struct {
 	Name string
 	Run  func(*Job)
-	Copy func(to, from unsafe.Pointer, n int, cached bool)
+	Copy func(to, from unsafe.Pointer, n int, destination uint8)
 }
 
 // EachKernels lists the instruction sets of this CPU.

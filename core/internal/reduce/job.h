@@ -32,10 +32,13 @@ struct job {
 // for a narrower kernel; the baseline leaves nothing.
 typedef size_t (*kernel)(const struct job* job, size_t at);
 
+// Where the lines that a copy writes are, or should go.
+enum { TO_ANYWHERE, TO_CACHED, TO_MEMORY };
+
 struct kernels {
   const char* name;
   size_t vector_bytes;
-  void (*copy)(uintptr_t to, uintptr_t from, size_t bytes, bool cached);
+  void (*copy)(uintptr_t to, uintptr_t from, size_t bytes, uint8_t destination);
   kernel table[TYPES][OPS];
 };
 
@@ -65,7 +68,7 @@ struct request {
 };
 void goccl_reduce_request(const struct request* request);
 
-void goccl_reduce_copy(uint8_t set, uintptr_t to, uintptr_t from, size_t bytes, bool cached);
+void goccl_reduce_copy(uint8_t set, uintptr_t to, uintptr_t from, size_t bytes, uint8_t destination);
 
 // Divides integers of the job's type by its divisor, toward zero.
 void goccl_reduce_divide(const struct job* job, void* values, size_t bytes);

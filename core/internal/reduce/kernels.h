@@ -262,12 +262,43 @@ INLINE size_t run(const struct job* job, size_t at, enum type type, enum op op) 
   static TARGET size_t kernel_##type##_##op(const struct job* job, size_t at) { return run(job, at, type, op); }
 #define LIST_KERNEL(type, op) [type][op] = kernel_##type##_##op,
 
-static TARGET void copy(uintptr_t to, uintptr_t from, size_t bytes, bool cached) {
+#ifdef __x86_64__
+// stream writes whole lines without reading them first.
+INLINE void stream(uintptr_t to, uintptr_t from, size_t bytes) {
+  const size_t head = -to % CACHE_LINE;
+  memcpy((char*)to, (const char*)from, head);
+  to += head, from += head, bytes -= head;
   const size_t end = bytes & -CACHE_LINE;
   claim_start(from, bytes);
   for (size_t at = 0; at < end; at += CACHE_LINE) {
     claim(from + ahead(at, end));
-    if (!cached) claim(to + ahead(at, end));
+    UNROLLED for (size_t k = 0; k < CACHE_LINE; k += VECTOR_BYTES) {
+      const vec x = load(from + at + k, VECTOR_BYTES);
+#if VECTOR_BYTES == 16
+      __asm__("movntdq %1, %0" : "=m"(*(vec*)(to + at + k)) : "x"(x));
+#else
+      __asm__("vmovntdq %1, %0" : "=m"(*(vec*)(to + at + k)) : "v"(x));
+#endif
+    }
+  }
+  __asm__ volatile("sfence" ::: "memory");
+  memcpy((char*)to + end, (const char*)from + end, bytes - end);
+}
+#endif
+
+// bytes is at least a cache line.
+static TARGET void copy(uintptr_t to, uintptr_t from, size_t bytes, uint8_t destination) {
+#ifdef __x86_64__
+  if (destination == TO_MEMORY) {
+    stream(to, from, bytes);
+    return;
+  }
+#endif
+  const size_t end = bytes & -CACHE_LINE;
+  claim_start(from, bytes);
+  for (size_t at = 0; at < end; at += CACHE_LINE) {
+    claim(from + ahead(at, end));
+    if (destination != TO_CACHED) claim(to + ahead(at, end));
     UNROLLED for (size_t k = 0; k < CACHE_LINE; k += VECTOR_BYTES) {
       store(to + at + k, load(from + at + k, VECTOR_BYTES), VECTOR_BYTES);
     }

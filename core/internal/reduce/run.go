@@ -68,16 +68,21 @@ var requestFunction = C.goccl_reduce_request_address()
 
 // Copy moves n bytes between places that do not overlap, and leaves this core owning the cache lines of both. Between
 // cores that beats the built-in copy. The caller keeps the memory alive, and off goroutine stacks.
-func Copy(to, from unsafe.Pointer, n int) { setFor(n).copy(to, from, n, false) }
+func Copy(to, from unsafe.Pointer, n int) { setFor(n).copy(to, from, n, toAnywhere) }
 
 // CopyToCached is Copy for a destination whose lines this core most likely owns already.
-func CopyToCached(to, from unsafe.Pointer, n int) { setFor(n).copy(to, from, n, true) }
+func CopyToCached(to, from unsafe.Pointer, n int) { setFor(n).copy(to, from, n, toCached) }
 
-func (s instructionSet) copy(to, from unsafe.Pointer, n int, cached bool) {
+// CopyToMemory is Copy for a part of something too large for the caches, which it bypasses.
+func CopyToMemory(to, from unsafe.Pointer, n int) { setFor(n).copy(to, from, n, toMemory) }
+
+const toAnywhere, toCached, toMemory = C.TO_ANYWHERE, C.TO_CACHED, C.TO_MEMORY
+
+func (s instructionSet) copy(to, from unsafe.Pointer, n int, destination uint8) {
 	const worthACall = 2048
 	if n < worthACall {
 		copy(unsafe.Slice((*byte)(to), n), unsafe.Slice((*byte)(from), n))
 		return
 	}
-	C.goccl_reduce_copy(C.uint8_t(s), C.uintptr_t(uintptr(to)), C.uintptr_t(uintptr(from)), C.size_t(n), C.bool(cached))
+	C.goccl_reduce_copy(C.uint8_t(s), C.uintptr_t(uintptr(to)), C.uintptr_t(uintptr(from)), C.size_t(n), C.uint8_t(destination))
 }

@@ -337,7 +337,7 @@ func TestCopyMovesExactlyItsBytes(t *testing.T) {
 			n, source, target := rng.IntN(9000), rng.IntN(64), rng.IntN(64)
 			got, want := make([]byte, len(from)), make([]byte, len(from))
 			copy(want[target:], from[source:][:n])
-			set.Copy(unsafe.Pointer(&got[target]), unsafe.Pointer(&from[source]), n, n%2 == 0)
+			set.Copy(unsafe.Pointer(&got[target]), unsafe.Pointer(&from[source]), n, uint8(rng.IntN(3)))
 			if !bytes.Equal(got, want) {
 				t.Fatalf("%s: %d bytes from offset %d to offset %d", set.Name, n, source, target)
 			}
