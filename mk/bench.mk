@@ -1,6 +1,7 @@
 # `goccl bench`: its C worker, the MPIs that it compares with, and the sweeps that docs/performance.md quotes.
 
-BENCH = build/bin/goccl bench --python $(PYTHON) --type float32,bfloat16
+BENCH_C = build/bin/goccl bench
+BENCH = $(BENCH_C) --python $(PYTHON) --type float32,bfloat16
 BENCH_PEERS := $(HOME)/.cache/goccl
 
 native: build/bin/goccl-bench-worker
@@ -19,7 +20,10 @@ $(BENCH_PEERS)/%/bin/mpirun:
 two_cpus = $$($(PYTHON) -c 'import os; print(*sorted(os.sched_getaffinity(0))[:2], sep=",")')
 
 bench: extension
-	$(BENCH) --size 8..4Kx8,64K..256Mx4 $(BENCH_FLAGS)
+	$(BENCH_C) --size 8..4Kx8,16K..256Mx4 --rounds 9 --time 50ms --plot docs/all-reduce.svg $(BENCH_FLAGS)
+	$(BENCH_C) --type float32,bfloat16,float16 --size 64K,1M,16M,256M --time 50ms $(BENCH_FLAGS)
+	$(BENCH_C) --op broadcast,reduce,all_gather,reduce_scatter,all_to_all,gather,scatter,send_recv \
+		--size 8,512,4K,64K,1M,16M,128M --time 30ms $(BENCH_FLAGS)
 	$(BENCH) --api torch --size 8,4K,64K,1M,32M,256M $(BENCH_FLAGS)
 	taskset -c $(two_cpus) $(BENCH) --api torch --ranks 8 --size 8,4K,64K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
 

@@ -11,6 +11,11 @@
 #define PREFETCH_DISTANCE 2048
 #define CACHE_LINE 64
 
+#define LONG_JOB (32 << 10)
+#define STREAMS 4
+#define RUN 256
+#define STREAM_DISTANCE 512
+
 // Choosing both ways round and merging the bits yields a NaN if either operand is one, and -0 for zeros of both signs.
 #define FLOAT_MIN(real, a, b) (SELECT(vec, (real)(a) < (real)(b), a, b) | SELECT(vec, (real)(b) < (real)(a), b, a))
 #define FLOAT_MAX(real, a, b) ((vec)(-(real)FLOAT_MIN(real, -(real)(a), -(real)(b))))
@@ -95,12 +100,35 @@ INLINE vec finish(const struct job* job, enum type type, struct division d, wide
 // a slot that will carry the answer. Reading it first would cost a second exchange with the core that last wrote it.
 INLINE void claim(uintptr_t address) { __builtin_prefetch((const char*)address, 1); }
 
+// A core fetches more from memory in several streams than in one, since it has a prefetcher for each. So a long job is
+// walked in runs, which take turns among its quarters.
+struct walk {
+  size_t end, run, quarter, distance;
+};
+
+INLINE struct walk walk_of(size_t start, size_t end) {
+  if (start > 0 || end < LONG_JOB) return (struct walk){end, end - start, 0, PREFETCH_DISTANCE};
+  // Quarters that are whole pages apart would share the cache's sets.
+  return (struct walk){end, RUN, (end / STREAMS & -4096) - 1024, STREAM_DISTANCE};
+}
+
+// run_at is where the run begins that follows so many bytes.
+INLINE size_t run_at(struct walk w, size_t done) {
+  return done < STREAMS * w.quarter ? done / RUN % STREAMS * w.quarter + done / (RUN * STREAMS) * RUN : done;
+}
+
+#define EACH_STEP(w, start, bytes)                          \
+  for (size_t done_ = start; done_ < w.end; done_ += w.run) \
+    for (size_t at = run_at(w, done_), stop_ = at + w.run < w.end ? at + w.run : w.end; at < stop_; at += bytes)
+
 // Prefetching stops at the job's end: what follows may be a slot that another core is writing.
-INLINE size_t ahead(size_t at, size_t end) { return at + PREFETCH_DISTANCE < end ? at + PREFETCH_DISTANCE : at; }
+INLINE size_t ahead(size_t at, size_t distance, size_t end) { return at + distance < end ? at + distance : at; }
 
 // claim_start covers what ahead never reaches.
-INLINE void claim_start(uintptr_t address, size_t bytes) {
-  for (size_t at = 0; at < bytes && at < PREFETCH_DISTANCE; at += CACHE_LINE) claim(address + at);
+INLINE void claim_start(uintptr_t address, struct walk w) {
+  for (size_t stream = 0; stream < (w.quarter ? STREAMS : 1); stream++) {
+    for (size_t at = 0; at < w.end && at < w.distance; at += CACHE_LINE) claim(address + stream * w.quarter + at);
+  }
 }
 
 // Where one step of an unrolled kernel reads.
@@ -127,22 +155,22 @@ DEFINE_TREE(8, 4)
 
 // An unrolled kernel runs a direct job whose number of sources, n, is a constant, with all of its tree in registers.
 // Stores may alias anything, so it first copies what it needs out of the job.
-#define DEFINE_UNROLLED(name, tree)                                                                            \
-  INLINE size_t name(const struct job* job, size_t at, enum type type, enum op op, int n, size_t output_count, \
-                     struct division division) {                                                               \
-    const size_t end = job->bytes & -VECTOR_BYTES;                                                             \
-    const uintptr_t *const outputs = job->destinations, first = outputs[0], last = outputs[output_count - 1];  \
-    uintptr_t inputs[8];                                                                                       \
-    UNROLLED for (int i = 0; i < n; i++) inputs[i] = job->sources[i].address;                                  \
-    UNROLLED for (int i = 0; i < n; i++) claim_start(inputs[i], end);                                          \
-    for (; at < end; at += VECTOR_BYTES) {                                                                     \
-      const struct step step = {at, ahead(at, end), VECTOR_BYTES};                                             \
-      const vec result = finish(job, type, division, tree(type, op, inputs, n, step));                         \
-      store(first + at, result, VECTOR_BYTES);                                                                 \
-      for (size_t i = 1; i < output_count - 1; i++) store(outputs[i] + at, result, VECTOR_BYTES);              \
-      if (output_count > 1) store(last + at, result, VECTOR_BYTES);                                            \
-    }                                                                                                          \
-    return at;                                                                                                 \
+#define DEFINE_UNROLLED(name, tree)                                                                               \
+  INLINE size_t name(const struct job* job, size_t start, enum type type, enum op op, int n, size_t output_count, \
+                     struct division division) {                                                                  \
+    const struct walk walk = walk_of(start, job->bytes & -VECTOR_BYTES);                                          \
+    const uintptr_t *const outputs = job->destinations, first = outputs[0], last = outputs[output_count - 1];     \
+    uintptr_t inputs[8];                                                                                          \
+    UNROLLED for (int i = 0; i < n; i++) inputs[i] = job->sources[i].address;                                     \
+    UNROLLED for (int i = 0; i < n; i++) claim_start(inputs[i], walk);                                            \
+    EACH_STEP(walk, start, VECTOR_BYTES) {                                                                        \
+      const struct step step = {at, ahead(at, walk.distance, walk.end), VECTOR_BYTES};                            \
+      const vec result = finish(job, type, division, tree(type, op, inputs, n, step));                            \
+      store(first + at, result, VECTOR_BYTES);                                                                    \
+      for (size_t i = 1; i < output_count - 1; i++) store(outputs[i] + at, result, VECTOR_BYTES);                 \
+      if (output_count > 1) store(last + at, result, VECTOR_BYTES);                                               \
+    }                                                                                                             \
+    return walk.end;                                                                                              \
   }
 // Two copies, because compiling the larger tree into every kernel, only to prune it, is slow.
 DEFINE_UNROLLED(unrolled_pair, tree_2)
@@ -152,7 +180,7 @@ DEFINE_UNROLLED(unrolled_many, tree_8)
 INLINE wide read_source(const struct job* job, size_t at, enum type type, enum op op, struct source source) {
   const ptrdiff_t left = job->bytes - at;
   const int stride = source.partial ? growth(type) : 1;
-  claim(source.address + ahead(at, job->bytes) * stride);
+  claim(source.address + ahead(at, PREFETCH_DISTANCE, job->bytes) * stride);
   if (stride == 1) {
     const wide x = widen(type, source.address + at, left);
     return op == SUM && job->scaled && !source.partial ? scale(type, x, job->scale) : x;
@@ -269,9 +297,10 @@ INLINE void stream(uintptr_t to, uintptr_t from, size_t bytes) {
   memcpy((char*)to, (const char*)from, head);
   to += head, from += head, bytes -= head;
   const size_t end = bytes & -CACHE_LINE;
-  claim_start(from, bytes);
-  for (size_t at = 0; at < end; at += CACHE_LINE) {
-    claim(from + ahead(at, end));
+  const struct walk walk = walk_of(0, end);
+  claim_start(from, walk);
+  EACH_STEP(walk, 0, CACHE_LINE) {
+    claim(from + ahead(at, walk.distance, end));
     UNROLLED for (size_t k = 0; k < CACHE_LINE; k += VECTOR_BYTES) {
       const vec x = load(from + at + k, VECTOR_BYTES);
 #if VECTOR_BYTES == 16
@@ -295,10 +324,11 @@ static TARGET void copy(uintptr_t to, uintptr_t from, size_t bytes, uint8_t dest
   }
 #endif
   const size_t end = bytes & -CACHE_LINE;
-  claim_start(from, bytes);
-  for (size_t at = 0; at < end; at += CACHE_LINE) {
-    claim(from + ahead(at, end));
-    if (destination != TO_CACHED) claim(to + ahead(at, end));
+  const struct walk walk = walk_of(0, end);
+  claim_start(from, walk);
+  EACH_STEP(walk, 0, CACHE_LINE) {
+    claim(from + ahead(at, walk.distance, end));
+    if (destination != TO_CACHED) claim(to + ahead(at, walk.distance, end));
     UNROLLED for (size_t k = 0; k < CACHE_LINE; k += VECTOR_BYTES) {
       store(to + at + k, load(from + at + k, VECTOR_BYTES), VECTOR_BYTES);
     }
