@@ -158,23 +158,25 @@ func TestWaitsForEachOthersSignalsAreACycle(t *testing.T) {
 	}
 }
 
-// A round trip of eight bytes.
+// Round trips of eight bytes, by each way in turn.
 func BenchmarkPutBesideSend(b *testing.B) {
 	comms := connect(b, 2)
 	windows, memory := windowsOf(b, comms, func(int) int { return 16 })
-	for _, kind := range []Kind{Send, PutSignal} {
-		b.Run(kind.String(), func(b *testing.B) {
-			each(b, comms, func(c *Comm) (err error) {
-				own, peer := memory[c.rank], 1-c.rank
-				calls := []*Call{put(kind, own[8:], peer, windows[c.rank], 0), receive(Slice(own[:8]), peer, 0)}
-				if kind == PutSignal {
-					calls[1] = waitSignal(peer, 1)
-				}
-				for i := 0; i < b.N && err == nil; i++ {
-					err = doAll(c, calls[c.rank], calls[peer])
-				}
-				return err
-			})
-		})
-	}
+	var took [2][2]time.Duration // by rank and way
+	each(b, comms, func(c *Comm) (err error) {
+		own, peer := memory[c.rank], 1-c.rank
+		ways := [2][2]*Call{
+			{send(Slice(own[8:]), peer, 0), receive(Slice(own[:8]), peer, 0)},
+			{put(PutSignal, own[8:], peer, windows[c.rank], 0), waitSignal(peer, 1)},
+		}
+		for turn := range 2 * b.N {
+			start, calls := time.Now(), ways[turn%2]
+			for i := 0; i < 100 && err == nil; i++ {
+				err = doAll(c, calls[c.rank], calls[peer])
+			}
+			took[c.rank][turn%2] += time.Since(start)
+		}
+		return err
+	})
+	b.ReportMetric(took[0][1].Seconds()/took[0][0].Seconds(), "put/send")
 }

@@ -129,6 +129,22 @@ func TestRankCounts(t *testing.T) {
 	})
 }
 
+// Long jobs are walked in several streams. In place, an element that was visited twice would show.
+func TestLongJobsInPlace(t *testing.T) {
+	rng := rand.New(rand.NewPCG(4, 4))
+	for _, typ := range []reduce.Type{reduce.Float32, reduce.BFloat16, reduce.Float16, reduce.Int64} {
+		for ranks := 2; ranks <= 9; ranks++ {
+			p := randomProblem(rng, typ, reduce.Sum, ranks, (32<<10+rng.IntN(40_000)*(ranks%4))/typ.Size())
+			want := p.want()
+			for _, set := range instructionSets {
+				own := slices.Clone(p.inputs[0])
+				set.Run(p.job(append([][]byte{own}, p.inputs[1:]...), [][]byte{own}))
+				p.compare(t, set.Name, own, want)
+			}
+		}
+	}
+}
+
 // partial computes the subtree of inputs through a random chain of jobs.
 func (p problem) partial(rng *rand.Rand, set reduce.Kernels, inputs [][]byte, final bool) []byte {
 	// Blocks of any one power of two are subtrees, and combining them in the fixed order completes the tree.
@@ -331,10 +347,10 @@ func TestRunAllocatesNothing(t *testing.T) {
 
 func TestCopyMovesExactlyItsBytes(t *testing.T) {
 	rng := rand.New(rand.NewPCG(9, 9))
-	from := reducetest.Random(rng, reduce.Uint8, 10_000)
+	from := reducetest.Random(rng, reduce.Uint8, 140_000)
 	for _, set := range instructionSets {
 		for range 500 {
-			n, source, target := rng.IntN(9000), rng.IntN(64), rng.IntN(64)
+			n, source, target := rng.IntN(139_000>>(4*rng.IntN(2))), rng.IntN(64), rng.IntN(64)
 			got, want := make([]byte, len(from)), make([]byte, len(from))
 			copy(want[target:], from[source:][:n])
 			set.Copy(unsafe.Pointer(&got[target]), unsafe.Pointer(&from[source]), n, uint8(rng.IntN(3)))
