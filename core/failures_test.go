@@ -232,10 +232,12 @@ func TestDestroyCancelsAnUnmetReceive(t *testing.T) {
 }
 
 func TestDestroyCancelsReceivesFromARankThatLeft(t *testing.T) {
-	each(t, connect(t, 2), func(c *Comm) error {
-		if c.Rank() == 0 {
-			_, _ = c.Start(receive(floats(4), 1, 0))
-			_, _ = c.Start(receive(floats(4), AnyRank, 0))
+	comms := connect(t, 2)
+	_, _ = comms[0].Start(receive(floats(4), 1, 0))
+	_, _ = comms[0].Start(receive(floats(4), AnyRank, 0))
+	each(t, comms, func(c *Comm) error {
+		for c.Rank() == 1 && !comms[0].closing.Load() { // any sooner, its leaving would rightly fail the receives
+			time.Sleep(time.Millisecond)
 		}
 		return c.Destroy()
 	})

@@ -34,7 +34,12 @@ func (r Reunion) Host(settings config.Settings) (m *Meeting, notice string, err 
 		j := n.job(m.Secret)
 		n.host(j, settings.InitTimeout)
 		m.at, m.done = n.self, func() {
-			n.locked(func() { n.abandon(j) })
+			n.locked(func() {
+				if r := j.rendezvous; r != nil { // or a notice that outlasts this try would lead the next one here
+					n.decide(j, r, func() { r.fail(fault.New(fault.RankLost, "rank 0 gave up")) })
+					n.abandon(j)
+				}
+			})
 			n.settle()
 		}
 		id := makeID(salt, n.self)
