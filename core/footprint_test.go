@@ -12,6 +12,9 @@ import (
 func TestSteadyCallsAllocateNothing(t *testing.T) {
 	const batches, runs = 10, 20
 	comms := connect(t, 2)
+	for _, c := range comms { // on a busy machine calls wait, and the watchdog's rounds would be counted as theirs
+		c.watchdog.armed.Store(true)
+	}
 	for name, calls := range map[string]func(other int) []*Call{
 		"small all-reduce": func(int) []*Call { return []*Call{sum(floats(2))} },
 		"large all-reduce": func(int) []*Call { return []*Call{sum(floats(100_000))} },
