@@ -100,7 +100,8 @@ func (g *Group) Reset() {
 	*g = Group{g.hostComms[:0], g.gpuComms[:0], g.hostTasks[:0], g.gpuRequests[:0], g.tasks[:0], false}
 }
 
-// Do runs the calls as [Comm.Do] runs one, and returns the first error.
+// Do runs the calls as [Comm.Do] runs one, and returns the first error. If a communicator's calls name several streams,
+// they run as one operation on all of them.
 func (g *Group) Do(ctx context.Context) error {
 	defer g.Reset()
 	err := g.enqueue(func() error { return runOnGPU(ctx, g.gpuComms, g.gpuRequests) })
@@ -168,7 +169,7 @@ func (c *Comm) interrupt(cause error) {
 
 func runOnGPU(ctx context.Context, comms []*Comm, requests []gpu.Request) error {
 	watchAll(comms) // enqueueing may have to wait
-	return enqueued(comms, gpu.Run(ctx, requests))
+	return enqueued(comms, gpu.RunFused(ctx, requests))
 }
 
 func watchAll(comms []*Comm) {
