@@ -16,4 +16,7 @@ __attribute__((constructor)) static void shareGPUs(void) {
   free(own);
   setenv("GOCCL_LOCAL_RANK", rank, 1);
   setenv("LOCAL_RANK", "0", 1);
+  /* Lightning demands that nodes times GPUs be the number of ranks. This sets only its default. */
+  const char* ranks = getenv("WORLD_SIZE");
+  if (ranks) setenv("PL_TRAINER_NUM_NODES", ranks, 0);
 }

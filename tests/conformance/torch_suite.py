@@ -87,12 +87,13 @@ def prepare():
     """Does once what every rank would do, and opens the suite's gates."""
     importlib.import_module("torch._dynamo")  # It keeps the functions that the next line replaces.
     _hidden_gpu.start()
+    sys.modules["numba"] = None  # The suite would ask it for a GPU, which starts CUDA.
     _extension.load()
     _torch.register()
     from torch.testing._internal import common_distributed as common
 
-    for name in ("torch._inductor.config", "torch.fx.experimental.symbolic_shapes"):
-        importlib.import_module(name)
+    for name in ("_inductor.config", "fx.experimental.symbolic_shapes", "testing._internal.common_device_type"):
+        importlib.import_module(f"torch.{name}")
     for names in common.DistTestCases.backend_feature.values():
         names.add("goccl")
     # The suite's own decorators may start every rank only to skip.

@@ -132,8 +132,15 @@ func (f *field) join(ctx context.Context, e *entrant) error {
 		}
 	}
 	ranks := len(e.team.workers)
-	// NCCL refuses ranks that share a GPU, unless each claims to be on another host.
-	disguise := f.gpus > 0 && ranks > f.gpus && strings.HasPrefix(e.version, "NCCL")
+	// NCCL refuses ranks that share a GPU, unless it is told to allow them or, before 2.30, each claims another host.
+	var major, minor int
+	_, notNCCL := fmt.Sscanf(e.version, "NCCL %d.%d", &major, &minor)
+	shares := f.gpus > 0 && ranks > f.gpus && notNCCL == nil
+	disguise := shares && 100*major+minor < 230
+	if shares && !disguise {
+		e.settings = append(slices.Clone(e.settings), [2]string{"NCCL_MULTI_RANK_GPU_ENABLE", "1"})
+		e.version += ", NCCL_MULTI_RANK_GPU_ENABLE=1"
+	}
 	ordered := make([]*worker, ranks)
 	if err := e.team.each(ctx, func(rank int, w *worker) error {
 		settings := slices.Clone(e.settings)
