@@ -1,11 +1,11 @@
 # make build      the libraries, the command and the Python package, in .venv/
 # make demo       trains a model on two ranks
 # make test       every test that needs no GPU
-# make test-gpu   the tests that need one
+# make test-gpu   the tests that need one; `make test-clients` runs other people's programs on the drop-in
 # make test-install   each way to install, with the oldest and newest torch
 # make test-scale 256 ranks starting; `make fuzz` fuzzes the wire parsers
 # make test-arm64 cross-compiles, and runs the reduction and link tests under qemu
-# make chaos      1,000 seeded faults; `make test-soak` makes ten million calls
+# make chaos      1,000 seeded faults, or with chaos-gpu 50 on a GPU; `make test-soak` makes ten million calls
 # make lint       the linters; `make format` fixes what it can
 # make install    the libraries, headers and command, under PREFIX
 # make wheel      a wheel, in dist/
@@ -30,7 +30,7 @@ need = @command -v $(firstword $1) >/dev/null || { echo "goccl needs $(firstword
 
 include mk/*.mk
 
-.PHONY: build tools environment extension demo test test-go test-python test-install test-arm64 test-scale chaos test-soak bench-recovery fuzz test-gpu lint format warnings wheel clean
+.PHONY: build tools environment extension demo test test-go test-python test-install test-arm64 test-scale fuzz test-gpu test-clients lint format warnings wheel clean
 
 tools:
 	$(call need,$(CXX),install g++)
@@ -87,7 +87,7 @@ test-go: extension $(NCCL_HEADERS)/nccl.h
 	GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') $(GO) test -race ./...
 
 test-python: extension
-	$(PYTHON) -m pytest -m 'not gpu and not install' $(PYTEST_ARGS)
+	$(PYTHON) -m pytest -m 'not gpu and not clients and not install' $(PYTEST_ARGS)
 
 test-scale: tools
 	$(GO) test -count=1 -v -run ManyRanks ./tests/network -ranks 256
@@ -101,18 +101,6 @@ test-arm64:
 	$(ARM64) build ./...
 	$(ARM64) test -skip KilledPeerIsDead -timeout 30m -exec qemu-aarch64 ./core/internal/reduce ./transport/shm ./transport/tcp
 
-CHAOS_FAULTS ?= 1000
-CHAOS_SEED ?= 1
-
-chaos: tools
-	$(GO) test -count=1 -timeout 0 -v -run Campaign ./tests/chaos -faults $(CHAOS_FAULTS) -seed $(CHAOS_SEED)
-
-test-soak: tools
-	$(GO) test -count=1 -v -run MemoryStaysFlat ./tests/chaos -calls 10000000
-
-bench-recovery: tools
-	$(GO) test -timeout 0 -run '^$$' -bench Recovery -benchtime 100x ./tests/chaos
-
 FUZZ_TIME ?= 30s
 
 fuzz: tools
@@ -124,6 +112,9 @@ test-install: extension
 
 test-gpu: extension
 	@$(PYTHON) tests/torch/run_gpu.py '$(MAKE)' $(PYTEST_ARGS)
+
+test-clients: extension
+	$(PYTHON) -m pytest -m clients $(PYTEST_ARGS)
 
 C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.cu' '*.cuh')
 CLANG_FORMAT = $(dir $(shell command -v $(PYTHON)))clang-format

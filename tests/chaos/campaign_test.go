@@ -123,6 +123,9 @@ func TestCampaign(t *testing.T) {
 
 func (s *scenario) settings(rank int, directory string) []string {
 	env := []string{"TMPDIR=" + directory, "HOME=" + directory, "GOCCL_INIT_TIMEOUT=20", "GOCCL_STALL_WARNING=15", fmt.Sprint("NCCL_HOSTID=", s.hosts[rank])}
+	if cache, err := os.UserCacheDir(); err == nil { // or the driver would keep its compiled kernels in HOME
+		env = append(env, "CUDA_CACHE_PATH="+filepath.Join(cache, "goccl", "chaos"))
+	}
 	if s.phase == 0 { // nothing else ends the wait for a rank that never came
 		env = append(env, "GOCCL_INIT_TIMEOUT=3")
 	}
@@ -185,7 +188,7 @@ func (s *scenario) run(t *testing.T) (felt bool) {
 		t.Errorf("files are left: %v %v", left, shared)
 	}
 	if t.Failed() {
-		t.Logf("%v\nrepeat it with: make chaos CHAOS_FAULTS=1 CHAOS_SEED=%d", s, s.seed)
+		t.Logf("%v\nrepeat it with: make %s CHAOS_FAULTS=1 CHAOS_SEED=%d", s, map[bool]string{true: "chaos", false: "chaos-gpu"}[newStream == nil], s.seed)
 		for rank, p := range all {
 			t.Logf("rank %d, pid %d: %+v\n%s", rank, p.Process.Pid, outcomes[rank], &p.log)
 		}

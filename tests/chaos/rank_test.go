@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"slices"
 	"sync"
 	"syscall"
@@ -23,9 +24,19 @@ type outcome struct {
 	Lost      string // why it could not go on
 }
 
+// stream is a CUDA stream.
+type stream interface {
+	Handle() uintptr
+	Mirror(values []int32, exportable bool) (buffer core.Buffer, fetch func())
+}
+
+// newStream is nil if calls are on host memory.
+var newStream func() stream
+
 type player struct {
 	*scenario
-	rank int
+	rank   int
+	stream stream
 	outcome
 
 	ctx    context.Context //nolint:containedctx // it ends with the process
@@ -54,6 +65,10 @@ func meet(rank int) (id core.UniqueID, err error) {
 func play(seed uint64, rank int) error {
 	p := &player{scenario: newScenario(seed), rank: rank, fired: make(chan struct{})}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
+	if newStream != nil {
+		runtime.LockOSThread()
+		p.stream = newStream()
+	}
 	id, err := meet(rank)
 	if err != nil {
 		return err
@@ -73,6 +88,14 @@ func play(seed uint64, rank int) error {
 	}
 	if rank == p.victim && p.Error == "" {
 		<-p.fired
+	}
+	if p.stream != nil { // It blocks or panics if the GPU is no longer usable.
+		probe := []int32{7}
+		_, fetch := p.stream.Mirror(probe, true)
+		probe[0] = 0
+		if fetch(); probe[0] != 7 {
+			p.Wrong = "a copy to the GPU and back"
+		}
 	}
 	return json.NewEncoder(os.Stdout).Encode(p.outcome)
 }
@@ -143,17 +166,42 @@ func (p *player) work(id core.UniqueID) error {
 	return nil
 }
 
+// place puts values where calls work on them. After a call, fetch brings them back.
+func (p *player) place(values []int32, staged bool) (buffer core.Buffer, fetch func()) {
+	if p.stream == nil {
+		return core.Slice(values), func() {}
+	}
+	return p.stream.Mirror(values, !staged)
+}
+
+func (p *player) onStream(call core.Call) *core.Call {
+	if p.stream != nil {
+		call.Stream = p.stream.Handle()
+	}
+	return &call
+}
+
+// settle returns what became of a call. On a GPU, success means only that it was enqueued.
+func (p *player) settle(c *core.Comm, err error, fetch func()) error {
+	if fetch(); err == nil && p.stream != nil {
+		return c.Err()
+	}
+	return err
+}
+
 func (p *player) perform(at int, c *core.Comm) (err error) {
-	st := p.steps[at]
+	st, staged := p.steps[at], (at+p.rank)%5 == 0
 	send, want := p.model(at, c.Rank())
 	got := make([]int32, len(want))
-	call := core.Call{Kind: st.kind, Send: core.Slice(send), Recv: core.Slice(got), Root: st.root}
+	input, _ := p.place(send, staged)
+	output, fetch := p.place(got, staged)
+	call := p.onStream(core.Call{Kind: st.kind, Send: input, Recv: output, Root: st.root})
 	var g core.Group
 	if st.kind == core.Send {
 		call.Root = (c.Rank() + 1) % c.Size()
-		err = g.Add(c, &core.Call{Kind: core.Recv, Recv: call.Recv, Root: (c.Rank() + c.Size() - 1) % c.Size()})
+		err = g.Add(c, p.onStream(core.Call{Kind: core.Recv, Recv: output, Root: (c.Rank() + c.Size() - 1) % c.Size()}))
 	}
-	if err := errors.Join(err, g.Add(c, &call)); err != nil {
+	if err := errors.Join(err, g.Add(c, call)); err != nil {
 		return err
 	}
 	var work *core.Work
@@ -162,7 +210,7 @@ func (p *player) perform(at int, c *core.Comm) (err error) {
 	} else if work, err = g.Start(); err == nil {
 		err = work.Wait(p.ctx)
 	}
-	if err == nil && !slices.Equal(got, want) {
+	if err = p.settle(c, err, fetch); err == nil && !slices.Equal(got, want) {
 		p.Wrong = fmt.Sprintf("step %d, %+v", at, st)
 	}
 	return err
@@ -206,7 +254,9 @@ func (p *player) recover() error {
 	for _, rank := range members {
 		want |= 1 << rank
 	}
-	if err = c.Do(p.ctx, &core.Call{Kind: core.AllReduce, Send: core.Slice(bits), Recv: core.Slice(bits)}); err == nil && bits[0] != want {
+	buffer, fetch := p.place(bits, false)
+	err = c.Do(p.ctx, p.onStream(core.Call{Kind: core.AllReduce, Send: buffer, Recv: buffer}))
+	if err = p.settle(c, err, fetch); err == nil && bits[0] != want {
 		p.Wrong = fmt.Sprintf("the survivors %v summed to %b", members, bits[0])
 	} else if err != nil && p.second >= 0 { // it may have died just too late to be left out
 		return nil

@@ -49,25 +49,25 @@ def test_a_killed_rank_is_named(device, victim, when):
         assert time.monotonic() - killed < PROMPT
 
 
-def test_a_frozen_rank_is_named():
-    with Job(3, env={"GOCCL_HEARTBEAT_TIMEOUT": "2"}) as job:
+def test_a_frozen_rank_is_named(device):
+    with Job(3, device, {"GOCCL_HEARTBEAT_TIMEOUT": "2"}) as job:
         job.signal(1, signal.SIGSTOP)
-        job.run(reduce_until_failure, [0, 2], device="cpu", cause=["rank 1", "unresponsive"])
+        job.run(reduce_until_failure, [0, 2], device=device, cause=["rank 1", "unresponsive"])
 
 
 def log_to(rank, path):
     os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
 
 
-def test_a_busy_rank_gets_a_warning_and_is_waited_for(tmp_path):
+def test_a_busy_rank_gets_a_warning_and_is_waited_for(device, tmp_path):
     log = tmp_path / "log"
     with Job(2, env={"GOCCL_HEARTBEAT_TIMEOUT": "2", "GOCCL_STALL_WARNING": "0.5"}, joined=False) as job:
         job.run(log_to, path=log)
-        job.run(join, size=2, path=job.store_path)
-        job.run(reduce_once)
-        job.start(reduce_once, [0])
+        job.run(join, size=2, path=job.store_path, device=device)
+        job.run(reduce_once, device=device)
+        job.start(reduce_once, [0], device=device)
         time.sleep(3)
-        job.start(reduce_once, [1])
+        job.start(reduce_once, [1], device=device)
         assert job.results() == [2, 2]
     assert "rank 1" in log.read_text()
     assert "AllReduce" in log.read_text()

@@ -1,0 +1,49 @@
+"""Runs programs on the drop-in, and proves that it served them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from goccl import _paths
+from harness import QUIET_ENV, TIMEOUT
+
+PROGRAMS = Path(__file__).with_name("programs")
+# goccl logs this at a communicator's first call on CUDA memory.
+PROOF = "CUDA calls use "
+
+
+def run(directory, command, ranks, env=None, share_gpu=True):
+    """Returns the program's output. Each of its ranks must have made a call on CUDA memory through goccl."""
+    logs = directory / "logs"
+    logs.mkdir()
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    settings = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"{logs}/%p", "CUDA_VISIBLE_DEVICES": gpu}
+    with (
+        (directory / "output.txt").open("w") as file,
+        subprocess.Popen(
+            [_paths.built("bin/goccl"), "run", *(["--share-gpu"] if share_gpu else []), "--", *map(str, command)],
+            env={**os.environ, **QUIET_ENV, **settings, **(env or {})},
+            cwd=directory,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+        ) as process,
+    ):
+        try:
+            process.wait(3 * TIMEOUT)
+        finally:
+            process.terminate()  # Unlike a kill, this lets a launcher end its ranks.
+    output = (directory / "output.txt").read_text(errors="replace")
+    texts = [log.read_text() for log in logs.iterdir()]
+    assert process.returncode == 0, "\n".join([*(text[-1500:] for text in texts), output[-10000:]])
+    assert sum(PROOF in text for text in texts) == ranks, texts
+    return output
+
+
+def torchrun(directory, ranks, program, *arguments, env=None):
+    """Returns what a program written for a GPU per rank has left in result.json."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    run(directory, [*launcher, *meeting, PROGRAMS / program, *arguments], ranks, env)
+    return json.loads((directory / "result.json").read_text())

@@ -1,0 +1,38 @@
+"""NVIDIA's nccl-tests under MPI. NCCL_TESTS names the folder of its programs, built with MPI=1."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from served import run
+
+pytestmark = pytest.mark.clients
+
+REDUCTIONS = ["all_reduce", "reduce", "reduce_scatter"]
+MOVES = ["all_gather", "alltoall", "alltoallv", "broadcast", "gather", "hypercube", "scatter", "sendrecv"]
+SIZES, TYPES, OPERATORS = 6, 12, 6
+OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+}
+
+
+@pytest.mark.parametrize("graph_launches", [0, 2])
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [(name, 4 if name == "hypercube" and ranks == 3 else ranks) for name in REDUCTIONS + MOVES for ranks in (2, 3)],
+)
+def test_no_wrong_values(tmp_path, name, ranks, graph_launches):
+    """A hypercube needs a power of two."""
+    program = Path(os.environ["NCCL_TESTS"], f"{name}_perf").absolute()
+    sweep = ["-b", 8, "-e", "256M", "-f", 32, "-d", "all", "-n", 1, "-w", 0, "-G", graph_launches]
+    command = ["mpirun", "-n", ranks, program, *sweep, *(["-o", "all"] if name in REDUCTIONS else [])]
+    output = run(tmp_path, command, ranks, {**OPEN_MPI, "NCCL_TESTS_DEVICE": "0"}, share_gpu=False)
+    assert re.search(r"Out of bounds values : 0 OK", output), output
+    assert len(re.findall(r"^ +\d+ +\d+ +\w+ ", output, re.MULTILINE)) == SIZES * TYPES * (
+        OPERATORS if name in REDUCTIONS else 1
+    ), output
