@@ -48,6 +48,7 @@ func (c *Comm) finishCalls() {
 			c.host.CancelReceives(errDestroyed, func(int) bool { return true })
 			c.checkUnmetSend(false)
 			c.checkUnmetSend(true)
+			c.checkLoneCUDAMessage(waiting)
 		}
 	}
 }
@@ -65,6 +66,30 @@ func (c *Comm) checkUnmetSend(cuda bool) {
 	if r := c.ask(ctx, peer, question{}); r != nil && r.makesNoMore(cuda) && !r.Left && r.status(cuda).Matched < sent {
 		c.fail(fault.New(fault.Mismatch, "rank %d is destroying the communicator without having received rank %d's %v%s",
 			peer, c.rank, unmet, c.firstCauseOf(peer)))
+	}
+}
+
+// checkLoneCUDAMessage fails the communicator if a message's peer is destroying it too, and has made no matching call.
+// A stream may be waiting for that message, so it cannot be cancelled as a receive on the host is.
+func (c *Comm) checkLoneCUDAMessage(waiting []call.Waiting) {
+	relayed := func(w call.Waiting) bool {
+		return w.CUDA && w.Kind == Recv && c.relays.Load() && !w.Relayed && !w.Granted
+	}
+	lone := func(w call.Waiting) bool { return w.Alone || relayed(w) && len(w.Peers) > 0 }
+	first := slices.IndexFunc(waiting, lone)
+	if first < 0 {
+		return
+	}
+	made, peer := waiting[first], int(waiting[first].Root)
+	ctx, cancel := context.WithTimeout(c.life, answerWithin)
+	defer cancel()
+	r := c.ask(ctx, peer, question{})
+	if r == nil || !r.Closing || r.Left || r.Sending || relayed(made) && c.relay.Status(peer, 0).Matched < r.status(true).Sent {
+		return
+	}
+	if slices.ContainsFunc(c.waiting(nil), func(w call.Waiting) bool { return w.ID == made.ID && lone(w) }) { // still
+		c.fail(fault.New(fault.Mismatch, "rank %d is destroying the communicator without having matched rank %d's %v%s",
+			peer, c.rank, made.Record, c.firstCauseOf(peer)))
 	}
 }
 

@@ -26,6 +26,7 @@ type report struct {
 	Failure    *fault.Error `json:",omitempty"`
 	Cut        string       `json:",omitempty"` // why its frames do not reach the asker, who cannot tell by itself
 	Relaying   bool         // it has CUDA calls, other than sends, whose parts are yet to come
+	Sending    bool         // it has such sends
 	Closing    bool         // it will make no more calls
 	Left       bool         // this is its farewell, which is the same for all and so counts no messages
 
@@ -73,7 +74,9 @@ func (c *Comm) report(asker int, q question) *report {
 	}
 	if g := c.gpu.Load(); g != nil {
 		r.LastCUDA, r.IssuedCUDA = g.Last()
-		r.Relaying = slices.ContainsFunc(g.Waiting(nil), func(w call.Waiting) bool { return w.Relayed && w.Kind != Send })
+		for _, w := range g.Waiting(nil) {
+			r.Relaying, r.Sending = r.Relaying || w.Relayed && w.Kind != Send, r.Sending || w.Relayed && w.Kind == Send
+		}
 		r.Cut = c.whyCut(asker) // the links are made before c.gpu is set
 	}
 	r.Status = c.host.Status(asker, seq)

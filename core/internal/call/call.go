@@ -180,6 +180,9 @@ type Waiting struct {
 	// Granted marks a receive that has met its message, and has asked for the rest.
 	Granted bool
 
+	// Alone marks a message on CUDA memory for which its peer has made no call.
+	Alone bool
+
 	// Relayed marks a call that waits only for its own parts on the host path, or for its stream.
 	Relayed bool
 }
