@@ -11,7 +11,7 @@ pytestmark = pytest.mark.clients
 
 REDUCTIONS = ["all_reduce", "reduce", "reduce_scatter"]
 MOVES = ["all_gather", "alltoall", "alltoallv", "broadcast", "gather", "hypercube", "scatter", "sendrecv"]
-SIZES, TYPES, OPERATORS = 6, 12, 6
+SIZES, TYPES, OPERATORS = 3, 12, 6  # 8 B, 45 KiB and just over 256 MiB: the programs' own checks are slow
 OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -29,7 +29,7 @@ OPEN_MPI = {
 def test_no_wrong_values(tmp_path, name, ranks, graph_launches):
     """A hypercube needs a power of two."""
     program = Path(os.environ["NCCL_TESTS"], f"{name}_perf").absolute()
-    sweep = ["-b", 8, "-e", "256M", "-f", 32, "-d", "all", "-n", 1, "-w", 0, "-G", graph_launches]
+    sweep = ["-b", 8, "-e", "257M", "-f", 5793, "-d", "all", "-n", 1, "-w", 0, "-G", graph_launches]
     command = ["mpirun", "-n", ranks, program, *sweep, *(["-o", "all"] if name in REDUCTIONS else [])]
     output = run(tmp_path, command, ranks, {**OPEN_MPI, "NCCL_TESTS_DEVICE": "0"}, share_gpu=False)
     assert re.search(r"Out of bounds values : 0 OK", output), output

@@ -65,4 +65,7 @@ def test_cupy(tmp_path):
 def test_jax(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
-    assert len(torchrun(tmp_path, 2, "with_jax.py", address, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})) == 12
+    # Without the flag, XLA refuses a ragged all-to-all between processes.
+    flags = "--xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback=true"
+    env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_FLAGS": flags}
+    assert len(torchrun(tmp_path, 2, "with_jax.py", address, env=env)) == 12
