@@ -34,6 +34,7 @@ Bridge gocclBridge = {
             .ncclWindowRegister = goNcclWindowRegister,
             .ncclInit = goNcclInit,
             .getUniqueIdAt = goGetUniqueIdAt,
+            .initLimit = goInitLimit,
             .commSubgroup = goCommSubgroup,
             .commInitFromEnv = goCommInitFromEnv,
             .commSplit = goCommSplit,

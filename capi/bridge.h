@@ -55,6 +55,7 @@ typedef struct {
 
   Status (*getUniqueId)(gocclUniqueId*);
   Status (*getUniqueIdAt)(gocclUniqueId*, char* address, char* job);
+  Status (*initLimit)(double initTimeout, double* seconds);
   Status (*commSubgroup)(gocclComm*, gocclComm parent, int* ranks, int count, gocclConfig*);
   Status (*commInitFromEnv)(gocclComm*, gocclConfig*);
   Status (*commSplit)(gocclComm*, gocclComm parent, int color, int key, gocclConfig*);

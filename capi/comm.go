@@ -199,6 +199,21 @@ func goCommInit(out *C.gocclComm, id *C.gocclUniqueId, rank, size C.int, config 
 	return report(create(out, newComm(int(rank), int(size)), withID(*uniqueID(id), int(rank), int(size)), config))
 }
 
+//export goInitLimit
+func goInitLimit(initTimeout C.double, seconds *C.double) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	if seconds == nil {
+		return report(badArgument("the pointer for the limit is NULL"))
+	}
+	limit, err := duration(initTimeout)
+	if err == nil {
+		limit, err = core.Config{InitTimeout: limit}.InitLimit()
+	}
+	*seconds = C.double(limit.Seconds())
+	return report(err)
+}
+
 //export goCommSubgroup
 func goCommSubgroup(out *C.gocclComm, handle C.gocclComm, list *C.int, count C.int, config *C.gocclConfig) (status C.Status) {
 	defer guard(&status)
@@ -250,11 +265,15 @@ func create(out *C.gocclComm, c *comm, how maker, config *C.gocclConfig) error {
 	if err != nil {
 		return err
 	}
+	initTimeout, err := duration(config.initTimeout)
+	if err != nil {
+		return err
+	}
 	handle, err := comms.add(c)
 	if err != nil {
 		return err
 	}
-	cfg := core.Config{Name: C.GoString(config.name), Timeout: timeout}
+	cfg := core.Config{Name: C.GoString(config.name), Timeout: timeout, InitTimeout: initTimeout}
 	if err := await(spawn(func() error { return c.join(how, cfg) }), config.interrupt, c.abort); err != nil {
 		_ = destroy(handle) // it never joined
 		return err

@@ -78,7 +78,11 @@ func goNcclSettings(list **C.char) (status C.Status) {
 	}
 	var text strings.Builder
 	for _, name := range slices.Sorted(maps.Keys(settings)) {
-		text.WriteString(name + "\x00" + strings.ReplaceAll(asNumber(settings[name]), "\x00", "") + "\x00")
+		value := settings[name]
+		if !strings.HasSuffix(name, "_PLUGIN") && name != "NCCL_DEBUG" { // where "none" is a name
+			value = asNumber(value)
+		}
+		text.WriteString(name + "\x00" + strings.ReplaceAll(value, "\x00", "") + "\x00")
 	}
 	*list = C.CString(text.String())
 	return 0

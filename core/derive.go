@@ -16,13 +16,13 @@ import (
 const NoColor = -1
 
 // childSettings are read afresh, but a rank stays on its host.
-func (c *Comm) childSettings() (config.Settings, error) {
+func (c *Comm) childSettings(cfg Config) (config.Settings, error) {
 	if c.closing.Load() {
 		return config.Settings{}, errDestroyed
 	} else if c.refusal.Load() == errPrepared && c.dormant.Load() {
 		return config.Settings{}, errPrepared
 	}
-	settings, err := config.Load()
+	settings, err := cfg.settings()
 	settings.HostID = c.group.Load().Member(c.rank).HostID
 	return settings, err
 }
@@ -43,7 +43,7 @@ func (c *Comm) subgroup(ctx context.Context, ranks []int, cfg Config, from linea
 	case sorted[0] < 0 || sorted[len(sorted)-1] >= c.size || len(slices.Compact(sorted)) < len(ranks):
 		return nil, fault.New(fault.InvalidArgument, "a subgroup's ranks must be from 0 to %d, and differ", c.size-1)
 	}
-	settings, err := c.childSettings()
+	settings, err := c.childSettings(cfg)
 	if err != nil {
 		return nil, err
 	}
@@ -99,7 +99,7 @@ func (c *Comm) Grow(ctx context.Context, id *UniqueID, size int, cfg Config) (*C
 	if giver < 0 {
 		return nil, fault.New(fault.InvalidArgument, "no rank gave the id of the larger communicator")
 	}
-	settings, err := c.childSettings()
+	settings, err := c.childSettings(cfg)
 	if err != nil {
 		return nil, err
 	}
@@ -107,7 +107,7 @@ func (c *Comm) Grow(ctx context.Context, id *UniqueID, size int, cfg Config) (*C
 }
 
 func (c *Comm) exchange(ctx context.Context, purpose string, note []byte) ([][]byte, error) {
-	settings, err := c.childSettings()
+	settings, err := c.childSettings(Config{})
 	if err != nil {
 		return nil, err
 	}

@@ -7,6 +7,7 @@ import (
 	"encoding/hex"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"go.uber.org/zap"
@@ -65,11 +66,30 @@ func Settings() (map[string]string, error) {
 type Config struct {
 	Name    string        // shown in logs
 	Timeout time.Duration // how long a call may wait; zero is no limit. GOCCL_TIMEOUT overrides it.
+
+	// InitTimeout is how long to wait for the ranks to join; zero is 300 seconds. GOCCL_INIT_TIMEOUT overrides it.
+	InitTimeout time.Duration
+}
+
+// InitLimit is the wait that InitTimeout and the settings come to, for a program that must first wait for its id.
+func (cfg Config) InitLimit() (time.Duration, error) {
+	settings, err := cfg.settings()
+	return settings.InitTimeout, err
+}
+
+func (cfg Config) settings() (config.Settings, error) {
+	settings, err := config.Load()
+	if cfg.InitTimeout < 0 {
+		return settings, fault.New(fault.InvalidArgument, "the init timeout, %v, is negative", cfg.InitTimeout)
+	} else if cfg.InitTimeout > 0 && !settings.InitTimeoutSet {
+		settings.InitTimeout = cfg.InitTimeout
+	}
+	return settings, err
 }
 
 // Init makes this rank's end of a communicator, and returns when all size ranks have called it.
 func Init(ctx context.Context, id UniqueID, rank, size int, cfg Config) (*Comm, error) {
-	settings, err := config.Load()
+	settings, err := cfg.settings()
 	if err != nil {
 		return nil, err
 	}
@@ -106,10 +126,10 @@ func newComm(rank, size int, cfg Config, settings config.Settings) (*Comm, error
 	if cfg.Timeout < 0 {
 		return nil, fault.New(fault.InvalidArgument, "the timeout, %v, is negative", cfg.Timeout)
 	}
-	log, err := logs.New(settings)
-	if err != nil {
-		return nil, err
+	if asked := strings.EqualFold(settings.Texts["NCCL_DEBUG"], "VERSION"); asked || settings.Debug > config.Warn {
+		settings.Notes = append(slices.Clip(settings.Notes), config.Note{Warning: asked, Text: "this is goccl " + Version})
 	}
+	log := logs.New(settings)
 	if log = log.With(zap.Int("rank", rank)); cfg.Name != "" {
 		quoted := strconv.Quote(cfg.Name) // a name must not break a line, or move the cursor
 		log = log.With(zap.String("communicator", quoted[1:len(quoted)-1]))

@@ -24,7 +24,7 @@ var launches atomic.Uint64
 //
 // Ranks on several hosts need GOCCL_TOKEN. They meet at NCCL_COMM_ID, or else beside MASTER_PORT or on Slurm's first node.
 func InitFromEnv(ctx context.Context, cfg Config) (*Comm, error) {
-	settings, err := config.Load()
+	settings, err := cfg.settings()
 	if err != nil {
 		return nil, err
 	}

@@ -128,7 +128,7 @@ type agreement struct {
 }
 
 func (c *Comm) agree(ctx context.Context, name string, ranks []int, objects bool) (verdict, error) {
-	settings, err := c.childSettings()
+	settings, err := c.childSettings(Config{})
 	if err != nil {
 		return verdict{}, err
 	} else if c.left.Load() {

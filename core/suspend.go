@@ -94,7 +94,7 @@ func (c *Comm) Resume(ctx context.Context) (*Comm, error) {
 	} else if !c.suspended {
 		return nil, fault.New(fault.InvalidUsage, "the communicator is not suspended")
 	}
-	settings, err := c.childSettings()
+	settings, err := c.childSettings(Config{})
 	if err != nil {
 		return nil, err
 	}

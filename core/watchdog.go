@@ -42,6 +42,7 @@ type watchKey struct {
 // watched is a call's age, counted from the round that first saw it, so that the data path reads no clock.
 type watched struct {
 	since       time.Time
+	unwanted    time.Duration // its age when last seen as a started message on the host that nobody waits for
 	nextAsk     time.Duration
 	nextWarning time.Duration
 	asks        int
@@ -141,7 +142,7 @@ func (w *watchdog) round() bool {
 			c.fail(err)
 			return false
 		}
-		if age < relaxAfter || len(inbound) > 0 || waiting.Timeout > 0 && waiting.Timeout-age < relaxAfter {
+		if age < relaxAfter || len(inbound) > 0 || waiting.Timeout > 0 && waiting.Timeout-(age-state.unwanted) < relaxAfter {
 			interval = watchEvery
 		}
 	}
@@ -173,7 +174,10 @@ func (w *watchdog) inspect(waiting call.Waiting, state *watched, age time.Durati
 	if waiting.Relayed && slices.ContainsFunc(w.calls, func(part call.Waiting) bool { return part.CUDA && !part.Relayed }) {
 		return nil // the part that waits can say for whom
 	}
-	if waiting.Timeout > 0 && age >= waiting.Timeout {
+	if call.PointToPoint(waiting.Kind) && !waiting.Blocks && !waiting.CUDA {
+		state.unwanted = age
+	}
+	if waiting.Timeout > 0 && age-state.unwanted >= waiting.Timeout {
 		text, _ := c.explain(c.life, c.waitOf(waiting, age))
 		return fault.New(fault.Timeout, "rank %d timed out after %v in %v%s", c.rank, waiting.Timeout, waiting.Record, text)
 	}

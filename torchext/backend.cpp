@@ -109,6 +109,8 @@ c10::intrusive_ptr<c10d::Backend> Backend::child(const c10::intrusive_ptr<c10d::
 
 void Backend::startCoalescing() { coalescing[comm_] = Batch(); }
 
+void Backend::cancelCoalescing() { coalescing.erase(comm_); }
+
 WorkPtr Backend::endCoalescing() {
   auto open = coalescing.extract(comm_);
   if (!open) fail("coalescing was ended without being started, or after one of its calls was refused");
@@ -127,7 +129,16 @@ WorkPtr Backend::submit(Label label, Mode mode, c10::function_ref<void(Batch&)> 
   }
   Batch batch;
   fill(batch);
-  return launch(label, mode, std::move(batch));
+  try {
+    return launch(label, mode, std::move(batch));
+  } catch (const c10::DistBackendError&) {
+    if (comm_->status() != gocclSuccess) throw;
+  }
+  // The core refused it, and nothing ran. If that was for inputs that overlap outputs, which Gloo takes, copies will
+  // do.
+  Batch separate(Batch::Inputs::copied);
+  fill(separate);
+  return launch(label, mode, std::move(separate));
 }
 
 WorkPtr Backend::launch(Label label, Mode mode, Batch&& batch) {
@@ -138,14 +149,19 @@ WorkPtr Backend::launch(Label label, Mode mode, Batch&& batch) {
 
   const bool messages = batch.pointToPoint();
   const Launch how{comm_, label, rank_, messages ? sequence_.load() : ++sequence_, seconds(timeout)};
-  if (!mode.async) {
-    run(how, batch);
-    return nullptr;
+  try {
+    if (!mode.async) {
+      run(how, batch);
+      return nullptr;
+    }
+    if (batch.device().is_cpu()) return startOnHost(how, std::move(batch));
+    if (messages) return startMessages(how, std::move(batch));
+    const c10::Stream side = sideStream(batch.device());
+    return startOnStream(how, std::move(batch), side);
+  } catch (const std::exception&) {
+    sequence_ -= !messages;  // A refused call does not count, as the other ranks have not made it.
+    throw;
   }
-  if (batch.device().is_cpu()) return startOnHost(how, std::move(batch));
-  if (messages) return startMessages(how, std::move(batch));
-  const c10::Stream side = sideStream(batch.device());
-  return startOnStream(how, std::move(batch), side);
 }
 
 c10::Stream Backend::sideStream(c10::Device device) {

@@ -35,6 +35,7 @@ class Backend final : public c10d::Backend {
   void setSequenceNumberForGroup() override {}  // Every rank starts at 0.
   uint64_t getSequenceNumberForGroup() override { return sequence_; }
   c10d::ErrorType getError() override;
+  void enableCollectivesTiming() override {}  // As with Gloo: torch.profiler has the times.
   void abort() override { comm()->abort(); }
   void shutdown() override { comm()->destroy(); }
 
@@ -68,6 +69,7 @@ class Backend final : public c10d::Backend {
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
+  void cancelCoalescing();
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;

@@ -81,7 +81,7 @@ gocclBuffer Batch::use(const at::Tensor& tensor, bool reads, bool writes) {
   if (!type && reduces(calls_.back().kind)) fail("cannot reduce tensors of type ", tensor.scalar_type());
 
   at::Tensor dense = tensor;
-  if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
+  if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg() || (copiesInputs_ && !writes)) {
     if (writes && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
       fail("cannot write to a tensor whose elements share memory, as those of an expanded one do. Clone it first.");
     }

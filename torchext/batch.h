@@ -16,6 +16,9 @@ namespace goccl {
 // is not one run of memory is replaced by a contiguous stand-in.
 class Batch {
  public:
+  enum class Inputs { inPlace, copied };
+  explicit Batch(Inputs inputs = Inputs::inPlace) : copiesInputs_(inputs == Inputs::copied) {}
+
   // Adds a call. The methods below describe the latest one.
   gocclCall& add(gocclKind kind, int64_t root = 0);
 
@@ -58,6 +61,7 @@ class Batch {
   gocclBuffer useEach(at::TensorList tensors, int ranks, bool writes);
   gocclBuffer keep(std::vector<gocclBuffer> blocks);
 
+  bool copiesInputs_;
   c10::SmallVector<gocclCall, 1> calls_;
   std::optional<c10::Device> device_;
   c10::SmallVector<at::Tensor, 2> inputs_, outputs_, results_;

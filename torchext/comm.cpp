@@ -1,10 +1,10 @@
 #include "comm.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <future>
 #include <mutex>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <unordered_set>
 
 namespace goccl {
@@ -37,14 +37,6 @@ bool firstSight(const gocclUniqueId& id) {
   return seen.insert(std::hash<std::string_view>{}({id.bytes, sizeof id.bytes})).second;
 }
 
-// The core cannot time the wait for the id, so GOCCL_INIT_TIMEOUT is applied to it here.
-double idTimeout(double groupTimeout) {
-  const char* setting = std::getenv("GOCCL_INIT_TIMEOUT");
-  char* rest = nullptr;
-  const double limit = setting ? std::strtod(setting, &rest) : 0;
-  return limit > 0 && *rest == '\0' ? std::min(limit, groupTimeout) : groupTimeout;
-}
-
 gocclUniqueId fetchId(c10d::Store& store, double timeout) {
   const Poller poller;
   gocclUniqueId id;
@@ -61,23 +53,27 @@ gocclUniqueId fetchId(c10d::Store& store, double timeout) {
   return id;
 }
 
-// A timeout of zero is none. The cap keeps a deadline within the clock's range.
+// The cap keeps a deadline within the clock's range.
 constexpr std::chrono::milliseconds kYear = std::chrono::hours(24 * 365);
-std::chrono::milliseconds patienceOf(std::chrono::milliseconds timeout) {
-  return timeout.count() > 0 ? std::min(timeout, kYear) : kYear;
+
+// A timeout that the program chose applies to joining too, and zero is none. torch's own default leaves it to the core.
+double initTimeoutOf(std::chrono::milliseconds timeout) {
+  if (timeout == kBackendDefaultTimeout) return 0;
+  return seconds(timeout.count() > 0 ? std::min(timeout, kYear) : kYear);
 }
 
 }  // namespace
 
 Comm::Comm(c10d::Store& store, int rank, int size, const std::string& name, std::chrono::milliseconds timeout) {
-  const auto start = Clock::now();
   gocclUniqueId id;
   if (rank == 0) {
     check(gocclGetUniqueIdAt(&id, nullptr, nullptr));  // Many groups cannot share NCCL_COMM_ID's one address.
   } else {
-    id = fetchId(store, idTimeout(seconds(patienceOf(timeout))));
+    double limit = 0;
+    check(gocclInitLimit(initTimeoutOf(timeout), &limit));
+    id = fetchId(store, limit);
   }
-  join(name, timeout, start, [&](const gocclConfig* config) {
+  join(name, timeout, [&](const gocclConfig* config) {
     std::promise<void> stop;
     std::future<void> answering;
     if (rank == 0 && size > 1) {
@@ -92,7 +88,7 @@ Comm::Comm(c10d::Store& store, int rank, int size, const std::string& name, std:
 
 Comm::Comm(const Comm& parent, const std::vector<int>& ranks, const std::string& name,
            std::chrono::milliseconds timeout) {
-  join(name, timeout, Clock::now(), [&](const gocclConfig* config) {
+  join(name, timeout, [&](const gocclConfig* config) {
     return gocclCommSubgroup(&handle_, parent.handle(), ranks.data(), static_cast<int>(ranks.size()), config);
   });
 }
@@ -100,13 +96,12 @@ Comm::Comm(const Comm& parent, const std::vector<int>& ranks, const std::string&
 Comm::Comm(const std::string& address, const std::string& job, int rank, int size, std::chrono::milliseconds timeout) {
   gocclUniqueId id;
   check(gocclGetUniqueIdAt(&id, address.c_str(), job.c_str()));
-  join(job, timeout, Clock::now(),
-       [&](const gocclConfig* config) { return gocclCommInit(&handle_, &id, rank, size, config); });
+  join(job, timeout, [&](const gocclConfig* config) { return gocclCommInit(&handle_, &id, rank, size, config); });
 }
 
 Comm::Comm(const gocclUniqueId& id, int rank, int size, const std::string& name, std::chrono::milliseconds timeout,
            std::chrono::milliseconds joining) {
-  join(name, joining, Clock::now(), [&](const gocclConfig* given) {
+  join(name, joining, [&](const gocclConfig* given) {
     gocclConfig config = *given;
     config.timeout = seconds(std::min(timeout, kYear));
     return gocclCommInit(&handle_, &id, rank, size, &config);
@@ -117,7 +112,7 @@ std::vector<int> Comm::failedRanks() const {
   int count = 0;
   check(gocclCommRank(handle(), nullptr, &count));
   std::vector<int> ranks(count);
-  Interrupter interrupter(Clock::now() + kYear);
+  Interrupter interrupter;
   interrupter.check(gocclCommFailedRanks(handle(), ranks.data(), &count, interrupter.hook()));
   ranks.resize(count);
   return ranks;
@@ -127,23 +122,18 @@ std::shared_ptr<Comm> Comm::shrink(const std::vector<int>& excluded, bool revoke
                                    std::chrono::milliseconds timeout) const {
   if (revoke) check(gocclCommRevoke(handle()));
   auto child = std::make_shared<Comm>();
-  child->join(name, timeout, Clock::now(), [&](const gocclConfig* config) {
+  child->join(name, timeout, [&](const gocclConfig* config) {
     return gocclCommShrink(&child->handle_, handle(), excluded.data(), static_cast<int>(excluded.size()), config);
   });
   child->destroyed_ = false;
   return child;
 }
 
-void Comm::join(const std::string& name, std::chrono::milliseconds timeout, Clock::time_point start,
-                const Maker& make) {
-  const auto deadline = start + patienceOf(timeout);
-  Interrupter interrupter(deadline);
-  const gocclConfig config{sizeof config, name.c_str(), seconds(std::min(timeout, kYear)), interrupter.hook()};
+void Comm::join(const std::string& name, std::chrono::milliseconds timeout, const Maker& make) {
+  Interrupter interrupter;
+  const gocclConfig config{sizeof config, name.c_str(), seconds(std::min(timeout, kYear)), interrupter.hook(),
+                           initTimeoutOf(timeout)};
   const gocclResult result = make(&config);
-  if (result != gocclSuccess && Clock::now() >= deadline) {
-    fail("the ranks did not all join within the group's timeout of ", seconds(patienceOf(timeout)), " s\n",
-         gocclLastError());
-  }
   try {
     interrupter.check(result);
   } catch (const std::exception&) {

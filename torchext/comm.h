@@ -55,7 +55,7 @@ class Comm {
  private:
   using Maker = std::function<gocclResult(const gocclConfig*)>;
 
-  void join(const std::string& name, std::chrono::milliseconds timeout, Clock::time_point start, const Maker& make);
+  void join(const std::string& name, std::chrono::milliseconds timeout, const Maker& make);
   void remember(gocclResult result);
 
   gocclComm handle_ = 0;

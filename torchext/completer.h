@@ -6,14 +6,13 @@
 namespace goccl {
 
 struct Job {
-  // Jobs of one lane are awaited one at a time and in order, so they share a thread.
+  // Jobs of one lane are awaited one at a time and in order, so they share a thread. A job with no lane may take
+  // for ever, as a message can. It has a thread only at first, and is then polled with all such jobs.
   const void* lane;
   // Waits for at most the given seconds, and says whether the calls have ended.
   std::function<bool(double)> await;
   // Runs after that, and may block: the lane has moved to another thread.
   std::function<void()> then;
-  // Whether it lets the rest of its lane go first when it takes long.
-  bool yields = false;
 };
 
 // Threads start as they are needed, and end when idle. After markExiting, a job is kept forever and never run.

@@ -49,7 +49,7 @@ int Interrupter::ask(void* self) noexcept {
   } catch (const std::exception&) {
     interrupter.raised_ = std::current_exception();
   }
-  return interrupter.raised_ || Clock::now() >= interrupter.deadline_;
+  return interrupter.raised_ != nullptr;
 }
 
 void Interrupter::check(gocclResult result) const {

@@ -48,12 +48,9 @@ class Poller {
   Clock::time_point start_ = Clock::now();
 };
 
-// Lets Ctrl-C, or a time limit, stop a blocking call of the C API.
+// Lets Ctrl-C stop a blocking call of the C API.
 class Interrupter {
  public:
-  Interrupter() = default;
-  explicit Interrupter(Clock::time_point deadline) : deadline_(deadline) {}
-
   gocclInterrupt hook() { return {ask, this}; }
 
   // Throws what a signal handler raised, or else the call's own error.
@@ -62,7 +59,6 @@ class Interrupter {
  private:
   static int ask(void* self) noexcept;
 
-  Clock::time_point deadline_ = Clock::time_point::max();
   std::exception_ptr raised_;
 };
 

@@ -72,8 +72,7 @@ class Flight {
 
 // Keeps the tensors of a dropped Work alive until its calls end.
 void adopt(const std::shared_ptr<Flight>& flight, std::function<void()> then) {
-  static const char lane = 0;
-  watch({&lane, [flight](double limit) { return flight->await(limit); }, std::move(then), true});
+  watch({nullptr, [flight](double limit) { return flight->await(limit); }, std::move(then)});
 }
 
 [[noreturn]] void failWait(std::chrono::milliseconds timeout) {
@@ -116,10 +115,8 @@ class Work : public c10d::Work {
   // Waits for at most `limit` seconds, and says whether the calls have ended.
   virtual bool awaitEnd(double limit) { return flight_->await(limit); }
 
-  // A group's collectives end in order. A message may take forever, so it gets a lane of its own.
-  virtual const void* lane() const {
-    return flight_->batch.pointToPoint() ? static_cast<const void*>(this) : flight_->comm.get();
-  }
+  // A group's collectives end in order.
+  virtual const void* lane() const { return flight_->batch.pointToPoint() ? nullptr : flight_->comm.get(); }
 
   FuturePtr newFuture() const {
     const c10::Device device = flight_->batch.device();

@@ -25,6 +25,10 @@ gocclResult gocclGetUniqueIdAt(gocclUniqueId* id, const char* address, const cha
   return result(WITH_CORE(getUniqueIdAt(id, (char*)address, (char*)job)));
 }
 
+gocclResult gocclInitLimit(double initTimeout, double* seconds) {
+  return result(WITH_CORE(initLimit(initTimeout, seconds)));
+}
+
 gocclResult gocclCommSubgroup(gocclComm* comm, gocclComm parent, const int* ranks, int count,
                               const gocclConfig* config) {
   if (comm) *comm = 0;

@@ -23,7 +23,8 @@ typedef struct {
 static const Team emptyTeam;
 
 /* It still closes the group, and runs nothing. */
-NCCL_API(ncclResult_t, ncclGroupSimulateEnd, void) {
+NCCL_API(ncclResult_t, ncclGroupSimulateEnd, ncclSimInfo_t* info) {
+  (void)info;
   ncclResult_t result = recordInGroup(unsupported("ncclGroupSimulateEnd"));
   pncclGroupEnd();
   return result;

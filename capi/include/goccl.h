@@ -105,6 +105,7 @@ typedef struct {
   const char* name; /* Shown in logs. May be NULL. */
   double timeout;   /* Seconds that a call may wait; 0 is no limit. GOCCL_TIMEOUT overrides it. */
   gocclInterrupt interrupt;
+  double initTimeout; /* Seconds to wait for the ranks to join; 0 is 300. GOCCL_INIT_TIMEOUT overrides it. */
 } gocclConfig;
 
 #define GOCCL_IMPLIED_COUNT (-1)
@@ -156,6 +157,9 @@ gocclResult gocclGetUniqueIdAt(gocclUniqueId* id, const char* address, const cha
 
 /* Returns when all ranks have joined. config may be NULL. */
 gocclResult gocclCommInit(gocclComm* comm, const gocclUniqueId* id, int rank, int size, const gocclConfig* config);
+
+/* The wait that a config's initTimeout and the settings come to, for a program that must first wait for its id. */
+gocclResult gocclInitLimit(double initTimeout, double* seconds);
 
 /* gocclCommInit for a process that torchrun, mpirun or srun started. One that none did is the only rank. */
 gocclResult gocclCommInitFromEnv(gocclComm* comm, const gocclConfig* config);

@@ -11,6 +11,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Programs count on nccl.h to include these. */
+#ifdef __has_include
+#if __has_include(<cuda_runtime.h>) && __has_include(<cuda_fp16.h>)
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#endif
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -19,6 +27,7 @@ extern "C" {
 #define NCCL_MAJOR 2
 #define NCCL_MINOR 32
 #define NCCL_PATCH 3
+#define NCCL_SUFFIX ""
 #define NCCL_VERSION(major, minor, patch) \
   ((major) * ((major) > 2 || (minor) > 8 ? 10000 : 1000) + (minor) * 100 + (patch))
 #define NCCL_VERSION_CODE 23203
@@ -81,7 +90,11 @@ typedef enum {
 #define NCCL_CONFIG_UNDEF_INT INT_MIN
 #define NCCL_CONFIG_UNDEF_PTR NULL
 
-/* NCCL's structure as far as commName, which is all that goccl reads. Start from NCCL_CONFIG_INITIALIZER. */
+#define NCCL_CTA_POLICY_DEFAULT 0
+#define NCCL_CTA_POLICY_EFFICIENCY 1
+#define NCCL_CTA_POLICY_ZERO 2
+
+/* Start from NCCL_CONFIG_INITIALIZER. */
 typedef struct {
   size_t size;
   unsigned magic, version;
@@ -90,8 +103,13 @@ typedef struct {
   const char* netName;
   int splitShare, trafficClass;
   const char* commName; /* Shown in logs. */
+  /* The rest is ignored. */
+  int collnetEnable, CTAPolicy, shrinkShare, nvlsCTAs, nChannelsPerNetPeer, nvlinkCentricSched, graphUsageMode,
+      numRmaCtx;
+  int maxP2pPeers, graphStreamOrdering, launchOrderImplicit, numRmaSig, rmaEagerInit, hostCftMode, nvlsHostMode;
 } ncclConfig_t;
 
+#define GOCCL_FIVE_UNSET INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN
 #define NCCL_CONFIG_INITIALIZER \
   {sizeof(ncclConfig_t),        \
    NCCL_API_MAGIC,              \
@@ -103,7 +121,18 @@ typedef struct {
    NULL,                        \
    INT_MIN,                     \
    INT_MIN,                     \
-   NULL}
+   NULL,                        \
+   GOCCL_FIVE_UNSET,            \
+   GOCCL_FIVE_UNSET,            \
+   GOCCL_FIVE_UNSET}
+
+typedef struct {
+  size_t size;
+  unsigned magic, version;
+  float estimatedTime;
+} ncclSimInfo_t;
+
+#define NCCL_SIM_INFO_INITIALIZER {sizeof(ncclSimInfo_t), 0x74685283, NCCL_VERSION_CODE, -1.0f}
 
 /* Options for one collective. Start from NCCL_COLLCONFIG_INITIALIZER. */
 typedef struct {
@@ -181,6 +210,11 @@ GOCCL_TWINS(ncclResult_t, ncclGetVersion, int* version);
 const char *ncclGetErrorString(ncclResult_t result), *pncclGetErrorString(ncclResult_t result);
 /* The message of the last error on any thread. comm is ignored. */
 const char *ncclGetLastError(ncclComm_t comm), *pncclGetLastError(ncclComm_t comm);
+
+/* It does nothing: settings are read afresh for each communicator. */
+GOCCL_TWINS(void, ncclResetDebugInit, void);
+/* It closes the group, runs nothing, and returns ncclInvalidUsage. */
+GOCCL_TWINS(ncclResult_t, ncclGroupSimulateEnd, ncclSimInfo_t* info);
 
 /* Makes the id of a new communicator, and serves its rendezvous from this process. Pass it to every rank. */
 GOCCL_TWINS(ncclResult_t, ncclGetUniqueId, ncclUniqueId* id);

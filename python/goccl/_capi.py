@@ -33,7 +33,13 @@ class Interrupt(ctypes.Structure):
 
 
 class Config(ctypes.Structure):
-    _fields_ = (("struct_size", c_size_t), ("name", c_char_p), ("timeout", c_double), ("interrupt", Interrupt))
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("name", c_char_p),
+        ("timeout", c_double),
+        ("interrupt", Interrupt),
+        ("init_timeout", c_double),
+    )
 
 
 class Buffer(ctypes.Structure):

@@ -15,10 +15,11 @@ _DISTRIBUTED = "torch.distributed"
 
 
 def _create(group: Any, _options: object) -> Any:
-    from goccl import _extension, _recovery, _served
+    from goccl import _coalescing, _extension, _recovery, _served
 
     _skip_flight_recorder()
     _recovery.mend_shrinking()
+    _coalescing.mend()
     ranks = group.global_ranks_in_group
     connect = not getattr(group, "enable_reconfigure", False)
     if connect and (world := _world(ranks, group.group_rank)) is not None:
@@ -42,7 +43,8 @@ def backend_of(group: Any) -> Any:
     """The group's goccl backend, or None."""
     from goccl import _extension
 
-    backends = (group._get_backend(device) for device in group._device_types)
+    found = (group._get_backend(device) for device in group._device_types)
+    backends = (getattr(each, "wrapped_pg", each) for each in found)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
     return next((backend for backend in backends if isinstance(backend, _extension.load().Backend)), None)
 
 

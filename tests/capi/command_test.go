@@ -29,9 +29,16 @@ func TestShareGPUDealsTheGPUsToWorkers(t *testing.T) {
 	must(t, buildAll())
 	const show = `echo $LOCAL_RANK $GOCCL_LOCAL_RANK $CUDA_VISIBLE_DEVICES`
 	launcher := show + `; for r in 0 1 2; do LOCAL_RANK=$r sh -c '` + show + `; sh -c "` + strings.ReplaceAll(show, "$", `\$`) + `"'; done`
-	out := run(t, []string{"CUDA_VISIBLE_DEVICES=4, GPU-ab"}, command, "run", "--share-gpu", "--", "sh", "-c", launcher)
-	if want := "4, GPU-ab\n0 0 4\n0 0 4\n0 1 GPU-ab\n0 1 GPU-ab\n0 2 4\n0 2 4\n"; out != want {
-		t.Errorf("got\n%swant\n%s", out, want)
+	for _, shell := range []string{"sh", "bash"} {
+		script := strings.Replace(launcher, "sh -c", shell+" -c", 1)
+		out := run(t, []string{"CUDA_VISIBLE_DEVICES=4, GPU-ab"}, command, "run", "--share-gpu", "--", "sh", "-c", script)
+		if want := "4, GPU-ab\n0 0 4\n0 0 4\n0 1 GPU-ab\n0 1 GPU-ab\n0 2 4\n0 2 4\n"; out != want {
+			t.Errorf("%s workers got\n%swant\n%s", shell, out, want)
+		}
+	}
+	nodes := []string{command, "run", "--share-gpu", "--", "sh", "-c", `WORLD_SIZE=3 LOCAL_RANK=1 sh -c 'echo $PL_TRAINER_NUM_NODES'`}
+	if with, without := run(t, []string{"CUDA_VISIBLE_DEVICES=0"}, nodes...), run(t, []string{"CUDA_VISIBLE_DEVICES="}, nodes...); with+without != "3\n\n" {
+		t.Errorf("Lightning's nodes are %q with a GPU, and %q without", with, without)
 	}
 	if out := run(t, nil, command, "run", "--", "sh", "-c", "LOCAL_RANK=3 sh -c '"+show+"'"); out != "3\n" {
 		t.Errorf("without the flag: %q", out)

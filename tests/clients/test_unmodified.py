@@ -40,6 +40,12 @@ def test_frameworks(tmp_path, alone, framework, backend):
 
 
 @pytest.mark.clients
+def test_compile_with_graphs(tmp_path):
+    results = torchrun(tmp_path, 2, "with_compile.py", env={"TORCHINDUCTOR_COMPILE_THREADS": "1"})
+    assert results == [4 * step + 3 for step in range(6)]
+
+
+@pytest.mark.clients
 def test_deepspeed(tmp_path, alone):
     assert torchrun(tmp_path, 3, "with_deepspeed.py") == alone
 

@@ -152,3 +152,32 @@ def test_large_messages_that_cross_are_a_cycle(rank):
     with spare_group() as group, refused("cycle", "Send.*to=0", "Send.*to=1"):
         group._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=1))
         dist.send(large, 1 - rank, group)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mistake", ["tensor", "tag"])
+def test_a_failed_batch_does_not_swallow_later_calls(rank, device, mistake):
+    tensor = torch.ones(2, device=device)
+    bad = {"tensor": tensor[:1].expand(2), "tag": 0} if mistake == "tensor" else {"tensor": tensor, "tag": None}
+    with pytest.raises((dist.DistBackendError, TypeError)):
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, tensor, 1 - rank), dist.P2POp(dist.irecv, peer=1 - rank, **bad)])
+    dist.all_reduce(tensor)
+    dist.broadcast(tensor.add_(rank), 1)
+    same(tensor, [3, 3])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("async_op", [False, True])
+def test_inputs_may_overlap_outputs(rank, device, async_op):
+    def run(operation, *arguments):
+        data.copy_(torch.arange(4) + 10 * rank)
+        if work := operation(*arguments, async_op=async_op):
+            work.wait()
+        return data
+
+    data, backend = torch.empty(4, device=device), dist.group.WORLD._get_backend(torch.device("cpu"))
+    before = backend._get_sequence_number_for_group()
+    same(run(dist.reduce_scatter_tensor, data[:2], data)[:2], [10 + 4 * rank, 12 + 4 * rank])
+    same(run(dist.all_gather_into_tensor, data, data[:2]), [0, 1, 10, 11])
+    same(run(dist.scatter, data, [data, data] if rank == 0 else None, 0), [0, 1, 2, 3])
+    assert backend._get_sequence_number_for_group() == before + 3

@@ -80,7 +80,7 @@ def join_in_vain(rank, missing, **arguments):
 
 @pytest.mark.parametrize("missing", [0, 2])
 def test_a_rank_that_never_starts_is_named(missing):
-    with Job(4, env={"GOCCL_INIT_TIMEOUT": "2"}, joined=False) as job:
+    with Job(4, env={"GOCCL_INIT_TIMEOUT": "'2s'"}, joined=False) as job:
         job.run(join_in_vain, [r for r in range(4) if r != missing], missing=missing, size=4, path=job.store_path)
 
 
@@ -220,3 +220,19 @@ def test_a_signal_handler_may_shut_down_the_group_that_it_interrupted(rank):
             with refused("abort"):
                 dist.barrier(group)
             signal.signal(signal.SIGTERM, before)
+
+
+@pytest.mark.parametrize("missing", [0, 2])
+def test_the_groups_timeout_names_a_rank_that_never_starts(missing):
+    with Job(3, joined=False) as job:
+        present = [rank for rank in range(3) if rank != missing]
+        job.run(join_in_vain, present, missing=missing, size=3, path=job.store_path, timeout=timedelta(seconds=3))
+
+
+@pytest.mark.ranks(3, env={})
+def test_the_groups_timeout_names_a_rank_that_omits_new_group(rank):
+    dist.barrier()
+    if rank != 2:
+        with refused("rank 2"):
+            dist.new_group(timeout=timedelta(seconds=2))
+    dist.barrier()

@@ -1,12 +1,15 @@
 """Sends and receives."""
 
 import gc
+import os
+import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from harness import noise, same
+from harness import noise, refused, same, spare_group
 
 
 @pytest.mark.ranks(2, 3)
@@ -91,3 +94,41 @@ def test_a_message_has_a_future(rank, device):
     work = dist.isend(tensor[:, 0], 1) if rank == 0 else dist.irecv(tensor[:, 0], 0)
     [result] = work.get_future().wait()
     same(result, noise(0, 6, 2)[:, 0])
+
+
+@pytest.mark.ranks(2)
+def test_a_posted_receive_is_timed_only_while_someone_waits(rank):
+    with spare_group() as group:
+        group._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=0.3))
+        value = torch.tensor([rank])
+        if rank == 0:
+            work = dist.irecv(value, 1, group)
+            time.sleep(1)
+        dist.barrier()
+        if rank == 1:
+            dist.isend(value, 0, group).wait()
+        dist.barrier()
+        if rank == 0:
+            work.wait()
+            same(value, [1])
+            with refused("timed out"):
+                dist.irecv(value, 1, group).wait()
+
+
+@pytest.mark.ranks(2)
+def test_many_pending_futures_share_a_few_threads(rank):
+    values = torch.arange(200) * rank
+    if rank == 0:
+        before = len(os.listdir("/proc/self/task"))
+        futures = [dist.irecv(value, 1, tag=tag).get_future() for tag, value in enumerate(values.split(1))]
+        time.sleep(0.3)
+        assert len(os.listdir("/proc/self/task")) < before + 30
+    dist.barrier()
+    for tag in reversed(range(200)):  # Each must complete while all the earlier ones are pending.
+        if rank == 1:
+            dist.send(values[tag : tag + 1], 0, tag=tag)
+        else:
+            futures[tag].wait()
+        if tag % 50 == 0:
+            dist.barrier()
+    same(values, torch.arange(200))

@@ -11,6 +11,7 @@ import (
 // Settings holds the value of every setting at one moment.
 type Settings struct {
 	InitTimeout      time.Duration
+	InitTimeoutSet   bool // the user chose it
 	HeartbeatTimeout time.Duration
 	StallWarning     time.Duration // 0 is never
 	Timeout          time.Duration // 0 is no limit
@@ -61,16 +62,16 @@ type setting struct {
 	parse    func(s *Settings, text string) error // nil when a file cannot hold it, and it is not read here
 }
 
-const confFile, token = "NCCL_CONF_FILE", "GOCCL_TOKEN"
+const confFile, token, initTimeout = "NCCL_CONF_FILE", "GOCCL_TOKEN", "GOCCL_INIT_TIMEOUT"
 
 var declared = []setting{
-	{"GOCCL_INIT_TIMEOUT", "300", "Seconds to wait for all ranks to join a communicator.",
+	{initTimeout, "300", "Seconds to wait for all ranks to join a communicator. If set, it overrides the process group's timeout.",
 		func(s *Settings, text string) error { return parsePositiveSeconds(&s.InitTimeout, text) }},
 	{"GOCCL_HEARTBEAT_TIMEOUT", "60", "Seconds of silence after which a rank is reported as unresponsive.",
 		func(s *Settings, text string) error { return parsePositiveSeconds(&s.HeartbeatTimeout, text) }},
 	{"GOCCL_STALL_WARNING", "30", "Seconds that a call waits before a warning names the late rank. 0 is never.",
 		func(s *Settings, text string) error { return parseSeconds(&s.StallWarning, text) }},
-	{"GOCCL_TIMEOUT", "", "Seconds that a call may wait. It overrides the process group's timeout. 0 is no limit.",
+	{"GOCCL_TIMEOUT", "", "Seconds that a call may wait. It overrides the timeout that a process group was made with. 0 is no limit.",
 		func(s *Settings, text string) error { s.TimeoutSet = true; return parseSeconds(&s.Timeout, text) }},
 	{"GOCCL_DUMP_DIR", "", "A directory in which each rank of a failed communicator writes its last calls.",
 		func(s *Settings, text string) error { s.DumpDir = text; return nil }},
@@ -104,7 +105,7 @@ var declared = []setting{
 	{"NCCL_PXN_DISABLE", "0", "In `goccl plan --topo`, 1 relays nothing over NVLink to reach an adapter.",
 		func(s *Settings, text string) error { return parseSwitch(&s.Routing.NoPXN, text) }},
 	{"NCCL_NET", "", "The link between hosts: `Socket` for TCP; `IB` or `Libfabric` for libfabric with any provider.",
-		func(s *Settings, text string) error { return s.Net.parse(text) }},
+		func(s *Settings, text string) error { s.parseNet(text); return nil }},
 	{"NCCL_IB_DISABLE", "0", "1 keeps goccl off RDMA adapters.",
 		func(s *Settings, text string) error { return parseSwitch(&s.NoRDMA, text) }},
 	{"NCCL_IB_HCA", "", "The RDMA adapters to use, such as `mlx5_0,mlx5_1` or `^mlx5_2`.",
@@ -149,6 +150,7 @@ func load(systemFile string) (Settings, error) {
 		return Settings{}, err
 	}
 	s := Settings{Notes: append(notes, remarks(given)...), Texts: map[string]string{}}
+	_, s.InitTimeoutSet = given[initTimeout]
 	for _, d := range declared {
 		v, ok := given[d.name]
 		if !ok {

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -18,18 +19,17 @@ const (
 	FabricNet            // libfabric, with any provider
 )
 
-func (n *Net) parse(text string) error {
+// parseNet takes any name, since each cluster has a plugin of its own for NCCL.
+func (s *Settings) parseNet(text string) {
 	switch word := strings.ToLower(text); {
 	case word == "auto":
-		*n = AnyNet
 	case slices.Contains([]string{"socket", "sockets", "tcp"}, word):
-		*n = SocketNet
+		s.Net = SocketNet
 	case strings.Contains(word, "libfabric"), slices.Contains([]string{"ib", "ibext", "ofi", "fabric", "efa"}, word):
-		*n = FabricNet
+		s.Net = FabricNet
 	default:
-		return errors.New("expected Socket, IB or Libfabric")
+		s.Notes = append(s.Notes, Note{true, fmt.Sprintf("NCCL_NET=%q is not Socket, IB or Libfabric, so goccl chooses the link", text)})
 	}
-	return nil
 }
 
 // Secret is text that is never shown.
@@ -52,6 +52,9 @@ func parseSwitch(into *bool, text string) error {
 // parseCount takes NCCL's negative values, which ask for the default, as 0.
 func parseCount(into *int, text string) error {
 	count, err := strconv.ParseInt(text, 10, 16)
+	if strings.HasPrefix(strings.ToLower(text), "0x") {
+		count, err = strconv.ParseInt(text, 0, 16)
+	}
 	if err != nil {
 		return errors.New("expected a small whole number")
 	}

@@ -30,9 +30,11 @@ func (l *Level) parse(text string) error {
 	word := strings.ToUpper(text)
 	if number, err := strconv.ParseUint(word, 10, 16); err == nil {
 		*l = []Level{LOC, PIX, PXB, PHB, SYS}[min(number, 4)]
+	} else if word == "-1" || word == "-2" { // NCCL's ways to ask for the default
+		*l = PXB
 	} else if i := slices.Index(levelNames, word); i >= 0 {
 		*l = Level(i)
-	} else if *l = map[string]Level{"NVB": NVL, "C2C": NVL, "P2C": PXB, "PXN": PXB}[word]; *l == LOC {
+	} else if *l = map[string]Level{"NVB": NVL, "C2C": NVL, "P2C": PXB, "PXN": PXB, "NET": SYS, "DIS": SYS}[word]; *l == LOC {
 		return errors.New("expected one of " + strings.Join(levelNames, ", "))
 	}
 	return nil

@@ -66,7 +66,7 @@ const (
 
 func (v *Verbosity) parse(text string) error {
 	switch word := strings.ToLower(text); {
-	case slices.Contains(wordsForOff, word), slices.Contains([]string{"0", "version", "error", "warn", "warning"}, word):
+	case slices.Contains(wordsForOff, word), slices.Contains([]string{"0", "version", "attn", "error", "warn", "warning"}, word):
 		*v = Warn
 	case slices.Contains([]string{"info", "abort", "1", "true", "on", "yes"}, word):
 		*v = Info

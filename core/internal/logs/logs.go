@@ -15,7 +15,6 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"goccl/core/internal/config"
-	"goccl/core/internal/fault"
 )
 
 var levels = map[config.Verbosity]zapcore.Level{
@@ -34,13 +33,14 @@ var noted sync.Map
 
 // New returns a logger, and logs the notes on its settings that this process has not logged yet. Loggers share the
 // process's descriptors, so they need no closing.
-func New(s config.Settings) (*zap.Logger, error) {
+func New(s config.Settings) *zap.Logger {
 	c := &core{Level: levels[s.Debug], subsystems: s.Subsystems, stderr: standardError()}
 	if s.DebugFile != "" {
 		path := strings.NewReplacer("%%", "%", "%h", hostName(), "%p", strconv.Itoa(os.Getpid())).Replace(s.DebugFile)
 		var err error
 		if c.file, err = logFile(path); err != nil {
-			return nil, fault.Wrap(fault.InvalidArgument, err, "NCCL_DEBUG_FILE=%q", s.DebugFile)
+			text := fmt.Sprintf("NCCL_DEBUG_FILE=%q is ignored: %q", s.DebugFile, err)
+			s.Notes = append(slices.Clip(s.Notes), config.Note{Warning: true, Text: text})
 		}
 	}
 	// zap's own complaints would go to descriptor 2, and Go ends the process when that is a broken pipe.
@@ -56,7 +56,7 @@ func New(s config.Settings) (*zap.Logger, error) {
 			}
 		}
 	}
-	return log, nil
+	return log
 }
 
 // core writes entries for people to read. zap's encoders would escape the line breaks in an error.

@@ -55,13 +55,6 @@ func wantLog(t *testing.T, path, want string) {
 	}
 }
 
-func newLogger(t *testing.T, s config.Settings) *zap.Logger {
-	t.Helper()
-	log, err := logs.New(s)
-	must(t, err)
-	return log
-}
-
 func TestLevelsAndSubsystems(t *testing.T) {
 	for settings, want := range map[[2]string]string{
 		{"", ""}:          "WARN [COLL] late\n",
@@ -75,7 +68,7 @@ func TestLevelsAndSubsystems(t *testing.T) {
 		must(t, err)
 		s.Notes = nil
 		stderr := capture(t, 0)
-		log := newLogger(t, s)
+		log := logs.New(s)
 		log.Named("INIT").Debug("dialing")
 		log.Named("INIT").Named("SHM").Info("linked")
 		log.Named("COLL").Info("called")
@@ -86,7 +79,7 @@ func TestLevelsAndSubsystems(t *testing.T) {
 
 func TestLongMessagesStayReadable(t *testing.T) {
 	stderr := capture(t, 0)
-	log := newLogger(t, config.Settings{}).With(zap.Int("rank", 3))
+	log := logs.New(config.Settings{}).With(zap.Int("rank", 3))
 	log.Error("goccl: ranks disagree\n  rank 0: 100%", zap.String("name", "my group"), zap.Error(errors.New("one\ntwo")))
 	wantLog(t, stderr, "ERROR ranks disagree rank=3 name=\"my group\"\n      rank 0: 100%\n    error: one\n    two\n")
 }
@@ -94,17 +87,18 @@ func TestLongMessagesStayReadable(t *testing.T) {
 func TestFile(t *testing.T) {
 	stderr, dir := capture(t, 0), t.TempDir()
 	s := config.Settings{Debug: config.Info, DebugFile: dir + "/%p.%%p.%x"}
-	newLogger(t, s).Info("first")
-	newLogger(t, s).Warn("second")
+	logs.New(s).Info("first")
+	logs.New(s).Warn("second")
 	wantLog(t, fmt.Sprintf("%s/%d.%%p.%%x", dir, os.Getpid()), "INFO first\nWARN second\n")
 	wantLog(t, stderr, "WARN second\n")
 
-	newLogger(t, config.Settings{DebugFile: stderr}).Warn("once")
+	logs.New(config.Settings{DebugFile: stderr}).Warn("once")
 	wantLog(t, stderr, "WARN second\nWARN once\n")
 
-	_, err := logs.New(config.Settings{DebugFile: dir + "/no/log"})
-	if !strings.Contains(fmt.Sprint(err), "NCCL_DEBUG_FILE") {
-		t.Errorf("got %v", err)
+	missing := filepath.Join(t.TempDir(), "no", "log")
+	logs.New(config.Settings{DebugFile: missing})
+	if text, _ := os.ReadFile(stderr); !strings.Contains(string(text), fmt.Sprintf("NCCL_DEBUG_FILE=%q is ignored", missing)) {
+		t.Errorf("got %s", text)
 	}
 }
 
@@ -112,7 +106,7 @@ func TestANoteIsLoggedOnceWhenItsLevelIsOn(t *testing.T) {
 	stderr := capture(t, 0)
 	notes := []config.Note{{Warning: true, Text: stderr}, {Text: stderr}} // the path is new in each run
 	for _, level := range []config.Verbosity{config.Warn, config.Info, config.Info} {
-		newLogger(t, config.Settings{Debug: level, Notes: notes})
+		logs.New(config.Settings{Debug: level, Notes: notes})
 	}
 	wantLog(t, stderr, "WARN [ENV] "+stderr+"\nINFO [ENV] "+stderr+"\n")
 }
@@ -120,7 +114,7 @@ func TestANoteIsLoggedOnceWhenItsLevelIsOn(t *testing.T) {
 func TestLoggersShareDescriptors(t *testing.T) {
 	s := config.Settings{DebugFile: filepath.Join(t.TempDir(), "log")}
 	count := func() int {
-		newLogger(t, s)
+		logs.New(s)
 		open, err := os.ReadDir("/proc/self/fd")
 		must(t, err)
 		return len(open)
@@ -136,17 +130,17 @@ func TestABrokenPipeIsHarmless(t *testing.T) {
 	must(t, err)
 	must(t, reader.Close())
 	redirect(t, writer, 0)
-	newLogger(t, config.Settings{}).Error("lost")
+	logs.New(config.Settings{}).Error("lost")
 
 	stderr := capture(t, 0)
-	newLogger(t, config.Settings{}).Error("found")
+	logs.New(config.Settings{}).Error("found")
 	wantLog(t, stderr, "ERROR found\n")
 }
 
 func TestAFileThatTookDescriptorTwoIsLeftAlone(t *testing.T) {
 	capture(t, 0)
-	newLogger(t, config.Settings{})
+	logs.New(config.Settings{})
 	usurper := capture(t, unix.O_CLOEXEC)
-	newLogger(t, config.Settings{}).Error("elsewhere")
+	logs.New(config.Settings{}).Error("elsewhere")
 	wantLog(t, usurper, "")
 }

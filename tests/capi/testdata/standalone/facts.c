@@ -10,7 +10,10 @@
 int main(void) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   FIELD(size), FIELD(magic), FIELD(version), FIELD(blocking), FIELD(cgaClusterSize), FIELD(minCTAs), FIELD(maxCTAs);
-  FIELD(netName), FIELD(splitShare), FIELD(trafficClass), FIELD(commName);
+  FIELD(netName), FIELD(splitShare), FIELD(trafficClass), FIELD(commName), FIELD(CTAPolicy), FIELD(nvlsHostMode);
+  ncclSimInfo_t simulation = NCCL_SIM_INFO_INITIALIZER;
+  VALUE(simulation.size), VALUE(simulation.magic), VALUE(simulation.estimatedTime), VALUE(NCCL_CTA_POLICY_ZERO);
+  VALUE(config.size), VALUE(config.nvlsHostMode);
   VALUE(config.magic), VALUE(config.blocking), VALUE(config.maxCTAs), VALUE(config.trafficClass),
       VALUE(config.commName);
   VALUE(NCCL_VERSION(2, 8, 4)), VALUE(NCCL_VERSION(2, 9, 6)), VALUE(NCCL_VERSION(3, 0, 1));

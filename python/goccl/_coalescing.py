@@ -1,0 +1,36 @@
+"""Keeps a failed batch of calls from swallowing the calls after it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import TYPE_CHECKING, Any
+
+from goccl import _torch
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+
+@functools.cache
+def mend() -> None:
+    """After an exception torch leaves a batch open. Later collectives would join it, and return without having run."""
+    import torch.distributed as dist
+
+    c10d: Any = dist.distributed_c10d
+    original = c10d._coalescing_manager
+
+    @contextlib.contextmanager
+    def manager(group: Any = None, *arguments: Any, **options: Any) -> Iterator[Any]:
+        try:
+            with original(group, *arguments, **options) as works:
+                yield works
+        except BaseException:
+            group = group or c10d._get_default_group()
+            if isinstance(group, dist.ProcessGroup) and (backend := _torch.backend_of(group)) is not None:
+                c10d._world.pg_coalesce_state.pop(group, None)
+                backend.cancel_coalescing()
+            raise
+
+    for module in (c10d, dist):
+        vars(module)["_coalescing_manager"] = manager
