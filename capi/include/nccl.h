@@ -212,7 +212,7 @@ const char *ncclGetErrorString(ncclResult_t result), *pncclGetErrorString(ncclRe
 const char *ncclGetLastError(ncclComm_t comm), *pncclGetLastError(ncclComm_t comm);
 
 /* It does nothing: settings are read afresh for each communicator. */
-GOCCL_TWINS(void, ncclResetDebugInit, void);
+void(ncclResetDebugInit)(void), (pncclResetDebugInit)(void);
 /* It closes the group, runs nothing, and returns ncclInvalidUsage. */
 GOCCL_TWINS(ncclResult_t, ncclGroupSimulateEnd, ncclSimInfo_t* info);
 

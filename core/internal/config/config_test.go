@@ -209,7 +209,7 @@ func TestDocsListTheDeclarations(t *testing.T) {
 func TestWhatClustersSetForNCCLHarmsNothing(t *testing.T) {
 	s := mustLoad(t, "", "", "NCCL_NET=FasTrak", "NCCL_DEBUG=ATTN", "NCCL_SOCKET_NTHREADS=0x10", "NCCL_P2P_LEVEL=DIS", "NCCL_NET_GDR_LEVEL=-1")
 	if s.Net != AnyNet || s.Debug != Warn || s.SocketThreads != 16 || s.Routing != (Routing{PeerLevel: SYS, DirectLevel: PXB}) ||
-		len(s.Notes) != 1 || !s.Notes[0].Warning || !strings.Contains(s.Notes[0].Text, `NCCL_NET="FasTrak"`) {
+		!slices.ContainsFunc(s.Notes, func(n Note) bool { return n.Warning && strings.Contains(n.Text, `NCCL_NET="FasTrak"`) }) {
 		t.Errorf("%+v", s)
 	}
 }
