@@ -1,7 +1,8 @@
 # make kernels            compiles the CUDA kernels to the PTX that is embedded
 # make check-kernels      fails if that PTX is stale
 # make gpu-test-binaries  builds the Go tests that need a GPU, for a machine that has no Go
-# make test-gpu-go        runs them
+# make test-gpu-go        runs them, on every GPU that they find
+# make bench-peers        times kernels over peer memory by protocol, and beside NVIDIA's NCCL if NCCL=path names it
 
 GO ?= go
 
@@ -14,22 +15,25 @@ kernels_dir := core/internal/gpu/kernels
 GPU_TEST ?= build/test/gpu.test
 GPU_TEST_ARGS ?=
 
-.PHONY: kernels check-kernels gpu-test-binaries test-gpu-go
+.PHONY: kernels check-kernels gpu-test-binaries test-gpu-go bench-peers
 
 $(nvrtc_libraries)/libnvrtc.so.12:
 	$$(test -x .venv/bin/python && echo .venv/bin/python || echo python3) -m pip install --quiet --no-deps \
 		--disable-pip-version-check --target $(NVRTC_HOME) nvidia-cuda-nvrtc-cu12==$(NVRTC_VERSION)
 
-build/kernels.ptx: $(kernels_dir)/kernels.cu $(kernels_dir)/compile.py $(nvrtc_libraries)/libnvrtc.so.12
+compiled_kernels := build/kernels.ptx build/peer.ptx
+
+$(compiled_kernels): build/%.ptx: $(kernels_dir)/%.cu $(wildcard $(kernels_dir)/*.h) $(kernels_dir)/compile.py \
+		$(nvrtc_libraries)/libnvrtc.so.12
 	@mkdir -p build
 	python3 $(kernels_dir)/compile.py $(nvrtc_libraries) $< $@
 
-kernels: build/kernels.ptx
-	cp $< $(kernels_dir)/kernels.ptx
+kernels: $(compiled_kernels)
+	cp $^ $(kernels_dir)/
 
-check-kernels: build/kernels.ptx
-	@cmp -s $< $(kernels_dir)/kernels.ptx || \
-		{ echo "$(kernels_dir)/kernels.ptx is stale: run make kernels" >&2; exit 1; }
+check-kernels: $(compiled_kernels)
+	@for file in $(^F); do cmp -s build/$$file $(kernels_dir)/$$file || \
+		{ echo "$(kernels_dir)/$$file is stale: run make kernels" >&2; exit 1; }; done
 
 gpu-test-binaries:
 	CGO_ENABLED=1 $(GO) test -c -tags gpu -buildvcs=false -ldflags='-s -w' -o $(GPU_TEST) ./tests/gpu
@@ -38,3 +42,17 @@ test-gpu-go: $(if $(shell command -v $(GO)),gpu-test-binaries)
 	@test -x $(GPU_TEST) || \
 		{ echo "$(GPU_TEST) is missing: install Go, or make gpu-test-binaries elsewhere" >&2; exit 1; }
 	$(GPU_TEST) -test.timeout=10m $(GPU_TEST_ARGS)
+
+build/bin/threads: benchmarks/threads.c
+	@mkdir -p $(@D)
+	$(CC) -std=gnu11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -o $@ $< -ldl -lpthread
+
+peer_kernels := build/lib/libnccl.so.2,GOCCL_PEER_KERNELS=1
+peer_queues := $(peer_kernels),NCCL_LOCAL_REGISTER=0
+peer_contenders = goccl=$(peer_kernels) $(foreach name,LL LL128 Simple,$(name)=$(peer_queues),NCCL_PROTO=$(name)) \
+	in-place=$(peer_kernels),NCCL_PROTO=Simple
+nvidia_contender = NCCL=$(NCCL),NCCL_MULTI_RANK_GPU_ENABLE=1,NCCL_MAX_CTAS=$$((128 / ranks))
+
+bench-peers: native build/bin/threads
+	for ranks in 2 4; do CUDA_DEVICE_MAX_CONNECTIONS=32 build/bin/threads $$ranks 8,4096,65536,262144,1048576,4194304,33554432,268435456 \
+		$(if $(NCCL),$(nvidia_contender)) $(peer_contenders) || exit; done

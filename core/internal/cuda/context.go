@@ -19,6 +19,7 @@ type context struct {
 	device     C.int
 	handle     C.Object
 	properties Properties
+	friends    []C.int // devices whose contexts it retains
 
 	// These belong to the goroutine between Enter and Leave.
 	mode, background C.int
@@ -43,7 +44,11 @@ func (c *context) Leave() {
 	runtime.UnlockOSThread()
 }
 
-func (c *context) Close() { C.gocclDevicePrimaryCtxRelease(c.device) }
+func (c *context) Close() {
+	for _, device := range append(c.friends, c.device) {
+		C.gocclDevicePrimaryCtxRelease(device)
+	}
+}
 
 func (c *context) Load(ptx string, names []string) (Module, []Function, error) {
 	image := C.CString(ptx)
@@ -92,6 +97,10 @@ func (c *context) Flags(s Stream, ops []FlagOp) error {
 
 func (c *context) Copy(s Stream, to, from Ptr, bytes int) error {
 	return check("cuMemcpyAsync", C.gocclMemcpyAsync(C.uint64_t(to), C.uint64_t(from), C.size_t(bytes), C.Object(s)))
+}
+
+func (c *context) Zero(s Stream, at Ptr, bytes int) error {
+	return check("cuMemsetD8Async", C.gocclMemsetD8Async(C.uint64_t(at), 0, C.size_t(bytes), C.Object(s)))
 }
 
 func (c *context) Alloc(bytes int) (Ptr, error) {

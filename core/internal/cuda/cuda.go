@@ -52,7 +52,20 @@ type Capture struct {
 type Properties struct {
 	UUID            [16]byte
 	Multiprocessors int
+	SM              int      // compute capability, times ten
+	BusID           [32]byte // text, padded with zeros
 }
+
+// Reach is what the driver says of the way from one GPU to another.
+type Reach uint8
+
+// The ways.
+const (
+	NoReach Reach = iota
+	Hidden        // this process cannot see the other GPU, but may still be able to import its memory
+	ByBus
+	ByNVLink // the driver does not name the link, but only NVLink carries atomics between GPUs
+)
 
 // Driver is the entry to one process's GPUs.
 type Driver interface {
@@ -84,6 +97,12 @@ type Context interface {
 	Flags(s Stream, ops []FlagOp) error
 	// Copy moves bytes between any memory that the GPU can reach.
 	Copy(s Stream, to, from Ptr, bytes int) error
+	Zero(s Stream, at Ptr, bytes int) error
+
+	Reach(uuid [16]byte) (Reach, error)
+	// Befriend lets kernels touch the exportable memory that this process has on another GPU. It is never undone, since
+	// the application may count on it too.
+	Befriend(uuid [16]byte) error
 
 	Alloc(bytes int) (Ptr, error)
 	Export(base Ptr) (Handle, error)

@@ -103,14 +103,14 @@ func (driver) DeviceOf(s Stream) (int, error) {
 }
 
 func (driver) Open(ordinal int) (Context, error) {
-	const multiprocessorCount, computeMajor, wideMemOps = 16, 75, 122
+	const multiprocessorCount, computeMajor, wideMemOps, computeMinor = 16, 75, 122, 76
 	c := &context{ops: make([]C.MemOp, MaxFlagOps)}
 	var device C.int
 	if err := check("cuDeviceGet", C.gocclDeviceGet(&device, C.int(ordinal))); err != nil {
 		return nil, err
 	}
-	var values [3]C.int
-	for i, attribute := range []C.int{multiprocessorCount, computeMajor, wideMemOps} {
+	var values [4]C.int
+	for i, attribute := range []C.int{multiprocessorCount, computeMajor, wideMemOps, computeMinor} {
 		if err := check("cuDeviceGetAttribute", C.gocclDeviceGetAttribute(&values[i], attribute, device)); err != nil {
 			return nil, err
 		}
@@ -123,10 +123,13 @@ func (driver) Open(ordinal int) (Context, error) {
 	if err := check("cuDeviceGetUuid", C.gocclDeviceGetUuid(unsafe.Pointer(&uuid), device)); err != nil {
 		return nil, err
 	}
+	var busID [32]byte
+	C.gocclDeviceGetPCIBusId((*C.char)(unsafe.Pointer(&busID)), C.int(len(busID)), device) // some GPUs are on no bus
 	var handle C.Object
 	if err := check("cuDevicePrimaryCtxRetain", C.gocclDevicePrimaryCtxRetain(&handle, device)); err != nil {
 		return nil, err
 	}
-	c.device, c.handle, c.properties = device, handle, Properties{UUID: uuid, Multiprocessors: int(values[0])}
+	c.device, c.handle = device, handle
+	c.properties = Properties{UUID: uuid, Multiprocessors: int(values[0]), SM: int(10*values[1] + values[3]), BusID: busID}
 	return c, nil
 }

@@ -28,6 +28,9 @@ typedef struct {
   X(DeviceGetName, , (char* name, int size, int device), (name, size, device))                                    \
   X(DeviceGetPCIBusId, , (char* id, int size, int device), (id, size, device))                                    \
   X(DeviceCanAccessPeer, , (int* can, int device, int peer), (can, device, peer))                                 \
+  X(DeviceGetP2PAttribute, , (int* value, int attribute, int from, int to), (value, attribute, from, to))         \
+  X(CtxEnablePeerAccess, , (Object peer, unsigned flags), (peer, flags))                                          \
+  X(MemsetD8Async, , (uint64_t at, unsigned char value, size_t bytes, Object stream), (at, value, bytes, stream)) \
   X(DeviceGetAttribute, , (int* value, int attribute, int device), (value, attribute, device))                    \
   X(DeviceGetUuid, _v2, (void* uuid, int device), (uuid, device))                                                 \
   X(DevicePrimaryCtxRetain, , (Object * context, int device), (context, device))                                  \

@@ -6,6 +6,7 @@ package cudatest
 import (
 	"fmt"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -15,8 +16,9 @@ import (
 	"goccl/core/internal/cuda"
 )
 
-// Kernel runs a launch on the CPU. Before it touches memory it must ask reachable, and stop if the answer is no.
-type Kernel func(grid cuda.Grid, argument []byte, reachable func(addr cuda.Ptr, bytes uint64) bool)
+// Kernel runs a launch on the CPU. Before it touches memory it must ask reachable, and stop if the answer is no. One
+// that waits for other kernels returns resume, which gives it a turn and reports whether it has ended.
+type Kernel func(grid cuda.Grid, argument []byte, reachable func(addr cuda.Ptr, bytes uint64) bool) (resume func() bool)
 
 // GPU runs the work of its processes, one piece at a time, on a goroutine of its own.
 type GPU struct {
@@ -96,6 +98,7 @@ func (g *GPU) complain(format string, args ...any) error {
 }
 
 func (g *GPU) run() {
+	runtime.LockOSThread() // for kernels that are resumed
 	for {
 		g.mu.Lock()
 		for len(g.runnable) == 0 && !g.stopped {

@@ -49,7 +49,14 @@ func (p *Process) position(addr cuda.Ptr) int {
 func (p *Process) add(r *region) { p.regions = slices.Insert(p.regions, p.position(Addr(r.memory)), r) }
 
 func (p *Process) reachable(addr cuda.Ptr, bytes uint64) bool {
-	if r := p.find(addr); r != nil && addr+cuda.Ptr(bytes) <= Addr(r.memory)+cuda.Ptr(len(r.memory)) {
+	r := p.find(addr)
+	for _, sibling := range p.Siblings {
+		if theirs := sibling.find(addr); theirs != nil && theirs.allocation != nil && !theirs.allocation.private &&
+			theirs.allocation.owner == sibling && slices.Contains(p.friends, sibling.UUID) {
+			r = theirs
+		}
+	}
+	if r != nil && addr+cuda.Ptr(bytes) <= Addr(r.memory)+cuda.Ptr(len(r.memory)) {
 		return true
 	}
 	_ = p.gpu.complain("the GPU touched %d bytes at %#x, which its process cannot reach", bytes, addr)
@@ -85,7 +92,11 @@ func (p *Process) allocate(bytes int, private bool) []byte {
 }
 
 func (p *Process) mapIn(a *allocation) *region {
-	memory := must(unix.Mmap(a.fd, 0, a.bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
+	sharing := unix.MAP_SHARED
+	if p.LosesStores && a.owner != p {
+		sharing = unix.MAP_PRIVATE
+	}
+	memory := must(unix.Mmap(a.fd, 0, a.bytes, unix.PROT_READ|unix.PROT_WRITE, sharing))
 	r := &region{memory: memory, allocation: a}
 	a.mappings++
 	p.add(r)
@@ -147,7 +158,7 @@ func (p *Process) Export(base cuda.Ptr) (h cuda.Handle, err error) {
 func (p *Process) Import(h *cuda.Handle) (cuda.Ptr, error) {
 	defer p.call(0)()
 	a := p.gpu.exported[*h]
-	if a == nil || a.owner == nil || a.owner == p || a.owner.killed {
+	if a == nil || a.owner == nil || a.owner == p || a.owner.killed || slices.Contains(p.Siblings, a.owner) {
 		return 0, errors.New("invalid handle")
 	}
 	var r *region

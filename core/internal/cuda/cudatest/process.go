@@ -14,9 +14,14 @@ import (
 // Process is a cuda.Driver and its one cuda.Context. Its other methods play the application.
 type Process struct {
 	// Set these before the first use.
-	OneQueue bool // all streams share one queue, as under CUDA_DEVICE_MAX_CONNECTIONS=1
-	UUID     byte
-	Others   int // GPUs that it can see, but does not use
+	OneQueue        bool // all streams share one queue, as under CUDA_DEVICE_MAX_CONNECTIONS=1
+	UUID            byte
+	Others          int // GPUs that it can see, but does not use
+	BusID           string
+	Multiprocessors int        // one if zero
+	Reaches         cuda.Reach // every other GPU
+	Siblings        []*Process // the other GPUs of the same real process, whose addresses it shares
+	LosesStores     bool       // to what it imports, as a wrong IOMMU setting does
 
 	gpu        *GPU
 	thread     int // that has entered
@@ -28,6 +33,7 @@ type Process struct {
 	events     map[cuda.Event]*event
 	graphs     map[cuda.Graph]*Graph
 	functions  []Kernel
+	friends    []byte
 	objects    int
 	waits      int
 }
@@ -104,7 +110,17 @@ func (p *Process) Close() {
 }
 
 func (p *Process) Properties() cuda.Properties {
-	return cuda.Properties{UUID: [16]byte{p.UUID}, Multiprocessors: 1}
+	properties := cuda.Properties{UUID: [16]byte{p.UUID}, Multiprocessors: max(p.Multiprocessors, 1), SM: 90}
+	copy(properties.BusID[:], p.BusID)
+	return properties
+}
+
+func (p *Process) Reach([16]byte) (cuda.Reach, error) { return p.Reaches, nil }
+
+func (p *Process) Befriend(uuid [16]byte) error {
+	defer p.call(0)()
+	p.friends = append(p.friends, uuid[0])
+	return nil
 }
 
 func (p *Process) Enter(bool) error {
@@ -145,8 +161,25 @@ func (p *Process) Launch(s cuda.Stream, f cuda.Function, grid cuda.Grid, argumen
 		return p.gpu.complain("a launch of %v with %d bytes of arguments", grid, len(argument))
 	}
 	argument = slices.Clone(argument)
+	var resume func() bool
 	return p.enqueue(s, func() bool {
-		p.functions[f](grid, argument, p.reachable)
+		if resume == nil {
+			resume = p.functions[f](grid, argument, p.reachable)
+		}
+		if resume != nil && !resume() {
+			return false
+		}
+		resume = nil // a graph may run it again
+		return true
+	})
+}
+
+func (p *Process) Zero(s cuda.Stream, at cuda.Ptr, bytes int) error {
+	defer p.call(0)()
+	return p.enqueue(s, func() bool {
+		if p.reachable(at, uint64(bytes)) {
+			clear(unsafe.Slice((*byte)(unsafe.Pointer(uintptr(at))), bytes))
+		}
 		return true
 	})
 }

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from pathlib import Path
 
-OPTIONS = [b"--gpu-architecture=compute_70", b"--std=c++17", b"--ftz=false", b"--fmad=false"]
+OPTIONS = [b"--gpu-architecture=compute_70", b"--std=c++17", b"--ftz=false", b"--fmad=false", b"-default-device"]
 
 
 def compile_to_ptx(libraries: Path, source: Path) -> bytes:
@@ -21,7 +21,8 @@ def compile_to_ptx(libraries: Path, source: Path) -> bytes:
 
     if nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None):
         sys.exit("NVRTC cannot start")
-    failed = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), (ctypes.c_char_p * len(OPTIONS))(*OPTIONS))
+    options = [*OPTIONS, b"--include-path=" + bytes(source.parent)]
+    failed = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
     log = fetch("ProgramLog").decode().strip()
     if failed or log:  # A warning is an error.
         sys.exit(log or f"NVRTC failed with code {failed}")

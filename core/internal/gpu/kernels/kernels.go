@@ -1,4 +1,4 @@
-// Package kernels embeds the compiled form of kernels.cu, and mirrors the arguments that it declares.
+// Package kernels embeds the compiled forms of kernels.cu and peer.cu, and mirrors the arguments that they declare.
 package kernels
 
 import (
@@ -85,11 +85,15 @@ type Work struct {
 
 // Reduction prepares w for a reduction, and returns the kernel that runs it.
 func (w *Work) Reduction(t reduce.Type, op reduce.Op) Kernel {
-	if t == reduce.Bool && op == reduce.Sum {
-		op = reduce.BitOr
-	}
-	w.Op, w.Flavor = op, reductions[t].flavor
+	w.Op, w.Flavor = operator(t, op), reductions[t].flavor
 	return reductions[t].kernel
+}
+
+func operator(t reduce.Type, op reduce.Op) reduce.Op {
+	if t == reduce.Bool && op == reduce.Sum {
+		return reduce.BitOr
+	}
+	return op
 }
 
 // Gate sets *Active, and then stores Refusal at Verdict if *Failed is set.
@@ -113,6 +117,6 @@ func (s *Signal) Add(flag cuda.Ptr, value uint32) {
 }
 
 // Bytes is the memory of a kernel's argument.
-func Bytes[T Work | Gate | Signal](argument *T) []byte {
+func Bytes[T Work | Gate | Signal | Call](argument *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(argument)), unsafe.Sizeof(*argument))
 }

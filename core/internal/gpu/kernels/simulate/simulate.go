@@ -18,17 +18,18 @@ import (
 
 // Kernels returns every kernel by name.
 func Kernels() map[string]cudatest.Kernel {
-	all := map[string]cudatest.Kernel{}
+	all := map[string]cudatest.Kernel{kernels.PeerName: channels}
 	for i, name := range kernels.Names {
 		text := (*C.char)(unsafe.Pointer(&[]byte(name + "\x00")[0]))
-		all[name] = func(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) {
+		all[name] = func(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) func() bool {
 			raw := unsafe.Pointer(&argument[0])
 			if !inBounds(kernels.Kernel(i), grid, raw, reachable) {
-				return
+				return nil
 			}
 			if C.simulate(text, C.uint(grid.X), C.uint(grid.Y), raw, C.uint(len(argument))) == 0 {
 				panic("kernels.go and kernels.cu disagree on " + name)
 			}
+			return nil
 		}
 	}
 	return all

@@ -1,0 +1,190 @@
+/* Times float32 all-reduces, out of place and back to back, between threads of one process. Rank r takes GPU r modulo
+ * their number. Contenders take turns; the median of the rounds is shown, and every result is checked.
+ *
+ *   threads RANKS BYTES[,BYTES...] NAME=LIBRARY[,SETTING=VALUE...]...
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { kMost = 16, kRounds = 5, kFloat32 = 7, kSum = 0, kPeriod = 1009 };
+
+typedef struct {
+  char bytes[128];
+} UniqueId;
+
+typedef struct {
+  char *name, *settings;
+  void *library, *comms[kMost];
+  UniqueId id;
+  int (*all_reduce)(const void* send, void* recv, size_t count, int type, int op, void* comm, void* stream);
+  double times[kRounds];
+} Contender;
+
+static Contender contenders[kMost];
+static int ranks, entered, size_count;
+static size_t sizes[kMost], largest;
+static void* driver;
+static pthread_barrier_t barrier;
+
+static void need(int ok, const char* what) {
+  if (ok) return;
+  fprintf(stderr, "threads: %s\n", what);
+  _exit(1);
+}
+
+static void* find(void* library, const char* name) {
+  void* symbol = dlsym(library, name);
+  need(symbol != NULL, name);
+  return symbol;
+}
+
+/* For functions that take up to four integers or pointers. */
+#define CALL(library, name, ...) call(library, name, (uintptr_t[4]){__VA_ARGS__})
+#define AT(pointer) ((uintptr_t)(pointer))
+
+static void call(void* library, const char* name, const uintptr_t* a) {
+  int (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t) = find(library, name);
+  need(function(a[0], a[1], a[2], a[3]) == 0, name);
+}
+
+static void meet(void) { pthread_barrier_wait(&barrier); }
+
+static double microseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
+}
+
+static void apply(const char* settings, int set) {
+  char *copy = strdup(settings ? settings : ""), *rest = copy;
+  for (char* value; (value = strsep(&rest, ",")) && *value;) {
+    const char* name = strsep(&value, "=");
+    need(value != NULL, "a setting has no value");
+    set ? setenv(name, value, 1) : unsetenv(name);
+  }
+  free(copy);
+}
+
+static int by_value(const void* a, const void* b) { return (*(double*)a > *(double*)b) - (*(double*)a < *(double*)b); }
+
+static void show(double* times) {
+  qsort(times, kRounds, sizeof *times, by_value);
+  printf(" %12.1f", times[kRounds / 2]);
+}
+
+typedef struct {
+  int rank;
+  uintptr_t stream, send, recv;
+  float* host;
+} Rank;
+
+/* With no contender, it times rank 0's copies of the same bytes. */
+static double burst(const Rank* r, const Contender* c, size_t bytes, int calls) {
+  meet();
+  double start = microseconds();
+  for (int i = 0; i < calls; i++) {
+    if (c) {
+      need(!c->all_reduce((void*)r->send, (void*)r->recv, bytes / 4, kFloat32, kSum, c->comms[r->rank],
+                          (void*)r->stream),
+           c->name);
+    } else if (r->rank == 0) {
+      CALL(driver, "cuMemcpyDtoDAsync_v2", r->recv, r->send, bytes, r->stream);
+    }
+  }
+  CALL(driver, "cuStreamSynchronize", r->stream);
+  meet();
+  return (microseconds() - start) / calls;
+}
+
+static void check(const Rank* r, const Contender* c, size_t bytes) {
+  CALL(driver, "cuMemsetD8Async", r->recv, 0xff, bytes, r->stream);
+  burst(r, c, bytes, 3);
+  CALL(driver, "cuMemcpyDtoH_v2", AT(r->host), r->recv, bytes);
+  for (size_t i = 0; i < bytes / 4; i++) need(r->host[i] == i % kPeriod * (ranks * (ranks + 1) / 2), "a wrong result");
+}
+
+static void join(const Rank* r, Contender* c) {
+  if (r->rank == 0) {
+    apply(c->settings, 1);
+    CALL(c->library, "ncclGetUniqueId", AT(&c->id));
+  }
+  meet();
+  int (*init)(void** comm, int size, UniqueId id, int rank) = find(c->library, "ncclCommInitRank");
+  need(init(&c->comms[r->rank], ranks, c->id, r->rank) == 0, "ncclCommInitRank");
+  for (int i = 0; i < size_count; i++) burst(r, c, sizes[i], 1); /* Some settings are read at first use. */
+  if (r->rank == 0) apply(c->settings, 0);
+}
+
+static void* run(void* rank) {
+  Rank r = {.rank = (int)AT(rank), .host = malloc(largest)};
+  uintptr_t context = 0;
+  int gpus = 0;
+  need(r.host != NULL, "out of memory");
+  CALL(driver, "cuDeviceGetCount", AT(&gpus));
+  CALL(driver, "cuDevicePrimaryCtxRetain", AT(&context), r.rank % gpus);
+  CALL(driver, "cuCtxSetCurrent", context);
+  CALL(driver, "cuStreamCreate", AT(&r.stream), 1);
+  CALL(driver, "cuMemAlloc_v2", AT(&r.send), largest);
+  CALL(driver, "cuMemAlloc_v2", AT(&r.recv), largest);
+  for (size_t i = 0; i < largest / 4; i++) r.host[i] = i % kPeriod * (r.rank + 1);
+  CALL(driver, "cuMemcpyHtoD_v2", r.send, AT(r.host), largest);
+  CALL(driver, "cuCtxSynchronize", 0);
+  for (int i = 0; i < entered; i++) join(&r, &contenders[i]);
+  for (int s = 0; s < size_count; s++) {
+    int calls = sizes[s] > 4 << 20 ? 20 : 500;
+    double copies[kRounds];
+    for (int i = 0; i < entered; i++) check(&r, &contenders[i], sizes[s]);
+    for (int round = 0; round < kRounds; round++) {
+      copies[round] = burst(&r, NULL, sizes[s], calls);
+      for (int i = 0; i < entered; i++) {
+        double time = burst(&r, &contenders[i], sizes[s], calls);
+        if (r.rank == 0) contenders[i].times[round] = time;
+      }
+    }
+    if (r.rank != 0) continue;
+    printf("%12zu", sizes[s]);
+    show(copies);
+    for (int i = 0; i < entered; i++) show(contenders[i].times);
+    puts("");
+  }
+  meet();
+  return NULL;
+}
+
+int main(int argc, char** argv) {
+  need(argc > 3 && argc - 3 <= kMost && (ranks = atoi(argv[1])) > 0 && ranks <= kMost,
+       "usage: threads RANKS BYTES[,BYTES...] NAME=LIBRARY[,SETTING=VALUE...]..., with up to 16 of each");
+  for (char* text; size_count < kMost && (text = strsep(&argv[2], ","));) {
+    size_t bytes = sizes[size_count++] = strtoull(text, &text, 10) / 4 * 4;
+    need(bytes > 0 && *text == 0, "a size must be a number of bytes, from 4");
+    largest = bytes > largest ? bytes : largest;
+  }
+  setlinebuf(stdout);
+  need((driver = dlopen("libcuda.so.1", RTLD_LAZY)) != NULL, "there is no NVIDIA driver");
+  CALL(driver, "cuInit", 0);
+  char gpu[256];
+  CALL(driver, "cuDeviceGetName", AT(gpu), sizeof gpu, 0);
+  printf("%d ranks, %s, microseconds\n%12s %12s", ranks, gpu, "bytes", "one copy");
+  for (; entered < argc - 3; entered++) {
+    Contender* c = &contenders[entered];
+    c->settings = argv[3 + entered];
+    c->name = strsep(&c->settings, "=");
+    need(c->settings && (c->library = dlopen(strsep(&c->settings, ","), RTLD_LAZY)),
+         "a contender's library cannot be loaded");
+    c->all_reduce = find(c->library, "ncclAllReduce");
+    printf(" %12s", c->name);
+  }
+  puts("");
+  pthread_t threads[kMost];
+  pthread_barrier_init(&barrier, NULL, ranks);
+  for (int rank = 0; rank < ranks; rank++) pthread_create(&threads[rank], NULL, run, (void*)AT(rank));
+  for (int rank = 0; rank < ranks; rank++) pthread_join(threads[rank], NULL);
+  _exit(0); /* Freeing memory waits for the whole GPU, so ranks that share one cannot leave one by one. */
+}
