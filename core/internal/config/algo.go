@@ -45,20 +45,24 @@ func ParseAlgo(text string) (a Algo, err error) {
 
 // Banned is what the user ruled out for a collective, named in any case.
 func (a Algo) Banned(collective string) Algorithms {
-	if i := slices.Index(collectives[:], strings.ToLower(collective)); i >= 0 {
+	if i := collectiveIndex(collective); i >= 0 {
 		return a.banned[i]
 	}
 	return 0
 }
 
-// parse reads entries of the form "[collective:][^]a,b", separated by ";". Later ones replace earlier ones.
-func (a *Algo) parse(text string) error {
+func collectiveIndex(name string) int { return slices.Index(collectives[:], strings.ToLower(name)) }
+
+func (a *Algo) parse(text string) error { return parseEntries(text, a.banned[:], bannedBy) }
+
+// parseEntries reads entries of the form "[collective:][^]a,b", separated by ";". Later ones replace earlier ones.
+func parseEntries[Set any](text string, byCollective []Set, bannedBy func(list string) (Set, error)) error {
 	text = strings.NewReplacer("_", "", "-", "").Replace(strings.ToLower(text))
 	for n, entry := range strings.Split(text, ";") {
 		if strings.TrimSpace(entry) == "" {
 			continue
 		}
-		targets := a.banned[:]
+		targets := byCollective
 		if name, list, named := strings.Cut(entry, ":"); named {
 			name = strings.TrimSpace(name)
 			i := slices.Index(collectives[:], name)
@@ -86,12 +90,11 @@ func bannedBy(list string) (banned Algorithms, _ error) {
 	if len(names) == 0 {
 		return 0, errors.New("an entry names no algorithm")
 	}
-	for _, name := range names {
-		if setOf(name) == 0 {
-			return 0, errors.Errorf("%q is not one of %s", name, strings.Join(algorithms[:], ", "))
-		}
+	named, err := bitsOf(names, algorithms[:])
+	if err != nil {
+		return 0, err
 	}
-	named, forms := setOf(names...), setOf("flat", "hierarchical")
+	forms := setOf("flat", "hierarchical")
 	if named.Has("pat") { // NCCL's name for its log-step schedules
 		named |= setOf("halving")
 	}
@@ -104,4 +107,15 @@ func bannedBy(list string) (banned Algorithms, _ error) {
 		}
 	}
 	return banned, nil
+}
+
+func bitsOf(names, known []string) (set Algorithms, _ error) {
+	for _, name := range names {
+		bit := slices.Index(known, name)
+		if bit < 0 {
+			return 0, errors.Errorf("%q is not one of %s", name, strings.Join(known, ", "))
+		}
+		set |= 1 << bit
+	}
+	return set, nil
 }

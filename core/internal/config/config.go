@@ -21,6 +21,7 @@ type Settings struct {
 	Reproducible     bool
 	NoSharedMemory   bool
 	NoP2P            bool
+	Peers            Peers
 	TopologyFile     string
 	TopologyDump     string
 	Routing          Routing
@@ -94,12 +95,22 @@ var declared = []setting{
 		func(s *Settings, text string) error { return parseSwitch(&s.NoSharedMemory, text) }},
 	{"NCCL_P2P_DISABLE", "0", "1 moves CUDA memory through the host, even between ranks that share a GPU.",
 		func(s *Settings, text string) error { return parseSwitch(&s.NoP2P, text) }},
+	{"NCCL_P2P_LEVEL", "PXB", "The farthest GPUs that may reach each other's memory.",
+		func(s *Settings, text string) error { return s.Routing.PeerLevel.parse(text) }},
+	{"GOCCL_PEER_KERNELS", "0", "1 has each rank run its own kernel even on a shared GPU, to test that path.",
+		func(s *Settings, text string) error { return parseSwitch(&s.Peers.Forced, text) }},
+	{"NCCL_PROTO", "", "The protocols that may be used between GPUs: `Simple`, `LL`, `LL128`.",
+		func(s *Settings, text string) error { return s.Peers.Proto.parse(text) }},
+	{"NCCL_MIN_NCHANNELS", "", "The fewest thread blocks over which a call between GPUs is spread.",
+		func(s *Settings, text string) error { return parseChannels(&s.Peers.MinChannels, text) }},
+	{"NCCL_MAX_NCHANNELS", "", "The most thread blocks that a call between GPUs uses.",
+		func(s *Settings, text string) error { return parseChannels(&s.Peers.MaxChannels, text) }},
+	{"NCCL_LOCAL_REGISTER", "1", "0 keeps collectives between GPUs off other ranks' own buffers.",
+		func(s *Settings, text string) error { return parseSwitch(&s.Peers.InPlace, text) }},
 	{"NCCL_TOPO_FILE", "", "A topology in NCCL's XML, laid over what is found.",
 		func(s *Settings, text string) error { s.TopologyFile = text; return nil }},
 	{"NCCL_TOPO_DUMP_FILE", "", "Where rank 0 writes its host's topology.",
 		func(s *Settings, text string) error { s.TopologyDump = text; return nil }},
-	{"NCCL_P2P_LEVEL", "PXB", "In `goccl plan --topo`, the farthest GPUs that may reach each other's memory.",
-		func(s *Settings, text string) error { return s.Routing.PeerLevel.parse(text) }},
 	{"NCCL_NET_GDR_LEVEL", "PXB", "In `goccl plan --topo`, the farthest adapter that may reach a GPU's memory.",
 		func(s *Settings, text string) error { return s.Routing.DirectLevel.parse(text) }},
 	{"NCCL_PXN_DISABLE", "0", "In `goccl plan --topo`, 1 relays nothing over NVLink to reach an adapter.",

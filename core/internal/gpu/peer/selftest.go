@@ -1,0 +1,90 @@
+package peer
+
+// The self-test runs the real kernel: an all-reduce in each protocol, and one in place. So every rank stores to every other
+// while that one polls, and loads from it too.
+
+import (
+	"time"
+	"unsafe"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/reduce"
+)
+
+const (
+	probeRounds = 4 // one more than the protocols
+	probeWords  = 3 << 10
+	probeBytes  = probeRounds * probeWords * 4
+
+	advice = "PCIe access control (ACS) or the IOMMU may be in the way; NCCL_P2P_DISABLE=1 skips this test"
+)
+
+// SelfTestLimit starts when all ranks are ready to launch. Tests shorten it.
+var SelfTestLimit = 5 * time.Second
+
+func pattern(rank, round, word int) uint32 {
+	x := uint32(rank<<20|round<<16|word+1) * 0x9e3779b1
+	return x ^ x>>15
+}
+
+func (c *Comm) selfTest() (bool, error) {
+	if !c.busySide {
+		c.deadline = time.Now().Add(SelfTestLimit)
+		return false, c.launchProbes()
+	}
+	switch finished, err := c.sideFinished(); {
+	case err != nil:
+		return false, err
+	case !finished && time.Now().After(c.deadline):
+		return false, fault.New(fault.CUDA, "the self-test between rank %d's GPU and its peers did not end within %v. %s",
+			c.Rank, SelfTestLimit, advice)
+	case !finished || c.own.pinned.status.Stop.Load() != 0:
+		return false, nil
+	}
+	for round := range probeRounds {
+		for word, got := range &c.own.pinned.probe[round] {
+			for rank := range c.size {
+				got -= pattern(rank, round, word)
+			}
+			if got != 0 {
+				return false, fault.New(fault.CUDA, "the self-test between rank %d's GPU and its peers gave wrong data. %s", c.Rank, advice)
+			}
+		}
+	}
+	return true, nil
+}
+
+func (c *Comm) launchProbes() error {
+	for round := range probeRounds {
+		for word := range probeWords {
+			c.own.pinned.probe[round][word] = pattern(c.Rank, round, word)
+		}
+	}
+	start, onHost := cuda.Ptr(c.arenaBytes-probeBytes), c.argument.Status+cuda.Ptr(unsafe.Offsetof(c.own.pinned.probe))
+	err := c.GPU.Copy(c.side, c.own.arena+start, onHost, probeBytes)
+	for round := 0; round < probeRounds && err == nil; round++ {
+		at := start + cuda.Ptr(round*probeWords*4)
+		side := call.Side{First: call.Block{Addr: unsafe.Pointer(uintptr(c.own.arena + at)), Count: probeWords}}
+		probe := &call.Call{Signature: call.Signature{Kind: call.AllReduce, Type: reduce.Uint32, Count: probeWords}, In: side, Out: side}
+		protocol := kernels.Protocol(round) % kernels.Protocols
+		if protocol == kernels.LL128 && !c.route.wholeLines {
+			protocol = kernels.LL
+		}
+		grid := c.lay(probe, c.compile(c.shapeNamed(&probe.Signature, "direct")), 1<<protocol)
+		if round == probeRounds-1 {
+			grid = max(grid, c.divide(probe))
+			for rank, s := range c.seats {
+				c.argument.Offers[rank] = kernels.Offer{In: s.arenas[c.Rank] + at, Out: s.arenas[c.Rank] + at}
+			}
+			c.argument.Share.Offers = true
+		}
+		err = c.launch(c.side, grid)
+	}
+	if err != nil {
+		return err
+	}
+	return inTurn(func() error { return c.GPU.Copy(c.side, onHost, c.own.arena+start, probeBytes) }, c.endSide)
+}
