@@ -108,7 +108,8 @@ func (b *birth) run() error {
 	if b.parent != nil { // ending the parent ends the wait
 		defer context.AfterFunc(b.parent.joining, b.child.cancelJoin)()
 	}
-	err := b.child.join(b.create, core.Config{Name: b.child.nccl.name})
+	options := &b.child.nccl
+	err := b.child.join(b.create, core.Config{Name: options.name, MinChannels: options.minCTAs, MaxChannels: options.maxCTAs})
 	if live := b.child.live.Load(); live != nil && !b.early {
 		b.child.rank, b.child.size = live.Rank(), live.Size()
 		return b.publish()

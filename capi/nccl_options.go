@@ -18,8 +18,9 @@ import (
 
 // ncclConfig is what goccl takes from an ncclConfig_t.
 type ncclConfig struct {
-	name        string
-	nonblocking bool
+	name             string
+	nonblocking      bool
+	minCTAs, maxCTAs int // 0 if unset
 }
 
 const unset = C.NCCL_CONFIG_UNDEF_INT
@@ -49,6 +50,9 @@ func readConfig(given unsafe.Pointer) (c ncclConfig, err error) {
 		return c, badArgument("the ncclConfig_t's minCTAs and maxCTAs must be positive, and in that order")
 	}
 	c = ncclConfig{name: C.GoString(config.commName), nonblocking: config.blocking == 0}
+	if config.version >= 21700 {
+		c.minCTAs, c.maxCTAs = max(int(config.minCTAs), 0), max(int(config.maxCTAs), 0)
+	}
 	settings, err := core.Settings()
 	if text := settings["NCCL_COMM_BLOCKING"]; text != "" {
 		c.nonblocking = asNumber(text) == "0"

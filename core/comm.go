@@ -35,6 +35,8 @@ type Comm struct {
 	initTimeout  time.Duration
 	log          *zap.Logger
 
+	minChannels, maxChannels int
+
 	secretName handshake.Name
 	endpoint   *endpoint
 	dismiss    func()           // stops the networks from admitting the secret

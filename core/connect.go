@@ -147,7 +147,7 @@ func (c *Comm) connect(ctx context.Context, cards []card, secret handshake.Secre
 		}
 	}
 	c.host.Connect(c.links, names, planner)
-	if err := c.connectGPU(ctx, cards, planner, secret); err != nil {
+	if err := c.connectGPU(ctx, cards, planner, secret, settings); err != nil {
 		return err
 	}
 	c.startTracing(settings, hostCount)

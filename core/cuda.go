@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
@@ -13,6 +14,7 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/config"
 	"goccl/core/internal/gpu"
+	"goccl/core/internal/gpu/peer"
 	"goccl/core/internal/host"
 	"goccl/core/internal/plan"
 	"goccl/internal/handshake"
@@ -22,8 +24,9 @@ import (
 // Tests put a double of the driver here.
 var newGPU, mayHaveGPU = gpu.New, gpu.Possible
 
-// connectGPU chooses how CUDA memory moves: through the host path, or by a board if the ranks may share a GPU.
-func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Planner, secret handshake.Secret) error {
+// connectGPU chooses how CUDA memory moves: through the host path, or by a board if the ranks may share a GPU or
+// reach each other's.
+func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Planner, secret handshake.Secret, settings *config.Settings) error {
 	addresses, names, local := make([]shm.Address, c.size), make([]uint32, c.size), make([]bool, c.size)
 	for rank, card := range cards {
 		addresses[rank], names[rank], local[rank] = card.Address, card.RelayName, inThisProcess(card.Address)
@@ -31,8 +34,11 @@ func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Plann
 	p := gpu.Params{
 		Rank: c.rank, Size: c.size, Unmap: func() {}, Fail: c.fail, Err: c.failure.Err, Log: c.log,
 		Local: func(rank int) bool { return local[rank] }, Carry: c.carry,
+		Peers: peer.Options{Peers: settings.Peers, Level: settings.Routing.PeerLevel, Rules: cards[0].Rules}, TopologyFile: settings.TopologyFile,
 		ViewsDiffer: slices.ContainsFunc(cards, func(other card) bool { return other.GPUView != cards[0].GPUView }),
 	}
+	p.Peers.MinChannels = cmp.Or(p.Peers.MinChannels, c.minChannels)
+	p.Peers.MaxChannels = cmp.Or(p.Peers.MaxChannels, c.maxChannels)
 	if slices.Max(planner.Hosts) == 0 && c.size <= gpu.MaxBoardRanks &&
 		slices.ContainsFunc(cards, func(c card) bool { return c.MayHaveGPU }) &&
 		!slices.ContainsFunc(cards, func(c card) bool { return c.NoP2P }) {

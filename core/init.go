@@ -69,6 +69,10 @@ type Config struct {
 
 	// InitTimeout is how long to wait for the ranks to join; zero is 300 seconds. GOCCL_INIT_TIMEOUT overrides it.
 	InitTimeout time.Duration
+
+	// Bounds on the thread blocks of a collective between GPUs; zero is none. NCCL_MIN_NCHANNELS and NCCL_MAX_NCHANNELS
+	// override them.
+	MinChannels, MaxChannels int
 }
 
 // InitLimit is the wait that InitTimeout and the settings come to, for a program that must first wait for its id.
@@ -126,6 +130,9 @@ func newComm(rank, size int, cfg Config, settings config.Settings) (*Comm, error
 	if cfg.Timeout < 0 {
 		return nil, fault.New(fault.InvalidArgument, "the timeout, %v, is negative", cfg.Timeout)
 	}
+	if cfg.MinChannels < 0 || cfg.MaxChannels < 0 {
+		return nil, fault.New(fault.InvalidArgument, "a bound on the channels is negative")
+	}
 	if asked := strings.EqualFold(settings.Texts["NCCL_DEBUG"], "VERSION"); asked || settings.Debug > config.Warn {
 		settings.Notes = append(slices.Clip(settings.Notes), config.Note{Warning: asked, Text: "this is goccl " + Version})
 	}
@@ -135,7 +142,7 @@ func newComm(rank, size int, cfg Config, settings config.Settings) (*Comm, error
 		log = log.With(zap.String("communicator", quoted[1:len(quoted)-1]))
 	}
 	c := &Comm{rank: rank, size: size, name: cfg.Name, dumpDir: settings.DumpDir, log: log, timeout: cfg.Timeout, stallWarning: settings.StallWarning,
-		heartbeat: settings.HeartbeatTimeout, initTimeout: settings.InitTimeout}
+		heartbeat: settings.HeartbeatTimeout, initTimeout: settings.InitTimeout, minChannels: cfg.MinChannels, maxChannels: cfg.MaxChannels}
 	if settings.TimeoutSet {
 		c.timeout = settings.Timeout
 	}
@@ -147,7 +154,7 @@ func newComm(rank, size int, cfg Config, settings config.Settings) (*Comm, error
 
 // successor is a communicator that will go on from a dormant one, once it has joined.
 func (c *Comm) successor(settings config.Settings) (*Comm, error) {
-	next, err := newComm(c.rank, c.size, Config{Name: c.name, Timeout: c.timeout}, settings)
+	next, err := newComm(c.rank, c.size, Config{Name: c.name, Timeout: c.timeout, MinChannels: c.minChannels, MaxChannels: c.maxChannels}, settings)
 	if err == nil {
 		next.lineage, next.windows, next.mail = c.lineage, c.windows, c.mail
 	}

@@ -7,15 +7,16 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/gpu/peer"
 )
 
 // Limits for one rank of one communicator.
 const (
 	maxRanks     = kernels.MaxRanks
-	maxSlots     = 1 << 14 // calls that are unfinished, or captured in a living graph
-	segmentSlots = 1 << 7  // slots whose cells are pinned together
-	meetings     = 1 << 10 // collectives that a rank may be ahead of another
-	maxExports   = 1 << 12 // allocations that peers can map; others are staged
+	maxSlots     = 1 << 14         // calls that are unfinished, or captured in a living graph
+	segmentSlots = 1 << 7          // slots whose cells are pinned together
+	meetings     = 1 << 10         // collectives that a rank may be ahead of another
+	maxExports   = peer.MaxExports // allocations that peers can map; others are staged
 	mailboxes    = 32
 	mailboxBytes = 8 << 10 // the largest send that finishes without its receiver
 
@@ -79,6 +80,7 @@ type entry struct {
 	buffers
 	factor   uint64
 	id       uint64 // counts the rank's calls
+	flown    uint64 // counts its collectives over peer memory
 	value    uint32
 	captured bool
 	// Whether the ready flag was enqueued behind a join of an unlaunched call: of this communicator, or of another.
@@ -134,7 +136,7 @@ type board struct {
 
 	segmentBytes, meetingBytes, membersBytes, entryBytes       int
 	cellsAt, mailAt, meetingsAt, pairsAt, exportsAt, entriesAt int
-	end                                                        int
+	peersAt, end                                               int
 }
 
 func sizeOf[T any]() int { return int(unsafe.Sizeof(*(*T)(nil))) }
@@ -158,6 +160,7 @@ func layOut(size int) board {
 	b.pairsAt = section(size * size * sizeOf[pair]())
 	b.exportsAt = section(size * maxExports * sizeOf[export]())
 	b.entriesAt = section(size * maxSlots * b.entryBytes)
+	b.peersAt = section(peer.TableSize(size))
 	return b
 }
 
@@ -172,6 +175,8 @@ func BoardSize(ranks int) int {
 func at[T any](b *board, offset int) *T { return (*T)(unsafe.Pointer(&b.memory[offset])) }
 
 func (b *board) header() *header { return at[header](b, 0) }
+
+func (b *board) peerTable() []byte { return b.memory[b.peersAt:b.end] }
 
 func (b *board) segment(index int) []byte {
 	return b.memory[b.cellsAt+index*b.segmentBytes:][:b.segmentBytes]

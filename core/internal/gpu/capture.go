@@ -21,6 +21,8 @@ type capture struct {
 	tail    cuda.Event
 	last    cuda.Stream
 	started bool
+
+	hasFlights bool
 }
 
 // captureOf returns nil for a stream that is not being captured.

@@ -14,6 +14,7 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/peer"
 )
 
 // Knows reports whether the CUDA driver is loaded in this process and knows addr. It never loads the driver.
@@ -41,6 +42,9 @@ type Params struct {
 	Fail        func(error)         // sets the communicator's error unless it has one, and calls Abort
 	Err         func() error
 	Log         *zap.Logger
+
+	Peers        peer.Options
+	TopologyFile string
 }
 
 // Comm is one rank's calls on CUDA memory.
@@ -49,8 +53,10 @@ type Comm struct {
 	process  *process
 	board    board
 	local    uint64 // a bit for each rank in this process
+	near     uint64 // those of them that can reach all of its memory: the ones on its GPU
 	everyone uint64
-	relay    *relay // nil if the board is used; set under mu, before chosen
+	peers    *peer.Comm // nil unless the ranks have tried that way; set with both locks
+	relay    *relay     // nil if the board is used; set under mu, before chosen
 	chosen   atomic.Bool
 
 	hasLocalPeer bool
@@ -109,6 +115,7 @@ func (pr *process) newComm(p Params) *Comm {
 			c.local |= 1 << rank
 		}
 	}
+	c.near = c.local
 	return c
 }
 

@@ -52,6 +52,9 @@ type device struct {
 	pool      pool
 	graphPool pool
 
+	peerModule    cuda.Module // loaded when a communicator first needs it
+	peerFunctions []cuda.Function
+
 	// Scratch space, so that a call allocates nothing.
 	plan   plan
 	batch  batch
@@ -152,8 +155,10 @@ func (d *device) close() {
 	if d.side != 0 {
 		_ = d.DestroyStream(d.side)
 	}
-	if d.module != 0 {
-		_ = d.Unload(d.module)
+	for _, module := range []cuda.Module{d.module, d.peerModule} {
+		if module != 0 {
+			_ = d.Unload(module)
+		}
 	}
 }
 

@@ -29,6 +29,8 @@ func Enqueue(ctx context.Context, requests []Request) (Ticket, error) {
 		switch it := &g.items[i]; {
 		case it.transfer != nil:
 			t.relayed = append(t.relayed, it.transfer)
+		case it.flight.launched:
+			t.flights = append(t.flights, it.flight)
 		case t.first.op == nil:
 			t.first = it.ref
 		default:
@@ -56,7 +58,9 @@ func Run(ctx context.Context, requests []Request) error {
 
 func (g *group) join(ctx context.Context, it *item) error {
 	t := it.transfer
-	if t == nil {
+	if it.flight.launched {
+		return nil
+	} else if t == nil {
 		return it.ref.join(ctx, &g.session, cuda.Stream(it.Stream))
 	} else if t.enqueued {
 		return nil
@@ -92,6 +96,7 @@ type item struct {
 	ref     ref // zero until posted
 
 	transfer *transfer // in its place, if the call is relayed
+	flight   flight    // or if it is a collective over peer memory
 }
 
 // start posts every call before it launches any, so that all signals precede all waits.
@@ -127,6 +132,9 @@ func (g *group) start(ctx context.Context, requests []Request) error {
 				return err
 			}
 		}
+	}
+	if err := g.launchOnPeers(ctx); err != nil {
+		return err
 	}
 	if g.device != nil {
 		g.device.advance(true)
@@ -168,7 +176,7 @@ func (g *group) postAll(ctx context.Context) error {
 		g.stalled = g.stalled[:0]
 		for i := range g.items {
 			it := &g.items[i]
-			if it.ref.op != nil || it.transfer != nil || slices.Contains(g.stalled, it.comm) {
+			if it.ref.op != nil || it.transfer != nil || it.onPeers() || slices.Contains(g.stalled, it.comm) {
 				continue
 			}
 			d := it.comm.device.Load()
@@ -198,7 +206,7 @@ func (g *group) postAll(ctx context.Context) error {
 // abandon fails the group's communicators if some call was posted, and waits until no peer can touch its buffers.
 func (g *group) abandon(err error) error {
 	g.leave()
-	if !slices.ContainsFunc(g.items, func(it item) bool { return it.ref.op != nil || it.transfer != nil }) {
+	if !slices.ContainsFunc(g.items, func(it item) bool { return it.ref.op != nil || it.transfer != nil || it.flight.seq != 0 }) {
 		return err
 	}
 	for i := range g.items {
@@ -211,6 +219,8 @@ func (g *group) abandon(err error) error {
 			_ = r.wait(ctx)
 		} else if t := g.items[i].transfer; t != nil {
 			_ = t.wait(ctx)
+		} else if f := g.items[i].flight; f.launched {
+			_ = f.wait(ctx)
 		}
 	}
 	return err

@@ -70,6 +70,7 @@ func (d *device) sweep(checkExports bool) (freed, checks int, err error) {
 	for _, c := range d.comms {
 		c.dropGraphs(d)
 		c.watchOrphans()
+		c.tendPeers()
 		if checkExports {
 			c.exports.retractFreed(c, d)
 		}
@@ -95,7 +96,7 @@ func (d *device) sweep(checkExports bool) (freed, checks int, err error) {
 // calm reports whether none of our work is on the GPU, so that a wait for the whole GPU depends on no other rank.
 func (d *device) calm() bool {
 	busy := func(c *Comm) bool { return c.replaying() || !c.drained(d) }
-	return len(d.marks) == 0 && !slices.ContainsFunc(d.comms, busy)
+	return len(d.marks) == 0 && !d.flying() && !slices.ContainsFunc(d.comms, busy)
 }
 
 // drained reports whether all of the communicator's eager work has run. It also notices a lost context, as after a
@@ -127,7 +128,8 @@ func (c *Comm) drained(d *device) bool {
 func (c *Comm) watchOrphans() {
 	c.mu.Lock()
 	stuck := c.closed && c.replaying() &&
-		!slices.ContainsFunc(c.captured, func(o *op) bool { return o.cell.replayed.Swap(0) != 0 })
+		!slices.ContainsFunc(c.captured, func(o *op) bool { return o.cell.replayed.Swap(0) != 0 }) ||
+		c.closed && c.peers != nil && c.peers.Stuck()
 	c.mu.Unlock()
 	switch {
 	case !stuck:
@@ -148,7 +150,7 @@ func (c *Comm) unused() bool { return c.closed && c.users == 0 && c.graphs == 0 
 func (c *Comm) finished() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.unused() && c.aborted.Load() == c.released.Load()
+	return c.unused() && c.aborted.Load() == c.released.Load() && (c.peers == nil || c.peers.Deserted())
 }
 
 // dispose frees a finished communicator, while the GPU is calm. An error means that the context, and so all, is gone.
@@ -187,6 +189,8 @@ func (c *Comm) dispose(d *device) {
 	if c.verdict != 0 {
 		_ = d.Free(c.verdict)
 	}
-	c.relay.dispose(d)
+	if c.relay.dispose(d); c.peers != nil {
+		c.peers.Close()
+	}
 	c.params.Unmap()
 }

@@ -59,7 +59,8 @@ func (o *op) due(members []name) bool {
 		return false
 	}
 	for _, n := range members {
-		if !o.comm.board.unobstructed(n) {
+		// In a graph, a wait must not precede a collective that the awaited flag follows.
+		if !o.comm.board.unobstructed(n) || o.capture != nil && o.comm.board.entry(n).flown > o.comm.flown() {
 			return false
 		}
 	}

@@ -90,7 +90,7 @@ func (b *board) agree(m, n name) error {
 	switch {
 	case call.Difference(ours, y.Signature) != "":
 		return call.Mismatch(x.Record, y.Record)
-	case ranks[low].gpu != ranks[high].gpu:
+	case ranks[low].gpu != ranks[high].gpu && b.header().way.Load() != byPeers:
 		return fault.New(fault.CUDA, "rank %d and rank %d are on different GPUs. "+
 			"Set NCCL_P2P_DISABLE=1 to move their data through host memory.", low, high)
 	case x.captured != y.captured:

@@ -22,7 +22,7 @@ func (c *Comm) describeCall(d *device, it *item) error {
 		}
 		described, err = c.describe(d, what, address(b.Addr), b.Count*blocks*it.Type.Size(), it.capture.ID != 0)
 		described.count = b.Count
-		it.staged = it.staged || described.export == private && c.local != c.everyone
+		it.staged = it.staged || described.export == private && c.near != c.everyone
 		return described
 	}
 	side := func(what string, s *call.Side, split bool, list int) block {
@@ -72,7 +72,7 @@ func (c *Comm) describe(d *device, what string, addr cuda.Ptr, bytes int, captur
 				what, bytes, addr)
 		}
 	}
-	if memory.Exportable && c.local != c.everyone {
+	if memory.Exportable && c.near != c.everyone {
 		b.allocation, b.export = memory.ID, c.exports.add(c, d, memory)
 	}
 	return b, nil
@@ -150,7 +150,7 @@ func (m *imports) sweep(c *Comm) (closable int) {
 	if c.params.Board == nil {
 		return 0
 	}
-	released := c.released.Load()
+	released := c.released.Load() && c.peers == nil // whose later replays could still be offered them
 	if now := c.board.header().retracted.Load(); now != m.retracted || released {
 		m.retracted = now
 		maps.DeleteFunc(m.open, func(key importKey, mapped *mapping) bool {

@@ -101,6 +101,7 @@ func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
 	e.joinedAt.Store(0)
 	e.Record, e.buffers, e.factor, e.id, e.value = *record, it.buffers, it.Scale, c.ids, o.value
 	e.captured, e.behind, e.behindOther = graph != nil, behind, behindOther
+	e.flown = c.flown()
 	e.leader.Store(0)
 	e.launched.Store(o.value - 1)
 	e.granted.Store(0)
@@ -178,5 +179,5 @@ func (d *device) joinsAhead(c *Comm, captured bool) (here, elsewhere bool) {
 		}
 		*found = *found || !over(r) && (r.op.capture != nil) == captured
 	}
-	return here, elsewhere && !captured
+	return here, !captured && (elsewhere || d.flying())
 }

@@ -77,7 +77,7 @@ func (c *Comm) stagers(p *plan) (ranks uint64) {
 			ranks |= 1 << n.rank()
 		}
 	}
-	return ranks &^ c.local
+	return ranks &^ c.near
 }
 
 func (d *device) stagingStream(o *op) cuda.Stream {

@@ -16,6 +16,7 @@ type Ticket struct {
 	rest  []ref
 
 	relayed []*transfer
+	flights []flight
 }
 
 func (t *Ticket) refs(yield func(ref) bool) {
@@ -37,6 +38,11 @@ func (t Ticket) Join(stream uintptr) error {
 			return err
 		}
 	}
+	for _, f := range t.flights {
+		if err := f.join(cuda.Stream(stream)); err != nil {
+			return err
+		}
+	}
 	return t.awaitRelayed(context.Background())
 }
 
@@ -54,6 +60,11 @@ func (t Ticket) Done() bool {
 			return false
 		}
 	}
+	for _, f := range t.flights {
+		if over, _ := f.outcome(); !over {
+			return false
+		}
+	}
 	return !slices.ContainsFunc(t.relayed, func(t *transfer) bool { return t.busy.Load() })
 }
 
@@ -63,6 +74,9 @@ func (t Ticket) Wait(ctx context.Context) (err error) {
 		if failure := r.wait(ctx); err == nil {
 			err = failure
 		}
+	}
+	for _, f := range t.flights {
+		err = cmp.Or(err, f.wait(ctx))
 	}
 	return cmp.Or(err, t.awaitRelayed(ctx))
 }

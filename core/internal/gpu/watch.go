@@ -30,6 +30,7 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 	} else if c.first != nil {
 		return append(out, c.waitingFirst())
 	}
+	out = c.waitingOnPeers(out)
 	before := len(out)
 	add := func(o *op, unfinished func(*op) bool) {
 		if !unfinished(o) {
@@ -147,7 +148,7 @@ func (c *Comm) Freed() bool {
 	return c.freed
 }
 
-// Allocated is the bytes of the pools on its GPU.
+// Allocated is the bytes of its arena, and of the pools on its GPU.
 func (c *Comm) Allocated() (bytes int) {
 	d := c.device.Load()
 	if d == nil {
@@ -155,6 +156,9 @@ func (c *Comm) Allocated() (bytes int) {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if c.peers != nil {
+		bytes = c.peers.Allocated()
+	}
 	for _, p := range []*pool{&d.pool, &d.graphPool} {
 		if p.addr != 0 && !d.closed {
 			bytes += p.bytes
@@ -185,7 +189,9 @@ func (c *Comm) Abort(gone func(rank int) bool) {
 	if c.unused() || c.aborted.Swap(true) {
 		return
 	}
-	c.relay.release()
+	if c.relay.release(); c.peers != nil {
+		c.peers.Stop(gone, exitGrace, kernelLimit)
+	}
 	if len(c.captured) == 0 && !slices.ContainsFunc(c.live, (*op).unfinished) { // Peers may be finishing its last call.
 		c.released.Store(true)
 		return

@@ -1,78 +1,104 @@
 package gpu
 
-// A board serves only ranks that share a GPU, and a rank's GPU is not known before its first call. The first rank that can
-// tell settles the way for all, by writing it on the board.
+// The way depends on whether the ranks share a GPU, and a rank's GPU is not known before its first call. The first rank that
+// can tell settles the way for all, by writing it on the board.
 
 import (
+	"cmp"
 	"context"
 	"math/bits"
+	"slices"
 
 	"go.uber.org/zap"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/gpu/peer"
 )
 
-const undecided, byBoard, byRelay = 0, 1, 2
+const undecided, byBoard, byRelay, byPeers = 0, 1, 2, 3
 
-// chooseWays binds all of a group's communicators before any waits: they may be each other's peers.
+// chooseWays binds all of a group's communicators before any waits, and then has them take turns: they may be each other's
+// peers.
 func chooseWays(ctx context.Context, requests []Request) error {
 	for _, r := range requests {
 		if _, err := r.Comm.bind(r.Call); err != nil {
 			return err
 		}
 	}
-	for _, r := range requests {
-		if !r.Comm.chosen.Load() {
-			if err := r.Comm.choose(ctx, r.Call); err != nil {
-				return err
+	open := func(r Request) bool { return !r.Comm.chosen.Load() }
+	if !slices.ContainsFunc(requests, open) {
+		return nil
+	}
+	defer func() {
+		for _, r := range requests {
+			r.Comm.setFirst(nil)
+		}
+	}()
+	for pause := newPause(ctx); ; {
+		for _, r := range requests {
+			if open(r) {
+				if err := r.Comm.choose(r.Call); err != nil {
+					return err
+				}
 			}
 		}
+		if !slices.ContainsFunc(requests, open) {
+			return nil
+		} else if err := pause.wait(); err != nil {
+			return interrupted(err)
+		}
 	}
-	return nil
 }
 
-func (c *Comm) choose(ctx context.Context, first *call.Call) error {
+// choose sets c.chosen, unless it must wait for other ranks. On the board, byPeers means only that they will try that way.
+func (c *Comm) choose(first *call.Call) (err error) {
 	way := uint32(byRelay)
 	if c.params.Board != nil {
 		settled := &c.board.header().way
-		defer c.setFirst(nil)
-		for pause := newPause(ctx); ; {
-			if settled.CompareAndSwap(undecided, c.judgeWay(first)); settled.Load() != undecided {
-				break
-			}
-			c.setFirst(&call.Waiting{Record: call.Record{Signature: first.Signature, Rank: c.params.Rank, Seq: 1},
-				ID: 1 << 62, Timeout: first.Timeout})
-			if err := pause.wait(); err != nil {
-				return interrupted(err)
-			} else if err := c.params.Err(); err != nil {
-				return err
-			}
+		settled.CompareAndSwap(undecided, c.judgeWay(first))
+		if way = settled.Load(); way == byPeers {
+			way, err = c.startPeers()
 		}
-		way = settled.Load()
+	}
+	if way == undecided {
+		c.setFirst(&call.Waiting{Record: call.Record{Signature: first.Signature, Rank: c.params.Rank, Seq: 1},
+			ID: 1 << 62, Timeout: first.Timeout})
+		return cmp.Or(err, c.params.Err())
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if way == byRelay && c.relay == nil {
+	if c.first = nil; way == byRelay && c.relay == nil {
 		c.relay = new(relay)
 	}
 	if !c.chosen.Swap(true) {
+		fields := []zap.Field{zap.Int("gpu", c.device.Load().ordinal)}
+		if way == byPeers {
+			fields = append(fields, c.peers.Describe()...)
+		}
 		c.params.Log.Info("CUDA calls use "+map[uint32]string{byBoard: "stream flags and one kernel for all ranks",
-			byRelay: "pinned host memory"}[way], zap.Int("gpu", c.device.Load().ordinal))
+			byRelay: "pinned host memory", byPeers: "kernels over peer memory"}[way], fields...)
 	}
 	return nil
 }
 
 // judgeWay is undecided if it is worth waiting for the other ranks. For a message it is not: they may never make a call.
+// Kernels that wait for each other need a GPU each, since processes take turns on one.
 func (c *Comm) judgeWay(first *call.Call) uint32 {
 	h := c.board.header()
-	bound := h.bound.Load()
-	for rest := bound; rest != 0; rest &= rest - 1 {
-		if h.ranks[bits.TrailingZeros64(rest)].gpu != h.ranks[c.params.Rank].gpu {
-			return byRelay
-		}
+	bound, gpus := h.bound.Load(), map[[16]byte]bool{}
+	for _, rank := range ranksIn(bound) {
+		gpus[h.ranks[rank].gpu] = true
 	}
-	switch {
-	case bound == c.everyone || !c.params.ViewsDiffer && c.device.Load().driver.Count() == 1:
+	fits := 1 < c.params.Size && c.params.Size <= peer.MaxRanks
+	forced := c.params.Peers.Forced && fits
+	switch apart := fits && len(gpus) == bits.OnesCount64(bound); {
+	case bound == c.everyone && (apart || forced):
+		return byPeers
+	case forced:
+		return undecided
+	case len(gpus) > 1 && !apart:
+		return byRelay
+	case len(gpus) == 1 && (bound == c.everyone || !c.params.ViewsDiffer && c.device.Load().driver.Count() == 1):
 		return byBoard
 	case call.PointToPoint(first.Kind):
 		return byRelay
@@ -91,6 +117,9 @@ func (c *Comm) setFirst(w *call.Waiting) {
 func (c *Comm) waitingFirst() call.Waiting {
 	w := *c.first
 	w.Peers = ranksIn(c.everyone &^ c.board.header().bound.Load())
+	if c.peers != nil {
+		w.Peers = c.peers.Starting()
+	}
 	return w
 }
 
