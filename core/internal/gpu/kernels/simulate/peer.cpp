@@ -1,10 +1,12 @@
 // peer.cu, compiled for the CPU. Each thread is a fiber. A block's turn lasts until all of its threads wait, so the
 // lanes of a warp that store or load together are never seen apart, as on a GPU. Memory is sequentially consistent: a
 // missing fence does not show here.
+#undef _FORTIFY_SOURCE  // which forbids jumps between stacks
+#include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
-#include <memory>
+#include <mutex>
 #include <random>
 #include <vector>
 
@@ -24,7 +26,8 @@ struct Barrier {
 };
 
 struct Fiber {
-  ucontext_t context;
+  jmp_buf place;
+  alignas(64) char stack[stackBytes];
   enum { runnable, resting, blocked, ended } state;
   Barrier* at;
   bool answer;
@@ -38,9 +41,14 @@ struct ThreadBlock {
 
 thread_local ThreadBlock* block;
 thread_local std::minstd_rand* chance;
-thread_local ucontext_t scheduler;
+thread_local jmp_buf scheduler;
 
-void leave(Fiber& f) { swapcontext(&f.context, &scheduler); }
+// Unlike swapcontext, this makes no system call.
+__attribute__((noinline)) void jump(jmp_buf from, jmp_buf to) {
+  if (_setjmp(from) == 0) _longjmp(to, 1);
+}
+
+void leave(Fiber& f) { jump(f.place, scheduler); }
 
 void relax() {
   Fiber& f = block->fibers[threadIdx.x];
@@ -94,53 +102,69 @@ static_assert(sizeof(Shared) <= sizeof ThreadBlock::shared && sizeof(Arena) == 2
 
 struct Launch {
   Call call;
-  unsigned size;
-  std::unique_ptr<ThreadBlock[]> blocks;
-  char* stacks;
+  std::vector<ThreadBlock*> blocks;
   std::minstd_rand chance;
-
-  size_t allStacks() const { return (size_t)size * simulatedThreads * stackBytes; }
 };
 
 static thread_local Launch* launch;
+static std::mutex sparesLock;
+static std::vector<ThreadBlock*> spares;  // whose fibers are parked
+
+// A parked fiber may go on in another thread, so it must not keep the address of anything thread-local.
+__attribute__((noinline)) static void park() {
+  block->fibers[threadIdx.x].state = Fiber::ended;
+  leave(block->fibers[threadIdx.x]);
+}
+
+__attribute__((noinline)) static void runThread() { Channel{launch->call, *(Shared*)block->shared, 0, 0, 0}.run(); }
 
 static void runFiber() {
-  Channel{launch->call, *(Shared*)block->shared, 0, 0, 0}.run();
-  block->fibers[threadIdx.x].state = Fiber::ended;
-  setcontext(&scheduler);
+  for (;; runThread()) park();
+}
+
+__attribute__((noinline)) static void startFiber(Fiber& f) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {f.stack, 0, stackBytes}, f.at = nullptr;
+  makecontext(&context, runFiber, 0);
+  if (_setjmp(scheduler) == 0) setcontext(&context);
+}
+
+static ThreadBlock* takeBlock() {
+  std::lock_guard<std::mutex> held(sparesLock);
+  if (spares.empty()) {
+    block = (ThreadBlock*)mmap(nullptr, sizeof *block, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (threadIdx.x = 0; threadIdx.x < simulatedThreads; threadIdx.x++) startFiber(block->fibers[threadIdx.x]);
+  } else {
+    block = spares.back(), spares.pop_back();
+  }
+  std::memset(block->shared, 0xcd, sizeof(Shared));
+  for (Fiber& f : block->fibers) f.state = Fiber::runnable;
+  return block;
 }
 
 // Returns NULL if the argument's size is wrong.
 extern "C" void* beginChannels(unsigned blocks, const void* argument, unsigned size, unsigned seed) {
   if (size != sizeof(Call)) return nullptr;
-  auto* l = new Launch{{}, blocks, std::make_unique<ThreadBlock[]>(blocks), nullptr, std::minstd_rand(seed)};
+  auto* l = new Launch{{}, {}, std::minstd_rand(seed)};
   std::memcpy(&l->call, argument, size);
-  char* stack = l->stacks =
-      (char*)mmap(nullptr, l->allStacks(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  for (unsigned i = 0; i < blocks; i++) {
-    std::memset(l->blocks[i].shared, 0xcd, sizeof(Shared));
-    for (Fiber& f : l->blocks[i].fibers) {
-      getcontext(&f.context);
-      f.context.uc_stack = {stack, 0, stackBytes}, stack += stackBytes;
-      makecontext(&f.context, runFiber, 0);
-    }
-  }
+  while (blocks--) l->blocks.push_back(takeBlock());
   return l;
 }
 
 // Gives each block a turn, always on one thread. Returns 1, and frees the launch, once all have ended.
 extern "C" int resumeChannels(void* begun) {
   launch = (Launch*)begun, chance = &launch->chance;
-  gridDim = {launch->size, 1}, blockDim = {simulatedThreads, 1};
+  gridDim = {(unsigned)launch->blocks.size(), 1}, blockDim = {simulatedThreads, 1};
   bool over = true;
   for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
-    block = &launch->blocks[blockIdx.x];
+    block = launch->blocks[blockIdx.x];
     for (bool ran = true; ran;) {
       ran = false;
       for (unsigned i = 0, turn = (*chance)() % simulatedThreads; i < simulatedThreads; i++) {
         threadIdx.x = (i + turn) % simulatedThreads;
         if (Fiber& f = block->fibers[threadIdx.x]; f.state == Fiber::runnable) {
-          swapcontext(&scheduler, &f.context);
+          jump(scheduler, f.place);
           ran = true;
         }
       }
@@ -151,7 +175,8 @@ extern "C" int resumeChannels(void* begun) {
     }
   }
   if (over) {
-    munmap(launch->stacks, launch->allStacks());
+    std::lock_guard<std::mutex> held(sparesLock);
+    spares.insert(spares.end(), launch->blocks.begin(), launch->blocks.end());
     delete launch;
   }
   return over;

@@ -1,0 +1,158 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+	"unsafe"
+
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/gpu/peer"
+)
+
+// These are whole jobs on described machines, under the driver's double.
+
+// boxOf describes CPUs, each with a switch of PCIe switches of GPUs. GPU i has bus id 00ff:i.
+func boxOf(links string, cpus ...[][]int) string {
+	text := `<system version="1">`
+	for numa, switches := range cpus {
+		text += fmt.Sprintf(`<cpu numaid="%d"><pci busid="00fe:%02x:00.0" class="0x060400">`, numa, numa)
+		for i, gpus := range switches {
+			text += fmt.Sprintf(`<pci busid="00fd:%x%x:00.0" class="0x060400">`, numa, i)
+			for _, gpu := range gpus {
+				text += fmt.Sprintf(`<pci busid="00ff:%02x:00.0" class="0x030200"><gpu>%s</gpu></pci>`, gpu, links)
+			}
+			text += "</pci>"
+		}
+		text += "</pci></cpu>"
+	}
+	return text + "</system>"
+}
+
+var (
+	nvswitchBox = boxOf(`<nvlink target="fffffff:ffff:ff" count="12" tclass="0x068000"/>`, [][]int{{0, 1}}, [][]int{{2, 3}})
+	pcieBox     = boxOf("", [][]int{{0, 3}, {1, 2}})
+	twoSockets  = boxOf("", [][]int{{0, 3}}, [][]int{{1, 2}})
+)
+
+// connectBox returns the ranks, and their log so far.
+func connectBox(t *testing.T, box string, reach cuda.Reach, hosts []int, gpus []byte) ([]onCard, func() string) {
+	file, log := filepath.Join(t.TempDir(), "box.xml"), filepath.Join(t.TempDir(), "log")
+	if err := os.WriteFile(file, []byte(box), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	t.Setenv("NCCL_TOPO_FILE", file)
+	t.Setenv("NCCL_DEBUG", "TRACE")
+	t.Setenv("NCCL_DEBUG_FILE", log)
+	cards := connectGPUs(t, hosts, gpus)
+	for _, c := range cards {
+		c.Reaches, c.BusID, c.Multiprocessors = reach, fmt.Sprintf("00FF:%02X:00.0", c.UUID), 8
+	}
+	return cards, func() string {
+		text, _ := os.ReadFile(log) // if it is missing, so is what the test looks for
+		return string(text)
+	}
+}
+
+func tryCollectives(t *testing.T, cards []onCard) {
+	rng := rand.New(rand.NewPCG(4, 6))
+	for i := range 6 {
+		tr := randomTrial(rng, len(cards), 64<<10)
+		eachCard(t, cards, func(c onCard) error {
+			made, memory, check := tr.lay(c.Rank())
+			return errors.Join(c.moveToCard(made, memory, i%2 == 0), check())
+		})
+	}
+}
+
+func TestJobsTakeTheExpectedRoutes(t *testing.T) {
+	oneHost, own := []int{0, 0, 0, 0}, []byte{0, 1, 2, 3}
+	for name, job := range map[string]struct {
+		box, setting string
+		reach        cuda.Reach
+		hosts        []int
+		gpus         []byte
+		relayed      bool
+		log          []string
+	}{
+		"NVSwitch":                 {nvswitchBox, "", cuda.ByNVLink, oneHost, own, false, []string{"ring 3: [0 1 2 3]", "peer=NVL", "LL128=true"}},
+		"NVLink by the driver":     {twoSockets, "", cuda.ByNVLink, oneHost, own, false, []string{"ring 1: ", "peer=NVL"}},
+		"each sees only its own":   {nvswitchBox, "", cuda.Hidden, oneHost, own, false, []string{"peer=NVL"}},
+		"PCIe":                     {pcieBox, "NCCL_PROTO=LL128", cuda.ByBus, oneHost, own, false, []string{"ring 0: [0 3 1 2]", "peer=PXB", "protocol=LL "}},
+		"PCIe, too far":            {pcieBox, "NCCL_P2P_LEVEL=PIX", cuda.ByBus, oneHost, own, true, []string{"is PXB, and NCCL_P2P_LEVEL is PIX"}},
+		"two sockets":              {twoSockets, "", cuda.ByBus, oneHost, own, true, []string{"is SYS, and NCCL_P2P_LEVEL is PXB"}},
+		"two sockets, allowed":     {twoSockets, "NCCL_P2P_LEVEL=SYS", cuda.ByBus, oneHost, own, false, []string{"peer=SYS", "LL128=false"}},
+		"no peer access":           {pcieBox, "", cuda.NoReach, oneHost, own, true, []string{"has no access"}},
+		"disabled":                 {nvswitchBox, "NCCL_P2P_DISABLE=1", cuda.ByNVLink, oneHost, own, true, nil},
+		"some share a GPU":         {nvswitchBox, "", cuda.ByNVLink, oneHost, []byte{0, 1, 1, 2}, true, nil},
+		"some share a GPU, forced": {nvswitchBox, "GOCCL_PEER_KERNELS=1", cuda.ByNVLink, oneHost, []byte{0, 1, 1, 2}, false, nil},
+		"two hosts":                {nvswitchBox, "", cuda.ByNVLink, []int{0, 0, 1, 1}, own, true, nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			if variable, value, ok := strings.Cut(job.setting, "="); ok {
+				t.Setenv(variable, value)
+			}
+			cards, log := connectBox(t, job.box, job.reach, job.hosts, job.gpus)
+			tryCollectives(t, cards)
+			if cards[0].relays.Load() != job.relayed || strings.Contains(log(), "use kernels over peer memory") == job.relayed {
+				t.Errorf("it went the wrong way:\n%s", log())
+			}
+			for _, want := range job.log {
+				if !strings.Contains(log(), want) {
+					t.Errorf("%q is missing from:\n%s", want, log())
+				}
+			}
+		})
+	}
+}
+
+// Round the ring 0 3 1 2, the two large values meet first. In the order of ranks, they would swallow the small one.
+func TestARingFollowsItsRoute(t *testing.T) {
+	t.Setenv("NCCL_ALGO", "ring")
+	cards, _ := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 0, 0}, []byte{0, 1, 2, 3})
+	eachCard(t, cards, func(c onCard) error {
+		value := (*float32)(unsafe.Pointer(&c.Malloc(4, true)[0]))
+		*value = []float32{0, 1e8, 1, -1e8}[c.Rank()]
+		err := c.Comm.Do(ctx, c.on(sum(CUDAMemory(unsafe.Pointer(value), 1, Float32))))
+		if c.Finish(c.stream); *value != 1 {
+			t.Errorf("rank %d has %v", c.Rank(), *value)
+		}
+		return err
+	})
+	for kind := AllReduce; kind <= ReduceScatter; kind++ {
+		tr := &trial{kind: kind, typ: Int32, root: 2}
+		tr.fill(rand.New(rand.NewPCG(1, 1)), 4, []int{999, 999, 999, 999})
+		eachCard(t, cards, func(c onCard) error {
+			made, memory, check := tr.lay(c.Rank())
+			return errors.Join(c.moveToCard(made, memory, false), check())
+		})
+	}
+}
+
+func TestAFailedSelfTestFallsBackToHostMemory(t *testing.T) {
+	defer func(limit time.Duration) { peer.SelfTestLimit = limit }(peer.SelfTestLimit)
+	peer.SelfTestLimit = 200 * time.Millisecond
+	cards, log := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 0}, []byte{0, 1, 2})
+	cards[1].LosesStores = true
+	if tryCollectives(t, cards); !cards[0].relays.Load() || !strings.Contains(log(), "WARN CUDA calls will go through host memory: the self-test") {
+		t.Errorf("it did not fall back with a warning:\n%s", log())
+	}
+}
+
+func TestALostRankReleasesAKernelThatWaitsForIt(t *testing.T) {
+	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
+	tryCollectives(t, cards)
+	c := cards[0]
+	_, buffer := c.ints(1000, 1)
+	if err := c.Comm.Do(ctx, c.on(sum(buffer))); err != nil || c.Idle(c.stream) {
+		t.Fatal("the call ended by itself: ", err)
+	}
+	cards[1].Abort()
+	c.Finish(c.stream)
+	wantError(t, c.Err(), ErrRankLost, "rank 1 (host", "memory=cuda")
+}
