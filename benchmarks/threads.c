@@ -1,7 +1,10 @@
 /* Times float32 all-reduces, out of place and back to back, between threads of one process. Rank r takes GPU r modulo
  * their number. Contenders take turns; the median of the rounds is shown, and every result is checked.
  *
- *   threads RANKS BYTES[,BYTES...] NAME=LIBRARY[,SETTING=VALUE...]...
+ *   threads [-q] RANKS BYTES[,BYTES...] NAME=LIBRARY[,SETTING=VALUE...]...
+ *
+ * With -q the calls queue up behind a wait before the clock starts, which leaves out the time that hosts take to launch
+ * them.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -31,6 +34,7 @@ static Contender contenders[kMost];
 static int ranks, entered, size_count;
 static size_t sizes[kMost], largest;
 static void* driver;
+static int queued;
 static pthread_barrier_t barrier;
 
 static void need(int ok, const char* what) {
@@ -83,10 +87,13 @@ typedef struct {
   int rank;
   uintptr_t stream, send, recv;
   float* host;
+  volatile uint32_t* gate; /* pinned */
 } Rank;
 
 /* With no contender, it times rank 0's copies of the same bytes. */
 static double burst(const Rank* r, const Contender* c, size_t bytes, int calls) {
+  int held = queued && calls > 3; /* A first call may wait for the stream. */
+  if (held) CALL(driver, "cuStreamWaitValue32_v2", r->stream, AT(r->gate), *r->gate + 1);
   meet();
   double start = microseconds();
   for (int i = 0; i < calls; i++) {
@@ -97,6 +104,11 @@ static double burst(const Rank* r, const Contender* c, size_t bytes, int calls) 
     } else if (r->rank == 0) {
       CALL(driver, "cuMemcpyDtoDAsync_v2", r->recv, r->send, bytes, r->stream);
     }
+  }
+  if (held) {
+    meet();
+    start = microseconds();
+    ++*r->gate;
   }
   CALL(driver, "cuStreamSynchronize", r->stream);
   meet();
@@ -131,6 +143,8 @@ static void* run(void* rank) {
   CALL(driver, "cuDevicePrimaryCtxRetain", AT(&context), r.rank % gpus);
   CALL(driver, "cuCtxSetCurrent", context);
   CALL(driver, "cuStreamCreate", AT(&r.stream), 1);
+  CALL(driver, "cuMemAllocHost_v2", AT(&r.gate), sizeof *r.gate);
+  *r.gate = 0;
   CALL(driver, "cuMemAlloc_v2", AT(&r.send), largest);
   CALL(driver, "cuMemAlloc_v2", AT(&r.recv), largest);
   for (size_t i = 0; i < largest / 4; i++) r.host[i] = i % kPeriod * (r.rank + 1);
@@ -138,7 +152,7 @@ static void* run(void* rank) {
   CALL(driver, "cuCtxSynchronize", 0);
   for (int i = 0; i < entered; i++) join(&r, &contenders[i]);
   for (int s = 0; s < size_count; s++) {
-    int calls = sizes[s] > 4 << 20 ? 20 : 500;
+    int calls = sizes[s] > 4 << 20 ? 20 : queued ? 100 : 500;
     double copies[kRounds];
     for (int i = 0; i < entered; i++) check(&r, &contenders[i], sizes[s]);
     for (int round = 0; round < kRounds; round++) {
@@ -159,8 +173,10 @@ static void* run(void* rank) {
 }
 
 int main(int argc, char** argv) {
+  queued = argc > 1 && strcmp(argv[1], "-q") == 0;
+  argc -= queued, argv += queued;
   need(argc > 3 && argc - 3 <= kMost && (ranks = atoi(argv[1])) > 0 && ranks <= kMost,
-       "usage: threads RANKS BYTES[,BYTES...] NAME=LIBRARY[,SETTING=VALUE...]..., with up to 16 of each");
+       "usage: threads [-q] RANKS BYTES[,BYTES...] NAME=LIBRARY[,SETTING=VALUE...]..., with up to 16 of each");
   for (char* text; size_count < kMost && (text = strsep(&argv[2], ","));) {
     size_t bytes = sizes[size_count++] = strtoull(text, &text, 10) / 4 * 4;
     need(bytes > 0 && *text == 0, "a size must be a number of bytes, from 4");
@@ -171,7 +187,7 @@ int main(int argc, char** argv) {
   CALL(driver, "cuInit", 0);
   char gpu[256];
   CALL(driver, "cuDeviceGetName", AT(gpu), sizeof gpu, 0);
-  printf("%d ranks, %s, microseconds\n%12s %12s", ranks, gpu, "bytes", "one copy");
+  printf("%d ranks, %s, microseconds%s\n%12s %12s", ranks, gpu, queued ? " on the GPU" : "", "bytes", "one copy");
   for (; entered < argc - 3; entered++) {
     Contender* c = &contenders[entered];
     c->settings = argv[3 + entered];

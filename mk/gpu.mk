@@ -54,5 +54,7 @@ peer_contenders = goccl=$(peer_kernels) $(foreach name,LL LL128 Simple,$(name)=$
 nvidia_contender = NCCL=$(NCCL),NCCL_MULTI_RANK_GPU_ENABLE=1,NCCL_MAX_CTAS=$$((128 / ranks))
 
 bench-peers: native build/bin/threads
-	for ranks in 2 4; do CUDA_DEVICE_MAX_CONNECTIONS=32 build/bin/threads $$ranks 8,4096,65536,262144,1048576,4194304,33554432,268435456 \
-		$(if $(NCCL),$(nvidia_contender)) $(peer_contenders) || exit; done
+	for ranks in 2 4; do for mode in '' -q; do \
+		CUDA_DEVICE_MAX_CONNECTIONS=32 build/bin/threads $$mode $$ranks 8,4096,65536,262144,1048576,4194304,33554432,268435456 \
+			$(if $(NCCL),$(nvidia_contender)) $(peer_contenders) || exit; \
+	done; done

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 	"unsafe"
@@ -38,7 +39,7 @@ func (j job) overPeers(t *testing.T, body func(*rank)) {
 		r.finish()
 		r.note("%d ranks on %d GPUs", r.size, min(r.size, countGPUs()))
 		body(r)
-		if r.finish(); r.logged("use kernels over peer memory") == 0 || r.logged("use (pinned|stream)") != 0 {
+		if r.logged("use kernels over peer memory") == 0 || r.logged("use (pinned|stream)") != 0 {
 			t.Error("the calls went another way")
 		}
 	})
@@ -239,11 +240,15 @@ func TestPeersInGraphs(t *testing.T) {
 		r.meet()
 		r.do(eager.sum())
 		r.finish()
-		r.meet() // a capture forbids some calls to every thread
-		g := r.capture(func() {
-			r.do(small.sum())
-			r.joinAll(r.start(large.sum()))
-		})
+		var g graph
+		for turn := range r.size { // A capture forbids some calls to every thread.
+			if r.meet(); turn == r.rank {
+				g = r.capture(func() {
+					r.do(small.sum())
+					r.joinAll(r.start(large.sum()))
+				})
+			}
+		}
 		r.meet()
 		for turn := range 200 {
 			small.fill(turn)
@@ -263,12 +268,53 @@ func TestPeersInGraphs(t *testing.T) {
 	})
 }
 
+func TestPeersKeepOrderAcrossStreams(t *testing.T) {
+	job{processes: 1, threads: 2}.overPeers(t, func(r *rank) {
+		v, slow := r.vector(plain, 1<<16, 0), r.another()
+		for turn := range 100 {
+			v.fill(turn)
+			r.finish()
+			slow.delay(200 * time.Microsecond)
+			first, last := v.sum(), v.sum()
+			first.Stream, last.Stream = slow.handle, slow.handle
+			r.do(first)
+			r.do(v.sum())
+			r.joinAll(r.start(last))
+			v.is(8 * turn)
+		}
+	})
+}
+
+func TestPeersAllocateNothingInASteadyCall(t *testing.T) {
+	job{processes: 2}.overPeers(t, func(r *rank) {
+		ctx, sum := r.Context(), r.onStream(r.vector(plain, 1<<18, 0).sum())
+		if allocations := testing.AllocsPerRun(100, func() { r.must(r.Do(ctx, sum)) }); allocations > 0 {
+			t.Errorf("a call makes %v allocations", allocations)
+		}
+	})
+}
+
+func TestPeersNoticeALostContext(t *testing.T) {
+	job{processes: 2}.overPeers(t, func(r *rank) {
+		v := r.vector(plain, 100, 1)
+		r.do(v.sum())
+		if v.is(2); r.rank == 0 {
+			trap := strings.Replace(spinPTX, "  ret;", "  trap;", 1)
+			module := get("cuModuleLoadData", uintptr(unsafe.Pointer(unsafe.StringData(trap))))
+			r.spin = get("cuModuleGetFunction", module, uintptr(unsafe.Pointer(unsafe.StringData("spin\x00"))))
+			r.delay(50 * time.Millisecond)
+		}
+		_ = r.start(v.sum()).Wait(r.Context())
+		r.wantFailure(core.ErrCUDA, "the GPU has failed")
+	})
+}
+
 func TestPeersAbortAndDisagreement(t *testing.T) {
 	job{processes: 1, threads: 3}.overPeers(t, func(r *rank) {
 		v := r.vector(plain, 1<<20, 1)
 		for _, settings := range [][2]string{{"LL", "0"}, {"LL128", "0"}, {"Simple", "0"}, {"Simple", "1"}} {
 			r.with("NCCL_PROTO", settings[0], "NCCL_LOCAL_REGISTER", settings[1])
-			for _, failure := range []error{core.ErrAborted, core.ErrMismatch} {
+			for aborter, failure := range []error{core.ErrAborted, core.ErrMismatch} {
 				v.fill(1)
 				r.do(v.sum())
 				if v.is(3); r.rank != 2 {
@@ -278,9 +324,9 @@ func TestPeersAbortAndDisagreement(t *testing.T) {
 						t.Error("a call ended without rank 2")
 					}
 				}
-				if r.meet(); r.rank == 2 && failure == error(core.ErrMismatch) { //nolint:errorlint // it is that very value
+				if r.meet(); r.rank == 2 && aborter != 0 {
 					_ = r.Do(r.Context(), r.onStream(v.part(0, 5).sum()))
-				} else if r.rank == 0 && failure == error(core.ErrAborted) { //nolint:errorlint // as above
+				} else if r.rank == 0 && aborter == 0 {
 					r.Abort()
 				}
 				if r.finish(); r.rank != 2 && r.Err() == nil {

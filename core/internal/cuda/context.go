@@ -81,8 +81,19 @@ func (c *context) Launch(s Stream, f Function, grid Grid, argument []byte) error
 		C.uint(grid.Threads), unsafe.Pointer(&argument[0])))
 }
 
+func (c *context) LaunchAlone(s Stream, f Function, grid Grid, argument []byte) error {
+	return check("cuLaunchKernel", C.gocclLaunchIn(c.handle, C.Object(s), C.Object(f), C.uint(grid.X), C.uint(grid.Y),
+		C.uint(grid.Threads), unsafe.Pointer(&argument[0])))
+}
+
+const write32, wait64 = 2, 4
+
+func (c *context) AwaitCount(s Stream, word Ptr, count uint64) error {
+	c.ops[0] = C.MemOp{operation: wait64, address: C.uint64_t(word), value: C.uint64_t(count)}
+	return check("cuStreamBatchMemOp", C.gocclStreamBatchMemOp(C.Object(s), 1, &c.ops[0], 0))
+}
+
 func (c *context) Flags(s Stream, ops []FlagOp) error {
-	const write32, wait64 = 2, 4
 	if len(ops) == 0 {
 		return nil
 	}

@@ -79,8 +79,8 @@ type Driver interface {
 	Open(device int) (Context, error)
 }
 
-// Context is a GPU's primary context. Every method but Properties, Enter and Close must be called between Enter and
-// Leave, by one goroutine at a time.
+// Context is a GPU's primary context. Every method but Properties, Enter, LaunchAlone and Close must be called between
+// Enter and Leave, by one goroutine at a time.
 type Context interface {
 	Properties() Properties
 	// Enter binds the goroutine to its thread and the thread to the context, and exempts it from the limits that
@@ -94,7 +94,11 @@ type Context interface {
 	Load(ptx string, names []string) (Module, []Function, error)
 	// Launch runs a kernel that takes one structure, whose bytes are copied before it returns.
 	Launch(s Stream, f Function, grid Grid, argument []byte) error
+	// LaunchAlone is Launch for a goroutine that has not entered, and may overlap any method but Close.
+	LaunchAlone(s Stream, f Function, grid Grid, argument []byte) error
 	Flags(s Stream, ops []FlagOp) error
+	// AwaitCount holds a stream until a word in pinned memory is at least count.
+	AwaitCount(s Stream, word Ptr, count uint64) error
 	// Copy moves bytes between any memory that the GPU can reach.
 	Copy(s Stream, to, from Ptr, bytes int) error
 	Zero(s Stream, at Ptr, bytes int) error

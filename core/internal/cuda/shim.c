@@ -97,6 +97,15 @@ int gocclLaunch(Object stream, Object function, unsigned x, unsigned y, unsigned
   return driverLaunchKernel(function, x, y, 1, threads, 1, 1, 0, stream, &argument, NULL);
 }
 
+int gocclLaunchIn(Object context, Object stream, Object function, unsigned x, unsigned y, unsigned threads,
+                  void* argument) {
+  int result = driverCtxPushCurrent(context);
+  if (result != 0) return result;
+  result = gocclLaunch(stream, function, x, y, threads, argument);
+  driverCtxPopCurrent(&context);
+  return result;
+}
+
 // Runs on a thread of the driver, perhaps during exit, so it must not enter Go.
 static void markGone(void* gone) { atomic_store((atomic_int*)gone, 1); }
 

@@ -105,6 +105,8 @@ void gocclLeave(int mode, int background);
 PointerInfo gocclInspect(uint64_t at);
 CaptureInfo gocclCapturing(Object stream);
 int gocclLaunch(Object stream, Object function, unsigned x, unsigned y, unsigned threads, void* argument);
+int gocclLaunchIn(Object context, Object stream, Object function, unsigned x, unsigned y, unsigned threads,
+                  void* argument);
 // Sets *gone, which the caller then frees, when the graph and everything made from it is destroyed.
 int gocclWatch(Object graph, int** gone);
 

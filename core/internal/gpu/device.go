@@ -35,6 +35,7 @@ type device struct {
 	stopped    chan struct{}      // the janitor closes this
 
 	hasPending atomic.Bool // written under mu
+	crowded    atomic.Bool // several ranks launch their own kernels on it
 	settling   event       // of a call that was handed over
 
 	// mu is held by a session, across driver calls, but never while sleeping.
@@ -185,7 +186,7 @@ func (s *session) enter(d *device) error {
 		return nil
 	}
 	s.leave()
-	d.mu.Lock()
+	d.lock()
 	err := errClosed // Only the goroutine that advances pending calls can outlive the device.
 	if !d.closed {
 		err = d.Enter(s.background)

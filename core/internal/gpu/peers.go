@@ -36,6 +36,21 @@ func (d *device) loadPeerKernel() (_ cuda.Function, err error) {
 	return d.peerFunctions[0], nil
 }
 
+// lock takes d.mu. Ranks that launch their own kernels on one GPU take it at every call, each for far less time than a sleep.
+func (d *device) lock() {
+	const patience = 50 * time.Microsecond
+	if d.crowded.Load() {
+		for start := time.Now(); time.Since(start) < patience; {
+			for range 64 {
+				if d.mu.TryLock() {
+					return
+				}
+			}
+		}
+	}
+	d.mu.Lock()
+}
+
 // startPeers advances the start of this path, and returns the way once that is known.
 func (c *Comm) startPeers() (uint32, error) {
 	var s session
@@ -70,6 +85,9 @@ func (c *Comm) startPeers() (uint32, error) {
 	switch over, usable := c.peers.Start(); {
 	case usable:
 		c.near = near
+		if near != 1<<c.params.Rank {
+			d.crowded.Store(true)
+		}
 		return byPeers, nil
 	case over:
 		return byRelay, nil
@@ -95,13 +113,12 @@ func (g *group) launchOnPeers(ctx context.Context) error {
 			if err := g.enter(d); err != nil {
 				return err
 			}
-			if err := it.comm.fly(d, it, !g.blocking); err != nil {
+			if err := it.comm.fly(&g.session, it); err != nil {
 				return err
 			}
-			if !it.flight.launched {
-				g.stalled = append(g.stalled, it.comm)
-			}
-			if it.flight.launched || d.advance(true) {
+			if it.flight.launched {
+				pause.reset()
+			} else if g.stalled = append(g.stalled, it.comm); d.advance(true) {
 				pause.reset()
 			}
 		}
@@ -115,9 +132,9 @@ func (g *group) launchOnPeers(ctx context.Context) error {
 	}
 }
 
-// fly takes a collective as far as it can go.
-func (c *Comm) fly(d *device, it *item, joinable bool) (err error) {
-	f, captured := &it.flight, it.capture.ID != 0
+// fly takes a collective as far as it can go. If it launches it, it may have left the device.
+func (c *Comm) fly(s *session, it *item) (err error) {
+	d, f, captured := s.device, &it.flight, it.capture.ID != 0
 	if c.aborted.Load() {
 		return c.params.Err()
 	}
@@ -140,7 +157,7 @@ func (c *Comm) fly(d *device, it *item, joinable bool) (err error) {
 		return nil
 	}
 	f.comm, f.stream = c, cuda.Stream(it.Stream)
-	r := peer.Request{Call: &it.Call, Seq: f.seq, Joinable: joinable, Captured: captured,
+	r := peer.Request{Call: &it.Call, Seq: f.seq, Captured: captured,
 		In: peer.Export{Index: it.in.export, Allocation: it.in.allocation}, Out: peer.Export{Index: it.out.export, Allocation: it.out.allocation}}
 	if captured {
 		if f.graph, err = c.captureOf(d, it.capture); err != nil {
@@ -151,10 +168,14 @@ func (c *Comm) fly(d *device, it *item, joinable bool) (err error) {
 		}
 		r.Leads, f.graph.hasFlights = !f.graph.hasFlights, true
 	}
-	if err := c.peers.Launch(&r); err != nil {
+	unfinished, err := c.peers.Launch(&r)
+	if unfinished {
+		s.leave()
+		err = c.peers.Finish()
+	}
+	if f.launched = err == nil; err != nil {
 		return err
 	}
-	f.launched = true
 	return f.graph.end(d, f.stream)
 }
 
@@ -213,13 +234,18 @@ func (f flight) join(stream cuda.Stream) error {
 		}
 		return f.graph.end(d, stream)
 	}
-	if info, err := d.Capturing(stream); err != nil {
+	info, err := d.Capturing(stream)
+	if err != nil {
 		return err
-	} else if info.ID != 0 { // A graph cannot keep the call's event.
-		s.leave()
-		return f.wait(context.Background())
 	}
-	return c.peers.Join(f.seq, stream)
+	graph, err := c.captureOf(d, info) // which then needs the board
+	if err == nil {
+		err = c.peers.Join(f.seq, stream)
+	}
+	if graph == nil { // So does the stream, until it has passed the wait.
+		d.mark(c, stream)
+	}
+	return err
 }
 
 // waitingOnPeers needs c.mu.

@@ -156,7 +156,12 @@ func (p *Process) Unload(cuda.Module) error {
 }
 
 func (p *Process) Launch(s cuda.Stream, f cuda.Function, grid cuda.Grid, argument []byte) error {
-	defer p.call(0)()
+	p.call(0)()
+	return p.LaunchAlone(s, f, grid, argument)
+}
+
+func (p *Process) LaunchAlone(s cuda.Stream, f cuda.Function, grid cuda.Grid, argument []byte) error {
+	defer p.gpu.lock()()
 	if grid.X < 1 || grid.Y < 1 || grid.Y > 65535 || len(argument) > 4096 {
 		return p.gpu.complain("a launch of %v with %d bytes of arguments", grid, len(argument))
 	}
@@ -171,6 +176,13 @@ func (p *Process) Launch(s cuda.Stream, f cuda.Function, grid cuda.Grid, argumen
 		}
 		resume = nil // a graph may run it again
 		return true
+	})
+}
+
+func (p *Process) AwaitCount(s cuda.Stream, word cuda.Ptr, count uint64) error {
+	defer p.call(0)()
+	return p.enqueue(s, func() bool {
+		return !p.reachable(word, 8) || atomic.LoadUint64((*uint64)(unsafe.Pointer(uintptr(word)))) >= count
 	})
 }
 

@@ -84,8 +84,8 @@ INLINE void copyRange(const Move& m, u64 begin, u64 end) {
   }
 }
 
-// Fold reduces up to 16 sources in the fixed order. A thread takes Loads runs of Bytes from four sources at a time: few
-// blocks must keep a whole link busy.
+// Fold reduces up to 16 sources in the fixed order. Few blocks must keep a whole link busy, so a thread has Loads runs
+// of Bytes in flight from each of four sources, or twice as many from each of two.
 template <typename F, int Bytes, int Loads>
 struct Fold {
   typedef typename F::Element Element;
@@ -94,6 +94,19 @@ struct Fold {
     typename F::Accumulator lane[lanes];
   };
 
+  INLINE void fetch(const Move& m, u32 source, u64 at, u64 end, Pack (&packs)[Loads]) {
+    if (source >= m.sources) return;
+    u64 from = m.from[source];
+    EACH_LOAD {
+      u64 offset = at + load * m.threads * Bytes;
+      if constexpr (Bytes == size) {
+        packs[load].words[0] = loadElement<Element>(from + offset);
+      } else if (offset < end) {
+        packs[load] = *(const Pack*)(from + offset);
+      }
+    }
+  }
+
   INLINE Vector widen(const Move& m, const Pack (&packs)[Loads]) {
     Vector v;
     EACH_LANE v.lane[i] =
@@ -101,62 +114,62 @@ struct Fold {
     return v;
   }
 
-  INLINE Vector quartet(const Move& m, u32 first, u64 at, u64 end) {
-    Pack packs[4][Loads] = {};
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      if (first + i >= m.sources) continue;
-      u64 from = m.from[first + i];
+  INLINE Vector combine(const Move& m, Vector a, Vector b) { return combineLanes<F, lanes>(m, a, b); }
+
+  INLINE Vector pair(const Move& m, u32 first, const Pack (&a)[Loads], const Pack (&b)[Loads]) {
+    return first + 1 < m.sources ? combine(m, widen(m, a), widen(m, b)) : widen(m, a);
+  }
+
+  INLINE void deliver(const Move& m, Vector v, u64 at, u64 end) {
+    if (m.divisor != 0) {
+      EACH_LANE v.lane[i] = F::mean(v.lane[i], m.divisor, m.flavor);
+    }
+    Pack packs[Loads] = {};
+    EACH_LANE packs[i / each].words[i % each * size / 8] |= (u64)F::round(v.lane[i]) << i * size % Bytes % 8 * 8;
+#pragma unroll 1
+    for (u32 i = 0; i < m.destinations; i++) {
+      u64 to = m.to[i];
       EACH_LOAD {
         u64 offset = at + load * m.threads * Bytes;
         if constexpr (Bytes == size) {
-          packs[i][load].words[0] = loadElement<Element>(from + offset);
+          storeElement(to + offset, (Element)packs[load].words[0]);
         } else if (offset < end) {
-          packs[i][load] = *(const Pack*)(from + offset);
+          *(Pack*)(to + offset) = packs[load];
         }
       }
     }
-    Vector v = widen(m, packs[0]);
-    if (first + 1 < m.sources) v = combine(m, v, widen(m, packs[1]));
-    if (first + 2 >= m.sources) return v;
-    Vector right = widen(m, packs[2]);
-    if (first + 3 < m.sources) right = combine(m, right, widen(m, packs[3]));
-    return combine(m, v, right);
   }
 
-  INLINE Vector combine(const Move& m, Vector a, Vector b) { return combineLanes<F, lanes>(m, a, b); }
-
   INLINE void run(const Move& m, u64 begin, u64 end) {
+    bool twice = Bytes != size && m.sources <= 2;
+    u32 stride = Loads * m.threads * Bytes;
 #pragma unroll 1
-    for (u64 at = begin + threadIdx.x * Bytes; at < end; at += Loads * m.threads * Bytes) {
-      Vector total = {}, third = {};
+    for (u64 at = begin + threadIdx.x * Bytes; at < end;) {
+      Vector total = {}, spare = {};  // the third four sources, or the second stretch
 #pragma unroll 1
       for (u32 first = 0; first < m.sources; first += 4) {
-        Vector v = quartet(m, first, at, end);
-        if (first == 12) v = combine(m, third, v);
+        Pack packs[4][Loads] = {};
+        u32 second = twice ? 0 : first + 2;
+        fetch(m, first, at, end, packs[0]), fetch(m, first + 1, at, end, packs[1]);
+        fetch(m, second, at + twice * stride, end, packs[2]), fetch(m, second + 1, at + twice * stride, end, packs[3]);
+        Vector v = pair(m, first, packs[0], packs[1]);
+        if (second < m.sources) {
+          Vector right = pair(m, second, packs[2], packs[3]);
+          if (twice) {
+            spare = right;
+          } else {
+            v = combine(m, v, right);
+          }
+        }
+        if (first == 12) v = combine(m, spare, v);
         if (first == 8 && m.sources > 12) {
-          third = v;
+          spare = v;
         } else {
           total = first == 0 ? v : combine(m, total, v);
         }
       }
-      if (m.divisor != 0) {
-        EACH_LANE total.lane[i] = F::mean(total.lane[i], m.divisor, m.flavor);
-      }
-      Pack packs[Loads] = {};
-      EACH_LANE packs[i / each].words[i % each * size / 8] |= (u64)F::round(total.lane[i]) << i * size % Bytes % 8 * 8;
 #pragma unroll 1
-      for (u32 i = 0; i < m.destinations; i++) {
-        u64 to = m.to[i];
-        EACH_LOAD {
-          u64 offset = at + load * m.threads * Bytes;
-          if constexpr (Bytes == size) {
-            storeElement(to + offset, (Element)packs[load].words[0]);
-          } else if (offset < end) {
-            *(Pack*)(to + offset) = packs[load];
-          }
-        }
-      }
+      for (u32 i = 0; i <= twice; i++, at += stride, total = spare) deliver(m, total, at, end);
     }
   }
 };

@@ -321,11 +321,13 @@ struct Channel {
     }
   }
 
-  // The barrier before this puts the workers' loads and stores under the fence.
+  // The barrier before this puts the workers' loads and stores under the fence. Lines need none to be freed: a load
+  // that saw the next message would have seen its flag too, and would not have led here.
   METHOD void signal(const Step& step, u32 protocol) const {
     bool announces = protocol == simple && isIn(step.to), frees = isIn(step.from);
-    if (frees && (received & c.lap / 2) >= c.lap / 2 + 1 - slots) wipe();
-    if (announces || frees) fenceSystem();
+    bool wipes = frees && (received & c.lap / 2) >= c.lap / 2 + 1 - slots;
+    if (wipes) wipe();
+    if (announces || wipes || (frees && protocol == simple)) fenceSystem();
     if (announces) poke(&theirs()->ready[sent % slots], flag(sent));
     if (frees) poke(&theirs()->consumed, received + 1);
   }
@@ -428,8 +430,8 @@ struct Channel {
       if (signals && !quit) signal(step, protocol);
       sent += isIn(step.to), received += isIn(step.from);
     }
-    meetAll(false);  // a rank that quit a greeting may still have been waiting for its peers
     if (signals && hasPeer()) ours()->sent = sent, ours()->received = received, ours()->greeted = greeted;
+    meetAll(false);
     if (threadIdx.x == 0) report(quit);
   }
 };

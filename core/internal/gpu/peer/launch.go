@@ -2,6 +2,7 @@ package peer
 
 import (
 	"time"
+	"unsafe"
 
 	"go.uber.org/zap"
 
@@ -14,7 +15,6 @@ import (
 type flight struct {
 	call.Record
 	timeout time.Duration
-	event   cuda.Event // follows it, if it may be joined; it stays in the ring for the next call
 }
 
 // Request is a posted call. Its memory has been checked.
@@ -22,13 +22,13 @@ type Request struct {
 	*call.Call
 	Seq      uint64
 	In, Out  Export
-	Joinable bool // by another stream than its own
 	Captured bool
 	Leads    bool // it is the first launch in its graph
 }
 
-// Launch enqueues a call's kernel, after those of all earlier calls and replays: they share the queues.
-func (c *Comm) Launch(r *Request) (err error) {
+// Launch enqueues a call's kernel, after those of all earlier calls and replays: they share the queues. It may leave
+// the last step to Finish.
+func (c *Comm) Launch(r *Request) (unfinished bool, err error) {
 	c.grantWishes()
 	a, grid, stream := &c.argument, 1, cuda.Stream(r.Stream)
 	a.Seq, a.Eager = r.Seq, !r.Captured
@@ -46,60 +46,70 @@ func (c *Comm) Launch(r *Request) (err error) {
 				zap.Stringer("protocol", kernels.Protocol(a.Cuts[p.versions[0][0].Like]%16)), zap.Bool("offered", a.Share.Offers))
 		}
 	}
-	const perThread = 2 // this handle names another stream on each thread
-	if r.Leads || !r.Captured && (stream != c.last || stream == perThread || c.captured != nil) {
-		err = c.GPU.Await(stream, c.tail, r.Captured)
+	c.grid = cuda.Grid{X: grid, Y: 1, Threads: kernels.PeerThreads}
+	if err := c.follow(r); err != nil {
+		return false, err
 	}
+	if c.enlist(r); !r.Captured && len(c.captured) == 0 {
+		return true, nil
+	}
+	if err := c.launchedOr(c.GPU.Launch(stream, c.kernel, c.grid, kernels.Bytes(a))); err != nil {
+		return false, err
+	}
+	return false, c.GPU.Record(stream, c.tail, r.Captured)
+}
+
+// Finish needs no context, and may overlap other methods. The launch is most of a small call's time on the host.
+func (c *Comm) Finish() error {
+	return c.launchedOr(c.GPU.LaunchAlone(c.last, c.kernel, c.grid, kernels.Bytes(&c.argument)))
+}
+
+func (c *Comm) launchedOr(err error) error {
 	if err == nil {
-		err = c.launch(stream, grid)
+		c.launched.Store(c.argument.Seq)
+	} else if c.argument.Eager {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.issued--
+		c.oldest = min(c.oldest, c.issued)
 	}
-	if err != nil {
-		return err
-	}
-	f := c.enlist(r)
-	if r.Joinable && !r.Captured {
-		if f.event == 0 {
-			if f.event, err = c.GPU.NewEvent(); err != nil {
-				return err
-			}
-		}
-		if err := c.GPU.Record(stream, f.event, false); err != nil {
+	return err
+}
+
+// follow puts a call behind the others. Eager ones are known by their count, which costs nothing while they keep to one
+// stream. Replays come at times that no host knows, so while there are graphs an event follows every launch.
+func (c *Comm) follow(r *Request) error {
+	const perThread = 2 // this handle names another stream on each thread
+	stream := cuda.Stream(r.Stream)
+	if r.Leads || !r.Captured && len(c.captured) > 0 {
+		if err := c.GPU.Await(stream, c.tail, r.Captured); err != nil {
 			return err
 		}
 	}
-	return c.GPU.Record(stream, c.tail, r.Captured)
-}
-
-func (c *Comm) launch(s cuda.Stream, grid int) error {
-	return c.GPU.Launch(s, c.kernel, cuda.Grid{X: grid, Y: 1, Threads: kernels.PeerThreads}, kernels.Bytes(&c.argument))
-}
-
-// enlist returns an eager call's place in the ring.
-func (c *Comm) enlist(r *Request) *flight {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	record := call.Record{Signature: r.Signature, Rank: c.Rank, Seq: r.Seq}
-	if c.launched, c.held = r.Seq, (flight{}); r.Captured {
-		if c.captured == nil {
-			c.captured = map[uint32]flight{}
-		}
-		c.captured[uint32(r.Seq)] = flight{Record: record, timeout: r.Timeout}
-		return nil
-	}
-	f := &c.flights[c.issued%inFlight]
-	f.Record, f.timeout, c.last = record, r.Timeout, cuda.Stream(r.Stream)
-	c.issued++
-	return f
-}
-
-// Join has later work on a stream follow an eager call that was Joinable.
-func (c *Comm) Join(seq uint64, stream cuda.Stream) error {
-	for i := range c.flights {
-		if f := &c.flights[i]; f.Seq == seq { // If its place has been taken, it has ended.
-			return c.GPU.Await(stream, f.event, false)
-		}
+	if c.issued > 0 && (r.Leads || !r.Captured && (stream != c.last || stream == perThread)) {
+		return c.Join(c.flights[(c.issued-1)%inFlight].Seq, stream)
 	}
 	return nil
+}
+
+func (c *Comm) enlist(r *Request) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	f := flight{call.Record{Signature: r.Signature, Rank: c.Rank, Seq: r.Seq}, r.Timeout}
+	if c.held = (flight{}); r.Captured {
+		c.captured[uint32(r.Seq)] = f
+	} else {
+		c.flights[c.issued%inFlight], c.last = f, cuda.Stream(r.Stream)
+		c.issued++
+	}
+}
+
+// Join has later work on a stream follow an eager call.
+func (c *Comm) Join(seq uint64, stream cuda.Stream) error {
+	if c.status.Ended.Load() >= seq {
+		return nil
+	}
+	return c.GPU.AwaitCount(stream, c.pinned+cuda.Ptr(unsafe.Offsetof(c.status.Ended)), seq)
 }
 
 // lay fills the argument for a call that goes through the queues, and returns the channels that have work.

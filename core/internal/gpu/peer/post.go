@@ -16,7 +16,7 @@ func (c *Comm) Post(made *call.Call, captured bool) (seq uint64, err error) {
 		c.room = slowest.posted.Load() + postsKept - 1
 	}
 	c.mu.Lock()
-	full := !captured && c.unfinished()+int(record.Seq-c.launched) > inFlight
+	full := !captured && c.unfinished()+int(record.Seq-c.Launched()) > inFlight
 	c.held = flight{Record: record, timeout: made.Timeout}
 	c.mu.Unlock()
 	if full || record.Seq > c.room {
@@ -85,4 +85,4 @@ func (c *Comm) Assured(seq uint64) bool {
 }
 
 // Launched is the sequence number of the last launch. They must come in order.
-func (c *Comm) Launched() uint64 { return c.launched }
+func (c *Comm) Launched() uint64 { return c.launched.Load() }

@@ -63,7 +63,7 @@ func (c *Comm) launchProbes() error {
 			c.own.pinned.probe[round][word] = pattern(c.Rank, round, word)
 		}
 	}
-	start, onHost := cuda.Ptr(c.arenaBytes-probeBytes), c.argument.Status+cuda.Ptr(unsafe.Offsetof(c.own.pinned.probe))
+	start, onHost := cuda.Ptr(c.arenaBytes-probeBytes), c.pinned+cuda.Ptr(unsafe.Offsetof(c.own.pinned.probe))
 	err := c.GPU.Copy(c.side, c.own.arena+start, onHost, probeBytes)
 	for round := 0; round < probeRounds && err == nil; round++ {
 		at := start + cuda.Ptr(round*probeWords*4)
@@ -81,7 +81,7 @@ func (c *Comm) launchProbes() error {
 			}
 			c.argument.Share.Offers = true
 		}
-		err = c.launch(c.side, grid)
+		err = c.GPU.Launch(c.side, c.kernel, cuda.Grid{X: grid, Y: 1, Threads: kernels.PeerThreads}, kernels.Bytes(&c.argument))
 	}
 	if err != nil {
 		return err

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -44,6 +45,7 @@ type Comm struct {
 	tuning  *zap.Logger
 
 	kernel     cuda.Function
+	pinned     cuda.Ptr // the start of its seat
 	arenaBytes int
 	side       cuda.Stream
 	sideDone   cuda.Event
@@ -53,14 +55,15 @@ type Comm struct {
 	programs   map[programKey][]*program
 	argument   kernels.Call
 	loaded     *program // whose steps are in the argument
-	launched   uint64
+	grid       cuda.Grid
+	launched   atomic.Uint64
 	room       uint64     // calls up to this one can be posted
-	tail       cuda.Event // follows the last launch, or replay
+	tail       cuda.Event // while there are graphs, follows the last launch or replay
 	last       cuda.Stream
 	wishesSeen [MaxRanks]uint32
 	stuckIn    uint64
 
-	// mu is never held across a driver call. The rest is written with both it and the context.
+	// mu is never held across a driver call. It guards the rest; captured is written with the context too.
 	mu       sync.Mutex
 	status   *kernels.Status // a copy, once closed
 	flights  []flight        // a ring of eager calls
@@ -82,7 +85,8 @@ const (
 
 // New makes no driver call.
 func New(p Params) *Comm {
-	c := &Comm{Params: p, size: len(p.GPUs), programs: map[programKey][]*program{}, flights: make([]flight, inFlight)}
+	c := &Comm{Params: p, size: len(p.GPUs), programs: map[programKey][]*program{}, flights: make([]flight, inFlight),
+		captured: map[uint32]flight{}}
 	c.table, c.seats = layOut(p.Table, c.size)
 	c.own, c.tuning = c.seats[p.Rank], p.Log.Named("TUNING")
 	c.status = &c.own.pinned.status
@@ -174,7 +178,7 @@ func (c *Comm) allocate() (done bool, err error) {
 	a.Layout, c.arenaBytes = arenaLayout(c.size, c.route.most)
 	err = inTurn(
 		func() (err error) { c.kernel, err = c.Kernel(); return err },
-		func() (err error) { a.Status, err = c.GPU.Pin(c.own.pinnedPage()); return err },
+		func() (err error) { c.pinned, err = c.GPU.Pin(c.own.pinnedPage()); return err },
 		func() (err error) { c.side, err = c.GPU.NewStream(); return err },
 		func() (err error) { c.sideDone, err = c.GPU.NewEvent(); return err },
 		func() (err error) { c.tail, err = c.GPU.NewEvent(); return err },
@@ -182,7 +186,7 @@ func (c *Comm) allocate() (done bool, err error) {
 		func() error { return c.GPU.Zero(c.side, c.own.arena, c.arenaBytes) },
 		c.endSide,
 	)
-	if err == nil && c.Local != 1<<c.size-1 {
+	if a.Status = c.pinned; err == nil && c.Local != 1<<c.size-1 {
 		c.own.handle, err = c.GPU.Export(c.own.arena)
 	}
 	return false, err
@@ -266,15 +270,15 @@ func (c *Comm) Close() {
 	if c.own.arena != 0 {
 		_ = c.GPU.Free(c.own.arena)
 	}
-	if c.argument.Status != 0 {
+	if c.pinned != 0 {
 		_ = c.GPU.Unpin(c.own.pinnedPage())
 	}
 	if c.side != 0 {
 		_ = c.GPU.DestroyStream(c.side)
 	}
-	for _, f := range append(c.flights, flight{event: c.sideDone}, flight{event: c.tail}) {
-		if f.event != 0 {
-			_ = c.GPU.DestroyEvent(f.event)
+	for _, event := range []cuda.Event{c.sideDone, c.tail} {
+		if event != 0 {
+			_ = c.GPU.DestroyEvent(event)
 		}
 	}
 }

@@ -104,23 +104,21 @@ func (c *Comm) Stuck() bool {
 	return before != 0 && before == c.stuckIn
 }
 
-// Tend is called now and then. It is told whether a graph has any of the calls, and whether more calls can come. It fails,
+// Tend is called now and then. It is told whether a graph has any of the calls, and whether more calls or replays can come. It fails,
 // once, if the context is lost, as after a fault in any kernel of the process.
 func (c *Comm) Tend(graphs, more bool) (err error) {
-	idle := true
-	if c.busySide && c.status.Stop.Load() != 0 { // nobody waits for the self-test any more
-		idle, err = c.sideFinished()
-	} else if c.tail != 0 && !c.lost && (!more || c.Busy()) {
-		if idle, err = c.GPU.Reached(c.sideDone); idle && !graphs { // A capture in progress may hold the tail.
-			idle, err = c.GPU.Reached(c.tail)
-		}
+	switch {
+	case c.busySide && c.status.Stop.Load() != 0: // nobody waits for the self-test any more
+		_, err = c.sideFinished()
+	case c.sideDone != 0 && !c.lost && c.Busy():
+		_, err = c.GPU.Reached(c.sideDone) // for its error
 	}
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	if c.lost = c.lost || err != nil; !graphs {
 		clear(c.captured)
 	}
-	if !more && !graphs && (idle || c.lost) {
+	c.mu.Unlock()
+	if !more && !c.Busy() {
 		c.own.retired.Store(true)
 	}
 	return err
