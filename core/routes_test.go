@@ -156,3 +156,29 @@ func TestALostRankReleasesAKernelThatWaitsForIt(t *testing.T) {
 	c.Finish(c.stream)
 	wantError(t, c.Err(), ErrRankLost, "rank 1 (host", "memory=cuda")
 }
+
+func TestDestroyFindsAPeerThatNeverTookABroadcast(t *testing.T) {
+	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
+	tryCollectives(t, cards)
+	root := cards[0]
+	_, buffer := root.ints(10, 1)
+	err := root.Comm.Do(ctx, root.on(broadcast(buffer, 0)))
+	if root.Finish(root.stream); errors.Join(err, cards[1].Destroy()) != nil {
+		t.Fatal("it failed too soon: ", err)
+	}
+	wantError(t, root.Destroy(), ErrRankLost, "rank 1 (host", "Broadcast")
+}
+
+func TestAConfigBoundsTheChannels(t *testing.T) {
+	cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
+	eachCard(t, cards, func(c onCard) (err error) {
+		if c.Comm, err = c.Subgroup(ctx, []int{0, 1}, Config{MinChannels: 7, MaxChannels: 6 - c.Rank()}); err != nil {
+			return err
+		}
+		data, buffer := c.ints(1000, 1)
+		return errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.wantAll(data, 2), c.Destroy())
+	})
+	if strings.Count(log(), "channels=5") != 4 { // each rank's start, and its launch
+		t.Errorf("the bounds were not kept:\n%s", log())
+	}
+}

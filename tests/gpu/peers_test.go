@@ -357,3 +357,18 @@ func TestPeersKill(t *testing.T) {
 		r.wantFailure(core.ErrRankLost, "rank 1")
 	})
 }
+
+// In a single queue, one rank's kernels hold up the other's.
+func TestPeersThatCannotMeetFallBack(t *testing.T) {
+	t.Setenv("GOCCL_PEER_KERNELS", "1")
+	t.Setenv("NCCL_DEBUG_FILE", filepath.Join(t.TempDir(), "log"))
+	job{processes: 1, threads: 2, oneQueue: true}.run(t, func(r *rank) {
+		v := r.vector(plain, 1<<20, r.rank+1)
+		r.finish()
+		r.meet()
+		r.do(v.sum())
+		if v.is(3); r.logged("through host memory: the self-test .* did not end") == 0 {
+			t.Error("there was no warning")
+		}
+	})
+}

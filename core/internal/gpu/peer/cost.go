@@ -16,19 +16,20 @@ import (
 // protocols is a set, with a bit for each.
 type protocols uint8
 
-// costs are those of one channel, fitted to threads on one H100.
+// costs are those of one channel, fitted to threads on one H200.
 var costs = [kernels.Protocols]struct {
 	step, hop float64
 	speed     float64 // of reading or writing an operand
 	inflation float64 // bytes on the wire for each of data
 	grain     uint64  // a smaller tile is not worth a channel
 }{
-	kernels.Simple: {step: 1.5, hop: 2, speed: 60e3, inflation: 1, grain: 8 << 10},
-	kernels.LL:     {step: 1, hop: 0.5, speed: 10e3, inflation: 2, grain: 2 << 10},
-	kernels.LL128:  {step: 1.1, hop: 0.5, speed: 20e3, inflation: 128.0 / 120, grain: 4 << 10},
+	kernels.Simple: {step: 2.8, hop: 1.2, speed: 54e3, inflation: 1, grain: 8 << 10},
+	kernels.LL:     {step: 2.8, hop: 0.3, speed: 14e3, inflation: 2, grain: 2 << 10},
+	kernels.LL128:  {step: 2.8, hop: 0.4, speed: 26e3, inflation: 128.0 / 120, grain: 4 << 10},
 }
 
-const greetingCost = 6
+// greetingCost is above what one GPU showed, since between two a call in place crosses the link four times.
+const greetingCost = 6.5
 
 // linkSpeed is a guess from data sheets, but for one GPU's own memory.
 func (r *route) linkSpeed() float64 {

@@ -96,7 +96,7 @@ func (c *Comm) enlist(r *Request) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	f := flight{call.Record{Signature: r.Signature, Rank: c.Rank, Seq: r.Seq}, r.Timeout}
-	if c.held = (flight{}); r.Captured {
+	if r.Captured {
 		c.captured[uint32(r.Seq)] = f
 	} else {
 		c.flights[c.issued%inFlight], c.last = f, cuda.Stream(r.Stream)

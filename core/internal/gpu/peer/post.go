@@ -17,7 +17,7 @@ func (c *Comm) Post(made *call.Call, captured bool) (seq uint64, err error) {
 	}
 	c.mu.Lock()
 	full := !captured && c.unfinished()+int(record.Seq-c.Launched()) > inFlight
-	c.held = flight{Record: record, timeout: made.Timeout}
+	c.latest = flight{Record: record, timeout: made.Timeout}
 	c.mu.Unlock()
 	if full || record.Seq > c.room {
 		return 0, nil

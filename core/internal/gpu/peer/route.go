@@ -22,7 +22,7 @@ type Options struct {
 	FlagBits int // that count messages; 16 if zero. Tests take fewer, so that flags wrap around soon.
 }
 
-const usualChannels, mostChannels = 32, 64
+const usualChannels, mostChannels = 36, 64
 
 // route is what rank 0 decides for all.
 type route struct {
@@ -82,14 +82,14 @@ func findRoute(m *topo.Machine, ranks []facts) (route, error) {
 	return r, nil
 }
 
-// countChannels leaves three quarters of a GPU to compute, unless the user asks for more. A block fills a multiprocessor,
+// countChannels leaves two thirds of a GPU to compute, unless the user asks for more. A block fills a multiprocessor,
 // and all of a call's blocks must be able to run at once.
 func countChannels(ranks []facts) (fewest, most int) {
 	usual, limit := usualChannels, mostChannels
 	for i := range ranks {
 		own := &ranks[i]
 		sharers := len(slices.DeleteFunc(slices.Clone(ranks), func(f facts) bool { return f.gpu.UUID != own.gpu.UUID }))
-		usual, fewest = min(usual, own.gpu.Multiprocessors/4), max(fewest, own.MinChannels)
+		usual, fewest = min(usual, own.gpu.Multiprocessors/3), max(fewest, own.MinChannels)
 		limit = min(limit, own.gpu.Multiprocessors/sharers, cmp.Or(own.MaxChannels, limit))
 	}
 	most = max(min(max(usual, fewest), limit), 1)
@@ -98,9 +98,10 @@ func countChannels(ranks []facts) (fewest, most int) {
 
 // arenaLayout returns the layout and the size of an arena. The self-test's memory comes last.
 func arenaLayout(ranks, channels int) (l kernels.Layout, bytes int) {
+	const onePass = 8 * (kernels.PeerThreads - 32) // the bytes of LL that a block's workers take at once
 	l.CellBytes = uint32(min(kernels.StagingBytes/ranks/128*128, 16<<10))
 	l.SlotBytes = [...]uint32{
-		kernels.Simple: 32 << 10, kernels.LL: 2 * min(l.CellBytes, 4<<10), kernels.LL128: divideUp(l.CellBytes, 120) * 128,
+		kernels.Simple: 32 << 10, kernels.LL: 2 * min(l.CellBytes, onePass), kernels.LL128: divideUp(l.CellBytes, 120) * 128,
 	}
 	if ranks <= 8 {
 		l.SlotBytes[kernels.Simple] = 64 << 10

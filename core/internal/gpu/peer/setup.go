@@ -69,7 +69,7 @@ type Comm struct {
 	flights  []flight        // a ring of eager calls
 	oldest   int
 	issued   int
-	held     flight            // a call that waits on the host
+	latest   flight            // the last call to come, launched or not
 	captured map[uint32]flight // by the low bits of their sequence numbers
 	lost     bool              // the context
 	closed   bool

@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"slices"
 	"time"
 
 	"goccl/core/internal/call"
@@ -66,8 +67,8 @@ func (c *Comm) Waiting(out []call.Waiting) ([]call.Waiting, error) {
 	if c.unfinished() > 0 {
 		f := c.flights[c.oldest%inFlight]
 		add(f, f.Seq, func(s *seat) bool { return s.pinned.status.Finished.Load() < f.Seq })
-	} else if f := c.held; f.Seq != 0 {
-		add(f, f.Seq, func(s *seat) bool { return s.posted.Load() < f.Seq })
+	} else if late := func(s *seat) bool { return s.posted.Load() < c.latest.Seq }; slices.ContainsFunc(c.seats, late) {
+		add(c.latest, c.latest.Seq, late) // A call that only sent has yet to be compared.
 	}
 	return out, nil
 }
