@@ -114,7 +114,8 @@ INLINE void relax() {}
 template <int Barrier>
 INLINE bool meet(u32 threads, bool yes) {
   u32 any;
-  asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %1, 0; barrier.red.or.pred q, %2, %3, p; selp.u32 %0, 1, 0, q; }"
+  __syncwarp();  // Lanes that waited for different peers go on as one.
+  asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %1, 0; bar.red.or.pred q, %2, %3, p; selp.u32 %0, 1, 0, q; }"
                : "=r"(any)
                : "r"((u32)yes), "n"(Barrier), "r"(threads)
                : "memory");
