@@ -19,6 +19,9 @@ import (
 	"goccl/core/internal/reduce"
 )
 
+// A busy CPU is slow at playing sixteen GPUs.
+func init() { peer.SelfTestLimit = patience }
+
 // box is ranks with a GPU each, all joined by NVLink. Their flags wrap around every 32 messages.
 type box struct {
 	*world

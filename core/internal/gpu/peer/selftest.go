@@ -22,7 +22,7 @@ const (
 	advice = "PCIe access control (ACS) or the IOMMU may be in the way; NCCL_P2P_DISABLE=1 skips this test"
 )
 
-// SelfTestLimit starts when all ranks are ready to launch. Tests shorten it.
+// SelfTestLimit starts when all ranks are ready to launch. Tests change it.
 var SelfTestLimit = 5 * time.Second
 
 func pattern(rank, round, word int) uint32 {
