@@ -46,10 +46,10 @@ func (p *Proto) parse(text string) error {
 
 // parseChannels takes 0 and less for no bound, as NCCL does.
 func parseChannels(into *int, text string) error {
-	count, err := strconv.Atoi(text)
+	count, err := strconv.ParseInt(text, 0, 32)
 	if err != nil {
 		return errors.New("expected a whole number")
 	}
-	*into = max(count, 0)
+	*into = max(int(count), 0)
 	return nil
 }
