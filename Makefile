@@ -110,7 +110,7 @@ fuzz: tools
 test-install: extension
 	$(PYTHON) -m pytest tests/install $(PYTEST_ARGS)
 
-test-gpu: extension
+test-gpu: tools environment native
 	@$(PYTHON) tests/torch/run_gpu.py '$(MAKE)' $(PYTEST_ARGS)
 
 test-clients: extension

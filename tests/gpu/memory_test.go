@@ -117,25 +117,28 @@ func TestASteadyCallAllocatesNothing(t *testing.T) {
 }
 
 func TestAWaitingRankSleeps(t *testing.T) {
-	job{processes: 2}.run(t, func(r *rank) {
-		const wait = 10 * time.Second
-		used := func() time.Duration {
-			var usage syscall.Rusage
-			r.must(syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
-			return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
-		}
-		for _, m := range mappedAndStaged {
-			v := r.vector(m, large, 1)
-			r.do(v.sum())
-			v.is(2)
-			r.meet()
-			time.Sleep(time.Duration(r.rank) * wait)
-			before := used()
-			r.must(r.start(v.sum()).Wait(r.Context()))
-			share := 100 * float64(used()-before) / float64(wait)
-			if r.note("waiting with %v memory took %.2f%% of a core", m, share); share > 1 {
-				t.Errorf("a waiting rank used %.2f%% of a core", share)
-			}
-		}
-	})
+	const wait = 10 * time.Second
+	for _, m := range mappedAndStaged {
+		t.Run(m.String(), func(t *testing.T) {
+			t.Parallel()
+			job{processes: 2}.run(t, func(r *rank) {
+				used := func() time.Duration {
+					var usage syscall.Rusage
+					r.must(syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+					return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+				}
+				v := r.vector(m, large, 1)
+				r.do(v.sum())
+				v.is(2)
+				r.meet()
+				time.Sleep(time.Duration(r.rank) * wait)
+				before := used()
+				r.must(r.start(v.sum()).Wait(r.Context()))
+				share := 100 * float64(used()-before) / float64(wait)
+				if r.note("waiting with %v memory took %.2f%% of a core", m, share); share > 1 {
+					t.Errorf("a waiting rank used %.2f%% of a core", share)
+				}
+			})
+		})
+	}
 }

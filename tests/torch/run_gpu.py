@@ -40,6 +40,8 @@ def python_tests(arguments):
 
 
 if __name__ == "__main__":
-    passed, failed = map(sum, zip(go_tests(sys.argv[1]), python_tests(sys.argv[2:]), strict=True))
+    with subprocess.Popen([sys.executable, "-m", "goccl._extension"]):  # The Go tests need not wait for the compiler.
+        go = go_tests(sys.argv[1])
+    passed, failed = map(sum, zip(go, python_tests(sys.argv[2:]), strict=True))
     print(f"{passed} passed, {failed} failed")
     sys.exit(int(failed > 0))

@@ -33,6 +33,8 @@ type device struct {
 	users      int                // the process's mu guards this
 	sweeps     chan chan struct{} // asks the janitor for a sweep; it closes the inner channel when done
 	stopped    chan struct{}      // the janitor closes this
+	sweptCalls uint64             // the janitor's: calls made by its last sweep,
+	vainSweeps int                // and sweeps in a row that found streams waiting, and no new call
 
 	hasPending atomic.Bool // written under mu
 	crowded    atomic.Bool // several ranks launch their own kernels on it

@@ -11,6 +11,8 @@ import (
 
 const (
 	sweepEvery = 100 * time.Millisecond
+	// relaxAfter is the sweeps after which a stream that only waits gets them that much less often: none can free anything.
+	relaxAfter = 4
 	// orphanLimit is how long a replay may wait for peers after its communicator is closed, when no watchdog is left.
 	orphanLimit = 2 * time.Second
 )
@@ -35,8 +37,11 @@ func (d *device) janitor(p *process) {
 		if last {
 			return
 		}
-		if asker == nil { // Each check costs about a microsecond.
-			timer.Reset(max(sweepEvery, time.Duration(checks)*time.Millisecond))
+		if interval := sweepEvery; asker == nil { // Each check costs about a microsecond.
+			if d.vainSweeps >= relaxAfter {
+				interval *= relaxAfter
+			}
+			timer.Reset(max(interval, time.Duration(checks)*time.Millisecond))
 		}
 	}
 }
@@ -66,7 +71,7 @@ func (d *device) sweep(checkExports bool) (freed, checks int, err error) {
 	if err := s.enter(d); err != nil {
 		return 0, 0, err
 	}
-	garbage := false
+	garbage, waits, calls := false, false, uint64(0)
 	for _, c := range d.comms {
 		c.dropGraphs(d)
 		c.watchOrphans()
@@ -74,9 +79,15 @@ func (d *device) sweep(checkExports bool) (freed, checks int, err error) {
 		if checkExports {
 			c.exports.retractFreed(c, d)
 		}
-		c.drained(d)
+		waits = !c.drained(d) || waits
+		c.mu.Lock()
+		calls += c.ids
+		c.mu.Unlock()
 		checks += len(c.exports.index)
 		garbage = c.imports.sweep(c) > 0 || c.finished() || garbage
+	}
+	if d.vainSweeps++; !waits || calls != d.sweptCalls {
+		d.vainSweeps, d.sweptCalls = 0, calls
 	}
 	d.advance(false)
 	if !garbage || !d.calm() {
