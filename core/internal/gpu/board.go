@@ -122,6 +122,7 @@ type export struct {
 type header struct {
 	retracted atomic.Uint64 // counts exports that were freed
 	way       atomic.Uint32
+	bell      bell          // rings when a call finds its match, and at an abort
 	bound     atomic.Uint64 // a bit for each rank that has written its gpu
 	ranks     [maxRanks]struct {
 		gpu   [16]byte

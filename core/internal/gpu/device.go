@@ -49,6 +49,7 @@ type device struct {
 	comms     []*Comm
 	pending   []*op // in the order of their calls
 	relaying  int   // relayed calls whose goroutines have copies to enqueue
+	dozesOn   *Comm // whose bell the pending calls' pollers may be asleep on
 	advancing bool  // a goroutine is advancing the pending calls
 	joins     []ref // calls that a stream began to wait for before their launch
 	marks     []mark
@@ -213,6 +214,10 @@ func (s *session) leave() {
 	d.hasPending.Store(len(d.pending) > 0 || d.relaying > 0)
 	for _, o := range d.pending {
 		o.handedOver.Store(o.pending && o.capture == nil)
+	}
+	if c := d.dozesOn; c != nil && (d.idleOn() != c || d.relaying > 0) {
+		d.dozesOn = nil
+		c.wake()
 	}
 	if !d.advancing && d.owesSteps(false) {
 		d.advancing = true

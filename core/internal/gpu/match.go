@@ -76,6 +76,7 @@ func (c *Comm) lead(o *op, members ...name) {
 	for _, n := range members {
 		c.board.entry(n).leader.Store(uint32(o.name))
 	}
+	c.board.header().bell.ring()
 }
 
 // agree compares two posts of one call.

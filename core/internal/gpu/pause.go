@@ -76,7 +76,7 @@ func (e *event) signal() {
 
 // await sleeps, if busy is still set, until the next signal or for a while. It returns the context's error.
 func (e *event) await(ctx context.Context, busy *atomic.Bool) error {
-	const askWithin = 300 * time.Millisecond // some contexts tell of their end only through Err
+	const askWithin = 500 * time.Millisecond // some contexts tell of their end only through Err
 	e.mu.Lock()
 	if e.next == nil {
 		e.next = make(chan struct{})

@@ -46,14 +46,16 @@ func (d *device) advance(user bool) (moved bool) {
 func (d *device) advanceInBackground() {
 	s := session{background: true}
 	defer s.leave()
-	for pause := newPause(context.Background()); s.enter(d) == nil; _ = pause.wait() {
+	for pause := newPause(context.Background()); s.enter(d) == nil; {
 		if d.advance(false) {
 			pause.reset()
 		}
 		if d.advancing = d.owesSteps(false); !d.advancing {
 			return
 		}
+		c := d.idleOn()
 		s.leave()
+		_ = pause.waitOn(c, func() bool { return c != nil && d.idlesOn(c) })
 	}
 }
 

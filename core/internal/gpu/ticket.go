@@ -105,7 +105,7 @@ func (r ref) wait(ctx context.Context) error {
 			if err := r.op.comm.device.Load().settling.await(ctx, &r.op.handedOver); err != nil {
 				return err
 			}
-		} else if err := pause.wait(); err != nil {
+		} else if err := pause.waitOn(r.op.comm, r.unmatched); err != nil {
 			return err
 		}
 	}
@@ -139,7 +139,7 @@ func (r ref) join(ctx context.Context, s *session, stream cuda.Stream) error {
 		}
 		s.leave()
 		for { // Until there is news, stay off the lock that the other ranks of this process need.
-			if err := pause.wait(); err != nil {
+			if err := pause.waitOn(c, func() bool { return r.unmatched() && d.idlesOn(c) }); err != nil {
 				return interrupted(err)
 			}
 			if d.hasPending.Load() || r.hasNews() {

@@ -189,6 +189,9 @@ func (c *Comm) Abort(gone func(rank int) bool) {
 	if c.unused() || c.aborted.Swap(true) {
 		return
 	}
+	if c.params.Board != nil {
+		c.board.header().bell.ring()
+	}
 	if c.relay.release(); c.peers != nil {
 		c.peers.Stop(gone, exitGrace, kernelLimit)
 	}
