@@ -3,6 +3,7 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"encoding/hex"
 	"errors"
@@ -79,6 +80,10 @@ func (j job) spawn(t *testing.T) {
 		child := exec.CommandContext(ctx, os.Args[0], "-test.run="+pattern, "-test.v",
 			"-test.timeout="+patience.String())
 		child.Env = append(os.Environ(), fmt.Sprint("TEST_PROCESS=", process), fmt.Sprintf("TEST_ID=%x", id[:]))
+		if os.Getenv("GOCCL_PEER_KERNELS") == "" { // These ranks share one GPU, and must know it.
+			first, _, _ := strings.Cut(cmp.Or(os.Getenv("CUDA_VISIBLE_DEVICES"), "0"), ",")
+			child.Env = append(child.Env, "CUDA_VISIBLE_DEVICES="+first)
+		}
 		if j.oneQueue {
 			child.Env = append(child.Env, "CUDA_DEVICE_MAX_CONNECTIONS=1")
 		}

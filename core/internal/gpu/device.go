@@ -36,9 +36,10 @@ type device struct {
 	sweptCalls uint64             // the janitor's: calls made by its last sweep,
 	vainSweeps int                // and sweeps in a row that found streams waiting, and no new call
 
-	hasPending atomic.Bool // written under mu
-	crowded    atomic.Bool // several ranks launch their own kernels on it
-	settling   event       // of a call that was handed over
+	siblings   atomic.Pointer[[]*device] // the process's other GPUs
+	hasPending atomic.Bool               // written under mu
+	crowded    atomic.Bool               // several ranks launch their own kernels on it
+	settling   event                     // of a call that was handed over
 
 	// mu is held by a session, across driver calls, but never while sleeping.
 	mu        sync.Mutex
@@ -94,6 +95,7 @@ func (p *process) acquire(first *call.Call) (*device, error) {
 			p.devices = map[int]*device{}
 		}
 		p.devices[ordinal] = d
+		p.introduce()
 		fault.Go(d.failAll, func() { d.janitor(p) })
 	}
 	d.users++
@@ -108,6 +110,7 @@ func (p *process) release(d *device, users int) bool {
 		return false
 	}
 	delete(p.devices, d.ordinal)
+	p.introduce()
 	d.close()
 	return true
 }
@@ -154,8 +157,7 @@ func (d *device) close() {
 	}
 	defer d.Leave()
 	defer d.Close()
-	d.pool.free(d)
-	d.graphPool.free(d)
+	d.freePools()
 	if d.side != 0 {
 		_ = d.DestroyStream(d.side)
 	}

@@ -163,8 +163,8 @@ func (g *group) prepare(it *item) error {
 	if err = c.describeCall(d, it); err != nil {
 		return err
 	}
-	if it.capture.ID == 0 && c.imports.sweep(c) > 0 && d.calm() {
-		c.imports.closeStale(d)
+	if it.capture.ID == 0 && c.imports.sweep(c) > 0 {
+		d.ifCalm(func() { c.imports.closeStale(d) })
 	}
 	return nil
 }

@@ -90,23 +90,33 @@ func (d *device) sweep(checkExports bool) (freed, checks int, err error) {
 		d.vainSweeps, d.sweptCalls = 0, calls
 	}
 	d.advance(false)
-	if !garbage || !d.calm() {
-		return 0, checks, nil
+	if garbage {
+		d.ifCalm(func() { freed = d.collect() })
 	}
+	return freed, checks, nil
+}
+
+// collect returns how many communicators it freed.
+func (d *device) collect() int {
+	before := len(d.comms)
 	d.comms = slices.DeleteFunc(d.comms, func(c *Comm) bool {
 		if c.imports.closeStale(d); !c.finished() {
 			return false
 		}
 		c.dispose(d)
-		freed++
 		return true
 	})
-	return freed, checks, nil
+	if len(d.comms) == 0 {
+		d.freePools()
+	}
+	return before - len(d.comms)
 }
 
 // calm reports whether none of our work is on the GPU, so that a wait for the whole GPU depends on no other rank.
-func (d *device) calm() bool {
-	busy := func(c *Comm) bool { return c.replaying() || !c.drained(d) }
+func (d *device) calm() bool { return d.calmWith(func(c *Comm) bool { return c.drained(d) }) }
+
+func (d *device) calmWith(drained func(*Comm) bool) bool {
+	busy := func(c *Comm) bool { return c.replaying() || !drained(c) }
 	return len(d.marks) == 0 && !d.flying() && !slices.ContainsFunc(d.comms, busy)
 }
 

@@ -217,7 +217,7 @@ func (f flight) join(stream cuda.Stream) error {
 	c, d := f.comm, f.comm.device.Load()
 	if sameStream(stream, f.stream) {
 		return nil
-	} else if c.enter() != nil { // Close follows the end of every call, or Abort.
+	} else if d.foreign(stream) || c.enter() != nil { // Close follows the end of every call, or Abort.
 		return f.wait(context.Background())
 	}
 	defer c.leave()

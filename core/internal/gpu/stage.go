@@ -65,6 +65,12 @@ func (p *pool) free(d *device) {
 	}
 }
 
+func (d *device) freePools() {
+	d.pool.free(d)
+	d.graphPool.free(d)
+	d.pool, d.graphPool = pool{}, pool{}
+}
+
 // stagers has a bit for each member with memory in the plan that this process cannot reach.
 func (c *Comm) stagers(p *plan) (ranks uint64) {
 	for i := range p.places {

@@ -113,7 +113,7 @@ func (r ref) wait(ctx context.Context) error {
 
 func (r ref) joinAlone(stream cuda.Stream) error {
 	c := r.op.comm
-	if c.enter() != nil { // Close follows the end of every call, or Abort.
+	if c.device.Load().foreign(stream) || c.enter() != nil { // Close follows the end of every call, or Abort.
 		return r.wait(context.Background())
 	}
 	defer c.leave()
@@ -133,7 +133,7 @@ func (r ref) join(ctx context.Context, s *session, stream cuda.Stream) error {
 		if joined, err := d.tryJoin(r, stream); joined || err != nil {
 			return err
 		}
-		if d.advance(true) {
+		if d.advance(true) || s.advanceOthers(d) {
 			pause.reset()
 			continue
 		}
