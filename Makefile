@@ -83,8 +83,11 @@ $(NCCL_HEADERS)/nccl.h: | environment
 	$(PYTHON) -m pip install --quiet --no-deps --disable-pip-version-check --target $(abspath $(@D)/../../..) nvidia-nccl-cu13==2.32.3
 	rm -r $(@D)/../lib
 
+# The planner starts no goroutine, and its proofs take ten times as long under the race detector.
 test-go: extension $(NCCL_HEADERS)/nccl.h
-	GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') $(GO) test -race ./...
+	$(GO) test ./core/internal/plan
+	GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') \
+		$(GO) test -race $$($(GO) list ./... | grep -v internal/plan$$)
 
 test-python: extension
 	$(PYTHON) -m pytest -m 'not gpu and not clients and not install' $(PYTEST_ARGS)

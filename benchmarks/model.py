@@ -10,6 +10,7 @@ from typing import Any
 
 GOCCL = Path(__file__).resolve().parent.parent / "build/bin/goccl"
 LINK = "1Gbit/s"
+ROUNDS = {"8": 21, "4KiB": 21, "32MiB": 1}  # Short calls scatter, and long ones do not.
 
 
 def goccl(*arguments: object) -> Any:
@@ -42,11 +43,10 @@ def compare(ranks: int, hosts: int, size: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", nargs="+", default=["8", "4KiB", "64KiB", "1MiB", "32MiB"])
-    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     for hosts in (4, 2):
         for size in options.size:
-            compare(4, hosts, size, 1 if size == "32MiB" else options.rounds)
+            compare(4, hosts, size, ROUNDS.get(size, 5))
 
 
 if __name__ == "__main__":

@@ -98,9 +98,10 @@ typedef enum {
 typedef struct {
   size_t size;
   unsigned magic, version;
-  int blocking;                         /* With 0, making a communicator returns ncclInProgress at once. */
-  int cgaClusterSize, minCTAs, maxCTAs; /* Ignored, as are the next three. */
-  const char* netName;
+  int blocking;         /* With 0, making a communicator returns ncclInProgress at once. */
+  int cgaClusterSize;   /* Ignored. */
+  int minCTAs, maxCTAs; /* Bound the channels of ranks that have a GPU each. */
+  const char* netName;  /* Ignored, as are the next two. */
   int splitShare, trafficClass;
   const char* commName; /* Shown in logs. */
   /* The rest is ignored. */
