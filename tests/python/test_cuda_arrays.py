@@ -41,7 +41,7 @@ def exchange(rank, unique_id, to_gpu):
             comm.recv(theirs, 1 - rank, stream=stream)
         same(total, inputs.sum(0).tolist())
         same(theirs, inputs[1 - rank].tolist())
-        with pytest.raises(ValueError, match="host|CUDA"):
+        with pytest.raises(ValueError, match=r"host|CUDA"):
             comm.allreduce(mine, inputs[0], goccl.SUM)
 
 

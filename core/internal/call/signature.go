@@ -120,3 +120,10 @@ func Unmatched(made Record, other int, instead string) error {
 }
 
 const advice = "This communicator has failed. Make these calls match on every rank."
+
+// CaptureMismatch is the error for a call that only one of two ranks captured in a CUDA graph.
+func CaptureMismatch(captured, eager Record) error {
+	return fault.New(fault.Mismatch, "ranks disagree on graph capture\n  rank %d: %v, captured\n"+
+		"  rank %d: %v, not captured\nThis communicator has failed. Capture a call on every rank or on none.",
+		captured.Rank, captured, eager.Rank, eager)
+}

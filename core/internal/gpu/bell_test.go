@@ -56,8 +56,8 @@ func TestASleeperWakesForAnotherCommunicatorsCall(t *testing.T) {
 		var ticket Ticket
 		if r.rank == 0 {
 			ticket = r.start(late.sum())
+			w.eventually("rank 0 sleeps", r.asleep)
 		}
-		w.eventually("rank 0 sleeps", r.asleep)
 		w.must(second[r.rank].start(prompt.sum()).Wait(t.Context()))
 		if r.rank == 1 {
 			ticket = r.start(late.sum())

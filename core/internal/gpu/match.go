@@ -94,13 +94,10 @@ func (b *board) agree(m, n name) error {
 	case ranks[low].gpu != ranks[high].gpu && b.header().way.Load() != byPeers:
 		return fault.New(fault.CUDA, "rank %d and rank %d are on different GPUs. "+
 			"Set NCCL_P2P_DISABLE=1 to move their data through host memory.", low, high)
-	case x.captured != y.captured:
-		if y.captured {
-			x, y = y, x
-		}
-		return fault.New(fault.Mismatch, "ranks disagree on graph capture\n  rank %d: %v, captured\n"+
-			"  rank %d: %v, not captured\nThis communicator has failed. Capture a call on every rank or on none.",
-			x.Rank, x.Record, y.Rank, y.Record)
+	case x.captured && !y.captured:
+		return call.CaptureMismatch(x.Record, y.Record)
+	case y.captured && !x.captured:
+		return call.CaptureMismatch(y.Record, x.Record)
 	default:
 		return nil
 	}

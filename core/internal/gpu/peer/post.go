@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"goccl/core/internal/call"
-	"goccl/core/internal/fault"
 )
 
 // Post shows a collective to the other ranks, and returns its sequence number. That is zero if this rank is too far ahead of
@@ -47,13 +46,10 @@ func (c *Comm) agree(a, b *post) error {
 	switch {
 	case !call.Agree(a.Record, b.Record) || !c.lengthsAgree(a, b) || !c.lengthsAgree(b, a):
 		return call.Mismatch(a.Record, b.Record)
-	case a.captured != b.captured:
-		if b.captured {
-			a, b = b, a
-		}
-		return fault.New(fault.Mismatch, "ranks disagree on graph capture\n  rank %d: %v, captured\n"+
-			"  rank %d: %v, not captured\nThis communicator has failed. Capture a call on every rank or on none.",
-			a.Rank, a.Record, b.Rank, b.Record)
+	case a.captured && !b.captured:
+		return call.CaptureMismatch(a.Record, b.Record)
+	case b.captured && !a.captured:
+		return call.CaptureMismatch(b.Record, a.Record)
 	default:
 		return nil
 	}

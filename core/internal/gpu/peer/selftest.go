@@ -30,10 +30,15 @@ func pattern(rank, round, word int) uint32 {
 	return x ^ x>>15
 }
 
-func (c *Comm) selfTest() (bool, error) {
+func (c *Comm) testQueues() (bool, error) { return c.selfTest(0, probeRounds-1) }
+
+// testInPlace follows addresses that have crossed the links, so it waits until those are known to carry data whole.
+func (c *Comm) testInPlace() (bool, error) { return c.selfTest(probeRounds-1, probeRounds) }
+
+func (c *Comm) selfTest(first, end int) (bool, error) {
 	if !c.busySide {
 		c.deadline = time.Now().Add(SelfTestLimit)
-		return false, c.launchProbes()
+		return false, c.launchProbes(first, end)
 	}
 	switch finished, err := c.sideFinished(); {
 	case err != nil:
@@ -44,7 +49,7 @@ func (c *Comm) selfTest() (bool, error) {
 	case !finished || c.own.pinned.status.Stop.Load() != 0:
 		return false, nil
 	}
-	for round := range probeRounds {
+	for round := first; round < end; round++ {
 		for word, got := range &c.own.pinned.probe[round] {
 			for rank := range c.size {
 				got -= pattern(rank, round, word)
@@ -57,7 +62,7 @@ func (c *Comm) selfTest() (bool, error) {
 	return true, nil
 }
 
-func (c *Comm) launchProbes() error {
+func (c *Comm) launchProbes(first, end int) error {
 	for round := range probeRounds {
 		for word := range probeWords {
 			c.own.pinned.probe[round][word] = pattern(c.Rank, round, word)
@@ -65,7 +70,7 @@ func (c *Comm) launchProbes() error {
 	}
 	start, onHost := cuda.Ptr(c.arenaBytes-probeBytes), c.pinned+cuda.Ptr(unsafe.Offsetof(c.own.pinned.probe))
 	err := c.GPU.Copy(c.side, c.own.arena+start, onHost, probeBytes)
-	for round := 0; round < probeRounds && err == nil; round++ {
+	for round := first; round < end && err == nil; round++ {
 		at := start + cuda.Ptr(round*probeWords*4)
 		side := call.Side{First: call.Block{Addr: unsafe.Pointer(uintptr(c.own.arena + at)), Count: probeWords}}
 		probe := &call.Call{Signature: call.Signature{Kind: call.AllReduce, Type: reduce.Uint32, Count: probeWords}, In: side, Out: side}

@@ -80,6 +80,7 @@ const (
 	seated = iota + 1
 	allocated
 	mapped
+	probed
 	tested
 )
 
@@ -105,7 +106,7 @@ func (c *Comm) Start() (over, usable bool) {
 		} else if stage == tested {
 			return true, true
 		}
-		switch done, err := []func() (bool, error){c.sit, c.allocate, c.mapArenas, c.selfTest}[stage](); {
+		switch done, err := []func() (bool, error){c.sit, c.allocate, c.mapArenas, c.testQueues, c.testInPlace}[stage](); {
 		case err != nil:
 			c.Log.Warn("CUDA calls will go through host memory: " + fault.From(err).Message)
 			c.table.refused.Store(true)
