@@ -7,6 +7,7 @@
 #define TARGET __attribute__((target("avx2,f16c,prfchw")))
 #define CONVERTS_F16 1
 #define HAS_MASKS 0
+#define TESTS_NANS 1
 #include "kernels.h"
 
 INLINE wide widen_f16(const void* elements) {
@@ -18,3 +19,7 @@ INLINE vec narrow_f16(vec low, vec high) {
   return (vec)_mm256_set_m128i(_mm256_cvtps_ph((__m256)high, _MM_FROUND_TO_NEAREST_INT),
                                _mm256_cvtps_ph((__m256)low, _MM_FROUND_TO_NEAREST_INT));
 }
+
+INLINE bool any_nan(vec a, vec b) { return _mm256_movemask_ps(_mm256_cmp_ps((__m256)a, (__m256)b, _CMP_UNORD_Q)); }
+
+INLINE vu16 join_halves(vec low, vec high) { return (vu16)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xaa); }

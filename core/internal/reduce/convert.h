@@ -39,6 +39,17 @@ INLINE wide to_element_order(enum type type, wide x) {
 #define F32_NAN 0x7fc00000u
 #define F64_NAN 0x7ff8000000000000u
 
+#if TESTS_NANS
+INLINE bool any_nan(vec a, vec b);
+INLINE vu16 join_halves(vec low, vec high);
+#else
+// It may say yes to be safe.
+INLINE bool any_nan(vec a, vec b) { return (void)a, (void)b, true; }
+
+// The low half of each lane of low, and the high half of each of high.
+INLINE vu16 join_halves(vec low, vec high) { return (vu16)((low & 0xffff) | (high & 0xffff0000)); }
+#endif
+
 #if HAS_MASKS
 INLINE vec fix_nans_f32(vec x);
 INLINE vec narrow_bf16(vec even, vec odd);
@@ -48,7 +59,7 @@ INLINE vec fix_nans_f32(vec x) { return SELECT(vu32, (vf32)x != (vf32)x, SPLAT(v
 // narrow_bf16 gathers the halves that stay and the halves that go, then rounds both vectors at once. With the last kept
 // bit folded in, ties to even means: up if more than half goes. Instructions for bfloat16 would flush subnormals.
 INLINE vec narrow_bf16(vec even, vec odd) {
-  const vu16 kept = (vu16)(even >> 16 | (odd & 0xffff0000)), lost = (vu16)((even & 0xffff) | odd << 16);
+  const vu16 kept = join_halves(even >> 16, odd), lost = join_halves(even, odd << 16);
   return (vec)(kept - (vu16)((vi16)((lost | (kept & 1)) ^ 0x8000) > 0));
 }
 #endif
@@ -113,9 +124,12 @@ INLINE vec narrow(enum type type, wide x) {
   if (type == F32) return fix_nans_f32(x.v[0]);
   if (type == F64) return fix_nans_f64(x.v[0]);
   if (growth(type) == 1) return x.v[0];
-  if (type == BF16) return narrow_bf16(fix_nans_f32(x.v[0]), fix_nans_f32(x.v[1]));
+  if ((type == BF16 || (type == F16 && CONVERTS_F16)) && __builtin_expect(any_nan(x.v[0], x.v[1]), !TESTS_NANS)) {
+    x.v[0] = fix_nans_f32(x.v[0]), x.v[1] = fix_nans_f32(x.v[1]);
+  }
+  if (type == BF16) return narrow_bf16(x.v[0], x.v[1]);
 #if CONVERTS_F16
-  if (type == F16) return narrow_f16(fix_nans_f32(x.v[0]), fix_nans_f32(x.v[1]));
+  if (type == F16) return narrow_f16(x.v[0], x.v[1]);
 #endif
   const struct minifloat f = minifloat_of(type);
   vec y = {0};

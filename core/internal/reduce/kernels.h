@@ -5,6 +5,7 @@
 //   TARGET        the attribute that enables its instructions
 //   CONVERTS_F16  1 if it goes on to define widen_f16 and narrow_f16
 //   HAS_MASKS     1 if it goes on to define fix_nans_f32 and narrow_bf16, where compilers miss its mask registers
+//   TESTS_NANS    1 if it goes on to define any_nan and join_halves, where a branch is cheaper than a selection
 #include "convert.h"
 
 // How far ahead of its loads a kernel prefetches each source, in bytes.

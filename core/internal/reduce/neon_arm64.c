@@ -7,6 +7,7 @@
 #define TARGET
 #define CONVERTS_F16 1
 #define HAS_MASKS 0
+#define TESTS_NANS 0
 #include "kernels.h"
 
 INLINE wide widen_f16(const void* elements) {

@@ -5,4 +5,5 @@
 #define TARGET
 #define CONVERTS_F16 0
 #define HAS_MASKS 0
+#define TESTS_NANS 0
 #include "kernels.h"
