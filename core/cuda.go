@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"goccl/core/internal/call"
 	"goccl/core/internal/config"
 	"goccl/core/internal/gpu"
 	"goccl/core/internal/gpu/peer"
@@ -39,9 +38,12 @@ func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Plann
 	}
 	p.Peers.MinChannels = cmp.Or(p.Peers.MinChannels, c.minChannels)
 	p.Peers.MaxChannels = cmp.Or(p.Peers.MaxChannels, c.maxChannels)
-	if slices.Max(planner.Hosts) == 0 && c.size <= gpu.MaxBoardRanks &&
-		slices.ContainsFunc(cards, func(c card) bool { return c.MayHaveGPU }) &&
-		!slices.ContainsFunc(cards, func(c card) bool { return c.NoP2P }) {
+	noP2P := slices.ContainsFunc(cards, func(c card) bool { return c.NoP2P })
+	if !noP2P {
+		p.RanksInARow, p.NoPXN = planner.RanksInARow(), settings.Routing.NoPXN
+	}
+	if !noP2P && slices.Max(planner.Hosts) == 0 && c.size <= gpu.MaxBoardRanks &&
+		slices.ContainsFunc(cards, func(c card) bool { return c.MayHaveGPU }) {
 		board, err := c.shareBoard(ctx, addresses, secret)
 		if err != nil {
 			return err
@@ -53,9 +55,9 @@ func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Plann
 	return nil
 }
 
-func (c *Comm) carry(part *call.Call, length int) error {
+func (c *Comm) carry(leg *gpu.Leg) error {
 	c.relays.Store(true)
-	task := &host.Task{Call: *part, Length: length}
+	task := &host.Task{Call: leg.Call, Length: leg.Length, Team: leg.Team, Meets: leg.Meets}
 	task.Bind(c.relay)
 	_ = host.Run(context.Background(), []*host.Task{task}) // only its context could make it fail
 	return task.Err()

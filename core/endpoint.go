@@ -48,7 +48,7 @@ func optionsOf(s *config.Settings) endpointOptions {
 		tcp: tcp.Options{Sockets: s.Sockets, TLS: s.TLS, Streams: s.Streams(), Patience: s.HeartbeatTimeout},
 		fabric: fabric.Options{
 			Adapters: s.Adapters, Sockets: s.Sockets, Software: s.Net == config.FabricNet, NoRDMA: s.NoRDMA,
-			Patience: s.HeartbeatTimeout,
+			Nearby: nearbyAdapters(s), Patience: s.HeartbeatTimeout,
 		},
 		useFabric: s.Net != config.SocketNet && !s.TLS, // only TCP can encrypt
 	}

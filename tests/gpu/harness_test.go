@@ -28,6 +28,7 @@ type job struct {
 	processes int
 	threads   int // ranks in each process; one if zero
 	oneQueue  bool
+	everyGPU  bool
 	victim    int // a rank that kills itself, plus one
 }
 
@@ -80,7 +81,7 @@ func (j job) spawn(t *testing.T) {
 		child := exec.CommandContext(ctx, os.Args[0], "-test.run="+pattern, "-test.v",
 			"-test.timeout="+patience.String())
 		child.Env = append(os.Environ(), fmt.Sprint("TEST_PROCESS=", process), fmt.Sprintf("TEST_ID=%x", id[:]))
-		if os.Getenv("GOCCL_PEER_KERNELS") == "" { // These ranks share one GPU, and must know it.
+		if !j.everyGPU { // These ranks share one GPU, and must know it.
 			first, _, _ := strings.Cut(cmp.Or(os.Getenv("CUDA_VISIBLE_DEVICES"), "0"), ",")
 			child.Env = append(child.Env, "CUDA_VISIBLE_DEVICES="+first)
 		}

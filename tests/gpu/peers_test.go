@@ -24,13 +24,12 @@ func countGPUs() int {
 	return int(int32(get("cuDeviceGetCount")))
 }
 
-// overPeers is run, for ranks that must not fall back to host memory.
-func (j job) overPeers(t *testing.T, body func(*rank)) {
-	t.Setenv("GOCCL_PEER_KERNELS", "1")
+// onEveryGPU is run, for ranks that take the machine's GPUs in turn.
+func (j job) onEveryGPU(t *testing.T, body func(*rank)) {
 	t.Setenv("NCCL_P2P_LEVEL", "SYS")
-	t.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32") // threads on one GPU need a queue each
 	t.Setenv("NCCL_DEBUG", "INFO")
 	t.Setenv("NCCL_DEBUG_FILE", filepath.Join(t.TempDir(), "log"))
+	j.everyGPU = true
 	j.run(t, func(r *rank) {
 		cu("cuCtxSetCurrent", get("cuDevicePrimaryCtxRetain", uintptr(r.rank%countGPUs())))
 		module := get("cuModuleLoadData", uintptr(unsafe.Pointer(unsafe.StringData(spinPTX))))
@@ -39,7 +38,15 @@ func (j job) overPeers(t *testing.T, body func(*rank)) {
 		r.finish()
 		r.note("%d ranks on %d GPUs", r.size, min(r.size, countGPUs()))
 		body(r)
-		if r.logged("use kernels over peer memory") == 0 || r.logged("use (pinned|stream)") != 0 {
+	})
+}
+
+// overPeers is onEveryGPU, for ranks that must not fall back to host memory.
+func (j job) overPeers(t *testing.T, body func(*rank)) {
+	t.Setenv("GOCCL_PEER_KERNELS", "1")
+	t.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32") // threads on one GPU need a queue each
+	j.onEveryGPU(t, func(r *rank) {
+		if body(r); r.logged("use kernels over peer memory") == 0 || r.logged("use (pinned|stream)") != 0 {
 			t.Error("the calls went another way")
 		}
 	})
@@ -369,6 +376,20 @@ func TestPeersThatCannotMeetFallBack(t *testing.T) {
 		r.do(v.sum())
 		if v.is(3); r.logged("through host memory: the self-test .* did not end") == 0 {
 			t.Error("there was no warning")
+		}
+	})
+}
+
+// Nothing forces the choice here. Ranks that have a GPU each must use peer memory if they have access to it.
+func TestPeersAreChosenByDefault(t *testing.T) {
+	job{processes: 2}.onEveryGPU(t, func(r *rank) {
+		r.twin(plain, 1<<20).everyCollective(rand.New(rand.NewPCG(1, 2)), true, 4099)
+		want := "use kernels over peer memory|has no access"
+		if countGPUs() == 1 {
+			want = "use stream flags"
+		}
+		if r.logged(want) == 0 {
+			t.Errorf("%q is missing from the log", want)
 		}
 	})
 }

@@ -82,6 +82,8 @@ func TestChoiceOfAdapter(t *testing.T) {
 	}{
 		{Options{}, 2}, {Options{Adapters: "mlx5_1"}, 3}, {Options{Adapters: "=mlx5_1:1,mlx5_7:2"}, 4},
 		{Options{Adapters: "^mlx5"}, 5}, {Options{Adapters: "=rdmap16s27"}, 5}, {Options{Adapters: "hfi"}, -1},
+		{Options{Nearby: "mlx5_1,mlx5_0"}, 4}, {Options{Nearby: "mlx5_7,rdmap16s27"}, 5}, {Options{Nearby: "mlx5_7"}, 2},
+		{Options{Nearby: "mlx5_1,mlx5_10,mlx5_0", Adapters: "^=mlx5_1"}, 3},
 		{Options{NoRDMA: true}, -1}, {onLoopback(t), 1},
 	} {
 		if got, err := c.choose(offers); got != c.want || err != nil {

@@ -27,6 +27,7 @@ import (
 // Options are what the user's settings ask for.
 type Options struct {
 	Adapters string // as NCCL_IB_HCA writes them
+	Nearby   string // adapters to try first, in order and between commas
 	NoRDMA   bool
 	Software bool         // a provider that needs no adapter will do
 	Sockets  netif.Choice // for such a provider

@@ -37,7 +37,8 @@ var load = sync.OnceValue(func() error {
 	return nil
 })
 
-func hasAdapters() bool {
+// HasAdapters reports whether this host has any for RDMA.
+func HasAdapters() bool {
 	return slices.ContainsFunc([]string{"/sys/class/infiniband", "/sys/class/cxi"}, func(class string) bool {
 		devices, _ := os.ReadDir(class)
 		return len(devices) > 0
@@ -68,8 +69,11 @@ func (o *Options) choose(offers []offer) (int, error) {
 			return slices.Contains(providers, core) && allowed(domainSuffix.ReplaceAllString(f.domain, ""))
 		})
 	}
-	if i := among(hardware, adapters.Has); i >= 0 && !o.NoRDMA {
-		return i, nil
+	for _, wanted := range append(strings.Split(o.Nearby, ","), "") {
+		i := among(hardware, func(domain string) bool { return adapters.Has(domain) && (domain == wanted || wanted == "") })
+		if i >= 0 && !o.NoRDMA {
+			return i, nil
+		}
 	}
 	if !o.Software {
 		return -1, nil
@@ -88,7 +92,7 @@ func (o *Options) withProvider(use func(*C.Info, offer) error) error {
 	case o.Software:
 	case o.NoRDMA:
 		return errors.Wrap(ErrAbsent, "NCCL_IB_DISABLE is set")
-	case !hasAdapters():
+	case !HasAdapters():
 		return errors.Wrap(ErrAbsent, "this host has no RDMA adapter")
 	}
 	if err := load(); err != nil {

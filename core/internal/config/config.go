@@ -113,7 +113,7 @@ var declared = []setting{
 		func(s *Settings, text string) error { s.TopologyDump = text; return nil }},
 	{"NCCL_NET_GDR_LEVEL", "PXB", "In `goccl plan --topo`, the farthest adapter that may reach a GPU's memory.",
 		func(s *Settings, text string) error { return s.Routing.DirectLevel.parse(text) }},
-	{"NCCL_PXN_DISABLE", "0", "In `goccl plan --topo`, 1 relays nothing over NVLink to reach an adapter.",
+	{"NCCL_PXN_DISABLE", "0", "1 keeps an all-to-all between hosts from relaying over NVLink to reach an adapter.",
 		func(s *Settings, text string) error { return parseSwitch(&s.Routing.NoPXN, text) }},
 	{"NCCL_NET", "", "The link between hosts: `Socket` for TCP; `IB` or `Libfabric` for libfabric with any provider.",
 		func(s *Settings, text string) error { s.parseNet(text); return nil }},

@@ -76,3 +76,10 @@ func Devices() ([]Device, error) {
 // Started reports whether anyone in this process has initialised the driver. It does not do so itself: that would deny
 // CUDA to the process's forked children.
 func Started() bool { return Loaded() && resolve() == nil && driver{}.Count() > 0 }
+
+// Current returns the ordinal of the calling thread's GPU, if it has one. Like Started, it initialises nothing.
+func Current() (ordinal int, ok bool) {
+	var device C.int
+	ok = Started() && C.gocclCtxGetDevice(&device) == 0
+	return int(device), ok
+}

@@ -45,6 +45,8 @@ type Params struct {
 
 	Peers        peer.Options
 	TopologyFile string
+	RanksInARow  int // on each host; zero if they are placed in another way, or may not read each other's memory
+	NoPXN        bool
 }
 
 // Comm is one rank's calls on CUDA memory.

@@ -1,5 +1,5 @@
 // Package gpu runs calls on CUDA memory: as follows for ranks that share one GPU, over peer memory for ranks that have
-// one each (peers.go), and through the host for the rest (relay.go).
+// one each (peers.go), and through the host for the rest (relay.go, rail.go).
 //
 // Processes take turns on a GPU, so no kernel here ever waits. Streams wait instead, on flags in pinned host memory.
 // A call goes through these stages:

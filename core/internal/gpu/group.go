@@ -118,7 +118,7 @@ func (g *group) start(ctx context.Context, requests []Request) error {
 	if err := g.startRelayed(); err != nil {
 		return err
 	}
-	if err := g.postAll(ctx); err != nil {
+	if err := g.inOrder(ctx, (*item).unposted, (*Comm).post); err != nil {
 		return err
 	}
 	for i := range g.items {
@@ -133,7 +133,7 @@ func (g *group) start(ctx context.Context, requests []Request) error {
 			}
 		}
 	}
-	if err := g.launchOnPeers(ctx); err != nil {
+	if err := g.inOrder(ctx, (*item).unlaunched, (*Comm).fly); err != nil {
 		return err
 	}
 	if g.device != nil {
@@ -169,27 +169,26 @@ func (g *group) prepare(it *item) error {
 	return nil
 }
 
-// postAll keeps each communicator's order. One that is too far ahead of its peers waits, but lets the others go on:
-// they may be those peers.
-func (g *group) postAll(ctx context.Context) error {
+// inOrder tries the calls that are left until none is, and keeps each communicator's order. One that must wait, as when it is
+// too far ahead of its peers, lets the others go on: they may be those peers.
+func (g *group) inOrder(ctx context.Context, left func(*item) bool, try func(*Comm, *session, *item) error) error {
 	for pause := newPause(ctx); ; {
 		g.stalled = g.stalled[:0]
 		for i := range g.items {
 			it := &g.items[i]
-			if it.ref.op != nil || it.transfer != nil || it.onPeers() || slices.Contains(g.stalled, it.comm) {
+			if !left(it) || slices.Contains(g.stalled, it.comm) {
 				continue
 			}
 			d := it.comm.device.Load()
 			if err := g.enter(d); err != nil {
 				return err
 			}
-			if err := it.comm.post(d, it); err != nil {
+			if err := try(it.comm, &g.session, it); err != nil {
 				return err
 			}
-			if it.ref.op == nil {
-				g.stalled = append(g.stalled, it.comm)
-				d.advance(true)
-			} else {
+			if !left(it) {
+				pause.reset()
+			} else if g.stalled = append(g.stalled, it.comm); d.advance(true) {
 				pause.reset()
 			}
 		}
@@ -202,6 +201,9 @@ func (g *group) postAll(ctx context.Context) error {
 		}
 	}
 }
+
+func (it *item) unposted() bool   { return it.ref.op == nil && it.transfer == nil && !it.onPeers() }
+func (it *item) unlaunched() bool { return it.onPeers() && !it.flight.launched }
 
 // abandon fails the group's communicators if some call was posted, and waits until no peer can touch its buffers.
 func (g *group) abandon(err error) error {

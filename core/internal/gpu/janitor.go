@@ -81,7 +81,9 @@ func (d *device) sweep(checkExports bool) (freed, checks int, err error) {
 		}
 		waits = !c.drained(d) || waits
 		c.mu.Lock()
-		calls += c.ids
+		if calls += c.ids; c.relay != nil && c.unused() && c.idle {
+			c.relay.yard.retire()
+		}
 		c.mu.Unlock()
 		checks += len(c.exports.index)
 		garbage = c.imports.sweep(c) > 0 || c.finished() || garbage
@@ -171,7 +173,8 @@ func (c *Comm) unused() bool { return c.closed && c.users == 0 && c.graphs == 0 
 func (c *Comm) finished() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.unused() && c.aborted.Load() == c.released.Load() && (c.peers == nil || c.peers.Deserted())
+	return c.unused() && c.aborted.Load() == c.released.Load() && (c.peers == nil || c.peers.Deserted()) &&
+		(c.relay == nil || c.relay.yard.deserted())
 }
 
 // dispose frees a finished communicator, while the GPU is calm. An error means that the context, and so all, is gone.

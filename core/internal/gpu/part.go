@@ -41,14 +41,14 @@ type transit struct {
 
 // part is a call on pinned memory, and the copies before and after it.
 type part struct {
-	call.Call
-	length      int
-	fill, drain []transit
+	Leg
+	fill, drain   []transit
+	before, after []move // by rail: before the fill, and after the drain
 }
 
 // part lays out part i in a buffer: a scale, the input, and then the output.
 func (k *cutting) part(i int, buffer pinned) *part {
-	p := &part{Call: call.Call{Signature: k.Signature, Timeout: k.Timeout, Scale: k.Scale}}
+	p := &part{Leg: Leg{Call: call.Call{Signature: k.Signature, Timeout: k.Timeout, Scale: k.Scale}}}
 	used, size := scaleRoom, k.Type.Size()
 	side := func(whole *call.Side, split bool) (s call.Side, copies []transit) {
 		blocks := 1
@@ -68,7 +68,7 @@ func (k *cutting) part(i int, buffer pinned) *part {
 					copies = append(copies, next)
 				}
 			}
-			if used, p.length = used+count*size, max(p.length, count); whole.List != nil {
+			if used, p.Length = used+count*size, max(p.Length, count); whole.List != nil {
 				s.List = append(s.List, here)
 			} else if b == 0 {
 				s.First = here
@@ -82,25 +82,28 @@ func (k *cutting) part(i int, buffer pinned) *part {
 		p.fill = append(p.fill, transit{address(k.ScaleAddr), buffer.addr, size})
 	}
 	if k.mayDiffer() && k.Count != call.Uneven { // its peers may see only the lengths of blocks
-		p.Count = int64(p.length)
+		p.Count = int64(p.Length)
 	}
 	return p
 }
 
-func (d *device) fill(s cuda.Stream, p *part) error {
+func (c *Comm) fill(d *device, s cuda.Stream, p *part) error {
+	err := c.launchMoves(d, s, &p.Signature, p.before)
 	for _, transit := range p.fill {
-		if err := d.Copy(s, transit.host, transit.device, transit.bytes); err != nil {
-			return err
+		if err == nil && transit.bytes > 0 {
+			err = d.Copy(s, transit.host, transit.device, transit.bytes)
 		}
 	}
-	return nil
+	return err
 }
 
-func (d *device) drain(s cuda.Stream, p *part) error {
+func (c *Comm) drain(d *device, s cuda.Stream, p *part) error {
 	for _, transit := range p.drain {
-		if err := d.Copy(s, transit.device, transit.host, transit.bytes); err != nil {
+		if transit.bytes == 0 {
+			continue
+		} else if err := d.Copy(s, transit.device, transit.host, transit.bytes); err != nil {
 			return err
 		}
 	}
-	return nil
+	return c.launchMoves(d, s, &p.Signature, p.after)
 }

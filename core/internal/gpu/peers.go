@@ -100,38 +100,6 @@ func (it *item) onPeers() bool {
 	return it.comm.relay == nil && it.comm.peers != nil && !call.PointToPoint(it.Kind)
 }
 
-// launchOnPeers keeps each communicator's order. One that must wait lets the others go on: they may be its peers.
-func (g *group) launchOnPeers(ctx context.Context) error {
-	for pause := newPause(ctx); ; {
-		g.stalled = g.stalled[:0]
-		for i := range g.items {
-			it := &g.items[i]
-			if !it.onPeers() || it.flight.launched || slices.Contains(g.stalled, it.comm) {
-				continue
-			}
-			d := it.comm.device.Load()
-			if err := g.enter(d); err != nil {
-				return err
-			}
-			if err := it.comm.fly(&g.session, it); err != nil {
-				return err
-			}
-			if it.flight.launched {
-				pause.reset()
-			} else if g.stalled = append(g.stalled, it.comm); d.advance(true) {
-				pause.reset()
-			}
-		}
-		if len(g.stalled) == 0 {
-			return nil
-		}
-		g.leave()
-		if err := pause.wait(); err != nil {
-			return interrupted(err)
-		}
-	}
-}
-
 // fly takes a collective as far as it can go. If it launches it, it may have left the device.
 func (c *Comm) fly(s *session, it *item) (err error) {
 	d, f, captured := s.device, &it.flight, it.capture.ID != 0

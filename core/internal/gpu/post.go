@@ -14,7 +14,8 @@ import (
 )
 
 // post publishes a call and sets it.ref, or does nothing if this rank is too far ahead.
-func (c *Comm) post(d *device, it *item) error {
+func (c *Comm) post(s *session, it *item) error {
+	d := s.device
 	if c.aborted.Load() {
 		return c.params.Err()
 	}
@@ -59,11 +60,15 @@ func (c *Comm) post(d *device, it *item) error {
 	return err
 }
 
-func (c *Comm) setUp(d *device) (err error) {
-	if c.verdict != 0 {
-		return nil
+func (c *Comm) setUp(d *device) error {
+	if err := c.pinCell(d, 0); err != nil {
+		return err
 	}
-	if err = c.pinCell(d, 0); err == nil {
+	return c.allocateVerdict(d)
+}
+
+func (c *Comm) allocateVerdict(d *device) (err error) {
+	if c.verdict == 0 {
 		c.verdict, err = d.Alloc(8)
 		c.refusal = rand.Uint64() // Unlike whatever the new word holds, so it needs no clearing.
 	}

@@ -20,11 +20,19 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
+	hostplan "goccl/core/internal/plan"
 )
 
-// Carrier runs a call on host memory, and returns when it has ended. If length is not zero, the call's blocks are only
-// that long: they are a part of those that its signature describes.
-type Carrier func(part *call.Call, length int) error
+// Leg is a call on host memory that stands for a part of a call on CUDA memory, whose signature it has.
+type Leg struct {
+	call.Call
+	Length int           // of its blocks, if not zero
+	Team   hostplan.Team // the ranks that run it
+	Meets  bool          // they only wait for each other
+}
+
+// Carrier runs a leg, and returns when it has ended.
+type Carrier func(*Leg) error
 
 // The bytes in one part. Ranks must agree on them.
 const collectivePart, messagePart = 2 << 20, 512 << 10
@@ -36,6 +44,7 @@ type relay struct {
 	tail   cuda.Event // follows the last collective that its caller enqueued
 	spare  [][]pinned // for messages, by the base-2 logarithm of their size
 	all    []pinned
+	yard   yard
 
 	// The communicator's mu guards these.
 	flags     *relayFlags // nil until the first collective
@@ -138,7 +147,7 @@ func (r *relay) dispose(d *device) {
 		_ = d.Unpin(p.memory)
 		_ = unix.Munmap(p.memory)
 	}
-	if r.tail != 0 {
+	if r.yard.dispose(d); r.tail != 0 {
 		_ = d.DestroyEvent(r.tail)
 	}
 }
@@ -156,7 +165,7 @@ func (r *relay) waiting(out []call.Waiting) []call.Waiting {
 func (g *group) enqueuesAtOnce(d *device) bool {
 	first := g.items[0].comm
 	return g.blocking && !first.hasLocalPeer && !d.owes(false) && !slices.ContainsFunc(g.items, func(it item) bool {
-		return it.comm != first || call.PointToPoint(it.Kind)
+		return it.comm != first || call.PointToPoint(it.Kind) || first.relay != nil && first.choosesLate(&it.Signature)
 	})
 }
 

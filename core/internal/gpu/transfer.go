@@ -1,16 +1,15 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync/atomic"
 	"time"
-	"unsafe"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
-	"goccl/core/internal/reduce"
 )
 
 // transfer is one relayed call.
@@ -25,8 +24,11 @@ type transfer struct {
 	enqueued bool       // its caller has enqueued the copies
 	event    cuda.Event // if not: follows first the earlier work on its stream, and then its own latest fill
 
+	journey *journey // if it goes by rail; it then has its own parts
+
 	scale     uint64 // read from the GPU
-	mostParts int64  // of any rank
+	mostParts int    // of any rank
+	allEven   bool   // every rank has this one's Count
 
 	busy  atomic.Bool
 	ended event
@@ -47,12 +49,14 @@ func (c *Comm) startTransfer(d *device, whole *call.Call, atOnce bool) (_ *trans
 	t.record = call.Record{Signature: t.Signature, Rank: c.params.Rank}
 	if !call.PointToPoint(t.Kind) {
 		c.seq++
-		t.record.Seq = c.seq
+		t.record.Seq, t.Tag = c.seq, int32(c.seq)
 		if t.buffers, err = c.sharedBuffers(d); err != nil {
 			return nil, err
 		}
 	}
-	if !atOnce {
+	if atOnce && c.mayGoByRail(&t.Signature) {
+		t.takeRails(0)
+	} else if !atOnce {
 		if t.event, err = d.NewEvent(); err != nil {
 			return nil, err
 		}
@@ -87,6 +91,19 @@ func (c *Comm) startTransfer(d *device, whole *call.Call, atOnce bool) (_ *trans
 	return t, nil
 }
 
+// takeRails leaves out so many elements of each block.
+func (t *transfer) takeRails(first int) {
+	t.journey = t.comm.newJourney(&t.Call, first)
+	t.parts = t.journey.parts()
+}
+
+func (t *transfer) part(i int) *part {
+	if t.journey != nil {
+		return t.journey.part(i, t.buffers[i%2])
+	}
+	return t.cutting.part(i, t.buffers[i%2])
+}
+
 // enqueue keeps a part's fill ahead of the wait for the one before it.
 func (t *transfer) enqueue(s cuda.Stream) (err error) {
 	d, r := t.device, t.comm.relay
@@ -100,8 +117,8 @@ func (t *transfer) enqueue(s cuda.Stream) (err error) {
 	for i := 0; i <= t.parts && err == nil; i++ {
 		var next *part
 		if i < t.parts {
-			next = t.part(i, t.buffers[i%2])
-			if err = d.fill(s, next); err != nil {
+			next = t.part(i)
+			if err = t.comm.fill(d, s, next); err != nil {
 				return err
 			}
 			d.write(r.address(&r.flags.filled[i%2]), 1)
@@ -112,7 +129,7 @@ func (t *transfer) enqueue(s cuda.Stream) (err error) {
 			d.write(served, 0)
 		}
 		if err = d.flush(s); err == nil && previous != nil {
-			err = d.drain(s, previous)
+			err = t.comm.drain(d, s, previous)
 		}
 		previous = next
 	}
@@ -166,36 +183,53 @@ func (t *transfer) drive() error {
 	if err := t.await(t.reached); err != nil {
 		return err
 	}
-	d := t.device
-	fill := func(i int) error {
-		if err := d.fill(d.side, t.part(i, t.buffers[i%2])); err != nil {
-			return err
-		}
-		return d.Record(d.side, t.event, false) // which also follows the drain that last used the buffer
-	}
 	defer t.settle()
 	if err := t.inSession(t.borrow); err != nil {
 		return err
 	}
-	if err := t.inSession(func() error { return fill(0) }); err != nil {
-		return err
+	c, done := t.comm, 0
+	fits := c.mayGoByRail(&t.Signature)
+	if fits && t.Kind == call.AllToAll {
+		if err := t.driveParts(0, 1); err != nil {
+			return err
+		}
+		fits, done = t.allEven && t.parts > 1, 1
 	}
-	for i := range t.parts {
-		err := t.await(t.reached)
-		if err == nil && i+1 < t.parts {
-			err = t.inSession(func() error { return fill(i + 1) })
+	if fits && c.relay.yard.serves() == notSetUp {
+		if err := t.openRails(); err != nil {
+			return err
+		}
+	}
+	if fits && c.mayGoByRail(&t.Signature) {
+		t.takeRails(done * t.length)
+		done = 0
+	}
+	return t.driveParts(done, t.parts)
+}
+
+func (t *transfer) driveParts(first, end int) error {
+	c, d := t.comm, t.device
+	fill := func(i int) error {
+		if i == end {
+			return nil
+		}
+		return t.inSession(func() error { // The event also follows the drain that last used the buffer.
+			return cmp.Or(c.fill(d, d.side, t.part(i)), d.Record(d.side, t.event, false))
+		})
+	}
+	err := fill(first)
+	for i := first; i < end && err == nil; i++ {
+		if err = t.await(t.reached); err == nil {
+			err = fill(i + 1)
 		}
 		if err == nil {
 			err = t.carry(i)
 		}
 		if err == nil {
-			err = t.inSession(func() error { return d.drain(d.side, t.part(i, t.buffers[i%2])) })
-		}
-		if err != nil {
-			return err
+			err = t.inSession(func() error { return c.drain(d, d.side, t.part(i)) })
 		}
 	}
-	return nil
+	return err
 }
 
 func (t *transfer) borrow() (err error) {
@@ -220,34 +254,6 @@ func (t *transfer) settle() {
 	if err != nil {
 		t.comm.params.Fail(err)
 	}
-}
-
-// carry runs a part on the host. Where ranks may differ in their number of parts, they then agree on it, and those that
-// have run out take part with nothing.
-func (t *transfer) carry(i int) (err error) {
-	carry := t.comm.params.Carry
-	if t.ScaleAddr != nil && i == 0 {
-		if t.scale, err = reduce.ScaleBits(t.Type, t.Type, unsafe.Pointer(&t.buffers[0].memory[0])); err != nil {
-			return err
-		}
-	}
-	run := func(i int) error {
-		p := t.part(i, t.buffers[i%2])
-		if t.ScaleAddr != nil {
-			p.Scale = t.scale
-		}
-		return carry(&p.Call, p.length)
-	}
-	if err = run(i); err == nil && i == 0 && t.mayDiffer() {
-		t.mostParts = int64(t.parts)
-		most := call.Side{First: call.Block{Addr: unsafe.Pointer(&t.mostParts), Count: 1}}
-		err = carry(&call.Call{In: most, Out: most, Timeout: t.Timeout,
-			Signature: call.Signature{Kind: call.AllReduce, Count: 1, Type: reduce.Int64, Op: reduce.Max, CUDA: true}}, 0)
-	}
-	for extra := t.parts; err == nil && i == t.parts-1 && extra < int(t.mostParts); extra++ {
-		err = run(extra)
-	}
-	return err
 }
 
 func (t *transfer) inSession(f func() error) error {

@@ -158,6 +158,8 @@ func (c *Comm) Allocated() (bytes int) {
 	defer d.mu.Unlock()
 	if c.peers != nil {
 		bytes = c.peers.Allocated()
+	} else if c.chosen.Load() && c.relay != nil && c.relay.yard.own != nil {
+		bytes = c.arenaBytes()
 	}
 	for _, p := range []*pool{&d.pool, &d.graphPool} {
 		if p.addr != 0 && !d.closed {

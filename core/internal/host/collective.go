@@ -20,6 +20,7 @@ type runner struct {
 	header  header
 
 	size, wideSize int // bytes in an element, and in an accumulator
+	inSize         int // either of those
 	tileLen        int // elements
 	pieceLen       int
 	tiles          int
@@ -72,12 +73,17 @@ func (c *Comm) cutIntoTiles(t *Task) {
 	c.tiled = t.Signature
 	c.size, c.wideSize = t.Type.Size(), reduce.Accumulator(t.Type).Size()
 	part := t.Signature
-	if t.Count != call.Uneven {
+	if t.Meets {
+		part = call.Signature{Kind: call.Barrier}
+	} else if t.Count != call.Uneven {
 		part.Count = int64(t.length())
 	}
 	count := int(part.Count)
-	if shape := c.planner.Choose(&part); shape != c.shape {
+	if shape := c.planner.ChooseFor(t.Team, &part); shape != c.shape {
 		c.shape, c.program, c.number = shape, c.programFor(shape), shape.Number()
+	}
+	if c.inSize = c.size; c.shape.Summed {
+		c.inSize = c.wideSize
 	}
 	c.header = header{count: t.Count, root: t.Root, kind: t.Kind, typ: t.Type, op: t.Op}
 	if !call.Rooted(t.Kind) { // ranks that differ on whether blocks are even may have chosen differently
@@ -173,26 +179,31 @@ func (c *Comm) advanceLane(l *lane) (moved bool) {
 	return true
 }
 
-// block finds an Input or Output operand.
-func (c *Comm) block(o plan.Operand) call.Block {
-	side := &c.task.In
+// side returns where an Input or Output operand lies, and the size of its elements.
+func (c *Comm) side(o plan.Operand) (*call.Side, int) {
 	if o.Place == plan.Output {
-		side = &c.task.Out
+		return &c.task.Out, c.size
 	}
+	return &c.task.In, c.inSize
+}
+
+func (c *Comm) block(o plan.Operand) call.Block {
+	side, size := c.side(o)
 	if c.program.Pieces == 0 {
-		return side.Block(o.Index, c.size)
+		return side.Block(o.Index, size)
 	}
 	start := o.Index * c.pieceLen
 	if start >= side.First.Count {
 		return call.Block{}
 	}
-	return call.Block{Addr: unsafe.Add(side.First.Addr, start*c.size), Count: min(c.pieceLen, side.First.Count-start)}
+	return call.Block{Addr: unsafe.Add(side.First.Addr, start*size), Count: min(c.pieceLen, side.First.Count-start)}
 }
 
 // local finds the lane's tile of an operand that is not a peer. The tile must not be empty.
 func (c *Comm) local(l *lane, o plan.Operand) unsafe.Pointer {
 	if o.Place != plan.Scratch {
-		return unsafe.Add(c.block(o).Addr, l.tile*c.tileLen*c.size)
+		_, size := c.side(o)
+		return unsafe.Add(c.block(o).Addr, l.tile*c.tileLen*size)
 	}
 	return unsafe.Add(c.scratch(l), o.Index*c.program.tileBytes)
 }

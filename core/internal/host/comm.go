@@ -68,6 +68,11 @@ type Task struct {
 	// Length, if not zero, is the elements in the longest block: these are a part of the blocks that Count describes.
 	Length int
 
+	// Team is the ranks that run such a part, and has a block for each. If Meets is set they only wait for each other, and
+	// compare their calls.
+	Team  plan.Team
+	Meets bool
+
 	// Span, if not nil, is the call's event, which the engine ends.
 	Span *trace.Span
 

@@ -33,8 +33,9 @@ func (c *Comm) widen(low uint32) uint64 {
 func (c *Comm) disagree(ch *channel, h *header) {
 	switch seq := c.widen(h.seq); {
 	case seq == c.completed+1:
-		c.fail(call.Mismatch(call.Record{Signature: c.header.signature(c), Rank: c.Rank, Seq: seq},
-			call.Record{Signature: h.signature(c), Rank: ch.rank, Seq: seq}))
+		ours := c.header.signature(c)
+		ours.Tag = c.tiled.Tag
+		c.fail(call.Mismatch(call.Record{Signature: ours, Rank: c.Rank, Seq: seq}, call.Record{Signature: h.signature(c), Rank: ch.rank, Seq: seq}))
 	case seq <= c.completed:
 		c.auditChannel(ch)
 	}

@@ -70,7 +70,11 @@ func newWorld(shape Shape, schedules []*Schedule, inPlace bool) *world {
 		memory: map[location]value{}, links: map[[2]int][]value{}}
 	for rank := range schedules {
 		for block := range w.blocks(rank, Input) {
-			w.memory[w.locate(rank, in(block))] = leaf(rank, w.partOf(rank, in(block)))
+			v := leaf(rank, w.partOf(rank, in(block)))
+			if shape.Summed {
+				v.madeBy = Accumulate
+			}
+			w.memory[w.locate(rank, in(block))] = v
 		}
 	}
 	return w

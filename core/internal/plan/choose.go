@@ -35,6 +35,7 @@ type Planner struct {
 	byHost  *grouping
 	choices [call.EndKind][]*profile
 	known   map[Shape]*profile
+	teams   [Rail + 1]*Planner
 }
 
 // NewPlanner does little: a collective's candidates are weighed when it is first asked for.

@@ -66,13 +66,15 @@ type Shape struct {
 	Loose        bool // it need not keep the fixed order
 	Rounded      bool // and it rounds at each hop, so that no accumulators travel
 	Prescaled    bool // each rank scales its own input: PreMulSum
+	Summed       bool // its inputs are accumulators
+	Team         Team
 }
 
 func (shape Shape) String() string {
 	if shape.Hierarchical {
 		return "hierarchical " + shape.Algorithm.Name
 	}
-	return shape.Algorithm.Name
+	return shape.Algorithm.Name + [...]string{Host: " in a host", Rail: " along a rail"}[shape.Team]
 }
 
 // Number tells apart the shapes that one collective can take. It is never zero.
@@ -115,6 +117,9 @@ func (p *Planner) drafter(shape Shape) *drafter {
 
 // Schedule makes one rank's schedule.
 func (p *Planner) Schedule(shape Shape, rank int) *Schedule {
+	if shape.Team != Everyone {
+		return p.teamSchedule(shape, rank)
+	}
 	return p.drafter(shape).schedule(rank, nil)
 }
 
@@ -128,6 +133,9 @@ func (d *drafter) schedule(rank int, tally func(Step)) *Schedule {
 		s.prescale()
 	} else if d.Rounded {
 		s.round()
+	}
+	if d.Summed {
+		s.takeSums(d.Rounded)
 	}
 	return s
 }

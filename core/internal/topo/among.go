@@ -1,6 +1,7 @@
 package topo
 
 import (
+	"cmp"
 	"slices"
 
 	"goccl/core/internal/config"
@@ -35,4 +36,27 @@ func (m *Machine) Among(busIDs []string, linked func(a, b int) bool, mostRings i
 		rings = [][]int{nearestRing(gpus, 0)}
 	}
 	return levels, rings
+}
+
+// PortsNear names the adapters' ports in the order in which a GPU would use them: its own adapter's, and then by distance.
+func (m *Machine) PortsNear(busID string) (names []string) {
+	gpus, adapters := m.Devices(GPU), m.Devices(NIC)
+	gpu := slices.IndexFunc(gpus, func(d Device) bool { return d.BusID == BusID(busID) })
+	if gpu < 0 {
+		return nil
+	}
+	own := NearestAdapters(gpus, adapters)[gpu]
+	if own < 0 {
+		return nil
+	}
+	adapters = slices.Concat(adapters[own:own+1], adapters[:own], adapters[own+1:])
+	slices.SortStableFunc(adapters[1:], func(a, b Device) int {
+		return cmp.Compare(Between(gpus[gpu].Node, a.Node).Level, Between(gpus[gpu].Node, b.Node).Level)
+	})
+	for _, adapter := range adapters {
+		for _, port := range adapter.Ports {
+			names = append(names, port.Name)
+		}
+	}
+	return names
 }

@@ -310,3 +310,15 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
+
+func TestPortsNearAGPU(t *testing.T) {
+	nic := func(i int) string {
+		return fmt.Sprintf(`<pci busid="0000:a%d:00.0" class="0x020700"><nic><net name="mlx5_%d"/></nic></pci>`, i, i)
+	}
+	gpu := func(i int) string { return fmt.Sprintf(`<pci busid="0000:b%d:00.0" class="0x030200"/>`, i) }
+	m := parse(t, `<system><cpu numaid="0">`+nic(0)+`</cpu><cpu numaid="1">`+nic(1)+
+		`<pci busid="0000:10:00.0" class="0x060400">`+gpu(0)+gpu(1)+nic(2)+nic(3)+`</pci></cpu></system>`)
+	wantEqual(t, m.PortsNear("0000:B0:00.0"), []string{"mlx5_2", "mlx5_3", "mlx5_1", "mlx5_0"})
+	wantEqual(t, m.PortsNear("0000:B1:00.0"), []string{"mlx5_3", "mlx5_2", "mlx5_1", "mlx5_0"})
+	wantEqual(t, m.PortsNear("0000:B2:00.0"), nil)
+}

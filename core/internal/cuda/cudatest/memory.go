@@ -95,6 +95,8 @@ func (p *Process) mapIn(a *allocation) *region {
 	sharing := unix.MAP_SHARED
 	if p.LosesStores && a.owner != p {
 		sharing = unix.MAP_PRIVATE
+	} else if p.ReadsZeros && a.owner != p {
+		sharing = unix.MAP_PRIVATE | unix.MAP_ANONYMOUS
 	}
 	memory := must(unix.Mmap(a.fd, 0, a.bytes, unix.PROT_READ|unix.PROT_WRITE, sharing))
 	r := &region{memory: memory, allocation: a}

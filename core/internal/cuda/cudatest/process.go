@@ -22,6 +22,7 @@ type Process struct {
 	Reaches         cuda.Reach // every other GPU
 	Siblings        []*Process // the other GPUs of the same real process, whose addresses it shares
 	LosesStores     bool       // to what it imports, as a wrong IOMMU setting does
+	ReadsZeros      bool       // from it
 
 	gpu        *GPU
 	thread     int // that has entered

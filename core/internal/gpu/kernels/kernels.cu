@@ -14,6 +14,7 @@ struct Work {
   u64 refusal;
   u64 factorIsAddress;  // a bit for each source
   u8 sources, destinations, op, flavor;
+  u8 widening;  // If it is not zero, a reduction writes float32 accumulators, to one destination.
   u64 table[tableWords];
 };
 
@@ -189,9 +190,23 @@ struct Reduction {
     }
   }
 
+  INLINE void storeAccumulators(u64 at, u32 length, Vector v) {
+#pragma unroll
+    for (u32 half = 0; half < 2; half++) {
+      Chunk<16> c = {};
+#pragma unroll
+      for (u32 i = 0; i < 4; i++) c.words[i / 2] |= (u64)__float_as_uint(v.lane[4 * half + i]) << i % 2 * 32;
+      if (16 * half < length) store(at + 16 * half, length - 16 * half < 16 ? length - 16 * half : 16, c);
+    }
+  }
+
   INLINE void run(const Work& w) {
     forChunks<bytes, size>(w, [&](u32 job, u64 offset, u32 length) {
       Vector v = fold(w, job, offset, length);
+      if constexpr (!F::bitwise && size < 4) {
+        if (w.widening)
+          return storeAccumulators(w.table[job + w.sources] + offset * (4 / size), length * (4 / size), v);
+      }
       if (w.op == average) {
         EACH_LANE v.lane[i] = F::mean(v.lane[i], w.sources, w.flavor);
       }

@@ -3,6 +3,7 @@ package kernels
 
 import (
 	_ "embed"
+	"math/bits"
 	"unsafe"
 
 	"goccl/core/internal/cuda"
@@ -80,13 +81,29 @@ type Work struct {
 	Destinations    uint8
 	Op              reduce.Op
 	Flavor          Flavor
+	Widening        uint8 // not zero if a reduction writes accumulators
 	Table           [TableWords]uint64
 }
 
 // Reduction prepares w for a reduction, and returns the kernel that runs it.
 func (w *Work) Reduction(t reduce.Type, op reduce.Op) Kernel {
-	w.Op, w.Flavor = operator(t, op), reductions[t].flavor
+	w.Op, w.Flavor, w.Widening = operator(t, op), reductions[t].flavor, 0
 	return reductions[t].kernel
+}
+
+// Accumulation is Reduction for a partial result, which is neither divided nor rounded.
+func (w *Work) Accumulation(t reduce.Type, op reduce.Op) Kernel {
+	if op == reduce.Average {
+		op = reduce.Sum
+	}
+	kernel := w.Reduction(t, op)
+	w.Widening = Widening(t)
+	return kernel
+}
+
+// Widening is the base-2 logarithm of an accumulator's size over an element's.
+func Widening(t reduce.Type) uint8 {
+	return uint8(bits.Len(uint(reduce.Accumulator(t).Size()/t.Size())) - 1)
 }
 
 func operator(t reduce.Type, op reduce.Op) reduce.Op {

@@ -5,7 +5,6 @@ package peer
 
 import (
 	"math"
-	"math/bits"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/config"
@@ -60,7 +59,7 @@ func (p *program) widening(t reduce.Type) uint8 {
 	if !p.wide {
 		return 0
 	}
-	return uint8(bits.Len(uint(reduce.Accumulator(t).Size()/t.Size())) - 1)
+	return kernels.Widening(t)
 }
 
 // cut is how one block travels.

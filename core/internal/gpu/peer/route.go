@@ -24,6 +24,30 @@ type Options struct {
 
 const usualChannels, mostChannels = 36, 64
 
+// Facts are what routes need to know of a rank. They hold no pointer.
+type Facts struct {
+	Options
+	GPU     cuda.Properties
+	reaches [MaxRanks]cuda.Reach
+}
+
+// Survey asks the driver about the ways to all ranks' GPUs.
+func (f *Facts) Survey(own cuda.Context, gpus [][16]byte) (err error) {
+	for rank, gpu := range gpus {
+		if gpu != f.GPU.UUID && err == nil {
+			f.reaches[rank], err = own.Reach(gpu)
+		}
+	}
+	return err
+}
+
+// Farthest returns the longest path between the GPUs of some ranks in a row. It fails unless every pair may reach each other's
+// memory.
+func Farthest(topologyFile string, ranks []Facts, firstRank int) (config.Level, error) {
+	r, err := findRoute(discover(topologyFile, ranks), ranks, firstRank)
+	return r.farthest, err
+}
+
 // route is what rank 0 decides for all.
 type route struct {
 	farthest        config.Level
@@ -37,10 +61,10 @@ func (r *route) ring(i int) []uint8 { return r.rings[i][:r.size] }
 
 func busID(gpu *cuda.Properties) string { return string(bytes.TrimRight(gpu.BusID[:], "\x00")) }
 
-func discover(file string, ranks []facts) *topo.Machine {
+func discover(file string, ranks []Facts) *topo.Machine {
 	var cards []topo.Card
 	for i := range ranks {
-		cards = append(cards, topo.Card{BusID: topo.BusID(busID(&ranks[i].gpu))})
+		cards = append(cards, topo.Card{BusID: topo.BusID(busID(&ranks[i].GPU))})
 	}
 	m, err := topo.Discover(file, cards)
 	if err != nil { // A broken file had its warning when the communicator was made.
@@ -50,11 +74,11 @@ func discover(file string, ranks []facts) *topo.Machine {
 }
 
 // findRoute fails unless every pair of ranks may reach each other's memory.
-func findRoute(m *topo.Machine, ranks []facts) (route, error) {
+func findRoute(m *topo.Machine, ranks []Facts, firstRank int) (route, error) {
 	var busIDs []string
 	allowed := config.SYS
 	for i := range ranks {
-		busIDs, allowed = append(busIDs, busID(&ranks[i].gpu)), min(allowed, ranks[i].Level)
+		busIDs, allowed = append(busIDs, busID(&ranks[i].GPU)), min(allowed, ranks[i].Level)
 	}
 	levels, rings := m.Among(busIDs, func(a, b int) bool { return ranks[a].reaches[b] == cuda.ByNVLink }, kernels.MaxPrograms)
 	r := route{wholeLines: true, ringCount: len(rings), size: len(ranks)}
@@ -62,15 +86,16 @@ func findRoute(m *topo.Machine, ranks []facts) (route, error) {
 		for b := range ranks {
 			level := levels[a][b]
 			switch {
-			case ranks[a].gpu.UUID == ranks[b].gpu.UUID:
+			case ranks[a].GPU.UUID == ranks[b].GPU.UUID:
 				continue
 			case ranks[a].reaches[b] == cuda.NoReach || level == config.LOC: // as between two MIG instances
-				return r, errors.Errorf("the GPU of rank %d has no access to that of rank %d", a, b)
+				return r, errors.Errorf("the GPU of rank %d has no access to that of rank %d", firstRank+a, firstRank+b)
 			case level > allowed:
-				return r, errors.Errorf("the path from rank %d to rank %d is %v, and NCCL_P2P_LEVEL is %v", a, b, level, allowed)
+				return r, errors.Errorf("the path from rank %d to rank %d is %v, and NCCL_P2P_LEVEL is %v",
+					firstRank+a, firstRank+b, level, allowed)
 			}
 			r.farthest = max(r.farthest, level)
-			r.wholeLines = r.wholeLines && level == config.NVL && ranks[a].reaches[b] != cuda.ByBus && ranks[a].gpu.SM == ranks[b].gpu.SM
+			r.wholeLines = r.wholeLines && level == config.NVL && ranks[a].reaches[b] != cuda.ByBus && ranks[a].GPU.SM == ranks[b].GPU.SM
 		}
 	}
 	for i, ring := range rings {
@@ -84,13 +109,13 @@ func findRoute(m *topo.Machine, ranks []facts) (route, error) {
 
 // countChannels leaves two thirds of a GPU to compute, unless the user asks for more. A block fills a multiprocessor,
 // and all of a call's blocks must be able to run at once.
-func countChannels(ranks []facts) (fewest, most int) {
+func countChannels(ranks []Facts) (fewest, most int) {
 	usual, limit := usualChannels, mostChannels
 	for i := range ranks {
 		own := &ranks[i]
-		sharers := len(slices.DeleteFunc(slices.Clone(ranks), func(f facts) bool { return f.gpu.UUID != own.gpu.UUID }))
-		usual, fewest = min(usual, own.gpu.Multiprocessors/3), max(fewest, own.MinChannels)
-		limit = min(limit, own.gpu.Multiprocessors/sharers, cmp.Or(own.MaxChannels, limit))
+		sharers := len(slices.DeleteFunc(slices.Clone(ranks), func(f Facts) bool { return f.GPU.UUID != own.GPU.UUID }))
+		usual, fewest = min(usual, own.GPU.Multiprocessors/3), max(fewest, own.MinChannels)
+		limit = min(limit, own.GPU.Multiprocessors/sharers, cmp.Or(own.MaxChannels, limit))
 	}
 	most = max(min(max(usual, fewest), limit), 1)
 	return max(min(fewest, most), 1), most

@@ -25,9 +25,15 @@ const (
 // SelfTestLimit starts when all ranks are ready to launch. Tests change it.
 var SelfTestLimit = 5 * time.Second
 
-func pattern(rank, round, word int) uint32 {
+// Pattern is a word of a self-test's data.
+func Pattern(rank, round, word int) uint32 {
 	x := uint32(rank<<20|round<<16|word+1) * 0x9e3779b1
 	return x ^ x>>15
+}
+
+// WrongData is the error of a self-test that ended.
+func WrongData(rank int) error {
+	return fault.New(fault.CUDA, "the self-test between rank %d's GPU and its peers gave wrong data. %s", rank, advice)
 }
 
 func (c *Comm) testQueues() (bool, error) { return c.selfTest(0, probeRounds-1) }
@@ -52,10 +58,10 @@ func (c *Comm) selfTest(first, end int) (bool, error) {
 	for round := first; round < end; round++ {
 		for word, got := range &c.own.pinned.probe[round] {
 			for rank := range c.size {
-				got -= pattern(rank, round, word)
+				got -= Pattern(rank, round, word)
 			}
 			if got != 0 {
-				return false, fault.New(fault.CUDA, "the self-test between rank %d's GPU and its peers gave wrong data. %s", c.Rank, advice)
+				return false, WrongData(c.Rank)
 			}
 		}
 	}
@@ -65,7 +71,7 @@ func (c *Comm) selfTest(first, end int) (bool, error) {
 func (c *Comm) launchProbes(first, end int) error {
 	for round := range probeRounds {
 		for word := range probeWords {
-			c.own.pinned.probe[round][word] = pattern(c.Rank, round, word)
+			c.own.pinned.probe[round][word] = Pattern(c.Rank, round, word)
 		}
 	}
 	start, onHost := cuda.Ptr(c.arenaBytes-probeBytes), c.pinned+cuda.Ptr(unsafe.Offsetof(c.own.pinned.probe))

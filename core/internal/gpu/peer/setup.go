@@ -130,24 +130,19 @@ func (c *Comm) Starting() (ranks []int) {
 	return ranks
 }
 
-func (c *Comm) sit() (_ bool, err error) {
-	c.own.facts = facts{Options: c.Options, gpu: c.GPU.Properties()}
-	for rank, gpu := range c.GPUs {
-		if gpu != c.GPUs[c.Rank] && err == nil {
-			c.own.reaches[rank], err = c.GPU.Reach(gpu)
-		}
-	}
-	return true, err
+func (c *Comm) sit() (bool, error) {
+	c.own.Facts = Facts{Options: c.Options, GPU: c.GPU.Properties()}
+	return true, c.own.Survey(c.GPU, c.GPUs)
 }
 
 // publishRoute is rank 0's. A machine without peer access is nothing to warn of.
 func (c *Comm) publishRoute() {
-	var ranks []facts
+	var ranks []Facts
 	for _, s := range c.seats {
-		ranks = append(ranks, s.facts)
+		ranks = append(ranks, s.Facts)
 	}
 	var err error
-	if c.table.route, err = findRoute(discover(c.TopologyFile, ranks), ranks); err != nil {
+	if c.table.route, err = findRoute(discover(c.TopologyFile, ranks), ranks, 0); err != nil {
 		c.Log.Named("GRAPH").Info("no kernels over peer memory: " + err.Error())
 		c.table.refused.Store(true)
 		return

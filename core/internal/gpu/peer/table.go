@@ -37,7 +37,7 @@ type seat struct {
 
 	stage   atomic.Uint32
 	retired atomic.Bool // its kernels will never touch an arena again
-	facts
+	Facts
 	arena  cuda.Ptr
 	handle cuda.Handle
 	arenas [MaxRanks]cuda.Ptr // as mapped in its process
@@ -49,13 +49,6 @@ type seat struct {
 
 	wishesMade, wishesUsed atomic.Uint32
 	wishes                 [MaxExports]wish
-}
-
-// facts are what routes depend on.
-type facts struct {
-	Options
-	gpu     cuda.Properties
-	reaches [MaxRanks]cuda.Reach
 }
 
 // post is a call, as other ranks check it.

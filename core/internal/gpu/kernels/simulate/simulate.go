@@ -59,8 +59,10 @@ func inBounds(
 		}
 		words := 1 + int(w.Sources) + int(w.Destinations)
 		for i := range grid.Y * words {
-			if i%words != 0 {
-				need(w.Table[i-i%words], cuda.Ptr(w.Table[i]))
+			if bytes := w.Table[i-i%words]; i%words > int(w.Sources) && kernel > kernels.Swap {
+				need(bytes<<w.Widening, cuda.Ptr(w.Table[i]))
+			} else if i%words != 0 {
+				need(bytes, cuda.Ptr(w.Table[i]))
 			}
 		}
 		for source := range int(w.Sources) {

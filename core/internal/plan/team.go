@@ -1,0 +1,99 @@
+package plan
+
+// Where every host has as many ranks, in a row, a call may involve only some of them. GPUs use that to do a collective's work
+// inside a host themselves, and leave to the network what must cross it.
+
+import (
+	"slices"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/reduce"
+)
+
+// Team is the ranks that run a schedule together.
+type Team uint8
+
+// The teams.
+const (
+	Everyone Team = iota
+	Host          // the ranks of one host
+	Rail          // the rank at one place in each host. A reduction's inputs are the hosts' partial results
+)
+
+// RanksInARow is the number of ranks on each host, or zero unless all hosts have as many and they are neighbours.
+func (c *Cluster) RanksInARow() int {
+	each := len(c.Hosts) / int(slices.Max(c.Hosts)+1)
+	for rank, host := range c.Hosts {
+		if int(host) != rank/each {
+			return 0
+		}
+	}
+	return each
+}
+
+// within returns the planner of a team, whose ranks are its members' places.
+func (p *Planner) within(team Team) *Planner {
+	if p.teams[team] == nil {
+		cluster, each := p.Cluster, p.RanksInARow()
+		if cluster.Hosts = make([]int32, each); team == Rail {
+			cluster.Hosts = make([]int32, len(p.Hosts)/each)
+			for host := range cluster.Hosts {
+				cluster.Hosts[host] = int32(host)
+			}
+		}
+		p.teams[team] = NewPlanner(cluster, p.rules)
+	}
+	return p.teams[team]
+}
+
+// ChooseFor is Choose for a team's call, which has no root. Any team but Everyone needs RanksInARow.
+func (p *Planner) ChooseFor(team Team, s *call.Signature) Shape {
+	if team == Everyone {
+		return p.Choose(s)
+	}
+	shape := p.within(team).Choose(s)
+	shape.Team, shape.Summed = team, team == Rail && call.Reduces(s.Kind) && s.Type != reduce.Accumulator(s.Type)
+	return shape
+}
+
+// teamSchedule is that of a rank's place in its team, with the communicator's ranks as peers. Blocks stay the team's.
+func (p *Planner) teamSchedule(shape Shape, rank int) *Schedule {
+	each := p.RanksInARow()
+	place, stride := rank%each, 1
+	if shape.Team == Rail {
+		place, stride = rank/each, each
+	}
+	s := p.within(shape.Team).drafter(shape).schedule(place, nil)
+	rename := func(operands []Operand) []Operand {
+		operands = slices.Clone(operands) // steps may share a list
+		for i, o := range operands {
+			if o.Place == Peer {
+				operands[i].Index = rank + (o.Index-place)*stride
+			}
+		}
+		return operands
+	}
+	for i, step := range s.Steps {
+		s.Steps[i].From, s.Steps[i].To = rename(step.From), rename(step.To)
+	}
+	return s
+}
+
+// takeSums rewrites a reduction whose inputs are accumulators.
+func (s *Schedule) takeSums(rounded bool) {
+	if !rounded {
+		s.prescale()
+	}
+	for i := range s.Steps {
+		step := &s.Steps[i]
+		step.From = slices.Clone(step.From)
+		for j, source := range step.From {
+			if source.Place != Input {
+				continue
+			}
+			if step.From[j].Partial = true; step.Action == Copy {
+				step.Action = Finish
+			}
+		}
+	}
+}

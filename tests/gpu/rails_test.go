@@ -1,0 +1,69 @@
+//go:build gpu
+
+package gpu
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"strconv"
+	"testing"
+
+	"goccl/core"
+)
+
+// onHosts is run, with so many processes on each pretend host.
+func (j job) onHosts(t *testing.T, each int, body func(*rank)) {
+	process, _ := strconv.Atoi(os.Getenv("TEST_PROCESS"))
+	t.Setenv("NCCL_HOSTID", fmt.Sprint("host", process/each))
+	t.Setenv("NCCL_SOCKET_IFNAME", "lo")
+	j.onEveryGPU(t, body)
+}
+
+func TestRails(t *testing.T) {
+	for name, c := range map[string]struct {
+		job
+		each int
+	}{
+		"2 hosts of 4 processes": {job{processes: 8, oneQueue: true}, 4},
+		"3 hosts of 2 threads":   {job{processes: 3, threads: 2}, 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c.onHosts(t, c.each, func(r *rank) {
+				const least, most = 4 << 20, 44 << 20 // The second has more stretches than a box has slots.
+				w, shared := r.twin(memory(r.rank%int(memories)), 2*most+1<<16), rand.New(rand.NewPCG(1, 2))
+				for _, kind := range []core.Kind{core.AllReduce, core.ReduceScatter, core.AllGather, core.AllToAll} {
+					for i, how := range reductions {
+						count, skew := least/how.t.Size()+shared.IntN(999), []int{0, how.t.Size(), 1 + r.rank}[i%3]
+						if how == (reduction{core.BFloat16, core.Sum}) {
+							count += (most - least) / how.t.Size()
+						}
+						if kind != core.AllReduce {
+							count = count/r.size + 1
+						}
+						w.collective(kind, how, count, 0, skew)
+					}
+					if r.logged(fmt.Sprintf(`collective=%v .*along a rail`, kind)) == 0 && (kind != core.AllToAll || r.logged("PXN=false") == 0) {
+						t.Errorf("%v went another way", kind)
+					}
+				}
+			})
+		})
+	}
+}
+
+func TestRailsKill(t *testing.T) {
+	job{processes: 4, victim: 2}.onHosts(t, 2, func(r *rank) {
+		addr, _ := r.allocate(plain, 32<<20)
+		all := onGPU(addr, 8<<20, core.Int32)
+		for i := 0; r.Do(r.Context(), r.onStream(&core.Call{Kind: core.AllReduce, Send: all, Recv: all})) == nil; i++ {
+			if i == 2 && r.rank == 1 { // while the others' kernels read its memory
+				die()
+			}
+			r.finish()
+		}
+		r.finish()
+		r.wantFailure(core.ErrRankLost, "rank 1 (host")
+		r.Abort()
+	})
+}
