@@ -10,7 +10,7 @@ build/bin/goccl-bench-worker: $(wildcard cmd/goccl/worker/*.[ch])
 	@echo "building $@" && mkdir -p $(@D)
 	@$(CC) -std=gnu11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -s -o $@.$$$$ $(filter %.c,$^) -ldl && mv $@.$$$$ $@
 
-.PHONY: peers bench bench-gpu bench-hosts bench-numpy footprint
+.PHONY: peers bench bench-gpu bench-rails bench-hosts bench-numpy footprint
 peers: $(BENCH_PEERS)/mpich/bin/mpirun $(BENCH_PEERS)/openmpi/bin/mpirun
 
 $(BENCH_PEERS)/%/bin/mpirun:
@@ -29,6 +29,10 @@ bench: extension
 
 bench-gpu: extension
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BENCH) --api torch --device cuda --work --ranks 2,4 --size 4K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
+
+bench-rails: native
+	$(BENCH_C) --device cuda --ranks 4,8 --hosts 2 --peers none --also NCCL_P2P_DISABLE=1 \
+		--op all_reduce,reduce_scatter,all_gather,all_to_all --size 4M,64M --rounds 3 --time 30ms $(BENCH_FLAGS)
 
 BOTH_ORDERS := --also GOCCL_REPRODUCIBLE=0
 
