@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
@@ -38,7 +39,7 @@ type device struct {
 
 	siblings   atomic.Pointer[[]*device] // the process's other GPUs
 	hasPending atomic.Bool               // written under mu
-	crowded    atomic.Bool               // several ranks launch their own kernels on it
+	crowded    atomic.Bool               // several ranks of a communicator are threads on it
 	settling   event                     // of a call that was handed over
 
 	// mu is held by a session, across driver calls, but never while sleeping.
@@ -176,6 +177,20 @@ func (d *device) failAll(err error) {
 	for _, c := range comms {
 		c.params.Fail(err)
 	}
+}
+
+// lock takes d.mu. Ranks that are threads on one GPU take it at every call, each for far less time than a sleep.
+func (d *device) lock() {
+	if d.crowded.Load() {
+		for start := time.Now(); time.Since(start) < yieldFor; {
+			for range 64 {
+				if d.mu.TryLock() {
+					return
+				}
+			}
+		}
+	}
+	d.mu.Lock()
 }
 
 // session is a goroutine's hold on one device at a time: its lock and its context.

@@ -17,7 +17,10 @@ type pause struct {
 }
 
 const (
-	yieldFor     = 50 * time.Microsecond
+	// yieldFor outlasts the shortest sleep, which timer slack makes over 50 µs. Otherwise a rank that once overslept would keep
+	// its peer waiting long enough to sleep too, and so on in turn.
+	yieldFor = 150 * time.Microsecond
+
 	longestSleep = 100 * time.Millisecond
 	askEvery     = 20 * time.Millisecond // ctx.Err may call into an interpreter
 )

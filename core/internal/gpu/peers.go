@@ -36,21 +36,6 @@ func (d *device) loadPeerKernel() (_ cuda.Function, err error) {
 	return d.peerFunctions[0], nil
 }
 
-// lock takes d.mu. Ranks that launch their own kernels on one GPU take it at every call, each for far less time than a sleep.
-func (d *device) lock() {
-	const patience = 50 * time.Microsecond
-	if d.crowded.Load() {
-		for start := time.Now(); time.Since(start) < patience; {
-			for range 64 {
-				if d.mu.TryLock() {
-					return
-				}
-			}
-		}
-	}
-	d.mu.Lock()
-}
-
 // startPeers advances the start of this path, and returns the way once that is known.
 func (c *Comm) startPeers() (uint32, error) {
 	var s session
@@ -85,9 +70,6 @@ func (c *Comm) startPeers() (uint32, error) {
 	switch over, usable := c.peers.Start(); {
 	case usable:
 		c.near = near
-		if near != 1<<c.params.Rank {
-			d.crowded.Store(true)
-		}
 		return byPeers, nil
 	case over:
 		return byRelay, nil

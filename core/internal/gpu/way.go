@@ -70,6 +70,9 @@ func (c *Comm) choose(first *call.Call) (err error) {
 	if c.first = nil; way == byRelay && c.relay == nil {
 		c.relay = new(relay)
 	}
+	if way != byRelay && c.near != 1<<c.params.Rank {
+		c.device.Load().crowded.Store(true)
+	}
 	if !c.chosen.Swap(true) {
 		fields := []zap.Field{zap.Int("gpu", c.device.Load().ordinal)}
 		if way == byPeers {
