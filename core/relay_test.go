@@ -305,7 +305,14 @@ func TestRanksFindOutWhetherTheyShareAGPU(t *testing.T) {
 	}
 }
 
-func TestAFirstMessageDoesNotWaitForBystanders(t *testing.T) {
+func firstMessagesWait(t *testing.T, limit time.Duration) {
+	before := gpu.FirstMessageWait
+	gpu.FirstMessageWait = limit
+	t.Cleanup(func() { gpu.FirstMessageWait = before })
+}
+
+func TestAFirstMessageGivesUpOnBystanders(t *testing.T) {
+	firstMessagesWait(t, 20*time.Millisecond)
 	eachCard(t, connectGPUs(t, []int{0, 0, 0}, []byte{0, 1, 2})[:2], func(c onCard) error {
 		data, buffer := c.ints(1000, int32(7-c.Rank()))
 		return errors.Join(c.Comm.Do(ctx, c.on([]*Call{send(buffer, 1, 0), receive(buffer, 0, 0)}[c.Rank()])), c.wantAll(data, 7))

@@ -111,6 +111,25 @@ func TestJobsTakeTheExpectedRoutes(t *testing.T) {
 	}
 }
 
+func TestAPipelineThatStartsWithMessagesUsesPeerMemory(t *testing.T) {
+	firstMessagesWait(t, time.Hour)
+	cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0}, []byte{0, 1, 2})
+	eachCard(t, cards, func(c onCard) (err error) {
+		time.Sleep(time.Duration(c.Rank()) * 10 * time.Millisecond)
+		data, buffer := c.ints(10_000, int32(7-c.Rank()))
+		if c.Rank() > 0 {
+			err = c.Comm.Do(ctx, c.on(receive(buffer, c.Rank()-1, 0)))
+		}
+		if c.Rank() < 2 && err == nil {
+			err = c.Comm.Do(ctx, c.on(send(buffer, c.Rank()+1, 0)))
+		}
+		return errors.Join(err, c.wantAll(data, 7))
+	})
+	if strings.Count(log(), "use kernels over peer memory") != 3 {
+		t.Errorf("it went the wrong way:\n%s", log())
+	}
+}
+
 // Round the ring 0 3 1 2, the two large values meet first. In the order of ranks, they would swallow the small one.
 func TestARingFollowsItsRoute(t *testing.T) {
 	t.Setenv("NCCL_ALGO", "ring")

@@ -8,6 +8,7 @@ import (
 	"context"
 	"math/bits"
 	"slices"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -16,6 +17,10 @@ import (
 )
 
 const undecided, byBoard, byRelay, byPeers = 0, 1, 2, 3
+
+// FirstMessageWait is how long a first send or receive waits to learn the other ranks' GPUs. The stages of a pipeline all make a
+// call at about the same time, but a bystander may never make one. Tests change it.
+var FirstMessageWait = 3 * time.Second
 
 // chooseWays binds all of a group's communicators before any waits, and then has them take turns: they may be each other's
 // peers.
@@ -34,10 +39,10 @@ func chooseWays(ctx context.Context, requests []Request) error {
 			r.Comm.setFirst(nil)
 		}
 	}()
-	for pause := newPause(ctx); ; {
+	for pause, start := newPause(ctx), time.Now(); ; {
 		for _, r := range requests {
 			if open(r) {
-				if err := r.Comm.choose(r.Call); err != nil {
+				if err := r.Comm.choose(r.Call, time.Since(start)); err != nil {
 					return err
 				}
 			}
@@ -51,11 +56,11 @@ func chooseWays(ctx context.Context, requests []Request) error {
 }
 
 // choose sets c.chosen, unless it must wait for other ranks. On the board, byPeers means only that they will try that way.
-func (c *Comm) choose(first *call.Call) (err error) {
+func (c *Comm) choose(first *call.Call, waited time.Duration) (err error) {
 	way := uint32(byRelay)
 	if c.params.Board != nil {
 		settled := &c.board.header().way
-		settled.CompareAndSwap(undecided, c.judgeWay(first))
+		settled.CompareAndSwap(undecided, c.judgeWay(call.PointToPoint(first.Kind) && waited >= FirstMessageWait))
 		if way = settled.Load(); way == byPeers {
 			way, err = c.startPeers()
 		}
@@ -84,9 +89,9 @@ func (c *Comm) choose(first *call.Call) (err error) {
 	return nil
 }
 
-// judgeWay is undecided if it is worth waiting for the other ranks. For a message it is not: they may never make a call.
-// Kernels that wait for each other need a GPU each, since processes take turns on one.
-func (c *Comm) judgeWay(first *call.Call) uint32 {
+// judgeWay is undecided if it is worth waiting for the other ranks. Kernels that wait for each other need a GPU each, since
+// processes take turns on one.
+func (c *Comm) judgeWay(impatient bool) uint32 {
 	h := c.board.header()
 	bound, gpus := h.bound.Load(), map[[16]byte]bool{}
 	for _, rank := range ranksIn(bound) {
@@ -103,7 +108,7 @@ func (c *Comm) judgeWay(first *call.Call) uint32 {
 		return byRelay
 	case len(gpus) == 1 && (bound == c.everyone || !c.params.ViewsDiffer && c.device.Load().driver.Count() == 1):
 		return byBoard
-	case call.PointToPoint(first.Kind):
+	case impatient:
 		return byRelay
 	default:
 		return undecided
