@@ -44,20 +44,24 @@ var endpoints struct {
 }
 
 func optionsOf(s *config.Settings) endpointOptions {
-	return endpointOptions{
+	o := endpointOptions{
 		tcp: tcp.Options{Sockets: s.Sockets, TLS: s.TLS, Streams: s.Streams(), Patience: s.HeartbeatTimeout},
 		fabric: fabric.Options{
 			Adapters: s.Adapters, Sockets: s.Sockets, Software: s.Net == config.FabricNet, NoRDMA: s.NoRDMA,
-			Nearby: nearbyAdapters(s), Patience: s.HeartbeatTimeout,
+			Patience: s.HeartbeatTimeout,
 		},
 		useFabric: s.Net != config.SocketNet && !s.TLS, // only TCP can encrypt
 	}
+	if o.useFabric {
+		o.fabric.Nearby = nearbyAdapters(s)
+	}
+	return o
 }
 
 func acquireEndpoint(user handshake.Name, settings *config.Settings, log *zap.Logger) (*endpoint, error) {
+	options := optionsOf(settings)
 	endpoints.Lock()
 	defer endpoints.Unlock()
-	options := optionsOf(settings)
 	for _, e := range endpoints.open {
 		if !e.users[user] && e.options == options {
 			e.users[user] = true

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -11,6 +12,7 @@ import (
 
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/gpu"
+	"goccl/core/internal/gpu/peer"
 )
 
 var railKinds = []Kind{AllReduce, ReduceScatter, AllGather, AllToAll}
@@ -43,17 +45,19 @@ func railsFrom(t *testing.T, bytes int) {
 func TestRailsHaveTheHostsBits(t *testing.T) {
 	railsFrom(t, 1)
 	for _, job := range []struct {
-		hosts []int
-		gpus  []byte
+		hosts   []int
+		gpus    []byte
+		threads []int
 	}{
-		{[]int{0, 0, 1, 1, 2, 2}, []byte{0, 1, 2, 2, 0, 3}},
-		{[]int{0, 0, 0, 0, 1, 1, 1, 1}, []byte{0, 1, 2, 3, 0, 0, 1, 1}},
-		{[]int{0, 0, 0, 1, 1, 1}, []byte{0, 1, 2, 0, 1, 2}},
-		{[]int{0, 0, 0}, []byte{0, 1, 1}},
+		{[]int{0, 0, 0, 0, 1, 1, 1, 1}, []byte{0, 0, 1, 2, 3, 3, 3, 3}, []int{1, 5, 6, 7}},
+		{[]int{0, 0, 1, 1, 2, 2}, []byte{0, 1, 2, 2, 0, 3}, nil},
+		{[]int{0, 0, 0, 0, 1, 1, 1, 1}, []byte{0, 1, 2, 3, 0, 0, 1, 1}, nil},
+		{[]int{0, 0, 0, 1, 1, 1}, []byte{0, 1, 2, 0, 1, 2}, nil},
+		{[]int{0, 0, 0}, []byte{0, 1, 1}, nil},
 	} {
 		t.Run(fmt.Sprint(job), func(t *testing.T) {
 			n := len(job.hosts)
-			cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, job.hosts, job.gpus)
+			cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, job.hosts, job.gpus, job.threads...)
 			rng := rand.New(rand.NewPCG(uint64(n), uint64(job.gpus[2])))
 			for i := range 40 {
 				railTrial(rng, railKinds[i%len(railKinds)], n, rng.IntN(1<<rng.IntN(16))).onCards(t, cards, i)
@@ -67,6 +71,7 @@ func TestRailsHaveTheHostsBits(t *testing.T) {
 
 // These have more stretches than a box has slots.
 func TestLongCallsByRail(t *testing.T) {
+	railsFrom(t, 1)
 	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 1, 1}, []byte{0, 1, 2, 3})
 	rng := rand.New(rand.NewPCG(7, 7))
 	for i, kind := range railKinds {
@@ -126,11 +131,14 @@ func TestJobsOnSeveralHostsTakeTheExpectedRoutes(t *testing.T) {
 
 // Rank 0 alone cannot tell that the others' blocks are uneven.
 func TestAnAllToAllThatIsEvenOnOneRank(t *testing.T) {
-	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 1, 1}, []byte{0, 1, 2, 3})
+	railsFrom(t, 1)
+	cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 1, 1}, []byte{0, 1, 2, 3})
 	tr, counts := &trial{kind: AllToAll, typ: Int64, uneven: true}, slices.Repeat([]int{140_000}, 16)
 	counts[1*4+2] = 5
 	tr.fill(rand.New(rand.NewPCG(1, 2)), 4, counts)
-	tr.onCards(t, cards, 1)
+	if tr.onCards(t, cards, 1); strings.Contains(log(), "by rail") {
+		t.Error("it went by rail")
+	}
 }
 
 func connectRails(t *testing.T) []onCard {
@@ -195,12 +203,85 @@ func TestALostRankReleasesAStreamOnRails(t *testing.T) {
 	wantError(t, c.Err(), ErrRankLost, "rank 1 (host", "needs it for call 2, AllReduce")
 }
 
-func TestRailsThatFailTheirTestAreNotUsed(t *testing.T) {
+// Rank 1 is late for its last read of rank 0's boxes, which rank 0's next call would overwrite.
+func TestAnAbortSpoilsNoCallThatSucceeds(t *testing.T) {
+	for kind, counts := range map[Kind][2]int{ReduceScatter: {4000, 1000}, AllGather: {1000, 4000}} {
+		t.Run(kind.String(), func(t *testing.T) {
+			cards := connectRails(t)
+			enqueue := func(c onCard) {
+				_, in := c.ints(counts[0], 1)
+				_, out := c.ints(counts[1], 0)
+				if err := c.Comm.Do(ctx, c.on(&Call{Kind: kind, Send: in, Recv: out})); err != nil {
+					t.Fatal(err)
+				}
+			}
+			cards[1].countdown.Store(2)
+			for _, c := range cards {
+				enqueue(c)
+			}
+			time.Sleep(30 * time.Millisecond)
+			cards[0].failure.Set(errors.New("aborted")) // as Abort does, while its news is still on the way
+			cards[0].release()
+			cards[0].Finish(cards[0].stream)
+			(<-cards[1].resume)()
+			time.AfterFunc(50*time.Millisecond, cards[0].Abort)
+			if cards[1].Finish(cards[1].stream); cards[1].Err() == nil {
+				t.Error("rank 1 read the boxes of a released rank, and has no error")
+			}
+			for _, c := range cards {
+				c.Abort()
+			}
+		})
+	}
+}
+
+func TestAnAbortWhileThreadsSetUpRails(t *testing.T) {
 	railsFrom(t, 1)
-	cards, log := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 1, 1}, []byte{0, 3, 1, 2})
-	cards[2].ReadsZeros = true
-	railTrial(rand.New(rand.NewPCG(1, 2)), AllGather, 4, 1000).onCards(t, cards, 0)
-	if text := log(); strings.Contains(text, "along a rail") || !strings.Contains(text, "WARN each GPU will send its own data to host memory: the self-test") {
-		t.Errorf("it did not fall back with a warning:\n%s", text)
+	for i := range 8 {
+		t.Run(fmt.Sprint(i), func(t *testing.T) { // The clean-up checks that all is given back.
+			cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 1, 1}, []byte{0, 0, 1, 1}, 1, 3)
+			time.AfterFunc(time.Duration(i*i)*500*time.Microsecond, cards[i%4].Abort)
+			parallel(4, func(rank int) (err error) {
+				c := cards[rank]
+				defer c.Abort()
+				for _, buffer := c.ints(1000, 0); err == nil; {
+					err = c.Comm.Do(ctx, c.on(sum(buffer)))
+				}
+				return err
+			})
+		})
+	}
+}
+
+func TestRailsThatFailTheirTestAreGivenUp(t *testing.T) {
+	defer func(limit time.Duration) { peer.SelfTestLimit = limit }(peer.SelfTestLimit)
+	railsFrom(t, 1)
+	for _, fault := range []string{"gave wrong data", "did not end"} {
+		t.Run(fault, func(t *testing.T) {
+			cards, log := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 1, 1}, []byte{0, 3, 1, 2})
+			if cards[2].ReadsZeros = fault == "gave wrong data"; !cards[2].ReadsZeros {
+				peer.SelfTestLimit = 100 * time.Millisecond
+				cards[2].countdown.Store(1)
+				go func() {
+					for !strings.Contains(log(), fault) && t.Context().Err() == nil {
+						time.Sleep(5 * time.Millisecond)
+					}
+					select {
+					case resume := <-cards[2].resume:
+						resume()
+					case <-t.Context().Done(): // A slow machine was late before the probe.
+					}
+				}()
+			}
+			railTrial(rand.New(rand.NewPCG(1, 2)), AllGather, 4, 1000).onCards(t, cards, 0)
+			if text := log(); strings.Contains(text, "along a rail") || !regexp.MustCompile("WARN each GPU will send its own data.*"+fault).MatchString(text) {
+				t.Errorf("it did not fall back with a warning:\n%s", text)
+			}
+			for start := time.Now(); cards[0].GPUMemory() > 0; time.Sleep(5 * time.Millisecond) {
+				if time.Since(start) > 30*time.Second {
+					t.Fatal("the rails' memory was kept")
+				}
+			}
+		})
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 	"unsafe"
@@ -20,27 +21,52 @@ import (
 // onCard is one rank's pretend process. All of its streams share a queue, which is the harder case.
 type onCard struct {
 	*Comm
-	*cudatest.Process
+	*lateGPU
 	stream cuda.Stream
+}
+
+// lateGPU can hold up a kernel.
+type lateGPU struct {
+	*cudatest.Process
+	countdown atomic.Int32 // of launches
+	resume    chan func()
+}
+
+func (g *lateGPU) Open(ordinal int) (cuda.Context, error) {
+	_, err := g.Process.Open(ordinal)
+	return g, err
+}
+
+func (g *lateGPU) Launch(s cuda.Stream, f cuda.Function, grid cuda.Grid, argument []byte) error {
+	if g.countdown.Add(-1) == 0 {
+		g.resume <- g.Hold(s)
+	}
+	return g.Process.Launch(s, f, grid, argument)
 }
 
 func connectCards(t *testing.T, hosts ...int) []onCard { return connectGPUs(t, hosts, nil) }
 
-// connectGPUs puts each rank on one of eight GPUs that all can see, if gpus is not nil.
-func connectGPUs(t *testing.T, hosts []int, gpus []byte) []onCard {
+// connectGPUs puts each rank on one of eight GPUs that all can see, if gpus is not nil. The ranks in threads share the process of
+// the rank before.
+func connectGPUs(t *testing.T, hosts []int, gpus []byte, threads ...int) []onCard {
 	board := cudatest.New(uint64(len(hosts)), simulate.Kernels(), func(problem string) { t.Error(problem) })
-	cards := make([]onCard, len(hosts))
+	cards, libraries := make([]onCard, len(hosts)), map[*lateGPU]func(gpu.Params) *gpu.Comm{}
 	for rank := range cards {
-		cards[rank].Process = board.NewProcess()
-		cards[rank].OneQueue, cards[rank].stream = true, cards[rank].Stream()
-		if gpus != nil {
-			cards[rank].UUID, cards[rank].Others = gpus[rank], 7
+		c := &cards[rank]
+		if slices.Contains(threads, rank) {
+			c.lateGPU = cards[rank-1].lateGPU
+		} else {
+			c.lateGPU = &lateGPU{Process: board.NewProcess(), resume: make(chan func(), 1)}
+			libraries[c.lateGPU] = gpu.NewOver(c.lateGPU)
+		}
+		if c.OneQueue, c.stream = true, c.Stream(); gpus != nil {
+			c.UUID, c.Others = gpus[rank], 7
 		}
 	}
 	realNew, realMay := newGPU, mayHaveGPU
 	newGPU, mayHaveGPU = func(p gpu.Params) *gpu.Comm {
-		p.Local = func(rank int) bool { return rank == p.Rank }
-		return gpu.NewOver(cards[p.Rank].Process)(p)
+		p.Local = func(rank int) bool { return cards[rank].lateGPU == cards[p.Rank].lateGPU }
+		return libraries[cards[p.Rank].lateGPU](p)
 	}, func() bool { return true }
 	t.Cleanup(func() { // after the communicators are destroyed
 		defer board.Stop()
@@ -140,7 +166,7 @@ func TestARelayedCollectiveDoesNotWaitOnTheHost(t *testing.T) {
 	cards := connectCards(t, 0, 1)
 	var results [2][2][]int32
 	for rank, c := range cards { // one after the other, and the second call on a stream that could overtake the first
-		other := onCard{c.Comm, c.Process, c.Stream()}
+		other := onCard{c.Comm, c.lateGPU, c.Stream()}
 		time.AfterFunc(20*time.Millisecond, c.Hold(c.stream))
 		for i, c := range []onCard{c, other} {
 			data, buffer := c.ints(3<<20/2, int32(1+i))

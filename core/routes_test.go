@@ -41,7 +41,7 @@ var (
 )
 
 // connectBox returns the ranks, and their log so far.
-func connectBox(t *testing.T, box string, reach cuda.Reach, hosts []int, gpus []byte) ([]onCard, func() string) {
+func connectBox(t *testing.T, box string, reach cuda.Reach, hosts []int, gpus []byte, threads ...int) ([]onCard, func() string) {
 	file, log := filepath.Join(t.TempDir(), "box.xml"), filepath.Join(t.TempDir(), "log")
 	if err := os.WriteFile(file, []byte(box), 0o600); err != nil {
 		t.Fatal(err)
@@ -49,7 +49,7 @@ func connectBox(t *testing.T, box string, reach cuda.Reach, hosts []int, gpus []
 	t.Setenv("NCCL_TOPO_FILE", file)
 	t.Setenv("NCCL_DEBUG", "TRACE")
 	t.Setenv("NCCL_DEBUG_FILE", log)
-	cards := connectGPUs(t, hosts, gpus)
+	cards := connectGPUs(t, hosts, gpus, threads...)
 	for _, c := range cards {
 		c.Reaches, c.BusID, c.Multiprocessors = reach, fmt.Sprintf("00FF:%02X:00.0", c.UUID), 8
 	}

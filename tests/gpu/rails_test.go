@@ -35,7 +35,9 @@ func TestRails(t *testing.T) {
 				for _, kind := range []core.Kind{core.AllReduce, core.ReduceScatter, core.AllGather, core.AllToAll} {
 					for i, how := range reductions {
 						count, skew := least/how.t.Size()+shared.IntN(999), []int{0, how.t.Size(), 1 + r.rank}[i%3]
-						if how == (reduction{core.BFloat16, core.Sum}) {
+						if kind == core.AllToAll && i < 3 {
+							count *= 4
+						} else if how == (reduction{core.BFloat16, core.Sum}) {
 							count += (most - least) / how.t.Size()
 						}
 						if kind != core.AllReduce {

@@ -54,6 +54,11 @@ func (t *transfer) carryByRail(i int) error {
 	if err := t.meet(team); err != nil {
 		return err
 	}
+	if i == t.parts-1 { // to learn that the others have left that meeting
+		if err := t.meet(hostplan.Host); err != nil {
+			return err
+		}
+	}
 	if p := t.part(i); p.Length > 0 {
 		return t.comm.params.Carry(&p.Leg)
 	}

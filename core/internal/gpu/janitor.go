@@ -81,11 +81,10 @@ func (d *device) sweep(checkExports bool) (freed, checks int, err error) {
 		}
 		waits = !c.drained(d) || waits
 		c.mu.Lock()
-		if calls += c.ids; c.relay != nil && c.unused() && c.idle {
-			c.relay.yard.retire()
-		}
+		calls += c.ids
 		c.mu.Unlock()
 		checks += len(c.exports.index)
+		garbage = c.tendYard() || garbage
 		garbage = c.imports.sweep(c) > 0 || c.finished() || garbage
 	}
 	if d.vainSweeps++; !waits || calls != d.sweptCalls {
@@ -102,6 +101,9 @@ func (d *device) sweep(checkExports bool) (freed, checks int, err error) {
 func (d *device) collect() int {
 	before := len(d.comms)
 	d.comms = slices.DeleteFunc(d.comms, func(c *Comm) bool {
+		if c.tendYard() {
+			c.relay.yard.dispose(d)
+		}
 		if c.imports.closeStale(d); !c.finished() {
 			return false
 		}

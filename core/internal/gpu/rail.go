@@ -11,9 +11,12 @@ package gpu
 //   - Cross. The relay carries that share along the rank's rail, and puts the answer in its outbox.
 //   - Collect. It copies its output from the outboxes.
 //
-// No kernel waits, and none touches another rank's own buffers, so ranks may share GPUs in any way and an abort need not wait
-// for a peer. Instead a host's ranks meet in each of the relay's parts. Two parts are under way at once, so a stage that reads
-// what another rank wrote comes two parts later, and a box has four slots.
+// No kernel waits, and none touches another rank's own buffers, so ranks may share GPUs in any way. Instead a host's ranks meet
+// in each of the relay's parts. Two parts are under way at once, so a stage that reads what another rank wrote comes two parts
+// later, and a box has four slots.
+//
+// An abort releases a stream at once, and its later calls then overwrite its boxes. So a call succeeds only once every rank of the
+// host has learned that all reading is over.
 
 import (
 	"math/bits"
@@ -32,7 +35,7 @@ const (
 	railGrain         = 16 // elements; shares are padded to it, which aligns them
 )
 
-// RailBytes is the size from which a call goes by rail. Tests change it.
+// RailBytes is the size from which a call goes by rail; an all-to-all, which gains less, needs four times that. Tests change it.
 var RailBytes = 4 << 20
 
 // fitsRails looks only at what all ranks agree on, but for an all-to-all's being even.
@@ -49,7 +52,7 @@ func (c *Comm) fitsRails(s *call.Signature) bool {
 	case call.AllReduce, call.ReduceScatter: // A host's ranks must be a whole subtree of the fixed order.
 		return s.Op != reduce.PreMulSum && (bits.OnesCount(uint(each)) == 1 || each == c.params.Size)
 	default:
-		return s.Kind == call.AllGather || s.Kind == call.AllToAll
+		return s.Kind == call.AllGather || s.Kind == call.AllToAll && bytes >= 4*RailBytes
 	}
 }
 
@@ -125,7 +128,7 @@ func (j *journey) lags() (toPack, toCollect int) {
 
 func (j *journey) parts() int {
 	toPack, toCollect := j.lags()
-	return j.stretches + toPack + toCollect
+	return j.stretches + toPack + 2*toCollect // as many again tell that the last collecting has ended
 }
 
 // stretch is the same run of elements in every block.

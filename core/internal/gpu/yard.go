@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"go.uber.org/zap"
@@ -35,7 +36,8 @@ func (s service) takes(kind call.Kind) bool {
 	return s == fullService || s == withoutPXN && kind != call.AllToAll
 }
 
-// yard is the memory in which a host's GPUs share data out. The device's mu guards it, until service is set.
+// yard is the memory in which a host's GPUs share data out. The device's mu guards it; arenas never changes once
+// service is set.
 type yard struct {
 	service atomic.Int32
 	own     *arena
@@ -214,10 +216,30 @@ func (o *opening) reach(place int) (addr cuda.Ptr, err error) {
 	return b.arena, nil
 }
 
-// onGPU enqueues work on the side stream, and waits for it.
+// onGPU enqueues work on the side stream, and waits for it until a deadline.
 func (o *opening) onGPU(enqueue func() error) error {
-	defer o.settle()
-	return o.inSession(enqueue)
+	d, start := o.device, time.Now()
+	if err := o.inSession(func() error { return cmp.Or(enqueue(), d.Record(d.side, o.event, false)) }); err != nil {
+		return err
+	}
+	return o.await(func() (done bool, err error) {
+		if done, err = o.reached(); !done && err == nil && time.Since(start) > peer.SelfTestLimit {
+			err = peer.NoEnd(o.comm.params.Rank)
+		}
+		return done, err
+	})
+}
+
+// tendYard is the janitor's. It reports whether the yard has something to free.
+func (c *Comm) tendYard() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	r := c.relay
+	if r == nil || len(r.transfers) > 0 || r.yard.serves() != noService && (!c.unused() || !c.idle) {
+		return false
+	}
+	r.yard.retire()
+	return r.yard.own != nil && r.yard.deserted()
 }
 
 // retire follows the communicator's last kernel.
@@ -243,7 +265,7 @@ func (y *yard) dispose(d *device) {
 	for _, addr := range y.mapped {
 		_ = d.Unimport(addr)
 	}
-	if y.own != nil {
+	if y.mapped = nil; y.own != nil {
 		_ = d.Free(y.own.addr)
 		y.own = nil
 	}

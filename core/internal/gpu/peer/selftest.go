@@ -31,6 +31,11 @@ func Pattern(rank, round, word int) uint32 {
 	return x ^ x>>15
 }
 
+// NoEnd is the error of a self-test that is past its limit.
+func NoEnd(rank int) error {
+	return fault.New(fault.CUDA, "the self-test between rank %d's GPU and its peers did not end within %v. %s", rank, SelfTestLimit, advice)
+}
+
 // WrongData is the error of a self-test that ended.
 func WrongData(rank int) error {
 	return fault.New(fault.CUDA, "the self-test between rank %d's GPU and its peers gave wrong data. %s", rank, advice)
@@ -50,8 +55,7 @@ func (c *Comm) selfTest(first, end int) (bool, error) {
 	case err != nil:
 		return false, err
 	case !finished && time.Now().After(c.deadline):
-		return false, fault.New(fault.CUDA, "the self-test between rank %d's GPU and its peers did not end within %v. %s",
-			c.Rank, SelfTestLimit, advice)
+		return false, NoEnd(c.Rank)
 	case !finished || c.own.pinned.status.Stop.Load() != 0:
 		return false, nil
 	}
