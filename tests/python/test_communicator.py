@@ -263,8 +263,3 @@ def test_the_halo_exchange():
     local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     printed = subprocess.check_output([*launcher, *local, ROOT / "examples/halo_exchange.py"], text=True, timeout=120)
     assert printed.count("the same as one process") == 3
-
-
-def test_the_manuals_example():
-    example = (ROOT / "docs/python.md").read_text().split("```python\n")[1].split("```")[0]
-    assert subprocess.check_output([sys.executable, "-c", example + "print(values)"], timeout=120) == b"[1. 1. 1. 1.]\n"

@@ -21,7 +21,10 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def python(*arguments, **env):
-    command = [sys.executable, *map(str, arguments)]
+    return run(sys.executable, *arguments, **env)
+
+
+def run(*command, **env):
     env = {**os.environ, **QUIET_ENV, **env}
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=2 * TIMEOUT, check=False)
     print(result.stdout, result.stderr)
@@ -29,12 +32,9 @@ def python(*arguments, **env):
     return result.stdout
 
 
-def test_the_main_job_under_torchrun(device):
-    output = python(
-        *("-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"),
-        *("--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", ROOT / "examples/ddp_digits.py"),
-        **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
-    )
+def test_make_demo(device):
+    gpus = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    output = run("make", "--directory", ROOT, "demo", f"PYTHON={sys.executable}", **gpus)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert ("on CPUs" in output) == (device == "cpu")
     assert losses[-1] < losses[0] / 5

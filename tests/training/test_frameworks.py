@@ -4,6 +4,7 @@ The frameworks take seconds to import, so nothing here does that before it must.
 """
 
 import importlib.util
+import os
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import common
 import harness
 from goccl import _extension
 from launcher import as_under_torchrun
+from pages import block
 from single_process import DEVICES, assert_all_trained_alike, device_named, packed, train_alone, unpacked
 
 
@@ -117,3 +119,37 @@ def fit_with_lightning(rank, kind):
 @needs("lightning")
 def test_lightning(run, device):
     assert_all_trained_alike(run(fit_with_lightning, kind=device), *train_alone(common.network(), device))
+
+
+def start_accelerate_as_the_manual_does(rank, kind):
+    from accelerate import Accelerator
+
+    names = {"os": os, "dist": dist, "Accelerator": Accelerator}
+    exec(block("training.md", "Accelerator(cpu=True)" if kind == "cpu" else "Accelerator()").text, names)
+    accelerator = names["accelerator"]
+    return dist.get_backend(), accelerator.gather(torch.tensor([rank], device=accelerator.device)).tolist()
+
+
+@needs("accelerate")
+def test_the_manuals_accelerate(device):
+    with harness.Job(2, joined=False) as job, as_under_torchrun(job, device):  # accelerate starts once a process.
+        assert job.run(start_accelerate_as_the_manual_does, kind=device) == [("goccl", [0, 1])] * 2
+
+
+def start_lightning_as_the_manual_does(rank, kind):
+    from lightning_ddp import DDPStrategy, Trainer
+
+    text = block("training.md", "DDPStrategy").text
+    names = {"os": os, "torch": torch, "Trainer": Trainer, "DDPStrategy": DDPStrategy}
+    exec(text.replace('torch.device("cuda", 0)  # or ', "") if kind == "cpu" else text, names)
+    strategy = names["trainer"].strategy
+    strategy.setup_environment()
+    assert dist.get_backend() == "goccl"
+    total = strategy.reduce(torch.tensor(rank + 1.0, device=strategy.root_device), reduce_op="sum")
+    dist.destroy_process_group()
+    return packed({"total": total})
+
+
+@needs("lightning")
+def test_the_manuals_lightning(run, device):
+    assert [each["total"] for each in run(start_lightning_as_the_manual_does, kind=device)] == [3, 3]

@@ -18,7 +18,7 @@ from launcher import as_under_torchrun, visible_gpus
 from single_process import DEVICES
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
-QUICK = ["ddp", "ddp_hooks", "ddp_join", "ddp_unused", "ddp_zero", "experts", "fsdp2", "mesh_2d", "tensor_parallel"]
+QUICK = ["ddp", "ddp_hooks", "ddp_join", "ddp_unused", "ddp_zero", "experts", "mesh_2d", "pipeline", "tensor_parallel"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -54,18 +54,18 @@ def test_a_new_job_resumes_where_a_checkpoint_was_saved(tmp_path):
     assert losses(output_of("checkpoints", "resume", str(tmp_path))) == [second_half]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_under_torchrun(device):
+@pytest.mark.gpu  # On CPUs, tests/manual runs fsdp2.py that way.
+def test_under_torchrun():
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     command += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", EXAMPLES / "pipeline.py"]
-    env = {**os.environ, **QUIET_ENV, **visible_gpus(device)}
+    env = {**os.environ, **QUIET_ENV, **visible_gpus("cuda")}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as torchrun:
         try:
             output, _ = torchrun.communicate(timeout=2 * TIMEOUT)
         finally:
             torchrun.terminate()  # Unlike a kill, this lets it end its ranks.
     assert torchrun.returncode == 0
-    assert f"2 ranks on {device}" in output
+    assert "2 ranks on cuda" in output
     assert [last < first for first, last in losses(output)] == [True, True]
 
 
