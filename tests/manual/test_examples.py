@@ -156,25 +156,33 @@ def test_a_checkpoint(text, tmp_path):
             server.terminate()
 
 
-def train_until_rank_0_dies(rank, text):
+program = {}  # A rank's variables, from one call of it to the next.
+
+
+def wrap_a_model(rank):
     module = torch.nn.Linear(1, 1, bias=False)
-    first = DistributedDataParallel(module)
-    dist.barrier()
-    if rank == 0:
-        os.kill(os.getpid(), signal.SIGKILL)
-    inputs = torch.tensor([float(rank)])
-    names = {"module": module, "DistributedDataParallel": DistributedDataParallel}
-    model = evaluate(text, train_step=lambda: first(inputs).backward(), **names)["model"]
-    module.zero_grad()
-    model(inputs).backward()
-    return module.weight.grad.item()
+    program.update(module=module, model=DistributedDataParallel(module), dist=dist, goccl=goccl)
+    program["DistributedDataParallel"] = DistributedDataParallel
+    program["train_step"] = lambda: program["model"](torch.tensor([float(rank)])).backward()
+
+
+def recover(rank, text, forewarned):
+    if forewarned:  # Then the error comes in the middle of the backward pass, and not at its end.
+        with pytest.raises(dist.DistBackendError):
+            dist.barrier()
+    exec(text, program)
+    program["module"].zero_grad()
+    program["train_step"]()
+    return program["module"].weight.grad.item()
 
 
 @example(("recovery.md", "train_step"))
-def test_recovery(text):
+@pytest.mark.parametrize("forewarned", [False, True])
+def test_recovery(text, forewarned):
     with Job(3) as job:
-        job.start(train_until_rank_0_dies, text=text)
-        assert job.results([1, 2]) == [1.5, 1.5]
+        job.run(wrap_a_model)
+        job.signal(0, signal.SIGKILL)
+        assert job.run(recover, [1, 2], text=text, forewarned=forewarned) == [1.5, 1.5]
 
 
 @example(("README.md", "ranks disagree"))
