@@ -18,15 +18,17 @@ import (
 
 func alone(rank int) int { return rank }
 
-// useFabric skips the test if there is no libfabric, except in CI, which installs it.
+// useFabric skips the test if there is no libfabric, or too low a `ulimit -l` for two ranks; except in CI.
 func useFabric(t *testing.T) {
 	t.Setenv("NCCL_NET", "Libfabric")
 	t.Setenv("NCCL_IB_DISABLE", "1")
 	t.Setenv("NCCL_SOCKET_IFNAME", "lo")
-	if e := connect(t, 2)[0].endpoint; e.fabric == nil && os.Getenv("CI") == "" {
-		t.Skip(e.noFabric)
-	} else if e.fabric == nil {
-		t.Fatal(e.noFabric)
+	for _, c := range connect(t, 2) {
+		if e := c.endpoint; e.fabric == nil && os.Getenv("CI") == "" {
+			t.Skip(e.noFabric)
+		} else if e.fabric == nil {
+			t.Fatal(e.noFabric)
+		}
 	}
 }
 

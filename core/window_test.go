@@ -66,6 +66,7 @@ func TestASignalFollowsEveryEarlierPut(t *testing.T) {
 				if err == nil && !bytes.Equal(memory[c.rank], want[c.rank][:]) {
 					err = fmt.Errorf("round %d is wrong", round)
 				}
+				c.waiting(nil) // takes the engine's lock: the race detector cannot see that TCP orders the next puts after this read
 				return err
 			})
 		}
