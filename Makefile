@@ -28,6 +28,9 @@ export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 # $(call need,PROGRAM,ADVICE) is a recipe line.
 need = @command -v $(firstword $1) >/dev/null || { echo "goccl needs $(firstword $1): $2" >&2; exit 1; }
 
+# Go tests run in their own directories, so they need the interpreter's full path.
+test_python = GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)')
+
 include mk/*.mk
 
 .PHONY: build tools environment extension demo test test-go test-python test-install test-arm64 test-scale fuzz test-gpu test-clients lint format warnings wheel clean
@@ -86,8 +89,7 @@ $(NCCL_HEADERS)/nccl.h: | environment
 # The planner starts no goroutine, and its proofs take ten times as long under the race detector.
 test-go: extension $(NCCL_HEADERS)/nccl.h
 	$(GO) test ./core/internal/plan
-	GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') \
-		$(GO) test -race $$($(GO) list ./... | grep -v internal/plan$$)
+	GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) $(test_python) $(GO) test -race $$($(GO) list ./... | grep -v internal/plan$$)
 
 test-python: extension
 	$(PYTHON) -m pytest -m 'not gpu and not clients and not install' $(PYTEST_ARGS)

@@ -6,7 +6,6 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -96,12 +95,16 @@ func (c *Comm) delist() {
 	}
 }
 
-// livingComms lists the largest first. They may be closed at any time.
+// livingComms lists the largest first. They may be closed at any time. chosen is called under the lock.
 func livingComms(chosen func(*Comm) bool) []*Comm {
+	var comms []*Comm
 	living.Lock()
-	comms := slices.Collect(maps.Keys(living.comms))
+	for c := range living.comms {
+		if chosen(c) {
+			comms = append(comms, c)
+		}
+	}
 	living.Unlock()
-	comms = slices.DeleteFunc(comms, func(c *Comm) bool { return !chosen(c) })
 	slices.SortFunc(comms, func(a, b *Comm) int {
 		if a.size != b.size {
 			return b.size - a.size
@@ -158,8 +161,8 @@ func (c *Comm) warnFamily(err *fault.Error) {
 	}
 	concerned, _ := binary.Append(nil, binary.LittleEndian, c.actors)
 	for _, other := range c.family() {
-		if other.failure.Err() == nil {
-			other.group.Load().Mention(control.Trouble{Message: cause, Concerned: concerned, Calls: other.progress()})
+		if group := other.group.Load(); other.failure.Err() == nil && len(group.Troubles()) < control.MaxTroubles {
+			group.Mention(control.Trouble{Message: cause, Concerned: concerned, Calls: other.progress()})
 		}
 	}
 }
@@ -172,10 +175,11 @@ func (c *Comm) progress() uint64 {
 // flushFamily waits, briefly, until other ranks have heard all that this actor has told them.
 func (c *Comm) flushFamily() {
 	var flushing sync.WaitGroup
-	for _, other := range c.family() {
-		if other != c {
-			flushing.Go(other.group.Load().Flush)
-		}
+	// A program that aborts thousands of communicators comes here for each, so those with no news must cost little.
+	for _, other := range livingComms(func(other *Comm) bool {
+		return other.actor == c.actor && other != c && !other.group.Load().Flushed()
+	}) {
+		flushing.Go(other.group.Load().Flush)
 	}
 	if group := c.group.Load(); group != nil {
 		group.Flush()

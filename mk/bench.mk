@@ -49,5 +49,5 @@ bench-numpy: environment native peers
 	UCX_TLS=self,sm FI_PROVIDER=shm,tcp,sockets FI_TCP_IFACE=lo $(call numpy_beside,mpich)
 	OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader $(call numpy_beside,openmpi,--allow-run-as-root)
 
-footprint: native
-	$(GO) test -count=1 -v ./tests/footprint -full
+footprint: extension
+	$(test_python) $(GO) test -count=1 -timeout 0 -v ./tests/footprint -full $(BENCH_FLAGS)

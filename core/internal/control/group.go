@@ -185,6 +185,12 @@ func (g *Group) pose(q *question) (withdraw func()) {
 	}
 }
 
+// Flushed reports whether Flush would have nothing to wait for.
+func (g *Group) Flushed() (is bool) {
+	g.node.locked(func() { is = g.closed || g.overlay.confirmed(g.overlay.version()) })
+	return is
+}
+
 // Flush waits, for 200 ms at most, until this rank's neighbours have all that it knows. A rank that fails and then
 // exits is thus remembered for its failure.
 func (g *Group) Flush() {

@@ -41,7 +41,8 @@ type effects interface {
 	neverStarted(rank int) *wire.Failure
 }
 
-const maxTroubles = 64
+// MaxTroubles is how many a communicator keeps. Later ones are dropped.
+const MaxTroubles = 64
 
 type mark uint8
 
@@ -159,7 +160,7 @@ func (o *overlay) learn(fact *wire.Fact) {
 		o.marks[rank] |= lost
 	case (kind == wire.Fact_LEFT || kind == wire.Fact_EXITED) && o.marks[rank]&gone == 0:
 		o.marks[rank] |= gone
-	case kind == wire.Fact_TROUBLED && len(o.troubles) < maxTroubles && !slices.ContainsFunc(o.troubles, func(known *wire.Fact) bool {
+	case kind == wire.Fact_TROUBLED && len(o.troubles) < MaxTroubles && !slices.ContainsFunc(o.troubles, func(known *wire.Fact) bool {
 		return bytes.Equal(known.GetFailure().GetMessage(), fact.GetFailure().GetMessage()) && bytes.Equal(known.GetConcerned(), fact.GetConcerned())
 	}):
 		o.troubles = append(o.troubles, fact)

@@ -1,4 +1,4 @@
-/* One rank for the footprint test: rank LIBRARY RANK RANKS BYTES. It prints a line after each stage, and starts the
+/* One rank for the footprint test: rank LIBRARY BYTES RANK RANKS. It prints a line after each stage, and starts the
  * next when it reads one. */
 #include <dlfcn.h>
 #include <stdio.h>
@@ -61,8 +61,8 @@ static void communicate(int* data, size_t count, int rank, int size, void* comm)
 
 int main(int argc, char** argv) {
   require(argc == 5, "four arguments");
-  int rank = atoi(argv[2]), size = atoi(argv[3]);
-  size_t count = strtoull(argv[4], NULL, 10) / sizeof(int);
+  int rank = atoi(argv[3]), size = atoi(argv[4]);
+  size_t count = strtoull(argv[2], NULL, 10) / sizeof(int);
   int* data = malloc(count * sizeof(int));
   require(data != NULL, "malloc");
   for (size_t i = 0; i < count; i++) data[i] = rank + 1;
