@@ -6,19 +6,13 @@ startup  init_process_group and new_group, each with its first call
 """
 
 import argparse
-import json
-import multiprocessing
-import os
-import socket
 import statistics
-import time
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -26,53 +20,11 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGath
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-import goccl
+from ranks import TIMEOUT, Times, on_ranks, prepare, timed
+from workload import BATCHES, describe, inputs_of, take_turns, transformer
 
 RANKS = 2
 BACKENDS = ("goccl", "gloo")
-TIMEOUT = timedelta(seconds=60)
-WIDTH = 512
-BATCHES = {"cpu": (1, 32), "cuda": (4, 64)}  # sequences and their length, on each rank
-WARM_UP = 2  # DDP rebuilds its buckets in the second step.
-
-Times = dict[str, list[float]]  # milliseconds
-
-
-def on_ranks(function: Callable[..., Times], *arguments: object) -> Times:
-    """Run a function in new processes, and return each of its times on the rank that took longest."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    host, port = listener.getsockname()
-    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    torch.multiprocessing.start_processes(rank_main, (port, function, arguments), RANKS, start_method="forkserver")
-    ranks = [json.loads(store.get(f"times/{rank}")) for rank in range(RANKS)]
-    return {name: [max(each) for each in zip(*(rank[name] for rank in ranks), strict=True)] for name in ranks[0]}
-
-
-def rank_main(rank: int, port: int, function: Callable[..., Times], arguments: tuple[object, ...]) -> None:
-    torch.set_num_threads(1)
-    store = dist.TCPStore("127.0.0.1", port, timeout=TIMEOUT)
-
-    def join(backend: str) -> None:
-        dist.init_process_group(backend, store=store, rank=rank, world_size=RANKS, timeout=TIMEOUT)
-
-    def meet(name: str) -> None:
-        store.set(f"{name}/{rank}", "")
-        store.wait([f"{name}/{other}" for other in range(RANKS)])
-
-    store.set(f"times/{rank}", json.dumps(function(join, meet, *arguments)))
-    meet("end")
-
-
-def timed(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return 1000 * (time.perf_counter() - start)
-
-
-def transformer() -> nn.TransformerEncoder:
-    torch.manual_seed(0)
-    layer = nn.TransformerEncoderLayer(WIDTH, 8, 4 * WIDTH, dropout=0.0, batch_first=True)
-    return nn.TransformerEncoder(layer, 10)
 
 
 def ddp(device: str, group: dist.ProcessGroup, communicate: bool) -> nn.Module:
@@ -107,19 +59,6 @@ def fsdp2(device: str, group: dist.ProcessGroup, communicate: bool) -> nn.Module
 WRAPPERS = {"DDP": ddp, "FSDP2": fsdp2}
 
 
-def stepper(model: nn.Module, inputs: Tensor) -> Callable[[], None]:
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        (model(inputs) - inputs).square().mean().backward()
-        optimizer.step()
-        if inputs.is_cuda:
-            torch.cuda.synchronize()
-
-    return step
-
-
 def time_steps(join: Callable[[str], None], _meet: object, device: str, wrapper: str, rounds: int) -> Times:
     # Without its collectives FSDP2 computes on whatever its buffers hold, and subnormals would slow that.
     torch.set_flush_denormal(True)
@@ -128,29 +67,18 @@ def time_steps(join: Callable[[str], None], _meet: object, device: str, wrapper:
     assert world is not None and isinstance(gloo, dist.ProcessGroup)
     wrap = WRAPPERS[wrapper]
     models = {"goccl": wrap(device, world, True), "gloo": wrap(device, gloo, True), "none": wrap(device, world, False)}
-    torch.manual_seed(1 + dist.get_rank())
-    inputs = torch.randn(*BATCHES[device], WIDTH, device=device)
-    steps = {name: stepper(model, inputs) for name, model in models.items()}
-
-    times: Times = {name: [] for name in steps}
-    for _ in range(WARM_UP + rounds):
-        for name, step in steps.items():
-            dist.barrier()
-            times[name].append(timed(step))
+    times = take_turns(models, inputs_of(dist.get_rank(), BATCHES[device], device), rounds)
 
     for pair in zip(models["goccl"].parameters(), models["gloo"].parameters(), strict=True):
         ours, theirs = (each.to_local() if isinstance(each, DTensor) else each for each in pair)
         torch.testing.assert_close(ours, theirs)
-    return {name: each[WARM_UP:] for name, each in times.items()}
+    return times
 
 
 def report_steps(device: str, rounds: int) -> None:
-    with torch.device("meta"):
-        parameters = sum(parameter.numel() for parameter in transformer().parameters())
-    sequences, length = BATCHES[device]
-    print(f"{parameters / 1e6:.1f}M parameters, {sequences} x {length} tokens a rank, {rounds} steps")
+    print(f"{describe(BATCHES[device])}, {rounds} steps")
     for wrapper in WRAPPERS:
-        times = on_ranks(time_steps, device, wrapper, rounds)
+        times = on_ranks(RANKS, time_steps, device, wrapper, rounds)
         best = {name: min(each) for name, each in times.items()}
         row(f"{wrapper} step, best", best["goccl"], best["gloo"], f"without communication {best['none']:.1f} ms")
         row(f"{wrapper} step, median", statistics.median(times["goccl"]), statistics.median(times["gloo"]))
@@ -180,7 +108,7 @@ def time_startup(join: Callable[[str], None], meet: Callable[[str], None], backe
 
 def report_startup(rounds: int) -> None:
     print(f"medians of {rounds} new jobs, whose processes have imported torch and goccl")
-    jobs = [{backend: on_ranks(time_startup, backend) for backend in BACKENDS} for _ in range(rounds)]
+    jobs = [{backend: on_ranks(RANKS, time_startup, backend) for backend in BACKENDS} for _ in range(rounds)]
     for name in ("init_process_group", "new_group"):
         ours, theirs = (statistics.median(job[backend][name][0] for job in jobs) for backend in BACKENDS)
         row(f"{name} + first call", ours, theirs, f"difference {ours - theirs:+.1f} ms")
@@ -192,22 +120,13 @@ def row(label: str, ours: float, theirs: float, note: str = "") -> None:
 
 
 def main() -> None:
-    from goccl import _extension  # Here, so that ranks pay for importing it.
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=["cpu", "cuda", "startup"])
     parser.add_argument("--rounds", type=int, default=20, help="samples of each time (default: 20)")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if arguments.mode == "cuda" and not torch.cuda.is_available():
-        parser.error("torch finds no GPU")
-
-    _extension.build()
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "goccl"])
-    where = torch.cuda.get_device_name() if arguments.mode == "cuda" else f"{len(os.sched_getaffinity(0))} CPUs"
-    print(f"goccl {goccl.__version__}, torch {torch.__version__}, {RANKS} ranks on {where}")
+    print(f"{RANKS} ranks;", prepare(arguments.mode == "cuda"))
     if arguments.mode == "startup":
         report_startup(arguments.rounds)
     else:

@@ -10,7 +10,7 @@ build/bin/goccl-bench-worker: $(wildcard cmd/goccl/worker/*.[ch])
 	@echo "building $@" && mkdir -p $(@D)
 	@$(CC) -std=gnu11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -s -o $@.$$$$ $(filter %.c,$^) -ldl && mv $@.$$$$ $@
 
-.PHONY: peers bench bench-gpu bench-rails bench-hosts bench-numpy footprint
+.PHONY: peers bench bench-sharding bench-cliffs bench-gpu bench-rails bench-hosts bench-numpy footprint
 peers: $(BENCH_PEERS)/mpich/bin/mpirun $(BENCH_PEERS)/openmpi/bin/mpirun
 
 $(BENCH_PEERS)/%/bin/mpirun:
@@ -19,13 +19,22 @@ $(BENCH_PEERS)/%/bin/mpirun:
 
 two_cpus = $$($(PYTHON) -c 'import os; print(*sorted(os.sched_getaffinity(0))[:2], sep=",")')
 
+sharding = $(BENCH_C) --python $(PYTHON) --api torch --op all_gather,reduce_scatter --size 8,4K,64K,1M,32M,256M --rounds 3 --time 50ms
+
 bench: extension
 	$(BENCH_C) --size 8..4Kx8,16K..256Mx4 --rounds 9 --time 50ms --plot docs/all-reduce.svg $(BENCH_FLAGS)
 	$(BENCH_C) --type float32,bfloat16,float16 --size 64K,1M,16M,256M --time 50ms $(BENCH_FLAGS)
 	$(BENCH_C) --op broadcast,reduce,all_gather,reduce_scatter,all_to_all,gather,scatter,send_recv \
 		--size 8,512,4K,64K,1M,16M,128M --time 30ms $(BENCH_FLAGS)
 	$(BENCH) --api torch --size 8,4K,64K,1M,32M,256M $(BENCH_FLAGS)
+	$(sharding) $(BENCH_FLAGS)
 	taskset -c $(two_cpus) $(BENCH) --api torch --ranks 8 --size 8,4K,64K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
+
+bench-sharding: extension
+	$(sharding) $(BENCH_FLAGS)
+
+bench-cliffs: environment native
+	$(PYTHON) benchmarks/cliffs.py $(BENCH_FLAGS)
 
 bench-gpu: extension
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BENCH) --api torch --device cuda --work --ranks 2,4 --size 4K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
