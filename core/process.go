@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -95,16 +96,12 @@ func (c *Comm) delist() {
 	}
 }
 
-// livingComms lists the largest first. They may be closed at any time. chosen is called under the lock.
+// livingComms lists the largest first. They may be closed at any time.
 func livingComms(chosen func(*Comm) bool) []*Comm {
-	var comms []*Comm
 	living.Lock()
-	for c := range living.comms {
-		if chosen(c) {
-			comms = append(comms, c)
-		}
-	}
+	comms := slices.Collect(maps.Keys(living.comms))
 	living.Unlock()
+	comms = slices.DeleteFunc(comms, func(c *Comm) bool { return !chosen(c) })
 	slices.SortFunc(comms, func(a, b *Comm) int {
 		if a.size != b.size {
 			return b.size - a.size
@@ -175,11 +172,10 @@ func (c *Comm) progress() uint64 {
 // flushFamily waits, briefly, until other ranks have heard all that this actor has told them.
 func (c *Comm) flushFamily() {
 	var flushing sync.WaitGroup
-	// A program that aborts thousands of communicators comes here for each, so those with no news must cost little.
-	for _, other := range livingComms(func(other *Comm) bool {
-		return other.actor == c.actor && other != c && !other.group.Load().Flushed()
-	}) {
-		flushing.Go(other.group.Load().Flush)
+	for group, handler := range control.Unflushed() {
+		if other, ok := handler.(*news); ok && other.connected.Load() && other.actor == c.actor && (*Comm)(other) != c {
+			flushing.Go(group.Flush)
+		}
 	}
 	if group := c.group.Load(); group != nil {
 		group.Flush()

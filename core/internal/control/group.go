@@ -50,6 +50,7 @@ type Group struct {
 	seats   []seat
 	timeout time.Duration // for heartbeats
 	log     *zap.Logger
+	owner   Handler
 
 	// The node's lock guards these.
 	overlay    *overlay
@@ -185,10 +186,18 @@ func (g *Group) pose(q *question) (withdraw func()) {
 	}
 }
 
-// Flushed reports whether Flush would have nothing to wait for.
-func (g *Group) Flushed() (is bool) {
-	g.node.locked(func() { is = g.closed || g.overlay.confirmed(g.overlay.version()) })
-	return is
+// Unflushed lists this process's groups for which Flush would wait, with the Handlers that they joined with. Its time does
+// not depend on how many others there are.
+func Unflushed() map[*Group]Handler {
+	all := map[*Group]Handler{}
+	for _, n := range thisProcess.allNodes() {
+		n.locked(func() {
+			for g := range n.unflushed {
+				all[g] = g.owner
+			}
+		})
+	}
+	return all
 }
 
 // Flush waits, for 200 ms at most, until this rank's neighbours have all that it knows. A rank that fails and then

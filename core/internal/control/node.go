@@ -4,7 +4,9 @@ import (
 	"container/list"
 	"context"
 	"crypto/rand"
+	"maps"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
@@ -33,6 +35,12 @@ type options struct {
 }
 
 var thisProcess process
+
+func (p *process) allNodes() []*node {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Collect(maps.Values(p.nodes))
+}
 
 // withNode calls f, which must add a job, under the lock of a running node.
 func (p *process) withNode(settings config.Settings, f func(*node)) error {
@@ -82,6 +90,7 @@ type node struct {
 	jobs      map[handshake.Name]*job
 	unusedIDs list.List // of *job, oldest first
 	peers     map[nodeID]*peer
+	unflushed map[*Group]bool // those with facts that a neighbour has yet to confirm
 	pulse     *time.Timer
 	interval  time.Duration // between pulses
 	sweeper   *time.Timer
@@ -109,7 +118,7 @@ type service struct {
 func newNode(o options) *node {
 	n := &node{
 		options: o, hostName: hostName(), kernel: netif.KernelID(), turns: make(chan struct{}, 64),
-		stopped: make(chan struct{}), jobs: map[handshake.Name]*job{}, peers: map[nodeID]*peer{},
+		stopped: make(chan struct{}), jobs: map[handshake.Name]*job{}, peers: map[nodeID]*peer{}, unflushed: map[*Group]bool{},
 	}
 	_, _ = rand.Read(n.self.node[:]) // documented never to fail
 	n.ctx, n.cancel = context.WithCancel(context.Background())

@@ -29,7 +29,7 @@ func newGroup(n *node, j *job, p Params, members []*wire.Member) (*Group, error)
 	}
 	g := &Group{
 		node: n, job: j, rank: p.Rank, seats: make([]seat, p.Size), timeout: p.Settings.HeartbeatTimeout, log: p.Log,
-		handler: p.Handler, questions: map[uint64]*question{}, verifying: map[int]bool{},
+		owner: p.Handler, handler: p.Handler, questions: map[uint64]*question{}, verifying: map[int]bool{},
 	}
 	for rank, m := range members {
 		at, ok := parseEndpoint(m.GetEndpoint())
@@ -194,6 +194,11 @@ func (g *Group) progress() {
 	if !g.closed && (g.urgent || !g.resting) {
 		g.spread()
 	}
+	if g.closed || g.overlay.confirmed(g.overlay.version()) {
+		delete(g.node.unflushed, g)
+	} else {
+		g.node.unflushed[g] = true
+	}
 	for _, q := range g.questions {
 		switch m := g.overlay.marks[q.rank]; {
 		case q.done:
@@ -217,6 +222,7 @@ func (g *Group) progress() {
 		g.post(rank, &wire.Frame{Body: &wire.Frame_Absent{Absent: true}})
 	}
 	delete(g.job.groups, g.rank)
+	delete(g.node.unflushed, g)
 	g.node.sweepSoon()
 	g.node.release(g.job)
 }

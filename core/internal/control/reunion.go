@@ -3,8 +3,6 @@ package control
 import (
 	"crypto/rand"
 	"encoding/hex"
-	"maps"
-	"slices"
 	"time"
 
 	"goccl/core/internal/config"
@@ -67,11 +65,8 @@ func (n *node) abandon(j *job) {
 
 // Retire makes this process's unused ids invalid, and reports whether its last socket has closed within the limit.
 func Retire(limit time.Duration) bool {
-	thisProcess.mu.Lock()
-	nodes := slices.Collect(maps.Values(thisProcess.nodes))
-	thisProcess.mu.Unlock()
 	timeout := time.After(limit)
-	for _, n := range nodes {
+	for _, n := range thisProcess.allNodes() {
 		n.locked(func() {
 			for _, j := range n.jobs {
 				n.abandon(j)
