@@ -6,6 +6,7 @@
 # make test-scale 256 ranks starting; `make fuzz` fuzzes the wire parsers
 # make test-arm64 cross-compiles, and runs the reduction and link tests under qemu
 # make chaos      1,000 seeded faults, or with chaos-gpu 50 on a GPU; `make test-soak` makes ten million calls
+# make bench      the figures for host memory; docs/performance.md lists the other benchmarks
 # make lint       the linters; `make format` fixes what it can
 # make install    the libraries, headers and command, under PREFIX
 # make wheel      a wheel, in dist/
@@ -27,9 +28,6 @@ export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 
 # $(call need,PROGRAM,ADVICE) is a recipe line.
 need = @command -v $(firstword $1) >/dev/null || { echo "goccl needs $(firstword $1): $2" >&2; exit 1; }
-
-# Go tests run in their own directories, so they need the interpreter's full path.
-test_python = GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)')
 
 include mk/*.mk
 
@@ -89,7 +87,8 @@ $(NCCL_HEADERS)/nccl.h: | environment
 # The planner starts no goroutine, and its proofs take ten times as long under the race detector.
 test-go: extension $(NCCL_HEADERS)/nccl.h
 	$(GO) test ./core/internal/plan
-	GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) $(test_python) $(GO) test -race $$($(GO) list ./... | grep -v internal/plan$$)
+	GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') \
+		$(GO) test -race $$($(GO) list ./... | grep -v internal/plan$$)
 
 test-python: extension
 	$(PYTHON) -m pytest -m 'not gpu and not clients and not install' $(PYTEST_ARGS)

@@ -46,18 +46,18 @@ type Comm struct {
 	nearby     []int   // the other ranks that share memory with this one
 	actors     []actor // by rank
 	host       *host.Comm
-	relay      *host.Comm  // runs the parts of CUDA calls that go through host memory
-	relays     atomic.Bool // there may be some
-	spare      atomic.Pointer[host.Task]
+	relay      *host.Comm                // runs the parts of CUDA calls that go through host memory
+	relays     atomic.Bool               // there may be some
+	spare      atomic.Pointer[host.Task] // Do's, kept so that it allocates nothing
 	windows    *windows
-	knocks     sync.Map // the ranks that are being knocked at
+	knocks     sync.Map // the ranks that are being asked to take in this one's puts
 
 	// These are set during Init, when news of other ranks can already arrive.
 	group atomic.Pointer[control.Group]
 	gpu   atomic.Pointer[gpu.Comm]
 
 	failure   fault.Latch
-	idleAbort atomic.Pointer[fault.Error] // is not spread: a peer may still be finishing the last call
+	idleAbort atomic.Pointer[fault.Error] // an abort with no call pending is not spread: a peer may still be finishing the last one
 	failedAt  atomic.Pointer[time.Time]
 	spreads   sync.Once
 	reported  atomic.Bool // the user has been given the failure
@@ -122,7 +122,8 @@ func (c *Comm) fail(err error) {
 	}
 }
 
-// spread acts on the failure, which must be set: once, and before any caller returns.
+// spread logs the failure, which must be set, and wakes every waiter. If it is ours, and not news from another rank, it
+// tells the others too. All this happens once, and before any caller returns.
 func (c *Comm) spread(ours bool) {
 	c.spreads.Do(func() {
 		err := fault.From(c.failure.Err())

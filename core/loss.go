@@ -96,3 +96,39 @@ func (r *report) sentAllFor(waiting call.Waiting) bool {
 func (c *Comm) unreachable(from, to int, made call.Record, why string) error {
 	return fault.New(fault.RankLost, "%s cannot reach %s for %v: %s", c.describe(from), c.describe(to), made, why)
 }
+
+// lost is the error for a call that needs a rank that has gone.
+func (c *Comm) lost(made call.Record, d *departure) error {
+	what, where := "exited", ""
+	if r := d.farewell; r != nil {
+		if err := c.judge(r); err != nil {
+			return err
+		}
+		if what = "destroyed"; r.Failure != nil {
+			what = "aborted"
+		}
+		what += " the communicator (" + r.lastCall() + ")"
+	}
+	if c.isPart {
+		where = " of communicator " + c.label()
+	}
+	if i := slices.IndexFunc(c.departures.all(), func(d departure) bool { return d.farewell == nil }); i >= 0 {
+		if first := c.departures.all()[i]; first.learned.Before(d.learned) && first.rank != d.rank {
+			where += "\n  Before that, " + c.describe(first.rank) + " exited."
+		}
+	}
+	return fault.New(fault.RankLost, "%s %s; rank %d needs it for %v%s%s", c.describe(d.rank), what, c.rank, made, where, c.firstCauseOf(d.rank))
+}
+
+// checkRecipients fails a call whose data is for a rank that has gone. Nothing else would: there may be room to send it.
+func (c *Comm) checkRecipients(s *call.Signature) error {
+	root := int(s.Root)
+	for _, d := range c.departures.all() {
+		gives := call.HasInput(s.Kind, c.rank == root) && call.HasOutput(s.Kind, d.rank == root)
+		if gives || s.Kind == Barrier || call.Delivers(s.Kind) && d.rank == root {
+			c.fail(c.lost(call.Record{Signature: *s}, &d))
+			return c.Err()
+		}
+	}
+	return nil
+}

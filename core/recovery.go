@@ -74,7 +74,8 @@ func (c *Comm) FailedRanks(ctx context.Context) ([]int, error) {
 	return v.Failed, err
 }
 
-// announceRevocation spreads one that was kept quiet, now that other ranks would wait for this one.
+// announceRevocation tells the other ranks of a Revoke that was kept quiet because no call was pending. They would
+// otherwise stay in their calls, while this rank waits for them to agree.
 func (c *Comm) announceRevocation() {
 	if revoked := c.idleAbort.Load(); revoked != nil {
 		c.group.Load().Fail(revoked)
@@ -160,7 +161,8 @@ func (c *Comm) agree(ctx context.Context, name string, ranks []int, objects bool
 	return verdict{}, fault.New(fault.RankLost, "every other rank has gone, and they had given up on rank %d", c.rank)
 }
 
-// sit returns no ballot if the chair has gone, or if ctx ends; then it names a rank that it was waiting for.
+// sit runs one round under the present chair, as that chair or as its follower, and returns the ballot with the verdict.
+// It returns none if the chair has gone, or if ctx ends; then it names a rank that it was waiting for.
 func (a *agreement) sit(ctx context.Context) (decided *ballot, late int) {
 	if a.own.Chair != a.rank {
 		theirs, _ := a.await(ctx, a.own.Chair, func(ballot) bool { return false })

@@ -17,7 +17,7 @@ import (
 	"goccl/core/internal/host"
 )
 
-// pause is a communicator's state between two lives.
+// pause is a communicator's state while it is suspended, or prepared for a checkpoint.
 type pause struct {
 	refusal atomic.Pointer[fault.Error] // for calls
 	dormant atomic.Bool                 // it has given up its links
@@ -40,7 +40,7 @@ func (c *Comm) admits() error {
 	return nil
 }
 
-// change excludes other changes of state until its result is called.
+// change keeps other threads from suspending, resuming, preparing or restoring the communicators until done is called.
 func change(comms ...*Comm) (done func(), err error) {
 	release := func(comms []*Comm) {
 		for _, c := range comms {

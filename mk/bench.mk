@@ -59,4 +59,5 @@ bench-numpy: environment native peers
 	OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader $(call numpy_beside,openmpi,--allow-run-as-root)
 
 footprint: extension
-	$(test_python) $(GO) test -count=1 -timeout 0 -v ./tests/footprint -full $(BENCH_FLAGS)
+	GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') \
+		$(GO) test -count=1 -timeout 0 -v ./tests/footprint -full $(BENCH_FLAGS)

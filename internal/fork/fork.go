@@ -70,24 +70,3 @@ func (c conn) Close() error {
 
 // Conn returns c, owned until it is closed.
 func Conn(c net.Conn) net.Conn { return conn{c, OwnSocket(c)} }
-
-type listener struct {
-	net.Listener
-	disown func()
-}
-
-func (l listener) Accept() (net.Conn, error) {
-	c, err := l.Listener.Accept()
-	if err != nil {
-		return nil, err
-	}
-	return Conn(c), nil
-}
-
-func (l listener) Close() error {
-	l.disown()
-	return l.Listener.Close()
-}
-
-// Listener returns l, owned until it is closed, as are the connections that it accepts.
-func Listener(l net.Listener) net.Listener { return listener{l, OwnSocket(l)} }

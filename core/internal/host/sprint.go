@@ -19,7 +19,7 @@ import (
 // sprintBytes is the most in a frame.
 const sprintBytes = 8 << 10
 
-// stride is a step, worked out for one signature.
+// stride is one step of a sprint: a schedule's step with its sizes and offsets worked out for one signature.
 type stride struct {
 	*step
 	count, bytes, cost int
@@ -116,7 +116,7 @@ func (c *Comm) sprint(t *Task) (done bool) {
 	}
 }
 
-// sprinted stands in for submit and finish.
+// sprinted does the bookkeeping of submit and finish, for a task that never entered the queues.
 func (c *Comm) sprinted(t *Task) *call.Record {
 	c.lastID++
 	t.err, t.done, t.submitted = nil, 1, true
@@ -273,7 +273,8 @@ func (c *Comm) catch(from *channel, f *transport.Frame, bytes int) bool {
 	return false
 }
 
-// stumble gives the engine the frames that a step has caught, and the links their slots.
+// stumble undoes a stride that must wait, so that the engine can run its step afresh: the engine gets the frames that it
+// has caught, and the links get back their slots. It returns false.
 func (c *Comm) stumble(s *stride, caught, reserved int) bool {
 	for i := range caught {
 		c.engine.adopt(s.receives[i].port, &c.frames[i])

@@ -1,11 +1,9 @@
 package core
 
-// This file is what a process's communicators have to do with each other.
+// This file keeps the list of a process's communicators, for all that concerns more than one of them.
 
 import (
 	"context"
-	"encoding/binary"
-	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -16,28 +14,6 @@ import (
 	"goccl/core/internal/fault"
 	"goccl/core/internal/status"
 )
-
-// actor stands for a sequence of calls across communicators: nearly always a process. Ranks that are threads of one have
-// an actor each, which the communicators derived from theirs inherit.
-type actor uint64
-
-// lineage is what a communicator inherits from its parent.
-type lineage struct {
-	actor  actor
-	job    string // the id of the first ancestor
-	served control.Served
-
-	// A communicator that is not a part of another numbers the job's ranks. Shrinking or growing that numbers them anew.
-	isPart  bool
-	jobRank int32
-}
-
-// partOf is the lineage of a subgroup.
-func (c *Comm) partOf(ranks []int) lineage {
-	l := c.lineage
-	l.isPart = l.isPart || len(ranks) < c.size || !slices.IsSorted(ranks)
-	return l
-}
 
 // living lists the communicators that are connected and not closed. Nothing blocks under its lock.
 var living struct {
@@ -53,7 +29,7 @@ type surveyed struct {
 	hangUp context.CancelFunc
 }
 
-// speaksToServer is true of two ranks, since one may be the trouble.
+// speaksToServer is true of ranks 0 and 1: one would do, but it may be the very rank that is stuck.
 func (c *Comm) speaksToServer() bool { return c.rank < 2 && c.served != control.Served{} }
 
 func (c *Comm) enlist() {
@@ -116,7 +92,8 @@ func (c *Comm) family() []*Comm {
 	return livingComms(func(other *Comm) bool { return other.actor == c.actor })
 }
 
-// A rank's last words travel over the control plane, and should be heard before its lifeline is believed.
+// A dying rank's lifeline, a robust mutex in shared memory, breaks at once. Its last words may name an earlier cause, but
+// travel over the control plane, so they are given this long to arrive.
 const lastWordsWithin = 20 * time.Millisecond
 
 // noticeDeaths tells the control plane of broken lifelines. It would learn of those deaths itself, but only after the
@@ -143,61 +120,4 @@ func noticeDeaths() {
 			}
 		})
 	}
-}
-
-const firstCause = "\n  The first cause was in communicator "
-
-// warnFamily passes a failure on to the ranks of this actor's other communicators. This rank may now give up, and they
-// should not blame it.
-func (c *Comm) warnFamily(err *fault.Error) {
-	_, cause, derived := strings.Cut(err.Message, firstCause)
-	if !derived && (err.Code == fault.Aborted || err.Code == fault.InvalidUsage) {
-		return
-	} else if !derived {
-		cause = c.label() + ": " + err.Message
-	}
-	concerned, _ := binary.Append(nil, binary.LittleEndian, c.actors)
-	for _, other := range c.family() {
-		if group := other.group.Load(); other.failure.Err() == nil && len(group.Troubles()) < control.MaxTroubles {
-			group.Mention(control.Trouble{Message: cause, Concerned: concerned, Calls: other.progress()})
-		}
-	}
-}
-
-func (c *Comm) progress() uint64 {
-	both := c.histories()
-	return both[0].Until + both[1].Until
-}
-
-// flushFamily waits, briefly, until other ranks have heard all that this actor has told them.
-func (c *Comm) flushFamily() {
-	var flushing sync.WaitGroup
-	for group, handler := range control.Unflushed() {
-		if other, ok := handler.(*news); ok && other.connected.Load() && other.actor == c.actor && (*Comm)(other) != c {
-			flushing.Go(group.Flush)
-		}
-	}
-	if group := c.group.Load(); group != nil {
-		group.Flush()
-	}
-	flushing.Wait()
-}
-
-// firstCauseOf returns a line on what may have made a rank go, or nothing. A failure is no cause if the rank had no part in
-// it, or if this communicator has long gone on since.
-func (c *Comm) firstCauseOf(rank int) string {
-	const lasts, overtaken = time.Minute, 16
-	if !c.connected.Load() {
-		return ""
-	}
-	for _, t := range c.group.Load().Troubles() {
-		concerned := make([]actor, len(t.Concerned)/8)
-		_, _ = binary.Decode(t.Concerned, binary.LittleEndian, concerned)
-		if strings.Contains(t.Message, fmt.Sprintf("pid %d) exited", c.group.Load().Member(rank).PID)) {
-			return ""
-		} else if time.Since(t.Learned) < lasts && c.progress() <= t.Calls+overtaken && slices.Contains(concerned, c.actors[rank]) {
-			return firstCause + t.Message
-		}
-	}
-	return ""
 }

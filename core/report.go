@@ -1,10 +1,11 @@
 package core
 
+// This file is how ranks ask each other about their state, over the control plane. Nothing here is on the data path.
+
 import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -33,7 +34,7 @@ type report struct {
 	Activity *activity         `json:",omitempty"`
 	State    *status.Rank      `json:",omitempty"`
 	Ballots  map[string]ballot `json:",omitempty"`
-	Granted  bool              `json:",omitempty"` // the claim
+	Granted  bool              `json:",omitempty"` // the asker may report what it claimed
 	Clock    string            `json:",omitempty"`
 	Now      int64             `json:",omitempty"`
 }
@@ -47,8 +48,8 @@ type question struct {
 	Agreeing string `json:",omitempty"` // the asker's agreement, and how many of those it has had
 	Decided  int    `json:",omitempty"`
 
-	Claim   string        `json:",omitempty"`
-	HoldFor time.Duration `json:",omitempty"`
+	Claim   string        `json:",omitempty"` // a stall that the asker wants to be the only one to report
+	HoldFor time.Duration `json:",omitempty"` // for so long
 }
 
 func (c *Comm) report(asker int, q question) *report {
@@ -187,64 +188,6 @@ func (c *Comm) judge(r *report) error {
 		return r.Failure
 	}
 	return cmp.Or(c.host.Compare(&r.Status), c.relay.Compare(r.status(true)))
-}
-
-// lost is the error for a call that needs a rank that has gone.
-func (c *Comm) lost(made call.Record, d *departure) error {
-	what, where := "exited", ""
-	if r := d.farewell; r != nil {
-		if err := c.judge(r); err != nil {
-			return err
-		}
-		if what = "destroyed"; r.Failure != nil {
-			what = "aborted"
-		}
-		what += " the communicator (" + r.lastCall() + ")"
-	}
-	if c.isPart {
-		where = " of communicator " + c.label()
-	}
-	if i := slices.IndexFunc(c.departures.all(), func(d departure) bool { return d.farewell == nil }); i >= 0 {
-		if first := c.departures.all()[i]; first.learned.Before(d.learned) && first.rank != d.rank {
-			where += "\n  Before that, " + c.describe(first.rank) + " exited."
-		}
-	}
-	return fault.New(fault.RankLost, "%s %s; rank %d needs it for %v%s%s", c.describe(d.rank), what, c.rank, made, where, c.firstCauseOf(d.rank))
-}
-
-// checkRecipients fails a call whose data is for a rank that has gone. Nothing else would: there may be room to send it.
-func (c *Comm) checkRecipients(s *call.Signature) error {
-	root := int(s.Root)
-	for _, d := range c.departures.all() {
-		gives := call.HasInput(s.Kind, c.rank == root) && call.HasOutput(s.Kind, d.rank == root)
-		if gives || s.Kind == Barrier || call.Delivers(s.Kind) && d.rank == root {
-			c.fail(c.lost(call.Record{Signature: *s}, &d))
-			return c.Err()
-		}
-	}
-	return nil
-}
-
-// news is a Comm as its control.Handler.
-type news Comm
-
-func (n *news) Failed(_ int, err *fault.Error) {
-	if c := (*Comm)(n); c.failure.Set(err) {
-		c.spread(false)
-	}
-}
-
-func (n *news) Gone(rank int, farewell []byte) {
-	n.departures.add(departure{rank: rank, farewell: decodeReport(farewell)})
-	n.watchdog.kick()
-}
-
-func (n *news) Answer(from int, text []byte) []byte {
-	var q question
-	if from < 0 || from >= n.size || json.Unmarshal(text, &q) != nil {
-		return nil
-	}
-	return (*Comm)(n).report(from, q).encode()
 }
 
 // makesNoMore reports whether the rank has made its last call on a kind of memory, as far as the host path sees.
