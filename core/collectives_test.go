@@ -127,21 +127,32 @@ func (tr *trial) prepare(rank int) (*Call, func() error) {
 // lay is prepare, and returns that memory too.
 func (tr *trial) lay(rank int) (*Call, []byte, func() error) {
 	const guard = 3 // also misaligns the buffers
-	input, output := slices.Concat(tr.inputs[rank]...), slices.Concat(tr.outputs[rank]...)
-	inAt, outAt := guard, 2*guard+len(input)
-	if tr.inPlace {
-		outAt = guard
-		if len(input) > len(output) {
-			outAt += rank * len(output)
-		} else if len(output) > len(input) {
-			inAt += rank * len(input)
+	// Under the race detector each pass over the data costs more than the call does, so blocks are not joined first.
+	length := func(blocks [][]byte) (n int) {
+		for _, block := range blocks {
+			n += len(block)
+		}
+		return n
+	}
+	write := func(to []byte, blocks [][]byte) {
+		for _, block := range blocks {
+			to = to[copy(to, block):]
 		}
 	}
-	memory := bytes.Repeat([]byte{0xa5}, 3*guard+len(input)+len(output))
-	copy(memory[inAt:], input)
+	input, output := length(tr.inputs[rank]), length(tr.outputs[rank])
+	inAt, outAt := guard, 2*guard+input
+	if tr.inPlace {
+		if outAt = guard; input > output {
+			outAt += rank * output
+		} else if output > input {
+			inAt += rank * input
+		}
+	}
+	memory := bytes.Repeat([]byte{0xa5}, 3*guard+input+output)
+	write(memory[inAt:], tr.inputs[rank])
 	want := slices.Clone(memory)
 	if call.HasOutput(tr.kind, rank == tr.root) {
-		copy(want[outAt:], output)
+		write(want[outAt:], tr.outputs[rank])
 	}
 	buffer := func(at int, blocks [][]byte, split bool) Buffer {
 		start, list := at, []Buffer{}
