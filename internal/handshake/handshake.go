@@ -174,3 +174,13 @@ func (k *Keyring) accept(conn io.ReadWriter, wantsTLS bool) (_ Secret, withTLS b
 	}
 	return secret, eitherWantsTLS(nonces), nil
 }
+
+// Extend adds a name to a link's list. It drops withdrawn ones only when the list is full, or making a communicator would take
+// time for every other one.
+func (k *Keyring) Extend(names []Name, name Name) []Name {
+	if len(names) == cap(names) {
+		names = slices.DeleteFunc(names, func(old Name) bool { return !k.Has(old) })
+		names = slices.Grow(names, len(names))
+	}
+	return append(names, name)
+}

@@ -12,7 +12,7 @@ import (
 
 const (
 	groupRanks = 4
-	heapLimit  = 192 << 10 // for a group: its records, and between hosts the 128 KiB tile in which it keeps partial sums
+	heapLimit  = 64 << 10 // for a group
 
 	// Go starts threads and maps heap as it likes. Anything that each group took would come to far more.
 	slack = 32 * groupRanks

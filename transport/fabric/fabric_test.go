@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/pkg/errors"
+	"golang.org/x/sys/unix"
 
 	"goccl/internal/handshake"
 	"goccl/transport"
@@ -35,6 +36,8 @@ func open(t *testing.T, bell transport.Bell) transport.Network {
 	n, err := Open(bell, onLoopback(t))
 	if errors.Is(err, ErrAbsent) {
 		missing(t, err)
+	} else if os.Geteuid() != 0 && (errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EPERM)) {
+		t.Skip("the usual limit on locked memory has room for only one endpoint: ", err)
 	} else if err != nil {
 		t.Fatal(err)
 	}

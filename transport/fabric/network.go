@@ -143,7 +143,7 @@ func (n *Network) Connect(peer []byte, secret handshake.Name) (transport.Remote,
 		n.links[id] = l
 	}
 	l.users++
-	l.secrets = append(slices.DeleteFunc(l.secrets, func(name handshake.Name) bool { return !n.keys.Has(name) }), secret)
+	l.secrets = n.keys.Extend(l.secrets, secret)
 	l.movedAt = time.Now()
 	return l, nil
 }

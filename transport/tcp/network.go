@@ -121,11 +121,7 @@ func (n *Network) Connect(peer []byte, secret handshake.Name) (transport.Remote,
 	l.users++
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(l.secrets) == cap(l.secrets) { // seldom, or making a communicator would take time for every other one
-		l.secrets = slices.DeleteFunc(l.secrets, func(name handshake.Name) bool { return !n.keys.Has(name) })
-		l.secrets = slices.Grow(l.secrets, len(l.secrets))
-	}
-	l.secrets = append(l.secrets, secret)
+	l.secrets = n.keys.Extend(l.secrets, secret)
 	if l.out == nil {
 		l.failure, l.dialingSince = nil, time.Now() // the peer may have refused only the old secrets
 	}

@@ -136,6 +136,11 @@ func (c *Comm) advanceCollective() (moved bool) {
 			return moved
 		}
 	}
+	for i := range c.lanes {
+		if l := &c.lanes[i]; l.scratch != nil {
+			l.scratch, c.engine.scratches = nil, append(c.engine.scratches, l.scratch)
+		}
+	}
 	if c.completed++; c.task.since != 0 {
 		c.noteLead()
 	}
@@ -209,6 +214,9 @@ func (c *Comm) local(l *lane, o plan.Operand) unsafe.Pointer {
 }
 
 func (c *Comm) scratch(l *lane) unsafe.Pointer {
+	if e := c.engine; l.scratch == nil && len(e.scratches) > 0 {
+		l.scratch, e.scratches = e.scratches[len(e.scratches)-1], e.scratches[:len(e.scratches)-1]
+	}
 	if needed := c.program.Cells * c.program.tileBytes; len(l.scratch) < needed {
 		l.scratch = make([]byte, needed)
 	}

@@ -31,6 +31,7 @@ type Engine struct {
 	nextChannel uint32
 	active      []*Comm // those that may have unfinished calls
 	spare       []*arrival
+	scratches   [][]byte      // that no collective is using
 	arrivals    uint          // counts frames
 	landed      uint          // counts the bytes of puts
 	waiters     int           // callers that are driving
