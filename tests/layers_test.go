@@ -29,7 +29,7 @@ var layers = [][]string{
 	{"core/internal/config"},
 	{"core/internal/fault", "core/internal/launcher"},
 	{"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest"},
-	{"transport"},
+	{"transport", "internal/fdpass"},
 	{"internal/handshake"},
 	{"internal/cpu", "internal/fork", "internal/netif", "internal/netns", "internal/redistest"},
 }

@@ -24,6 +24,7 @@ type context struct {
 	// These belong to the goroutine between Enter and Leave.
 	mode, background C.int
 	ops              []C.MemOp
+	imported         map[Ptr]uint64 // the sizes of those that are virtual memory
 }
 
 func (c *context) Properties() Properties { return c.properties }
@@ -45,6 +46,7 @@ func (c *context) Leave() {
 }
 
 func (c *context) Close() {
+	c.recallExports()
 	for _, device := range append(c.friends, c.device) {
 		C.gocclDevicePrimaryCtxRelease(device)
 	}
@@ -120,22 +122,36 @@ func (c *context) Alloc(bytes int) (Ptr, error) {
 	return Ptr(at), err
 }
 
-func (c *context) Free(at Ptr) error { return check("cuMemFree", C.gocclMemFree(C.uint64_t(at))) }
+func (c *context) Free(at Ptr) error {
+	if size, ours := forgetVirtual(at); ours {
+		return c.release(at, size)
+	}
+	return check("cuMemFree", C.gocclMemFree(C.uint64_t(at)))
+}
 
-func (c *context) Export(base Ptr) (Handle, error) {
-	var h Handle
+func (c *context) Export(base Ptr) (h Handle, _ error) {
+	if id, _ := findVirtual(base); id != 0 {
+		return c.exportVirtual(base)
+	}
 	err := check("cuIpcGetMemHandle", C.gocclIpcGetMemHandle((*C.IpcHandle)(unsafe.Pointer(&h)), C.uint64_t(base)))
 	return h, err
 }
 
 func (c *context) Import(h *Handle) (Ptr, error) {
 	const lazyPeerAccess = 1
+	if voucherOf(h).mark == voucherMark {
+		return c.importVirtual(h)
+	}
 	var at C.uint64_t
 	err := check("cuIpcOpenMemHandle", C.gocclIpcOpenMemHandle(&at, *(*C.IpcHandle)(unsafe.Pointer(h)), lazyPeerAccess))
 	return Ptr(at), err
 }
 
 func (c *context) Unimport(at Ptr) error {
+	if size, ok := c.imported[at]; ok {
+		delete(c.imported, at)
+		return c.release(at, size)
+	}
 	return check("cuIpcCloseMemHandle", C.gocclIpcCloseMemHandle(C.uint64_t(at)))
 }
 

@@ -28,6 +28,16 @@ type Memory struct {
 	ID         uint64 // never reused in this process, unlike Base
 }
 
+// Loan is one piece of virtual memory, which other processes can map at addresses of their choice.
+type Loan struct {
+	Handle Handle
+	Base   Ptr // in the lender's process
+	Size   uint64
+}
+
+// Granule divides the address and the size of every mapping of virtual memory.
+const Granule = 2 << 20
+
 // FlagOp is a stream memory operation. A write stores the low 32 bits of the flag. A wait holds the stream until all
 // 64 bits are at least Value, so a CPU that sets a high bit releases every wait for good, whatever is written later.
 type FlagOp struct {
@@ -114,7 +124,18 @@ type Context interface {
 	// Pin lets the GPU reach host memory that is outside Go's heap.
 	Pin(memory []byte) (Ptr, error)
 
-	// These four may wait for everything that the process has enqueued.
+	// AllocVirtual is Alloc, of memory that can be lent too.
+	AllocVirtual(bytes int) (Ptr, error)
+	// Lend offers the piece of virtual memory that holds addr, until Recall.
+	Lend(addr Ptr) (Loan, error)
+	Recall(*Loan)
+	Reserve(bytes uint64) (Ptr, error)
+	// Map puts a loan in reserved addresses. The mapping outlives the loan.
+	Map(at Ptr, l *Loan) error
+
+	// These may wait for everything that the process has enqueued.
+	Unmap(at Ptr, bytes uint64) error
+	Unreserve(at Ptr, bytes uint64) error
 	Unload(Module) error
 	Free(Ptr) error
 	Unimport(Ptr) error

@@ -76,10 +76,16 @@ func (driver) Inspect(addr Ptr) (Memory, error) {
 	const deviceMemory = 2
 	info := C.gocclInspect(C.uint64_t(addr))
 	resident := info._type == deviceMemory && info.managed == 0
-	return Memory{
+	m := Memory{
 		Known: info._type != 0, Resident: resident, Exportable: resident && info.exportable != 0,
 		Device: int(int32(info.device)), Base: Ptr(info.base), Size: uint64(info.size), ID: uint64(info.id),
-	}, check("cuPointerGetAttributes", info.result)
+	}
+	if resident && !m.Exportable {
+		if id, size := findVirtual(m.Base); id != 0 {
+			m.Exportable, m.ID, m.Size = true, id, size
+		}
+	}
+	return m, check("cuPointerGetAttributes", info.result)
 }
 
 func (driver) DeviceOf(s Stream) (int, error) {
@@ -104,7 +110,7 @@ func (driver) DeviceOf(s Stream) (int, error) {
 
 func (driver) Open(ordinal int) (Context, error) {
 	const multiprocessorCount, computeMajor, wideMemOps, computeMinor = 16, 75, 122, 76
-	c := &context{ops: make([]C.MemOp, MaxFlagOps)}
+	c := &context{ops: make([]C.MemOp, MaxFlagOps), imported: map[Ptr]uint64{}}
 	var device C.int
 	if err := check("cuDeviceGet", C.gocclDeviceGet(&device, C.int(ordinal))); err != nil {
 		return nil, err

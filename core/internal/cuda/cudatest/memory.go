@@ -19,6 +19,7 @@ type allocation struct {
 	owner     *Process // nil once freed
 	mappings  int
 	private   bool
+	virtual   bool
 }
 
 // region is memory that a process's work can reach.
@@ -27,6 +28,7 @@ type region struct {
 	allocation *allocation // nil for pinned host memory
 	opened     int         // imports not yet closed
 	gone       bool
+	placed     bool // in reserved addresses
 }
 
 // Addr is the address on the GPU of memory from Malloc.
@@ -119,11 +121,14 @@ func (p *Process) unmap(addr cuda.Ptr) error {
 	if a == nil {
 		return nil
 	}
-	if a.owner == p {
+	if a.owner == p && !r.placed {
 		a.owner = nil
 	}
 	if a.mappings--; a.mappings == 0 {
 		p.gpu.forget(a)
+	}
+	if r.placed {
+		return mapAt(addr, len(r.memory), -1)
 	}
 	return unix.Munmap(r.memory)
 }
@@ -136,7 +141,7 @@ func (p *Process) Inspect(addr cuda.Ptr) (cuda.Memory, error) {
 	}
 	memory := cuda.Memory{Known: true, Base: Addr(r.memory), Size: uint64(len(r.memory))}
 	if a := r.allocation; a != nil {
-		memory.Resident, memory.Exportable, memory.ID = true, !a.private, a.id
+		memory.Resident, memory.Exportable, memory.ID = true, !a.private && !r.placed, a.id
 	}
 	return memory, nil
 }
@@ -160,11 +165,11 @@ func (p *Process) Export(base cuda.Ptr) (h cuda.Handle, err error) {
 func (p *Process) Import(h *cuda.Handle) (cuda.Ptr, error) {
 	defer p.call(0)()
 	a := p.gpu.exported[*h]
-	if a == nil || a.owner == nil || a.owner == p || a.owner.killed || slices.Contains(p.Siblings, a.owner) {
+	if a == nil || a.owner == nil || a.owner == p || a.owner.killed || p.MapsNothing || slices.Contains(p.Siblings, a.owner) {
 		return 0, errors.New("invalid handle")
 	}
 	var r *region
-	if i := slices.IndexFunc(p.regions, func(r *region) bool { return r.allocation == a }); i >= 0 {
+	if i := slices.IndexFunc(p.regions, func(r *region) bool { return r.allocation == a && !r.placed }); i >= 0 {
 		r = p.regions[i]
 	} else {
 		r = p.mapIn(a)

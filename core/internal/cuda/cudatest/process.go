@@ -21,6 +21,7 @@ type Process struct {
 	Multiprocessors int        // one if zero
 	Reaches         cuda.Reach // every other GPU
 	Siblings        []*Process // the other GPUs of the same real process, whose addresses it shares
+	MapsNothing     bool       // of other processes', as without peer access
 	LosesStores     bool       // to what it imports, as a wrong IOMMU setting does
 	ReadsZeros      bool       // from it
 
@@ -30,6 +31,7 @@ type Process struct {
 	last       *node
 	unfinished int
 	regions    []*region // by address
+	reserved   map[cuda.Ptr]uint64
 	streams    map[cuda.Stream]*stream
 	events     map[cuda.Event]*event
 	graphs     map[cuda.Graph]*Graph
@@ -42,7 +44,7 @@ type Process struct {
 // NewProcess adds a process.
 func (g *GPU) NewProcess() *Process {
 	return &Process{gpu: g, streams: map[cuda.Stream]*stream{0: {}}, events: map[cuda.Event]*event{},
-		graphs: map[cuda.Graph]*Graph{}}
+		graphs: map[cuda.Graph]*Graph{}, reserved: map[cuda.Ptr]uint64{}}
 }
 
 // Objects counts what has been got through cuda.Driver and cuda.Context, and not given back.

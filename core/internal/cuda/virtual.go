@@ -1,0 +1,258 @@
+package cuda
+
+// Virtual memory. The driver shares it as a file descriptor, so its Handle is a voucher with which to fetch that.
+
+// #include "shim.h"
+import "C"
+
+import (
+	"cmp"
+	"encoding/binary"
+	"sync"
+	"unsafe"
+
+	"goccl/internal/fdpass"
+)
+
+const pinnedOnDevice, asFile, onDevice, readWrite = 1, 1, 1, 3
+
+// voucher is the contents of a Handle. The driver's own begin with an address, which cannot be the mark.
+type voucher struct {
+	mark   [8]byte
+	ticket fdpass.Ticket
+	size   [8]byte
+}
+
+var voucherMark = [8]byte([]byte("goccl vm"))
+
+func voucherOf(h *Handle) *voucher { return (*voucher)(unsafe.Pointer(h)) }
+
+// virtual is the process's state. No driver call is made under its lock.
+var virtual = struct {
+	sync.RWMutex
+	made        uint64
+	allocations map[Ptr]*allocation
+	loans       map[fdpass.Ticket]loan
+}{allocations: map[Ptr]*allocation{}, loans: map[fdpass.Ticket]loan{}}
+
+// allocation is from AllocVirtual.
+type allocation struct {
+	id, size uint64
+	exports  map[*context]*Loan // each lasts until the memory is freed or its context is closed
+}
+
+type loan struct {
+	memory C.Object
+	file   fdpass.File
+}
+
+// findVirtual returns no id if base is not the start of an allocation.
+func findVirtual(base Ptr) (id, size uint64) {
+	virtual.RLock()
+	defer virtual.RUnlock()
+	if a := virtual.allocations[base]; a != nil {
+		return a.id, a.size
+	}
+	return 0, 0
+}
+
+func forgetVirtual(base Ptr) (size uint64, ours bool) {
+	virtual.Lock()
+	a := virtual.allocations[base]
+	delete(virtual.allocations, base)
+	virtual.Unlock()
+	if a == nil {
+		return 0, false
+	}
+	for c, l := range a.exports {
+		c.Recall(l)
+	}
+	return a.size, true
+}
+
+func (c *context) AllocVirtual(bytes int) (Ptr, error) {
+	properties := C.AllocationProperties{kind: pinnedOnDevice, handleKinds: asFile, locationKind: onDevice, device: c.device}
+	var granule C.size_t
+	if err := check("cuMemGetAllocationGranularity", C.gocclMemGetAllocationGranularity(&granule, &properties, 0)); err != nil {
+		return 0, err
+	}
+	unit := max(uint64(granule), Granule)
+	size := (uint64(bytes) + unit - 1) / unit * unit
+	var memory C.Object
+	if err := check("cuMemCreate", C.gocclMemCreate(&memory, C.size_t(size), &properties, 0)); err != nil {
+		return 0, err
+	}
+	defer C.gocclMemRelease(memory) // the mapping holds it
+	at, err := c.reserveFor(size, func(at Ptr) error { return c.place(at, size, memory) })
+	if err != nil {
+		return 0, err
+	}
+	c.openToPeers(at, size)
+	virtual.Lock()
+	defer virtual.Unlock()
+	virtual.made++
+	virtual.allocations[at] = &allocation{id: 1<<63 | virtual.made, size: size, exports: map[*context]*Loan{}}
+	return at, nil
+}
+
+// openToPeers does for virtual memory what Befriend does for plain.
+func (c *context) openToPeers(at Ptr, size uint64) {
+	for ordinal := range (driver{}).Count() {
+		var peer, can C.int
+		if C.gocclDeviceGet(&peer, C.int(ordinal)) == 0 && peer != c.device && C.gocclDeviceCanAccessPeer(&can, peer, c.device) == 0 && can != 0 {
+			_ = grant(at, size, peer) // a GPU in exclusive use by another process refuses
+		}
+	}
+}
+
+func grant(at Ptr, size uint64, device C.int) error {
+	access := C.Access{locationKind: onDevice, device: device, flags: readWrite}
+	return check("cuMemSetAccess", C.gocclMemSetAccess(C.uint64_t(at), C.size_t(size), &access, 1))
+}
+
+func (c *context) place(at Ptr, size uint64, memory C.Object) error {
+	if err := check("cuMemMap", C.gocclMemMap(C.uint64_t(at), C.size_t(size), 0, memory, 0)); err != nil {
+		return err
+	}
+	err := grant(at, size, c.device)
+	if err != nil {
+		_ = c.Unmap(at, size)
+	}
+	return err
+}
+
+func (c *context) reserveFor(size uint64, fill func(Ptr) error) (Ptr, error) {
+	at, err := c.Reserve(size)
+	if err != nil {
+		return 0, err
+	} else if err := fill(at); err != nil {
+		_ = c.Unreserve(at, size)
+		return 0, err
+	}
+	return at, nil
+}
+
+func (c *context) release(at Ptr, size uint64) error {
+	return cmp.Or(c.Unmap(at, size), c.Unreserve(at, size))
+}
+
+func (c *context) Reserve(bytes uint64) (Ptr, error) {
+	var at C.uint64_t
+	err := check("cuMemAddressReserve", C.gocclMemAddressReserve(&at, C.size_t(bytes), Granule, 0, 0))
+	return Ptr(at), err
+}
+
+func (c *context) Unreserve(at Ptr, bytes uint64) error {
+	return check("cuMemAddressFree", C.gocclMemAddressFree(C.uint64_t(at), C.size_t(bytes)))
+}
+
+func (c *context) Unmap(at Ptr, bytes uint64) error {
+	return check("cuMemUnmap", C.gocclMemUnmap(C.uint64_t(at), C.size_t(bytes)))
+}
+
+func (c *context) Lend(addr Ptr) (l Loan, err error) {
+	var (
+		memory C.Object
+		base   C.uint64_t
+		size   C.size_t
+		fd     C.int
+	)
+	if err := check("cuMemGetAddressRange", C.gocclMemGetAddressRange(&base, &size, C.uint64_t(addr))); err != nil {
+		return l, err
+	} else if err := check("cuMemRetainAllocationHandle", C.gocclMemRetainAllocationHandle(&memory, C.uint64_t(addr))); err != nil {
+		return l, err
+	} else if err := check("cuMemExportToShareableHandle", C.gocclMemExportToShareableHandle(&fd, memory, asFile, 0)); err != nil {
+		C.gocclMemRelease(memory)
+		return l, err
+	}
+	file, v := fdpass.Adopt(int(fd)), voucherOf(&l.Handle)
+	if v.ticket, err = fdpass.Lend(file); err != nil {
+		file.Close()
+		C.gocclMemRelease(memory)
+		return l, err
+	}
+	l.Base, l.Size, v.mark = Ptr(base), uint64(size), voucherMark
+	binary.LittleEndian.PutUint64(v.size[:], l.Size)
+	virtual.Lock()
+	defer virtual.Unlock()
+	virtual.loans[v.ticket] = loan{memory, file}
+	return l, nil
+}
+
+func (c *context) Recall(l *Loan) {
+	ticket := voucherOf(&l.Handle).ticket
+	virtual.Lock()
+	lent, ok := virtual.loans[ticket]
+	delete(virtual.loans, ticket)
+	virtual.Unlock()
+	if ok {
+		fdpass.Recall(ticket)
+		lent.file.Close()
+		C.gocclMemRelease(lent.memory)
+	}
+}
+
+func (c *context) Map(at Ptr, l *Loan) error {
+	ticket := voucherOf(&l.Handle).ticket
+	virtual.RLock()
+	lent, own := virtual.loans[ticket]
+	virtual.RUnlock()
+	if own {
+		return c.place(at, l.Size, lent.memory)
+	}
+	file, err := fdpass.Borrow(ticket)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	var memory C.Object
+	if err := check("cuMemImportFromShareableHandle", C.gocclMemImportFromShareableHandle(&memory, C.intptr_t(file.FD), asFile)); err != nil {
+		return err
+	}
+	defer C.gocclMemRelease(memory)
+	return c.place(at, l.Size, memory)
+}
+
+// exportVirtual lends at once, so that answering an importer needs no driver call.
+func (c *context) exportVirtual(base Ptr) (Handle, error) {
+	l, err := c.Lend(base)
+	if err != nil {
+		return Handle{}, err
+	}
+	kept := &l
+	virtual.Lock()
+	a := virtual.allocations[base]
+	if a != nil {
+		kept = cmp.Or(a.exports[c], kept)
+		a.exports[c] = kept
+	}
+	virtual.Unlock()
+	if a == nil || kept != &l {
+		c.Recall(&l)
+	}
+	return kept.Handle, nil
+}
+
+func (c *context) recallExports() {
+	var exports []*Loan
+	virtual.Lock()
+	for _, a := range virtual.allocations {
+		if l := a.exports[c]; l != nil {
+			exports = append(exports, l)
+			delete(a.exports, c)
+		}
+	}
+	virtual.Unlock()
+	for _, l := range exports {
+		c.Recall(l)
+	}
+}
+
+func (c *context) importVirtual(h *Handle) (Ptr, error) {
+	l := Loan{Handle: *h, Size: binary.LittleEndian.Uint64(voucherOf(h).size[:])}
+	at, err := c.reserveFor(l.Size, func(at Ptr) error { return c.Map(at, &l) })
+	if err == nil {
+		c.imported[at] = l.Size
+	}
+	return at, err
+}

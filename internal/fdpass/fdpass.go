@@ -1,0 +1,134 @@
+// Package fdpass lends open files to the user's other processes on this host. The process listens on an abstract Unix socket
+// only while it has something on loan.
+package fdpass
+
+import (
+	"crypto/rand"
+	"encoding/hex"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+
+	"goccl/internal/fork"
+	"goccl/internal/handshake"
+)
+
+// Ticket names a loan. It is a secret: any process of this user that has it gets the file.
+type Ticket struct{ Desk, Loan [16]byte }
+
+func (t Ticket) socket() string { return "@goccl-loans-" + hex.EncodeToString(t.Desk[:]) }
+
+// File is a descriptor that forked children do not keep.
+type File struct {
+	FD     int
+	disown func()
+}
+
+// Adopt takes over a descriptor.
+func Adopt(fd int) File {
+	unix.CloseOnExec(fd)
+	return File{fd, fork.Own(fd)}
+}
+
+// Close must be called once.
+func (f File) Close() {
+	f.disown()
+	_ = unix.Close(f.FD)
+}
+
+var desk struct {
+	sync.Mutex
+	name  [16]byte
+	gate  *handshake.Gate // nil while there are no loans
+	loans map[Ticket]File
+}
+
+// Lend offers a file, which must stay open until Recall.
+func Lend(f File) (t Ticket, err error) {
+	desk.Lock()
+	defer desk.Unlock()
+	if desk.gate == nil {
+		_, _ = rand.Read(desk.name[:]) // documented never to fail
+		if desk.gate, err = handshake.ListenLocally(Ticket{Desk: desk.name}.socket()); err != nil {
+			return t, err
+		}
+		desk.loans = map[Ticket]File{}
+		go serve(desk.gate)
+	}
+	t.Desk = desk.name
+	_, _ = rand.Read(t.Loan[:])
+	desk.loans[t] = f
+	return t, nil
+}
+
+// Recall ends a loan. Those who have borrowed the file keep it.
+func Recall(t Ticket) {
+	desk.Lock()
+	defer desk.Unlock()
+	if delete(desk.loans, t); len(desk.loans) == 0 && desk.gate != nil {
+		_ = desk.gate.Close()
+		desk.gate = nil
+	}
+}
+
+func serve(gate *handshake.Gate) {
+	for {
+		switch conn, err := gate.Accept(); {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err != nil: // out of descriptors, for now
+			time.Sleep(5 * time.Millisecond)
+		default:
+			go answer(conn.(*handshake.Visitor))
+		}
+	}
+}
+
+// answer hangs up on a ticket that is not good.
+func answer(v *handshake.Visitor) {
+	defer v.Close()
+	defer handshake.Dismiss(v)
+	_ = v.SetDeadline(time.Now().Add(handshake.Timeout))
+	var t Ticket
+	if _, err := io.ReadFull(v, t.Loan[:]); err != nil {
+		return
+	}
+	desk.Lock()
+	defer desk.Unlock()
+	t.Desk = desk.name
+	if f, ok := desk.loans[t]; ok {
+		_, _, _ = v.Socket.(*net.UnixConn).WriteMsgUnix([]byte{1}, unix.UnixRights(f.FD), nil)
+	}
+}
+
+// Borrow fetches a file. It gives a stopped lender handshake.Timeout.
+func Borrow(t Ticket) (File, error) {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: t.socket()})
+	if err != nil {
+		return File{}, errors.Wrap(err, "its process offers it no longer")
+	}
+	defer conn.Close()
+	defer fork.OwnSocket(conn)()
+	_ = conn.SetDeadline(time.Now().Add(handshake.Timeout))
+	if err = handshake.CheckUser(conn, os.Geteuid()); err == nil {
+		_, err = conn.Write(t.Loan[:])
+	}
+	control, length := make([]byte, unix.CmsgSpace(4)), 0
+	if err == nil {
+		_, length, _, _, err = conn.ReadMsgUnix(make([]byte, 1), control)
+	}
+	if err != nil && !errors.Is(err, io.EOF) {
+		return File{}, errors.Wrap(err, "asking its process for it")
+	}
+	if parts, _ := unix.ParseSocketControlMessage(control[:length]); len(parts) == 1 {
+		if fds, _ := unix.ParseUnixRights(&parts[0]); len(fds) == 1 {
+			return Adopt(fds[0]), nil
+		}
+	}
+	return File{}, errors.New("its process offers it no longer, or the limit on open files (ulimit -n) is reached")
+}

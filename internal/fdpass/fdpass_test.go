@@ -1,0 +1,42 @@
+package fdpass
+
+import (
+	"net"
+	"testing"
+
+	"golang.org/x/sys/unix"
+)
+
+func TestOnlyAGoodTicketGetsTheFile(t *testing.T) {
+	fd, err := unix.MemfdCreate("test", 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	file := Adopt(fd)
+	defer file.Close()
+	_, _ = unix.Write(fd, []byte("lent"))
+	first, _ := Lend(file)
+	second, err := Lend(file)
+	if err != nil {
+		t.Fatal(err)
+	}
+	Recall(first)
+	for _, bad := range []Ticket{first, {Desk: second.Desk}} {
+		if _, err := Borrow(bad); err == nil {
+			t.Errorf("%x was honoured", bad)
+		}
+	}
+	borrowed, err := Borrow(second)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer borrowed.Close()
+	Recall(second)
+	text := make([]byte, 4)
+	if _, err := unix.Pread(borrowed.FD, text, 0); err != nil || string(text) != "lent" {
+		t.Errorf("read %q, %v", text, err)
+	}
+	if _, err := net.Dial("unix", second.socket()); err == nil {
+		t.Error("the socket outlives the last loan")
+	}
+}
