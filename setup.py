@@ -21,6 +21,7 @@ BUNDLED = (
     "build/lib/libnccl*.so*",
     "build/lib/pkgconfig/nccl.pc",
     "capi/include/*.h",
+    "capi/include/goccl/*.h",
     "torchext/*.cpp",
     "torchext/*.h",
 )

@@ -6,9 +6,11 @@
 #include <stdint.h>
 
 #include "include/goccl.h"
+#include "include/goccl_device.h"
+#include "nccl_device.h"
 
 /* Raise it with any change to this file. */
-#define BRIDGE_VERSION 5
+#define BRIDGE_VERSION 6
 
 typedef struct {
   gocclResult code;
@@ -77,6 +79,14 @@ typedef struct {
   Status (*windowRegister)(gocclWindow*, gocclComm, gocclBuffer*, gocclInterrupt*);
   Status (*windowDeregister)(gocclComm ownerOrZero, gocclWindow);
   Status (*windowAddress)(gocclComm, gocclWindow, void** address);
+  Status (*windowPointer)(gocclWindow, int rank, int inWorld, size_t offset, void** address);
+  Status (*windowOnDevice)(gocclWindow, gocclDeviceWindow*);
+  Status (*memAlloc)(void** memory, size_t bytes);
+  Status (*memFree)(void* memory);
+  Status (*commTeam)(gocclComm, int* rank, int* size);
+  Status (*deviceCommCreate)(gocclDeviceComm*, gocclComm, gocclDeviceRequirements*, gocclInterrupt*);
+  Status (*deviceCommDestroy)(gocclComm, uint64_t key);
+  Status (*commFinalize)(gocclComm, gocclInterrupt*);
   Status (*commPause)(NcclGroup* orNull, gocclComm, int resume, gocclInterrupt*);
   Status (*commMemory)(gocclComm, uint64_t* bytes, int* suspended);
   Status (*checkpoint)(int restore, gocclInterrupt*);
@@ -90,6 +100,7 @@ typedef struct {
   Status (*ncclRegister)(gocclComm, uintptr_t* registration);
   Status (*ncclDeregister)(gocclComm, uintptr_t registration);
   Status (*ncclWindowRegister)(NcclGroup*, gocclComm, void* address, size_t size, gocclWindow*);
+  Status (*ncclDevCommCreate)(NcclGroup*, gocclComm, NcclRequirements*, void* out);
   Status (*ncclSettings)(char** list); /* Names and values by turns, each ending in NUL, then an empty name. Free it. */
   Status (*ncclCall)(NcclGroup*, NcclCall*);
   Status (*ncclEnd)(NcclGroup*, gocclComm, int destroy); /* Finalizes or destroys. */

@@ -28,8 +28,9 @@ type comm struct {
 	finished bool
 	failure  error // what went wrong before or after it was live
 
-	windows sync.Map      // of their handles
-	changes atomic.Uint64 // odd while live is being replaced
+	windows     sync.Map      // of their handles
+	deviceComms sync.Map      // by an address that each holds
+	changes     atomic.Uint64 // odd while live is being replaced
 
 	nccl ncclState
 }
@@ -151,7 +152,7 @@ func destroy(handle uint64) error {
 	_, err = c.finish()
 	_, _ = comms.remove(handle) // a concurrent abort may have done so
 	for window := range c.windows.Range {
-		_, _ = windows.remove(window.(uint64))
+		_, _ = forgetWindow(window.(uint64)) // a concurrent deregistration may have done so
 	}
 	return err
 }
@@ -273,7 +274,8 @@ func create(out *C.gocclComm, c *comm, how maker, config *C.gocclConfig) error {
 	if err != nil {
 		return err
 	}
-	cfg := core.Config{Name: C.GoString(config.name), Timeout: timeout, InitTimeout: initTimeout}
+	cfg := core.Config{Name: C.GoString(config.name), Timeout: timeout, InitTimeout: initTimeout,
+		MinChannels: int(config.minChannels), MaxChannels: int(config.maxChannels)}
 	if err := await(spawn(func() error { return c.join(how, cfg) }), config.interrupt, c.abort); err != nil {
 		_ = destroy(handle) // it never joined
 		return err
@@ -320,6 +322,20 @@ func goCommAbort(handle C.gocclComm) (status C.Status) {
 		c.abort()
 	}
 	return report(err)
+}
+
+//export goCommFinalize
+func goCommFinalize(handle C.gocclComm, interrupt *C.gocclInterrupt) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	c, err := comms.get(uint64(handle))
+	if err != nil {
+		return report(err)
+	}
+	return report(await(spawn(func() error {
+		_, err := c.finish()
+		return err
+	}), *interrupt, c.abort))
 }
 
 //export goCommDestroy

@@ -114,6 +114,12 @@ func (t *table[T]) remove(handle uint64) (*T, error) {
 	return value, nil
 }
 
+// destroyed reports whether a handle is one of this table's that is no longer good.
+func (t *table[T]) destroyed(handle uint64) bool {
+	_, err := t.get(handle)
+	return err != nil && handle>>tagShift == coreGeneration<<tagBits|t.tag
+}
+
 func (t *table[T]) unknown(handle uint64) error {
 	generation, tag := handle>>generationShift, handle>>tagShift%(1<<tagBits)
 	switch {

@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 	"unsafe"
 
@@ -13,11 +14,33 @@ import (
 
 type window struct {
 	*core.Window
-	owner *comm
-	addr  unsafe.Pointer
+	owner  *comm
+	addr   unsafe.Pointer
+	handle uint64
 }
 
-func (c *comm) registerWindow(ctx context.Context, memory core.Buffer, addr unsafe.Pointer, out *C.gocclWindow) error {
+// byDescriptor has the windows whose handle for NCCL is an address on the GPU, which kernels read.
+var byDescriptor sync.Map
+
+func findWindow(handle C.gocclWindow) (*window, error) {
+	if handle>>tagShift == 0 {
+		if w, found := byDescriptor.Load(uintptr(handle)); found {
+			return w.(*window), nil
+		}
+	}
+	return windows.get(uint64(handle))
+}
+
+func forgetWindow(handle uint64) (*window, error) {
+	w, err := windows.remove(handle)
+	if err == nil {
+		byDescriptor.CompareAndDelete(w.NCCLHandle(), w)
+		w.owner.windows.Delete(handle)
+	}
+	return w, err
+}
+
+func (c *comm) registerWindow(ctx context.Context, memory core.Buffer, addr unsafe.Pointer, forNCCL bool, out *C.gocclWindow) error {
 	live, err := c.usable()
 	if err != nil {
 		return err
@@ -31,14 +54,18 @@ func (c *comm) registerWindow(ctx context.Context, memory core.Buffer, addr unsa
 		w.Deregister()
 		return err
 	}
-	c.windows.Store(handle, nil)
+	w.handle = handle
+	if c.windows.Store(handle, nil); forNCCL && w.NCCLHandle() != 0 {
+		byDescriptor.Store(w.NCCLHandle(), w)
+		handle = uint64(w.NCCLHandle())
+	}
 	atomic.StoreUint64((*uint64)(unsafe.Pointer(out)), handle)
 	return nil
 }
 
 // windowOf checks the owner, unless that is 0.
 func windowOf(owner C.gocclComm, handle C.gocclWindow) (*window, error) {
-	w, err := windows.get(uint64(handle))
+	w, err := findWindow(handle)
 	if err != nil || owner == 0 {
 		return w, err
 	}
@@ -54,7 +81,7 @@ func aim(out *core.Call, handle C.gocclWindow, offset int) error {
 	if out.Kind != core.Put && out.Kind != core.PutSignal {
 		return nil
 	}
-	w, err := windows.get(uint64(handle))
+	w, err := findWindow(handle)
 	if err == nil {
 		out.Window, out.Offset = w.Window, offset
 	}
@@ -75,7 +102,7 @@ func goWindowRegister(out *C.gocclWindow, handle C.gocclComm, in *C.gocclBuffer,
 	if err := new(detector).buffer(&memory, "the window", in, int(in.count), c.size); err != nil {
 		return report(err)
 	}
-	return report(interruptibly(interrupt, func(ctx context.Context) error { return c.registerWindow(ctx, memory, in.data, out) }))
+	return report(interruptibly(interrupt, func(ctx context.Context) error { return c.registerWindow(ctx, memory, in.data, false, out) }))
 }
 
 //export goNcclWindowRegister
@@ -87,7 +114,7 @@ func goNcclWindowRegister(open *C.NcclGroup, handle C.gocclComm, addr unsafe.Poi
 		if cuda {
 			c.nccl.hasCUDAWindow.Store(true)
 		}
-		return c.registerWindow(context.Background(), memoryAt(addr, int(size), core.Uint8, cuda), addr, out)
+		return c.registerWindow(context.Background(), memoryAt(addr, int(size), core.Uint8, cuda), addr, true, out)
 	}))
 }
 
@@ -97,10 +124,9 @@ func goWindowDeregister(owner C.gocclComm, handle C.gocclWindow) (status C.Statu
 	reserveStack(false)
 	w, err := windowOf(owner, handle)
 	if err == nil {
-		_, err = windows.remove(uint64(handle))
+		_, err = forgetWindow(w.handle)
 	}
 	if err == nil {
-		w.owner.windows.Delete(uint64(handle))
 		w.Deregister()
 	}
 	return report(err)

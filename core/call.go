@@ -28,7 +28,7 @@ import (
 // A buffer of n·c elements may instead be [Blocks] of any lengths. One that a rank does not use is ignored. To work in
 // place, pass the same buffer twice, or make the smaller one this rank's block of the larger.
 //
-// A Barrier uses no buffer. It runs on Stream if Send is CUDA memory, which may have no elements.
+// A Barrier, a Signal and a WaitSignal use no buffer. Each runs on Stream if Send is CUDA memory, which may have no elements.
 //
 // A Put writes into Root's part of a [Window], and is complete once Send may be changed. A Signal reaches Root after all of
 // this rank's earlier puts to it, and PutSignal does both. WaitSignal takes signals from Root; their data is then in place.

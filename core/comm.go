@@ -13,6 +13,7 @@ import (
 	"goccl/core/internal/control"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu"
+	"goccl/core/internal/gpu/onesided"
 	"goccl/core/internal/host"
 	"goccl/core/internal/trace"
 	"goccl/internal/handshake"
@@ -53,8 +54,9 @@ type Comm struct {
 	knocks     sync.Map // the ranks that are being asked to take in this one's puts
 
 	// These are set during Init, when news of other ranks can already arrive.
-	group atomic.Pointer[control.Group]
-	gpu   atomic.Pointer[gpu.Comm]
+	group    atomic.Pointer[control.Group]
+	gpu      atomic.Pointer[gpu.Comm]
+	oneSided atomic.Pointer[onesided.Comm] // set before gpu
 
 	failure   fault.Latch
 	idleAbort atomic.Pointer[fault.Error] // an abort with no call pending is not spread: a peer may still be finishing the last one
@@ -85,6 +87,7 @@ func (c *Comm) Size() int { return c.size }
 func (c *Comm) Err() error {
 	if g := c.gpu.Load(); g != nil && c.failure.Err() == nil {
 		g.Check()
+		c.oneSided.Load().Check()
 	}
 	return c.result(c.failure.Err())
 }
@@ -148,6 +151,7 @@ func (c *Comm) release() {
 	c.host.Abort()
 	c.relay.Abort()
 	if g := c.gpu.Load(); g != nil {
+		c.oneSided.Load().Abort()
 		g.Abort(c.departures.exited)
 	}
 }

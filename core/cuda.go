@@ -51,7 +51,9 @@ func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Plann
 		p.Board, p.Unmap = board, board.Unmap
 	}
 	c.relay.Connect(c.links, names, planner)
-	c.gpu.Store(newGPU(p))
+	g := newGPU(p)
+	c.oneSided.Store(c.newOneSided(g, cards, planner))
+	c.gpu.Store(g)
 	return nil
 }
 

@@ -174,6 +174,7 @@ func (c *Comm) unlink() {
 	c.host.Close()
 	c.relay.Close()
 	if g := c.gpu.Load(); g != nil {
+		c.oneSided.Load().Close()
 		g.Close()
 	}
 	c.linksMu.Lock()

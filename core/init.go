@@ -137,7 +137,7 @@ func (c *Comm) join(ctx context.Context, meeting *control.Meeting, settings *con
 	}
 	address := c.endpoint.Address()
 	c.id, c.actor = hex.EncodeToString(c.secretName[:8]), cmp.Or(c.actor, actor(binary.LittleEndian.Uint64(address[:])))
-	c.host, c.relay = c.newHostComm(false), c.newHostComm(true)
+	c.host, c.relay = c.newHostComm(false, c.watchdog.arm), c.newHostComm(true, c.watchdog.arm)
 	c.windows.moveTo(c.host)
 	c.host.Deliver(c.mail)
 	c.mail = nil
@@ -176,9 +176,9 @@ func (c *Comm) join(ctx context.Context, meeting *control.Meeting, settings *con
 	return nil
 }
 
-func (c *Comm) newHostComm(cuda bool) *host.Comm {
+func (c *Comm) newHostComm(cuda bool, stalled func()) *host.Comm {
 	return c.endpoint.engine.NewComm(host.Params{
 		Rank: c.rank, Size: c.size, CUDA: cuda, Log: c.log, Failure: &c.failure,
-		Failed: func() { fault.Go(c.logPanic, func() { c.spread(true) }) }, Stalled: c.watchdog.arm, Knock: c.knock,
+		Failed: func() { fault.Go(c.logPanic, func() { c.spread(true) }) }, Stalled: stalled, Knock: c.knock,
 	})
 }

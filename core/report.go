@@ -78,6 +78,9 @@ func (c *Comm) report(asker int, q question) *report {
 		for _, w := range g.Waiting(nil) {
 			r.Relaying, r.Sending = r.Relaying || w.Relayed && w.Kind != Send, r.Sending || w.Relayed && w.Kind == Send
 		}
+		for _, w := range c.oneSided.Load().Waiting(nil) {
+			r.Sending = r.Sending || call.Delivers(w.Kind)
+		}
 		r.Cut = c.whyCut(asker) // the links are made before c.gpu is set
 	}
 	r.Status = c.host.Status(asker, seq)

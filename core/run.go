@@ -13,7 +13,7 @@ import (
 // Do runs a call. On return, one on host memory is complete, and one on CUDA memory is enqueued on its stream. If ctx
 // ends first the communicator is aborted, since the call cannot be taken back from the other ranks.
 func (c *Comm) Do(ctx context.Context, call *Call) error {
-	if c.tracer != nil {
+	if c.tracer != nil || call.Kind >= Put && call.Send.cuda {
 		var g Group
 		if err := g.Add(c, call); err != nil {
 			return err
@@ -68,6 +68,7 @@ type Group struct {
 	hostComms, gpuComms []*Comm // of each call
 	hostTasks           []*host.Task
 	gpuRequests         []gpu.Request
+	sided               []sidedCall
 	tasks               []*host.Task // hold the calls; those beyond the length are kept for reuse
 	traced              bool
 }
@@ -86,7 +87,9 @@ func (g *Group) Add(c *Comm, call *Call) error {
 		g.tasks = g.tasks[:n]
 		return err
 	}
-	if g.traced = g.traced || c.tracer != nil; task.CUDA {
+	if g.traced = g.traced || c.tracer != nil; task.CUDA && task.Kind >= Put {
+		g.sided = append(g.sided, sidedCall{comm: c, call: &task.Call})
+	} else if task.CUDA {
 		g.gpuComms = append(g.gpuComms, c)
 		g.gpuRequests = append(g.gpuRequests, gpu.Request{Comm: c.gpu.Load(), Call: &task.Call})
 	} else {
@@ -97,7 +100,7 @@ func (g *Group) Add(c *Comm, call *Call) error {
 
 // Reset drops the group's calls without running them.
 func (g *Group) Reset() {
-	*g = Group{g.hostComms[:0], g.gpuComms[:0], g.hostTasks[:0], g.gpuRequests[:0], g.tasks[:0], false}
+	*g = Group{g.hostComms[:0], g.gpuComms[:0], g.hostTasks[:0], g.gpuRequests[:0], g.sided[:0], g.tasks[:0], false}
 }
 
 // Do runs the calls as [Comm.Do] runs one, and returns the first error. If a communicator's calls name several streams,
@@ -105,6 +108,9 @@ func (g *Group) Reset() {
 func (g *Group) Do(ctx context.Context) error {
 	defer g.Reset()
 	err := g.enqueue(func() error { return runOnGPU(ctx, g.gpuComms, g.gpuRequests) })
+	for i := 0; i < len(g.sided) && err == nil; i++ {
+		err = g.sided[i].join(ctx, g.sided[i].call.Stream)
+	}
 	if err != nil || len(g.hostTasks) == 0 {
 		return err
 	}
@@ -132,7 +138,9 @@ func (g *Group) enqueue(onGPU func() error) (err error) {
 		enqueued := g.beginSpans()
 		defer func() { enqueued(err) }()
 	}
-	if len(g.gpuRequests) == 0 {
+	if len(g.sided) > 0 {
+		return g.startOnGPU(onGPU)
+	} else if len(g.gpuRequests) == 0 {
 		return nil
 	}
 	return onGPU()

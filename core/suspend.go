@@ -117,7 +117,7 @@ func (c *Comm) Suspended() bool { return c.dormant.Load() && c.failure.Err() == 
 
 // GPUMemory is the bytes that goccl has allocated on this communicator's GPU. A process's communicators share them, and
 // they are freed when all of those are suspended or destroyed.
-func (c *Comm) GPUMemory() int { return c.gpu.Load().Allocated() }
+func (c *Comm) GPUMemory() int { return c.gpu.Load().Allocated() + c.oneSided.Load().Allocated() }
 
 // tally is what a rank has done, as it comes to rest.
 type tally struct {
@@ -125,6 +125,8 @@ type tally struct {
 	Unreceived int64  // its sends of CUDA memory, less its receives
 	Last       []call.Record
 	Graphs     bool
+	Windows    int   // of CUDA memory
+	Signals    int64 // on CUDA streams: those sent, less those waited for
 }
 
 // comeToRest returns when this rank's calls have finished, and all that was sent to it has arrived.
@@ -156,13 +158,14 @@ func (c *Comm) compareTallies(ctx context.Context) error {
 	history := g.History()
 	own := tally{Host: status.Issued, CUDA: history.Calls - history.Sends - history.Receives,
 		Unreceived: int64(history.Sends - history.Receives), Last: status.Recent[max(len(status.Recent)-1, 0):], Graphs: g.Captured()}
+	own.Windows, own.Signals = c.oneSided.Load().Rest()
 	note, _ := json.Marshal(own)
 	notes, err := c.confer(ctx, "pause", note)
 	if err != nil {
 		return err
 	}
 	var first tally
-	var unreceived int64
+	var unreceived, signals int64
 	for rank, note := range notes {
 		var t tally
 		if _ = json.Unmarshal(note, &t); rank == 0 { // the ranks run one release
@@ -173,10 +176,15 @@ func (c *Comm) compareTallies(ctx context.Context) error {
 			return c.Err()
 		} else if t.Graphs {
 			return c.cannotRest(fmt.Sprintf("rank %d has a CUDA graph that uses it", rank))
+		} else if t.Windows > 0 {
+			return c.cannotRest(fmt.Sprintf("rank %d has a window of CUDA memory or a device communicator, whose addresses could not be kept; free those first", rank))
 		} else if t.Host != first.Host || t.CUDA != first.CUDA {
 			return c.cannotRest(fmt.Sprintf("rank 0 has made %d collective calls and rank %d has made %d", first.Host+first.CUDA, rank, t.Host+t.CUDA))
 		}
-		unreceived += t.Unreceived
+		unreceived, signals = unreceived+t.Unreceived, signals+t.Signals
+	}
+	if signals != 0 {
+		return c.cannotRest("a signal or a wait on a CUDA stream is unmatched")
 	}
 	if unreceived != 0 {
 		return c.cannotRest("a send or a receive of CUDA memory is unmatched")

@@ -67,6 +67,9 @@ func (g *Group) beginSpans() (enqueued func(error)) {
 		span := groupOf(g.gpuComms[i]).Call(request.Call)
 		onGPU = append(onGPU, span.Run(0, "direct", 0), span)
 	}
+	for _, s := range g.sided {
+		onGPU = append(onGPU, groupOf(s.comm).Call(s.call))
+	}
 	for i, task := range g.hostTasks {
 		task.Span = groupOf(g.hostComms[i]).Call(&task.Call)
 	}

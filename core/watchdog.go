@@ -96,7 +96,7 @@ func (c *Comm) waiting(out []call.Waiting) []call.Waiting {
 		out = c.relay.Waiting(out)
 	}
 	if g := c.gpu.Load(); g != nil && c.failure.Err() == nil {
-		out = g.Waiting(out)
+		out = c.oneSided.Load().Waiting(g.Waiting(out))
 	}
 	return out
 }
@@ -148,7 +148,7 @@ func (w *watchdog) round() bool {
 	}
 	w.interval.Store(int64(interval))
 	w.seen.Store(new(w.watched))
-	return len(w.calls) > 0 || c.gpu.Load().Busy()
+	return len(w.calls) > 0 || c.gpu.Load().Busy() || c.oneSided.Load().Watched()
 }
 
 // checkLifelines serves where the endpoint cannot sleep on them.

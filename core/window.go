@@ -9,17 +9,21 @@ import (
 	"unsafe"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/onesided"
 	"goccl/core/internal/host"
 )
 
 // Window is memory on every rank of a communicator, into which any of them can put data while its owner does other work.
 type Window struct {
-	table  *windows
-	id     uint32
-	memory []byte // this rank's
-	sizes  []int  // by rank; negative for CUDA memory
-	closed atomic.Bool
+	table     *windows
+	id        uint32
+	memory    []byte           // this rank's
+	sizes     []int            // by rank
+	cuda      *onesided.Window // nil for host memory
+	teamFirst int
+	closed    atomic.Bool
 }
 
 // windows is a communicator's. It passes to the one that resumes it.
@@ -30,8 +34,9 @@ type windows struct {
 	open map[*Window]bool
 }
 
-// RegisterWindow makes a window of one buffer from each rank. Their sizes may differ, and may be zero. Every rank must call
-// it, for its windows in the same order. The memory must stay until [Window.Deregister] or [Comm.Destroy].
+// RegisterWindow makes a window of one buffer from each rank: all host memory, or all CUDA memory. Their sizes may differ, and
+// may be zero. Every rank must call it, for its windows in the same order.
+// The memory must stay until [Window.Deregister] or [Comm.Destroy].
 func (c *Comm) RegisterWindow(ctx context.Context, b Buffer) (*Window, error) {
 	bytes := b.count * b.typ.Size()
 	if b.blocks != nil || b.count < 0 || b.count > maxBytes || bytes > maxBytes || b.addr == nil && b.count > 0 {
@@ -41,7 +46,7 @@ func (c *Comm) RegisterWindow(ctx context.Context, b Buffer) (*Window, error) {
 	}
 	w, size := &Window{table: c.windows}, bytes
 	if b.cuda {
-		size = -1
+		size = ^bytes
 	} else {
 		w.memory = unsafe.Slice((*byte)(b.addr), bytes)
 	}
@@ -51,9 +56,19 @@ func (c *Comm) RegisterWindow(ctx context.Context, b Buffer) (*Window, error) {
 		w.Deregister()
 		return nil, err
 	}
-	for _, note := range notes {
+	for rank, note := range notes {
 		size, _ := binary.Varint(note)
-		w.sizes = append(w.sizes, int(size))
+		if w.sizes = append(w.sizes, int(max(size, ^size))); size < 0 != b.cuda && err == nil {
+			err = fault.New(fault.InvalidArgument, "a window must be CUDA memory on every rank or on none; ranks %d and %d differ", c.rank, rank)
+		}
+	}
+	if sided := c.oneSided.Load(); err == nil && b.cuda {
+		w.teamFirst = sided.Team.First
+		w.cuda, err = sided.Register(ctx, w.id, cuda.Ptr(uintptr(b.addr)), bytes)
+	}
+	if err != nil {
+		w.Deregister()
+		return nil, c.result(err)
 	}
 	return w, nil
 }
@@ -77,6 +92,9 @@ func (t *windows) moveTo(h *host.Comm) {
 
 // Deregister gives this rank its memory back, and waits for no other. A put that comes later fails the communicator.
 func (w *Window) Deregister() {
+	if w.cuda != nil {
+		w.cuda.Close()
+	}
 	t := w.table
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -86,10 +104,7 @@ func (w *Window) Deregister() {
 }
 
 func (c *Comm) translateOneSided(in *Call, out *call.Call) error {
-	if in.Send.cuda {
-		return in.needsHostMemory()
-	}
-	switch in.Kind {
+	switch out.CUDA = in.Send.cuda; in.Kind {
 	case Signal:
 		out.Type = Uint8
 		return nil
@@ -110,18 +125,14 @@ func (c *Comm) translateOneSided(in *Call, out *call.Call) error {
 		return in.invalid("the window is not one of this communicator's")
 	case w.closed.Load():
 		return in.invalid("the window has been deregistered")
-	case w.sizes[in.Root] < 0:
-		return in.needsHostMemory()
+	case (w.cuda != nil) != out.CUDA:
+		return in.invalid("the send buffer and the window must both be CUDA memory, or both host memory")
 	case in.Offset < 0 || in.Offset > w.sizes[in.Root]-bytes:
 		return in.invalid("%d bytes at offset %d are outside the window, which has %d bytes on rank %d",
 			bytes, in.Offset, w.sizes[in.Root], in.Root)
 	}
 	out.Window, out.Offset = w.id, in.Offset
 	return nil
-}
-
-func (in *Call) needsHostMemory() error {
-	return fault.New(fault.InvalidUsage, "%v: one-sided calls take no CUDA memory or stream; use a send and a receive", in.Kind)
 }
 
 // knock has a rank take in this one's puts. It does not block.

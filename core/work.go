@@ -22,6 +22,11 @@ func (w *Work) Done() bool {
 			return false
 		}
 	}
+	for _, s := range w.calls.sided {
+		if !s.op.Done() {
+			return false
+		}
+	}
 	return !w.onGPU() || w.ticket.Done()
 }
 
@@ -30,6 +35,11 @@ func (w *Work) Done() bool {
 func (w *Work) Wait(ctx context.Context) error {
 	if err := host.Wait(ctx, w.calls.hostTasks); err != nil {
 		return err
+	}
+	for _, s := range w.calls.sided {
+		if err := s.op.Wait(ctx); err != nil {
+			return s.comm.result(err)
+		}
 	}
 	if w.onGPU() {
 		if err := w.ticket.Wait(ctx); err != nil {
@@ -42,10 +52,14 @@ func (w *Work) Wait(ctx context.Context) error {
 // Join makes a stream wait for the calls on CUDA memory; docs/gpu.md says when it can block. Until then, work that is enqueued after
 // them does not follow them, even on their own stream.
 func (w *Work) Join(stream uintptr) error {
-	if !w.onGPU() {
-		return nil
+	var err error
+	if w.onGPU() {
+		err = enqueued(w.calls.gpuComms, w.ticket.Join(stream))
 	}
-	return enqueued(w.calls.gpuComms, w.ticket.Join(stream))
+	for i := 0; i < len(w.calls.sided) && err == nil; i++ {
+		err = w.calls.sided[i].join(context.Background(), stream)
+	}
+	return err
 }
 
 func (w *Work) gpuResult(err error) error {

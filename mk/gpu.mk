@@ -21,19 +21,21 @@ $(nvrtc_libraries)/libnvrtc.so.12:
 	$$(test -x .venv/bin/python && echo .venv/bin/python || echo python3) -m pip install --quiet --no-deps \
 		--disable-pip-version-check --target $(NVRTC_HOME) nvidia-cuda-nvrtc-cu12==$(NVRTC_VERSION)
 
-compiled_kernels := build/kernels.ptx build/peer.ptx
+embedded_kernels := $(addprefix $(kernels_dir)/,kernels.ptx peer.ptx onesided.ptx) tests/gpu/testdata/device.ptx
+compiled_kernels := $(addprefix build/ptx/,$(embedded_kernels))
+device_headers := capi/include/goccl_device.h $(wildcard capi/include/goccl/*.h)
 
-$(compiled_kernels): build/%.ptx: $(kernels_dir)/%.cu $(wildcard $(kernels_dir)/*.h) $(kernels_dir)/compile.py \
+$(compiled_kernels): build/ptx/%.ptx: %.cu $(wildcard $(kernels_dir)/*.h) $(device_headers) $(kernels_dir)/compile.py \
 		$(nvrtc_libraries)/libnvrtc.so.12
-	@mkdir -p build
-	python3 $(kernels_dir)/compile.py $(nvrtc_libraries) $< $@
+	@mkdir -p $(@D)
+	python3 $(kernels_dir)/compile.py $(nvrtc_libraries) $< $@ capi/include
 
 kernels: $(compiled_kernels)
-	cp $^ $(kernels_dir)/
+	@for file in $(embedded_kernels); do cp build/ptx/$$file $$file; done
 
 check-kernels: $(compiled_kernels)
-	@for file in $(^F); do cmp -s build/$$file $(kernels_dir)/$$file || \
-		{ echo "$(kernels_dir)/$$file is stale: run make kernels" >&2; exit 1; }; done
+	@for file in $(embedded_kernels); do cmp -s build/ptx/$$file $$file || \
+		{ echo "$$file is stale: run make kernels" >&2; exit 1; }; done
 
 gpu-test-binaries:
 	CGO_ENABLED=1 $(GO) test -c -tags gpu -buildvcs=false -ldflags='-s -w' -o $(GPU_TEST) ./tests/gpu

@@ -26,6 +26,7 @@ install: native
 	install -D -t '$(DESTDIR)$(PREFIX)/lib' $(NATIVE_LIBS) $(CHECKPOINT_SHIM)
 	install -D -t '$(DESTDIR)$(PREFIX)/bin' build/bin/goccl*
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/include' capi/include/*.h
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/include/goccl' capi/include/goccl/*.h
 	ln -sf libnccl.so.2 '$(DESTDIR)$(PREFIX)/lib/libnccl.so'
 	mkdir -p '$(DESTDIR)$(PREFIX)/lib/pkgconfig'
 	$(call pkg_config,../../include) >'$(DESTDIR)$(PREFIX)/lib/pkgconfig/nccl.pc'

@@ -67,6 +67,14 @@ gocclCall& Batch::add(gocclKind kind, int64_t root) {
   return call;
 }
 
+gocclCall& Batch::addOn(c10::Device device, gocclKind kind, int64_t root) {
+  if (device_.value_or(device) != device) fail("one call cannot use both ", *device_, " and ", device);
+  device_ = device;
+  gocclCall& call = add(kind, root);
+  call.send.memory = device.is_cuda() ? gocclCudaMemory : gocclHostMemory;
+  return call;
+}
+
 gocclBuffer Batch::use(const at::Tensor& tensor, bool reads, bool writes) {
   if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
     fail("this call takes dense tensors, not ", tensor.is_nested() ? "a nested one" : tensor.toString());

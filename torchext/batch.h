@@ -21,6 +21,8 @@ class Batch {
 
   // Adds a call. The methods below describe the latest one.
   gocclCall& add(gocclKind kind, int64_t root = 0);
+  // For a call that has no tensor.
+  gocclCall& addOn(c10::Device device, gocclKind kind, int64_t root);
 
   gocclBuffer read(const at::Tensor& tensor) { return use(tensor, true, false); }
   gocclBuffer write(const at::Tensor& tensor) { return use(tensor, false, true); }

@@ -1,4 +1,6 @@
-// torch's one-sided windows, for CPU tensors.
+// torch's one-sided windows.
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include "backend.h"
 #include "process.h"
 
@@ -17,15 +19,15 @@ class Window final : public c10d::Window {
 
   void tensor_register(const at::Tensor& tensor, bool owning) override {
     if (handle_) fail("this window has a tensor already; deregister that first");
-    if (!tensor.is_cpu() || tensor.layout() != at::kStrided || !tensor.is_contiguous() || tensor.is_conj() ||
+    if (!(tensor.is_cpu() || tensor.is_cuda()) || tensor.layout() != at::kStrided || !tensor.is_contiguous() || tensor.is_conj() ||
         tensor.is_neg()) {
-      fail("a window needs a contiguous CPU tensor");
+      fail("a window needs a contiguous CPU or CUDA tensor");
     }
     const gocclBuffer memory{tensor.data_ptr(), static_cast<int64_t>(tensor.nbytes()), nullptr, gocclUint8,
-                             gocclHostMemory};
+                             tensor.is_cuda() ? gocclCudaMemory : gocclHostMemory};
     Interrupter interrupter;
     interrupter.check(gocclWindowRegister(&handle_, comm_->handle(), &memory, interrupter.hook()));
-    type_ = tensor.scalar_type();
+    type_ = tensor.scalar_type(), device_ = tensor.device();
     if (owning) storage_ = tensor.storage();
   }
 
@@ -34,8 +36,9 @@ class Window final : public c10d::Window {
     requireTensor();
     backend_->submit({c10d::OpType::BARRIER, "goccl:deregister"}, false, [&](Batch& batch) {
       for (int peer = 0; peer < backend_->getSize(); peer++)
-        batch.add(gocclSignal, peer), batch.add(gocclWaitSignal, peer);
+        batch.addOn(device_, gocclSignal, peer), batch.addOn(device_, gocclWaitSignal, peer);
     });
+    if (device_.is_cuda()) c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).synchronize();
     check(gocclWindowDeregister(std::exchange(handle_, 0)));
     storage_ = {};
   }
@@ -57,12 +60,12 @@ class Window final : public c10d::Window {
 
   WorkPtr signal(int64_t peer, bool async, const c10d::SignalOptions& opts) override {
     return start({c10d::OpType::SEND, "goccl:signal"}, async, opts.timeout,
-                 [&](Batch& batch) { batch.add(gocclSignal, peer).tag = tag_; });
+                 [&](Batch& batch) { batch.addOn(device_, gocclSignal, peer).tag = tag(); });
   }
 
   WorkPtr wait_signal(int64_t peer, bool async, const c10d::WaitSignalOptions& opts) override {
     return start({c10d::OpType::RECV, "goccl:wait_signal"}, async, opts.timeout,
-                 [&](Batch& batch) { batch.add(gocclWaitSignal, peer).tag = tag_; });
+                 [&](Batch& batch) { batch.addOn(device_, gocclWaitSignal, peer).tag = tag(); });
   }
 
   at::Tensor map_remote_tensor(int64_t) override { fail("another rank's window cannot be mapped; put into it"); }
@@ -70,6 +73,9 @@ class Window final : public c10d::Window {
   c10d::WindowAttr get_attr(int64_t) override { return {c10d::WindowAccessType::SEPARATE}; }
 
  private:
+  // A CUDA stream has 256 tags.
+  int tag() const { return device_.is_cuda() ? (tag_ - 1) % 255 + 1 : tag_; }
+
   void requireTensor() const {
     if (!handle_) fail("this window has no tensor; register one first");
   }
@@ -87,6 +93,7 @@ class Window final : public c10d::Window {
   const int tag_;  // Keeps its signals from other windows'. 0 is for deregistering.
   gocclWindow handle_ = 0;
   at::ScalarType type_ = at::kByte;
+  c10::Device device_ = c10::kCPU;  // Of its last tensor, and so of its signals.
   c10::Storage storage_;
 };
 

@@ -112,6 +112,33 @@ gocclResult gocclWindowRegister(gocclWindow* window, gocclComm comm, const goccl
 
 gocclResult gocclWindowDeregister(gocclWindow window) { return result(WITH_HANDLE(windowDeregister(0, window))); }
 
+gocclResult gocclMemAlloc(void** memory, size_t bytes) { return result(WITH_CORE(memAlloc(memory, bytes))); }
+
+gocclResult gocclMemFree(void* memory) { return memory ? result(WITH_CORE(memFree(memory))) : gocclSuccess; }
+
+gocclResult gocclCommTeam(gocclComm comm, int* rank, int* size) { return result(WITH_HANDLE(commTeam(comm, rank, size))); }
+
+gocclResult gocclWindowPointer(gocclWindow window, int teamRank, size_t offset, void** address) {
+  return result(WITH_HANDLE(windowPointer(window, teamRank, 0, offset, address)));
+}
+
+gocclResult gocclWindowOnDevice(gocclWindow window, gocclDeviceWindow* onDevice) {
+  return result(WITH_HANDLE(windowOnDevice(window, onDevice)));
+}
+
+gocclResult gocclDeviceCommCreate(gocclDeviceComm* device, gocclComm comm, const gocclDeviceRequirements* requirements,
+                                  gocclInterrupt interrupt) {
+  return result(WITH_HANDLE(deviceCommCreate(device, comm, (gocclDeviceRequirements*)requirements, &interrupt)));
+}
+
+gocclResult gocclDeviceCommDestroy(const gocclDeviceComm* device, gocclComm comm) {
+  return result(WITH_HANDLE(deviceCommDestroy(comm, device ? device->tickets_ : 0)));
+}
+
+gocclResult gocclCommFinalize(gocclComm comm, gocclInterrupt interrupt) {
+  return result(WITH_HANDLE(commFinalize(comm, &interrupt)));
+}
+
 gocclResult gocclCommSuspend(gocclComm comm, gocclInterrupt interrupt) {
   return result(WITH_HANDLE(commPause(NULL, comm, 0, &interrupt)));
 }

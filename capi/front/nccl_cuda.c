@@ -47,12 +47,11 @@ static void lockTree(void) { pthread_mutex_lock(&lock); }
 static void unlockTree(void) { pthread_mutex_unlock(&lock); }
 __attribute__((constructor)) static void guardForks(void) { pthread_atfork(lockTree, unlockTree, unlockTree); }
 
-/* Plain device memory can be mapped by other processes, so calls need not stage it. */
 NCCL_API(ncclResult_t, ncclMemAlloc, void** memory, size_t size) {
   if (!memory) return record(isNull("the pointer for the memory"));
   *memory = NULL;
   if (size == 0) return ncclSuccess;
-  if (useGPU()) return record(checked("ncclMemAlloc", CU("cuMemAlloc_v2", (void**, size_t), memory, size)));
+  if (useGPU()) return record(WITH_CORE(memAlloc(memory, size)));
   lockTree();
   if (posix_memalign(memory, pageSize, size) != 0 || !tsearch(*memory, &onHost, byAddress)) {
     free(*memory);
@@ -71,5 +70,5 @@ NCCL_API(ncclResult_t, ncclMemFree, void* memory) {
     return ncclSuccess;
   }
   if (!driverIsLoaded()) return record(fail(gocclInvalidArgument, "%p did not come from ncclMemAlloc", memory));
-  return record(checked("ncclMemFree", CU("cuMemFree_v2", (void*), memory)));
+  return record(WITH_CORE(memFree(memory)));
 }

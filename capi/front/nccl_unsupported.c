@@ -16,11 +16,7 @@ static Status unsupported(const char* name) {
     return value;                      \
   }
 
-typedef struct {
-  int size, rank, stride;
-} Team;
-
-static const Team emptyTeam;
+static const NcclTeam emptyTeam;
 
 /* It still closes the group, and runs nothing. */
 NCCL_API(ncclResult_t, ncclGroupSimulateEnd, ncclSimInfo_t* info) {
@@ -30,31 +26,15 @@ NCCL_API(ncclResult_t, ncclGroupSimulateEnd, ncclSimInfo_t* info) {
   return result;
 }
 
-NCCL_API(ncclResult_t, ncclDevCommCreate, void) {
-  return recordInGroup(fail(gocclInvalidUsage, "ncclDevCommCreate is not supported by goccl " GOCCL_VERSION
-                                               ": it has no device API, multimem or GIN"));
-}
-
-REFUSE(ncclDevCommDestroy)
 REFUSE(ncclGetCftDeviceLeInfo)
-REFUSE(ncclGetLsaDevicePointer)
 REFUSE(ncclGetLsaMultimemDevicePointer)
 REFUSE(ncclGetMultimemDeviceLeInfo)
 REFUSE(ncclGetMultimemDevicePointer)
 REFUSE(ncclGetPeerDeviceLeInfo)
-REFUSE(ncclGetPeerDevicePointer)
 REFUSE(ncclGinBarrierCreateRequirement)
 REFUSE(ncclGinInboxA2ACreateRequirement)
 REFUSE(ncclGinOutboxCreateRequirement)
-REFUSE(ncclLLA2ACreateRequirement)
-REFUSE(ncclLsaBarrierCreateRequirement)
 REFUSE(ncclSetEncryption)
 
-REFUSE_WITH(Team, emptyTeam, ncclTeamCft)
-REFUSE_WITH(Team, emptyTeam, ncclTeamCftMultimem)
-REFUSE_WITH(Team, emptyTeam, ncclTeamLsa)
-REFUSE_WITH(Team, emptyTeam, ncclTeamRail)
-REFUSE_WITH(Team, emptyTeam, ncclTeamWorld)
-REFUSE_WITH(int, -1, ncclLLA2ACalcSlots)
-REFUSE_WITH(int, -1, ncclTeamRankToLsa)
-REFUSE_WITH(int, -1, ncclTeamRankToWorld)
+REFUSE_WITH(NcclTeam, emptyTeam, ncclTeamCft)
+REFUSE_WITH(NcclTeam, emptyTeam, ncclTeamCftMultimem)

@@ -78,7 +78,8 @@ NCCL_API(ncclResult_t, ncclWaitSignal, int count, ncclWaitSignalDesc_t* descript
   return result == ncclSuccess ? ended : result;
 }
 
-/* Every release's structure begins alike, and 0 means that a feature is absent. */
+/* Every release's structure begins alike, and 0 means that a feature is absent. So is the device API, for the
+ * releases that have this function: their layouts are refused. */
 NCCL_API(ncclResult_t, ncclCommQueryProperties, ncclComm_t comm, ncclCommProperties_t* out) {
   enum { longest = 4096 };
   if (!out) return record(isNull("the pointer for the properties"));
@@ -86,12 +87,13 @@ NCCL_API(ncclResult_t, ncclCommQueryProperties, ncclComm_t comm, ncclCommPropert
     return record(
         fail(gocclInvalidArgument, "the properties were not initialized with NCCL_COMM_PROPERTIES_INITIALIZER"));
   }
-  ncclCommProperties_t known = {out->size, out->magic, out->version, .nvmlDev = -1,
-                                .hostRmaSupport = !driverIsLoaded()};
+  ncclCommProperties_t known = {out->size, out->magic, out->version, .nvmlDev = -1, .hostRmaSupport = true};
+  int teamSize = 1;
   Status status = WITH_HANDLE(commRank(handleOf(comm), &known.rank, &known.nRanks));
   if (!status) status = WITH_HANDLE(ncclDevice(handleOf(comm), &known.cudaDev));
+  if (!status) status = WITH_HANDLE(commTeam(handleOf(comm), NULL, &teamSize));
   if (status) return record(status);
-  known.nLsaTeams = known.nRanks;
+  known.nLsaTeams = known.nRanks / teamSize;
   memset(out, 0, known.size);
   memcpy(out, &known, known.size < sizeof known ? known.size : sizeof known);
   return ncclSuccess;

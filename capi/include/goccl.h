@@ -106,6 +106,7 @@ typedef struct {
   double timeout;   /* Seconds that a call may wait; 0 is no limit. GOCCL_TIMEOUT overrides it. */
   gocclInterrupt interrupt;
   double initTimeout; /* Seconds to wait for the ranks to join; 0 is 300. GOCCL_INIT_TIMEOUT overrides it. */
+  int minChannels, maxChannels; /* Bounds on the thread blocks of a collective between GPUs; 0 is none. */
 } gocclConfig;
 
 #define GOCCL_IMPLIED_COUNT (-1)
@@ -130,7 +131,7 @@ typedef struct {
   gocclOp op;
   int root; /* The root, or the peer. A receive of host memory takes GOCCL_ANY_RANK. */
   int tag;
-  /* A buffer that this rank does not use is ignored. A barrier runs on its stream if send.memory is CUDA's. */
+  /* A buffer that this rank does not use is ignored. A barrier, a signal or a wait runs on its stream if send.memory is CUDA's. */
   gocclBuffer send, recv;
   gocclBuffer scale;        /* PreMulSum's factor: one element, of the buffers' type or a host float64. */
   void* stream;             /* A cudaStream_t, for CUDA memory. */
@@ -202,6 +203,9 @@ gocclResult gocclCommRevoke(gocclComm comm);
  * It returns the communicator's failure if no other call has. */
 gocclResult gocclCommDestroy(gocclComm comm);
 
+/* gocclCommDestroy's waiting, which an interrupt ends by an abort. The handle still needs gocclCommDestroy. */
+gocclResult gocclCommFinalize(gocclComm comm, gocclInterrupt interrupt);
+
 /* Runs a group of calls, which advance together and may use several communicators. On return, those on host memory are
  * complete, and those on CUDA memory are enqueued on their streams. If one has a bad argument, none runs. */
 gocclResult gocclRun(const gocclCall* calls, size_t count);
@@ -223,13 +227,38 @@ gocclResult gocclWorkSource(gocclWork work, int* rank);
 /* Frees the handle. Unfinished calls go on. */
 gocclResult gocclWorkFree(gocclWork work);
 
-/* Makes a window of one buffer from each rank, of any sizes. Every rank calls it, for its windows in the same order.
+/* Makes a window of one buffer from each rank, of any sizes and one kind of memory. Every rank calls it, for its windows in the same order.
  * The memory must stay until the window is deregistered or the communicator is destroyed; either frees the handle. */
 gocclResult gocclWindowRegister(gocclWindow* window, gocclComm comm, const gocclBuffer* memory,
                                 gocclInterrupt interrupt);
 
 /* Waits for no other rank. A put that arrives later fails the communicator. */
 gocclResult gocclWindowDeregister(gocclWindow window);
+
+/* Memory on the current GPU. A window of it is symmetric: kernels can address the whole team's. Freeing it waits for the
+ * process's work on that GPU. */
+gocclResult gocclMemAlloc(void** memory, size_t bytes);
+gocclResult gocclMemFree(void* memory);
+
+/* This rank's place in its team, the consecutive ranks of its host, and their number. Either pointer may be NULL. */
+gocclResult gocclCommTeam(gocclComm comm, int* rank, int* size);
+
+/* The address, on this rank's GPU, of a byte in a team member's part of a symmetric window. */
+gocclResult gocclWindowPointer(gocclWindow window, int teamRank, size_t offset, void** address);
+
+/* goccl_device.h defines these, for kernels. */
+struct gocclDeviceRequirements;
+struct gocclDeviceComm;
+struct gocclDeviceWindow;
+
+gocclResult gocclWindowOnDevice(gocclWindow window, struct gocclDeviceWindow* onDevice);
+
+/* Every rank calls it, in one order with its windows. A communicator that has no GPU yet takes the current one. */
+gocclResult gocclDeviceCommCreate(struct gocclDeviceComm* device, gocclComm comm,
+                                  const struct gocclDeviceRequirements* requirements, gocclInterrupt interrupt);
+
+/* This rank's kernels that use it must have finished. Destroying the communicator does it too. */
+gocclResult gocclDeviceCommDestroy(const struct gocclDeviceComm* device, gocclComm comm);
 
 /* Waits for unfinished calls, and gives up the communicator's links and GPU memory until it is resumed. Every rank
  * calls both. */

@@ -195,7 +195,7 @@ typedef struct {
   int nvmlDev; /* Always -1. */
   bool deviceApiSupport, multimemSupport;
   int ginType, nLsaTeams;
-  bool hostRmaSupport; /* False once the CUDA driver is loaded, since puts take only host memory. */
+  bool hostRmaSupport;
   int railedGinType;
 } ncclCommProperties_t;
 
@@ -306,7 +306,7 @@ GOCCL_TWINS(ncclResult_t, ncclGatherConfig, const void* send, void* recv, size_t
 GOCCL_TWINS(ncclResult_t, ncclScatterConfig, const void* send, void* recv, size_t count, ncclDataType_t type, int root,
             ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t* config);
 
-/* Memory on the current GPU that calls use in place; on a machine with no GPU, host memory. */
+/* Memory on the current GPU of which symmetric windows are made; on a machine with no GPU, host memory. */
 GOCCL_TWINS(ncclResult_t, ncclMemAlloc, void** memory, size_t size);
 GOCCL_TWINS(ncclResult_t, ncclMemFree, void* memory);
 /* goccl maps a buffer when a call first uses it, so registering one changes no speed. */
@@ -318,7 +318,7 @@ GOCCL_TWINS(ncclResult_t, ncclCommWindowRegister, ncclComm_t comm, void* buffer,
             int flags);
 GOCCL_TWINS(ncclResult_t, ncclCommWindowDeregister, ncclComm_t comm, ncclWindow_t window);
 GOCCL_TWINS(ncclResult_t, ncclWinGetUserPtr, ncclComm_t comm, ncclWindow_t window, void** address);
-/* On host memory. offset is in bytes; sigIdx, ctx and flags are 0. A signal follows all earlier puts to its peer. */
+/* offset is in bytes; sigIdx, ctx and flags are 0. A signal follows all earlier puts to its peer. */
 GOCCL_TWINS(ncclResult_t, ncclPutSignal, const void* send, size_t count, ncclDataType_t type, int peer,
             ncclWindow_t window, size_t offset, int sigIdx, int ctx, unsigned flags, ncclComm_t comm,
             cudaStream_t stream);

@@ -45,7 +45,7 @@ func (s Signature) String() string {
 		add("root=%d", s.Root)
 	case Delivers(s.Kind):
 		add("to=%d, tag=%d", s.Root, s.Tag)
-	case s.Kind == Recv && s.Root == AnyRank:
+	case PointToPoint(s.Kind) && s.Root == AnyRank:
 		add("from=any, tag=%d", s.Tag)
 	case PointToPoint(s.Kind):
 		add("from=%d, tag=%d", s.Root, s.Tag)

@@ -85,6 +85,7 @@ type Comm struct {
 	aborted, released atomic.Bool // written under mu
 
 	// The device's mu guards the rest.
+	tenant    Tenant // or nil
 	seq       uint64
 	previous  ref // the last eager collective
 	verdict   cuda.Ptr
@@ -181,6 +182,10 @@ func (c *Comm) Close() {
 
 // bind returns the communicator's GPU, which its first call chooses.
 func (c *Comm) bind(first *call.Call) (*device, error) {
+	return c.bindTo(func(driver cuda.Driver) (int, error) { return deviceOf(driver, first) })
+}
+
+func (c *Comm) bindTo(locate func(cuda.Driver) (int, error)) (*device, error) {
 	if d := c.device.Load(); d != nil {
 		return d, nil
 	}
@@ -189,7 +194,7 @@ func (c *Comm) bind(first *call.Call) (*device, error) {
 	if d := c.device.Load(); d != nil {
 		return d, nil
 	}
-	d, err := c.process.acquire(first)
+	d, err := c.process.acquire(locate)
 	if err != nil {
 		return nil, err
 	}

@@ -75,13 +75,13 @@ type mark struct {
 	stream cuda.Stream
 }
 
-// acquire returns the GPU that a call is on.
-func (p *process) acquire(first *call.Call) (*device, error) {
+// acquire returns the GPU that locate names.
+func (p *process) acquire(locate func(cuda.Driver) (int, error)) (*device, error) {
 	driver, err := p.load()
 	if err != nil {
 		return nil, fault.New(fault.InvalidUsage, "%s", fault.From(err).Message)
 	}
-	ordinal, err := deviceOf(driver, first)
+	ordinal, err := locate(driver)
 	if err != nil {
 		return nil, err
 	}

@@ -85,7 +85,7 @@ func (d *device) sweep(checkExports bool) (freed, checks int, err error) {
 		c.mu.Unlock()
 		checks += len(c.exports.index)
 		garbage = c.tendYard() || garbage
-		garbage = c.imports.sweep(c) > 0 || c.finished() || garbage
+		garbage = c.imports.sweep(c) > 0 || c.finished() || c.tenant != nil && c.tenant.HasGarbage() || garbage
 	}
 	if d.vainSweeps++; !waits || calls != d.sweptCalls {
 		d.vainSweeps, d.sweptCalls = 0, calls
@@ -104,7 +104,12 @@ func (d *device) collect() int {
 		if c.tendYard() {
 			c.relay.yard.dispose(d)
 		}
-		if c.imports.closeStale(d); !c.finished() {
+		c.imports.closeStale(d)
+		finished := c.finished()
+		if c.tenant != nil {
+			c.tenant.Collect(d.Context, finished)
+		}
+		if !finished {
 			return false
 		}
 		c.dispose(d)
@@ -120,7 +125,7 @@ func (d *device) collect() int {
 func (d *device) calm() bool { return d.calmWith(func(c *Comm) bool { return c.drained(d) }) }
 
 func (d *device) calmWith(drained func(*Comm) bool) bool {
-	busy := func(c *Comm) bool { return c.replaying() || !drained(c) }
+	busy := func(c *Comm) bool { return c.replaying() || !drained(c) || c.tenant != nil && c.tenant.Busy() }
 	return len(d.marks) == 0 && !d.flying() && !slices.ContainsFunc(d.comms, busy)
 }
 

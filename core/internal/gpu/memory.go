@@ -47,30 +47,38 @@ func (c *Comm) describeCall(d *device, it *item) error {
 	return err
 }
 
-func (c *Comm) describe(d *device, what string, addr cuda.Ptr, bytes int, capturing bool) (block, error) {
-	b := block{addr: addr, export: private}
+func (d *device) inspect(what string, addr cuda.Ptr, bytes int, capturing bool) (cuda.Memory, error) {
 	memory, err := d.driver.Inspect(addr)
 	switch {
 	case err != nil:
-		return b, err
+		return memory, err
 	case !memory.Known && capturing: // A graph's own allocations have no memory until it runs.
-		return b, nil
+		return memory, nil
 	case !memory.Known:
-		return b, fault.New(fault.InvalidArgument, "%s, at %#x, is not CUDA memory", what, addr)
+		return memory, fault.New(fault.InvalidArgument, "%s, at %#x, is not CUDA memory", what, addr)
 	case memory.Resident && memory.Device != d.ordinal:
-		return b, fault.New(fault.InvalidArgument, "%s is on GPU %d, but this communicator uses GPU %d",
+		return memory, fault.New(fault.InvalidArgument, "%s is on GPU %d, but this communicator uses GPU %d",
 			what, memory.Device, d.ordinal)
 	}
 	if end := addr + cuda.Ptr(bytes); end > memory.Base+cuda.Ptr(memory.Size) {
 		// Virtual memory may be mapped in several pieces.
 		last, err := d.driver.Inspect(end - 1)
 		if err != nil {
-			return b, err
+			return memory, err
 		}
 		if memory.Exportable || !last.Known {
-			return b, fault.New(fault.InvalidArgument, "%s, %d bytes at %#x, runs past the end of its allocation",
+			return memory, fault.New(fault.InvalidArgument, "%s, %d bytes at %#x, runs past the end of its allocation",
 				what, bytes, addr)
 		}
+	}
+	return memory, nil
+}
+
+func (c *Comm) describe(d *device, what string, addr cuda.Ptr, bytes int, capturing bool) (block, error) {
+	b := block{addr: addr, export: private}
+	memory, err := d.inspect(what, addr, bytes, capturing)
+	if err != nil {
+		return b, err
 	}
 	if memory.Exportable && c.near != c.everyone {
 		b.allocation, b.export = memory.ID, c.exports.add(c, d, memory)

@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"sync/atomic"
@@ -14,6 +15,7 @@ import (
 type pause struct {
 	ctx          context.Context
 	start, asked time.Time
+	longest      time.Duration // zero is longestSleep
 }
 
 const (
@@ -37,7 +39,7 @@ func (p *pause) wait() error {
 		p.start = now
 	}
 	spent := now.Sub(p.start)
-	sleep := min(spent/16, longestSleep)
+	sleep := min(spent/16, cmp.Or(p.longest, longestSleep))
 	if deadline, ok := p.ctx.Deadline(); ok {
 		if !now.Before(deadline) {
 			return context.DeadlineExceeded

@@ -36,6 +36,7 @@ type Process struct {
 	events     map[cuda.Event]*event
 	graphs     map[cuda.Graph]*Graph
 	functions  []Kernel
+	modules    [][]cuda.Function
 	friends    []byte
 	objects    int
 	waits      int
@@ -149,12 +150,15 @@ func (p *Process) Load(_ string, names []string) (cuda.Module, []cuda.Function, 
 		functions = append(functions, cuda.Function(len(p.functions)))
 		p.functions = append(p.functions, p.gpu.kernels[name])
 	}
-	return 1, functions, nil
+	p.modules = append(p.modules, functions)
+	return cuda.Module(len(p.modules)), functions, nil
 }
 
-func (p *Process) Unload(cuda.Module) error {
+func (p *Process) Unload(m cuda.Module) error {
 	defer p.release()()
-	clear(p.functions)
+	for _, f := range p.modules[m-1] {
+		p.functions[f] = nil
+	}
 	return nil
 }
 
@@ -180,6 +184,15 @@ func (p *Process) LaunchAlone(s cuda.Stream, f cuda.Function, grid cuda.Grid, ar
 		resume = nil // a graph may run it again
 		return true
 	})
+}
+
+// Run launches one of the GPU's kernels for the application.
+func (p *Process) Run(s cuda.Stream, name string, blocks int, argument []byte) {
+	p.gpu.mu.Lock()
+	f := cuda.Function(len(p.functions))
+	p.functions = append(p.functions, p.gpu.kernels[name])
+	p.gpu.mu.Unlock()
+	_ = p.LaunchAlone(s, f, cuda.Grid{X: blocks, Y: 1}, argument) // it complains for itself
 }
 
 func (p *Process) AwaitCount(s cuda.Stream, word cuda.Ptr, count uint64) error {

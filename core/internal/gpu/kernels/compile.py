@@ -1,4 +1,4 @@
-"""Compiles CUDA source to PTX with NVRTC: compile.py LIBRARY_DIRECTORY SOURCE OUTPUT."""
+"""Compiles CUDA source to PTX with NVRTC: compile.py LIBRARY_DIRECTORY SOURCE OUTPUT [INCLUDE_DIRECTORY]."""
 
 import ctypes
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 OPTIONS = [b"--gpu-architecture=compute_70", b"--std=c++17", b"--ftz=false", b"--fmad=false", b"-default-device"]
 
 
-def compile_to_ptx(libraries: Path, source: Path) -> bytes:
+def compile_to_ptx(libraries: Path, source: Path, includes: list[Path]) -> bytes:
     ctypes.CDLL(str(next(libraries.glob("libnvrtc-builtins.so.*"))))  # NVRTC asks for it by name alone.
     nvrtc = ctypes.CDLL(str(libraries / "libnvrtc.so.12"))
     program = ctypes.c_void_p()
@@ -21,7 +21,7 @@ def compile_to_ptx(libraries: Path, source: Path) -> bytes:
 
     if nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None):
         sys.exit("NVRTC cannot start")
-    options = [*OPTIONS, b"--include-path=" + bytes(source.parent)]
+    options = [*OPTIONS, *(b"--include-path=" + bytes(path) for path in [source.parent, *includes])]
     failed = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
     log = fetch("ProgramLog").decode().strip()
     if failed or log:  # A warning is an error.
@@ -30,5 +30,5 @@ def compile_to_ptx(libraries: Path, source: Path) -> bytes:
 
 
 if __name__ == "__main__":
-    libraries, source, output = map(Path, sys.argv[1:])
-    output.write_bytes(compile_to_ptx(libraries, source))
+    libraries, source, output, *includes = map(Path, sys.argv[1:])
+    output.write_bytes(compile_to_ptx(libraries, source, includes))

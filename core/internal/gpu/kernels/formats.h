@@ -13,7 +13,7 @@ enum Flavor { plain, isSigned, isBool };
 
 #define INLINE static __device__ __forceinline__
 
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__
 INLINE float halfToFloat(u16 half) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));

@@ -1,4 +1,4 @@
-// Package kernels embeds the compiled forms of kernels.cu and peer.cu, and mirrors the arguments that they declare.
+// Package kernels embeds the compiled forms of the .cu files, and mirrors the arguments that they declare.
 package kernels
 
 import (
@@ -134,6 +134,6 @@ func (s *Signal) Add(flag cuda.Ptr, value uint32) {
 }
 
 // Bytes is the memory of a kernel's argument.
-func Bytes[T Work | Gate | Signal | Call](argument *T) []byte {
+func Bytes[T Work | Gate | Signal | Call | Put | Land | DeviceWindow | DeviceComm](argument *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(argument)), unsafe.Sizeof(*argument))
 }

@@ -19,6 +19,7 @@ import (
 // Kernels returns every kernel by name.
 func Kernels() map[string]cudatest.Kernel {
 	all := map[string]cudatest.Kernel{kernels.PeerName: channels}
+	addOneSided(all)
 	for i, name := range kernels.Names {
 		text := (*C.char)(unsafe.Pointer(&[]byte(name + "\x00")[0]))
 		all[name] = func(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) func() bool {

@@ -1,0 +1,1 @@
+../../../../../capi/include/goccl/detail.h

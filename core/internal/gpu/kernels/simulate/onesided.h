@@ -1,0 +1,1 @@
+../onesided.cu

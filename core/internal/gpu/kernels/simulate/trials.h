@@ -1,0 +1,1 @@
+../../../../../tests/gpu/testdata/device.cu

@@ -1,0 +1,204 @@
+package onesided
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu"
+	"goccl/core/internal/gpu/kernels"
+)
+
+const (
+	// lastWords is how long what a departed rank sent may take to be seen, by a goroutine or by a kernel that awaits its turn.
+	lastWords = 200 * time.Millisecond
+	// verdictDelay is how long a symptom waits for its cause to arrive over the control plane.
+	verdictDelay = 500 * time.Millisecond
+	// kernelLimit is longer than any of our kernels runs.
+	kernelLimit = 10 * time.Second
+
+	watchIDs = 1 << 61 // keeps them apart from package gpu's
+)
+
+// Waiting appends this rank's unfinished calls, parcels and kernels. It makes no driver call.
+func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.own == nil || c.stopped {
+		return out
+	}
+	if c.own.status.Refused.Load() != 0 {
+		fault.Go(c.Fail, c.Check)
+	}
+	c.reap()
+	for _, o := range c.live {
+		w := call.Waiting{Record: o.record, ID: watchIDs | o.id, Timeout: o.timeout}
+		if w.Alone = o.waits() && !o.arrived; w.Alone {
+			w.Peers = c.ifSilent(nil, int(o.record.Root))
+		}
+		out = append(out, w)
+	}
+	return c.waitingKernel(c.waitingParcels(out))
+}
+
+// ifSilent appends a rank, unless it has only just gone.
+func (c *Comm) ifSilent(ranks []int, rank int) []int {
+	if time.Since(c.Departed(rank).Learned) < lastWords {
+		return ranks
+	}
+	return append(ranks, rank)
+}
+
+// waitingKernel lists a user's kernel that says that it has waited long. It cannot say from whom a signal is due.
+func (c *Comm) waitingKernel(out []call.Waiting) []call.Waiting {
+	if c.own.status.Resumed.Swap(0) != 0 || c.kernelID == 0 {
+		c.ids++
+		c.kernelID = c.ids
+	}
+	awaited := c.own.status.Awaited.Load()
+	if awaited == 0 {
+		return out
+	}
+	rank := int(awaited) - kernels.AwaitedRank
+	w := call.Waiting{ID: watchIDs | c.kernelID, Timeout: c.Timeout, Record: call.Record{Rank: c.Rank,
+		Signature: call.Signature{Kind: call.WaitSignal, Count: 1, Root: int32(rank), CUDA: true}}}
+	if awaited != kernels.AwaitedAny {
+		w.Peers = c.ifSilent(nil, rank)
+		return append(out, w)
+	}
+	for other := range c.Size {
+		if other != c.Rank && !c.Departed(other).Orderly {
+			w.Peers = c.ifSilent(w.Peers, other)
+		}
+	}
+	if w.Peers == nil && c.Size > 1 && c.Departed((c.Rank+1)%c.Size).Orderly { // All the others have left.
+		w.Peers = c.ifSilent(nil, (c.Rank+1)%c.Size)
+	}
+	return append(out, w)
+}
+
+// Watched reports whether Waiting may grow with no further call.
+func (c *Comm) Watched() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, d := range c.devices {
+		if !c.stopped && d.Barriers+d.Exchanges+d.Contexts > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// Check fails the communicator if a put's kernel has found its window closed. Its stream has gone on.
+func (c *Comm) Check() {
+	var refused uint64
+	ended := false
+	c.mu.Lock()
+	if c.own != nil && !c.stopped {
+		refused = c.own.status.Refused.Load()
+	}
+	rank := int(refused >> 32)
+	if refused != 0 {
+		ended = c.pages[rank-c.Team.First].status.Failed.Load() != 0
+	}
+	c.mu.Unlock()
+	if ended {
+		start := time.Now()
+		_ = gpu.Poll(context.Background(), slowest, func() bool { return c.Err() != nil || time.Since(start) > verdictDelay })
+		c.Fail(fault.New(fault.RankLost, "rank %d put data to rank %d, which had aborted or destroyed the communicator", c.Rank, rank))
+	} else if refused != 0 {
+		c.Fail(errLatePut(c.Rank, uint32(refused), rank))
+	}
+}
+
+func errLatePut(from int, window uint32, to int) error {
+	return fault.New(fault.Mismatch, "rank %d put data into window %d after rank %d had deregistered it. "+
+		"Signal after the last put, and wait for that before deregistering.", from, window, to)
+}
+
+// Rest tells what would be lost in a pause.
+func (c *Comm) Rest() (windows int, unmatchedSignals int64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(c.windows), c.unmatched
+}
+
+var errClosed error = fault.New(fault.InvalidUsage, "the communicator has been destroyed or suspended")
+
+func (c *Comm) whyStopped() error { return cmp.Or(c.Err(), errClosed) }
+
+// Abort releases this rank's streams and kernels, for good, once no put can touch its memory. It does not block. The
+// communicator's error must be set.
+func (c *Comm) Abort() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.stopped {
+		return
+	}
+	c.stopped = true
+	if c.end(); c.own == nil {
+		close(c.released)
+		return
+	}
+	c.reap()
+	c.own.status.Failed.Store(1)
+	for slot := range c.slots {
+		c.own.gates[slot].Store(0)
+	}
+	for id := range c.windows {
+		c.cancelParcels(id)
+	}
+	wire := c.wire
+	fault.Go(c.Fail, func() {
+		defer c.release()
+		if wire != nil {
+			wire.Close()
+		}
+		c.awaitKernels()
+	})
+}
+
+// awaitKernels returns when those that may have passed a gate before it was closed have ended.
+func (c *Comm) awaitKernels() {
+	start := time.Now()
+	await := func(over func() bool) {
+		_ = gpu.Poll(context.Background(), slowest, func() bool {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			return c.closed || over() || time.Since(start) > kernelLimit
+		})
+	}
+	for member := range c.Team.Size {
+		await(func() bool {
+			gone := c.Departed(c.Team.First + member).Learned
+			return c.own.active[member].Load() == 0 || !gone.IsZero() && time.Since(gone) > lastWords
+		})
+	}
+	await(func() bool { return c.own.status.Draining.Load() == 0 })
+}
+
+func (c *Comm) release() {
+	const beyondAny = 1 << 62
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for rank, p := range c.peers {
+		ledger := &c.own.ledgers[rank]
+		ledger.sent.Store(beyondAny)
+		for tag := range p.awaited {
+			ledger.signals[tag].arrived.Store(beyondAny)
+		}
+	}
+	close(c.released)
+}
+
+// Close precedes that of Params.GPU, whose janitor then frees everything.
+func (c *Comm) Close() {
+	c.Abort()
+	<-c.released
+	c.workers.Wait()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.closed = true
+}
