@@ -80,14 +80,15 @@ test: test-go test-python
 # NVIDIA's own headers, of the release whose names the drop-in exports.
 NCCL_HEADERS := $(HOME)/.cache/goccl/nccl-2.32.3/nvidia/nccl/include
 
-$(NCCL_HEADERS)/nccl.h: | environment
-	$(PYTHON) -m pip install --quiet --no-deps --disable-pip-version-check --target $(abspath $(@D)/../../..) nvidia-nccl-cu13==2.32.3
+$(HOME)/.cache/goccl/nccl-%/nvidia/nccl/include/nccl.h: | environment
+	$(PYTHON) -m pip install --quiet --no-deps --disable-pip-version-check --target $(abspath $(@D)/../../..) nvidia-nccl-cu13==$*
 	rm -r $(@D)/../lib
 
 # The planner starts no goroutine, and its proofs take ten times as long under the race detector.
-test-go: extension $(NCCL_HEADERS)/nccl.h
+test-go: extension $(NCCL_HEADERS)/nccl.h $(NCCL_DEVICE_HEADERS)/nccl.h
 	$(GO) test ./core/internal/plan
-	GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') \
+	GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_NCCL_DEVICE_HEADERS=$(NCCL_DEVICE_HEADERS) \
+		GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') \
 		$(GO) test -race $$($(GO) list ./... | grep -v internal/plan$$)
 
 test-python: extension

@@ -14,8 +14,8 @@ PROGRAMS = Path(__file__).with_name("programs")
 PROOF = "CUDA calls use "
 
 
-def run(directory, command, ranks, env=None, share_gpu=True):
-    """Returns the program's output. Each of its ranks must have made a call on CUDA memory through goccl."""
+def run(directory, command, ranks, env=None, share_gpu=True, calls=True):
+    """Returns the program's output. Each of its ranks must have joined through goccl, and made a CUDA call if `calls`."""
     logs = directory / "logs"
     logs.mkdir()
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
@@ -37,7 +37,7 @@ def run(directory, command, ranks, env=None, share_gpu=True):
     output = (directory / "output.txt").read_text(errors="replace")
     texts = [log.read_text() for log in logs.iterdir()]
     assert process.returncode == 0, "\n".join([*(text[-1500:] for text in texts), output[-10000:]])
-    assert sum(PROOF in text for text in texts) == ranks, texts
+    assert sum((PROOF if calls else "this is goccl") in text for text in texts) == ranks, texts
     return output
 
 

@@ -36,3 +36,24 @@ def test_no_wrong_values(tmp_path, name, ranks, graph_launches):
     assert len(re.findall(r"^ +\d+ +\d+ +\w+ ", output, re.MULTILINE)) == SIZES * TYPES * (
         OPERATORS if name in REDUCTIONS else 1
     ), output
+
+
+def rows(tmp_path, name, ranks, arguments, env=None):
+    """Returns how many cases ran, with no wrong value, on windows."""
+    program = Path(os.environ["NCCL_TESTS"], f"{name}_perf").absolute()
+    command = ["mpirun", "-n", ranks, program, "-R", 2, "-b", 8, "-e", "32M", "-f", 64, "-n", 2, "-w", 1, *arguments]
+    output = run(tmp_path, command, ranks, {**OPEN_MPI, "NCCL_TESTS_DEVICE": "0", **(env or {})}, False, not env)
+    assert re.search(r"Out of bounds values : 0 OK", output), output
+    return len(re.findall(r"^ +\d+ +\d+ +\w+ ", output, re.MULTILINE))
+
+
+@pytest.mark.parametrize("name", REDUCTIONS + MOVES)
+def test_windows(tmp_path, name):
+    assert rows(tmp_path, name, 2, []) == 4
+
+
+@pytest.mark.parametrize(("kernel", "ranks"), [(1, 2), (1, 3), (2, 2)])
+@pytest.mark.parametrize("name", ["all_reduce", "alltoall"])
+def test_device_kernels(tmp_path, name, kernel, ranks):
+    """The programs must be built with the headers of NCCL 2.28.9, and then refuse a library that says it is newer."""
+    assert rows(tmp_path, name, ranks, ["-D", kernel], {"GOCCL_NCCL_VERSION": "22809"}) == 4

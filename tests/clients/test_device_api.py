@@ -1,0 +1,71 @@
+"""Windows and kernels that communicate. The programs in CUDA C++ need nvcc."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from served import torchrun
+
+from harness import QUIET_ENV, TIMEOUT
+
+pytestmark = pytest.mark.clients
+
+ROOT = Path(__file__).parents[2]
+
+
+def built(name):
+    subprocess.run(["make", "-s", f"PYTHON={sys.executable}", f"build/bin/{name}"], cwd=ROOT, check=True)
+    return ROOT / "build/bin" / name
+
+
+def launch(program, ranks, env=lambda rank: {}):
+    """Returns the output of each rank."""
+    place = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "MASTER_PORT": f"{os.getpid()}"}
+    processes = [
+        subprocess.Popen(
+            [program],
+            env={**os.environ, **QUIET_ENV, **place, "RANK": str(rank), **env(rank)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for rank in range(ranks)
+    ]
+    try:
+        outputs = [process.communicate(timeout=TIMEOUT)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * ranks, outputs
+    return outputs
+
+
+def test_nccl4py(tmp_path):
+    assert torchrun(tmp_path, 3, "with_nccl4py.py") == 3 * 9 + 4
+
+
+def test_torch_symmetric_memory(tmp_path):
+    assert torchrun(tmp_path, 3, "with_symmetric_memory.py") == {
+        "peer buffer": [3],
+        "one-shot all-reduce": [6],
+        "all-reduce": [6],
+        "put with signal": [2],
+        "get": [3],
+    }
+
+
+def test_kernels_compiled_with_nvidias_headers():
+    (output,) = launch(built("nvidia_device"), 1, lambda _: {"CUDA_DEVICE_MAX_CONNECTIONS": "32"})
+    assert "all checks passed" in output
+
+
+def test_the_fused_all_reduce_example():
+    for output in launch(built("fused_all_reduce"), 3):
+        assert "has all 98304 values right" in output
+
+
+def test_the_network_example():
+    for output in launch(built("network_put"), 3, lambda rank: {"NCCL_HOSTID": f"host{rank}"}):
+        assert "in a team of 1, has all 400000 values right" in output
