@@ -50,6 +50,7 @@ type Comm struct {
 	relay      *host.Comm                // runs the parts of CUDA calls that go through host memory
 	relays     atomic.Bool               // there may be some
 	spare      atomic.Pointer[host.Task] // Do's, kept so that it allocates nothing
+	sidedLast  atomic.Bool               // the latest call on CUDA memory was one-sided
 	windows    *windows
 	knocks     sync.Map // the ranks that are being asked to take in this one's puts
 

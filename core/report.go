@@ -74,7 +74,9 @@ func (c *Comm) report(asker int, q question) *report {
 		r.State = c.ownStatus()
 	}
 	if g := c.gpu.Load(); g != nil {
-		r.LastCUDA, r.IssuedCUDA = g.Last()
+		if r.LastCUDA, r.IssuedCUDA = g.Last(); c.sidedLast.Load() {
+			r.LastCUDA = c.oneSided.Load().Last()
+		}
 		for _, w := range g.Waiting(nil) {
 			r.Relaying, r.Sending = r.Relaying || w.Relayed && w.Kind != Send, r.Sending || w.Relayed && w.Kind == Send
 		}

@@ -55,7 +55,9 @@ func (c *Comm) prepare(call *Call, task *host.Task) error {
 	if err := c.admits(); err != nil {
 		return err
 	}
-	task.Bind(c.host)
+	if task.Bind(c.host); task.CUDA && c.sidedLast.Load() != (task.Kind >= Put) {
+		c.sidedLast.Store(task.Kind >= Put)
+	}
 	if c.departures.any.Load() {
 		return c.checkRecipients(&task.Signature)
 	}

@@ -19,8 +19,8 @@ class Window final : public c10d::Window {
 
   void tensor_register(const at::Tensor& tensor, bool owning) override {
     if (handle_) fail("this window has a tensor already; deregister that first");
-    if (!(tensor.is_cpu() || tensor.is_cuda()) || tensor.layout() != at::kStrided || !tensor.is_contiguous() || tensor.is_conj() ||
-        tensor.is_neg()) {
+    if (!(tensor.is_cpu() || tensor.is_cuda()) || tensor.layout() != at::kStrided || !tensor.is_contiguous() ||
+        tensor.is_conj() || tensor.is_neg()) {
       fail("a window needs a contiguous CPU or CUDA tensor");
     }
     const gocclBuffer memory{tensor.data_ptr(), static_cast<int64_t>(tensor.nbytes()), nullptr, gocclUint8,

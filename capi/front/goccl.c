@@ -116,7 +116,9 @@ gocclResult gocclMemAlloc(void** memory, size_t bytes) { return result(WITH_CORE
 
 gocclResult gocclMemFree(void* memory) { return memory ? result(WITH_CORE(memFree(memory))) : gocclSuccess; }
 
-gocclResult gocclCommTeam(gocclComm comm, int* rank, int* size) { return result(WITH_HANDLE(commTeam(comm, rank, size))); }
+gocclResult gocclCommTeam(gocclComm comm, int* rank, int* size) {
+  return result(WITH_HANDLE(commTeam(comm, rank, size)));
+}
 
 gocclResult gocclWindowPointer(gocclWindow window, int teamRank, size_t offset, void** address) {
   return result(WITH_HANDLE(windowPointer(window, teamRank, 0, offset, address)));

@@ -4,8 +4,8 @@
 
 #include "nccl_front.h"
 
-/* Later releases begin their requirements with a size, a magic number and a version. That number is odd, so it cannot be
- * half of the pointer that 2.28.9 has there. */
+/* Later releases begin their requirements with a size, a magic number and a version. That number is odd, so it cannot
+ * be half of the pointer that 2.28.9 has there. */
 static Status checkLayout(const void* requirements) {
   unsigned header[4];
   memcpy(header, requirements, sizeof header);
@@ -22,7 +22,8 @@ NCCL_API(ncclResult_t, ncclDevCommCreate, ncclComm_t comm, const NcclRequirement
   }
   const Status refusal = checkLayout(requirements);
   if (refusal) return recordInGroup(refusal);
-  return recordInGroup(WITH_HANDLE(ncclDevCommCreate(openGroup(), handleOf(comm), (NcclRequirements*)requirements, out)));
+  return recordInGroup(
+      WITH_HANDLE(ncclDevCommCreate(openGroup(), handleOf(comm), (NcclRequirements*)requirements, out)));
 }
 
 NCCL_API(ncclResult_t, ncclDevCommDestroy, ncclComm_t comm, const void* device) {
@@ -78,7 +79,8 @@ NCCL_API(ncclResult_t, ncclGetPeerDevicePointer, ncclWindow_t window, size_t off
   return record(WITH_HANDLE(windowPointer((uintptr_t)window, peer, true, offset, address)));
 }
 
-static ncclResult_t require(bool countsAreGood, size_t bytes, int count, NcclResourceHandle* handle, NcclResource* out) {
+static ncclResult_t require(bool countsAreGood, size_t bytes, int count, NcclResourceHandle* handle,
+                            NcclResource* out) {
   if (!handle || !out) return record(isNull("the pointer for the handle or the requirement"));
   if (!countsAreGood) return record(fail(gocclInvalidArgument, "a count in a requirement is negative or too large"));
   handle->count = count;

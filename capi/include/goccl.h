@@ -105,7 +105,7 @@ typedef struct {
   const char* name; /* Shown in logs. May be NULL. */
   double timeout;   /* Seconds that a call may wait; 0 is no limit. GOCCL_TIMEOUT overrides it. */
   gocclInterrupt interrupt;
-  double initTimeout; /* Seconds to wait for the ranks to join; 0 is 300. GOCCL_INIT_TIMEOUT overrides it. */
+  double initTimeout;           /* Seconds to wait for the ranks to join; 0 is 300. GOCCL_INIT_TIMEOUT overrides it. */
   int minChannels, maxChannels; /* Bounds on the thread blocks of a collective between GPUs; 0 is none. */
 } gocclConfig;
 
@@ -131,7 +131,8 @@ typedef struct {
   gocclOp op;
   int root; /* The root, or the peer. A receive of host memory takes GOCCL_ANY_RANK. */
   int tag;
-  /* A buffer that this rank does not use is ignored. A barrier, a signal or a wait runs on its stream if send.memory is CUDA's. */
+  /* A buffer that this rank does not use is ignored. A barrier, a signal or a wait runs on its stream if send.memory is
+   * CUDA's. */
   gocclBuffer send, recv;
   gocclBuffer scale;        /* PreMulSum's factor: one element, of the buffers' type or a host float64. */
   void* stream;             /* A cudaStream_t, for CUDA memory. */
@@ -227,16 +228,17 @@ gocclResult gocclWorkSource(gocclWork work, int* rank);
 /* Frees the handle. Unfinished calls go on. */
 gocclResult gocclWorkFree(gocclWork work);
 
-/* Makes a window of one buffer from each rank, of any sizes and one kind of memory. Every rank calls it, for its windows in the same order.
- * The memory must stay until the window is deregistered or the communicator is destroyed; either frees the handle. */
+/* Makes a window of one buffer from each rank, of any sizes and one kind of memory. Every rank calls it, for its
+ * windows in the same order. The memory must stay until the window is deregistered or the communicator is destroyed;
+ * either frees the handle. */
 gocclResult gocclWindowRegister(gocclWindow* window, gocclComm comm, const gocclBuffer* memory,
                                 gocclInterrupt interrupt);
 
 /* Waits for no other rank. A put that arrives later fails the communicator. */
 gocclResult gocclWindowDeregister(gocclWindow window);
 
-/* Memory on the current GPU. A window of it is symmetric: kernels can address the whole team's. Freeing it waits for the
- * process's work on that GPU. */
+/* Memory on the current GPU. A window of it is symmetric: kernels can address the whole team's. Freeing it waits for
+ * the process's work on that GPU. */
 gocclResult gocclMemAlloc(void** memory, size_t bytes);
 gocclResult gocclMemFree(void* memory);
 

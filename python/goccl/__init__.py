@@ -13,24 +13,49 @@ from goccl._communicator import (
     Communicator,
     Config,
     NcclCommMemStat,
+    NCCLConfig,
     UniqueId,
     get_unique_id,
 )
+from goccl._device import NCCLDevCommRequirements, NCCLTeam
+from goccl._memory import mem_alloc, mem_free
 from goccl._recovery import failed_ranks
 from goccl._resources import WaitSignalDesc, WindowFlag
+from goccl._types import NcclDataType
 
 __all__ = [
     "AVG",
+    "BFLOAT16",
+    "CHAR",
+    "DOUBLE",
+    "FLOAT",
+    "FLOAT8E4M3",
+    "FLOAT8E5M2",
+    "FLOAT16",
+    "FLOAT32",
+    "FLOAT64",
+    "HALF",
+    "INT",
+    "INT8",
+    "INT32",
+    "INT64",
     "MAX",
     "MIN",
     "PROD",
     "SUM",
+    "UINT8",
+    "UINT32",
+    "UINT64",
     "CommShrinkFlag",
     "CommSuspendFlag",
     "Communicator",
     "Config",
     "Error",
+    "NCCLConfig",
+    "NCCLDevCommRequirements",
+    "NCCLTeam",
     "NcclCommMemStat",
+    "NcclDataType",
     "RedOp",
     "UniqueId",
     "WaitSignalDesc",
@@ -42,10 +67,14 @@ __all__ = [
     "group_end",
     "group_start",
     "library_path",
+    "mem_alloc",
+    "mem_free",
 ]
 __version__ = "0.1.0"
 
 SUM, PROD, MAX, MIN, AVG = RedOp.SUM, RedOp.PROD, RedOp.MAX, RedOp.MIN, RedOp.AVG
+INT8, UINT8, INT32, UINT32, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64, BFLOAT16, FLOAT8E4M3, FLOAT8E5M2 = NcclDataType
+CHAR, INT, HALF, FLOAT, DOUBLE = INT8, INT32, FLOAT16, FLOAT32, FLOAT64
 
 
 def library_path() -> str:

@@ -8,6 +8,7 @@ from ctypes import POINTER, c_char_p, c_int32, c_int64, c_ssize_t, c_uint8, c_ui
 from typing import Any, NamedTuple
 
 from goccl import _capi
+from goccl._memory import Allocation
 
 
 class Memory(NamedTuple):
@@ -27,6 +28,10 @@ def memory_of(name: str, array: Any, stream: int) -> Memory:
             return _from_interface(name, array)
         if hasattr(array, "__dlpack__"):
             return _from_dlpack(name, array, stream)
+        if isinstance(array, Allocation):
+            return Memory(
+                array.__cuda_array_interface__["data"][0], array.size, _capi.TYPES.index("uint8"), True, False, array
+            )
         raise TypeError(f"goccl: {name} is a {type(array).__name__}, which has no buffer and no __dlpack__") from None
     kind = _capi.glue().gocclPythonType(view.format.encode(), c_ssize_t(view.itemsize))
     _require(name, kind >= 0, getattr(array, "dtype", view.format), view.c_contiguous)

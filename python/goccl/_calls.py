@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from goccl import _capi
 from goccl._arrays import Memory, memory_of
+from goccl._types import NcclDataType
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -25,9 +26,12 @@ class RedOp(enum.IntEnum):
 class PreMulSum:
     """An operator that scales this rank's input before the sum."""
 
-    def __init__(self, scalar: Any) -> None:
+    def __init__(self, scalar: Any, datatype: NcclDataType | None) -> None:
+        self._type = None if datatype is None else NcclDataType(datatype)
+        if isinstance(scalar, int) and self._type in (NcclDataType.INT64, NcclDataType.UINT64):
+            scalar = plain_array("q" if self._type == NcclDataType.INT64 else "Q", [scalar])
         if isinstance(scalar, int) and float(scalar) != scalar:
-            raise ValueError(f"goccl: {scalar} needs more than 53 bits; pass it as an array of one integer")
+            raise ValueError(f"goccl: {scalar} needs more than 53 bits; give its datatype, or an array of one integer")
         memory = memory_of("the scalar", plain_array("d", [scalar]) if isinstance(scalar, int | float) else scalar, 0)
         if memory.elements != 1:
             raise ValueError(f"goccl: the scalar has {memory.elements} elements")
@@ -115,6 +119,8 @@ def submit(comm: int, size: int, kind: int, arrays: tuple[Any, Any], op: Any, ro
     scale = op._scale if isinstance(op, PreMulSum) else None
     if not scale and type(op) not in (RedOp, int):  # Other libraries number theirs differently.
         raise TypeError(f"goccl: op is {op!r}, not one of goccl's, such as goccl.SUM")
+    if scale and send and op._type not in (None, send.type):
+        raise ValueError(f"goccl: op was made for {op._type.name}, and sendbuf has {_capi.TYPES[send.type]}")
     call.op = _capi.PRE_MUL_SUM if scale else RedOp(op)
     for field, memory in (("send", send), ("recv", recv), ("scale", scale)):
         if memory:
@@ -130,7 +136,7 @@ def submit_one_sided(call: _capi.Call, array: Any, stream: Any) -> None:
         (handle := _stream_handle(stream)),
     )
     if call.kind != _capi.PUT_SIGNAL:
-        call.send.memory = handle != 0
+        call.send.memory = stream is not None
         _issue(call, [])
         return
     memory = memory_of("local_buffer", array, handle)

@@ -39,6 +39,8 @@ class Config(ctypes.Structure):
         ("timeout", c_double),
         ("interrupt", Interrupt),
         ("init_timeout", c_double),
+        ("min_channels", c_int),
+        ("max_channels", c_int),
     )
 
 

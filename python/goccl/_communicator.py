@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING, Any
 from goccl import _calls, _capi
 from goccl._calls import PreMulSum, RedOp, thread
 from goccl._capi import as_int, check, library
-from goccl._resources import Registration, WaitSignalDesc, Window, WindowFlag
+from goccl._device import DevComm, NCCLDevCommRequirements, NCCLTeam
+from goccl._resources import Registration, Resource, WaitSignalDesc, Window, WindowFlag
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
+
+    from goccl._types import NcclDataType
 
 _ID_BYTES = 128
 _MOST_IN_A_PROCESS = 1024
@@ -59,8 +62,36 @@ def _own_id() -> UniqueId:
 class Config:
     """A communicator's options."""
 
-    comm_name: str = ""
+    comm_name: str | None = None
     timeout: float = 0  # Seconds that a call may wait. 0 is no limit.
+    min_ctas: int | None = None  # Bounds on the thread blocks of a collective between GPUs.
+    max_ctas: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NCCLConfig(Config):
+    """Also takes the rest of nccl4py's options, which change nothing here. Every call finishes, whatever `blocking` is."""
+
+    blocking: bool | None = None
+    cga_cluster_size: int | None = None
+    net_name: str | None = None
+    split_share: bool | None = None
+    traffic_class: int | None = None
+    collnet_enable: bool | None = None
+    cta_policy: int | None = None
+    shrink_share: bool | None = None
+    nvls_ctas: int | None = None
+    n_channels_per_net_peer: int | None = None
+    nvlink_centric_sched: bool | None = None
+    graph_usage_mode: int | None = None
+    num_rma_ctx: int | None = None
+    max_p2p_peers: int | None = None
+    graph_stream_ordering: int | None = None
+    launch_order_implicit: bool | None = None
+    num_rma_sig: int | None = None
+    rma_eager_init: bool | None = None
+    host_cft_mode: int | None = None
+    nvls_host_mode: int | None = None
 
 
 class CommShrinkFlag(enum.IntEnum):
@@ -90,18 +121,23 @@ class Communicator:
     One on CUDA memory returns when it is enqueued on `stream`, and its arrays must live until the stream has passed it.
     """
 
+    device_api_support, host_rma_support, multimem_support = True, True, False
+
     def __init__(self) -> None:
         """Make one that has no ranks, as a newcomer needs for `grow`."""
         self._handle, self._rank, self._size, self._config = 0, -1, 0, Config()
-        self._registered: set[Registration] = set()
+        self._registered: set[Resource] = set()
+        self._default_stream: int | None = None  # For signals: 0 if the latest window is CUDA memory.
         self._run = _capi.glue().gocclPythonRun()
 
     @classmethod
     def _make(cls, function: str, config: Config, *arguments: Any) -> Communicator:
         made, handle, rank, size = cls(), c_uint64(), c_int(), c_int()
         options = _capi.Config(
-            ctypes.sizeof(_capi.Config), config.comm_name.encode(), config.timeout, _capi.interrupt()
+            ctypes.sizeof(_capi.Config), (config.comm_name or "").encode(), config.timeout, _capi.interrupt()
         )
+        options.min_channels = as_int("min_ctas", config.min_ctas or 0)
+        options.max_channels = as_int("max_ctas", config.max_ctas or 0)
         check(getattr(library(), function)(byref(handle), *arguments, byref(options)))
         if handle:
             check(library().gocclCommRank(handle, byref(rank), byref(size)))
@@ -232,12 +268,46 @@ class Communicator:
         """Make a window of one array from each rank. Every rank calls it, for its windows in the same order."""
         if flags not in (None, *range(4)):
             raise ValueError(f"goccl: {flags!r} is not a window's flags")
-        window = Window(buffer, self._registered, self._live())
+        team = self.team_lsa
+        members = range(self._rank - team.rank, self._rank - team.rank + team.n_ranks)
+        window = Window(buffer, self._registered, self._live(), members, self._size)
+        self._default_stream = 0 if window._memory.cuda else None
         _holding.add(self)
         return window
 
+    def create_dev_comm(self, requirements: NCCLDevCommRequirements | None = None) -> DevComm:
+        """Make one for kernels that include goccl_device.h. Every rank calls it, in one order with its windows."""
+        return DevComm(self._live(), requirements or NCCLDevCommRequirements(), self._registered)
+
+    @property
+    def team_world(self) -> NCCLTeam:
+        return NCCLTeam(self.nranks, self.rank, 1)
+
+    @property
+    def team_lsa(self) -> NCCLTeam:
+        """The ranks whose symmetric windows this one's kernels can address."""
+        rank, size = c_int(), c_int()
+        check(library().gocclCommTeam(self._live(), byref(rank), byref(size)))
+        return NCCLTeam(size.value, rank.value, 1)
+
+    @property
+    def team_rail(self) -> NCCLTeam:
+        """The ranks that have this one's place in their `team_lsa`."""
+        size = self.team_lsa.n_ranks
+        return NCCLTeam(self._size // size, self._rank // size, size)
+
+    @property
+    def n_lsa_teams(self) -> int:
+        return self.team_rail.n_ranks
+
+    def team_rank_to_world(self, team: NCCLTeam, team_rank: int) -> int:
+        return self.rank + (team_rank - team.rank) * team.stride
+
+    def team_rank_to_lsa(self, team: NCCLTeam, team_rank: int) -> int:
+        return self.team_lsa.rank + (team_rank - team.rank) * team.stride
+
     def close_all_resources(self) -> None:
-        """Close every window and registration."""
+        """Close every window, registration and device communicator."""
         for registration in list(self._registered):
             registration.close()
         _holding.discard(self)
@@ -271,13 +341,15 @@ class Communicator:
         _calls.submit_one_sided(call, local_buffer, stream)
 
     def signal(self, peer: int, signal_index: int = 0, context: int = 0, flags: int = 0, *, stream: Any = None) -> None:
-        """Signal to a peer, after all earlier puts to it."""
+        """Signal to a peer, after all earlier puts to it. With no stream, it goes the way of the latest window's memory."""
+        stream = self._default_stream if stream is None else stream
         _calls.submit_one_sided(self._one_sided(_capi.SIGNAL, peer, signal_index, context or flags), None, stream)
 
     def wait_signal(self, descs: WaitSignalDesc | Sequence[WaitSignalDesc], *, stream: Any = None) -> None:
         """Take signals. What their senders had put before them is then in place."""
+        stream = self._default_stream if stream is None else stream
         if isinstance(descs, WaitSignalDesc):
-            if descs.op_count and not (descs.signal_index or descs.context or thread.depth or stream):
+            if descs.op_count and not (descs.signal_index or descs.context or thread.depth) and stream is None:
                 if not (result := self._run(self._handle, _capi.WAIT_SIGNAL, None, None, descs.op_count, descs.peer)):
                     return
                 if result != _capi.INVALID_ARGUMENT:
@@ -296,9 +368,9 @@ class Communicator:
             raise ValueError("goccl: context and flags must be 0")
         return _capi.Call(0, self._live(), kind, root=as_int("peer", peer), tag=as_int("signal_index", signal_index))
 
-    def create_pre_mul_sum(self, scalar: Any) -> PreMulSum:
+    def create_pre_mul_sum(self, scalar: Any, datatype: NcclDataType | None = None) -> PreMulSum:
         """Make an operator from a number, or from an array of one element of the buffers' type."""
-        return PreMulSum(scalar)
+        return PreMulSum(scalar, datatype)
 
     def split(self, color: int | None = None, key: int = 0, config: Config | None = None) -> Communicator:
         """Make a communicator for each color, ordered by key. Every rank calls it; one with no color gets no ranks."""
@@ -381,10 +453,11 @@ class Communicator:
 
     def destroy(self) -> None:
         """Wait for unfinished calls, check that the ranks agreed on the last ones, and free the communicator."""
-        if self._handle:
+        if handle := c_uint64(self._handle):
             try:
-                check(library().gocclCommDestroy(self._live()))
+                check(library().gocclCommFinalize(handle, _capi.interrupt()))
             finally:
+                library().gocclCommDestroy(handle)
                 self._handle = 0
                 self.close_all_resources()
 

@@ -27,12 +27,10 @@ class WaitSignalDesc:
     context: int = 0
 
 
-class Registration:
-    """Keeps an array's memory where it is, until it is closed."""
+class Resource:
+    """Belongs to a communicator until it is closed."""
 
-    def __init__(self, buffer: Any, siblings: set[Registration]) -> None:
-        self._memory = memory_of("buffer", buffer, 0)
-        self.size = self._memory.elements * _capi.element_size(self._memory.type)  # In bytes.
+    def __init__(self, siblings: set[Resource]) -> None:
         self._siblings = siblings
 
     @property
@@ -41,13 +39,25 @@ class Registration:
 
     def close(self) -> None:
         self._siblings.discard(self)
+
+
+class Registration(Resource):
+    """Keeps an array's memory where it is."""
+
+    def __init__(self, buffer: Any, siblings: set[Resource]) -> None:
+        super().__init__(siblings)
+        self._memory = memory_of("buffer", buffer, 0)
+        self.size = self._memory.elements * _capi.element_size(self._memory.type)  # In bytes.
+
+    def close(self) -> None:
+        super().close()
         self._memory = self._memory._replace(owner=None)
 
 
 class Window(Registration):
-    """An array on every rank, into which any rank can put."""
+    """An array on every rank, into which any rank can put. `bytes()` of one on a GPU is a gocclDeviceWindow."""
 
-    def __init__(self, buffer: Any, siblings: set[Registration], comm: ctypes.c_uint64) -> None:
+    def __init__(self, buffer: Any, siblings: set[Resource], comm: ctypes.c_uint64, team: range, nranks: int) -> None:
         super().__init__(buffer, siblings)
         memory, handle = self._memory, ctypes.c_uint64()
         if memory.read_only:
@@ -57,9 +67,30 @@ class Window(Registration):
             ctypes.byref(handle), comm, ctypes.byref(described), _capi.interrupt()
         )
         self.handle, self.user_ptr = handle.value, memory.address
+        self._team, self._nranks = team, nranks
         if handle:  # Also if Ctrl-C came just too late to stop it.
             siblings.add(self)
         _capi.check(result)
+
+    def get_lsa_device_pointer(self, lsa_rank: int, offset: int = 0) -> int:
+        """Return the address here of a byte in a team member's part of a symmetric window."""
+        address, member = ctypes.c_void_p(), _capi.as_int("lsa_rank", lsa_rank)
+        place = ctypes.c_size_t(_capi.as_int("offset", offset, bits=58))
+        _capi.check(
+            _capi.library().gocclWindowPointer(ctypes.c_uint64(self.handle), member, place, ctypes.byref(address))
+        )
+        return address.value or 0
+
+    def get_peer_device_pointer(self, peer: int, offset: int = 0) -> int | None:
+        """The same for a rank of the communicator, or None if it is in another team."""
+        if peer not in range(self._nranks):
+            raise ValueError(f"goccl: peer {peer!r} is not a rank from 0 to {self._nranks - 1}")
+        return self.get_lsa_device_pointer(peer - self._team.start, offset) if peer in self._team else None
+
+    def __bytes__(self) -> bytes:
+        argument = (ctypes.c_uint64 * 5)()
+        _capi.check(_capi.library().gocclWindowOnDevice(ctypes.c_uint64(self.handle), argument))
+        return bytes(argument)
 
     def close(self) -> None:
         """Wait for no other rank. A put that arrives later fails the communicator."""

@@ -90,7 +90,7 @@ func TestLibncclExportsEveryNameAndTwin(t *testing.T) {
 func TestHeadersCompileAsCAndCPlusPlus(t *testing.T) {
 	for _, language := range [][]string{{"cc", "-xc", "-std=c99"}, {"c++", "-xc++", "-std=c++11"}} {
 		must(t, build(append(language, "-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-pedantic",
-			"-include", include+"/goccl.h", "-include", include+"/nccl.h", os.DevNull)...))
+			"-include", include+"/goccl.h", "-include", include+"/nccl.h", "-include", include+"/goccl_device.h", os.DevNull)...))
 	}
 }
 

@@ -42,8 +42,10 @@ def launch(program, ranks, env=lambda rank: {}):
     return outputs
 
 
-def test_nccl4py(tmp_path):
-    assert torchrun(tmp_path, 3, "with_nccl4py.py") == 3 * 9 + 4
+@pytest.mark.parametrize("env", [{}, {"GOCCL_NCCL_VERSION": "23207"}], ids=["default", "newer"])
+def test_nccl4py(tmp_path, env):
+    """Release 0.7.0 asks for the properties only of a library that says it is 2.32.7."""
+    assert torchrun(tmp_path, 3, "with_nccl4py.py", env=env) == 3 * 9 + 4 + len(env)
 
 
 def test_torch_symmetric_memory(tmp_path):

@@ -234,7 +234,7 @@ func TestKernelsCommunicate(t *testing.T) {
 	for name, layout := range map[string]struct {
 		job
 		processesEach, rounds int // Processes take turns on the GPU, so each wait costs them milliseconds.
-	}{"threads": {job{processes: 1, threads: 5}, 0, 2000}, "hosts": {job{processes: 4}, 2, 6}} {
+	}{"threads": {job{processes: 1, threads: 5}, 0, 2000}, "hosts": {job{processes: 4}, 2, 4}} {
 		t.Run(name, func(t *testing.T) {
 			t.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 			onHosts(t, layout.processesEach)

@@ -263,3 +263,47 @@ def test_the_halo_exchange():
     local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     printed = subprocess.check_output([*launcher, *local, ROOT / "examples/halo_exchange.py"], text=True, timeout=120)
     assert printed.count("the same as one process") == 3
+
+
+def test_ctrl_c_ends_a_destroy_that_waits_for_a_peer():
+    program = """
+import goccl, signal
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+sender, absent = goccl.Communicator.init_all(2)
+sender.send(b"never received", 1)
+signal.setitimer(signal.ITIMER_REAL, 0.2)
+try:
+    sender.destroy()
+except KeyboardInterrupt:
+    print(sender.is_valid)
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=False)
+    assert result.stdout == "False\n" and "has not matched" not in result.stderr, result.stderr
+
+
+def test_nccl4pys_options_types_and_teams():
+    config = goccl.NCCLConfig(blocking=False, comm_name="named", max_ctas=4, split_share=True)
+    with pytest.raises(ValueError, match="negative"):
+        Communicator.init(1, 0, goccl.get_unique_id(), goccl.NCCLConfig(min_ctas=-1))
+    assert [(t.name, t.itemsize) for t in (goccl.HALF, goccl.UINT64, goccl.FLOAT8E5M2)] == [
+        ("FLOAT16", 2),
+        ("UINT64", 8),
+        ("FLOAT8E5M2", 1),
+    ]
+
+    def body(parent):
+        with parent.split(0, config=config) as comm:
+            op, values = comm.create_pre_mul_sum(2**60 + 1, goccl.INT64), np.ones(1, np.int64)
+            with pytest.raises(ValueError, match="made for INT64"):
+                comm.allreduce(np.ones(1), np.ones(1), op)
+            comm.allreduce(values, values, op)
+            assert values[0] == 2**61 + 2
+            assert comm.team_lsa == comm.team_world == goccl.NCCLTeam(2, comm.rank, 1)
+            assert (comm.team_rail, comm.n_lsa_teams) == (goccl.NCCLTeam(1, 0, 2), 1)
+            assert comm.team_rank_to_world(comm.team_rail, 0) == comm.team_rank_to_lsa(comm.team_rail, 0) == comm.rank
+            with pytest.raises(ValueError, match="multimem"):
+                comm.create_dev_comm(goccl.NCCLDevCommRequirements(lsa_multimem=True))
+            with pytest.raises(ValueError, match="not CUDA memory"):
+                comm.register_window(values).get_peer_device_pointer(0)
+
+    on_ranks(2, body)

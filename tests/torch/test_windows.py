@@ -6,26 +6,33 @@ import torch.distributed as dist
 
 from harness import refused, same, spare_group
 
-needs_windows = pytest.mark.skipif(not hasattr(dist.ProcessGroup, "new_window"), reason="this torch has no windows")
+HAS_WINDOWS = hasattr(dist.ProcessGroup, "new_window")
+needs_windows = pytest.mark.skipif(not HAS_WINDOWS, reason="this torch has no windows")
+
+
+def devices(supported):
+    """`make test-gpu` counts a skip as a failure, so the CUDA case exists only where torch has the feature."""
+    return pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)][: 1 + supported])
 
 
 @needs_windows
 @pytest.mark.ranks(1, 3)
 @pytest.mark.parametrize("asynchronous", [False, True])
-def test_puts_arrive_before_their_signal(rank, size, asynchronous):
-    memory, left, right = torch.zeros(3, 100_000), (rank - 1) % size, (rank + 1) % size
+@devices(HAS_WINDOWS)
+def test_puts_arrive_before_their_signal(rank, size, asynchronous, device):
+    memory, left, right = torch.zeros(3, 100_000, device=device), (rank - 1) % size, (rank + 1) % size
     window, other = dist.group.WORLD.new_window(memory), dist.group.WORLD.new_window()
     other.signal(right, False)
     for work in [
-        window.put(torch.full((200_000,), rank + 1.0)[::2], right, 100_000, asynchronous),
+        window.put(torch.full((200_000,), rank + 1.0, device=device)[::2], right, 100_000, asynchronous),
         window.signal(right, asynchronous),
         window.wait_signal(left, asynchronous),
     ]:
         work.wait()
-    same(memory, torch.tensor([[0], [left + 1.0], [0]]).expand(3, 100_000))
+    same(memory, torch.tensor([[0], [left + 1.0], [0]], device=device).expand(3, 100_000))
     other.wait_signal(left, False)
     dist.barrier()
-    window.put(torch.full((300_000,), 7.0), right, 0, asynchronous)
+    window.put(torch.full((300_000,), 7.0, device=device), right, 0, asynchronous)
     window.tensor_deregister()
     same(memory, torch.full_like(memory, 7))
 
@@ -50,9 +57,8 @@ def test_bad_puts_are_refused():
 CAN_SUSPEND = hasattr(torch._C._distributed_c10d.Backend, "suspend")
 
 
-# `make test-gpu` counts a skip as a failure, so the CUDA case exists only where torch has the method.
 @pytest.mark.skipif(not CAN_SUSPEND, reason="this torch cannot suspend")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)] if CAN_SUSPEND else ["cpu"])
+@devices(CAN_SUSPEND)
 @pytest.mark.ranks(2)
 def test_a_suspended_group_refuses_calls_until_it_is_resumed(device):
     with spare_group() as group:

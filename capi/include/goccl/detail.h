@@ -71,7 +71,7 @@ struct Queue {
 struct Status {
   volatile u64 failed;
   volatile u64 awaited;   // what some kernel has waited long for: a rank or anyRank, less ownHost
-  volatile u64 resumed;  // such a wait has ended
+  volatile u64 resumed;   // such a wait has ended
   volatile u64 refused;   // a put that met a closed window: its id, and the rank in the high half
   volatile u64 accepted;  // parcels that have reached the host, in the inbox or not
   volatile u64 draining;  // a kernel may be writing one to its window
@@ -196,7 +196,8 @@ GOCCL_INLINE bool awaitSignal(Status* status, Drain* d, const volatile u64* sign
 enum { teamEpoch = 2, arrivals = 4 };
 
 GOCCL_INLINE volatile u32* barrierWords(const gocclDeviceComm& comm, int member, u32 index) {
-  return (u32*)(comm.team_ + member * comm.stride_ + comm.barriers_) + (u64)index * (arrivals + (comm.teamSize + 1) / 2 * 2);
+  return (u32*)(comm.team_ + member * comm.stride_ + comm.barriers_) +
+         (u64)index * (arrivals + (comm.teamSize + 1) / 2 * 2);
 }
 
 template <typename F>

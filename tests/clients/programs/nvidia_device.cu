@@ -73,7 +73,8 @@ int main() {
     r.checks[0] = r.checks[1] = 0;
     OK(ncclMemAlloc((void**)&memory[rank], bytes));
     for (int i = 0; i < windows; i++) {
-      OK(ncclCommWindowRegister(comms[rank], memory[rank] + 4096 * i, 4096, &registered[rank][i], NCCL_WIN_COLL_SYMMETRIC));
+      OK(ncclCommWindowRegister(comms[rank], memory[rank] + 4096 * i, 4096, &registered[rank][i],
+                                NCCL_WIN_COLL_SYMMETRIC));
     }
     ncclDevResourceRequirements barriers, exchanges;
     OK(ncclLsaBarrierCreateRequirement(ncclTeamLsa(comms[rank]), blocks, &r.barrier, &barriers));

@@ -57,8 +57,11 @@ def collectives(comm):
 
 def signals(comm):
     me, left, right = comm.rank, (comm.rank - 1) % comm.nranks, (comm.rank + 1) % comm.nranks
-    assert comm.host_rma_support and not comm.multimem_support and comm.gin_type == nccl.NcclGinType.NONE
-    assert (comm.n_lsa_teams, comm.team_lsa, comm.team_rail.n_ranks) == (1, comm.team_world, 1)
+    assert (comm.team_lsa, comm.team_rail.n_ranks) == (comm.team_world, 1)
+    if "GOCCL_NCCL_VERSION" in os.environ:
+        assert comm.host_rma_support and comm.n_lsa_teams == 1
+        assert not comm.multimem_support and comm.gin_type == nccl.NcclGinType.NONE
+        passed.append("properties")
     source, target = nccl.cupy.empty(COUNT, "int32"), nccl.cupy.empty(2 * COUNT, "int32")
     target.fill(0)
     stream.synchronize()

@@ -45,7 +45,8 @@ TRIAL exchange(const __grid_constant__ Trial t) {
   unsigned long long* words = (unsigned long long*)t.window.data + blockIdx.x * total;
   goccl::Exchange x(c, blockIdx.x);
   for (unsigned round = 0; round < t.rounds; round++) {
-    for (unsigned i = threadIdx.x; i < total; i += blockDim.x) words[i] = 0x100000003ull * pattern(round, c.teamRank, i);
+    for (unsigned i = threadIdx.x; i < total; i += blockDim.x)
+      words[i] = 0x100000003ull * pattern(round, c.teamRank, i);
     if (!waited(t, x.allToAll(words, words, t.count))) return;
     for (unsigned i = threadIdx.x; i < total; i += blockDim.x) {
       expect(t, words[i] == 0x100000003ull * pattern(round, i / t.count, c.teamRank * t.count + i % t.count));
@@ -78,8 +79,8 @@ GOCCL_INLINE void allReduce(const Trial& t, goccl::Op op) {
 TRIAL sumBFloat16(const __grid_constant__ Trial t) { allReduce<goccl::BFloat16>(t, goccl::Op::sum); }
 TRIAL maxInt32(const __grid_constant__ Trial t) { allReduce<int>(t, goccl::Op::max); }
 
-// Each block has a context, a signal, a counter and two runs of `count` elements. It puts the first into the next rank's
-// second. A barrier alone covers the odd rounds.
+// Each block has a context, a signal, a counter and two runs of `count` elements. It puts the first into the next
+// rank's second. A barrier alone covers the odd rounds.
 TRIAL putAround(const __grid_constant__ Trial t) {
   const gocclDeviceComm& c = t.comm;
   const int index = blockIdx.x, next = (c.rank + 1) % c.size, previous = (c.rank + c.size - 1) % c.size;
@@ -88,9 +89,10 @@ TRIAL putAround(const __grid_constant__ Trial t) {
   for (unsigned round = 0; round < t.rounds; round++) {
     const bool signals = round % 2 == 0;
     for (unsigned i = threadIdx.x; i < t.count; i += blockDim.x) out[i] = pattern(round, c.rank, i);
-    const bool arrived =
-        network.put(next, t.window, 4 * (2 * index + 1) * t.count, out, 4 * t.count, signals ? index : goccl::none, index) &&
-        (signals ? network.signal(next, index, 2) && network.waitSignal(index, 3 * (round / 2 + 1)) : network.barrier(index));
+    const bool arrived = network.put(next, t.window, 4 * (2 * index + 1) * t.count, out, 4 * t.count,
+                                     signals ? index : goccl::none, index) &&
+                         (signals ? network.signal(next, index, 2) && network.waitSignal(index, 3 * (round / 2 + 1))
+                                  : network.barrier(index));
     if (!waited(t, arrived)) return;
     for (unsigned i = threadIdx.x; i < t.count; i += blockDim.x) expect(t, in[i] == pattern(round, previous, i));
     if (!waited(t, network.waitCounter(index, round + 1) && network.barrier(index))) return;

@@ -16,6 +16,7 @@ import (
 type calls struct {
 	peers     map[int]*peer
 	live      []*Op
+	last      call.Record
 	reapAt    int
 	ids       uint64
 	unmatched int64 // signals sent, less those waited for
@@ -115,7 +116,7 @@ func (c *Comm) list(o *Op) error {
 		c.reapAt = 2*len(c.live) + 16
 	}
 	c.ids++
-	o.id, c.live = c.ids, append(c.live, o)
+	o.id, c.live, c.last = c.ids, append(c.live, o), o.record
 	return nil
 }
 

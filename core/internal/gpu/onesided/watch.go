@@ -118,6 +118,13 @@ func errLatePut(from int, window uint32, to int) error {
 		"Signal after the last put, and wait for that before deregistering.", from, window, to)
 }
 
+// Last is the latest call, or zero.
+func (c *Comm) Last() call.Record {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.last
+}
+
 // Rest tells what would be lost in a pause.
 func (c *Comm) Rest() (windows int, unmatchedSignals int64) {
 	c.mu.Lock()

@@ -1,5 +1,5 @@
-// onesided.cu and the tests' kernels, compiled for the CPU. Each thread is a fiber, and a block's turn lasts until all of
-// its threads wait. Memory is sequentially consistent: a missing fence does not show here.
+// onesided.cu and the tests' kernels, compiled for the CPU. Each thread is a fiber, and a block's turn lasts until all
+// of its threads wait. Memory is sequentially consistent: a missing fence does not show here.
 #include <ucontext.h>
 
 #include <cstdlib>

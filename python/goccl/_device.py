@@ -1,0 +1,62 @@
+"""Teams, and the communicators of kernels that include goccl_device.h."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+
+from goccl import _capi
+from goccl._capi import as_int, check, library
+from goccl._resources import Resource
+
+_LAYOUT, _DEVICE_COMM_BYTES = 1, 112  # Of goccl_device.h.
+
+
+@dataclasses.dataclass(frozen=True)
+class NCCLTeam:
+    """Ranks that lie `stride` apart, and this one's place among them."""
+
+    n_ranks: int
+    rank: int
+    stride: int
+
+
+@dataclasses.dataclass(kw_only=True)
+class NCCLDevCommRequirements:
+    """What a device communicator's kernels use. Every barrier serves both the team and the network."""
+
+    lsa_multimem: bool | None = None
+    barrier_count: int | None = None
+    lsa_barrier_count: int | None = None
+    lsa_ll_a2a_block_count: int | None = None
+    lsa_ll_a2a_slot_count: int | None = None  # For one member, of 8 bytes each.
+    gin_context_count: int | None = None
+    gin_signal_count: int | None = None
+    gin_counter_count: int | None = None
+
+
+class DevComm(Resource):
+    """`bytes()` of it is a gocclDeviceComm, for a kernel's argument, and `ptr` is the address of those."""
+
+    def __init__(self, comm: ctypes.c_uint64, needs: NCCLDevCommRequirements, siblings: set[Resource]) -> None:
+        super().__init__(siblings)
+        if needs.lsa_multimem:
+            raise ValueError("goccl: lsa_multimem is set, but goccl has no multimem")
+        counts = {name: as_int(name, value or 0) for name, value in dataclasses.asdict(needs).items()}
+        barriers = sorted((counts["barrier_count"], counts["lsa_barrier_count"]), key=lambda n: (n < 0, n))[-1]
+        requirements = (ctypes.c_int * 7)(_LAYOUT, barriers, *list(counts.values())[3:])
+        self._comm, self._argument = comm, (ctypes.c_uint64 * (_DEVICE_COMM_BYTES // 8))()
+        self.ptr = ctypes.addressof(self._argument)
+        check(library().gocclDeviceCommCreate(self._argument, comm, requirements, _capi.interrupt()))
+        siblings.add(self)
+
+    def __bytes__(self) -> bytes:
+        if not self.is_valid:
+            raise ValueError("goccl: this device communicator has been closed")
+        return bytes(self._argument)
+
+    def close(self) -> None:
+        """This rank's kernels that use it must have finished."""
+        if self.is_valid:
+            library().gocclDeviceCommDestroy(self._argument, self._comm)
+        super().close()
