@@ -70,7 +70,7 @@ class Config:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NCCLConfig(Config):
-    """Also takes the rest of nccl4py's options, which change nothing here. Every call finishes, whatever `blocking` is."""
+    """Also takes the rest of nccl4py's options, which change nothing here: every call blocks."""
 
     blocking: bool | None = None
     cga_cluster_size: int | None = None
@@ -341,7 +341,7 @@ class Communicator:
         _calls.submit_one_sided(call, local_buffer, stream)
 
     def signal(self, peer: int, signal_index: int = 0, context: int = 0, flags: int = 0, *, stream: Any = None) -> None:
-        """Signal to a peer, after all earlier puts to it. With no stream, it goes the way of the latest window's memory."""
+        """Signal to a peer, after all earlier puts to it. With no stream, it follows the latest window's memory."""
         stream = self._default_stream if stream is None else stream
         _calls.submit_one_sided(self._one_sided(_capi.SIGNAL, peer, signal_index, context or flags), None, stream)
 

@@ -15,7 +15,7 @@ PROOF = "CUDA calls use "
 
 
 def run(directory, command, ranks, env=None, share_gpu=True, calls=True):
-    """Returns the program's output. Each of its ranks must have joined through goccl, and made a CUDA call if `calls`."""
+    """Returns the program's output. Each rank must have joined through goccl, and made a CUDA call if `calls`."""
     logs = directory / "logs"
     logs.mkdir()
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
