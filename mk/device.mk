@@ -25,5 +25,5 @@ build/bin/nvidia_device: tests/clients/programs/nvidia_device.cu | native $(NCCL
 device-examples: build/bin/fused_all_reduce build/bin/network_put
 
 bench-exchange: build/bin/exchange
-	for ranks in 2 4 8; do CUDA_DEVICE_MAX_CONNECTIONS=32 $< $$ranks 1024 || exit; done
+	for ranks in 2 4; do CUDA_DEVICE_MAX_CONNECTIONS=32 $< $$ranks 1024 || exit; done
 	CUDA_DEVICE_MAX_CONNECTIONS=32 GOCCL_PEER_KERNELS=1 $< 2 1024

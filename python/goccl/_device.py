@@ -43,7 +43,9 @@ class DevComm(Resource):
         if needs.lsa_multimem:
             raise ValueError("goccl: lsa_multimem is set, but goccl has no multimem")
         counts = {name: as_int(name, value or 0) for name, value in dataclasses.asdict(needs).items()}
-        barriers = sorted((counts["barrier_count"], counts["lsa_barrier_count"]), key=lambda n: (n < 0, n))[-1]
+        if negative := [name for name, count in counts.items() if count < 0]:
+            raise ValueError(f"goccl: {negative[0]} is negative")
+        barriers = max(counts["barrier_count"], counts["lsa_barrier_count"])
         requirements = (ctypes.c_int * 7)(_LAYOUT, barriers, *list(counts.values())[3:])
         self._comm, self._argument = comm, (ctypes.c_uint64 * (_DEVICE_COMM_BYTES // 8))()
         self.ptr = ctypes.addressof(self._argument)

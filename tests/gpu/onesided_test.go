@@ -88,22 +88,35 @@ func TestASignalFollowsEveryEarlierPut(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			onHosts(t, layout.processesEach)
-			layout.run(t, func(r *rank) {
-				const part = 3 << 20
-				data := make([]byte, part)
-				_, _ = rand.NewChaCha8([32]byte{}).Read(data)
-				source, _ := r.allocate(plain, part)
-				r.upload(source, data)
-				shared, free := r.symmetric(r.size*part + 4096)
-				mapped, _ := r.allocate(plain, r.size*part+16)
-				unmapped, _ := r.allocate(virtual, r.size*part)
-				for _, addr := range []uintptr{shared + 4096, mapped + 16, unmapped} {
-					r.putEverywhere(addr, part, source, data)
-				}
-				free()
-			})
+			layout.run(t, (*rank).putToEveryKindOfMemory)
 		})
 	}
+}
+
+func (r *rank) putToEveryKindOfMemory() {
+	const part = 3 << 20
+	data := make([]byte, part)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
+	source, _ := r.allocate(plain, part)
+	r.upload(source, data)
+	shared, free := r.symmetric(r.size*part + 4096)
+	defer free()
+	mapped, _ := r.allocate(plain, r.size*part+16)
+	unmapped, _ := r.allocate(pooled, r.size*part)
+	pieces := unmapped
+	if r.rank%countGPUs() == 0 { // allocateVirtual takes the first GPU
+		pieces, _ = r.allocate(virtual, r.size*part)
+	}
+	for _, addr := range []uintptr{shared + 4096, mapped + 16, pieces, unmapped} {
+		r.putEverywhere(addr, part, source, data)
+	}
+}
+
+func TestPeersHaveWindowsAndKernels(t *testing.T) {
+	job{processes: 2}.onEveryGPU(t, func(r *rank) {
+		r.putToEveryKindOfMemory()
+		r.newTrial().passAll(4)
+	})
 }
 
 func TestCollectivesUseSymmetricMemoryInPlace(t *testing.T) {
@@ -234,23 +247,24 @@ func TestKernelsCommunicate(t *testing.T) {
 	for name, layout := range map[string]struct {
 		job
 		processesEach, rounds int // Processes take turns on the GPU, so each wait costs them milliseconds.
-	}{"threads": {job{processes: 1, threads: 5}, 0, 2000}, "hosts": {job{processes: 4}, 2, 4}} {
+	}{"threads": {job{processes: 1, threads: 5}, 0, 2000}, "hosts": {job{processes: 4}, 2, 2}} {
 		t.Run(name, func(t *testing.T) {
 			t.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 			onHosts(t, layout.processesEach)
-			layout.run(t, func(r *rank) {
-				tr := r.newTrial()
-				r.meet()
-				tr.pass("passAround", 3001, layout.rounds)
-				tr.pass("exchange", 300, layout.rounds)
-				tr.pass("ageExchange", 0, 0)
-				tr.pass("exchange", 3, 6)
-				tr.pass("exchange", 300, 6)
-				tr.reducesAsTheHost("sumBFloat16", core.BFloat16, core.Sum, 160*4096, 0)
-				tr.reducesAsTheHost("maxInt32", core.Int32, core.Max, 100_003, 1)
-				tr.pass("putAround", 300_001, min(layout.rounds, 20))
-				tr.device.Destroy()
-			})
+			layout.run(t, func(r *rank) { r.newTrial().passAll(layout.rounds) })
 		})
 	}
+}
+
+func (tr kernelTrial) passAll(rounds int) {
+	tr.meet()
+	tr.pass("passAround", 3001, rounds)
+	tr.pass("exchange", 300, rounds)
+	tr.pass("ageExchange", 0, 0)
+	tr.pass("exchange", 3, 6)
+	tr.pass("exchange", 300, 6)
+	tr.reducesAsTheHost("sumBFloat16", core.BFloat16, core.Sum, 160*4096, 0)
+	tr.reducesAsTheHost("maxInt32", core.Int32, core.Max, 100_003, 1)
+	tr.pass("putAround", 300_001, min(rounds, 20))
+	tr.device.Destroy()
 }

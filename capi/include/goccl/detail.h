@@ -74,7 +74,7 @@ struct Status {
   volatile u64 resumed;   // such a wait has ended
   volatile u64 refused;   // a put that met a closed window: its id, and the rank in the high half
   volatile u64 accepted;  // parcels that have reached the host, in the inbox or not
-  volatile u64 draining;  // a kernel may be writing one to its window
+  volatile u64 draining;  // the count that a kernel may be bringing to their windows, or 0
   Queue* volatile inbox;
 };
 
@@ -154,8 +154,8 @@ GOCCL_INLINE bool drain(Status* status, Drain* d) {
         atomicExch(&d->lock, 0u);
         return false;
       });
-      // The host cancels a closed window's parcels, and then waits for this to be clear.
-      if (found == locked) status->draining = 1;
+      // The host cancels a closed window's parcels, and then waits for this to change.
+      if (found == locked) status->draining = d->taken + 1;
       __threadfence_system();
       return found;
     });

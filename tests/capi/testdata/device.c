@@ -52,10 +52,12 @@ SCENARIO(whatTheDeviceAPILacksIsRefused) {
   FAILS(ncclDevCommDestroy(comm, device), ncclInvalidArgument, "not one of");
   OK(ncclCommWindowRegister(comm, device, sizeof device, &window, 0));
   FAILS(ncclGetLsaDevicePointer(window, 0, 0, &address), ncclInvalidArgument, "not CUDA memory");
-  FAILS(gocclDeviceCommCreate((gocclDeviceComm*)device, (gocclComm)comm, &(gocclDeviceRequirements){0},
-                              (gocclInterrupt){0}),
+  gocclComm own;
+  OK(gocclCommInitFromEnv(&own, NULL));
+  FAILS(gocclDeviceCommCreate((gocclDeviceComm*)device, own, &(gocclDeviceRequirements){0}, (gocclInterrupt){0}),
         gocclInvalidArgument, "GOCCL_DEVICE_LAYOUT");
   FAILS(gocclMemFree(device), gocclInvalidArgument, "not memory that goccl has allocated");
   OK(ncclCommDestroy(comm));
   OK(ncclDevCommDestroy(comm, device));
+  OK(gocclCommDestroy(own));
 }

@@ -38,7 +38,7 @@ TRIAL passAround(const __grid_constant__ Trial t) {
   }
 }
 
-// Each block has `count` words of the window for each member. Its second launch runs past the last epoch.
+// Each block has `count` words of the window for each member.
 TRIAL exchange(const __grid_constant__ Trial t) {
   const gocclDeviceComm& c = t.comm;
   const unsigned total = c.teamSize * t.count;

@@ -42,7 +42,7 @@ GOCCL_INLINE bool isLastBlock(u32* blocksDone) {
 // A peer closes its gate and then reads `active`, so either it sees that this may be running, or this does nothing.
 ONE_SIDED putDirectly(const __grid_constant__ Put p) {
   const bool open = firstThread([&] {
-    *p.active = 1;
+    *p.active = p.number;
     __threadfence_system();
     if (p.status->failed) return false;
     if (*p.gate == p.key) return true;

@@ -68,7 +68,7 @@ type page struct {
 type head struct {
 	status kernels.RankStatus
 	gates  [maxWindows]atomic.Uint64 // the id of the open window in each slot
-	active [maxTeam]atomic.Uint64    // that member's kernel may be past a gate
+	active [maxTeam]atomic.Uint64    // the number of that member's put, while it may be past a gate
 	upload [descriptorBytes]byte
 }
 

@@ -3,6 +3,7 @@ package onesided
 import (
 	"cmp"
 	"context"
+	"sync/atomic"
 	"time"
 
 	"goccl/core/internal/call"
@@ -170,20 +171,23 @@ func (c *Comm) Abort() {
 // awaitKernels returns when those that may have passed a gate before it was closed have ended.
 func (c *Comm) awaitKernels() {
 	start := time.Now()
-	await := func(over func() bool) {
+	await := func(rank int, word *atomic.Uint64) {
+		var first uint64
 		_ = gpu.Poll(context.Background(), slowest, func() bool {
 			c.mu.Lock()
 			defer c.mu.Unlock()
-			return c.closed || over() || time.Since(start) > kernelLimit
+			if c.closed {
+				return true
+			}
+			now, gone := word.Load(), c.Departed(rank).Learned
+			first = cmp.Or(first, now)
+			return now == 0 || now != first || !gone.IsZero() && time.Since(gone) > lastWords || time.Since(start) > kernelLimit
 		})
 	}
 	for member := range c.Team.Size {
-		await(func() bool {
-			gone := c.Departed(c.Team.First + member).Learned
-			return c.own.active[member].Load() == 0 || !gone.IsZero() && time.Since(gone) > lastWords
-		})
+		await(c.Team.First+member, &c.own.active[member])
 	}
-	await(func() bool { return c.own.status.Draining.Load() == 0 })
+	await(c.Rank, &c.own.status.Draining)
 }
 
 func (c *Comm) release() {
