@@ -121,7 +121,8 @@ test-gpu: tools environment native
 test-clients: extension
 	$(PYTHON) -m pytest -m clients $(PYTEST_ARGS)
 
-C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.cu' '*.cuh')
+# Formatting a link would replace it with a file.
+C_SOURCES = $(shell find $(shell git ls-files '*.c' '*.h' '*.cpp' '*.cu' '*.cuh') -type f)
 CLANG_FORMAT = $(dir $(shell command -v $(PYTHON)))clang-format
 
 lint: environment
