@@ -131,8 +131,8 @@ std::shared_ptr<Comm> Comm::shrink(const std::vector<int>& excluded, bool revoke
 
 void Comm::join(const std::string& name, std::chrono::milliseconds timeout, const Maker& make) {
   Interrupter interrupter;
-  const gocclConfig config{sizeof config, name.c_str(), seconds(std::min(timeout, kYear)), interrupter.hook(),
-                           initTimeoutOf(timeout)};
+  const gocclConfig config{
+      sizeof config, name.c_str(), seconds(std::min(timeout, kYear)), interrupter.hook(), initTimeoutOf(timeout), 0, 0};
   const gocclResult result = make(&config);
   try {
     interrupter.check(result);
