@@ -291,3 +291,11 @@ def test_a_file_of_settings(text, tmp_path):
 @example(("settings.md", "is not a setting"))
 def test_a_misspelt_setting(text):
     assert_shows(text, log_of(GOCCL_TIMOUT="1"), varies=r"\S*\d\S*")
+
+
+@example(("device-api.md", "__global__"))
+def test_the_kernel_compiles(text):
+    """Against the stand-ins for CUDA with which the driver's double runs kernels."""
+    stand_ins = ROOT / "core/internal/gpu/kernels/simulate/onesided.cpp"
+    command = ["c++", "-std=c++17", "-fsyntax-only", f"-I{ROOT}/capi/include", "-include", stand_ins, "-xc++", "-"]
+    subprocess.run(command, input=text, text=True, check=True)
