@@ -84,7 +84,7 @@ func restore(ctx context.Context) error {
 	}
 	owners, lives, _ := everyLive() // none can be in the making
 	defer changing(owners...)()
-	next, err := core.Restore(ctx, lives...)
+	next, err := core.RestoreCheckpoint(ctx, lives...)
 	for i, c := range owners {
 		if next[i] != lives[i] {
 			c.succeed(next[i])

@@ -130,11 +130,11 @@ func inOrder(comms []*Comm, f func(i int, c *Comm) error) error {
 	return earliest.Err()
 }
 
-// Restore returns the communicators that go on from prepared ones, with their windows, and destroys those. One that is not
-// prepared is returned as it is, and so is one that could not be restored: after an error, call it again with the result.
+// RestoreCheckpoint returns the communicators that go on from prepared ones, with their windows, and destroys those. One that
+// is not prepared is returned as it is, and so is one that could not be restored: after an error, call it again with the result.
 //
 // Ranks meet where the file at NCCL_CHECKPOINT_KVS_PATH says, or else at the `goccl serve` where they first met.
-func Restore(ctx context.Context, comms ...*Comm) ([]*Comm, error) {
+func RestoreCheckpoint(ctx context.Context, comms ...*Comm) ([]*Comm, error) {
 	next := slices.Clone(comms)
 	done, err := change(comms...)
 	if err != nil {
@@ -171,7 +171,7 @@ func Restore(ctx context.Context, comms ...*Comm) ([]*Comm, error) {
 	})
 }
 
-// restoration is one call of Restore.
+// restoration is one call of RestoreCheckpoint.
 type restoration struct {
 	settings config.Settings
 	deadline time.Time

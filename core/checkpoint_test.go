@@ -61,7 +61,7 @@ func mustPrepare(t *testing.T, comms []*Comm) {
 }
 
 func tryRestore(comms []*Comm) error {
-	next, err := Restore(ctx, comms...)
+	next, err := RestoreCheckpoint(ctx, comms...)
 	copy(comms, next)
 	return err
 }
@@ -214,7 +214,7 @@ func TestAnInterruptedRestoreEndsAlikeOnEveryRank(t *testing.T) {
 			limit := []time.Duration{time.Minute, time.Duration(round) * 2 * time.Millisecond, time.Minute}[rank]
 			limited, cancel := context.WithTimeout(ctx, limit)
 			defer cancel()
-			next, err := Restore(limited, comms[rank])
+			next, err := RestoreCheckpoint(limited, comms[rank])
 			comms[rank] = next[0]
 			return err
 		})
@@ -273,7 +273,7 @@ func TestRedisHoldsNoSecretAndAStaleNoticeDoesNoHarm(t *testing.T) {
 	first, giveUp := context.WithCancel(ctx)
 	ended := make(chan error)
 	go func() {
-		_, err := Restore(first, comms[0])
+		_, err := RestoreCheckpoint(first, comms[0])
 		ended <- err
 	}()
 	key, notice := "goccl:restore:"+reunion.Key(), ""
