@@ -230,6 +230,32 @@ func TestAPutAfterDeregistrationWritesNothing(t *testing.T) {
 	})
 }
 
+func TestDeregisteringKeepsAPutThatHasArrivedUnlessItAborts(t *testing.T) {
+	for _, aborts := range []bool{false, true} {
+		cards := connectCards(t, 0, 1)
+		data, from, to := bytes.Repeat([]byte{1, 2, 3}, 1<<20), cards[0], cards[1] // more than the inbox holds
+		windows, memory := cardWindows(t, cards, symmetric, len(data))
+		resume := to.Hold(to.stream)
+		if err := errors.Join(from.Comm.Do(ctx, from.put(PutSignal, data, 1, windows[0], 0)), to.Comm.Do(ctx, to.wait(0, 1))); err != nil {
+			t.Fatal(err)
+		}
+		for to.waiting(nil)[0].Alone { // until the signal has come
+			time.Sleep(time.Millisecond)
+		}
+		if aborts {
+			time.AfterFunc(50*time.Millisecond, to.Abort)
+			data = make([]byte, len(data))
+		} else {
+			time.AfterFunc(50*time.Millisecond, resume)
+		}
+		windows[1].Deregister()
+		resume()
+		if to.Finish(to.stream); !bytes.Equal(memory[1], data) || (to.Err() != nil) != aborts {
+			t.Errorf("with an abort: %v; the memory begins %v, and the error is %v", aborts, memory[1][:3], to.Err())
+		}
+	}
+}
+
 func TestAnAbortOrALostPeerEndsACUDAWait(t *testing.T) {
 	for want, end := range map[string]func([]onCard){
 		"rank 0 aborted": func(cards []onCard) { cards[0].Abort() },

@@ -90,7 +90,8 @@ func (t *windows) moveTo(h *host.Comm) {
 	}
 }
 
-// Deregister gives this rank its memory back, and waits for no other. A put that comes later fails the communicator.
+// Deregister gives this rank its memory back, and waits for no other. A put that comes later fails the communicator. If one
+// has reached the host but not yet CUDA memory, it waits until the GPU has taken that.
 func (w *Window) Deregister() {
 	if w.cuda != nil {
 		w.cuda.Close()

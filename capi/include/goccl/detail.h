@@ -154,7 +154,7 @@ GOCCL_INLINE bool drain(Status* status, Drain* d) {
         atomicExch(&d->lock, 0u);
         return false;
       });
-      // The host cancels a closed window's parcels, and then waits for this to change.
+      // A host that fails cancels the parcels, and then waits for this to change.
       if (found == locked) status->draining = d->taken + 1;
       __threadfence_system();
       return found;

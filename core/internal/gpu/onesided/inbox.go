@@ -24,7 +24,6 @@ type landing struct {
 }
 
 type parcel struct {
-	window  uint32
 	to      cuda.Ptr
 	payload []byte
 }
@@ -83,8 +82,8 @@ func (c *Comm) receive(rank int, e *envelope) error {
 		return fault.New(fault.Mismatch, "rank %d put %d bytes at offset %d of window %d, which has %d bytes on rank %d",
 			rank, e.bytes, e.offset, e.window, w.bytes, c.Rank)
 	}
-	p := parcel{e.window, w.addr + cuda.Ptr(e.offset), payload}
-	if c.own.status.Accepted.Add(1); direct {
+	p := parcel{w.addr + cuda.Ptr(e.offset), payload}
+	if w.parcels = c.own.status.Accepted.Add(1); direct {
 		c.publishParcel(p)
 	} else if c.backlog = append(c.backlog, p); len(c.backlog) == 1 {
 		c.movedAt = time.Now()
@@ -97,7 +96,7 @@ func (c *Comm) receive(rank int, e *envelope) error {
 // publishParcel needs mu, and the payload in its place.
 func (c *Comm) publishParcel(p parcel) {
 	place := &c.inbox.Parcels[c.published%kernels.QueueDepth]
-	place.Label = kernels.Label{Offset: uint64(p.to), Bytes: uint64(len(p.payload)), Window: p.window}
+	place.Label = kernels.Label{Offset: uint64(p.to), Bytes: uint64(len(p.payload))}
 	c.published++
 	place.Ready.Store(c.published)
 }
@@ -120,17 +119,24 @@ func (c *Comm) clearBacklog() (err error) {
 	return err
 }
 
-// cancelParcels empties those of a window. It needs mu.
-func (c *Comm) cancelParcels(window uint32) {
+// awaitParcels returns when those of a closed window have landed, or have been cancelled. A wait that is still on its stream
+// would succeed without them.
+func (w *Window) awaitParcels() {
+	c := w.comm
+	_ = gpu.Poll(c.life, slowest, func() bool {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		return c.stopped || w.parcels == 0 || c.inbox.Taken.Load() >= w.parcels
+	})
+}
+
+// cancelParcels empties those that have not landed. It needs mu.
+func (c *Comm) cancelParcels() {
 	for i := 0; c.inbox != nil && i < kernels.QueueDepth; i++ {
-		if p := &c.inbox.Parcels[i]; p.Window == window {
-			atomic.StoreUint64(&p.Bytes, 0)
-		}
+		atomic.StoreUint64(&c.inbox.Parcels[i].Bytes, 0)
 	}
-	for i, p := range c.backlog {
-		if p.window == window {
-			c.backlog[i].payload = nil
-		}
+	for i := range c.backlog {
+		c.backlog[i].payload = nil
 	}
 }
 

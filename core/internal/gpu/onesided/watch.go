@@ -116,7 +116,7 @@ func (c *Comm) Check() {
 
 func errLatePut(from int, window uint32, to int) error {
 	return fault.New(fault.Mismatch, "rank %d put data into window %d after rank %d had deregistered it. "+
-		"Signal after the last put, and wait for that before deregistering.", from, window, to)
+		"Signal after the last put, wait for that, and synchronise the stream before deregistering.", from, window, to)
 }
 
 // Last is the latest call, or zero.
@@ -155,9 +155,7 @@ func (c *Comm) Abort() {
 	for slot := range c.slots {
 		c.own.gates[slot].Store(0)
 	}
-	for id := range c.windows {
-		c.cancelParcels(id)
-	}
+	c.cancelParcels()
 	wire := c.wire
 	fault.Go(c.Fail, func() {
 		defer c.release()

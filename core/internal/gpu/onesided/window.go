@@ -22,7 +22,10 @@ type Window struct {
 	flat    cuda.Ptr // the first member's memory, if the window is symmetric
 	stride  uint64
 	undo    undo // guarded by the lease
-	closed  bool // guarded by the Comm's mu
+
+	// The Comm's mu guards these.
+	closed  bool
+	parcels uint64 // that had reached the host with its last
 }
 
 // target is a member's part of a window.
@@ -237,18 +240,19 @@ func (w *Window) reach(g cuda.Context, rank int, o *offer) cuda.Ptr {
 	return base + cuda.Ptr(o.lead())
 }
 
-// Close returns once no kernel of goccl's can touch this rank's memory. Its mappings of the others' go in the background.
+// Close returns once what has arrived is in this rank's memory, and no kernel of goccl's can touch that. Its mappings of the
+// others' go in the background.
 func (w *Window) Close() {
 	c := w.comm
 	c.mu.Lock()
 	open := !c.closed && c.windows[w.id] == w && !w.closed
 	if open {
 		c.own.gates[w.slot].Store(0)
-		c.cancelParcels(w.id)
 		w.closed = true
 	}
 	c.mu.Unlock()
 	if open {
+		w.awaitParcels()
 		c.awaitKernels()
 	} else if w.slot != 0 || c.lease == nil {
 		return
