@@ -439,6 +439,28 @@ func TestALostPeerEndsAKernelsWait(t *testing.T) {
 	}
 }
 
+func TestNothingIsFreedWhileAKernelWaitsForAnotherProcess(t *testing.T) {
+	cards := connectCards(t, 0, 0)
+	c := cards[0]
+	c.OneQueue = false
+	trials := newTrials(t, cards, everything)
+	windows, _ := cardWindows(t, cards, exportable, 8)
+	trials[0].launch("passAround", 5, 1)
+	for len(c.waiting(nil)) == 0 {
+		time.Sleep(time.Millisecond)
+	}
+	windows[0].Deregister()
+	if time.Sleep(500 * time.Millisecond); c.Waits() > 0 { // some of the janitor's sweeps
+		t.Error("the janitor waits for the kernel, and so would any call that its peer needs first")
+	}
+	trials[1].launch("passAround", 5, 1)
+	for _, tr := range trials {
+		if err := tr.sees(tr.verdict, make([]byte, 8)); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
 func TestAKernelsBadPutFailsTheCommunicator(t *testing.T) {
 	for want, r := range map[string]DeviceRequirements{"which has 500 bytes": everything, "a signal or a counter": {Barriers: 2, Contexts: 2}} {
 		t.Run(want, func(t *testing.T) {

@@ -250,11 +250,11 @@ func agree[T any](ctx context.Context, c *Comm, own T, problem error) ([]T, erro
 
 var errOutOfStep = fault.New(fault.InvalidUsage, "the ranks did not make their CUDA windows and device communicators in one order")
 
-// Busy is the janitor's question.
+// Busy is the janitor's question. A kernel that waits for another process may need this one's next call just as well.
 func (c *Comm) Busy() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.hasLocalPeer && len(c.devices) > 0 && !c.closed
+	return len(c.devices) > 0 && !c.closed && (c.hasLocalPeer || !c.stopped && c.own.status.Awaited.Load() != 0)
 }
 
 // HasGarbage is the janitor's question.
