@@ -4,6 +4,7 @@ package core
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -304,6 +305,26 @@ func TestAPauseIsRefusedWhileACUDAWindowOrSignalIsLeft(t *testing.T) {
 				c.sees(memory[c.rank], []byte{5}), c.Destroy())
 		})
 	})
+}
+
+func TestAPauseIsRefusedIfASignalAndAWaitMissEachOther(t *testing.T) {
+	cards := connectCards(t, 0, 0)
+	windows, _ := cardWindows(t, cards, symmetric, 8)
+	otherTag := cards[1].wait(0, 1)
+	otherTag.Tag = 1
+	_, err := cards[1].Start(otherTag)
+	if err := errors.Join(err, cards[0].Comm.Do(ctx, cards[0].signal(1))); err != nil {
+		t.Fatal(err)
+	}
+	limited, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	for _, err := range parallel(2, func(rank int) error {
+		windows[rank].Deregister()
+		return cards[rank].Suspend(limited)
+	}) {
+		wantError(t, err, ErrInvalidUsage, "unmatched")
+	}
+	cards[1].Abort()
 }
 
 func TestSymmetricWindowsShareAFlatRangeAndAreFreed(t *testing.T) {

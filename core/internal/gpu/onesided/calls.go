@@ -2,6 +2,7 @@ package onesided
 
 import (
 	"context"
+	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -19,7 +20,7 @@ type calls struct {
 	last      call.Record
 	reapAt    int
 	ids       uint64
-	unmatched int64 // signals sent, less those waited for
+	unmatched int64 // the weights of the signals sent, less those waited for
 }
 
 // peer is this rank's calls with one other.
@@ -92,10 +93,15 @@ func (c *Comm) Start(in *call.Call) (o *Op, err error) {
 		defer c.mu.Unlock()
 		p := c.peerOf(int(in.Root))
 		p.awaited[in.Tag] += uint64(in.Count)
-		o.number, c.unmatched = p.awaited[in.Tag], c.unmatched-in.Count
+		o.number, c.unmatched = p.awaited[in.Tag], c.unmatched-in.Count*weight(int(in.Root), c.Rank, in.Tag)
 		return o, c.list(o)
 	}
 	return o, c.lease.Do(false, func(g cuda.Context) error { return c.put(g, in, o) })
+}
+
+// weight is a hash, so that in a sum a signal is cancelled only by a wait that would take it.
+func weight(from, to int, tag int32) int64 {
+	return int64(rand.NewPCG(uint64(from)<<32|uint64(to), uint64(tag)).Uint64() | 1)
 }
 
 // peerOf needs mu.
@@ -193,7 +199,7 @@ func (c *Comm) number(in *call.Call, o *Op) (p *peer, to target, err error) {
 	p.relayed = p.relayed || o.relayed
 	p.puts++
 	if o.relayed, o.number = p.relayed, p.puts; in.Kind != call.Put {
-		c.unmatched++
+		c.unmatched += weight(c.Rank, rank, in.Tag)
 	}
 	return p, to, c.list(o)
 }

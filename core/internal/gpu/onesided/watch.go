@@ -126,7 +126,7 @@ func (c *Comm) Last() call.Record {
 	return c.last
 }
 
-// Rest tells what would be lost in a pause.
+// Rest tells what would be lost in a pause. The ranks' unmatchedSignals add up to zero if each signal has its wait.
 func (c *Comm) Rest() (windows int, unmatchedSignals int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
