@@ -460,6 +460,25 @@ func TestALostPeerEndsAKernelsWait(t *testing.T) {
 	}
 }
 
+func TestAKernelsWaitFailsIfAnAbortDroppedItsData(t *testing.T) {
+	trials := newTrials(t, connectCards(t, 0, 1), everything)
+	tr, from := trials[0], trials[1]
+	resume := tr.Hold(tr.stream)
+	tr.launch("awaitPut", 0, 0)
+	from.launch("putAround", 5, 1)
+	for len(from.waiting(nil)) == 0 {
+		time.Sleep(time.Millisecond)
+	}
+	time.Sleep(200 * time.Millisecond) // for its puts and signals to arrive
+	tr.Abort()
+	resume()
+	if tr.Finish(tr.stream); tr.verdict[4] != trialBlocks*3 { // the double's blocks have three threads
+		t.Errorf("%d threads gave up, though the window holds %v", tr.verdict[4], tr.memory[20:24])
+	}
+	from.Abort()
+	from.Finish(from.stream)
+}
+
 func TestNothingIsFreedWhileAKernelWaitsForAnotherProcess(t *testing.T) {
 	cards := connectCards(t, 0, 0)
 	c := cards[0]

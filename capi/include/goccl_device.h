@@ -2,7 +2,7 @@
  *
  * The structures are C, and are passed to kernels by value. The rest is C++17, for nvcc or NVRTC. A function marked
  * "block" must be called by all threads of a one-dimensional block, with equal arguments. One that returns bool
- * returns false, without waiting, once the communicator has failed. */
+ * gives up, and returns false, if the communicator's failure keeps it from doing its work. */
 #ifndef GOCCL_DEVICE_H_
 #define GOCCL_DEVICE_H_
 

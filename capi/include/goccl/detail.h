@@ -188,7 +188,8 @@ GOCCL_INLINE bool awaitSignal(Status* status, Drain* d, const volatile u64* sign
       return found;
     });
     if (state == gaveUp || !drain(status, d)) return false;
-    if (state == arrived) return true;
+    // A failure empties the parcels that had not landed.
+    if (state == arrived) return firstThread([&] { return !status->failed; });
   }
 }
 

@@ -98,3 +98,6 @@ TRIAL putAround(const __grid_constant__ Trial t) {
     if (!waited(t, network.waitCounter(index, round + 1) && network.barrier(index))) return;
   }
 }
+
+// Waits for the first put of the previous rank's putAround.
+TRIAL awaitPut(const __grid_constant__ Trial t) { waited(t, goccl::Network(t.comm, 0).waitSignal(blockIdx.x, 1)); }

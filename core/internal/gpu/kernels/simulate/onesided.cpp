@@ -94,7 +94,7 @@ extern "C" void* beginOneSided(const char* name, unsigned blocks, const void* ar
   if (name == std::string(#f) && size == sizeof(Argument)) kernel = [](const void* a) { f(*(const Argument*)a); };
   FIND(putDirectly, Put) FIND(putThroughHost, Put) FIND(land, Land);
   FIND(passAround, Trial) FIND(exchange, Trial) FIND(ageExchange, Trial);
-  FIND(sumBFloat16, Trial) FIND(maxInt32, Trial) FIND(putAround, Trial);
+  FIND(sumBFloat16, Trial) FIND(maxInt32, Trial) FIND(putAround, Trial) FIND(awaitPut, Trial);
   if (!kernel) return nullptr;
   Run* run = new Run{kernel, {(const char*)argument, (const char*)argument + size}, std::vector<Block>(blocks), {}};
   for (Block& b : run->blocks) {

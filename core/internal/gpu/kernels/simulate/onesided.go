@@ -18,7 +18,7 @@ import (
 
 // TrialNames are the kernels of tests/gpu/testdata/device.cu. This folder links to that and to the device header, so that Go
 // sees their changes.
-var TrialNames = []string{"passAround", "exchange", "ageExchange", "sumBFloat16", "maxInt32", "putAround"}
+var TrialNames = []string{"passAround", "exchange", "ageExchange", "sumBFloat16", "maxInt32", "putAround", "awaitPut"}
 
 // addOneSided checks the memory that a put's argument names, though not that of parcels or of trials.
 func addOneSided(all map[string]cudatest.Kernel) {
