@@ -1,6 +1,7 @@
 package main
 
 import (
+	"reflect"
 	"testing"
 	"unsafe"
 
@@ -38,6 +39,34 @@ func TestASteadyCallAllocatesNothing(t *testing.T) {
 			t.Errorf("%s: %v allocations", name, allocations)
 		}
 	}
+}
+
+func TestAnOpenHostWindowKeepsNCCLsSignalsOnTheHost(t *testing.T) {
+	memory, noGroup := new(int64), new(cNcclGroup)
+	_, call := alone(t, memory, memory)
+	c, _ := comms.get(uint64(call.comm))
+	call.driverIsLoaded = 1
+	c.nccl.lastCUDA.Store(true)
+	expect := func(when string, want ...bool) { // with no stream, and with one
+		t.Helper()
+		for i, stream := range []unsafe.Pointer{nil, unsafe.Pointer(memory)} {
+			out := core.Call{Kind: core.WaitSignal}
+			call.stream = stream
+			if err := c.nccl.translateOneSided(&out, call, core.Uint8); err != nil ||
+				reflect.DeepEqual(out.Send, core.CUDAMemory(nil, 0, core.Uint8)) != want[i] {
+				t.Errorf("%s, with stream %p: on the GPU must be %v; %v", when, stream, want[i], err)
+			}
+		}
+	}
+	expect("after a CUDA collective", true, true)
+	if goNcclWindowRegister(noGroup, call.comm, unsafe.Pointer(memory), 8, &call.window) != 0 {
+		t.Fatal("no window")
+	}
+	expect("with a host window", false, false)
+	c.nccl.hasCUDAWindow.Store(true)
+	expect("with both kinds", false, true)
+	goWindowDeregister(call.comm, call.window)
+	expect("with a CUDA window", true, true)
 }
 
 func TestAPanicBecomesAnError(t *testing.T) {

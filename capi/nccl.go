@@ -23,6 +23,7 @@ type ncclState struct {
 	operators     sync.Map    // from C.int to *preMulSum
 	lastCUDA      atomic.Bool // the last collective with elements was on CUDA memory
 	hasCUDAWindow atomic.Bool
+	hostWindows   atomic.Int32 // that are open
 	ncclConfig
 	device        int
 	registrations sync.Map
@@ -93,10 +94,18 @@ func translateNccl(out *core.Call, in *cNcclCall) (*core.Comm, error) {
 	return live, err
 }
 
-// translateOneSided takes a signal to be on the GPU if anything suggests that its stream matters.
+// signalsOnGPU decides for a call that has no buffer to tell by. Whoever has a host window reads it as soon as a wait
+// returns, so only a stream and a CUDA window together move that wait off the host.
+func (s *ncclState) signalsOnGPU(hasStream bool) bool {
+	if s.hostWindows.Load() > 0 {
+		return hasStream && s.hasCUDAWindow.Load()
+	}
+	return hasStream || s.lastCUDA.Load() || s.hasCUDAWindow.Load()
+}
+
 func (s *ncclState) translateOneSided(out *core.Call, in *cNcclCall, t core.Type) error {
 	if out.Kind != core.PutSignal {
-		cuda := in.driverIsLoaded != 0 && (in.stream != nil || s.lastCUDA.Load() || s.hasCUDAWindow.Load())
+		cuda := in.driverIsLoaded != 0 && s.signalsOnGPU(in.stream != nil)
 		out.Signals, out.Send = int(in.count), memoryAt(nil, 0, t, cuda)
 		return nil
 	}

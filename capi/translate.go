@@ -158,9 +158,12 @@ func (d *detector) buffer(out *core.Buffer, name string, in *cBuffer, count, ran
 	if in.memory > C.gocclDetectMemory {
 		return badArgument("%s: %d is not a kind of memory", name, int32(in.memory))
 	}
-	cuda := in.memory == C.gocclCudaMemory || in.memory == C.gocclDetectMemory && d.isCUDA(in.data)
-	*out = memoryAt(in.data, count, core.Type(in._type), cuda)
+	*out = memoryAt(in.data, count, core.Type(in._type), d.onGPU(in))
 	return nil
+}
+
+func (d *detector) onGPU(in *cBuffer) bool {
+	return in.memory == C.gocclCudaMemory || in.memory == C.gocclDetectMemory && d.isCUDA(in.data)
 }
 
 func (d *detector) list(out *core.Buffer, name string, in *cBuffer, ranks int) error {

@@ -17,6 +17,7 @@ type window struct {
 	owner  *comm
 	addr   unsafe.Pointer
 	handle uint64
+	onHost bool
 }
 
 // byDescriptor has the windows whose handle for NCCL is an address on the GPU, which kernels read.
@@ -36,16 +37,19 @@ func forgetWindow(handle uint64) (*window, error) {
 	if err == nil {
 		byDescriptor.CompareAndDelete(w.NCCLHandle(), w)
 		w.owner.windows.Delete(handle)
+		if w.onHost {
+			w.owner.nccl.hostWindows.Add(-1)
+		}
 	}
 	return w, err
 }
 
-func (c *comm) registerWindow(ctx context.Context, memory core.Buffer, addr unsafe.Pointer, forNCCL bool, out *C.gocclWindow) error {
+func (c *comm) registerWindow(ctx context.Context, memory core.Buffer, addr unsafe.Pointer, cuda, forNCCL bool, out *C.gocclWindow) error {
 	live, err := c.usable()
 	if err != nil {
 		return err
 	}
-	w := &window{owner: c, addr: addr}
+	w := &window{owner: c, addr: addr, onHost: !cuda}
 	if w.Window, err = live.RegisterWindow(ctx, memory); err != nil {
 		return err
 	}
@@ -55,6 +59,11 @@ func (c *comm) registerWindow(ctx context.Context, memory core.Buffer, addr unsa
 		return err
 	}
 	w.handle = handle
+	if cuda {
+		c.nccl.hasCUDAWindow.Store(true)
+	} else {
+		c.nccl.hostWindows.Add(1)
+	}
 	if c.windows.Store(handle, nil); forNCCL && w.NCCLHandle() != 0 {
 		byDescriptor.Store(w.NCCLHandle(), w)
 		handle = uint64(w.NCCLHandle())
@@ -99,10 +108,13 @@ func goWindowRegister(out *C.gocclWindow, handle C.gocclComm, in *C.gocclBuffer,
 		return report(badArgument("the pointer for the window, or its buffer, is NULL"))
 	}
 	var memory core.Buffer
-	if err := new(detector).buffer(&memory, "the window", in, int(in.count), c.size); err != nil {
+	var kinds detector
+	if err := kinds.buffer(&memory, "the window", in, int(in.count), c.size); err != nil {
 		return report(err)
 	}
-	return report(interruptibly(interrupt, func(ctx context.Context) error { return c.registerWindow(ctx, memory, in.data, false, out) }))
+	return report(interruptibly(interrupt, func(ctx context.Context) error {
+		return c.registerWindow(ctx, memory, in.data, kinds.onGPU(in), false, out)
+	}))
 }
 
 //export goNcclWindowRegister
@@ -111,10 +123,7 @@ func goNcclWindowRegister(open *C.NcclGroup, handle C.gocclComm, addr unsafe.Poi
 	reserveStack(false)
 	cuda := new(detector).isCUDA(addr)
 	return report(inTurn(open, handle, func(c *comm) error {
-		if cuda {
-			c.nccl.hasCUDAWindow.Store(true)
-		}
-		return c.registerWindow(context.Background(), memoryAt(addr, int(size), core.Uint8, cuda), addr, true, out)
+		return c.registerWindow(context.Background(), memoryAt(addr, int(size), core.Uint8, cuda), addr, cuda, true, out)
 	}))
 }
 

@@ -122,12 +122,13 @@ class Communicator:
     """
 
     device_api_support, host_rma_support, multimem_support = True, True, False
+    gin_type = railed_gin_type = 0  # nccl4py's NcclGinType.NONE
 
     def __init__(self) -> None:
         """Make one that has no ranks, as a newcomer needs for `grow`."""
         self._handle, self._rank, self._size, self._config = 0, -1, 0, Config()
         self._registered: set[Resource] = set()
-        self._default_stream: int | None = None  # For signals: 0 if the latest window is CUDA memory.
+        self._had_cuda_window = False
         self._run = _capi.glue().gocclPythonRun()
 
     @classmethod
@@ -271,7 +272,7 @@ class Communicator:
         team = self.team_lsa
         members = range(self._rank - team.rank, self._rank - team.rank + team.n_ranks)
         window = Window(buffer, self._registered, self._live(), members, self._size)
-        self._default_stream = 0 if window._memory.cuda else None
+        self._had_cuda_window |= bool(window._memory.cuda)
         _holding.add(self)
         return window
 
@@ -341,13 +342,15 @@ class Communicator:
         _calls.submit_one_sided(call, local_buffer, stream)
 
     def signal(self, peer: int, signal_index: int = 0, context: int = 0, flags: int = 0, *, stream: Any = None) -> None:
-        """Signal to a peer, after all earlier puts to it. With no stream, it follows the latest window's memory."""
-        stream = self._default_stream if stream is None else stream
+        """Signal to a peer, after all earlier puts to it. With no stream and a host window, it is on the host."""
+        if stream is None and self._had_cuda_window:
+            stream = self._default_stream()
         _calls.submit_one_sided(self._one_sided(_capi.SIGNAL, peer, signal_index, context or flags), None, stream)
 
     def wait_signal(self, descs: WaitSignalDesc | Sequence[WaitSignalDesc], *, stream: Any = None) -> None:
         """Take signals. What their senders had put before them is then in place."""
-        stream = self._default_stream if stream is None else stream
+        if stream is None and self._had_cuda_window:
+            stream = self._default_stream()
         if isinstance(descs, WaitSignalDesc):
             if descs.op_count and not (descs.signal_index or descs.context or thread.depth) and stream is None:
                 if not (result := self._run(self._handle, _capi.WAIT_SIGNAL, None, None, descs.op_count, descs.peer)):
@@ -362,6 +365,11 @@ class Communicator:
                     raise ValueError(f"goccl: op_count is {count}; it must be positive")
                 call.signals = count
                 _calls.submit_one_sided(call, None, stream)
+
+    def _default_stream(self) -> int | None:
+        """Whoever has a host window reads it as soon as a wait returns, so that wait must not be on a stream."""
+        on_host = any(isinstance(other, Window) and not other._memory.cuda for other in self._registered)
+        return None if on_host else 0
 
     def _one_sided(self, kind: int, peer: int, signal_index: int, reserved: int) -> _capi.Call:
         if reserved:

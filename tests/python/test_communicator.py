@@ -245,6 +245,26 @@ def test_puts_signals_and_suspension(wrap):
     on_ranks(2, body)
 
 
+def test_a_signal_with_no_stream_stays_on_the_host_while_a_host_window_is_open(monkeypatch):
+    """The second window only says that it is CUDA memory, so a wait on a stream is refused."""
+    memory, register = np.zeros(1), goccl._resources.Window.__init__
+
+    def as_cuda(window, *arguments):
+        register(window, *arguments)
+        window._memory = window._memory._replace(cuda=True)
+
+    with Communicator.init(1, 0, goccl.get_unique_id()) as comm:
+        on_host = comm.register_window(memory)
+        monkeypatch.setattr(goccl._resources.Window, "__init__", as_cuda)
+        comm.register_window(np.zeros(1))
+        comm.put_signal(np.ones(1), 0, on_host)
+        comm.wait_signal(goccl.WaitSignalDesc(0))
+        assert memory[0] == 1
+        on_host.close()
+        with pytest.raises(goccl.Error, match="on a CUDA stream"):
+            comm.signal(0)
+
+
 def test_one_thread_drives_every_rank():
     comms, values = Communicator.init_all(3), [np.full(2, rank) for rank in range(3)]
     with goccl.group():
@@ -301,6 +321,7 @@ def test_nccl4pys_options_types_and_teams():
             assert comm.team_lsa == comm.team_world == goccl.NCCLTeam(2, comm.rank, 1)
             assert (comm.team_rail, comm.n_lsa_teams) == (goccl.NCCLTeam(1, 0, 2), 1)
             assert comm.team_rank_to_world(comm.team_rail, 0) == comm.team_rank_to_lsa(comm.team_rail, 0) == comm.rank
+            assert not (comm.multimem_support or comm.gin_type or comm.railed_gin_type)
             with pytest.raises(ValueError, match="multimem"):
                 comm.create_dev_comm(goccl.NCCLDevCommRequirements(lsa_multimem=True))
             with pytest.raises(ValueError, match="not CUDA memory"):
