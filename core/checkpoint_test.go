@@ -157,6 +157,19 @@ func TestAnUnmatchedCallRefusesAPauseOnEveryRank(t *testing.T) {
 	}
 }
 
+func TestRanksMustAgreeOnTheKindOfPause(t *testing.T) {
+	comms := connect(t, 3)
+	for _, err := range parallel(3, func(rank int) error {
+		if rank == 2 {
+			return comms[rank].Suspend(ctx)
+		}
+		return PrepareCheckpoint(ctx, comms[rank])
+	}) {
+		wantError(t, err, ErrInvalidUsage, "ranks 0 and 2", "one suspends")
+	}
+	checkSum(t, comms)
+}
+
 func TestARankLostInAPauseIsNamed(t *testing.T) {
 	comms := connect(t, 3)
 	each(t, comms, func(c *Comm) error { return c.Suspend(ctx) })
@@ -352,5 +365,23 @@ func TestASuspensionGivesBackAllThatTheDriverGave(t *testing.T) {
 				return err
 			})
 		})
+	}
+}
+
+func TestAPauseKeepsTheWaitForLateRanks(t *testing.T) {
+	t.Setenv("GOCCL_INIT_TIMEOUT", "")
+	id, _ := NewUniqueID()
+	c, err := Init(ctx, id, 0, 1, Config{InitTimeout: time.Hour})
+	if err != nil {
+		t.Fatal(err)
+	}
+	comms := []*Comm{c}
+	endLater(t, comms)
+	if suspendAndResume(t, comms); comms[0].initTimeout != time.Hour {
+		t.Errorf("it is %v after a suspension", comms[0].initTimeout)
+	}
+	mustPrepare(t, comms)
+	if mustRestore(t, comms); comms[0].initTimeout != time.Hour {
+		t.Errorf("it is %v after a checkpoint", comms[0].initTimeout)
 	}
 }

@@ -94,7 +94,7 @@ func (c *Comm) Resume(ctx context.Context) (*Comm, error) {
 	} else if !c.suspended {
 		return nil, fault.New(fault.InvalidUsage, "the communicator is not suspended")
 	}
-	settings, err := c.childSettings(Config{})
+	settings, err := c.childSettings(Config{InitTimeout: c.initTimeout})
 	if err != nil {
 		return nil, err
 	}
@@ -124,6 +124,7 @@ type tally struct {
 	Host, CUDA uint64 // collectives
 	Unreceived int64  // its sends of CUDA memory, less its receives
 	Last       []call.Record
+	Checkpoint bool // it prepares for one, and does not just suspend
 	Graphs     bool
 	Windows    int   // of CUDA memory
 	Signals    int64 // on CUDA streams: those sent, less those waited for
@@ -158,6 +159,7 @@ func (c *Comm) compareTallies(ctx context.Context) error {
 	history := g.History()
 	own := tally{Host: status.Issued, CUDA: history.Calls - history.Sends - history.Receives,
 		Unreceived: int64(history.Sends - history.Receives), Last: status.Recent[max(len(status.Recent)-1, 0):], Graphs: g.Captured()}
+	own.Checkpoint = c.refusal.Load() == errPrepared
 	own.Windows, own.Signals = c.oneSided.Load().Rest()
 	note, _ := json.Marshal(own)
 	notes, err := c.confer(ctx, "pause", note)
@@ -174,6 +176,8 @@ func (c *Comm) compareTallies(ctx context.Context) error {
 		if err := c.host.Compare(&host.Status{Recent: t.Last}); err != nil {
 			c.fail(err)
 			return c.Err()
+		} else if t.Checkpoint != first.Checkpoint {
+			return c.cannotRest(fmt.Sprintf("of ranks 0 and %d, one suspends it and the other prepares for a checkpoint", rank))
 		} else if t.Graphs {
 			return c.cannotRest(fmt.Sprintf("rank %d has a CUDA graph that uses it", rank))
 		} else if t.Windows > 0 {

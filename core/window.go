@@ -13,6 +13,7 @@ import (
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/onesided"
 	"goccl/core/internal/host"
+	"goccl/core/internal/reduce"
 )
 
 // Window is memory on every rank of a communicator, into which any of them can put data while its owner does other work.
@@ -20,6 +21,7 @@ type Window struct {
 	table     *windows
 	id        uint32
 	memory    []byte           // this rank's
+	start     uintptr          // of this rank's, on the host or the GPU
 	sizes     []int            // by rank
 	cuda      *onesided.Window // nil for host memory
 	teamFirst int
@@ -38,13 +40,16 @@ type windows struct {
 // may be zero. Every rank must call it, for its windows in the same order.
 // The memory must stay until [Window.Deregister] or [Comm.Destroy].
 func (c *Comm) RegisterWindow(ctx context.Context, b Buffer) (*Window, error) {
+	if b.typ >= reduce.NumTypes {
+		return nil, fault.New(fault.InvalidArgument, "%v is not an element type", b.typ)
+	}
 	bytes := b.count * b.typ.Size()
 	if b.blocks != nil || b.count < 0 || b.count > maxBytes || bytes > maxBytes || b.addr == nil && b.count > 0 {
 		return nil, fault.New(fault.InvalidArgument, "a window must be one buffer, which is not NULL and has from 0 to %d bytes", maxBytes)
 	} else if err := c.admits(); err != nil {
 		return nil, err
 	}
-	w, size := &Window{table: c.windows}, bytes
+	w, size := &Window{table: c.windows, start: uintptr(b.addr)}, bytes
 	if b.cuda {
 		size = ^bytes
 	} else {
@@ -131,10 +136,15 @@ func (c *Comm) translateOneSided(in *Call, out *call.Call) error {
 	case in.Offset < 0 || in.Offset > w.sizes[in.Root]-bytes:
 		return in.invalid("%d bytes at offset %d are outside the window, which has %d bytes on rank %d",
 			bytes, in.Offset, w.sizes[in.Root], in.Root)
+	case in.Root == c.rank && shifted(uintptr(in.Send.addr), w.start+uintptr(in.Offset), bytes):
+		return in.invalid("the send buffer overlaps its target in this rank's own window, but is not at the same place")
 	}
 	out.Window, out.Offset = w.id, in.Offset
 	return nil
 }
+
+// shifted reports whether two spans of one length share some of their bytes, but not all.
+func shifted(a, b uintptr, bytes int) bool { return a != b && max(a, b)-min(a, b) < uintptr(bytes) }
 
 // knock has a rank take in this one's puts. It does not block.
 func (c *Comm) knock(rank int) {

@@ -123,6 +123,28 @@ func TestABadPutLeavesTheCommunicatorUsable(t *testing.T) {
 	}
 }
 
+func TestAPutToOneselfMustNotOverlapItsTarget(t *testing.T) {
+	comms := connect(t, 1)
+	windows, memory := windowsOf(t, comms, func(int) int { return 12 })
+	data := memory[0][4:8]
+	copy(data, "abcd")
+	for offset := range 9 {
+		if err := comms[0].Do(ctx, put(PutSignal, data, 0, windows[0], offset)); offset%4 != 0 {
+			wantError(t, err, ErrInvalidArgument, "overlaps its target")
+		} else if err := errors.Join(err, comms[0].Do(ctx, waitSignal(0, 1))); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if string(memory[0]) != "abcdabcdabcd" {
+		t.Errorf("%q", memory[0])
+	}
+}
+
+func TestAWindowOfAnUnknownTypeIsRefused(t *testing.T) {
+	_, err := connect(t, 1)[0].RegisterWindow(ctx, HostMemory(nil, 0, 200))
+	wantError(t, err, ErrInvalidArgument, "type 200")
+}
+
 func TestTheTargetChecksAPutToo(t *testing.T) {
 	for words, spoil := range map[string]func(windows []*Window){
 		"had deregistered it":         func(windows []*Window) { windows[1].Deregister() },
