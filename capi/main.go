@@ -1,6 +1,10 @@
 // Command capi is libgoccl-core.so: package core behind the function table of bridge.h, for the C fronts in front/.
 //
 // Every export defers guard, since a panic that reached C would end the host process.
+//
+// The runtime would otherwise keep its control group's files open, which a checkpoint could not restore elsewhere.
+//
+//go:debug containermaxprocs=0
 package main
 
 // #include "bridge.h"
