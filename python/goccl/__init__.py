@@ -5,6 +5,7 @@ It does not import torch, load a native library or start a thread.
 """
 
 from goccl import _paths, _torch, checkpoint
+from goccl._calls import PreMulSum as CustomRedOp
 from goccl._calls import RedOp, group, group_end, group_start
 from goccl._capi import Error
 from goccl._communicator import (
@@ -17,10 +18,13 @@ from goccl._communicator import (
     UniqueId,
     get_unique_id,
 )
+from goccl._device import DevComm as DevCommResource
 from goccl._device import NCCLDevCommRequirements, NCCLTeam
 from goccl._memory import mem_alloc, mem_free
 from goccl._recovery import failed_ranks
+from goccl._resources import Registration as RegisteredBufferHandle
 from goccl._resources import WaitSignalDesc, WindowFlag
+from goccl._resources import Window as RegisteredWindowHandle
 from goccl._types import NcclDataType
 
 __all__ = [
@@ -50,6 +54,8 @@ __all__ = [
     "CommSuspendFlag",
     "Communicator",
     "Config",
+    "CustomRedOp",
+    "DevCommResource",
     "Error",
     "NCCLConfig",
     "NCCLDevCommRequirements",
@@ -57,6 +63,8 @@ __all__ = [
     "NcclCommMemStat",
     "NcclDataType",
     "RedOp",
+    "RegisteredBufferHandle",
+    "RegisteredWindowHandle",
     "UniqueId",
     "WaitSignalDesc",
     "WindowFlag",

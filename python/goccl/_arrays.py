@@ -27,7 +27,10 @@ def memory_of(name: str, array: Any, stream: int) -> Memory:
         if hasattr(array, "__array_interface__"):  # NumPy has no format for bfloat16 and the like.
             return _from_interface(name, array)
         if hasattr(array, "__dlpack__"):
-            return _from_dlpack(name, array, stream)
+            try:
+                return _from_dlpack(name, array, stream)
+            except BufferError as refusal:
+                raise ValueError(f"goccl: {name} cannot be shared through DLPack: {refusal}") from None
         if isinstance(array, Allocation):
             return Memory(
                 array.__cuda_array_interface__["data"][0], array.size, _capi.TYPES.index("uint8"), True, False, array

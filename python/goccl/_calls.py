@@ -52,11 +52,16 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def group_start() -> None:
-    """Begin what `group` does."""
+def _enter_group() -> list[tuple[_capi.Call, list[Memory]]]:
     if thread.group is None:
         thread.group = []
     thread.depth += 1
+    return thread.group
+
+
+def group_start() -> None:
+    """Begin what `group` does."""
+    _enter_group()
 
 
 def _leave_group() -> list[tuple[_capi.Call, list[Memory]]]:
@@ -77,11 +82,16 @@ def group_end() -> None:
 
 @contextlib.contextmanager
 def group() -> Iterator[None]:
-    """Collect this thread's calls, and run them together at the end of the outermost block. An exception drops them."""
-    group_start()
+    """Collect this thread's calls, and run them together at the end of the outermost block.
+
+    An exception drops the calls of the blocks that it leaves.
+    """
+    calls = _enter_group()
+    outer = len(calls)
     try:
         yield
     except BaseException:
+        del calls[outer:]
         _leave_group()
         raise
     group_end()

@@ -23,7 +23,10 @@ TYPES = (
 
 
 class Error(RuntimeError):
-    """A communicator has failed, or cannot be made. A bad argument is a ValueError or a TypeError instead."""
+    """A communicator has failed, cannot be made, or is in no state for the call.
+
+    A bad argument is a ValueError or a TypeError instead.
+    """
 
     __module__ = "goccl"
 

@@ -38,16 +38,20 @@ class UniqueId:
 
     @staticmethod
     def from_bytes(data: bytes | bytearray | memoryview) -> UniqueId:
-        return UniqueId(bytes(data))
+        return UniqueId(bytes(memoryview(data)))
 
     def __bytes__(self) -> bytes:
         return self.as_bytes
 
 
-def get_unique_id() -> UniqueId:
-    """Make the id of a new communicator. This process must live until its ranks have joined."""
+def get_unique_id(empty: bool = False) -> UniqueId:
+    """Make the id of a new communicator. This process must live until its ranks have joined.
+
+    An empty one only holds the place of an id that will be received.
+    """
     made = ctypes.create_string_buffer(_ID_BYTES)
-    check(library().gocclGetUniqueId(made))
+    if not empty:
+        check(library().gocclGetUniqueId(made))
     return UniqueId(made.raw)
 
 
@@ -106,8 +110,13 @@ class NcclCommMemStat(enum.IntEnum):
     GPU_MEM_SUSPEND, GPU_MEM_SUSPENDED, GPU_MEM_PERSIST, GPU_MEM_TOTAL = range(4)
 
 
-def _id_bytes(unique_id: UniqueId | bytes) -> bytes:
-    return (unique_id if isinstance(unique_id, UniqueId) else UniqueId(unique_id)).as_bytes
+def _id_bytes(unique_id: UniqueId | bytes | Sequence[UniqueId]) -> bytes:
+    given: Any = unique_id
+    if isinstance(given, list | tuple):
+        if not given:
+            raise ValueError("goccl: the list of unique ids is empty")
+        given = given[0]
+    return (given if isinstance(given, UniqueId) else UniqueId.from_bytes(given)).as_bytes
 
 
 # Other ranks may put into a window at any time, so its array must not be collected with a communicator that is dropped.
@@ -146,13 +155,17 @@ class Communicator:
         return made
 
     @classmethod
-    def init(cls, nranks: int, rank: int, unique_id: UniqueId | bytes, config: Config | None = None) -> Communicator:
-        """Return when all ranks have called it with the same id."""
+    def init(
+        cls, nranks: int, rank: int, unique_id: UniqueId | bytes | Sequence[UniqueId], config: Config | None = None
+    ) -> Communicator:
+        """Return when all ranks have called it with the same id. Of a list, the first alone is used."""
         return cls._make(
             "gocclCommInit", config or Config(), _id_bytes(unique_id), as_int("rank", rank), as_int("nranks", nranks)
         )
 
-    def initialize(self, nranks: int, rank: int, unique_id: UniqueId | bytes, config: Config | None = None) -> None:
+    def initialize(
+        self, nranks: int, rank: int, unique_id: UniqueId | bytes | Sequence[UniqueId], config: Config | None = None
+    ) -> None:
         """`init`, for one that has no ranks."""
         if self._handle:
             raise ValueError("goccl: this communicator has ranks already")
@@ -252,6 +265,8 @@ class Communicator:
         self._call(_capi.SEND, sendbuf, None, _NO_OP, peer, stream)
 
     def recv(self, recvbuf: Any, peer: int, *, stream: Any = None) -> None:
+        if peer == -1:  # The core would take it for any rank, and so hide a neighbour that did not wrap around.
+            raise ValueError(f"goccl: peer -1 is not a rank from 0 to {self.nranks - 1}")
         self._call(_capi.RECV, None, recvbuf, _NO_OP, peer, stream)
 
     def barrier(self) -> None:
@@ -399,7 +414,7 @@ class Communicator:
     ) -> Communicator:
         """Make a communicator of the other ranks, who all call it. All of them get one, or none does."""
         ranks = [as_int("a rank to exclude", rank) for rank in (() if exclude_ranks is None else exclude_ranks)]
-        if flag == CommShrinkFlag.ABORT:
+        if CommShrinkFlag(flag) == CommShrinkFlag.ABORT:
             self.revoke()
         return self._make(
             "gocclCommShrink", config or self._config, self._live(), (c_int * len(ranks))(*ranks), len(ranks)
@@ -418,6 +433,8 @@ class Communicator:
     ) -> Communicator:
         """Make a larger one. One old rank gives the id; a newcomer gives it, and its rank, to `Communicator()`."""
         if self._handle:
+            if rank is not None:
+                raise ValueError("goccl: only a newcomer gives a rank, and it calls Communicator().grow")
             given = None if unique_id is None else _id_bytes(unique_id)
             return self._make("gocclCommGrow", config or self._config, self._live(), given, as_int("nranks", nranks))
         if unique_id is None or rank is None:
@@ -447,8 +464,10 @@ class Communicator:
         """Return the message of this thread's last error."""
         return _capi.last_error()
 
-    def revoke(self) -> None:
+    def revoke(self, flags: int = 0) -> None:
         """End every call, from any thread. The rank stays a member, and can still shrink, split or grow."""
+        if flags:
+            raise ValueError("goccl: flags must be 0")
         check(library().gocclCommRevoke(self._live()))
 
     def abort(self) -> None:

@@ -124,11 +124,18 @@ def test_bad_arguments_are_named_and_leave_it_usable():
             ((good, Immutable(good)), ValueError, "recvbuf is read-only"),
             ((np.ones(1, ml_dtypes.bfloat16), ml_dtypes.bfloat16(1)), ValueError, "recvbuf is read-only"),
             ((torch.tensor([2j]).conj().imag, torch.zeros(1)), ValueError, "negated view"),
+            ((torch.ones(4, requires_grad=True), torch.zeros(4)), ValueError, "sendbuf .* require gradient"),
             ((good, good, goccl.SUM, 1), ValueError, "root 1 is not a rank"),
             ((good, good, goccl.SUM, 1 << 32), ValueError, "32 bits"),
         ]:
             with pytest.raises(error, match=words):
                 comm.reduce(*arguments)
+        comm.send(good, 0)
+        with pytest.raises(ValueError, match="peer -1 is not a rank"):
+            comm.recv(good, comm.rank - 1)
+        comm.recv(good, 0)
+        with pytest.raises(ValueError, match="not a valid CommShrinkFlag"):
+            comm.shrink([], flag=7)
         comm.allreduce(frozen, good)
     with pytest.raises(ValueError, match="destroyed"):
         comm.allreduce(good, good)
@@ -328,3 +335,50 @@ def test_nccl4pys_options_types_and_teams():
                 comm.register_window(values).get_peer_device_pointer(0)
 
     on_ranks(2, body)
+
+
+def test_an_exception_drops_only_its_own_blocks_calls():
+    kept, dropped = np.zeros(1), np.zeros(1)
+    with Communicator.from_env() as comm, goccl.group():
+        comm.allreduce(np.ones(1), kept)
+        with pytest.raises(KeyError), goccl.group():
+            comm.allreduce(np.ones(1), dropped)
+            raise KeyError
+    assert (kept[0], dropped[0]) == (1, 0)
+
+
+def test_ids_and_revoke_take_nccl4pys_arguments():
+    assert bytes(goccl.get_unique_id(empty=True)) == bytes(128)
+    for wrap in (lambda made: [made, goccl.get_unique_id()], lambda made: bytearray(bytes(made))):
+        with Communicator.init(1, 0, wrap(goccl.get_unique_id())) as comm:
+            with pytest.raises(ValueError, match="flags"):
+                comm.revoke(1)
+            with pytest.raises(ValueError, match="only a newcomer"):
+                comm.grow(1, goccl.get_unique_id(), 0)
+            comm.barrier()
+            comm.revoke(flags=0)
+            with pytest.raises(goccl.Error, match="revoked"):
+                comm.barrier()
+    with pytest.raises(ValueError, match="empty"):
+        Communicator.init(1, 0, [])
+    with pytest.raises(TypeError):
+        goccl.UniqueId.from_bytes(128)
+
+
+def test_what_methods_return_can_be_named():
+    with Communicator.from_env() as comm:
+        assert type(comm.register_window(np.zeros(1))) is goccl.RegisteredWindowHandle
+        assert type(comm.register_buffer(np.zeros(1))) is goccl.RegisteredBufferHandle
+        assert type(comm.create_pre_mul_sum(2)) is goccl.CustomRedOp
+        assert {"DevCommResource", "CustomRedOp"} <= set(goccl.__all__)
+
+
+def test_a_prepared_process_holds_no_file_of_its_control_group():
+    """Another host or container would not have that file, which a restore must open again."""
+    program = """
+import goccl, pathlib
+comm = goccl.Communicator.from_env()
+goccl.checkpoint.prepare()
+print([link.resolve() for link in pathlib.Path("/proc/self/fd").iterdir()])
+"""
+    assert "cgroup" not in subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
