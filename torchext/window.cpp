@@ -98,8 +98,9 @@ class Window final : public c10d::Window {
 };
 
 c10::intrusive_ptr<c10d::Window> Backend::new_window(const std::optional<at::Tensor>& tensor) {
-  auto window = c10::make_intrusive<Window>(c10::intrusive_ptr<Backend>::reclaim_copy(this), ++windows_);
+  auto window = c10::make_intrusive<Window>(c10::intrusive_ptr<Backend>::reclaim_copy(this), windows_ + 1);
   if (tensor) window->tensor_register(*tensor, true);
+  ++windows_;  // Not before: a rank whose tensor is refused must get the others' tag when it tries again.
   return window;
 }
 

@@ -54,6 +54,21 @@ def test_bad_puts_are_refused():
     window.tensor_deregister()
 
 
+@needs_windows
+@pytest.mark.ranks(2)
+def test_one_rank_can_try_again_to_make_a_window(rank):
+    if rank == 0:
+        with refused("contiguous"):
+            dist.group.WORLD.new_window(torch.zeros(8)[::2])
+    memory = torch.zeros(1)
+    window = dist.group.WORLD.new_window(memory)
+    window.put(torch.ones(1), 1 - rank, 0, False)
+    window.signal(1 - rank, False)
+    window.wait_signal(1 - rank, False)
+    same(memory, [1])
+    window.tensor_deregister()
+
+
 CAN_SUSPEND = hasattr(torch._C._distributed_c10d.Backend, "suspend")
 
 
