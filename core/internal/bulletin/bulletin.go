@@ -3,6 +3,7 @@ package bulletin
 
 import (
 	"context"
+	"crypto/tls"
 	"net"
 	"strings"
 	"sync"
@@ -24,6 +25,9 @@ const (
 type Board struct {
 	client *redis.Client
 	prefix string // of its keys
+
+	stopDials context.CancelFunc
+	dialling  sync.RWMutex // each dial holds it for reading
 }
 
 type silent struct{}
@@ -54,11 +58,34 @@ func Open(address string) (*Board, error) {
 	options.Protocol, options.DisableIdentity, options.ContextTimeoutEnabled = 2, true, true
 	options.MaxRetries, options.DialerRetries = -1, 1
 	options.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
-	return &Board{redis.NewClient(options), prefix + "goccl:restore:"}, nil
+	open, stop := context.WithCancel(context.Background())
+	b := &Board{prefix: prefix + "goccl:restore:", stopDials: stop}
+	// The client dials in the background, and its own way goes on with a TLS handshake after it has been closed.
+	options.Dialer = func(ctx context.Context, network, address string) (net.Conn, error) {
+		b.dialling.RLock()
+		defer b.dialling.RUnlock()
+		if open.Err() != nil {
+			return nil, net.ErrClosed
+		}
+		ctx, cancel := context.WithTimeout(ctx, lasts)
+		defer cancel()
+		defer context.AfterFunc(open, cancel)()
+		if options.TLSConfig != nil {
+			return (&tls.Dialer{Config: options.TLSConfig}).DialContext(ctx, network, address)
+		}
+		return new(net.Dialer).DialContext(ctx, network, address)
+	}
+	b.client = redis.NewClient(options)
+	return b, nil
 }
 
 // Close leaves no socket.
-func (b *Board) Close() { _ = b.client.Close() }
+func (b *Board) Close() {
+	b.stopDials()
+	b.dialling.Lock()
+	defer b.dialling.Unlock()
+	_ = b.client.Close()
+}
 
 func (b *Board) String() string { return "the Redis at " + b.client.Options().Addr }
 
