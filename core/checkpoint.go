@@ -57,7 +57,7 @@ func PrepareCheckpoint(ctx context.Context, comms ...*Comm) error {
 	return nil
 }
 
-// restTogether has the last meeting of each communicator tell of trouble in any other, so that all pause or none does.
+// restTogether brings every communicator to rest, unless one of them, or one that they lead to, cannot be.
 func restTogether(ctx context.Context, comms []*Comm) error {
 	rested := make([]bool, len(comms))
 	trouble := inOrder(comms, func(i int, c *Comm) (err error) {
@@ -73,16 +73,13 @@ func restTogether(ctx context.Context, comms []*Comm) error {
 		rested[i] = err == nil
 		return err
 	})
-	objection := ""
-	if trouble != nil {
-		objection = fault.From(trouble).Message
-	}
-	return cmp.Or(trouble, inOrder(comms, func(i int, c *Comm) error {
-		if !rested[i] {
-			return nil
+	var resting []*Comm
+	for i, c := range comms {
+		if rested[i] {
+			resting = append(resting, c)
 		}
-		return c.poll(ctx, objection)
-	}))
+	}
+	return reachVerdict(ctx, resting, trouble)
 }
 
 func awaitRelease(comms []*Comm) {
@@ -153,9 +150,18 @@ func RestoreCheckpoint(ctx context.Context, comms ...*Comm) ([]*Comm, error) {
 		}
 	}
 	r.deadline = time.Now().Add(r.settings.RestoreTimeout)
+	defer func() { // last, since other threads may call the old ones until this returns
+		for i, c := range comms {
+			if next[i] != c {
+				_ = c.Destroy() // it has no calls
+			}
+		}
+	}()
 	return next, inOrder(comms, func(i int, c *Comm) error {
-		if !c.prepared || c.failure.Err() != nil {
+		if failure := c.failure.Err(); !c.prepared || c.closing.Load() || errors.Is(failure, fault.Aborted) {
 			return nil
+		} else if failure != nil {
+			return fault.Wrap(fault.System, failure, "communicator %s cannot be restored, and must be destroyed", c.label())
 		}
 		restored, err := r.restore(ctx, c)
 		if err != nil {
@@ -163,8 +169,7 @@ func RestoreCheckpoint(ctx context.Context, comms ...*Comm) ([]*Comm, error) {
 			cause.Message = strings.NewReplacer("GOCCL_INIT_TIMEOUT", config.RestoreTimeout, control.SameID, "restores").Replace(cause.Message)
 			return cause
 		}
-		next[i], _ = restored, c.Destroy() // it has no calls
-		if c.suspended {
+		if next[i] = restored; c.suspended {
 			return restored.Suspend(ctx)
 		}
 		return nil

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -168,6 +169,97 @@ func TestRanksMustAgreeOnTheKindOfPause(t *testing.T) {
 		wantError(t, err, ErrInvalidUsage, "ranks 0 and 2", "one suspends")
 	}
 	checkSum(t, comms)
+}
+
+// Each process is in a pair with its parent in a random tree, which is a chain for the first seed.
+func TestARefusalReachesEveryProcessThatPairsConnect(t *testing.T) {
+	const size = 6
+	meetAt(t, redistest.Start(t))
+	for seed := range uint64(3) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		var held [size][]*Comm
+		var pairs [][]*Comm
+		for process := 1; process < size; process++ {
+			pair, parent := connect(t, 2), process-1-random.IntN(process)*min(int(seed), 1)
+			held[parent], held[process], pairs = append(held[parent], pair[0]), append(held[process], pair[1]), append(pairs, pair)
+		}
+		prepare := func(process int) error { return PrepareCheckpoint(ctx, held[process]...) }
+		for _, pair := range pairs {
+			work, _ := pair[0].Start(waitSignal(1, 1))
+			for _, err := range parallel(size, prepare) {
+				wantError(t, err, ErrInvalidUsage, "rank 0's WaitSignal(")
+			}
+			if err := errors.Join(pair[1].Do(ctx, &Call{Kind: Signal}), work.Wait(ctx)); err != nil {
+				t.Fatal(err)
+			}
+		}
+		for _, comms := range held {
+			endLater(t, comms)
+		}
+		if err := errors.Join(slices.Concat(parallel(size, prepare), parallel(size, func(p int) error { return tryRestore(held[p]) }))...); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
+func TestElectionsEndInOneRoundAfterNewsCouldCrossAnyGraph(t *testing.T) {
+	for seed := range uint64(2000) {
+		random := rand.New(rand.NewPCG(seed, 1))
+		size := 1 + random.IntN(30)
+		var edges [][2]int
+		for p := 1; p < size; p++ {
+			for range 1 + random.IntN(5)/4 {
+				edges = append(edges, [2]int{p, p - 1 - random.IntN(min(p, 1+int(seed%4)))})
+			}
+		}
+		names, states, heard := random.Perm(size), make([]election, size), make([]uint32, size)
+		for p := range states {
+			states[p].Leader, heard[p] = uint64(names[p]), 1<<p
+		}
+		for round, ended := uint32(1), 0; ended == 0; round++ {
+			before, heardBefore := slices.Clone(states), slices.Clone(heard)
+			for _, e := range edges {
+				for side, p := range e {
+					states[p].learn(before[e[1-side]], round)
+					heard[p] |= heardBefore[e[1-side]]
+				}
+			}
+			for p := range states {
+				if states[p].decide(uint64(names[p]), round); states[p].Last == round && heard[p] == 1<<size-1 {
+					ended++
+				}
+			}
+			if ended%size != 0 || round > uint32(3*size) {
+				t.Fatalf("seed %d: %d of %d end in round %d", seed, ended, size, round)
+			}
+		}
+	}
+}
+
+func TestARevocationWhilePreparedIsAnErrorOfTheRestore(t *testing.T) {
+	comms := connect(t, 1)
+	mustPrepare(t, comms)
+	comms[0].Revoke()
+	wantError(t, tryRestore(comms), ErrInvalidUsage, "must be destroyed", "revoked")
+	_ = comms[0].Destroy()
+	mustRestore(t, comms)
+}
+
+func TestCallsAreRefusedAlikeUntilAllIsRestored(t *testing.T) {
+	meetAt(t, redistest.Start(t))
+	quick, slow := connect(t, 2), connect(t, 2)
+	mustPrepare(t, slices.Concat(quick, slow))
+	first, restored := []*Comm{quick[0], slow[0]}, make(chan error)
+	endLater(t, first)
+	go func() { restored <- tryRestore(first) }()
+	endLater(t, quick[1:])
+	endLater(t, slow[1:])
+	mustRestore(t, quick[1:])
+	time.Sleep(50 * time.Millisecond)
+	wantError(t, quick[0].Do(ctx, sum(floats(1))), ErrInvalidUsage, "restore it first")
+	if err := errors.Join(tryRestore(slow[1:]), <-restored); err != nil {
+		t.Fatal(err)
+	}
 }
 
 func TestARankLostInAPauseIsNamed(t *testing.T) {
@@ -383,5 +475,10 @@ func TestAPauseKeepsTheWaitForLateRanks(t *testing.T) {
 	mustPrepare(t, comms)
 	if mustRestore(t, comms); comms[0].initTimeout != time.Hour {
 		t.Errorf("it is %v after a checkpoint", comms[0].initTimeout)
+	}
+	mustPrepare(t, comms)
+	t.Setenv("GOCCL_INIT_TIMEOUT", "60")
+	if mustRestore(t, comms); comms[0].initTimeout != time.Minute {
+		t.Errorf("it is %v after the setting has changed", comms[0].initTimeout)
 	}
 }

@@ -103,3 +103,71 @@ func ExampleComm_RegisterWindow() {
 	fmt.Println(memory[1], errors.Join(err, comms[0].Destroy(), comms[1].Destroy()))
 	// Output: [0 7 8 0] <nil>
 }
+
+// onRanks runs a goroutine for each rank of a new communicator.
+func onRanks(size int, body func(*core.Comm) error) {
+	id, _ := core.NewUniqueID()
+	var ranks sync.WaitGroup
+	for rank := range size {
+		ranks.Go(func() {
+			comm, err := core.Init(context.Background(), id, rank, size, core.Config{})
+			if err == nil {
+				err = errors.Join(body(comm), comm.Destroy())
+			}
+			if err != nil {
+				log.Fatal(err)
+			}
+		})
+	}
+	ranks.Wait()
+}
+
+// Each rank of a ring sends to the next while it receives from the one before.
+func ExampleGroup() {
+	var received [3]int32
+	onRanks(3, func(comm *core.Comm) error {
+		var g core.Group
+		rank := comm.Rank()
+		return errors.Join(
+			g.Add(comm, &core.Call{Kind: core.Send, Send: core.Slice([]int32{int32(rank)}), Root: (rank + 1) % 3}),
+			g.Add(comm, &core.Call{Kind: core.Recv, Recv: core.Slice(received[rank : rank+1]), Root: (rank + 2) % 3}),
+			g.Do(context.Background()))
+	})
+	fmt.Println(received)
+	// Output: [2 0 1]
+}
+
+// Even and odd ranks part.
+func ExampleComm_Split() {
+	var sizes [5]int
+	onRanks(5, func(comm *core.Comm) error {
+		part, err := comm.Split(context.Background(), comm.Rank()%2, comm.Rank(), core.Config{})
+		if err != nil {
+			return err
+		}
+		sizes[comm.Rank()] = part.Size()
+		return part.Destroy()
+	})
+	fmt.Println(sizes)
+	// Output: [3 2 3 2 3]
+}
+
+// With more than one rank, NCCL_CHECKPOINT_KVS_PATH says where they meet again.
+func ExamplePrepareCheckpoint() {
+	ctx := context.Background()
+	comm, err := core.InitFromEnv(ctx, core.Config{})
+	if err == nil {
+		err = core.PrepareCheckpoint(ctx, comm)
+	}
+	if err != nil {
+		log.Fatal(err)
+	}
+	// Here the process can be saved and moved.
+	restored, err := core.RestoreCheckpoint(ctx, comm)
+	if err != nil {
+		log.Fatal(err)
+	}
+	comm = restored[0]
+	fmt.Println(comm.Do(ctx, &core.Call{Kind: core.Barrier}), comm.Destroy())
+	// Output: <nil> <nil>
+}

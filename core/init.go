@@ -118,7 +118,9 @@ func newComm(rank, size int, cfg Config, settings config.Settings) (*Comm, error
 
 // successor is a communicator that will go on from a dormant one, once it has joined.
 func (c *Comm) successor(settings config.Settings) (*Comm, error) {
-	settings.InitTimeout = c.initTimeout
+	if !settings.InitTimeoutSet {
+		settings.InitTimeout = c.initTimeout
+	}
 	next, err := newComm(c.rank, c.size, Config{Name: c.name, Timeout: c.timeout, MinChannels: c.minChannels, MaxChannels: c.maxChannels}, settings)
 	if err == nil {
 		next.lineage, next.windows, next.mail = c.lineage, c.windows, c.mail

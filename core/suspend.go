@@ -209,9 +209,11 @@ func (c *Comm) flushMessages(ctx context.Context) error {
 	return nil
 }
 
+const maxObjection = 512 // bytes
+
 // poll meets every rank, and returns the first objection.
 func (c *Comm) poll(ctx context.Context, objection string) error {
-	notes, err := c.confer(ctx, "pause", []byte(objection[:min(len(objection), 512)]))
+	notes, err := c.confer(ctx, "pause", []byte(objection[:min(len(objection), maxObjection)]))
 	if i := slices.IndexFunc(notes, func(note []byte) bool { return len(note) > 0 }); i >= 0 {
 		return c.cannotRest(string(bytes.ToValidUTF8(notes[i], nil)))
 	}

@@ -132,6 +132,10 @@ static int sharedMappings(void) {
 static void checkpointing(void) {
   ncclResult_t (*ncclPrepare)(void) = dlsym(RTLD_DEFAULT, "ncclCheckpointPrepare");
   ncclResult_t (*ncclRestore)(void) = dlsym(RTLD_DEFAULT, "ncclCheckpointRestore");
+  ncclResult_t (*getVersions)(int*, int*) = dlsym(RTLD_DEFAULT, "ncclCheckpointGetVersion");
+  int shim = 0, nccl = 0;
+  CHECK(getVersions(&shim, &nccl) == ncclSuccess && shim == 100 && nccl == 23203);
+  CHECK(getVersions(NULL, &nccl) == ncclInvalidArgument);
   const int mappings = sharedMappings();
   ncclComm_t comm = joinNccl(), half, other;
   ncclUniqueId unused;
