@@ -84,12 +84,13 @@ $(HOME)/.cache/goccl/nccl-%/nvidia/nccl/include/nccl.h: | environment
 	$(PYTHON) -m pip install --quiet --no-deps --disable-pip-version-check --target $(abspath $(@D)/../../..) nvidia-nccl-cu13==$*
 	rm -r $(@D)/../lib
 
-# The planner starts no goroutine, and its proofs take ten times as long under the race detector.
+# The planner and the reductions start no goroutine, and take ten times as long under the race detector.
+# That would also have each process sleep for a second as it exits.
 test-go: extension $(NCCL_HEADERS)/nccl.h $(NCCL_DEVICE_HEADERS)/nccl.h
-	$(GO) test ./core/internal/plan
-	GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_NCCL_DEVICE_HEADERS=$(NCCL_DEVICE_HEADERS) \
+	$(GO) test ./core/internal/plan ./core/internal/reduce
+	GORACE=atexit_sleep_ms=0 GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_NCCL_DEVICE_HEADERS=$(NCCL_DEVICE_HEADERS) \
 		GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') \
-		$(GO) test -race $$($(GO) list ./... | grep -v internal/plan$$)
+		$(GO) test -race $$($(GO) list ./... | grep -Ev 'internal/(plan|reduce)$$')
 
 test-python: extension
 	$(PYTHON) -m pytest -m 'not gpu and not clients and not install' $(PYTEST_ARGS)
