@@ -51,7 +51,7 @@ build/bin/threads: benchmarks/threads.c
 
 peer_kernels := build/lib/libnccl.so.2,GOCCL_PEER_KERNELS=1
 peer_queues := $(peer_kernels),NCCL_LOCAL_REGISTER=0
-peer_contenders = shared=build/lib/libnccl.so.2 goccl=$(peer_kernels) $(foreach name,LL LL128 Simple,$(name)=$(peer_queues),NCCL_PROTO=$(name)) \
+peer_contenders = goccl=$(peer_kernels) $(foreach name,LL LL128 Simple,$(name)=$(peer_queues),NCCL_PROTO=$(name)) \
 	in-place=$(peer_kernels),NCCL_PROTO=Simple
 nvidia_contender = NCCL=$(NCCL),NCCL_MULTI_RANK_GPU_ENABLE=1,NCCL_MAX_CTAS=$$((128 / ranks))
 
