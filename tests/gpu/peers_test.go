@@ -148,6 +148,21 @@ func TestPeersEveryCollectiveProtocolAndAlgorithm(t *testing.T) {
 	}
 }
 
+// This one is short enough for `make sanitize-gpu`.
+func TestPeersBriefly(t *testing.T) {
+	for name, j := range map[string]job{"threads": {processes: 1, threads: 3}, "processes": {processes: 2}} {
+		t.Run(name, func(t *testing.T) {
+			j.overPeers(t, func(r *rank) {
+				w, shared := r.twin(plain, 1<<20), rand.New(rand.NewPCG(9, 0))
+				for _, settings := range [][2]string{{"LL", "0"}, {"LL128", "0"}, {"Simple", "0"}, {"Simple", "1"}} {
+					r.with("NCCL_PROTO", settings[0], "NCCL_LOCAL_REGISTER", settings[1])
+					r.note("%v: %d calls", settings, w.everyCollective(shared, true, 3001))
+				}
+			})
+		})
+	}
+}
+
 func TestPeersEveryTypeAndOperator(t *testing.T) {
 	job{processes: 1, threads: 5}.overPeers(t, func(r *rank) {
 		w := r.twin(plain, 2<<20)
