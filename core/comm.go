@@ -193,3 +193,11 @@ func (c *Comm) label() string {
 	}
 	return strconv.Quote(c.name)
 }
+
+func (c *Comm) everyone() []int {
+	ranks := make([]int, c.size)
+	for rank := range ranks {
+		ranks[rank] = rank
+	}
+	return ranks
+}

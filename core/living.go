@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"goccl/core/internal/control"
 	"goccl/core/internal/fault"
@@ -90,34 +89,4 @@ func livingComms(chosen func(*Comm) bool) []*Comm {
 // family lists the communicators of this rank's actor.
 func (c *Comm) family() []*Comm {
 	return livingComms(func(other *Comm) bool { return other.actor == c.actor })
-}
-
-// A dying rank's lifeline, a robust mutex in shared memory, breaks at once. Its last words may name an earlier cause, but
-// travel over the control plane, so they are given this long to arrive.
-const lastWordsWithin = 20 * time.Millisecond
-
-// noticeDeaths tells the control plane of broken lifelines. It would learn of those deaths itself, but only after the
-// kernel has freed the process's memory.
-func noticeDeaths() {
-	type death struct {
-		comm *Comm
-		rank int
-	}
-	var deaths []death
-	living.Lock() // which keeps the links open
-	for c := range living.comms {
-		for _, rank := range c.nearby {
-			if c.links[rank].Dead() && !c.departures.has(rank) {
-				deaths = append(deaths, death{c, rank})
-			}
-		}
-	}
-	living.Unlock()
-	if deaths != nil {
-		time.AfterFunc(lastWordsWithin, func() {
-			for _, d := range deaths {
-				fault.Go(d.comm.fail, func() { d.comm.group.Load().Exited(d.rank) })
-			}
-		})
-	}
 }

@@ -151,14 +151,6 @@ func (w *watchdog) round() bool {
 	return len(w.calls) > 0 || c.gpu.Load().Busy() || c.oneSided.Load().Watched()
 }
 
-// checkLifelines serves where the endpoint cannot sleep on them.
-func (w *watchdog) checkLifelines() {
-	c := w.comm
-	if slices.ContainsFunc(c.nearby, func(rank int) bool { return c.links[rank].Dead() && !c.departures.has(rank) }) {
-		noticeDeaths()
-	}
-}
-
 // ageOf is zero for a call that no round has seen.
 func (w *watchdog) ageOf(waiting call.Waiting) time.Duration {
 	if seen := w.seen.Load(); seen != nil {
