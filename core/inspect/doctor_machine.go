@@ -107,13 +107,6 @@ func (f *findings) checkInterfaces(settings *config.Settings) {
 	}
 }
 
-func atSpeed(bytes float64) string {
-	if bytes == 0 {
-		return ""
-	}
-	return fmt.Sprintf(", %.3g Gbit/s", bytes*8/1e9)
-}
-
 const sandboxRemedy = "Let the sandbox allow memfd_create and Unix sockets, and raise `ulimit -n` and `ulimit -f` if they are low."
 
 // checkSharedMemory links two endpoints, as two ranks would.

@@ -2,10 +2,12 @@ package inspect
 
 import (
 	"encoding/json"
+	"fmt"
 	"io"
 	"strconv"
 	"strings"
 	"text/tabwriter"
+	"time"
 
 	"github.com/pkg/errors"
 )
@@ -52,4 +54,29 @@ func printable(text string) string {
 		return strconv.Quote(text)
 	}
 	return text
+}
+
+// size counts in powers of 1024.
+func size(bytes uint64) string {
+	value, units := float64(bytes), strings.Fields("B KiB MiB GiB TiB PiB EiB")
+	for ; value >= 1024; value /= 1024 {
+		units = units[1:]
+	}
+	return fmt.Sprintf("%.4g %s", value, units[0])
+}
+
+func atSpeed(bytes float64) string {
+	if bytes == 0 {
+		return ""
+	}
+	return fmt.Sprintf(", %.3g Gbit/s", bytes*8/1e9)
+}
+
+// brief keeps three digits.
+func brief(d time.Duration) string {
+	unit := time.Duration(1)
+	for d/unit >= 1000 {
+		unit *= 10
+	}
+	return d.Round(unit).String()
 }

@@ -90,12 +90,3 @@ func writeComm(out io.Writer, c *status.Comm) {
 	}
 	fmt.Fprintln(out)
 }
-
-// size counts in powers of 1024.
-func size(bytes uint64) string {
-	value, units := float64(bytes), strings.Fields("B KiB MiB GiB TiB PiB EiB")
-	for ; value >= 1024; value /= 1024 {
-		units = units[1:]
-	}
-	return fmt.Sprintf("%.4g %s", value, units[0])
-}

@@ -1,9 +1,7 @@
 package inspect
 
 import (
-	"bufio"
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"io"
 	"maps"
@@ -44,115 +42,6 @@ func Trace(out io.Writer, directory, output string) error {
 	return nil
 }
 
-// entry is an element of traceEvents. Its times are microseconds.
-type entry struct {
-	Phase    string         `json:"ph"`
-	Name     string         `json:"name"`
-	Category trace.Kind     `json:"cat,omitempty"`
-	Process  int            `json:"pid"`
-	Track    int            `json:"tid"`
-	Start    json.Number    `json:"ts,omitempty"`
-	Duration json.Number    `json:"dur,omitempty"`
-	Args     map[string]any `json:"args,omitempty"`
-}
-
-func microseconds(ns int64) json.Number { return json.Number(fmt.Sprintf("%d.%03d", ns/1000, ns%1000)) }
-
-func writeTimeline(file io.Writer, processes []*trace.Process) error {
-	out, separator := bufio.NewWriter(file), `{"displayTimeUnit":"ns","traceEvents":[`
-	write := func(e *entry) {
-		text, _ := json.Marshal(e)
-		fmt.Fprintf(out, "%s\n%s", separator, text)
-		separator = ","
-	}
-	tracks := 0
-	for i, p := range processes {
-		title := fmt.Sprintf("rank %d (%s, pid %d)", p.Comms[1].Rank, p.Host, p.PID)
-		write(&entry{Phase: "M", Name: "process_name", Process: i + 1, Args: map[string]any{"name": title}})
-		layouts := map[int]*layout{}
-		for j := range p.Events {
-			e := &p.Events[j]
-			if layouts[e.Comm] == nil {
-				layouts[e.Comm] = &layout{trackOf: map[uint64]*track{}}
-			}
-			t := layouts[e.Comm].place(e)
-			if c := p.Comms[e.Comm]; t.id == 0 {
-				tracks++
-				t.id, title = len(processes)+tracks, fmt.Sprintf("communicator %s, rank %d", cmp.Or(c.Name, c.ID), c.Rank)
-				write(&entry{Phase: "M", Name: "thread_name", Process: i + 1, Track: t.id, Args: map[string]any{"name": title}})
-			}
-			name, args := describe(e)
-			write(&entry{"X", name, e.Kind, i + 1, t.id, microseconds(e.Start), microseconds(e.End - e.Start), args})
-		}
-	}
-	fmt.Fprintln(out, "\n]}")
-	return errors.WithStack(out.Flush())
-}
-
-func describe(e *trace.Event) (name string, args map[string]any) {
-	args = map[string]any{"event": e.ID, "parent": e.Parent, "call": e.Signature, "seq": e.Seq, "bytes": e.Bytes, "failed": e.Failed,
-		"unfinished": e.Unfinished}
-	maps.DeleteFunc(args, func(_ string, v any) bool { return v == "" || v == 0 || v == uint64(0) || v == false })
-	switch e.Kind {
-	case trace.Call:
-		return e.Op, args
-	case trace.Run:
-		return cmp.Or(e.Algorithm, "message"), args
-	case trace.Network:
-		return fmt.Sprint(map[bool]string{true: "to", false: "from"}[e.Sends], " rank ", e.Index), args
-	case trace.Channel, trace.Step:
-		return fmt.Sprint(e.Kind, " ", e.Index), args
-	default:
-		return string(e.Kind), args
-	}
-}
-
-// layout deals one communicator's events to tracks. The format wants those of a track to nest, so an event that overlaps a
-// sibling goes beside it.
-type layout struct {
-	tracks  []*track
-	trackOf map[uint64]*track
-	next    int // where the search for a free one begins
-}
-
-type track struct {
-	id   int
-	open []*trace.Event
-}
-
-// top returns the innermost event that is open at a time, or nil.
-func (t *track) top(at int64) *trace.Event {
-	for ; len(t.open) > 0; t.open = t.open[:len(t.open)-1] {
-		if e := t.open[len(t.open)-1]; e.End > at {
-			return e
-		}
-	}
-	return nil
-}
-
-func (l *layout) place(e *trace.Event) *track {
-	const looks = 64
-	t := l.trackOf[e.Parent]
-	if t == nil || t.top(e.Start) == nil || t.top(e.Start).ID != e.Parent {
-		t = nil
-		for i := 0; t == nil && i < min(len(l.tracks), 2*looks); i++ {
-			if t = l.tracks[i]; i >= looks { // the first few keep their places; the rest take turns
-				l.next++
-				t = l.tracks[looks+l.next%(len(l.tracks)-looks)]
-			}
-			if t.top(e.Start) != nil {
-				t = nil
-			}
-		}
-	}
-	if t == nil {
-		t = new(track)
-		l.tracks = append(l.tracks, t)
-	}
-	t.open, l.trackOf[e.ID] = append(t.open, e), t
-	return t
-}
-
 // writeSummary has a row for each operation and power of two, the costliest first.
 func writeSummary(out io.Writer, processes []*trace.Process) {
 	type class struct {
@@ -182,13 +71,4 @@ func writeSummary(out io.Writer, processes []*trace.Process) {
 		rows = append(rows, row)
 	}
 	writeTable(out, "", rows)
-}
-
-// brief keeps three digits.
-func brief(d time.Duration) string {
-	unit := time.Duration(1)
-	for d/unit >= 1000 {
-		unit *= 10
-	}
-	return d.Round(unit).String()
 }

@@ -16,32 +16,6 @@ import (
 // rendezvous, so a hello that is replayed gains nothing.
 type ticket [16]byte
 
-type frameKind uint32
-
-const (
-	frameHello frameKind = iota + 1
-	frameWelcome
-	frameData
-	frameReceipt
-)
-
-// prefix goes before each payload, in the byte order that every supported CPU has.
-type prefix struct {
-	ticket ticket
-	header transport.Header
-	kind   frameKind
-	length uint32
-	number uint32 // of a data frame; they may complete in any order
-	taken  uint32 // the cost of all frames that the sender's user has received
-	_      [8]byte
-}
-
-const prefixSize = transport.Headroom
-
-var _ [prefixSize]byte = [unsafe.Sizeof(prefix{})]byte{}
-
-func prefixOf(slot transport.Slot) *prefix { return (*prefix)(unsafe.Add(slot.Addr, -prefixSize)) }
-
 // greeting is the payload of a hello or a welcome.
 type greeting struct {
 	from   endpointID

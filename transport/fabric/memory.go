@@ -111,16 +111,3 @@ func (s *slab) free(slot transport.Slot) {
 		s.small = append(s.small, slot.ID)
 	}
 }
-
-// whole is a slot's prefix and payload.
-func whole(slot transport.Slot) []byte {
-	p := prefixOf(slot)
-	return unsafe.Slice((*byte)(unsafe.Pointer(p)), prefixSize+int(p.length))
-}
-
-// moved copies a frame into another slot, and returns that.
-func moved(from, to transport.Slot) transport.Slot {
-	*prefixOf(to) = *prefixOf(from)
-	copy(whole(to), whole(from))
-	return to
-}

@@ -3,10 +3,7 @@ package config
 import (
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
-
-	"github.com/pkg/errors"
 )
 
 // Net is NCCL_NET: the kind of link between hosts.
@@ -36,31 +33,6 @@ func (s *Settings) parseNet(text string) {
 type Secret string
 
 func (Secret) String() string { return "(hidden)" }
-
-func parseSwitch(into *bool, text string) error {
-	switch word := strings.ToLower(text); {
-	case word == "0", slices.Contains(wordsForOff, word):
-		*into = false
-	case slices.Contains([]string{"1", "true", "on", "yes"}, word):
-		*into = true
-	default:
-		return errors.New("expected 1 or 0")
-	}
-	return nil
-}
-
-// parseCount takes NCCL's negative values, which ask for the default, as 0.
-func parseCount(into *int, text string) error {
-	count, err := strconv.ParseInt(text, 10, 16)
-	if strings.HasPrefix(strings.ToLower(text), "0x") {
-		count, err = strconv.ParseInt(text, 0, 16)
-	}
-	if err != nil {
-		return errors.New("expected a small whole number")
-	}
-	*into = max(int(count), 0)
-	return nil
-}
 
 // Streams is how many TCP streams the user asks for, or 0.
 func (s *Settings) Streams() int {

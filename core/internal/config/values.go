@@ -54,56 +54,33 @@ func parsePositiveSeconds(into *time.Duration, text string) error {
 	return nil
 }
 
-// Verbosity is how much is logged. Warnings always are.
-type Verbosity int
-
-// The levels of verbosity.
-const (
-	Warn Verbosity = iota
-	Info
-	Trace
-)
-
-func (v *Verbosity) parse(text string) error {
-	switch word := strings.ToLower(text); {
-	case slices.Contains(wordsForOff, word), slices.Contains([]string{"0", "version", "attn", "error", "warn", "warning"}, word):
-		*v = Warn
-	case slices.Contains([]string{"info", "abort", "1", "true", "on", "yes"}, word):
-		*v = Info
-	case word == "trace", word == "debug":
-		*v = Trace
-	default:
-		return errors.New("expected WARN, INFO or TRACE")
-	}
-	return nil
-}
-
-// Subsystems is a set of logger names. The zero value holds them all.
-type Subsystems struct {
-	names []string
-	only  bool // the set is names, rather than everything else
-}
-
-// Has reports whether the set holds the upper-case name.
-func (s Subsystems) Has(name string) bool { return slices.Contains(s.names, name) == s.only }
-
-// Any name is accepted, since each release of NCCL has more of them.
-func (s *Subsystems) parse(text string) error {
-	names, negated := splitList(strings.ToUpper(text))
-	for _, name := range names {
-		if strings.Trim(name, "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_") != "" {
-			return errors.Errorf("%q is not a subsystem; expected a list such as INIT,COLL", name)
-		}
-	}
-	*s = Subsystems{names: names, only: !negated}
-	if slices.Contains(names, "ALL") {
-		*s = Subsystems{only: negated}
-	}
-	return nil
-}
-
 // splitList reads "[^]a,b".
 func splitList(text string) (words []string, negated bool) {
 	text, negated = strings.CutPrefix(strings.TrimSpace(text), "^")
 	return strings.Fields(strings.ReplaceAll(text, ",", " ")), negated
+}
+
+func parseSwitch(into *bool, text string) error {
+	switch word := strings.ToLower(text); {
+	case word == "0", slices.Contains(wordsForOff, word):
+		*into = false
+	case slices.Contains([]string{"1", "true", "on", "yes"}, word):
+		*into = true
+	default:
+		return errors.New("expected 1 or 0")
+	}
+	return nil
+}
+
+// parseCount takes NCCL's negative values, which ask for the default, as 0.
+func parseCount(into *int, text string) error {
+	count, err := strconv.ParseInt(text, 10, 16)
+	if strings.HasPrefix(strings.ToLower(text), "0x") {
+		count, err = strconv.ParseInt(text, 0, 16)
+	}
+	if err != nil {
+		return errors.New("expected a small whole number")
+	}
+	*into = max(int(count), 0)
+	return nil
 }

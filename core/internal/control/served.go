@@ -133,6 +133,3 @@ func (b *booking) host(at *net.TCPAddr) {
 		b.server = serve(handshake.NewGate(l), b.key, b.settings.TLS, nil)
 	}
 }
-
-// Address is empty for the zero value.
-func (s Served) Address() string { return s.address }

@@ -33,6 +33,9 @@ type Served struct {
 	encrypt bool
 }
 
+// Address is empty for the zero value.
+func (s Served) Address() string { return s.address }
+
 func (s Served) dial(ctx context.Context) (*client, error) {
 	ctx, cancel := context.WithTimeout(ctx, handshake.Timeout)
 	defer cancel()

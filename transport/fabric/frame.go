@@ -1,0 +1,46 @@
+package fabric
+
+import (
+	"unsafe"
+
+	"goccl/transport"
+)
+
+type frameKind uint32
+
+const (
+	frameHello frameKind = iota + 1
+	frameWelcome
+	frameData
+	frameReceipt
+)
+
+// prefix goes before each payload, in the byte order that every supported CPU has.
+type prefix struct {
+	ticket ticket
+	header transport.Header
+	kind   frameKind
+	length uint32
+	number uint32 // of a data frame; they may complete in any order
+	taken  uint32 // the cost of all frames that the sender's user has received
+	_      [8]byte
+}
+
+const prefixSize = transport.Headroom
+
+var _ [prefixSize]byte = [unsafe.Sizeof(prefix{})]byte{}
+
+func prefixOf(slot transport.Slot) *prefix { return (*prefix)(unsafe.Add(slot.Addr, -prefixSize)) }
+
+// whole is a slot's prefix and payload.
+func whole(slot transport.Slot) []byte {
+	p := prefixOf(slot)
+	return unsafe.Slice((*byte)(unsafe.Pointer(p)), prefixSize+int(p.length))
+}
+
+// moved copies a frame into another slot, and returns that.
+func moved(from, to transport.Slot) transport.Slot {
+	*prefixOf(to) = *prefixOf(from)
+	copy(whole(to), whole(from))
+	return to
+}
