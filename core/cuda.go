@@ -52,7 +52,7 @@ func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Plann
 	}
 	c.relay.Connect(c.links, names, planner)
 	g := newGPU(p)
-	c.oneSided.Store(c.newOneSided(g, cards, planner))
+	c.oneSided.Store(c.newOneSided(g, planner, noP2P))
 	c.gpu.Store(g)
 	return nil
 }
@@ -61,8 +61,12 @@ func (c *Comm) carry(leg *gpu.Leg) error {
 	c.relays.Store(true)
 	task := &host.Task{Call: leg.Call, Length: leg.Length, Team: leg.Team, Meets: leg.Meets}
 	task.Bind(c.relay)
-	_ = host.Run(context.Background(), []*host.Task{task}) // only its context could make it fail
-	return task.Err()
+	return runTasks(task)
+}
+
+func runTasks(tasks ...*host.Task) error {
+	_ = host.Run(context.Background(), tasks) // only its context could make it fail
+	return tasks[len(tasks)-1].Err()          // a failure ends them all
 }
 
 // onHostPath reports whether calls on a kind of memory are run by one of the host.Comms, which path returns.

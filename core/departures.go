@@ -51,6 +51,15 @@ func firstOf(list []departure, ranks []int) *departure {
 	return nil
 }
 
+// firstExit returns the earliest rank to go without a farewell, or nil.
+func (d *departures) firstExit() *departure {
+	list := d.all()
+	if i := slices.IndexFunc(list, func(d departure) bool { return d.farewell == nil }); i >= 0 {
+		return &list[i]
+	}
+	return nil
+}
+
 func (d *departures) has(rank int) bool { return d.first([]int{rank}) != nil }
 
 func (d *departures) exited(rank int) bool {

@@ -3,10 +3,10 @@ package core
 // This file keeps the list of a process's communicators, for all that concerns more than one of them.
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 
 	"goccl/core/internal/control"
@@ -77,12 +77,7 @@ func livingComms(chosen func(*Comm) bool) []*Comm {
 	comms := slices.Collect(maps.Keys(living.comms))
 	living.Unlock()
 	comms = slices.DeleteFunc(comms, func(c *Comm) bool { return !chosen(c) })
-	slices.SortFunc(comms, func(a, b *Comm) int {
-		if a.size != b.size {
-			return b.size - a.size
-		}
-		return strings.Compare(a.id, b.id)
-	})
+	slices.SortFunc(comms, func(a, b *Comm) int { return cmp.Or(b.size-a.size, cmp.Compare(a.id, b.id)) })
 	return comms
 }
 

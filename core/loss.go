@@ -112,10 +112,8 @@ func (c *Comm) lost(made call.Record, d *departure) error {
 	if c.isPart {
 		where = " of communicator " + c.label()
 	}
-	if i := slices.IndexFunc(c.departures.all(), func(d departure) bool { return d.farewell == nil }); i >= 0 {
-		if first := c.departures.all()[i]; first.learned.Before(d.learned) && first.rank != d.rank {
-			where += "\n  Before that, " + c.describe(first.rank) + " exited."
-		}
+	if first := c.departures.firstExit(); first != nil && first.learned.Before(d.learned) && first.rank != d.rank {
+		where += "\n  Before that, " + c.describe(first.rank) + " exited."
 	}
 	return fault.New(fault.RankLost, "%s %s; rank %d needs it for %v%s%s", c.describe(d.rank), what, c.rank, made, where, c.firstCauseOf(d.rank))
 }

@@ -4,7 +4,6 @@ package core
 
 import (
 	"context"
-	"slices"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
@@ -14,9 +13,9 @@ import (
 	"goccl/core/internal/plan"
 )
 
-func (c *Comm) newOneSided(g *gpu.Comm, cards []card, planner *plan.Planner) *onesided.Comm {
+func (c *Comm) newOneSided(g *gpu.Comm, planner *plan.Planner, noP2P bool) *onesided.Comm {
 	team := onesided.TeamOf(c.rank, planner.Hosts)
-	if slices.ContainsFunc(cards, func(c card) bool { return c.NoP2P }) {
+	if noP2P {
 		team = onesided.Team{First: c.rank, Size: 1}
 	}
 	return onesided.New(onesided.Params{

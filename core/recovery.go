@@ -65,8 +65,8 @@ func (b *ballots) set(name string, value ballot) {
 // failed, and fails it on every rank if one has exited or this one has revoked it, so that no survivor stays blocked in a call. A rank that was given up on and
 // has come back finds itself in the list.
 func (c *Comm) FailedRanks(ctx context.Context) ([]int, error) {
-	if i := slices.IndexFunc(c.departures.all(), func(d departure) bool { return d.farewell == nil }); i >= 0 {
-		c.fail(fault.New(fault.RankLost, "%s exited", c.describe(c.departures.all()[i].rank)))
+	if first := c.departures.firstExit(); first != nil {
+		c.fail(fault.New(fault.RankLost, "%s exited", c.describe(first.rank)))
 	}
 	c.announceRevocation()
 	m := &meeting{what: "the survivors' agreement on who has failed", ranks: c.everyone(), recovers: true}

@@ -48,7 +48,7 @@ type question struct {
 }
 
 func (c *Comm) report(asker int, q question) *report {
-	r, seq := &report{Closing: c.closing.Load(), Granted: q.Claim != "" && grant(q.Claim, q.HoldFor)}, q.Seq
+	r := &report{Closing: c.closing.Load(), Granted: q.Claim != "" && grant(q.Claim, q.HoldFor)}
 	if q.Clock {
 		return &report{Clock: trace.ClockID(), Now: trace.Now()}
 	} else if q.Knock {
@@ -80,9 +80,9 @@ func (c *Comm) report(asker int, q question) *report {
 		}
 		r.Cut = c.whyCut(asker) // the links are made before c.gpu is set
 	}
-	r.Status = c.host.Status(asker, seq)
+	r.Status = c.host.Status(asker, q.Seq)
 	if c.relays.Load() {
-		r.Relay = new(c.relay.Status(asker, seq))
+		r.Relay = new(c.relay.Status(asker, q.Seq))
 	}
 	if err := c.failure.Err(); err != nil {
 		r.Failure = fault.From(err)

@@ -58,11 +58,6 @@ func (w wire) message(kind Kind, rank int, tag int32, data []byte) *host.Task {
 	return t
 }
 
-func runTasks(tasks ...*host.Task) error {
-	_ = host.Run(context.Background(), tasks) // only its context could make it fail
-	return tasks[len(tasks)-1].Err()          // a failure ends them all
-}
-
 func (w wire) Send(rank int, envelope, payload []byte) error {
 	first := w.message(Send, rank, envelopeTag, envelope)
 	if len(payload) == 0 {

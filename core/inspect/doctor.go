@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
 	"strings"
 
 	"github.com/pkg/errors"
@@ -31,6 +30,15 @@ func (f *findings) problem(check, remedy, format string, args ...any) {
 	*f = append(*f, finding{Check: check, Text: fmt.Sprintf(format, args...), Remedy: remedy})
 }
 
+func (f findings) problems() (count int) {
+	for _, one := range f {
+		if one.Remedy != "" {
+			count++
+		}
+	}
+	return count
+}
+
 func reason(err error) string { return fault.From(err).Message }
 
 // Doctor checks this machine, with the given interpreter's torch. If a launcher started this process as one of several,
@@ -51,7 +59,7 @@ func Doctor(ctx context.Context, out io.Writer, python, address string, format F
 		return errors.WithStack(ctx.Err())
 	}
 	if found != nil {
-		problems = len(slices.DeleteFunc(slices.Clone(found), func(f finding) bool { return f.Remedy == "" }))
+		problems = found.problems()
 		if format != JSON {
 			writeFindings(out, found)
 		} else if err := writeJSON(out, map[string]any{"schema": schema, "problems": problems, "findings": found}); err != nil {

@@ -156,7 +156,7 @@ func (j *job) conclude(all, links []dossier) (f findings, problems int) {
 	if j.rank == 0 {
 		return f, 0
 	}
-	return nil, len(slices.DeleteFunc(f, func(one finding) bool { return one.Remedy == "" }))
+	return nil, f.problems()
 }
 
 // mayDiffer names the settings that describe a host or a process.

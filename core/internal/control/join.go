@@ -250,9 +250,10 @@ func (v *visit) claim() *wire.Claim {
 }
 
 func (v *visit) maker() (name string) {
-	if name = "the process that made the unique id"; v.server != "" {
+	if v.server != "" {
 		return "the server"
 	}
+	name = "the process that made the unique id"
 	v.node.locked(func() {
 		if v.host != nil {
 			name = claimant(v.host) + ", which made the unique id,"
