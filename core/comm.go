@@ -110,6 +110,7 @@ func (c *Comm) abort(cause *fault.Error) {
 	c.leave()
 }
 
+// stop fails the communicator at this rank's own wish.
 func (c *Comm) stop(cause *fault.Error) {
 	cause.Message += c.firstCauseOf(c.rank)
 	if len(c.waiting(nil)) == 0 {

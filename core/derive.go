@@ -106,6 +106,7 @@ func (c *Comm) Grow(ctx context.Context, id *UniqueID, size int, cfg Config) (*C
 	return initWith(ctx, UniqueID(notes[giver]), c.rank, size, cfg, settings, c.lineage)
 }
 
+// exchange is confer for making another communicator: it works after this one has failed, and does not fail it.
 func (c *Comm) exchange(ctx context.Context, purpose string, note []byte) ([][]byte, error) {
 	settings, err := c.childSettings(Config{})
 	if err != nil {

@@ -30,6 +30,7 @@ func forming(ranks []int) string {
 	return fmt.Sprint("the making of a group of ranks ", ranks)
 }
 
+// meet runs wait while m is listed, so that a stall shows it and the survivors' agreement can end it.
 func meet[T any](ctx context.Context, c *Comm, m *meeting, wait func(context.Context) (T, error)) (T, error) {
 	ctx, m.cancel = context.WithCancelCause(ctx)
 	defer m.cancel(nil)

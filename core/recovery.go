@@ -62,8 +62,8 @@ func (b *ballots) set(name string, value ballot) {
 
 // FailedRanks lists the ranks that have exited, left or stopped answering. All the others must call it, and they get the
 // same list, even if more die meanwhile; those may then be left for the next call. It works after the communicator has
-// failed, and fails it on every rank if one has exited or this one has revoked it, so that no survivor stays blocked in a call. A rank that was given up on and
-// has come back finds itself in the list.
+// failed, and fails it on every rank if one has exited or this one has revoked it, so that no survivor stays blocked in a
+// call. A rank that was given up on and has come back finds itself in the list.
 func (c *Comm) FailedRanks(ctx context.Context) ([]int, error) {
 	if first := c.departures.firstExit(); first != nil {
 		c.fail(fault.New(fault.RankLost, "%s exited", c.describe(first.rank)))

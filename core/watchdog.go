@@ -91,6 +91,7 @@ func (w *watchdog) run() {
 	}
 }
 
+// waiting appends the unfinished calls of every path. It also makes the host paths take in what has arrived.
 func (c *Comm) waiting(out []call.Waiting) []call.Waiting {
 	if out = c.host.Waiting(out); c.relays.Load() {
 		out = c.relay.Waiting(out)
@@ -190,9 +191,8 @@ func (w *watchdog) inspect(waiting call.Waiting, state *watched, age time.Durati
 	return nil
 }
 
-// compareWith asks a rank that a call waits for what it called, and whether its frames get through.
-// Ranks that share a GPU need none of this: there, the last
-// rank to call sees every signature.
+// compareWith asks a rank that a call waits for what it called, and whether its frames get through. Ranks that share a GPU
+// need none of this: there, the last rank to call sees every signature.
 func (c *Comm) compareWith(rank int, made call.Record) {
 	ctx, cancel := context.WithTimeout(c.life, askAtMost)
 	defer cancel()
