@@ -152,6 +152,38 @@ func ExampleComm_Split() {
 	// Output: [3 2 3 2 3]
 }
 
+// Two ranks take in a third, which joins as it would any communicator.
+func ExampleComm_Grow() {
+	ctx := context.Background()
+	id, _ := core.NewUniqueID() // of the larger communicator
+	data := [][]int32{{1}, {2}, {4}}
+	sum := func(larger *core.Comm) error {
+		buffer := core.Slice(data[larger.Rank()])
+		err := larger.Do(ctx, &core.Call{Kind: core.AllReduce, Op: core.Sum, Send: buffer, Recv: buffer})
+		return errors.Join(err, larger.Destroy())
+	}
+	var newcomer sync.WaitGroup
+	newcomer.Go(func() {
+		larger, err := core.Init(ctx, id, 2, 3, core.Config{})
+		if err == nil {
+			err = sum(larger)
+		}
+		if err != nil {
+			log.Fatal(err)
+		}
+	})
+	onRanks(2, func(comm *core.Comm) error {
+		larger, err := comm.Grow(ctx, &id, 3, core.Config{})
+		if err != nil {
+			return err
+		}
+		return sum(larger)
+	})
+	newcomer.Wait()
+	fmt.Println(data)
+	// Output: [[7] [7] [7]]
+}
+
 // With more than one rank, NCCL_CHECKPOINT_KVS_PATH says where they meet again.
 func ExamplePrepareCheckpoint() {
 	ctx := context.Background()
