@@ -67,5 +67,5 @@ func (r *Routes) String() string {
 	writeTable(&text, "", rows)
 	return text.String() + "\nA channel's tree is a chain of the same GPUs; their first ones form a double binary tree between hosts.\n" +
 		"host: too far for NCCL_P2P_LEVEL. PXN: relayed over NVLink. GDR: NCCL_NET_GDR_LEVEL would allow GPUDirect RDMA.\n" +
-		"These routes are a plan: goccl moves all data between different GPUs through pinned host memory.\n"
+		"Between hosts, the order of the rings and GDR are only a plan: data crosses through pinned host memory.\n"
 }
