@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
-import enum
 from ctypes import byref, c_int, c_uint64
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +10,8 @@ from goccl import _calls, _capi
 from goccl._calls import PreMulSum, RedOp, thread
 from goccl._capi import as_int, check, library
 from goccl._device import DevComm, NCCLDevCommRequirements, NCCLTeam
+from goccl._ids import UniqueId, id_bytes, own_id
+from goccl._options import CommShrinkFlag, CommSuspendFlag, Config, NcclCommMemStat
 from goccl._resources import Registration, Resource, WaitSignalDesc, Window, WindowFlag
 
 if TYPE_CHECKING:
@@ -19,104 +19,8 @@ if TYPE_CHECKING:
 
     from goccl._types import NcclDataType
 
-_ID_BYTES = 128
 _MOST_IN_A_PROCESS = 1024
 _NO_OP = RedOp.SUM  # For calls that take none.
-
-
-@dataclasses.dataclass(frozen=True)
-class UniqueId:
-    """Names a communicator that is about to form. It can be pickled, and holds a secret: whoever has it can join."""
-
-    __module__ = "goccl"
-
-    as_bytes: bytes = dataclasses.field(repr=False)
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.as_bytes, bytes) or len(self.as_bytes) != _ID_BYTES:
-            raise ValueError(f"goccl: a unique id is {_ID_BYTES} bytes")
-
-    @staticmethod
-    def from_bytes(data: bytes | bytearray | memoryview) -> UniqueId:
-        return UniqueId(bytes(memoryview(data)))
-
-    def __bytes__(self) -> bytes:
-        return self.as_bytes
-
-
-def get_unique_id(empty: bool = False) -> UniqueId:
-    """Make the id of a new communicator. This process must live until its ranks have joined.
-
-    An empty one only holds the place of an id that will be received.
-    """
-    made = ctypes.create_string_buffer(_ID_BYTES)
-    if not empty:
-        check(library().gocclGetUniqueId(made))
-    return UniqueId(made.raw)
-
-
-def _own_id() -> UniqueId:
-    """One that this process serves, whatever NCCL_COMM_ID says."""
-    made = ctypes.create_string_buffer(_ID_BYTES)
-    check(library().gocclGetUniqueIdAt(made, None, None))
-    return UniqueId(made.raw)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Config:
-    """A communicator's options."""
-
-    comm_name: str | None = None
-    timeout: float = 0  # Seconds that a call may wait. 0 is no limit.
-    min_ctas: int | None = None  # Bounds on the thread blocks of a collective between GPUs.
-    max_ctas: int | None = None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class NCCLConfig(Config):
-    """Also takes the rest of nccl4py's options, which change nothing here: every call blocks."""
-
-    blocking: bool | None = None
-    cga_cluster_size: int | None = None
-    net_name: str | None = None
-    split_share: bool | None = None
-    traffic_class: int | None = None
-    collnet_enable: bool | None = None
-    cta_policy: int | None = None
-    shrink_share: bool | None = None
-    nvls_ctas: int | None = None
-    n_channels_per_net_peer: int | None = None
-    nvlink_centric_sched: bool | None = None
-    graph_usage_mode: int | None = None
-    num_rma_ctx: int | None = None
-    max_p2p_peers: int | None = None
-    graph_stream_ordering: int | None = None
-    launch_order_implicit: bool | None = None
-    num_rma_sig: int | None = None
-    rma_eager_init: bool | None = None
-    host_cft_mode: int | None = None
-    nvls_host_mode: int | None = None
-
-
-class CommShrinkFlag(enum.IntEnum):
-    DEFAULT, ABORT = range(2)
-
-
-class CommSuspendFlag(enum.IntFlag):
-    MEM = 1
-
-
-class NcclCommMemStat(enum.IntEnum):
-    GPU_MEM_SUSPEND, GPU_MEM_SUSPENDED, GPU_MEM_PERSIST, GPU_MEM_TOTAL = range(4)
-
-
-def _id_bytes(unique_id: UniqueId | bytes | Sequence[UniqueId]) -> bytes:
-    given: Any = unique_id
-    if isinstance(given, list | tuple):
-        if not given:
-            raise ValueError("goccl: the list of unique ids is empty")
-        given = given[0]
-    return (given if isinstance(given, UniqueId) else UniqueId.from_bytes(given)).as_bytes
 
 
 # Other ranks may put into a window at any time, so its array must not be collected with a communicator that is dropped.
@@ -160,7 +64,7 @@ class Communicator:
     ) -> Communicator:
         """Return when all ranks have called it with the same id. Of a list, the first alone is used."""
         return cls._make(
-            "gocclCommInit", config or Config(), _id_bytes(unique_id), as_int("rank", rank), as_int("nranks", nranks)
+            "gocclCommInit", config or Config(), id_bytes(unique_id), as_int("rank", rank), as_int("nranks", nranks)
         )
 
     def initialize(
@@ -179,7 +83,7 @@ class Communicator:
         size = devices if isinstance(devices, int) else len(devices)
         if not 1 <= size <= _MOST_IN_A_PROCESS:
             raise ValueError(f"goccl: a process can have from 1 to {_MOST_IN_A_PROCESS} ranks, not {size}")
-        unique_id = _own_id()
+        unique_id = own_id()
         with ThreadPoolExecutor(size) as threads:
             return list(threads.map(lambda rank: cls.init(size, rank, unique_id), range(size)))
 
@@ -422,7 +326,7 @@ class Communicator:
 
     def get_unique_id(self) -> UniqueId:
         """Make the id for `grow`."""
-        return _own_id()
+        return own_id()
 
     def grow(
         self,
@@ -435,7 +339,7 @@ class Communicator:
         if self._handle:
             if rank is not None:
                 raise ValueError("goccl: only a newcomer gives a rank, and it calls Communicator().grow")
-            given = None if unique_id is None else _id_bytes(unique_id)
+            given = None if unique_id is None else id_bytes(unique_id)
             return self._make("gocclCommGrow", config or self._config, self._live(), given, as_int("nranks", nranks))
         if unique_id is None or rank is None:
             raise ValueError("goccl: a newcomer needs the unique id and its rank")
