@@ -19,6 +19,9 @@ class Memory(NamedTuple):
     read_only: bool
     owner: object  # It keeps the memory where it is.
 
+    def buffer(self) -> _capi.Buffer:
+        return _capi.Buffer(self.address, self.elements, None, self.type, self.cuda)
+
 
 def memory_of(name: str, array: Any, stream: int) -> Memory:
     try:

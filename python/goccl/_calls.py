@@ -112,8 +112,8 @@ def _stream_handle(stream: Any) -> int:
 
 def submit(comm: int, size: int, kind: int, arrays: tuple[Any, Any], op: Any, root: int, stream: Any) -> None:
     """An array that this rank does not use is None. As in nccl4py, recvbuf may be longer than it need be."""
-    call = _capi.Call(ctypes.sizeof(_capi.Call), comm, kind, root=_capi.as_int("the root or peer", root))
-    call.interrupt, call.stream = _capi.interrupt(), (handle := _stream_handle(stream))
+    call = _capi.Call(comm=comm, kind=kind, root=_capi.as_int("the root or peer", root))
+    call.stream = handle = _stream_handle(stream)
     send, recv = (
         None if a is None else memory_of(name, a, handle)
         for name, a in zip(("sendbuf", "recvbuf"), arrays, strict=True)
@@ -134,28 +134,25 @@ def submit(comm: int, size: int, kind: int, arrays: tuple[Any, Any], op: Any, ro
     call.op = _capi.PRE_MUL_SUM if scale else RedOp(op)
     for field, memory in (("send", send), ("recv", recv), ("scale", scale)):
         if memory:
-            setattr(call, field, _capi.Buffer(memory.address, memory.elements, None, memory.type, memory.cuda))
+            setattr(call, field, memory.buffer())
     _issue(call, [memory for memory in (send, recv, scale) if memory])
 
 
 def submit_one_sided(call: _capi.Call, array: Any, stream: Any) -> None:
     """The call's offset is in the array's elements."""
-    call.struct_size, call.interrupt, call.stream = (
-        ctypes.sizeof(call),
-        _capi.interrupt(),
-        (handle := _stream_handle(stream)),
-    )
+    call.stream = handle = _stream_handle(stream)
     if call.kind != _capi.PUT_SIGNAL:
         call.send.memory = stream is not None
         _issue(call, [])
         return
     memory = memory_of("local_buffer", array, handle)
-    call.send = _capi.Buffer(memory.address, memory.elements, None, memory.type, memory.cuda)
+    call.send = memory.buffer()
     call.offset *= _capi.element_size(memory.type)
     _issue(call, [memory])
 
 
 def _issue(call: _capi.Call, memories: list[Memory]) -> None:
+    call.struct_size, call.interrupt = ctypes.sizeof(call), _capi.interrupt()
     if thread.group is None:
         _run([call])
     else:

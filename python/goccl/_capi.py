@@ -10,9 +10,8 @@ from typing import Any
 
 from goccl import _paths
 
-ALL_REDUCE, BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, GATHER, SCATTER, BARRIER, SEND, RECV = range(
-    1, 12
-)
+ALL_REDUCE, BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, GATHER, SCATTER, BARRIER = range(1, 10)
+SEND, RECV = range(10, 12)
 PUT_SIGNAL, SIGNAL, WAIT_SIGNAL = range(13, 16)
 PRE_MUL_SUM = 8
 INVALID_ARGUMENT = 4
@@ -53,14 +52,8 @@ class Buffer(ctypes.Structure):
 
 class Call(ctypes.Structure):
     _fields_ = (
-        *(
-            ("struct_size", c_size_t),
-            ("comm", c_uint64),
-            ("kind", c_int),
-            ("op", c_int),
-            ("root", c_int),
-            ("tag", c_int),
-        ),
+        *(("struct_size", c_size_t), ("comm", c_uint64)),
+        *(("kind", c_int), ("op", c_int), ("root", c_int), ("tag", c_int)),
         *(("send", Buffer), ("recv", Buffer), ("scale", Buffer)),
         *(("stream", c_void_p), ("timeout", c_double), ("interrupt", Interrupt)),
         *(("window", c_uint64), ("offset", c_int64), ("signals", c_int64)),

@@ -113,6 +113,7 @@ class Communicator:
         return c_uint64(self._handle)
 
     def _call(self, kind: int, send: Any, recv: Any, op: Any, root: int, stream: Any) -> None:
+        # The glue runs plain host arrays. It refuses the rest with nothing done, and the long way says why or runs it.
         if thread.group is None and op.__class__ is RedOp:
             result = self._run(self._handle, kind, send, recv, op, root)
             if not result:
@@ -247,15 +248,14 @@ class Communicator:
         """Write an array into a peer's window, at an offset in the array's elements, and then signal to that peer."""
         if peer_window.__class__ is not Window:
             raise TypeError(f"goccl: peer_window is a {type(peer_window).__name__}, not a result of register_window")
-        plain = not (signal_index or context or flags or thread.depth)
-        if plain and not (
-            result := self._run(
+        if not (signal_index or context or flags or thread.depth):
+            result = self._run(
                 self._handle, _capi.PUT_SIGNAL, local_buffer, peer_window.handle, peer_window_offset, peer
             )
-        ):
-            return
-        if plain and result != _capi.INVALID_ARGUMENT:
-            check(result)
+            if not result:
+                return
+            if result != _capi.INVALID_ARGUMENT:
+                check(result)
         call = self._one_sided(_capi.PUT_SIGNAL, peer, signal_index, context or flags)
         call.window, call.offset = peer_window.handle, as_int("peer_window_offset", peer_window_offset, bits=58)
         _calls.submit_one_sided(call, local_buffer, stream)
@@ -293,7 +293,9 @@ class Communicator:
     def _one_sided(self, kind: int, peer: int, signal_index: int, reserved: int) -> _capi.Call:
         if reserved:
             raise ValueError("goccl: context and flags must be 0")
-        return _capi.Call(0, self._live(), kind, root=as_int("peer", peer), tag=as_int("signal_index", signal_index))
+        return _capi.Call(
+            comm=self._live(), kind=kind, root=as_int("peer", peer), tag=as_int("signal_index", signal_index)
+        )
 
     def create_pre_mul_sum(self, scalar: Any, datatype: NcclDataType | None = None) -> PreMulSum:
         """Make an operator from a number, or from an array of one element of the buffers' type."""

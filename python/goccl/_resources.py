@@ -62,9 +62,8 @@ class Window(Registration):
         memory, handle = self._memory, ctypes.c_uint64()
         if memory.read_only:
             raise ValueError("goccl: buffer is read-only")
-        described = _capi.Buffer(memory.address, memory.elements, None, memory.type, memory.cuda)
         result = _capi.library().gocclWindowRegister(
-            ctypes.byref(handle), comm, ctypes.byref(described), _capi.interrupt()
+            ctypes.byref(handle), comm, ctypes.byref(memory.buffer()), _capi.interrupt()
         )
         self.handle, self.user_ptr = handle.value, memory.address
         self._team, self._nranks = team, nranks
