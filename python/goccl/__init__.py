@@ -4,7 +4,7 @@ Importing this package makes ``torch.distributed.init_process_group("goccl")`` w
 It does not import torch, load a native library or start a thread.
 """
 
-from goccl import _paths, _torch, checkpoint
+from goccl import _import_hook, _paths, _torch, checkpoint
 from goccl._calls import PreMulSum as CustomRedOp
 from goccl._calls import RedOp, group, group_end, group_start
 from goccl._capi import Error
@@ -83,4 +83,4 @@ def library_path() -> str:
     return str(_paths.built("lib/libnccl.so.2"))
 
 
-_torch.register_when_imported()
+_import_hook.after_import("torch.distributed", _torch.register)

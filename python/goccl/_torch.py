@@ -8,10 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
-
-_DISTRIBUTED = "torch.distributed"
 
 
 def _create(group: Any, _options: object) -> Any:
@@ -56,7 +52,7 @@ def _meet(url: str, **options: Any) -> Any:
 
 def _skip_flight_recorder() -> None:
     """Newer torch records every call unless told not to, which costs more than a small call. Make that opt-in."""
-    exempt = getattr(sys.modules[f"{_DISTRIBUTED}.distributed_c10d"], "_FR_SELF_RECORDING_BACKENDS", None)
+    exempt = getattr(sys.modules["torch.distributed.distributed_c10d"], "_FR_SELF_RECORDING_BACKENDS", None)
     if isinstance(exempt, set) and not {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & os.environ.keys():
         exempt.add("goccl")
 
@@ -68,37 +64,3 @@ def register() -> None:
     if dist.is_available() and not hasattr(dist.Backend, "GOCCL"):
         dist.Backend.register_backend("goccl", _create, extended_api=True, devices=["cpu", "cuda"])
         dist.register_rendezvous_handler("goccl", _meet)
-
-
-def register_when_imported() -> None:
-    if _DISTRIBUTED in sys.modules:
-        register()
-    else:
-        sys.meta_path.insert(0, _ImportHook())
-
-
-class _ImportHook:
-    """Calls `register` once torch.distributed is imported. Unlike an entry point, it works without installing."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != _DISTRIBUTED:
-            return None
-        for finder in sys.meta_path:
-            spec = None if isinstance(finder, _ImportHook) else finder.find_spec(name, path, target)
-            if spec is not None and spec.loader is not None:
-                spec.loader = _RegisteringLoader(spec.loader)  # type: ignore[assignment]
-                return spec
-        return None
-
-
-class _RegisteringLoader:
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        register()

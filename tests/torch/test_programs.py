@@ -60,6 +60,20 @@ assert "libgoccl-core.so" in maps and os.path.realpath(goccl.library_path()) not
     python("-c", script, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
 
 
+def test_an_old_import_hook_does_not_keep_torch_from_loading():
+    script = """
+import sys
+class Old:
+    def find_module(self, name, path=None):
+        return None
+sys.meta_path.insert(0, Old())
+import goccl
+import torch.distributed as dist
+assert hasattr(dist.Backend, "GOCCL")
+"""
+    python("-c", script, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+
+
 def test_the_command_and_the_package_are_one_release():
     assert python("-m", "goccl", "version").split() == ["goccl", goccl.__version__]
 
