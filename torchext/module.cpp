@@ -9,6 +9,7 @@
 #include "operations.cpp"
 #include "process.cpp"
 #include "recovery.cpp"
+#include "store.cpp"
 #include "window.cpp"
 #include "work.cpp"
 
