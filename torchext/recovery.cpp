@@ -54,7 +54,8 @@ WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& opts) {
   const auto rank = static_cast<int>(self - handles.begin()), size = static_cast<int>(handles.size());
   auto made = std::make_shared<Comm>(id, rank, size, name_, initialTimeout_, opts.timeout.value_or(timeout_));
   lock.lock();
-  comm_ = std::move(made), rank_ = rank, size_ = size, sequence_ = 0;
+  comm_ = std::move(made), rank_ = rank, size_ = size;
+  sequence_ = 0, windows_ = 0;  // As on a rank that has just come.
   lock.unlock();
   return launch({c10d::OpType::UNKNOWN, "goccl:reconfigure"}, true, Batch());
 }

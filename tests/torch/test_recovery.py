@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
@@ -113,6 +114,23 @@ def test_reconfiguring_drops_and_adds_ranks():
         assert job.run(reconfigure, [1, 2], handles=job.run(invite, [2, 1])) == [(1, [2, 1]), (0, [2, 1])]
         (_, first), (_, second) = job.run(reconfigure, [1, 2], handles=set(job.run(invite, [1, 2])))
         assert first == second and sorted(first) == [1, 2]
+
+
+def signal_round_a_ring(rank):
+    window, own, size = dist.group.WORLD.new_window(), dist.get_rank(), dist.get_world_size()
+    window.signal((own + 1) % size, False)
+    window.wait_signal((own - 1) % size, True).wait(timedelta(seconds=TIMEOUT / 2))
+
+
+@pytest.mark.skipif(
+    not (hasattr(dist.distributed_c10d, "_reconfigure") and hasattr(dist.ProcessGroup, "new_window")),
+    reason="this torch cannot reconfigure, or has no windows",
+)
+def test_a_newcomers_windows_match_those_of_a_rank_that_had_some():
+    with Job(2, joined=False) as job:
+        for ranks in ([0], [0, 1]):
+            job.run(reconfigure, ranks, handles=job.run(invite, ranks))
+            job.run(signal_round_a_ring, ranks)
 
 
 RESTARTED = """
