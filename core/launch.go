@@ -50,20 +50,12 @@ func InitFromEnv(ctx context.Context, cfg Config) (*Comm, error) {
 		}
 		defer gate.Close()
 		id, err = control.NewID(settings)
-		go offerID(gate, id)
+		go gate.Serve(func(v *handshake.Visitor) { _, _ = v.Write(id[:]) }) // if that fails, the other end tries again
 	}
 	if err != nil {
 		return nil, err
 	}
 	return initWith(ctx, UniqueID(id), place.Rank, place.Size, cfg, settings, lineage{})
-}
-
-func offerID(gate *handshake.Gate, id control.ID) {
-	for conn, err := gate.Accept(); err == nil; conn, err = gate.Accept() {
-		_, _ = conn.Write(id[:]) // the other end tries again
-		handshake.Dismiss(conn)
-		_ = conn.Close()
-	}
 }
 
 func fetchID(ctx context.Context, socket string, settings *config.Settings) (id control.ID, err error) {

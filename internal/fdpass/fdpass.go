@@ -58,7 +58,7 @@ func Lend(f File) (t Ticket, err error) {
 			return t, err
 		}
 		desk.loans = map[Ticket]File{}
-		go serve(desk.gate)
+		go desk.gate.Serve(answer)
 	}
 	t.Desk = desk.name
 	_, _ = rand.Read(t.Loan[:])
@@ -76,23 +76,8 @@ func Recall(t Ticket) {
 	}
 }
 
-func serve(gate *handshake.Gate) {
-	for {
-		switch conn, err := gate.Accept(); {
-		case errors.Is(err, net.ErrClosed):
-			return
-		case err != nil: // out of descriptors, for now
-			time.Sleep(5 * time.Millisecond)
-		default:
-			go answer(conn.(*handshake.Visitor))
-		}
-	}
-}
-
 // answer hangs up on a ticket that is not good.
 func answer(v *handshake.Visitor) {
-	defer v.Close()
-	defer handshake.Dismiss(v)
 	_ = v.SetDeadline(time.Now().Add(handshake.Timeout))
 	var t Ticket
 	if _, err := io.ReadFull(v, t.Loan[:]); err != nil {

@@ -6,6 +6,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/pkg/errors"
+
 	"goccl/internal/fork"
 )
 
@@ -67,6 +69,27 @@ func (g *Gate) Accept() (net.Conn, error) {
 			return v, nil
 		}
 		_ = v.Close()
+	}
+}
+
+// Serve answers each visitor on a goroutine of its own and then hangs up, until the gate is closed.
+func (g *Gate) Serve(answer func(*Visitor)) {
+	for {
+		switch conn, err := g.Accept(); {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err != nil: // out of descriptors, for now
+			time.Sleep(5 * time.Millisecond)
+		default:
+			go func() {
+				defer func() {
+					_ = recover() // the visitor sees the connection close, and reports that
+					Dismiss(conn)
+					_ = conn.Close()
+				}()
+				answer(conn.(*Visitor))
+			}()
+		}
 	}
 }
 

@@ -38,6 +38,7 @@ func (e *Endpoint) startSentinel(onDeath func()) {
 	s.onDeath, s.ended = onDeath, make(chan struct{})
 	go func() {
 		defer close(s.ended)
+		defer func() { _ = recover() }() // deaths then show when sockets close
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		defer e.home.hold()()
