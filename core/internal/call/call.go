@@ -164,6 +164,16 @@ func (c *Call) NewList(n int) []Block {
 	return c.lists[len(c.lists)-n:]
 }
 
+// A communicator's CUDA calls are numbered in several series. These keep them apart in a [Waiting]'s ID.
+const (
+	BoardIDs uint64 = iota << 60
+	FirstCallIDs
+	RelayedIDs
+	PeerIDs
+	PeerReplayIDs
+	OneSidedIDs
+)
+
 // Waiting is an unfinished call, as the watchdog sees it.
 type Waiting struct {
 	Record

@@ -11,6 +11,12 @@ type (
 	Graph    uintptr
 )
 
+// Same reports whether two handles are sure to name one stream.
+func (s Stream) Same(other Stream) bool {
+	const perThread = 2 // this handle names another stream on each thread
+	return s == other && s != perThread
+}
+
 // Ptr is an address on the GPU.
 type Ptr uint64
 

@@ -58,7 +58,7 @@ func (c *Comm) begin(d *device, graph *capture, s cuda.Stream) error {
 	switch {
 	case graph == nil:
 		d.mark(c, s)
-	case graph.started && !sameStream(graph.last, s):
+	case graph.started && !graph.last.Same(s):
 		return d.Await(s, graph.tail, false)
 	}
 	return nil

@@ -123,7 +123,7 @@ func (d *device) awaitMembers(o *op, members []name, stream cuda.Stream) {
 		d.wait(c.flags(p.name)+doneAt, p.value)
 	}
 	for _, n := range members {
-		if known := n == o.name && sameStream(stream, o.stream) || eager && c.board.ready(n); !known {
+		if known := n == o.name && stream.Same(o.stream) || eager && c.board.ready(n); !known {
 			d.wait(c.flags(n)+readyAt, c.board.entry(n).value)
 		}
 	}

@@ -89,12 +89,7 @@ func (o *op) needs() uint64 {
 }
 
 // precedes reports whether later work on s follows the call.
-func (o *op) precedes(s cuda.Stream) bool { return o.isSettled && sameStream(o.settled, s) }
-
-func sameStream(a, b cuda.Stream) bool {
-	const perThread = 2 // this handle names another stream on each thread
-	return a == b && a != perThread
-}
+func (o *op) precedes(s cuda.Stream) bool { return o.isSettled && o.settled.Same(s) }
 
 // reap frees the slots of eager calls that are done. It needs both locks.
 func (c *Comm) reap() {

@@ -165,7 +165,7 @@ func (f flight) wait(ctx context.Context) error {
 
 func (f flight) join(stream cuda.Stream) error {
 	c, d := f.comm, f.comm.device.Load()
-	if sameStream(stream, f.stream) {
+	if stream.Same(f.stream) {
 		return nil
 	} else if d.foreign(stream) || c.enter() != nil { // Close follows the end of every call, or Abort.
 		return f.wait(context.Background())

@@ -155,7 +155,7 @@ func (r *relay) dispose(d *device) {
 // waiting needs the communicator's mu. The host path lists the ranks that a part waits for.
 func (r *relay) waiting(out []call.Waiting) []call.Waiting {
 	for _, t := range r.transfers {
-		out = append(out, call.Waiting{Record: t.record, ID: 1<<63 | t.id, Timeout: t.Timeout, Relayed: true})
+		out = append(out, call.Waiting{Record: t.record, ID: call.RelayedIDs | t.id, Timeout: t.Timeout, Relayed: true})
 	}
 	return out
 }

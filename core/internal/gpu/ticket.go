@@ -186,7 +186,7 @@ func (d *device) tryJoin(r ref, stream cuda.Stream) (bool, error) {
 	flag, launched := doneAt, o.launched()
 	switch {
 	case o.mailbox != 0:
-		if flag = readyAt; sameStream(stream, o.stream) {
+		if flag = readyAt; stream.Same(o.stream) {
 			return true, nil
 		}
 	case graph != nil && o.precedes(stream):

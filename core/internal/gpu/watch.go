@@ -44,7 +44,7 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 			c.ids++
 			o.watchID = c.ids
 		}
-		out = append(out, call.Waiting{Record: o.entry.Record, ID: o.watchID, Timeout: o.timeout, Peers: ranksIn(peers),
+		out = append(out, call.Waiting{Record: o.entry.Record, ID: call.BoardIDs | o.watchID, Timeout: o.timeout, Peers: ranksIn(peers),
 			Alone: o.posted && o.mailbox == 0 && o.entry.leader.Load() == 0})
 	}
 	for _, o := range c.live {

@@ -67,7 +67,7 @@ func (c *Comm) choose(first *call.Call, waited time.Duration) (err error) {
 	}
 	if way == undecided {
 		c.setFirst(&call.Waiting{Record: call.Record{Signature: first.Signature, Rank: c.params.Rank, Seq: 1},
-			ID: 1 << 62, Timeout: first.Timeout})
+			ID: call.FirstCallIDs, Timeout: first.Timeout})
 		return cmp.Or(err, c.params.Err())
 	}
 	c.mu.Lock()

@@ -156,11 +156,10 @@ func (c *Comm) put(g cuda.Context, in *call.Call, o *Op) (err error) {
 		}
 	}
 
-	const perThread = 2 // the same handle names a stream of each thread's
 	c.lease.Mark(o.stream)
 	if p.tail == 0 {
 		p.tail, err = c.newEvent(g)
-	} else if p.stream != o.stream || o.stream == perThread {
+	} else if !p.stream.Same(o.stream) {
 		err = g.Await(o.stream, p.tail, false)
 	}
 	if p.stream = o.stream; err == nil {
@@ -207,7 +206,7 @@ func (c *Comm) number(in *call.Call, o *Op) (p *peer, to target, err error) {
 // Join has later work on a stream follow the call.
 func (o *Op) Join(ctx context.Context, s cuda.Stream) error {
 	c := o.comm
-	if !o.waits() && s == o.stream {
+	if !o.waits() && s.Same(o.stream) {
 		return nil
 	} else if c.lease.Foreign(s) {
 		return o.Wait(ctx)

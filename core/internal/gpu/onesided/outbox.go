@@ -204,7 +204,7 @@ func (c *Comm) inTransit(way, rank int, bytes uint64) (done func()) {
 // waitingParcels needs mu.
 func (c *Comm) waitingParcels(out []call.Waiting) []call.Waiting {
 	add := func(kind call.Kind, t transit, peers []int) {
-		out = append(out, call.Waiting{ID: watchIDs | t.id, Timeout: c.Timeout, Peers: peers, Record: call.Record{Rank: c.Rank,
+		out = append(out, call.Waiting{ID: call.OneSidedIDs | t.id, Timeout: c.Timeout, Peers: peers, Record: call.Record{Rank: c.Rank,
 			Signature: call.Signature{Kind: kind, Count: int64(t.bytes), Type: reduce.Uint8, Root: int32(t.rank), CUDA: true}}})
 	}
 	if t := c.transit[0]; t.id != 0 {

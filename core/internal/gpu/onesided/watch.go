@@ -19,8 +19,6 @@ const (
 	verdictDelay = 500 * time.Millisecond
 	// kernelLimit is longer than any of our kernels runs.
 	kernelLimit = 10 * time.Second
-
-	watchIDs = 1 << 61 // keeps them apart from package gpu's
 )
 
 // Waiting appends this rank's unfinished calls, parcels and kernels. It makes no driver call.
@@ -35,7 +33,7 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 	}
 	c.reap()
 	for _, o := range c.live {
-		w := call.Waiting{Record: o.record, ID: watchIDs | o.id, Timeout: o.timeout}
+		w := call.Waiting{Record: o.record, ID: call.OneSidedIDs | o.id, Timeout: o.timeout}
 		if w.Alone = o.waits() && !o.arrived; w.Alone {
 			w.Peers = c.ifSilent(nil, int(o.record.Root))
 		}
@@ -63,7 +61,7 @@ func (c *Comm) waitingKernel(out []call.Waiting) []call.Waiting {
 		return out
 	}
 	rank := int(awaited) - kernels.AwaitedRank
-	w := call.Waiting{ID: watchIDs | c.kernelID, Timeout: c.Timeout, Record: call.Record{Rank: c.Rank,
+	w := call.Waiting{ID: call.OneSidedIDs | c.kernelID, Timeout: c.Timeout, Record: call.Record{Rank: c.Rank,
 		Signature: call.Signature{Kind: call.WaitSignal, Count: 1, Root: int32(rank), CUDA: true}}}
 	if awaited != kernels.AwaitedAny {
 		w.Peers = c.ifSilent(nil, rank)

@@ -79,14 +79,13 @@ func (c *Comm) launchedOr(err error) error {
 // follow puts a call behind the others. Eager ones are known by their count, which costs nothing while they keep to one
 // stream. Replays come at times that no host knows, so while there are graphs an event follows every launch.
 func (c *Comm) follow(r *Request) error {
-	const perThread = 2 // this handle names another stream on each thread
 	stream := cuda.Stream(r.Stream)
 	if r.Leads || !r.Captured && len(c.captured) > 0 {
 		if err := c.GPU.Await(stream, c.tail, r.Captured); err != nil {
 			return err
 		}
 	}
-	if c.issued > 0 && (r.Leads || !r.Captured && (stream != c.last || stream == perThread)) {
+	if c.issued > 0 && (r.Leads || !r.Captured && !stream.Same(c.last)) {
 		return c.Join(c.flights[(c.issued-1)%inFlight].Seq, stream)
 	}
 	return nil

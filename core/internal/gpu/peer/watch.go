@@ -45,7 +45,7 @@ func (c *Comm) Waiting(out []call.Waiting) ([]call.Waiting, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	add := func(f flight, id uint64, needs func(*seat) bool) {
-		w := call.Waiting{Record: f.Record, ID: 1<<61 | id, Timeout: f.timeout}
+		w := call.Waiting{Record: f.Record, ID: id, Timeout: f.timeout}
 		for rank, s := range c.seats {
 			if rank != c.Rank && needs(s) {
 				w.Peers = append(w.Peers, rank)
@@ -62,13 +62,13 @@ func (c *Comm) Waiting(out []call.Waiting) ([]call.Waiting, error) {
 					"This communicator has failed. Replay graphs in the same order on every rank.", c.Rank, f.Record, rank, uint32(theirs))
 			}
 		}
-		add(f, 1<<60|uint64(run), func(s *seat) bool { return int32(s.pinned.status.FinishedRuns.Load()-run) < 0 })
+		add(f, call.PeerReplayIDs|uint64(run), func(s *seat) bool { return int32(s.pinned.status.FinishedRuns.Load()-run) < 0 })
 	}
 	if c.unfinished() > 0 {
 		f := c.flights[c.oldest%inFlight]
-		add(f, f.Seq, func(s *seat) bool { return s.pinned.status.Finished.Load() < f.Seq })
+		add(f, call.PeerIDs|f.Seq, func(s *seat) bool { return s.pinned.status.Finished.Load() < f.Seq })
 	} else if late := func(s *seat) bool { return s.posted.Load() < c.latest.Seq }; slices.ContainsFunc(c.seats, late) {
-		add(c.latest, c.latest.Seq, late) // A call that only sent has yet to be compared.
+		add(c.latest, call.PeerIDs|c.latest.Seq, late) // A call that only sent has yet to be compared.
 	}
 	return out, nil
 }
