@@ -14,7 +14,7 @@
 
 #include "front.h"
 
-enum { maxGenerations = 1 << 10 }; /* A handle has ten bits for its core. */
+enum { maxGenerations = 1 << 9 }; /* A handle has nine bits for its core. */
 
 const Core* _Atomic loadedCore;
 

@@ -17,7 +17,9 @@ var (
 )
 
 // Algorithms is a set of the lower-case names that NCCL_ALGO takes.
-type Algorithms uint16
+type Algorithms uint32
+
+const _ Algorithms = 1 << (len(algorithms) - 1) // each has a bit
 
 func setOf(names ...string) (set Algorithms) {
 	for _, name := range names {
