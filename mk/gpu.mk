@@ -2,6 +2,7 @@
 # make check-kernels      fails if that PTX is stale
 # make gpu-test-binaries  builds the Go tests that need a GPU, for a machine that has no Go
 # make test-gpu-go        runs them, on every GPU that they find
+# make sanitize-gpu       runs the kernels over peer memory under compute-sanitizer
 # make bench-peers        times kernels over peer memory by protocol, and beside NVIDIA's NCCL if NCCL=path names it
 
 GO ?= go
@@ -15,7 +16,7 @@ kernels_dir := core/internal/gpu/kernels
 GPU_TEST ?= build/test/gpu.test
 GPU_TEST_ARGS ?=
 
-.PHONY: kernels check-kernels gpu-test-binaries test-gpu-go bench-peers
+.PHONY: kernels check-kernels gpu-test-binaries test-gpu-go sanitize-gpu bench-peers
 
 $(nvrtc_libraries)/libnvrtc.so.12:
 	$$(test -x .venv/bin/python && echo .venv/bin/python || echo python3) -m pip install --quiet --no-deps \
@@ -44,6 +45,11 @@ test-gpu-go: $(if $(shell command -v $(GO)),gpu-test-binaries)
 	@test -x $(GPU_TEST) || \
 		{ echo "$(GPU_TEST) is missing: install Go, or make gpu-test-binaries elsewhere" >&2; exit 1; }
 	$(GPU_TEST) -test.timeout=10m $(GPU_TEST_ARGS)
+
+SANITIZERS ?= memcheck synccheck racecheck
+
+sanitize-gpu:
+	for tool in $(SANITIZERS); do $(MAKE) test-gpu-go GPU_TEST_ARGS="-test.v -test.run=PeersBriefly -sanitizer=$$tool" || exit; done
 
 build/bin/threads: benchmarks/threads.c
 	@mkdir -p $(@D)

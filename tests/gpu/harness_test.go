@@ -7,6 +7,7 @@ import (
 	"context"
 	"encoding/hex"
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -33,6 +34,8 @@ type job struct {
 }
 
 const patience = 60 * time.Second
+
+var sanitizer = flag.String("sanitizer", "", "run the ranks under this tool of compute-sanitizer")
 
 type rank struct {
 	*testing.T
@@ -74,12 +77,17 @@ func (j job) spawn(t *testing.T) {
 		t.Fatal(err)
 	}
 	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
-	ctx, cancel := context.WithTimeout(t.Context(), patience+5*time.Second)
+	limit, command := patience, []string{os.Args[0]}
+	if *sanitizer != "" { // goccl learns some things from calls that the driver refuses
+		limit, command = 4*patience, []string{"compute-sanitizer", "--tool", *sanitizer, "--report-api-errors=no", "--error-exitcode=1", os.Args[0]}
+	}
+	command = append(command, "-test.run="+pattern, "-test.v", "-test.timeout="+limit.String())
+	ctx, cancel := context.WithTimeout(t.Context(), limit+5*time.Second)
 	defer cancel()
 	var running sync.WaitGroup
 	for process := range j.processes {
-		child := exec.CommandContext(ctx, os.Args[0], "-test.run="+pattern, "-test.v",
-			"-test.timeout="+patience.String())
+		child := exec.CommandContext(ctx, command[0], command[1:]...)
+		child.WaitDelay = time.Second
 		child.Env = append(os.Environ(), fmt.Sprint("TEST_PROCESS=", process), fmt.Sprintf("TEST_ID=%x", id[:]))
 		if !j.everyGPU { // These ranks share one GPU, and must know it.
 			first, _, _ := strings.Cut(cmp.Or(os.Getenv("CUDA_VISIBLE_DEVICES"), "0"), ",")
@@ -96,7 +104,7 @@ func (j job) spawn(t *testing.T) {
 				t.Errorf("process %d: %v\n%s", process, err, output)
 				time.AfterFunc(3*time.Second, cancel)
 			default:
-				for _, line := range regexp.MustCompile(`note: .*`).FindAll(output, -1) {
+				for _, line := range regexp.MustCompile(`(note|\w+ SUMMARY): .*`).FindAll(output, -1) {
 					t.Logf("%s", line)
 				}
 			}
