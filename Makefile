@@ -85,15 +85,19 @@ $(HOME)/.cache/goccl/nccl-%/nvidia/nccl/include/nccl.h: | environment
 	rm -r $(@D)/../lib
 
 # The planner and the reductions start no goroutine, and take ten times as long under the race detector.
-# That would also have each process sleep for a second as it exits.
+# That would also have each process sleep for a second as it exits, and map its shadow of every large buffer anew.
 test-go: extension $(NCCL_HEADERS)/nccl.h $(NCCL_DEVICE_HEADERS)/nccl.h
 	$(GO) test ./core/internal/plan ./core/internal/reduce
-	GORACE=atexit_sleep_ms=0 GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_NCCL_DEVICE_HEADERS=$(NCCL_DEVICE_HEADERS) \
+	GORACE='atexit_sleep_ms=0 clear_shadow_mmap_threshold=67108864' \
+		GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_NCCL_DEVICE_HEADERS=$(NCCL_DEVICE_HEADERS) \
 		GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') \
 		$(GO) test -race $$($(GO) list ./... | grep -Ev 'internal/(plan|reduce)$$')
 
+# Most of these tests wait for processes to start, or for a timeout.
+pytest_workers = $(shell $(PYTHON) -c 'import xdist; print("--numprocesses=2 --dist=loadfile")' 2>/dev/null)
+
 test-python: extension
-	$(PYTHON) -m pytest -m 'not gpu and not clients and not install' $(PYTEST_ARGS)
+	$(PYTHON) -m pytest -m 'not gpu and not clients and not install' $(pytest_workers) $(PYTEST_ARGS)
 
 test-scale: tools
 	$(GO) test -count=1 -v -run ManyRanks ./tests/network -ranks 256

@@ -99,7 +99,7 @@ func (tr *trial) fill(rng *rand.Rand, n int, counts []int) {
 const period = 1009
 
 func (tr *trial) repeat(start []byte, size int) []byte {
-	return bytes.Repeat(start, size/tr.typ.Size()/period+1)[:size]
+	return repeated(start, size)
 }
 
 func (tr *trial) random(rng *rand.Rand, counts []int) (blocks [][]byte) {
@@ -148,7 +148,7 @@ func (tr *trial) lay(rank int) (*Call, []byte, func() error) {
 			inAt += rank * input
 		}
 	}
-	memory := bytes.Repeat([]byte{0xa5}, 3*guard+input+output)
+	memory := repeated([]byte{0xa5}, 3*guard+input+output)
 	write(memory[inAt:], tr.inputs[rank])
 	want := slices.Clone(memory)
 	if call.HasOutput(tr.kind, rank == tr.root) {

@@ -101,6 +101,15 @@ func typed(data []byte, t Type) Buffer {
 	return HostMemory(unsafe.Pointer(unsafe.SliceData(data)), len(data)/t.Size(), t)
 }
 
+// repeated is so many bytes of a pattern, over and over.
+func repeated(pattern []byte, size int) []byte {
+	data := make([]byte, size)
+	for filled := copy(data, pattern); filled < size; {
+		filled += copy(data[filled:], data[:filled])
+	}
+	return data
+}
+
 func floats(count int) Buffer { return Slice(make([]float32, count)) }
 
 func sum(b Buffer) *Call { return &Call{Kind: AllReduce, Send: b, Recv: b} }

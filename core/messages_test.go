@@ -18,7 +18,7 @@ func TestRandomMessagesArrive(t *testing.T) {
 		payload := func(from, to, tag, i int) []byte {
 			rng := rand.New(rand.NewPCG(uint64(round), uint64(((from*n+to)*tags+tag)*perTag+i)))
 			pattern := fmt.Append(nil, rng.Uint64())
-			return bytes.Repeat(pattern, 1<<16)[:rng.IntN(1<<rng.IntN(20))]
+			return repeated(pattern, rng.IntN(1<<rng.IntN(20)))
 		}
 		each(t, comms, func(c *Comm) error {
 			var calls []*Call

@@ -3,6 +3,7 @@
 Usage: run_gpu.py MAKE [pytest arguments]
 """
 
+import importlib.util
 import os
 import re
 import shlex
@@ -29,10 +30,10 @@ def go_tests(make):
     return counted(process.returncode, outcomes.count("PASS"), len(outcomes) - outcomes.count("PASS"))
 
 
-def python_tests(arguments):
+def python_tests(marks, arguments):
     with tempfile.TemporaryDirectory() as directory:
         report = Path(directory, "report.xml")
-        command = [sys.executable, "-m", "pytest", "-m", "gpu", f"--junit-xml={report}", *arguments]
+        command = [sys.executable, "-m", "pytest", "-m", marks, f"--junit-xml={report}", *arguments]
         status = subprocess.run(command, check=False).returncode
         cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
     failed = sum(any(child.tag in ("failure", "error", "skipped") for child in case) for case in cases)
@@ -42,6 +43,11 @@ def python_tests(arguments):
 if __name__ == "__main__":
     with subprocess.Popen([sys.executable, "-m", "goccl._extension"]):  # The Go tests need not wait for the compiler.
         go = go_tests(sys.argv[1])
-    passed, failed = map(sum, zip(go, python_tests(sys.argv[2:]), strict=True))
+    if sys.argv[2:] or not importlib.util.find_spec("xdist"):
+        python = [python_tests("gpu", sys.argv[2:])]
+    else:
+        workers = [f"--numprocesses={min(len(os.sched_getaffinity(0)) // 4, 4)}", "--dist=worksteal"]
+        python = [python_tests("gpu and not alone", workers), python_tests("gpu and alone", [])]
+    passed, failed = map(sum, zip(go, *python, strict=True))
     print(f"{passed} passed, {failed} failed")
     sys.exit(int(failed > 0))

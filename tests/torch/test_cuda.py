@@ -188,6 +188,7 @@ def test_expandable_segments(rank, size):
     assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
 
 
+@pytest.mark.alone
 @pytest.mark.ranks(2)
 def test_gpu_memory_stays_flat():
     """A peer's mapping would keep each freed gibibyte allocated."""
