@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -186,6 +187,21 @@ func TestDestroyFindsAPeerThatNeverTookABroadcast(t *testing.T) {
 		t.Fatal("it failed too soon: ", err)
 	}
 	wantError(t, root.Destroy(), ErrRankLost, "rank 1 (host", "Broadcast")
+}
+
+func TestInfoLogsEachScheduleAndProtocolOnce(t *testing.T) {
+	t.Setenv("NCCL_ALGO", "direct")
+	t.Setenv("NCCL_PROTO", "LL")
+	cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
+	for range 3 {
+		eachCard(t, cards, func(c onCard) error {
+			data, buffer := c.ints(1000, 1)
+			return errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.wantAll(data, 2))
+		})
+	}
+	if lines := regexp.MustCompile(`INFO.*AllReduce.*algorithm=direct.*protocol=LL\b`).FindAllString(log(), -1); len(lines) != 2 {
+		t.Errorf("want a line from each rank:\n%s", log())
+	}
 }
 
 func TestAConfigBoundsTheChannels(t *testing.T) {

@@ -41,10 +41,7 @@ func (c *Comm) Launch(r *Request) (unfinished bool, err error) {
 			grid = max(grid, c.divide(r.Call))
 			c.offer(r.Call, r.In, r.Out)
 		}
-		if entry := c.tuning.Check(zap.DebugLevel, "launch"); entry != nil {
-			entry.Write(zap.Stringer("call", r.Signature), zap.Stringer("algorithm", p.Shape), zap.Int("channels", grid),
-				zap.Stringer("protocol", kernels.Protocol(a.Cuts[p.versions[0][0].Like]%16)), zap.Bool("offered", a.Share.Offers))
-		}
+		c.logChoice(r.Call, p, grid)
 	}
 	c.grid = cuda.Grid{X: grid, Y: 1, Threads: kernels.PeerThreads}
 	if err := c.follow(r); err != nil {
@@ -57,6 +54,19 @@ func (c *Comm) Launch(r *Request) (unfinished bool, err error) {
 		return false, err
 	}
 	return false, c.GPU.Record(stream, c.tail, r.Captured)
+}
+
+// logChoice logs every launch at TRACE, and at INFO the first of each schedule and protocol.
+func (c *Comm) logChoice(made *call.Call, p *program, grid int) {
+	protocol := kernels.Protocol(c.argument.Cuts[p.versions[0][0].Like] % 16)
+	if bit := uint16(1) << protocol; p.logged&bit == 0 {
+		p.logged |= bit
+		c.tuning.Info("new schedule", zap.Stringer("collective", made.Kind), zap.Stringer("algorithm", p.Shape), zap.Stringer("protocol", protocol))
+	}
+	if entry := c.tuning.Check(zap.DebugLevel, "launch"); entry != nil {
+		entry.Write(zap.Stringer("call", made.Signature), zap.Stringer("algorithm", p.Shape), zap.Int("channels", grid),
+			zap.Stringer("protocol", protocol), zap.Bool("offered", c.argument.Share.Offers))
+	}
 }
 
 // Finish needs no context, and may overlap other methods. The launch is most of a small call's time on the host.

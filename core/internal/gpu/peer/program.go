@@ -16,6 +16,7 @@ type program struct {
 	versions [][]kernels.Step
 	pieces   int
 	wide     bool
+	logged   uint16 // a bit for each protocol that it has run in
 
 	// These are the same on all ranks, and are for one tile: the most that any rank has.
 	hops, steps, operands, sends int
