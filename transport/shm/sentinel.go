@@ -44,20 +44,27 @@ func (e *Endpoint) startSentinel(onDeath func()) {
 		defer e.home.hold()()
 		close(holding)
 		for seen := s.changes.Load(); seen%2 == 0; seen = s.changes.Load() {
-			waiters := e.lifelines(waiter{value: uint64(seen), address: uintptr(unsafe.Pointer(&s.changes)), flags: futex32})
+			waiters, died := e.lifelines(waiter{value: uint64(seen), address: uintptr(unsafe.Pointer(&s.changes)), flags: futex32})
+			if died {
+				s.onDeath()
+			}
 			_, _, errno := unix.Syscall6(unix.SYS_FUTEX_WAITV, uintptr(unsafe.Pointer(&waiters[0])), uintptr(len(waiters)), 0, 0, 0, 0)
 			if errno != 0 && errno != unix.EAGAIN && errno != unix.EINTR && errno != unix.EFAULT {
 				_, _, _ = unix.Syscall6(unix.SYS_FUTEX, waiters[0].address, futexWait, uintptr(seen), 0, 0, 0)
 			}
 		}
 	}()
-	<-holding
+	select {
+	case <-holding:
+	case <-s.ended:
+	}
 }
 
-// lifelines reports new deaths, and lists the peers that are left.
-func (e *Endpoint) lifelines(first waiter) []waiter {
-	waiters, died := []waiter{first}, false
+// lifelines lists the peers that are left, and says whether one has just died.
+func (e *Endpoint) lifelines(first waiter) (waiters []waiter, died bool) {
+	waiters = []waiter{first}
 	e.mu.Lock()
+	defer e.mu.Unlock()
 	for _, l := range e.links {
 		if l == nil || l.peer == e.home || l.mourned {
 			continue
@@ -70,11 +77,7 @@ func (e *Endpoint) lifelines(first waiter) []waiter {
 			waiters = append(waiters, waiter{value: uint64(value), address: uintptr(unsafe.Pointer(word)), flags: futex32})
 		}
 	}
-	e.mu.Unlock()
-	if died {
-		e.sentinel.onDeath()
-	}
-	return waiters
+	return waiters, died
 }
 
 func (s *sentinel) stop() {
