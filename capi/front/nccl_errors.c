@@ -7,7 +7,7 @@
 #include "nccl_front.h"
 
 /* One for the process, as in NCCL: clients ask on another thread than the one that failed. The last byte stays 0. */
-static char lastError[4096];
+static char lastError[1 << 16];
 
 ncclResult_t record(Status status) {
   if (status == 0) return ncclSuccess;
