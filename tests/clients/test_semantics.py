@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import struct
 
 import pytest
 import torch
@@ -169,6 +170,16 @@ def one_thread_drives_several_ranks(rank):
         nccl("CommDestroy", comm)
 
 
+def a_config_bounds_the_channels(rank, unique_id, fewest, most):
+    magic, version, unset = 0xCAFEBEEF, 21700, -(2**31)
+    config = struct.pack("NIIiiiiP", 40, magic, version, unset, unset, fewest, most, 0)
+    comm, data = ctypes.c_void_p(), full(rank + 1)
+    nccl("CommInitRankConfig", ctypes.byref(comm), 2, UniqueId.from_buffer_copy(unique_id), rank, config)
+    all_reduce(data, comm)
+    holds(data, 3)
+    nccl("CommDestroy", comm)
+
+
 @pytest.fixture(scope="module")
 def job():
     with Job(RANKS, joined=False) as made:
@@ -192,3 +203,12 @@ def test_rule(job, body):
 def test_one_thread_drives_several_ranks():
     with Job(1, joined=False) as alone:
         alone.run(one_thread_drives_several_ranks)
+
+
+def test_a_config_bounds_the_channels(tmp_path):
+    log = tmp_path / "log"
+    env = {"GOCCL_PEER_KERNELS": "1", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"{log}.%p"}
+    with Job(2, env=env, joined=False) as pair:
+        for fewest, most, channels in [(1, 5, 5), (37, 64, 37)]:
+            pair.run(a_config_bounds_the_channels, unique_id=pair.run(new_id, [0])[0], fewest=fewest, most=most)
+            assert sum(f"channels={channels} " in file.read_text() for file in tmp_path.glob("log.*")) == 2
