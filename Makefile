@@ -1,6 +1,6 @@
 # make build      the libraries, the command and the Python package, in .venv/
 # make demo       trains a model on two ranks
-# make test       every test that needs no GPU
+# make test       the tests that need no GPU, but for the long ones below
 # make test-gpu   the tests that need one; `make test-clients` runs other people's programs on the drop-in
 # make test-install   each way to install, with the oldest and newest torch
 # make test-scale 256 ranks starting; `make fuzz` fuzzes the wire parsers
