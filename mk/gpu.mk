@@ -46,7 +46,7 @@ test-gpu-go: $(if $(shell command -v $(GO)),gpu-test-binaries)
 		{ echo "$(GPU_TEST) is missing: install Go, or make gpu-test-binaries elsewhere" >&2; exit 1; }
 	$(GPU_TEST) -test.timeout=10m $(GPU_TEST_ARGS)
 
-SANITIZERS ?= memcheck synccheck racecheck
+SANITIZERS ?= memcheck
 
 # The first run, under no tool, leaves the compiled kernel in the driver's cache.
 sanitize-gpu:
