@@ -48,9 +48,8 @@ test-gpu-go: $(if $(shell command -v $(GO)),gpu-test-binaries)
 
 SANITIZERS ?= memcheck
 
-# The first run, under no tool, leaves the compiled kernel in the driver's cache.
 sanitize-gpu:
-	for tool in '' $(SANITIZERS); do $(MAKE) test-gpu-go GPU_TEST_ARGS="-test.v -test.run=PeersBriefly -sanitizer=$$tool" || exit; done
+	for tool in $(SANITIZERS); do $(MAKE) test-gpu-go GPU_TEST_ARGS="-test.v -test.run=PeersBriefly -sanitizer=$$tool" || exit; done
 
 build/bin/threads: benchmarks/threads.c
 	@mkdir -p $(@D)
