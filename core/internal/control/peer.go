@@ -12,8 +12,9 @@ import (
 const (
 	// beatsPerTimeout pulses without a word make a peer unresponsive: within the timeout, and an eighth sooner at most.
 	beatsPerTimeout = 8
-	// idleLimit is how long a link that no communicator uses is kept for the next one.
-	idleLimit = time.Second
+	// idleLimit is how long a link that no communicator uses is kept; half of it at least. That half outlasts the 3 s
+	// between a waiting rank's questions, which would otherwise each pay for a new connection.
+	idleLimit = 8 * time.Second
 	// headStart is how long the node with the higher id lets the other dial first, when both want a link.
 	headStart = 10 * time.Millisecond
 )
