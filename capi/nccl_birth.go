@@ -218,3 +218,14 @@ func goNcclRevoke(handle C.gocclComm) (status C.Status) {
 	live.Revoke()
 	return 0
 }
+
+//export goNcclDevice
+func goNcclDevice(handle C.gocclComm, device *C.int) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	c, err := comms.get(uint64(handle))
+	if err == nil {
+		*device = C.int(c.nccl.device)
+	}
+	return report(err)
+}

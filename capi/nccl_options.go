@@ -10,7 +10,6 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"unsafe"
 
 	"goccl/core"
@@ -89,46 +88,5 @@ func goNcclSettings(list **C.char) (status C.Status) {
 		text.WriteString(name + "\x00" + strings.ReplaceAll(value, "\x00", "") + "\x00")
 	}
 	*list = C.CString(text.String())
-	return 0
-}
-
-//export goNcclDevice
-func goNcclDevice(handle C.gocclComm, device *C.int) (status C.Status) {
-	defer guard(&status)
-	reserveStack(false)
-	c, err := comms.get(uint64(handle))
-	if err == nil {
-		*device = C.int(c.nccl.device)
-	}
-	return report(err)
-}
-
-// registrationsMade numbers registrations across communicators, so that none is taken for another's. They hold nothing:
-// the GPU path maps a buffer when a call first uses it, and keeps it mapped until it is freed.
-var registrationsMade atomic.Uintptr
-
-//export goNcclRegister
-func goNcclRegister(handle C.gocclComm, registration *C.uintptr_t) (status C.Status) {
-	defer guard(&status)
-	reserveStack(false)
-	c, err := comms.get(uint64(handle))
-	if err == nil {
-		*registration = C.uintptr_t(registrationsMade.Add(1))
-		c.nccl.registrations.Store(*registration, nil)
-	}
-	return report(err)
-}
-
-//export goNcclDeregister
-func goNcclDeregister(handle C.gocclComm, registration C.uintptr_t) (status C.Status) {
-	defer guard(&status)
-	reserveStack(false)
-	c, err := comms.get(uint64(handle))
-	if err != nil {
-		return report(err)
-	}
-	if _, found := c.nccl.registrations.LoadAndDelete(registration); !found && registration != 0 {
-		return report(refuse(core.ErrInvalidUsage, "this communicator has no such registration"))
-	}
 	return 0
 }

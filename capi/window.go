@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"context"
+	"math"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -149,5 +150,51 @@ func goWindowAddress(owner C.gocclComm, handle C.gocclWindow, out *unsafe.Pointe
 	if err == nil {
 		*out = w.addr
 	}
+	return report(err)
+}
+
+// goWindowPointer takes a rank of the team or, if inWorld is set, of the communicator. It gives NULL for one of another team.
+//
+//export goWindowPointer
+func goWindowPointer(handle C.gocclWindow, rank, inWorld C.int, offset C.size_t, out *unsafe.Pointer) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	w, err := windowOf(0, handle)
+	if err != nil {
+		return report(err)
+	} else if out == nil {
+		return report(badArgument("the pointer for the address is NULL"))
+	}
+	*(*uintptr)(unsafe.Pointer(out)) = 0
+	member := int(rank)
+	if inWorld != 0 {
+		live, err := w.owner.usable()
+		if err != nil {
+			return report(err)
+		} else if member < 0 || member >= live.Size() {
+			return report(badArgument("peer %d is not a rank from 0 to %d", member, live.Size()-1))
+		}
+		own, size := live.Team()
+		if member -= live.Rank() - own; member < 0 || member >= size {
+			return 0
+		}
+	}
+	addr, err := w.Pointer(member, int(min(offset, math.MaxInt)))
+	*(*uintptr)(unsafe.Pointer(out)) = uintptr(addr)
+	return report(err)
+}
+
+//export goWindowOnDevice
+func goWindowOnDevice(handle C.gocclWindow, out *C.gocclDeviceWindow) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	w, err := windowOf(0, handle)
+	if err != nil {
+		return report(err)
+	} else if out == nil {
+		return report(badArgument("the pointer for the window is NULL"))
+	}
+	argument, err := w.KernelArgument()
+	store(unsafe.Pointer(out), argument)
 	return report(err)
 }

@@ -31,7 +31,7 @@ var layers = [][]string{
 	{"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest"},
 	{"transport", "internal/fdpass"},
 	{"internal/handshake"},
-	{"internal/cpu", "internal/fork", "internal/netif", "internal/netns", "internal/redistest"},
+	{"internal/align", "internal/cpu", "internal/fork", "internal/netif", "internal/netns", "internal/redistest"},
 }
 
 // confined lists imports that only some layers may have.

@@ -23,33 +23,15 @@ type Ticket struct{ Desk, Loan [16]byte }
 
 func (t Ticket) socket() string { return "@goccl-loans-" + hex.EncodeToString(t.Desk[:]) }
 
-// File is a descriptor that forked children do not keep.
-type File struct {
-	FD     int
-	disown func()
-}
-
-// Adopt takes over a descriptor.
-func Adopt(fd int) File {
-	unix.CloseOnExec(fd)
-	return File{fd, fork.Own(fd)}
-}
-
-// Close must be called once.
-func (f File) Close() {
-	f.disown()
-	_ = unix.Close(f.FD)
-}
-
 var desk struct {
 	sync.Mutex
 	name  [16]byte
 	gate  *handshake.Gate // nil while there are no loans
-	loans map[Ticket]File
+	loans map[Ticket]fork.File
 }
 
 // Lend offers a file, which must stay open until Recall.
-func Lend(f File) (t Ticket, err error) {
+func Lend(f fork.File) (t Ticket, err error) {
 	desk.Lock()
 	defer desk.Unlock()
 	if desk.gate == nil {
@@ -57,7 +39,7 @@ func Lend(f File) (t Ticket, err error) {
 		if desk.gate, err = handshake.ListenLocally(Ticket{Desk: desk.name}.socket()); err != nil {
 			return t, err
 		}
-		desk.loans = map[Ticket]File{}
+		desk.loans = map[Ticket]fork.File{}
 		go desk.gate.Serve(answer)
 	}
 	t.Desk = desk.name
@@ -92,10 +74,10 @@ func answer(v *handshake.Visitor) {
 }
 
 // Borrow fetches a file. It gives a stopped lender handshake.Timeout.
-func Borrow(t Ticket) (File, error) {
+func Borrow(t Ticket) (fork.File, error) {
 	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: t.socket()})
 	if err != nil {
-		return File{}, errors.Wrap(err, "its process offers it no longer")
+		return fork.File{}, errors.Wrap(err, "its process offers it no longer")
 	}
 	defer conn.Close()
 	defer fork.OwnSocket(conn)()
@@ -108,12 +90,12 @@ func Borrow(t Ticket) (File, error) {
 		_, length, _, _, err = conn.ReadMsgUnix(make([]byte, 1), control)
 	}
 	if err != nil && !errors.Is(err, io.EOF) {
-		return File{}, errors.Wrap(err, "asking its process for it")
+		return fork.File{}, errors.Wrap(err, "asking its process for it")
 	}
 	if parts, _ := unix.ParseSocketControlMessage(control[:length]); len(parts) == 1 {
 		if fds, _ := unix.ParseUnixRights(&parts[0]); len(fds) == 1 {
-			return Adopt(fds[0]), nil
+			return fork.Adopt(fds[0]), nil
 		}
 	}
-	return File{}, errors.New("its process offers it no longer, or the limit on open files (ulimit -n) is reached")
+	return fork.File{}, errors.New("its process offers it no longer, or the limit on open files (ulimit -n) is reached")
 }

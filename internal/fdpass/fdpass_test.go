@@ -4,6 +4,8 @@ import (
 	"net"
 	"testing"
 
+	"goccl/internal/fork"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -12,7 +14,7 @@ func TestOnlyAGoodTicketGetsTheFile(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	file := Adopt(fd)
+	file := fork.Adopt(fd)
 	defer file.Close()
 	_, _ = unix.Write(fd, []byte("lent"))
 	first, _ := Lend(file)

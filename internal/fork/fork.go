@@ -70,3 +70,23 @@ func (c conn) Close() error {
 
 // Conn returns c, owned until it is closed.
 func Conn(c net.Conn) net.Conn { return conn{c, OwnSocket(c)} }
+
+// File is a descriptor that forked children do not keep.
+type File struct {
+	FD     int
+	disown func()
+}
+
+// Adopt takes over a descriptor.
+func Adopt(fd int) File {
+	syscall.CloseOnExec(fd)
+	return File{fd, Own(fd)}
+}
+
+// Close must be called once. On the zero value it does nothing.
+func (f File) Close() {
+	if f.disown != nil {
+		f.disown()
+		_ = syscall.Close(f.FD)
+	}
+}

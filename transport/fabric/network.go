@@ -19,6 +19,7 @@ import (
 	"github.com/pkg/errors"
 	"golang.org/x/sys/unix"
 
+	"goccl/internal/fork"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 	"goccl/transport"
@@ -48,7 +49,7 @@ type Network struct {
 	address  []byte
 	bell     transport.Bell
 	keys     handshake.Keyring
-	alarm    int // an eventfd that wakes the background
+	alarm    fork.File // an eventfd that wakes the background
 	stopped  chan struct{}
 
 	mu       sync.Mutex // guards the rest, the links, and every call of the provider
@@ -75,7 +76,7 @@ type flight struct {
 
 // Open makes an endpoint on the best provider that the options allow.
 func Open(bell transport.Bell, o Options) (*Network, error) {
-	n := &Network{patience: o.Patience, bell: bell, alarm: -1, stopped: make(chan struct{}),
+	n := &Network{patience: o.Patience, bell: bell, stopped: make(chan struct{}),
 		links: map[endpointID]*link{}, inward: map[ticket]*link{}, outward: map[ticket]*link{}}
 	if err := o.withProvider(n.open); err != nil {
 		n.release()
@@ -112,7 +113,10 @@ func (n *Network) open(info *C.Info, chosen offer) (err error) {
 	_, _ = rand.Read(n.id[:]) // documented never to fail
 	dialect := sha256.Sum256(fmt.Append(nil, chosen.provider, info.addressFormat, info.endpoint.protocol))
 	n.address = slices.Concat(dialect[:dialectSize], n.id[:], name[:length])
-	n.alarm, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	alarm, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if err == nil {
+		n.alarm = fork.Adopt(alarm)
+	}
 	return errors.Wrap(err, "making an eventfd")
 }
 
@@ -157,7 +161,7 @@ func (n *Network) Watch() {
 	}
 }
 
-func (n *Network) wake() { _, _ = unix.Write(n.alarm, []byte{1, 0, 0, 0, 0, 0, 0, 0}) }
+func (n *Network) wake() { _, _ = unix.Write(n.alarm.FD, []byte{1, 0, 0, 0, 0, 0, 0, 0}) }
 
 func (n *Network) Close() {
 	n.mu.Lock()
@@ -176,7 +180,5 @@ func (n *Network) release() {
 	if n.slab != nil {
 		n.slab.unmap()
 	}
-	if n.alarm >= 0 {
-		_ = unix.Close(n.alarm)
-	}
+	n.alarm.Close()
 }

@@ -21,7 +21,7 @@ const again = -C.ssize_t(unix.EAGAIN)
 func (n *Network) progressInBackground() {
 	const standBy = 2 * time.Millisecond
 	defer close(n.stopped)
-	events := []unix.PollFd{{Fd: int32(n.alarm), Events: unix.POLLIN}, {Fd: int32(n.station.waitFd), Events: unix.POLLIN}}
+	events := []unix.PollFd{{Fd: int32(n.alarm.FD), Events: unix.POLLIN}, {Fd: int32(n.station.waitFd), Events: unix.POLLIN}}
 	for idleSince := time.Now(); ; {
 		n.mu.Lock()
 		if n.closed {
@@ -42,7 +42,7 @@ func (n *Network) progressInBackground() {
 		n.mu.Unlock()
 		timeout := unix.NsecToTimespec(int64(limit))
 		if _, _ = unix.Ppoll(watching, &timeout, nil); events[0].Revents != 0 {
-			_, _ = unix.Read(n.alarm, make([]byte, 8))
+			_, _ = unix.Read(n.alarm.FD, make([]byte, 8))
 			idleSince = time.Now()
 		}
 	}

@@ -29,7 +29,7 @@ type Endpoint struct {
 	address        Address
 	home           *home
 	homeMemory     Memory
-	homeFile       descriptor
+	homeFile       fork.File
 	sentinel       sentinel
 	listener       *net.UnixListener
 	disownListener func()
@@ -59,7 +59,7 @@ func Open(onDeath func()) (*Endpoint, error) {
 	}
 	if e.listener, err = net.ListenUnix("unix", e.address.socket()); err != nil {
 		e.homeMemory.Unmap()
-		e.homeFile.close()
+		e.homeFile.Close()
 		return nil, errors.Wrap(err, "listening for shared memory")
 	}
 	e.disownListener = fork.OwnSocket(e.listener)
@@ -89,7 +89,7 @@ func (e *Endpoint) Close() {
 		l.unmap()
 	}
 	e.homeMemory.Unmap()
-	e.homeFile.close()
+	e.homeFile.Close()
 }
 
 // Admit accepts links, and one board of the given size, from peers that know secret, until stop is called. Call it

@@ -35,19 +35,19 @@ const (
 type offer struct {
 	kind  byte
 	from  Address
-	files []descriptor
+	files []fork.File
 }
 
 func (o offer) close() {
 	for _, f := range o.files {
-		f.close()
+		f.Close()
 	}
 }
 
-func (e *Endpoint) write(conn *net.UnixConn, kind byte, files ...descriptor) error {
+func (e *Endpoint) write(conn *net.UnixConn, kind byte, files ...fork.File) error {
 	fds := make([]int, len(files))
 	for i, f := range files {
-		fds[i] = f.fd
+		fds[i] = f.FD
 	}
 	_, _, err := conn.WriteMsgUnix(append([]byte{version, kind}, e.address[:]...), unix.UnixRights(fds...), nil)
 	return errors.Wrap(err, "sending shared memory")
@@ -68,7 +68,7 @@ func read(conn *net.UnixConn) (offer, error) {
 	for i := range parts {
 		fds, _ := unix.ParseUnixRights(&parts[i])
 		for _, fd := range fds {
-			o.files = append(o.files, adopt(fd))
+			o.files = append(o.files, fork.Adopt(fd))
 		}
 	}
 	o.kind, o.from = message[1], Address(message[2:])
@@ -102,7 +102,7 @@ func visit(ctx context.Context, conn *net.UnixConn) (leave func(), err error) {
 
 // deliver makes one offer and returns the answer.
 func (e *Endpoint) deliver(
-	ctx context.Context, to Address, secret handshake.Secret, kind byte, files ...descriptor,
+	ctx context.Context, to Address, secret handshake.Secret, kind byte, files ...fork.File,
 ) (_ offer, err error) {
 	defer func() {
 		if err != nil && ctx.Err() != nil {
@@ -136,7 +136,7 @@ func (e *Endpoint) offerLink(ctx context.Context, peer Address, secret handshake
 	if err != nil {
 		return nil, err
 	}
-	defer file.close()
+	defer file.Close()
 	if peer == e.address {
 		return newLink(e, shared, loopback, e.home), nil
 	}
@@ -150,7 +150,7 @@ func (e *Endpoint) offerLink(ctx context.Context, peer Address, secret handshake
 }
 
 // assemble takes over shared, also when it fails.
-func (e *Endpoint) assemble(shared Memory, side int, peerHome descriptor) (*link, error) {
+func (e *Endpoint) assemble(shared Memory, side int, peerHome fork.File) (*link, error) {
 	page, err := attach(peerHome, homeSize)
 	if err != nil {
 		shared.Unmap()
@@ -170,7 +170,7 @@ func (e *Endpoint) ShareBoard(
 	if err != nil {
 		return nil, -1, err
 	}
-	defer file.close()
+	defer file.Close()
 	for i, peer := range peers {
 		if peer == e.address {
 			continue

@@ -10,19 +10,6 @@ import (
 	"goccl/internal/fork"
 )
 
-// descriptor is an open file that forked children do not keep.
-type descriptor struct {
-	fd     int
-	disown func()
-}
-
-func adopt(fd int) descriptor { return descriptor{fd, fork.Own(fd)} }
-
-func (d descriptor) close() {
-	d.disown()
-	_ = unix.Close(d.fd)
-}
-
 // Memory is a mapping of a memfd. It has no name in any file system, so it cannot outlive its processes, and its pages
 // cost nothing until they are touched.
 type Memory []byte
@@ -33,33 +20,33 @@ func (m Memory) Unmap() { _ = unix.Munmap(m) }
 func (m Memory) addr() unsafe.Pointer { return unsafe.Pointer(&m[0]) }
 
 // create makes zeroed memory. The caller closes the descriptor once its peers have it.
-func create(name string, size int) (Memory, descriptor, error) {
+func create(name string, size int) (Memory, fork.File, error) {
 	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC)
 	if err != nil {
-		return nil, descriptor{}, errors.Wrap(err, "memfd_create")
+		return nil, fork.File{}, errors.Wrap(err, "memfd_create")
 	}
-	file := adopt(fd)
+	file := fork.Adopt(fd)
 	if err := unix.Ftruncate(fd, int64(size)); err != nil {
-		file.close()
-		return nil, descriptor{}, errors.Wrap(err, "sizing shared memory")
+		file.Close()
+		return nil, fork.File{}, errors.Wrap(err, "sizing shared memory")
 	}
 	memory, err := attach(file, size)
 	if err != nil {
-		file.close()
+		file.Close()
 	}
 	return memory, file, err
 }
 
 // attach maps a file that must hold at least size bytes: touching a page past its end would kill the process.
-func attach(file descriptor, size int) (Memory, error) {
+func attach(file fork.File, size int) (Memory, error) {
 	var stat unix.Stat_t
-	if err := unix.Fstat(file.fd, &stat); err != nil {
+	if err := unix.Fstat(file.FD, &stat); err != nil {
 		return nil, os.NewSyscallError("fstat", err)
 	}
 	if stat.Size < int64(size) {
 		return nil, errors.Errorf("a peer's shared memory has %d bytes, not %d", stat.Size, size)
 	}
-	memory, err := unix.Mmap(file.fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	memory, err := unix.Mmap(file.FD, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		return nil, errors.Wrap(err, "mapping shared memory")
 	}

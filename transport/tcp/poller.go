@@ -17,7 +17,7 @@ type poller struct {
 	events   int // an epoll of the next two, and of sockets that were full
 	arrivals int // an epoll of the inward sockets
 	stopper  int
-	disown   []func()
+	files    []fork.File
 	watching atomic.Bool
 	full     sync.Map // of *link, by descriptor
 }
@@ -29,11 +29,7 @@ func newPoller(bell transport.Bell) (_ *poller, err error) {
 			err = failed
 			return -1
 		}
-		disown := fork.Own(fd)
-		p.disown = append(p.disown, func() {
-			disown()
-			_ = unix.Close(fd)
-		})
+		p.files = append(p.files, fork.Adopt(fd))
 		return fd
 	}
 	p.events, p.arrivals = own(unix.EpollCreate1(unix.EPOLL_CLOEXEC)), own(unix.EpollCreate1(unix.EPOLL_CLOEXEC))
@@ -101,7 +97,7 @@ func (p *poller) run() {
 func (p *poller) stop() { _, _ = unix.Write(p.stopper, []byte{1, 0, 0, 0, 0, 0, 0, 0}) }
 
 func (p *poller) close() {
-	for _, release := range p.disown {
-		release()
+	for _, file := range p.files {
+		file.Close()
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"unsafe"
 
 	"goccl/internal/fdpass"
+	"goccl/internal/fork"
 )
 
 const pinnedOnDevice, asFile, onDevice, readWrite = 1, 1, 1, 3
@@ -43,7 +44,7 @@ type allocation struct {
 
 type loan struct {
 	memory C.Object
-	file   fdpass.File
+	file   fork.File
 }
 
 // findVirtual returns no id if base is not the start of an allocation.
@@ -165,7 +166,7 @@ func (c *context) Lend(addr Ptr) (l Loan, err error) {
 		C.gocclMemRelease(memory)
 		return l, err
 	}
-	file, v := fdpass.Adopt(int(fd)), voucherOf(&l.Handle)
+	file, v := fork.Adopt(int(fd)), voucherOf(&l.Handle)
 	if v.ticket, err = fdpass.Lend(file); err != nil {
 		file.Close()
 		C.gocclMemRelease(memory)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"runtime/debug"
 	"sync/atomic"
+	"time"
 
 	"github.com/pkg/errors"
 )
@@ -91,6 +92,9 @@ func Go(report func(error), f func()) {
 		f()
 	}()
 }
+
+// VerdictDelay is how long a symptom waits for its cause to arrive over the control plane.
+const VerdictDelay = 500 * time.Millisecond
 
 // Latch holds a communicator's first failure. The zero value has none.
 type Latch struct{ first atomic.Pointer[Error] }

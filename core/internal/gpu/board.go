@@ -8,6 +8,7 @@ import (
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/gpu/peer"
+	"goccl/internal/align"
 )
 
 // Limits for one rank of one communicator.
@@ -142,18 +143,16 @@ type board struct {
 
 func sizeOf[T any]() int { return int(unsafe.Sizeof(*(*T)(nil))) }
 
-func roundUp[T int | uint64](n, unit T) T { return (n + unit - 1) / unit * unit }
-
 func layOut(size int) board {
 	b := board{size: size}
 	section := func(bytes int) (at int) {
-		at, b.end = b.end, b.end+roundUp(bytes, boardPage)
+		at, b.end = b.end, b.end+align.Up(bytes, boardPage)
 		return at
 	}
-	b.segmentBytes = roundUp(size*segmentSlots*sizeOf[cell](), pageSize)
-	b.meetingBytes = roundUp(sizeOf[meeting]()+size*sizeOf[name](), 64)
-	b.membersBytes = roundUp(size*sizeOf[name](), 8)
-	b.entryBytes = roundUp(sizeOf[entry]()+b.membersBytes+2*size*sizeOf[block](), 64)
+	b.segmentBytes = align.Up(size*segmentSlots*sizeOf[cell](), pageSize)
+	b.meetingBytes = align.Up(sizeOf[meeting]()+size*sizeOf[name](), 64)
+	b.membersBytes = align.Up(size*sizeOf[name](), 8)
+	b.entryBytes = align.Up(sizeOf[entry]()+b.membersBytes+2*size*sizeOf[block](), 64)
 	section(sizeOf[header]())
 	b.cellsAt = section(maxSlots / segmentSlots * b.segmentBytes)
 	b.mailAt = section(size * mailboxes * mailboxBytes)

@@ -9,6 +9,7 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/reduce"
 )
 
@@ -181,7 +182,7 @@ func TestAbortWaitsForARunningKernel(t *testing.T) {
 			active.Store(0)
 		}
 		start := time.Now()
-		if ranks[0].Finish(ranks[0].stream); time.Since(start) > kernelLimit/2 {
+		if ranks[0].Finish(ranks[0].stream); time.Since(start) > kernels.Longest/2 {
 			t.Error("only the time limit released the stream")
 		}
 		ranks[1].failAlone(errStop)

@@ -8,6 +8,7 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/kernels"
 )
 
 // Request is one call of a group.
@@ -214,7 +215,7 @@ func (g *group) abandon(err error) error {
 	for i := range g.items {
 		g.items[i].comm.params.Fail(err)
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), 2*kernelLimit)
+	ctx, cancel := context.WithTimeout(context.Background(), 2*kernels.Longest)
 	defer cancel()
 	for i := range g.items {
 		if r := g.items[i].ref; r.op != nil {

@@ -104,7 +104,7 @@ func (d *device) reachAll(o *op, stream cuda.Stream, stagers uint64) (ok bool, e
 // exited, and the watchdog is about to say so.
 func (o *op) unreachable(rank int, err error) error {
 	if o.giveUp.IsZero() {
-		o.giveUp = time.Now().Add(verdictDelay)
+		o.giveUp = time.Now().Add(fault.VerdictDelay)
 		o.comm.mu.Lock()
 		o.suspect = 1 << rank
 		o.comm.mu.Unlock()

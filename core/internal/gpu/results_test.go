@@ -12,6 +12,7 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/reduce"
 	"goccl/core/internal/reduce/reducetest"
+	"goccl/internal/align"
 )
 
 // trial is a collective with random data. Each rank's buffers lie in one allocation, all of which is checked.
@@ -52,7 +53,7 @@ func (s shape) layout(rng *rand.Rand, rank, ranks int, length func(from, to int)
 	side := func(has, split bool, length func(peer int) int) (blocks []span) {
 		for peer := 0; has && (peer == 0 || split && peer < ranks); peer++ {
 			if peer == 0 || s.uneven {
-				end = roundUp(end, 16) + gap()
+				end = align.Up(end, 16) + gap()
 			}
 			blocks = append(blocks, span{end, length(peer)})
 			end += length(peer)

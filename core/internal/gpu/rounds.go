@@ -4,6 +4,7 @@ import (
 	"iter"
 
 	"goccl/core/internal/cuda"
+	"goccl/internal/align"
 )
 
 // round is the part of a plan that fits in some memory of the pool. The zero value is a whole plan with no staging.
@@ -54,7 +55,7 @@ func (p piece) places(yield func(*place, cuda.Ptr) bool) {
 		var region cuda.Ptr
 		if p.all[i].staged(p.stagers) {
 			if region = next; i < p.sources || p.action == swaps {
-				next += cuda.Ptr(roundUp(p.length, regionAlignment))
+				next += cuda.Ptr(align.Up(p.length, regionAlignment))
 			}
 		}
 		if !yield(&p.all[i], region) {
@@ -85,7 +86,7 @@ func (p *plan) pieces(at *cursor, r round) iter.Seq[piece] {
 			next := piece{j, at.offset, j.bytes - at.offset, p.places[j.first:j.end], r.stagers, r.memory}
 			if regions := next.regionCount(); regions > 0 {
 				next.length = min(next.length, r.bytes/regions&^(regionAlignment-1))
-				used := regions * roundUp(next.length, regionAlignment)
+				used := regions * align.Up(next.length, regionAlignment)
 				r.memory, r.bytes = r.memory+cuda.Ptr(used), r.bytes-used
 			}
 			if at.offset += next.length; at.offset == j.bytes {

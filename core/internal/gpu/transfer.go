@@ -10,6 +10,7 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/kernels"
 )
 
 // transfer is one relayed call.
@@ -247,7 +248,7 @@ func (t *transfer) borrow() (err error) {
 func (t *transfer) settle() {
 	err := t.inSession(func() error { return t.device.Record(t.device.side, t.event, false) })
 	for pause, start, done := newPause(context.Background()), time.Now(), false; err == nil; _ = pause.wait() {
-		if done, err = t.reached(); done || t.comm.aborted.Load() && time.Since(start) > kernelLimit {
+		if done, err = t.reached(); done || t.comm.aborted.Load() && time.Since(start) > kernels.Longest {
 			break
 		}
 	}

@@ -4,6 +4,7 @@ package kernels
 import (
 	_ "embed"
 	"math/bits"
+	"time"
 	"unsafe"
 
 	"goccl/core/internal/cuda"
@@ -21,6 +22,9 @@ const (
 	TableWords = 240
 	Threads    = 256
 )
+
+// Longest is more than any kernel runs for, unless it waits.
+const Longest = 10 * time.Second
 
 // Kernel indexes Names.
 type Kernel uint8

@@ -9,6 +9,7 @@ import (
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/internal/align"
 )
 
 // Requirements are equal on every rank.
@@ -93,7 +94,7 @@ func (d *DeviceComm) allocate(g cuda.Context) (err error) {
 	w := d.resources
 	c, bytes := w.comm, 0
 	next := func(size int64) uint64 {
-		at := roundUp(bytes, 128)
+		at := align.Up(bytes, 128)
 		bytes = at + int(size)
 		return uint64(at)
 	}

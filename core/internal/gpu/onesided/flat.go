@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"goccl/core/internal/cuda"
+	"goccl/internal/align"
 )
 
 // A stride is a multiple of 4 GiB, as NCCL's layout needs.
@@ -34,7 +35,7 @@ func (s *span) take(bytes uint64) (start uint64, ok bool) {
 func (c *Comm) place(g cuda.Context, bytes uint64, u *undo) (at cuda.Ptr, stride uint64, err error) {
 	for i := 0; ; i++ {
 		if i == len(c.spans) {
-			s := &span{stride: max(roundUp(bytes, strideUnit), leastStride)}
+			s := &span{stride: max(align.Up(bytes, strideUnit), leastStride)}
 			all := s.stride * uint64(c.Team.Size)
 			if s.base, err = g.Reserve(all); err != nil {
 				return 0, 0, err

@@ -9,7 +9,9 @@ import (
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/internal/align"
 	"goccl/internal/fdpass"
+	"goccl/internal/fork"
 )
 
 const (
@@ -53,16 +55,14 @@ func (p pinned) free(g cuda.Context) {
 	_ = unix.Munmap(p.memory)
 }
 
-func roundUp[T int | uint64](n, unit T) T { return (n + unit - 1) / unit * unit }
-
-func wholePages(bytes int) int { return roundUp(bytes, unix.Getpagesize()) }
+func wholePages(bytes int) int { return align.Up(bytes, unix.Getpagesize()) }
 
 // page is a rank's pinned memory, which its team shares.
 type page struct {
 	pinned
 	*head
-	ledgers []ledger    // by rank
-	file    fdpass.File // of this rank's own
+	ledgers []ledger  // by rank
+	file    fork.File // of this rank's own
 }
 
 type head struct {
@@ -85,7 +85,7 @@ func (c *Comm) pageBytes() int {
 	return int(unsafe.Sizeof(head{})) + c.Size*int(unsafe.Sizeof(ledger{}))
 }
 
-func (c *Comm) mapPage(g cuda.Context, file fdpass.File) (*page, error) {
+func (c *Comm) mapPage(g cuda.Context, file fork.File) (*page, error) {
 	memory, err := pin(g, file.FD, c.pageBytes())
 	if err != nil {
 		return nil, err
@@ -98,7 +98,7 @@ func (c *Comm) mapPage(g cuda.Context, file fdpass.File) (*page, error) {
 func (c *Comm) newPage(g cuda.Context) (*page, error) {
 	fd, err := unix.MemfdCreate("goccl-signals", unix.MFD_CLOEXEC)
 	if err == nil {
-		file := fdpass.Adopt(fd)
+		file := fork.Adopt(fd)
 		c.keep(func(cuda.Context) { file.Close() })
 		if err = unix.Ftruncate(fd, int64(wholePages(c.pageBytes()))); err == nil {
 			p, err := c.mapPage(g, file)

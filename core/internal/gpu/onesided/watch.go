@@ -12,14 +12,8 @@ import (
 	"goccl/core/internal/gpu/kernels"
 )
 
-const (
-	// lastWords is how long what a departed rank sent may take to be seen, by a goroutine or by a kernel that awaits its turn.
-	lastWords = 200 * time.Millisecond
-	// verdictDelay is how long a symptom waits for its cause to arrive over the control plane.
-	verdictDelay = 500 * time.Millisecond
-	// kernelLimit is longer than any of our kernels runs.
-	kernelLimit = 10 * time.Second
-)
+// lastWords is how long what a departed rank sent may take to be seen, by a goroutine or by a kernel that awaits its turn.
+const lastWords = 200 * time.Millisecond
 
 // Waiting appends this rank's unfinished calls, parcels and kernels. It makes no driver call.
 func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
@@ -105,7 +99,7 @@ func (c *Comm) Check() {
 	c.mu.Unlock()
 	if ended {
 		start := time.Now()
-		_ = gpu.Poll(context.Background(), slowest, func() bool { return c.Err() != nil || time.Since(start) > verdictDelay })
+		_ = gpu.Poll(context.Background(), slowest, func() bool { return c.Err() != nil || time.Since(start) > fault.VerdictDelay })
 		c.Fail(fault.New(fault.RankLost, "rank %d put data to rank %d, which had aborted or destroyed the communicator", c.Rank, rank))
 	} else if refused != 0 {
 		c.Fail(errLatePut(c.Rank, uint32(refused), rank))
@@ -177,7 +171,7 @@ func (c *Comm) awaitKernels() {
 			}
 			now, gone := word.Load(), c.Departed(rank).Learned
 			first = cmp.Or(first, now)
-			return now == 0 || now != first || !gone.IsZero() && time.Since(gone) > lastWords || time.Since(start) > kernelLimit
+			return now == 0 || now != first || !gone.IsZero() && time.Since(gone) > lastWords || time.Since(start) > kernels.Longest
 		})
 	}
 	for member := range c.Team.Size {

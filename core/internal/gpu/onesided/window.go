@@ -7,6 +7,7 @@ import (
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/internal/align"
 	"goccl/internal/fdpass"
 )
 
@@ -188,7 +189,7 @@ func (w *Window) mapTeam(g cuda.Context, team []offer) (err error) {
 	}
 	var lane cuda.Ptr
 	if rest > 0 {
-		if lane, w.stride, err = c.place(g, roundUp(lead+rest, cuda.Granule), &w.undo); err != nil {
+		if lane, w.stride, err = c.place(g, align.Up(lead+rest, cuda.Granule), &w.undo); err != nil {
 			return err
 		}
 		w.flat = lane + cuda.Ptr(lead)

@@ -10,6 +10,7 @@ import (
 	"goccl/core/internal/config"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/reduce"
+	"goccl/internal/align"
 )
 
 // protocols is a set, with a bit for each.
@@ -70,7 +71,7 @@ type cut struct {
 }
 
 func (c *Comm) channelsFor(bytes, grain uint64) uint64 {
-	return min(max(divideUp(bytes, grain), uint64(c.route.fewest)), uint64(c.route.most))
+	return min(max(align.Units(bytes, grain), uint64(c.route.fewest)), uint64(c.route.most))
 }
 
 // cutFor depends on no other block's length, since only two ranks may know this one's.
@@ -88,8 +89,8 @@ func (c *Comm) cutFor(p *program, t reduce.Type, bytes uint64, set protocols) cu
 			room = l.CellBytes
 		}
 		channels := c.channelsFor(bytes<<widening, cost.grain)
-		rounds := max(divideUp(bytes, channels*uint64(room>>widening)), 1)
-		tile := max(roundUp(divideUp(bytes, channels*rounds), 16), 16)
+		rounds := max(align.Units(bytes, channels*uint64(room>>widening)), 1)
+		tile := max(align.Up(align.Units(bytes, channels*rounds), 16), 16)
 		waits := 1.0 // tiles that go one way follow each other down the path
 		if p.Algorithm.Kind != call.Broadcast && p.Algorithm.Kind != call.Reduce {
 			waits = float64(rounds)
@@ -109,7 +110,7 @@ func pieceBytes(bytes uint64, pieces int) uint64 {
 	if pieces <= 1 {
 		return bytes
 	}
-	return min(roundUp(divideUp(bytes, uint64(pieces)), 128), bytes)
+	return min(align.Up(align.Units(bytes, uint64(pieces)), 128), bytes)
 }
 
 // choose returns the best schedule, and whether the call should try to run in place instead.
@@ -126,7 +127,7 @@ func (c *Comm) choose(made *call.Call, set protocols) (best *program, inPlace bo
 		return best, false
 	}
 	share := c.shareBytes(made)
-	stride := float64(divideUp(share, c.channelsFor(share, costs[kernels.Simple].grain)))
+	stride := float64(align.Units(share, c.channelsFor(share, costs[kernels.Simple].grain)))
 	time := greetingCost + float64(2*c.size)*stride/costs[kernels.Simple].speed + float64(c.size-1)*float64(share)/c.route.linkSpeed()
 	return best, time < least || set == 1<<kernels.Simple
 }

@@ -9,6 +9,7 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/internal/align"
 )
 
 // flight is a call that has been launched.
@@ -141,7 +142,7 @@ func (c *Comm) lay(made *call.Call, p *program, set protocols) (grid int) {
 	put := func(index int, addr uintptr, bytes uint64) {
 		if bytes != knownFor {
 			known, knownFor = c.cutFor(p, made.Type, bytes, set), bytes
-			a.Tiles = max(a.Tiles, uint32(divideUp(bytes, known.tile)))
+			a.Tiles = max(a.Tiles, uint32(align.Units(bytes, known.tile)))
 		}
 		a.Blocks[index], a.Cuts[index] = kernels.Block{Addr: cuda.Ptr(addr), Bytes: bytes}, uint32(known.tile)+uint32(known.protocol)
 	}

@@ -9,6 +9,7 @@ import (
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/reduce"
+	"goccl/internal/align"
 )
 
 // Export names an allocation that other processes can map.
@@ -34,7 +35,7 @@ func (c *Comm) shareBytes(made *call.Call) uint64 {
 func (c *Comm) divide(made *call.Call) int {
 	each, everyone := c.shareBytes(made), uint16(1<<c.size-1)
 	channels, offset := c.channelsFor(each, costs[kernels.Simple].grain), each*uint64(c.Rank)
-	s := kernels.Share{Bytes: each, Stride: roundUp(divideUp(each, channels), 128), From: everyone, To: everyone,
+	s := kernels.Share{Bytes: each, Stride: align.Up(align.Units(each, channels), 128), From: everyone, To: everyone,
 		Reduces: call.Reduces(made.Kind), Greets: true}
 	switch made.Kind {
 	case call.AllGather:

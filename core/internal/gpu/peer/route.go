@@ -12,6 +12,7 @@ import (
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/plan"
 	"goccl/core/internal/topo"
+	"goccl/internal/align"
 )
 
 // Options are the user's settings. Rank 0's hold, but for the bounds on channels and on distance, where the tightest do.
@@ -126,7 +127,7 @@ func arenaLayout(ranks, channels int) (l kernels.Layout, bytes int) {
 	const onePass = 8 * (kernels.PeerThreads - 32) // the bytes of LL that a block's workers take at once
 	l.CellBytes = uint32(min(kernels.StagingBytes/ranks/128*128, 16<<10))
 	l.SlotBytes = [...]uint32{
-		kernels.Simple: 32 << 10, kernels.LL: 2 * min(l.CellBytes, onePass), kernels.LL128: divideUp(l.CellBytes, 120) * 128,
+		kernels.Simple: 32 << 10, kernels.LL: 2 * min(l.CellBytes, onePass), kernels.LL128: align.Units(l.CellBytes, 120) * 128,
 	}
 	if ranks <= 8 {
 		l.SlotBytes[kernels.Simple] = 64 << 10

@@ -86,7 +86,3 @@ func layOut(memory []byte, ranks int) (*table, []*seat) {
 }
 
 func (s *seat) pinnedPage() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(s)), page) }
-
-func roundUp[T int | uint32 | uint64](n, unit T) T { return divideUp(n, unit) * unit }
-
-func divideUp[T int | uint32 | uint64](n, unit T) T { return (n + unit - 1) / unit }
