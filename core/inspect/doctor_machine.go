@@ -3,7 +3,6 @@ package inspect
 import (
 	"context"
 	"crypto/rand"
-	"fmt"
 	"os"
 	"os/exec"
 	"strings"
@@ -14,8 +13,6 @@ import (
 
 	"goccl/core"
 	"goccl/core/internal/config"
-	"goccl/core/internal/cuda"
-	"goccl/core/internal/gpu"
 	"goccl/core/internal/topo"
 	"goccl/internal/handshake"
 	"goccl/transport/fabric"
@@ -42,8 +39,7 @@ func examineMachine(ctx context.Context, python string) (f findings, texts map[s
 	if _, err := topo.Discover(settings.TopologyFile, nil); err != nil {
 		f.problem("topology", "Correct the file, or unset NCCL_TOPO_FILE.", "%s", reason(err))
 	}
-	devices, err := cuda.Devices()
-	f.checkGPUs(gpu.Possible(), cuda.Version(), devices, err)
+	f.examineGPUs(ctx, &settings)
 	f.checkInterfaces(&settings)
 	if endpoint, err := shm.Open(func() {}); err != nil {
 		f.problem("shared memory", sandboxRemedy, "%v", err)
@@ -54,35 +50,6 @@ func examineMachine(ctx context.Context, python string) (f findings, texts map[s
 	}
 	f.checkTorch(ctx, python)
 	return f, settings.Texts
-}
-
-func (f *findings) checkGPUs(hasDeviceFiles bool, version int, devices []cuda.Device, err error) {
-	const oldestDriver, oldestGPU = 12000, 70
-	switch {
-	case err == nil && version >= oldestDriver:
-		f.note("driver", "for CUDA %d.%d", version/1000, version%1000/10)
-	case !hasDeviceFiles:
-		f.note("driver", "there is no NVIDIA GPU, so only host memory can be used")
-	case err == nil:
-		f.problem("driver", "Install NVIDIA's driver 525 or later.", "it is for CUDA %d.%d, and goccl needs 12.0", version/1000, version%1000/10)
-	default:
-		f.problem("driver", "See that nvidia-smi works and shows driver 525 or later, that CUDA_VISIBLE_DEVICES names a GPU, "+
-			"and that a container was given the GPUs.", "%s", reason(err))
-	}
-	for i, d := range devices {
-		var peers []string
-		for other, can := range d.Peers {
-			if can {
-				peers = append(peers, fmt.Sprint(other))
-			}
-		}
-		if d.SM < oldestGPU {
-			f.problem("GPUs", "Hide it with CUDA_VISIBLE_DEVICES.", "GPU %d, %s, has compute capability %.1f, and goccl needs 7.0",
-				i, d.Model, float64(d.SM)/10)
-		} else {
-			f.note("GPUs", "GPU %d: %s, with peer access to [%s]", i, d.Model, strings.Join(peers, " "))
-		}
-	}
 }
 
 func (f *findings) checkInterfaces(settings *config.Settings) {

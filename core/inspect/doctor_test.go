@@ -2,11 +2,17 @@ package inspect
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 	"testing"
+	"time"
 
+	"goccl/core/internal/config"
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/cuda/cudatest"
+	"goccl/core/internal/gpu/kernels/simulate"
+	"goccl/core/internal/gpu/peer"
 )
 
 func TestDoctorFindsProblemsAndTheirRemedies(t *testing.T) {
@@ -53,4 +59,76 @@ func TestDoctorRunsTheBackend(t *testing.T) {
 	var out strings.Builder
 	writeFindings(&out, f)
 	wantParts(t, out.String(), "runs the backend of goccl", "PROBLEM torch", "cannot write to its cache")
+}
+
+// doubles is a driver with several GPUs.
+type doubles struct {
+	cuda.Driver
+	gpus []cuda.Context
+}
+
+func (m doubles) Open(ordinal int) (cuda.Context, error) {
+	if m.gpus[ordinal] == nil {
+		return nil, errors.New("the device is busy")
+	}
+	return m.gpus[ordinal], nil
+}
+
+// mute stands for a GPU whose stores do not reach its peers: once it has one, its kernels do nothing.
+type mute struct {
+	cuda.Context
+	hasPeer bool
+}
+
+func (m *mute) Befriend(uuid [16]byte) error {
+	m.hasPeer, peer.SelfTestLimit = true, 200*time.Millisecond
+	return m.Context.Befriend(uuid)
+}
+
+func (m *mute) Launch(s cuda.Stream, f cuda.Function, grid cuda.Grid, argument []byte) error {
+	if m.hasPeer {
+		return nil
+	}
+	return m.Context.Launch(s, f, grid, argument)
+}
+
+func TestDoctorTriesPeerAccess(t *testing.T) {
+	defer func(limit time.Duration) { peer.SelfTestLimit = limit }(peer.SelfTestLimit)
+	for name, c := range map[string]struct {
+		spoil    func(*doubles, []*cudatest.Process, *config.Settings)
+		problems int
+		want     string
+	}{
+		"sound": {func(*doubles, []*cudatest.Process, *config.Settings) {}, 0, "ok peer access the self-test passes between GPUs 0-1"},
+		"denied": {func(_ *doubles, gpus []*cudatest.Process, _ *config.Settings) { gpus[1].Reaches = cuda.NoReach },
+			0, "host memory is used, between GPUs 0-1"},
+		"disabled": {func(_ *doubles, _ []*cudatest.Process, s *config.Settings) { s.NoP2P = true }, 0, "because of NCCL_P2P_DISABLE"},
+		"busy": {func(m *doubles, _ []*cudatest.Process, _ *config.Settings) { m.gpus[1] = nil },
+			1, "PROBLEM GPUs GPU 1 cannot run goccl's kernels: the device is busy"},
+		"mute": {func(m *doubles, _ []*cudatest.Process, _ *config.Settings) { m.gpus[1] = &mute{Context: m.gpus[1]} },
+			1, "PROBLEM peer access GPUs 0 and 1 claim it, but as ranks 0 and 1 they fail: the self-test"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			peer.SelfTestLimit = time.Minute
+			double := cudatest.New(1, simulate.Kernels(), func(problem string) { t.Error(problem) })
+			defer double.Stop()
+			gpus := []*cudatest.Process{double.NewProcess(), double.NewProcess()}
+			var m doubles
+			for i, g := range gpus {
+				g.UUID, g.BusID, g.Reaches, g.Siblings = byte(i+1), fmt.Sprintf("0000:f%d:00.0", i), cuda.ByNVLink, []*cudatest.Process{gpus[1-i]}
+				m.gpus = append(m.gpus, g)
+			}
+			settings := config.Settings{Routing: config.Routing{PeerLevel: config.SYS}}
+			c.spoil(&m, gpus, &settings)
+
+			var f findings
+			f.tryGPUs(t.Context(), m, []cuda.Device{{SM: 90}, {SM: 90}}, &settings)
+			var out strings.Builder
+			writeFindings(&out, f)
+			wantParts(t, out.String(), "ok GPUs GPU 0 runs goccl's kernels", c.want)
+			if f.problems() != c.problems || double.Allocated() != 0 {
+				t.Errorf("%d problems, want %d; %d bytes are left on the GPUs", f.problems(), c.problems, double.Allocated())
+			}
+		})
+	}
 }

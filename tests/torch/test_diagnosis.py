@@ -66,3 +66,12 @@ def test_a_trace_has_every_call(device, tmp_path):
         sum(event.get("cat") == "call" and event["ph"] != "e" and "AllReduce" in event["name"] for event in events)
         == 10
     )
+
+
+@pytest.mark.gpu
+def test_doctor_runs_kernels_on_each_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+    report = subprocess.run([_paths.built("bin/goccl"), "doctor", "--json"], capture_output=True, timeout=TIMEOUT)
+    found = [each for each in json.loads(report.stdout)["findings"] if each["check"] in ("GPUs", "peer access")]
+    assert not [each for each in found if "remedy" in each]
+    assert sum("runs goccl's kernels" in each["text"] for each in found) == torch.cuda.device_count()

@@ -51,6 +51,7 @@ type Comm struct {
 	sideDone   cuda.Event
 	busySide   bool // sideDone has yet to be seen reached
 	deadline   time.Time
+	fault      error // that ended the start here
 
 	programs   map[programKey][]*program
 	argument   kernels.Call
@@ -109,6 +110,7 @@ func (c *Comm) Start() (over, usable bool) {
 		switch done, err := []func() (bool, error){c.sit, c.allocate, c.mapArenas, c.testQueues, c.testInPlace}[stage](); {
 		case err != nil:
 			c.Log.Warn("CUDA calls will go through host memory: " + fault.From(err).Message)
+			c.fault = err
 			c.table.refused.Store(true)
 		case done:
 			c.own.stage.Store(stage + 1)
