@@ -9,12 +9,19 @@ import (
 
 // Buffer is memory that a call reads or writes. The zero value has no elements.
 type Buffer struct {
-	addr   unsafe.Pointer
-	count  int
-	blocks []Buffer // not nil for a list
-	typ    Type
-	cuda   bool
+	// Go keeps a struct of up to four fields in registers. Any other is written in pieces and then copied, which stalls.
+	addr  unsafe.Pointer
+	count int
+	typ   Type
+	form
 }
+
+type form struct {
+	cuda bool
+	list bool // the elements are Buffers
+}
+
+func (b *Buffer) blocks() []Buffer { return unsafe.Slice((*Buffer)(b.addr), b.count) }
 
 // Element is a Go type that goccl can reduce. For 16- and 8-bit floats, use [HostMemory].
 type Element interface {
@@ -41,7 +48,7 @@ func HostMemory(addr unsafe.Pointer, count int, t Type) Buffer {
 
 // CUDAMemory is count elements at addr, on a GPU.
 func CUDAMemory(addr unsafe.Pointer, count int, t Type) Buffer {
-	return Buffer{addr: addr, count: count, typ: t, cuda: true}
+	return Buffer{addr: addr, count: count, typ: t, form: form{cuda: true}}
 }
 
 // IsCUDA reports whether the CUDA driver is loaded in this process and knows addr.
@@ -51,7 +58,7 @@ func IsCUDA(addr unsafe.Pointer) bool { return gpu.Knows(addr) }
 // splits a buffer among the ranks.
 func Blocks(blocks ...Buffer) Buffer {
 	if len(blocks) == 0 {
-		return Buffer{blocks: []Buffer{}}
+		return Buffer{form: form{list: true}}
 	}
-	return Buffer{blocks: blocks, typ: blocks[0].typ, cuda: blocks[0].cuda}
+	return Buffer{unsafe.Pointer(&blocks[0]), len(blocks), blocks[0].typ, form{cuda: blocks[0].cuda, list: true}}
 }

@@ -109,7 +109,7 @@ func (c *Comm) translateRoot(in *Call, out *call.Call) error {
 func translatePlain(in *Call, out *call.Call) bool {
 	b := &in.Send
 	if in.Kind != AllReduce || b.addr != in.Recv.addr || b.count != in.Recv.count || b.typ != in.Recv.typ || b.cuda != in.Recv.cuda ||
-		b.blocks != nil || in.Recv.blocks != nil || b.addr == nil || uint(b.count) > math.MaxInt32 || b.typ >= reduce.NumTypes {
+		b.list || in.Recv.list || b.addr == nil || uint(b.count) > math.MaxInt32 || b.typ >= reduce.NumTypes {
 		return false
 	}
 	out.Type, out.CUDA, out.Count = b.typ, b.cuda, int64(b.count)
@@ -157,7 +157,7 @@ func (c *Comm) translateBuffers(in *Call, out *call.Call) error {
 
 func (c *Comm) translateSide(in *Call, name string, b *Buffer, split bool, out *call.Call, side *call.Side) error {
 	switch {
-	case b.blocks == nil:
+	case !b.list:
 		if err := in.checkBuffer(name, b, out); err != nil {
 			return err
 		}
@@ -170,12 +170,12 @@ func (c *Comm) translateSide(in *Call, name string, b *Buffer, split bool, out *
 		}
 	case !split:
 		return in.invalid("the %s buffer cannot be a list", name)
-	case len(b.blocks) != c.size:
-		return in.invalid("the %s buffer is a list of %d blocks, but there are %d ranks", name, len(b.blocks), c.size)
+	case b.count != c.size:
+		return in.invalid("the %s buffer is a list of %d blocks, but there are %d ranks", name, b.count, c.size)
 	default:
 		side.List = out.NewList(c.size)
-		for i := range b.blocks {
-			block := &b.blocks[i]
+		for i := range b.count {
+			block := &b.blocks()[i]
 			if err := in.checkBuffer(name, block, out); err != nil {
 				return fault.Wrap(fault.InvalidArgument, err, "block %d", i)
 			}
@@ -187,7 +187,7 @@ func (c *Comm) translateSide(in *Call, name string, b *Buffer, split bool, out *
 
 func (in *Call) checkBuffer(name string, b *Buffer, out *call.Call) error {
 	switch {
-	case b.blocks != nil:
+	case b.list:
 		return in.invalid("the %s buffer is a list of lists", name)
 	case b.typ != out.Type:
 		return in.invalid("the %s buffer has type %v, but the call's first buffer has %v", name, b.typ, out.Type)
@@ -205,7 +205,7 @@ func (in *Call) checkBuffer(name string, b *Buffer, out *call.Call) error {
 // checkOverlap refuses buffers that overlap in any way but in place, where the result would depend on the schedule.
 func (c *Comm) checkOverlap(in *Call, out *call.Call) error {
 	size := out.Type.Size()
-	if in.Send.blocks != nil || in.Recv.blocks != nil {
+	if in.Send.list || in.Recv.list {
 		return c.checkListOverlap(in, out, size)
 	}
 	send, recv := uintptr(in.Send.addr), uintptr(in.Recv.addr)
@@ -256,7 +256,7 @@ func translateOp(in *Call, out *call.Call) (err error) {
 	}
 	switch scale := &in.Scale; {
 	case in.Op != PreMulSum:
-	case scale.count != 1 || scale.addr == nil:
+	case scale.list || scale.count != 1 || scale.addr == nil:
 		return in.invalid("PreMulSum's scale must be one element")
 	case !scale.cuda:
 		if out.Scale, err = reduce.ScaleBits(out.Type, scale.typ, scale.addr); err != nil {

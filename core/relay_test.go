@@ -119,14 +119,14 @@ func (c onCard) moveToCard(call *Call, memory []byte, async bool) error {
 	device := c.Malloc(len(memory), true)
 	defer c.Release(device)
 	move := func(b Buffer) Buffer {
-		if b.cuda = true; b.count > 0 && b.blocks == nil {
+		if b.cuda = true; b.count > 0 && !b.list {
 			b.addr = unsafe.Pointer(&device[uintptr(b.addr)-uintptr(unsafe.Pointer(&memory[0]))])
 		}
 		return b
 	}
 	for _, b := range []*Buffer{&call.Send, &call.Recv} {
-		for i := range b.blocks {
-			b.blocks[i] = move(b.blocks[i])
+		for i := 0; b.list && i < b.count; i++ {
+			b.blocks()[i] = move(b.blocks()[i])
 		}
 		*b = move(*b)
 	}

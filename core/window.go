@@ -44,7 +44,7 @@ func (c *Comm) RegisterWindow(ctx context.Context, b Buffer) (*Window, error) {
 		return nil, fault.New(fault.InvalidArgument, "%v is not an element type", b.typ)
 	}
 	bytes := b.count * b.typ.Size()
-	if b.blocks != nil || b.count < 0 || b.count > maxBytes || bytes > maxBytes || b.addr == nil && b.count > 0 {
+	if b.list || b.count < 0 || b.count > maxBytes || bytes > maxBytes || b.addr == nil && b.count > 0 {
 		return nil, fault.New(fault.InvalidArgument, "a window must be one buffer, which is not NULL and has from 0 to %d bytes", maxBytes)
 	} else if err := c.admits(); err != nil {
 		return nil, err

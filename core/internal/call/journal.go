@@ -46,7 +46,8 @@ func (j *Journal) Add(c *Call, rank, ranks int) *Record {
 	j.byKind[c.Kind]++
 	j.bytes += uint64(c.Bytes(ranks))
 	r := &j.records[j.calls%recordsKept]
-	*r = Record{Signature: c.Signature, Rank: rank}
+	r.Rank, r.Seq = rank, 0
+	r.Signature = c.Signature
 	return r
 }
 

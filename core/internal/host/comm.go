@@ -106,7 +106,12 @@ func (t *Task) Err() error { return t.err }
 // Source is the sender that a finished receive met.
 func (t *Task) Source() int { return t.source }
 
-func (t *Task) length() int { return cmp.Or(t.Length, int(t.Count)) }
+func (t *Task) length() int {
+	if t.Length != 0 {
+		return t.Length
+	}
+	return int(t.Count)
+}
 
 func (t *Task) bytes() int { return t.length() * t.Type.Size() }
 

@@ -178,7 +178,8 @@ func (c *Comm) sprintCollective(t *Task) bool {
 	}
 	c.issued++
 	c.completed++
-	c.sprinted(t).Seq, c.history[c.completed%historySize] = c.issued, t.Signature
+	c.history[c.completed%historySize] = t.Signature
+	c.sprinted(t).Seq = c.issued
 	return true
 }
 

@@ -46,12 +46,11 @@ func (j *Job) run(set instructionSet) {
 	if j.Count <= 0 || len(j.Sources) == 0 || len(j.Destinations) == 0 || !Defined(j.Type, j.Op) {
 		return
 	}
-	r := C.struct_request{
-		set: C.uint8_t(set), _type: C.uint8_t(j.Type), op: C.uint8_t(j.Op), final: C.bool(j.Final),
-		bytes: C.size_t(j.Count * j.Type.Size()), ranks: C.int64_t(j.Ranks), scale: C.uint64_t(j.Scale),
-		sources: (*C.struct_source)(unsafe.Pointer(&j.Sources[0])), source_count: C.size_t(len(j.Sources)),
-		destinations: (*C.uintptr_t)(unsafe.Pointer(&j.Destinations[0])), destination_count: C.size_t(len(j.Destinations)),
-	}
+	var r C.struct_request // a literal would be written in pieces and then copied, which stalls
+	r.set, r._type, r.op, r.final = C.uint8_t(set), C.uint8_t(j.Type), C.uint8_t(j.Op), C.bool(j.Final)
+	r.bytes, r.ranks, r.scale = C.size_t(j.Count*j.Type.Size()), C.int64_t(j.Ranks), C.uint64_t(j.Scale)
+	r.sources, r.source_count = (*C.struct_source)(unsafe.Pointer(&j.Sources[0])), C.size_t(len(j.Sources))
+	r.destinations, r.destination_count = (*C.uintptr_t)(unsafe.Pointer(&j.Destinations[0])), C.size_t(len(j.Destinations))
 	if shortcall.Available && r.bytes*(r.source_count+r.destination_count) <= shortJob {
 		shortcall.Call(requestFunction, unsafe.Pointer(&r))
 		return
