@@ -141,6 +141,7 @@ func (c *Comm) Connect(links []transport.Link, names []uint32, planner *plan.Pla
 	c.engine.lock()
 	defer c.engine.mu.Unlock()
 	c.planner, c.lanes = planner, c.allLanes[:planner.Lanes()]
+	c.engine.patience = max(c.engine.patience, time.Duration(planner.Crowding*float64(yieldFor)))
 	for rank := range c.channels {
 		ch := &c.channels[rank]
 		ch.port, ch.remote = c.engine.attach(links[rank]), names[rank]+uint32(c.Rank)

@@ -15,7 +15,8 @@ import (
 const (
 	spinLooks = 24 // a few microseconds, unless the core is crowded
 
-	// Longer than a sleeper takes to wake, or two ranks would take turns to fall asleep.
+	// Longer than a sleeper takes to wake, or two ranks would take turns to fall asleep. Where ranks share a core it is
+	// that long for each, or all would sleep before the last had had its turn.
 	yieldFor = 400 * time.Microsecond
 
 	// A yield that takes this long ran another thread.
@@ -159,7 +160,7 @@ func (d *driver) turn(ctx context.Context) error {
 		d.looks++
 		cpu.Pause()
 		return nil
-	case d.idleSince == 0 || clock()-d.idleSince < yieldFor:
+	case d.idleSince == 0 || clock()-d.idleSince < d.patience:
 		return d.offerCore(ctx)
 	default:
 		d.sleep(ctx)

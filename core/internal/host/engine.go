@@ -37,6 +37,7 @@ type Engine struct {
 	waiters     int           // callers that are driving
 	sleepers    int           // drivers that are waiting for the bell
 	asleepSince time.Duration // zero unless a driver has gone to sleep and nothing has moved since
+	patience    time.Duration // how long a driver yields before it sleeps
 	crowded     bool          // another thread wanted this core when a driver last offered it
 }
 
@@ -76,7 +77,7 @@ func (e *Engine) flush() {
 
 // NewEngine starts an engine whose links all ring bell, and are in shared memory or on the networks.
 func NewEngine(bell transport.Bell, networks ...transport.Network) *Engine {
-	e := &Engine{bell: bell, networks: networks, wake: make(chan struct{}, 1), stopped: make(chan struct{}),
+	e := &Engine{patience: yieldFor, bell: bell, networks: networks, wake: make(chan struct{}, 1), stopped: make(chan struct{}),
 		channels: map[uint32]*channel{}, portOf: map[transport.Link]*port{}}
 	processors.Store(int32(runtime.GOMAXPROCS(0)))
 	go e.driveInBackground()
