@@ -1,5 +1,8 @@
 // Takes a job from Go to its kernels.
 #include <string.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "job.h"
 #include "mode.h"
@@ -12,9 +15,23 @@ static const struct kernels* const sets[] = {
 #endif
 };
 
+#ifdef __x86_64__
+// From Zen 5 on, the string instruction beats vectors between cores, at any alignment: it does not fetch the lines that
+// it overwrites. Earlier ones are very slow at some alignments.
+static bool moves_strings;
+enum { ZEN_5 = 0x1a, LONG_STRING = 16 << 10 };
+
+static unsigned family(void) {
+  unsigned signature = 0, unused;
+  __get_cpuid(1, &signature, &unused, &unused, &unused);
+  return (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+}
+#endif
+
 uint8_t goccl_reduce_widest(void) {
 #ifdef __x86_64__
   __builtin_cpu_init();
+  moves_strings = __builtin_cpu_is("amd") && family() >= ZEN_5;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
     return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") ? 2 : 1;
   }
@@ -25,6 +42,12 @@ uint8_t goccl_reduce_widest(void) {
 const char* goccl_reduce_name(uint8_t set) { return sets[set]->name; }
 
 void goccl_reduce_copy(uint8_t set, uintptr_t to, uintptr_t from, size_t bytes, uint8_t destination) {
+#ifdef __x86_64__
+  if (moves_strings && sets[set] == &goccl_reduce_avx512 && destination == TO_ANYWHERE && bytes >= LONG_STRING) {
+    __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
+    return;
+  }
+#endif
   sets[set]->copy(to, from, bytes, destination);
 }
 

@@ -65,8 +65,8 @@ const shortJob = 16 << 10
 
 var requestFunction = C.goccl_reduce_request_address()
 
-// Copy moves n bytes between places that do not overlap, and leaves this core owning the cache lines of both. Between
-// cores that beats the built-in copy. The caller keeps the memory alive, and off goroutine stacks.
+// Copy moves n bytes between places that do not overlap, whose cache lines another core may own. There it beats the
+// built-in copy. The caller keeps the memory alive, and off goroutine stacks.
 func Copy(to, from unsafe.Pointer, n int) { setFor(n).copy(to, from, n, toAnywhere) }
 
 // CopyToCached is Copy for a destination whose lines this core most likely owns already.
