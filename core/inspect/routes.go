@@ -2,6 +2,7 @@ package inspect
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/pkg/errors"
@@ -36,10 +37,8 @@ func Route(file string, hosts int) (*Routes, error) {
 		return nil, errors.Wrap(err, file)
 	}
 	for _, adapter := range m.Devices(topo.NIC) {
-		for _, c := range r.Channels {
-			if c.In != nil && c.In.Adapter == adapter.Name {
-				r.Speed += adapter.Speed()
-			}
+		if slices.ContainsFunc(r.Channels, func(c topo.Channel) bool { return c.Network != nil && c.Network.Adapter == adapter.Name }) {
+			r.Speed += adapter.Speed()
 		}
 	}
 	return r, nil
@@ -48,24 +47,22 @@ func Route(file string, hosts int) (*Routes, error) {
 func (r *Routes) String() string {
 	var text strings.Builder
 	rows := [][]string{{"channel", "ring"}}
-	crossing := func(c *topo.Crossing) string {
-		return c.Path + map[bool]string{true: ", GDR"}[c.GPUDirect]
-	}
+	note := func(text string, holds bool) string { return map[bool]string{true: ", " + text}[holds] }
+	legend := "A channel's tree takes the GPUs in the same order.\n"
 	for i, c := range r.Channels {
 		way := c.Ring[0]
 		for _, hop := range c.Hops {
-			way += fmt.Sprintf(" (%s%s) %s", hop.Path, map[bool]string{false: ", host"}[hop.Peer], hop.To)
+			way += fmt.Sprintf(" (%s%s) %s", hop.Path, note("host", !hop.Peer), hop.To)
 		}
-		if c.In != nil {
-			if c.Out.Relay != "" {
-				way += " (PXN) " + c.Out.Relay
-			}
-			way = fmt.Sprintf("%s (%s) %s (%s) %s", c.In.Adapter, crossing(c.In), way, crossing(c.Out), c.Out.Adapter)
+		if n := c.Network; n != nil {
+			way, legend = fmt.Sprintf("%s (%s%s%s) %s", n.Adapter, n.Path, note("GDR", n.GPUDirect), note("PXN", n.PXN), way), networkLegend
 		}
 		rows = append(rows, []string{fmt.Sprint(i), way})
 	}
 	writeTable(&text, "", rows)
-	return text.String() + "\nA channel's tree is a chain of the same GPUs; their first ones form a double binary tree between hosts.\n" +
-		"host: too far for NCCL_P2P_LEVEL. PXN: relayed over NVLink. GDR: NCCL_NET_GDR_LEVEL would allow GPUDirect RDMA.\n" +
-		"Between hosts, the order of the rings and GDR are only a plan: data crosses through pinned host memory.\n"
+	return text.String() + "\n" + legend + "host: too far for NCCL_P2P_LEVEL.\n"
 }
+
+const networkLegend = `The first GPUs of a channel form a ring, or a double binary tree, between hosts. Data crosses through pinned host memory.
+PXN: an all-to-all is relayed to that GPU over NVLink. GDR: NCCL_NET_GDR_LEVEL would allow GPUDirect RDMA.
+`

@@ -11,7 +11,7 @@ func TestRoutesSayThatOnlyDataBetweenHostsIsStaged(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	_, note, _ := strings.Cut(r.String(), "\nBetween hosts, ")
+	_, note, _ := strings.Cut(r.String(), "between hosts. ")
 	if !strings.Contains(note, "through pinned host memory") {
 		t.Errorf("the routes are:\n%v", r)
 	}

@@ -40,10 +40,10 @@ func TestRoutesFollowTheSettings(t *testing.T) {
 		}
 		return r.String()
 	}
-	wantParts(t, routes(), "0 NIC0 (PIX, GDR) GPU0 (NV2) GPU3 (SYS, host) GPU1 (NV5) GPU2 (PXB, GDR) NIC0")
+	wantParts(t, routes(), "0 NIC0 (PIX, GDR) GPU0 (NV2) GPU3 (SYS, host) GPU1 (NV5) GPU2", "2 NIC0 (PXB, GDR) GPU2 (NV5) GPU1")
 	t.Setenv("NCCL_P2P_LEVEL", "sys")
 	t.Setenv("NCCL_NET_GDR_LEVEL", "1")
-	wantParts(t, routes(), "(PIX, GDR) GPU0 (NV2) GPU3 (SYS) GPU1 (NV5) GPU2 (PXB) NIC0")
+	wantParts(t, routes(), "(PIX, GDR) GPU0 (NV2) GPU3 (SYS) GPU1 (NV5) GPU2", "2 NIC0 (PXB) GPU2")
 	t.Setenv("NCCL_P2P_DISABLE", "1")
 	wantParts(t, routes(), "GPU0 (NV2, host) GPU3")
 }

@@ -54,6 +54,30 @@ func TestRails(t *testing.T) {
 	}
 }
 
+func TestRailsByChain(t *testing.T) {
+	for algorithm, each := range map[string]int{"ring": 4, "tree": 3} {
+		t.Run(algorithm, func(t *testing.T) {
+			t.Setenv("NCCL_ALGO", algorithm+";allgather:ring;reducescatter:ring")
+			job{processes: 2 * each, oneQueue: true}.onHosts(t, each, func(r *rank) {
+				const least, most = 4 << 20, 44 << 20
+				w := r.twin(memory(r.rank%int(memories)), 2*most+1<<16)
+				for _, kind := range []core.Kind{core.AllReduce, core.ReduceScatter, core.AllGather} {
+					for i, how := range []reduction{{core.Int32, core.Sum}, {core.BFloat16, core.Max}, {core.Int8, core.Average}} {
+						count := []int{least, most, least}[i]/how.t.Size() + 999
+						if kind != core.AllReduce {
+							count = count/r.size + 1
+						}
+						w.collective(kind, how, count, 0, []int{0, how.t.Size(), 1 + r.rank}[i])
+					}
+					if r.logged(fmt.Sprintf(`collective=%v .*along a rail`, kind)) == 0 {
+						t.Errorf("%v went another way", kind)
+					}
+				}
+			})
+		})
+	}
+}
+
 func TestRailsKill(t *testing.T) {
 	job{processes: 4, victim: 2}.onHosts(t, 2, func(r *rank) {
 		addr, _ := r.allocate(plain, 32<<20)

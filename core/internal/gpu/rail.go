@@ -11,6 +11,8 @@ package gpu
 //   - Cross. The relay carries that share along the rank's rail, and puts the answer in its outbox.
 //   - Collect. It copies its output from the outboxes.
 //
+// A ring or a tree has other stages inside the host (chain.go).
+//
 // No kernel waits, and none touches another rank's own buffers, so ranks may share GPUs in any way. Instead a host's ranks meet
 // in each of the relay's parts. Two parts are under way at once, so a stage that reads what another rank wrote comes two parts
 // later, and a box has four slots.
@@ -24,7 +26,6 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
-	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/gpu/peer"
 	hostplan "goccl/core/internal/plan"
 	"goccl/core/internal/reduce"
@@ -50,7 +51,7 @@ func (c *Comm) fitsRails(s *call.Signature) bool {
 	}
 	switch s.Kind {
 	case call.AllReduce, call.ReduceScatter: // A host's ranks must be a whole subtree of the fixed order.
-		return s.Op != reduce.PreMulSum && (bits.OnesCount(uint(each)) == 1 || each == c.params.Size)
+		return s.Op != reduce.PreMulSum && (bits.OnesCount(uint(each)) == 1 || each == c.params.Size || c.goesByChain(s))
 	default:
 		return s.Kind == call.AllGather || s.Kind == call.AllToAll && bytes >= 4*RailBytes
 	}
@@ -76,6 +77,7 @@ type journey struct {
 	*call.Call
 	comm   *Comm
 	arenas []cuda.Ptr // of the host's ranks
+	chains [][]uint8  // if it follows them
 
 	hosts, host, each, place int
 	size, wide               int // bytes in an element, and in one of a packed share
@@ -102,6 +104,9 @@ func (c *Comm) newJourney(whole *call.Call, first int) *journey {
 	default:
 		j.length = c.area() / p.Size / j.size
 	}
+	if c.goesByChain(&j.Signature) {
+		j.chains, j.length = c.relay.yard.chains, min(j.length, c.inboxSlot()/j.boxes()/j.size)
+	}
 	j.length -= j.length % railGrain
 	j.stretches = (int(j.Count) - first + j.span() - 1) / j.span()
 	return j
@@ -117,18 +122,22 @@ func (j *journey) span() int {
 
 // lags are the parts between dealing and packing a stretch, and between that and collecting it.
 func (j *journey) lags() (toPack, toCollect int) {
+	lag := railLag
+	if j.chains != nil {
+		lag *= j.each - 1
+	}
 	if j.Kind != call.AllGather {
-		toPack = railLag
+		toPack = lag
 	}
 	if j.Kind == call.AllReduce || j.Kind == call.AllGather {
-		toCollect = railLag
+		toCollect = lag
 	}
 	return toPack, toCollect
 }
 
 func (j *journey) parts() int {
 	toPack, toCollect := j.lags()
-	return j.stretches + toPack + 2*toCollect // as many again tell that the last collecting has ended
+	return j.stretches + toPack + toCollect + min(toCollect, railLag) // the last ones tell that collecting has ended
 }
 
 // stretch is the same run of elements in every block.
@@ -162,14 +171,6 @@ func (s *stretch) inbox(place, share int) cuda.Ptr {
 	return s.arenas[place] + cuda.Ptr((1+boxSlots)*s.comm.area()+s.slot*s.comm.inboxSlot()+share*s.share*s.size)
 }
 
-// move is a copy on the GPU, or a reduction if it has several sources.
-type move struct {
-	bytes int        // of each source
-	addrs []cuda.Ptr // sources, and then the destination
-}
-
-func copying(bytes int, from, to cuda.Ptr) move { return move{bytes, []cuda.Ptr{from, to}} }
-
 func (s *stretch) deal() (moves []move) {
 	switch s.Kind {
 	case call.AllReduce:
@@ -185,7 +186,7 @@ func (s *stretch) deal() (moves []move) {
 
 func (s *stretch) pack() (moves []move) {
 	reduction := func(share, to int) move {
-		m := move{bytes: s.share * s.size}
+		m := move{bytes: s.share * s.size, sources: s.each}
 		for place := range s.each {
 			m.addrs = append(m.addrs, s.inbox(place, share))
 		}
@@ -268,29 +269,21 @@ func (s *stretch) collect() (moves []move) {
 func (j *journey) part(i int, buffer pinned) *part {
 	p := &part{Leg: Leg{Call: call.Call{Signature: j.Signature, Timeout: j.Timeout}, Team: hostplan.Rail}}
 	toPack, toCollect := j.lags()
-	if s, ok := j.stretch(i); ok {
+	climbs, descends := j.chains != nil && toPack > 0, j.chains != nil && toCollect > 0
+	if climbs {
+		p.before = j.climb(i)
+	} else if s, ok := j.stretch(i); ok {
 		p.before = s.deal()
 	}
 	if s, ok := j.stretch(i - toPack); ok {
-		p.before = append(p.before, s.pack()...)
-		s.cross(p, buffer)
+		if s.cross(p, buffer); !climbs {
+			p.before = append(p.before, s.pack()...)
+		}
 	}
-	if s, ok := j.stretch(i - toPack - toCollect); ok {
+	if descends {
+		p.after = j.descend(i - toPack)
+	} else if s, ok := j.stretch(i - toPack - toCollect); ok {
 		p.after = s.collect()
 	}
 	return p
-}
-
-// launchMoves runs moves that do not depend on each other.
-func (c *Comm) launchMoves(d *device, stream cuda.Stream, of *call.Signature, moves []move) error {
-	b := &d.batch
-	b.start(d, c, stream)
-	for _, m := range moves {
-		kernel, sources := kernels.Copy, len(m.addrs)-1
-		if sources > 1 {
-			kernel = b.work.Accumulation(of.Type, of.Op)
-		}
-		b.add(kernel, uint64(m.bytes), sources, m.addrs...)
-	}
-	return b.flush()
 }

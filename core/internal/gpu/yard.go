@@ -5,6 +5,7 @@ package gpu
 import (
 	"cmp"
 	"encoding/binary"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -36,12 +37,13 @@ func (s service) takes(kind call.Kind) bool {
 	return s == fullService || s == withoutPXN && kind != call.AllToAll
 }
 
-// yard is the memory in which a host's GPUs share data out. The device's mu guards it; arenas never changes once
-// service is set.
+// yard is the memory in which a host's GPUs share data out. The device's mu guards it; arenas and chains never
+// change once service is set.
 type yard struct {
 	service atomic.Int32
 	own     *arena
 	arenas  []cuda.Ptr // by place in the host
+	chains  [][]uint8  // by rail
 	mapped  []cuda.Ptr // those of other processes
 	visited []*arena   // those of this one
 }
@@ -65,6 +67,7 @@ type berth struct {
 	peer.Facts
 	arena  cuda.Ptr // zero if it has none
 	handle cuda.Handle
+	chains peer.Chains // the first rank's hold, since topology files may differ
 }
 
 const probeBytes = 4 << 10
@@ -108,8 +111,12 @@ func (t *transfer) openRails() error {
 	if err := t.confer(hostplan.Everyone, call.Signature{Kind: call.AllReduce, Type: reduce.Int32, Op: reduce.Min}, side, side); err != nil {
 		return err
 	}
+	for rail := range each {
+		o.chains = append(o.chains, o.berths[0].chains[rail][:each])
+	}
 	if o.service.Store(int32(o.offer)); o.offer > noService {
 		c.params.Log.Info("large CUDA calls go by rail", zap.Int("rails", each), zap.Bool("PXN", o.offer == fullService))
+		c.params.Log.Named("GRAPH").Info(fmt.Sprintf("chain of rail %d, from rank %d: %v", o.place, o.first, o.chains[o.place]))
 	}
 	return nil
 }
@@ -136,8 +143,8 @@ func (o *opening) allocate() error {
 	for i := range o.berths {
 		facts = append(facts, o.berths[i].Facts)
 	}
-	farthest, err := peer.Farthest(c.params.TopologyFile, facts, o.first)
-	if err != nil {
+	farthest, chains, err := peer.Rails(c.params.TopologyFile, facts, o.first)
+	if own.chains = chains; err != nil {
 		c.params.Log.Named("GRAPH").Info("no rails: " + err.Error())
 		o.offer = noService
 		return nil

@@ -28,6 +28,18 @@ func RulesOf(algo config.Algo, reproducible bool) Rules {
 	return rules
 }
 
+// OnlyRoutes reports whether NCCL_ALGO leaves a collective nothing but a ring or a tree.
+func (r *Rules) OnlyRoutes(kind call.Kind) (only bool) {
+	for _, a := range algorithms {
+		if a.Kind == kind && !r.Banned[kind].Has(a.Name) {
+			if only = a.FollowsRoutes(); !only {
+				break
+			}
+		}
+	}
+	return only
+}
+
 // Planner chooses and makes a communicator's schedules. One goroutine at a time may use it.
 type Planner struct {
 	Cluster

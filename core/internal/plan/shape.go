@@ -16,6 +16,9 @@ type Algorithm struct {
 	build   func(member, *Schedule)
 }
 
+// FollowsRoutes reports whether the order of GPUs is free, and matters. The other algorithms use every link anyway.
+func (a *Algorithm) FollowsRoutes() bool { return a.Name == "ring" || a.Name == "tree" }
+
 // algorithms lists them all. Of two that cost the same, the earlier is chosen. A barrier is an all-reduce of nothing.
 var algorithms = func() []*Algorithm {
 	halving := func(m member, s *Schedule) { m.halve(s, 2) }

@@ -7,10 +7,12 @@ import (
 	"goccl/core/internal/config"
 )
 
-// Among describes the ways between some of the machine's GPUs, which it names by their places in busIDs. A job has no
-// NVML, so if no file lists NVLinks it believes linked, which is the driver's word. It returns at least one ring.
-func (m *Machine) Among(busIDs []string, linked func(a, b int) bool, mostRings int) (levels [][]config.Level, rings [][]int) {
-	gpus := make([]Device, len(busIDs))
+// GPUs are some of a machine's. Routes name them by their places.
+type GPUs []Device
+
+// Among finds a job's GPUs. A job has no NVML, so if no file lists NVLinks it believes linked, which is the driver's word.
+func (m *Machine) Among(busIDs []string, linked func(a, b int) bool) GPUs {
+	gpus := make(GPUs, len(busIDs))
 	for i, id := range busIDs {
 		if gpus[i].Node = m.at(BusID(id)); gpus[i].Node == nil {
 			gpus[i].Node = m.cpu(0).adopt(&Node{Kind: GPU, BusID: BusID(id)})
@@ -25,17 +27,43 @@ func (m *Machine) Among(busIDs []string, linked func(a, b int) bool, mostRings i
 			}
 		}
 	}
-	for _, a := range gpus {
-		var row []config.Level
-		for _, b := range gpus {
-			row = append(row, Between(a.Node, b.Node).Level)
+	return gpus
+}
+
+// Level is how far apart two of them are.
+func (g GPUs) Level(a, b int) config.Level { return Between(g[a].Node, g[b].Node).Level }
+
+// Rings returns at least one. They take NVLinks if linked allows it.
+func (g GPUs) Rings(linked bool, most int) [][]int {
+	if linked && len(g) > 1 {
+		if rings := nvlinkRings(g, most); rings != nil {
+			return rings
 		}
-		levels = append(levels, row)
 	}
-	if rings = nvlinkRings(gpus, mostRings); rings == nil {
-		rings = [][]int{nearestRing(gpus, 0)}
+	return [][]int{nearestRing(g, 0)}
+}
+
+// Chains returns a path from each GPU through all the others, up to the limit on channels. They take the rings in turn.
+func (g GPUs) Chains(linked bool) (chains [][]int) {
+	var rings [][]int
+	if linked = linked && len(g) > 1; linked {
+		rings = nvlinkRings(g, min(len(g), maxChannels))
 	}
-	return levels, rings
+	for first := range min(len(g), maxChannels) {
+		var chain []int
+		if rings != nil {
+			ring := rings[first%len(rings)]
+			at := slices.Index(ring, first)
+			chain = slices.Concat(ring[at:], ring[:at])
+		} else if linked {
+			chain = nvlinkPath(g, first)
+		}
+		if chain == nil {
+			chain = nearestRing(g, first)
+		}
+		chains = append(chains, chain)
+	}
+	return chains
 }
 
 // PortsNear names the adapters' ports in the order in which a GPU would use them: its own adapter's, and then by distance.

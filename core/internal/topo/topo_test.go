@@ -279,25 +279,27 @@ func TestPeerLevels(t *testing.T) {
 	wantEqual(t, []int{len(off), strings.Count(hops(off[0]), "(host)")}, []int{1, 8})
 }
 
-func TestHostsAreLeftOnTheRailThatTheyAreEntered(t *testing.T) {
+func TestEachGPUHasARailFromItsNearestAdapter(t *testing.T) {
 	channels := route(t, box(t, switched), 2, usual)
-	wantEqual(t, len(channels), 4)
-	wantEqual(t, channels[1].Ring, strings.Fields("GPU2 GPU3 GPU4 GPU5 GPU6 GPU7 GPU0 GPU1"))
-	wantEqual(t, *channels[1].In, Crossing{"GPU2", "", "NIC1", "PIX", true})
-	wantEqual(t, *channels[1].Out, Crossing{"GPU1", "GPU2", "NIC1", "PIX", true})
+	wantEqual(t, len(channels), 8)
+	wantEqual(t, channels[2].Ring, strings.Fields("GPU2 GPU3 GPU4 GPU5 GPU6 GPU7 GPU0 GPU1"))
+	wantEqual(t, *channels[2].Network, Crossing{"NIC1", "PIX", true, true})
 
 	strict := config.Routing{PeerLevel: config.PXB, DirectLevel: config.LOC, NoPXN: true}
-	wantEqual(t, *route(t, box(t, switched), 2, strict)[1].Out, Crossing{"GPU1", "", "NIC0", "PIX", false})
-	wantEqual(t, *route(t, box(t, unlinked), 2, usual)[1].Out, Crossing{"GPU7", "", "NIC3", "PIX", true})
+	wantEqual(t, *route(t, box(t, switched), 2, strict)[2].Network, Crossing{"NIC1", "PIX", false, false})
+	wantEqual(t, *route(t, box(t, unlinked), 2, usual)[7].Network, Crossing{"NIC3", "PIX", true, false})
+	for i, c := range route(t, box(t, cubeMesh), 2, usual) {
+		wantEqual(t, fmt.Sprint(c.Ring[0], strings.Count(hops(c), "NV"), c.Network.PXN), fmt.Sprintf("GPU%d7 false", i))
+	}
 }
 
-func TestAChannelEntersBesideItsAdapterAndFollowsAChain(t *testing.T) {
+func TestAChannelFollowsNVLinksThatMakeNoRing(t *testing.T) {
 	m := parse(t, `<system><cpu numaid="1">
 		<pci busid="1:0.0"><gpu><nvlink target="2:0.0"/><nvlink target="4:0.0"/></gpu></pci>
 		<pci busid="a:0.0"><pci busid="2:0.0"><gpu/></pci><pci busid="b:0.0" class="0x02"/></pci></cpu>
 		<cpu><pci busid="3:0.0"><gpu/></pci><pci busid="4:0.0"><gpu><nvlink target="3:0.0"/></gpu></pci></cpu></system>`)
-	c := route(t, m, 2, usual)[0]
-	wantEqual(t, fmt.Sprint(c.Ring, hops(c), c.In.Path, c.Out.Path), "[GPU1 GPU0 GPU3 GPU2]NV1 NV1 NV1PIXSYS")
+	c := route(t, m, 2, usual)[1]
+	wantEqual(t, fmt.Sprint(c.Ring, hops(c), c.Network.Path), "[GPU1 GPU0 GPU3 GPU2]NV1 NV1 NV1PIX")
 }
 
 func FuzzParse(f *testing.F) {

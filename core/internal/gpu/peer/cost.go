@@ -121,7 +121,7 @@ func (c *Comm) choose(made *call.Call, set protocols) (best *program, inPlace bo
 		if time := c.cutFor(p, made.Type, pieceBytes(longest, p.pieces), set).time; time < least {
 			best, least = p, time
 		}
-		direct = direct || !followsRoutes(p.Shape)
+		direct = direct || !p.Algorithm.FollowsRoutes()
 	}
 	if !direct || !c.rules.InPlace || set>>kernels.Simple&1 == 0 || !canShare(&made.Signature) {
 		return best, false

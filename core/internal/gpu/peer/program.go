@@ -29,11 +29,6 @@ type programKey struct {
 	narrow, average, prescaled bool
 }
 
-// followsRoutes reports whether the order of ranks is free. A direct schedule uses every link anyway.
-func followsRoutes(s plan.Shape) bool {
-	return s.Algorithm.Name == "ring" || s.Algorithm.Name == "tree"
-}
-
 // candidates are the schedules that the user allows and the kernel can run. If there are none, they are those that keep
 // the fixed order.
 func (c *Comm) candidates(s *call.Signature) []*program {
@@ -43,7 +38,7 @@ func (c *Comm) candidates(s *call.Signature) []*program {
 	}
 	var allowed, ordered []*program
 	for _, e := range c.planner.Estimates(s) {
-		if !followsRoutes(e.Shape) && !slices.Contains([]string{"direct", "butterfly", "binomial"}, e.Algorithm.Name) {
+		if !e.Algorithm.FollowsRoutes() && !slices.Contains([]string{"direct", "butterfly", "binomial"}, e.Algorithm.Name) {
 			continue
 		}
 		p := c.compile(e.Shape)
@@ -91,7 +86,7 @@ func (c *Comm) compile(shape plan.Shape) *program {
 		p.steps, p.operands, p.sends = max(p.steps, len(s.Steps)), max(p.operands, operands), max(p.sends, sends)
 	}
 	orders := [][]uint8{inOrder}
-	if followsRoutes(shape) {
+	if shape.Algorithm.FollowsRoutes() {
 		orders = nil
 		for i := range min(c.route.ringCount, kernels.MaxSteps/p.steps) {
 			orders = append(orders, c.route.ring(i))

@@ -42,11 +42,26 @@ func (f *Facts) Survey(own cuda.Context, gpus [][16]byte) (err error) {
 	return err
 }
 
-// Farthest returns the longest path between the GPUs of some ranks in a row. It fails unless every pair may reach each other's
-// memory.
-func Farthest(topologyFile string, ranks []Facts, firstRank int) (config.Level, error) {
-	r, err := findRoute(discover(topologyFile, ranks), ranks, firstRank)
-	return r.farthest, err
+// Chains are the rails' paths inside a host: by place, the places from that one on. They hold no pointer.
+type Chains [MaxRanks][MaxRanks]uint8
+
+// Rails returns the longest path between the GPUs of some ranks in a row, and their chains. It fails unless every pair may
+// reach each other's memory.
+func Rails(topologyFile string, ranks []Facts, firstRank int) (farthest config.Level, chains Chains, _ error) {
+	gpus := among(topologyFile, ranks)
+	r, err := findRoute(gpus, ranks, firstRank)
+	if err == nil {
+		copyPaths(chains[:], gpus.Chains(true))
+	}
+	return r.farthest, chains, err
+}
+
+func copyPaths(to [][MaxRanks]uint8, paths [][]int) {
+	for i, path := range paths {
+		for place, rank := range path {
+			to[i][place] = uint8(rank)
+		}
+	}
 }
 
 // route is what rank 0 decides for all.
@@ -74,18 +89,25 @@ func discover(file string, ranks []Facts) *topo.Machine {
 	return m
 }
 
-// findRoute fails unless every pair of ranks may reach each other's memory.
-func findRoute(m *topo.Machine, ranks []Facts, firstRank int) (route, error) {
+func among(file string, ranks []Facts) topo.GPUs {
 	var busIDs []string
+	for i := range ranks {
+		busIDs = append(busIDs, busID(&ranks[i].GPU))
+	}
+	return discover(file, ranks).Among(busIDs, func(a, b int) bool { return ranks[a].reaches[b] == cuda.ByNVLink })
+}
+
+// findRoute fails unless every pair of ranks may reach each other's memory.
+func findRoute(gpus topo.GPUs, ranks []Facts, firstRank int) (route, error) {
 	allowed := config.SYS
 	for i := range ranks {
-		busIDs, allowed = append(busIDs, busID(&ranks[i].GPU)), min(allowed, ranks[i].Level)
+		allowed = min(allowed, ranks[i].Level)
 	}
-	levels, rings := m.Among(busIDs, func(a, b int) bool { return ranks[a].reaches[b] == cuda.ByNVLink }, kernels.MaxPrograms)
+	rings := gpus.Rings(true, kernels.MaxPrograms)
 	r := route{wholeLines: true, ringCount: len(rings), size: len(ranks)}
 	for a := range ranks {
 		for b := range ranks {
-			level := levels[a][b]
+			level := gpus.Level(a, b)
 			switch {
 			case ranks[a].GPU.UUID == ranks[b].GPU.UUID:
 				continue
@@ -99,11 +121,7 @@ func findRoute(m *topo.Machine, ranks []Facts, firstRank int) (route, error) {
 			r.wholeLines = r.wholeLines && level == config.NVL && ranks[a].reaches[b] != cuda.ByBus && ranks[a].GPU.SM == ranks[b].GPU.SM
 		}
 	}
-	for i, ring := range rings {
-		for place, rank := range ring {
-			r.rings[i][place] = uint8(rank)
-		}
-	}
+	copyPaths(r.rings[:], rings)
 	r.fewest, r.most = countChannels(ranks)
 	return r, nil
 }

@@ -144,7 +144,7 @@ func (c *Comm) publishRoute() {
 		ranks = append(ranks, s.Facts)
 	}
 	var err error
-	if c.table.route, err = findRoute(discover(c.TopologyFile, ranks), ranks, 0); err != nil {
+	if c.table.route, err = findRoute(among(c.TopologyFile, ranks), ranks, 0); err != nil {
 		c.Log.Named("GRAPH").Info("no kernels over peer memory: " + err.Error())
 		c.table.refused.Store(true)
 		return

@@ -1,0 +1,112 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+	"unsafe"
+
+	"goccl/core/internal/config"
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/topo"
+)
+
+func TestChainsGiveRightResults(t *testing.T) {
+	railsFrom(t, 1)
+	for _, job := range []struct {
+		algorithm string
+		hosts     []int
+		gpus      []byte
+	}{
+		{"ring", []int{0, 0, 0, 0, 1, 1, 1, 1}, []byte{0, 1, 2, 3, 3, 3, 0, 1}},
+		{"ring", []int{0, 0, 1, 1, 2, 2}, []byte{0, 1, 2, 2, 0, 3}},
+		{"ring;allreduce:tree", []int{0, 0, 0, 1, 1, 1}, []byte{0, 1, 2, 0, 1, 2}},
+		{"ring", []int{0, 0, 0}, []byte{0, 1, 1}},
+	} {
+		t.Run(fmt.Sprint(job), func(t *testing.T) {
+			t.Setenv("NCCL_ALGO", job.algorithm)
+			n := len(job.hosts)
+			cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, job.hosts, job.gpus)
+			rng := rand.New(rand.NewPCG(uint64(n), uint64(job.gpus[2])))
+			for i := 0; i < 18; {
+				tr := railTrial(rng, railKinds[i%3], n, rng.IntN(1<<rng.IntN(16)))
+				if tr.op != PreMulSum && (tr.kind == AllGather || exactInAnyOrder(tr)) {
+					before := strings.Count(log(), "along a rail")
+					if tr.onCards(t, cards, i); i < 3 && strings.Count(log(), "along a rail") == before {
+						t.Errorf("%v went the wrong way:\n%s", tr, log())
+					}
+					i++
+				}
+			}
+		})
+	}
+}
+
+// These have more stretches than a box has slots, and the last is short.
+func TestLongCallsByChain(t *testing.T) {
+	railsFrom(t, 1)
+	t.Setenv("NCCL_ALGO", "ring")
+	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0, 1, 1, 1}, []byte{0, 1, 2, 1, 2, 3})
+	rng := rand.New(rand.NewPCG(7, 7))
+	for i, count := range []int{13<<17 + 77, 9<<16 + 77, 9<<16 + 77} {
+		tr := &trial{kind: railKinds[i], typ: Int64, op: Average, inPlace: i != 1}
+		tr.fill(rng, 6, slices.Repeat([]int{count}, 36))
+		tr.onCards(t, cards, i)
+	}
+}
+
+// A float32 sum shows its order: 1 survives only if the two large values have cancelled before it comes. Each rail's
+// inputs are laid along its planned chain.
+func TestAJobOnTwoHostsFollowsThePlannedChains(t *testing.T) {
+	railsFrom(t, 1)
+	t.Setenv("NCCL_ALGO", "ring")
+	box := strings.Replace(pcieBox, "</cpu>", `<nic><net name="eth"/></nic></cpu>`, 1)
+	m, err := topo.Parse(box)
+	if err != nil {
+		t.Fatal(err)
+	}
+	channels, err := m.Route(2, config.Routing{PeerLevel: config.PXB})
+	if err != nil || fmt.Sprint(channels[0].Ring) != "[GPU0 GPU3 GPU1 GPU2]" {
+		t.Fatal(channels, err)
+	}
+	cards, _ := connectBox(t, box, cuda.ByBus, []int{0, 0, 0, 0, 1, 1, 1, 1}, []byte{0, 1, 2, 3, 0, 1, 2, 3})
+	const share = 16
+	eachCard(t, cards, func(c onCard) error {
+		values := unsafe.Slice((*float32)(unsafe.Pointer(&c.Malloc(4*4*share, true)[0])), 4*share)
+		for i := range values {
+			depth := slices.Index(channels[i/share].Ring, fmt.Sprint("GPU", c.Rank()%4))
+			values[i] = [2][4]float32{{0, 1, 1e8, -1e8}, {1, 1e8, -1e8, 1}}[i%2][depth]
+		}
+		err := c.Comm.Do(ctx, c.on(sum(CUDAMemory(unsafe.Pointer(&values[0]), len(values), Float32))))
+		if c.Finish(c.stream); slices.ContainsFunc(values, func(v float32) bool { return v != 2 }) {
+			t.Errorf("rank %d has %v", c.Rank(), values)
+		}
+		return err
+	})
+}
+
+// Only the last hop inside a host gives accumulators. An average must not overflow on the way.
+func TestChainsOfNarrowFloats(t *testing.T) {
+	railsFrom(t, 1)
+	t.Setenv("NCCL_ALGO", "ring")
+	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0, 0, 1, 1, 1, 1}, []byte{0, 1, 2, 3, 0, 1, 2, 3})
+	const one, eight, largest = 0x3c00, 0x4800, 0x7bff
+	eachCard(t, cards, func(c onCard) (err error) {
+		for _, made := range []struct {
+			op       Op
+			in, want uint16
+		}{{Sum, one, eight}, {Average, largest, largest}} {
+			values := unsafe.Slice((*uint16)(unsafe.Pointer(&c.Malloc(2*999, true)[0])), 999)
+			copy(values, slices.Repeat([]uint16{made.in}, 999))
+			buffer := CUDAMemory(unsafe.Pointer(&values[0]), 999, Float16)
+			err = errors.Join(err, c.Comm.Do(ctx, c.on(&Call{Kind: AllReduce, Op: made.op, Send: buffer, Recv: buffer})))
+			if c.Finish(c.stream); slices.ContainsFunc(values, func(v uint16) bool { return v != made.want }) {
+				t.Errorf("rank %d has %x for %v", c.Rank(), values, made.op)
+			}
+		}
+		return err
+	})
+}
