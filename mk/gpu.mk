@@ -46,7 +46,7 @@ test-gpu-go: $(if $(shell command -v $(GO)),gpu-test-binaries)
 		{ echo "$(GPU_TEST) is missing: install Go, or make gpu-test-binaries elsewhere" >&2; exit 1; }
 	$(GPU_TEST) -test.timeout=10m $(GPU_TEST_ARGS)
 
-SANITIZERS ?= memcheck
+SANITIZERS ?= memcheck synccheck racecheck
 
 sanitize-gpu:
 	for tool in $(SANITIZERS); do $(MAKE) test-gpu-go GPU_TEST_ARGS="-test.v -test.run=PeersBriefly -sanitizer=$$tool" || exit; done

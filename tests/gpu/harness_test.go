@@ -79,7 +79,8 @@ func (j job) spawn(t *testing.T) {
 	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
 	limit, command := patience, []string{os.Args[0]}
 	if *sanitizer != "" { // goccl learns some things from calls that the driver refuses
-		limit, command = 4*patience, []string{"compute-sanitizer", "--tool", *sanitizer, "--report-api-errors=no", "--error-exitcode=1", os.Args[0]}
+		limit, command = 4*patience, []string{"compute-sanitizer", "--tool", *sanitizer, "--report-api-errors=no", "--error-exitcode=1",
+			os.Args[0], "-sanitizer=" + *sanitizer}
 	}
 	command = append(command, "-test.run="+pattern, "-test.v", "-test.timeout="+limit.String())
 	ctx, cancel := context.WithTimeout(t.Context(), limit+5*time.Second)
@@ -155,6 +156,16 @@ func (r *rank) reconnect() {
 
 // meet is a barrier of the hosts.
 func (r *rank) meet() { r.must(r.control.Do(r.Context(), &core.Call{Kind: core.Barrier})) }
+
+// doTogether keeps threads from waiting for a stream while another has yet to launch: compute-sanitizer can hold up a
+// launch until that wait ends, which is never.
+func (r *rank) doTogether(c *core.Call) {
+	if *sanitizer != "" {
+		r.meet()
+		defer r.meet()
+	}
+	r.do(c)
+}
 
 func (r *rank) onStream(c *core.Call) *core.Call {
 	if c.Stream == 0 {

@@ -103,7 +103,7 @@ func (w *twin) compare(size int, build func(view) *core.Call) bool {
 		return false
 	}
 	r.must(err)
-	r.do(build(func(at, count int, t core.Type) core.Buffer { return onGPU(w.addr+uintptr(at), count, t) }))
+	r.doTogether(build(func(at, count int, t core.Type) core.Buffer { return onGPU(w.addr+uintptr(at), count, t) }))
 	if got := r.download(w.addr, size); !bytes.Equal(got, w.host[:size]) {
 		at := 0
 		for got[at] == w.host[at] {
