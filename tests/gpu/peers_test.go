@@ -166,8 +166,8 @@ func TestPeersBriefly(t *testing.T) {
 func TestPeersEveryTypeAndOperator(t *testing.T) {
 	job{processes: 1, threads: 5}.overPeers(t, func(r *rank) {
 		w := r.twin(plain, 2<<20)
-		for _, protocol := range []string{"Simple", "LL"} {
-			r.with("NCCL_PROTO", protocol)
+		for _, settings := range [][2]string{{"Simple", "direct"}, {"LL", "direct"}, {"LL", "butterfly"}} {
+			r.with("NCCL_PROTO", settings[0], "NCCL_ALGO", settings[1])
 			for typ := range core.Complex128 + 1 {
 				for op := range core.PreMulSum + 1 {
 					for _, tame := range []bool{false, true} {

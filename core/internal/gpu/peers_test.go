@@ -169,6 +169,25 @@ func TestTheFixedOrderInPlaceAtEveryRankCount(t *testing.T) {
 	}
 }
 
+func TestAFusedOneShotAtEveryRankCount(t *testing.T) {
+	for size := 2; size <= 8; size++ {
+		t.Run(fmt.Sprint(size), func(t *testing.T) {
+			b := newBox(t, size, "NCCL_PROTO", "LL", "NCCL_ALGO", "butterfly").start()
+			rng := rand.New(rand.NewPCG(1, uint64(size)))
+			var trials []*trial
+			for i, s := range []call.Signature{
+				{Type: reduce.Float32, Count: 1}, {Type: reduce.BFloat16, Op: reduce.Average, Count: 5001}, {Type: reduce.Float32, Count: 4099},
+			} {
+				s.Kind = call.AllReduce
+				trials = append(trials, newTrial(rng, b.ranks, shape{Signature: s, inPlace: i == 1}))
+			}
+			if b.playAll(b.ranks, trials); b.launches("fused", true) != size*len(trials) {
+				t.Error("the steps were not fused")
+			}
+		})
+	}
+}
+
 // The sum of these passes the largest float16, so partial results must travel as float32.
 func TestAnAverageOfHalvesRoundARing(t *testing.T) {
 	for _, settings := range [][]string{{"ring", "Simple"}, {"tree", "LL"}, {"ring", "LL128"}} {

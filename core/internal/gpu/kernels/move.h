@@ -17,6 +17,8 @@ struct Move {
   u32 divisor;  // of an average, or zero
 };
 
+enum { mostHeld = 8 };
+
 struct alignas(16) Pack {
   u64 words[2];
 };
@@ -38,6 +40,21 @@ INLINE void storeElement(u64 at, Element value) {
   }
 #pragma unroll 1
   for (u32 i = 0; i < sizeof(Element); i++) *(u8*)(at + i) = (u8)((u64)value >> 8 * i);
+}
+
+// These take up to 8 bytes at any address.
+INLINE u64 loadWord(u64 at, u32 bytes) {
+  if (bytes >= 8 && at % 8 == 0) return *(const u64*)at;
+  u64 word = 0;
+#pragma unroll
+  for (u32 i = 0; i < 8; i++) word |= i < bytes ? (u64) * (const u8*)(at + i) << 8 * i : 0;
+  return word;
+}
+
+INLINE void storeWord(u64 at, u32 bytes, u64 word) {
+  if (bytes >= 8) return storeElement(at, word);
+#pragma unroll 1
+  for (u32 i = 0; i < bytes; i++) *(u8*)(at + i) = (u8)(word >> 8 * i);
 }
 
 template <typename Body>
@@ -120,12 +137,32 @@ struct Fold {
     return first + 1 < m.sources ? combine(m, widen(m, a), widen(m, b)) : widen(m, a);
   }
 
-  INLINE void deliver(const Move& m, Vector v, u64 at, u64 end) {
+  // packs must be zero.
+  INLINE void narrow(const Move& m, Vector v, Pack (&packs)[Loads]) {
     if (m.divisor != 0) {
       EACH_LANE v.lane[i] = F::mean(v.lane[i], m.divisor, m.flavor);
     }
-    Pack packs[Loads] = {};
     EACH_LANE packs[i / each].words[i % each * size / 8] |= (u64)F::round(v.lane[i]) << i * size % Bytes % 8 * 8;
+  }
+
+  // Reduces sources that a thread already holds, and leaves the result in the first.
+  INLINE void inRegisters(const Move& m, Pack (&held)[mostHeld][Loads]) {
+    Vector total = {};
+#pragma unroll 1
+    for (u32 first = 0; first < m.sources; first += 4) {
+      Vector v = pair(m, first, held[0], held[1]);
+      if (first + 2 < m.sources) v = combine(m, v, pair(m, first + 2, held[2], held[3]));
+      total = first == 0 ? v : combine(m, total, v);
+#pragma unroll
+      for (int i = 0; i < 4; i++) EACH_LOAD held[i][load] = held[i + 4][load];
+    }
+    EACH_LOAD held[0][load] = {};
+    narrow(m, total, held[0]);
+  }
+
+  INLINE void deliver(const Move& m, Vector v, u64 at, u64 end) {
+    Pack packs[Loads] = {};
+    narrow(m, v, packs);
 #pragma unroll 1
     for (u32 i = 0; i < m.destinations; i++) {
       u64 to = m.to[i];

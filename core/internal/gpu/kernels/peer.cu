@@ -1,5 +1,5 @@
 // The kernel of the path for ranks that have a GPU each. `make kernels` compiles it to peer.ptx; peer.go mirrors its
-// structures. It knows no collective: each block is a channel, which runs a schedule's steps on its share of the tiles.
+// structures. Each block is a channel, which runs a schedule's steps on its share of the tiles.
 //
 // Every pair of ranks has, in each channel and direction, a queue of slots in the receiver's arena. A rank only stores
 // to its peers' arenas, and only polls its own. All counters live on the GPU, so a graph can replay a launch unchanged.
@@ -53,6 +53,7 @@ struct Call {
   u8 rank, ranks, channels, eager;
   u8 format, op, flavor, scaleIsAddress;
   u8 widening;  // the base-2 logarithm of a float32's size over an element's, if partial results travel as float32
+  u8 oneShot;   // the steps are those that OneShot fuses
   u8 programs, starts[maxPrograms + 1];
   Share share;
   u32 cuts[2 * maxPeers];      // by block: the bytes of a tile, a multiple of 16, plus its protocol
@@ -78,7 +79,8 @@ struct alignas(128) Link {
 
 // Arena is followed by the links, and from queuesAt by their slots.
 struct alignas(256) Arena {
-  u32 dead, blocksEnded, runs;
+  u32 dead, runs;
+  u32 blocksEnded;  // with those that quit counted again from bit 16
 };
 
 #ifdef __CUDA_ARCH__
@@ -184,6 +186,9 @@ struct Channel {
   // Lines: LL puts the flag beside every 4 bytes, in a word that is stored whole. LL128 puts it after every 15 words,
   // and counts on the 128 bytes that eight lanes store together being whole. Neither needs a fence.
 
+  METHOD Pack marked(u64 word, u64 mark) const { return {{(u32)word | mark << 32, word >> 32 | mark << 32}}; }
+  METHOD bool bears(Pack p, u32 mark) const { return p.words[0] >> 32 == mark && p.words[1] >> 32 == mark; }
+  METHOD u64 unmarked(Pack p) const { return (u32)p.words[0] | p.words[1] << 32; }
   METHOD u32 packsFor(u32 protocol, u32 words) const { return protocol == ll ? words : (words + 14) / 15 * 8; }
 
   METHOD bool unpack(u32 protocol, u32 sources, u32 words) const {
@@ -195,14 +200,13 @@ struct Channel {
       for (u32 polls = 1;; polls++) {
         __syncwarp();
         if (i < packs) p = peek((const Pack*)s.inbox[source] + i);
-        bool whole =
-            protocol == ll ? p.words[0] >> 32 == want && p.words[1] >> 32 == want : i % 8 != 7 || p.words[1] == want;
+        bool whole = protocol == ll ? bears(p, want) : i % 8 != 7 || p.words[1] == want;
         if (!anyInWarp(i < packs && !whole)) break;
         if (anyInWarp(orders(polls) & stopBit)) return true;
       }
       u64* to = (u64*)cell(s.inCell[source]);
       u32 word = protocol == ll ? i : i / 8 * 15 + i % 8 * 2;
-      if (word < words) to[word] = protocol == ll ? (u32)p.words[0] | p.words[1] << 32 : p.words[0];
+      if (word < words) to[word] = protocol == ll ? unmarked(p) : p.words[0];
       if (protocol == ll128 && i % 8 != 7 && word + 1 < words) to[word + 1] = p.words[1];
     }
     return false;
@@ -219,7 +223,7 @@ struct Channel {
       for (u32 to = 0; to < destinations; to++) {
         u64 mark = s.outFlag[to];
         Pack p = {{first, i % 8 == 7 ? mark : second}};
-        if (protocol == ll) p = {{(u32)first | mark << 32, first >> 32 | mark << 32}};
+        if (protocol == ll) p = marked(first, mark);
         __syncwarp();
         if (i < packs) poke((Pack*)s.outbox[to] + i, p);
       }
@@ -262,13 +266,16 @@ struct Channel {
     return step.input != none && (c.widening != 0 || (c.op == preMulSum && step.input < maxPeers));
   }
 
+  METHOD bool awaitRoom() {
+    return sent - consumed >= slots && await([&] { return sent - (consumed = acquire(&ours()->consumed)) < slots; });
+  }
+
   // The first warp waits for room and for fenced data, and says where a step's operands are.
   METHOD bool arrange(const Step& step, u32 protocol, u64 offset, u32 plainPeers, bool viaCell) {
     bool quit = false, lines = protocol != simple;
     u32 place = step.order >> peer() % maxPeers * 4 & 15;
     if (isIn(step.to)) {
-      if (sent - consumed >= slots)
-        quit = await([&] { return sent - (consumed = acquire(&ours()->consumed)) < slots; });
+      quit = awaitRoom();
       (lines ? s.outbox : s.to)[placeIn(step.to)] = slot(peer(), c.rank, protocol, sent);
       s.outFlag[placeIn(step.to)] = flag(sent);
     }
@@ -324,8 +331,8 @@ struct Channel {
 
   // The barrier before this puts the workers' loads and stores under the fence. Lines need none to be freed: a load
   // that saw the next message would have seen its flag too, and would not have led here.
-  METHOD void signal(const Step& step, u32 protocol) const {
-    bool announces = protocol == simple && isIn(step.to), frees = isIn(step.from);
+  METHOD void signal(bool wrote, bool frees, u32 protocol) const {
+    bool announces = protocol == simple && wrote;
     bool wipes = frees && (received & c.lap / 2) >= c.lap / 2 + 1 - slots;
     if (wipes) wipe();
     if (announces || wipes || (frees && protocol == simple)) fenceSystem();
@@ -369,18 +376,20 @@ struct Channel {
     return quit;
   }
 
-  // The last block to end tells the host.
-  METHOD void report(bool quit) const {
+  // The last block to end tells the host. Nothing is loaded after the fence, which is most of a small call's end.
+  METHOD void report(bool quit, u32 earlierRuns) const {
     Arena* a = arena();
     if (quit) poke(&a->dead, 1);
     if (gridDim.x > 1) {
       fenceGPU();
-      if (atomicAdd(&a->blocksEnded, 1u) + 1 < gridDim.x) return;
+      u32 others = atomicAdd(&a->blocksEnded, 1u | quit << 16);
+      if (others % (1 << 16) + 1 < gridDim.x) return;
       poke(&a->blocksEnded, 0);
+      quit |= others >> 16 != 0;
     }
     fenceSystem();
-    u32 runs = peek(&a->runs) + 1;
-    if (peek(&a->dead) == 0) {
+    u32 runs = earlierRuns + 1;
+    if (!quit) {
       poke(&c.status->finishedRuns, runs);
       if (c.eager) poke(&c.status->finished, c.seq);
     }
@@ -391,7 +400,7 @@ struct Channel {
   // One loop serves both a share and steps, so that the kernel has one copy of the arithmetic.
   METHOD void run() {
     bool first = threadIdx.x < warp, signals = threadIdx.x >= workers();
-    u32 greeted = 0;
+    u32 greeted = 0, runs = first ? peek(&arena()->runs) : 0;
     if ((first || signals) && hasPeer()) {
       sent = ours()->sent, received = ours()->received, greeted = ours()->greeted + c.share.greets;
       if (first) consumed = acquire(&ours()->consumed);
@@ -428,16 +437,80 @@ struct Channel {
         quit = meetAll(first && hasPeer() && part(greeted, true, false));
         break;
       }
-      if (signals && !quit) signal(step, protocol);
+      if (signals && !quit) signal(isIn(step.to), isIn(step.from), protocol);
       sent += isIn(step.to), received += isIn(step.from);
     }
     if (signals && hasPeer()) ours()->sent = sent, ours()->received = received, ours()->greeted = greeted;
     meetAll(false);
-    if (threadIdx.x == 0) report(quit);
+    if (threadIdx.x == 0) report(quit, runs);
   }
 };
 
+// OneShot fuses the two steps of a small all-reduce in LL: give the input to every peer, and reduce all ranks'. A
+// thread takes a word through both in its registers. Reading steps as data costs a few microseconds, which is most of
+// such a call.
+struct OneShot : Channel {
+#define EACH_RANK _Pragma("unroll") for (u32 rank = 0; rank < mostHeld; rank++)
+  METHOD bool isPeer(u32 rank) const { return rank < c.ranks && rank != c.rank; }
+
+  METHOD bool exchange(u32 i, u64& word) const {
+    EACH_RANK if (isPeer(rank)) poke((Pack*)s.outbox[rank] + i, marked(word, s.outFlag[rank]));
+    Pack held[mostHeld][1] = {};
+    bool quit = await([&] {
+      bool whole = true;
+      EACH_RANK if (isPeer(rank)) held[rank][0] = peek((const Pack*)s.inbox[rank] + i);
+      EACH_RANK whole &= !isPeer(rank) || bears(held[rank][0], s.inFlag[rank]);
+      return whole;
+    });
+    EACH_RANK held[rank][0] = {{rank == c.rank ? word : unmarked(held[rank][0])}};
+    Move m = {nullptr, nullptr, c.ranks, 0, 0, 0, c.op, c.flavor, c.op == average ? c.ranks : 0u};
+    withFormat(c.format, [&](auto f) { Fold<decltype(f), 8, 1>::inRegisters(m, held); });
+    word = held[0][0].words[0];
+    return quit;
+  }
+
+  // The first warp looks after the peers, and signals too.
+  METHOD void run() {
+    bool first = threadIdx.x < warp, tends = first && hasPeer();
+    if (tends) sent = ours()->sent, received = ours()->received;
+    u32 runs = first ? peek(&arena()->runs) : 0, tileBytes = c.cuts[0] - ll;
+    bool quit = first && peek(&arena()->dead) != 0;
+    if (tends) consumed = acquire(&ours()->consumed);
+#pragma unroll 1
+    for (u32 tile = blockIdx.x; tile < c.tiles; tile += c.channels) {
+      u64 offset = (u64)tile * tileBytes, left = c.blocks[0].bytes - offset, in = c.blocks[0].addr + offset;
+      u32 bytes = left < tileBytes ? left : tileBytes, at = threadIdx.x * 8;
+      u64 word = at < bytes ? loadWord(in + at, bytes - at) : 0;
+      if (tends) {
+        quit = quit || awaitRoom();
+        s.outbox[peer()] = slot(peer(), c.rank, ll, sent), s.outFlag[peer()] = flag(sent);
+        s.inbox[peer()] = slot(c.rank, peer(), ll, received), s.inFlag[peer()] = flag(received);
+      }
+      quit = meetAll(quit);
+#pragma unroll 1
+      while (at < bytes && !quit && !(quit = exchange(at / 8, word))) {
+        storeWord(c.blocks[maxPeers].addr + offset + at, bytes - at, word);
+        if ((at += blockDim.x * 8) < bytes) word = loadWord(in + at, bytes - at);
+      }
+      if ((quit = meetAll(quit))) break;
+      if (tends) signal(true, true, ll);
+      sent++, received++;
+    }
+    if (tends) ours()->sent = sent, ours()->received = received;
+    if (first) __syncwarp();
+    if (threadIdx.x == 0) report(quit, runs);
+  }
+};
+
+INLINE void runChannel(const Call& c, Shared& s) {
+  if (c.oneShot && !c.share.greets) {
+    OneShot{{c, s, 0, 0, 0}}.run();
+  } else {
+    Channel{c, s, 0, 0, 0}.run();
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(blockThreads, 1) runChannels(const __grid_constant__ Call c) {
   __shared__ Shared s;
-  Channel{c, s, 0, 0, 0}.run();
+  runChannel(c, s);
 }

@@ -18,6 +18,7 @@ const (
 	PeerName     = "runChannels"
 	PeerThreads  = 512
 	MaxPeers     = 16
+	MostHeld     = 8
 	MaxSteps     = 64
 	MaxPrograms  = 4
 	Slots        = 4
@@ -89,7 +90,9 @@ type Call struct {
 	Op                    reduce.Op
 	flavor                Flavor
 	ScaleIsAddress        bool
-	Widening, Programs    uint8
+	Widening              uint8
+	OneShot               bool
+	Programs              uint8
 	Starts                [MaxPrograms + 1]uint8
 	Share                 Share
 	Cuts                  [2 * MaxPeers]uint32

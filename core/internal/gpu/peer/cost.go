@@ -16,17 +16,22 @@ import (
 // protocols is a set, with a bit for each.
 type protocols uint8
 
-// costs are those of one channel, fitted to threads on one H200.
-var costs = [kernels.Protocols]struct {
+type channelCost struct {
 	step, hop float64
 	speed     float64 // of reading or writing an operand
 	inflation float64 // bytes on the wire for each of data
 	grain     uint64  // a smaller tile is not worth a channel
-}{
-	kernels.Simple: {step: 2.8, hop: 1.2, speed: 54e3, inflation: 1, grain: 8 << 10},
-	kernels.LL:     {step: 2.8, hop: 0.3, speed: 14e3, inflation: 2, grain: 2 << 10},
-	kernels.LL128:  {step: 2.8, hop: 0.4, speed: 26e3, inflation: 128.0 / 120, grain: 4 << 10},
 }
+
+// These are fitted to threads on one H200.
+var (
+	costs = [kernels.Protocols]channelCost{
+		kernels.Simple: {step: 2.8, hop: 1.2, speed: 54e3, inflation: 1, grain: 8 << 10},
+		kernels.LL:     {step: 2.8, hop: 0.3, speed: 14e3, inflation: 2, grain: 2 << 10},
+		kernels.LL128:  {step: 2.8, hop: 0.4, speed: 26e3, inflation: 128.0 / 120, grain: 4 << 10},
+	}
+	oneShotCost = channelCost{step: 0.6, hop: 0.3, speed: 40e3, inflation: 2, grain: 4 << 10}
+)
 
 // greetingCost is above what one GPU showed, since between two a call in place crosses the link four times.
 const greetingCost = 6.5
@@ -84,7 +89,9 @@ func (c *Comm) cutFor(p *program, t reduce.Type, bytes uint64, set protocols) cu
 		}
 		cost, room := &costs[protocol], l.SlotBytes[protocol]
 		if protocol == kernels.LL {
-			room /= 2
+			if room /= 2; p.oneShot {
+				cost = &oneShotCost
+			}
 		} else if protocol == kernels.LL128 || widening > 0 || p.Prescaled {
 			room = l.CellBytes
 		}

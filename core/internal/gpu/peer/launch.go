@@ -66,7 +66,7 @@ func (c *Comm) logChoice(made *call.Call, p *program, grid int) {
 	}
 	if entry := c.tuning.Check(zap.DebugLevel, "launch"); entry != nil {
 		entry.Write(zap.Stringer("call", made.Signature), zap.Stringer("algorithm", p.Shape), zap.Int("channels", grid),
-			zap.Stringer("protocol", protocol), zap.Bool("offered", c.argument.Share.Offers))
+			zap.Stringer("protocol", protocol), zap.Bool("offered", c.argument.Share.Offers), zap.Bool("fused", c.argument.OneShot))
 	}
 }
 
@@ -166,5 +166,6 @@ func (c *Comm) lay(made *call.Call, p *program, set protocols) (grid int) {
 			offset += bytes
 		}
 	}
+	a.OneShot = p.oneShot && kernels.Protocol(a.Cuts[0]%16) == kernels.LL
 	return int(min(max(a.Tiles, 1), uint32(c.route.most)))
 }

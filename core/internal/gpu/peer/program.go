@@ -16,6 +16,7 @@ type program struct {
 	versions [][]kernels.Step
 	pieces   int
 	wide     bool
+	oneShot  bool   // in LL, the kernel fuses its steps
 	logged   uint16 // a bit for each protocol that it has run in
 
 	// These are the same on all ranks, and are for one tile: the most that any rank has.
@@ -85,6 +86,7 @@ func (c *Comm) compile(shape plan.Shape) *program {
 		p.pieces, p.wide, p.hops = s.Pieces, s.Wide, s.Hops
 		p.steps, p.operands, p.sends = max(p.steps, len(s.Steps)), max(p.operands, operands), max(p.sends, sends)
 	}
+	p.oneShot = shape.Algorithm.Name == "butterfly" && c.size <= kernels.MostHeld && !p.wide
 	orders := [][]uint8{inOrder}
 	if shape.Algorithm.FollowsRoutes() {
 		orders = nil

@@ -142,7 +142,7 @@ func countChannels(ranks []Facts) (fewest, most int) {
 
 // arenaLayout returns the layout and the size of an arena. The self-test's memory comes last.
 func arenaLayout(ranks, channels int) (l kernels.Layout, bytes int) {
-	const onePass = 8 * (kernels.PeerThreads - 32) // the bytes of LL that a block's workers take at once
+	const onePass = 8 * kernels.PeerThreads // the bytes of LL that a block takes at once
 	l.CellBytes = uint32(min(kernels.StagingBytes/ranks/128*128, 16<<10))
 	l.SlotBytes = [...]uint32{
 		kernels.Simple: 32 << 10, kernels.LL: 2 * min(l.CellBytes, onePass), kernels.LL128: align.Units(l.CellBytes, 120) * 128,

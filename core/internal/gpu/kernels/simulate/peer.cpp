@@ -116,7 +116,7 @@ __attribute__((noinline)) static void park() {
   leave(block->fibers[threadIdx.x]);
 }
 
-__attribute__((noinline)) static void runThread() { Channel{launch->call, *(Shared*)block->shared, 0, 0, 0}.run(); }
+__attribute__((noinline)) static void runThread() { runChannel(launch->call, *(Shared*)block->shared); }
 
 static void runFiber() {
   for (;; runThread()) park();
