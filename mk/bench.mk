@@ -10,7 +10,18 @@ build/bin/goccl-bench-worker: $(wildcard cmd/goccl/worker/*.[ch])
 	@echo "building $@" && mkdir -p $(@D)
 	@$(CC) -std=gnu11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -s -o $@.$$$$ $(filter %.c,$^) -ldl && mv $@.$$$$ $@
 
-.PHONY: peers bench bench-sharding bench-cliffs bench-gpu bench-rails bench-hosts bench-numpy footprint
+on_cpus := bench-host bench-growth bench-cores bench-hosts bench-numpy bench-put bench-startup bench-training bench-overlap bench-scaling \
+	footprint bench-recovery bench-cliffs
+on_gpu := bench-gpu bench-nccl bench-peers bench-rails bench-exchange bench-training-gpu bench-overlap-gpu bench-core-share
+
+.PHONY: peers bench $(on_cpus) $(on_gpu)
+
+# One at a time, whatever -j says. One that fails does not stop the rest.
+bench:
+	@failed=; for target in $(on_cpus) $$(nvidia-smi -L >/dev/null 2>&1 && echo $(on_gpu)); do \
+		printf '\n== make %s\n' $$target; $(MAKE) --no-print-directory $$target || failed="$$failed $$target"; done; \
+	test -z "$$failed" || { echo "These failed:$$failed" >&2; exit 1; }
+
 peers: $(BENCH_PEERS)/mpich/bin/mpirun $(BENCH_PEERS)/openmpi/bin/mpirun
 
 $(BENCH_PEERS)/%/bin/mpirun:
@@ -19,25 +30,38 @@ $(BENCH_PEERS)/%/bin/mpirun:
 
 two_cpus = $$($(PYTHON) -c 'import os; print(*sorted(os.sched_getaffinity(0))[:2], sep=",")')
 
-sharding = $(BENCH_C) --python $(PYTHON) --api torch --op all_gather,reduce_scatter --size 8,4K,64K,1M,32M,256M --rounds 3 --time 50ms
-
-bench: extension
+bench-host: extension
 	$(BENCH_C) --size 8..4Kx8,16K..256Mx4 --rounds 9 --time 50ms --plot docs/all-reduce.svg $(BENCH_FLAGS)
 	$(BENCH_C) --type float32,bfloat16,float16 --size 64K,1M,16M,256M --time 50ms $(BENCH_FLAGS)
 	$(BENCH_C) --op broadcast,reduce,all_gather,reduce_scatter,all_to_all,gather,scatter,send_recv \
 		--size 8,512,4K,64K,1M,16M,128M --time 30ms $(BENCH_FLAGS)
 	$(BENCH) --api torch --size 8,4K,64K,1M,32M,256M $(BENCH_FLAGS)
-	$(sharding) $(BENCH_FLAGS)
+	$(BENCH_C) --python $(PYTHON) --api torch --op all_gather,reduce_scatter --size 8,4K,64K,1M,32M,256M --rounds 3 --time 50ms $(BENCH_FLAGS)
 	taskset -c $(two_cpus) $(BENCH) --api torch --ranks 8 --size 8,4K,64K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
 
-bench-sharding: extension
-	$(sharding) $(BENCH_FLAGS)
+bench-growth: native
+	$(BENCH_C) --size 256M,2560M --rounds 3 $(BENCH_FLAGS)
+	$(BENCH_C) --ranks 4,40 --peers openmpi --size 4K,64K,1M,16M --rounds 3 $(BENCH_FLAGS)
+
+bench-cores: native
+	$(BENCH_C) --ranks 8 --peers openmpi --size 64K..256Mx4 --rounds 3 --time 30ms $(BENCH_FLAGS)
+
+bench-put: tools
+	$(GO) test ./core -run '^$$' -bench PutBesideSend
 
 bench-cliffs: environment native
 	$(PYTHON) benchmarks/cliffs.py $(BENCH_FLAGS)
 
 bench-gpu: extension
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BENCH) --api torch --device cuda --work --ranks 2,4 --size 4K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
+
+# NCCL is the path of NVIDIA's libnccl.so.2, from 2.30. Without it, these time goccl alone.
+bench-nccl: native build/bin/threads
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BENCH_C) --device cuda --work $(if $(NCCL),--lib $(NCCL)) \
+		--size 4K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
+	$(PYTHON) benchmarks/gpu_memory.py build/lib/libnccl.so.2 $(NCCL)
+	for ranks in 2 4; do CUDA_DEVICE_MAX_CONNECTIONS=32 build/bin/threads $$ranks 8,4096,65536,1048576,33554432,268435456 \
+		$(if $(NCCL),$(nvidia_contender)) goccl=build/lib/libnccl.so.2 || exit; done
 
 bench-rails: native
 	$(BENCH_C) --device cuda --ranks 4,8 --hosts 2 --peers none --also NCCL_P2P_DISABLE=1 \
