@@ -154,8 +154,10 @@ func TestPeersBriefly(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			j.overPeers(t, func(r *rank) {
 				w, shared := r.twin(plain, 1<<20), rand.New(rand.NewPCG(9, 0))
-				for _, settings := range [][2]string{{"LL", "0"}, {"LL128", "0"}, {"Simple", "0"}, {"Simple", "1"}} {
-					r.with("NCCL_PROTO", settings[0], "NCCL_LOCAL_REGISTER", settings[1])
+				for _, settings := range [][3]string{
+					{"LL", "0", "butterfly"}, {"LL", "0", "direct"}, {"LL128", "0", "direct"}, {"Simple", "0", "butterfly"}, {"Simple", "1", "direct"},
+				} {
+					r.with("NCCL_PROTO", settings[0], "NCCL_LOCAL_REGISTER", settings[1], "NCCL_ALGO", settings[2])
 					r.note("%v: %d calls", settings, w.everyCollective(shared, true, 3001))
 				}
 			})

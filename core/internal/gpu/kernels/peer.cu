@@ -387,13 +387,14 @@ struct Channel {
       poke(&a->blocksEnded, 0);
       quit |= others >> 16 != 0;
     }
-    fenceSystem();
     u32 runs = earlierRuns + 1;
+    poke(&a->runs, runs);  // before the fence: a kernel on another stream may start as soon as `ended` shows
+    fenceSystem();
     if (!quit) {
       poke(&c.status->finishedRuns, runs);
       if (c.eager) poke(&c.status->finished, c.seq);
     }
-    poke(&a->runs, runs), poke(&c.status->endedRuns, runs);
+    poke(&c.status->endedRuns, runs);
     if (c.eager) poke(&c.status->ended, c.seq);
   }
 
@@ -503,7 +504,7 @@ struct OneShot : Channel {
 };
 
 INLINE void runChannel(const Call& c, Shared& s) {
-  if (c.oneShot && !c.share.greets) {
+  if (c.oneShot) {
     OneShot{{c, s, 0, 0, 0}}.run();
   } else {
     Channel{c, s, 0, 0, 0}.run();

@@ -34,6 +34,7 @@ func (c *Comm) Launch(r *Request) (unfinished bool, err error) {
 	a, grid, stream := &c.argument, 1, cuda.Stream(r.Stream)
 	a.Seq, a.Eager = r.Seq, !r.Captured
 	if r.Kind == call.Barrier {
+		a.OneShot = false
 		a.Tiles, a.Share, a.Blocks, a.Offers = 0, kernels.Share{Greets: true}, [len(a.Blocks)]kernels.Block{}, [MaxRanks]kernels.Offer{}
 	} else {
 		set := c.allowed(r.Kind)

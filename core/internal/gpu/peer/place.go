@@ -33,6 +33,7 @@ func (c *Comm) shareBytes(made *call.Call) uint64 {
 
 // divide sets this rank's share, and returns the channels that all ranks use.
 func (c *Comm) divide(made *call.Call) int {
+	c.argument.OneShot = false
 	each, everyone := c.shareBytes(made), uint16(1<<c.size-1)
 	channels, offset := c.channelsFor(each, costs[kernels.Simple].grain), each*uint64(c.Rank)
 	s := kernels.Share{Bytes: each, Stride: align.Up(align.Units(each, channels), 128), From: everyone, To: everyone,

@@ -88,7 +88,11 @@ func (c *Comm) launchProbes(first, end int) error {
 		if protocol == kernels.LL128 && !c.route.wholeLines {
 			protocol = kernels.LL
 		}
-		grid := c.lay(probe, c.compile(c.shapeNamed(&probe.Signature, "direct")), 1<<protocol)
+		algorithm := "direct"
+		if protocol == kernels.LL && c.size <= kernels.MostHeld { // which has code of its own
+			algorithm = "butterfly"
+		}
+		grid := c.lay(probe, c.compile(c.shapeNamed(&probe.Signature, algorithm)), 1<<protocol)
 		if round == probeRounds-1 {
 			grid = max(grid, c.divide(probe))
 			for rank, s := range c.seats {
