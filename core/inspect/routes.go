@@ -8,6 +8,7 @@ import (
 	"github.com/pkg/errors"
 
 	"goccl/core/internal/config"
+	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/topo"
 )
 
@@ -16,6 +17,7 @@ type Routes struct {
 	GPUs     int            `json:"gpus_per_host"`
 	Speed    float64        `json:"bytes_per_second"` // of the adapters in use together; 0 if the file does not say
 	Channels []topo.Channel `json:"channels"`
+	Obstacle string         `json:"obstacle,omitempty"` // why a job would use host memory in place of the hops
 }
 
 // Route plans for hosts that a topology file describes, by NCCL_P2P_LEVEL and the other settings that bear on routes.
@@ -36,12 +38,27 @@ func Route(file string, hosts int) (*Routes, error) {
 	if r.Channels, err = m.Route(hosts, rules); err != nil {
 		return nil, errors.Wrap(err, file)
 	}
+	r.Obstacle = obstacle(m.Devices(topo.GPU), rules.PeerLevel)
 	for _, adapter := range m.Devices(topo.NIC) {
 		if slices.ContainsFunc(r.Channels, func(c topo.Channel) bool { return c.Network != nil && c.Network.Adapter == adapter.Name }) {
 			r.Speed += adapter.Speed()
 		}
 	}
 	return r, nil
+}
+
+func obstacle(gpus topo.GPUs, allowed config.Level) string {
+	if len(gpus) > kernels.MaxPeers {
+		return fmt.Sprintf("a host has over %d GPUs", kernels.MaxPeers)
+	}
+	for b := range gpus {
+		for a := range b {
+			if level := gpus.Level(a, b); level > allowed {
+				return fmt.Sprintf("%s to %s is %v, and peer memory is allowed up to %v", gpus[a].Name, gpus[b].Name, level, allowed)
+			}
+		}
+	}
+	return ""
 }
 
 func (r *Routes) String() string {
@@ -60,7 +77,11 @@ func (r *Routes) String() string {
 		rows = append(rows, []string{fmt.Sprint(i), way})
 	}
 	writeTable(&text, "", rows)
-	return text.String() + "\n" + legend + "host: too far for NCCL_P2P_LEVEL.\n"
+	text.WriteString("\n" + legend + "host: too far for NCCL_P2P_LEVEL.\n")
+	if r.Obstacle != "" {
+		fmt.Fprintf(&text, "A job would make every hop through host memory: %s.\n", r.Obstacle)
+	}
+	return text.String()
 }
 
 const networkLegend = `The first GPUs of a channel form a ring, or a double binary tree, between hosts. Data crosses through pinned host memory.
