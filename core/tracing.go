@@ -65,7 +65,7 @@ func (g *Group) beginSpans() (enqueued func(error)) {
 	var onGPU []*trace.Span
 	for i, request := range g.gpuRequests {
 		span := groupOf(g.gpuComms[i]).Call(request.Call)
-		onGPU = append(onGPU, span.Run(0, "direct", 0), span)
+		onGPU = append(onGPU, span.Run(0, "cuda", 0), span)
 	}
 	for _, s := range g.sided {
 		onGPU = append(onGPU, groupOf(s.comm).Call(s.call))

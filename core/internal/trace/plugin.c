@@ -116,7 +116,7 @@ uintptr_t gocclStartEvent(const Plugin* p, uintptr_t context, Description in) {
   if (in.type == eventP2pApi) SET(p2pApi, in.operation, in.count, in.datatype, in.stream);
   if (in.type == eventColl) {
     SET(coll, in.seq, in.operation, in.send, in.recv, in.count, in.root, in.datatype, in.parts, 0, in.algorithm,
-        "SIMPLE", in.group);
+        in.parts > 0 ? "SIMPLE" : "Unknown", in.group);
   }
   if (in.type == eventP2p)
     SET(p2p, in.operation, in.send | in.recv, in.datatype, in.count, in.root, in.parts, in.group);
