@@ -72,9 +72,9 @@ func (p *Planner) shapes(kind call.Kind) (shapes []Shape) {
 		if a.Kind != kind {
 			continue
 		}
-		shape := Shape{Algorithm: a, Loose: call.Reduces(kind) && (!a.Ordered || p.rules.AnyOrder && a.staged)}
+		shape := Shape{Algorithm: a, Loose: call.Reduces(kind) && (!a.Ordered || p.rules.AnyOrder && a.tiered)}
 		shapes = append(shapes, shape)
-		if hosts := len(p.byHost.teams); a.staged && 1 < hosts && hosts < len(p.Hosts) {
+		if hosts := len(p.byHost.teams); a.tiered && 1 < hosts && hosts < len(p.Hosts) {
 			shape.Hierarchical = true
 			shapes = append(shapes, shape)
 		}

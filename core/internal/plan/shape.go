@@ -12,7 +12,7 @@ type Algorithm struct {
 	Kind    call.Kind
 	Name    string // as NCCL_ALGO has it
 	Ordered bool   // it can keep the fixed order of reduction
-	staged  bool   // it has a hierarchical form
+	tiered  bool   // it has a hierarchical form
 	build   func(member, *Schedule)
 }
 

@@ -26,12 +26,16 @@ static unsigned family(void) {
   __get_cpuid(1, &signature, &unused, &unused, &unused);
   return (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
 }
+
+__attribute__((constructor)) static void choose_copy(void) {
+  __builtin_cpu_init();
+  moves_strings = __builtin_cpu_is("amd") && family() >= ZEN_5;
+}
 #endif
 
 uint8_t goccl_reduce_widest(void) {
 #ifdef __x86_64__
   __builtin_cpu_init();
-  moves_strings = __builtin_cpu_is("amd") && family() >= ZEN_5;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
     return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") ? 2 : 1;
   }
