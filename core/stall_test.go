@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"goccl/core/internal/cuda"
 	"goccl/core/internal/status"
 	"goccl/core/internal/trace"
 )
@@ -98,10 +99,15 @@ func TestOneReportNamesEveryLateRank(t *testing.T) {
 }
 
 func TestGroupsUsedInOppositeOrderAreACycle(t *testing.T) {
-	wantOneReport(t, warnings(t, func() []func() error {
-		groups := subgroups(t, connect(t, 4), []int{0, 1, 2, 3}, []int{0, 1, 2, 3})
-		return summing(groups[0][0], groups[1][1], groups[0][2], groups[1][3])
-	}), "in a cycle", `of communicator "a"`, `of communicator "b"`, "in the same order")
+	for hosts := 1; hosts <= 2; hosts++ {
+		t.Run(fmt.Sprint(hosts), func(t *testing.T) {
+			place(t, func(rank int) int { return rank % hosts })
+			wantOneReport(t, warnings(t, func() []func() error {
+				groups := subgroups(t, connect(t, 4), []int{0, 1, 2, 3}, []int{0, 1, 2, 3})
+				return summing(groups[0][0], groups[1][1], groups[0][2], groups[1][3])
+			}), "in a cycle", `of communicator "a"`, `of communicator "b"`, "in the same order")
+		})
+	}
 }
 
 // Python waits so, to look for signals in between.
@@ -226,7 +232,16 @@ func TestALateRankIsTheStraggler(t *testing.T) {
 }
 
 func TestALateRankIsTheStragglerOnAGPU(t *testing.T) {
-	cards := connectCards(t, 0, 0, 0)
+	t.Run("shared", func(t *testing.T) { wantStragglerOnCards(t, connectCards(t, 0, 0, 0)) })
+	for name, hosts := range map[string][]int{"one each": {0, 0, 0}, "relayed": {0, 1, 2}} {
+		t.Run(name, func(t *testing.T) {
+			cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, hosts, []byte{0, 1, 2})
+			wantStragglerOnCards(t, cards)
+		})
+	}
+}
+
+func wantStragglerOnCards(t *testing.T, cards []onCard) {
 	eachCard(t, cards, func(c onCard) (err error) {
 		data, buffer := c.ints(4, 0)
 		for step := 0; step < 20 && err == nil; step++ {

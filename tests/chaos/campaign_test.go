@@ -126,6 +126,9 @@ func (s *scenario) settings(rank int, directory string) []string {
 	if cache, err := os.UserCacheDir(); err == nil { // or the driver would keep its compiled kernels in HOME
 		env = append(env, "CUDA_CACHE_PATH="+filepath.Join(cache, "goccl", "chaos"))
 	}
+	if newStream != nil && s.transport == "shm" && s.seed%2 == 0 { // the path whose kernels wait for each other
+		env = append(env, "GOCCL_PEER_KERNELS=1")
+	}
 	if s.phase == 0 { // nothing else ends the wait for a rank that never came
 		env = append(env, "GOCCL_INIT_TIMEOUT=3")
 	}

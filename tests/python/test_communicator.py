@@ -161,6 +161,7 @@ def test_split_shrink_and_grow():
             return members(Communicator().grow(3, unique_id, 2), 0)
         with pytest.raises(goccl.Error, match=r"rank 0 .* aborted"):
             comm.barrier()
+        assert "aborted" in comm.get_last_error()
         assert "aborted" in str(comm.get_async_error())
         with comm.shrink(comm.failed_ranks(), flag=goccl.CommShrinkFlag.ABORT) as shrunk:
             assert shrunk.get_async_error() is None

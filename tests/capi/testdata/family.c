@@ -122,6 +122,7 @@ static void recover(void) {
   if (rank == 0) raise(SIGKILL);
   int value = 1;
   FAILS(ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, world, NULL), ncclRemoteError, "rank 0");
+  if (rank == 1) OK(ncclCommRevoke(world, NCCL_REVOKE_DEFAULT));
   FAILS(ncclCommShrink(world, &rank, 1, &smaller, NULL, 0), ncclInvalidArgument, "caller");
   ncclUniqueId* id = (ncclUniqueId*)&shared->id;
   if (rank == 3) { /* It comes back as a newcomer. */
