@@ -50,7 +50,7 @@ bench-put: tools
 	$(GO) test ./core -run '^$$' -bench PutBesideSend
 
 bench-cliffs: environment native
-	$(PYTHON) benchmarks/cliffs.py $(BENCH_FLAGS)
+	$(PYTHON) benchmarks/cliffs.py --peers openmpi $(BENCH_FLAGS)
 
 bench-gpu: extension
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BENCH) --api torch --device cuda --work --ranks 2,4 --size 4K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
