@@ -1,5 +1,6 @@
 """Looks for sizes at which doubling the message takes over 2.5 times the time, and fails if there is one.
 
+A busy moment looks like a cliff too. So the sizes at both ends of one are timed again, and keep their best times.
 Flags that are not listed here go to `goccl bench`, such as --op, --type, --rounds or --mpi.
 """
 
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from goccl import _paths
 
 LIMIT = 2.5
+RETRIES = 3
 ELEMENT = 4  # "Just off" a power of two is one float32 to either side.
 SMALLEST_CACHE = 32 << 10
 
@@ -62,6 +64,28 @@ def report(title: str, rows: list[Row]) -> int:
     return sum(not jump.excused for jump in over)
 
 
+def measure(sizes: list[int], flags: list[str]) -> list[Row]:
+    sweep = ["--json", "--size", ",".join(map(str, sizes)), "--rounds", "3", "--time", "20ms", *flags]
+    bench = subprocess.run([_paths.built("bin/goccl"), "bench", *sweep], stdout=subprocess.PIPE, check=False)
+    if bench.returncode != 0:
+        sys.exit(bench.returncode)
+    rows: list[Row] = json.loads(bench.stdout)["rows"]
+    return rows
+
+
+def confirm(rows: list[Row], flags: list[str]) -> None:
+    """Lower the times at the ends of each cliff to the best of further runs. The rows have one operation and type."""
+    results = {(row["bytes"], result["name"]): result for row in rows for result in row["results"]}
+    for _ in range(RETRIES):
+        cliffs = [jump for jump in worst_jumps(rows) if jump.factors["goccl"] > LIMIT and not jump.excused]
+        if not cliffs:
+            return
+        for row in measure(sorted({size for jump in cliffs for size in (jump.start, jump.end)}), flags):
+            for result in row["results"] if (row["op"], row["type"]) == (rows[0]["op"], rows[0]["type"]) else []:
+                known = results[row["bytes"], result["name"]]
+                known["time_us"] = min(known["time_us"], result["time_us"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--ranks", default="2,3,5,6", help="numbers of ranks (default: 2,3,5,6)")
@@ -70,14 +94,13 @@ def main() -> None:
     if arguments.largest < 1:
         parser.error("--largest must be at least 1")
 
-    sizes, cliffs = ",".join(map(str, sizes_up_to(arguments.largest << 20))), 0
+    cliffs = 0
     for ranks in arguments.ranks.split(","):  # One at a time, so that results come as they are ready.
-        sweep = ["--json", "--ranks", ranks, "--size", sizes, "--rounds", "3", "--time", "20ms", *flags]
-        bench = subprocess.run([_paths.built("bin/goccl"), "bench", *sweep], stdout=subprocess.PIPE, check=False)
-        if bench.returncode != 0:
-            sys.exit(bench.returncode)
-        for (op, kind), rows in groupby(json.loads(bench.stdout)["rows"], lambda row: (row["op"], row["type"])):
-            cliffs += report(f"{op} of {kind} on {ranks} ranks", list(rows))
+        chosen = ["--ranks", ranks, *flags]
+        sweep = measure(sizes_up_to(arguments.largest << 20), chosen)
+        for (op, kind), group in groupby(sweep, lambda row: (row["op"], row["type"])):
+            confirm(rows := list(group), chosen)
+            cliffs += report(f"{op} of {kind} on {ranks} ranks", rows)
             sys.stdout.flush()
     sys.exit(f"cliffs: {cliffs}" if cliffs else 0)
 
