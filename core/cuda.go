@@ -59,7 +59,7 @@ func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Plann
 
 func (c *Comm) carry(leg *gpu.Leg) error {
 	c.relays.Store(true)
-	task := &host.Task{Call: leg.Call, Length: leg.Length, Team: leg.Team, Meets: leg.Meets}
+	task := &host.Task{Call: leg.Call, Length: leg.Length, Team: leg.Team, Meets: leg.Meets, Course: leg.Course}
 	task.Bind(c.relay)
 	return runTasks(task)
 }

@@ -11,6 +11,7 @@ import (
 	"goccl/core/internal/gpu"
 	"goccl/core/internal/gpu/onesided"
 	"goccl/core/internal/plan"
+	"goccl/core/internal/trace"
 )
 
 func (c *Comm) newOneSided(g *gpu.Comm, planner *plan.Planner, noP2P bool) *onesided.Comm {
@@ -38,6 +39,7 @@ type sidedCall struct {
 	comm *Comm
 	call *call.Call
 	op   *onesided.Op
+	span *trace.Span
 }
 
 // startOnGPU starts a group's calls on CUDA memory, with others in the middle: puts must precede whatever waits.
@@ -54,6 +56,7 @@ func (g *Group) startOnGPU(others func() error) error {
 		if err = enqueued([]*Comm{s.comm}, err); err != nil {
 			return err
 		}
+		s.comm.gpu.Load().Witness(s.span, s.op.Outcome)
 	}
 	if len(g.gpuRequests) == 0 {
 		return nil

@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"goccl/core/internal/call"
 	"goccl/core/internal/config"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/trace"
@@ -52,37 +53,36 @@ func (c *Comm) compareClocks() bool {
 	return true
 }
 
-// beginSpans gives the calls their events, under a group's for each communicator. The engine ends those on host memory,
-// and enqueued the rest.
+// beginSpans gives the calls their events, under a group's for each communicator. Whatever runs a call holds its event open
+// beyond enqueued.
 func (g *Group) beginSpans() (enqueued func(error)) {
 	groups := map[*Comm]*trace.Span{}
-	groupOf := func(c *Comm) *trace.Span {
+	var spans []*trace.Span
+	begin := func(c *Comm, made *call.Call) *trace.Span {
 		if groups[c] == nil {
 			groups[c] = c.tracer.Group()
 		}
-		return groups[c]
+		spans = append(spans, groups[c].Call(made))
+		return spans[len(spans)-1]
 	}
-	var onGPU []*trace.Span
 	for i, request := range g.gpuRequests {
-		span := groupOf(g.gpuComms[i]).Call(request.Call)
-		onGPU = append(onGPU, span.Run(0, "cuda", 0), span)
+		g.gpuRequests[i].Span = begin(g.gpuComms[i], request.Call)
 	}
-	for _, s := range g.sided {
-		onGPU = append(onGPU, groupOf(s.comm).Call(s.call))
+	for i, s := range g.sided {
+		g.sided[i].span = begin(s.comm, s.call)
 	}
 	for i, task := range g.hostTasks {
-		task.Span = groupOf(g.hostComms[i]).Call(&task.Call)
+		begin(g.hostComms[i], &task.Call)
 	}
 	for _, span := range groups {
 		span.End()
 	}
 	return func(err error) {
-		for _, span := range onGPU {
-			span.EndWith(err)
+		for i := 0; err == nil && i < len(g.hostTasks); i++ { // or they will not run
+			g.hostTasks[i].Course = spans[len(spans)-len(g.hostTasks)+i].Course()
 		}
-		for i := 0; err != nil && i < len(g.hostTasks); i++ { // they will not run
-			g.hostTasks[i].Span.EndWith(err)
-			g.hostTasks[i].Span = nil
+		for _, span := range spans {
+			span.EndWith(err)
 		}
 	}
 }

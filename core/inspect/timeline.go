@@ -60,7 +60,7 @@ func writeTimeline(file io.Writer, processes []*trace.Process) error {
 
 func describe(e *trace.Event) (name string, args map[string]any) {
 	args = map[string]any{"event": e.ID, "parent": e.Parent, "call": e.Signature, "seq": e.Seq, "bytes": e.Bytes, "failed": e.Failed,
-		"unfinished": e.Unfinished}
+		"unfinished": e.Unfinished, "protocol": e.Protocol, "captured": e.Captured}
 	maps.DeleteFunc(args, func(_ string, v any) bool { return v == "" || v == 0 || v == uint64(0) || v == false })
 	switch e.Kind {
 	case trace.Call:

@@ -50,15 +50,26 @@ func writeSummary(out io.Writer, processes []*trace.Process) {
 	}
 	times, totals := map[class][]time.Duration{}, map[class]time.Duration{}
 	for _, p := range processes {
+		turns := map[[2]uint64]int64{} // by communicator and call
 		for i := range p.Events {
-			if e := &p.Events[i]; e.Kind == trace.Call {
-				c := class{op: e.Op + map[bool]string{true: " (CUDA, enqueueing)"}[e.CUDA] + map[bool]string{true: " (unfinished)"}[e.Unfinished]}
-				if e.Bytes > 0 {
-					c.bytes = 1 << bits.Len(uint(e.Bytes-1))
-				}
-				took := time.Duration(e.End - e.Start)
-				times[c], totals[c] = append(times[c], took), totals[c]+took
+			if e := &p.Events[i]; e.Kind == trace.Run {
+				turns[[2]uint64{uint64(e.Comm), e.Parent}] = e.Start
 			}
+		}
+		for i := range p.Events {
+			e := &p.Events[i]
+			if e.Kind != trace.Call {
+				continue
+			}
+			c, start := class{op: e.Op + remark(e)}, e.Start
+			if e.Bytes > 0 {
+				c.bytes = 1 << bits.Len(uint(e.Bytes-1))
+			}
+			if e.CUDA && !e.Captured { // until its turn, its stream was doing other work
+				start = max(start, turns[[2]uint64{uint64(e.Comm), e.ID}])
+			}
+			took := time.Duration(e.End - start)
+			times[c], totals[c] = append(times[c], took), totals[c]+took
 		}
 	}
 	rows := [][]string{{"operation", "up to", "calls", "median", "99%", "longest", "total"}}
@@ -71,4 +82,11 @@ func writeSummary(out io.Writer, processes []*trace.Process) {
 		rows = append(rows, row)
 	}
 	writeTable(out, "", rows)
+}
+
+func remark(e *trace.Event) string {
+	if e.Captured {
+		return " (captured)"
+	}
+	return map[bool]string{true: " (CUDA)"}[e.CUDA] + map[bool]string{true: " (unfinished)"}[e.Unfinished]
 }

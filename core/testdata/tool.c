@@ -14,6 +14,8 @@ typedef struct {
       size_t count;
       int root;
       const char* datatype;
+      uint8_t nChannels, nWarps;
+      const char *algo, *proto;
     } coll;
     struct {
       int pid;
@@ -49,6 +51,7 @@ static int start(void* context, const char** handle, Event* e) {
   *handle = names[__builtin_ctz(e->type)];
   SAY("start %s in %s\n", *handle, e->parent ? e->parent : "nothing");
   if (e->type == 2) SAY("%s %d: %zu of %s\n", e->coll.func, (int)e->coll.seqNumber, e->coll.count, e->coll.datatype);
+  if (e->type == 2) SAY("by %s in %s on %d\n", e->coll.algo, e->coll.proto, e->coll.nChannels);
   if (e->type == 8)
     SAY("rank %d, peer %d, sends %d, steps %d\n", e->rank, e->proxyOp.peer, e->proxyOp.isSend, e->proxyOp.nSteps);
   return 0;

@@ -42,7 +42,8 @@ type cell struct {
 	active         atomic.Uint32 // kernels of this call may be running
 	replayed       atomic.Uint32 // set by each replay, cleared by the watchdog
 	failed         atomic.Uint32 // in the zero name's cell only: a rank that aborted, plus one
-	_              [20]byte
+	_              [4]byte
+	stamp          kernels.Stamp // of the leader's kernels, if this rank is traced
 }
 
 const (
@@ -53,6 +54,8 @@ const (
 	activeAt   = cuda.Ptr(unsafe.Offsetof(cell{}.active))
 	replayedAt = cuda.Ptr(unsafe.Offsetof(cell{}.replayed))
 	failedAt   = cuda.Ptr(unsafe.Offsetof(cell{}.failed))
+	beganAt    = cuda.Ptr(unsafe.Offsetof(cell{}.stamp))
+	endedAt    = beganAt + 8
 )
 
 // block is a run of elements, as its owner describes it.
@@ -84,6 +87,7 @@ type entry struct {
 	flown    uint64 // counts its collectives over peer memory
 	value    uint32
 	captured bool
+	traced   bool
 	// Whether the ready flag was enqueued behind a join of an unlaunched call: of this communicator, or of another.
 	behind, behindOther bool
 

@@ -26,7 +26,7 @@ func (t *transfer) carry(i int) (err error) {
 		if t.ScaleAddr != nil {
 			p.Scale = t.scale
 		}
-		return t.comm.params.Carry(&p.Leg)
+		return t.carryData(p)
 	}
 	if err = run(i); err == nil && i == 0 && t.mayDiffer() {
 		err = t.compareLengths()
@@ -35,6 +35,16 @@ func (t *transfer) carry(i int) (err error) {
 		err = run(extra)
 	}
 	return err
+}
+
+func (t *transfer) carryData(p *part) error {
+	if p.Course = t.course; t.course != nil {
+		t.course.Parts, t.course.Seq = t.parts, t.record.Seq
+		if j := t.journey; j != nil {
+			t.course.Parts, t.course.Via = j.stretches, map[bool]string{false: "rails, ", true: "chains, "}[j.chains != nil]
+		}
+	}
+	return t.comm.params.Carry(&p.Leg)
 }
 
 func (t *transfer) compareLengths() error {
@@ -60,7 +70,7 @@ func (t *transfer) carryByRail(i int) error {
 		}
 	}
 	if p := t.part(i); p.Length > 0 {
-		return t.comm.params.Carry(&p.Leg)
+		return t.carryData(p)
 	}
 	return nil
 }

@@ -62,6 +62,7 @@ type Comm struct {
 	chosen   atomic.Bool
 
 	hasLocalPeer bool
+	witnesses    witnesses
 
 	binding sync.Mutex
 	device  atomic.Pointer[device] // nil until the first call
@@ -95,6 +96,7 @@ type Comm struct {
 	markers   map[cuda.Stream]cuda.Event // each follows all eager work of this communicator on its stream
 	idle      bool                       // every marker has been seen reached
 	captures  map[uint64]*capture
+	pins      pins // for stamps
 	exports   exports
 	imports   imports
 	stuck     time.Time // since when a replay has been waiting, after Close
@@ -162,6 +164,7 @@ func (c *Comm) freeIfUnbound() bool {
 // Close follows Abort, or the end of every call. What the GPU or a graph may still use is freed in the background.
 func (c *Comm) Close() {
 	const patience = 20 * time.Millisecond // for streams that have all but finished
+	c.witnesses.close(c.params.Err())
 	c.mu.Lock()
 	c.closed = true
 	unmap := c.freeIfUnbound()

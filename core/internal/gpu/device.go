@@ -66,6 +66,7 @@ type device struct {
 	ops    []cuda.FlagOp
 	gate   kernels.Gate
 	signal kernels.Signal
+	stamps kernels.Stamps
 }
 
 // acquire returns the GPU that locate names.

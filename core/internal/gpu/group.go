@@ -9,12 +9,14 @@ import (
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/trace"
 )
 
 // Request is one call of a group.
 type Request struct {
 	Comm *Comm
 	Call *call.Call
+	Span *trace.Span // or nil
 }
 
 // Enqueue starts a group of calls, each after the earlier work on its stream. If it fails with InvalidArgument or
@@ -91,6 +93,7 @@ type item struct {
 	call.Call
 	buffers
 	comm    *Comm
+	span    *trace.Span
 	lists   []block // as on the board
 	staged  bool    // another process could not reach some block
 	capture cuda.Capture
@@ -106,7 +109,7 @@ func (g *group) start(ctx context.Context, requests []Request) error {
 		if err := r.Comm.enter(); err != nil {
 			return err
 		}
-		g.items = append(g.items, item{Call: *r.Call, comm: r.Comm})
+		g.items = append(g.items, item{Call: *r.Call, comm: r.Comm, span: r.Span})
 	}
 	if err := chooseWays(ctx, requests); err != nil {
 		return err

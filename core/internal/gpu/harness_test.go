@@ -194,7 +194,7 @@ func (r *rank) requests(calls []*call.Call) (requests []Request) {
 		if c.CUDA = true; c.Stream == 0 {
 			c.Stream = uintptr(r.stream)
 		}
-		requests = append(requests, Request{r.Comm, c})
+		requests = append(requests, Request{Comm: r.Comm, Call: c})
 	}
 	return requests
 }

@@ -220,6 +220,7 @@ func (c *Comm) dispose(d *device) {
 	if c.verdict != 0 {
 		_ = d.Free(c.verdict)
 	}
+	c.pins.free(d)
 	if c.relay.dispose(d); c.peers != nil {
 		c.peers.Close()
 	}

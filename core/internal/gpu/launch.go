@@ -41,8 +41,7 @@ func (d *device) launch(o *op, stream cuda.Stream) (bool, error) {
 	if err := c.begin(d, o.capture, stream); err != nil {
 		return false, err
 	}
-	d.awaitMembers(o, members, stream)
-	if err := d.flush(stream); err != nil {
+	if err := d.awaitMembers(o, members, stream); err != nil {
 		return false, err
 	}
 	if len(d.plan.jobs) > 0 {
@@ -115,8 +114,8 @@ func (o *op) unreachable(rank int, err error) error {
 	return fault.Wrap(fault.CUDA, err, "cannot map the CUDA memory of rank %d", rank)
 }
 
-// awaitMembers collects the waits that start a call.
-func (d *device) awaitMembers(o *op, members []name, stream cuda.Stream) {
+// awaitMembers enqueues the waits that start a call.
+func (d *device) awaitMembers(o *op, members []name, stream cuda.Stream) error {
 	c := o.comm
 	eager := o.capture == nil
 	if p := o.previous.current(); p != nil && !o.follows && (!eager || !p.done()) {
@@ -132,6 +131,10 @@ func (d *device) awaitMembers(o *op, members []name, stream cuda.Stream) {
 			d.write(c.flags(n)+readyAt, c.board.entry(n).value-1)
 		}
 	}
+	if err := d.flush(stream); err != nil {
+		return err
+	}
+	return d.stamp(c, members, beganAt, stream)
 }
 
 // compute runs the next round of the plan on the batch that reachAll started.
@@ -161,6 +164,9 @@ func (d *device) compute(o *op, stream cuda.Stream, r round) error {
 // finish raises every member's done flag, the leader's last.
 func (d *device) finish(o *op, members []name, stream cuda.Stream) error {
 	c := o.comm
+	if err := d.stamp(c, members, endedAt, stream); err != nil {
+		return err
+	}
 	// Once the flags are up, members reuse their entries. So copy what is needed of them first.
 	var order [maxRanks]name
 	d.signal.Count = 0

@@ -8,6 +8,7 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/gpu/kernels"
 )
 
 // op is one of this rank's slots, and the call that is in it.
@@ -34,7 +35,9 @@ type use struct {
 	orphan  bool     // its graph is gone
 	suspect uint64   // ranks whose memory could not be mapped
 
-	watchID uint64 // the communicator's mu alone guards this
+	// The communicator's mu alone guards these.
+	watchID uint64
+	times   *kernels.Times // if it is traced: its stamp, for a witness that comes after the slot is reused
 
 	// The device's mu alone guards the rest.
 	pending   bool // this rank has, or may get, steps to enqueue
@@ -104,7 +107,9 @@ func (c *Comm) reap() {
 
 // recycle needs both locks.
 func (c *Comm) recycle(o *op) {
-	c.mailUsed &^= o.mailbox
+	if c.mailUsed &^= o.mailbox; o.times != nil {
+		*o.times = o.cell.stamp.Read()
+	}
 	if o.value++; o.value < math.MaxUint32 { // Flags cannot wrap around, so a worn slot retires.
 		c.free = append(c.free, o)
 	}

@@ -118,7 +118,17 @@ func (c *Comm) fly(s *session, it *item) (err error) {
 		}
 		r.Leads, f.graph.hasFlights = !f.graph.hasFlights, true
 	}
+	var room pinned
+	if it.span != nil && !captured {
+		if room, err = c.stampRoom(d); err != nil {
+			return err
+		}
+		r.Stamps = room.addr
+	}
 	unfinished, err := c.peers.Launch(&r)
+	if err == nil && it.span != nil {
+		c.witnessFlight(*f, it.span, c.peers.Choice(), room)
+	}
 	if unfinished {
 		s.leave()
 		err = c.peers.Finish()

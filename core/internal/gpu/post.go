@@ -34,7 +34,9 @@ func (c *Comm) post(s *session, it *item) error {
 	if o == nil {
 		return err
 	}
-	it.ref = o.ref()
+	if it.ref = o.ref(); it.span != nil {
+		c.witnessOp(o, it.span)
+	}
 	if collective {
 		previous := &c.previous
 		if graph != nil {
@@ -107,6 +109,9 @@ func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
 	e.Record, e.buffers, e.factor, e.id, e.value = *record, it.buffers, it.Scale, c.ids, o.value
 	e.captured, e.behind, e.behindOther = graph != nil, behind, behindOther
 	e.flown = c.flown()
+	if e.traced = it.span != nil && graph == nil; e.traced {
+		o.times, o.cell.stamp = new(kernels.Times), kernels.Stamp{}
+	}
 	e.leader.Store(0)
 	e.launched.Store(o.value - 1)
 	e.granted.Store(0)
@@ -119,7 +124,7 @@ func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
 		return o, nil
 	}
 	if box := bits.TrailingZeros32(^c.mailUsed); small && box < mailboxes {
-		o.mailbox = 1 << box
+		o.mailbox, e.traced = 1<<box, false // it ends before the leader's kernel begins
 		c.mailUsed |= o.mailbox
 		e.in = block{addr: cuda.Ptr(box * mailboxBytes), count: it.in.count, export: mail}
 	}

@@ -15,12 +15,10 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"golang.org/x/sys/unix"
-
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
-	"goccl/core/internal/fault"
 	hostplan "goccl/core/internal/plan"
+	"goccl/core/internal/trace"
 )
 
 // Leg is a call on host memory that stands for a part of a call on CUDA memory, whose signature it has.
@@ -29,6 +27,7 @@ type Leg struct {
 	Length int           // of its blocks, if not zero
 	Team   hostplan.Team // the ranks that run it
 	Meets  bool          // they only wait for each other
+	Course *trace.Course // the whole call's, if that is traced and this moves its data
 }
 
 // Carrier runs a leg, and returns when it has ended.
@@ -43,7 +42,7 @@ type relay struct {
 	shared pinned     // for collectives, which run one at a time
 	tail   cuda.Event // follows the last collective that its caller enqueued
 	spare  [][]pinned // for messages, by the base-2 logarithm of their size
-	all    []pinned
+	pins   pins
 	yard   yard
 
 	// The communicator's mu guards these.
@@ -62,31 +61,6 @@ type relayFlag struct {
 	_               [56]byte
 }
 
-// pinned is host memory, and its address on the GPU.
-type pinned struct {
-	memory []byte
-	addr   cuda.Ptr
-}
-
-func (p pinned) cut(offset, bytes int) pinned {
-	return pinned{p.memory[offset:][:bytes], p.addr + cuda.Ptr(offset)}
-}
-
-func (r *relay) pin(d *device, bytes int) (pinned, error) {
-	memory, err := unix.Mmap(-1, 0, bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	if err != nil {
-		return pinned{}, fault.Wrap(fault.System, err, "cannot map %d bytes to relay CUDA memory through", bytes)
-	}
-	_ = unix.Madvise(memory, unix.MADV_DONTFORK) // or a fork could move the pages from under the GPU
-	addr, err := d.Pin(memory)
-	if err != nil {
-		_ = unix.Munmap(memory)
-		return pinned{}, err
-	}
-	r.all = append(r.all, pinned{memory, addr})
-	return pinned{memory, addr}, nil
-}
-
 // area is the bytes of a collective's input, or output, in one part.
 func (c *Comm) area() int { return max(collectivePart, c.params.Size*256) }
 
@@ -96,7 +70,7 @@ const scaleRoom = 64 // before each part's input
 func (c *Comm) sharedBuffers(d *device) (buffers [2]pinned, err error) {
 	r, each := c.relay, scaleRoom+2*c.area()
 	if r.shared.memory == nil {
-		if r.shared, err = r.pin(d, pageSize+2*each); err != nil {
+		if r.shared, err = r.pins.add(d, pageSize+2*each); err != nil {
 			return buffers, err
 		}
 		c.mu.Lock()
@@ -119,7 +93,7 @@ func (r *relay) borrow(d *device, bytes int) (pinned, error) {
 		r.spare[class] = r.spare[class][:last]
 		return p, nil
 	}
-	return r.pin(d, 1<<class)
+	return r.pins.add(d, 1<<class)
 }
 
 func (r *relay) giveBack(p pinned) {
@@ -143,10 +117,7 @@ func (r *relay) dispose(d *device) {
 	if r == nil {
 		return
 	}
-	for _, p := range r.all {
-		_ = d.Unpin(p.memory)
-		_ = unix.Munmap(p.memory)
-	}
+	r.pins.free(d)
 	if r.yard.dispose(d); r.tail != 0 {
 		_ = d.DestroyEvent(r.tail)
 	}
@@ -185,7 +156,7 @@ func (g *group) startRelayed() error {
 			atOnce = g.enqueuesAtOnce(d)
 		}
 		var err error
-		if it.transfer, err = it.comm.startTransfer(d, &it.Call, atOnce); err != nil {
+		if it.transfer, err = it.comm.startTransfer(d, &it.Call, it.span, atOnce); err != nil {
 			return err
 		}
 	}

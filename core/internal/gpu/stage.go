@@ -127,8 +127,7 @@ func (d *device) beginStaging(o *op, members []name, stagers uint64) (bool, erro
 			return false, err
 		}
 	}
-	d.awaitMembers(o, members, stream)
-	if err := d.flush(stream); err != nil {
+	if err := d.awaitMembers(o, members, stream); err != nil {
 		return false, err
 	}
 	return true, d.grant(o, members, stream)

@@ -11,6 +11,7 @@ import (
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/trace"
 )
 
 // transfer is one relayed call.
@@ -20,6 +21,7 @@ type transfer struct {
 	device   *device
 	record   call.Record
 	id       uint64
+	course   *trace.Course // or nil
 	buffers  [2]pinned
 	borrowed pinned     // by a message
 	enqueued bool       // its caller has enqueued the copies
@@ -45,7 +47,7 @@ func (t *transfer) follows(earlier *transfer) bool {
 	return t.Kind == earlier.Kind && t.Root == earlier.Root && t.Tag == earlier.Tag
 }
 
-func (c *Comm) startTransfer(d *device, whole *call.Call, atOnce bool) (_ *transfer, err error) {
+func (c *Comm) startTransfer(d *device, whole *call.Call, span *trace.Span, atOnce bool) (_ *transfer, err error) {
 	t := &transfer{cutting: c.cut(whole), comm: c, device: d, enqueued: atOnce}
 	t.record = call.Record{Signature: t.Signature, Rank: c.params.Rank}
 	if !call.PointToPoint(t.Kind) {
@@ -69,6 +71,7 @@ func (c *Comm) startTransfer(d *device, whole *call.Call, atOnce bool) (_ *trans
 	}
 
 	var before *transfer
+	t.course = span.Course()
 	t.busy.Store(true)
 	c.mu.Lock()
 	r := c.relay
@@ -288,7 +291,7 @@ func (t *transfer) await(done func() (bool, error)) error {
 
 func (t *transfer) end() {
 	c, d := t.comm, t.device
-	if t.err != nil {
+	if t.course.End(t.err); t.err != nil {
 		c.params.Fail(t.err)
 	}
 	if !t.enqueued {

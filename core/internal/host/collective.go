@@ -63,8 +63,8 @@ func (c *Comm) begin(t *Task) {
 		l := &c.lanes[i]
 		l.index, l.tile, l.step, l.checked = i, i, 0, 0
 	}
-	if t.Span != nil {
-		t.beginSpans(c.completed+1, c.shape.String(), c.running)
+	if t.Course != nil {
+		t.Course.Begin(c.completed+1, c.shape.String(), c.running)
 	}
 }
 
@@ -173,7 +173,7 @@ func (c *Comm) advanceLanes() (moved bool) {
 func (c *Comm) advanceLane(l *lane) (moved bool) {
 	c.header.frame = frameTile + frameKind(l.index)
 	for steps := c.program.steps; l.step < len(steps); l.step++ {
-		if traced := c.task.spans != nil; traced && !c.performTraced(l, &steps[l.step]) || !traced && !c.perform(l, &steps[l.step]) {
+		if traced := c.task.Course != nil; traced && !c.performTraced(l, &steps[l.step]) || !traced && !c.perform(l, &steps[l.step]) {
 			return moved
 		}
 		moved, l.checked = true, 0

@@ -73,15 +73,14 @@ type Task struct {
 	Team  plan.Team
 	Meets bool
 
-	// Span, if not nil, is the call's event, which the engine ends.
-	Span *trace.Span
+	// Course is nil unless the call is traced. The engine leaves it when the task is done.
+	Course *trace.Course
 
 	comm      *Comm
 	done      uint32 // atomic while the task is started
 	submitted bool
 	err       error
 	id        uint64
-	spans     *spans
 
 	// On the clock, which a call that goes smoothly never reads; zero until then.
 	since, leftAt time.Duration // the second is when a thread last gave up waiting
@@ -190,8 +189,8 @@ func (c *Comm) submit(t *Task) {
 		c.listed, c.engine.active = true, append(c.engine.active, c)
 	}
 	record := c.journal.Add(&t.Call, c.Rank, c.Size)
-	if t.Span != nil && call.PointToPoint(t.Kind) {
-		t.beginSpans(0, "", 1)
+	if t.Course != nil && call.PointToPoint(t.Kind) {
+		t.Course.Begin(0, "", 1)
 	}
 	switch t.Kind {
 	case call.Send:
@@ -219,8 +218,9 @@ func (c *Comm) advance() bool {
 // finish gives t back to its owner.
 func (c *Comm) finish(t *Task, err error) {
 	c.unfinished--
-	if t.err = err; t.Span != nil {
-		t.endSpans(err)
+	if t.err = err; t.Course != nil {
+		t.Course.Leave(err)
+		t.Course = nil
 	}
 	atomic.StoreUint32(&t.done, 1)
 	c.engine.rouse()

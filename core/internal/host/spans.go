@@ -1,6 +1,6 @@
 package host
 
-// This file makes a task's trace events. None of it runs unless the task has a Span.
+// This file makes a task's trace events. None of it runs unless the task has a Course.
 
 import (
 	"goccl/core/internal/call"
@@ -9,81 +9,11 @@ import (
 	"goccl/transport"
 )
 
-// spans are a task's open events.
-type spans struct {
-	run   *trace.Span
-	lanes [plan.Lanes]laneSpans
-}
-
-type laneSpans struct {
-	channel  *trace.Span
-	networks map[direction]*network
-	steps    []*trace.Span // of the step that the lane is at
-	stepping bool
-}
-
-type direction struct {
-	peer  int
-	sends bool
-}
-
-type network struct {
-	*trace.Span
-	steps int
-}
-
-func (l *laneSpans) beginStep(d direction, steps, most, bytes int) {
-	if l.networks == nil {
-		l.networks = map[direction]*network{}
-	}
-	n := l.networks[d]
-	if n == nil {
-		n = &network{Span: l.channel.Network(d.peer, d.sends, steps, most)}
-		l.networks[d] = n
-	}
-	l.steps = append(l.steps, n.Step(n.steps, bytes))
-	n.steps++
-}
-
-func (l *laneSpans) endStep() {
-	for _, step := range l.steps {
-		step.End()
-	}
-	l.steps, l.stepping = l.steps[:0], false
-}
-
-func (l *laneSpans) end() {
-	l.endStep()
-	for _, n := range l.networks {
-		n.End()
-	}
-	l.channel.End()
-	*l = laneSpans{}
-}
-
-func (t *Task) beginSpans(seq uint64, algorithm string, lanes int) {
-	t.spans = &spans{run: t.Span.Run(seq, algorithm, lanes)}
-	for i := range lanes {
-		t.spans.lanes[i].channel = t.spans.run.Channel(i)
-	}
-}
-
-func (t *Task) endSpans(err error) {
-	if t.spans != nil {
-		for i := range t.spans.lanes {
-			t.spans.lanes[i].end()
-		}
-		t.spans.run.EndWith(err)
-	}
-	t.Span.EndWith(err)
-	t.Span, t.spans = nil, nil
-}
-
 // performTraced is perform. A step's events begin at its first try, so they show what it waited for.
 func (c *Comm) performTraced(l *lane, s *step) bool {
-	open := &c.task.spans.lanes[l.index]
-	if n := min(c.block(s.Like).Count-l.tile*c.tileLen, c.tileLen); !open.stepping && (n > 0 || l.tile == 0) {
-		open.stepping = true
+	course := c.task.Course
+	open := course.Lane(l.index)
+	if n := min(c.block(s.Like).Count-l.tile*c.tileLen, c.tileLen); !open.Stepping() && (n > 0 || l.tile == 0) {
 		for _, from := range s.receives {
 			c.beginStep(l, from, false, n, from.partial)
 		}
@@ -94,8 +24,8 @@ func (c *Comm) performTraced(l *lane, s *step) bool {
 	if !c.perform(l, s) {
 		return false
 	}
-	if open.endStep(); l.step == len(c.program.steps)-1 && l.tile+len(c.lanes) >= c.tiles {
-		open.end()
+	if open.EndStep(); l.step == len(c.program.steps)-1 && l.tile+len(c.lanes) >= c.tiles {
+		course.LeaveLane(l.index)
 	}
 	return true
 }
@@ -104,31 +34,38 @@ func (c *Comm) beginStep(l *lane, peer remote, sends bool, n int, wide bool) {
 	if peer.port.remote == nil {
 		return
 	}
-	open, d, size, perTile := &c.task.spans.lanes[l.index], direction{peer.rank, sends}, c.size, 0
+	course, size := c.task.Course, c.size
 	if wide {
 		size = c.wideSize
 	}
-	for i := 0; i < len(c.program.steps) && open.networks[d] == nil; i++ {
-		for _, other := range map[bool][]remote{true: c.program.steps[i].sends, false: c.program.steps[i].receives}[sends] {
-			if other.channel == peer.channel {
-				perTile++
+	course.Lane(l.index).BeginStep(trace.Direction{Peer: peer.rank, Sends: sends}, n*size, func() (steps, most int) {
+		for i := range c.program.steps {
+			for _, other := range map[bool][]remote{true: c.program.steps[i].sends, false: c.program.steps[i].receives}[sends] {
+				if other.channel == peer.channel {
+					steps++
+				}
 			}
 		}
-	}
-	tiles := (c.tiles - l.index + len(c.lanes) - 1) / len(c.lanes)
-	open.beginStep(d, perTile*tiles, c.tileLen*size, n*size)
+		tiles := (c.tiles - l.index + len(c.lanes) - 1) / len(c.lanes)
+		return steps * tiles * max(course.Parts, 1), c.tileLen * size
+	})
 }
 
 // traceFrame ends a message's step, which began when its previous frame moved.
 func (ch *channel) traceFrame(t *Task, bytes int) {
-	if t.spans == nil || ch.port.remote == nil {
+	if t.Course == nil || ch.port.remote == nil {
 		return
 	}
-	open, left := &t.spans.lanes[0], t.bytes()-t.moved-bytes
-	if len(open.steps) == 0 {
-		open.beginStep(direction{ch.rank, t.Kind != call.Recv}, max((t.bytes()+bodyBytes-1)/bodyBytes, 1), transport.SlotSize, bytes)
+	open, left := t.Course.Lane(0), t.bytes()-t.moved-bytes
+	begin := func(bytes int) {
+		open.BeginStep(trace.Direction{Peer: ch.rank, Sends: t.Kind != call.Recv}, bytes, func() (steps, most int) {
+			return max((t.bytes()+bodyBytes-1)/bodyBytes, 1) * max(t.Course.Parts, 1), transport.SlotSize
+		})
 	}
-	if open.endStep(); left > 0 {
-		open.beginStep(direction{ch.rank, t.Kind != call.Recv}, 0, 0, min(left, bodyBytes))
+	if !open.Stepping() {
+		begin(bytes)
+	}
+	if open.EndStep(); left > 0 {
+		begin(min(left, bodyBytes))
 	}
 }

@@ -24,7 +24,7 @@ enum { stateSendWait = 9, stateRecvWait = 10, stateInProgress = 19, stateKernelC
 // The fields of every kind of event. Pointers are integers, since Go never follows them.
 typedef struct {
   int type, rank, root, index, channel, parts, sends;
-  uintptr_t parent, group, operation, datatype, algorithm, send, recv, stream;
+  uintptr_t parent, group, operation, datatype, algorithm, protocol, send, recv, stream;
   uint64_t seq, count, time;
 } Description;
 

@@ -30,9 +30,7 @@ typedef struct {
       int root;
       uintptr_t datatype;
       uint8_t channels, warps;
-      uintptr_t algorithm;
-      const char* protocol;
-      uintptr_t group;
+      uintptr_t algorithm, protocol, group;
     } coll;
     struct {
       uintptr_t operation, buffer, datatype, count;
@@ -116,7 +114,7 @@ uintptr_t gocclStartEvent(const Plugin* p, uintptr_t context, Description in) {
   if (in.type == eventP2pApi) SET(p2pApi, in.operation, in.count, in.datatype, in.stream);
   if (in.type == eventColl) {
     SET(coll, in.seq, in.operation, in.send, in.recv, in.count, in.root, in.datatype, in.parts, 0, in.algorithm,
-        in.parts > 0 ? "SIMPLE" : "Unknown", in.group);
+        in.protocol, in.group);
   }
   if (in.type == eventP2p)
     SET(p2p, in.operation, in.send | in.recv, in.datatype, in.count, in.root, in.parts, in.group);

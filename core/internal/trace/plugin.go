@@ -156,6 +156,7 @@ func (p *plugin) start(s *Span, seq uint64) {
 	case Run:
 		group := s.parent.parent.legacy
 		d.seq, d.algorithm, d.group = C.uint64_t(seq), lasting(strings.ToUpper(s.Algorithm)), C.uintptr_t(group)
+		d.protocol = lasting(strings.ToUpper(s.Protocol))
 		s.handle = start(run, underRun, map[bool]uintptr{false: s.parent.handle, true: group}[p.old])
 	case Channel:
 		d.time = C.uint64_t(s.Start)

@@ -1,10 +1,11 @@
 // Package trace records the events of calls, for three readers: files that `goccl trace` merges, NCCL profiler plugins,
 // and NVTX tools. Events nest as in NCCL: group, call, collective or message, channel, network operation, step.
 //
-// A nil Recorder makes nil Spans, whose methods do nothing. That is all that tracing costs while it is off.
+// A nil Recorder makes nil Spans, which make no children and have nothing to end. That is all that tracing costs while it is off.
 package trace
 
 import (
+	"cmp"
 	"sync"
 	"time"
 
@@ -19,7 +20,7 @@ type Kind string
 // The kinds, from the outside in.
 const (
 	Group   Kind = "group"
-	Call    Kind = "call"    // from the user's call until its end; on CUDA memory, until it is enqueued
+	Call    Kind = "call"    // from the user's call until its end
 	Run     Kind = "run"     // a collective or a message, once its turn has come
 	Channel Kind = "channel" // one lane's share of that
 	Network Kind = "network" // a channel's traffic with one rank of another host, in one direction
@@ -48,11 +49,13 @@ type Event struct {
 	Op         string `json:"op,omitempty"`
 	Signature  string `json:"signature,omitempty"`
 	Algorithm  string `json:"algorithm,omitempty"`
+	Protocol   string `json:"protocol,omitempty"`
 	Seq        uint64 `json:"seq,omitempty"`
 	Bytes      int    `json:"bytes,omitempty"`
 	Index      int    `json:"index,omitempty"` // of a channel or a step; a network operation's peer
 	Sends      bool   `json:"sends,omitempty"`
 	CUDA       bool   `json:"cuda,omitempty"`
+	Captured   bool   `json:"captured,omitempty"` // in a CUDA graph, whose replays have no events
 	Failed     bool   `json:"failed,omitempty"`
 	Unfinished bool   `json:"unfinished,omitempty"` // a later line with its id replaces it
 }
@@ -68,7 +71,6 @@ type Recorder struct {
 	open        map[*Span]bool // groups and calls
 	lastID      uint64
 	collectives [call.EndKind]uint64 // plugins count each operation apart
-	onGPU       uint64
 }
 
 // Open returns nil if nobody reads events. A reader that cannot be set up gets a warning: the job matters more.
@@ -133,7 +135,7 @@ func (r *Recorder) SaveUnfinished() {
 	}
 }
 
-// Span is an event that has begun. It ends once End has been called on it and on all of its children.
+// Span is an event that has begun. It ends once End has been called on it, for each Hold, and on all of its children.
 type Span struct {
 	Event
 	recorder *Recorder
@@ -159,40 +161,56 @@ func (s *Span) Call(c *call.Call) *Span {
 	if s == nil {
 		return nil
 	}
+	if c.CUDA { // its run begins after its caller has gone on
+		c = new(c.Clone())
+	}
 	return s.recorder.begin(&Span{parent: s, call: c, Event: Event{
 		Kind: Call, Op: c.Kind.String(), Signature: c.String(), Bytes: c.Bytes(s.recorder.Size), CUDA: c.CUDA}})
 }
 
-// Run begins a call's child. On CUDA memory the Recorder counts the collectives itself.
-func (s *Span) Run(seq uint64, algorithm string, channels int) *Span {
-	if s == nil {
-		return nil
-	}
-	return s.recorder.begin(&Span{parent: s, call: s.call, count: channels,
-		Event: Event{Kind: Run, Op: s.Op, Seq: seq, Algorithm: algorithm}})
+// Hold asks for one more End.
+func (s *Span) Hold() *Span {
+	s.recorder.mu.Lock()
+	defer s.recorder.mu.Unlock()
+	s.open++
+	return s
 }
 
-// Channel begins a run's child.
-func (s *Span) Channel(index int) *Span {
-	if s == nil {
-		return nil
-	}
-	return s.recorder.begin(&Span{parent: s, Event: Event{Kind: Channel, Index: index}})
+// Choice is how a call runs. A message has no Seq or Algorithm.
+type Choice struct {
+	Seq                 uint64
+	Algorithm, Protocol string
+	Channels            int
 }
 
-// Network begins a channel's child, which has so many steps of up to so many bytes.
-func (s *Span) Network(peer int, sends bool, steps, bytes int) *Span {
-	if s == nil {
-		return nil
-	}
-	return s.recorder.begin(&Span{parent: s, count: steps, Event: Event{Kind: Network, Index: peer, Sends: sends, Bytes: bytes}})
+// Simple is the protocol of all but some kernels over peer memory.
+const Simple = "Simple"
+
+// Run begins a call's child, at a time that may be past.
+func (s *Span) Run(c Choice, start int64) *Span {
+	return s.recorder.begin(&Span{parent: s, call: s.call, count: c.Channels,
+		Event: Event{Kind: Run, Start: start, Op: s.Op, Seq: c.Seq, Algorithm: c.Algorithm, Protocol: c.Protocol}})
 }
 
-// Step begins a network operation's child.
-func (s *Span) Step(index, bytes int) *Span {
-	if s == nil {
-		return nil
-	}
+// Capture records that a call went into a graph.
+func (s *Span) Capture(c Choice) {
+	s.Run(c, Now()).End()
+	s.recorder.mu.Lock()
+	defer s.recorder.mu.Unlock()
+	s.Captured = true
+}
+
+// Channel begins a run's child, at a time that may be past.
+func (s *Span) Channel(index int, start int64) *Span {
+	return s.recorder.begin(&Span{parent: s, Event: Event{Kind: Channel, Start: start, Index: index}})
+}
+
+// network begins a channel's child, which has so many steps of up to so many bytes.
+func (s *Span) network(d Direction, steps, bytes int) *Span {
+	return s.recorder.begin(&Span{parent: s, count: steps, Event: Event{Kind: Network, Index: d.Peer, Sends: d.Sends, Bytes: bytes}})
+}
+
+func (s *Span) step(index, bytes int) *Span {
 	return s.recorder.begin(&Span{parent: s, Event: Event{Kind: Step, Index: index, Sends: s.Sends, Bytes: bytes}})
 }
 
@@ -200,8 +218,8 @@ func (r *Recorder) begin(s *Span) *Span {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.lastID++
-	if s.recorder, s.open, s.Comm, s.ID, s.Start = r, 1, r.Key, r.lastID, Now(); s.parent != nil {
-		s.Parent = s.parent.ID
+	if s.recorder, s.open, s.Comm, s.ID, s.Start = r, 1, r.Key, r.lastID, cmp.Or(s.Start, Now()); s.parent != nil {
+		s.Parent, s.Start = s.parent.ID, max(s.Start, s.parent.Start)
 		s.parent.open++
 	}
 	if s.Kind == Group || s.Kind == Call {
@@ -210,10 +228,7 @@ func (r *Recorder) begin(s *Span) *Span {
 	var ofItsKind uint64
 	if s.Kind == Run && !call.PointToPoint(s.call.Kind) {
 		ofItsKind = r.collectives[s.call.Kind]
-		if r.collectives[s.call.Kind]++; s.call.CUDA {
-			r.onGPU++
-			s.Seq = r.onGPU
-		}
+		r.collectives[s.call.Kind]++
 	}
 	if r.plugin.start(s, ofItsKind); r.nvtx && s.Kind == Call {
 		s.nvtxRange = startRange("goccl " + s.Signature)
@@ -225,18 +240,21 @@ func (r *Recorder) begin(s *Span) *Span {
 func (s *Span) End() { s.EndWith(nil) }
 
 // EndWith is End, with a result.
-func (s *Span) EndWith(err error) {
+func (s *Span) EndWith(err error) { s.EndAt(Now(), err) }
+
+// EndAt is EndWith, at a time that may be past. An event lasts until the latest of its own ends and its children's.
+func (s *Span) EndAt(end int64, err error) {
 	if s == nil {
 		return
 	}
 	r := s.recorder
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for s.Failed = err != nil; s != nil; s = s.parent {
-		if s.open--; s.open > 0 {
+	for s.Failed = s.Failed || err != nil; s != nil; s = s.parent {
+		end = max(end, s.Start, s.Event.End)
+		if s.Event.End, s.open = end, s.open-1; s.open > 0 {
 			return
 		}
-		s.Event.End = Now()
 		delete(r.open, s)
 		if r.plugin.stop(s); r.nvtx && s.Kind == Call {
 			endRange(s.nvtxRange)

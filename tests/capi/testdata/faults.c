@@ -36,6 +36,20 @@ static void eachIsTheRoot(void) {
 
 SCENARIO(destroyReportsAnUntoldFailure) { runRanks(2, eachIsTheRoot); }
 
+static void waitForEachOther(void) {
+  int data[4] = {0};
+  setenv("GOCCL_TIMEOUT", "1", 1);
+  ncclComm_t comms[2];
+  for (int i = 0; i < 2; i++) comms[i] = joinNccl();
+  CHECK(ncclAllReduce(data, data, 4, ncclInt32, ncclSum, comms[rank], NULL) != ncclSuccess);
+  CONTAINS(lastNcclError(), "in a cycle");
+  CONTAINS(lastNcclError(), "in the same order");
+  meet();
+  for (int i = 0; i < 2; i++) OK(ncclCommAbort(comms[i]));
+}
+
+SCENARIO(oppositeOrdersAreACycle) { runRanks(2, waitForEachOther); }
+
 static int victim;
 static bool leavesChild;
 

@@ -25,6 +25,13 @@ INLINE u16 floatToHalf(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
   return half;
 }
+
+// The GPU's time, in nanoseconds.
+INLINE u64 now() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
 #endif
 
 // The _rn intrinsics are never fused with their neighbours.

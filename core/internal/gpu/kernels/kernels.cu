@@ -33,6 +33,11 @@ struct Signal {
   u32 values[maxRanks];
 };
 
+struct Stamps {
+  u64 count;
+  volatile u64* at[maxRanks];
+};
+
 #define KERNEL extern "C" __global__ void __launch_bounds__(threads)
 
 // This precedes the kernels that touch other ranks' memory. An aborting rank sets `failed` and then reads `active`, so
@@ -53,6 +58,13 @@ KERNEL raiseFlags(const __grid_constant__ Signal s) {
     if (i == 0 || i + 1 == s.count) __threadfence_system();
     *s.flags[i] = s.values[i];
   }
+}
+
+// This goes on both sides of a call's kernels, if the call is traced.
+KERNEL stampTime(const __grid_constant__ Stamps s) {
+  u64 time = now();
+#pragma unroll 1
+  for (u64 i = 0; i < s.count; i++) *s.at[i] = time;
 }
 
 // Chunk is what one thread moves at a time: Bytes, or fewer at either end of a job.

@@ -4,6 +4,7 @@ package kernels
 import (
 	_ "embed"
 	"math/bits"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -29,10 +30,11 @@ const Longest = 10 * time.Second
 // Kernel indexes Names.
 type Kernel uint8
 
-// The kernels. OpenGate takes a Gate, RaiseFlags a Signal, and the rest a Work.
+// The kernels. OpenGate takes a Gate, RaiseFlags a Signal, StampTime a Stamps, and the rest a Work.
 const (
 	OpenGate Kernel = iota
 	RaiseFlags
+	StampTime
 	Copy
 	Swap
 	reduceInt8
@@ -48,7 +50,7 @@ const (
 )
 
 // Names are the entry points.
-var Names = []string{"openGate", "raiseFlags", "copyBytes", "swapBytes", "reduceInt8", "reduceInt16", "reduceInt32",
+var Names = []string{"openGate", "raiseFlags", "stampTime", "copyBytes", "swapBytes", "reduceInt8", "reduceInt16", "reduceInt32",
 	"reduceInt64", "reduceFloat8E4M3", "reduceFloat8E5M2", "reduceFloat16", "reduceBFloat16", "reduceFloat32",
 	"reduceFloat64"}
 
@@ -137,7 +139,27 @@ func (s *Signal) Add(flag cuda.Ptr, value uint32) {
 	s.Count++
 }
 
+// Stamps stores the GPU's time at Count addresses.
+type Stamps struct {
+	Count uint64
+	At    [MaxRanks]cuda.Ptr
+}
+
+// Stamp is pinned memory for the GPU's times, in nanoseconds. Each is zero until then.
+type Stamp struct{ began, ended atomic.Int64 }
+
+// Times is a copy of a Stamp.
+type Times struct{ Began, Ended int64 }
+
+// Read never gives an end without a beginning.
+func (s *Stamp) Read() Times {
+	if began := s.began.Load(); began != 0 {
+		return Times{began, s.ended.Load()}
+	}
+	return Times{}
+}
+
 // Bytes is the memory of a kernel's argument.
-func Bytes[T Work | Gate | Signal | Call | Put | Land | DeviceWindow | DeviceComm](argument *T) []byte {
+func Bytes[T Work | Gate | Signal | Stamps | Call | Put | Land | DeviceWindow | DeviceComm](argument *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(argument)), unsafe.Sizeof(*argument))
 }

@@ -43,9 +43,16 @@ struct Status {
   u64 ended, finished;  // the last eager call that ended, and the last that ended well
 };
 
+// ChannelStamp is in pinned host memory too.
+struct ChannelStamp {
+  u64 began, ended;
+  u64 way;  // 1 through the queues, 2 in place
+};
+
 struct Call {
   u64 arenas[maxPeers];
   Status* status;
+  ChannelStamp* stamps;  // null unless the call is traced
   u64 seq, scale;
   u32 slotBytes[protocols], slotsAt[protocols], queueBytes, queuesAt, cellBytes;
   u32 lap;  // the mask of the count in a flag
@@ -379,6 +386,7 @@ struct Channel {
   // The last block to end tells the host. Nothing is loaded after the fence, which is most of a small call's end.
   METHOD void report(bool quit, u32 earlierRuns) const {
     Arena* a = arena();
+    if (c.stamps) poke(&c.stamps[blockIdx.x].ended, now()), fenceSystem();
     if (quit) poke(&a->dead, 1);
     if (gridDim.x > 1) {
       fenceGPU();
@@ -398,6 +406,10 @@ struct Channel {
     if (c.eager) poke(&c.status->ended, c.seq);
   }
 
+  METHOD void stampWay(bool inPlace) const {
+    if (c.stamps && threadIdx.x == 0) poke(&c.stamps[blockIdx.x].way, (u64)1 + inPlace);
+  }
+
   // One loop serves both a share and steps, so that the kernel has one copy of the arithmetic.
   METHOD void run() {
     bool first = threadIdx.x < warp, signals = threadIdx.x >= workers();
@@ -413,6 +425,7 @@ struct Channel {
       inPlace = !meetAll(declined) && !quit;
       if (!inPlace && first && hasPeer()) part(greeted, false, quit);
     }
+    stampWay(inPlace);
     u32 program = blockIdx.x % c.programs, begin = c.starts[program], end = c.starts[program + 1];
 #pragma unroll 1
     for (u32 tile = blockIdx.x, i = begin; !quit && (inPlace || tile < c.tiles);) {
@@ -477,6 +490,7 @@ struct OneShot : Channel {
     u32 runs = first ? peek(&arena()->runs) : 0, tileBytes = c.cuts[0] - ll;
     bool quit = first && peek(&arena()->dead) != 0;
     if (tends) consumed = acquire(&ours()->consumed);
+    stampWay(false);
 #pragma unroll 1
     for (u32 tile = blockIdx.x; tile < c.tiles; tile += c.channels) {
       u64 offset = (u64)tile * tileBytes, left = c.blocks[0].bytes - offset, in = c.blocks[0].addr + offset;
@@ -504,6 +518,7 @@ struct OneShot : Channel {
 };
 
 INLINE void runChannel(const Call& c, Shared& s) {
+  if (c.stamps && threadIdx.x == 0) poke(&c.stamps[blockIdx.x].began, now());
   if (c.oneShot) {
     OneShot{{c, s, 0, 0, 0}}.run();
   } else {

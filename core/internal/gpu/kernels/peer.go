@@ -71,6 +71,15 @@ type Status struct {
 	Waiting, Ended, Finished      atomic.Uint64
 }
 
+// ChannelStamp is what a block of a traced call tells the host.
+type ChannelStamp struct {
+	Stamp
+	Way atomic.Uint64 // zero until it is known
+}
+
+// InPlace is the Way of a call whose ranks have all offered their buffers.
+const InPlace = 2
+
 // Layout is where a link's slots lie in an arena.
 type Layout struct {
 	SlotBytes, SlotsAt              [Protocols]uint32
@@ -79,9 +88,9 @@ type Layout struct {
 
 // Call is one rank's part in a collective.
 type Call struct {
-	Arenas     [MaxPeers]cuda.Ptr
-	Status     cuda.Ptr
-	Seq, Scale uint64
+	Arenas         [MaxPeers]cuda.Ptr
+	Status, Stamps cuda.Ptr
+	Seq, Scale     uint64
 	Layout
 	Lap, Tiles            uint32
 	Rank, Ranks, Channels uint8

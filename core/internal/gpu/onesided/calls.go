@@ -213,7 +213,7 @@ func (o *Op) Join(ctx context.Context, s cuda.Stream) error {
 	}
 	over, err := false, error(nil)
 	if stopped := gpu.Poll(ctx, slowest, func() bool {
-		over, err = o.outcome()
+		over, err = o.Outcome()
 		return over || o.mayHoldStream()
 	}); stopped != nil {
 		return stopped
@@ -279,7 +279,8 @@ func (o *Op) finished() bool {
 
 func (c *Comm) reap() { c.live = slices.DeleteFunc(c.live, (*Op).finished) }
 
-func (o *Op) outcome() (over bool, err error) {
+// Outcome reports whether the call has finished, and its error.
+func (o *Op) Outcome() (over bool, err error) {
 	c := o.comm
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -296,14 +297,14 @@ func (o *Op) outcome() (over bool, err error) {
 
 // Done reports whether the call has finished, well or not.
 func (o *Op) Done() bool {
-	over, _ := o.outcome()
+	over, _ := o.Outcome()
 	return over
 }
 
 // Wait sleeps until the call is Done and returns its error, or returns the context's.
 func (o *Op) Wait(ctx context.Context) (err error) {
 	if gpu.Poll(ctx, slowest, func() (over bool) {
-		over, err = o.outcome()
+		over, err = o.Outcome()
 		return over
 	}) != nil {
 		if err = ctx.Err(); err == nil { // A deadline can pass before its context says so.

@@ -24,7 +24,8 @@ type Request struct {
 	Seq      uint64
 	In, Out  Export
 	Captured bool
-	Leads    bool // it is the first launch in its graph
+	Leads    bool     // it is the first launch in its graph
+	Stamps   cuda.Ptr // zero, or pinned memory with a kernels.ChannelStamp for each of Channels
 }
 
 // Launch enqueues a call's kernel, after those of all earlier calls and replays: they share the queues. It may leave
@@ -32,9 +33,9 @@ type Request struct {
 func (c *Comm) Launch(r *Request) (unfinished bool, err error) {
 	c.grantWishes()
 	a, grid, stream := &c.argument, 1, cuda.Stream(r.Stream)
-	a.Seq, a.Eager = r.Seq, !r.Captured
+	a.Seq, a.Eager, a.Stamps = r.Seq, !r.Captured, r.Stamps
 	if r.Kind == call.Barrier {
-		a.OneShot = false
+		a.OneShot, c.chosen = false, nil
 		a.Tiles, a.Share, a.Blocks, a.Offers = 0, kernels.Share{Greets: true}, [len(a.Blocks)]kernels.Block{}, [MaxRanks]kernels.Offer{}
 	} else {
 		set := c.allowed(r.Kind)
@@ -43,6 +44,7 @@ func (c *Comm) Launch(r *Request) (unfinished bool, err error) {
 			grid = max(grid, c.divide(r.Call))
 			c.offer(r.Call, r.In, r.Out)
 		}
+		c.chosen = p
 		c.logChoice(r.Call, p, grid)
 	}
 	c.grid = cuda.Grid{X: grid, Y: 1, Threads: kernels.PeerThreads}
@@ -58,9 +60,32 @@ func (c *Comm) Launch(r *Request) (unfinished bool, err error) {
 	return false, c.GPU.Record(stream, c.tail, r.Captured)
 }
 
+// Choice is how a kernel runs, unless all ranks offer their buffers.
+type Choice struct {
+	Algorithm string
+	Protocol  kernels.Protocol
+	Channels  int
+}
+
+// Choice is that of the last Launch.
+func (c *Comm) Choice() Choice {
+	if c.chosen == nil {
+		return Choice{"greetings", kernels.Simple, c.grid.X}
+	}
+	return Choice{c.chosen.Shape.String(), c.protocol(), c.grid.X}
+}
+
+// Channels is the most in a kernel.
+func (c *Comm) Channels() int { return c.route.most }
+
+// protocol is that of the last launch's first step.
+func (c *Comm) protocol() kernels.Protocol {
+	return kernels.Protocol(c.argument.Cuts[c.chosen.versions[0][0].Like] % 16)
+}
+
 // logChoice logs every launch at TRACE, and at INFO the first of each schedule and protocol.
 func (c *Comm) logChoice(made *call.Call, p *program, grid int) {
-	protocol := kernels.Protocol(c.argument.Cuts[p.versions[0][0].Like] % 16)
+	protocol := c.protocol()
 	if bit := uint16(1) << protocol; p.logged&bit == 0 {
 		p.logged |= bit
 		c.tuning.Info("new schedule", zap.Stringer("collective", made.Kind), zap.Stringer("algorithm", p.Shape), zap.Stringer("protocol", protocol))

@@ -55,6 +55,7 @@ type Comm struct {
 
 	programs   map[programKey][]*program
 	argument   kernels.Call
+	chosen     *program // by the last launch; nil for a barrier
 	loaded     *program // whose steps are in the argument
 	grid       cuda.Grid
 	launched   atomic.Uint64

@@ -1,5 +1,6 @@
 // What CUDA gives a kernel's arithmetic, for the CPU.
 #include <atomic>
+#include <chrono>
 #include <cmath>
 #include <cstring>
 
@@ -20,6 +21,8 @@ static To bitsOf(From from) {
 }
 
 static inline void __threadfence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+// As on a GPU, this is not the clock of a trace.
+static inline unsigned long long now() { return std::chrono::system_clock::now().time_since_epoch().count(); }
 static float __fadd_rn(float a, float b) { return a + b; }
 __attribute__((noinline)) static float __fmul_rn(float a, float b) { return a * b; }  // so never fused
 static float __fdiv_rn(float a, float b) { return a / b; }

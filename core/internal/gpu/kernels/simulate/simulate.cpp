@@ -23,6 +23,7 @@ extern "C" int simulate(const char* name, unsigned x, unsigned y, const void* ar
   if (std::strcmp(name, #kernel) == 0) return run(kernel, x, y, argument, size)
   TRY(openGate);
   TRY(raiseFlags);
+  TRY(stampTime);
   TRY(copyBytes);
   TRY(swapBytes);
   TRY(reduceInt8);

@@ -53,6 +53,9 @@ func inBounds(
 		s := (*kernels.Signal)(argument)
 		need(4, s.Active, s.Failed)
 		need(4, s.Flags[:s.Count]...)
+	case kernels.StampTime:
+		s := (*kernels.Stamps)(argument)
+		need(8, s.At[:s.Count]...)
 	default:
 		w := (*kernels.Work)(argument)
 		if need(8, w.Verdict); !ok || *(*uint64)(unsafe.Pointer(uintptr(w.Verdict))) == w.Refusal {

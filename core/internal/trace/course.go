@@ -1,0 +1,112 @@
+package trace
+
+// Course is a call's events on the host path. It serves one goroutine at a time.
+type Course struct {
+	// A call on CUDA memory that is relayed goes in so many parts, which share its run, channels and network operations.
+	Parts int
+	Seq   uint64
+	Via   string // precedes the name of the parts' algorithm
+
+	call, run *Span
+	lanes     []*Lane
+}
+
+// Lane is a channel's open events.
+type Lane struct {
+	channel  *Span
+	networks map[Direction]*network
+	steps    []*Span // of the step that it is at
+}
+
+// Direction names one of a lane's network operations.
+type Direction struct {
+	Peer  int
+	Sends bool
+}
+
+type network struct {
+	*Span
+	steps int
+}
+
+// Course keeps a call's event open until it ends.
+func (s *Span) Course() *Course {
+	if s == nil {
+		return nil
+	}
+	return &Course{call: s.Hold()}
+}
+
+// Begin starts the run, or its next part.
+func (c *Course) Begin(seq uint64, algorithm string, lanes int) {
+	if c.Parts > 0 {
+		seq = c.Seq
+	}
+	if c.run == nil {
+		c.run = c.call.Run(Choice{seq, c.Via + algorithm, Simple, lanes}, Now())
+	}
+	for i := len(c.lanes); i < lanes; i++ {
+		c.lanes = append(c.lanes, &Lane{channel: c.run.Channel(i, Now()), networks: map[Direction]*network{}})
+	}
+}
+
+// Lane returns one that has begun.
+func (c *Course) Lane(index int) *Lane { return c.lanes[index] }
+
+// LeaveLane follows a lane's last step of a part.
+func (c *Course) LeaveLane(index int) {
+	if c.Parts == 0 {
+		c.lanes[index].end()
+	}
+}
+
+// Leave follows a part. It ends a call that has no others.
+func (c *Course) Leave(err error) {
+	if c.Parts == 0 {
+		c.End(err)
+	}
+}
+
+// End may be called once.
+func (c *Course) End(err error) {
+	if c == nil {
+		return
+	}
+	for _, l := range c.lanes {
+		l.end()
+	}
+	c.run.EndWith(err)
+	c.call.EndWith(err)
+}
+
+// Stepping reports whether a step is open.
+func (l *Lane) Stepping() bool { return len(l.steps) > 0 }
+
+// BeginStep begins a frame. Only before the first in a direction does it ask for their number, and the most bytes in one.
+func (l *Lane) BeginStep(d Direction, bytes int, expect func() (steps, most int)) {
+	n := l.networks[d]
+	if n == nil {
+		steps, most := expect()
+		n = &network{Span: l.channel.network(d, steps, most)}
+		l.networks[d] = n
+	}
+	l.steps = append(l.steps, n.step(n.steps, bytes))
+	n.steps++
+}
+
+// EndStep ends all open frames.
+func (l *Lane) EndStep() {
+	for _, step := range l.steps {
+		step.End()
+	}
+	l.steps = l.steps[:0]
+}
+
+func (l *Lane) end() {
+	l.EndStep()
+	for _, n := range l.networks {
+		n.End()
+	}
+	l.channel.End()
+	*l = Lane{}
+}
