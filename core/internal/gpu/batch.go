@@ -21,7 +21,7 @@ type batch struct {
 
 func (b *batch) start(d *device, c *Comm, s cuda.Stream) {
 	b.device, b.stream, b.room, b.err = d, s, kernels.TableWords, nil
-	b.work.Verdict, b.work.Refusal, b.work.FactorIsAddress = c.verdict, c.refusal, 0
+	b.work.Verdict, b.work.Refusal, b.work.FactorIsAddress, b.work.Solo.Count = c.verdict, c.refusal, 0, 0
 }
 
 func (b *batch) add(kernel kernels.Kernel, bytes uint64, sources int, addrs ...cuda.Ptr) {
@@ -46,6 +46,9 @@ func (b *batch) flush() error {
 	)
 	if d := b.device; b.jobs > 0 && b.err == nil {
 		limit := d.properties.Multiprocessors * max(waves/b.jobs, 3)
+		if b.work.Solo.Count > 0 {
+			limit = 1
+		}
 		blocks := min((b.longest+blockBytes-1)/blockBytes, uint64(limit))
 		grid := cuda.Grid{X: int(blocks), Y: b.jobs, Threads: kernels.Threads}
 		b.err = d.Launch(b.stream, d.functions[b.kernel], grid, kernels.Bytes(&b.work))

@@ -1,6 +1,8 @@
 package gpu
 
 import (
+	"cmp"
+	"slices"
 	"time"
 
 	"goccl/core/internal/call"
@@ -44,12 +46,30 @@ func (d *device) launch(o *op, stream cuda.Stream) (bool, error) {
 	if err := d.awaitMembers(o, members, stream); err != nil {
 		return false, err
 	}
-	if len(d.plan.jobs) > 0 {
+	if d.plan.fitsSolo() {
+		return true, d.launchSolo(o, members, stream)
+	} else if len(d.plan.jobs) > 0 {
 		if err := d.compute(o, stream, round{}); err != nil {
 			return false, err
 		}
 	}
 	return true, d.finish(o, members, stream)
+}
+
+// soloBytes is the most in a call that takes one kernel rather than three. That kernel is one block, since each block would have to
+// read host memory, and those reads take turns.
+const soloBytes = 16 << 10
+
+func (p *plan) fitsSolo() bool {
+	return len(p.jobs) == 1 && p.jobs[0].bytes <= soloBytes && len(p.members) <= kernels.SoloRanks &&
+		!slices.ContainsFunc(p.members, func(n name) bool { return p.board.entry(n).traced })
+}
+
+func (d *device) launchSolo(o *op, members []name, stream cuda.Stream) error {
+	return d.finishWith(o, members, stream, func() error {
+		d.batch.work.Solo = d.signalFor(o).Solo()
+		return cmp.Or(d.runJobs(o, round{}), o.capture.end(d, stream))
+	})
 }
 
 // due reports whether a leader may enqueue its waits.
@@ -142,6 +162,10 @@ func (d *device) compute(o *op, stream cuda.Stream, r round) error {
 	if err := d.openGate(o, stream); err != nil {
 		return err
 	}
+	return d.runJobs(o, r)
+}
+
+func (d *device) runJobs(o *op, r round) error {
 	b := &d.batch
 	kernelOf := [...]kernels.Kernel{copies: kernels.Copy, swaps: kernels.Swap}
 	for piece := range d.plan.pieces(&o.fill, r) {
@@ -163,10 +187,15 @@ func (d *device) compute(o *op, stream cuda.Stream, r round) error {
 
 // finish raises every member's done flag, the leader's last.
 func (d *device) finish(o *op, members []name, stream cuda.Stream) error {
-	c := o.comm
-	if err := d.stamp(c, members, endedAt, stream); err != nil {
+	if err := d.stamp(o.comm, members, endedAt, stream); err != nil {
 		return err
 	}
+	return d.finishWith(o, members, stream, func() error { return d.raiseFlags(o, stream) })
+}
+
+// finishWith takes what launches the kernel that raises d.signal's flags.
+func (d *device) finishWith(o *op, members []name, stream cuda.Stream, launch func() error) error {
+	c := o.comm
 	// Once the flags are up, members reuse their entries. So copy what is needed of them first.
 	var order [maxRanks]name
 	d.signal.Count = 0
@@ -180,7 +209,7 @@ func (d *device) finish(o *op, members []name, stream cuda.Stream) error {
 		}
 	}
 	add(o.name)
-	if err := d.raiseFlags(o, stream); err != nil {
+	if err := launch(); err != nil {
 		return err
 	}
 	for i, value := range d.signal.Values[:d.signal.Count] {
@@ -202,10 +231,13 @@ func (d *device) openGate(o *op, stream cuda.Stream) error {
 
 // raiseFlags ends a step, with the flags in d.signal.
 func (d *device) raiseFlags(o *op, stream cuda.Stream) error {
-	c := o.comm
-	d.signal.Active, d.signal.Failed = c.flags(o.name)+activeAt, c.flags(0)+failedAt
-	if err := d.Launch(stream, d.functions[kernels.RaiseFlags], oneThread, kernels.Bytes(&d.signal)); err != nil {
+	if err := d.Launch(stream, d.functions[kernels.RaiseFlags], oneThread, kernels.Bytes(d.signalFor(o))); err != nil {
 		return err
 	}
 	return o.capture.end(d, stream)
+}
+
+func (d *device) signalFor(o *op) *kernels.Signal {
+	d.signal.Active, d.signal.Failed = o.comm.flags(o.name)+activeAt, o.comm.flags(0)+failedAt
+	return &d.signal
 }

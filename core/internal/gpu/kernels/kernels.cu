@@ -5,7 +5,16 @@
 
 #include "formats.h"
 
-enum { maxRanks = 64, tableWords = 240, threads = 256 };
+enum { maxRanks = 64, soloRanks = 8, tableWords = 240, threads = 256 };
+
+template <int Most>
+struct Signal {
+  volatile u32* active;
+  const volatile u32* failed;
+  u64 count;
+  volatile u32* flags[Most];
+  u32 values[Most];
+};
 
 // Work is a table of jobs of one shape, one for each blockIdx.y. A job is its length in bytes, the addresses of its
 // sources, and those of its destinations. For preMulSum, the table ends with a factor for each source.
@@ -15,6 +24,8 @@ struct Work {
   u64 factorIsAddress;  // a bit for each source
   u8 sources, destinations, op, flavor;
   u8 widening;  // If it is not zero, a reduction writes float32 accumulators, to one destination.
+  // If it has flags, the launch is one block and a whole call, which opens its own gate and raises them.
+  Signal<soloRanks> solo;
   u64 table[tableWords];
 };
 
@@ -25,14 +36,6 @@ struct Gate {
   u64 refusal;
 };
 
-struct Signal {
-  volatile u32* active;
-  const volatile u32* failed;
-  u64 count;
-  volatile u32* flags[maxRanks];
-  u32 values[maxRanks];
-};
-
 struct Stamps {
   u64 count;
   volatile u64* at[maxRanks];
@@ -40,16 +43,17 @@ struct Stamps {
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(threads)
 
-// This precedes the kernels that touch other ranks' memory. An aborting rank sets `failed` and then reads `active`, so
-// either it sees that they may be running, or they do nothing.
-KERNEL openGate(const __grid_constant__ Gate g) {
-  *g.active = 1;
+// This precedes all that touches other ranks' memory. An aborting rank sets `failed` and then reads `active`, so either
+// it sees that kernels may be running, or they do nothing.
+INLINE bool refused(volatile u32* active, const volatile u32* failed) {
+  *active = 1;
   __threadfence_system();
-  if (*g.failed) *g.verdict = g.refusal;
+  return *failed;
 }
 
-// This follows them. After a failure it raises no flag: each rank releases its own streams, once its error is set.
-KERNEL raiseFlags(const __grid_constant__ Signal s) {
+// This follows it. After a failure it raises no flag: each rank releases its own streams, once its error is set.
+template <int Most>
+INLINE void raiseAll(const Signal<Most>& s) {
   *s.active = 0;
   if (*s.failed) return;
 #pragma unroll 1
@@ -59,6 +63,12 @@ KERNEL raiseFlags(const __grid_constant__ Signal s) {
     *s.flags[i] = s.values[i];
   }
 }
+
+KERNEL openGate(const __grid_constant__ Gate g) {
+  if (refused(g.active, g.failed)) *g.verdict = g.refusal;
+}
+
+KERNEL raiseFlags(const __grid_constant__ Signal<maxRanks> s) { raiseAll(s); }
 
 // This goes on both sides of a call's kernels, if the call is traced.
 KERNEL stampTime(const __grid_constant__ Stamps s) {
@@ -120,16 +130,22 @@ INLINE void store(u64 at, u32 length, Chunk<Bytes> c) {
 // are aligned with the first destination, if whole elements allow it.
 template <int Bytes, int ElementSize, typename Body>
 INLINE void forChunks(const Work& w, Body body) {
-  if (*w.verdict == w.refusal) return;
+  bool solo = w.solo.count != 0, leads = threadIdx.x == 0;
+  bool idle = solo ? __syncthreads_or(leads && refused(w.solo.active, w.solo.failed)) : *w.verdict == w.refusal;
   u32 job = blockIdx.y * (1 + w.sources + w.destinations) + 1;
   u64 anchor = w.table[job + w.sources];
   u64 skew = anchor % ElementSize == 0 ? anchor % Bytes : 0;
-  u64 end = skew + w.table[job - 1], stride = (u64)gridDim.x * blockDim.x * Bytes;
+  u64 end = idle ? 0 : skew + w.table[job - 1], stride = (u64)gridDim.x * blockDim.x * Bytes;
 #pragma unroll 1
   for (u64 at = ((u64)blockIdx.x * blockDim.x + threadIdx.x) * Bytes; at < end; at += stride) {
     u64 first = at < skew ? skew : at, last = at + Bytes < end ? at + Bytes : end;
     body(job, first - skew, (u32)(last - first));
   }
+  if (!solo) return;
+  __syncthreads();
+  if (!leads) return;
+  __threadfence_system();
+  raiseAll(w.solo);
 }
 
 KERNEL copyBytes(const __grid_constant__ Work w) {

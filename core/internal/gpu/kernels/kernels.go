@@ -20,6 +20,7 @@ var PTX string
 // Limits that the kernels are compiled with.
 const (
 	MaxRanks   = 64
+	SoloRanks  = 8
 	TableWords = 240
 	Threads    = 256
 )
@@ -88,6 +89,7 @@ type Work struct {
 	Op              reduce.Op
 	Flavor          Flavor
 	Widening        uint8 // not zero if a reduction writes accumulators
+	Solo            Solo  // if it has flags, the launch is one block that also does the work of OpenGate and RaiseFlags
 	Table           [TableWords]uint64
 }
 
@@ -131,6 +133,19 @@ type Signal struct {
 	Count          uint64
 	Flags          [MaxRanks]cuda.Ptr
 	Values         [MaxRanks]uint32
+}
+
+// Solo is a short Signal.
+type Solo struct {
+	Active, Failed cuda.Ptr
+	Count          uint64
+	Flags          [SoloRanks]cuda.Ptr
+	Values         [SoloRanks]uint32
+}
+
+// Solo drops the flags that do not fit.
+func (s *Signal) Solo() Solo {
+	return Solo{s.Active, s.Failed, s.Count, [SoloRanks]cuda.Ptr(s.Flags[:]), [SoloRanks]uint32(s.Values[:])}
 }
 
 // Add appends a flag.

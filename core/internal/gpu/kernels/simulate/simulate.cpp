@@ -3,6 +3,9 @@
 
 #define __launch_bounds__(threads)
 
+static void __syncthreads() {}
+static bool __syncthreads_or(bool yes) { return yes; }
+
 #include "kernels.h"
 
 template <typename Argument>

@@ -8,6 +8,7 @@ int simulate(const char* name, unsigned x, unsigned y, const void* argument, uns
 import "C"
 
 import (
+	"sync/atomic"
 	"unsafe"
 
 	"goccl/core/internal/cuda"
@@ -58,7 +59,12 @@ func inBounds(
 		need(8, s.At[:s.Count]...)
 	default:
 		w := (*kernels.Work)(argument)
-		if need(8, w.Verdict); !ok || *(*uint64)(unsafe.Pointer(uintptr(w.Verdict))) == w.Refusal {
+		if s := &w.Solo; s.Count > 0 {
+			need(4, s.Active, s.Failed)
+			if need(4, s.Flags[:s.Count]...); !ok || atomic.LoadUint32((*uint32)(unsafe.Pointer(uintptr(s.Failed)))) != 0 {
+				break
+			}
+		} else if need(8, w.Verdict); !ok || *(*uint64)(unsafe.Pointer(uintptr(w.Verdict))) == w.Refusal {
 			break
 		}
 		words := 1 + int(w.Sources) + int(w.Destinations)
