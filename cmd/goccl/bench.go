@@ -49,7 +49,7 @@ func benchCommand() *cobra.Command {
 	flags.BoolVar(&o.OutOfPlace, "out-of-place", false, "use separate input and output buffers")
 	flags.StringVar(&o.API, "api", "c", "call goccl through this `interface`: c or torch")
 	flags.StringVar(&o.Device, "device", "cpu", "`kind` of memory: cpu or cuda")
-	flags.BoolVar(&o.Work, "work", false, "run a small kernel on each rank before each call, as training does")
+	flags.BoolVar(&o.Work, "work", false, "have each rank rewrite its buffers, or run a small kernel, before each call, as training does")
 	flags.IntVar(&o.Hosts, "hosts", 1, "divide the ranks among this `number` of hosts, which talk over TCP on loopback")
 	flags.StringVar(&o.Link, "link", "", "make the hosts network namespaces, with links of this `speed`, such as 1Gbit/s")
 	flags.StringSliceVar(&o.Peers, "peers", nil, "`names` among mpich, openmpi, gloo and nccl, or none\n"+

@@ -145,8 +145,8 @@ func needMPI(t *testing.T, name string) {
 
 func TestEveryOperationAndType(t *testing.T) {
 	for flags, rows := range map[string]int{
-		"--op all --type all --ranks 1,3 --size 10K":                        9 * 12 * 2,
-		"--op all --type int8,float64 --ranks 2 --size 1,9K --out-of-place": 9 * 2 * 2,
+		"--op all --type all --ranks 1,3 --size 10K":                               9 * 12 * 2,
+		"--op all --type int8,float64 --ranks 2 --size 1,9K --out-of-place --work": 9 * 2 * 2,
 	} {
 		if r := succeed(t, "--peers none "+flags); len(r.Rows) != rows {
 			t.Errorf("%s gave %d rows, want %d", flags, len(r.Rows), rows)
@@ -274,7 +274,7 @@ func TestGloo(t *testing.T) {
 	if _, err := os.Stat(python); err != nil {
 		t.Skip("run `make build` to install torch")
 	}
-	r := succeed(t, "--peers gloo --op all --type bf16,int8,e5m2 --size 20,100K --python", python)
+	r := succeed(t, "--peers gloo --work --op all --type bf16,int8,e5m2 --size 20,100K --python", python)
 	if last := r.Rows[len(r.Rows)-1]; len(r.Rows) != 9*3*2 || last.Results[1].Name != "gloo" {
 		t.Errorf("%+v", r)
 	}

@@ -77,7 +77,8 @@ class _Worker:
         self._groups: dict[str, dist.ProcessGroup] = {}
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._fills: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._scratch: torch.Tensor | None = None
+        self._works = False
+        self._work: Callable[[], Any] | None = None
         self._call: Callable[[], Any] = lambda: None
         self._meet: Callable[[], Any] = lambda: None
 
@@ -87,15 +88,16 @@ class _Worker:
         else:
             os.environ[name] = value
 
-    def on_cuda(self, rank: str, work: str) -> str:
+    def on_cuda(self, rank: str) -> str:
         if not torch.cuda.is_available():
             raise RuntimeError("torch sees no GPU")
         gpus = torch.cuda.device_count()
         self._device = torch.device("cuda", int(rank) % gpus)
         torch.cuda.set_device(self._device)
-        if work == "1":
-            self._scratch = torch.zeros(256, device=self._device)
         return f"{gpus}\t{torch.cuda.get_device_name(self._device)}"
+
+    def on_work(self) -> None:
+        self._works = True
 
     def on_load(self, _abi: str, backend: str) -> str:
         self._backend = backend
@@ -122,18 +124,22 @@ class _Worker:
         count, _block_bytes, _in_place, send, recv, needed = map(int, numbers)
         self._fills.clear()
         if needed > len(self._arena):
-            self._call = lambda: None  # frees the old arena first
+            self._call, self._work = lambda: None, None  # frees the old arena first
             self._arena = torch.empty(0)
             self._arena = torch.empty(needed + -needed % _WORD, dtype=torch.uint8, device=self._device)
         dtype, group = getattr(torch, type_name), self._groups[name]
         self._call = _bind(op, self._arena[send:].view(dtype), self._arena[recv:].view(dtype), count, group)
         self._meet = partial(dist.all_reduce, torch.zeros(1, device=self._device), group=group)
+        if self._works and self._device.type == "cuda":
+            self._work = torch.zeros(256, device=self._device).zero_
+        elif self._works:
+            self._work = partial(self._arena[:needed].bitwise_or_, 0)
 
     def on_fill(self, offset: str, length: str, tile: str) -> None:
         self._fills += self._pair(int(offset), int(length), tile)
 
     def on_run(self, bursts: str, calls: str) -> int:
-        call, scratch, total = self._call, self._scratch, 0
+        call, work, total = self._call, self._work, 0
         for _ in range(int(bursts)):
             for part, content in self._fills:
                 part.copy_(content)
@@ -141,8 +147,8 @@ class _Worker:
             self._finish()
             start = time.perf_counter_ns()
             for _ in range(int(calls)):
-                if scratch is not None:
-                    scratch.zero_()
+                if work is not None:
+                    work()
                 call()
             self._finish()
             total += time.perf_counter_ns() - start

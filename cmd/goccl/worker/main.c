@@ -16,7 +16,7 @@
 
 #include "worker.h"
 
-enum { kPage = 4096, kWindow = 256 << 10, kShown = 8 };
+enum { kLine = 64, kPage = 4096, kWindow = 256 << 10, kShown = 8 };
 
 /* A stretch of the arena that holds a repeating tile. */
 typedef struct Fill {
@@ -31,7 +31,7 @@ static const Library* library;
 static Call call, meeting;
 static bool with_work;
 static char* arena;
-static size_t arena_bytes;
+static size_t arena_bytes, used_bytes;
 static Fill *fills, **last_fill = &fills;
 
 static void vreply(const char* status, const char* format, va_list args) {
@@ -91,7 +91,12 @@ static void host_release(char* data) { free(data); }
 static void host_copy(char* to, const char* from, size_t bytes) { memcpy(to, from, bytes); }
 static void nothing(void) {}
 
-static Memory memory = {host_allocate, host_release, host_copy, host_copy, host_copy, nothing, nothing, NULL};
+/* Takes every line back from the other cores, whose caches could otherwise serve one call from the last. */
+static void host_work(void) {
+  for (volatile char* at = arena; at < arena + used_bytes; at += kLine) *at = *at;
+}
+
+static Memory memory = {host_allocate, host_release, host_copy, host_copy, host_copy, host_work, nothing, NULL};
 
 static size_t min(size_t a, size_t b) { return a < b ? a : b; }
 
@@ -131,9 +136,13 @@ static void on_env(void) {
 static void on_cuda(void) {
   int rank = (int)number(), gpus;
   char name[256];
-  with_work = number();
   memory = cuda_memory(rank, &gpus, name, sizeof name);
   reply("%d\t%s", gpus, name);
+}
+
+static void on_work(void) {
+  with_work = true;
+  done();
 }
 
 static void on_load(void) {
@@ -163,7 +172,7 @@ static void on_prepare(void) {
   call.count = number();
   call.bytes = number();
   call.in_place = number();
-  size_t send = number(), recv = number(), needed = number();
+  size_t send = number(), recv = number(), needed = used_bytes = number();
   if (needed > arena_bytes) {
     if (arena) memory.release(arena);
     arena = memory.allocate(arena_bytes = needed);
@@ -257,8 +266,8 @@ static FILE* dial(const char* name) {
 }
 
 int main(int argc, char** argv) {
-  static const char* const names[] = {"env", "cuda", "load", "token", "join", "prepare", "fill", "run", "expect", NULL};
-  static void (*const handlers[])(void) = {on_env,     on_cuda, on_load, on_token, on_join,
+  static const char* const names[] = {"env", "cuda", "work", "load", "token", "join", "prepare", "fill", "run", "expect", NULL};
+  static void (*const handlers[])(void) = {on_env,     on_cuda, on_work, on_load, on_token, on_join,
                                            on_prepare, on_fill, on_run,  on_expect};
   prctl(PR_SET_PDEATHSIG, SIGKILL); /* Its parent may be mpirun. */
   FILE* commands = argc == 2 ? dial(argv[1]) : NULL;

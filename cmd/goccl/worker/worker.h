@@ -52,7 +52,7 @@ typedef struct {
   void (*write)(char* to, const char* from_host, size_t bytes);
   void (*read)(char* to_host, const char* from, size_t bytes);
   void (*copy)(char* to, const char* from, size_t bytes);
-  void (*work)(void); /* A small kernel of the rank's own. */
+  void (*work)(void); /* What the rank does between calls. */
   void (*finish)(void);
   void* stream;
 } Memory;

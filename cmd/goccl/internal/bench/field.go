@@ -86,7 +86,10 @@ func (f *field) start(ctx context.Context, s *sweep, c contender, ranks int, std
 		case f.bound: // No library is loaded yet, so the threads that one starts inherit this.
 			err = errors.Wrap(unix.SchedSetaffinity(w.process.Pid, &own[rank]), "bind to a core")
 		case s.cuda:
-			devices[rank], err = w.ask("cuda", rank, s.Work)
+			devices[rank], err = w.ask("cuda", rank)
+		}
+		if err == nil && s.Work {
+			_, err = w.ask("work")
 		}
 		return err
 	}); err != nil {

@@ -53,8 +53,6 @@ func newSweep(ctx context.Context, o Options) (*sweep, error) {
 		return nil, errors.Errorf("--api %q: want c or torch", o.API)
 	case o.Device != "cpu" && !s.cuda:
 		return nil, errors.Errorf("--device %q: want cpu or cuda", o.Device)
-	case o.Work && !s.cuda:
-		return nil, errors.New("--work needs --device cuda")
 	case o.Rounds < 1 || o.Rounds > maxRounds:
 		return nil, errors.Errorf("--rounds %d: want 1 to %d", o.Rounds, maxRounds)
 	case o.Turn <= 0 || o.Turn > maxTurn:

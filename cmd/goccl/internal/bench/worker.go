@@ -19,7 +19,8 @@ const greeting = "goccl-bench 1"
 // data is in hexadecimal. At the end of its input it leaves its communicators and exits.
 //
 //	env NAME [VALUE]             sets or removes a variable
-//	cuda RANK WORK               uses CUDA memory; replies with the number of GPUs and the name of its own
+//	cuda RANK                    uses CUDA memory; replies with the number of GPUs and the name of its own
+//	work                         precedes each call with a small kernel or, on the host, by rewriting the arena
 //	load ABI LIBRARY             replies with the library's version
 //	token                        replies with what the ranks need to meet (NCCL's ABI only)
 //	join NAME RANK RANKS TOKEN   makes a communicator; replies with the rank, which MPI chooses itself
