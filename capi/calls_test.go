@@ -2,6 +2,7 @@ package main
 
 import (
 	"reflect"
+	"sync"
 	"testing"
 	"unsafe"
 
@@ -78,17 +79,43 @@ func TestAPanicBecomesAnError(t *testing.T) {
 	}
 }
 
-// BenchmarkOneRank is the cost of a call, less the crossing from C and the other ranks.
-func BenchmarkOneRank(b *testing.B) {
-	call, ncclCall := alone(b, new(int64), new(int64))
-	b.Run("goccl", func(b *testing.B) {
-		for b.Loop() {
-			goRun(call, 1)
-		}
-	})
-	b.Run("nccl", func(b *testing.B) {
-		for noGroup := new(cNcclGroup); b.Loop(); {
-			goNcclCall(noGroup, ncclCall)
-		}
-	})
+// BenchmarkSmallCalls has two ranks make every kind of call, less the crossing from C. `make profile` guides the compiler by it.
+func BenchmarkSmallCalls(b *testing.B) {
+	id := new(cUniqueID)
+	if goGetUniqueId(id) != 0 {
+		b.Fatal("no id")
+	}
+	var ranks sync.WaitGroup
+	for rank := range cInt(2) {
+		ranks.Go(func() {
+			must := func(status cStatus) {
+				if status != 0 {
+					panic("a call failed") // the other rank would wait for ever
+				}
+			}
+			in, out, open := unsafe.Pointer(new([512]float32)), unsafe.Pointer(new([512]float32)), new(cNcclGroup)
+			own := &cCall{structSize: cSize(unsafe.Sizeof(cCall{})), kind: 1, send: cBuffer{data: in, count: 2, _type: 7}}
+			must(goCommInit(&own.comm, id, rank, 2, nil))
+			own.recv = own.send
+			for i := range b.N {
+				call := cNcclCall{comm: own.comm, _type: 7, send: in, recv: out, count: 2 << (i % 2 * 6)}
+				for call.kind = 1; core.Kind(call.kind) < core.Barrier; call.kind++ {
+					for range 8 {
+						must(goNcclCall(open, &call))
+					}
+				}
+				for range 8 {
+					must(goRun(own, 1))
+					call.root, open.depth = 1-rank, 1
+					for call.kind = cKind(core.Send); core.Kind(call.kind) <= core.Recv; call.kind++ {
+						must(goNcclCall(open, &call))
+					}
+					must(goNcclGroupEnd(open.handle, 1))
+					*open = cNcclGroup{}
+				}
+			}
+			must(goCommDestroy(own.comm))
+		})
+	}
+	ranks.Wait()
 }

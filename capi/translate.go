@@ -14,6 +14,9 @@ import (
 
 // Tests cannot name C's types themselves.
 type (
+	cInt       = C.int
+	cKind      = C.gocclKind
+	cStatus    = C.Status
 	cSize      = C.size_t
 	cUniqueID  = C.gocclUniqueId
 	cNcclCall  = C.NcclCall

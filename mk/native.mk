@@ -8,7 +8,7 @@ CHECKPOINT_SHIM := build/lib/libnccl-checkpoint-shim.so
 
 PREFIX ?= /usr/local
 
-.PHONY: native install
+.PHONY: native install profile
 native: $(NATIVE_LIBS) $(CHECKPOINT_SHIM) build/lib/libgoccl-python.so build/bin/goccl build/bin/goccl-nvml build/lib/pkgconfig/nccl.pc
 
 # $(call pkg_config,HEADERS) finds its files from its own place, so that a wheel can carry it.
@@ -44,13 +44,19 @@ native_sources = go.mod go.sum mk/native.mk $(shell find $(wildcard $1 core inte
 	\( -name testdata -o -name front -o -name __pycache__ \) -prune -o ! -name '*_test.go' -print)
 # gRPC's trace pages use templates, which keep the linker from dropping any unused method.
 native_go = CGO_ENABLED=1 $(GO) build -tags grpcnotrace -buildvcs=false -ldflags='-s -w'
+core_flags := -pgo capi/calls.pgo -buildmode=c-shared
 
 # $(call native_build,COMPILER,INPUTS) is the recipe.
 native_build = @echo "building $@" && mkdir -p $(@D) && scratch=$$(mktemp -d $(@D)/.tmp.XXXXXX) && \
 	trap 'rm -rf "$$scratch"' EXIT INT TERM && $1 -o "$$scratch/$(@F)" $2 && mv "$$scratch/$(@F)" $@
 
 build/lib/libgoccl-core.so: $(call native_sources,capi)
-	$(call native_build,$(native_go) -buildmode=c-shared,./capi)
+	$(call native_build,$(native_go) $(core_flags),./capi)
+
+# It guides the compiler's inlining; a stale one only gains less. It holds the path of its program, so that runs elsewhere.
+profile:
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && $(GO) test -c -trimpath -o "$$scratch/capi.test" ./capi && \
+		"$$scratch/capi.test" -test.run '^$$' -test.bench SmallCalls -test.benchtime 10s -test.cpuprofile capi/calls.pgo
 
 build/bin/goccl: $(call native_sources,cmd)
 	$(call native_build,$(native_go),./cmd/goccl)
