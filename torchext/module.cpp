@@ -12,6 +12,7 @@
 #include "store.cpp"
 #include "window.cpp"
 #include "work.cpp"
+#include "work_on_stream.cpp"
 
 namespace goccl {
 namespace {

@@ -1,0 +1,140 @@
+// What asynchronous calls on the CPU and on CUDA have in common.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "completer.h"
+#include "process.h"
+#include "work.h"
+
+namespace goccl {
+
+using Future = c10::ivalue::Future;
+using FuturePtr = c10::intrusive_ptr<Future>;
+
+inline c10::Stream currentStream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+// A batch that has been handed to the core. It outlives its Work if that is dropped early.
+class Flight {
+ public:
+  Flight(std::shared_ptr<Comm> comm, Batch&& batch) : comm(std::move(comm)), batch(std::move(batch)) {}
+  ~Flight() {
+    if (handle_ && !comm->inherited()) gocclWorkFree(handle_);
+  }
+
+  void start(double timeout, void* stream) {
+    if (batch.empty()) return;
+    const auto calls = batch.seal(comm->handle(), timeout, stream);
+    check(gocclStart(calls.data(), calls.size(), &handle_));
+  }
+
+  // Waits for at most `limit` seconds, and says whether the calls have ended. By then CPU tensors hold their results.
+  bool await(double limit) noexcept {
+    if (ended_) return true;
+    const gocclResult result = handle_ ? gocclWorkWait(handle_, limit) : gocclSuccess;
+    if (result == gocclInProgress) return false;
+    const std::lock_guard lock(mutex_);
+    if (ended_) return true;
+    error_ = errorOf(result);
+    try {
+      if (!error_ && batch.device().is_cpu()) batch.copyBack();
+    } catch (const std::exception&) {
+      error_ = std::current_exception();
+    }
+    ended_ = true;
+    return true;
+  }
+
+  std::exception_ptr error() const { return ended_ ? error_ : nullptr; }
+
+  void join(const c10::Stream& stream) const { check(gocclWorkJoin(handle_, stream.native_handle())); }
+
+  int source() const {
+    int rank = GOCCL_ANY_RANK;
+    if (handle_) check(gocclWorkSource(handle_, &rank));
+    return rank;
+  }
+
+  const std::shared_ptr<Comm> comm;
+  Batch batch;
+
+ private:
+  gocclWork handle_ = 0;
+  std::mutex mutex_;  // Held by the thread that sets the two below.
+  std::atomic<bool> ended_{false};
+  std::exception_ptr error_;
+};
+
+// Keeps the tensors of a dropped Work alive until its calls end.
+inline void adopt(const std::shared_ptr<Flight>& flight, std::function<void()> then) {
+  watch({nullptr, [flight](double limit) { return flight->await(limit); }, std::move(then)});
+}
+
+[[noreturn]] inline void failWait(std::chrono::milliseconds timeout) {
+  fail("Work.wait() timed out after ", seconds(timeout), " s. The call goes on: wait again, or abort the group.");
+}
+
+class Work : public c10d::Work {
+ public:
+  Work(const Launch& launch, Batch&& batch)
+      : c10d::Work(launch.rank, launch.label.type, at::hasCallbacks() ? launch.label.title : nullptr,
+                   at::hasCallbacks() ? std::optional(batch.profiled().vec()) : std::nullopt),
+        flight_(std::make_shared<Flight>(launch.comm, std::move(batch))),
+        sequence_(launch.sequence) {}
+
+  bool isSuccess() const override { return !exception(); }
+  std::vector<at::Tensor> result() override { return flight_->batch.results().vec(); }
+  void abort() override { flight_->comm->abort(); }
+  uint64_t getSequencenumber() const override { return sequence_; }
+
+  int sourceRank() const override {
+    const int rank = flight_->source();
+    if (rank == GOCCL_ANY_RANK) fail("only a completed receive has a source rank");
+    return rank;
+  }
+
+  FuturePtr getFutureResult() override {
+    const auto future = c10::make_intrusive<Future>(c10::AnyEnumType::get());
+    const auto self = c10::intrusive_ptr<Work>::reclaim_copy(this);
+    const auto settle = [self, future] { future->markCompleted(static_cast<int64_t>(self->outcome())); };
+    if (exiting()) wait(kNoTimeout);
+    if (exiting() || awaitEnd(0)) {
+      settle();
+    } else {
+      watch({lane(), [self](double limit) { return self->awaitEnd(limit); }, settle});
+    }
+    return future;
+  }
+
+ protected:
+  // Waits for at most `limit` seconds, and says whether the calls have ended.
+  virtual bool awaitEnd(double limit) { return flight_->await(limit); }
+
+  // A group's collectives end in order.
+  virtual const void* lane() const { return flight_->batch.pointToPoint() ? nullptr : flight_->comm.get(); }
+
+  FuturePtr newFuture() const {
+    const c10::Device device = flight_->batch.device();
+    return c10::make_intrusive<Future>(c10::ListType::ofTensors(),
+                                       device.is_cuda() ? std::vector{device} : std::vector<c10::Device>{});
+  }
+
+  void endProfile() { finish(); }
+
+  const std::shared_ptr<Flight> flight_;
+
+ private:
+  c10d::WorkResult outcome() const {
+    if (!exception()) return c10d::WorkResult::SUCCESS;
+    return flight_->comm->status() == gocclTimeout ? c10d::WorkResult::TIMEOUT : c10d::WorkResult::COMM_ERROR;
+  }
+
+  const uint64_t sequence_;
+};
+
+}  // namespace goccl
