@@ -19,13 +19,15 @@ func goRun(calls *C.gocclCall, count C.size_t) (status C.Status) {
 		return report(runGroup(calls, count))
 	}
 	var call core.Call
-	c, err := translate(&call, calls)
+	var memory detector
+	c, err := translate(&call, calls, &memory)
 	if err != nil {
 		return report(err)
 	}
 	ctx := contextFor(&calls.interrupt)
 	err = c.Do(ctx, &call)
 	release(ctx)
+	memory.release()
 	return report(err)
 }
 
@@ -57,11 +59,12 @@ func collect(group *core.Group, calls *cCall, count C.size_t) (interrupt C.goccl
 	for i := range count {
 		in := (*cCall)(unsafe.Add(unsafe.Pointer(calls), i*calls.structSize))
 		var call core.Call
-		c, err := translate(&call, in)
+		var memory detector
+		c, err := translate(&call, in, &memory)
 		if err == nil {
 			err = group.Add(c, &call)
 		}
-		if err != nil {
+		if memory.release(); err != nil {
 			return interrupt, err
 		}
 		if interrupt.requested == nil {

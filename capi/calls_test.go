@@ -26,10 +26,16 @@ func alone(t testing.TB, in, out *int64) (*cCall, *cNcclCall) {
 func TestASteadyCallAllocatesNothing(t *testing.T) {
 	in, out := new(int64), new(int64)
 	call, ncclCall := alone(t, in, out)
-	noGroup := new(cNcclGroup)
+	noGroup, open, list := new(cNcclGroup), &cNcclGroup{depth: 1}, *call
+	list.kind, list.recv = cKind(core.AllGather), cBuffer{blocks: &call.recv, count: 1}
 	for name, run := range map[string]func() bool{
 		"goccl": func() bool { return goRun(call, 1) == 0 },
 		"nccl":  func() bool { return goNcclCall(noGroup, ncclCall) == 0 },
+		"list":  func() bool { return goRun(&list, 1) == 0 },
+		"group": func() bool {
+			open.handle = 0
+			return goNcclCall(open, ncclCall) == 0 && goNcclGroupEnd(open.handle, 1) == 0
+		},
 	} {
 		allocations := testing.AllocsPerRun(100, func() {
 			if *in++; !run() || *out != *in {
@@ -79,7 +85,7 @@ func TestAPanicBecomesAnError(t *testing.T) {
 	}
 }
 
-// BenchmarkSmallCalls has two ranks make every kind of call, less the crossing from C. `make profile` guides the compiler by it.
+// BenchmarkSmallCalls has two ranks make blocking collectives and messages, less the crossing from C. `make profile` guides the compiler by it.
 func BenchmarkSmallCalls(b *testing.B) {
 	id := new(cUniqueID)
 	if goGetUniqueId(id) != 0 {
@@ -93,13 +99,14 @@ func BenchmarkSmallCalls(b *testing.B) {
 					panic("a call failed") // the other rank would wait for ever
 				}
 			}
+			const first, single = cKind(core.AllReduce), 7 // float32, to both interfaces
 			in, out, open := unsafe.Pointer(new([512]float32)), unsafe.Pointer(new([512]float32)), new(cNcclGroup)
-			own := &cCall{structSize: cSize(unsafe.Sizeof(cCall{})), kind: 1, send: cBuffer{data: in, count: 2, _type: 7}}
+			own := &cCall{structSize: cSize(unsafe.Sizeof(cCall{})), kind: first, send: cBuffer{data: in, count: 2, _type: single}}
 			must(goCommInit(&own.comm, id, rank, 2, nil))
 			own.recv = own.send
 			for i := range b.N {
-				call := cNcclCall{comm: own.comm, _type: 7, send: in, recv: out, count: 2 << (i % 2 * 6)}
-				for call.kind = 1; core.Kind(call.kind) < core.Barrier; call.kind++ {
+				call := cNcclCall{comm: own.comm, _type: single, send: in, recv: out, count: 2 << (i % 2 * 6)}
+				for call.kind = first; core.Kind(call.kind) < core.Barrier; call.kind++ {
 					for range 8 {
 						must(goNcclCall(open, &call))
 					}

@@ -6,6 +6,7 @@ import "C"
 import (
 	"math"
 	"slices"
+	"sync"
 	"time"
 	"unsafe"
 
@@ -56,7 +57,7 @@ func duration(seconds C.double) (time.Duration, error) {
 }
 
 // translate fills out from in, and returns the communicator that it is for. Package core checks what it can represent.
-func translate(out *core.Call, in *cCall) (*core.Comm, error) {
+func translate(out *core.Call, in *cCall, memory *detector) (*core.Comm, error) {
 	if err := checkStruct("gocclCall", unsafe.Pointer(in), C.sizeof_gocclCall); err != nil {
 		return nil, err
 	}
@@ -82,7 +83,6 @@ func translate(out *core.Call, in *cCall) (*core.Comm, error) {
 			return nil, err
 		}
 	}
-	var memory detector
 	if err := memory.buffer(&out.Send, "send", &in.send, sendCount, c.size); err != nil {
 		return nil, err
 	}
@@ -133,8 +133,19 @@ func forEveryRank(count, ranks int) (int, error) {
 
 // detector tells CUDA memory from host memory. It asks the driver once for both buffers of a call made in place.
 type detector struct {
-	addr unsafe.Pointer
-	cuda bool
+	addr  unsafe.Pointer
+	cuda  bool
+	lists *[]core.Buffer // holds the blocks of those that it has translated, until release
+}
+
+var spareLists = sync.Pool{New: func() any { return new([]core.Buffer) }}
+
+func (d *detector) release() {
+	if d.lists != nil {
+		clear(*d.lists)
+		*d.lists = (*d.lists)[:0]
+		spareLists.Put(d.lists)
+	}
 }
 
 func (d *detector) isCUDA(addr unsafe.Pointer) bool {
@@ -173,7 +184,12 @@ func (d *detector) list(out *core.Buffer, name string, in *cBuffer, ranks int) e
 	if int(in.count) != ranks {
 		return badArgument("%s is a list of %d blocks; it needs one for each of the %d ranks", name, in.count, ranks)
 	}
-	blocks := make([]core.Buffer, ranks)
+	if d.lists == nil {
+		d.lists = spareLists.Get().(*[]core.Buffer)
+	}
+	used := len(*d.lists)
+	*d.lists = slices.Grow(*d.lists, ranks)[:used+ranks]
+	blocks := (*d.lists)[used:]
 	for i := range blocks {
 		block := &unsafe.Slice(in.blocks, ranks)[i]
 		if block.blocks != nil {
