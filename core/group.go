@@ -56,10 +56,14 @@ func (g *Group) Do(ctx context.Context) error {
 	for i := 0; i < len(g.sided) && err == nil; i++ {
 		err = g.sided[i].join(ctx, g.sided[i].call.Stream)
 	}
-	if err != nil || len(g.hostTasks) == 0 {
-		return err
+	if err == nil && len(g.hostTasks) > 0 {
+		return runOnHost(ctx, g.hostComms, g.hostTasks)
 	}
-	return runOnHost(ctx, g.hostComms, g.hostTasks)
+	for _, task := range g.hostTasks { // they will not run
+		task.Course.End(err)
+		task.Course = nil
+	}
+	return err
 }
 
 // Start begins the calls as [Comm.Start] begins one.

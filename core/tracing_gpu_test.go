@@ -76,7 +76,7 @@ func TestCUDACallsHaveEventsUntilTheyAreComplete(t *testing.T) {
 	}{
 		{"board", "shared GPU", "Simple", []int{0, 0}, nil, 1000, 0},
 		{"peers, small", "", "LL", []int{0, 0}, []byte{0, 1}, 10, 0},
-		{"peers, large", "in place", "Simple", []int{0, 0}, []byte{0, 1}, 200_000, 0},
+		{"peers, large", "in place", "Simple", []int{0, 0}, []byte{0, 1}, 300_000, 0},
 		{"relay", "", "Simple", []int{0, 1}, nil, 1_500_000, 6_000_000},
 		{"rails", "rails, ", "Simple", []int{0, 0, 1, 1}, nil, 1 << 21, 1 << 22},
 	} {
@@ -89,6 +89,7 @@ func TestCUDACallsHaveEventsUntilTheyAreComplete(t *testing.T) {
 			t.Setenv("NCCL_PROTO", path.protocol)
 			cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, path.hosts, path.gpus)
 			eachCard(t, cards, func(c onCard) error {
+				c.Multiprocessors = 132
 				memory := c.Malloc(4*path.count, false)
 				made := c.on(sum(CUDAMemory(unsafe.Pointer(&memory[0]), path.count, Int32)))
 				for range warmUps {
@@ -115,7 +116,7 @@ func TestCUDACallsHaveEventsUntilTheyAreComplete(t *testing.T) {
 						t.Fatalf("rank %d has calls %+v and runs %+v", rank, calls, runs)
 					}
 					run := runs[0]
-					channels += len(tr.under(run))
+					channels += min(len(tr.under(run)), 32) // NVIDIA's example plugin has room for no more
 					if run.Seq != uint64(i+1) || run.Algorithm == "" || run.Protocol != path.protocol || len(tr.under(run)) == 0 || tr.sent(run) != path.sent ||
 						i == warmUps && (time.Duration(run.Start-made.Start) < late || !strings.HasPrefix(run.Algorithm, path.algorithm)) {
 						t.Errorf("%+v has run %+v, which sent %d bytes", made, run, tr.sent(run))
@@ -127,6 +128,28 @@ func TestCUDACallsHaveEventsUntilTheyAreComplete(t *testing.T) {
 				"start KernelCh in Coll": channels, "stop ": strings.Count(told(), "start ")})
 		})
 	}
+}
+
+func TestACallThatHasHungKeepsItsEvents(t *testing.T) {
+	directory := t.TempDir()
+	library, told := buildTool(t)
+	t.Setenv("GOCCL_TRACE", directory)
+	t.Setenv("NCCL_PROFILER_PLUGIN", library)
+	t.Setenv("GOCCL_TEST_MASK", "4095")
+	cards := connectCards(t, 0, 1)
+	c := cards[0]
+	defer c.Hold(c.stream)()
+	_, buffer := c.ints(10, 1)
+	if _, err := c.Start(c.on(sum(buffer))); err != nil {
+		t.Fatal(err)
+	}
+	time.Sleep(1500 * time.Millisecond) // its goroutine now sleeps for longer than Destroy waits
+	c.Abort()
+	eachCard(t, cards, func(c onCard) error { _ = c.Destroy(); return nil })
+	if calls := readTree(t, directory).calls(0); len(calls) != 1 || !calls[0].Failed {
+		t.Errorf("%+v", calls)
+	}
+	wantCounts(t, told(), map[string]int{"start ": 3, "stop ": 3})
 }
 
 func TestEventsOfCUDAMessagesPutsCapturesAndFailures(t *testing.T) {

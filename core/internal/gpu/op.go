@@ -8,7 +8,6 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
-	"goccl/core/internal/gpu/kernels"
 )
 
 // op is one of this rank's slots, and the call that is in it.
@@ -37,7 +36,7 @@ type use struct {
 
 	// The communicator's mu alone guards these.
 	watchID uint64
-	times   *kernels.Times // if it is traced: its stamp, for a witness that comes after the slot is reused
+	times   *stamped // if it is traced, for a witness that comes after the slot is reused
 
 	// The device's mu alone guards the rest.
 	pending   bool // this rank has, or may get, steps to enqueue
@@ -108,7 +107,7 @@ func (c *Comm) reap() {
 // recycle needs both locks.
 func (c *Comm) recycle(o *op) {
 	if c.mailUsed &^= o.mailbox; o.times != nil {
-		*o.times = o.cell.stamp.Read()
+		*o.times = o.stamped()
 	}
 	if o.value++; o.value < math.MaxUint32 { // Flags cannot wrap around, so a worn slot retires.
 		c.free = append(c.free, o)

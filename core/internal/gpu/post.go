@@ -110,7 +110,7 @@ func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
 	e.captured, e.behind, e.behindOther = graph != nil, behind, behindOther
 	e.flown = c.flown()
 	if e.traced = it.span != nil && graph == nil; e.traced {
-		o.times, o.cell.stamp = new(kernels.Times), kernels.Stamp{}
+		o.times, o.cell.stamp = new(stamped), kernels.Stamp{}
 	}
 	e.leader.Store(0)
 	e.launched.Store(o.value - 1)

@@ -12,6 +12,16 @@ import (
 	"goccl/core/internal/trace"
 )
 
+// stamped is the times of a call's kernels, on their leader's GPU.
+type stamped struct {
+	kernels.Times
+	leader int
+}
+
+func (o *op) stamped() stamped {
+	return stamped{o.cell.stamp.Read(), name(o.entry.leader.Load()).rank()}
+}
+
 // witnessOp follows a call that has just got its slot. Its run begins with its ready flag, and its channel is the leader's kernels.
 func (c *Comm) witnessOp(o *op, span *trace.Span) {
 	r, kept, collective := o.ref(), o.times, !call.PointToPoint(o.entry.Kind)
@@ -29,9 +39,9 @@ func (c *Comm) witnessOp(o *op, span *trace.Span) {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if seen.begun = r.current() == nil; !seen.begun && !c.freed {
-			seen.begun, *kept = c.board.ready(o.name), o.cell.stamp.Read()
+			seen.begun, *kept = c.board.ready(o.name), o.stamped()
 		}
-		seen.stamps = []kernels.Times{*kept}
+		seen.stamps, seen.stamper = []kernels.Times{kept.Times}, kept.leader
 		return seen
 	})
 }
@@ -82,7 +92,7 @@ func (c *Comm) witnessFlight(f flight, span *trace.Span, chosen peer.Choice, roo
 	stamps := unsafe.Slice((*kernels.ChannelStamp)(unsafe.Pointer(&room.memory[0])), chosen.Channels)
 	times := make([]kernels.Times, len(stamps))
 	c.follow(span, true, func() sighting {
-		seen := sighting{Choice: choice, stamps: times}
+		seen := sighting{Choice: choice, stamps: times, stamper: c.params.Rank}
 		seen.over, seen.err = f.outcome()
 		way := stamps[0].Way.Load()
 		if seen.begun = way != 0; way == kernels.InPlace {

@@ -20,6 +20,7 @@ type sighting struct {
 	trace.Choice
 	begun, over bool
 	stamps      []kernels.Times // by channel; one that has none is timed by the sightings
+	stamper     int             // the rank whose GPU made them
 	err         error
 }
 
@@ -43,8 +44,8 @@ type witnesses struct {
 	open    []*witness
 	polling bool
 	closed  bool
-	clock   clock
-	spare   []pinned // for kernels over peer memory to stamp
+	clocks  map[int]*clock // by stamper
+	spare   []pinned       // for kernels over peer memory to stamp
 }
 
 // Witness ends the event of a call that another package has enqueued, once that is over.
@@ -95,7 +96,7 @@ func (all *witnesses) update() (moved bool) {
 			return false
 		}
 		before, seen := w.run, w.look()
-		w.record(&seen, &all.clock)
+		w.record(&seen, all.clockOf(seen.stamper))
 		moved, behind = moved || seen.over || w.run != before, behind || w.ordered && !seen.over
 		return seen.over
 	})
@@ -111,7 +112,7 @@ func (all *witnesses) close(aborted error) {
 		if !seen.over {
 			seen.over, seen.err = true, aborted
 		}
-		w.record(&seen, &all.clock)
+		w.record(&seen, all.clockOf(seen.stamper))
 	}
 	all.open, all.closed = nil, true
 }
@@ -158,7 +159,17 @@ func (w *witness) record(seen *sighting, gpu *clock) {
 	}
 }
 
-// clock takes the GPU's times to the host's. Each stamp was made after its call and before it was seen, and the best bound is
+func (all *witnesses) clockOf(rank int) *clock {
+	if all.clocks[rank] == nil {
+		if all.clocks == nil {
+			all.clocks = map[int]*clock{}
+		}
+		all.clocks[rank] = new(clock)
+	}
+	return all.clocks[rank]
+}
+
+// clock takes one GPU's times to the host's. Each stamp was made after its call and before it was seen, and the best bound is
 // the stamp that was seen soonest.
 type clock struct{ offset, at int64 }
 

@@ -82,7 +82,7 @@ type Task struct {
 	err       error
 	id        uint64
 
-	// On the clock, which a call that goes smoothly never reads; zero until then.
+	// On the clock, which a small call that goes smoothly never reads; zero until then.
 	since, leftAt time.Duration // the second is when a thread last gave up waiting
 	waiters       int
 

@@ -1,10 +1,6 @@
 package host
 
-import (
-	"time"
-
-	"goccl/core/internal/call"
-)
+import "goccl/core/internal/call"
 
 // lookIn enters the engine from outside the data path. The caller defers leave.
 func (c *Comm) lookIn() driver {
@@ -166,24 +162,4 @@ func (c *Comm) History() call.History {
 	c.engine.lock()
 	defer c.engine.mu.Unlock()
 	return c.journal.History(c.completed)
-}
-
-// noteLead records how long the collective that has just completed took, once it was its turn. All ranks finish one at
-// about the same time, so that tells who came last, with no clock in common.
-func (c *Comm) noteLead() {
-	t, now := c.task, clock()
-	if took := now - max(t.since, c.completedAt); took > 500*time.Microsecond {
-		c.journal.AddLead(call.Lead{Seq: c.completed, By: took, Kind: t.Kind, Root: t.Root})
-	}
-	c.completedAt = now
-}
-
-// stampCollectives starts the clock of those that have yet to start theirs.
-func (e *Engine) stampCollectives(now time.Duration) {
-	for _, c := range e.active {
-		queue := c.collectives.all()
-		for i := len(queue) - 1; i >= 0 && queue[i].since == 0; i-- {
-			queue[i].since = now
-		}
-	}
 }

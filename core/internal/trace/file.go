@@ -143,7 +143,7 @@ func (f *file) release() {
 	if f.users--; f.users == 0 {
 		delete(files.open, f.directory)
 		if f.out != nil {
-			_, _ = f.pending.WriteTo(f.out) // parts of calls that never ended
+			_, _ = f.pending.WriteTo(f.out)
 			_ = f.out.Close()
 		}
 	}

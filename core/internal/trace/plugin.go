@@ -129,8 +129,11 @@ const (
 	underGroup   = C.eventColl | C.eventP2p | underRun
 )
 
+// pluginChannels is as many as NVIDIA's example has room for. It does not check.
+const pluginChannels = 32
+
 func (p *plugin) start(s *Span, seq uint64) {
-	if p == nil {
+	if p == nil || s.Kind == Channel && s.Index >= pluginChannels {
 		return
 	}
 	mask, d := C.gocclPluginMask(p.library), C.Description{rank: C.int(s.recorder.Rank), index: C.int(s.Index), parts: C.int(s.count)}
@@ -156,7 +159,7 @@ func (p *plugin) start(s *Span, seq uint64) {
 	case Run:
 		group := s.parent.parent.legacy
 		d.seq, d.algorithm, d.group = C.uint64_t(seq), lasting(strings.ToUpper(s.Algorithm)), C.uintptr_t(group)
-		d.protocol = lasting(strings.ToUpper(s.Protocol))
+		d.protocol, d.parts = lasting(strings.ToUpper(s.Protocol)), min(d.parts, pluginChannels)
 		s.handle = start(run, underRun, map[bool]uintptr{false: s.parent.handle, true: group}[p.old])
 	case Channel:
 		d.time = C.uint64_t(s.Start)

@@ -6,6 +6,8 @@ package trace
 
 import (
 	"cmp"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -68,7 +70,7 @@ type Recorder struct {
 	mu          sync.Mutex // guards the rest, and all Spans
 	file        *file
 	plugin      *plugin
-	open        map[*Span]bool // groups and calls
+	open        map[*Span]bool
 	lastID      uint64
 	collectives [call.EndKind]uint64 // plugins count each operation apart
 }
@@ -91,13 +93,18 @@ func Open(comm Communicator, directory, pluginName string, log *zap.Logger) *Rec
 	return r
 }
 
-// Close follows the end of every Span. Any that is left goes unrecorded.
+// Close ends the Spans that are left, as failed: an aborted call may not have noticed yet. Later ones go unrecorded.
 func (r *Recorder) Close() {
 	if r == nil {
 		return
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	now := Now()
+	for _, s := range slices.SortedFunc(maps.Keys(r.open), func(a, b *Span) int { return cmp.Compare(b.ID, a.ID) }) {
+		s.Event.End, s.Failed = now, true
+		r.record(s)
+	}
 	r.file.release()
 	r.plugin.close()
 	r.file, r.plugin = nil, nil
@@ -129,9 +136,10 @@ func (r *Recorder) SaveUnfinished() {
 	defer r.mu.Unlock()
 	now := Now()
 	for s := range r.open {
-		e := s.Event
-		e.End, e.Unfinished = now, true
-		r.file.write(&line{Event: &e}, true)
+		if e := s.Event; s.Kind == Group || s.Kind == Call {
+			e.End, e.Unfinished = now, true
+			r.file.write(&line{Event: &e}, true)
+		}
 	}
 }
 
@@ -222,9 +230,7 @@ func (r *Recorder) begin(s *Span) *Span {
 		s.Parent, s.Start = s.parent.ID, max(s.Start, s.parent.Start)
 		s.parent.open++
 	}
-	if s.Kind == Group || s.Kind == Call {
-		r.open[s] = true
-	}
+	r.open[s] = true
 	var ofItsKind uint64
 	if s.Kind == Run && !call.PointToPoint(s.call.Kind) {
 		ofItsKind = r.collectives[s.call.Kind]
@@ -252,15 +258,19 @@ func (s *Span) EndAt(end int64, err error) {
 	defer r.mu.Unlock()
 	for s.Failed = s.Failed || err != nil; s != nil; s = s.parent {
 		end = max(end, s.Start, s.Event.End)
-		if s.Event.End, s.open = end, s.open-1; s.open > 0 {
+		if s.Event.End, s.open = end, s.open-1; s.open > 0 || !r.open[s] {
 			return
 		}
-		delete(r.open, s)
-		if r.plugin.stop(s); r.nvtx && s.Kind == Call {
-			endRange(s.nvtxRange)
-		}
-		r.file.write(&line{Event: &s.Event}, s.parent == nil)
+		r.record(s)
 	}
+}
+
+func (r *Recorder) record(s *Span) {
+	delete(r.open, s)
+	if r.plugin.stop(s); r.nvtx && s.Kind == Call {
+		endRange(s.nvtxRange)
+	}
+	r.file.write(&line{Event: &s.Event}, s.parent == nil)
 }
 
 // Now reads the clock of a trace, CLOCK_MONOTONIC, in nanoseconds.
