@@ -5,16 +5,16 @@ predictions against the clock. All-reduce of float32.
 import argparse
 import json
 import subprocess
-from pathlib import Path
 from typing import Any
 
-GOCCL = Path(__file__).resolve().parent.parent / "build/bin/goccl"
+from goccl import _paths
+
 LINK = "1Gbit/s"
 ROUNDS = {"8": 21, "4KiB": 21, "32MiB": 1}  # Short calls scatter, and long ones do not.
 
 
 def goccl(*arguments: object) -> Any:
-    command = [str(GOCCL), *map(str, arguments), "--json"]
+    command = [str(_paths.built("bin/goccl")), *map(str, arguments), "--json"]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 

@@ -11,8 +11,8 @@ build/bin/goccl-bench-worker: $(wildcard cmd/goccl/worker/*.[ch])
 	@$(CC) -std=gnu11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -s -o $@.$$$$ $(filter %.c,$^) -ldl && mv $@.$$$$ $@
 
 on_cpus := bench-host bench-growth bench-cores bench-hosts bench-numpy bench-put bench-startup bench-training bench-overlap bench-scaling \
-	footprint bench-recovery bench-diagnosis bench-cliffs
-on_gpu := bench-gpu bench-nccl bench-peers bench-rails bench-exchange bench-training-gpu bench-overlap-gpu bench-core-share
+	footprint bench-recovery bench-diagnosis test-soak bench-cliffs
+on_gpu := bench-gpu bench-staging footprint-gpu bench-nccl bench-peers bench-rails bench-exchange bench-training-gpu bench-overlap-gpu bench-core-share
 
 .PHONY: peers bench $(on_cpus) $(on_gpu)
 
@@ -28,13 +28,17 @@ $(BENCH_PEERS)/%/bin/mpirun:
 	@command -v micromamba >/dev/null || { echo "Installing $* needs micromamba on PATH" >&2; exit 1; }
 	micromamba create --yes --quiet --prefix $(BENCH_PEERS)/$* --override-channels --channel conda-forge $*
 
+# Without micromamba, these find the MPIs on the path.
+bench-host bench-growth bench-cores bench-hosts bench-cliffs: $(if $(shell command -v micromamba),peers)
+
 two_cpus = $$($(PYTHON) -c 'import os; print(*sorted(os.sched_getaffinity(0))[:2], sep=",")')
 
 bench-host: extension
-	$(BENCH_C) --size 8..4Kx8,16K..256Mx4 --rounds 9 --time 50ms --plot docs/all-reduce.svg $(BENCH_FLAGS)
+	$(BENCH_C) --size 8..4Kx8,16K..256Mx4 --rounds 9 --time 50ms --peers mpich,openmpi --plot docs/all-reduce.svg $(BENCH_FLAGS)
 	$(BENCH_C) --type float32,bfloat16,float16 --size 64K,1M,16M,256M --time 50ms $(BENCH_FLAGS)
 	$(BENCH_C) --op broadcast,reduce,all_gather,reduce_scatter,all_to_all,gather,scatter,send_recv \
 		--size 8,512,4K,64K,1M,16M,128M --time 30ms $(BENCH_FLAGS)
+	$(BENCH_C) --work --op all_reduce,broadcast,all_gather,all_to_all,gather,scatter,send_recv --size 64K..4Mx4 --time 20ms $(BENCH_FLAGS)
 	$(BENCH) --api torch --size 8,4K,64K,1M,32M,256M $(BENCH_FLAGS)
 	$(BENCH_C) --python $(PYTHON) --api torch --op all_gather,reduce_scatter --size 8,4K,64K,1M,32M,256M --rounds 3 --time 50ms $(BENCH_FLAGS)
 	taskset -c $(two_cpus) $(BENCH) --api torch --ranks 8 --size 8,4K,64K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
@@ -57,6 +61,13 @@ bench-cliffs: environment native
 
 bench-gpu: extension
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BENCH) --api torch --device cuda --work --ranks 2,4 --size 4K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
+
+bench-staging: extension
+	for expandable in False True; do PYTORCH_CUDA_ALLOC_CONF=expandable_segments:$$expandable CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} \
+		$(BENCH_C) --python $(PYTHON) --api torch --device cuda --work --peers none --size 1M,256M --rounds 3 $(BENCH_FLAGS) || exit; done
+
+footprint-gpu:
+	$(MAKE) test-gpu-go GPU_TEST_ARGS='-test.v -test.run="MemoryAdded|AWaitingRank"'
 
 # NCCL is the path of NVIDIA's libnccl.so.2, from 2.30. Without it, these time goccl alone.
 bench-nccl: native build/bin/threads

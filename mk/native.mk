@@ -53,10 +53,11 @@ native_build = @echo "building $@" && mkdir -p $(@D) && scratch=$$(mktemp -d $(@
 build/lib/libgoccl-core.so: $(call native_sources,capi)
 	$(call native_build,$(native_go) $(core_flags),./capi)
 
-# It guides the compiler's inlining; a stale one only gains less. It holds the path of its program, so that runs elsewhere.
+# The profile guides the compiler's inlining; a stale one only gains less. It records its program's path, hence the scratch directory.
 profile:
-	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && $(GO) test -c -trimpath -o "$$scratch/capi.test" ./capi && \
-		"$$scratch/capi.test" -test.run '^$$' -test.bench SmallCalls -test.benchtime 10s -test.cpuprofile capi/calls.pgo
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && $(GO) test -c -trimpath -o "$$scratch/test" ./capi && \
+		"$$scratch/test" -test.run '^$$' -test.bench SmallCalls -test.benchtime 10s -test.cpuprofile "$$scratch/profile" && \
+		cp "$$scratch/profile" capi/calls.pgo
 
 build/bin/goccl: $(call native_sources,cmd)
 	$(call native_build,$(native_go),./cmd/goccl)

@@ -95,9 +95,8 @@ func TestRowFollowsNCCLTests(t *testing.T) {
 
 func TestBadOptionsAreRefusedBeforeAnythingStarts(t *testing.T) {
 	for want, change := range map[string]func(*Options){
-		`--api "go"`:     func(o *Options) { o.API = "go" },
-		`--device "tpu"`: func(o *Options) { o.Device = "tpu" },
-
+		`--api "go"`:                    func(o *Options) { o.API = "go" },
+		`--device "tpu"`:                func(o *Options) { o.Device = "tpu" },
 		"--rounds 0":                    func(o *Options) { o.Rounds = 0 },
 		"--time 0s":                     func(o *Options) { o.Turn = 0 },
 		"--ranks 0":                     func(o *Options) { o.Ranks = []int{2, 0} },
