@@ -144,7 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=["hidden", "core-share", "scaling"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="with cuda, ranks share one GPU")
-    parser.add_argument("--rounds", type=int, help="samples of each step (default: 10, or 5 for scaling)")
+    parser.add_argument("--rounds", type=int, help="samples of each step (default: 10, or 25 for scaling)")
     parser.add_argument("--seconds", type=float, default=10, help="how long core-share trains (default: 10)")
     arguments = parser.parse_args()
     if (arguments.rounds is not None and arguments.rounds < 1) or not arguments.seconds > 0:
@@ -158,7 +158,7 @@ def main() -> None:
     elif arguments.mode == "core-share":
         report_threads(arguments.device, arguments.seconds)
     else:
-        report_scaling(arguments.rounds or 5)
+        report_scaling(arguments.rounds or 25)
 
 
 if __name__ == "__main__":
