@@ -50,7 +50,7 @@ func optionsOf(s *config.Settings) endpointOptions {
 			Adapters: s.Adapters, Sockets: s.Sockets, Software: s.Net == config.FabricNet, NoRDMA: s.NoRDMA,
 			Patience: s.HeartbeatTimeout,
 		},
-		useFabric: s.Net != config.SocketNet && !s.TLS, // only TCP can encrypt
+		useFabric: s.Net != config.SocketNet && s.TLS != handshake.EncryptAll, // only TCP can encrypt
 	}
 	if o.useFabric {
 		o.fabric.Nearby = nearbyAdapters(s)

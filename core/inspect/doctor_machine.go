@@ -103,7 +103,7 @@ func (f *findings) checkSharedMemory(ctx context.Context, a *shm.Endpoint) {
 }
 
 func (f *findings) checkFabric(endpoint *shm.Endpoint, settings *config.Settings) {
-	if settings.Net == config.SocketNet || settings.TLS {
+	if settings.Net == config.SocketNet || settings.TLS == handshake.EncryptAll {
 		f.note("libfabric", "not used, because of NCCL_NET or GOCCL_TLS")
 		return
 	}

@@ -84,12 +84,12 @@ func TestTheWishForTLSCannotBeRemoved(t *testing.T) {
 	for at, wantTLS := range map[int]bool{-1: true, len(Magic) + hashSize + nonceSize - 1: false} {
 		dialer, listener := net.Pipe()
 		go func() {
-			if conn, _, err := keys.AcceptRemote(listener, false); err == nil {
+			if conn, _, err := keys.AcceptRemote(listener, EncryptNone); err == nil {
 				_, _ = io.WriteString(conn, "hello")
 			}
 			_ = listener.Close()
 		}()
-		conn, err := DialRemote(&flipping{dialer, at}, Secret{1}, true)
+		conn, err := DialRemote(&flipping{dialer, at}, Secret{1}, EncryptAll)
 		if _, secured := conn.(*tls.Conn); secured != wantTLS || (err == nil) != wantTLS {
 			t.Errorf("with byte %d changed: TLS %t, error %v", at, secured, err)
 		} else if secured {

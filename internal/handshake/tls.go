@@ -13,8 +13,8 @@ import (
 
 // DialRemote runs the dialer's side of a connection between hosts. It returns conn itself, or a *tls.Conn over it if
 // either end asks to encrypt.
-func DialRemote(conn net.Conn, secret Secret, encrypt bool) (net.Conn, error) {
-	withTLS, err := dial(conn, secret, encrypt)
+func DialRemote(conn net.Conn, secret Secret, encrypt Encryption) (net.Conn, error) {
+	withTLS, err := dial(conn, secret, encrypt.covers(conn))
 	if err != nil || !withTLS {
 		return conn, err
 	}
@@ -22,8 +22,8 @@ func DialRemote(conn net.Conn, secret Secret, encrypt bool) (net.Conn, error) {
 }
 
 // AcceptRemote runs the listener's side of DialRemote.
-func (k *Keyring) AcceptRemote(conn net.Conn, encrypt bool) (net.Conn, Name, error) {
-	secret, withTLS, err := k.accept(conn, encrypt)
+func (k *Keyring) AcceptRemote(conn net.Conn, encrypt Encryption) (net.Conn, Name, error) {
+	secret, withTLS, err := k.accept(conn, encrypt.covers(conn))
 	if err == nil && withTLS {
 		conn, err = startTLS(conn, secret, tls.Server)
 	}

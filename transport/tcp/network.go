@@ -26,7 +26,7 @@ const MaxStreams = 16
 // Options are what the user's settings ask for.
 type Options struct {
 	Sockets  netif.Choice
-	TLS      bool
+	TLS      handshake.Encryption
 	Streams  int           // to another host; 0 chooses by the network's speed
 	Patience time.Duration // how long a peer may be out of reach
 }

@@ -32,7 +32,7 @@ func opener(o Options) linktest.Opener {
 
 func TestConformance(t *testing.T) {
 	for name, o := range map[string]Options{
-		"one stream": {}, "three streams": {Streams: 3}, "TLS": {TLS: true}, "TLS on two streams": {TLS: true, Streams: 2},
+		"one stream": {}, "three streams": {Streams: 3}, "TLS": {TLS: handshake.EncryptAll}, "TLS on two streams": {TLS: handshake.EncryptAll, Streams: 2},
 	} {
 		t.Run(name, func(t *testing.T) { linktest.RunNetwork(t, opener(o)) })
 	}
@@ -76,7 +76,7 @@ func TestALinkCostsNothingUntilUsedAndGoesWithItsPeer(t *testing.T) {
 }
 
 func TestEitherEndCanAskForTLS(t *testing.T) {
-	a, b := linktest.NewStation(t, opener(Options{TLS: true})), linktest.NewStation(t, opener(Options{}))
+	a, b := linktest.NewStation(t, opener(Options{TLS: handshake.EncryptAll})), linktest.NewStation(t, opener(Options{}))
 	first, _ := a.Reach(t, b, handshake.Secret{1})
 	second, _ := b.Reach(t, a, handshake.Secret{1})
 	for _, ends := range [][2]linktest.End{{first, second}, {second, first}} {

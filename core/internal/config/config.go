@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"goccl/core/internal/fault"
+	"goccl/internal/handshake"
 	"goccl/internal/netif"
 )
 
@@ -34,7 +35,7 @@ type Settings struct {
 	Sockets          netif.Choice
 	SocketThreads    int // the streams of a TCP link are the product of these two; 0 is not set
 	SocketsPerThread int
-	TLS              bool
+	TLS              handshake.Encryption
 	Server           string // where ranks meet, in place of an id's own process
 	Token            Secret
 	RestoreFile      string
@@ -131,8 +132,8 @@ var declared = []setting{
 		func(s *Settings, text string) error { return parseCount(&s.SocketThreads, text) }},
 	{"NCCL_NSOCKS_PERTHREAD", "", "See `NCCL_SOCKET_NTHREADS`.",
 		func(s *Settings, text string) error { return parseCount(&s.SocketsPerThread, text) }},
-	{"GOCCL_TLS", "0", "1 encrypts control and data connections between hosts.",
-		func(s *Settings, text string) error { return parseSwitch(&s.TLS, text) }},
+	{"GOCCL_TLS", "", "TCP that leaves the machine is encrypted unless this is 0. 1 also encrypts loopback, and rules out RDMA.",
+		func(s *Settings, text string) error { return s.parseTLS(text) }},
 	{"NCCL_COMM_ID", "", "The `host:port` at which ranks meet, so that each can make the unique id itself.",
 		func(s *Settings, text string) error { s.Server = text; return nil }},
 	{token, "", "The secret of a `goccl serve` and of the jobs that meet there.",

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"goccl/internal/handshake"
 )
 
 // Net is NCCL_NET: the kind of link between hosts.
@@ -27,6 +29,18 @@ func (s *Settings) parseNet(text string) {
 	default:
 		s.Notes = append(s.Notes, Note{true, fmt.Sprintf("NCCL_NET=%q is not Socket, IB or Libfabric, so goccl chooses the link", text)})
 	}
+}
+
+func (s *Settings) parseTLS(text string) error {
+	var on bool
+	if err := parseSwitch(&on, text); err != nil {
+		return err
+	}
+	s.TLS = handshake.EncryptNone
+	if on {
+		s.TLS = handshake.EncryptAll
+	}
+	return nil
 }
 
 // Secret is text that is never shown.

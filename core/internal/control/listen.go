@@ -27,7 +27,7 @@ const (
 // gRPC's default logger writes to stderr, which is the host program's, and kills it if that is a closed pipe.
 func init() { grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, io.Discard)) }
 
-func newServer(keys *handshake.Keyring, encrypt bool) *grpc.Server {
+func newServer(keys *handshake.Keyring, encrypt handshake.Encryption) *grpc.Server {
 	return grpc.NewServer(
 		grpc.Creds(&secretCredentials{keys: keys, encrypt: encrypt}), grpc.ConnectionTimeout(handshake.Timeout),
 		grpc.ReadBufferSize(bufferSize), grpc.WriteBufferSize(bufferSize), grpc.MaxRecvMsgSize(maxRequest),
@@ -77,16 +77,12 @@ type secretCredentials struct {
 	keys    *handshake.Keyring
 	secret  handshake.Secret
 	result  chan error // gRPC would reduce the error to text
-	encrypt bool
-}
-
-func (s *secretCredentials) encrypts(conn net.Conn) bool {
-	return s.encrypt && conn.LocalAddr().Network() != "unix"
+	encrypt handshake.Encryption
 }
 
 func (s *secretCredentials) ServerHandshake(conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
 	defer handshake.Dismiss(conn)
-	secured, name, err := s.keys.AcceptRemote(conn, s.encrypts(conn))
+	secured, name, err := s.keys.AcceptRemote(conn, s.encrypt)
 	c := &caller{Conn: secured, proved: name}
 	return c, c, err
 }
@@ -94,7 +90,7 @@ func (s *secretCredentials) ServerHandshake(conn net.Conn) (net.Conn, credential
 func (s *secretCredentials) ClientHandshake(
 	_ context.Context, _ string, conn net.Conn,
 ) (net.Conn, credentials.AuthInfo, error) {
-	secured, err := handshake.DialRemote(conn, s.secret, s.encrypts(conn)) // dialRoute closes conn when time is up
+	secured, err := handshake.DialRemote(conn, s.secret, s.encrypt) // dialRoute closes conn when time is up
 	s.result <- err
 	return secured, &caller{}, err
 }

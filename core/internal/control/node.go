@@ -31,7 +31,7 @@ type process struct {
 // options are the settings that a node lives by. A process has a node for each set in use: nearly always one.
 type options struct {
 	Sockets netif.Choice
-	TLS     bool
+	TLS     handshake.Encryption
 }
 
 var thisProcess process

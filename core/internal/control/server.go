@@ -82,7 +82,7 @@ func Serve(l net.Listener, settings config.Settings, owner Owner) *Server {
 }
 
 // serve with no owner is for one job.
-func serve(l net.Listener, key handshake.Secret, encrypt bool, owner Owner) *Server {
+func serve(l net.Listener, key handshake.Secret, encrypt handshake.Encryption, owner Owner) *Server {
 	s := &Server{node: newNode(options{TLS: encrypt})}
 	n := s.node
 	n.desk = &desk{key: key, oneJob: owner == nil, owner: owner, watchers: map[*watcher]bool{},

@@ -30,7 +30,7 @@ type Owner func(net.Conn) int
 type Served struct {
 	address string
 	key     handshake.Secret
-	encrypt bool
+	encrypt handshake.Encryption
 }
 
 // Address is empty for the zero value.
