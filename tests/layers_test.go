@@ -32,6 +32,7 @@ var layers = [][]string{
 	{"transport", "internal/fdpass"},
 	{"internal/handshake"},
 	{"internal/align", "internal/cpu", "internal/fork", "internal/netif", "internal/netns", "internal/redistest"},
+	{"internal/clock"},
 }
 
 // confined lists imports that only some layers may have.
