@@ -14,6 +14,56 @@ import (
 	"goccl/core/internal/topo"
 )
 
+// forceAlgorithm has reductions run a ring or a tree, which needs leave to change their order.
+func forceAlgorithm(t *testing.T, algo string) {
+	t.Setenv("NCCL_ALGO", algo)
+	t.Setenv("GOCCL_REPRODUCIBLE", "0")
+}
+
+// The deterministic modes of vLLM and SGLang set NCCL_ALGO=allreduce:tree. The trials compare with the fixed order bit for bit.
+func TestNamingARingOrATreeKeepsTheBitsOnEveryPath(t *testing.T) {
+	railsFrom(t, 1)
+	floatTrials := func(ranks int) (trials []*trial) {
+		rng := rand.New(rand.NewPCG(4, uint64(ranks)))
+		for _, kind := range []Kind{AllReduce, ReduceScatter, Reduce} {
+			for _, typ := range []Type{Float32, BFloat16} {
+				tr := &trial{kind: kind, typ: typ, op: Sum}
+				tr.fill(rng, ranks, slices.Repeat([]int{1500}, ranks*ranks))
+				trials = append(trials, tr)
+			}
+		}
+		return trials
+	}
+	for _, algo := range []string{"allreduce:tree", "ring"} {
+		for path, hosts := range map[string][]int{"one host": {0, 0, 0, 0, 0}, "three hosts": {0, 0, 1, 1, 2}} {
+			t.Run(algo+"/host memory on "+path, func(t *testing.T) {
+				t.Setenv("NCCL_ALGO", algo)
+				place(t, func(rank int) int { return hosts[rank] })
+				comms := connect(t, len(hosts))
+				for _, tr := range floatTrials(len(hosts)) {
+					each(t, comms, tr.do)
+				}
+			})
+		}
+		for path, job := range map[string]struct {
+			hosts []int
+			gpus  []byte
+		}{
+			"peer kernels":    {[]int{0, 0, 0, 0}, []byte{0, 1, 2, 3}},
+			"rails":           {[]int{0, 0, 0, 0, 1, 1, 1, 1}, []byte{0, 1, 2, 3, 0, 1, 2, 3}},
+			"three on a host": {[]int{0, 0, 0, 1, 1, 1}, []byte{0, 1, 2, 0, 1, 2}},
+		} {
+			t.Run(algo+"/"+path, func(t *testing.T) {
+				t.Setenv("NCCL_ALGO", algo)
+				cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, job.hosts, job.gpus)
+				for i, tr := range floatTrials(len(job.hosts)) {
+					tr.onCards(t, cards, i)
+				}
+			})
+		}
+	}
+}
+
 func TestChainsGiveRightResults(t *testing.T) {
 	railsFrom(t, 1)
 	for _, job := range []struct {
@@ -27,7 +77,7 @@ func TestChainsGiveRightResults(t *testing.T) {
 		{"ring", []int{0, 0, 0}, []byte{0, 1, 1}},
 	} {
 		t.Run(fmt.Sprint(job), func(t *testing.T) {
-			t.Setenv("NCCL_ALGO", job.algorithm)
+			forceAlgorithm(t, job.algorithm)
 			n := len(job.hosts)
 			cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, job.hosts, job.gpus)
 			rng := rand.New(rand.NewPCG(uint64(n), uint64(job.gpus[2])))
@@ -48,7 +98,7 @@ func TestChainsGiveRightResults(t *testing.T) {
 // These have more stretches than a box has slots, and the last is short.
 func TestLongCallsByChain(t *testing.T) {
 	railsFrom(t, 1)
-	t.Setenv("NCCL_ALGO", "ring")
+	forceAlgorithm(t, "ring")
 	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0, 1, 1, 1}, []byte{0, 1, 2, 1, 2, 3})
 	rng := rand.New(rand.NewPCG(7, 7))
 	for i, count := range []int{13<<17 + 77, 9<<16 + 77, 9<<16 + 77} {
@@ -62,7 +112,7 @@ func TestLongCallsByChain(t *testing.T) {
 // inputs are laid along its planned chain.
 func TestAJobOnTwoHostsFollowsThePlannedChains(t *testing.T) {
 	railsFrom(t, 1)
-	t.Setenv("NCCL_ALGO", "ring")
+	forceAlgorithm(t, "ring")
 	box := strings.Replace(pcieBox, "</cpu>", `<nic><net name="eth"/></nic></cpu>`, 1)
 	m, err := topo.Parse(box)
 	if err != nil {
@@ -91,7 +141,7 @@ func TestAJobOnTwoHostsFollowsThePlannedChains(t *testing.T) {
 // Only the last hop inside a host gives accumulators. An average must not overflow on the way.
 func TestChainsOfNarrowFloats(t *testing.T) {
 	railsFrom(t, 1)
-	t.Setenv("NCCL_ALGO", "ring")
+	forceAlgorithm(t, "ring")
 	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0, 0, 1, 1, 1, 1}, []byte{0, 1, 2, 3, 0, 1, 2, 3})
 	const one, eight, largest = 0x3c00, 0x4800, 0x7bff
 	eachCard(t, cards, func(c onCard) (err error) {

@@ -323,10 +323,12 @@ func TestBitsDependOnlyOnTheElement(t *testing.T) {
 	}
 }
 
-func TestRingRunsOnlyByName(t *testing.T) {
+func TestARingReducesOnlyIfAnyOrderIsAllowed(t *testing.T) {
 	values := []float32{1e8, 1, -1e8, 1}
-	for algo, fixedOrder := range map[string]bool{"": true, "Ring,Direct": true, "NVLS": true, "Ring": false} {
+	for _, settings := range [][2]string{{"", "1"}, {"Ring,Direct", "1"}, {"NVLS", "1"}, {"Ring", "1"}, {"Ring", "0"}} {
+		algo, fixedOrder := settings[0], settings[1] == "1"
 		t.Setenv("NCCL_ALGO", algo)
+		t.Setenv("GOCCL_REPRODUCIBLE", settings[1])
 		results := make([][]float32, len(values))
 		each(t, connect(t, len(values)), func(c *Comm) error {
 			results[c.Rank()] = slices.Repeat(values[c.Rank():][:1], 300_001)

@@ -133,7 +133,7 @@ func TestAPipelineThatStartsWithMessagesUsesPeerMemory(t *testing.T) {
 
 // Round the ring 0 3 1 2, the two large values meet first. In the order of ranks, they would swallow the small one.
 func TestARingFollowsItsRoute(t *testing.T) {
-	t.Setenv("NCCL_ALGO", "ring")
+	forceAlgorithm(t, "ring")
 	cards, _ := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 0, 0}, []byte{0, 1, 2, 3})
 	eachCard(t, cards, func(c onCard) error {
 		value := (*float32)(unsafe.Pointer(&c.Malloc(4, true)[0]))

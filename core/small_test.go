@@ -16,6 +16,9 @@ func TestSmallCallsOfDriftingRanksMatchTheModel(t *testing.T) {
 		size := 2 + seed%4
 		t.Run(fmt.Sprint(size, " ranks ", algo), func(t *testing.T) {
 			t.Setenv("NCCL_ALGO", algo)
+			if algo == "ring" || algo == "tree" {
+				forceAlgorithm(t, algo)
+			}
 			comms, rng := connect(t, size), rand.New(rand.NewPCG(uint64(seed), 5))
 			var trials []*trial
 			for len(trials) < 150 {

@@ -21,7 +21,7 @@ func benchCommand() *cobra.Command {
 			"and prints time, algorithm bandwidth and bus bandwidth as nccl-tests defines them.",
 		Example: "  goccl bench\n" +
 			"  goccl bench -n 2,8 --op all_gather,reduce_scatter --size 4K..64M\n" +
-			"  goccl bench -n 4 --hosts 2 --link 1Gbit/s --size 32M --also NCCL_ALGO=ring\n" +
+			"  goccl bench -n 4 --hosts 2 --link 1Gbit/s --size 32M --also NCCL_ALGO=halving\n" +
 			"  goccl bench --api torch --device cuda --work --type float32,bfloat16 --size 4K,1M,32M",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -56,7 +56,7 @@ func benchCommand() *cobra.Command {
 		"(default: the installed MPIs for c; gloo, and nccl on cuda, for torch)")
 	flags.StringArrayVar(&o.MPIs, "mpi", nil, "time the MPI with this prefix or mpirun `path`; may be repeated")
 	flags.StringArrayVar(&o.Libraries, "lib", nil, "time the library with NCCL's ABI at this `path`; may be repeated")
-	flags.StringArrayVar(&o.Variants, "also", nil, "time goccl again with these `settings`, such as NCCL_ALGO=ring;\n"+
+	flags.StringArrayVar(&o.Variants, "also", nil, "time goccl again with these `settings`, such as NCCL_ALGO=halving;\n"+
 		"may be repeated")
 	flags.StringVar(&o.Python, "python", "", "`path` of the interpreter that has torch (default: goccl's own)")
 	flags.IntVar(&o.Rounds, "rounds", 5, "`number` of turns that each contender takes at each size")

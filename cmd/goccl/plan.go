@@ -35,7 +35,7 @@ func planCommand() *cobra.Command {
 		Short: "Show the schedules for a collective, and what each would cost",
 		Long: "Weighs the schedules for one collective on a cluster that the flags describe, with the cost model that\n" +
 			"chooses among them at run time. GB is 10^9 bytes, and GiB is 2^30.",
-		Example: "  goccl plan --ranks 8 --bytes 14GB --link 450GB/s --algo ring\n" +
+		Example: "  goccl plan --ranks 8 --bytes 14GB --link 450GB/s --algo ring --any-order\n" +
 			"  goccl plan --ranks 16384 --ranks-per-host 8 --op all_gather --bytes 1GiB --link 400Gbit/s",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -129,10 +129,8 @@ func (f *planFlags) run(out, remarks io.Writer) error {
 	if err != nil {
 		return err
 	}
-	if !obeyed {
-		fmt.Fprintf(remarks, "goccl has no such algorithm for %v, and would fall back to its own choice\n", f.Collective)
-	} else if f.Algo != "" {
-		all = slices.DeleteFunc(all, func(c planner.Candidate) bool { return !c.Allowed })
+	if f.Algo != "" {
+		all = f.selectNamed(all, obeyed, remarks)
 	}
 	if f.json {
 		encoder := json.NewEncoder(out)
@@ -152,11 +150,40 @@ func (f *planFlags) run(out, remarks io.Writer) error {
 	fmt.Fprintln(table, "algorithm\torder\ttime\tsent a rank\ta host's link\trounds\tconnections\t")
 	for _, c := range all {
 		order := map[bool]string{true: "fixed", false: "other"}[c.FixedOrder]
-		verdict := map[bool]string{false: "only by name"}[c.Allowed] + map[bool]string{true: "chosen"}[c.Chosen]
 		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%d\t%d\t%s\n", c.Algorithm, order, seconds(c.Seconds),
-			units.Size(c.Sent), units.Size(c.Crossing), c.Rounds, c.Connections, verdict)
+			units.Size(c.Sent), units.Size(c.Crossing), c.Rounds, c.Connections, verdict(c))
 	}
 	return errors.WithStack(table.Flush())
+}
+
+// selectNamed keeps the candidates that --algo asks for. If a job could run none of them, it says why, and adds the one
+// that the job would run.
+func (f *planFlags) selectNamed(all []planner.Candidate, obeyed bool, remarks io.Writer) []planner.Candidate {
+	if obeyed {
+		return slices.DeleteFunc(all, func(c planner.Candidate) bool { return !c.Allowed })
+	}
+	named := slices.DeleteFunc(slices.Clone(all), func(c planner.Candidate) bool { return !c.Named })
+	if len(named) == 0 {
+		fmt.Fprintf(remarks, "goccl has no such algorithm for %v, and would fall back to its own choice\n", f.Collective)
+		return all
+	}
+	fmt.Fprintf(remarks, "%s changes the order of reduction, so goccl would fall back to its own choice unless GOCCL_REPRODUCIBLE=0\n",
+		named[0].Algorithm)
+	chosen := slices.IndexFunc(all, func(c planner.Candidate) bool { return c.Chosen })
+	return append(named, all[chosen])
+}
+
+func verdict(c planner.Candidate) string {
+	switch {
+	case c.Chosen:
+		return "chosen"
+	case c.NeedsAnyOrder:
+		return "needs --any-order"
+	case !c.Allowed:
+		return "only by name"
+	default:
+		return ""
+	}
 }
 
 func seconds(s float64) string {

@@ -24,6 +24,10 @@ func TestPlans(t *testing.T) {
 		"--ranks 4 --op AllGather --bytes 4GB --link 1GB/s --algo ring --json":       `"bytes_sent_per_rank": 3000000000`,
 		"--ranks 2 --type bfloat16 --op reduce-scatter --bytes 2MB --algo nvls":      "would fall back",
 		"--ranks 1 --bytes 0": "chosen",
+
+		"--ranks 2 --bytes 1GB --link 1GB/s --algo allreduce:tree": "needs --any-order butterfly fixed",
+		"--ranks 2 --bytes 1GB --link 1GB/s --algo ring":           "unless GOCCL_REPRODUCIBLE=0",
+		"--bytes 14GB --link 450GB/s --algo ring --any-order":      "ring other 0.0547 s 24.5 GB 24.5 GB 14 2 chosen",
 	} {
 		if got, err := plan(flags); err != nil || !strings.Contains(got, want) {
 			t.Errorf("%s: %v\n%s\nwant %s", flags, err, got, want)

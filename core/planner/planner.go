@@ -42,9 +42,12 @@ type Candidate struct {
 	Connections int     `json:"connections"` // to other hosts, of the rank that has most
 	Allowed     bool    `json:"allowed"`     // by Algo, AnyOrder and the limit on connections
 	Chosen      bool    `json:"chosen"`
+
+	Named         bool `json:"-"` // Algo leaves its algorithm in
+	NeedsAnyOrder bool `json:"-"` // it reduces in another order, and the question does not allow that
 }
 
-// Weigh returns every candidate, the fastest first. obeyed is false if Algo allows none, and so is ignored.
+// Weigh returns every candidate, the fastest first. obeyed is false if Algo names none that may run, and so is ignored.
 func Weigh(q Question) (all []Candidate, obeyed bool, err error) {
 	algo, err := config.ParseAlgo(q.Algo)
 	switch {
@@ -71,6 +74,7 @@ func Weigh(q Question) (all []Candidate, obeyed bool, err error) {
 		all = append(all, Candidate{
 			Algorithm: e.String(), FixedOrder: !e.Loose, Seconds: e.Seconds, Sent: e.Sent, Crossing: e.Crossing,
 			Rounds: e.Rounds, Connections: e.Connections, Allowed: e.Candidate, Chosen: e.Shape == chosen,
+			Named: e.Named, NeedsAnyOrder: !e.Permitted,
 		})
 	}
 	slices.SortStableFunc(all, func(a, b Candidate) int { return cmp.Compare(a.Seconds, b.Seconds) })

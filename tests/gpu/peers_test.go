@@ -133,14 +133,17 @@ func TestPeersEveryCollectiveProtocolAndAlgorithm(t *testing.T) {
 				const longest = 300_001
 				w, shared, calls := r.twin(plain, 16*longest+256), rand.New(rand.NewPCG(3, uint64(n))), 0
 				try := func(protocol, algorithm, inPlace string) {
-					r.with("NCCL_PROTO", protocol, "NCCL_ALGO", algorithm, "NCCL_LOCAL_REGISTER", inPlace)
-					calls += w.everyCollective(shared, algorithm != "ring" && algorithm != "tree", 1, 1021, longest/n|1)
+					fixedOrder := algorithm != "ring" && algorithm != "tree"
+					r.with("NCCL_PROTO", protocol, "NCCL_ALGO", algorithm, "NCCL_LOCAL_REGISTER", inPlace, "GOCCL_REPRODUCIBLE", fmt.Sprint(fixedOrder))
+					calls += w.everyCollective(shared, fixedOrder, 1, 1021, longest/n|1)
 				}
 				for _, protocol := range []string{"Simple", "LL", "LL128"} {
 					for _, algorithm := range []string{"butterfly,binomial", "direct", "ring", "tree"} {
 						try(protocol, algorithm, "0")
 					}
 				}
+				r.with("NCCL_ALGO", "ring;allreduce:tree", "GOCCL_REPRODUCIBLE", "1") // naming them alone keeps the fixed order
+				calls += w.everyCollective(shared, true, 1021)
 				try("Simple", "direct", "1")
 				r.note("%d calls compared with the host's", calls)
 			})

@@ -58,6 +58,7 @@ func TestRailsByChain(t *testing.T) {
 	for algorithm, each := range map[string]int{"ring": 4, "tree": 3} {
 		t.Run(algorithm, func(t *testing.T) {
 			t.Setenv("NCCL_ALGO", algorithm+";allgather:ring;reducescatter:ring")
+			t.Setenv("GOCCL_REPRODUCIBLE", "0")
 			job{processes: 2 * each, oneQueue: true}.onHosts(t, each, func(r *rank) {
 				const least, most = 4 << 20, 44 << 20
 				w := r.twin(memory(r.rank%int(memories)), 2*most+1<<16)

@@ -88,7 +88,7 @@ var declared = []setting{
 	{"GOCCL_LOCAL_RANK", "", "A worker's `LOCAL_RANK` before `--share-gpu` made that 0. It is set for the worker to read.", nil},
 	{"NCCL_HOSTID", "", "This host's identity. Ranks with different values count as being on different hosts.",
 		func(s *Settings, text string) error { s.HostID = text; return nil }},
-	{"NCCL_ALGO", "", "The algorithms that collectives may use.",
+	{"NCCL_ALGO", "", "The algorithms that collectives may use. It never changes a result unless `GOCCL_REPRODUCIBLE=0`.",
 		func(s *Settings, text string) error { return s.Algo.parse(text) }},
 	{"GOCCL_REPRODUCIBLE", "1", "0 allows schedules that reduce in another order, where they are faster.",
 		func(s *Settings, text string) error { return parseSwitch(&s.Reproducible, text) }},

@@ -1,6 +1,7 @@
 package gpu
 
-// Where NCCL_ALGO names a ring or a tree, a GPU on rails (rail.go) reads only from its neighbours. Each rail has a chain of
+// Where NCCL_ALGO names a ring or a tree, a GPU on rails (rail.go) reads only from its neighbours. That changes the order of
+// a reduction, so one goes this way only under GOCCL_REPRODUCIBLE=0 (see plan.Rules.OnlyRoutes). Each rail has a chain of
 // the host's GPUs over their fastest links, which starts at the rail's own. Its share climbs that chain from the far end,
 // and each GPU adds its input. After crossing, the answer descends it. Every hop takes railLag parts, and has a box in
 // the inbox.

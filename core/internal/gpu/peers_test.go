@@ -106,6 +106,9 @@ func TestEveryCollectiveProtocolAndAlgorithmOverPeers(t *testing.T) {
 		for _, protocol := range []string{"Simple", "LL", "LL128"} {
 			for _, algorithm := range []string{"butterfly,binomial", "direct", "ring", "tree"} {
 				t.Run(fmt.Sprint(size, protocol, algorithm), func(t *testing.T) {
+					if algorithm == "ring" || algorithm == "tree" {
+						t.Setenv("GOCCL_REPRODUCIBLE", "0")
+					}
 					b := newBox(t, size, "NCCL_PROTO", protocol, "NCCL_ALGO", algorithm, "NCCL_LOCAL_REGISTER", "0").start()
 					rng := rand.New(rand.NewPCG(uint64(size), uint64(len(t.Name()))))
 					var trials []*trial
@@ -192,7 +195,7 @@ func TestAFusedOneShotAtEveryRankCount(t *testing.T) {
 func TestAnAverageOfHalvesRoundARing(t *testing.T) {
 	for _, settings := range [][]string{{"ring", "Simple"}, {"tree", "LL"}, {"ring", "LL128"}} {
 		t.Run(fmt.Sprint(settings), func(t *testing.T) {
-			b := newBox(t, 4, "NCCL_ALGO", settings[0], "NCCL_PROTO", settings[1]).start()
+			b := newBox(t, 4, "NCCL_ALGO", settings[0], "NCCL_PROTO", settings[1], "GOCCL_REPRODUCIBLE", "0").start()
 			b.each(b.ranks, func(r *rank) {
 				v := r.vector(30_001, true, 0x7b53_7b53+int32(2*r.rank-3)*0x1_0001)
 				c := v.sum()

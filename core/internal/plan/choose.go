@@ -28,16 +28,23 @@ func RulesOf(algo config.Algo, reproducible bool) Rules {
 	return rules
 }
 
-// OnlyRoutes reports whether NCCL_ALGO leaves a collective nothing but a ring or a tree.
-func (r *Rules) OnlyRoutes(kind call.Kind) (only bool) {
+// permitsOrder reports whether the algorithm's order of reduction is acceptable. Only GOCCL_REPRODUCIBLE=0 admits
+// another order. NCCL_ALGO never does, since programs name NCCL's tree in order to get reproducible results.
+func (r *Rules) permitsOrder(a *Algorithm) bool { return a.Ordered || r.AnyOrder }
+
+// OnlyRoutes reports whether the rules leave a collective a ring or a tree, and nothing else.
+func (r *Rules) OnlyRoutes(kind call.Kind) bool {
+	found := false
 	for _, a := range algorithms {
-		if a.Kind == kind && !r.Banned[kind].Has(a.Name) {
-			if only = a.FollowsRoutes(); !only {
-				break
-			}
+		if a.Kind != kind || r.Banned[kind].Has(a.Name) || !r.permitsOrder(a) {
+			continue
 		}
+		if !a.FollowsRoutes() {
+			return false
+		}
+		found = true
 	}
-	return only
+	return found
 }
 
 // Planner chooses and makes a communicator's schedules. One goroutine at a time may use it.
@@ -90,19 +97,23 @@ func narrow[T any](items []T, passes func(T) bool) []T {
 	return slices.DeleteFunc(items, func(item T) bool { return !passes(item) })
 }
 
-// Obeys reports whether NCCL_ALGO leaves the collective an algorithm. If not, the setting is ignored for it.
+// Obeys reports whether NCCL_ALGO leaves the collective an algorithm whose order is permitted. If not, the algorithms
+// that it names are ignored for this collective.
 func (p *Planner) Obeys(kind call.Kind) bool {
-	return slices.ContainsFunc(p.shapes(kind), func(s Shape) bool { return !p.rules.Banned[kind].Has(s.Algorithm.Name) })
+	return slices.ContainsFunc(p.shapes(kind), func(s Shape) bool {
+		return p.rules.permitsOrder(s.Algorithm) && !p.rules.Banned[kind].Has(s.Algorithm.Name)
+	})
 }
 
-// candidates are what the cost model chooses from. Another order runs only if the user allows it, or nothing else.
+// candidates are what the cost model chooses from. The order of reduction is a requirement. NCCL_ALGO and the limit on
+// connections are preferences, each of which is dropped if it would leave nothing.
 func (p *Planner) candidates(kind call.Kind) []*profile {
 	if p.choices[kind] != nil {
 		return p.choices[kind]
 	}
 	banned := p.rules.Banned[kind]
-	shapes := narrow(p.shapes(kind), func(s Shape) bool { return !banned.Has(s.Algorithm.Name) })
-	shapes = narrow(shapes, func(s Shape) bool { return s.Algorithm.Ordered || p.rules.AnyOrder })
+	shapes := slices.DeleteFunc(p.shapes(kind), func(s Shape) bool { return !p.rules.permitsOrder(s.Algorithm) })
+	shapes = narrow(shapes, func(s Shape) bool { return !banned.Has(s.Algorithm.Name) })
 	shapes = narrow(shapes, func(s Shape) bool {
 		return s.Hierarchical && !banned.Has("hierarchical") || !s.Hierarchical && !banned.Has("flat")
 	})
@@ -162,6 +173,8 @@ type Estimate struct {
 	Crossing    float64 // bytes into or out of the busiest host
 	Rounds      int
 	Connections int  // to other hosts, of the rank that has most
+	Named       bool // NCCL_ALGO leaves its algorithm in
+	Permitted   bool // GOCCL_REPRODUCIBLE accepts its order of reduction
 	Candidate   bool // Choose considers it
 }
 
@@ -175,6 +188,7 @@ func (p *Planner) Estimates(s *call.Signature) (all []Estimate) {
 		all = append(all, Estimate{
 			Shape: shape, Seconds: p.predict(c, bytes, wide), Rounds: c.hops + c.localHops, Connections: c.connections,
 			Sent: c.block(bytes) * c.sent[wide], Crossing: c.block(bytes) * c.crossing[wide], Candidate: slices.Contains(candidates, c),
+			Named: !p.rules.Banned[s.Kind].Has(shape.Algorithm.Name), Permitted: p.rules.permitsOrder(shape.Algorithm),
 		})
 	}
 	return all

@@ -21,11 +21,17 @@ func rules(t *testing.T, algo string, reproducible bool) Rules {
 	return RulesOf(parsed, reproducible)
 }
 
-func TestDefaultsKeepTheOrder(t *testing.T) {
+func TestNoValueOfAlgoChangesTheOrder(t *testing.T) {
 	for where, hosts := range placements(13) {
-		for _, algo := range []string{"", "^ring", "nvls", "ring,direct", "hierarchical"} {
+		for _, algo := range []string{
+			"", "^ring", "nvls", "ring,direct", "hierarchical", "ring", "allreduce:tree", "tree,ring,flat", "ring,hierarchical",
+			"^butterfly,doubling,direct,binomial,eighths,halving",
+		} {
 			p := planner(hosts, rules(t, algo, true))
 			for kind := call.AllReduce; kind <= call.Barrier; kind++ {
+				if call.Reduces(kind) && p.rules.OnlyRoutes(kind) {
+					t.Fatalf("NCCL_ALGO=%s sends %v along the routes", algo, kind)
+				}
 				for shift := range 40 {
 					if shape := p.Choose(floats(kind, 1<<shift)); shape.Loose {
 						t.Fatalf("%s, NCCL_ALGO=%s: %v of 2^%d bytes runs %v", where, algo, kind, shift, shape)
@@ -52,14 +58,25 @@ func TestChoices(t *testing.T) {
 		{inBlocks(8, 8), "", call.Broadcast, 1 << 30, "tree"},
 		{inBlocks(4, 1), "", call.AllReduce, 8, "butterfly"},
 		{inBlocks(4, 2), "", call.AllReduce, 32 << 20, "hierarchical eighths"},
-		{inBlocks(4, 2), "Ring", call.AllReduce, 32 << 20, "hierarchical ring"},
-		{inBlocks(4, 2), "ring,flat", call.AllReduce, 32 << 20, "ring"},
-		{inBlocks(4, 1), "tree;allgather:PAT", call.AllReduce, 8, "tree"},
+		{inBlocks(4, 2), "Ring", call.AllReduce, 32 << 20, "hierarchical eighths"},
+		{inBlocks(4, 2), "ring,flat", call.AllGather, 32 << 20, "ring"},
+		{inBlocks(4, 1), "tree;allgather:PAT", call.AllReduce, 8, "butterfly"},
+		{inBlocks(4, 1), "tree;allgather:PAT", call.Broadcast, 8, "tree"},
 		{inBlocks(4, 1), "tree;allgather:PAT", call.AllGather, 8, "halving"},
 		{inBlocks(4, 1), "CollNet_Direct", call.AllReduce, 8, "butterfly"},
 	} {
 		if got := planner(c.hosts, rules(t, c.algo, true)).Choose(floats(c.kind, c.bytes)).String(); got != c.want {
 			t.Errorf("%v of %d bytes on %v with NCCL_ALGO=%s: got %s, want %s", c.kind, c.bytes, c.hosts, c.algo, got, c.want)
+		}
+	}
+}
+
+func TestRingsAndTreesReduceOnceAnyOrderIsAllowed(t *testing.T) {
+	for algo, want := range map[string]string{"Ring": "hierarchical ring", "ring,flat": "ring", "flat;allreduce:tree,flat": "tree"} {
+		p := planner(inBlocks(4, 2), rules(t, algo, false))
+		got := p.Choose(floats(call.AllReduce, 32<<20)).String()
+		if got != want || !p.Obeys(call.AllReduce) || !p.rules.OnlyRoutes(call.AllReduce) {
+			t.Errorf("NCCL_ALGO=%s: got %s, want %s", algo, got, want)
 		}
 	}
 }
