@@ -2,6 +2,8 @@
 package config
 
 import (
+	"cmp"
+	"fmt"
 	"time"
 
 	"goccl/core/internal/fault"
@@ -44,7 +46,7 @@ type Settings struct {
 	Subsystems       Subsystems
 	DebugFile        string // with its % escapes
 
-	// Texts holds every setting but the token as it was given, or its default.
+	// Texts holds the value in force of every setting but the token: as it was given, as NCCL would read it, or its default.
 	Texts map[string]string
 
 	// Notes are remarks on what was read. Load cannot log them, as the logger depends on its result.
@@ -121,9 +123,9 @@ var declared = []setting{
 	{"NCCL_IB_DISABLE", "0", "1 keeps goccl off RDMA adapters.",
 		func(s *Settings, text string) error { return parseSwitch(&s.NoRDMA, text) }},
 	{"NCCL_IB_HCA", "", "The RDMA adapters to use, such as `mlx5_0,mlx5_1` or `^mlx5_2`.",
-		func(s *Settings, text string) error { s.Adapters = text; return nil }},
+		(*Settings).parseAdapters},
 	{"NCCL_SOCKET_IFNAME", "", "The interfaces to use, such as `eth`, `=eth0` or `^docker`.",
-		func(s *Settings, text string) error { return s.Sockets.Interfaces.Parse(text) }},
+		(*Settings).parseInterfaces},
 	{"NCCL_SOCKET_FAMILY", "", "`AF_INET` for IPv4 alone, or `AF_INET6` for IPv6.",
 		func(s *Settings, text string) error { return s.Sockets.Family.Parse(text) }},
 	{"GOCCL_PORT_RANGE", "", "The TCP ports to listen on, such as `50000-50999`.",
@@ -135,7 +137,7 @@ var declared = []setting{
 	{"GOCCL_TLS", "", "TCP that leaves the machine is encrypted unless this is 0. 1 also encrypts loopback, and rules out RDMA.",
 		func(s *Settings, text string) error { return s.parseTLS(text) }},
 	{"NCCL_COMM_ID", "", "The `host:port` at which ranks meet, so that each can make the unique id itself.",
-		func(s *Settings, text string) error { s.Server = text; return nil }},
+		(*Settings).parseServer},
 	{token, "", "The secret of a `goccl serve` and of the jobs that meet there.",
 		func(s *Settings, text string) error { s.Token = Secret(text); return nil }},
 	{RestoreFile, "", "A file with the address of the Redis at which ranks meet after a checkpoint.",
@@ -168,15 +170,47 @@ func load(systemFile string) (Settings, error) {
 		if !ok {
 			v = value{text: d.fallback}
 		}
+		text, err := s.apply(d, v)
+		if err != nil {
+			return Settings{}, err
+		}
 		if d.name != token {
-			s.Texts[d.name] = v.text
-		}
-		if d.parse == nil || v.text == "" {
-			continue
-		}
-		if err := d.parse(&s, v.text); err != nil {
-			return Settings{}, fault.New(fault.InvalidArgument, "%s=%q%s: %v", d.name, v.text, v.where(), err)
+			s.Texts[d.name] = text
 		}
 	}
 	return s, nil
+}
+
+// apply gives a setting its value, and returns the text that is in force. A value that the setting's parser refuses is an
+// error only if NCCL would not start with it either.
+func (s *Settings) apply(d setting, v value) (string, error) {
+	problem := s.tryParse(d, v.text)
+	if problem == nil {
+		return v.text, nil
+	}
+	complaint := fmt.Sprintf("%s=%q%s: %v", d.name, v.text, v.where(), problem)
+	reading, starts := ncclReading(d.name, v.text)
+	inForce := cmp.Or(reading, d.fallback)
+	if !starts || s.tryParse(d, inForce) != nil {
+		return "", fault.New(fault.InvalidArgument, "%s", complaint)
+	}
+	outcome := "it is ignored"
+	if reading != "" {
+		outcome = fmt.Sprintf("it counts as %q, as in NCCL", reading)
+	}
+	s.Notes = append(s.Notes, Note{true, complaint + "; " + outcome})
+	return inForce, nil
+}
+
+// tryParse changes nothing if it fails, though a parser may have stored part of the value by then.
+func (s *Settings) tryParse(d setting, text string) error {
+	if d.parse == nil || text == "" {
+		return nil
+	}
+	trial := *s
+	if err := d.parse(&trial, text); err != nil {
+		return err
+	}
+	*s = trial
+	return nil
 }

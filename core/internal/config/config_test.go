@@ -91,9 +91,9 @@ func TestTimes(t *testing.T) {
 func TestABadValueNamesItsVariable(t *testing.T) {
 	for _, entry := range []string{
 		"GOCCL_TIMEOUT=4M", "GOCCL_TIMEOUT=true", "GOCCL_TIMEOUT=-1", "GOCCL_TIMEOUT=1,5", "GOCCL_TIMEOUT=nan",
-		"GOCCL_TIMEOUT=0x10", "GOCCL_INIT_TIMEOUT=0", "GOCCL_HEARTBEAT_TIMEOUT=off", "NCCL_DEBUG=loud",
-		"NCCL_DEBUG_SUBSYS=INIT;COLL", "NCCL_ALGO=rign", "NCCL_ALGO=send:ring", "NCCL_ALGO=ring;tree", "NCCL_ALGO=^",
-		"NCCL_CONF_FILE=/no/such/file", "NCCL_CONF_FILE=/dev/zero", "NCCL_CONF_FILE=/",
+		"GOCCL_TIMEOUT=0x10", "GOCCL_INIT_TIMEOUT=0", "GOCCL_HEARTBEAT_TIMEOUT=off", "GOCCL_TLS=2", "GOCCL_REPRODUCIBLE=maybe",
+		// NCCL does not start with these either.
+		"NCCL_ALGO=rign", "NCCL_ALGO=send:ring", "NCCL_ALGO=ring;tree", "NCCL_ALGO=allreduce:", "NCCL_PROTO=LL64",
 	} {
 		name, text, _ := strings.Cut(entry, "=")
 		_, err := loadWith(t, "", "", entry)
@@ -117,7 +117,7 @@ func TestFilesAsPeopleTypeThem(t *testing.T) {
 		"  # note\n\n\texport nccl_hostid = 'a#b c'  # note\nEXPORT Goccl_Timeout\u00a0=\u00a05 # note\nPATH=/bin\n",
 		"NCCL_HOSTID=“a#b c”\nGOCCL_TIMEOUT=\"5\"\nNCCL_ALGO=\nNCCL_BUFFSIZE=4M\nNCCL_IB_DISABLE=true",
 		utf16File(binary.LittleEndian, "\ufeffNCCL_HOSTID=a#b c\r\nGOCCL_TIMEOUT=5"),
-		utf16File(binary.BigEndian, "NCCL_HOSTID=a#b c\nGOCCL_TIMEOUT=5"),
+		utf16File(binary.BigEndian, "\ufeffNCCL_HOSTID=a#b c\nGOCCL_TIMEOUT=5"),
 	} {
 		s := mustLoad(t, file, "")
 		warned := slices.ContainsFunc(s.Notes, func(n Note) bool { return n.Warning })
@@ -128,10 +128,20 @@ func TestFilesAsPeopleTypeThem(t *testing.T) {
 }
 
 func TestAnUnclearLineIsNamed(t *testing.T) {
-	for _, line := range []string{"NCCL_DEBUG INFO", "NCCL_DEBUG: INFO", `NCCL_HOSTID="open`, `NCCL_HOSTID="a" b`,
-		"GOCCL_TIMEOUT=soon", "export NCCL_HOSTID=a NCCL_DEBUG=INFO", "export NCCL_IB_DISABLE=1 NCCL_DEBUG=INFO"} {
+	for _, line := range []string{"GOCCL_TLS 1", "GOCCL_TIMEOUT=soon", "export NCCL_HOSTID=a GOCCL_TLS=1", `GOCCL_TOKEN="hush`} {
 		_, err := loadWith(t, "# first\n"+line, "")
 		wantRefusal(t, err, ".nccl.conf:2")
+		if strings.Contains(fmt.Sprint(err), "hush") {
+			t.Errorf("the token is shown: %v", err)
+		}
+	}
+	for _, line := range []string{"NCCL_DEBUG INFO", "NCCL_DEBUG: INFO", `NCCL_HOSTID="open`, `NCCL_HOSTID="a" b`, "NCCL_DEBUG=loud",
+		"export NCCL_HOSTID=a NCCL_DEBUG=INFO", "export NCCL_IB_DISABLE=1 NCCL_DEBUG=INFO"} {
+		s := mustLoad(t, strings.Repeat("noise\n", 20)+line+"\nGOCCL_TIMEOUT=5", "")
+		wantWarning(t, s, ".nccl.conf:21")
+		if s.HostID != "" || s.Debug != Warn || s.Timeout != 5*time.Second {
+			t.Errorf("%q gave %+v", line, s)
+		}
 	}
 }
 

@@ -2,23 +2,24 @@ package config
 
 import (
 	"bytes"
-	"encoding/binary"
 	"fmt"
 	"io"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"unicode"
-	"unicode/utf16"
 
 	"github.com/pkg/errors"
+	textunicode "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"goccl/core/internal/fault"
 )
 
 const maxFileSize = 1 << 20
 
-// ReadText returns a file's text with "\n" ending each line, whichever editor saved it.
+// ReadText returns a file's text with "\n" ending each line. It is UTF-8, unless a byte-order mark says that it is UTF-16.
 func ReadText(path string) (string, error) {
 	file, err := os.Open(path) //nolint:gosec // the user names their own file
 	if err != nil {
@@ -32,24 +33,14 @@ func ReadText(path string) (string, error) {
 	if len(data) > maxFileSize {
 		return "", errors.New("the file may hold at most 1 MiB")
 	}
-	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(decode(data)), nil
-}
-
-func decode(data []byte) string {
-	var order binary.ByteOrder
-	switch {
-	case bytes.HasPrefix(data, []byte{0xff, 0xfe}), len(data) > 1 && data[0] != 0 && data[1] == 0:
-		order = binary.LittleEndian
-	case bytes.HasPrefix(data, []byte{0xfe, 0xff}), len(data) > 1 && data[0] == 0 && data[1] != 0:
-		order = binary.BigEndian
-	default:
-		return string(data)
+	data, _, err = transform.Bytes(textunicode.BOMOverride(transform.Nop), data)
+	if err != nil {
+		return "", errors.WithStack(err)
 	}
-	codes := make([]uint16, len(data)/2)
-	for i := range codes {
-		codes[i] = order.Uint16(data[2*i:])
+	if bytes.Contains(bytes.TrimRight(data, "\x00"), []byte{0}) {
+		return "", errors.New("the file is not text; save it as UTF-8, or as UTF-16 with a byte-order mark")
 	}
-	return string(utf16.Decode(codes))
+	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(data)), nil
 }
 
 var (
@@ -60,7 +51,7 @@ var (
 )
 
 // parseFile reads lines of NAME=VALUE. As in a shell, the last line for a name wins. A line that is not understood is
-// an error if it mentions a declared setting, and otherwise a warning: the file may serve NCCL too, which skips it.
+// an error if it mentions one of goccl's own settings. Any other is skipped with a warning, since NCCL starts with it.
 func parseFile(path, text string) (map[string]value, []Note, error) {
 	values := map[string]value{}
 	var notes []Note
@@ -82,16 +73,23 @@ func parseFile(path, text string) (map[string]value, []Note, error) {
 			}
 		}
 		problem := fmt.Sprintf("%s: expected NAME=VALUE, found %.80q", place, line)
-		for _, d := range declared {
-			if strings.Contains(strings.ToUpper(line), d.name) {
-				return nil, nil, fault.New(fault.InvalidArgument, "%s", problem)
-			}
+		if strings.Contains(strings.ToUpper(line), token) { // the line holds a secret
+			problem = fmt.Sprintf("%s: expected %s=VALUE, alone on its line", place, token)
 		}
-		if len(notes) < 10 { // it may be the wrong file altogether
+		if mentionsSetting(line, "GOCCL_") {
+			return nil, nil, fault.New(fault.InvalidArgument, "%s", problem)
+		}
+		if len(notes) < 10 || mentionsSetting(line, "NCCL_") { // with many more, it is the wrong file altogether
 			notes = append(notes, Note{true, problem + "; the line is skipped"})
 		}
 	}
 	return values, notes, nil
+}
+
+// mentionsSetting reports whether a line has the name of a declared setting that starts with prefix.
+func mentionsSetting(line, prefix string) bool {
+	line = strings.ToUpper(line)
+	return slices.ContainsFunc(declared, func(d setting) bool { return strings.HasPrefix(d.name, prefix) && strings.Contains(line, d.name) })
 }
 
 // fileValue takes the quotes and the comment off what follows "=". It refuses a quote that is not closed last.

@@ -5,7 +5,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/pkg/errors"
+
 	"goccl/internal/handshake"
+	"goccl/internal/netif"
 )
 
 // Net is NCCL_NET: the kind of link between hosts.
@@ -29,6 +32,28 @@ func (s *Settings) parseNet(text string) {
 	default:
 		s.Notes = append(s.Notes, Note{true, fmt.Sprintf("NCCL_NET=%q is not Socket, IB or Libfabric, so goccl chooses the link", text)})
 	}
+}
+
+func (s *Settings) parseInterfaces(text string) error {
+	if len(text) < 2 || strings.Contains(text, ":") {
+		return errors.New("expected names of interfaces, such as eth,ib or ^docker")
+	}
+	return s.Sockets.Interfaces.Parse(text)
+}
+
+// parseAdapters keeps the text, ports included, for the libfabric link to read.
+func (s *Settings) parseAdapters(text string) error {
+	s.Adapters = text
+	return new(netif.Names).Parse(withoutPortSuffixes(text))
+}
+
+// parseServer refuses only the forms that NCCL reads in a way of its own. The address is checked where it is used.
+func (s *Settings) parseServer(text string) error {
+	if looseAddress.MatchString(text) {
+		return errors.New("expected host:port")
+	}
+	s.Server = text
+	return nil
 }
 
 func (s *Settings) parseTLS(text string) error {

@@ -16,6 +16,8 @@ type Peers struct {
 
 var protocols = []string{"simple", "ll", "ll128"}
 
+const allProtocols = 1<<3 - 1
+
 // Proto is NCCL_PROTO. The zero value allows everything.
 type Proto struct {
 	banned [len(collectives) + 1]uint8 // the last is for the collectives that cannot be named
@@ -31,20 +33,19 @@ func (p Proto) Banned(collective string) uint8 {
 
 func (p *Proto) parse(text string) error {
 	return parseEntries(text, p.banned[:], func(list string) (uint8, error) {
-		const all = 1<<3 - 1
 		names, negated := splitList(list)
 		named, err := bitsOf(names, protocols)
 		if !negated {
-			named ^= all
+			named ^= allProtocols
 		}
-		if err == nil && named == all {
+		if err == nil && named == allProtocols {
 			err = errors.New("an entry leaves no protocol")
 		}
 		return uint8(named), err
 	})
 }
 
-// parseChannels takes 0 and less for no bound, as NCCL does.
+// parseChannels takes 0 and less for no bound.
 func parseChannels(into *int, text string) error {
 	count, err := strconv.ParseInt(text, 0, 32)
 	if err != nil {

@@ -25,11 +25,14 @@ var levelNames = []string{"LOC", "NVL", "PIX", "PXB", "PHB", "SYS"}
 
 func (l Level) String() string { return levelNames[l] }
 
+// levelOfNumber reads NCCL's old way to write a level.
+func levelOfNumber(number uint64) Level { return []Level{LOC, PIX, PXB, PHB, SYS}[min(number, 4)] }
+
 // parse also takes NCCL's old numbers, and rounds down its levels that lie between these.
 func (l *Level) parse(text string) error {
 	word := strings.ToUpper(text)
 	if number, err := strconv.ParseUint(word, 10, 16); err == nil {
-		*l = []Level{LOC, PIX, PXB, PHB, SYS}[min(number, 4)]
+		*l = levelOfNumber(number)
 	} else if word == "-1" || word == "-2" { // NCCL's ways to ask for the default
 		*l = PXB
 	} else if i := slices.Index(levelNames, word); i >= 0 {

@@ -17,8 +17,6 @@ import (
 	"syscall"
 
 	"github.com/pkg/errors"
-
-	"goccl/core/internal/fault"
 )
 
 // value is a setting's text, and where the user wrote it.
@@ -68,21 +66,19 @@ func gather(systemFile string) (map[string]value, []Note, error) {
 	}
 
 	named := given[confFile].text
-	userFile := named
-	if userFile == "" {
-		userFile = "~/.nccl.conf"
-	}
-	if rest, ok := strings.CutPrefix(userFile, "~/"); ok && env["HOME"] != "" {
-		userFile = filepath.Join(env["HOME"], rest)
+	paths := []string{systemFile}
+	if path := userFile(named, env["HOME"]); path != "" {
+		paths = []string{path, systemFile}
 	}
 
 	var notes []Note
-	for _, path := range []string{userFile, systemFile} {
+	for i, path := range paths {
 		text, err := ReadText(path)
-		if err != nil && path == userFile && named != "" {
-			return nil, nil, fault.Wrap(fault.InvalidArgument, err, "%s=%q", confFile, named)
-		}
-		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR) {
+		switch {
+		case err == nil:
+		case i == 0 && named != "":
+			notes = append(notes, Note{true, fmt.Sprintf("%s=%q: %v; it is ignored", confFile, named, err)})
+		case !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR):
 			// A home that belongs to another user is ordinary in a container.
 			notes = append(notes, Note{!errors.Is(err, fs.ErrPermission), fmt.Sprintf("skipped %s: %v", path, err)})
 		}
@@ -98,4 +94,18 @@ func gather(systemFile string) (map[string]value, []Note, error) {
 		}
 	}
 	return given, notes, nil
+}
+
+// userFile returns the path of the user's own file of settings. It is empty if they name none and have no home directory.
+func userFile(named, home string) string {
+	switch {
+	case home == "":
+		return named
+	case named == "":
+		return filepath.Join(home, ".nccl.conf")
+	case strings.HasPrefix(named, "~/"):
+		return filepath.Join(home, named[2:])
+	default:
+		return named
+	}
 }
