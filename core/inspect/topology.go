@@ -19,28 +19,33 @@ import (
 	"goccl/core/internal/topo"
 )
 
-// Topology describes a file in the format of NCCL_TOPO_FILE or, with no file, this machine.
+// Topology describes a file in the format of NCCL_TOPO_FILE or, with no file, this machine. XML is for one machine, and
+// has the first of a file's hosts.
 func Topology(out io.Writer, file string, format Format) error {
-	m, err := machine(file)
+	hosts, err := hostsOf(file)
 	if err != nil {
 		return err
 	}
+	var text strings.Builder
 	switch format {
 	case DOT:
-		_, err = io.WriteString(out, m.DOT())
+		for _, host := range hosts {
+			text.WriteString(host.DOT())
+		}
 	case XML:
-		_, err = io.WriteString(out, m.XML())
+		text.WriteString(hosts[0].XML())
 	case JSON:
-		return writeJSON(out, map[string]any{"schema": schema, "devices": rowsOf(m)})
+		return writeJSON(out, documentOf(hosts))
 	case Text:
-		writeMatrix(out, rowsOf(m))
+		writeHosts(&text, hosts)
 	}
+	_, err = io.WriteString(out, text.String())
 	return errors.WithStack(err)
 }
 
-func machine(file string) (*topo.Machine, error) {
+func hostsOf(file string) ([]*topo.Machine, error) {
 	if file != "" {
-		return topo.Read(file)
+		return topo.ReadHosts(file)
 	}
 	settings, err := config.Load()
 	if err != nil {
@@ -48,7 +53,32 @@ func machine(file string) (*topo.Machine, error) {
 	}
 	devices, _ := cuda.Devices() // a machine need not have a driver
 	self, _ := os.Executable()
-	return topo.Discover(settings.TopologyFile, topo.Merge(askNVML(filepath.Join(filepath.Dir(self), "goccl-nvml")), devices))
+	m, err := topo.Discover(settings.TopologyFile, topo.Merge(askNVML(filepath.Join(filepath.Dir(self), "goccl-nvml")), devices))
+	return []*topo.Machine{m}, err
+}
+
+func documentOf(hosts []*topo.Machine) map[string]any {
+	document := map[string]any{"schema": schema, "devices": rowsOf(hosts[0])}
+	if len(hosts) > 1 {
+		var all []map[string]any
+		for _, host := range hosts {
+			all = append(all, map[string]any{"host_hash": host.HostHash, "devices": rowsOf(host)})
+		}
+		document["hosts"] = all
+	}
+	return document
+}
+
+func writeHosts(out io.Writer, hosts []*topo.Machine) {
+	for i, host := range hosts {
+		if i > 0 {
+			fmt.Fprintln(out)
+		}
+		if len(hosts) > 1 {
+			fmt.Fprintf(out, "Host %d of %d, with host_hash %s\n\n", i+1, len(hosts), host.HostHash)
+		}
+		writeMatrix(out, rowsOf(host))
+	}
 }
 
 // askNVML returns none if the helper is missing, fails or hangs, as NVML does on a GPU that has fallen off its bus.

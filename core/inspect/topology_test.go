@@ -32,6 +32,19 @@ func TestEveryFormat(t *testing.T) {
 	}
 }
 
+func TestEveryHostOfADumpIsShown(t *testing.T) {
+	for format, parts := range map[Format][]string{
+		Text: {"Host 1 of 2, with host_hash 0x1a2b", "GPU0 X NV18", "Host 2 of 2", "GPU0 X NV4"},
+		JSON: {`"host_hash": "0x3c4d"`, `"GPU1": "NV18"`, `"GPU1": "NV4"`},
+	} {
+		var out strings.Builder
+		if err := Topology(&out, "../internal/topo/testdata/two_hosts.xml", format); err != nil {
+			t.Error(format, err)
+		}
+		wantParts(t, out.String(), parts...)
+	}
+}
+
 func TestRoutesFollowTheSettings(t *testing.T) {
 	routes := func() string {
 		r, err := Route(mixed, 2)

@@ -19,11 +19,28 @@ func Discover(file string, cards []Card) (*Machine, error) {
 		}
 		file = virtualTopology
 	}
-	m, err := Read(file)
-	if err == nil {
-		m.Overlay(found)
+	hosts, err := ReadHosts(file)
+	if err != nil {
+		return nil, err
 	}
-	return m, err
+	m := mostLike(hosts, found)
+	m.Overlay(found)
+	return m, nil
+}
+
+// mostLike picks the first of the hosts that have the most of this machine's devices. A host_hash is no guide, since
+// NCCL makes it from the boot id.
+func mostLike(hosts []*Machine, found *Machine) *Machine {
+	devices := found.Devices(GPU, NIC)
+	shared := func(host *Machine) (count int) {
+		for _, d := range devices {
+			if host.at(d.BusID) != nil {
+				count++
+			}
+		}
+		return count
+	}
+	return slices.MaxFunc(hosts, func(a, b *Machine) int { return shared(a) - shared(b) })
 }
 
 // Merge adds what the driver knows to what NVML does. Their orders differ, and the driver shows only the visible GPUs. A

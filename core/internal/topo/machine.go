@@ -10,7 +10,10 @@ import (
 )
 
 // Machine is a PCIe tree for each CPU, or NUMA node.
-type Machine struct{ CPUs []*Node }
+type Machine struct {
+	CPUs     []*Node
+	HostHash string // tells apart the hosts of one of NCCL's dumps; may be empty
+}
 
 // Kind is what a Node is.
 type Kind uint8

@@ -18,27 +18,40 @@ import (
 // Limits on a file, whose size config.ReadText limits.
 const maxDepth, maxElements, maxDevices = 32, 1 << 14, 1024
 
-// Read parses a file in the format of NCCL_TOPO_FILE.
-func Read(path string) (*Machine, error) {
+// ReadHosts parses a file in the format of NCCL_TOPO_FILE. It returns at least one host, and several for NCCL's dump of
+// hosts that are joined by NVLink.
+func ReadHosts(path string) ([]*Machine, error) {
 	text, err := config.ReadText(path)
 	if err != nil {
 		return nil, fault.Wrap(fault.InvalidArgument, err, "cannot read the topology")
 	}
-	m, err := Parse(text)
+	hosts, err := ParseHosts(text)
 	if err != nil {
 		return nil, fault.New(fault.InvalidArgument, "%s, %v", path, err)
 	}
-	return m, nil
+	return hosts, nil
+}
+
+// Read returns the first host of a file.
+func Read(path string) (*Machine, error) { return firstHost(ReadHosts(path)) }
+
+// Parse returns the first host of a file's text.
+func Parse(text string) (*Machine, error) { return firstHost(ParseHosts(text)) }
+
+func firstHost(hosts []*Machine, err error) (*Machine, error) {
+	if err != nil {
+		return nil, err
+	}
+	return hosts[0], nil
 }
 
 // NCCL allows "--" in a comment, which XML does not.
 var comment = regexp.MustCompile(`(?s)<!--.*?-->`)
 
-// Parse's errors begin with the line.
-func Parse(text string) (*Machine, error) {
-	text = strings.TrimPrefix(text, "\ufeff")
+// ParseHosts is ReadHosts for a file's text. Its errors begin with the line.
+func ParseHosts(text string) ([]*Machine, error) {
 	text = comment.ReplaceAllStringFunc(text, func(c string) string { return strings.Repeat("\n", strings.Count(c, "\n")) })
-	p := &parser{Decoder: xml.NewDecoder(strings.NewReader(strings.ToValidUTF8(text, "?"))), lines: map[string]int{}}
+	p := &parser{Decoder: xml.NewDecoder(strings.NewReader(strings.ToValidUTF8(text, "?"))), lines: map[busAddress]int{}}
 	p.CharsetReader = func(_ string, decoded io.Reader) (io.Reader, error) { return decoded, nil }
 	for p.problem == nil {
 		p.line, _ = p.InputPos()
@@ -46,8 +59,10 @@ func Parse(text string) (*Machine, error) {
 		syntax := new(xml.SyntaxError)
 		switch {
 		case errors.Is(err, io.EOF) && p.machine != nil:
-			p.finish()
-			return p.machine, nil
+			for _, host := range p.hosts {
+				host.classify()
+			}
+			return p.hosts, nil
 		case errors.Is(err, io.EOF):
 			p.refuse("there is no <system> element")
 		case errors.As(err, &syntax):
@@ -60,7 +75,7 @@ func Parse(text string) (*Machine, error) {
 		case xml.StartElement:
 			p.start(t)
 		case xml.EndElement:
-			p.open = p.open[:len(p.open)-1]
+			p.end()
 		}
 	}
 	return nil, p.problem
@@ -68,13 +83,21 @@ func Parse(text string) (*Machine, error) {
 
 type parser struct {
 	*xml.Decoder
-	machine           *Machine
+	hosts             []*Machine
+	machine           *Machine // the host of the latest <cpu>
 	open              []element
-	lines             map[string]int // where each bus id was seen
+	links             []NVLink           // of the open <gpu>
+	lines             map[busAddress]int // where each was seen
 	elements, devices int
 	line              int
 	attributes        map[string]string // of the element in hand
 	problem           error             // the first
+}
+
+// busAddress identifies a device: a bus id is unique only within its host.
+type busAddress struct {
+	host  *Machine
+	busID string
 }
 
 type element struct {
@@ -112,8 +135,45 @@ func (p *parser) start(t xml.StartElement) {
 		p.refuse("this is version %s of the format, and only version 1 is known", p.attributes["version"])
 	default:
 		p.machine = new(Machine)
+		p.hosts = []*Machine{p.machine}
 	}
 	p.open = append(p.open, e)
+}
+
+func (p *parser) end() {
+	e := p.open[len(p.open)-1]
+	p.open = p.open[:len(p.open)-1]
+	if e.name == "gpu" {
+		e.node.NVLinks = mergeLinks(e.node.NVLinks, p.links)
+		p.links = nil
+	}
+}
+
+// mergeLinks adds the links of a <gpu> to those of the earlier ones under its <pci>. A dump has a <gpu> for each rank or
+// partition of a card, and each lists the card's own links, so a target that is known already gains none.
+func mergeLinks(known, listed []NVLink) []NVLink {
+	merged := known
+	for _, link := range listed {
+		if !slices.ContainsFunc(known, func(k NVLink) bool { return k.Target == link.Target }) {
+			merged = append(merged, link)
+		}
+	}
+	return merged
+}
+
+// selectHost makes the host of a <cpu> the current one. A <cpu> with no host_hash is on the same host as the one before it.
+func (p *parser) selectHost(hash string) {
+	known := slices.IndexFunc(p.hosts, func(m *Machine) bool { return m.HostHash == hash })
+	switch {
+	case hash == "":
+	case known >= 0:
+		p.machine = p.hosts[known]
+	case p.machine.HostHash == "":
+		p.machine.HostHash = hash
+	default:
+		p.machine = &Machine{HostHash: hash}
+		p.hosts = append(p.hosts, p.machine)
+	}
 }
 
 func (p *parser) enter(name string, parent element) element {
@@ -126,6 +186,7 @@ func (p *parser) enter(name string, parent element) element {
 	}
 	switch name {
 	case "cpu":
+		p.selectHost(strings.ToLower(p.attributes["host_hash"]))
 		unused := 0
 		for _, cpu := range p.machine.CPUs {
 			unused = max(unused, cpu.NUMA+1)
@@ -137,15 +198,14 @@ func (p *parser) enter(name string, parent element) element {
 	case "gpu":
 		n.Kind, n.SM, n.UUID = GPU, p.number("sm", 0), p.attributes["uuid"]
 	case "nvlink":
-		p.nvlink(n)
+		p.nvlink()
 	case "nic":
 		if parent.name == "cpu" {
 			n = n.adopt(new(Node))
 		}
 		n.Kind = NIC
 	case "net":
-		const megabit = 1e6 / 8
-		n.Ports = append(n.Ports, Port{p.attributes["name"], float64(max(p.number("speed", 0), 0)) * megabit, p.number("gdr", 0) > 0})
+		p.port(n)
 	}
 	if n != parent.node {
 		if p.devices++; p.devices > maxDevices {
@@ -181,31 +241,40 @@ func (p *parser) pci() *Node {
 	n.Kind, n.Lanes = kindOf(n.Class), p.number("link_width", 0)
 	if n.BusID = BusID(p.attributes["busid"]); n.BusID == "" {
 		p.refuse("busid=%q is not a bus id, such as 0000:3b:00.0", p.attributes["busid"])
-	} else if first := p.lines[n.BusID]; first != 0 {
+	} else if first := p.lines[busAddress{p.machine, n.BusID}]; first != 0 {
 		p.refuse("bus id %s is on line %d too", n.BusID, first)
 	}
-	p.lines[n.BusID] = p.line
+	p.lines[busAddress{p.machine, n.BusID}] = p.line
 	return n
 }
 
-func (p *parser) nvlink(gpu *Node) {
+// port counts an interface once, however often a dump lists it.
+func (p *parser) port(adapter *Node) {
+	const megabit = 1e6 / 8
+	port := Port{p.attributes["name"], float64(max(p.number("speed", 0), 0)) * megabit, p.number("gdr", 0) > 0}
+	if port.Name == "" || !slices.Contains(adapter.Ports, port) {
+		adapter.Ports = append(adapter.Ports, port)
+	}
+}
+
+func (p *parser) nvlink() {
 	const most = 255
 	class := p.class("tclass")
 	link := NVLink{Target: BusID(p.attributes["target"]), Count: p.number("count", 1), Switch: class == switchClass}
 	switch {
-	case link.Count < 0 || link.Count > most || len(gpu.NVLinks) == most:
+	case link.Count < 0 || link.Count > most || len(p.links) == most:
 		p.refuse("a GPU may have at most %d <nvlink> elements, each with a count from 0 to %[1]d", most)
 	case link.Target == "" && !link.Switch:
 		p.refuse("target=%q is not a bus id, such as 0000:3b:00.0", p.attributes["target"])
 	case class != powerClass:
-		gpu.NVLinks = append(gpu.NVLinks, link)
+		p.links = append(p.links, link)
 	}
 }
 
-// finish settles what needs the whole file.
-func (p *parser) finish() {
+// classify finds the bridges, and the links that lead to a switch. It needs all of the host's devices.
+func (m *Machine) classify() {
 	switches := map[string]bool{}
-	nodes := p.machine.Nodes()
+	nodes := m.Nodes()
 	for _, n := range nodes {
 		if switches[n.BusID] = n.Kind == NVSwitch; n.Kind == Unknown && len(n.Children) > 0 {
 			n.Kind = Bridge
