@@ -27,10 +27,27 @@ type Names struct {
 func (n *Names) Parse(text string) error {
 	text, n.except = strings.CutPrefix(strings.TrimSpace(text), "^")
 	text, n.exact = strings.CutPrefix(strings.TrimSpace(text), "=")
-	if n.list = strings.Join(strings.Fields(strings.ReplaceAll(text, ",", " ")), ","); n.list == "" {
+	names := strings.Fields(strings.ReplaceAll(text, ",", " "))
+	for i := range names {
+		names[i], _, _ = strings.Cut(names[i], ":") // NCCL allows a port there
+	}
+	n.list = strings.Join(names, ",")
+	if n.list == "" {
 		return errors.New("expected a list of names, such as eth,ib or ^docker")
 	}
 	return nil
+}
+
+// String writes the set as Parse reads it.
+func (n Names) String() string {
+	text := n.list
+	if n.exact {
+		text = "=" + text
+	}
+	if n.except {
+		text = "^" + text
+	}
+	return text
 }
 
 // Has reports whether the set holds name.
