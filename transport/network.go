@@ -6,6 +6,10 @@ import (
 	"goccl/internal/handshake"
 )
 
+// ErrDamaged is the cause in a Remote's Err once bytes have changed on the way. No frame that had them, or that came
+// after them, is received.
+var ErrDamaged = handshake.ErrDamaged
+
 // Network makes links to endpoints that share no memory with this one. Its methods are safe for concurrent use.
 type Network interface {
 	// Address is what peers pass to Connect. It has at most 320 bytes.

@@ -4,8 +4,9 @@
 //	listener: a nonce, its proof
 //	dialer:   its proof
 //
-// A proof is an HMAC of the sender's role and both nonces. A nonce's last byte says whether its sender wants TLS, which
-// follows if either does. The caller sets the connection's deadline.
+// A proof is an HMAC of the sender's role and both nonces. The last byte of the dialer's nonce says whether it wants
+// checksums and TLS. The listener adds its own wishes, and its nonce ends with the result. The caller sets the
+// connection's deadline.
 package handshake
 
 import (
@@ -51,40 +52,42 @@ func (s Secret) sign(role string, nonces []byte) []byte {
 	return mac.Sum(nil)
 }
 
-func nonce(wantsTLS bool) []byte {
+func nonce(wanted protection) []byte {
 	b := make([]byte, nonceSize)
 	_, _ = rand.Read(b[:nonceSize-1]) // documented never to fail
-	if wantsTLS {
-		b[nonceSize-1] = 1
-	}
+	b[nonceSize-1] = byte(wanted)
 	return b
 }
 
-func eitherWantsTLS(nonces []byte) bool { return nonces[nonceSize-1]|nonces[2*nonceSize-1] != 0 }
+func protectionIn(nonce []byte) protection { return protection(nonce[nonceSize-1]) }
 
 // Dial runs the dialer's side of a connection that stays on this host.
 func Dial(conn io.ReadWriter, secret Secret) error {
-	_, err := dial(conn, secret, false)
+	_, err := dial(conn, secret, 0)
 	return err
 }
 
-func dial(conn io.ReadWriter, secret Secret, wantsTLS bool) (withTLS bool, err error) {
-	name, ours := secret.Name(), nonce(wantsTLS)
+func dial(conn io.ReadWriter, secret Secret, wanted protection) (agreed protection, err error) {
+	name, ours := secret.Name(), nonce(wanted)
 	if _, err := conn.Write(slices.Concat([]byte(Magic), name[:], ours)); err != nil {
-		return false, errors.Wrap(err, "sending a greeting")
+		return 0, errors.Wrap(err, "sending a greeting")
 	}
 	var answer [nonceSize + hashSize]byte
 	if _, err := io.ReadFull(conn, answer[:]); errors.Is(err, io.EOF) {
-		return false, ErrRefused
+		return 0, ErrRefused
 	} else if err != nil {
-		return false, errors.Wrap(err, "reading the listener's proof")
+		return 0, errors.Wrap(err, "reading the listener's proof")
 	}
 	nonces := slices.Concat(ours, answer[:nonceSize])
 	if !hmac.Equal(answer[nonceSize:], secret.sign("listener", nonces)) {
-		return false, ErrRefused
+		return 0, ErrRefused
+	}
+	agreed = protectionIn(answer[:nonceSize])
+	if agreed&wanted != wanted {
+		return 0, errors.New("the other end runs a release of goccl that cannot protect the connection")
 	}
 	_, err = conn.Write(secret.sign("dialer", nonces))
-	return eitherWantsTLS(nonces), errors.Wrap(err, "sending a proof")
+	return agreed, errors.Wrap(err, "sending a proof")
 }
 
 // Keyring holds the secrets that a listener accepts. The zero value accepts none.
@@ -138,41 +141,43 @@ func (k *Keyring) Find(name Name) (Secret, bool) {
 
 // Accept runs the listener's side of Dial, and returns the name of the secret that the dialer proved.
 func (k *Keyring) Accept(conn io.ReadWriter) (Name, error) {
-	secret, _, err := k.accept(conn, false)
+	secret, _, err := k.accept(conn, 0)
 	if err != nil {
 		return Name{}, err
 	}
 	return secret.Name(), nil
 }
 
-func (k *Keyring) accept(conn io.ReadWriter, wantsTLS bool) (_ Secret, withTLS bool, err error) {
+func (k *Keyring) accept(conn io.ReadWriter, wanted protection) (_ Secret, agreed protection, err error) {
 	var hello [len(Magic) + hashSize + nonceSize]byte
 	if _, err := io.ReadFull(conn, hello[:len(Magic)]); err != nil {
-		return Secret{}, false, errors.Wrap(err, "reading a greeting")
+		return Secret{}, 0, errors.Wrap(err, "reading a greeting")
 	}
 	if string(hello[:len(Magic)]) != Magic {
-		return Secret{}, false, ErrRefused
+		return Secret{}, 0, ErrRefused
 	}
 	if _, err := io.ReadFull(conn, hello[len(Magic):]); err != nil {
-		return Secret{}, false, errors.Wrap(err, "reading a greeting")
+		return Secret{}, 0, errors.Wrap(err, "reading a greeting")
 	}
 	secret, ok := k.Find(Name(hello[len(Magic):]))
 	if !ok {
-		return Secret{}, false, ErrRefused
+		return Secret{}, 0, ErrRefused
 	}
-	ours := nonce(wantsTLS)
-	nonces := slices.Concat(hello[len(Magic)+hashSize:], ours)
+	theirs := hello[len(Magic)+hashSize:]
+	agreed = wanted | protectionIn(theirs)
+	ours := nonce(agreed)
+	nonces := slices.Concat(theirs, ours)
 	if _, err := conn.Write(slices.Concat(ours, secret.sign("listener", nonces))); err != nil {
-		return Secret{}, false, errors.Wrap(err, "sending a proof")
+		return Secret{}, 0, errors.Wrap(err, "sending a proof")
 	}
 	var proof [hashSize]byte
 	if _, err := io.ReadFull(conn, proof[:]); err != nil {
-		return Secret{}, false, errors.Wrap(err, "reading the dialer's proof")
+		return Secret{}, 0, errors.Wrap(err, "reading the dialer's proof")
 	}
 	if !hmac.Equal(proof[:], secret.sign("dialer", nonces)) {
-		return Secret{}, false, ErrRefused
+		return Secret{}, 0, ErrRefused
 	}
-	return secret, eitherWantsTLS(nonces), nil
+	return secret, agreed, nil
 }
 
 // Extend adds a name to a link's list. It drops withdrawn ones only when the list is full, or making a communicator would take

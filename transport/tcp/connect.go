@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -47,14 +48,14 @@ func (l *link) dial() {
 	n := l.network
 	routes := l.address.Routes(n.address)
 	var doubted time.Time // when a route last failed in a way that may pass
-	for attempt, pause := uint64(1), time.Millisecond; ; attempt, pause = attempt+1, min(2*pause, time.Second) {
+	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
 		l.mu.Lock()
 		secrets, closed := slices.Clone(l.secrets), l.closed
 		l.mu.Unlock()
 		if closed {
 			return
 		}
-		greeting := hello{version, n.id, l.peer, attempt, 0, uint8(n.streamsTo(l.address))}
+		greeting := hello{version, n.id, l.peer, n.attempts.Add(1), 0, uint8(n.streamsTo(l.address))}
 		pipes, failures := n.dialSet(routes, secrets, greeting)
 		if pipes != nil {
 			l.connected(pipes)
@@ -101,21 +102,34 @@ func describeFailures(routes []netip.AddrPort, failures []error) error {
 	return errors.Errorf("tried %s", strings.Join(tried, ", "))
 }
 
-// call is a connection whose hello has been answered.
-type call struct {
-	net.Conn          // perhaps through TLS
-	owned    net.Conn // closing this says nothing to the peer's TLS
-	socket   net.Conn
-	route    netip.AddrPort
+// connection is a stream that is not yet a pipe.
+type connection struct {
+	net.Conn                // wire, under the layers that the handshake agreed on
+	wire     *wire          // over the socket
+	owned    net.Conn       // closing this says nothing to the peer's TLS
+	route    netip.AddrPort // if this end dialed
 }
 
-func (c *call) hangUp() { _ = c.owned.Close() }
+func (c *connection) hangUp() { _ = c.owned.Close() }
+
+// during runs a step that blocks on the connection, and hangs up if it fails or ctx ends first.
+func (c *connection) during(ctx context.Context, step func() error) error {
+	stop := context.AfterFunc(ctx, c.hangUp)
+	err := step()
+	if stillOpen := stop(); !stillOpen && err == nil {
+		err = errors.WithStack(ctx.Err())
+	}
+	if err != nil {
+		c.hangUp()
+	}
+	return err
+}
 
 // dialSet returns all of a direction's streams, or none and a failure for each route.
 func (n *Network) dialSet(routes []netip.AddrPort, secrets []handshake.Name, greeting hello) (pipes []*pipe, _ []error) {
 	ctx, cancel := context.WithTimeout(n.ctx, handshake.Timeout)
 	defer cancel()
-	try := func(ctx context.Context, route netip.AddrPort) (c *call, err error) {
+	try := func(ctx context.Context, route netip.AddrPort) (c *connection, err error) {
 		err = errNotExpected
 		for _, name := range slices.Backward(secrets) { // the peer may be done with some
 			if secret, ok := n.keys.Find(name); ok {
@@ -130,7 +144,7 @@ func (n *Network) dialSet(routes []netip.AddrPort, secrets []handshake.Name, gre
 		}
 		return c, err
 	}
-	c, failures := netif.Race(ctx, routes, try, (*call).hangUp)
+	c, failures := netif.Race(ctx, routes, try, (*connection).hangUp)
 	for c != nil {
 		route := c.route
 		p, err := c.confirm(ctx)
@@ -149,19 +163,21 @@ func (n *Network) dialSet(routes []netip.AddrPort, secrets []handshake.Name, gre
 	return nil, failures
 }
 
-func (n *Network) dialRoute(ctx context.Context, route netip.AddrPort, secret handshake.Secret, h hello) (*call, error) {
+// dialRoute returns a connection whose hello has been answered.
+func (n *Network) dialRoute(ctx context.Context, route netip.AddrPort, secret handshake.Secret, h hello) (*connection, error) {
 	socket, err := new(net.Dialer).DialContext(ctx, "tcp", route.String())
 	if err != nil {
 		return nil, errors.WithStack(err)
 	}
-	c := &call{owned: fork.Conn(socket), socket: socket, route: route}
-	defer context.AfterFunc(ctx, c.hangUp)()
-	if c.Conn, err = handshake.DialRemote(&ciphertext{Conn: socket}, secret, n.TLS); err == nil {
-		message, _ := binary.Append(nil, binary.LittleEndian, h)
-		err = converse(c, message)
-	}
+	c := &connection{wire: &wire{Conn: socket}, owned: fork.Conn(socket), route: route}
+	err = c.during(ctx, func() (err error) {
+		if c.Conn, err = handshake.DialRemote(c.wire, secret, n.TLS); err != nil {
+			return err
+		}
+		message, _ := binary.Append(nil, binary.LittleEndian, h) // its size is fixed
+		return converse(c, message)
+	})
 	if err != nil {
-		c.hangUp()
 		return nil, err
 	}
 	return c, nil
@@ -182,48 +198,56 @@ func converse(conn net.Conn, message []byte) error {
 	return errors.WithStack(err)
 }
 
-func (c *call) confirm(ctx context.Context) (*pipe, error) {
-	defer c.hangUp()
-	defer context.AfterFunc(ctx, c.hangUp)()
-	if err := converse(c, []byte{agreed}); err != nil {
+func (c *connection) confirm(ctx context.Context) (*pipe, error) {
+	if err := c.during(ctx, func() error { return converse(c, []byte{agreed}) }); err != nil {
 		return nil, err
 	}
-	return newPipe(c.Conn, c.socket)
+	return newPipe(c)
 }
 
-// accept takes one stream. A stranger, or any failure, just gets the connection closed.
+// accept takes one stream. A stranger, or any failure, just gets the connection closed. The dialer has sent no frame by
+// then, and tries again.
 func (n *Network) accept(v *handshake.Visitor) {
-	defer v.Close()
-	defer context.AfterFunc(n.ctx, func() { _ = v.Close() })()
-	_ = v.SetDeadline(time.Now().Add(handshake.Timeout))
-	conn, name, err := n.keys.AcceptRemote(&ciphertext{Conn: v.Socket}, n.TLS)
-	handshake.Dismiss(v)
+	ctx, cancel := context.WithTimeout(n.ctx, handshake.Timeout)
+	defer cancel()
+	c := &connection{wire: &wire{Conn: v.Socket}, owned: v}
+	var l *link
 	var h hello
-	if err != nil || binary.Read(conn, binary.LittleEndian, &h) != nil || h.Version != version || h.To != n.id ||
-		h.Index >= h.Streams || h.Streams > MaxStreams {
+	err := c.during(ctx, func() (err error) {
+		var name handshake.Name
+		c.Conn, name, err = n.keys.AcceptRemote(c.wire, n.TLS)
+		handshake.Dismiss(v)
+		if err == nil {
+			l, h, err = n.answerHello(c, name)
+		}
+		return err
+	})
+	if err != nil {
 		return
+	}
+	p, err := newPipe(c)
+	if err == nil && !l.addStream(p, h) {
+		p.close()
+	}
+}
+
+// answerHello returns the link that a dialer wants, once the dialer has confirmed that it will use this connection.
+func (n *Network) answerHello(conn net.Conn, proved handshake.Name) (*link, hello, error) {
+	var h hello
+	if err := binary.Read(conn, binary.LittleEndian, &h); err != nil {
+		return nil, h, errors.WithStack(err)
+	}
+	if h.Version != version || h.To != n.id || h.Index >= h.Streams || h.Streams > MaxStreams {
+		return nil, h, errors.New("the hello is not for this endpoint")
 	}
 	n.mu.Lock()
 	l := n.links[h.From]
 	n.mu.Unlock()
-	if l == nil || !l.expects(name) {
-		_, _ = conn.Write([]byte{notYet})
-		return
-	} else if converse(conn, []byte{agreed}) != nil {
-		return
+	if l == nil || !l.expects(proved) {
+		_, err := conn.Write([]byte{notYet})
+		return nil, h, cmp.Or(err, errNotExpected)
 	}
-	// The answer is written under the link's lock: frames may follow it at once, and then the peer's end.
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.closed || !l.takesStream(h) {
-		return
-	}
-	if _, err := conn.Write([]byte{agreed}); err != nil {
-		return
-	}
-	if p, err := newPipe(conn, v.Socket); err == nil {
-		l.addStream(p, h)
-	}
+	return l, h, converse(conn, []byte{agreed})
 }
 
 // expects reports whether the link's peer should know the secret. Else any rank of any job here could pose as it.

@@ -51,6 +51,12 @@ func (l *link) Inbound() bool {
 func (l *link) Err() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if errors.Is(l.lost, transport.ErrDamaged) {
+		return l.lost // any other trouble follows from it
+	}
+	if broken := l.network.broken.Load(); broken != nil {
+		return *broken
+	}
 	switch patience := l.network.Patience; {
 	case l.failure != nil || patience == 0:
 	case l.dialing && time.Since(l.dialingSince) > patience:

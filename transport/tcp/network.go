@@ -3,6 +3,8 @@
 // Each direction of a link has connections of its own, which its sender dials when it first has a frame. A socket that
 // is closed with unread data resets its connection and loses what it had yet to send; one that is only written to
 // delivers it, even after its process has ended.
+//
+// A connection that leaves the machine has the checksums and the TLS of package handshake under its frames.
 package tcp
 
 import (
@@ -11,6 +13,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/pkg/errors"
@@ -47,6 +50,9 @@ type Network struct {
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
 
+	attempts atomic.Uint64         // counts the sets of streams that were dialed
+	broken   atomic.Pointer[error] // see breakDown
+
 	mu     sync.Mutex // taken before a link's
 	poller *poller    // nil until the first link
 	links  map[endpointID]*link
@@ -70,13 +76,20 @@ func Open(bell transport.Bell, o Options) (*Network, error) {
 	return n, nil
 }
 
-// spawn runs f, which must return soon after Close. A panic in it shows as a link that does not move.
+// spawn runs f, which must return soon after Close.
 func (n *Network) spawn(f func()) {
 	n.workers.Go(func() {
-		defer func() { _ = recover() }()
+		defer func() {
+			if value := recover(); value != nil {
+				n.breakDown(errors.Errorf("internal error, please report it: %v", value))
+			}
+		}()
 		f()
 	})
 }
+
+// breakDown makes every link report err, after the end of a goroutine that any of them may be waiting for.
+func (n *Network) breakDown(err error) { n.broken.CompareAndSwap(nil, &err) }
 
 // Speed is that of the fastest allowed interface, in bytes a second, or 0 if it is unknown.
 func (n *Network) Speed() float64 { return n.speed }
@@ -110,7 +123,11 @@ func (n *Network) Connect(peer []byte, secret handshake.Name) (transport.Remote,
 			return nil, err
 		}
 		n.poller = p
-		n.spawn(p.run)
+		n.spawn(func() {
+			if err := p.run(); err != nil {
+				n.breakDown(err)
+			}
+		})
 	}
 	l := n.links[endpointID(peer)]
 	if l == nil {

@@ -1,7 +1,6 @@
 package tcp
 
 import (
-	"crypto/tls"
 	"io"
 	"net"
 	"syscall"
@@ -13,42 +12,50 @@ import (
 	"goccl/internal/fork"
 )
 
-// pipe is a connection that never blocks. Go's poller does not know it, or every packet would wake a thread.
+// pipe is a connection that never blocks.
 type pipe struct {
 	fd     int
-	disown func()
+	close  func()
 	vector []unix.Iovec
 
-	secured *tls.Conn // nil without TLS
-	below   *ciphertext
-	sealed  int // bytes whose ciphertext is still in below
+	protected *protected // nil if the connection has neither checksums nor TLS
 }
 
-// newPipe takes over conn's socket, which the caller still closes.
-func newPipe(conn, socket net.Conn) (*pipe, error) {
-	raw, err := socket.(syscall.Conn).SyscallConn()
-	if err != nil {
-		return nil, errors.WithStack(err)
-	}
+// newPipe takes over a connection whose handshake is done. If it fails, the connection is closed.
+func newPipe(c *connection) (*pipe, error) {
 	p := new(pipe)
-	if closed := raw.Control(func(fd uintptr) { p.fd, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) }); closed != nil {
-		err = closed
-	}
-	if err != nil {
+	if err := p.takeSocket(c); err != nil {
+		c.hangUp()
 		return nil, errors.Wrap(err, "keeping a socket")
 	}
-	p.disown = fork.Own(p.fd)
-	if p.secured, _ = conn.(*tls.Conn); p.secured != nil {
-		p.below = p.secured.NetConn().(*ciphertext)
-		p.below.pipe = p
+	if c.Conn != net.Conn(c.wire) {
+		p.protected = &protected{conn: c.Conn, wire: c.wire}
+		c.wire.pipe = p
 	}
 	return p, nil
 }
 
+// takeSocket moves the socket to a descriptor that Go's poller does not know, or every packet would wake a thread. If
+// the process has none to spare, the pipe uses the one that it has, and is only slower.
+func (p *pipe) takeSocket(c *connection) error {
+	raw, err := c.wire.Conn.(syscall.Conn).SyscallConn()
+	if err != nil {
+		return errors.WithStack(err)
+	}
+	if err := raw.Control(func(fd uintptr) { p.fd = int(fd) }); err != nil {
+		return errors.WithStack(err)
+	}
+	p.close = c.hangUp
+	if duplicate, err := unix.FcntlInt(uintptr(p.fd), unix.F_DUPFD_CLOEXEC, 0); err == nil {
+		p.fd, p.close = duplicate, fork.Adopt(duplicate).Close
+		c.hangUp()
+	}
+	return nil
+}
+
 func closeAll(pipes []*pipe) {
 	for _, p := range pipes {
-		p.disown()
-		_ = unix.Close(p.fd)
+		p.close()
 	}
 }
 
@@ -88,72 +95,35 @@ func (p *pipe) transfer(d direction, parts ...[]byte) (int, error) {
 
 // read fills first, and may go on into second.
 func (p *pipe) read(first, second []byte) (int, error) {
-	if p.secured == nil {
-		return p.transfer(inward, first, second)
+	if p.protected != nil {
+		return p.protected.read(first)
 	}
-	n, err := p.secured.Read(first)
-	if n > 0 || errors.Is(err, errWouldWait) {
-		err = nil // a lasting one comes again
-	}
-	return n, err
+	return p.transfer(inward, first, second)
 }
 
 // write returns how many bytes the kernel has taken. The next call must begin with the rest.
 func (p *pipe) write(parts [][]byte) (int, error) {
-	if p.secured == nil {
-		return p.transfer(outward, parts...)
+	if p.protected != nil {
+		return p.protected.write(parts)
 	}
-	c := p.below
-	if p.sealed == 0 {
-		c.unsent, c.sent = c.unsent[:0], 0
-		for _, part := range parts {
-			if _, err := p.secured.Write(part); err != nil {
-				return 0, errors.WithStack(err)
-			}
-			p.sealed += len(part)
-		}
-	}
-	n, err := p.transfer(outward, c.unsent[c.sent:])
-	if c.sent += n; c.sent < len(c.unsent) {
-		return 0, err
-	}
-	n, p.sealed = p.sealed, 0
-	return n, nil
+	return p.transfer(outward, parts...)
+}
+
+// holdsUnsent reports whether the pipe has its own copy of all that the last write left over. It will then not look at
+// those bytes again.
+func (p *pipe) holdsUnsent() bool { return p.protected != nil && p.protected.encoded > 0 }
+
+// wouldWait reports whether the socket has no byte to read, and has not ended. It leaves an error for the next read.
+func (p *pipe) wouldWait() bool {
+	state := unix.PollFd{Fd: int32(p.fd), Events: unix.POLLIN}
+	var now unix.Timespec
+	ready, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&state)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
+	return errno == 0 && ready == 0
 }
 
 // hungUp reports whether the other end has closed the connection.
 func (p *pipe) hungUp() bool {
 	state := []unix.PollFd{{Fd: int32(p.fd), Events: unix.POLLRDHUP}}
-	_, _ = unix.Poll(state, 0)
+	_, _ = unix.Poll(state, 0) // if it fails, the link is only kept for longer
 	return state[0].Revents != 0
-}
-
-// ciphertext is what TLS reads and writes: the connection during the handshake, and a pipe after it.
-type ciphertext struct {
-	net.Conn
-	pipe   *pipe
-	unsent []byte
-	sent   int
-}
-
-// errWouldWait is temporary, which lets TLS read again.
-var errWouldWait error = unix.EAGAIN
-
-func (c *ciphertext) Read(b []byte) (int, error) {
-	if c.pipe == nil {
-		return c.Conn.Read(b)
-	}
-	n, err := c.pipe.transfer(inward, b)
-	if n == 0 && err == nil {
-		err = errWouldWait
-	}
-	return n, err
-}
-
-func (c *ciphertext) Write(b []byte) (int, error) {
-	if c.pipe == nil {
-		return c.Conn.Write(b)
-	}
-	c.unsent = append(c.unsent, b...)
-	return len(b), nil
 }

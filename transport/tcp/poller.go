@@ -71,18 +71,22 @@ func (p *poller) watchRoom(fd int, l *link) error {
 
 func (p *poller) forget(fd int) { p.full.Delete(fd) }
 
-func (p *poller) run() {
+// run returns nil after stop.
+func (p *poller) run() error {
 	var events, ignored [64]unix.EpollEvent
 	for {
-		n, _ := unix.EpollWait(p.events, events[:], -1) // only a signal can make it fail
+		n, err := unix.EpollWait(p.events, events[:], -1)
+		if err != nil && !errors.Is(err, unix.EINTR) {
+			return errors.Wrap(err, "waiting for sockets")
+		}
 		for _, event := range events[:max(n, 0)] {
 			switch fd := int(event.Fd); fd {
 			case p.stopper:
-				return
+				return nil
 			case p.arrivals:
 				p.watching.Store(false)
 				for taken := len(ignored); taken == len(ignored); {
-					taken, _ = unix.EpollWait(p.arrivals, ignored[:], 0)
+					taken, _ = unix.EpollWait(p.arrivals, ignored[:], 0) // what is left rings again
 				}
 			default:
 				if l, ok := p.full.Load(fd); ok {
@@ -94,6 +98,7 @@ func (p *poller) run() {
 	}
 }
 
+// stop cannot fail: an eventfd refuses a write only when its count would overflow.
 func (p *poller) stop() { _, _ = unix.Write(p.stopper, []byte{1, 0, 0, 0, 0, 0, 0, 0}) }
 
 func (p *poller) close() {

@@ -47,25 +47,37 @@ func (l *link) inward() (pipes []*pipe) {
 	return pipes
 }
 
-// takesStream reports whether a hello continues the present set of streams, or begins one in place of an unused set.
+// takesStream reports whether a hello continues the present set of streams, or begins a later one in place of an unused
+// set. The hello of an attempt that the dialer has given up may arrive after that of the next.
 func (l *link) takesStream(h hello) bool {
 	if h.Index == 0 {
-		return len(l.in) == 0 || !l.hearing.Load() || l.in[0].frames == 0
+		return len(l.in) == 0 || h.Attempt > l.attempt && (!l.hearing.Load() || l.in[0].frames == 0)
 	}
 	return h.Attempt == l.attempt && int(h.Index) == len(l.in)
 }
 
-func (l *link) addStream(p *pipe, h hello) {
+// addStream takes over p, and tells the dialer to send; or it reports false. The dialer's frames count as delivered from
+// then on, so everything that can fail comes before that answer. The lock keeps Inbound from saying no in between.
+func (l *link) addStream(p *pipe, h hello) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.closed || !l.takesStream(h) {
+		return false
+	}
+	if err := l.network.poller.addInward(p.fd); err != nil {
+		l.lost = errors.Wrapf(err, "cannot watch the connection from %v", l.address.IPs())
+		return false
+	}
+	if n, err := p.write([][]byte{{agreed}}); n == 0 || err != nil {
+		return false
+	}
 	if h.Index == 0 {
 		l.dropStreams()
 	}
-	l.in, l.attempt = append(l.in, &stream{source: p, pipe: p}), h.Attempt
-	if err := l.network.poller.addInward(p.fd); err != nil {
-		l.dropStreams()
-		l.failure = errors.Wrap(err, "watching a connection")
-	}
+	l.in, l.attempt, l.lost = append(l.in, &stream{source: p, pipe: p}), h.Attempt, nil
 	l.hearing.Store(len(l.in) == int(h.Streams))
 	l.network.bell.Ring()
+	return true
 }
 
 func (l *link) dropStreams() {
@@ -86,12 +98,14 @@ func (l *link) Receive(f *transport.Frame) bool {
 	s := l.in[l.reading]
 	ok, err := s.next(f, len(l.in))
 	if err != nil {
-		if l.hearing.Store(false); s.frames > 0 || !errors.Is(err, io.EOF) { // else the dialer is trying again
+		l.hearing.Store(false)
+		if s.frames > 0 || !errors.Is(err, io.EOF) { // else the dialer is trying again
 			l.lost = errors.Wrapf(err, "the connection from %v ended", l.address.IPs())
 		}
 	} else if ok {
-		if l.reading = int(s.prefix.next); s.frames%delayAcksEvery == 1 {
-			_ = unix.SetsockoptInt(s.pipe.fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0)
+		l.reading = int(s.prefix.next)
+		if s.frames%delayAcksEvery == 1 {
+			_ = unix.SetsockoptInt(s.pipe.fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0) // only for speed
 		}
 	}
 	return ok

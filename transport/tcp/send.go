@@ -70,13 +70,20 @@ func (l *link) SendFrom(h transport.Header, s transport.Slot, from unsafe.Pointe
 		l.flush()
 	}
 	l.enqueue(h, s, n)
-	frame, payload, taken := onWire(s), unsafe.Slice((*byte)(from), n), 0
-	if n >= batchBytes && len(l.queue) == 1 && l.out != nil && l.failure == nil && l.out[l.writing].secured == nil {
-		taken, _ = l.out[l.writing].transfer(outward, frame[:prefixSize], payload) // flush meets an error again
+	frame, payload := onWire(s), unsafe.Slice((*byte)(from), n)
+	taken, needed := 0, true
+	if n >= batchBytes && len(l.queue) == 1 && l.out != nil && l.failure == nil {
+		p := l.out[l.writing]
+		l.parts = append(l.parts[:0], frame[:prefixSize], payload)
+		taken = l.write(p, l.parts)
+		needed = !p.holdsUnsent()
 	}
-	rest := max(taken-prefixSize, 0)
-	copy(frame[prefixSize+rest:], payload[rest:])
-	if l.advance(taken); l.queued >= batchBytes {
+	if needed {
+		rest := max(taken-prefixSize, 0)
+		copy(frame[prefixSize+rest:], payload[rest:])
+	}
+	l.advance(taken)
+	if l.queued >= batchBytes {
 		l.flush()
 	}
 }
@@ -125,14 +132,22 @@ func (l *link) flush() {
 	}
 	for l.out != nil && len(l.queue) > 0 && !l.blocked && l.failure == nil {
 		p := l.out[l.writing]
-		n, err := p.write(l.batch())
-		if l.advance(n); n == 0 && err == nil {
-			l.blocked, err = true, l.network.poller.watchRoom(p.fd, l)
-		}
-		if err != nil {
-			l.failure = errors.Wrapf(err, "the connection to %v broke", l.address.IPs())
+		taken := l.write(p, l.batch())
+		l.advance(taken)
+		if taken == 0 && l.failure == nil {
+			l.blocked = true
+			l.failure = errors.Wrap(l.network.poller.watchRoom(p.fd, l), "cannot watch the connection")
 		}
 	}
+}
+
+// write returns how many bytes the kernel has taken. An error fails the link.
+func (l *link) write(p *pipe, parts [][]byte) int {
+	taken, err := p.write(parts)
+	if err != nil {
+		l.failure = errors.Wrapf(err, "the connection to %v broke", l.address.IPs())
+	}
+	return taken
 }
 
 // batch is the first frames, as far as they are for one stream.

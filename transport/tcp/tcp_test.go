@@ -82,7 +82,7 @@ func TestEitherEndCanAskForTLS(t *testing.T) {
 	for _, ends := range [][2]linktest.End{{first, second}, {second, first}} {
 		post(ends[0], 8)
 		eventually(t, "arrival", func() bool { return ends[1].Receive(new(transport.Frame)) })
-		if ends[1].Link.(*link).in[0].pipe.secured == nil {
+		if ends[1].Link.(*link).in[0].pipe.protected == nil {
 			t.Error("a direction is not encrypted")
 		}
 	}
