@@ -30,7 +30,7 @@ var layers = [][]string{
 	{"core/internal/fault", "core/internal/launcher"},
 	{"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest"},
 	{"transport", "internal/fdpass"},
-	{"internal/handshake"},
+	{"internal/handshake", "internal/memfile"},
 	{"internal/align", "internal/cpu", "internal/fork", "internal/netif", "internal/netns", "internal/redistest"},
 	{"internal/clock"},
 }

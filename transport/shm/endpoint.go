@@ -4,6 +4,7 @@ package shm
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/hex"
@@ -14,6 +15,7 @@ import (
 
 	"goccl/internal/fork"
 	"goccl/internal/handshake"
+	"goccl/internal/memfile"
 	"goccl/transport"
 )
 
@@ -30,6 +32,7 @@ type Endpoint struct {
 	home           *home
 	homeMemory     Memory
 	homeFile       fork.File
+	cannotShare    error // if it is set, there is no homeFile
 	sentinel       sentinel
 	listener       *net.UnixListener
 	disownListener func()
@@ -54,7 +57,13 @@ func Open(onDeath func()) (*Endpoint, error) {
 	e := &Endpoint{links: map[Address]*link{}, boards: map[handshake.Name]*inbox{}, changed: make(chan struct{})}
 	_, _ = rand.Read(e.address[:]) // documented never to fail
 	var err error
-	if e.homeMemory, e.homeFile, err = create("goccl-home", homeSize); err != nil {
+	e.cannotShare = memfile.Fits(int64(segmentSize))
+	if e.cannotShare == nil {
+		e.homeMemory, e.homeFile, err = create("goccl-home", homeSize)
+	} else {
+		e.homeMemory, err = createUnshared(homeSize)
+	}
+	if err != nil {
 		return nil, err
 	}
 	if e.listener, err = net.ListenUnix("unix", e.address.socket()); err != nil {
@@ -73,6 +82,11 @@ func Open(onDeath func()) (*Endpoint, error) {
 
 // Address is what peers pass to Connect.
 func (e *Endpoint) Address() Address { return e.address }
+
+// CannotShare says why the endpoint can link only to itself, or returns nil if it can link to others.
+func (e *Endpoint) CannotShare() error {
+	return cmp.Or(e.cannotShare, memfile.Fits(int64(segmentSize))) // the limit may have been lowered since Open
+}
 
 // Bell rings for all of the endpoint's links.
 func (e *Endpoint) Bell() transport.Bell { return &e.home.bell }

@@ -128,18 +128,29 @@ func (e *Endpoint) deliver(
 	if err := e.write(conn, kind, files...); err != nil {
 		return offer{}, err
 	}
-	return read(conn)
+	answer, err := read(conn)
+	if errors.Is(err, io.EOF) {
+		err = errors.New("it did not take the memory; has it exited, or reached its limit on open files (ulimit -n) or on address space (ulimit -v)?")
+	}
+	return answer, err
 }
 
 func (e *Endpoint) offerLink(ctx context.Context, peer Address, secret handshake.Secret) (*link, error) {
+	if peer == e.address {
+		own, err := createUnshared(segmentSize)
+		if err != nil {
+			return nil, err
+		}
+		return newLink(e, own, loopback, e.home), nil
+	}
+	if err := e.CannotShare(); err != nil {
+		return nil, err
+	}
 	shared, file, err := create("goccl-link", segmentSize)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	if peer == e.address {
-		return newLink(e, shared, loopback, e.home), nil
-	}
 	answer, err := e.deliver(ctx, peer, secret, offersLink, e.homeFile, file)
 	if err != nil {
 		shared.Unmap()
@@ -216,7 +227,7 @@ func (e *Endpoint) accept(ctx context.Context, conn *net.UnixConn) {
 		return
 	}
 	name, err := e.keys.Accept(conn)
-	if err != nil {
+	if err != nil || e.cannotShare != nil {
 		return
 	}
 	o, err := read(conn)
@@ -228,7 +239,7 @@ func (e *Endpoint) accept(ctx context.Context, conn *net.UnixConn) {
 	// has what it needs.
 	e.update(func() {
 		if o.kind == offersLink && e.takeLink(o) || o.kind == offersBoard && e.takeBoard(o, name) {
-			_ = e.write(conn, offersHome, e.homeFile)
+			_ = e.write(conn, offersHome, e.homeFile) // without it the dialer fails, and that ends the communicator
 		}
 	})
 }

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"goccl/internal/fork"
+	"goccl/internal/memfile"
 )
 
 // Memory is a mapping of a memfd. It has no name in any file system, so it cannot outlive its processes, and its pages
@@ -21,20 +22,25 @@ func (m Memory) addr() unsafe.Pointer { return unsafe.Pointer(&m[0]) }
 
 // create makes zeroed memory. The caller closes the descriptor once its peers have it.
 func create(name string, size int) (Memory, fork.File, error) {
-	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC)
+	file, err := memfile.Create(name, size)
 	if err != nil {
-		return nil, fork.File{}, errors.Wrap(err, "memfd_create")
-	}
-	file := fork.Adopt(fd)
-	if err := unix.Ftruncate(fd, int64(size)); err != nil {
-		file.Close()
-		return nil, fork.File{}, errors.Wrap(err, "sizing shared memory")
+		return nil, fork.File{}, err
 	}
 	memory, err := attach(file, size)
 	if err != nil {
 		file.Close()
 	}
 	return memory, file, err
+}
+
+// createUnshared makes zeroed memory for this process alone. It is no file, so no limit on a file's size applies.
+func createUnshared(size int) (Memory, error) {
+	memory, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return nil, errors.Wrap(err, "mapping memory")
+	}
+	_ = unix.Madvise(memory, unix.MADV_DONTFORK) // at worst a forked child keeps the pages alive
+	return memory, nil
 }
 
 // attach maps a file that must hold at least size bytes: touching a page past its end would kill the process.
