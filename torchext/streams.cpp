@@ -1,0 +1,137 @@
+#include "streams.h"
+
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <list>
+
+#include "process.h"
+
+namespace goccl {
+namespace {
+
+// Whether a CUDA graph is being captured on the stream. torch 2.11 can tell only through CUDA's headers, which the
+// backend is built without, so this asks the driver that torch has loaded.
+bool isCapturing(const c10::Stream& stream) {
+  using Query = int (*)(void* stream, int* status);
+  static void* const driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  static const auto query = reinterpret_cast<Query>(driver ? dlsym(driver, "cuStreamIsCapturing") : nullptr);
+  if (!query) fail("the CUDA driver, libcuda.so.1, is not loaded or has no cuStreamIsCapturing");
+  int status = 0;  // CU_STREAM_CAPTURE_STATUS_NONE. An error leaves it, and shows in the next use of the stream.
+  query(stream.native_handle(), &status);
+  return status != 0;
+}
+
+bool hasContext(int64_t index) {
+  const at::CUDAHooksInterface& cuda = at::detail::getCUDAHooks();
+  return cuda.hasCUDA() && index >= 0 && index < cuda.deviceCount() &&
+         cuda.hasPrimaryContext(static_cast<c10::DeviceIndex>(index));
+}
+
+// The present end of a stream's work. Every use of the event selects its GPU first: CUDA would otherwise make a
+// context on the thread's current one, which is GPU 0 unless the thread has chosen another.
+class StreamMark {
+ public:
+  explicit StreamMark(const c10::Stream& stream) : device_(stream.device()) {
+    const c10::DeviceGuard guard(device_);
+    event_.emplace(c10::kCUDA).record(stream);
+  }
+
+  ~StreamMark() {
+    try {
+      const c10::DeviceGuard guard(device_);
+      event_.reset();
+    } catch (const std::exception&) {
+      // The GPU has failed, which the program learns from its next use of it.
+    }
+  }
+
+  bool reached() const {
+    const c10::DeviceGuard guard(device_);
+    return event_->query();
+  }
+
+ private:
+  const c10::Device device_;
+  std::optional<c10::Event> event_;
+};
+
+// A stream that is being captured runs nothing, and asking about its progress would spoil the capture.
+bool isBusy(const c10::Stream& stream) {
+  const c10::DeviceGuard guard(stream.device());
+  return !isCapturing(stream) && !stream.query();
+}
+
+}  // namespace
+
+void passGate(const Gate& gate, Comm& comm) {
+  try {
+    for (const Poller poller; !gate();) poller.sleep();
+  } catch (const std::exception&) {
+    comm.abort();
+    throw;
+  }
+}
+
+void Streams::order(const c10::Stream& stream, bool hasCopies) {
+  std::unique_lock lock(mutex_);
+  const std::optional<c10::Stream> last = std::exchange(lastStream_, stream);
+  const bool lastHadCopies = std::exchange(lastHadCopies_, hasCopies);
+  lock.unlock();
+  if (!last || *last == stream || !(hasCopies || lastHadCopies)) return;
+  // CUDA allows no wait across the edge of a capture. A replay is ordered by its stream alone.
+  if (last->device() != stream.device() || isCapturing(*last) != isCapturing(stream)) return;
+  c10::Event end(c10::kCUDA);
+  end.record(*last);
+  end.block(stream);
+}
+
+Gate Streams::barrierGate(std::optional<int64_t> named, const std::optional<c10::Stream>& side,
+                          std::shared_ptr<Comm> comm, double timeout) const {
+  std::vector<c10::DeviceIndex> devices;
+  const c10::DeviceIndex own = device_;
+  if (own >= 0) devices.push_back(own);
+  if (named && *named != own && hasContext(*named)) devices.push_back(static_cast<c10::DeviceIndex>(*named));
+  if (devices.empty() || comm->inherited() || comm->status() != gocclSuccess) return nullptr;
+
+  const auto marks = std::make_shared<std::list<StreamMark>>();
+  for (const c10::DeviceIndex index : devices) {
+    const c10::Stream current = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(c10::Device(c10::kCUDA, index));
+    const c10::DeviceGuard guard(current.device());
+    if (isCapturing(current)) return nullptr;  // Asking about any other stream could spoil the capture too.
+    if (isBusy(current)) marks->emplace_back(current);
+  }
+  if (side && isBusy(*side)) marks->emplace_back(*side);
+  if (marks->empty()) return nullptr;
+
+  return [marks, comm = std::move(comm), timeout, clock = Poller()] {
+    // A failed call may hold its stream for ever. The barrier then starts, and reports the failure.
+    if (comm->status() != gocclSuccess) return true;
+    if (std::all_of(marks->begin(), marks->end(), std::mem_fn(&StreamMark::reached))) return true;
+    if (timeout > 0 && clock.elapsed() > timeout) {
+      fail("a barrier timed out after ", timeout, " s while it waited for this rank's CUDA stream");
+    }
+    return false;
+  };
+}
+
+void Streams::holdBarrier(Gate started) {
+  const std::lock_guard lock(mutex_);
+  heldBarrier_.swap(started);
+  holdsBarrier_ = true;
+}
+
+void Streams::startHeldBarrier(Comm& comm) {
+  if (!holdsBarrier_ || comm.inherited()) return;
+  std::unique_lock lock(mutex_);
+  const Gate started = heldBarrier_;
+  lock.unlock();
+  passGate(started, comm);
+  holdsBarrier_ = false;
+}
+
+}  // namespace goccl

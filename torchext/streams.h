@@ -1,0 +1,56 @@
+// What a group must remember of CUDA streams: to order the copies around its collectives, and for its barriers.
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "comm.h"
+
+namespace goccl {
+
+// Says whether a call may start now. It does not block, and throws if the call never may.
+using Gate = std::function<bool()>;
+
+// Blocks until the gate opens. After an exception the group is aborted, as the other ranks would wait for the call.
+void passGate(const Gate& gate, Comm& comm);
+
+// Its methods are safe for concurrent use.
+class Streams {
+ public:
+  // Records that the group has made a call on this GPU.
+  void noteDevice(c10::Device device) { device_ = device.index(); }
+
+  // Call it before enqueueing collectives on `stream`. The core orders a group's collectives whatever their streams,
+  // but knows nothing of the copies to and from stand-ins. So if these collectives or the last ones have copies,
+  // `stream` is made to wait for the stream of the last ones.
+  void order(const c10::Stream& stream, bool hasCopies);
+
+  // Returns a gate that opens when the work now enqueued has run, or an empty one if there is no such work. It covers
+  // `side`, and the current streams of the group's GPU and of GPU `named`, if the process already uses that. The gate
+  // also opens if `comm` fails, and throws after `timeout` seconds unless that is 0.
+  Gate barrierGate(std::optional<int64_t> named, const std::optional<c10::Stream>& side, std::shared_ptr<Comm> comm,
+                   double timeout) const;
+
+  // Remembers an asynchronous barrier that waits at its gate. `started` tries to start it, and says whether it has.
+  void holdBarrier(Gate started);
+
+  // Blocks until that barrier has started, if there is one. The group's next CPU collective must not overtake it.
+  void startHeldBarrier(Comm& comm);
+
+ private:
+  std::atomic<c10::DeviceIndex> device_{-1};  // Negative until the group's first CUDA call.
+  std::atomic<bool> holdsBarrier_{false};
+
+  std::mutex mutex_;  // Guards what follows.
+  std::optional<c10::Stream> lastStream_;
+  bool lastHadCopies_ = false;
+  Gate heldBarrier_;
+};
+
+}  // namespace goccl
