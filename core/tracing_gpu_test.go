@@ -15,7 +15,7 @@ import (
 
 // tree is a trace of one process, whose events have been checked to nest.
 type tree struct {
-	*trace.Process
+	*trace.Loaded
 	children map[[2]uint64][]trace.Event
 }
 

@@ -102,7 +102,7 @@ func traceCommand() *cobra.Command {
 	}
 	output := command.Flags().StringP("output", "o", "", "write the merged timeline to this `file`")
 	command.RunE = func(cmd *cobra.Command, args []string) error {
-		return inspect.Trace(cmd.OutOrStdout(), args[0], *output)
+		return inspect.Trace(cmd.Context(), cmd.OutOrStdout(), args[0], *output)
 	}
 	return command
 }

@@ -73,10 +73,12 @@ func atSpeed(bytes float64) string {
 }
 
 // brief keeps three digits.
-func brief(d time.Duration) string {
+func brief(d time.Duration) string { return threeDigits(d).String() }
+
+func threeDigits(d time.Duration) time.Duration {
 	unit := time.Duration(1)
 	for d/unit >= 1000 {
 		unit *= 10
 	}
-	return d.Round(unit).String()
+	return d.Round(unit)
 }

@@ -3,6 +3,7 @@ package inspect
 import (
 	"bufio"
 	"cmp"
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -27,7 +28,7 @@ type entry struct {
 
 func microseconds(ns int64) json.Number { return json.Number(fmt.Sprintf("%d.%03d", ns/1000, ns%1000)) }
 
-func writeTimeline(file io.Writer, processes []*trace.Process) error {
+func writeTimeline(ctx context.Context, file io.Writer, processes []*trace.Process) error {
 	out, separator := bufio.NewWriter(file), `{"displayTimeUnit":"ns","traceEvents":[`
 	write := func(e *entry) {
 		text, _ := json.Marshal(e)
@@ -39,8 +40,7 @@ func writeTimeline(file io.Writer, processes []*trace.Process) error {
 		title := fmt.Sprintf("rank %d (%s, pid %d)", p.Comms[1].Rank, p.Host, p.PID)
 		write(&entry{Phase: "M", Name: "process_name", Process: i + 1, Args: map[string]any{"name": title}})
 		layouts := map[int]*layout{}
-		for j := range p.Events {
-			e := &p.Events[j]
+		err := p.EachEvent(ctx, func(e *trace.Event) {
 			if layouts[e.Comm] == nil {
 				layouts[e.Comm] = &layout{trackOf: map[uint64]*track{}}
 			}
@@ -52,6 +52,9 @@ func writeTimeline(file io.Writer, processes []*trace.Process) error {
 			}
 			name, args := describe(e)
 			write(&entry{"X", name, e.Kind, i + 1, t.id, microseconds(e.Start), microseconds(e.End - e.Start), args})
+		})
+		if err != nil {
+			return err
 		}
 	}
 	fmt.Fprintln(out, "\n]}")
@@ -80,8 +83,8 @@ func describe(e *trace.Event) (name string, args map[string]any) {
 // sibling goes beside it.
 type layout struct {
 	tracks  []*track
-	trackOf map[uint64]*track
-	next    int // where the search for a free one begins
+	trackOf map[uint64]*track // of the events that are open on a track
+	next    int               // where the search for a free one begins
 }
 
 type track struct {
@@ -89,12 +92,15 @@ type track struct {
 	open []*trace.Event
 }
 
-// top returns the innermost event that is open at a time, or nil.
-func (t *track) top(at int64) *trace.Event {
-	for ; len(t.open) > 0; t.open = t.open[:len(t.open)-1] {
-		if e := t.open[len(t.open)-1]; e.End > at {
+// top returns a track's innermost event that is open at a time, or nil. It forgets those that have ended by then.
+func (l *layout) top(t *track, at int64) *trace.Event {
+	for len(t.open) > 0 {
+		e := t.open[len(t.open)-1]
+		if e.End > at {
 			return e
 		}
+		t.open = t.open[:len(t.open)-1]
+		delete(l.trackOf, e.ID)
 	}
 	return nil
 }
@@ -102,14 +108,14 @@ func (t *track) top(at int64) *trace.Event {
 func (l *layout) place(e *trace.Event) *track {
 	const looks = 64
 	t := l.trackOf[e.Parent]
-	if t == nil || t.top(e.Start) == nil || t.top(e.Start).ID != e.Parent {
+	if t == nil || l.top(t, e.Start) == nil || l.top(t, e.Start).ID != e.Parent {
 		t = nil
 		for i := 0; t == nil && i < min(len(l.tracks), 2*looks); i++ {
 			if t = l.tracks[i]; i >= looks { // the first few keep their places; the rest take turns
 				l.next++
 				t = l.tracks[looks+l.next%(len(l.tracks)-looks)]
 			}
-			if t.top(e.Start) != nil {
+			if l.top(t, e.Start) != nil {
 				t = nil
 			}
 		}

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/pkg/errors"
@@ -17,6 +18,7 @@ import (
 	"goccl/core/internal/config"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/topo"
+	"goccl/internal/clock"
 )
 
 // Topology describes a file in the format of NCCL_TOPO_FILE or, with no file, this machine. XML is for one machine, and
@@ -83,10 +85,11 @@ func writeHosts(out io.Writer, hosts []*topo.Machine) {
 
 // askNVML returns none if the helper is missing, fails or hangs, as NVML does on a GPU that has fallen off its bus.
 func askNVML(helper string) (cards []topo.Card) {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	ctx, cancel := clock.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	command := exec.CommandContext(ctx, helper)
 	command.Env = append(os.Environ(), "LD_BIND_NOW=")
+	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL} // a helper that hangs must not outlive an interrupted command
 	if text, err := command.Output(); err != nil || json.Unmarshal(text, &cards) != nil {
 		return nil
 	}

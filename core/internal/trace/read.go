@@ -2,8 +2,9 @@ package trace
 
 import (
 	"bufio"
-	"cmp"
+	"context"
 	"encoding/json"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,57 +12,102 @@ import (
 	"github.com/pkg/errors"
 )
 
+// Recording is the files of one directory, ready to be read in the order of time. Its events lie in a temporary file, so
+// its memory does not grow with their number.
+type Recording struct {
+	Processes []*Process // by rank
+
+	// Doubt is how far apart the common clock may leave two processes, in nanoseconds. It is negative if some clocks could
+	// be aligned only by the time of day.
+	Doubt int64
+
+	sorter *sorter
+}
+
 // Process is one file.
 type Process struct {
-	Host   string
-	PID    int
-	Comms  map[int]Communicator
-	Events []Event // by Start, parents first
+	Host  string
+	PID   int
+	Comms map[int]Communicator
 
 	header      header
 	comparisons []Comparison
+	runs        []run
+	firstStart  int64
+	toCommon    func(int64) int64
 }
 
-// Read loads a directory's files, and puts their events on one clock that starts at zero. doubt is how far apart that
-// may have left two of them, in nanoseconds; it is negative if some clocks could be aligned only by the time of day.
-func Read(directory string) (all []*Process, doubt int64, err error) {
+// Load reads a directory's files, and puts their events on one clock that starts at zero. The caller closes the result.
+func Load(ctx context.Context, directory string) (*Recording, error) {
 	entries, err := os.ReadDir(directory)
 	if err != nil {
-		return nil, 0, errors.WithStack(err)
+		return nil, errors.WithStack(err)
 	}
+	sorter, err := newSorter(directory)
+	if err != nil {
+		return nil, err
+	}
+	r := &Recording{sorter: sorter}
 	for _, entry := range entries {
-		if ours, _ := filepath.Match(filePattern, entry.Name()); ours {
-			p, err := readFile(filepath.Join(directory, entry.Name()))
-			if err != nil {
-				return nil, 0, err
-			}
-			if len(p.Comms) > 0 {
-				all = append(all, p)
-			}
+		if ours, _ := filepath.Match(filePattern, entry.Name()); !ours {
+			continue
+		}
+		p, err := readFile(ctx, filepath.Join(directory, entry.Name()), sorter)
+		if err != nil {
+			r.Close()
+			return nil, err
+		}
+		if len(p.Comms) > 0 {
+			r.Processes = append(r.Processes, p)
 		}
 	}
-	if len(all) == 0 {
-		return nil, 0, errors.Errorf("%s has no trace; run the job with GOCCL_TRACE=%[1]s", directory)
+	if len(r.Processes) == 0 {
+		r.Close()
+		return nil, errors.Errorf("%s has no trace; run the job with GOCCL_TRACE=%[1]s", directory)
 	}
-	slices.SortStableFunc(all, func(a, b *Process) int { return a.Comms[1].Rank - b.Comms[1].Rank })
-	return all, align(all), nil
+	slices.SortStableFunc(r.Processes, func(a, b *Process) int { return a.Comms[1].Rank - b.Comms[1].Rank })
+	r.Doubt = align(r.Processes)
+	return r, nil
+}
+
+// Close frees the temporary file.
+func (r *Recording) Close() { r.sorter.close() }
+
+// EachEvent visits the process's events by their start, parents first. visit may keep them. An event that was written
+// more than once, at first as unfinished, is visited once, in its last state.
+func (p *Process) EachEvent(ctx context.Context, visit func(*Event)) error {
+	var previous *Event
+	return merge(ctx, p.runs, func(e *Event) {
+		if previous != nil && e.ID == previous.ID && e.Comm == previous.Comm {
+			return
+		}
+		previous = e
+		e.Start, e.End = p.toCommon(e.Start), p.toCommon(e.End)
+		visit(e)
+	})
 }
 
 // readFile forgives a last line that was cut short.
-func readFile(path string) (*Process, error) {
+func readFile(ctx context.Context, path string, sorter *sorter) (*Process, error) {
 	in, err := os.Open(path) //nolint:gosec // the user names the directory
 	if err != nil {
 		return nil, errors.WithStack(err)
 	}
 	defer in.Close()
-	p, lines := &Process{Comms: map[int]Communicator{}}, bufio.NewScanner(in)
+	p := &Process{Comms: map[int]Communicator{}, firstStart: math.MaxInt64}
+	lines := bufio.NewScanner(in)
 	lines.Buffer(nil, 16<<20)
 	var broken error
 	for number := 1; lines.Scan(); number++ {
-		var l line
-		switch err := json.Unmarshal(lines.Bytes(), &l); {
-		case broken != nil:
+		if ctx.Err() != nil {
+			return nil, errors.WithStack(ctx.Err())
+		}
+		if broken != nil {
 			return nil, broken
+		}
+		var l line
+		err := json.Unmarshal(lines.Bytes(), &l)
+		switch {
 		case err != nil:
 			broken = errors.Wrapf(err, "%s, line %d", path, number)
 		case l.Header != nil && l.Header.Version != formatVersion:
@@ -73,86 +119,40 @@ func readFile(path string) (*Process, error) {
 		case l.Clock != nil:
 			p.comparisons = append(p.comparisons, *l.Clock)
 		case l.Event != nil:
-			p.Events = append(p.Events, *l.Event)
-		}
-	}
-	slices.SortFunc(p.Events, func(a, b Event) int {
-		return cmp.Or(cmp.Compare(a.Start, b.Start), cmp.Compare(a.ID, b.ID), a.Comm-b.Comm, cmp.Compare(b.End, a.End))
-	})
-	p.Events = slices.CompactFunc(p.Events, func(a, b Event) bool { return a.ID == b.ID && a.Comm == b.Comm })
-	return p, errors.Wrap(lines.Err(), path)
-}
-
-// conversion takes a time to the common clock.
-type conversion struct {
-	convert func(int64) int64
-	doubt   int64
-}
-
-func align(all []*Process) (doubt int64) {
-	compared := map[string]map[string][]Comparison{} // by the two clocks, either way round
-	add := func(from string, c Comparison) {
-		if compared[from] == nil {
-			compared[from] = map[string][]Comparison{}
-		}
-		compared[from][c.With] = append(compared[from][c.With], c)
-	}
-	for _, p := range all {
-		for _, c := range p.comparisons {
-			add(p.header.Clock, c)
-			add(c.With, Comparison{p.header.Clock, c.At + c.Offset, -c.Offset, c.Error})
-		}
-	}
-	known, guessed, first := map[string]conversion{}, false, int64(1<<63-1)
-	for _, p := range all {
-		if clock := p.header.Clock; known[clock].convert == nil {
-			guessed = guessed || len(known) > 0
-			known[clock] = conversion{convert: func(t int64) int64 { return t + p.header.Epoch }}
-			for queue := []string{clock}; len(queue) > 0; queue = queue[1:] {
-				for other := range compared[queue[0]] {
-					if known[other].convert == nil {
-						known[other], queue = through(compared[other][queue[0]], known[queue[0]]), append(queue, other)
-					}
-				}
+			p.firstStart = min(p.firstStart, l.Event.Start)
+			if err := sorter.add(l.Event); err != nil {
+				return nil, err
 			}
 		}
-		c := known[p.header.Clock]
-		doubt = max(doubt, c.doubt)
-		for i := range p.Events {
-			e := &p.Events[i]
-			e.Start, e.End = c.convert(e.Start), c.convert(e.End)
-			first = min(first, e.Start)
-		}
 	}
-	for _, p := range all {
-		for i := range p.Events {
-			p.Events[i].Start -= first
-			p.Events[i].End -= first
-		}
+	if err := lines.Err(); err != nil {
+		return nil, errors.Wrap(err, path)
 	}
-	if guessed {
-		return -1
-	}
-	return doubt
+	p.runs, err = sorter.takeRuns()
+	return p, err
 }
 
-// through follows a clock's drift from one comparison to the next. Of those made close together, it takes the best.
-func through(all []Comparison, next conversion) conversion {
-	const apart = 5e9
-	slices.SortFunc(all, func(a, b Comparison) int { return cmp.Compare(a.At, b.At) })
-	var kept []Comparison
-	for _, c := range all {
-		if last := len(kept) - 1; last < 0 || c.At-kept[last].At > apart {
-			kept = append(kept, c)
-		} else if c.Error < kept[last].Error {
-			kept[last] = c
-		}
+// Loaded is a process with all of its events in memory.
+type Loaded struct {
+	*Process
+	Events []Event
+}
+
+// Read is Load for a trace that is small enough to hold in memory.
+func Read(directory string) (all []*Loaded, doubt int64, err error) {
+	ctx := context.Background()
+	r, err := Load(ctx, directory)
+	if err != nil {
+		return nil, 0, err
 	}
-	worst := slices.MaxFunc(kept, func(a, b Comparison) int { return cmp.Compare(a.Error, b.Error) })
-	return conversion{doubt: next.doubt + worst.Error, convert: func(t int64) int64 {
-		i, _ := slices.BinarySearchFunc(kept, t, func(c Comparison, t int64) int { return cmp.Compare(c.At, t) })
-		before, after := kept[max(i-1, 0)], kept[min(i, len(kept)-1)]
-		drift := float64(after.Offset-before.Offset) * float64(t-before.At) / float64(max(after.At-before.At, 1))
-		return next.convert(t + before.Offset + int64(drift))
-	}}
+	defer r.Close()
+	for _, p := range r.Processes {
+		loaded := &Loaded{Process: p}
+		err := p.EachEvent(ctx, func(e *Event) { loaded.Events = append(loaded.Events, *e) })
+		if err != nil {
+			return nil, 0, err
+		}
+		all = append(all, loaded)
+	}
+	return all, r.Doubt, nil
 }
