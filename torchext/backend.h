@@ -9,6 +9,7 @@
 
 #include "batch.h"
 #include "comm.h"
+#include "streams.h"
 #include "work.h"
 
 namespace goccl {
@@ -37,7 +38,10 @@ class Backend final : public c10d::Backend {
   c10d::ErrorType getError() override;
   void enableCollectivesTiming() override {}  // As with Gloo: torch.profiler has the times.
   void abort() override { comm()->abort(); }
-  void shutdown() override { comm()->destroy(); }
+  void shutdown() override {
+    streams_.startHeldBarrier(*comm());
+    comm()->destroy();
+  }
 
   bool supportsSplitting() const override { return true; }
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
@@ -134,6 +138,7 @@ class Backend final : public c10d::Backend {
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<uint64_t> sequence_{0};  // Counts launches with a collective in them.
   std::atomic<int> windows_{0};
+  Streams streams_;
 
   mutable std::mutex mutex_;        // Guards what follows.
   mutable std::string invitation_;  // An unused id, as a reconfigure handle.

@@ -10,6 +10,7 @@
 #include "process.cpp"
 #include "recovery.cpp"
 #include "store.cpp"
+#include "streams.cpp"
 #include "window.cpp"
 #include "work.cpp"
 #include "work_on_stream.cpp"

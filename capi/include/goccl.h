@@ -124,6 +124,18 @@ typedef struct gocclBuffer {
   gocclMemory memory;
 } gocclBuffer;
 
+/* Host memory whose elements do not lie in one run. A call's buffer names `packed` in its place, and the call copies
+ * between the two: in when its turn comes, and out before it is complete. */
+typedef struct {
+  void* data;                     /* The element whose indices are all zero. */
+  void* packed;                   /* Room for all the elements, last index fastest. Undefined after the call. */
+  const int64_t *shape, *strides; /* In elements. They are read before gocclRun or gocclStart returns. */
+  int dimensions;
+  int elementSize;    /* 1, 2, 4, 8 or 16 bytes. */
+  int input, output;  /* Whether the call reads it, and whether it writes it. */
+  uint8_t invert[16]; /* The bits that differ between an element and its packed copy, such as a conjugate's sign. */
+} gocclView;
+
 typedef struct {
   size_t structSize;
   gocclComm comm;
@@ -141,6 +153,8 @@ typedef struct {
   gocclWindow window;       /* Where a put goes, */
   int64_t offset;           /* and how many bytes into it. */
   int64_t signals;          /* How many a wait takes; 0 means one. */
+  const gocclView* views;   /* The memory for which the buffers hold packed copies. */
+  int64_t viewCount;
 } gocclCall;
 
 /* The release, such as "0.1.0". */
