@@ -9,11 +9,11 @@ import (
 	"net"
 	"os"
 	"sync"
-	"time"
 
 	"github.com/pkg/errors"
 	"golang.org/x/sys/unix"
 
+	"goccl/internal/clock"
 	"goccl/internal/fork"
 	"goccl/internal/handshake"
 )
@@ -60,7 +60,7 @@ func Recall(t Ticket) {
 
 // answer hangs up on a ticket that is not good.
 func answer(v *handshake.Visitor) {
-	_ = v.SetDeadline(time.Now().Add(handshake.Timeout))
+	defer clock.LimitIO(v, handshake.Timeout)()
 	var t Ticket
 	if _, err := io.ReadFull(v, t.Loan[:]); err != nil {
 		return
@@ -69,7 +69,7 @@ func answer(v *handshake.Visitor) {
 	defer desk.Unlock()
 	t.Desk = desk.name
 	if f, ok := desk.loans[t]; ok {
-		_, _, _ = v.Socket.(*net.UnixConn).WriteMsgUnix([]byte{1}, unix.UnixRights(f.FD), nil)
+		_, _, _ = v.Socket.(*net.UnixConn).WriteMsgUnix([]byte{1}, unix.UnixRights(f.FD), nil) // if it fails, so does Borrow
 	}
 }
 
@@ -81,7 +81,7 @@ func Borrow(t Ticket) (fork.File, error) {
 	}
 	defer conn.Close()
 	defer fork.OwnSocket(conn)()
-	_ = conn.SetDeadline(time.Now().Add(handshake.Timeout))
+	defer clock.LimitIO(conn, handshake.Timeout)()
 	if err = handshake.CheckUser(conn, os.Geteuid()); err == nil {
 		_, err = conn.Write(t.Loan[:])
 	}

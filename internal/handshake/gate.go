@@ -8,6 +8,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"goccl/internal/clock"
 	"goccl/internal/fork"
 )
 
@@ -19,6 +20,10 @@ const (
 	// not before StrangerGrace, so that a rush of real ranks only queues.
 	MaxStrangers  = 64
 	StrangerGrace = 250 * time.Millisecond
+
+	// MaxNamed is the bound for connections that have named an accepted secret, and have yet to prove it. They are nearly
+	// always ranks, which need a few round trips more. But a name can be overheard, so the oldest of these is dropped too.
+	MaxNamed = 4096
 )
 
 // Gate is a listener that bounds the connections which are still in their handshake. Forked children close its sockets.
@@ -29,6 +34,7 @@ type Gate struct {
 
 	mu        sync.Mutex
 	strangers []*Visitor // oldest first
+	named     []*Visitor // likewise
 	closed    bool
 }
 
@@ -37,7 +43,7 @@ type Visitor struct {
 	net.Conn
 	Socket  net.Conn // as the listener gave it; close the Visitor, not this
 	gate    *Gate
-	arrived time.Time
+	arrived clock.Time
 	unread  []byte
 }
 
@@ -64,7 +70,7 @@ func (g *Gate) Accept() (net.Conn, error) {
 		if err != nil {
 			return nil, err // unwrapped: servers ask it whether to try again
 		}
-		v := &Visitor{Conn: fork.Conn(raw), Socket: raw, gate: g, arrived: time.Now()}
+		v := &Visitor{Conn: fork.Conn(raw), Socket: raw, gate: g, arrived: clock.Now()}
 		if g.admit(v) {
 			return v, nil
 		}
@@ -97,7 +103,7 @@ func (g *Gate) admit(v *Visitor) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for len(g.strangers) >= MaxStrangers {
-		wait := StrangerGrace - time.Since(g.strangers[0].arrived)
+		wait := StrangerGrace - clock.Since(g.strangers[0].arrived)
 		if wait <= 0 {
 			_ = g.strangers[0].Close()
 			g.strangers = slices.Delete(g.strangers, 0, 1)
@@ -116,14 +122,45 @@ func (g *Gate) admit(v *Visitor) bool {
 	return !g.closed
 }
 
+// visitorOf returns the Visitor that conn is or wraps, or nil. A wrapper has a NetConn method, as tls.Conn does.
+func visitorOf(conn any) *Visitor {
+	if wrapper, ok := conn.(interface{ NetConn() net.Conn }); ok {
+		return visitorOf(wrapper.NetConn())
+	}
+	v, _ := conn.(*Visitor)
+	return v
+}
+
+// promote records that a stranger has named an accepted secret.
+func (g *Gate) promote(v *Visitor) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	i := slices.Index(g.strangers, v)
+	if i < 0 {
+		return // it has been dropped
+	}
+	g.strangers = slices.Delete(g.strangers, i, i+1)
+	g.makeRoom()
+	if len(g.named) >= MaxNamed {
+		_ = g.named[0].Close()
+		g.named = slices.Delete(g.named, 0, 1)
+	}
+	g.named = append(g.named, v)
+}
+
 // Dismiss says that the handshake of a connection from a Gate is over, for better or worse.
 func Dismiss(conn net.Conn) {
-	if v, ok := conn.(*Visitor); ok {
-		v.gate.mu.Lock()
-		defer v.gate.mu.Unlock()
-		v.gate.strangers = slices.DeleteFunc(v.gate.strangers, func(other *Visitor) bool { return other == v })
-		v.gate.makeRoom()
+	v := visitorOf(conn)
+	if v == nil {
+		return
 	}
+	g := v.gate
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	same := func(other *Visitor) bool { return other == v }
+	g.strangers = slices.DeleteFunc(g.strangers, same)
+	g.named = slices.DeleteFunc(g.named, same)
+	g.makeRoom()
 }
 
 func (g *Gate) makeRoom() {
@@ -133,14 +170,14 @@ func (g *Gate) makeRoom() {
 	}
 }
 
-// Close also drops the strangers, for whom a server that stops would wait.
+// Close also drops those who are still in their handshake, for whom a server that stops would wait.
 func (g *Gate) Close() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for _, v := range g.strangers {
+	for _, v := range slices.Concat(g.strangers, g.named) {
 		_ = v.Close()
 	}
-	g.strangers, g.closed = nil, true
+	g.strangers, g.named, g.closed = nil, nil, true
 	g.makeRoom()
 	g.disown()
 	return g.Listener.Close()

@@ -52,3 +52,56 @@ func TestServeOutlastsFailedAcceptsAndPanics(t *testing.T) {
 	_ = gate.Close()
 	<-ended
 }
+
+// stalling is a dialer on a slow network: its second message, the proof, waits until it is let go.
+type stalling struct {
+	net.Conn
+	writes  int
+	waiting chan<- struct{}
+	resume  <-chan struct{}
+}
+
+func (s *stalling) Write(b []byte) (int, error) {
+	s.writes++
+	if s.writes == 2 {
+		s.waiting <- struct{}{}
+		<-s.resume
+	}
+	return s.Conn.Write(b)
+}
+
+func TestARushOfSlowRanksIsNotTakenForStrangers(t *testing.T) {
+	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err != nil {
+		t.Fatal(err)
+	}
+	var keys Keyring
+	keys.Add(Secret{1})
+	gate := NewGate(listener)
+	defer gate.Close()
+	const ranks = 2 * MaxStrangers
+	results, waiting, resume := make(chan error, 2*ranks), make(chan struct{}), make(chan struct{})
+	go gate.Serve(func(v *Visitor) {
+		_, _, err := keys.AcceptRemote(v, EncryptRemote)
+		results <- err
+	})
+	for range ranks {
+		conn, err := net.Dial("tcp", listener.Addr().String())
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer conn.Close()
+		go func() { results <- Dial(&stalling{Conn: conn, waiting: waiting, resume: resume}, Secret{1}) }()
+		select {
+		case <-waiting:
+		case err := <-results:
+			t.Fatal("a handshake ended early: ", err)
+		}
+	}
+	close(resume)
+	for range 2 * ranks {
+		if err := <-results; err != nil {
+			t.Fatal(err)
+		}
+	}
+}

@@ -11,6 +11,7 @@ import (
 	"github.com/pkg/errors"
 	"golang.org/x/sys/unix"
 
+	"goccl/internal/clock"
 	"goccl/internal/fork"
 	"goccl/internal/handshake"
 )
@@ -220,7 +221,7 @@ func (e *Endpoint) serve(ctx context.Context) {
 
 // accept takes one offer. A stranger, or any failure, just gets the connection closed.
 func (e *Endpoint) accept(ctx context.Context, conn *net.UnixConn) {
-	_ = conn.SetDeadline(time.Now().Add(visitLimit))
+	defer clock.LimitIO(conn, visitLimit)()
 	leave, err := visit(ctx, conn)
 	defer leave()
 	if err != nil {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"goccl/internal/clock"
 	"goccl/internal/fork"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
@@ -47,7 +48,7 @@ var (
 func (l *link) dial() {
 	n := l.network
 	routes := l.address.Routes(n.address)
-	var doubted time.Time // when a route last failed in a way that may pass
+	var doubted clock.Time // when a route last failed in a way that may pass
 	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
 		l.mu.Lock()
 		secrets, closed := slices.Clone(l.secrets), l.closed
@@ -62,11 +63,11 @@ func (l *link) dial() {
 			return
 		}
 		if slices.ContainsFunc(failures, mayPass) {
-			doubted = time.Now()
+			doubted = clock.Now()
 		}
 		l.mu.Lock()
 		l.trouble = describeFailures(routes, failures)
-		if time.Since(l.dialingSince) > refusalGrace && time.Since(doubted) > refusalGrace {
+		if clock.Since(l.dialingSince) > refusalGrace && clock.Since(doubted) > refusalGrace {
 			l.failure = l.trouble
 		}
 		l.mu.Unlock()
@@ -104,13 +105,14 @@ func describeFailures(routes []netip.AddrPort, failures []error) error {
 
 // connection is a stream that is not yet a pipe.
 type connection struct {
-	net.Conn                // wire, under the layers that the handshake agreed on
-	wire     *wire          // over the socket
-	owned    net.Conn       // closing this says nothing to the peer's TLS
+	net.Conn // wire, under the layers that the handshake agreed on
+	wire     *wire
+	socket   net.Conn       // as package net made it
 	route    netip.AddrPort // if this end dialed
 }
 
-func (c *connection) hangUp() { _ = c.owned.Close() }
+// hangUp says nothing to the peer's TLS, so it cannot block.
+func (c *connection) hangUp() { _ = c.wire.Close() }
 
 // during runs a step that blocks on the connection, and hangs up if it fails or ctx ends first.
 func (c *connection) during(ctx context.Context, step func() error) error {
@@ -127,7 +129,7 @@ func (c *connection) during(ctx context.Context, step func() error) error {
 
 // dialSet returns all of a direction's streams, or none and a failure for each route.
 func (n *Network) dialSet(routes []netip.AddrPort, secrets []handshake.Name, greeting hello) (pipes []*pipe, _ []error) {
-	ctx, cancel := context.WithTimeout(n.ctx, handshake.Timeout)
+	ctx, cancel := clock.WithTimeout(n.ctx, handshake.Timeout)
 	defer cancel()
 	try := func(ctx context.Context, route netip.AddrPort) (c *connection, err error) {
 		err = errNotExpected
@@ -169,7 +171,7 @@ func (n *Network) dialRoute(ctx context.Context, route netip.AddrPort, secret ha
 	if err != nil {
 		return nil, errors.WithStack(err)
 	}
-	c := &connection{wire: &wire{Conn: socket}, owned: fork.Conn(socket), route: route}
+	c := &connection{wire: &wire{Conn: fork.Conn(socket)}, socket: socket, route: route}
 	err = c.during(ctx, func() (err error) {
 		if c.Conn, err = handshake.DialRemote(c.wire, secret, n.TLS); err != nil {
 			return err
@@ -208,9 +210,9 @@ func (c *connection) confirm(ctx context.Context) (*pipe, error) {
 // accept takes one stream. A stranger, or any failure, just gets the connection closed. The dialer has sent no frame by
 // then, and tries again.
 func (n *Network) accept(v *handshake.Visitor) {
-	ctx, cancel := context.WithTimeout(n.ctx, handshake.Timeout)
+	ctx, cancel := clock.WithTimeout(n.ctx, handshake.Timeout)
 	defer cancel()
-	c := &connection{wire: &wire{Conn: v.Socket}, owned: v}
+	c := &connection{wire: &wire{Conn: v}, socket: v.Socket}
 	var l *link
 	var h hello
 	err := c.during(ctx, func() (err error) {

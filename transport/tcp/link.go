@@ -10,6 +10,7 @@ import (
 	"github.com/pkg/errors"
 	"golang.org/x/sys/unix"
 
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 	"goccl/transport"
@@ -59,7 +60,7 @@ func (l *link) Err() error {
 	}
 	switch patience := l.network.Patience; {
 	case l.failure != nil || patience == 0:
-	case l.dialing && time.Since(l.dialingSince) > patience:
+	case l.dialing && clock.Since(l.dialingSince) > patience:
 		if l.trouble == nil {
 			routes := l.address.Routes(l.network.address)
 			return describeFailures(routes, make([]error, len(routes)))
@@ -82,9 +83,9 @@ func (l *link) unanswered() time.Duration {
 		}
 	}
 	if !retrying || acknowledged != l.acknowledged {
-		l.acknowledged, l.answeredAt = acknowledged, time.Now()
+		l.acknowledged, l.answeredAt = acknowledged, clock.Now()
 	}
-	return time.Since(l.answeredAt)
+	return clock.Since(l.answeredAt)
 }
 
 // deserted reports whether a link that has no user here can go: the peer has closed its end, or has never seen it.

@@ -18,6 +18,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 	"goccl/transport"
@@ -140,7 +141,7 @@ func (n *Network) Connect(peer []byte, secret handshake.Name) (transport.Remote,
 	defer l.mu.Unlock()
 	l.secrets = n.keys.Extend(l.secrets, secret)
 	if l.out == nil {
-		l.failure, l.dialingSince = nil, time.Now() // the peer may have refused only the old secrets
+		l.failure, l.dialingSince = nil, clock.Now() // the peer may have refused only the old secrets
 	}
 	return l, nil
 }

@@ -38,7 +38,7 @@ func newPipe(c *connection) (*pipe, error) {
 // takeSocket moves the socket to a descriptor that Go's poller does not know, or every packet would wake a thread. If
 // the process has none to spare, the pipe uses the one that it has, and is only slower.
 func (p *pipe) takeSocket(c *connection) error {
-	raw, err := c.wire.Conn.(syscall.Conn).SyscallConn()
+	raw, err := c.socket.(syscall.Conn).SyscallConn()
 	if err != nil {
 		return errors.WithStack(err)
 	}

@@ -89,6 +89,9 @@ type wire struct {
 	outbox *outbox // nil unless a write is under way
 }
 
+// NetConn lets the handshake find the gate that a connection came through.
+func (w *wire) NetConn() net.Conn { return w.Conn }
+
 func (w *wire) Read(b []byte) (int, error) {
 	if w.pipe == nil {
 		return w.Conn.Read(b)

@@ -2,11 +2,11 @@ package tcp
 
 import (
 	"slices"
-	"time"
 	"unsafe"
 
 	"github.com/pkg/errors"
 
+	"goccl/internal/clock"
 	"goccl/transport"
 )
 
@@ -32,11 +32,11 @@ type sender struct {
 	filling, had int // the stream of the next frame to be queued, and its bytes in this turn
 
 	dialing      bool
-	dialingSince time.Time
+	dialingSince clock.Time
 	trouble      error // why the last attempt failed
 
 	acknowledged uint64
-	answeredAt   time.Time
+	answeredAt   clock.Time
 }
 
 func (l *link) Reserve(n int) (transport.Slot, bool) {
@@ -121,13 +121,13 @@ func (l *link) connected(pipes []*pipe) {
 		closeAll(pipes)
 		return
 	}
-	l.out, l.dialing, l.failure, l.answeredAt = pipes, false, nil, time.Now()
+	l.out, l.dialing, l.failure, l.answeredAt = pipes, false, nil, clock.Now()
 	l.flush()
 }
 
 func (l *link) flush() {
 	if l.out == nil && !l.dialing && !l.closed {
-		l.dialing, l.dialingSince = true, time.Now()
+		l.dialing, l.dialingSince = true, clock.Now()
 		l.network.spawn(l.dial)
 	}
 	for l.out != nil && len(l.queue) > 0 && !l.blocked && l.failure == nil {
