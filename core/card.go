@@ -1,7 +1,6 @@
 package core
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"encoding/binary"
 	"math/bits"
@@ -13,6 +12,7 @@ import (
 	"goccl/core/internal/fault"
 	"goccl/core/internal/host"
 	"goccl/core/internal/plan"
+	"goccl/internal/memfile"
 	"goccl/internal/netif"
 	"goccl/transport/shm"
 )
@@ -20,7 +20,7 @@ import (
 // card is what a rank tells the others at the rendezvous. host.Protocol covers its format.
 type card struct {
 	facts
-	tcp, fabric []byte // addresses; empty if the rank has none
+	tcp []byte // its address; empty if the rank has none
 }
 
 type facts struct {
@@ -37,13 +37,15 @@ type facts struct {
 	Cores          cores
 	Network        netif.NetworkID
 	User           uint32
-	NoSharedMemory bool
+	NoSharedMemory bool  // by NCCL_SHM_DISABLE
+	FileLimit      int64 // on the size of a file, which shared memory is
+	NoRoomToShare  bool  // that limit is too low for a link
 	NoP2P          bool
 	MayHaveGPU     bool
 	GPUView        uint64
 
-	TCPSpeed, FabricSpeed float32 // bytes a second; 0 if unknown
-	TCPLength             uint16
+	TCPSpeed float32 // bytes a second; 0 if unknown
+	Fabric   fabricUse
 }
 
 func (c *Comm) ownCard(settings *config.Settings) *card {
@@ -52,30 +54,27 @@ func (c *Comm) ownCard(settings *config.Settings) *card {
 		Rules: plan.RulesOf(settings.Algo, settings.Reproducible), Network: netif.LocalNetwork(),
 		MayHaveGPU: mayHaveGPU(), GPUView: gpuView(), Machine: machine(), Cores: allowedCores(),
 		User: uint32(os.Geteuid()), NoSharedMemory: settings.NoSharedMemory, NoP2P: settings.NoP2P,
-		Actor: c.actor, JobRank: c.jobRank,
+		Actor: c.actor, JobRank: c.jobRank, Fabric: c.endpoint.options.fabricUse,
+		FileLimit: memfile.Limit(), NoRoomToShare: c.endpoint.CannotShare() != nil,
 	}}
 	copy(own.Job[:], c.job)
 	if n := c.endpoint.tcp; n != nil {
 		own.tcp, own.TCPSpeed = n.Address(), float32(n.Speed())
 	}
-	if n := c.endpoint.fabric; n != nil {
-		own.fabric, own.FabricSpeed = n.Address(), float32(n.Speed())
-	}
 	return own
 }
 
 func (own *card) encode() []byte {
-	own.TCPLength = uint16(len(own.tcp))
 	text, _ := binary.Append(nil, binary.LittleEndian, own.facts) // its size is fixed
-	return bytes.Join([][]byte{text, own.tcp, own.fabric}, nil)
+	return append(text, own.tcp...)
 }
 
 func decodeCard(text []byte) (read card, ok bool) {
 	n, err := binary.Decode(text, binary.LittleEndian, &read.facts)
-	if err != nil || read.Protocol != host.Protocol || len(text)-n < int(read.TCPLength) {
+	if err != nil || read.Protocol != host.Protocol {
 		return card{}, false
 	}
-	read.tcp, read.fabric = text[n:n+int(read.TCPLength)], text[n+int(read.TCPLength):]
+	read.tcp = text[n:]
 	return read, true
 }
 

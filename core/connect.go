@@ -3,6 +3,7 @@ package core
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 	"strings"
 
@@ -11,11 +12,11 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/config"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu"
 	"goccl/core/internal/plan"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 	"goccl/transport"
-	"goccl/transport/fabric"
 )
 
 // maxOnHost is the limit on ranks that share memory, since every pair of them has a link.
@@ -26,7 +27,8 @@ type island struct {
 	hostID  string
 	network netif.NetworkID
 	user    uint32
-	alone   int // one more than the rank, if it shares with nobody
+	alone   int  // one more than the rank, if it shares with nobody
+	limited bool // it is alone because of its limit on a file's size
 }
 
 // apart says why two islands are not one.
@@ -38,6 +40,8 @@ func (a island) apart(b island) string {
 		return "it is in another network namespace"
 	case a.user != b.user:
 		return "it runs as another user"
+	case a.limited || b.limited:
+		return "the limit on a file's size (ulimit -f) leaves no room for shared memory"
 	default:
 		return "NCCL_SHM_DISABLE is set"
 	}
@@ -48,8 +52,8 @@ func (c *Comm) locate(cards []card) (hosts []int32, err error) {
 	numbers, sizes, islands := map[island]int32{}, map[island]int{}, make([]island, c.size)
 	for rank, card := range cards {
 		at := island{hostID: c.group.Load().Member(rank).HostID, network: card.Network, user: card.User}
-		if card.NoSharedMemory {
-			at.alone = rank + 1
+		if card.NoSharedMemory || card.NoRoomToShare {
+			at.alone, at.limited = rank+1, !card.NoSharedMemory
 		}
 		if sizes[at]++; sizes[at] == 1 {
 			numbers[at] = int32(len(numbers))
@@ -58,6 +62,9 @@ func (c *Comm) locate(cards []card) (hosts []int32, err error) {
 				maxOnHost, c.describe(rank))
 		}
 		hosts, islands[rank] = append(hosts, numbers[at]), at
+	}
+	if islands[c.rank].limited && c.size > 1 {
+		c.warnOnce("shared memory", fmt.Sprint("using TCP in place of shared memory: ", c.endpoint.CannotShare()))
 	}
 	said := map[string]bool{}
 	for rank, at := range islands {
@@ -69,44 +76,88 @@ func (c *Comm) locate(cards []card) (hosts []int32, err error) {
 	return hosts, nil
 }
 
-// way is how a communicator's hosts talk. Every rank works out the same one.
-type way struct {
-	name    string
-	network transport.Network
-	address func(*card) []byte
-	link    plan.Link
+// slowest returns the least of the speeds that are known, or 0.
+func slowest(speeds []float64) (least float64) {
+	for _, speed := range speeds {
+		if speed > 0 && (least == 0 || speed < least) {
+			least = speed
+		}
+	}
+	return least
 }
 
-func (c *Comm) chooseWay(cards []card) (way, error) {
-	slowest := func(speed func(*card) float32) (least float64) {
-		for i := range cards {
-			if s := float64(speed(&cards[i])); s > 0 && (least == 0 || s < least) {
-				least = s
-			}
-		}
-		return least
+// tcpCost describes TCP between the ranks to the planner.
+func tcpCost(cards []card) plan.Link {
+	if !slices.ContainsFunc(cards, func(other card) bool { return other.Network != cards[0].Network }) {
+		return plan.Loopback
 	}
-	without := slices.IndexFunc(cards, func(other card) bool { return !fabric.CanTalk(cards[c.rank].fabric, other.fabric) })
-	if without < 0 {
-		link := plan.RDMA(slowest(func(c *card) float32 { return c.FabricSpeed }))
-		return way{"libfabric", c.endpoint.fabric, func(c *card) []byte { return c.fabric }, link}, nil
+	speeds := make([]float64, len(cards))
+	for rank := range cards {
+		speeds[rank] = float64(cards[rank].TCPSpeed)
 	}
-	if c.endpoint.fabric != nil {
-		c.log.Sugar().Warnf("using TCP, since %s does not have this rank's libfabric provider", c.describe(without))
-	} else if c.endpoint.noFabric != nil {
-		c.log.Sugar().Warnf("using TCP, since libfabric failed: %v", c.endpoint.noFabric)
-	}
+	return plan.TCP(slowest(speeds))
+}
+
+func (c *Comm) linkByTCP(cards []card, rank int) (transport.Link, error) {
 	if c.endpoint.tcp == nil {
-		return way{}, fault.Wrap(fault.System, c.endpoint.noTCP, "%s cannot listen for other hosts", c.describe(c.rank))
+		return nil, fault.Wrap(fault.System, c.endpoint.noTCP, "%s cannot listen for other hosts", c.describe(c.rank))
 	}
-	if deaf := slices.IndexFunc(cards, func(other card) bool { return len(other.tcp) == 0 }); deaf >= 0 {
-		return way{}, fault.New(fault.System, "%s cannot listen for other hosts; is its GOCCL_PORT_RANGE full?", c.describe(deaf))
+	if len(cards[rank].tcp) == 0 {
+		return nil, fault.New(fault.System, "%s cannot listen for other hosts; is its GOCCL_PORT_RANGE full?", c.describe(rank))
 	}
-	link := plan.Loopback
-	if slices.ContainsFunc(cards, func(other card) bool { return other.Network != cards[0].Network }) {
-		link = plan.TCP(slowest(func(c *card) float32 { return c.TCPSpeed }))
+	link, err := c.endpoint.tcp.Connect(cards[rank].tcp, c.secretName)
+	if err != nil {
+		return nil, fault.Wrap(fault.System, err, "rank %d cannot link to %s", c.rank, c.describe(rank))
 	}
-	return way{"TCP", c.endpoint.tcp, func(c *card) []byte { return c.tcp }, link}, nil
+	return link, nil
+}
+
+func (c *Comm) linkByMemory(ctx context.Context, cards []card, rank int, secret handshake.Secret) (link transport.Link, err error) {
+	err = c.withRank(ctx, rank, func(ctx context.Context) (err error) {
+		link, err = c.endpoint.Connect(ctx, cards[rank].Address, secret)
+		return err
+	})
+	return link, err
+}
+
+// linkAll gives the communicator a link to every rank. It takes over the links of overFabric, also when it fails.
+func (c *Comm) linkAll(ctx context.Context, cards []card, hosts []int32, overFabric fabricLinks, secret handshake.Secret) (err error) {
+	defer overFabric.close() // those that a failure leaves there
+	for rank := range cards {
+		var link transport.Link
+		switch {
+		case hosts[rank] == hosts[c.rank]:
+			link, err = c.linkByMemory(ctx, cards, rank, secret)
+		case overFabric.byRank[rank] != nil:
+			link = overFabric.byRank[rank]
+			delete(overFabric.byRank, rank)
+		default:
+			link, err = c.linkByTCP(cards, rank)
+		}
+		if err != nil {
+			return err
+		}
+		c.links = append(c.links, link)
+		c.actors = append(c.actors, cards[rank].Actor)
+		if hosts[rank] == hosts[c.rank] && rank != c.rank {
+			c.nearby = append(c.nearby, rank)
+		}
+	}
+	return nil
+}
+
+// checkBoardLimit is for ranks of one host. Rank 0 makes the shared memory in which they arrange CUDA calls. If that would
+// pass its limit on a file's size, they all go on as if it had NCCL_P2P_DISABLE set.
+func (c *Comm) checkBoardLimit(cards []card) {
+	size, limit := int64(gpu.BoardSize(c.size)), cards[0].FileLimit
+	if size <= limit {
+		return
+	}
+	cards[0].NoP2P = true
+	if c.size > 1 && cards[c.rank].MayHaveGPU {
+		c.warnOnce("board", fmt.Sprintf("CUDA calls go through host memory: direct ones need a file of %d KiB, "+
+			"and rank 0's limit on a file's size (ulimit -f) is %d KiB", size>>10, limit>>10))
+	}
 }
 
 func (c *Comm) connect(ctx context.Context, cards []card, secret handshake.Secret, settings *config.Settings) error {
@@ -115,35 +166,32 @@ func (c *Comm) connect(ctx context.Context, cards []card, secret handshake.Secre
 	if err != nil {
 		return err
 	}
-	far, hostCount := way{name: "none"}, int(slices.Max(hosts))+1
-	if hostCount > 1 {
-		if far, err = c.chooseWay(cards); err != nil {
-			return err
-		}
+	hostCount := int(slices.Max(hosts)) + 1
+	var overFabric fabricLinks
+	if hostCount == 1 {
+		c.checkBoardLimit(cards)
+	} else if overFabric, err = c.connectFabric(ctx, cards, hosts, settings); err != nil {
+		return err
+	}
+	network, cost := "none", plan.Link{}
+	if len(overFabric.byRank) > 0 {
+		network, cost = "libfabric", overFabric.cost
+	} else if hostCount > 1 {
+		network, cost = "TCP", tcpCost(cards)
+	}
+	if err := c.linkAll(ctx, cards, hosts, overFabric, secret); err != nil {
+		return err
 	}
 	names := make([]uint32, c.size)
 	for rank := range cards {
-		var link transport.Link
-		if names[rank] = cards[rank].Name; hosts[rank] == hosts[c.rank] {
-			err = c.withRank(ctx, rank, func(ctx context.Context) (err error) {
-				link, err = c.endpoint.Connect(ctx, cards[rank].Address, secret)
-				return err
-			})
-		} else if link, err = far.network.Connect(far.address(&cards[rank]), c.secretName); err != nil {
-			err = fault.Wrap(fault.System, err, "rank %d cannot link to %s", c.rank, c.describe(rank))
-		}
-		if err != nil {
-			return err
-		}
-		if c.links, c.actors = append(c.links, link), append(c.actors, cards[rank].Actor); hosts[rank] == hosts[c.rank] && rank != c.rank {
-			c.nearby = append(c.nearby, rank)
-		}
+		names[rank] = cards[rank].Name
 	}
 	planner := plan.NewPlanner(
-		plan.Cluster{Hosts: hosts, Network: far.link, Memory: plan.MemorySpeed, Crowding: crowding(cards)}, cards[0].Rules)
+		plan.Cluster{Hosts: hosts, Network: cost, Memory: plan.MemorySpeed, Crowding: crowding(cards)}, cards[0].Rules)
 	for kind := call.AllReduce; kind <= call.ReduceScatter; kind++ {
 		if !planner.Obeys(kind) {
-			c.log.Named("TUNING").Sugar().Infof("NCCL_ALGO allows no algorithm that goccl has for %v; falling back to its own choice", kind)
+			c.log.Named("TUNING").Sugar().Infof("NCCL_ALGO allows no algorithm that %v may run (a ring or a tree reduces only with "+
+				"GOCCL_REPRODUCIBLE=0); falling back to goccl's own choice", kind)
 		}
 	}
 	c.host.Connect(c.links, names, planner)
@@ -152,8 +200,8 @@ func (c *Comm) connect(ctx context.Context, cards []card, secret handshake.Secre
 	}
 	c.startTracing(settings, hostCount)
 	c.log.Named("INIT").Info("connected", zap.Int("ranks", c.size), zap.Int("hosts", hostCount),
-		zap.String("inside a host", "shared memory"), zap.String("between hosts", far.name),
-		zap.Float64("GB/s", far.link.Speed/1e9))
+		zap.String("inside a host", "shared memory"), zap.String("between hosts", network),
+		zap.Float64("GB/s", cost.Speed/1e9))
 	return nil
 }
 

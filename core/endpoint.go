@@ -4,7 +4,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/pkg/errors"
 	"go.uber.org/zap"
 
 	"goccl/core/internal/config"
@@ -25,17 +24,18 @@ type endpoint struct {
 	engine  *host.Engine
 	users   map[handshake.Name]bool // communicators; guarded by endpoints
 
-	// A network that could not be opened is nil. Its error matters only to a communicator that spans hosts.
-	tcp             *tcp.Network
-	fabric          *fabric.Network
-	noTCP, noFabric error
-	networks        []transport.Network
+	tcp      *tcp.Network    // nil if it could not be opened
+	noTCP    error           // why not; it matters only to a communicator that spans hosts
+	fabric   *fabric.Network // nil if the options rule it out; started by the first communicator that needs it
+	networks []transport.Network
+
+	warned sync.Map // the subjects of warnOnce
 }
 
 type endpointOptions struct {
 	tcp       tcp.Options
 	fabric    fabric.Options
-	useFabric bool
+	fabricUse fabricUse
 }
 
 var endpoints struct {
@@ -47,12 +47,12 @@ func optionsOf(s *config.Settings) endpointOptions {
 	o := endpointOptions{
 		tcp: tcp.Options{Sockets: s.Sockets, TLS: s.TLS, Streams: s.Streams(), Patience: s.HeartbeatTimeout},
 		fabric: fabric.Options{
-			Adapters: s.Adapters, Sockets: s.Sockets, Software: s.Net == config.FabricNet, NoRDMA: s.NoRDMA,
+			Adapters: s.Adapters, Sockets: s.Sockets, Asked: s.Net == config.FabricNet, NoRDMA: s.NoRDMA,
 			Patience: s.HeartbeatTimeout,
 		},
-		useFabric: s.Net != config.SocketNet && s.TLS != handshake.EncryptAll, // only TCP can encrypt
+		fabricUse: fabricUseOf(s),
 	}
-	if o.useFabric {
+	if o.fabricUse != fabricNowhere {
 		o.fabric.Nearby = nearbyAdapters(s)
 	}
 	return o
@@ -75,21 +75,26 @@ func acquireEndpoint(user handshake.Name, settings *config.Settings, log *zap.Lo
 	e := &endpoint{Endpoint: links, options: options, users: map[handshake.Name]bool{user: true}}
 	if e.tcp, e.noTCP = tcp.Open(links.Bell(), options.tcp); e.tcp != nil {
 		e.networks = append(e.networks, e.tcp)
+	} else {
+		log.Named("NET").Info("cannot listen for other hosts", zap.String("because", e.noTCP.Error()))
 	}
-	if options.useFabric {
-		switch e.fabric, err = fabric.Open(links.Bell(), options.fabric); {
-		case err == nil:
-			e.networks = append(e.networks, e.fabric)
-			log.Named("NET").Info("libfabric is ready", zap.Stringer("using", e.fabric))
-		case errors.Is(err, fabric.ErrAbsent) && !options.fabric.Software:
-			log.Named("NET").Info("no RDMA", zap.String("because", err.Error()))
-		default:
-			e.noFabric = err
-		}
+	if options.fabricUse != fabricNowhere {
+		e.fabric = fabric.New(links.Bell(), options.fabric)
+		e.networks = append(e.networks, e.fabric)
 	}
 	e.engine = host.NewEngine(links.Bell(), e.networks...)
 	endpoints.open = append(endpoints.open, e)
 	return e, nil
+}
+
+// warnOnce warns of something that all of the endpoint's communicators are likely to meet. After the first time it only
+// informs, since a job may make thousands of them.
+func (c *Comm) warnOnce(subject, text string) {
+	if _, again := c.endpoint.warned.LoadOrStore(subject, nil); again {
+		c.log.Named("NET").Info(text)
+	} else {
+		c.log.Warn(text)
+	}
 }
 
 // admitRemote lets the networks' links use a secret.

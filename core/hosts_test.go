@@ -2,6 +2,7 @@ package core
 
 import (
 	"bytes"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -24,10 +25,10 @@ func useFabric(t *testing.T) {
 	t.Setenv("NCCL_IB_DISABLE", "1")
 	t.Setenv("NCCL_SOCKET_IFNAME", "lo")
 	for _, c := range connect(t, 2) {
-		if e := c.endpoint; e.fabric == nil && os.Getenv("CI") == "" {
-			t.Skip(e.noFabric)
-		} else if e.fabric == nil {
-			t.Fatal(e.noFabric)
+		if err := c.endpoint.fabric.Start(); err != nil && os.Getenv("CI") == "" {
+			t.Skip(err)
+		} else if kind := fmt.Sprintf("%T", c.links[1-c.rank]); kind != "*fabric.link" {
+			t.Fatalf("the link is a %s; %v", kind, err)
 		}
 	}
 }
@@ -70,6 +71,7 @@ func TestAcrossHosts(t *testing.T) {
 		place(t, alone)
 		useFabric(t)
 		runAll(t, common...)
+		runAll(t, TestARankMayLeaveAsSoonAsInitReturns)
 	})
 }
 
@@ -86,9 +88,12 @@ func TestEveryAlgorithmMatchesTheModel(t *testing.T) {
 		} {
 			t.Run(where+"/"+algo, func(t *testing.T) {
 				t.Setenv("NCCL_ALGO", algo)
+				anyOrder := strings.HasPrefix(algo, "ring") || strings.HasPrefix(algo, "tree")
+				if anyOrder {
+					t.Setenv("GOCCL_REPRODUCIBLE", "0")
+				}
 				place(t, func(rank int) int { return hosts[rank] })
 				comms, rng := connect(t, len(hosts)), rand.New(rand.NewPCG(uint64(seed), uint64(len(hosts))))
-				anyOrder := strings.HasPrefix(algo, "ring") || strings.HasPrefix(algo, "tree")
 				for trials := 0; trials < 14; {
 					tr := randomTrial(rng, len(hosts), 3<<20)
 					if anyOrder && !exactInAnyOrder(tr) {
@@ -170,10 +175,10 @@ func TestRanksMustAgreeOnTheRules(t *testing.T) {
 }
 
 func FuzzCard(f *testing.F) {
-	f.Add((&card{facts: facts{Protocol: host.Protocol}, tcp: []byte("abc"), fabric: []byte("de")}).encode())
+	f.Add((&card{facts: facts{Protocol: host.Protocol}, tcp: []byte("abc")}).encode())
 	f.Fuzz(func(t *testing.T, text []byte) {
 		read, ok := decodeCard(text)
-		if again, _ := decodeCard(read.encode()); ok && (!bytes.Equal(again.tcp, read.tcp) || !bytes.Equal(again.fabric, read.fabric)) {
+		if again, _ := decodeCard(read.encode()); ok && !bytes.Equal(again.tcp, read.tcp) {
 			t.Errorf("%+v became %+v", read, again)
 		}
 	})

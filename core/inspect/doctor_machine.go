@@ -14,6 +14,7 @@ import (
 	"goccl/core"
 	"goccl/core/internal/config"
 	"goccl/core/internal/topo"
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 	"goccl/transport/fabric"
 	"goccl/transport/shm"
@@ -57,9 +58,9 @@ func (f *findings) checkInterfaces(settings *config.Settings) {
 	for _, offer := range offers {
 		f.note("interfaces", "%s %v%s", offer.Name, offer.IPs, atSpeed(offer.Speed))
 	}
-	if filter := settings.Texts["NCCL_SOCKET_IFNAME"] + settings.Texts["NCCL_SOCKET_FAMILY"]; offers == nil && filter != "" && !settings.Sockets.Interfaces.Has("lo") {
+	if err := settings.Sockets.Check(); err != nil {
 		f.problem("interfaces", "Unset NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY, or name an interface that `ip address` shows.",
-			"no interface that is up matches %q", filter)
+			"no interface that is up matches %q", settings.Texts["NCCL_SOCKET_IFNAME"]+settings.Texts["NCCL_SOCKET_FAMILY"])
 	} else if offers == nil {
 		f.note("interfaces", "only loopback, so jobs must stay on this host")
 	}
@@ -74,11 +75,15 @@ func (f *findings) checkInterfaces(settings *config.Settings) {
 	}
 }
 
-const sandboxRemedy = "Let the sandbox allow memfd_create and Unix sockets, and raise `ulimit -n` and `ulimit -f` if they are low."
+const sandboxRemedy = "Let the sandbox allow memfd_create and Unix sockets, and raise `ulimit -n` if it is low."
 
 // checkSharedMemory links two endpoints, as two ranks would.
 func (f *findings) checkSharedMemory(ctx context.Context, a *shm.Endpoint) {
-	ctx, cancel := context.WithTimeout(ctx, handshake.Timeout)
+	if err := a.CannotShare(); err != nil {
+		f.problem("shared memory", "Raise `ulimit -f`.", "ranks of this host would fall back to TCP: %v", err)
+		return
+	}
+	ctx, cancel := clock.WithTimeout(ctx, handshake.Timeout)
 	defer cancel()
 	b, err := shm.Open(func() {})
 	if err == nil {
@@ -108,13 +113,17 @@ func (f *findings) checkFabric(endpoint *shm.Endpoint, settings *config.Settings
 		return
 	}
 	demanded := settings.Net == config.FabricNet
-	network, err := fabric.Open(endpoint.Bell(), fabric.Options{Adapters: settings.Adapters, Sockets: settings.Sockets,
-		Software: demanded, NoRDMA: settings.NoRDMA, Patience: time.Second})
+	network := fabric.New(endpoint.Bell(), fabric.Options{Adapters: settings.Adapters, Sockets: settings.Sockets,
+		Asked: demanded, NoRDMA: settings.NoRDMA, Patience: time.Second})
+	defer network.Close()
+	err := network.Start()
 	adapters := topo.Probe("/sys", nil).Devices(topo.NIC)
 	switch {
+	case err == nil && network.MayUseTCP() && settings.TLS != handshake.EncryptNone:
+		f.problem("libfabric", "Unset NCCL_NET, or set GOCCL_TLS=0 to send tensors unencrypted.",
+			"jobs between hosts would fall back to TCP: %v is not known to be RDMA, and cannot be encrypted", network)
 	case err == nil:
 		f.note("libfabric", "%v%s", network, atSpeed(network.Speed()))
-		network.Close()
 	case !errors.Is(err, fabric.ErrAbsent):
 		f.problem("libfabric", "Raise `ulimit -l` to unlimited if that is the cause, or set NCCL_NET=Socket.", "%v", err)
 	case demanded || !settings.NoRDMA && len(adapters) > 0 && adapters[0].RDMA():

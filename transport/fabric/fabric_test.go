@@ -25,7 +25,7 @@ func missing(t testing.TB, why any) {
 }
 
 func onLoopback(t testing.TB) Options {
-	o := Options{Software: true, NoRDMA: true}
+	o := Options{Asked: true, NoRDMA: true}
 	if err := o.Sockets.Interfaces.Parse("=lo"); err != nil {
 		t.Fatal(err)
 	}
@@ -33,7 +33,8 @@ func onLoopback(t testing.TB) Options {
 }
 
 func open(t *testing.T, bell transport.Bell) transport.Network {
-	n, err := Open(bell, onLoopback(t))
+	n := New(bell, onLoopback(t))
+	err := n.Start()
 	if errors.Is(err, ErrAbsent) {
 		missing(t, err)
 	} else if os.Geteuid() != 0 && (errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EPERM)) {
@@ -91,6 +92,19 @@ func TestChoiceOfAdapter(t *testing.T) {
 	} {
 		if got, err := c.choose(offers); got != c.want || err != nil {
 			t.Errorf("%+v: got %d, %v; want %d", c.Options, got, err, c.want)
+		}
+	}
+}
+
+func TestOtherProvidersMustBeAskedFor(t *testing.T) {
+	for provider, unasked := range map[string]bool{
+		"verbs;ofi_rxm": true, "efa": true, "verbs;ofi_rxd": false, "verbs": false, "cxi": false, "opx": false, "psm3": false,
+		"psm2": false, "tcp;ofi_rxm": false, "sockets": false, "udp;ofi_rxd": false,
+	} {
+		for _, o := range []Options{{}, {Asked: true}} {
+			if got, err := o.choose([]offer{{provider, "device0"}}); (got == 0) != (unasked || o.Asked) || err != nil {
+				t.Errorf("%s, asked for %t: got %d, %v", provider, o.Asked, got, err)
+			}
 		}
 	}
 }

@@ -13,6 +13,8 @@ const (
 	frameWelcome
 	frameData
 	frameReceipt
+	frameProbe
+	frameEcho
 )
 
 // prefix goes before each payload, in the byte order that every supported CPU has.
@@ -23,7 +25,9 @@ type prefix struct {
 	length uint32
 	number uint32 // of a data frame; they may complete in any order
 	taken  uint32 // the cost of all frames that the sender's user has received
-	_      [8]byte
+
+	checksum uint32 // if the network has them
+	_        [4]byte
 }
 
 const prefixSize = transport.Headroom

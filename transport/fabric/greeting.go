@@ -7,6 +7,7 @@ import (
 	"time"
 	"unsafe"
 
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 	"goccl/transport"
 )
@@ -53,13 +54,17 @@ func (l *link) askForTicket() {
 // arrived reads a received buffer, and reports whether it is a link's data.
 func (n *Network) arrived(slot transport.Slot, length int, err error) (l *link, data bool) {
 	p := prefixOf(slot)
-	if err != nil || length < prefixSize || length != prefixSize+int(p.length) {
+	if err == nil {
+		err = n.verify(slot, length)
+	}
+	if err != nil {
+		n.lose(p.ticket, err)
 		return nil, false
 	}
 	switch p.kind {
-	case frameData:
+	case frameData, frameProbe:
 		l = n.inward[p.ticket]
-	case frameReceipt:
+	case frameReceipt, frameEcho:
 		l = n.outward[p.ticket]
 	case frameHello, frameWelcome:
 		if int(p.length) == greetingSize {
@@ -67,6 +72,10 @@ func (n *Network) arrived(slot transport.Slot, length int, err error) (l *link, 
 		}
 	}
 	if l == nil {
+		return nil, false
+	}
+	if p.kind == frameProbe || p.kind == frameEcho {
+		l.probeArrived(slot)
 		return nil, false
 	}
 	l.confirm(p.taken)
@@ -87,7 +96,7 @@ func (n *Network) greeted(p *prefix, g *greeting) {
 		}
 		l.greet(frameWelcome, g.secret, l.issued)
 	} else if l.held == (ticket{}) {
-		l.held, l.movedAt, l.trouble = p.ticket, time.Now(), nil
+		l.held, l.movedAt, l.trouble = p.ticket, clock.Now(), nil
 		n.outward[l.held] = l
 	}
 	l.pump()

@@ -8,6 +8,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 	"goccl/transport"
 )
@@ -36,18 +37,21 @@ type link struct {
 	hellos       int
 	helloAt      time.Time
 
+	probed, echoed bool // the two halves of a round trip
+
 	signals, queue   []transport.Slot // yet to be posted
 	numbered         uint32           // data frames that were sent
 	unfinished       []uint32         // the numbers of those that the provider has
 	flying           int
 	spent, confirmed uint32
-	movedAt          time.Time // when a send last completed, or began after a pause
+	movedAt          clock.Time // when a send last completed, or began after a pause
 	trouble, failure error
 
 	inbox       map[uint32]transport.Slot
 	received    uint32
 	taken, told uint32
-	heardAt     time.Time
+	heardAt     clock.Time
+	lost        error // why a frame from the peer will never be received
 }
 
 func (l *link) lock() (unlock func()) {
@@ -82,7 +86,7 @@ func (l *link) Send(h transport.Header, slot transport.Slot, size int) {
 	l.network.mu.Lock()
 	defer l.network.mu.Unlock()
 	if l.flying == 0 && len(l.queue) == 0 {
-		l.movedAt = time.Now()
+		l.movedAt = clock.Now()
 	}
 	*prefixOf(slot) = prefix{header: h, kind: frameData, length: uint32(size), number: l.numbered}
 	l.queue, l.numbered = append(l.queue, slot), l.numbered+1
@@ -121,7 +125,7 @@ func (l *link) pump() {
 		l.askForTicket()
 	}
 	for len(l.signals) > 0 && l.flying < mostFlying {
-		if !l.post(l.signals[0], flight{link: l}) {
+		if !l.post(l.signals[0], flight{link: l, kind: prefixOf(l.signals[0]).kind}) {
 			stuck = true
 			break
 		}
@@ -134,9 +138,9 @@ func (l *link) pump() {
 			break
 		}
 		p.ticket, p.taken = l.held, l.taken
-		if stuck = !l.post(l.queue[0], flight{l, true, number}); !stuck {
+		if stuck = !l.post(l.queue[0], flight{l, frameData, number}); !stuck {
 			if len(l.unfinished) == 0 {
-				l.movedAt = time.Now()
+				l.movedAt = clock.Now()
 			}
 			l.queue, l.unfinished = slices.Delete(l.queue, 0, 1), append(l.unfinished, number)
 			l.spent, l.told = l.spent+price, l.taken
@@ -150,23 +154,25 @@ func (l *link) pump() {
 func (l *link) completed(f flight, err error) {
 	if l.flying--; err != nil {
 		l.refused(f, err)
-	} else if f.data {
+	} else if f.kind == frameData {
 		i := slices.Index(l.unfinished, f.number)
-		l.unfinished, l.movedAt = slices.Delete(l.unfinished, i, i+1), time.Now()
+		l.unfinished, l.movedAt = slices.Delete(l.unfinished, i, i+1), clock.Now()
 	}
 	l.pump()
 }
 
-// refused ends the link if data is lost. A greeting will be tried again.
+// refused ends the link if data is lost, or a receipt, without which the peer would stop sending. A greeting will be tried
+// again, and a round trip has a time limit.
 func (l *link) refused(f flight, err error) {
-	if l.trouble = err; f.data {
+	l.trouble = err
+	if f.kind == frameData || f.kind == frameReceipt {
 		l.failure = err
 	}
 }
 
 func (l *link) confirm(taken uint32) {
 	if int32(taken-l.confirmed) > 0 {
-		l.confirmed, l.movedAt = taken, time.Now()
+		l.confirmed, l.movedAt = taken, clock.Now()
 		l.pump()
 	}
 }
@@ -177,7 +183,7 @@ func (l *link) file(slot transport.Slot) {
 	}
 	number := prefixOf(slot).number
 	l.network.slab.free(l.inbox[number]) // only a peer at fault repeats a number
-	l.inbox[number], l.heardAt = slot, time.Now()
+	l.inbox[number], l.heardAt = slot, clock.Now()
 }
 
 func (l *link) Receive(f *transport.Frame) bool {
@@ -228,20 +234,23 @@ func (l *link) Err() error {
 	n := l.network
 	// Frames that wait for a receipt wait for the peer's user, who may take any time.
 	owed := len(l.unfinished) > 0 || l.listed
-	if err := cmp.Or(l.failure, n.broken); err != nil {
+	if err := cmp.Or(l.lost, l.failure, n.broken); err != nil {
 		return errors.Wrapf(err, "%v", n)
-	} else if owed && n.patience > 0 && time.Since(l.movedAt) > n.patience {
-		return errors.Errorf("%v: no answer for %v (%v); NCCL_NET=Socket uses TCP instead",
-			n, n.patience, cmp.Or(l.trouble, errors.New("the provider gives no reason")))
+	} else if owed && n.patience > 0 && clock.Since(l.movedAt) > n.patience {
+		return errors.Errorf("%v: %v; NCCL_NET=Socket uses TCP instead", n, l.noAnswer(n.patience))
 	}
 	return nil
+}
+
+func (l *link) noAnswer(waited time.Duration) error {
+	return errors.Errorf("no answer for %v (%v)", waited, cmp.Or(l.trouble, errors.New("the provider gives no reason")))
 }
 
 // Inbound has no end of a stream to go by. But a frame leaves only once this endpoint has it, so little can be late.
 func (l *link) Inbound() bool {
 	const lateBy = 100 * time.Millisecond
 	defer l.lock()()
-	return time.Since(l.heardAt) < lateBy
+	return clock.Since(l.heardAt) < lateBy
 }
 
 // Dead is never known.

@@ -19,6 +19,7 @@ import (
 	"github.com/pkg/errors"
 	"golang.org/x/sys/unix"
 
+	"goccl/internal/clock"
 	"goccl/internal/fork"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
@@ -30,8 +31,8 @@ type Options struct {
 	Adapters string // as NCCL_IB_HCA writes them
 	Nearby   string // adapters to try first, in order and between commas
 	NoRDMA   bool
-	Software bool         // a provider that needs no adapter will do
-	Sockets  netif.Choice // for such a provider
+	Asked    bool         // the user asked for libfabric, so any provider will do
+	Sockets  netif.Choice // for a provider that needs no adapter
 	Patience time.Duration
 }
 
@@ -42,23 +43,26 @@ type endpointID [idSize]byte
 
 // Network implements transport.Network.
 type Network struct {
-	patience time.Duration
-	offer    offer
-	speed    float64
-	id       endpointID
-	address  []byte
-	bell     transport.Bell
-	keys     handshake.Keyring
-	alarm    fork.File // an eventfd that wakes the background
-	stopped  chan struct{}
+	patience  time.Duration
+	start     func() error
+	offer     offer
+	checksums bool
+	speed     float64
+	id        endpointID
+	address   []byte
+	bell      transport.Bell
+	keys      handshake.Keyring
+	alarm     fork.File     // an eventfd that wakes the background
+	stopped   chan struct{} // nil unless the network has started
 
 	mu       sync.Mutex // guards the rest, the links, and every call of the provider
 	station  *C.Station
 	slab     *slab
 	links    map[endpointID]*link
-	inward   map[ticket]*link // by the tickets that this end has issued
-	outward  map[ticket]*link // and that it holds
-	stuck    []*link          // those that wait for the provider, a buffer or a welcome
+	silent   map[endpointID]error // peers to which a round trip took too long
+	inward   map[ticket]*link     // by the tickets that this end has issued
+	outward  map[ticket]*link     // and that it holds
+	stuck    []*link              // those that wait for the provider, a buffer or a welcome
 	flights  [largeBuffers + smallBuffers]flight
 	unposted []transport.Slot // receive buffers that the provider has yet to take
 	done     [16]C.Completion
@@ -70,31 +74,42 @@ type Network struct {
 // flight is a send that the provider has. That of a receive is zero.
 type flight struct {
 	link   *link
-	data   bool
-	number uint32
+	kind   frameKind
+	number uint32 // of a data frame
 }
 
-// Open makes an endpoint on the best provider that the options allow.
-func Open(bell transport.Bell, o Options) (*Network, error) {
-	n := &Network{patience: o.Patience, bell: bell, stopped: make(chan struct{}),
-		links: map[endpointID]*link{}, inward: map[ticket]*link{}, outward: map[ticket]*link{}}
+// New returns a network that can admit secrets and be closed, and costs nothing. All else needs Start.
+func New(bell transport.Bell, o Options) *Network {
+	n := &Network{patience: o.Patience, bell: bell, links: map[endpointID]*link{}, silent: map[endpointID]error{},
+		inward: map[ticket]*link{}, outward: map[ticket]*link{}}
+	n.start = sync.OnceValue(func() error { return n.startWith(o) })
+	return n
+}
+
+// Start loads libfabric, and makes an endpoint on the best provider that the options allow. Later calls only return
+// the result of the first.
+func (n *Network) Start() error { return n.start() }
+
+func (n *Network) startWith(o Options) error {
 	if err := o.withProvider(n.open); err != nil {
 		n.release()
-		return nil, err
+		return err
 	}
 	for range posted {
-		slot, _ := n.slab.take(transport.SlotSize, 0)
+		slot, _ := n.slab.take(transport.SlotSize, 0) // a new slab has that many
 		n.unposted = append(n.unposted, slot)
 	}
 	n.postReceives()
+	n.stopped = make(chan struct{})
 	go n.progressInBackground()
-	return n, nil
+	return nil
 }
 
 func (n *Network) open(info *C.Info, chosen offer) (err error) {
 	if n.slab, err = newSlab(); err != nil {
 		return err
 	}
+	n.checksums = chosen.mayUseTCP() && chosen.domain != "lo"
 	n.offer, n.station = chosen, (*C.Station)(C.calloc(1, C.sizeof_Station))
 	code := C.ofiOpen(n.station, info, C.size_t(4*len(n.flights)), unsafe.Pointer(&n.slab.memory[0]), C.size_t(slabSize))
 	if code != 0 {
@@ -111,7 +126,7 @@ func (n *Network) open(info *C.Info, chosen offer) (err error) {
 		n.speed = float64(info.adapter.link.bitsPerSecond) / 8
 	}
 	_, _ = rand.Read(n.id[:]) // documented never to fail
-	dialect := sha256.Sum256(fmt.Append(nil, chosen.provider, info.addressFormat, info.endpoint.protocol))
+	dialect := sha256.Sum256(fmt.Append(nil, chosen.provider, info.addressFormat, info.endpoint.protocol, n.checksums))
 	n.address = slices.Concat(dialect[:dialectSize], n.id[:], name[:length])
 	alarm, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	if err == nil {
@@ -121,6 +136,9 @@ func (n *Network) open(info *C.Info, chosen offer) (err error) {
 }
 
 func (n *Network) String() string { return n.offer.provider + " on " + n.offer.domain }
+
+// MayUseTCP reports whether the provider may send its frames over TCP or UDP, in place of RDMA.
+func (n *Network) MayUseTCP() bool { return n.offer.mayUseTCP() }
 
 // Speed is the adapter's, in bytes a second, or 0 if it is unknown.
 func (n *Network) Speed() float64 { return n.speed }
@@ -148,7 +166,7 @@ func (n *Network) Connect(peer []byte, secret handshake.Name) (transport.Remote,
 	}
 	l.users++
 	l.secrets = n.keys.Extend(l.secrets, secret)
-	l.movedAt = time.Now()
+	l.movedAt = clock.Now()
 	return l, nil
 }
 
@@ -161,9 +179,13 @@ func (n *Network) Watch() {
 	}
 }
 
+// wake fails only if the alarm's count is full, and it is then awake already.
 func (n *Network) wake() { _, _ = unix.Write(n.alarm.FD, []byte{1, 0, 0, 0, 0, 0, 0, 0}) }
 
 func (n *Network) Close() {
+	if n.stopped == nil {
+		return
+	}
 	n.mu.Lock()
 	n.closed = true
 	n.mu.Unlock()

@@ -4,6 +4,7 @@ package fabric
 import "C"
 
 import (
+	"cmp"
 	"time"
 	"unsafe"
 
@@ -76,10 +77,13 @@ func (n *Network) progress() (moved bool) {
 		switch got := C.ofiRead(n.station, &n.done[0], C.size_t(len(n.done))); {
 		case got == -C.OFI_EAVAIL:
 			var failed C.Failure
-			if C.ofiReadFailure(n.station, &failed) <= 0 {
+			if code := C.ofiReadFailure(n.station, &failed); code <= 0 {
+				if code < 0 && code != again {
+					n.broken = failure("fi_cq_readerr", code)
+				}
 				return moved
 			}
-			n.complete(&failed.completion, failure("sending", -C.ssize_t(failed.error)))
+			n.complete(&failed.completion, failure("a transfer failed", -C.ssize_t(failed.error)))
 			moved = true
 		case got < 0 && got != again:
 			n.broken = failure("fi_cq_read", got)
@@ -101,10 +105,11 @@ func (n *Network) progress() (moved bool) {
 	return moved
 }
 
-// complete ends an operation. A receive that failed is dropped: its sender is told, or is a stranger.
+// complete ends an operation.
 func (n *Network) complete(c *C.Completion, err error) {
 	slot, ok := n.slab.owner(c.context)
-	if !ok {
+	if !ok { // the provider's own failure, which may have cost any link a frame
+		n.broken = cmp.Or(n.broken, err)
 		return
 	}
 	sent := &n.flights[-1-slot.ID]
@@ -137,6 +142,7 @@ func (n *Network) spareFor(full transport.Slot) (transport.Slot, bool) {
 func (n *Network) postReceives() {
 	for last := len(n.unposted) - 1; last >= 0; last-- {
 		slot := n.unposted[last]
+		prefixOf(slot).ticket = ticket{} // or a receive that fails would be blamed on the buffer's last link
 		code := C.ofiReceive(n.station, C.uintptr_t(uintptr(unsafe.Pointer(prefixOf(slot)))), C.size_t(largeSize),
 			C.uintptr_t(contextOf(slot)))
 		if code != 0 {
@@ -169,6 +175,10 @@ func (l *link) post(slot transport.Slot, f flight) bool {
 			return false
 		}
 		sending = moved(sending, buffer)
+	}
+	if n.checksums {
+		sum := checksumOf(sending)
+		prefixOf(sending).checksum = sum
 	}
 	data := whole(sending)
 	code := C.ofiSend(n.station, C.uintptr_t(uintptr(unsafe.Pointer(&data[0]))), C.size_t(len(data)),

@@ -29,6 +29,9 @@ var (
 	software = []string{"tcp", "net", "sockets", "udp"}
 )
 
+// byDefault has the whole names of the providers that may be used when the user has not asked for libfabric.
+var byDefault = []string{"verbs;ofi_rxm", "efa"}
+
 // load is put off until there is an adapter to use, since the library takes long to start.
 var load = sync.OnceValue(func() error {
 	if problem := C.ofiLoad(); problem != nil {
@@ -52,21 +55,30 @@ func failure(call string, code C.ssize_t) error {
 // offer is one way to open an endpoint.
 type offer struct{ provider, domain string }
 
-// portSuffix is what NCCL_IB_HCA may have after an adapter's name; domainSuffix, what libfabric may have.
-var portSuffix, domainSuffix = regexp.MustCompile(`(:\d+)+`), regexp.MustCompile(`-(rdm|dgram|dgrm|xrc)$`)
+// core is the provider's name without those of the layers over it.
+func (f offer) core() string {
+	name, _, _ := strings.Cut(f.provider, ";")
+	return name
+}
+
+// mayUseTCP counts psm3, which falls back to sockets by itself.
+func (f offer) mayUseTCP() bool { return slices.Contains(software, f.core()) || f.core() == "psm3" }
+
+// domainSuffix is what libfabric may have after an adapter's name.
+var domainSuffix = regexp.MustCompile(`-(rdm|dgram|dgrm|xrc)$`)
 
 // choose returns the index of the best offer that the options allow, or -1. libfabric lists the better ones first.
 func (o *Options) choose(offers []offer) (int, error) {
 	var adapters netif.Names
 	if o.Adapters != "" {
-		if err := adapters.Parse(portSuffix.ReplaceAllString(o.Adapters, "")); err != nil {
+		if err := adapters.Parse(o.Adapters); err != nil {
 			return -1, errors.Wrap(err, "NCCL_IB_HCA")
 		}
 	}
 	among := func(providers []string, allowed func(domain string) bool) int {
 		return slices.IndexFunc(offers, func(f offer) bool {
-			core, _, _ := strings.Cut(f.provider, ";")
-			return slices.Contains(providers, core) && allowed(domainSuffix.ReplaceAllString(f.domain, ""))
+			permitted := o.Asked || slices.Contains(byDefault, f.provider)
+			return permitted && slices.Contains(providers, f.core()) && allowed(domainSuffix.ReplaceAllString(f.domain, ""))
 		})
 	}
 	for _, wanted := range append(strings.Split(o.Nearby, ","), "") {
@@ -74,9 +86,6 @@ func (o *Options) choose(offers []offer) (int, error) {
 		if i >= 0 && !o.NoRDMA {
 			return i, nil
 		}
-	}
-	if !o.Software {
-		return -1, nil
 	}
 	for _, candidate := range o.Sockets.Offers() {
 		if i := among(software, func(domain string) bool { return domain == candidate.Name }); i >= 0 {
@@ -89,7 +98,7 @@ func (o *Options) choose(offers []offer) (int, error) {
 // withProvider calls use with the chosen provider's description.
 func (o *Options) withProvider(use func(*C.Info, offer) error) error {
 	switch {
-	case o.Software:
+	case o.Asked:
 	case o.NoRDMA:
 		return errors.Wrap(ErrAbsent, "NCCL_IB_DISABLE is set")
 	case !HasAdapters():
@@ -114,6 +123,9 @@ func (o *Options) withProvider(use func(*C.Info, offer) error) error {
 	i, err := o.choose(offers)
 	if err != nil {
 		return err
+	} else if i < 0 && !o.Asked {
+		return errors.Wrapf(ErrAbsent, "without NCCL_NET=Libfabric only %s are used, on the adapters of NCCL_IB_HCA; this host has %v",
+			strings.Join(byDefault, " and "), slices.Compact(offers))
 	} else if i < 0 {
 		return errors.Wrapf(ErrAbsent, "the settings allow none of %v", slices.Compact(offers))
 	}
