@@ -10,7 +10,7 @@ build/bin/goccl-bench-worker: $(wildcard cmd/goccl/worker/*.[ch])
 	@echo "building $@" && mkdir -p $(@D)
 	@$(CC) -std=gnu11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -s -o $@.$$$$ $(filter %.c,$^) -ldl && mv $@.$$$$ $@
 
-on_cpus := bench-host bench-growth bench-cores bench-hosts bench-numpy bench-put bench-startup bench-training bench-overlap bench-scaling \
+on_cpus := bench-host bench-growth bench-cores bench-hosts bench-encryption bench-numpy bench-put bench-startup bench-training bench-overlap bench-scaling \
 	footprint bench-recovery bench-diagnosis test-soak bench-cliffs
 on_gpu := bench-gpu bench-staging footprint-gpu bench-nccl bench-peers bench-rails bench-exchange bench-training-gpu bench-overlap-gpu bench-core-share
 
@@ -88,6 +88,11 @@ bench-hosts: extension
 	$(BENCH) --ranks 4 --hosts 4 --link 1Gbit/s --size 32M --rounds 3 $(BOTH_ORDERS) $(BENCH_FLAGS)
 	$(BENCH) --ranks 4 --hosts 2 --link 1Gbit/s --size 32M --rounds 3 $(BOTH_ORDERS) $(BENCH_FLAGS)
 	$(PYTHON) benchmarks/model.py
+
+# What TLS costs: in a slow link's speed, and in CPU time when no link holds it back.
+bench-encryption: native
+	$(BENCH_C) --ranks 4 --hosts 4 --link 1Gbit/s --size 32M --rounds 3 --peers none --also GOCCL_TLS=0 $(BENCH_FLAGS)
+	$(GO) test -count=1 -v ./tests/network -run CostOfProtection -gigabytes 4
 
 numpy_beside = MPI4PY_LIBMPI=$(BENCH_PEERS)/$1/lib $(BENCH_PEERS)/$1/bin/mpirun -n 2 --bind-to core $2 $(PYTHON) benchmarks/arrays.py
 

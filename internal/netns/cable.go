@@ -25,17 +25,7 @@ func (h *Host) Impair(loss float64, delay time.Duration) (*atomic.Int64, error) 
 			return nil, err
 		}
 	}
-	hub, inner := h.network.hub, "in"+h.port
-	if err := hub.batch("ip",
-		fmt.Sprintf("link add name via%s up master bridge0 type veth peer name %s", h.port, inner),
-		"link set "+inner+" up", "link set "+h.port+" nomaster"); err != nil {
-		return nil, err
-	}
-	hostSide, err := hub.tap(h.port, false)
-	if err != nil {
-		return nil, err
-	}
-	bridgeSide, err := hub.tap(inner, false)
+	hostSide, bridgeSide, err := h.splice()
 	if err != nil {
 		return nil, err
 	}
@@ -43,6 +33,21 @@ func (h *Host) Impair(loss float64, delay time.Duration) (*atomic.Int64, error) 
 	go carry(hostSide, bridgeSide, loss, delay, lost)
 	go carry(bridgeSide, hostSide, loss, delay, lost)
 	return lost, nil
+}
+
+// splice cuts the host's cable, and returns a tap on each of the two ends. The caller carries the frames between them.
+func (h *Host) splice() (hostSide, bridgeSide *os.File, err error) {
+	hub, inner := h.network.hub, "in"+h.port
+	if err := hub.batch("ip",
+		fmt.Sprintf("link add name via%s up master bridge0 type veth peer name %s", h.port, inner),
+		"link set "+inner+" up", "link set "+h.port+" nomaster"); err != nil {
+		return nil, nil, err
+	}
+	if hostSide, err = hub.tap(h.port, false); err != nil {
+		return nil, nil, err
+	}
+	bridgeSide, err = hub.tap(inner, false)
+	return hostSide, bridgeSide, err
 }
 
 func carry(from, to *os.File, loss float64, delay time.Duration, lost *atomic.Int64) {
@@ -55,7 +60,7 @@ func carry(from, to *os.File, loss float64, delay time.Duration, lost *atomic.In
 	go func() {
 		for f := range flying {
 			time.Sleep(time.Until(f.due))
-			_, _ = to.Write(f.data) // a full queue drops it, as a switch would
+			forward(to, f.data)
 		}
 	}()
 	chance := rand.New(rand.NewPCG(1, 2))

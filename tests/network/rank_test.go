@@ -32,6 +32,11 @@ type script struct {
 	User       int
 	NoLocking  bool // it may lock no memory
 
+	FromAny       bool   // the receiver of a OneWay Send names no sender
+	Unconnected   bool   // it makes no call before it is ready
+	OneDescriptor bool   // it has only one left when it is ready
+	FileLimit     uint64 // its `ulimit -f` in bytes, unless 0
+
 	Server, Job string // if it meets there; else rank 0 prints the id, and the others read it
 }
 
@@ -46,6 +51,12 @@ func TestMain(m *testing.M) {
 		}
 		if err != nil {
 			fmt.Println("error", strings.ReplaceAll(err.Error(), "\n", " "))
+		}
+		return
+	}
+	if role := os.Getenv("GOCCL_TEST_LINK_END"); role != "" {
+		if err := playLinkEnd(role); err != nil {
+			fmt.Println("error", err)
 		}
 		return
 	}
@@ -80,6 +91,11 @@ func (s *script) play() error {
 			return err
 		}
 	}
+	if s.FileLimit > 0 {
+		if err := limitFiles(s.FileLimit); err != nil {
+			return err
+		}
+	}
 	if s.User != 0 {
 		if err := syscall.Setuid(s.User); err != nil {
 			return err
@@ -95,8 +111,15 @@ func (s *script) play() error {
 	if err != nil {
 		return err
 	}
-	if err := c.Do(ctx, &core.Call{Kind: core.Barrier}); err != nil {
-		return err
+	if !s.Unconnected {
+		if err := c.Do(ctx, &core.Call{Kind: core.Barrier}); err != nil {
+			return err
+		}
+	}
+	if s.OneDescriptor {
+		if err := leaveOneDescriptor(); err != nil {
+			return err
+		}
 	}
 	fmt.Println("ready")
 	_, _ = fmt.Scanln(new(string))
@@ -114,6 +137,9 @@ func (s *script) play() error {
 		root := 0
 		if s.OneWay == core.Send {
 			calls, root = []core.Kind{core.Send + core.Kind(s.Rank)}, 1-s.Rank
+			if s.FromAny && s.Rank == 1 {
+				root = core.AnyRank
+			}
 		} else if s.OneWay != 0 {
 			calls = []core.Kind{s.OneWay}
 		}

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/hex"
 	"flag"
-	"fmt"
 	"math/bits"
 	"os"
 	"regexp"
@@ -63,24 +62,45 @@ func TestTheSpeedOfAShapedLinkIsFound(t *testing.T) {
 	wantParts(t, r.all[0].log.String(), "rank 1 (host host1", "it is in another network namespace", "TCP", "0.119")
 }
 
+var overFabric = []string{"NCCL_NET=Libfabric", "NCCL_IB_DISABLE=1", "FI_PROVIDER=tcp", "NCCL_DEBUG=INFO", "GOCCL_TLS=0"}
+
+// runOverFabric runs a job, and returns rank 0's log. It skips the test if there is no libfabric.
+func runOverFabric(t *testing.T, j job) (ranks, string) {
+	r := j.run(t)
+	log := r.all[0].log.String()
+	if strings.Contains(log, "libfabric.so.1") {
+		missingFabric(t, log)
+	}
+	return r, log
+}
+
 func TestLibfabricBetweenHosts(t *testing.T) {
 	h := simulate(t, netns.Config{Hosts: 3, NoIPv6: true})
-	env := []string{"NCCL_NET=Libfabric", "NCCL_IB_DISABLE=1", "FI_PROVIDER=tcp", "NCCL_DEBUG=INFO"}
-	log := job{script: short, hosts: h, env: env}.run(t).all[0].log.String()
-	if strings.Contains(log, "libfabric.so.1") && os.Getenv("CI") == "" {
-		t.Skip("libfabric is not installed")
-	}
+	_, log := runOverFabric(t, job{script: short, hosts: []*netns.Host{h[0], h[1], h[2], h[1]}, env: overFabric})
 	if wantParts(t, log, "on eth0"); strings.Contains(log, "using TCP") {
 		t.Error(log)
 	}
 
-	r := job{script: short, hosts: h, env: env, adjust: func(s *script, _ *[]string) {
+	r, log := runOverFabric(t, job{script: short, hosts: h, env: overFabric, adjust: func(s *script, _ *[]string) {
 		if s.NoLocking = s.Rank == 1; s.NoLocking && isRealRoot() {
 			s.User = nobody // root may lock any amount
 		}
-	}}.run(t)
+	}})
 	wantParts(t, r.all[1].log.String(), "using TCP", "(ulimit -l) is 64 KiB")
-	wantParts(t, r.all[0].log.String(), "using TCP, since rank 1")
+	wantParts(t, log, "using TCP, since rank 1", "(ulimit -l) is 64 KiB")
+}
+
+// Every endpoint opens, but a firewall lets only goccl's own ports of two hosts be reached.
+func TestLibfabricThatCarriesNothingGivesWayToTCP(t *testing.T) {
+	t.Parallel()
+	h := simulate(t, netns.Config{Hosts: 3, NoIPv6: true})
+	must(t, h[1].Block(10000, 10099))
+	must(t, h[2].Block(10000, 10099))
+	env := append([]string{"FI_TCP_PORT_LOW_RANGE=10000", "FI_TCP_PORT_HIGH_RANGE=10099", "GOCCL_HEARTBEAT_TIMEOUT=4"}, overFabric...)
+	r, _ := runOverFabric(t, job{script: short, hosts: h, env: env})
+	for _, p := range r.all {
+		wantParts(t, p.log.String(), "using TCP, since rank", "round trip to rank", "no answer")
+	}
 }
 
 const nobody = 65534
@@ -100,27 +120,35 @@ func TestRanksOfDifferentUsers(t *testing.T) {
 }
 
 func TestWhatCanBeOverheard(t *testing.T) {
-	for _, encrypted := range []bool{false, true} {
-		h := simulate(t, netns.Config{Hosts: 2})
-		var frames lockedBuffer
-		var seen atomic.Int64
-		must(t, h[1].Watch(func(frame []byte) {
-			_, _ = frames.Write(frame)
-			seen.Add(int64(len(frame)))
-		}))
-		r := job{script: script{Elements: 1000, Rounds: 3, Marker: true}, hosts: h, env: []string{fmt.Sprint("GOCCL_TLS=", encrypted)}}.run(t)
-		for deadline := time.Now().Add(patience); seen.Load() < 9*4000 && time.Now().Before(deadline); {
-			time.Sleep(time.Millisecond)
-		}
-		id, _ := hex.DecodeString(r.id)
-		for what, c := range map[string]struct {
-			text string
-			want bool
-		}{"the data": {marker, !encrypted}, "control messages": {"host1", !encrypted}, "the secret": {string(id[6:22]), false}} {
-			if got := strings.Contains(frames.String(), c.text); got != c.want {
-				t.Errorf("with GOCCL_TLS=%t, %s on the wire: %t", encrypted, what, got)
+	for name, c := range map[string]struct {
+		env      []string
+		readable bool
+	}{
+		"by default": {nil, false}, "with GOCCL_TLS=1": {[]string{"GOCCL_TLS=1"}, false}, "with GOCCL_TLS=0": {[]string{"GOCCL_TLS=0"}, true},
+		"when libfabric has only TCP": {[]string{"NCCL_NET=IB", "NCCL_IB_DISABLE=1"}, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h := simulate(t, netns.Config{Hosts: 2})
+			var frames lockedBuffer
+			var seen atomic.Int64
+			must(t, h[1].Watch(func(frame []byte) {
+				_, _ = frames.Write(frame)
+				seen.Add(int64(len(frame)))
+			}))
+			r := job{script: script{Elements: 1000, Rounds: 3, Marker: true}, hosts: h, env: c.env}.run(t)
+			for deadline := time.Now().Add(patience); seen.Load() < 9*4000 && time.Now().Before(deadline); {
+				time.Sleep(time.Millisecond)
 			}
-		}
+			id, _ := hex.DecodeString(r.id)
+			for what, part := range map[string]struct {
+				text string
+				want bool
+			}{"the data": {marker, c.readable}, "control messages": {"host1", c.readable}, "the secret": {string(id[6:22]), false}} {
+				if got := strings.Contains(frames.String(), part.text); got != part.want {
+					t.Errorf("%s on the wire: %t", what, got)
+				}
+			}
+		})
 	}
 }
 
