@@ -181,11 +181,17 @@ type Waiting struct {
 	Timeout time.Duration
 
 	// Peers are the ranks without which the call cannot finish, given everything that has arrived. It is empty for a
-	// call that waits only for this rank, or that any rank can complete.
+	// call that waits only for this rank, or that any rank can complete. Calls may share it, so it is read only.
 	Peers []int
 
 	// Blocks marks a call that a thread is waiting for.
 	Blocks bool
+
+	// Threads are the kernel's ids of such threads, as far as they are known.
+	Threads []int32
+
+	// Queued marks a call on CUDA memory that its stream has not reached.
+	Queued bool
 
 	// Granted marks a receive that has met its message, and has asked for the rest.
 	Granted bool

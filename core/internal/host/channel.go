@@ -37,6 +37,7 @@ type channel struct {
 
 	spent    [accounts]int32 // by this end, and not yet given back
 	owed     [accounts]int32 // consumed here and not yet given back
+	inDebt   bool            // in engine.debtors
 	lastSent uint64          // the port's number for its latest frame of a call
 
 	tiles                    [plan.Lanes]fifo[arrival] // of collectives, in order
@@ -122,17 +123,32 @@ func (ch *channel) consume(account int, w weight, a *arrival) {
 	ch.owe(account, cost)
 }
 
+// owe returns credit in batches. If the link is full, a later sweep tries again.
 func (ch *channel) owe(account, cost int) {
-	if ch.owed[account] += int32(cost); ch.owed[account] >= window/4 {
-		ch.repay()
+	ch.owed[account] += int32(cost)
+	if ch.owed[account] >= window/4 {
+		ch.repayOrRemember()
 	}
 }
 
-// repay returns credit in batches. If the link is full, a later sweep tries again.
-func (ch *channel) repay() {
-	for account, owed := range ch.owed {
-		if owed >= window/4 && ch.signal(header{frame: frameCredit, root: int32(account), count: int64(owed)}) {
-			ch.owed[account] = 0
-		}
+func (ch *channel) repayOrRemember() {
+	repaid := ch.repay()
+	if !repaid && !ch.inDebt {
+		ch.inDebt = true
+		ch.comm.engine.debtors = append(ch.comm.engine.debtors, ch)
 	}
+}
+
+// repay reports whether the link had room for every batch that is due.
+func (ch *channel) repay() bool {
+	for account, owed := range ch.owed {
+		if owed < window/4 {
+			continue
+		}
+		if !ch.signal(header{frame: frameCredit, root: int32(account), count: int64(owed)}) {
+			return false
+		}
+		ch.owed[account] = 0
+	}
+	return true
 }

@@ -133,6 +133,7 @@ func (c *Comm) advanceCollective() (moved bool) {
 	}
 	for _, ch := range c.program.far {
 		if !ch.port.hasLeft(ch.lastSent) {
+			c.lacksRoom = true
 			return moved
 		}
 	}
@@ -306,6 +307,7 @@ func (c *Comm) findRoom(l *lane, s *step, bytes int) bool {
 		}
 		var ok bool
 		if c.slots[i], ok = to.port.link.Reserve(bytes); !ok {
+			c.lacksRoom = true
 			for j, earlier := range s.sends[:i] {
 				if !earlier.answerable(l, bytes) {
 					earlier.port.link.Release(c.slots[j])

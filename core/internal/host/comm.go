@@ -37,11 +37,15 @@ type Comm struct {
 	// Guarded by engine.mu.
 	channels   []channel // by rank
 	listed     bool      // in engine.active
+	changed    bool      // a frame has arrived since the engine last began to advance it
+	lacksRoom  bool      // its collective has found a link full since then
 	ended      bool      // failed or closed: it has no tasks and drops what arrives
 	cutShort   bool      // it had tasks when it ended
 	unfinished int
 	lastID     uint64
 	journal    call.Journal
+
+	parked, queuedForRoom bool // counted in engine.parked; in engine.needRoom
 
 	collectives       fifo[Task] // run one at a time, in order
 	issued, completed uint64
@@ -53,7 +57,7 @@ type Comm struct {
 	runner
 
 	busy     []*channel // those with unfinished sends or receives
-	wildcard fifo[Task] // receives from any rank that have met no message
+	wildcard taskQueue  // receives from any rank that have met no message
 	nextTurn int        // the rank whose messages the next of those looks at first
 
 	windows map[uint32][]byte
@@ -85,13 +89,28 @@ type Task struct {
 	// On the clock, which a small call that goes smoothly never reads; zero until then.
 	since, leftAt time.Duration // the second is when a thread last gave up waiting
 	waiters       int
+	threads       [2]int32 // the last two that have waited for longer than a spin, or zero
+	followers     []*follower
 
 	// Of a send or a receive.
 	source int
 	offer  uint32 // the low bits of the send's id
 	moved  int    // bytes
 	frame  uint64 // the port's number for its last one
+	next   *Task  // for a matchQueue
 }
+
+type taskQueue = matchQueue[Task, *Task]
+
+// key is what the frame that a task waits for will carry: a grant has its send's offer, and any other has a tag.
+func (t *Task) key() uint32 {
+	if t.Kind == call.Send {
+		return t.offer
+	}
+	return uint32(t.Tag)
+}
+
+func (t *Task) link() **Task { return &t.next }
 
 // Bind readies t to run on c.
 func (t *Task) Bind(c *Comm) { t.comm, t.done, t.submitted = c, 0, false }
@@ -181,13 +200,12 @@ func (c *Comm) submit(t *Task) {
 	c.lastID++
 	c.unfinished++
 	t.id, t.err, t.source, t.moved, t.since, t.leftAt = c.lastID, nil, call.AnyRank, 0, 0, 0
+	t.threads = [2]int32{}
 	if c.ended {
 		c.finish(t, c.whyEnded())
 		return
 	}
-	if !c.listed {
-		c.listed, c.engine.active = true, append(c.engine.active, c)
-	}
+	c.activate()
 	record := c.journal.Add(&t.Call, c.Rank, c.Size)
 	if t.Course != nil && call.PointToPoint(t.Kind) {
 		t.Course.Begin(0, "", 1)
@@ -205,7 +223,7 @@ func (c *Comm) submit(t *Task) {
 		c.issued++
 		record.Seq = c.issued
 		if c.collectives.push(t); !t.small() {
-			t.since = clock()
+			t.since = uptime()
 		}
 	}
 }
@@ -222,7 +240,11 @@ func (c *Comm) finish(t *Task, err error) {
 		t.Course.Leave(err)
 		t.Course = nil
 	}
+	followers := t.followers // once it is done, its owner may reuse it
 	atomic.StoreUint32(&t.done, 1)
+	for _, f := range followers {
+		f.wake()
+	}
 	c.engine.rouse()
 }
 
@@ -239,6 +261,10 @@ func (c *Comm) drop(tasks *fifo[Task], err error) {
 	}
 }
 
+func (c *Comm) dropMatching(tasks *taskQueue, err error) {
+	tasks.drain(func(t *Task) { c.finish(t, err) })
+}
+
 // ErrSuspended ends the calls on a Comm that was closed without a failure.
 var ErrSuspended = fault.New(fault.InvalidUsage, "the communicator is suspended; resume it first")
 
@@ -248,16 +274,20 @@ func (c *Comm) end() {
 	c.ended, c.cutShort = true, c.cutShort || c.unfinished > 0
 	err := c.whyEnded()
 	c.drop(&c.collectives, err)
-	c.drop(&c.wildcard, err)
+	c.dropMatching(&c.wildcard, err)
+	c.notice()
 	for rank := range c.channels {
 		ch := &c.channels[rank]
 		for stage := range ch.stages {
 			c.drop(&ch.stages[stage], err)
 		}
+		for stage := range ch.unmatched {
+			c.dropMatching(&ch.unmatched[stage], err)
+		}
 		for lane := range ch.tiles {
 			c.engine.discardAll(&ch.tiles[lane])
 		}
-		c.engine.discardAll(&ch.early)
+		ch.early.drain(c.engine.discard)
 	}
 }
 

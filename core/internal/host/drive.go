@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"goccl/internal/clock"
 	"goccl/internal/cpu"
 )
 
@@ -89,8 +90,14 @@ func (e *Engine) drive(ctx context.Context, tasks []*Task) error {
 			}
 		}
 	}
+	recorded := false
 	for _, t := range tasks {
+		d.current = t
 		for t.comm.engine == e && !t.Done() {
+			if !recorded && d.mayRest() {
+				recorded = true
+				e.recordThread(tasks)
+			}
 			if err := d.turn(ctx); err != nil {
 				return err
 			}
@@ -104,14 +111,26 @@ func (e *Engine) stopWaiting(tasks []*Task) {
 	for _, t := range tasks {
 		if t.comm.engine == e {
 			if t.waiters--; !t.Done() {
-				t.leftAt = clock()
+				t.leftAt = uptime()
 			}
 		}
 	}
 }
 
-// blocks reports whether a thread is waiting for the task. One that waits in slices is away for moments.
-func (t *Task) blocks() bool { return t.waiters > 0 || t.leftAt != 0 && clock()-t.leftAt < time.Second }
+// mayRest reports whether the driver has waited for longer than a spin, or its next turn may be a long one.
+func (d *driver) mayRest() bool {
+	return d.idleSince != 0 || d.asleepSince != 0 || d.waiters > maxDrivers || d.passes >= clockEvery
+}
+
+// recordThread notes on the tasks that this thread waits for them.
+func (e *Engine) recordThread(tasks []*Task) {
+	id := int32(unix.Gettid())
+	for _, t := range tasks {
+		if t.comm.engine == e && t.threads[0] != id {
+			t.threads = [2]int32{id, t.threads[0]}
+		}
+	}
+}
 
 func (e *Engine) driveInBackground() {
 	defer close(e.stopped)
@@ -119,7 +138,7 @@ func (e *Engine) driveInBackground() {
 		d := driver{Engine: e, locked: true}
 		e.lock()
 		defer d.leave()
-		for len(e.active) > 0 && e.waiters == 0 {
+		for e.busy() && e.waiters == 0 {
 			_ = d.turn(context.Background())
 		}
 	}
@@ -131,6 +150,7 @@ func (e *Engine) driveInBackground() {
 // driver is one goroutine's stay in the engine.
 type driver struct {
 	*Engine
+	current       *Task // the one that its caller waits for now; nil in the background
 	locked        bool
 	onlooker      bool // it changed nothing that another driver waits for
 	lingers       bool // it is counted in lingering
@@ -141,7 +161,8 @@ type driver struct {
 
 var epoch = time.Now()
 
-func clock() time.Duration { return time.Since(epoch) }
+// uptime paces drivers. It is no timeout's clock, since it goes on while the process is stopped.
+func uptime() time.Duration { return time.Since(epoch) }
 
 // turn makes one pass, and waits a little if nothing moved.
 func (d *driver) turn(ctx context.Context) error {
@@ -155,24 +176,37 @@ func (d *driver) turn(ctx context.Context) error {
 		}
 		d.unlock()
 	case d.asleepSince != 0:
-		d.sleep(ctx)
+		return d.rest(ctx)
 	case d.looks < spinLooks && !d.crowded && d.wanted.Load() == 0:
 		d.looks++
 		cpu.Pause()
 		return nil
-	case d.idleSince == 0 || clock()-d.idleSince < d.patience:
+	case d.waiters-d.sleepers <= maxDrivers && (d.idleSince == 0 || uptime()-d.idleSince < d.patience):
 		return d.offerCore(ctx)
 	default:
-		d.sleep(ctx)
+		return d.rest(ctx)
 	}
-	return d.resume(ctx, clock())
+	return d.resume(ctx, uptime())
+}
+
+// rest sleeps on the bell, or follows if there are enough other drivers.
+func (d *driver) rest(ctx context.Context) error {
+	if d.current != nil && (d.sleepers >= maxDrivers || d.waiters-d.sleepers > maxDrivers) {
+		err := d.follow(ctx)
+		d.relock()
+		return err
+	}
+	d.sleep(ctx)
+	return d.resume(ctx, uptime())
 }
 
 func (d *driver) offerCore(ctx context.Context) error {
-	before := clock()
+	before := uptime()
 	if d.idleSince == 0 {
 		d.idleSince = before
-		d.stampCollectives(before)
+		for _, c := range d.active {
+			c.stampCollectives(before)
+		}
 	}
 	d.unlock()
 	if !d.lingers {
@@ -180,7 +214,7 @@ func (d *driver) offerCore(ctx context.Context) error {
 		lingering.Add(1)
 	}
 	yield()
-	after := clock()
+	after := uptime()
 	err := d.resume(ctx, after)
 	d.crowded = after-before > crowdedYield
 	return err
@@ -189,19 +223,21 @@ func (d *driver) offerCore(ctx context.Context) error {
 // sleep returns unlocked.
 func (d *driver) sleep(ctx context.Context) {
 	ticket := d.bell.Arm()
-	if swept := d.sweep(); d.pass() || swept || len(d.active) == 0 {
+	swept := d.sweep()
+	d.retryAll()
+	if d.pass() || swept || !d.busy() {
 		d.looks, d.idleSince, d.asleepSince = 0, 0, 0
 		d.unlock()
 		return
 	}
-	now := clock()
+	now := uptime()
 	if d.asleepSince == 0 {
 		d.asleepSince = now
 	}
 	d.alertWatchdogs(true)
 	limit := min(max(now-d.asleepSince, contextEvery), longestSleep)
-	if deadline, ok := ctx.Deadline(); ok {
-		limit = min(limit, time.Until(deadline))
+	if left, limited := clock.Remaining(ctx); limited {
+		limit = min(limit, left)
 	}
 	d.sleepers++
 	d.unlock()
@@ -218,6 +254,11 @@ func (e *Engine) alertWatchdogs(idle bool) {
 	for _, c := range e.active {
 		c.Stalled()
 		c.knockIfStuck(idle)
+	}
+	for _, c := range e.needRoom.all() {
+		if c.parked {
+			c.knockIfStuck(idle)
+		}
 	}
 }
 
@@ -241,7 +282,7 @@ func (d *driver) resume(ctx context.Context, now time.Duration) (err error) {
 	if d.askContextAt == 0 {
 		d.askContextAt = now + contextEvery
 	}
-	if deadline, ok := ctx.Deadline(); ok && deadline.Sub(epoch) <= now {
+	if left, limited := clock.Remaining(ctx); limited && left <= 0 {
 		err = context.DeadlineExceeded
 	} else if now >= d.askContextAt {
 		d.askContextAt, err = now+contextEvery, ctx.Err()
@@ -263,16 +304,27 @@ func (d *driver) leave(awaited ...*Task) {
 	if awaited != nil {
 		d.stopWaiting(awaited)
 	}
-	if d.lingers {
-		lingering.Add(-1)
-	}
-	for _, c := range d.active {
-		if c.unfinished > 0 && !d.onlooker {
-			d.handOver()
-			break
-		}
+	d.stopLingering()
+	if !d.onlooker && d.hasUnfinished() {
+		d.handOver()
 	}
 	d.mu.Unlock()
+}
+
+func (d *driver) stopLingering() {
+	if d.lingers {
+		d.lingers = false
+		lingering.Add(-1)
+	}
+}
+
+func (e *Engine) hasUnfinished() bool {
+	for _, c := range e.active {
+		if c.unfinished > 0 {
+			return true
+		}
+	}
+	return e.parked > 0
 }
 
 func (e *Engine) handOver() {

@@ -29,7 +29,12 @@ type Engine struct {
 	unflushed   []*port
 	channels    map[uint32]*channel
 	nextChannel uint32
-	active      []*Comm // those that may have unfinished calls
+	active      []*Comm    // those that may have unfinished calls, but for the parked ones
+	parked      int        // how many are
+	needRoom    fifo[Comm] // has the parked ones that wait for room in a link, and some that no longer do
+	nextPort    int        // the last that was polled for the parked ones
+	debtors     []*channel // those that found no room to give credit back
+	looks       uint64     // counts visits to communicators, so that tests can tell how work grows
 	spare       []*arrival
 	scratches   [][]byte      // that no collective is using
 	arrivals    uint          // counts frames
@@ -119,16 +124,29 @@ func (e *Engine) rouse() {
 // call takes in may be for another, and may finish it.
 func (e *Engine) pass() (moved bool) {
 	kept, arrivals := 0, e.arrivals
-	for _, c := range e.active {
-		if c.advance() {
-			moved = true
-		}
-		if c.listed = c.unfinished > 0; c.listed {
+	if e.parked > 0 {
+		e.tendParked()
+	}
+	crowded := len(e.active) > parkAbove
+	for i := 0; i < len(e.active); i++ { // a frame for a parked communicator adds to the list
+		c := e.active[i]
+		e.looks++
+		c.changed, c.lacksRoom = false, false
+		advanced := c.advance()
+		moved = moved || advanced
+		switch {
+		case c.unfinished == 0:
+			c.listed = false
+		case crowded && !advanced && !c.changed:
+			c.listed = false
+			c.park()
+		default:
 			e.active[kept] = c
 			kept++
 		}
 	}
-	if e.active = e.active[:kept]; len(e.unflushed) > 0 {
+	e.active = e.active[:kept]
+	if len(e.unflushed) > 0 {
 		e.flush()
 	}
 	return moved || e.arrivals != arrivals
@@ -140,11 +158,10 @@ func (e *Engine) sweep() (moved bool) {
 	for _, p := range e.ports {
 		moved = e.empty(p) || moved
 	}
-	for _, c := range e.active {
-		for i := range c.channels {
-			c.channels[i].repay()
-		}
-	}
+	e.debtors = slices.DeleteFunc(e.debtors, func(ch *channel) bool {
+		ch.inDebt = !ch.comm.ended && !ch.repay()
+		return !ch.inDebt
+	})
 	e.flush()
 	return moved
 }
@@ -200,6 +217,7 @@ func (e *Engine) dispatch(p *port, a *arrival) {
 	if p.recent == nil || p.recent.comm.ended {
 		e.discard(a)
 	} else {
+		p.recent.comm.notice()
 		p.recent.accept(a)
 	}
 }
@@ -260,7 +278,9 @@ func (e *Engine) detach(p *port) {
 // collapse fails every call after a panic, since any of them may be half done.
 func (e *Engine) collapse(value any) {
 	err := fault.Panicked(value)
-	for _, c := range e.active {
-		c.fail(err)
+	for _, ch := range e.channels {
+		if c := ch.comm; c.listed && !c.ended || c.unfinished > 0 {
+			c.fail(err)
+		}
 	}
 }

@@ -61,7 +61,13 @@ type arrival struct {
 	port    *port
 	inSlot  bool
 	evicted *byte
+	next    *arrival // for a matchQueue
 }
+
+// key is a message's tag.
+func (a *arrival) key() uint32 { return uint32(a.header().root) }
+
+func (a *arrival) link() **arrival { return &a.next }
 
 func (a *arrival) header() *header { return (*header)(unsafe.Pointer(&a.Header)) }
 

@@ -15,7 +15,7 @@ type Mail map[int]bundle // by rank
 
 type bundle struct {
 	letters       []letter
-	signals       []signals
+	signals       tally
 	sent, matched uint64
 }
 
@@ -29,15 +29,17 @@ func (c *Comm) Unmatched() *call.Record {
 	d := c.lookIn()
 	defer d.leave()
 	d.catchUp(c)
-	if t := c.wildcard.first(); t != nil {
+	for t := range c.wildcard.all {
 		return &call.Record{Signature: t.Signature, Rank: c.Rank}
 	}
 	for rank := range c.channels {
 		ch := &c.channels[rank]
-		for _, t := range slices.Concat(ch.stages[posted].all(), ch.stages[awaiting].all()) {
-			return &call.Record{Signature: t.Signature, Rank: c.Rank}
+		for _, stage := range []int{posted, awaiting} {
+			for t := range ch.unmatched[stage].all {
+				return &call.Record{Signature: t.Signature, Rank: c.Rank}
+			}
 		}
-		for _, a := range ch.early.all() {
+		for a := range ch.early.all {
 			if a.header().frame == frameOffer {
 				return &call.Record{Signature: a.header().signature(c), Rank: rank}
 			}
@@ -53,8 +55,8 @@ func (c *Comm) Mail() Mail {
 	mail := Mail{}
 	for rank := range c.channels {
 		ch := &c.channels[rank]
-		b := bundle{signals: slices.Clone(ch.signals), sent: ch.sent, matched: ch.matched}
-		for _, a := range ch.early.all() {
+		b := bundle{signals: ch.signals.clone(), sent: ch.sent, matched: ch.matched}
+		for a := range ch.early.all {
 			b.letters = append(b.letters, letter{*a.header(), slices.Clone(unsafe.Slice((*byte)(a.Payload()), a.Len))})
 		}
 		if b.letters != nil || b.sent+b.matched > 0 {
@@ -70,7 +72,7 @@ func (c *Comm) Deliver(mail Mail) {
 	defer c.engine.mu.Unlock()
 	for rank, b := range mail {
 		ch := &c.channels[rank]
-		ch.signals, ch.sent, ch.matched = slices.Clone(b.signals), b.sent, b.matched
+		ch.signals, ch.sent, ch.matched = b.signals.clone(), b.sent, b.matched
 		for _, l := range b.letters {
 			a := new(arrival)
 			*a.header(), a.Len, a.Slot.Addr = l.header, len(l.payload), unsafe.Pointer(unsafe.SliceData(l.payload))

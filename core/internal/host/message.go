@@ -1,7 +1,6 @@
 package host
 
 import (
-	"slices"
 	"unsafe"
 
 	"goccl/core/internal/call"
@@ -17,37 +16,58 @@ const eagerLimit = 8 << 10
 // bodyBytes is the most in a frame: with its headers, that fills two of the kernel's 64 KiB segments.
 const bodyBytes = transport.SlotSize - transport.SlotSize/128
 
-// The stages of a send, of a receive, and of one-sided calls.
+// The stages in which tasks take turns.
 const (
 	unsent = iota
-	offered
 	streaming
-	leaving // its last frame is still in this process
-	posted
+	leaving // a send's last frame is still in this process
 	granting
 	filling
 	putting
-	awaiting
 	stages
 )
 
-// mailbox is the sends and receives of one channel.
+// The stages in which a task waits for its peer's call, which may come in any order.
+const (
+	offered  = iota // a send
+	posted          // a receive
+	awaiting        // a wait for signals
+	unmatchedStages
+)
+
+// mailbox is the sends and receives of one channel. A send that is not eager goes through the stages unsent, offered, streaming
+// and leaving, and its receive through posted, granting and filling.
 type mailbox struct {
-	stages [stages]fifo[Task]
-	early  fifo[arrival] // messages and offers that no receive has asked for
-	listed bool          // in comm.busy
+	stages    [stages]fifo[Task]
+	unmatched [unmatchedStages]taskQueue
+	early     matchQueue[arrival, *arrival] // messages and offers that no receive has asked for
+	listed    bool                          // in comm.busy
 
 	sent, matched uint64 // messages and puts that this end has sent, and that have met their receive or window here
 }
 
 func (ch *channel) enter(stage int, t *Task) {
 	ch.stages[stage].push(t)
+	ch.list()
+}
+
+func (ch *channel) awaitMatch(stage int, t *Task) {
+	ch.unmatched[stage].push(t)
+	ch.list()
+}
+
+func (ch *channel) list() {
 	if !ch.listed {
 		ch.listed, ch.comm.busy = true, append(ch.comm.busy, ch)
 	}
 }
 
 func (ch *channel) idle() bool {
+	for stage := range ch.unmatched {
+		if ch.unmatched[stage].len() > 0 {
+			return false
+		}
+	}
 	for stage := range ch.stages {
 		if ch.stages[stage].len() > 0 {
 			return false
@@ -66,7 +86,7 @@ func (c *Comm) postSend(t *Task) {
 func (c *Comm) postReceive(t *Task) {
 	if t.Root != call.AnyRank {
 		if ch := &c.channels[t.Root]; !ch.meetEarly(t) {
-			ch.enter(posted, t)
+			ch.awaitMatch(posted, t)
 		}
 		return
 	}
@@ -84,38 +104,37 @@ func (c *Comm) postReceive(t *Task) {
 func (c *Comm) CancelReceives(err error, chosen func(peer int) bool) {
 	d := c.lookIn()
 	defer d.leave()
-	if d.catchUp(c); chosen(call.AnyRank) {
-		c.drop(&c.wildcard, err)
+	d.catchUp(c)
+	c.notice()
+	if chosen(call.AnyRank) {
+		c.dropMatching(&c.wildcard, err)
 	}
 	for _, ch := range c.busy {
 		if chosen(ch.rank) {
-			c.drop(&ch.stages[posted], err)
-			c.drop(&ch.stages[awaiting], err)
+			c.dropMatching(&ch.unmatched[posted], err)
+			c.dropMatching(&ch.unmatched[awaiting], err)
 		}
 	}
 }
 
 func (ch *channel) meetEarly(t *Task) bool {
-	i := slices.IndexFunc(ch.early.all(), func(a *arrival) bool { return a.header().root == t.Tag })
-	if i >= 0 {
-		ch.meet(t, ch.early.take(i))
+	a := ch.early.take(uint32(t.Tag))
+	if a != nil {
+		ch.meet(t, a)
 	}
-	return i >= 0
+	return a != nil
 }
 
 // receiverOf takes the earliest receive that wants the tag, or returns nil.
-func (ch *channel) receiverOf(tag int32) *Task {
-	wants := func(t *Task) bool { return t.Tag == tag }
-	named, wild := &ch.stages[posted], &ch.comm.wildcard
-	i, j := slices.IndexFunc(named.all(), wants), slices.IndexFunc(wild.all(), wants)
-	switch {
-	case j >= 0 && (i < 0 || wild.all()[j].id < named.all()[i].id):
-		return wild.take(j)
-	case i >= 0:
-		return named.take(i)
-	default:
-		return nil
+func (ch *channel) receiverOf(tag uint32) *Task {
+	named, wild := &ch.unmatched[posted], &ch.comm.wildcard
+	if wild.len() > 0 {
+		fromAny, fromRank := wild.find(tag), named.find(tag)
+		if fromAny != nil && (fromRank == nil || fromAny.id < fromRank.id) {
+			return wild.take(tag)
+		}
 	}
+	return named.take(tag)
 }
 
 // meet joins a receive to a message or an offer.
@@ -125,7 +144,7 @@ func (ch *channel) meet(t *Task, a *arrival) {
 	if h.count != t.Count || h.typ != t.Type {
 		theirs := call.Record{Signature: h.signature(c), Rank: ch.rank}
 		c.engine.discard(a)
-		ch.enter(posted, t) // where fail will find it
+		ch.awaitMatch(posted, t) // where fail will find it
 		c.fail(call.Mismatch(call.Record{Signature: t.Signature, Rank: c.Rank}, theirs))
 		return
 	}
@@ -145,7 +164,7 @@ func (ch *channel) meet(t *Task, a *arrival) {
 func (ch *channel) acceptMessage(a *arrival) {
 	c, h := ch.comm, a.header()
 	if h.frame == frameEager || h.frame == frameOffer {
-		if t := ch.receiverOf(h.root); t != nil {
+		if t := ch.receiverOf(a.key()); t != nil {
 			ch.meet(t, a)
 		} else {
 			ch.early.push(a)
@@ -155,8 +174,8 @@ func (ch *channel) acceptMessage(a *arrival) {
 	defer c.engine.discard(a)
 	switch h.frame {
 	case frameGrant:
-		if i := slices.IndexFunc(ch.stages[offered].all(), func(t *Task) bool { return t.offer == h.seq }); i >= 0 {
-			ch.enter(streaming, ch.stages[offered].take(i))
+		if t := ch.unmatched[offered].take(h.seq); t != nil {
+			ch.enter(streaming, t)
 			return
 		}
 	case frameBody: // bodies come in the order of their grants
@@ -231,7 +250,7 @@ func (ch *channel) announce() bool {
 		ch.finishSend(ch.stages[unsent].pop())
 	case !eager && !ch.comm.ended && ch.signal(t.messageHeader(frameOffer)):
 		ch.sent++
-		ch.enter(offered, ch.stages[unsent].pop())
+		ch.awaitMatch(offered, ch.stages[unsent].pop())
 	default:
 		return false
 	}

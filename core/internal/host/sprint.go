@@ -103,7 +103,7 @@ func (c *Comm) sprint(t *Task) (done bool) {
 		e.mu.Unlock()
 	}()
 	switch {
-	case len(e.active) > 0 || c.ended:
+	case e.busy() || c.ended:
 		return false
 	case !call.PointToPoint(t.Kind):
 		return c.sprintCollective(t)
@@ -137,7 +137,7 @@ func (ch *channel) sprintOut(t *Task) (sent bool) {
 
 func (ch *channel) sprintIn(t *Task) bool {
 	c, e := ch.comm, ch.comm.engine
-	for looks := 0; looks < e.sprintLooks() && (t.Kind == call.Recv && ch.early.len() == 0 || t.Kind != call.Recv && len(ch.signals) == 0); looks++ {
+	for looks := 0; looks < e.sprintLooks() && (t.Kind == call.Recv && ch.early.len() == 0 || t.Kind != call.Recv && ch.signals.empty()); looks++ {
 		if !e.poll(ch.port) {
 			cpu.Pause()
 		}

@@ -1,6 +1,11 @@
 package host
 
-import "goccl/core/internal/call"
+import (
+	"slices"
+	"time"
+
+	"goccl/core/internal/call"
+)
 
 // lookIn enters the engine from outside the data path. The caller defers leave.
 func (c *Comm) lookIn() driver {
@@ -26,28 +31,65 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 	for rank := range c.channels {
 		c.auditChannel(&c.channels[rank])
 	}
-	note := func(t *Task, seq uint64, peers ...int) {
-		out = append(out, call.Waiting{Record: call.Record{Signature: t.Signature, Rank: c.Rank, Seq: seq},
-			ID: t.id, Timeout: t.Timeout, Peers: peers, Blocks: c.CUDA || t.blocks()})
+	note := func(t *Task, peers []int) *call.Waiting {
+		out = append(out, call.Waiting{Record: call.Record{Signature: t.Signature, Rank: c.Rank},
+			ID: t.id, Timeout: t.Timeout, Peers: peers, Blocks: c.CUDA})
+		waiting := &out[len(out)-1]
+		t.addWaiters(waiting)
+		return waiting
 	}
 	if t := c.collectives.first(); t != nil {
 		if c.task == nil {
 			c.begin(t)
 		}
-		note(t, c.completed+1, c.needed()...)
+		waiting := note(t, c.needed())
+		waiting.Seq = c.completed + 1
+		for _, later := range c.collectives.all()[1:] { // whoever waits for a later collective waits for this one
+			later.addWaiters(waiting)
+		}
 	}
-	for _, t := range c.wildcard.all() {
-		note(t, 0)
+	for t := range c.wildcard.all {
+		note(t, nil)
 	}
 	for _, ch := range c.busy {
+		peers := []int{ch.rank}
 		for stage := range ch.stages {
 			for _, t := range ch.stages[stage].all() {
-				note(t, 0, ch.rank)
-				out[len(out)-1].Granted = stage == filling
+				note(t, peers).Granted = stage == filling
+			}
+		}
+		for stage := range ch.unmatched {
+			for t := range ch.unmatched[stage].all {
+				note(t, peers)
 			}
 		}
 	}
 	return out
+}
+
+// addWaiters records in waiting the threads that wait for t. One that waits in slices is away for moments.
+func (t *Task) addWaiters(waiting *call.Waiting) {
+	if t.waiters == 0 && (t.leftAt == 0 || uptime()-t.leftAt > time.Second) {
+		return
+	}
+	waiting.Blocks = true
+	for _, id := range t.threads {
+		if id != 0 && !slices.Contains(waiting.Threads, id) {
+			waiting.Threads = append(waiting.Threads, id)
+		}
+	}
+}
+
+// Unreceived returns a message from rank with the tag that has arrived, or been offered, and that no receive has asked for.
+func (c *Comm) Unreceived(rank int, tag int32) (call.Record, bool) {
+	d := c.lookIn()
+	defer d.leave()
+	d.catchUp(c)
+	a := c.channels[rank].early.find(uint32(tag))
+	if a == nil {
+		return call.Record{}, false
+	}
+	return call.Record{Signature: a.header().signature(c), Rank: rank}, true
 }
 
 // needed lists the ranks that have yet to send something for the running collective, or to be sent something.
@@ -130,9 +172,11 @@ func (c *Comm) Status(asker int, seq uint64) Status {
 	s.Queued, s.Arrived = c.channels[asker].queued(), s.Matched+uint64(c.channels[asker].early.len())
 	oldest := c.lastID + 1
 	for _, ch := range c.busy {
-		for _, stage := range []int{offered, posted, awaiting} {
-			if t := ch.stages[stage].first(); t != nil && t.id < oldest {
-				oldest, s.Unmet = t.id, &call.Record{Signature: t.Signature, Rank: c.Rank}
+		for stage := range ch.unmatched {
+			for t := range ch.unmatched[stage].all {
+				if t.id < oldest {
+					oldest, s.Unmet = t.id, &call.Record{Signature: t.Signature, Rank: c.Rank}
+				}
 			}
 		}
 	}

@@ -4,7 +4,6 @@ package host
 // Links keep order, so a signal follows every earlier put.
 
 import (
-	"slices"
 	"time"
 	"unsafe"
 
@@ -16,17 +15,11 @@ import (
 // serveFor is how long Serve goes on after the last frame of a put.
 const serveFor = 2 * time.Millisecond
 
-// signals counts those with one tag that have arrived and that no wait has taken.
-type signals struct {
-	tag   int32
-	count int64
-}
-
 // target is a channel's one-sided state.
 type target struct {
-	signals []signals
-	flowed  bool // a put's frame has been sent since the last look
-	bulky   bool // in comm.bulky
+	signals tally // those that have arrived and that no wait has taken
+	flowed  bool  // a put's frame has been sent since the last look
+	bulky   bool  // in comm.bulky
 }
 
 // OpenWindow lets other ranks put into memory.
@@ -95,36 +88,25 @@ func (ch *channel) land(a *arrival) {
 }
 
 func (ch *channel) signalled(tag int32) {
-	waits := &ch.stages[awaiting]
-	if i := slices.IndexFunc(waits.all(), func(t *Task) bool { return t.Tag == tag }); i >= 0 {
-		t := waits.all()[i]
-		if t.moved++; int64(t.moved) == t.Count {
-			ch.comm.finish(waits.take(i), nil)
-		}
-	} else if i := ch.signalsOf(tag); i >= 0 {
-		ch.signals[i].count++
-	} else {
-		ch.signals = append(ch.signals, signals{tag, 1})
+	waits := &ch.unmatched[awaiting]
+	t := waits.find(uint32(tag))
+	if t == nil {
+		ch.signals.add(tag)
+		return
 	}
-}
-
-func (ch *channel) signalsOf(tag int32) int {
-	return slices.IndexFunc(ch.signals, func(s signals) bool { return s.tag == tag })
+	t.moved++
+	if int64(t.moved) == t.Count {
+		ch.comm.finish(waits.take(uint32(tag)), nil)
+	}
 }
 
 // postWait counts the signals that a wait has taken in its moved.
 func (ch *channel) postWait(t *Task) {
-	if i := ch.signalsOf(t.Tag); i >= 0 {
-		s := &ch.signals[i]
-		t.moved = int(min(s.count, t.Count))
-		if s.count -= int64(t.moved); s.count == 0 {
-			ch.signals = slices.Delete(ch.signals, i, i+1)
-		}
-	}
+	t.moved = int(ch.signals.take(t.Tag, t.Count))
 	if int64(t.moved) == t.Count {
 		ch.comm.finish(t, nil)
 	} else {
-		ch.enter(awaiting, t)
+		ch.awaitMatch(awaiting, t)
 	}
 }
 
@@ -155,10 +137,10 @@ func (c *Comm) Serve() {
 		return
 	}
 	c.serving = true
-	for last := clock(); !c.ended && clock()-last < serveFor; d.relock() {
+	for last := uptime(); !c.ended && uptime()-last < serveFor; d.relock() {
 		landed := d.landed
 		if d.catchUp(c); d.landed != landed {
-			last = clock()
+			last = uptime()
 		}
 		d.unlock()
 		yield()
