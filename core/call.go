@@ -45,6 +45,8 @@ type Call struct {
 	Window  *Window // where a put goes
 	Offset  int     // in bytes
 	Signals int     // how many a WaitSignal takes; zero means one
+
+	Views []View // host memory for which the buffers hold packed copies
 }
 
 // maxBytes is beyond any address space, and far enough below the end of int that sizes cannot overflow.
@@ -56,6 +58,14 @@ func (in *Call) invalid(format string, args ...any) error {
 
 // translate checks a user's call, and describes it in out for the paths that run it.
 func (c *Comm) translate(in *Call, out *call.Call) error {
+	err := c.translateOperation(in, out)
+	if err == nil && len(in.Views) > 0 {
+		out.Views, err = in.checkViews(in.Views, out.CUDA)
+	}
+	return err
+}
+
+func (c *Comm) translateOperation(in *Call, out *call.Call) error {
 	if in.Kind == 0 || in.Kind >= call.EndKind {
 		return fault.New(fault.InvalidArgument, "kind %d is not an operation", uint8(in.Kind))
 	}

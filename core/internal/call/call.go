@@ -142,6 +142,8 @@ type Call struct {
 	Window uint32 // where a put goes
 	Offset int
 
+	Views []View // to pack when the call's turn comes, and to unpack before it is complete
+
 	lists []Block // backs the sides' lists from one use of the Call to the next
 }
 

@@ -54,6 +54,7 @@ const pieceAlignment = 64
 
 func (c *Comm) begin(t *Task) {
 	c.task = t
+	call.PackInputs(t.Views)
 	if t.Signature != c.tiled || t.Count == call.Uneven || c.CUDA {
 		c.cutIntoTiles(t)
 	}

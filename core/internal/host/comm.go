@@ -207,6 +207,9 @@ func (c *Comm) submit(t *Task) {
 	}
 	c.activate()
 	record := c.journal.Add(&t.Call, c.Rank, c.Size)
+	if t.Views != nil && call.PointToPoint(t.Kind) { // a collective packs them when its turn comes
+		call.PackInputs(t.Views)
+	}
 	if t.Course != nil && call.PointToPoint(t.Kind) {
 		t.Course.Begin(0, "", 1)
 	}
@@ -235,6 +238,9 @@ func (c *Comm) advance() bool {
 
 // finish gives t back to its owner.
 func (c *Comm) finish(t *Task, err error) {
+	if t.Views != nil && err == nil {
+		call.UnpackOutputs(t.Views)
+	}
 	c.unfinished--
 	if t.err = err; t.Course != nil {
 		t.Course.Leave(err)

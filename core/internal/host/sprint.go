@@ -69,7 +69,7 @@ func (c *Comm) Run(ctx context.Context, t *Task) error {
 }
 
 func (t *Task) canSprint() bool {
-	return t.small() && t.In.List == nil && t.Out.List == nil && t.Course == nil && t.Root != call.AnyRank
+	return t.small() && t.In.List == nil && t.Out.List == nil && t.Views == nil && t.Course == nil && t.Root != call.AnyRank
 }
 
 // sprintMessages takes a group as far as it goes at once, if it has only small messages. Sends come first, since the peers'
