@@ -16,7 +16,7 @@ type Net int
 
 // The kinds.
 const (
-	AnyNet    Net = iota // libfabric where both ends have an RDMA adapter, else TCP
+	AnyNet    Net = iota // libfabric between hosts that all have a verbs or EFA adapter, else TCP
 	SocketNet            // TCP
 	FabricNet            // libfabric, with any provider
 )

@@ -7,19 +7,21 @@ package logs
 #include <time.h>
 #include <unistd.h>
 
-// Writes what it can. The SIGPIPE of a broken pipe is held back and dropped, whatever the host does with that signal.
+// Writes what it can. The SIGPIPE of a broken pipe, and the SIGXFSZ of a file that has reached `ulimit -f`, are held back
+// and dropped, whatever the host does with those signals.
 static void writeQuietly(int fd, const char* text, size_t size) {
-	sigset_t sigpipe, before;
-	sigemptyset(&sigpipe);
-	sigaddset(&sigpipe, SIGPIPE);
-	pthread_sigmask(SIG_BLOCK, &sigpipe, &before);
+	sigset_t held, before;
+	sigemptyset(&held);
+	sigaddset(&held, SIGPIPE);
+	sigaddset(&held, SIGXFSZ);
+	pthread_sigmask(SIG_BLOCK, &held, &before);
 	while (size > 0) {
 		ssize_t written = write(fd, text, size);
 		if (written > 0) {
 			text += written;
 			size -= written;
-		} else if (written < 0 && errno == EPIPE) {
-			sigtimedwait(&sigpipe, NULL, &(struct timespec){0});
+		} else if (written < 0 && (errno == EPIPE || errno == EFBIG)) {
+			sigtimedwait(&held, NULL, &(struct timespec){0});
 			break;
 		} else if (written < 0 && errno == EAGAIN) {
 			if (poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, 100) == 0) break;

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"goccl/internal/memfile"
 	"goccl/internal/netif"
 )
 
@@ -123,7 +124,10 @@ func (f *file) write(l *line, flush bool) {
 		return
 	}
 	f.size += f.pending.Len()
-	_, err := f.pending.WriteTo(f.out)
+	err := memfile.Fits(int64(f.size)) // writing past `ulimit -f` would raise SIGXFSZ, which ends the host
+	if err == nil {
+		_, err = f.pending.WriteTo(f.out)
+	}
 	if err == nil && f.size > maxFileSize {
 		err = errors.New("a process records at most 1 GiB")
 	}
@@ -143,7 +147,9 @@ func (f *file) release() {
 	if f.users--; f.users == 0 {
 		delete(files.open, f.directory)
 		if f.out != nil {
-			_, _ = f.pending.WriteTo(f.out)
+			if memfile.Fits(int64(f.size+f.pending.Len())) == nil {
+				_, _ = f.pending.WriteTo(f.out)
+			}
 			_ = f.out.Close()
 		}
 	}
