@@ -13,6 +13,9 @@ import "C"
 import (
 	"embed"
 	"runtime"
+	"time"
+
+	"goccl/internal/threads"
 )
 
 // Go's build cache watches only a package's own directory and the files that it embeds.
@@ -31,6 +34,10 @@ func goStart(generation C.unsigned) (status C.Status) {
 	defer guard(&status)
 	runtime.GOMAXPROCS(maxProcs)
 	coreGeneration = uint64(generation)
+	threads.SetReserver(reserveThreads)
+	// The runtime opens its poller at the first timer, and ends the process if it cannot. The front has just seen that
+	// descriptors are free, which may not be so later.
+	time.AfterFunc(time.Hour, func() {}).Stop()
 	return 0
 }
 

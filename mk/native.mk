@@ -44,7 +44,8 @@ native_sources = go.mod go.sum mk/native.mk $(shell find $(wildcard $1 core inte
 	\( -name testdata -o -name front -o -name __pycache__ \) -prune -o ! -name '*_test.go' -print)
 # gRPC's trace pages use templates, which keep the linker from dropping any unused method.
 native_go = CGO_ENABLED=1 $(GO) build -tags grpcnotrace -buildvcs=false -ldflags='-s -w'
-core_flags := -pgo capi/calls.pgo -buildmode=c-shared
+# The core's runtime takes its threads from the front: see capi/threads.h.
+core_flags := -pgo capi/calls.pgo -buildmode=c-shared -ldflags='-s -w -extldflags=-Wl,--wrap=pthread_create'
 
 # $(call native_build,COMPILER,INPUTS) is the recipe.
 native_build = @echo "building $@" && mkdir -p $(@D) && scratch=$$(mktemp -d $(@D)/.tmp.XXXXXX) && \
@@ -65,7 +66,7 @@ build/bin/goccl: $(call native_sources,cmd)
 build/bin/goccl-nvml: go.mod go.sum mk/native.mk $(wildcard core/internal/topo/*.go core/internal/topo/nvml/*.go)
 	$(call native_build,$(native_go),./core/internal/topo/nvml)
 
-FRONT_COMMON := $(addprefix capi/front/,environment.c failure.c loader.c signals.c) \
+FRONT_COMMON := $(addprefix capi/front/,environment.c failure.c limits.c loader.c signals.c threads.c) \
 	$(wildcard capi/*.h capi/front/*.h capi/include/*.h) core/names.go mk/native.mk
 FRONT_VERSION := $(shell sed -n 's/^const Version = "\(.*\)"/\1/p' core/names.go)
 

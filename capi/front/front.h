@@ -3,8 +3,11 @@
 #define GOCCL_FRONT_H_
 
 #include <stdatomic.h>
+#include <stdbool.h>
+#include <sys/types.h>
 
 #include "../bridge.h"
+#include "../threads.h"
 
 /* loader.c */
 
@@ -40,6 +43,34 @@ void freeStatus(Status status);
 /* These enclose the start of a core, under the loader's lock. */
 void hideGoSettings(void);
 void restoreGoSettings(void);
+
+/* limits.c. Each failure names the limit and the need. */
+
+Status checkDescriptors(void);
+
+/* Checks that a copy of the core may be so large. Writing past the limit would raise SIGXFSZ, which ends the host. */
+Status checkFileSize(off_t bytes);
+
+/* Checks for room for the stacks of more threads, for a growing heap and, if it is yet to start, for the runtime. */
+Status checkMemory(bool newRuntime, int newThreads);
+
+/* Explains why only some threads could be made. Call it while those still exist. */
+Status refuseThreads(int needed, int made);
+
+size_t defaultStackSize(void);
+
+/* threads.c */
+
+extern const ThreadSource threadSource;
+
+/* Makes the threads that a runtime needs for so many ranks, unless it has made them already. It checks memory too. */
+Status reserveThreads(int ranks);
+
+/* Ends them again, if no runtime was started on them. */
+void releaseThreads(void);
+
+/* In a forked child, which has none of them. */
+void forgetThreads(void);
 
 /* signals.c */
 

@@ -10,18 +10,25 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/sendfile.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "front.h"
 
 enum { maxGenerations = 1 << 9 }; /* A handle has nine bits for its core. */
 
+/* The entry points of one copy of the core. */
+typedef struct {
+  Bridge* bridge;
+  StartRuntime* startRuntime;
+} Library;
+
 const Core* _Atomic loadedCore;
 
 static char corePath[PATH_MAX];
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* Held to load, and across fork. Guards what follows. */
-static Bridge* shared;                                   /* That of the first core, whether or not it runs. */
+static Library first;                                    /* The first core, whether or not it runs. */
 static bool forked;                                      /* An ancestor had loaded a core. */
 
 static void beforeFork(void) { pthread_mutex_lock(&lock); }
@@ -29,6 +36,8 @@ static void beforeFork(void) { pthread_mutex_lock(&lock); }
 static void afterForkInParent(void) { pthread_mutex_unlock(&lock); }
 
 static void afterForkInChild(void) {
+  forgetThreads();
+  Bridge* shared = first.bridge;
   if (shared) {
     if (shared->current) shared->current->abandon();
     shared->current = NULL;
@@ -63,16 +72,17 @@ static void fillStandardDescriptors(void) {
   }
 }
 
-static Status openBridge(const char* path, Bridge** out) {
+static Status openLibrary(const char* path, Library* out) {
   void* library = openGuardingSignals(path);
   if (!library) {
     return fail(gocclSystemError, "cannot load %s, which must lie beside this library: %s", corePath, dlerror());
   }
   Bridge* bridge = dlsym(library, "gocclBridge");
-  if (!bridge || bridge->version != BRIDGE_VERSION) {
+  StartRuntime* startRuntime = dlsym(library, "gocclStartRuntime");
+  if (!bridge || !startRuntime || bridge->version != BRIDGE_VERSION) {
     return fail(gocclSystemError, "%s is from another release of goccl; install it again", corePath);
   }
-  *out = bridge;
+  *out = (Library){bridge, startRuntime};
   return 0;
 }
 
@@ -92,28 +102,67 @@ static int copyCore(void) {
   return sent < 0 ? -1 : copy;
 }
 
-static Status openCopy(unsigned generation, Bridge** out) {
+static Status openCopy(unsigned generation, Library* out) {
   if (generation >= maxGenerations) {
     return fail(gocclInvalidUsage, "%d generations of forked processes have used goccl; exec a new one",
                 maxGenerations);
   }
+  struct stat file;
+  Status status = stat(corePath, &file) == 0 ? checkFileSize(file.st_size) : 0;
+  if (status) return status;
   int copy = copyCore();
   if (copy < 0) return fail(gocclSystemError, "cannot copy %s for a forked process: %m", corePath);
   /* dlopen returns the old library for a name that it has seen, so each generation spells the path its own way. */
   char slashes[maxGenerations + 1] = "", path[sizeof slashes + 32];
   memset(slashes, '/', generation);
   snprintf(path, sizeof path, "/proc/self/fd/%s%d", slashes, copy);
-  Status status = openBridge(path, out);
+  status = openLibrary(path, out);
   close(copy);
   return status;
 }
 
+/* Secures what a new runtime needs, since it would end the process for lack of anything. A second call costs nothing.
+ */
+static Status prepareForRuntime(void) {
+  Status status = checkDescriptors();
+  return status ? status : reserveThreads(1);
+}
+
+/* If the other front has loaded the core, its runtime may be running already, and then needs nothing more. */
+static Status openFirst(void) {
+  void* loaded = dlopen(corePath, RTLD_LAZY | RTLD_NOLOAD);
+  Status status = loaded ? 0 : prepareForRuntime();
+  return status ? status : openLibrary(corePath, &first);
+}
+
 /* The caller holds both locks. */
-static Status startCore(void) {
-  Bridge* bridge = shared;
-  Status status = shared->generation > 0 ? openCopy(shared->generation, &bridge) : 0;
-  if (!status) status = bridge->core.start(shared->generation++);
-  if (!status) shared->current = &bridge->core;
+static Status startCore(Bridge* shared) {
+  Library library = first;
+  Status status = prepareForRuntime();
+  if (!status && shared->generation > 0) status = openCopy(shared->generation, &library);
+  if (status) return status;
+  int error = library.startRuntime(&threadSource);
+  if (error) return fail(gocclSystemError, "cannot start the core's first thread: %s", strerror(error));
+  status = library.bridge->core.start(shared->generation++);
+  if (!status) shared->current = &library.bridge->core;
+  return status;
+}
+
+/* The caller holds this front's lock. */
+static Status findOrStartCore(void) {
+  Status status = first.bridge ? 0 : openFirst();
+  bool startedHere = false;
+  if (!status) {
+    Bridge* shared = first.bridge;
+    pthread_mutex_lock(&shared->lock);
+    if (!shared->current) {
+      status = startCore(shared);
+      startedHere = !status;
+    }
+    loadedCore = shared->current;
+    pthread_mutex_unlock(&shared->lock);
+  }
+  if (!startedHere) releaseThreads();
   return status;
 }
 
@@ -121,16 +170,13 @@ Status loadCore(void) {
   if (loadedCore) return 0;
   prepareOnce();
   pthread_mutex_lock(&lock);
-  fillStandardDescriptors();
-  hideGoSettings();
-  Status status = shared ? 0 : openBridge(corePath, &shared);
-  if (!status) {
-    pthread_mutex_lock(&shared->lock);
-    if (!shared->current) status = startCore();
-    loadedCore = shared->current;
-    pthread_mutex_unlock(&shared->lock);
+  Status status = 0;
+  if (!loadedCore) { /* Another thread may have loaded it meanwhile. */
+    fillStandardDescriptors();
+    hideGoSettings();
+    status = findOrStartCore();
+    restoreGoSettings();
   }
-  restoreGoSettings();
   pthread_mutex_unlock(&lock);
   return status;
 }
