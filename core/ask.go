@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 )
 
 // ask returns a rank's report, or its farewell. It returns nil if the rank has gone without one or is unresponsive, or if
@@ -41,7 +42,7 @@ const answerWithin = time.Second
 func (c *Comm) askAll(ctx context.Context, ranks []int, q question) []*report {
 	reports := make([]*report, len(ranks))
 	c.inParallel(len(ranks), func(i int) {
-		ctx, cancel := context.WithTimeout(ctx, answerWithin)
+		ctx, cancel := clock.WithTimeout(ctx, answerWithin)
 		defer cancel()
 		reports[i] = c.ask(ctx, ranks[i], q)
 	})

@@ -7,6 +7,7 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/reduce"
+	"goccl/core/internal/thread"
 )
 
 // Call is one rank's part in an operation. With n ranks and blocks of c elements, the buffers hold:
@@ -59,6 +60,9 @@ func (in *Call) invalid(format string, args ...any) error {
 // translate checks a user's call, and describes it in out for the paths that run it.
 func (c *Comm) translate(in *Call, out *call.Call) error {
 	err := c.translateOperation(in, out)
+	if err == nil && thread.Known {
+		c.watchdog.callers.note(&out.Signature)
+	}
 	if err == nil && len(in.Views) > 0 {
 		out.Views, err = in.checkViews(in.Views, out.CUDA)
 	}

@@ -1,6 +1,7 @@
 package core
 
 // This file follows a stalled call from rank to rank, across communicators, to a cycle or to a rank that waits for nobody.
+// The result goes into reports. cycle.go decides whether a cycle fails.
 
 import (
 	"context"
@@ -102,12 +103,9 @@ func (s *search) run(own *wait) (text, cause string) {
 	if cycle == nil {
 		return s.chain, s.cause
 	}
-	advice := "Make these calls in the same order on every rank, or start them all before waiting for any."
-	if !slices.ContainsFunc(cycle, func(l link) bool { return !call.PointToPoint(l.Kind) }) {
-		advice = "Start the receives before waiting for the sends, or make both in one group."
-	}
-	if slices.ContainsFunc(cycle, func(l link) bool { return l.Kind == WaitSignal }) {
-		advice = "Send a signal before any call that waits for its receiver."
+	var waits []*wait
+	for _, l := range cycle {
+		waits = append(waits, l.wait)
 	}
 	// Ranks that enter the cycle at different calls may go round it through different ranks, but the calls are the same.
 	var calls []string
@@ -116,7 +114,28 @@ func (s *search) run(own *wait) (text, cause string) {
 			calls[len(calls)-1] += fmt.Sprint(" ", l.Rank)
 		}
 	}
-	return "\n  these calls wait for each other in a cycle:" + s.list(cycle) + "\n  " + advice, "cycle " + slices.Min(calls)
+	return "\n  these calls wait for each other in a cycle:" + s.list(cycle) + "\n  " + adviceOn(waits), "cycle " + slices.Min(calls)
+}
+
+// adviceOn says how to mend a cycle.
+func adviceOn(cycle []*wait) string {
+	onOtherMemory := func(a *wait) bool {
+		return slices.ContainsFunc(cycle, func(b *wait) bool {
+			return a.Comm == b.Comm && a.Kind == b.Kind && a.CUDA != b.CUDA && a.Seq > 0 && b.Seq > 0
+		})
+	}
+	switch {
+	case slices.ContainsFunc(cycle, func(w *wait) bool { return w.Kind == WaitSignal }):
+		return "Send a signal before any call that waits for its receiver."
+	case slices.ContainsFunc(cycle, func(w *wait) bool { return w.Count == 0 && w.Kind != Barrier && w.Meeting == "" }):
+		return "Every rank must make a call of no elements too, with the same count and in the same order."
+	case slices.ContainsFunc(cycle, onOtherMemory):
+		return "The ranks disagree on the kind of memory. Pass host memory on every rank, or CUDA memory on every rank."
+	case slices.ContainsFunc(cycle, func(w *wait) bool { return !call.PointToPoint(w.Kind) }):
+		return "Make these calls in the same order on every rank, or start them all before waiting for any."
+	default:
+		return "Start the receives before waiting for the sends, or make both in one group."
+	}
 }
 
 // list numbers ranks as the largest communicator does, if the path leaves the stalled call's.

@@ -5,13 +5,16 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"goccl/internal/clock"
 )
 
 // departure is a rank that has gone.
 type departure struct {
-	rank     int
-	farewell *report // nil if its process ended first
-	learned  time.Time
+	rank      int
+	farewell  *report // nil if its process ended first
+	learned   time.Time
+	learnedAt clock.Time
 }
 
 // departures lists the ranks that have gone, causes before effects.
@@ -27,7 +30,7 @@ type departures struct {
 func (d *departures) add(gone departure) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	gone.learned = time.Now()
+	gone.learned, gone.learnedAt = time.Now(), clock.Now()
 	d.list = append(d.list, gone)
 	d.any.Store(true)
 	if d.onGone != nil && d.awaited == gone.rank {

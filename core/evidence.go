@@ -10,16 +10,23 @@ import (
 	"time"
 
 	"goccl/core/internal/fault"
+	"goccl/internal/memfile"
 )
 
 var dumping sync.Mutex
 
-// leaveEvidence saves the last calls and the unfinished events of this actor's communicators.
+// leaveEvidence saves the last calls and the unfinished events of this actor's communicators. When very many are failing, only the
+// first few save the others'.
 func (c *Comm) leaveEvidence() {
 	dumping.Lock()
 	defer dumping.Unlock()
-	for _, sibling := range append(slices.DeleteFunc(c.family(), func(other *Comm) bool { return other == c }), c) {
-		if sibling.tracer.SaveUnfinished(); sibling.dumpDir != "" {
+	var others []*Comm
+	if familyDumps.take() {
+		others = slices.DeleteFunc(c.family(), func(other *Comm) bool { return other == c })
+	}
+	for _, sibling := range append(others, c) {
+		sibling.tracer.SaveUnfinished()
+		if sibling.dumpDir != "" {
 			sibling.dump()
 		}
 	}
@@ -46,9 +53,13 @@ func (c *Comm) dump() {
 		"version": 1, "time": time.Now(), "job": c.job, "id": c.id, "name": c.name, "rank": c.rank, "size": c.size,
 		"host": seat.Host, "pid": seat.PID, "failure": failure, "host_memory": paths[0], "cuda_memory": paths[1],
 	}, "", "  ")
-	err := os.MkdirAll(c.dumpDir, 0o750)
+	text = append(text, '\n')
+	err := memfile.Fits(int64(len(text))) // a longer write would raise SIGXFSZ, which kills a C program
 	if err == nil {
-		err = os.WriteFile(filepath.Join(c.dumpDir, fmt.Sprintf("goccl-%s-rank%d.json", c.id, c.rank)), append(text, '\n'), 0o600)
+		err = os.MkdirAll(c.dumpDir, 0o750)
+	}
+	if err == nil {
+		err = os.WriteFile(filepath.Join(c.dumpDir, fmt.Sprintf("goccl-%s-rank%d.json", c.id, c.rank)), text, 0o600)
 	}
 	if err != nil {
 		c.log.Sugar().Warnf("GOCCL_DUMP_DIR: %v", err)

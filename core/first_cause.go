@@ -26,6 +26,9 @@ func (c *Comm) warnFamily(err *fault.Error) {
 	} else if !derived {
 		cause = c.label() + ": " + err.Message
 	}
+	if !familyWarnings.take() { // many have failed just now, and the first of them is the one that matters
+		return
+	}
 	concerned, _ := binary.Append(nil, binary.LittleEndian, c.actors)
 	for _, other := range c.family() {
 		if group := other.group.Load(); other.failure.Err() == nil && len(group.Troubles()) < control.MaxTroubles {

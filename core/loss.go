@@ -4,8 +4,11 @@ import (
 	"slices"
 	"time"
 
+	"github.com/pkg/errors"
+
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 	"goccl/transport"
 )
 
@@ -38,20 +41,21 @@ func (c *Comm) stillArriving(gone []departure) (inbound map[int]bool) {
 }
 
 // lostPeer returns the error of a call that needs a rank that has gone.
-func (c *Comm) lostPeer(waiting call.Waiting, age time.Duration, gone []departure, inbound map[int]bool) error {
+func (c *Comm) lostPeer(r *round, waiting call.Waiting, age time.Duration) error {
+	gone := r.gone
 	silent := func(d departure) bool {
 		patience := newsWithin
-		if r := d.farewell; r == nil || r.sentAllFor(waiting) && c.judge(r) == nil {
+		if last := d.farewell; last == nil || last.sentAllFor(waiting) && c.judge(last) == nil {
 			patience = c.heartbeat // its stream will end, or will bring what this call needs
 		}
-		return !inbound[d.rank] || min(age, time.Since(d.learned)) >= patience
+		return !r.inbound[d.rank] || min(age, clock.Since(d.learnedAt)) >= patience
 	}
 	for _, d := range gone {
 		if slices.Contains(waiting.Peers, d.rank) && silent(d) {
 			return c.lost(waiting.Record, &d)
 		}
 	}
-	if waiting.Kind == Recv && waiting.Root == AnyRank && c.size > 1 && c.allOthersIn(gone) &&
+	if takesAnyRank(waiting) && c.size > 1 && len(gone) >= c.size-1 && c.allOthersIn(gone) &&
 		!slices.ContainsFunc(gone, func(d departure) bool { return !silent(d) }) {
 		return c.lost(waiting.Record, &gone[0])
 	}
@@ -66,24 +70,57 @@ func (c *Comm) allOthersIn(gone []departure) bool {
 	return len(others) == c.size-1
 }
 
-// cutPeer returns the error of a call that needs a rank that is there, but whose link is not.
-func (c *Comm) cutPeer(waiting call.Waiting, state *watched) error {
-	for _, rank := range waiting.Peers {
-		link := c.remote(rank)
-		if link == nil {
-			continue
-		}
-		if err := link.Err(); err != nil && !c.departures.has(rank) {
-			if state.cutSince.IsZero() {
-				state.cutSince = time.Now()
+// brokenLinks returns those of the ranks that the calls wait for whose links have failed.
+func (c *Comm) brokenLinks(calls []call.Waiting) (ranks []int) {
+	awaited := map[int]bool{}
+	if slices.ContainsFunc(calls, takesAnyRank) {
+		calls = []call.Waiting{{Peers: c.everyone()}}
+	}
+	for _, w := range calls {
+		for _, rank := range w.Peers {
+			if link := c.remote(rank); link != nil && !awaited[rank] {
+				awaited[rank] = true
+				if link.Err() != nil {
+					ranks = append(ranks, rank)
+				}
 			}
-			if time.Since(state.cutSince) < newsWithin {
-				return nil
-			}
-			return c.unreachable(c.rank, rank, waiting.Record, err.Error())
 		}
 	}
-	state.cutSince = time.Time{}
+	return ranks
+}
+
+func takesAnyRank(w call.Waiting) bool { return w.Kind == Recv && w.Root == AnyRank }
+
+// mayNeed reports whether what a call waits for may be due from a rank.
+func mayNeed(w call.Waiting, rank int) bool { return takesAnyRank(w) || slices.Contains(w.Peers, rank) }
+
+// damagedLink returns the error of a call whose data may have been damaged on the way. That is final, and it is the cause even if the
+// sender has gone since.
+func (c *Comm) damagedLink(r *round, waiting call.Waiting) error {
+	for _, rank := range r.broken {
+		if err := c.remote(rank).Err(); errors.Is(err, transport.ErrDamaged) && mayNeed(waiting, rank) {
+			return c.unreachable(rank, c.rank, waiting.Record, err.Error())
+		}
+	}
+	return nil
+}
+
+// cutPeer returns the error of a call that needs a rank that is there, but whose link is not.
+func (c *Comm) cutPeer(r *round, waiting call.Waiting, state *watched) error {
+	for _, rank := range r.broken {
+		err := c.remote(rank).Err()
+		if err == nil || !mayNeed(waiting, rank) || c.departures.has(rank) {
+			continue
+		}
+		if state.cutSince.IsZero() {
+			state.cutSince = clock.Now()
+		}
+		if clock.Since(state.cutSince) < newsWithin {
+			return nil
+		}
+		return c.unreachable(c.rank, rank, waiting.Record, err.Error())
+	}
+	state.cutSince = clock.Time{}
 	return nil
 }
 
@@ -112,7 +149,7 @@ func (c *Comm) lost(made call.Record, d *departure) error {
 	if c.isPart {
 		where = " of communicator " + c.label()
 	}
-	if first := c.departures.firstExit(); first != nil && first.learned.Before(d.learned) && first.rank != d.rank {
+	if first := c.departures.firstExit(); first != nil && first.learnedAt.Before(d.learnedAt) && first.rank != d.rank {
 		where += "\n  Before that, " + c.describe(first.rank) + " exited."
 	}
 	return fault.New(fault.RankLost, "%s %s; rank %d needs it for %v%s%s", c.describe(d.rank), what, c.rank, made, where, c.firstCauseOf(d.rank))

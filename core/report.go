@@ -45,6 +45,9 @@ type question struct {
 
 	Claim   string        `json:",omitempty"` // a stall that the asker wants to be the only one to report
 	HoldFor time.Duration `json:",omitempty"` // for so long
+
+	Probe *probe        `json:",omitempty"`
+	Cycle *cycleVerdict `json:",omitempty"`
 }
 
 func (c *Comm) report(asker int, q question) *report {
@@ -53,6 +56,9 @@ func (c *Comm) report(asker int, q question) *report {
 		return &report{Clock: trace.ClockID(), Now: trace.Now()}
 	} else if q.Knock {
 		fault.Go(c.fail, c.host.Serve)
+		return r
+	} else if q.Probe != nil || q.Cycle != nil {
+		c.hearOfCycle(q)
 		return r
 	} else if q.Ballots {
 		r.Ballots = c.ballots.all()

@@ -12,9 +12,13 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 )
 
-const maxShown = 8
+const (
+	maxShown     = 8   // ranks in a report
+	maxWaitsTold = 256 // calls in an activity
+)
 
 // wait is an unfinished call, as ranks tell each other of it.
 type wait struct {
@@ -44,20 +48,48 @@ func (c *Comm) place(w *wait, peers []int) *wait {
 	return w
 }
 
-// waits lists the oldest first.
+// waits lists the oldest first. Of very many, it keeps those that block a thread before any other.
 func (c *Comm) waits() (all []wait) {
 	unfinished := c.waiting(nil)
-	hasPart := slices.ContainsFunc(unfinished, func(w call.Waiting) bool { return w.CUDA && !w.Relayed })
-	for _, w := range unfinished {
-		if !w.Relayed || !hasPart {
-			all = append(all, *c.waitOf(w, c.watchdog.ageOf(w)))
+	hasPart, now := hasCUDAPart(unfinished), clock.Now()
+	type aged struct {
+		*call.Waiting
+		age time.Duration
+	}
+	var calls []aged
+	for i, w := range unfinished {
+		if w.Relayed && hasPart {
+			continue
 		}
+		var age time.Duration
+		if state := c.watchdog.stateOf(w); state != nil {
+			age = max(now.Sub(state.since), 0)
+		}
+		calls = append(calls, aged{&unfinished[i], age})
+	}
+	slices.SortFunc(calls, func(a, b aged) int {
+		return cmp.Or(trueFirst(a.Blocks, b.Blocks), cmp.Compare(b.age, a.age), cmp.Compare(a.ID, b.ID))
+	})
+	for _, w := range calls[:min(len(calls), 4*maxShown)] {
+		all = append(all, *c.waitOf(*w.Waiting, w.age))
 	}
 	for m := range c.meetings.Range {
 		all = append(all, *c.waitAt(m.(*meeting)))
 	}
-	slices.SortStableFunc(all, func(a, b wait) int { return int(b.Age - a.Age) })
-	return all[:min(len(all), 4*maxShown)]
+	slices.SortStableFunc(all, func(a, b wait) int { return cmp.Compare(b.Age, a.Age) })
+	return all
+}
+
+// trueFirst is a comparison for sorting.
+func trueFirst(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case a:
+		return -1
+	default:
+		return 1
+	}
 }
 
 // activity is what an actor is doing, in all of its communicators.
@@ -79,7 +111,26 @@ func (c *Comm) activity() *activity {
 			a.Failure = "communicator " + sibling.label() + " has just failed there: " + fault.From(sibling.failure.Err()).Message
 		}
 	}
+	if len(a.Waits) > maxWaitsTold {
+		slices.SortStableFunc(a.Waits, func(x, y wait) int {
+			return cmp.Or(trueFirst(x.Comm == c.id, y.Comm == c.id), trueFirst(x.Blocks, y.Blocks))
+		})
+		a.Waits = a.Waits[:maxWaitsTold]
+	}
 	return a
+}
+
+// timedOut is the error of a call that has waited for its whole timeout.
+func (c *Comm) timedOut(w *wait, timeout time.Duration) error {
+	var text string
+	if explanations.take() {
+		text, _ = c.explain(c.life, w)
+	} else {
+		for _, rank := range w.Peers[:min(len(w.Peers), maxShown)] {
+			text += "\n  waiting for " + c.describe(rank)
+		}
+	}
+	return fault.New(fault.Timeout, "rank %d timed out after %v in %v%s", c.rank, timeout, w.Record, text)
 }
 
 // warn reports a stall, unless another rank has reported it or its cause.
@@ -97,7 +148,7 @@ func (c *Comm) warn(ctx context.Context, w *wait) {
 // explain says who a call waits for and what they are doing, in indented lines. cause is the same for all the calls that
 // one thing holds up, or is empty.
 func (c *Comm) explain(ctx context.Context, own *wait) (text, cause string) {
-	ctx, cancel := context.WithTimeout(ctx, 5*answerWithin)
+	ctx, cancel := clock.WithTimeout(ctx, 5*answerWithin)
 	defer cancel()
 	ranks := own.needs
 	if own.Seq > 0 {

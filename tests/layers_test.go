@@ -23,7 +23,7 @@ var layers = [][]string{
 	{"core/internal/control", "core/internal/bulletin", "core/internal/status", "core/internal/trace"},
 	{"core/internal/plan", "core/internal/topo"},
 	{"core/internal/cuda"},
-	{"core/internal/call"},
+	{"core/internal/call", "core/internal/thread"},
 	{"core/internal/reduce"},
 	{"core/internal/logs"},
 	{"core/internal/config"},

@@ -12,7 +12,7 @@ import (
 )
 
 // Protocol is the version of the frames below and of the schedules. Ranks must agree on it.
-const Protocol = 2
+const Protocol = 3
 
 type frameKind uint8
 

@@ -19,6 +19,7 @@ import (
 	"github.com/pkg/errors"
 
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 )
 
@@ -53,7 +54,8 @@ func Serve(describe func(Request) []Comm, report func(error)) (stop func(), err 
 func answer(conn net.Conn, describe func(Request) []Comm) {
 	defer conn.Close()
 	defer handshake.Dismiss(conn)
-	_ = conn.SetDeadline(time.Now().Add(handshake.Timeout))
+	lift := clock.LimitIO(conn, handshake.Timeout)
+	defer lift()
 	var request Request
 	if json.NewDecoder(io.LimitReader(conn, 16<<20)).Decode(&request) == nil {
 		_, _ = conn.Write(Encode(describe(request)))
@@ -86,7 +88,8 @@ func ask(ctx context.Context, socket string, request Request, limit time.Duratio
 	if err := handshake.CheckUser(conn, os.Geteuid()); err != nil {
 		return nil, err
 	}
-	_ = conn.SetDeadline(time.Now().Add(limit))
+	lift := clock.LimitIO(conn, limit)
+	defer lift()
 	_ = json.NewEncoder(conn).Encode(request) // reading fails too
 	text, err := io.ReadAll(conn)
 	if err != nil {
