@@ -24,6 +24,7 @@ type Settings struct {
 	Reproducible     bool
 	NoSharedMemory   bool
 	NoP2P            bool
+	RegisterAll      bool
 	Peers            Peers
 	TopologyFile     string
 	TopologyDump     string
@@ -89,7 +90,7 @@ var declared = []setting{
 	{"GOCCL_SHARE_GPU", "", "The GPUs that `goccl run --share-gpu` deals out to workers. It sets this itself.", nil},
 	{"GOCCL_LOCAL_RANK", "", "A worker's `LOCAL_RANK` before `--share-gpu` made that 0. It is set for the worker to read.", nil},
 	{"NCCL_HOSTID", "", "This host's identity. Ranks with different values count as being on different hosts.",
-		func(s *Settings, text string) error { s.HostID = text; return nil }},
+		(*Settings).parseHostID},
 	{"NCCL_ALGO", "", "The algorithms that collectives may use. It never changes a result unless `GOCCL_REPRODUCIBLE=0`.",
 		func(s *Settings, text string) error { return s.Algo.parse(text) }},
 	{"GOCCL_REPRODUCIBLE", "1", "0 allows schedules that reduce in another order, where they are faster.",
@@ -108,8 +109,10 @@ var declared = []setting{
 		func(s *Settings, text string) error { return parseChannels(&s.Peers.MinChannels, text) }},
 	{"NCCL_MAX_NCHANNELS", "", "The most thread blocks that a call between GPUs uses.",
 		func(s *Settings, text string) error { return parseChannels(&s.Peers.MaxChannels, text) }},
-	{"NCCL_LOCAL_REGISTER", "1", "0 keeps collectives between GPUs off other ranks' own buffers.",
+	{"NCCL_LOCAL_REGISTER", "1", "0 keeps collectives between GPUs off other ranks' own buffers, even registered ones.",
 		func(s *Settings, text string) error { return parseSwitch(&s.Peers.InPlace, text) }},
+	{"GOCCL_REGISTER_ALL", "0", "1 treats all CUDA memory as registered. Large calls are faster, but freed memory comes back late.",
+		func(s *Settings, text string) error { return parseSwitch(&s.RegisterAll, text) }},
 	{"NCCL_TOPO_FILE", "", "A topology in NCCL's XML, laid over what is found.",
 		func(s *Settings, text string) error { s.TopologyFile = text; return nil }},
 	{"NCCL_TOPO_DUMP_FILE", "", "Where rank 0 writes its host's topology.",

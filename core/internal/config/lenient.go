@@ -40,6 +40,8 @@ func ncclReading(name, text string) (reading string, starts bool) {
 			return "", true
 		}
 		return names, true
+	case "NCCL_HOSTID":
+		return text[:longestHostID], true
 	case "NCCL_COMM_ID":
 		return firstHostAndPort(text), true
 	case RestoreTimeout:

@@ -40,6 +40,7 @@ func TestAValueThatNCCLStartsWithGetsAWarningAndNCCLsMeaning(t *testing.T) {
 		"NCCL_ALGO":             {"^": "", ",": "", ":ring": "ring", "ring;allreduce::tree:x": "ring;allreduce:tree"},
 		"NCCL_PROTO":            {"^LL,LL128,Simple": "", "LL;allreduce:,": "LL"},
 		"NCCL_COMM_ID":          {"node0": "node0:65535", "node0:7000,node1:7000": "node0:7000"},
+		"NCCL_HOSTID":           {strings.Repeat("h", 2000): strings.Repeat("h", 1023)},
 		RestoreTimeout:          {"soon": "", "0": "", "-1": "", "1.5x": "1.5"},
 	} {
 		for text, meaning := range meanings {

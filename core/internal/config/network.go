@@ -34,6 +34,17 @@ func (s *Settings) parseNet(text string) {
 	}
 }
 
+// longestHostID is how much of NCCL_HOSTID NCCL reads.
+const longestHostID = 1023
+
+func (s *Settings) parseHostID(text string) error {
+	if len(text) > longestHostID {
+		return errors.Errorf("expected at most %d bytes", longestHostID)
+	}
+	s.HostID = text
+	return nil
+}
+
 func (s *Settings) parseInterfaces(text string) error {
 	if len(text) < 2 || strings.Contains(text, ":") {
 		return errors.New("expected names of interfaces, such as eth,ib or ^docker")
