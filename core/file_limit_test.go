@@ -1,0 +1,39 @@
+package core
+
+import (
+	"errors"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"goccl/core/internal/gpu"
+)
+
+// The limit holds only while the ranks connect, because the double of the driver keeps GPU memory in files.
+func TestCUDACallsWorkUnderALimitOnFiles(t *testing.T) {
+	var usual unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_FSIZE, &usual); err != nil {
+		t.Fatal(err)
+	}
+	for name, c := range map[string]struct {
+		limit        int
+		sharesMemory bool
+	}{"too low for a link": {1 << 20, false}, "too low for the board": {gpu.BoardSize(2) - 1, true}} {
+		t.Run(name, func(t *testing.T) {
+			cards := func() []onCard {
+				if err := unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: uint64(c.limit), Max: usual.Max}); err != nil {
+					t.Fatal(err)
+				}
+				defer func() { _ = unix.Setrlimit(unix.RLIMIT_FSIZE, &usual) }() // a soft limit may always be raised again
+				return connectCards(t, 0, 0)
+			}()
+			if shares := cards[0].Comm.remote(1) == nil; shares != c.sharesMemory {
+				t.Errorf("the ranks share memory: %t", shares)
+			}
+			eachCard(t, cards, func(card onCard) error {
+				data, buffer := card.ints(1000, 1)
+				return errors.Join(card.Comm.Do(ctx, card.on(sum(buffer))), card.wantAll(data, 2))
+			})
+		})
+	}
+}
