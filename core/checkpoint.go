@@ -9,6 +9,7 @@ import (
 
 	"goccl/core/internal/control"
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 )
 
 var errPrepared = fault.New(fault.InvalidUsage, "the communicator has been prepared for a checkpoint; restore it first")
@@ -80,7 +81,7 @@ func awaitRelease(comms []*Comm) {
 	if len(livingComms(func(*Comm) bool { return true })) > 0 {
 		return
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), releaseWithin)
+	ctx, cancel := clock.WithTimeout(context.Background(), releaseWithin)
 	defer cancel()
 	for pace := newBackoff(); slices.ContainsFunc(comms, func(c *Comm) bool { return !c.gpu.Load().Freed() }) && pace.wait(ctx); {
 	}

@@ -126,7 +126,7 @@ func (j job) usage(t *testing.T, reports []string) (u usage) {
 	return u
 }
 
-func (j job) cpu(t *testing.T) (total time.Duration) {
+func (j job) cpu(t testing.TB) (total time.Duration) {
 	t.Helper()
 	for _, p := range j {
 		var used unix.Timespec

@@ -24,7 +24,7 @@ type process struct {
 type job []process
 
 // start gives each process its rank and the size as its last arguments. The ranks are divided among the hosts.
-func start(t *testing.T, size, hosts int, argv ...string) job {
+func start(t testing.TB, size, hosts int, argv ...string) job {
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Minute)
 	t.Cleanup(cancel)
 	var ranks job
@@ -63,12 +63,12 @@ func (j job) listen() <-chan []string {
 	return result
 }
 
-func (j job) hear(t *testing.T) []string {
+func (j job) hear(t testing.TB) []string {
 	t.Helper()
 	return requireAll(t, <-j.listen())
 }
 
-func requireAll(t *testing.T, lines []string) []string {
+func requireAll(t testing.TB, lines []string) []string {
 	t.Helper()
 	if rank := slices.Index(lines, ""); rank >= 0 {
 		t.Fatalf("rank %d ended", rank)
@@ -79,7 +79,7 @@ func requireAll(t *testing.T, lines []string) []string {
 var pssPattern = regexp.MustCompile(`(?m)^Pss: +(\d+) kB`)
 
 // memory is each rank's proportional set size, in bytes.
-func (j job) memory(t *testing.T) []int64 {
+func (j job) memory(t testing.TB) []int64 {
 	t.Helper()
 	var sizes []int64
 	for rank, p := range j {

@@ -16,15 +16,18 @@ import (
 const asRank = "rank"
 
 func TestMain(m *testing.M) {
-	if len(os.Args) < 4 || os.Args[1] != asRank {
+	switch args := os.Args[1:]; {
+	case len(args) == 3 && args[0] == asRank:
+		keepGroups(must(strconv.Atoi(args[1])), must(strconv.Atoi(args[2])))
+	case len(args) == 5 && args[0] == asGrowingRank:
+		grow(args[1], must(strconv.Atoi(args[2])), must(strconv.Atoi(args[3])))
+	default:
 		os.Exit(m.Run())
 	}
-	keepGroups(must(strconv.Atoi(os.Args[2])), must(strconv.Atoi(os.Args[3])))
 }
 
-// keepGroups prints an id and joins the one that it reads. Then for each line, such as "abort 20", it makes and uses
-// groups until it has so many, or ends the surplus in that way.
-func keepGroups(rank, size int) {
+// joinWorld prints an id and joins the one that it reads.
+func joinWorld(rank, size int) *core.Comm {
 	var id core.UniqueID
 	if rank == 0 {
 		id = must(core.NewUniqueID())
@@ -32,9 +35,12 @@ func keepGroups(rank, size int) {
 	fmt.Printf("%x\n", id[:])
 	var read []byte
 	must(fmt.Scanf("%x\n", &read))
-	ctx := context.Background()
-	world := must(core.Init(ctx, core.UniqueID(read), rank, size, core.Config{}))
+	return must(core.Init(context.Background(), core.UniqueID(read), rank, size, core.Config{}))
+}
 
+// keepGroups reads lines such as "abort 20". For each it makes and uses groups until it has so many, or ends the surplus in that way.
+func keepGroups(rank, size int) {
+	ctx, world := context.Background(), joinWorld(rank, size)
 	var groups []*core.Comm
 	values := make([]int32, 32<<10)
 	for ending, wanted := "", 0; ; {

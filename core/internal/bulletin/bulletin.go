@@ -14,6 +14,7 @@ import (
 	"github.com/redis/go-redis/v9/maintnotifications"
 
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 )
 
 const (
@@ -92,7 +93,7 @@ func (b *Board) String() string { return "the Redis at " + b.client.Options().Ad
 // Post keeps a notice up until it is taken down.
 func (b *Board) Post(ctx context.Context, key, notice string) (takeDown func(), err error) {
 	set := func(ctx context.Context) error { return b.client.Set(ctx, b.prefix+key, notice, lasts).Err() }
-	if err := b.persist(ctx, func() (bool, error) { return true, set(ctx) }); err != nil {
+	if err := b.persist(ctx, func(ctx context.Context) (bool, error) { return true, set(ctx) }); err != nil {
 		return nil, err
 	}
 	stop, stopped := make(chan struct{}), make(chan struct{})
@@ -124,7 +125,7 @@ var ErrAbsent = errors.New("no notice")
 
 // Await returns the first notice that differs from the old one.
 func (b *Board) Await(ctx context.Context, key, old string) (notice string, err error) {
-	err = b.persist(ctx, func() (_ bool, err error) {
+	err = b.persist(ctx, func(ctx context.Context) (_ bool, err error) {
 		if notice, err = b.client.Get(ctx, b.prefix+key).Result(); errors.Is(err, redis.Nil) {
 			return false, nil
 		}
@@ -133,12 +134,23 @@ func (b *Board) Await(ctx context.Context, key, old string) (notice string, err 
 	return notice, err
 }
 
+// tryOnce gives the attempt a Deadline, since the client's reads heed nothing else. If the process is stopped meanwhile, that
+// costs only this attempt.
+func tryOnce(ctx context.Context, try func(context.Context) (bool, error)) (bool, error) {
+	if left, limited := clock.Remaining(ctx); limited {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, left)
+		defer cancel()
+	}
+	return try(ctx)
+}
+
 // persist tries until ctx ends, since Redis may start after its clients.
-func (b *Board) persist(ctx context.Context, try func() (done bool, err error)) error {
+func (b *Board) persist(ctx context.Context, try func(context.Context) (done bool, err error)) error {
 	var trouble error
 	for pause := time.Millisecond; ; pause = min(2*pause, longestPause) {
-		done, err := try()
-		deadline, limited := ctx.Deadline()
+		done, err := tryOnce(ctx, try)
+		left, limited := clock.Remaining(ctx)
 		switch reply := redis.Error(nil); {
 		case err == nil && done:
 			return nil
@@ -146,7 +158,7 @@ func (b *Board) persist(ctx context.Context, try func() (done bool, err error)) 
 			trouble = ErrAbsent
 		case errors.As(err, &reply) && !redis.IsLoadingError(err):
 			return fault.Wrap(fault.System, err, "%v refused", b)
-		case trouble == nil || ctx.Err() == nil && (!limited || time.Until(deadline) > longestPause):
+		case trouble == nil || ctx.Err() == nil && (!limited || left > longestPause):
 			trouble = fault.Wrap(fault.Timeout, err, "%v did not answer", b)
 		}
 		select {

@@ -34,7 +34,6 @@ type Engine struct {
 	needRoom    fifo[Comm] // has the parked ones that wait for room in a link, and some that no longer do
 	nextPort    int        // the last that was polled for the parked ones
 	debtors     []*channel // those that found no room to give credit back
-	looks       uint64     // counts visits to communicators, so that tests can tell how work grows
 	spare       []*arrival
 	scratches   [][]byte      // that no collective is using
 	arrivals    uint          // counts frames
@@ -130,7 +129,6 @@ func (e *Engine) pass() (moved bool) {
 	crowded := len(e.active) > parkAbove
 	for i := 0; i < len(e.active); i++ { // a frame for a parked communicator adds to the list
 		c := e.active[i]
-		e.looks++
 		c.changed, c.lacksRoom = false, false
 		advanced := c.advance()
 		moved = moved || advanced
