@@ -15,17 +15,17 @@ import (
 
 // tree is a trace of one process, whose events have been checked to nest.
 type tree struct {
-	*trace.Loaded
+	*tracedProcess
 	children map[[2]uint64][]trace.Event
 }
 
 func readTree(t *testing.T, directory string) tree {
 	t.Helper()
-	processes, _, err := trace.Read(directory)
+	process, err := readFirstTraced(directory)
 	if err != nil {
 		t.Fatal(err)
 	}
-	tr := tree{processes[0], map[[2]uint64][]trace.Event{}}
+	tr := tree{process, map[[2]uint64][]trace.Event{}}
 	for _, e := range tr.Events {
 		key := [2]uint64{uint64(e.Comm), e.Parent}
 		tr.children[key] = append(tr.children[key], e)

@@ -111,11 +111,10 @@ func TestATraceHasFailedAndCUDACallsAndKeepsNames(t *testing.T) {
 	if err := os.WriteFile(files[0], append(text, `{"event":{"co`...), 0o600); err != nil { // as a full disk would leave it
 		t.Fatal(err)
 	}
-	processes, _, err := trace.Read(directory)
+	p, err := readFirstTraced(directory)
 	if err != nil {
 		t.Fatal(err)
 	}
-	p := processes[0]
 	if !slices.ContainsFunc(p.Events, func(e trace.Event) bool { return e.Failed && p.Comms[e.Comm].Name == name }) ||
 		!slices.ContainsFunc(p.Events, func(e trace.Event) bool { return e.CUDA && e.Bytes == 16 && !e.Failed }) {
 		t.Errorf("%+v", p)
