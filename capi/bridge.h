@@ -10,7 +10,7 @@
 #include "nccl_device.h"
 
 /* Raise it with any change to this file. */
-#define BRIDGE_VERSION 6
+#define BRIDGE_VERSION 7
 
 typedef struct {
   gocclResult code;
@@ -60,10 +60,13 @@ typedef struct {
   Status (*initLimit)(double initTimeout, double* seconds);
   Status (*commSubgroup)(gocclComm*, gocclComm parent, int* ranks, int count, gocclConfig*);
   Status (*commInitFromEnv)(gocclComm*, gocclConfig*);
+  Status (*commInitWithStore)(gocclComm*, gocclStore*, int rank, int size, gocclConfig*);
+  Status (*getContact)(gocclContact*);
+  Status (*commInitWithContacts)(gocclComm*, gocclContact*, int rank, int size, gocclConfig*);
   Status (*commSplit)(gocclComm*, gocclComm parent, int color, int key, gocclConfig*);
   Status (*commGrow)(gocclComm*, gocclComm parent, gocclUniqueId*, int size, gocclConfig*);
   Status (*commShrink)(gocclComm*, gocclComm parent, int* excluded, int count, gocclConfig*);
-  Status (*commFailedRanks)(gocclComm, int* ranks, int* count, gocclInterrupt*);
+  Status (*commFailedRanks)(gocclComm, int needsQuorum, int* ranks, int* count, gocclInterrupt*);
   Status (*commRevoke)(gocclComm);
   Status (*commInit)(gocclComm*, gocclUniqueId*, int rank, int size, gocclConfig*);
   Status (*commRank)(gocclComm, int* rank, int* size);

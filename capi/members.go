@@ -11,7 +11,7 @@ import (
 )
 
 //export goCommFailedRanks
-func goCommFailedRanks(handle C.gocclComm, list, count *C.int, interrupt *C.gocclInterrupt) (status C.Status) {
+func goCommFailedRanks(handle C.gocclComm, needsQuorum C.int, list, count *C.int, interrupt *C.gocclInterrupt) (status C.Status) {
 	defer guard(&status)
 	reserveStack(false)
 	c, live, err := liveComm(handle)
@@ -22,9 +22,13 @@ func goCommFailedRanks(handle C.gocclComm, list, count *C.int, interrupt *C.gocc
 	}
 	ctx, cancel := context.WithCancel(c.joining)
 	defer cancel()
+	failedRanks := live.FailedRanks
+	if needsQuorum == 0 {
+		failedRanks = live.FailedRanksWithoutQuorum
+	}
 	var failed []int
 	err = await(spawn(func() (err error) {
-		failed, err = live.FailedRanks(ctx)
+		failed, err = failedRanks(ctx)
 		return err
 	}), *interrupt, cancel)
 	for i, rank := range failed {

@@ -6,7 +6,8 @@ import (
 	"goccl/core/internal/fault"
 )
 
-// UniqueID names a communicator that is about to form. It holds a secret: whoever has it can join.
+// UniqueID names a communicator that is about to form. It holds a secret: whoever has it can join. If it was made with
+// GOCCL_TOKEN set, joining takes that token too.
 type UniqueID [128]byte
 
 // NewUniqueID makes an id for one communicator. This process serves the ranks' rendezvous, and must live until they

@@ -14,6 +14,7 @@ import (
 	"goccl/core/internal/control"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/launcher"
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 )
 
@@ -59,7 +60,7 @@ func InitFromEnv(ctx context.Context, cfg Config) (*Comm, error) {
 }
 
 func fetchID(ctx context.Context, socket string, settings *config.Settings) (id control.ID, err error) {
-	limited, cancel := context.WithTimeout(ctx, settings.InitTimeout)
+	limited, cancel := clock.WithTimeout(ctx, settings.InitTimeout)
 	defer cancel()
 	for pace := newBackoff(); ; {
 		if conn, err := new(net.Dialer).DialContext(limited, "unix", socket); err == nil {

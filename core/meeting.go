@@ -5,12 +5,12 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/pkg/errors"
 
 	"goccl/core/internal/control"
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 )
 
 // meeting is a wait for some of a communicator's ranks that is not a call. It is explained like one when it stalls.
@@ -19,7 +19,7 @@ type meeting struct {
 	ranks    []int
 	recovers bool // it is the survivors' own
 
-	since  time.Time
+	since  clock.Time
 	cancel context.CancelCauseFunc
 }
 
@@ -34,11 +34,11 @@ func forming(ranks []int) string {
 func meet[T any](ctx context.Context, c *Comm, m *meeting, wait func(context.Context) (T, error)) (T, error) {
 	ctx, m.cancel = context.WithCancelCause(ctx)
 	defer m.cancel(nil)
-	m.since = time.Now()
+	m.since = clock.Now()
 	c.meetings.Store(m, nil)
 	defer c.meetings.Delete(m)
 	if c.stallWarning > 0 {
-		defer time.AfterFunc(c.stallWarning, func() {
+		defer clock.AfterFunc(c.stallWarning, func() {
 			fault.Go(c.logPanic, func() { c.warn(ctx, c.waitAt(m)) })
 		}).Stop()
 	}
@@ -61,7 +61,7 @@ func (c *Comm) endMeetings(failure error) {
 }
 
 func (c *Comm) waitAt(m *meeting) *wait {
-	w := &wait{Meeting: m.what, Blocks: true, Age: time.Since(m.since)}
+	w := &wait{Meeting: m.what, Blocks: true, Age: clock.Since(m.since)}
 	w.Rank = c.rank
 	return c.place(w, slices.DeleteFunc(slices.Clone(m.ranks), func(rank int) bool {
 		return rank < 0 || rank >= c.size || rank == c.rank || m.recovers && c.departures.has(rank)

@@ -12,11 +12,13 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/pkg/errors"
 
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 )
 
 // ballot is a rank's place in the agreements of one set of ranks. A rank is never two of them ahead of a survivor.
@@ -36,10 +38,14 @@ const whoFailed = "failed"
 type verdict struct {
 	Failed   []int
 	Objected bool
+	Minority *sides `json:",omitempty"` // set if the survivors have no quorum
 }
 
 type ballots struct {
 	turn sync.Mutex // held throughout an agreement
+
+	// quorumWaived says that the last list of failed ranks was asked for without a quorum, so Shrink needs none either.
+	quorumWaived atomic.Bool
 
 	mu    sync.Mutex
 	bySet map[string]ballot
@@ -64,13 +70,29 @@ func (b *ballots) set(name string, value ballot) {
 // same list, even if more die meanwhile; those may then be left for the next call. It works after the communicator has
 // failed, and fails it on every rank if one has exited or this one has revoked it, so that no survivor stays blocked in a
 // call. A rank that was given up on and has come back finds itself in the list.
-func (c *Comm) FailedRanks(ctx context.Context) ([]int, error) {
+//
+// Ranks that are only silent may be going on behind a network split. So the survivors must outnumber them, or be as many and
+// include the lowest rank. Otherwise FailedRanks returns [ErrRankLost], saying that this rank is not in the majority. Ranks
+// that were seen to exit or leave count for neither side.
+func (c *Comm) FailedRanks(ctx context.Context) ([]int, error) { return c.failedRanks(ctx, true) }
+
+// FailedRanksWithoutQuorum is [Comm.FailedRanks] for a program that goes on however few the survivors are. Until the next
+// call of FailedRanks, [Comm.Shrink] needs no majority either. After a network split both sides can then go on.
+func (c *Comm) FailedRanksWithoutQuorum(ctx context.Context) ([]int, error) {
+	return c.failedRanks(ctx, false)
+}
+
+func (c *Comm) failedRanks(ctx context.Context, needsQuorum bool) ([]int, error) {
+	c.ballots.quorumWaived.Store(!needsQuorum)
 	if first := c.departures.firstExit(); first != nil {
 		c.fail(fault.New(fault.RankLost, "%s exited", c.describe(first.rank)))
 	}
 	c.announceRevocation()
 	m := &meeting{what: "the survivors' agreement on who has failed", ranks: c.everyone(), recovers: true}
 	v, err := meet(ctx, c, m, func(ctx context.Context) (verdict, error) { return c.agree(ctx, whoFailed, m.ranks, false) })
+	if needsQuorum && v.Minority != nil {
+		return nil, c.noMajority(*v.Minority)
+	}
 	return v.Failed, err
 }
 
@@ -84,6 +106,8 @@ func (c *Comm) announceRevocation() {
 
 // Shrink makes a communicator of all but some ranks, in their present order. Only those that stay call it. Either all of
 // them get one or, as when another dies meanwhile, none does; they can then call [Comm.FailedRanks] and try again.
+//
+// It keeps the majority rule of FailedRanks, wherever the list came from. Excluded ranks that still answer are no obstacle.
 func (c *Comm) Shrink(ctx context.Context, excluded []int, cfg Config) (*Comm, error) {
 	excluded = slices.Sorted(slices.Values(excluded))
 	if n := len(excluded); n > 0 && (excluded[0] < 0 || excluded[n-1] >= c.size) || slices.Contains(excluded, c.rank) {
@@ -110,6 +134,8 @@ func (c *Comm) shrink(ctx context.Context, ranks []int, cfg Config) (*Comm, erro
 	case trouble != nil:
 	case len(v.Failed) > 0:
 		trouble = fault.New(fault.RankLost, "%s was lost while the communicator shrank", c.describe(v.Failed[0]))
+	case v.Minority != nil:
+		trouble = c.noMajority(*v.Minority)
 	case v.Objected:
 		trouble = fault.New(fault.RankLost, "another rank could not join the smaller communicator")
 	default:
@@ -137,7 +163,7 @@ func (c *Comm) agree(ctx context.Context, name string, ranks []int, objects bool
 	}
 	c.ballots.turn.Lock()
 	defer c.ballots.turn.Unlock()
-	limited, cancel := context.WithTimeout(ctx, settings.InitTimeout)
+	limited, cancel := clock.WithTimeout(ctx, settings.InitTimeout)
 	defer cancel()
 	a := &agreement{Comm: c, name: name, ranks: ranks}
 	a.own = c.ballots.all()[a.name]
@@ -148,7 +174,9 @@ func (c *Comm) agree(ctx context.Context, name string, ranks []int, objects bool
 		switch {
 		case decided != nil:
 			c.ballots.set(a.name, ballot{Decided: decided.Decided, Verdict: decided.Verdict})
-			return verdict{slices.Clone(decided.Verdict.Failed), decided.Verdict.Objected}, nil
+			v := decided.Verdict
+			v.Failed = slices.Clone(v.Failed) // the caller may change it, while other ranks still ask for the ballot
+			return v, nil
 		case ctx.Err() != nil:
 			return verdict{}, fault.Wrap(fault.Aborted, ctx.Err(), "stopped waiting for the other survivors")
 		case c.left.Load():
@@ -158,7 +186,8 @@ func (c *Comm) agree(ctx context.Context, name string, ranks []int, objects bool
 				"GOCCL_INIT_TIMEOUT, %v. Every survivor must take part.", c.describe(a.absentee(late)), settings.InitTimeout)
 		}
 	}
-	return verdict{}, fault.New(fault.RankLost, "every other rank has gone, and they had given up on rank %d", c.rank)
+	return verdict{}, fault.New(fault.RankLost, "rank %d is not in the majority: the other ranks had given up on it, "+
+		"and have gone on or ended. It should exit.", c.rank)
 }
 
 // sit runs one round under the present chair, as that chair or as its follower, and returns the ballot with the verdict.
@@ -188,7 +217,28 @@ func (a *agreement) sit(ctx context.Context) (decided *ballot, late int) {
 		}
 		decided.Verdict.Objected = decided.Verdict.Objected || b.Objects
 	}
+	decided.Verdict.Minority = a.minority(ctx, decided.Verdict.Failed)
 	return decided, 0
+}
+
+// minority returns the two sides if the ranks of this agreement, less the failed ones, have no quorum. Otherwise it returns nil.
+func (a *agreement) minority(ctx context.Context, failed []int) *sides {
+	var s sides
+	switch {
+	case a.name == whoFailed:
+		s = a.sidesOf(slices.DeleteFunc(slices.Clone(a.ranks), func(rank int) bool {
+			_, found := slices.BinarySearch(failed, rank)
+			return found
+		}))
+	case len(failed) > 0 || a.ballots.quorumWaived.Load(): // this shrink fails anyway, or needs no quorum
+		return nil
+	default:
+		s = a.probeSides(ctx, a.ranks)
+	}
+	if s.hasQuorum() {
+		return nil
+	}
+	return &s
 }
 
 // await asks a rank until it has a new verdict, is ready or has gone, or ctx ends.

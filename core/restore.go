@@ -5,7 +5,6 @@ import (
 	"context"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/pkg/errors"
 
@@ -13,6 +12,7 @@ import (
 	"goccl/core/internal/config"
 	"goccl/core/internal/control"
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 )
 
 // RestoreCheckpoint returns the communicators that go on from prepared ones, with their windows, and destroys those. One that
@@ -37,7 +37,7 @@ func RestoreCheckpoint(ctx context.Context, comms ...*Comm) ([]*Comm, error) {
 			defer r.board.Close()
 		}
 	}
-	r.deadline = time.Now().Add(r.settings.RestoreTimeout)
+	r.deadline = clock.Now().Add(r.settings.RestoreTimeout)
 	defer func() { // last, since other threads may call the old ones until this returns
 		for i, c := range comms {
 			if next[i] != c {
@@ -67,7 +67,7 @@ func RestoreCheckpoint(ctx context.Context, comms ...*Comm) ([]*Comm, error) {
 // restoration is one call of RestoreCheckpoint.
 type restoration struct {
 	settings config.Settings
-	deadline time.Time
+	deadline clock.Time
 	board    *bulletin.Board // or
 	server   string
 }
@@ -90,7 +90,7 @@ func (r *restoration) restore(ctx context.Context, c *Comm) (*Comm, error) {
 	defer stop()
 	defer context.AfterFunc(c.life, stop)()
 	reunion := c.group.Load().Reunion()
-	limited, cancel := context.WithDeadline(ctx, r.deadline)
+	limited, cancel := clock.WithDeadline(ctx, r.deadline)
 	defer cancel()
 	switch server := cmp.Or(r.server, c.served.Address()); {
 	case c.size == 1 || r.board != nil && c.rank == 0:
@@ -169,7 +169,7 @@ func (r *restoration) explain(ctx context.Context, err error) error {
 // remaining gives a meeting what is left of the timeout.
 func (r *restoration) remaining() config.Settings {
 	settings := r.settings
-	settings.InitTimeout = max(time.Until(r.deadline).Round(watchEvery), watchEvery)
+	settings.InitTimeout = max(clock.Until(r.deadline).Round(watchEvery), watchEvery)
 	return settings
 }
 
@@ -186,7 +186,7 @@ func (r *restoration) join(ctx context.Context, c *Comm, m *control.Meeting) (*C
 		return nil, err
 	}
 	// A rank that went on while another had failed to connect could not try again with it.
-	if _, err := next.confer(context.WithoutCancel(ctx), "restore", nil); err != nil {
+	if _, err := next.confer(clock.WithoutCancel(ctx), "restore", nil); err != nil {
 		next.close()
 		return nil, err
 	}

@@ -50,7 +50,7 @@ class Backend final : public c10d::Backend {
                                           const c10::intrusive_ptr<Options>& opts, const int& rank,
                                           const int& size) override;
 
-  std::vector<int> failedRanks() { return comm()->failedRanks(); }
+  std::vector<int> failedRanks(bool quorum) { return comm()->failedRanks(quorum); }
   bool supportsShrinking() const override { return true; }
   c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
                                            const c10::intrusive_ptr<Options>& opts) override;
@@ -140,8 +140,8 @@ class Backend final : public c10d::Backend {
   std::atomic<int> windows_{0};
   Streams streams_;
 
-  mutable std::mutex mutex_;        // Guards what follows.
-  mutable std::string invitation_;  // An unused id, as a reconfigure handle.
+  mutable std::mutex mutex_;     // Guards what follows.
+  mutable std::string contact_;  // The reconfigure handle, if one has been given out and not used.
   std::optional<c10::Stream> side_;
   c10::weak_intrusive_ptr<c10d::Backend> lastChild_{c10::intrusive_ptr<c10d::Backend>()};
 };

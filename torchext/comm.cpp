@@ -1,7 +1,6 @@
 #include "comm.h"
 
 #include <algorithm>
-#include <future>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "store.h"
@@ -21,23 +20,11 @@ double initTimeoutOf(std::chrono::milliseconds timeout) {
 }  // namespace
 
 Comm::Comm(c10d::Store& store, int rank, int size, const std::string& name, std::chrono::milliseconds timeout) {
-  gocclUniqueId id;
-  if (rank == 0) {
-    check(gocclGetUniqueIdAt(&id, nullptr, nullptr));  // Many groups cannot share NCCL_COMM_ID's one address.
-  } else {
-    double limit = 0;
-    check(gocclInitLimit(initTimeoutOf(timeout), &limit));
-    id = fetchId(store, limit);
-  }
+  StoreAdapter adapter(store);
+  const gocclStore functions = adapter.functions();
   join(name, timeout, [&](const gocclConfig* config) {
-    std::promise<void> stop;
-    std::future<void> answering;
-    if (rank == 0 && size > 1) {
-      answering = std::async(std::launch::async, answerTickets, std::ref(store), id, stop.get_future().share());
-    }
-    const gocclResult result = gocclCommInit(&handle_, &id, rank, size, config);
-    stop.set_value();
-    if (result != gocclSuccess && answering.valid()) answering.get();  // A broken store is the better explanation.
+    const gocclResult result = gocclCommInitWithStore(&handle_, &functions, rank, size, config);
+    if (result == gocclSystemError) adapter.rethrow();
     return result;
   });
 }
@@ -55,21 +42,22 @@ Comm::Comm(const std::string& address, const std::string& job, int rank, int siz
   join(job, timeout, [&](const gocclConfig* config) { return gocclCommInit(&handle_, &id, rank, size, config); });
 }
 
-Comm::Comm(const gocclUniqueId& id, int rank, int size, const std::string& name, std::chrono::milliseconds timeout,
-           std::chrono::milliseconds joining) {
+Comm::Comm(const std::vector<gocclContact>& contacts, int rank, const std::string& name,
+           std::chrono::milliseconds timeout, std::chrono::milliseconds joining) {
   join(name, joining, [&](const gocclConfig* given) {
     gocclConfig config = *given;
     config.timeout = seconds(std::min(timeout, kYear));
-    return gocclCommInit(&handle_, &id, rank, size, &config);
+    return gocclCommInitWithContacts(&handle_, contacts.data(), rank, static_cast<int>(contacts.size()), &config);
   });
 }
 
-std::vector<int> Comm::failedRanks() const {
+std::vector<int> Comm::failedRanks(bool quorum) const {
   int count = 0;
   check(gocclCommRank(handle(), nullptr, &count));
   std::vector<int> ranks(count);
   Interrupter interrupter;
-  interrupter.check(gocclCommFailedRanks(handle(), ranks.data(), &count, interrupter.hook()));
+  const auto list = quorum ? gocclCommFailedRanks : gocclCommFailedRanksWithoutQuorum;
+  interrupter.check(list(handle(), ranks.data(), &count, interrupter.hook()));
   ranks.resize(count);
   return ranks;
 }

@@ -23,15 +23,15 @@ class Comm {
   Comm(const Comm& parent, const std::vector<int>& ranks, const std::string& name, std::chrono::milliseconds timeout);
   // The same for the ranks of a job at a `goccl serve`.
   Comm(const std::string& address, const std::string& job, int rank, int size, std::chrono::milliseconds timeout);
-  // The same for the ranks that have an id, with a limit of its own on joining.
-  Comm(const gocclUniqueId& id, int rank, int size, const std::string& name, std::chrono::milliseconds timeout,
+  // The same for the ranks that made these contacts, with a limit of its own on joining.
+  Comm(const std::vector<gocclContact>& contacts, int rank, const std::string& name, std::chrono::milliseconds timeout,
        std::chrono::milliseconds joining);
   // One that has no ranks yet, and refuses every call.
   Comm() : destroyed_(true) {}
   ~Comm();
 
   // The survivors' calls. They work after a failure.
-  std::vector<int> failedRanks() const;
+  std::vector<int> failedRanks(bool quorum) const;
   std::shared_ptr<Comm> shrink(const std::vector<int>& excluded, bool revoke, const std::string& name,
                                std::chrono::milliseconds timeout) const;
 

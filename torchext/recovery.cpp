@@ -1,6 +1,5 @@
 // Changing a group's members.
 #include <algorithm>
-#include <cstdio>
 
 #include "backend.h"
 #include "process.h"
@@ -19,16 +18,15 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
 
-// Every rank's handle is a unique id, in hexadecimal. The ranks meet at the first one's.
+// Handles often travel through a store, so they are contacts, which hold no secret.
 c10d::ReconfigureHandle Backend::get_reconfigure_handle() const {
   const std::lock_guard lock(mutex_);
-  if (invitation_.empty()) {
-    gocclUniqueId id;
-    check(gocclGetUniqueIdAt(&id, nullptr, nullptr));
-    for (const unsigned char byte : id.bytes)
-      invitation_ += {"0123456789abcdef"[byte >> 4], "0123456789abcdef"[byte & 15]};
+  if (contact_.empty()) {
+    gocclContact contact;
+    check(gocclGetContact(&contact));
+    contact_.assign(contact.text, sizeof contact.text);
   }
-  return invitation_;
+  return contact_;
 }
 
 WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& opts) {
@@ -36,23 +34,21 @@ WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& opts) {
       std::visit([](const auto& all) { return std::vector<std::string>(all.begin(), all.end()); }, opts.handles);
   if (!std::holds_alternative<std::vector<std::string>>(opts.handles)) std::sort(handles.begin(), handles.end());
   std::unique_lock lock(mutex_);
-  const auto self = std::find(handles.begin(), handles.end(), invitation_);
+  const auto self = std::find(handles.begin(), handles.end(), contact_);
   if (self == handles.end())
     fail("this rank's handle is not in the list. A handle serves once: get new ones for each reconfigure.");
-  gocclUniqueId id;
-  for (size_t i = 0; i < sizeof id.bytes; i++) {
-    if (handles[0].size() != 2 * sizeof id.bytes ||
-        std::sscanf(&handles[0][2 * i], "%2hhx", reinterpret_cast<unsigned char*>(&id.bytes[i])) != 1) {
-      fail("the first handle is not one of goccl's");
-    }
+  std::vector<gocclContact> contacts(handles.size());
+  for (size_t i = 0; i < handles.size(); i++) {
+    if (handles[i].size() != sizeof contacts[i].text) fail("handle ", i, " is not one of goccl's");
+    handles[i].copy(contacts[i].text, sizeof contacts[i].text);
   }
-  invitation_.clear();
+  contact_.clear();
   auto old = std::exchange(comm_, std::make_shared<Comm>());
   lock.unlock();
   old->abort();
 
   const auto rank = static_cast<int>(self - handles.begin()), size = static_cast<int>(handles.size());
-  auto made = std::make_shared<Comm>(id, rank, size, name_, initialTimeout_, opts.timeout.value_or(timeout_));
+  auto made = std::make_shared<Comm>(contacts, rank, name_, initialTimeout_, opts.timeout.value_or(timeout_));
   lock.lock();
   comm_ = std::move(made), rank_ = rank, size_ = size;
   sequence_ = 0, windows_ = 0;  // As on a rank that has just come.

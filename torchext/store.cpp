@@ -1,58 +1,45 @@
 #include "store.h"
 
 #include <algorithm>
-#include <cstring>
-#include <mutex>
-#include <unordered_set>
+#include <vector>
 
 #include "process.h"
 
 namespace goccl {
-namespace {
 
-// A store can outlive a job that is restarted, or a group that is made again, so no fixed key can be trusted to hold
-// a live id. Instead a rank draws a new ticket, and rank 0 answers only tickets that have been drawn.
-const std::string kDrawn = "goccl/v1/drawn";
-const std::string kAnswered = "goccl/v1/answered";
-std::string answerKey(int64_t ticket) { return "goccl/v1/id/" + std::to_string(ticket); }
-
-// A rank that is quick to make the same group again can be answered by a rank 0 that is still finishing the last.
-bool firstSight(const gocclUniqueId& id) {
-  static std::mutex mutex;
-  static auto& seen = *new std::unordered_set<size_t>;
-  const std::lock_guard lock(mutex);
-  return seen.insert(std::hash<std::string_view>{}({id.bytes, sizeof id.bytes})).second;
+// An exception must not cross into the core, so it is kept for rethrow.
+template <class Use>
+int StoreAdapter::guarded(void* self, Use use) noexcept {
+  auto& adapter = *static_cast<StoreAdapter*>(self);
+  if (exiting()) return 1;  // The store may be written in Python.
+  try {
+    use(adapter.store_);
+    return 0;
+  } catch (const std::exception&) {
+    adapter.thrown_ = std::current_exception();
+    return 1;
+  }
 }
 
-}  // namespace
-
-void answerTickets(c10d::Store& store, const gocclUniqueId& id, const std::shared_future<void>& stop) {
-  const std::vector<uint8_t> answer(std::begin(id.bytes), std::end(id.bytes));
-  const Poller poller;
-  int64_t answered = store.add(kAnswered, 0);
-  std::chrono::duration<double> pause{};
-  do {
-    const int64_t drawn = store.add(kDrawn, 0);
-    for (int64_t ticket = answered + 1; ticket <= drawn; ++ticket) store.set(answerKey(ticket), answer);
-    if (drawn > answered) answered = store.add(kAnswered, drawn - answered);
-    pause = std::chrono::duration<double>(std::clamp(poller.elapsed() / 16, 100e-6, 10e-3));
-  } while (stop.wait_for(pause) != std::future_status::ready);
+int StoreAdapter::set(void* self, const char* key, const void* value, size_t size) noexcept {
+  const auto* bytes = static_cast<const uint8_t*>(value);
+  return guarded(self, [&](c10d::Store& store) { store.set(key, std::vector<uint8_t>(bytes, bytes + size)); });
 }
 
-gocclUniqueId fetchId(c10d::Store& store, double timeout) {
-  const Poller poller;
-  gocclUniqueId id;
-  do {
-    const std::string key = answerKey(store.add(kDrawn, 1));
-    while (!store.check({key})) {
-      if (poller.elapsed() > timeout) fail("rank 0 did not join within ", timeout, " s. Check that it was started.");
-      poller.sleep();
-    }
-    const std::vector<uint8_t> answer = store.get(key);
-    if (answer.size() != sizeof id.bytes) fail("the store's key ", key, " does not hold a goccl id");
-    std::memcpy(id.bytes, answer.data(), sizeof id.bytes);
-  } while (!firstSight(id));
-  return id;
+int StoreAdapter::get(void* self, const char* key, void* value, size_t* size) noexcept {
+  return guarded(self, [&](c10d::Store& store) {
+    const std::vector<uint8_t> stored = store.get(key);
+    *size = std::min(*size, stored.size());
+    std::copy_n(stored.begin(), *size, static_cast<uint8_t*>(value));
+  });
+}
+
+int StoreAdapter::add(void* self, const char* key, int64_t amount, int64_t* sum) noexcept {
+  return guarded(self, [&](c10d::Store& store) { *sum = store.add(key, amount); });
+}
+
+void StoreAdapter::rethrow() const {
+  if (thrown_) std::rethrow_exception(thrown_);
 }
 
 }  // namespace goccl

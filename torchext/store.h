@@ -1,17 +1,33 @@
-// Passes a unique id from rank 0 to the others through torch's store.
 #pragma once
 
 #include <goccl.h>
 
-#include <future>
+#include <exception>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 namespace goccl {
 
-// Rank 0's side. It returns once `stop` is ready.
-void answerTickets(c10d::Store& store, const gocclUniqueId& id, const std::shared_future<void>& stop);
+// Gives the core the use of one of torch's stores. It calls only set, get and add, which every store has.
+class StoreAdapter {
+ public:
+  explicit StoreAdapter(c10d::Store& store) : store_(store) {}
 
-// Any other rank's. The timeout is in seconds.
-gocclUniqueId fetchId(c10d::Store& store, double timeout);
+  // Good for as long as this object lives.
+  gocclStore functions() { return {set, get, add, this}; }
+
+  // Throws what the store threw, if it did. That says more than the core's error can.
+  void rethrow() const;
+
+ private:
+  static int set(void* self, const char* key, const void* value, size_t size) noexcept;
+  static int get(void* self, const char* key, void* value, size_t* size) noexcept;
+  static int add(void* self, const char* key, int64_t amount, int64_t* sum) noexcept;
+
+  template <class Use>
+  static int guarded(void* self, Use use) noexcept;
+
+  c10d::Store& store_;
+  std::exception_ptr thrown_;
+};
 
 }  // namespace goccl

@@ -40,6 +40,20 @@ gocclResult gocclCommInitFromEnv(gocclComm* comm, const gocclConfig* config) {
   return result(WITH_CORE(commInitFromEnv(comm, (gocclConfig*)config)));
 }
 
+gocclResult gocclCommInitWithStore(gocclComm* comm, const gocclStore* store, int rank, int size,
+                                   const gocclConfig* config) {
+  if (comm) *comm = 0;
+  return result(WITH_CORE(commInitWithStore(comm, (gocclStore*)store, rank, size, (gocclConfig*)config)));
+}
+
+gocclResult gocclGetContact(gocclContact* contact) { return result(WITH_CORE(getContact(contact))); }
+
+gocclResult gocclCommInitWithContacts(gocclComm* comm, const gocclContact* contacts, int rank, int size,
+                                      const gocclConfig* config) {
+  if (comm) *comm = 0;
+  return result(WITH_CORE(commInitWithContacts(comm, (gocclContact*)contacts, rank, size, (gocclConfig*)config)));
+}
+
 gocclResult gocclCommSplit(gocclComm* comm, gocclComm parent, int color, int key, const gocclConfig* config) {
   if (comm) *comm = 0;
   return result(WITH_HANDLE(commSplit(comm, parent, color, key, (gocclConfig*)config)));
@@ -58,7 +72,11 @@ gocclResult gocclCommShrink(gocclComm* comm, gocclComm parent, const int* exclud
 }
 
 gocclResult gocclCommFailedRanks(gocclComm comm, int* ranks, int* count, gocclInterrupt interrupt) {
-  return result(WITH_HANDLE(commFailedRanks(comm, ranks, count, &interrupt)));
+  return result(WITH_HANDLE(commFailedRanks(comm, 1, ranks, count, &interrupt)));
+}
+
+gocclResult gocclCommFailedRanksWithoutQuorum(gocclComm comm, int* ranks, int* count, gocclInterrupt interrupt) {
+  return result(WITH_HANDLE(commFailedRanks(comm, 0, ranks, count, &interrupt)));
 }
 
 gocclResult gocclCommRevoke(gocclComm comm) { return result(WITH_HANDLE(commRevoke(comm))); }

@@ -93,6 +93,22 @@ typedef struct {
   char bytes[128];
 } gocclUniqueId;
 
+/* A process's addresses and a public key, as ASCII text with no NUL at its end. Unlike an id, it is no secret. */
+typedef struct {
+  char text[256];
+} gocclContact;
+
+/* A key-value store that all ranks share. Each function returns 0 if it succeeds. They are called one at a time, on any
+ * thread. Keys and values are ASCII text. */
+typedef struct {
+  int (*set)(void* arg, const char* key, const void* value, size_t size);
+  /* Called only for keys that have been set. It copies at most *size bytes, and sets *size to how many it copied. */
+  int (*get)(void* arg, const char* key, void* value, size_t* size);
+  /* Atomically adds to a counter, which starts at 0, and sets *sum to its new value. */
+  int (*add)(void* arg, const char* key, int64_t amount, int64_t* sum);
+  void* arg;
+} gocclStore;
+
 /* Asked on the waiting thread, several times a second, while a call is blocked. Nonzero stops the wait. */
 typedef struct {
   int (*requested)(void* arg); /* May be NULL. */
@@ -177,6 +193,21 @@ gocclResult gocclCommInit(gocclComm* comm, const gocclUniqueId* id, int rank, in
 /* The wait that a config's initTimeout and the settings come to, for a program that must first wait for its id. */
 gocclResult gocclInitLimit(double initTimeout, double* seconds);
 
+/* gocclCommInit for ranks that find each other through a store, which is not used after the call. Someone who reads the
+ * store cannot join; nor, if the ranks have a GOCCL_TOKEN, can someone who writes to it. A store can serve one
+ * communicator after another, but not two at once. */
+gocclResult gocclCommInitWithStore(gocclComm* comm, const gocclStore* store, int rank, int size,
+                                   const gocclConfig* config);
+
+/* Makes a contact of this process, which serves one gocclCommInitWithContacts. */
+gocclResult gocclGetContact(gocclContact* contact);
+
+/* gocclCommInit for ranks that each made a contact, and were all given the same list of `size` of them, in the order of
+ * their ranks. Someone who reads the list cannot join; nor, if the ranks have a GOCCL_TOKEN, can someone who changes
+ * it. */
+gocclResult gocclCommInitWithContacts(gocclComm* comm, const gocclContact* contacts, int rank, int size,
+                                      const gocclConfig* config);
+
 /* gocclCommInit for a process that torchrun, mpirun or srun started. One that none did is the only rank. */
 gocclResult gocclCommInitFromEnv(gocclComm* comm, const gocclConfig* config);
 
@@ -194,8 +225,14 @@ gocclResult gocclCommSubgroup(gocclComm* comm, gocclComm parent, const int* rank
                               const gocclConfig* config);
 
 /* Lists the ranks that have exited, left or stopped answering, in room for one of each rank. All the others must call
- * it, and get the same list. It works after the communicator has failed, but not after it was aborted. */
+ * it, and get the same list. It works after the communicator has failed, but not after it was aborted.
+ *
+ * Ranks that are only silent may be going on behind a network split. So it returns gocclRankLost unless the survivors
+ * outnumber them, or are as many and include the lowest rank. gocclCommShrink keeps the same rule. */
 gocclResult gocclCommFailedRanks(gocclComm comm, int* ranks, int* count, gocclInterrupt interrupt);
+
+/* The same, however few the survivors are. Until the next gocclCommFailedRanks, shrinking needs no majority either. */
+gocclResult gocclCommFailedRanksWithoutQuorum(gocclComm comm, int* ranks, int* count, gocclInterrupt interrupt);
 
 /* Makes a communicator of all but some of the parent's ranks. Only those that stay call it. Either all of them get one
  * or, as when another dies meanwhile, none does; they can then ask for the failed ranks and try again. */

@@ -1,8 +1,8 @@
 // Package server is goccl's control server alone: a place where the ranks of many jobs meet. It carries no tensor data,
 // and a job that has met no longer needs it.
 //
-// One port speaks three protocols. Ranks prove GOCCL_TOKEN before anything else. gRPC's health and reflection services,
-// and Prometheus metrics at /metrics, are open to all, and tell only counts.
+// One port speaks three protocols. Ranks prove GOCCL_TOKEN before anything else; with no token, they must be the server's
+// own user. gRPC's health and reflection services, and Prometheus metrics at /metrics, are open to all, and tell only counts.
 package server
 
 import (
@@ -24,6 +24,7 @@ import (
 
 	"goccl/core/internal/config"
 	"goccl/core/internal/control"
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 )
 
@@ -47,11 +48,7 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 	gate := handshake.NewGate(socket)
 	ranks, probes, web := newQueue(socket.Addr()), newQueue(socket.Addr()), newQueue(socket.Addr())
 
-	owner := localUser
-	if settings.Token != "" { // whoever has it owns every job
-		owner = func(net.Conn) int { return 0 }
-	}
-	meetings := control.Serve(ranks, settings, owner)
+	meetings := control.Serve(ranks, settings)
 	defer meetings.Stop()
 	public := grpc.NewServer(grpc.MaxRecvMsgSize(16<<10), grpc.MaxConcurrentStreams(16),
 		grpc.ConnectionTimeout(handshake.Timeout), grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: handshake.Timeout}))
@@ -79,9 +76,9 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 // sort hands a connection on by its first bytes. One that proves nothing stays among the gate's strangers.
 func sort(v *handshake.Visitor, ranks, probes, web *queue) {
 	first := make([]byte, 3)
-	_ = v.SetReadDeadline(time.Now().Add(handshake.Timeout))
+	lift := clock.LimitIO(v, handshake.Timeout)
 	_, err := io.ReadFull(v, first)
-	_ = v.SetReadDeadline(time.Time{})
+	lift()
 	v.Rewind(first)
 	switch {
 	case err != nil:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from ctypes import byref, c_int, c_uint64
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,7 @@ class Communicator:
         """Make one that has no ranks, as a newcomer needs for `grow`."""
         self._handle, self._rank, self._size, self._config = 0, -1, 0, Config()
         self._registered: set[Resource] = set()
+        self._host_windows: weakref.WeakSet[Window] = weakref.WeakSet()  # Some may have been closed.
         self._had_cuda_window = False
         self._run = _capi.glue().gocclPythonRun()
 
@@ -52,7 +54,13 @@ class Communicator:
         )
         options.min_channels = as_int("min_ctas", config.min_ctas or 0)
         options.max_channels = as_int("max_ctas", config.max_ctas or 0)
-        check(getattr(library(), function)(byref(handle), *arguments, byref(options)))
+        try:
+            check(getattr(library(), function)(byref(handle), *arguments, byref(options)))
+        except BaseException:
+            if handle:  # The ranks have joined, and then a signal handler raised.
+                library().gocclCommAbort(handle)
+                library().gocclCommDestroy(handle)
+            raise
         if handle:
             check(library().gocclCommRank(handle, byref(rank), byref(size)))
             made._handle, made._rank, made._size, made._config = handle.value, rank.value, size.value, config
@@ -192,7 +200,10 @@ class Communicator:
         team = self.team_lsa
         members = range(self._rank - team.rank, self._rank - team.rank + team.n_ranks)
         window = Window(buffer, self._registered, self._live(), members, self._size)
-        self._had_cuda_window |= bool(window._memory.cuda)
+        if window._memory.cuda:
+            self._had_cuda_window = True
+        else:
+            self._host_windows.add(window)
         _holding.add(self)
         return window
 
@@ -287,7 +298,7 @@ class Communicator:
 
     def _default_stream(self) -> int | None:
         """Whoever has a host window reads it as soon as a wait returns, so that wait must not be on a stream."""
-        on_host = any(isinstance(other, Window) and not other._memory.cuda for other in self._registered)
+        on_host = any(window.is_valid for window in self._host_windows)
         return None if on_host else 0
 
     def _one_sided(self, kind: int, peer: int, signal_index: int, reserved: int) -> _capi.Call:
@@ -306,10 +317,15 @@ class Communicator:
         color = -1 if color is None else as_int("color", color)
         return self._make("gocclCommSplit", config or self._config, self._live(), color, as_int("key", key))
 
-    def failed_ranks(self) -> list[int]:
-        """List the ranks that have exited, left or stopped answering. All survivors call it, and get one list."""
+    def failed_ranks(self, quorum: bool = True) -> list[int]:
+        """List the ranks that have exited, left or stopped answering. All survivors call it, and get one list.
+
+        It raises `Error` unless the survivors outnumber the ranks that are only silent, or are as many and include
+        the lowest rank. With ``quorum=False`` it returns the list regardless, and `shrink` needs no majority either.
+        """
+        function = library().gocclCommFailedRanks if quorum else library().gocclCommFailedRanksWithoutQuorum
         ranks, count = (c_int * self._size)(), c_int()
-        check(library().gocclCommFailedRanks(self._live(), ranks, byref(count), _capi.interrupt()))
+        check(function(self._live(), ranks, byref(count), _capi.interrupt()))
         return list(ranks[: count.value])
 
     def shrink(

@@ -16,7 +16,10 @@ _ID_BYTES = 128
 
 @dataclasses.dataclass(frozen=True)
 class UniqueId:
-    """Names a communicator that is about to form. It can be pickled, and holds a secret: whoever has it can join."""
+    """Names a communicator that is about to form. It can be pickled.
+
+    It holds a secret: whoever has it can join. If it was made with GOCCL_TOKEN set, joining takes that token too.
+    """
 
     __module__ = "goccl"
 

@@ -12,17 +12,21 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-def failed_ranks(group: ProcessGroup | None = None) -> list[int]:
+def failed_ranks(group: ProcessGroup | None = None, quorum: bool = True) -> list[int]:
     """Return the group's ranks that have exited, left or stopped answering, as `shrink_group` takes them.
 
     Every survivor must call it, and all get the same list. It works after the group has failed.
+
+    Ranks that are only silent may be going on behind a network split. So it raises `DistBackendError` unless the
+    survivors outnumber them, or are as many and include the lowest rank. With ``quorum=False`` it returns the list
+    regardless, and the next `shrink_group` needs no majority either.
     """
     import torch.distributed as dist
 
     backend = _torch.backend_of(group or dist.distributed_c10d._get_default_group())
     if backend is None:
         raise ValueError("goccl: this process group has another backend")
-    return list(backend.failed_ranks())
+    return list(backend.failed_ranks(bool(quorum)))
 
 
 @functools.cache

@@ -12,7 +12,9 @@ import (
 
 	"github.com/pkg/errors"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/connectivity"
 
+	"goccl/internal/clock"
 	"goccl/internal/fork"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
@@ -37,10 +39,17 @@ func (c *client) close() {
 func (n *node) reach(
 	ctx context.Context, routes []route, secret handshake.Secret, again func(error) bool,
 ) (*client, error) {
+	refusedBefore := false
 	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
 		c, err := n.dial(ctx, routes, secret)
-		if err == nil || errors.Is(err, handshake.ErrRefused) || errors.Is(err, errNoListener) ||
-			!sleep(ctx, pause) || !again(err) {
+		refused := errors.Is(err, handshake.ErrRefused)
+		// A handshake also ends like a refusal if it is damaged on the way, or if the listener is killed during it.
+		confirm := refused && !refusedBefore
+		refusedBefore = refused
+		if confirm {
+			continue
+		}
+		if err == nil || refused || errors.Is(err, errNoListener) || !sleep(ctx, pause) || !again(err) {
 			return c, err
 		}
 	}
@@ -49,7 +58,7 @@ func (n *node) reach(
 // dial uses the first route that answers. It reports a refusal only if no route leaves room for doubt: an address may
 // well belong to another machine when seen from here.
 func (n *node) dial(ctx context.Context, routes []route, secret handshake.Secret) (*client, error) {
-	ctx, cancel := context.WithTimeout(ctx, handshake.Timeout)
+	ctx, cancel := clock.WithTimeout(ctx, handshake.Timeout)
 	defer cancel()
 	winner, failures := netif.Race(ctx, routes, func(ctx context.Context, r route) (*client, error) {
 		return dialRoute(ctx, r, &secretCredentials{secret: secret, result: make(chan error, 1), encrypt: n.TLS})
@@ -112,11 +121,26 @@ func dialRoute(ctx context.Context, r route, creds *secretCredentials) (*client,
 	case <-ctx.Done():
 		err = errors.Wrapf(ctx.Err(), "waiting for %s", r.address)
 	}
+	if err == nil {
+		err = c.awaitAcceptance(ctx)
+	}
 	if err != nil {
 		c.close()
 		return nil, err
 	}
 	return c, nil
+}
+
+// awaitAcceptance waits for the listener's first words after the handshake. The dialer speaks last in the handshake, so until
+// then a busy listener may still drop the connection as a stranger's.
+func (c *client) awaitAcceptance(ctx context.Context) error {
+	if !c.WaitForStateChange(ctx, connectivity.Connecting) {
+		return errors.Wrapf(ctx.Err(), "waiting for %s", c.socket.RemoteAddr())
+	}
+	if c.GetState() != connectivity.Ready {
+		return errors.New("the listener hung up at the end of the handshake, perhaps because it is busy")
+	}
+	return nil
 }
 
 func describeRoutes(routes []route) string {

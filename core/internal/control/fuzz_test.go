@@ -11,7 +11,7 @@ import (
 // Whatever an id holds, reading it ends, and what it yields survives being written again.
 func FuzzID(f *testing.F) {
 	at := endpoint{node: nodeID{1}, Address: netif.MakeAddress(netif.NetworkID{2}, 80, netip.IPv6Loopback())}
-	direct := makeID(handshake.Secret{3}, at)
+	direct := makeID(plainVersion, handshake.Secret{3}, at)
 	served, _ := ServedID("node0:29550", "job")
 	f.Add(direct[:])
 	f.Add(served[:])
@@ -21,7 +21,7 @@ func FuzzID(f *testing.F) {
 		if id.Check() == nil && id != id.sealed() {
 			t.Error("a damaged id passed")
 		}
-		if e := id.endpoint(); makeID(id.Secret(), e).endpoint() != e {
+		if e := id.endpoint(); makeID(plainVersion, id.random(), e).endpoint() != e {
 			t.Errorf("%+v changed", e)
 		}
 		if e, ok := parseEndpoint(data); ok && len(e.routes(netif.Address{})) > 16 {

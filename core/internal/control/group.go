@@ -33,7 +33,7 @@ type Member struct {
 // call Fail.
 type Handler interface {
 	// Failed reports the first failure, unless that was this rank's own Fail. origin is the rank that called Fail, or
-	// the one that is unresponsive.
+	// the one that is unresponsive or out of reach.
 	Failed(origin int, err *fault.Error)
 	// Gone is called once for each rank: with what it gave Leave, or with nil if its process ended without leaving.
 	// A rank that gives up late in Join fails the communicator, and leaves with an empty farewell.

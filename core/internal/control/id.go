@@ -11,14 +11,17 @@ import (
 )
 
 // ID names a communicator that is about to form: a magic word, a version, a secret, the endpoint of its rendezvous,
-// and a checksum. Whoever has it can join.
+// and a checksum. Whoever has it can join, unless it was made with GOCCL_TOKEN set: then joining takes the token too.
 type ID [128]byte
 
 const (
 	idMagic = "goccl"
 
-	// The formats. A served id holds no secret: a hash of a job's name, and a server's address as text.
-	idVersion, servedVersion = 1, 2
+	// The formats.
+	plainVersion   = 1 // its 32 random bytes are the secret
+	servedVersion  = 2 // it holds no secret: a hash of a job's name, and a server's address as text
+	tokenVersion   = 3 // the secret follows from its random bytes and GOCCL_TOKEN
+	contactVersion = 4 // not an id that can be joined: it holds a public key
 
 	versionAt  = len(idMagic)
 	secretAt   = versionAt + 1
@@ -31,19 +34,24 @@ const (
 func NewID(settings config.Settings) (ID, error) { return thisProcess.newID(settings) }
 
 func (p *process) newID(settings config.Settings) (id ID, err error) {
-	var secret handshake.Secret
-	_, _ = rand.Read(secret[:]) // documented never to fail
+	var random handshake.Secret
+	_, _ = rand.Read(random[:]) // documented never to fail
+	version := byte(plainVersion)
+	if settings.Token != "" {
+		version = tokenVersion
+	}
+	secret := secretOf(random, settings.Token)
 	err = p.withNode(settings, func(n *node) {
 		n.host(n.job(secret), settings.InitTimeout)
-		id = makeID(secret, n.self)
+		id = makeID(version, random, n.self)
 	})
 	return id, err
 }
 
-func makeID(secret handshake.Secret, at endpoint) (id ID) {
+func makeID(version byte, random handshake.Secret, at endpoint) (id ID) {
 	copy(id[:], idMagic)
-	id[versionAt] = idVersion
-	copy(id[secretAt:], secret[:])
+	id[versionAt] = version
+	copy(id[secretAt:], random[:])
 	copy(id[endpointAt:], at.marshal(checksumAt-endpointAt))
 	return id.sealed()
 }
@@ -53,8 +61,28 @@ func (id ID) sealed() ID {
 	return id
 }
 
-// Secret returns what the communicator's connections must prove.
-func (id ID) Secret() handshake.Secret { return handshake.Secret(id[secretAt:]) }
+func (id ID) random() handshake.Secret { return handshake.Secret(id[secretAt:]) }
+
+// secretOf returns what the connections of an id's communicator must prove.
+func secretOf(random handshake.Secret, token config.Secret) handshake.Secret {
+	if token == "" {
+		return random
+	}
+	return tokenKey(token).Derive("id", random[:])
+}
+
+// checkToken explains why a rank cannot join an id's communicator, as far as the id shows that.
+func (id ID) checkToken(token config.Secret) error {
+	const advice = "Give every rank, and the process that makes the id, the same GOCCL_TOKEN."
+	switch {
+	case id[versionAt] == tokenVersion && token == "":
+		return fault.New(fault.InvalidUsage, "the unique id was made with GOCCL_TOKEN set, but this rank has none. "+advice)
+	case id[versionAt] == plainVersion && token != "":
+		return fault.New(fault.InvalidUsage, "this rank has a GOCCL_TOKEN, but the unique id was made without one, "+
+			"so it could be anyone's. "+advice)
+	}
+	return nil
+}
 
 // Check returns an InvalidArgument error unless id came from a NewID that this version can talk to.
 func (id ID) Check() error {
@@ -62,10 +90,10 @@ func (id ID) Check() error {
 	case string(id[:versionAt]) != idMagic:
 		return fault.New(fault.InvalidArgument,
 			"the unique id was not made by goccl; make it on one rank and give all %d bytes to the others", len(id))
-	case id[versionAt] != idVersion && id[versionAt] != servedVersion:
+	case id[versionAt] < plainVersion || id[versionAt] > tokenVersion:
 		return fault.New(fault.InvalidArgument,
 			"the unique id has format %d, but this goccl reads formats up to %d; run one version of goccl on every rank",
-			id[versionAt], servedVersion)
+			id[versionAt], tokenVersion)
 	case binary.BigEndian.Uint32(id[checksumAt:]) != crc32.ChecksumIEEE(id[:checksumAt]):
 		return fault.New(fault.InvalidArgument,
 			"the unique id is damaged; copy all %d bytes of it, zero bytes included", len(id))

@@ -4,12 +4,15 @@ import (
 	"cmp"
 	"context"
 	"math"
+	"math/rand/v2"
 	"os"
 	"strings"
 	"time"
 
 	"github.com/pkg/errors"
 	"go.uber.org/zap"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"goccl/core/internal/config"
 	"goccl/core/internal/control/wire"
@@ -71,10 +74,14 @@ type Meeting struct {
 func (id ID) Open(ctx context.Context, rank int, settings config.Settings) (*Meeting, error) {
 	if err := id.Check(); err != nil {
 		return nil, err
-	} else if id[versionAt] == servedVersion {
+	}
+	if id[versionAt] == servedVersion {
 		return reserve(ctx, id, rank, settings)
 	}
-	return &Meeting{Secret: id.Secret(), at: id.endpoint()}, nil
+	if err := id.checkToken(settings.Token); err != nil {
+		return nil, err
+	}
+	return &Meeting{Secret: secretOf(id.random(), settings.Token), at: id.endpoint()}, nil
 }
 
 // Close follows Open, whether or not Join does.
@@ -147,7 +154,7 @@ type visit struct {
 	stream  wire.Control_JoinClient // set once the claim is sent; then only meet sends
 	outcome *wire.Outcome
 	host    *wire.Claim // a rank in the rendezvous's process, if we know of one
-	trouble error       // why the last dial failed
+	trouble error       // why there is no connection to the rendezvous
 }
 
 // meet returns the table of members.
@@ -177,7 +184,7 @@ func (v *visit) meet(ctx context.Context) ([]*wire.Member, error) {
 		silence := fault.New(fault.Timeout, "%s did not answer within %s at %s",
 			v.maker(), seconds(v.Settings.InitTimeout), v.routes())
 		n.locked(func() {
-			if v.stream == nil && v.trouble != nil {
+			if v.trouble != nil {
 				silence.Message += ": " + v.trouble.Error()
 			}
 		})
@@ -203,38 +210,79 @@ func (v *visit) tell(request *wire.JoinRequest) bool {
 	return stream != nil
 }
 
+// call takes this rank's claim to the rendezvous, and returns the outcome. A connection that breaks says nothing about the
+// process at its other end, so the rank connects again. Only the answer to that can show that the process is gone.
 func (v *visit) call(ctx context.Context) *wire.Outcome {
 	n := v.node
-	c, err := n.reach(ctx, v.ways(), v.job.secret, func(err error) bool {
-		n.locked(func() { v.trouble = err })
-		return true
-	})
-	switch {
-	case v.server != "" && err != nil:
-		return refusal(fault.Wrap(fault.RankLost, err, "the server at %s has stopped, or has forgotten the job", v.server))
-	case errors.Is(err, handshake.ErrRefused):
-		return refusal(idSpent())
-	case errors.Is(err, errNoListener):
-		return refusal(fault.New(fault.RankLost, "nothing serves the unique id at %s: "+
-			"the process that made it has exited, or the id has been used already", v.routes()))
-	case err != nil:
-		return refusal(fault.Wrap(fault.System, err, "cannot reach the process that made the unique id"))
+	if len(v.ways()) == 0 {
+		return refusal(fault.New(fault.System, "the unique id was made on %s", v.routes()))
 	}
-	defer c.close()
-	var outcome *wire.Outcome
-	stream, err := wire.NewControlClient(c).Join(ctx)
-	if err == nil {
-		_ = stream.Send(&wire.JoinRequest{Step: &wire.JoinRequest_Claim{Claim: v.claim()}}) // Recv reports failure
-		n.locked(func() { v.stream = stream })
-		for outcome, err = stream.Recv(); outcome.GetHost() != nil; outcome, err = stream.Recv() {
-			n.locked(func() { v.host = outcome.GetHost() })
+	visit := rand.Uint64() //nolint:gosec // it is no secret
+	pause := time.Millisecond
+	for attempt := uint32(0); ; attempt++ {
+		c, err := n.reach(ctx, v.ways(), v.job.secret, func(err error) bool {
+			n.locked(func() { v.trouble = err })
+			return true
+		})
+		if err != nil {
+			return refusal(v.unreachable(err, attempt > 0))
 		}
+		claim := v.claim()
+		claim.Visit, claim.Attempt = visit, attempt
+		outcome, err := v.submit(ctx, c, claim)
+		c.close()
+		if err == nil {
+			return outcome
+		}
+		if code := status.Code(err); code == codes.InvalidArgument || code == codes.ResourceExhausted {
+			return refusal(fault.Wrap(fault.Internal, err, "the rendezvous cannot take this rank's claim"))
+		}
+		v.Log.Debug("lost the connection to the rendezvous", zap.Error(err))
+		n.locked(func() { v.trouble = errors.Wrap(err, "the connection broke") })
+		sleep(ctx, pause) // if ctx has ended, the next dial says so
+		pause = min(2*pause, time.Second)
 	}
+}
+
+// submit sends a claim over one connection, and waits for the outcome.
+func (v *visit) submit(ctx context.Context, c *client, claim *wire.Claim) (*wire.Outcome, error) {
+	stream, err := wire.NewControlClient(c).Join(ctx)
 	if err != nil {
-		v.Log.Debug("lost the rendezvous", zap.Error(err))
-		return refusal(fault.New(fault.RankLost, "%s exited before all ranks had joined", v.maker()))
+		return nil, err
 	}
-	return outcome
+	_ = stream.Send(&wire.JoinRequest{Step: &wire.JoinRequest_Claim{Claim: claim}}) // Recv reports failure
+	v.node.locked(func() { v.stream, v.trouble = stream, nil })
+	for {
+		outcome, err := stream.Recv()
+		if outcome.GetHost() == nil {
+			return outcome, err
+		}
+		v.node.locked(func() { v.host = outcome.GetHost() })
+	}
+}
+
+// unreachable explains an error from reach. wasConnected says that an earlier connection to the rendezvous has broken.
+func (v *visit) unreachable(err error, wasConnected bool) *fault.Error {
+	stopped, refused := errors.Is(err, errNoListener), errors.Is(err, handshake.ErrRefused)
+	switch {
+	case stopped && wasConnected:
+		return fault.New(fault.RankLost, "%s exited before all ranks had joined", v.maker())
+	case refused && wasConnected:
+		return fault.New(fault.RankLost, "the connection to the rendezvous at %s broke, and %s no longer serves it",
+			v.routes(), v.maker())
+	case v.server != "":
+		return fault.Wrap(fault.RankLost, err, "the server at %s has stopped, or has forgotten the job", v.server)
+	case refused && v.Settings.Token != "":
+		return fault.New(fault.InvalidUsage, "the unique id was made with another GOCCL_TOKEN than this rank's, "+
+			"or has been used already, or has expired")
+	case refused:
+		return idSpent()
+	case stopped:
+		return fault.New(fault.RankLost, "nothing serves the unique id at %s: "+
+			"the process that made it has exited, or the id has been used already", v.routes())
+	default:
+		return fault.Wrap(fault.System, err, "cannot reach the process that made the unique id")
+	}
 }
 
 func (v *visit) claim() *wire.Claim {

@@ -28,7 +28,7 @@ func wantError(t *testing.T, err error, code fault.Code, parts ...string) {
 func awaitClaims(t *testing.T, host *process, id ID, count int) {
 	t.Helper()
 	if !eventually(func() (there bool) {
-		inspect(host, func(n *node) { there = n.jobs[id.Secret().Name()].rendezvous.present == count })
+		inspect(host, func(n *node) { there = n.jobs[id.random().Name()].rendezvous.present == count })
 		return there
 	}) {
 		t.Errorf("%d ranks never came", count)
@@ -186,10 +186,10 @@ func TestUnusedIDsAreBounded(t *testing.T) {
 
 func TestBadArguments(t *testing.T) {
 	noLeaks(t)
-	id := makeID(handshake.Secret{1}, endpoint{})
+	id := makeID(plainVersion, handshake.Secret{1}, endpoint{})
 	large, future, damaged := params(0, 1), id, id
 	large.Card = make([]byte, MaxCard+1)
-	future[versionAt] = 3
+	future[versionAt] = 9
 	damaged[secretAt+9]++
 	for want, c := range map[string]struct {
 		id ID
@@ -197,7 +197,7 @@ func TestBadArguments(t *testing.T) {
 	}{
 		"not 65537": {id, params(0, MaxRanks+1)}, "ranks, not 0": {id, params(0, 0)}, "rank 2 is": {id, params(2, 2)},
 		"rank -1": {id, params(-1, 2)}, "not 1025": {id, large}, "not made by goccl": {ID{}, params(0, 1)},
-		"format 3": {future, params(0, 1)}, "damaged": {damaged, params(0, 1)},
+		"format 9": {future, params(0, 1)}, "damaged": {damaged, params(0, 1)},
 	} {
 		_, err := thisProcess.join(t.Context(), c.id, c.p)
 		wantError(t, err, fault.InvalidArgument, want)
@@ -211,9 +211,9 @@ func TestAnIDKeepsTheAddressesThatFit(t *testing.T) {
 		ips = append(ips, netip.MustParseAddr(text))
 	}
 	at := endpoint{node: nodeID{1}, Address: netif.MakeAddress(netif.NetworkID{2}, 4321, ips...)}
-	id := makeID(handshake.Secret{3}, at)
+	id := makeID(plainVersion, handshake.Secret{3}, at)
 	got := id.endpoint()
-	if id.Check() != nil || id.Secret() != (handshake.Secret{3}) || !slices.Equal(got.IPs(), ips[:5]) {
+	if id.Check() != nil || id.random() != (handshake.Secret{3}) || !slices.Equal(got.IPs(), ips[:5]) {
 		t.Errorf("got %+v", got)
 	}
 	if routes := got.routes(at.Address); len(routes) != 1 || routes[0].network != "unix" {
@@ -261,7 +261,7 @@ func TestRosterMessages(t *testing.T) {
 	wantError(t, decodeFailure(crowd.outcome.GetFailure()), fault.Timeout,
 		"rank 0, rank 2, ", "rank 16 and 83 more did not join within 300s (1 of 100 ranks did)")
 	future.admit(&wire.Claim{Protocol: 99, Size: 1})
-	wantError(t, decodeFailure(future.outcome.GetFailure()), fault.Mismatch, "protocol 1", "protocol 99")
+	wantError(t, decodeFailure(future.outcome.GetFailure()), fault.Mismatch, "protocol 2", "protocol 99")
 }
 
 func TestAwaitSpendsItsBudgetButNotOnASuspension(t *testing.T) {

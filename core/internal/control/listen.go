@@ -27,9 +27,9 @@ const (
 // gRPC's default logger writes to stderr, which is the host program's, and kills it if that is a closed pipe.
 func init() { grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, io.Discard)) }
 
-func newServer(keys *handshake.Keyring, encrypt handshake.Encryption) *grpc.Server {
+func newServer(creds *secretCredentials) *grpc.Server {
 	return grpc.NewServer(
-		grpc.Creds(&secretCredentials{keys: keys, encrypt: encrypt}), grpc.ConnectionTimeout(handshake.Timeout),
+		grpc.Creds(creds), grpc.ConnectionTimeout(handshake.Timeout),
 		grpc.ReadBufferSize(bufferSize), grpc.WriteBufferSize(bufferSize), grpc.MaxRecvMsgSize(maxRequest),
 		grpc.StaticStreamWindowSize(windowSize), grpc.StaticConnWindowSize(windowSize), grpc.WaitForHandlers(true))
 }
@@ -78,11 +78,20 @@ type secretCredentials struct {
 	secret  handshake.Secret
 	result  chan error // gRPC would reduce the error to text
 	encrypt handshake.Encryption
+	// sameUser refuses a connection unless its other end belongs to this user of this host.
+	sameUser bool
 }
 
 func (s *secretCredentials) ServerHandshake(conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
 	defer handshake.Dismiss(conn)
 	secured, name, err := s.keys.AcceptRemote(conn, s.encrypt)
+	if err == nil && s.sameUser {
+		err = checkSameUser(conn)
+	}
+	if errors.Is(err, handshake.ErrOtherUser) {
+		// Let the dialer hang up first. It can find out whose server this is only while our socket is open.
+		_, _ = io.CopyN(io.Discard, conn, 1)
+	}
 	c := &caller{Conn: secured, proved: name}
 	return c, c, err
 }
@@ -91,6 +100,9 @@ func (s *secretCredentials) ClientHandshake(
 	_ context.Context, _ string, conn net.Conn,
 ) (net.Conn, credentials.AuthInfo, error) {
 	secured, err := handshake.DialRemote(conn, s.secret, s.encrypt) // dialRoute closes conn when time is up
+	if err == nil && s.sameUser {
+		err = checkSameUser(conn)
+	}
 	s.result <- err
 	return secured, &caller{}, err
 }

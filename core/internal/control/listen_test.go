@@ -96,7 +96,7 @@ func TestAnyAddressThatAnswersWillDo(t *testing.T) {
 		routes := []route{
 			{"tcp", silent.Addr().String(), ""}, {"unix", own + "-closed", ""}, {"tcp", net.JoinHostPort(good, port), ""},
 		}
-		c, err := host.nodes[options{}].dial(t.Context(), routes, id.Secret())
+		c, err := host.nodes[options{}].dial(t.Context(), routes, id.random())
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -153,7 +153,7 @@ func TestAnAbsenceWithoutProofIsChecked(t *testing.T) {
 	each(2, func(rank int) {
 		p, heard := params(rank, 2), &transcript{}
 		if p.Handler = heard; rank == 1 {
-			v := &visit{Params: p, node: homes[1].nodes[options{}], job: &job{secret: id.Secret()},
+			v := &visit{Params: p, node: homes[1].nodes[options{}], job: &job{secret: id.random()},
 				Meeting: &Meeting{at: id.endpoint()}}
 			v.budget = patience
 			if _, err := v.meet(t.Context()); err != nil {

@@ -15,6 +15,7 @@ import (
 	"goccl/core/internal/config"
 	"goccl/core/internal/control/wire"
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 )
@@ -95,6 +96,9 @@ type node struct {
 	interval  time.Duration // between pulses
 	sweeper   *time.Timer
 	desk      *desk // nil unless the node is a Server
+
+	unusedContacts map[ID]*job
+	pairs          map[handshake.Name]*pair // by the name of their secret
 }
 
 // job is what a node has to do with one secret.
@@ -115,20 +119,22 @@ type service struct {
 	node *node
 }
 
-func newNode(o options) *node {
+// newNode makes a node that does not listen yet. With sameUser it admits no other user of the host.
+func newNode(o options, sameUser bool) *node {
 	n := &node{
 		options: o, hostName: hostName(), kernel: netif.KernelID(), turns: make(chan struct{}, 64),
 		stopped: make(chan struct{}), jobs: map[handshake.Name]*job{}, peers: map[nodeID]*peer{}, unflushed: map[*Group]bool{},
+		unusedContacts: map[ID]*job{}, pairs: map[handshake.Name]*pair{},
 	}
 	_, _ = rand.Read(n.self.node[:]) // documented never to fail
 	n.ctx, n.cancel = context.WithCancel(context.Background())
-	n.server = newServer(&n.keys, o.TLS)
+	n.server = newServer(&secretCredentials{keys: &n.keys, encrypt: o.TLS, sameUser: sameUser})
 	wire.RegisterControlServer(n.server, service{node: n})
 	return n
 }
 
 func startNode(o options, adjust func(*endpoint)) (*node, error) {
-	n := newNode(o)
+	n := newNode(o, false)
 	local, err := handshake.ListenLocally(n.self.node.socket())
 	if err != nil {
 		n.server.Stop()
@@ -190,9 +196,11 @@ func (n *node) stopping() bool { return n.ctx.Err() != nil }
 // settle waits for the node's resources to be freed, if it has no job left.
 func (n *node) settle() {
 	if n.stopping() {
+		limit := clock.NewTimer(flushLimit)
+		defer limit.Stop()
 		select {
 		case <-n.stopped:
-		case <-time.After(flushLimit):
+		case <-limit.C:
 		}
 	}
 }
@@ -222,16 +230,25 @@ func (n *node) spawn(f func()) {
 	})
 }
 
-// after calls f under the lock, unless the node has stopped by then.
+// after calls f under the lock, unless the node has stopped by then. It is for pacing and for tidying up.
 func (n *node) after(d time.Duration, f func()) *time.Timer {
-	return time.AfterFunc(d, func() {
+	return time.AfterFunc(d, n.whileRunning(f))
+}
+
+// afterTimeout is after for giving up on another process. Time during which this one is suspended does not count.
+func (n *node) afterTimeout(d time.Duration, f func()) *clock.Timer {
+	return clock.AfterFunc(d, n.whileRunning(f))
+}
+
+func (n *node) whileRunning(f func()) func() {
+	return func() {
 		defer n.rescue(new(error))
 		n.locked(func() {
 			if !n.stopping() {
 				f()
 			}
 		})
-	})
+	}
 }
 
 // rescue, when deferred, does for a goroutine that gRPC or a timer started what fault.Go does for ours.

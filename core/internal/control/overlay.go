@@ -23,6 +23,7 @@ type overlay struct {
 	log      []*wire.Fact
 	marks    map[int]mark
 	edges    map[int]*edge
+	alive    map[int]bool // absent ranks whose process still answered
 	troubles []*wire.Fact // in the log
 	failed   bool         // the log has a failure; only the first matters
 	seated   bool         // every rank was known to be here before any began, so an absent one has exited
@@ -39,6 +40,8 @@ type effects interface {
 	suspect(rank int)
 	// neverStarted describes a rank that was in the rendezvous but vanished before the communicator formed.
 	neverStarted(rank int) *wire.Failure
+	// leftUnheard describes a rank whose process lives, and which has left without its farewell reaching us.
+	leftUnheard(rank int) *wire.Failure
 }
 
 // MaxTroubles is how many a communicator keeps. Later ones are dropped.
@@ -61,7 +64,7 @@ type edge struct {
 }
 
 func newOverlay(self, size int, out effects) *overlay {
-	o := &overlay{self: self, size: size, out: out, marks: map[int]mark{}, edges: map[int]*edge{}}
+	o := &overlay{self: self, size: size, out: out, marks: map[int]mark{}, edges: map[int]*edge{}, alive: map[int]bool{}}
 	for step := 1; step <= size/2; step *= 2 {
 		o.edges[(self+step)%size] = &edge{original: true}
 		o.edges[(self+size-step)%size] = &edge{original: true}
@@ -131,7 +134,9 @@ func (o *overlay) absent(rank int) {
 	case e == nil || o.marks[rank]&gone != 0:
 	case !o.judges():
 		o.marks[rank] |= missing
-	case e.heard != 0 || e.original && o.seated: // it knew of this edge, so it would have said farewell on it
+	case e.heard != 0: // it knew of this edge, so it would have said farewell on it
+		o.learn(o.noFarewell(rank))
+	case e.original && o.seated:
 		o.learn(&wire.Fact{Kind: wire.Fact_EXITED, Rank: uint32(rank)})
 	case e.original:
 		o.learn(&wire.Fact{Kind: wire.Fact_LOST, Rank: uint32(rank), Failure: o.out.neverStarted(rank)})
@@ -140,6 +145,15 @@ func (o *overlay) absent(rank int) {
 		o.out.suspect(rank)
 	}
 	o.mend()
+}
+
+// noFarewell is the fact about an absent rank whose farewell will not come. If its process lives, the rank has not exited:
+// most likely it could not reach us, gave up on us, and goes on in another communicator.
+func (o *overlay) noFarewell(rank int) *wire.Fact {
+	if o.alive[rank] {
+		return &wire.Fact{Kind: wire.Fact_LOST, Rank: uint32(rank), Failure: o.out.leftUnheard(rank)}
+	}
+	return &wire.Fact{Kind: wire.Fact_EXITED, Rank: uint32(rank)}
 }
 
 func (o *overlay) convict(rank int) {
@@ -188,7 +202,7 @@ func (o *overlay) mendSide(step int) {
 			return
 		case m&(gone|lost) != 0:
 		case m&convicted != 0 && adjacent:
-			o.learn(&wire.Fact{Kind: wire.Fact_EXITED, Rank: uint32(rank)})
+			o.learn(o.noFarewell(rank))
 		default:
 			adjacent = false
 		}

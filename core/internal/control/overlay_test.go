@@ -33,6 +33,7 @@ func (a *actor) send(to int, news *wire.News) {
 func (a *actor) learned(fact *wire.Fact)        { a.heard = append(a.heard, fact) }
 func (a *actor) suspect(rank int)               { a.world.suspects = append(a.world.suspects, [2]int{a.self, rank}) }
 func (a *actor) neverStarted(int) *wire.Failure { return &wire.Failure{} }
+func (a *actor) leftUnheard(int) *wire.Failure  { return &wire.Failure{} }
 func (a *actor) vanished() bool                 { return a.killed || a.handedOver() }
 
 func (a *actor) when(kind wire.Fact_Kind, rank int) int {

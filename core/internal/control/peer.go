@@ -89,9 +89,14 @@ func (n *node) connect(p *peer, delay time.Duration) {
 				return
 			}
 			for g := range n.groups {
-				if stopped || refused && g.job == j {
-					for _, rank := range g.contactsAt(p.id) {
+				if !stopped && (!refused || g.job != j) {
+					continue
+				}
+				for _, rank := range g.contactsAt(p.id) {
+					if stopped {
 						g.absent(rank)
+					} else {
+						g.absentButAlive(rank)
 					}
 				}
 			}
@@ -165,8 +170,10 @@ func (n *node) verifyAbsence(g *Group, rank int) {
 		}
 		n.locked(func() {
 			delete(g.verifying, rank)
-			if errors.Is(err, errNoListener) || errors.Is(err, handshake.ErrRefused) {
+			if errors.Is(err, errNoListener) {
 				g.absent(rank)
+			} else if errors.Is(err, handshake.ErrRefused) {
+				g.absentButAlive(rank)
 			}
 		})
 	})

@@ -248,7 +248,7 @@ func TestARankThatDiesWithItsRendezvousIsNamed(t *testing.T) {
 	maker.expect(t, "id ")
 	id, _ := hex.DecodeString(strings.Fields(maker.read()[0])[1])
 	maker.tell("join %x 0 3", id)
-	v := &visit{Params: params(1, 3), job: &job{secret: ID(id).Secret()}, Meeting: &Meeting{at: ID(id).endpoint()}, budget: patience}
+	v := &visit{Params: params(1, 3), job: &job{secret: ID(id).random()}, Meeting: &Meeting{at: ID(id).endpoint()}, budget: patience}
 	anchor := form(t, p)
 	defer leaveAll(anchor)
 	v.node, v.Log = p.nodes[options{}], anchor[0].log

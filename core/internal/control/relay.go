@@ -122,7 +122,7 @@ func (g *Group) receive(l *link, f *wire.Frame) {
 			q.done, q.answer = true, body.Answer.GetText()
 		}
 	case *wire.Frame_Absent:
-		g.absent(from)
+		g.absentButAlive(from)
 	}
 	g.progress()
 }
@@ -157,6 +157,14 @@ func (g *Group) absent(rank int) {
 		}
 	}
 	g.progress()
+}
+
+// absentButAlive is absent for a rank whose process has answered that the rank is no longer there.
+func (g *Group) absentButAlive(rank int) {
+	if g.overlay.marks[rank]&gone == 0 {
+		g.overlay.alive[rank] = true
+	}
+	g.absent(rank)
 }
 
 func (g *Group) unanswerable(q *question) {
@@ -210,7 +218,7 @@ func (g *Group) progress() {
 			g.unanswerable(q)
 		case m != 0 && !q.overdue: // the news of a chair that leaves at once can overtake its answer
 			q.overdue = true
-			g.node.after(leaveLimit, func() { g.unanswerable(q) })
+			g.node.afterTimeout(leaveLimit, func() { g.unanswerable(q) })
 		}
 	}
 	if g.closed || !g.overlay.handedOver() {
@@ -266,7 +274,7 @@ func (g *Group) learned(fact *wire.Fact) {
 }
 
 func (g *Group) suspect(rank int) {
-	g.node.after(farewellGrace, func() {
+	g.node.afterTimeout(farewellGrace, func() {
 		if !g.closed {
 			g.overlay.convict(rank)
 			g.progress()
@@ -277,6 +285,11 @@ func (g *Group) suspect(rank int) {
 func (g *Group) neverStarted(rank int) *wire.Failure {
 	return encodeFailure(fault.New(fault.RankLost,
 		"%s exited, gave up or could not be reached as the communicator formed", g.describe(rank)))
+}
+
+func (g *Group) leftUnheard(rank int) *wire.Failure {
+	return encodeFailure(fault.New(fault.RankLost,
+		"%s has left the communicator while it was out of reach; its process is still running", g.describe(rank)))
 }
 
 // call queues a call of the Handler, which is made without the lock so that it can use the Group.

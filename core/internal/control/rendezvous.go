@@ -24,6 +24,7 @@ type rendezvous struct {
 	unused  *list.Element // in node.unusedIDs until the first claim
 	linger  time.Duration // how long a failure is kept for ranks that come late
 	expiry  *time.Timer
+	contact *ownContact // set if a contact announces it, and not an id
 }
 
 func (n *node) host(j *job, linger time.Duration) {
@@ -45,6 +46,9 @@ func (n *node) forget(j *job) {
 	n.unusedIDs.Remove(r.unused)
 	if r.expiry != nil {
 		r.expiry.Stop()
+	}
+	if r.contact != nil {
+		n.dropContact(r.contact)
 	}
 	n.vacate(j)
 	j.rendezvous = nil
@@ -162,6 +166,9 @@ func (n *node) attend(stream wire.Control_JoinServer, j *job, r *rendezvous, cla
 
 // tooLate explains a claim whose rendezvous is over. j may be nil.
 func tooLate(j *job, claim *wire.Claim) *fault.Error {
+	if claim.GetAttempt() > 0 {
+		return fault.New(fault.RankLost, "%s lost its connection to the rendezvous, which has ended meanwhile", claimant(claim))
+	}
 	if j != nil {
 		for _, g := range j.groups {
 			if rank := int(claim.GetRank()); rank < len(g.seats) {

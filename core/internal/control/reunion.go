@@ -7,6 +7,7 @@ import (
 
 	"goccl/core/internal/config"
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 )
 
@@ -40,7 +41,7 @@ func (r Reunion) Host(settings config.Settings) (m *Meeting, notice string, err 
 			})
 			n.settle()
 		}
-		id := makeID(salt, n.self)
+		id := makeID(plainVersion, salt, n.self)
 		notice = hex.EncodeToString(id[:])
 	})
 	return m, notice, err
@@ -52,7 +53,7 @@ func (r Reunion) Meeting(notice string) (*Meeting, error) {
 	if err != nil || len(text) != len(ID{}) || ID(text).Check() != nil {
 		return nil, fault.New(fault.System, "its entry for this communicator was not written by this release of goccl")
 	}
-	salt := ID(text).Secret()
+	salt := ID(text).random()
 	return &Meeting{Secret: r.root.Derive("meeting", salt[:]), at: ID(text).endpoint()}, nil
 }
 
@@ -65,7 +66,8 @@ func (n *node) abandon(j *job) {
 
 // Retire makes this process's unused ids invalid, and reports whether its last socket has closed within the limit.
 func Retire(limit time.Duration) bool {
-	timeout := time.After(limit)
+	timeout := clock.NewTimer(limit)
+	defer timeout.Stop()
 	for _, n := range thisProcess.allNodes() {
 		n.locked(func() {
 			for _, j := range n.jobs {
@@ -74,7 +76,7 @@ func Retire(limit time.Duration) bool {
 		})
 		select {
 		case <-n.stopped:
-		case <-timeout:
+		case <-timeout.C:
 			return false
 		}
 	}

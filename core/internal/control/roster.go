@@ -11,7 +11,7 @@ import (
 )
 
 // protocol changes whenever control.proto's meaning does.
-const protocol = 1
+const protocol = 2
 
 // roster decides a rendezvous. It has no socket, clock or lock.
 type roster struct {
@@ -28,6 +28,12 @@ func (r *roster) admit(c *wire.Claim) *wire.Outcome {
 		r.first, r.claims = c, map[uint32]*wire.Claim{}
 	}
 	r.present++
+	if earlier := r.claims[c.GetRank()]; sameVisit(earlier, c) {
+		if c.GetAttempt() > earlier.GetAttempt() {
+			r.claims[c.GetRank()] = c
+		}
+		return nil
+	}
 	conflict := r.conflict(c)
 	if conflict != nil && r.succeeded() {
 		return refusal(conflict)
@@ -45,6 +51,11 @@ func (r *roster) admit(c *wire.Claim) *wire.Outcome {
 		}
 	}
 	return nil
+}
+
+// sameVisit reports whether one rank sent both claims, over different connections.
+func sameVisit(a, b *wire.Claim) bool {
+	return a != nil && a.GetVisit() == b.GetVisit() && a.GetAttempt() != b.GetAttempt()
 }
 
 func (r *roster) conflict(c *wire.Claim) *fault.Error {
@@ -98,9 +109,13 @@ func (r *roster) withdraw(c *wire.Claim) {
 	r.fail(fault.New(fault.RankLost, "%s gave up while waiting for the other ranks to join", claimant(c)))
 }
 
+// hangUp says that the connection which brought c has ended.
 func (r *roster) hangUp(c *wire.Claim) {
 	r.present--
-	r.fail(fault.New(fault.RankLost, "%s exited while waiting for the other ranks to join", claimant(c)))
+	if sameVisit(r.claims[c.GetRank()], c) { // the rank has connected again
+		return
+	}
+	r.fail(fault.New(fault.RankLost, "%s exited, or lost its connection, while waiting for the other ranks to join", claimant(c)))
 }
 
 func (r *roster) fail(err *fault.Error) {

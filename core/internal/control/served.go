@@ -16,6 +16,7 @@ import (
 	"goccl/core/internal/config"
 	"goccl/core/internal/control/wire"
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 )
 
@@ -49,9 +50,8 @@ func nameOf(job string) jobName {
 
 // booking is one rank's search for its job's rendezvous.
 type booking struct {
-	address  string
+	Served
 	name     jobName
-	key      handshake.Secret
 	settings config.Settings
 	hosts    bool    // this rank serves if nobody else does
 	server   *Server // and it does
@@ -60,24 +60,24 @@ type booking struct {
 
 // reserve tries until the init timeout, since the server may start after its ranks.
 func reserve(ctx context.Context, id ID, rank int, settings config.Settings) (*Meeting, error) {
-	b := &booking{address: id.server(), name: jobName(id[secretAt:]),
-		key: tokenKey(settings.Token), settings: settings}
+	b := &booking{Served: servedAt(id.server(), settings), name: jobName(id[secretAt:]), settings: settings}
 	b.hosts = rank == 0 && b.name == nameOf("")
 	m := &Meeting{server: b.address, done: b.stop}
 	limit := cmp.Or(settings.InitTimeout, math.MaxInt64)
-	for start, pause := time.Now(), time.Millisecond; ; pause = min(2*pause, pollInterval) {
+	for start, pause := clock.Now(), time.Millisecond; ; pause = min(2*pause, pollInterval) {
 		reserved, err := b.try(ctx, limit)
 		var final *fault.Error
 		switch {
 		case err == nil:
-			if m.Secret = b.key.Derive("job", reserved.GetSalt()); reserved.GetLasting() {
-				m.Served = Served{b.address, b.key, settings.TLS}
+			m.Secret = b.key.Derive("job", reserved.GetSalt())
+			if reserved.GetLasting() {
+				m.Served = b.Served
 			}
 			return m, nil
 		case errors.As(err, &final):
 		case !sleep(ctx, pause) || ctx.Err() != nil:
 			final = interrupted(ctx.Err(), "waiting for the server at "+b.address)
-		case time.Since(start) > limit:
+		case clock.Since(start) > limit:
 			final = fault.Wrap(fault.Timeout, err, "no server answered at %s within %s", b.address, seconds(limit))
 		default:
 			continue
@@ -105,9 +105,9 @@ func (b *booking) try(ctx context.Context, limit time.Duration) (*wire.Reservati
 	if b.hosts && b.server == nil {
 		b.host(at)
 	}
-	ctx, cancel := context.WithTimeout(ctx, min(handshake.Timeout, limit))
+	ctx, cancel := clock.WithTimeout(ctx, min(handshake.Timeout, limit))
 	defer cancel()
-	c, err := Served{b.address, b.key, b.settings.TLS}.dial(ctx)
+	c, err := b.dial(ctx)
 	if b.refusals++; !errors.Is(err, handshake.ErrRefused) {
 		b.refusals = 0
 	}
@@ -130,6 +130,6 @@ func (b *booking) host(at *net.TCPAddr) {
 		l, err = net.ListenTCP("tcp", &net.TCPAddr{Port: at.Port})
 	}
 	if err == nil {
-		b.server = serve(handshake.NewGate(l), b.key, b.settings.TLS, nil)
+		b.server = serve(handshake.NewGate(l), b.settings, true)
 	}
 }

@@ -2,9 +2,7 @@ package control
 
 import (
 	"context"
-	"crypto/pbkdf2"
 	"crypto/rand"
-	"crypto/sha256"
 	"net"
 	"time"
 
@@ -14,6 +12,7 @@ import (
 	"goccl/core/internal/config"
 	"goccl/core/internal/control/wire"
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 )
 
@@ -46,7 +45,6 @@ type desk struct {
 	byJob  map[*job]*reservation
 	Tally
 
-	owner    Owner
 	watchers map[*watcher]bool
 }
 
@@ -54,17 +52,7 @@ type reservation struct {
 	name   jobName
 	job    *job
 	salt   []byte
-	expiry *time.Timer
-}
-
-// tokenKey is slow, so that someone who overhears a handshake cannot try many tokens against it.
-func tokenKey(token config.Secret) handshake.Secret {
-	rounds := 100_000
-	if token == "" {
-		rounds = 1
-	}
-	key, _ := pbkdf2.Key(sha256.New, string(token), []byte("goccl token, version 1"), rounds, len(handshake.Secret{}))
-	return handshake.Secret(key)
+	expiry *clock.Timer
 }
 
 // CheckExposure refuses an address beyond loopback that no token would guard.
@@ -76,16 +64,14 @@ func CheckExposure(address *net.TCPAddr, settings config.Settings) error {
 	return nil
 }
 
-// Serve takes over l, whose connections must come from a handshake.Gate.
-func Serve(l net.Listener, settings config.Settings, owner Owner) *Server {
-	return serve(l, tokenKey(settings.Token), settings.TLS, owner)
-}
+// Serve takes over l, whose connections must come from a handshake.Gate. With no token it admits only this user.
+func Serve(l net.Listener, settings config.Settings) *Server { return serve(l, settings, false) }
 
-// serve with no owner is for one job.
-func serve(l net.Listener, key handshake.Secret, encrypt handshake.Encryption, owner Owner) *Server {
-	s := &Server{node: newNode(options{TLS: encrypt})}
+func serve(l net.Listener, settings config.Settings, oneJob bool) *Server {
+	key := tokenKey(settings.Token)
+	s := &Server{node: newNode(options{TLS: settings.TLS}, settings.Token == "")}
 	n := s.node
-	n.desk = &desk{key: key, oneJob: owner == nil, owner: owner, watchers: map[*watcher]bool{},
+	n.desk = &desk{key: key, oneJob: oneJob, watchers: map[*watcher]bool{},
 		open: map[jobName]*reservation{}, byJob: map[*job]*reservation{}}
 	s.own = n.job(key)
 	s.own.joining++
@@ -154,7 +140,7 @@ func (n *node) reserve(name jobName) *reservation {
 	r := &reservation{name: name, salt: []byte(rand.Text())}
 	r.job = n.job(d.key.Derive("job", r.salt))
 	d.open[name], d.byJob[r.job] = r, r
-	r.expiry = n.after(reservedFor, func() {
+	r.expiry = n.afterTimeout(reservedFor, func() {
 		if hosted := r.job.rendezvous; hosted != nil && hosted.first == nil {
 			n.forget(r.job)
 		}

@@ -6,7 +6,6 @@ package control
 import (
 	"context"
 	"io"
-	"net"
 	"sync"
 	"time"
 
@@ -17,30 +16,38 @@ import (
 	"goccl/core/internal/config"
 	"goccl/core/internal/control/wire"
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 )
 
 // surveyLimit is longer than a rank waits for its stopped peers.
 const surveyLimit = 4 * time.Second
 
-// Owner says whose a connection is. A survey shows only the jobs of the one who asks; a negative owner sees none.
-type Owner func(net.Conn) int
-
 // Served is how to reach a server.
 type Served struct {
-	address string
-	key     handshake.Secret
-	encrypt handshake.Encryption
+	address  string
+	key      handshake.Secret
+	encrypt  handshake.Encryption
+	sameUser bool // there is no token, so the server must be this user's
+}
+
+func servedAt(address string, settings config.Settings) Served {
+	return Served{address: address, key: tokenKey(settings.Token), encrypt: settings.TLS, sameUser: settings.Token == ""}
 }
 
 // Address is empty for the zero value.
 func (s Served) Address() string { return s.address }
 
 func (s Served) dial(ctx context.Context) (*client, error) {
-	ctx, cancel := context.WithTimeout(ctx, handshake.Timeout)
+	ctx, cancel := clock.WithTimeout(ctx, handshake.Timeout)
 	defer cancel()
-	return dialRoute(ctx, route{network: "tcp", address: s.address},
-		&secretCredentials{secret: s.key, result: make(chan error, 1), encrypt: s.encrypt})
+	c, err := dialRoute(ctx, route{network: "tcp", address: s.address},
+		&secretCredentials{secret: s.key, result: make(chan error, 1), encrypt: s.encrypt, sameUser: s.sameUser})
+	if errors.Is(err, handshake.ErrOtherUser) {
+		return nil, fault.New(fault.InvalidUsage, "the server at %s belongs to another user. To share a server between users, "+
+			"set GOCCL_TOKEN to the same long random text for it and for every rank.", s.address)
+	}
+	return c, err
 }
 
 // Answer serves the server's surveys until ctx ends, and finds the server again if it restarts.
@@ -67,14 +74,16 @@ func Survey(ctx context.Context, address string, settings config.Settings) (text
 	if err != nil {
 		return nil, err
 	}
-	c, err := Served{id.server(), tokenKey(settings.Token), settings.TLS}.dial(ctx)
+	c, err := servedAt(id.server(), settings).dial(ctx)
 	if errors.Is(err, handshake.ErrRefused) {
 		return nil, fault.New(fault.InvalidUsage, "the server at %s has another GOCCL_TOKEN, or is not goccl", address)
+	} else if errors.Is(err, fault.InvalidUsage) {
+		return nil, err
 	} else if err != nil {
 		return nil, fault.Wrap(fault.System, err, "no server answers at %s", address)
 	}
 	defer c.close()
-	ctx, cancel := context.WithTimeout(ctx, 2*surveyLimit)
+	ctx, cancel := clock.WithTimeout(ctx, 2*surveyLimit)
 	defer cancel()
 	stream, err := wire.NewControlClient(c).Survey(ctx, new(wire.Status))
 	for err == nil {
@@ -91,16 +100,15 @@ func Survey(ctx context.Context, address string, settings config.Settings) (text
 
 // watcher takes requests, each of which has room for its answer.
 type watcher struct {
-	owner    int
 	requests chan chan []byte
 }
 
-// ownerOf is an error for a caller that has not proved the token.
-func (s service) ownerOf(ctx context.Context) (int, error) {
-	if c, d := callerOf(ctx), s.node.desk; d != nil && !d.oneJob && c.proved == d.key.Name() {
-		return d.owner(c), nil
+// checkToken refuses a caller that has not proved the token of a lasting server.
+func (s service) checkToken(ctx context.Context) error {
+	if d := s.node.desk; d == nil || d.oneJob || callerOf(ctx).proved != d.key.Name() {
+		return status.Error(codes.InvalidArgument, "expected the token, at a server")
 	}
-	return 0, status.Error(codes.InvalidArgument, "expected the token, at a server")
+	return nil
 }
 
 // Watch serves a rank of a running job.
@@ -108,7 +116,7 @@ func (s service) Watch(stream wire.Control_WatchServer) (err error) {
 	n := s.node
 	defer n.rescue(&err)
 	w := &watcher{requests: make(chan chan []byte)}
-	if w.owner, err = s.ownerOf(stream.Context()); err != nil {
+	if err := s.checkToken(stream.Context()); err != nil {
 		return err
 	}
 	n.locked(func() { n.desk.watchers[w] = true })
@@ -132,11 +140,10 @@ func (s service) Watch(stream wire.Control_WatchServer) (err error) {
 func (s service) Survey(_ *wire.Status, stream wire.Control_SurveyServer) (err error) {
 	n := s.node
 	defer n.rescue(&err)
-	owner, err := s.ownerOf(stream.Context())
-	if err != nil {
+	if err := s.checkToken(stream.Context()); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(stream.Context(), surveyLimit)
+	ctx, cancel := clock.WithTimeout(stream.Context(), surveyLimit)
 	defer cancel()
 	var (
 		asking  sync.WaitGroup
@@ -158,9 +165,7 @@ func (s service) Survey(_ *wire.Status, stream wire.Control_SurveyServer) (err e
 	}
 	n.locked(func() {
 		for w := range n.desk.watchers {
-			if w.owner == owner && owner >= 0 {
-				asking.Go(func() { ask(w) })
-			}
+			asking.Go(func() { ask(w) })
 		}
 	})
 	asking.Wait()

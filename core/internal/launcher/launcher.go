@@ -55,7 +55,10 @@ func Find(getenv func(string) string) (Place, error) {
 		slurmStep, inStep := number("SLURM_STEP_ID")
 		node := firstNode.FindStringSubmatch(getenv("SLURM_STEP_NODELIST"))
 		port, hasPort := number("MASTER_PORT")
-		switch onHost, _ := number(names.onHost); {
+		onHost, _ := number(names.onHost)
+		slurmTasks, _ := number("SLURM_STEP_NUM_TASKS")
+		slurmTasksOnHost, _ := number("SLURM_STEP_TASKS_PER_NODE") // a plain number only if the step has one node
+		switch {
 		case onHost == size:
 			// MPICH's launcher names no job, but one proxy serves all ranks on a host.
 			proxy := os.Getppid()
@@ -66,6 +69,9 @@ func Find(getenv func(string) string) (Place, error) {
 			}
 			p.Job = cmp.Or([]string{getenv("MASTER_PORT"), getenv("PMIX_NAMESPACE"), getenv("PMI_PORT"), fmt.Sprint(slurmJob, ".", slurmStep)}[i],
 				fmt.Sprint("process ", proxy))
+		case onHost == 0 && slurmTasks == size && slurmTasksOnHost == size:
+			// srun --mpi=pmi2, and scripts that copy Slurm's variables to RANK and WORLD_SIZE, do not count a host's ranks.
+			p.Job = fmt.Sprint(slurmJob, ".", slurmStep, " ", getenv("MASTER_PORT"))
 		case hasPort && getenv("MASTER_ADDR") != "": // torchrun's store has that port itself
 			p.Address = net.JoinHostPort(getenv("MASTER_ADDR"), strconv.Itoa(port+1))
 		case inStep && node[0] != "" && getenv("SLURM_PROCID") == getenv(names.rank):

@@ -78,7 +78,87 @@ func (x Fact_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Fact_Kind.Descriptor instead.
 func (Fact_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{12, 0}
+	return file_control_proto_rawDescGZIP(), []int{14, 0}
+}
+
+type SecretRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SecretRequest) Reset() {
+	*x = SecretRequest{}
+	mi := &file_control_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SecretRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SecretRequest) ProtoMessage() {}
+
+func (x *SecretRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_control_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SecretRequest.ProtoReflect.Descriptor instead.
+func (*SecretRequest) Descriptor() ([]byte, []int) {
+	return file_control_proto_rawDescGZIP(), []int{0}
+}
+
+type MaskedSecret struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Secret        []byte                 `protobuf:"bytes,1,opt,name=secret,proto3" json:"secret,omitempty"` // the communicator's, masked with the one that the connection proved
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MaskedSecret) Reset() {
+	*x = MaskedSecret{}
+	mi := &file_control_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MaskedSecret) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MaskedSecret) ProtoMessage() {}
+
+func (x *MaskedSecret) ProtoReflect() protoreflect.Message {
+	mi := &file_control_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MaskedSecret.ProtoReflect.Descriptor instead.
+func (*MaskedSecret) Descriptor() ([]byte, []int) {
+	return file_control_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *MaskedSecret) GetSecret() []byte {
+	if x != nil {
+		return x.Secret
+	}
+	return nil
 }
 
 type Status struct {
@@ -90,7 +170,7 @@ type Status struct {
 
 func (x *Status) Reset() {
 	*x = Status{}
-	mi := &file_control_proto_msgTypes[0]
+	mi := &file_control_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -102,7 +182,7 @@ func (x *Status) String() string {
 func (*Status) ProtoMessage() {}
 
 func (x *Status) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[0]
+	mi := &file_control_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -115,7 +195,7 @@ func (x *Status) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Status.ProtoReflect.Descriptor instead.
 func (*Status) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{0}
+	return file_control_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Status) GetText() []byte {
@@ -134,7 +214,7 @@ type Job struct {
 
 func (x *Job) Reset() {
 	*x = Job{}
-	mi := &file_control_proto_msgTypes[1]
+	mi := &file_control_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -146,7 +226,7 @@ func (x *Job) String() string {
 func (*Job) ProtoMessage() {}
 
 func (x *Job) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[1]
+	mi := &file_control_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -159,7 +239,7 @@ func (x *Job) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Job.ProtoReflect.Descriptor instead.
 func (*Job) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{1}
+	return file_control_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Job) GetName() []byte {
@@ -179,7 +259,7 @@ type Reservation struct {
 
 func (x *Reservation) Reset() {
 	*x = Reservation{}
-	mi := &file_control_proto_msgTypes[2]
+	mi := &file_control_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -191,7 +271,7 @@ func (x *Reservation) String() string {
 func (*Reservation) ProtoMessage() {}
 
 func (x *Reservation) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[2]
+	mi := &file_control_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -204,7 +284,7 @@ func (x *Reservation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reservation.ProtoReflect.Descriptor instead.
 func (*Reservation) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{2}
+	return file_control_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Reservation) GetSalt() []byte {
@@ -235,7 +315,7 @@ type JoinRequest struct {
 
 func (x *JoinRequest) Reset() {
 	*x = JoinRequest{}
-	mi := &file_control_proto_msgTypes[3]
+	mi := &file_control_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -247,7 +327,7 @@ func (x *JoinRequest) String() string {
 func (*JoinRequest) ProtoMessage() {}
 
 func (x *JoinRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[3]
+	mi := &file_control_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -260,7 +340,7 @@ func (x *JoinRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinRequest.ProtoReflect.Descriptor instead.
 func (*JoinRequest) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{3}
+	return file_control_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *JoinRequest) GetStep() isJoinRequest_Step {
@@ -320,20 +400,23 @@ func (*JoinRequest_Expired) isJoinRequest_Step() {}
 func (*JoinRequest_Withdrawn) isJoinRequest_Step() {}
 
 type Claim struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Protocol      uint32                 `protobuf:"varint,1,opt,name=protocol,proto3" json:"protocol,omitempty"`
-	Release       string                 `protobuf:"bytes,2,opt,name=release,proto3" json:"release,omitempty"`
-	Rank          uint32                 `protobuf:"varint,3,opt,name=rank,proto3" json:"rank,omitempty"`
-	Size          uint32                 `protobuf:"varint,4,opt,name=size,proto3" json:"size,omitempty"`
-	Member        *Member                `protobuf:"bytes,5,opt,name=member,proto3" json:"member,omitempty"`
-	TimeoutNs     int64                  `protobuf:"varint,6,opt,name=timeout_ns,json=timeoutNs,proto3" json:"timeout_ns,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Protocol  uint32                 `protobuf:"varint,1,opt,name=protocol,proto3" json:"protocol,omitempty"`
+	Release   string                 `protobuf:"bytes,2,opt,name=release,proto3" json:"release,omitempty"`
+	Rank      uint32                 `protobuf:"varint,3,opt,name=rank,proto3" json:"rank,omitempty"`
+	Size      uint32                 `protobuf:"varint,4,opt,name=size,proto3" json:"size,omitempty"`
+	Member    *Member                `protobuf:"bytes,5,opt,name=member,proto3" json:"member,omitempty"`
+	TimeoutNs int64                  `protobuf:"varint,6,opt,name=timeout_ns,json=timeoutNs,proto3" json:"timeout_ns,omitempty"`
+	// A rank whose connection breaks sends its claim again, with the same random visit and a higher attempt.
+	Visit         uint64 `protobuf:"fixed64,7,opt,name=visit,proto3" json:"visit,omitempty"`
+	Attempt       uint32 `protobuf:"varint,8,opt,name=attempt,proto3" json:"attempt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Claim) Reset() {
 	*x = Claim{}
-	mi := &file_control_proto_msgTypes[4]
+	mi := &file_control_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -345,7 +428,7 @@ func (x *Claim) String() string {
 func (*Claim) ProtoMessage() {}
 
 func (x *Claim) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[4]
+	mi := &file_control_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -358,7 +441,7 @@ func (x *Claim) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Claim.ProtoReflect.Descriptor instead.
 func (*Claim) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{4}
+	return file_control_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Claim) GetProtocol() uint32 {
@@ -403,6 +486,20 @@ func (x *Claim) GetTimeoutNs() int64 {
 	return 0
 }
 
+func (x *Claim) GetVisit() uint64 {
+	if x != nil {
+		return x.Visit
+	}
+	return 0
+}
+
+func (x *Claim) GetAttempt() uint32 {
+	if x != nil {
+		return x.Attempt
+	}
+	return 0
+}
+
 // Texts that come from users or the system are bytes, since they need not be UTF-8.
 type Member struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -417,7 +514,7 @@ type Member struct {
 
 func (x *Member) Reset() {
 	*x = Member{}
-	mi := &file_control_proto_msgTypes[5]
+	mi := &file_control_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -429,7 +526,7 @@ func (x *Member) String() string {
 func (*Member) ProtoMessage() {}
 
 func (x *Member) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[5]
+	mi := &file_control_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -442,7 +539,7 @@ func (x *Member) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Member.ProtoReflect.Descriptor instead.
 func (*Member) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{5}
+	return file_control_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Member) GetHost() []byte {
@@ -493,7 +590,7 @@ type Outcome struct {
 
 func (x *Outcome) Reset() {
 	*x = Outcome{}
-	mi := &file_control_proto_msgTypes[6]
+	mi := &file_control_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -505,7 +602,7 @@ func (x *Outcome) String() string {
 func (*Outcome) ProtoMessage() {}
 
 func (x *Outcome) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[6]
+	mi := &file_control_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -518,7 +615,7 @@ func (x *Outcome) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outcome.ProtoReflect.Descriptor instead.
 func (*Outcome) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{6}
+	return file_control_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Outcome) GetFailure() *Failure {
@@ -552,7 +649,7 @@ type Failure struct {
 
 func (x *Failure) Reset() {
 	*x = Failure{}
-	mi := &file_control_proto_msgTypes[7]
+	mi := &file_control_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -564,7 +661,7 @@ func (x *Failure) String() string {
 func (*Failure) ProtoMessage() {}
 
 func (x *Failure) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[7]
+	mi := &file_control_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -577,7 +674,7 @@ func (x *Failure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failure.ProtoReflect.Descriptor instead.
 func (*Failure) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{7}
+	return file_control_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Failure) GetCode() uint32 {
@@ -605,7 +702,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_control_proto_msgTypes[8]
+	mi := &file_control_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -617,7 +714,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[8]
+	mi := &file_control_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -630,7 +727,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{8}
+	return file_control_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Batch) GetHello() *Hello {
@@ -664,7 +761,7 @@ type Hello struct {
 
 func (x *Hello) Reset() {
 	*x = Hello{}
-	mi := &file_control_proto_msgTypes[9]
+	mi := &file_control_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -676,7 +773,7 @@ func (x *Hello) String() string {
 func (*Hello) ProtoMessage() {}
 
 func (x *Hello) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[9]
+	mi := &file_control_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -689,7 +786,7 @@ func (x *Hello) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Hello.ProtoReflect.Descriptor instead.
 func (*Hello) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{9}
+	return file_control_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Hello) GetNode() []byte {
@@ -726,7 +823,7 @@ type Frame struct {
 
 func (x *Frame) Reset() {
 	*x = Frame{}
-	mi := &file_control_proto_msgTypes[10]
+	mi := &file_control_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -738,7 +835,7 @@ func (x *Frame) String() string {
 func (*Frame) ProtoMessage() {}
 
 func (x *Frame) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[10]
+	mi := &file_control_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -751,7 +848,7 @@ func (x *Frame) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Frame.ProtoReflect.Descriptor instead.
 func (*Frame) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{10}
+	return file_control_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Frame) GetJob() []byte {
@@ -865,7 +962,7 @@ type News struct {
 
 func (x *News) Reset() {
 	*x = News{}
-	mi := &file_control_proto_msgTypes[11]
+	mi := &file_control_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -877,7 +974,7 @@ func (x *News) String() string {
 func (*News) ProtoMessage() {}
 
 func (x *News) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[11]
+	mi := &file_control_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -890,7 +987,7 @@ func (x *News) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use News.ProtoReflect.Descriptor instead.
 func (*News) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{11}
+	return file_control_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *News) GetFacts() []*Fact {
@@ -928,7 +1025,7 @@ type Fact struct {
 
 func (x *Fact) Reset() {
 	*x = Fact{}
-	mi := &file_control_proto_msgTypes[12]
+	mi := &file_control_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -940,7 +1037,7 @@ func (x *Fact) String() string {
 func (*Fact) ProtoMessage() {}
 
 func (x *Fact) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[12]
+	mi := &file_control_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -953,7 +1050,7 @@ func (x *Fact) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Fact.ProtoReflect.Descriptor instead.
 func (*Fact) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{12}
+	return file_control_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Fact) GetKind() Fact_Kind {
@@ -1010,7 +1107,7 @@ type Text struct {
 
 func (x *Text) Reset() {
 	*x = Text{}
-	mi := &file_control_proto_msgTypes[13]
+	mi := &file_control_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1022,7 +1119,7 @@ func (x *Text) String() string {
 func (*Text) ProtoMessage() {}
 
 func (x *Text) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[13]
+	mi := &file_control_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1035,7 +1132,7 @@ func (x *Text) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Text.ProtoReflect.Descriptor instead.
 func (*Text) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{13}
+	return file_control_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Text) GetSerial() uint64 {
@@ -1063,7 +1160,10 @@ var File_control_proto protoreflect.FileDescriptor
 
 const file_control_proto_rawDesc = "" +
 	"\n" +
-	"\rcontrol.proto\x12\rgoccl.control\"\x1c\n" +
+	"\rcontrol.proto\x12\rgoccl.control\"\x0f\n" +
+	"\rSecretRequest\"&\n" +
+	"\fMaskedSecret\x12\x16\n" +
+	"\x06secret\x18\x01 \x01(\fR\x06secret\"\x1c\n" +
 	"\x06Status\x12\x12\n" +
 	"\x04text\x18\x01 \x01(\fR\x04text\"\x19\n" +
 	"\x03Job\x12\x12\n" +
@@ -1075,7 +1175,7 @@ const file_control_proto_rawDesc = "" +
 	"\x05claim\x18\x01 \x01(\v2\x14.goccl.control.ClaimH\x00R\x05claim\x12\x1a\n" +
 	"\aexpired\x18\x02 \x01(\bH\x00R\aexpired\x12\x1e\n" +
 	"\twithdrawn\x18\x03 \x01(\bH\x00R\twithdrawnB\x06\n" +
-	"\x04step\"\xb3\x01\n" +
+	"\x04step\"\xe3\x01\n" +
 	"\x05Claim\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\rR\bprotocol\x12\x18\n" +
 	"\arelease\x18\x02 \x01(\tR\arelease\x12\x12\n" +
@@ -1083,7 +1183,9 @@ const file_control_proto_rawDesc = "" +
 	"\x04size\x18\x04 \x01(\rR\x04size\x12-\n" +
 	"\x06member\x18\x05 \x01(\v2\x15.goccl.control.MemberR\x06member\x12\x1d\n" +
 	"\n" +
-	"timeout_ns\x18\x06 \x01(\x03R\ttimeoutNs\"w\n" +
+	"timeout_ns\x18\x06 \x01(\x03R\ttimeoutNs\x12\x14\n" +
+	"\x05visit\x18\a \x01(\x06R\x05visit\x12\x18\n" +
+	"\aattempt\x18\b \x01(\rR\aattempt\"w\n" +
 	"\x06Member\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\fR\x04host\x12\x17\n" +
 	"\ahost_id\x18\x02 \x01(\fR\x06hostId\x12\x10\n" +
@@ -1137,13 +1239,14 @@ const file_control_proto_rawDesc = "" +
 	"\x04Text\x12\x16\n" +
 	"\x06serial\x18\x01 \x01(\x04R\x06serial\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\fR\x04text\x12\x18\n" +
-	"\ameeting\x18\x03 \x01(\fR\ameeting2\xb1\x02\n" +
+	"\ameeting\x18\x03 \x01(\fR\ameeting2\xf9\x02\n" +
 	"\aControl\x12>\n" +
 	"\x04Join\x12\x1a.goccl.control.JoinRequest\x1a\x16.goccl.control.Outcome(\x010\x01\x126\n" +
 	"\x04Link\x12\x14.goccl.control.Batch\x1a\x14.goccl.control.Batch(\x010\x01\x129\n" +
 	"\aReserve\x12\x12.goccl.control.Job\x1a\x1a.goccl.control.Reservation\x129\n" +
 	"\x05Watch\x12\x15.goccl.control.Status\x1a\x15.goccl.control.Status(\x010\x01\x128\n" +
-	"\x06Survey\x12\x15.goccl.control.Status\x1a\x15.goccl.control.Status0\x01B\"Z goccl/core/internal/control/wireb\x06proto3"
+	"\x06Survey\x12\x15.goccl.control.Status\x1a\x15.goccl.control.Status0\x01\x12F\n" +
+	"\tGetSecret\x12\x1c.goccl.control.SecretRequest\x1a\x1b.goccl.control.MaskedSecretB\"Z goccl/core/internal/control/wireb\x06proto3"
 
 var (
 	file_control_proto_rawDescOnce sync.Once
@@ -1158,50 +1261,54 @@ func file_control_proto_rawDescGZIP() []byte {
 }
 
 var file_control_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_control_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_control_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_control_proto_goTypes = []any{
-	(Fact_Kind)(0),      // 0: goccl.control.Fact.Kind
-	(*Status)(nil),      // 1: goccl.control.Status
-	(*Job)(nil),         // 2: goccl.control.Job
-	(*Reservation)(nil), // 3: goccl.control.Reservation
-	(*JoinRequest)(nil), // 4: goccl.control.JoinRequest
-	(*Claim)(nil),       // 5: goccl.control.Claim
-	(*Member)(nil),      // 6: goccl.control.Member
-	(*Outcome)(nil),     // 7: goccl.control.Outcome
-	(*Failure)(nil),     // 8: goccl.control.Failure
-	(*Batch)(nil),       // 9: goccl.control.Batch
-	(*Hello)(nil),       // 10: goccl.control.Hello
-	(*Frame)(nil),       // 11: goccl.control.Frame
-	(*News)(nil),        // 12: goccl.control.News
-	(*Fact)(nil),        // 13: goccl.control.Fact
-	(*Text)(nil),        // 14: goccl.control.Text
+	(Fact_Kind)(0),        // 0: goccl.control.Fact.Kind
+	(*SecretRequest)(nil), // 1: goccl.control.SecretRequest
+	(*MaskedSecret)(nil),  // 2: goccl.control.MaskedSecret
+	(*Status)(nil),        // 3: goccl.control.Status
+	(*Job)(nil),           // 4: goccl.control.Job
+	(*Reservation)(nil),   // 5: goccl.control.Reservation
+	(*JoinRequest)(nil),   // 6: goccl.control.JoinRequest
+	(*Claim)(nil),         // 7: goccl.control.Claim
+	(*Member)(nil),        // 8: goccl.control.Member
+	(*Outcome)(nil),       // 9: goccl.control.Outcome
+	(*Failure)(nil),       // 10: goccl.control.Failure
+	(*Batch)(nil),         // 11: goccl.control.Batch
+	(*Hello)(nil),         // 12: goccl.control.Hello
+	(*Frame)(nil),         // 13: goccl.control.Frame
+	(*News)(nil),          // 14: goccl.control.News
+	(*Fact)(nil),          // 15: goccl.control.Fact
+	(*Text)(nil),          // 16: goccl.control.Text
 }
 var file_control_proto_depIdxs = []int32{
-	5,  // 0: goccl.control.JoinRequest.claim:type_name -> goccl.control.Claim
-	6,  // 1: goccl.control.Claim.member:type_name -> goccl.control.Member
-	8,  // 2: goccl.control.Outcome.failure:type_name -> goccl.control.Failure
-	6,  // 3: goccl.control.Outcome.members:type_name -> goccl.control.Member
-	5,  // 4: goccl.control.Outcome.host:type_name -> goccl.control.Claim
-	10, // 5: goccl.control.Batch.hello:type_name -> goccl.control.Hello
-	11, // 6: goccl.control.Batch.frames:type_name -> goccl.control.Frame
-	12, // 7: goccl.control.Frame.news:type_name -> goccl.control.News
-	14, // 8: goccl.control.Frame.question:type_name -> goccl.control.Text
-	14, // 9: goccl.control.Frame.answer:type_name -> goccl.control.Text
-	13, // 10: goccl.control.News.facts:type_name -> goccl.control.Fact
+	7,  // 0: goccl.control.JoinRequest.claim:type_name -> goccl.control.Claim
+	8,  // 1: goccl.control.Claim.member:type_name -> goccl.control.Member
+	10, // 2: goccl.control.Outcome.failure:type_name -> goccl.control.Failure
+	8,  // 3: goccl.control.Outcome.members:type_name -> goccl.control.Member
+	7,  // 4: goccl.control.Outcome.host:type_name -> goccl.control.Claim
+	12, // 5: goccl.control.Batch.hello:type_name -> goccl.control.Hello
+	13, // 6: goccl.control.Batch.frames:type_name -> goccl.control.Frame
+	14, // 7: goccl.control.Frame.news:type_name -> goccl.control.News
+	16, // 8: goccl.control.Frame.question:type_name -> goccl.control.Text
+	16, // 9: goccl.control.Frame.answer:type_name -> goccl.control.Text
+	15, // 10: goccl.control.News.facts:type_name -> goccl.control.Fact
 	0,  // 11: goccl.control.Fact.kind:type_name -> goccl.control.Fact.Kind
-	8,  // 12: goccl.control.Fact.failure:type_name -> goccl.control.Failure
-	4,  // 13: goccl.control.Control.Join:input_type -> goccl.control.JoinRequest
-	9,  // 14: goccl.control.Control.Link:input_type -> goccl.control.Batch
-	2,  // 15: goccl.control.Control.Reserve:input_type -> goccl.control.Job
-	1,  // 16: goccl.control.Control.Watch:input_type -> goccl.control.Status
-	1,  // 17: goccl.control.Control.Survey:input_type -> goccl.control.Status
-	7,  // 18: goccl.control.Control.Join:output_type -> goccl.control.Outcome
-	9,  // 19: goccl.control.Control.Link:output_type -> goccl.control.Batch
-	3,  // 20: goccl.control.Control.Reserve:output_type -> goccl.control.Reservation
-	1,  // 21: goccl.control.Control.Watch:output_type -> goccl.control.Status
-	1,  // 22: goccl.control.Control.Survey:output_type -> goccl.control.Status
-	18, // [18:23] is the sub-list for method output_type
-	13, // [13:18] is the sub-list for method input_type
+	10, // 12: goccl.control.Fact.failure:type_name -> goccl.control.Failure
+	6,  // 13: goccl.control.Control.Join:input_type -> goccl.control.JoinRequest
+	11, // 14: goccl.control.Control.Link:input_type -> goccl.control.Batch
+	4,  // 15: goccl.control.Control.Reserve:input_type -> goccl.control.Job
+	3,  // 16: goccl.control.Control.Watch:input_type -> goccl.control.Status
+	3,  // 17: goccl.control.Control.Survey:input_type -> goccl.control.Status
+	1,  // 18: goccl.control.Control.GetSecret:input_type -> goccl.control.SecretRequest
+	9,  // 19: goccl.control.Control.Join:output_type -> goccl.control.Outcome
+	11, // 20: goccl.control.Control.Link:output_type -> goccl.control.Batch
+	5,  // 21: goccl.control.Control.Reserve:output_type -> goccl.control.Reservation
+	3,  // 22: goccl.control.Control.Watch:output_type -> goccl.control.Status
+	3,  // 23: goccl.control.Control.Survey:output_type -> goccl.control.Status
+	2,  // 24: goccl.control.Control.GetSecret:output_type -> goccl.control.MaskedSecret
+	19, // [19:25] is the sub-list for method output_type
+	13, // [13:19] is the sub-list for method input_type
 	13, // [13:13] is the sub-list for extension type_name
 	13, // [13:13] is the sub-list for extension extendee
 	0,  // [0:13] is the sub-list for field type_name
@@ -1212,12 +1319,12 @@ func file_control_proto_init() {
 	if File_control_proto != nil {
 		return
 	}
-	file_control_proto_msgTypes[3].OneofWrappers = []any{
+	file_control_proto_msgTypes[5].OneofWrappers = []any{
 		(*JoinRequest_Claim)(nil),
 		(*JoinRequest_Expired)(nil),
 		(*JoinRequest_Withdrawn)(nil),
 	}
-	file_control_proto_msgTypes[10].OneofWrappers = []any{
+	file_control_proto_msgTypes[12].OneofWrappers = []any{
 		(*Frame_News)(nil),
 		(*Frame_Question)(nil),
 		(*Frame_Answer)(nil),
@@ -1229,7 +1336,7 @@ func file_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_control_proto_rawDesc), len(file_control_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   14,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,11 +21,12 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Control_Join_FullMethodName    = "/goccl.control.Control/Join"
-	Control_Link_FullMethodName    = "/goccl.control.Control/Link"
-	Control_Reserve_FullMethodName = "/goccl.control.Control/Reserve"
-	Control_Watch_FullMethodName   = "/goccl.control.Control/Watch"
-	Control_Survey_FullMethodName  = "/goccl.control.Control/Survey"
+	Control_Join_FullMethodName      = "/goccl.control.Control/Join"
+	Control_Link_FullMethodName      = "/goccl.control.Control/Link"
+	Control_Reserve_FullMethodName   = "/goccl.control.Control/Reserve"
+	Control_Watch_FullMethodName     = "/goccl.control.Control/Watch"
+	Control_Survey_FullMethodName    = "/goccl.control.Control/Survey"
+	Control_GetSecret_FullMethodName = "/goccl.control.Control/GetSecret"
 )
 
 // ControlClient is the client API for Control service.
@@ -33,7 +34,7 @@ const (
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 type ControlClient interface {
 	// Join enters a rank in the rendezvous whose secret the connection proved. The rank hangs up once it has the
-	// outcome; if it does so earlier, it has died. Every version keeps this call, to tell which versions cannot talk.
+	// outcome; if it does so earlier, it is lost. Every version keeps this call, to tell which versions cannot talk.
 	Join(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[JoinRequest, Outcome], error)
 	// Link carries all communicators between two processes. The first Batch each way holds only a Hello.
 	Link(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Batch, Batch], error)
@@ -44,6 +45,9 @@ type ControlClient interface {
 	// with its own. Survey collects those.
 	Watch(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Status, Status], error)
 	Survey(ctx context.Context, in *Status, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Status], error)
+	// GetSecret is served by rank 0 of a list of contacts, to a connection that proved the secret that rank 0 shares with
+	// one other rank of the list.
+	GetSecret(ctx context.Context, in *SecretRequest, opts ...grpc.CallOption) (*MaskedSecret, error)
 }
 
 type controlClient struct {
@@ -122,12 +126,22 @@ func (c *controlClient) Survey(ctx context.Context, in *Status, opts ...grpc.Cal
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Control_SurveyClient = grpc.ServerStreamingClient[Status]
 
+func (c *controlClient) GetSecret(ctx context.Context, in *SecretRequest, opts ...grpc.CallOption) (*MaskedSecret, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(MaskedSecret)
+	err := c.cc.Invoke(ctx, Control_GetSecret_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // ControlServer is the server API for Control service.
 // All implementations must embed UnimplementedControlServer
 // for forward compatibility.
 type ControlServer interface {
 	// Join enters a rank in the rendezvous whose secret the connection proved. The rank hangs up once it has the
-	// outcome; if it does so earlier, it has died. Every version keeps this call, to tell which versions cannot talk.
+	// outcome; if it does so earlier, it is lost. Every version keeps this call, to tell which versions cannot talk.
 	Join(grpc.BidiStreamingServer[JoinRequest, Outcome]) error
 	// Link carries all communicators between two processes. The first Batch each way holds only a Hello.
 	Link(grpc.BidiStreamingServer[Batch, Batch]) error
@@ -138,6 +152,9 @@ type ControlServer interface {
 	// with its own. Survey collects those.
 	Watch(grpc.BidiStreamingServer[Status, Status]) error
 	Survey(*Status, grpc.ServerStreamingServer[Status]) error
+	// GetSecret is served by rank 0 of a list of contacts, to a connection that proved the secret that rank 0 shares with
+	// one other rank of the list.
+	GetSecret(context.Context, *SecretRequest) (*MaskedSecret, error)
 	mustEmbedUnimplementedControlServer()
 }
 
@@ -162,6 +179,9 @@ func (UnimplementedControlServer) Watch(grpc.BidiStreamingServer[Status, Status]
 }
 func (UnimplementedControlServer) Survey(*Status, grpc.ServerStreamingServer[Status]) error {
 	return status.Error(codes.Unimplemented, "method Survey not implemented")
+}
+func (UnimplementedControlServer) GetSecret(context.Context, *SecretRequest) (*MaskedSecret, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetSecret not implemented")
 }
 func (UnimplementedControlServer) mustEmbedUnimplementedControlServer() {}
 func (UnimplementedControlServer) testEmbeddedByValue()                 {}
@@ -234,6 +254,24 @@ func _Control_Survey_Handler(srv interface{}, stream grpc.ServerStream) error {
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Control_SurveyServer = grpc.ServerStreamingServer[Status]
 
+func _Control_GetSecret_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SecretRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServer).GetSecret(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Control_GetSecret_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServer).GetSecret(ctx, req.(*SecretRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Control_ServiceDesc is the grpc.ServiceDesc for Control service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -244,6 +282,10 @@ var Control_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Reserve",
 			Handler:    _Control_Reserve_Handler,
+		},
+		{
+			MethodName: "GetSecret",
+			Handler:    _Control_GetSecret_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{
