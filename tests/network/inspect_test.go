@@ -127,8 +127,11 @@ func TestAServerWithNoTokenShowsUsersOnlyTheirOwnJobs(t *testing.T) {
 	_, address := serve(t, nil, "0")
 	job{script: script{Size: 2, Server: address}}.ready(t)
 	awaitStates(t, "[{[{busy} {busy}]}]", func() (string, int) { return output(t, nil, nil, command(t), "status", address, "--json") })
-	text, _ := output(t, nil, nil, append(asNobody(t), "status", address)...)
-	wantParts(t, text, "No job of yours")
+	stranger := launch(t, nil, nil, append(asNobody(t), "status", address)...)
+	if text, status := stranger.finish(); status != 1 || text != "" {
+		t.Errorf("another user got: %s", text)
+	}
+	wantParts(t, stranger.log.String(), "belongs to another user")
 }
 
 type slice struct {

@@ -132,3 +132,33 @@ func TestWithNoServerRankZeroServes(t *testing.T) {
 	h := simulate(t, netns.Config{Hosts: 2})
 	job{script: short, hosts: h, env: []string{fmt.Sprintf("NCCL_COMM_ID=[%v]:7000", h[0].IPv6), "GOCCL_TOKEN=x"}}.run(t)
 }
+
+func TestWithNoTokenOnlyTheSameUserIsAdmitted(t *testing.T) {
+	const nobody = 65534
+	asNobody(t) // skips the test if there can be no other user
+	_, served := serve(t, nil, "0")
+	free, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	must(t, free.Close())
+	// Where no server runs, rank 0 serves, as it does for from_env. So the other user is first a rank, and then the server.
+	for _, c := range []struct {
+		address  string
+		stranger int
+	}{{served, 1}, {free.Addr().String(), 1}, {free.Addr().String(), 0}} {
+		j := job{script: script{Size: 2}, env: []string{"NCCL_COMM_ID=" + c.address}}
+		j.adjust = func(s *script, _ *[]string) {
+			if s.Rank == c.stranger {
+				s.User = nobody
+			}
+		}
+		r := j.begin(t)
+		wantParts(t, r.all[1].expect(t, "error"), "another user", "GOCCL_TOKEN")
+		must(t, r.all[0].Process.Kill())
+		_ = r.all[0].Wait()
+	}
+
+	_, shared := serve(t, nil, "0", "GOCCL_TOKEN=x")
+	j := job{script: script{Size: 2, Elements: 10, Rounds: 1, Server: shared}, env: []string{"GOCCL_TOKEN=x"}}
+	j.adjust = func(s *script, _ *[]string) { s.User = s.Rank * nobody }
+	j.run(t)
+}

@@ -74,6 +74,30 @@ def test_a_second_rank_dies_during_recovery(device):
         assert job.run(shrink, [2, 3], device=device, excluded=[0, 1]) == [[2, 3]] * 2
 
 
+def find_no_majority(rank, excluded):
+    with refused("majority"):
+        goccl.failed_ranks()
+    with refused("majority"):
+        dist.shrink_group(excluded, shrink_flags=ABORT)
+    return goccl.failed_ranks(quorum=False)
+
+
+def list_failed(rank):
+    return goccl.failed_ranks()
+
+
+@pytest.mark.parametrize("silent", [0, 1])
+def test_of_two_halves_the_lower_goes_on_unless_the_other_insists(device, silent):
+    survivor = 1 - silent
+    with Job(2, device, env={"GOCCL_HEARTBEAT_TIMEOUT": "2"}) as job:
+        job.signal(silent, signal.SIGSTOP)
+        if survivor == 0:
+            assert job.run(list_failed, [survivor]) == [[silent]]
+        else:
+            assert job.run(find_no_majority, [survivor], excluded=[silent]) == [[silent]]
+        assert job.run(shrink, [survivor], device=device, excluded=[silent]) == [[survivor]]
+
+
 def shrink_a_subgroup(rank):
     group = dist.new_group([1, 2, 3])
     if rank in (1, 3):
