@@ -5,6 +5,8 @@ import (
 	"crypto/sha256"
 	"sync"
 
+	"github.com/pkg/errors"
+
 	"goccl/core/internal/config"
 	"goccl/core/internal/control"
 	"goccl/core/internal/control/idstore"
@@ -42,8 +44,11 @@ func InitWithStore(ctx context.Context, store Store, rank, size int, cfg Config)
 	if err != nil {
 		return nil, err
 	}
-	defer spentIDs.Store(fingerprint(id), nil)
-	return initWith(ctx, id, rank, size, cfg, settings, lineage{})
+	c, err := initWith(ctx, id, rank, size, cfg, settings, lineage{})
+	if !errors.Is(err, fault.InvalidUsage) { // a rank that was refused for its token may try the same id with another
+		spentIDs.Store(fingerprint(id), nil)
+	}
+	return c, err
 }
 
 func checkRank(rank, size int) error {

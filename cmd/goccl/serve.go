@@ -20,7 +20,8 @@ func serveCommand() *cobra.Command {
 		Use:   "serve",
 		Short: "Run a place for the ranks of many jobs to meet",
 		Long: "Ranks find it through init_method=\"goccl://HOST:PORT/JOB\" or NCCL_COMM_ID=HOST:PORT. Beyond loopback it\n" +
-			"needs GOCCL_TOKEN, and so do they. The same port has gRPC health and reflection, and /metrics.",
+			"needs GOCCL_TOKEN, and so do they. With no token it admits only its own user.\n" +
+			"The same port has gRPC health and reflection, and /metrics.",
 		Example: "  goccl serve\n  GOCCL_TOKEN=... goccl serve --listen 0.0.0.0:29550",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
