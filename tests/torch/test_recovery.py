@@ -98,6 +98,32 @@ def test_of_two_halves_the_lower_goes_on_unless_the_other_insists(device, silent
         assert job.run(shrink, [survivor], device=device, excluded=[silent]) == [[survivor]]
 
 
+_communicators = []  # Of a rank's process, from one function to the next.
+
+
+def make_id(rank):
+    return goccl.get_unique_id()
+
+
+def make_communicator(rank, unique_id):
+    _communicators.append(goccl.Communicator.init(2, rank, unique_id))
+
+
+def go_on_alone(rank):
+    (comm,) = _communicators
+    for attempt in (comm.failed_ranks, lambda: comm.shrink([0])):
+        with pytest.raises(goccl.Error, match="majority"):
+            attempt()
+    return comm.shrink(comm.failed_ranks(quorum=False)).nranks
+
+
+def test_a_communicator_needs_a_majority_too():
+    with Job(2, env={"GOCCL_HEARTBEAT_TIMEOUT": "2"}, joined=False) as job:
+        job.run(make_communicator, unique_id=job.run(make_id, [0])[0])
+        job.signal(0, signal.SIGSTOP)
+        assert job.run(go_on_alone, [1]) == [1]
+
+
 def shrink_a_subgroup(rank):
     group = dist.new_group([1, 2, 3])
     if rank in (1, 3):
