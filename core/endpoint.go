@@ -10,6 +10,7 @@ import (
 	"goccl/core/internal/fault"
 	"goccl/core/internal/host"
 	"goccl/internal/handshake"
+	"goccl/internal/threads"
 	"goccl/transport"
 	"goccl/transport/fabric"
 	"goccl/transport/shm"
@@ -67,6 +68,9 @@ func acquireEndpoint(user handshake.Name, settings *config.Settings, log *zap.Lo
 			e.users[user] = true
 			return e, nil
 		}
+	}
+	if err := threads.Reserve(len(endpoints.open) + 1); err != nil {
+		return nil, fault.Wrap(fault.System, err, "cannot start another rank in this process")
 	}
 	links, err := shm.Open(noticeDeaths)
 	if err != nil {
