@@ -103,4 +103,4 @@ bench-numpy: environment native peers
 
 footprint: extension
 	GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') \
-		$(GO) test -count=1 -timeout 0 -v ./tests/footprint -full $(BENCH_FLAGS)
+		$(GO) test -count=1 -timeout 0 -v ./tests/footprint -bench Growth -benchtime 1x -full $(BENCH_FLAGS)
