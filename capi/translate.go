@@ -31,6 +31,9 @@ const (
 	maxSeconds    = 50 * 365 * 24 * 3600 // longer than any job, and safe to add to the present
 )
 
+// sizeWithoutViews is the structSize of a gocclCall that ends before its views.
+const sizeWithoutViews = C.size_t(unsafe.Offsetof(cCall{}.views))
+
 // checkStruct accepts a structure from this release's header, or from a later one's if the new fields are unused.
 func checkStruct(name string, p unsafe.Pointer, known C.size_t) error {
 	size := *(*C.size_t)(p)
@@ -58,8 +61,15 @@ func duration(seconds C.double) (time.Duration, error) {
 
 // translate fills out from in, and returns the communicator that it is for. Package core checks what it can represent.
 func translate(out *core.Call, in *cCall, memory *detector) (*core.Comm, error) {
-	if err := checkStruct("gocclCall", unsafe.Pointer(in), C.sizeof_gocclCall); err != nil {
-		return nil, err
+	if in.structSize != sizeWithoutViews {
+		if err := checkStruct("gocclCall", unsafe.Pointer(in), C.sizeof_gocclCall); err != nil {
+			return nil, err
+		}
+		if in.viewCount != 0 {
+			if err := translateViews(out, in); err != nil {
+				return nil, err
+			}
+		}
 	}
 	c, err := comms.get(uint64(in.comm))
 	if err != nil {

@@ -83,8 +83,22 @@ static void misuseGoccl(void) {
   REFUSED((call.kind = gocclSend, call.root = GOCCL_ANY_RANK), "-1");
   REFUSED(call.op = gocclPreMulSum, "");
   REFUSED(call.timeout = -1, "timeout");
+  const int64_t two = 2;
+  const gocclView column = {data, data + 2, &two, &two, .dimensions = 1, .elementSize = sizeof(int)};
+  gocclView view;
+  REFUSED(call.viewCount = 1, "NULL");
+  REFUSED((call.views = &column, call.viewCount = -1), "viewCount is -1");
+  REFUSED((view = column, view.dimensions = -1, call.views = &view, call.viewCount = 1), "-1 dimensions");
+  REFUSED((view = column, view.strides = NULL, call.views = &view, call.viewCount = 1), "strides of NULL");
+  REFUSED((view = column, view.elementSize = 3, call.views = &view, call.viewCount = 1), "element size is 3");
   FAILS(gocclRun(NULL, 1), gocclInvalidArgument, "NULL");
   FAILS(gocclStart(&good, 1, NULL), gocclInvalidArgument, "NULL");
+
+  /* The structure of a caller built with an earlier header ends before the views. */
+  gocclCall older = good;
+  older.structSize = offsetof(gocclCall, views);
+  older.viewCount = -1;
+  OK(gocclRun(&older, 1));
 
   /* A caller built with a later header is served until it uses a later field. */
   struct {
