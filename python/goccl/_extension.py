@@ -11,9 +11,12 @@ import importlib.util
 import os
 import shlex
 import shutil
+import stat
 import subprocess
 import sys
 import sysconfig
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -39,19 +42,54 @@ def compile_flags(torch_dir: Path = _TORCH) -> list[str]:
     ]
 
 
-def _cache_dir() -> Path:
+def _cache_dirs() -> Iterator[Path]:
+    """Yield the places for compiled backends, best first. Only a user who has no other gets the last."""
     if chosen := os.environ.get("GOCCL_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
+        yield Path(os.path.expanduser(chosen)).absolute()
+        return
     base = os.environ.get("XDG_CACHE_HOME", "")
-    return (Path(base) if os.path.isabs(base) else Path.home() / ".cache") / "goccl"
+    if not os.path.isabs(base):
+        base = os.path.expanduser("~/.cache")  # It stays as it is for a user with no HOME and no entry in passwd.
+    if os.path.isabs(base):
+        yield Path(base, "goccl")
+    yield _private_temporary_dir()
 
 
-def _cached_path(library: Path) -> Path:
+def _private_temporary_dir() -> Path:
+    """Code is loaded from it, and anyone could have made it first. So it must be this user's, and closed to others."""
+    path = Path(tempfile.gettempdir(), f"goccl-cache-{os.geteuid()}")
+    path.mkdir(mode=0o700, exist_ok=True)
+    status = path.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise PermissionError(f"{path} is not a directory that only this user can use")
+    return path
+
+
+def _cached_name(library: Path) -> str:
     abi = (torch.version.git_version, torch.compiled_with_cxx11_abi(), sysconfig.get_config_var("SOABI"))
     digest = hashlib.sha256(repr((torch.__version__, abi, str(library))).encode())
     for source in (*sorted(_paths.EXTENSION_SOURCES.glob("*.[ch]*")), _paths.HEADERS / "goccl.h", Path(__file__)):
         digest.update(source.read_bytes())
-    return _cache_dir() / "torchext" / f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
+    return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
+
+
+def _cached_path(library: Path) -> Path:
+    """Return the extension's path in the first cache that has it or can be written to."""
+    name = _cached_name(library)
+    refusals = []
+    try:
+        for directory in _cache_dirs():
+            target = directory / "torchext" / name
+            try:
+                if not target.exists():
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    target.with_suffix(".lock").open("w").close()
+                return target
+            except OSError as error:
+                refusals.append(str(error))
+    except OSError as error:
+        refusals.append(str(error))
+    raise DistBackendError(f"goccl: cannot write to its cache ({'; '.join(refusals)}). Set GOCCL_CACHE_DIR.")
 
 
 def _compiler() -> list[str]:
@@ -100,12 +138,7 @@ def build() -> Path:
     target = _cached_path(library)
     if target.exists():
         return target
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        lock = target.with_suffix(".lock").open("w")
-    except OSError as error:
-        raise DistBackendError(f"goccl: cannot write to its cache ({error}). Set GOCCL_CACHE_DIR.") from error
-    with lock:
+    with target.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # The kernel releases it if its holder dies.
         if not target.exists():
             _compile(target, library)

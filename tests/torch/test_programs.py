@@ -2,10 +2,12 @@
 
 import json
 import os
+import pwd
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -133,4 +135,22 @@ def test_build_failures_say_what_to_do(compiler, monkeypatch):
         _extension.build()
     monkeypatch.setattr(torch, "__version__", "2.9.1")
     with refused("2.11 or later"):
+        _extension.build()
+
+
+@pytest.mark.parametrize("home", [None, "/proc/nobody", "/dev/null"])
+def test_a_user_with_no_home_gets_a_private_cache(compiler, tmp_path, monkeypatch, home):
+    for name in ("GOCCL_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    if home is not None:
+        monkeypatch.setenv("HOME", home)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)  # As in a container that is run with any user id.
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    cache = tmp_path / f"goccl-cache-{os.geteuid()}"
+    for _ in range(2):
+        assert _extension.build().is_relative_to(cache)
+    assert compiler.read_text() == "run\n"
+
+    cache.chmod(0o777)
+    with refused("only this user", "GOCCL_CACHE_DIR"):
         _extension.build()
