@@ -8,23 +8,53 @@
 
 #include "stable_abi.h"
 
-static __thread PyObject* raised[3]; /* By a signal handler, during this thread's call. */
+/* What a signal handler raised during this thread's call. */
+typedef struct {
+  PyObject *type, *value, *traceback;
+  bool stops; /* It is a KeyboardInterrupt. */
+} Raised;
 
-/* A gocclInterrupt. Only the main thread runs handlers, and another that took the GIL during exit would be ended. */
-int gocclPythonInterrupted(void* unused) {
-  (void)unused;
-  if (raised[0] || syscall(SYS_gettid) != getpid()) return raised[0] != NULL;
-  int state = PyGILState_Ensure();
-  if (PyErr_CheckSignals() != 0) PyErr_Fetch(&raised[0], &raised[1], &raised[2]);
-  PyGILState_Release(state);
-  return raised[0] != NULL;
+static __thread Raised raised;
+
+/* Needs the GIL. Keeps the first exception, unless a KeyboardInterrupt follows it. */
+static void runSignalHandlers(void) {
+  Raised kept = raised;
+  raised = (Raised){0}; /* A handler may make calls of its own, which must not raise this one's exception. */
+  if (PyErr_CheckSignals() != 0) {
+    const bool stops = PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
+    if (kept.type && !stops) {
+      PyErr_Clear();
+    } else {
+      const Raised earlier = kept;
+      PyErr_Fetch(&kept.type, &kept.value, &kept.traceback);
+      kept.stops = stops;
+      Py_DecRef(earlier.type);
+      Py_DecRef(earlier.value);
+      Py_DecRef(earlier.traceback);
+    }
+  }
+  raised = kept;
 }
 
-/* Needs the GIL. */
+/* A gocclInterrupt. Only a KeyboardInterrupt stops the call. Any other exception waits until the call has finished, so
+ * that the ranks stay in step and the program can still save a checkpoint.
+ *
+ * Only the main thread runs handlers, and another that took the GIL during exit would be ended. */
+int gocclPythonInterrupted(void* unused) {
+  (void)unused;
+  if (raised.stops || syscall(SYS_gettid) != getpid()) return raised.stops;
+  int state = PyGILState_Ensure();
+  runSignalHandlers();
+  PyGILState_Release(state);
+  return raised.stops;
+}
+
+/* Raises what a handler raised during the call that has just returned. Needs the GIL. */
 int gocclPythonReraise(void) {
-  if (!raised[0]) return 0;
-  PyErr_Restore(raised[0], raised[1], raised[2]);
-  memset(raised, 0, sizeof raised);
+  if (!raised.type) return 0;
+  const Raised taken = raised;
+  raised = (Raised){0};
+  PyErr_Restore(taken.type, taken.value, taken.traceback);
   return 1;
 }
 

@@ -27,6 +27,7 @@ typedef struct {
 enum { METH_FASTCALL = 0x80, PyBUF_WRITABLE = 1, PyBUF_FORMAT = 4, PyBUF_C_CONTIGUOUS = 0x38 };
 
 extern PyObject _Py_NoneStruct;
+extern PyObject* PyExc_KeyboardInterrupt;
 
 PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject* self, PyObject* module);
 int PyObject_GetBuffer(PyObject*, Py_buffer*, int flags);
@@ -34,7 +35,9 @@ void PyBuffer_Release(Py_buffer*);
 long long PyLong_AsLongLong(PyObject*);
 unsigned long long PyLong_AsUnsignedLongLong(PyObject*);
 PyObject* PyLong_FromLong(long);
+void Py_DecRef(PyObject* orNull);
 PyObject* PyErr_Occurred(void);
+int PyErr_ExceptionMatches(PyObject*);
 void PyErr_Clear(void);
 int PyErr_CheckSignals(void);
 void PyErr_Fetch(PyObject** type, PyObject** value, PyObject** traceback);
