@@ -7,7 +7,7 @@ namespace goccl {
 
 struct Job {
   // Jobs of one lane are awaited one at a time and in order, so they share a thread. A job with no lane may take
-  // for ever, as a message can. It has a thread only at first, and is then polled with all such jobs.
+  // for ever, as a message can, so it has a thread only at first. Jobs without a thread are polled.
   const void* lane;
   // Waits for at most the given seconds, and says whether the calls have ended.
   std::function<bool(double)> await;
