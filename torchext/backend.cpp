@@ -129,16 +129,7 @@ WorkPtr Backend::submit(Label label, Mode mode, c10::function_ref<void(Batch&)> 
   }
   Batch batch;
   fill(batch);
-  try {
-    return launch(label, mode, std::move(batch));
-  } catch (const c10::DistBackendError&) {
-    if (comm_->status() != gocclSuccess) throw;
-  }
-  // The core refused it, and nothing ran. If that was for inputs that overlap outputs, which Gloo takes, copies will
-  // do.
-  Batch separate(Batch::Inputs::copied);
-  fill(separate);
-  return launch(label, mode, std::move(separate));
+  return launch(label, mode, std::move(batch));
 }
 
 WorkPtr Backend::launch(Label label, Mode mode, Batch&& batch) {
@@ -148,20 +139,29 @@ WorkPtr Backend::launch(Label label, Mode mode, Batch&& batch) {
   if (mode.timeout.count() > 0) timeout = mode.timeout;
 
   const bool messages = batch.pointToPoint();
-  const Launch how{comm_, label, rank_, messages ? sequence_.load() : ++sequence_, seconds(timeout)};
-  try {
+  const c10::Device device = batch.device();
+  const auto start = [&](const Launch& how) -> WorkPtr {
+    if (device.is_cpu() && !messages) streams_.startHeldBarrier(*comm_);
     if (!mode.async) {
       run(how, batch);
       return nullptr;
     }
-    if (batch.device().is_cpu()) return startOnHost(how, std::move(batch));
+    if (device.is_cpu()) return startOnHost(how, std::move(batch));
     if (messages) return startMessages(how, std::move(batch));
-    const c10::Stream side = sideStream(batch.device());
-    return startOnStream(how, std::move(batch), side);
-  } catch (const std::exception&) {
-    sequence_ -= !messages;  // A refused call does not count, as the other ranks have not made it.
-    throw;
-  }
+    return startOnStream(how, std::move(batch), sideStream(device));
+  };
+
+  WorkPtr work;
+  postponingSignals([&] {
+    try {
+      work = start({comm_, streams_, label, rank_, messages ? sequence_.load() : ++sequence_, seconds(timeout)});
+    } catch (const std::exception&) {
+      sequence_ -= !messages;  // A refused call does not count, as the other ranks have not made it.
+      throw;
+    }
+    if (device.is_cuda()) streams_.noteDevice(device);
+  });
+  return work;
 }
 
 c10::Stream Backend::sideStream(c10::Device device) {

@@ -1,11 +1,13 @@
 #include "batch.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "process.h"
 
@@ -56,6 +58,49 @@ gocclOp operatorOf(c10d::ReduceOp::RedOpType op) {
 
 bool reduces(gocclKind kind) { return kind == gocclAllReduce || kind == gocclReduce || kind == gocclReduceScatter; }
 
+// Whether the operation's input and output are different tensors.
+bool hasTwoSides(gocclKind kind) {
+  return kind == gocclAllGather || kind == gocclReduceScatter || kind == gocclAllToAll || kind == gocclGather ||
+         kind == gocclScatter;
+}
+
+void* addressOf(const at::Tensor& tensor, bool writes) {
+  return writes ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+}
+
+// FSDP, for one, frees the storage of tensors that it keeps.
+void checkStorage(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return;
+  const size_t needed = tensor.is_contiguous()
+                            ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
+                            : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                               tensor.storage_offset());
+  if (tensor.storage().nbytes() < needed) {
+    fail("a tensor of ", tensor.numel(), " elements has a storage of only ", tensor.storage().nbytes(), " bytes");
+  }
+}
+
+// A CPU tensor and its stand-in, for the core.
+gocclView viewOf(const at::Tensor& tensor, const at::Tensor& standIn, bool reads, bool writes) {
+  const int size = static_cast<int>(tensor.itemsize());
+  gocclView view{};
+  view.data = addressOf(tensor, writes);
+  view.packed = standIn.mutable_data_ptr();
+  view.shape = tensor.sizes().data();
+  view.strides = tensor.strides().data();
+  view.dimensions = static_cast<int>(tensor.dim());
+  view.elementSize = size;
+  view.input = reads;
+  view.output = writes;
+
+  // torch negates and conjugates lazily. The sign of a float is the top bit of its last byte, and a complex number is
+  // its real part followed by its imaginary part.
+  constexpr uint8_t kSign = 0x80;
+  if (tensor.is_neg() != tensor.is_conj()) view.invert[size - 1] = kSign;
+  if (tensor.is_neg() && tensor.is_complex()) view.invert[size / 2 - 1] = kSign;
+  return view;
+}
+
 }  // namespace
 
 gocclCall& Batch::add(gocclKind kind, int64_t root) {
@@ -88,33 +133,39 @@ gocclBuffer Batch::use(const at::Tensor& tensor, bool reads, bool writes) {
   const std::optional<gocclType> type = typeOf(tensor.scalar_type());
   if (!type && reduces(calls_.back().kind)) fail("cannot reduce tensors of type ", tensor.scalar_type());
 
-  at::Tensor dense = tensor;
-  if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg() || (copiesInputs_ && !writes)) {
-    if (writes && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
-      fail("cannot write to a tensor whose elements share memory, as those of an expanded one do. Clone it first.");
-    }
-    const at::AutoDispatchBelowADInplaceOrView noAutograd;
-    dense = at::empty(tensor.sizes(), tensor.options());
-    if (reads) dense.copy_(tensor);
-    if (writes) standIns_.emplace_back(tensor, dense);
+  checkStorage(tensor);
+  if (tensor.is_neg() && !tensor.is_floating_point() && !tensor.is_complex()) {
+    fail("cannot use a negated view of ", tensor.scalar_type(), " elements. Call resolve_neg() first.");
   }
-  if (dense.numel() > 0 && dense.storage().nbytes() < (dense.storage_offset() + dense.numel()) * dense.itemsize()) {
-    fail("a tensor of ", dense.numel(), " elements has a storage of only ", dense.storage().nbytes(), " bytes");
+  const bool direct = tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+  if (!direct && writes && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
+    fail("cannot write to a tensor whose elements share memory, as those of an expanded one do. Clone it first.");
   }
-  const gocclBuffer buffer{writes ? dense.mutable_data_ptr() : const_cast<void*>(dense.const_data_ptr()),
-                           type ? dense.numel() : static_cast<int64_t>(dense.nbytes()), nullptr,
-                           type.value_or(gocclUint8), device.is_cuda() ? gocclCudaMemory : gocclHostMemory};
-  (reads ? inputs_ : outputs_).push_back(std::move(dense));
-  return buffer;
+
+  Use& use = uses_.emplace_back(Use{tensor, {}, calls_.size() - 1, reads, writes});
+  if (!direct) addStandIn(use);
+  return {addressOf(direct ? tensor : use.standIn, writes),
+          type ? tensor.numel() : static_cast<int64_t>(tensor.nbytes()), nullptr, type.value_or(gocclUint8),
+          device.is_cuda() ? gocclCudaMemory : gocclHostMemory};
+}
+
+void Batch::addStandIn(Use& use) {
+  const at::AutoDispatchBelowADInplaceOrView noAutograd;
+  // The copies are made later, when the program may have given its own tensor another shape.
+  use.tensor = use.tensor.alias();
+  use.standIn = at::empty(use.tensor.sizes(), use.tensor.options());
+  hasStandIns_ = true;
 }
 
 gocclBuffer Batch::useEach(at::TensorList tensors, int ranks, bool writes) {
   if (std::ssize(tensors) != ranks) {
     fail("the ", writes ? "output" : "input", " list has ", tensors.size(), " tensors for ", ranks, " ranks");
   }
-  std::vector<gocclBuffer> blocks;
-  blocks.reserve(ranks);
-  for (const at::Tensor& tensor : tensors) blocks.push_back(use(tensor, !writes, writes));
+  std::vector<gocclBuffer> blocks(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    blocks[rank] = use(tensors[rank], !writes, writes);
+    uses_.back().block = &blocks[rank];  // Moving the vector leaves its elements where they are.
+  }
   return keep(std::move(blocks));
 }
 
@@ -151,37 +202,165 @@ void Batch::reduceWith(const c10d::ReduceOp& op) {
   const auto* supplement = static_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
   if (!supplement) fail("PREMUL_SUM needs a factor");
   const at::Tensor& factor = supplement->tensor_factor;
-  const at::ScalarType type = inputs_.back().scalar_type();
+  const at::ScalarType type = uses_.back().tensor.scalar_type();
   if (factor.defined() && factor.device() == device() && (factor.is_cuda() || factor.scalar_type() == type)) {
-    call.scale = read(factor.to(type));  // A factor on the GPU is read there, when the call runs.
+    // A factor on the GPU is read there, when the call runs. One on the CPU is read at once, so it can have no
+    // stand-in.
+    call.scale = read(factor.to(type).resolve_conj().resolve_neg());
+    uses_.back().isFactor = true;
   } else {
     double& value = factors_.emplace_front(factor.defined() ? factor.item().toDouble() : supplement->double_factor);
     call.scale = {&value, 1, nullptr, gocclFloat64, gocclHostMemory};
   }
 }
 
+gocclResult Batch::runOnHost(gocclComm comm, double timeout, gocclInterrupt interrupt) {
+  const auto calls = seal(comm, timeout, nullptr, interrupt);
+  const gocclResult result = gocclRun(calls.data(), calls.size());
+  if (result == gocclInvalidArgument && separateInputs()) return runOnHost(comm, timeout, interrupt);
+  return result;
+}
+
+gocclResult Batch::start(gocclComm comm, double timeout, void* stream, gocclWork& work) {
+  const auto calls = seal(comm, timeout, stream);
+  const gocclResult result = gocclStart(calls.data(), calls.size(), &work);
+  if (result == gocclInvalidArgument && separateInputs()) return start(comm, timeout, stream, work);
+  return result;
+}
+
+gocclResult Batch::enqueue(gocclComm comm, double timeout, const c10::Stream& stream, Streams& streams,
+                           gocclInterrupt interrupt) {
+  if (!pointToPoint()) streams.order(stream, hasStandIns_);
+  const gocclResult result = enqueueOnce(comm, timeout, stream, interrupt);
+  if (result == gocclInvalidArgument && separateInputs()) return enqueue(comm, timeout, stream, streams, interrupt);
+  return result;
+}
+
+// Enqueues the calls that an earlier attempt has not.
+gocclResult Batch::enqueueOnce(gocclComm comm, double timeout, const c10::Stream& stream, gocclInterrupt interrupt) {
+  address(comm, timeout, stream.native_handle(), interrupt);
+
+  // The copies can only go before and after a gocclRun. Where one call's copies concern another, each needs its own.
+  const bool singly = hasStandIns_ && callsShareStandIns();
+  if (singly && std::any_of(calls_.begin(), calls_.end(), [](const gocclCall& c) { return c.kind >= gocclSend; })) {
+    fail(
+        "a batch with both messages and collectives cannot use a non-contiguous CUDA tensor's memory in two of its "
+        "collectives. Make them in separate batches.");
+  }
+  const auto firstUseOf = [&](size_t call) {
+    return std::partition_point(uses_.begin(), uses_.end(), [&](const Use& use) { return use.call < call; });
+  };
+  while (enqueued_ < calls_.size()) {
+    const size_t count = singly ? 1 : calls_.size() - enqueued_;
+    const c10::ArrayRef<Use> uses(firstUseOf(enqueued_), firstUseOf(enqueued_ + count));
+    copyIn(uses);
+    const gocclResult result = gocclRun(&calls_[enqueued_], count);
+    if (result != gocclSuccess) return result;
+    copyBack(uses);
+    enqueued_ += count;
+  }
+  return gocclSuccess;
+}
+
+// Whether two collectives use one storage, one of them through a stand-in and one of them as an output.
+bool Batch::callsShareStandIns() const {
+  struct Users {
+    size_t first;
+    bool several = false, standIn = false, written = false;
+  };
+  std::unordered_map<const void*, Users> storages;
+  for (const Use& use : uses_) {
+    if (calls_[use.call].kind >= gocclSend) continue;  // Messages are in no order.
+    Users& users = storages.try_emplace(use.tensor.storage().data(), Users{use.call}).first->second;
+    users.several |= use.call != users.first;
+    users.standIn |= use.standIn.defined();
+    users.written |= use.writes;
+    if (users.several && users.standIn && users.written) return true;
+  }
+  return false;
+}
+
+// The core refuses an input that overlaps its output without being in place, which Gloo takes. So after a refusal, in
+// which nothing ran, inputs get stand-ins. Returns false if none was without.
+bool Batch::separateInputs() {
+  bool changed = false;
+  for (Use& use : uses_) {
+    gocclCall& call = calls_[use.call];
+    if (use.writes || use.isFactor || use.standIn.defined() || !hasTwoSides(call.kind)) continue;
+    const auto* old = static_cast<const char*>(use.tensor.const_data_ptr());
+    addStandIn(use);
+    const auto move = [&](gocclBuffer& buffer) {
+      buffer.data = static_cast<char*>(use.standIn.mutable_data_ptr()) + (static_cast<char*>(buffer.data) - old);
+    };
+    if (use.block) {
+      move(*use.block);
+    } else if (call.send.blocks) {  // They are in lists_, which is not constant.
+      std::for_each_n(const_cast<gocclBuffer*>(call.send.blocks), call.send.count, move);
+    } else {
+      move(call.send);
+    }
+    changed = true;
+  }
+  return changed;
+}
+
 c10::ArrayRef<gocclCall> Batch::seal(gocclComm comm, double timeout, void* stream, gocclInterrupt interrupt) {
+  address(comm, timeout, stream, interrupt);
+  if (hasStandIns_ && device().is_cuda()) copyIn(uses_);
+  if (hasStandIns_ && device().is_cpu()) describeViews();
+  return calls_;
+}
+
+void Batch::address(gocclComm comm, double timeout, void* stream, gocclInterrupt interrupt) {
   for (gocclCall& call : calls_) {
     call.comm = comm;
     call.timeout = timeout;
     call.stream = stream;
     call.interrupt = interrupt;
   }
-  return calls_;
 }
 
-void Batch::copyBack() const {
-  if (standIns_.empty()) return;
-  const at::AutoDispatchBelowADInplaceOrView noAutograd;
-  for (const auto& [tensor, standIn] : standIns_) tensor.copy_(standIn);
+void Batch::describeViews() {
+  views_.clear();
+  views_.reserve(uses_.size());  // The calls point into it.
+  for (gocclCall& call : calls_) call.viewCount = 0;
+  for (const Use& use : uses_) {
+    if (!use.standIn.defined()) continue;
+    const gocclView& view = views_.emplace_back(viewOf(use.tensor, use.standIn, use.reads, use.writes));
+    gocclCall& call = calls_[use.call];
+    if (call.viewCount == 0) call.views = &view;
+    ++call.viewCount;
+  }
+}
+
+void Batch::copyIn(c10::ArrayRef<Use> uses) {
+  for (const Use& use : uses) {
+    if (!use.standIn.defined() || !use.reads) continue;
+    const at::AutoDispatchBelowADInplaceOrView noAutograd;
+    use.standIn.copy_(use.tensor);
+  }
+}
+
+void Batch::copyBack(c10::ArrayRef<Use> uses) {
+  for (const Use& use : uses) {
+    if (!use.standIn.defined() || !use.writes) continue;
+    const at::AutoDispatchBelowADInplaceOrView noAutograd;
+    use.tensor.copy_(use.standIn);
+  }
 }
 
 void Batch::recordOn(const c10::Stream& stream) const {
   const c10::impl::VirtualGuardImpl cuda(stream.device_type());
-  const auto record = [&](const at::Tensor& t) { cuda.recordDataPtrOnStream(t.storage().data_ptr(), stream); };
-  std::for_each(inputs_.begin(), inputs_.end(), record);
-  std::for_each(outputs_.begin(), outputs_.end(), record);
-  for (const auto& pair : standIns_) record(pair.first);
+  for (const Use& use : uses_) {
+    cuda.recordDataPtrOnStream(use.tensor.storage().data_ptr(), stream);
+    if (use.standIn.defined()) cuda.recordDataPtrOnStream(use.standIn.storage().data_ptr(), stream);
+  }
+}
+
+std::vector<at::Tensor> Batch::profiled() const {
+  std::vector<at::Tensor> inputs, outputs;
+  for (const Use& use : uses_) (use.reads ? inputs : outputs).push_back(use.tensor);
+  return inputs.empty() ? outputs : inputs;
 }
 
 bool Batch::pointToPoint() const {

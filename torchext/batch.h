@@ -10,15 +10,17 @@
 #include <utility>
 #include <vector>
 
+#include "streams.h"
+
 namespace goccl {
 
-// A group of calls on one device, translated from tensors. It keeps alive all that the calls point to. A tensor that
-// is not one run of memory is replaced by a contiguous stand-in.
+// A group of calls on one device, translated from tensors. It keeps alive all that the calls point to.
+//
+// A tensor that is not one run of memory gets a contiguous stand-in. The copies to and from it belong to the call, so
+// that they see the results of the group's earlier calls and are seen by its later ones. On the CPU the core makes
+// them, and on CUDA they are enqueued on the call's stream.
 class Batch {
  public:
-  enum class Inputs { inPlace, copied };
-  explicit Batch(Inputs inputs = Inputs::inPlace) : copiesInputs_(inputs == Inputs::copied) {}
-
   // Adds a call. The methods below describe the latest one.
   gocclCall& add(gocclKind kind, int64_t root = 0);
   // For a call that has no tensor.
@@ -41,11 +43,22 @@ class Batch {
   // Adds to what Work.result() gives.
   void produce(at::TensorList tensors) { results_.append(tensors.begin(), tensors.end()); }
 
-  // Fills in what the calls share, and returns them for gocclRun or gocclStart.
+  // Runs calls on CPU tensors to their end.
+  gocclResult runOnHost(gocclComm comm, double timeout, gocclInterrupt interrupt);
+
+  // Enqueues calls on CUDA tensors, with their copies, on `stream`. That must be the current stream.
+  gocclResult enqueue(gocclComm comm, double timeout, const c10::Stream& stream, Streams& streams,
+                      gocclInterrupt interrupt = {});
+
+  // Starts the calls. On CUDA they follow `stream`, which must be current, and copyBack must follow their end.
+  gocclResult start(gocclComm comm, double timeout, void* stream, gocclWork& work);
+
+  // Fills in what the calls share, and returns them for gocclRun or gocclStart. On CUDA it enqueues the copies to the
+  // stand-ins on the current stream.
   c10::ArrayRef<gocclCall> seal(gocclComm comm, double timeout, void* stream, gocclInterrupt interrupt = {});
 
-  // Copies the stand-ins to their tensors; on CUDA, on the current stream.
-  void copyBack() const;
+  // Enqueues the copies from CUDA stand-ins to their tensors on the current stream.
+  void copyBack() const { copyBack(uses_); }
 
   // Keeps the caching allocator from reusing any of the memory before `stream` has done its present work.
   void recordOn(const c10::Stream& stream) const;
@@ -55,19 +68,43 @@ class Batch {
   c10::Device device() const { return device_.value_or(c10::kCPU); }
   at::TensorList results() const { return results_; }
 
-  // The tensors whose shapes the profiler shows. A receive has only an output.
-  at::TensorList profiled() const { return inputs_.empty() ? outputs_ : inputs_; }
+  // The tensors whose shapes the profiler shows: the inputs or, as in a receive that has none, the outputs.
+  std::vector<at::Tensor> profiled() const;
+
+  // If it is set, calls on CPU tensors must not start before it opens.
+  Gate gate;
 
  private:
+  // One tensor of one call.
+  struct Use {
+    at::Tensor tensor;
+    at::Tensor standIn;  // Undefined if the call works on the tensor itself.
+    size_t call;         // Its index in calls_.
+    bool reads, writes;
+    bool isFactor = false;
+    gocclBuffer* block = nullptr;  // Its place in the call's list, if it is one of a list.
+  };
+
   gocclBuffer use(const at::Tensor& tensor, bool reads, bool writes);
   gocclBuffer useEach(at::TensorList tensors, int ranks, bool writes);
   gocclBuffer keep(std::vector<gocclBuffer> blocks);
 
-  bool copiesInputs_;
+  void addStandIn(Use& use);
+  bool separateInputs();
+  bool callsShareStandIns() const;
+  gocclResult enqueueOnce(gocclComm comm, double timeout, const c10::Stream& stream, gocclInterrupt interrupt);
+  void address(gocclComm comm, double timeout, void* stream, gocclInterrupt interrupt);
+  void describeViews();
+  static void copyIn(c10::ArrayRef<Use> uses);
+  static void copyBack(c10::ArrayRef<Use> uses);
+
   c10::SmallVector<gocclCall, 1> calls_;
   std::optional<c10::Device> device_;
-  c10::SmallVector<at::Tensor, 2> inputs_, outputs_, results_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> standIns_;  // An output, and where the call writes it.
+  c10::SmallVector<Use, 2> uses_;  // In the order of their calls.
+  c10::SmallVector<at::Tensor, 2> results_;
+  bool hasStandIns_ = false;
+  size_t enqueued_ = 0;  // Calls that the core has taken, where they are enqueued one at a time.
+  std::vector<gocclView> views_;
   std::forward_list<std::vector<gocclBuffer>> lists_;
   std::forward_list<double> factors_;
 };

@@ -28,24 +28,33 @@ class Flight {
   }
 
   void start(double timeout, void* stream) {
-    if (batch.empty()) return;
-    const auto calls = batch.seal(comm->handle(), timeout, stream);
-    check(gocclStart(calls.data(), calls.size(), &handle_));
+    if (!batch.empty()) check(batch.start(comm->handle(), timeout, stream, handle_));
+  }
+
+  // In place of start, for a batch whose gate is shut. Whoever then waits for the calls starts them when it opens.
+  void hold(double timeout) {
+    heldTimeout_ = timeout;
+    held_ = true;
+  }
+
+  // Waits for at most `limit` seconds, and says whether the calls have started, or have failed to.
+  bool awaitStart(double limit) noexcept {
+    if (!held_) return true;
+    for (const Poller poller; !tryStart(); poller.pause()) {
+      if (poller.elapsed() >= limit) return false;
+    }
+    return true;
   }
 
   // Waits for at most `limit` seconds, and says whether the calls have ended. By then CPU tensors hold their results.
   bool await(double limit) noexcept {
+    if (!awaitStart(limit)) return false;
     if (ended_) return true;
     const gocclResult result = handle_ ? gocclWorkWait(handle_, limit) : gocclSuccess;
     if (result == gocclInProgress) return false;
     const std::lock_guard lock(mutex_);
     if (ended_) return true;
     error_ = errorOf(result);
-    try {
-      if (!error_ && batch.device().is_cpu()) batch.copyBack();
-    } catch (const std::exception&) {
-      error_ = std::current_exception();
-    }
     ended_ = true;
     return true;
   }
@@ -56,7 +65,7 @@ class Flight {
 
   int source() const {
     int rank = GOCCL_ANY_RANK;
-    if (handle_) check(gocclWorkSource(handle_, &rank));
+    if (!held_ && handle_) check(gocclWorkSource(handle_, &rank));
     return rank;
   }
 
@@ -64,8 +73,27 @@ class Flight {
   Batch batch;
 
  private:
-  gocclWork handle_ = 0;
-  std::mutex mutex_;  // Held by the thread that sets the two below.
+  bool tryStart() noexcept {
+    const std::lock_guard lock(mutex_);
+    if (!held_) return true;
+    try {
+      if (!batch.gate()) return false;
+      start(heldTimeout_, nullptr);
+    } catch (const std::exception&) {
+      comm->abort();  // The other ranks would wait for these calls.
+      error_ = std::current_exception();
+      ended_ = true;
+    }
+    batch.gate = nullptr;
+    held_ = false;
+    return true;
+  }
+
+  gocclWork handle_ = 0;  // Others may read it once held_ is false.
+  double heldTimeout_ = 0;
+
+  std::mutex mutex_;  // Held by the thread that sets the three below.
+  std::atomic<bool> held_{false};
   std::atomic<bool> ended_{false};
   std::exception_ptr error_;
 };
@@ -83,7 +111,7 @@ class Work : public c10d::Work {
  public:
   Work(const Launch& launch, Batch&& batch)
       : c10d::Work(launch.rank, launch.label.type, at::hasCallbacks() ? launch.label.title : nullptr,
-                   at::hasCallbacks() ? std::optional(batch.profiled().vec()) : std::nullopt),
+                   at::hasCallbacks() ? std::optional(batch.profiled()) : std::nullopt),
         flight_(std::make_shared<Flight>(launch.comm, std::move(batch))),
         sequence_(launch.sequence) {}
 

@@ -48,6 +48,14 @@ void addReduceScatter(Batch& batch, const at::Tensor& output, const at::Tensor& 
   batch.produce(output);
 }
 
+// The GPU that a barrier names, or else the one that its group was bound to with `device_id=`.
+std::optional<int64_t> namedGpu(const c10d::BarrierOptions& opts, std::optional<c10::Device> bound) {
+  if (!opts.device_ids.empty()) return opts.device_ids[0];
+  const std::optional<c10::Device> device = opts.device ? opts.device : bound;
+  if (device && device->is_cuda() && device->has_index()) return device->index();
+  return std::nullopt;
+}
+
 }  // namespace
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
@@ -74,38 +82,56 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
     fail("a sparse all-reduce takes only SUM and AVG");
   }
   const at::AutoDispatchBelowADInplaceOrView noAutograd;
-  shareSparsity(tensor, opts);
-  return submit({OpType::_ALLREDUCE_SPARSE, "goccl:sparse_all_reduce"}, opts, [&](Batch& batch) {
-    addAllReduce(batch, tensor._values(), opts.reduceOp);
-    batch.produce(tensors);
+  WorkPtr work;
+  postponingSignals([&] {  // It is several calls, and the other ranks will make them all.
+    shareSparsity(tensor, opts);
+    work = submit({OpType::_ALLREDUCE_SPARSE, "goccl:sparse_all_reduce"}, opts, [&](Batch& batch) {
+      // shareSparsity has replaced the values that an earlier call of this batch would reduce.
+      for (const at::Tensor& earlier : batch.results()) {
+        if (earlier.is_same(tensor)) fail("a batch cannot all-reduce one sparse tensor twice");
+      }
+      addAllReduce(batch, tensor._values(), opts.reduceOp);
+      batch.produce(tensors);
+    });
   });
+  return work;
 }
 
 // Gives the tensor an entry, zero if need be, wherever any rank has one. It blocks: the sizes come from the peers.
 void Backend::shareSparsity(const at::Tensor& tensor, Mode mode) {
   mode.async = false;
   const Label label{OpType::ALLGATHER, "goccl:all_gather"};
+  const auto exchange = [&](const std::vector<int64_t>& numbers) {
+    const at::Tensor mine = at::tensor(numbers, tensor._indices().options());
+    const at::Tensor all = mine.new_empty({size_, mine.numel()});
+    Batch batch;
+    addAllGather(batch, all, mine);
+    launch(label, mode, std::move(batch));
+    return all.cpu();
+  };
+
+  std::vector<int64_t> shape{tensor.sparse_dim()};
+  shape.insert(shape.end(), tensor.sizes().begin(), tensor.sizes().end());
+  const at::Tensor shapes = exchange(shape);
+  for (int rank = 0; rank < size_; ++rank) {
+    const at::IntArrayRef theirs(shapes.const_data_ptr<int64_t>() + rank * shape.size(), shape.size());
+    if (theirs != at::IntArrayRef(shape)) {
+      fail("ranks disagree on the shape of a sparse tensor\n  rank ", rank_, ": ", tensor.sizes(),
+           ", sparse_dim=", shape[0], "\n  rank ", rank, ": ", theirs.slice(1), ", sparse_dim=", theirs[0]);
+    }
+  }
+
+  // The entries are read only now. That exchange followed the group's earlier calls, which may have written them.
   const at::Tensor mine = tensor.coalesce();
   const at::Tensor indices = mine._indices(), values = mine._values();
-
-  std::vector<int64_t> header{mine._nnz(), mine.sparse_dim()};
-  header.insert(header.end(), mine.sizes().begin(), mine.sizes().end());
-  at::Tensor headers = indices.new_empty({size_, std::ssize(header)});
-  Batch shapes;
-  addAllGather(shapes, headers, at::tensor(header, indices.options()));
-  launch(label, mode, std::move(shapes));
-  headers = headers.cpu();
+  const at::Tensor counts = exchange({mine._nnz()});
 
   Tensors allIndices, allValues;
   std::vector<int64_t> valueShape = values.sizes().vec();
   for (int rank = 0; rank < size_; ++rank) {
-    const at::IntArrayRef theirs(headers.const_data_ptr<int64_t>() + rank * header.size(), header.size());
-    if (theirs.slice(1) != at::IntArrayRef(header).slice(1)) {
-      fail("ranks disagree on the shape of a sparse tensor\n  rank ", rank_, ": ", mine.sizes(),
-           ", sparse_dim=", header[1], "\n  rank ", rank, ": ", theirs.slice(2), ", sparse_dim=", theirs[1]);
-    }
-    valueShape[0] = theirs[0];
-    allIndices.push_back(indices.new_empty({mine.sparse_dim(), theirs[0]}));
+    const int64_t count = counts.const_data_ptr<int64_t>()[rank];
+    valueShape[0] = count;
+    allIndices.push_back(indices.new_empty({mine.sparse_dim(), count}));
     allValues.push_back(rank == rank_ ? values : values.new_zeros(valueShape));
   }
   Batch entries;
@@ -262,17 +288,25 @@ WorkPtr Backend::receive(Label label, Tensors& tensors, int peer, int tag) {
   });
 }
 
-// Always on the host, whatever device torch names: it needs no CUDA context, and ranks cannot disagree on the device.
+// It runs on the host, whatever device torch names, so it needs no CUDA context and ranks cannot disagree on the
+// device. A rank that uses a GPU enters it only once its stream has caught up, so no rank leaves before every stream
+// has.
 WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
-  return submit({OpType::BARRIER, "goccl:barrier"}, opts, [](Batch& batch) { batch.add(gocclBarrier); });
+  std::unique_lock lock(mutex_);
+  const std::optional<c10::Stream> side = side_;
+  lock.unlock();
+  return submit({OpType::BARRIER, "goccl:barrier"}, opts, [&](Batch& batch) {
+    batch.add(gocclBarrier);
+    const double timeout = std::max(seconds(opts.timeout), 0.0);
+    batch.gate = streams_.barrierGate(namedGpu(opts, getBoundDeviceId()), side, comm_, timeout);
+  });
 }
 
-// Any barrier that times out names the ranks that it waited for.
+// Any barrier that times out names the ranks that it waited for. As with Gloo, this one leaves the GPU alone.
 void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*waitAllRanks*/) {
-  c10d::BarrierOptions blocking = opts;
-  blocking.asyncOp = false;
-  if (opts.timeout.count() == 0) blocking.timeout = std::chrono::milliseconds(1);
-  barrier(blocking);
+  Mode mode(false);
+  mode.timeout = opts.timeout.count() == 0 ? std::chrono::milliseconds(1) : opts.timeout;
+  submit({OpType::BARRIER, "goccl:barrier"}, mode, [](Batch& batch) { batch.add(gocclBarrier); });
 }
 
 }  // namespace goccl

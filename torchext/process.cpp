@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <thread>
 
 namespace goccl {
@@ -15,6 +16,32 @@ namespace {
 
 std::atomic<bool> isExiting{false};
 thread_local bool handlingSignal = false;
+thread_local Interrupter* outermost = nullptr;
+
+// A longer gap between a Poller's looks means that the process was stopped.
+constexpr double kLongestGapSeconds = 5 * kSliceSeconds;
+
+bool isMainThread() { return syscall(SYS_gettid) == getpid(); }
+
+bool pythonIsFinalizing() {
+#if PY_VERSION_HEX >= 0x030D0000
+  return Py_IsFinalizing();
+#else
+  return _Py_IsFinalizing();
+#endif
+}
+
+// Before 3.14, Python ends a thread that asks for the GIL during its exit, with pthread_exit. torch's bindings ask in a
+// destructor, out of which no thread may unwind, so C++ calls std::terminate and the process would abort. This handler
+// does what Python 3.14 does: the thread sleeps, and the process ends with its own status.
+void keepDaemonThreadsFromAborting() {
+  static std::terminate_handler previous;
+  previous = std::set_terminate([] {
+    while (pythonIsFinalizing() && !isMainThread()) pause();
+    if (previous) previous();
+    std::abort();
+  });
+}
 
 }  // namespace
 
@@ -27,29 +54,59 @@ std::exception_ptr errorOf(gocclResult result) {
 }
 
 void runSignalHandlers() {
-  if (syscall(SYS_gettid) != getpid() || !Py_IsInitialized()) return;
+  if (!isMainThread() || !Py_IsInitialized()) return;
   pybind11::gil_scoped_acquire gil;
-  const bool outer = std::exchange(handlingSignal, true);
+  Interrupter* const paused = std::exchange(outermost, nullptr);  // A handler's own calls have their own.
+  const bool wasHandling = std::exchange(handlingSignal, true);
   const int status = PyErr_CheckSignals();
-  handlingSignal = outer;
-  if (status != 0) throw pybind11::error_already_set();
+  handlingSignal = wasHandling;
+  outermost = paused;
+  if (status == 0) return;
+
+  const bool stops = PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
+  const std::exception_ptr raised = std::make_exception_ptr(pybind11::error_already_set());
+  if (paused && (stops || !paused->raised_)) {
+    paused->raised_ = raised;
+    paused->stopped_ = stops;
+  }
+  if (stops || !paused) std::rethrow_exception(raised);
 }
 
 bool inSignalHandler() { return handlingSignal; }
 
-void Poller::sleep() const {
+void Poller::pause() const {
   std::this_thread::sleep_for(std::chrono::duration<double>(std::clamp(elapsed() / 16, 50e-6, kSliceSeconds / 2)));
+}
+
+void Poller::sleep() const {
+  pause();
   runSignalHandlers();
 }
 
-int Interrupter::ask(void* self) noexcept {
-  auto& interrupter = *static_cast<Interrupter*>(self);
+double Poller::elapsed() const {
+  const Clock::time_point now = Clock::now();
+  const double gap = seconds(now - asked_);
+  asked_ = now;
+  elapsed_ += gap > kLongestGapSeconds ? kSliceSeconds : gap;
+  return elapsed_;
+}
+
+Interrupter::Interrupter() {
+  if (!outermost) outermost = this;
+}
+
+Interrupter::~Interrupter() {
+  if (outermost == this) outermost = nullptr;
+}
+
+int Interrupter::ask(void*) noexcept {
+  if (!outermost) return 0;
   try {
-    if (!interrupter.raised_) runSignalHandlers();
+    if (!outermost->stopped_) runSignalHandlers();
   } catch (const std::exception&) {
-    interrupter.raised_ = std::current_exception();
+    // runSignalHandlers has stored it.
   }
-  return interrupter.raised_ != nullptr;
+  return outermost->stopped_;
 }
 
 void Interrupter::check(gocclResult result) const {
@@ -57,7 +114,22 @@ void Interrupter::check(gocclResult result) const {
   goccl::check(result);
 }
 
-void markExiting() { isExiting = true; }
+void postponingSignals(c10::function_ref<void()> calls) {
+  Interrupter interrupter;
+  try {
+    calls();
+  } catch (const std::exception&) {
+    interrupter.check(gocclSuccess);  // A handler's exception goes before the calls' own.
+    throw;
+  }
+  interrupter.check(gocclSuccess);
+}
+
+void markExiting() {
+  const bool already = isExiting.exchange(true);
+  if (!already) keepDaemonThreadsFromAborting();
+}
+
 bool exiting() { return isExiting; }
 
 int forkDepth() {

@@ -1,6 +1,7 @@
 // What the backend must know about the Python process around it: errors, signals, exit and fork.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <c10/util/StringUtil.h>
 #include <goccl.h>
 
@@ -32,37 +33,57 @@ template <class... Parts>
   std::rethrow_exception(backendError(c10::str("goccl: ", parts...)));
 }
 
-// Runs Python's signal handlers if this is the main thread, and throws what they raise.
+// Runs Python's signal handlers if this is the main thread. It throws a KeyboardInterrupt that they raise. Any other
+// exception is left to this thread's Interrupter, or thrown if there is none.
 void runSignalHandlers();
 
 // Whether this thread is in a handler that runSignalHandlers started, and so in the middle of a wait.
 bool inSignalHandler();
 
-// Polls something that cannot wake us: promptly at first, then less and less often.
+// Polls something that cannot wake us: promptly at first, then less and less often. One thread at a time may use it.
 class Poller {
  public:
+  void pause() const;
+  // Pauses, and runs the signal handlers.
   void sleep() const;
-  double elapsed() const { return seconds(Clock::now() - start_); }
+
+  // Seconds since it was made, without the time for which the process was suspended. Ask at least once a slice.
+  double elapsed() const;
 
  private:
-  Clock::time_point start_ = Clock::now();
+  mutable Clock::time_point asked_ = Clock::now();
+  mutable double elapsed_ = 0;
 };
 
-// Lets Ctrl-C stop a blocking call of the C API.
+// Covers a blocking call, during which Python's signal handlers run. A KeyboardInterrupt stops the call. Any other
+// exception waits until the call has finished, as it does with Gloo, so that the ranks stay in step and the program can
+// still save a checkpoint. Where they nest, it waits for the outermost.
 class Interrupter {
  public:
-  gocclInterrupt hook() { return {ask, this}; }
+  Interrupter();
+  Interrupter(const Interrupter&) = delete;
+  ~Interrupter();
 
-  // Throws what a signal handler raised, or else the call's own error.
+  // For a call of the C API that an Interrupter of this thread covers.
+  static gocclInterrupt hook() { return {ask, nullptr}; }
+
+  // Ends the call. Throws what a signal handler raised, or else the call's own error.
   void check(gocclResult result) const;
 
  private:
-  static int ask(void* self) noexcept;
+  friend void runSignalHandlers();
 
-  std::exception_ptr raised_;
+  static int ask(void*) noexcept;
+
+  std::exception_ptr raised_;  // Set only in the outermost.
+  bool stopped_ = false;       // Whether raised_ is a KeyboardInterrupt.
 };
 
-// From the interpreter's exit on, our threads stay out of Python and nothing waits for a peer.
+// Runs `calls` under an Interrupter.
+void postponingSignals(c10::function_ref<void()> calls);
+
+// From the interpreter's exit on, our threads stay out of Python and nothing waits for a peer. A daemon thread that
+// returns from a call after Python has gone waits for the end of the process.
 void markExiting();
 bool exiting();
 

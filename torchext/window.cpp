@@ -25,22 +25,28 @@ class Window final : public c10d::Window {
     }
     const gocclBuffer memory{tensor.data_ptr(), static_cast<int64_t>(tensor.nbytes()), nullptr, gocclUint8,
                              tensor.is_cuda() ? gocclCudaMemory : gocclHostMemory};
-    Interrupter interrupter;
-    interrupter.check(gocclWindowRegister(&handle_, comm_->handle(), &memory, interrupter.hook()));
-    type_ = tensor.scalar_type(), device_ = tensor.device();
-    if (owning) storage_ = tensor.storage();
+    postponingSignals([&] {
+      check(gocclWindowRegister(&handle_, comm_->handle(), &memory, Interrupter::hook()));
+      type_ = tensor.scalar_type();
+      device_ = tensor.device();
+      if (owning) storage_ = tensor.storage();
+    });
   }
 
   // torch makes this collective, and asks for no signal before it.
   void tensor_deregister() override {
     requireTensor();
-    backend_->submit({c10d::OpType::BARRIER, "goccl:deregister"}, false, [&](Batch& batch) {
-      for (int peer = 0; peer < backend_->getSize(); peer++)
-        batch.addOn(device_, gocclSignal, peer), batch.addOn(device_, gocclWaitSignal, peer);
+    postponingSignals([&] {
+      backend_->submit({c10d::OpType::BARRIER, "goccl:deregister"}, false, [&](Batch& batch) {
+        for (int peer = 0; peer < backend_->getSize(); peer++) {
+          batch.addOn(device_, gocclSignal, peer);
+          batch.addOn(device_, gocclWaitSignal, peer);
+        }
+      });
+      if (device_.is_cuda()) c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).synchronize();
+      check(gocclWindowDeregister(std::exchange(handle_, 0)));
+      storage_ = {};
     });
-    if (device_.is_cuda()) c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).synchronize();
-    check(gocclWindowDeregister(std::exchange(handle_, 0)));
-    storage_ = {};
   }
 
   WorkPtr put(const at::Tensor& tensor, int64_t peer, int64_t offset, bool async,
@@ -99,8 +105,10 @@ class Window final : public c10d::Window {
 
 c10::intrusive_ptr<c10d::Window> Backend::new_window(const std::optional<at::Tensor>& tensor) {
   auto window = c10::make_intrusive<Window>(c10::intrusive_ptr<Backend>::reclaim_copy(this), windows_ + 1);
-  if (tensor) window->tensor_register(*tensor, true);
-  ++windows_;  // Not before: a rank whose tensor is refused must get the others' tag when it tries again.
+  postponingSignals([&] {
+    if (tensor) window->tensor_register(*tensor, true);
+    ++windows_;  // Not before: a rank whose tensor is refused must get the others' tag when it tries again.
+  });
   return window;
 }
 

@@ -12,7 +12,13 @@ namespace {
 class HostWork final : public Work {
  public:
   HostWork(const Launch& launch, Batch&& batch) : Work(launch, std::move(batch)) {
-    flight_->start(launch.timeout, nullptr);
+    if (!flight_->batch.gate) {
+      flight_->start(launch.timeout, nullptr);
+      return;
+    }
+    flight_->hold(launch.timeout);
+    launch.streams.holdBarrier([flight = flight_] { return flight->awaitStart(0); });
+    watch({flight_.get(), [flight = flight_](double limit) { return flight->awaitStart(limit); }, [] {}});
   }
 
   ~HostWork() override {
@@ -38,10 +44,12 @@ class HostWork final : public Work {
     const auto slice = [&] {
       return timeout.count() > 0 ? std::clamp(seconds(timeout) - clock.elapsed(), 0.0, kSliceSeconds) : kSliceSeconds;
     };
-    while (!flight_->await(slice())) {
-      if (slice() == 0) failWait(timeout);
-      runSignalHandlers();
-    }
+    postponingSignals([&] {
+      while (!flight_->await(slice())) {
+        if (slice() == 0) failWait(timeout);
+        runSignalHandlers();
+      }
+    });
     if (const FuturePtr future = complete()) future->wait();
     if (flight_->error()) std::rethrow_exception(flight_->error());
     return true;
@@ -90,20 +98,20 @@ void run(const Launch& launch, Batch& batch) {
   if (batch.empty()) return;
   at::RecordFunction profile(at::RecordScope::USER_SCOPE);
   if (profile.isActive()) {
-    const std::vector<c10::IValue> inputs(batch.profiled().begin(), batch.profiled().end());
+    const std::vector<at::Tensor> tensors = batch.profiled();
+    const std::vector<c10::IValue> inputs(tensors.begin(), tensors.end());
     profile._setAsync();  // As Gloo and NCCL mark even their blocking calls.
     profile.before(launch.label.title, c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
   }
-  c10::OptionalDeviceGuard guard;
-  void* stream = nullptr;
+  Comm& comm = *launch.comm;
   if (batch.device().is_cuda()) {
-    guard.reset_device(batch.device());
-    stream = currentStream(batch.device()).native_handle();
+    const c10::DeviceGuard guard(batch.device());
+    const c10::Stream stream = currentStream(batch.device());
+    check(batch.enqueue(comm.handle(), launch.timeout, stream, launch.streams, Interrupter::hook()));
+    return;
   }
-  Interrupter interrupter;
-  const auto calls = batch.seal(launch.comm->handle(), launch.timeout, stream, interrupter.hook());
-  interrupter.check(gocclRun(calls.data(), calls.size()));
-  batch.copyBack();
+  if (batch.gate) passGate(batch.gate, comm);
+  check(batch.runOnHost(comm.handle(), launch.timeout, Interrupter::hook()));
 }
 
 WorkPtr startOnHost(const Launch& launch, Batch&& batch) {

@@ -19,16 +19,18 @@ struct Label {
 
 struct Launch {
   const std::shared_ptr<Comm>& comm;
+  Streams& streams;
   Label label;
   int rank;
   uint64_t sequence;
   double timeout;  // Seconds; 0 takes the communicator's.
 };
 
-// On the CPU the batch is complete on return. On CUDA it is enqueued on the current stream.
+// On the CPU the batch is complete on return. On CUDA it is enqueued on the current stream. Call it under
+// postponingSignals.
 void run(const Launch& launch, Batch& batch);
 
-// Starts a batch of CPU tensors.
+// Starts a batch of CPU tensors or, if its gate is shut, has it start when that opens.
 WorkPtr startOnHost(const Launch& launch, Batch&& batch);
 
 // Enqueues a batch on `side`, after the current stream's work.

@@ -3,12 +3,15 @@
 Ranks are forked before goccl is first used, which saves importing torch in each.
 """
 
+import functools
 import gc
 import json
 import os
 import signal
 import sys
+import threading
 import time
+import types
 
 import torch
 import torch.distributed as dist
@@ -72,6 +75,39 @@ def forked_children(rank):
     dist.barrier()
 
 
+class Late:
+    """Calls a function while the interpreter is finalizing, and then keeps it at that for a while."""
+
+    def __init__(self, function):
+        self.function, self.sleep = function, time.sleep
+
+    def __del__(self):
+        self.function()
+        self.sleep(0.5)
+
+
+def daemon_threads_in_calls(rank):
+    """Each thread's call fails when the other rank leaves, by which time Python no longer runs threads."""
+    groups = [dist.new_group() for _ in range(3)]
+    if rank == 1:
+        reader = os.open(os.path.join(sys.argv[1], "finalizing"), os.O_RDONLY)
+        os.read(reader, 1)
+        os._exit(41)
+    calls = (
+        lambda: dist.recv(torch.zeros(1), 1),
+        lambda: dist.all_reduce(torch.ones(1), group=groups[0]),
+        lambda: dist.barrier(groups[1]),
+        lambda: dist.all_reduce(torch.ones(1), group=groups[2], async_op=True).wait(),
+        dist.new_group,
+    )
+    for call in calls:
+        threading.Thread(target=call, daemon=True).start()
+    writer = os.open(os.path.join(sys.argv[1], "finalizing"), os.O_WRONLY)
+    sys.modules["late"] = types.ModuleType("late")
+    sys.modules["late"].late = Late(functools.partial(os.close, writer))
+    time.sleep(0.2)
+
+
 def run(job):
     ranks = []
     for rank in range(2):
@@ -88,8 +124,16 @@ def run(job):
     return statuses
 
 
-JOBS = (group_never_destroyed, work_pending, callbacks_running, root_leaves_first, forked_children)
+JOBS = (
+    group_never_destroyed,
+    work_pending,
+    callbacks_running,
+    root_leaves_first,
+    forked_children,
+    daemon_threads_in_calls,
+)
 
 if __name__ == "__main__":
+    os.mkfifo(os.path.join(sys.argv[1], "finalizing"))
     gc.freeze()  # Or each rank spends its exit on collecting torch.
     print(json.dumps({job.__name__: run(job) for job in JOBS}))
