@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"goccl/core"
+	"goccl/internal/clock"
 )
 
 //export goRun
@@ -118,7 +119,7 @@ func goWorkWait(handle C.gocclWork, timeout C.double, done *C.int) (status C.Sta
 		return report(err)
 	}
 	if limit > 0 && !w.Done() {
-		ctx, cancel := context.WithTimeout(context.Background(), limit)
+		ctx, cancel := clock.WithTimeout(context.Background(), limit)
 		_ = w.Wait(ctx) // if this is the work's own error, it comes again below
 		cancel()
 	}
