@@ -2,28 +2,29 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import sleepers
+
 
 def run(program):
+    program = Path(sleepers.__file__).read_text() + program
     return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=False)
 
 
 # Rank 1 is a thread, which makes its call only after the main thread's handlers have run.
 SIGNALLED = """
-import array, contextlib, goccl, signal, sys, threading, time
+import array, contextlib, goccl, signal, sys, threading
 mine, theirs = goccl.Communicator.init_all(2)
 alone = goccl.Communicator.from_env()
-handled = threading.Event()
+handled = threading.Semaphore(0)
 actions = [{actions}]
 
 def handler(*_):
     action = actions.pop(0)
-    if actions:
-        signal.setitimer(signal.ITIMER_REAL, 0.05)
-    else:
-        handled.set()
+    handled.release()
     action()
 
 def work(comm, values):
@@ -31,16 +32,18 @@ def work(comm, values):
         comm.allreduce(values, values)
 
 def peer():
-    handled.wait()
-    time.sleep(0.3)
+    for _ in range(len(actions)):
+        await_sleep(threading.main_thread())
+        signal.raise_signal(signal.SIGTERM)
+        handled.acquire()
+    await_sleep(threading.main_thread())
     values = array.array("i", [1])
     with contextlib.suppress(goccl.Error):
         work(theirs, values)
         work(theirs, values)
 
+signal.signal(signal.SIGTERM, handler)
 threading.Thread(target=peer).start()
-signal.signal(signal.SIGALRM, handler)
-signal.setitimer(signal.ITIMER_REAL, 0.2)
 values = array.array("i", [1])
 try:
     work(mine, values)
@@ -77,8 +80,9 @@ class Late:
 
 sys.modules["late"] = types.ModuleType("late")
 sys.modules["late"].late = Late()
-threading.Thread(target=lambda: {call}, daemon=True).start()
-time.sleep(0.1)
+thread = threading.Thread(target=lambda: {call}, daemon=True)
+thread.start()
+await_sleep(thread)
 sys.exit(7)
 """
     result = run(program)

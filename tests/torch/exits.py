@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 import goccl  # noqa: F401
+from sleepers import await_sleep
 
 
 def store(job):
@@ -101,11 +102,12 @@ def daemon_threads_in_calls(rank):
         dist.new_group,
     )
     for call in calls:
-        threading.Thread(target=call, daemon=True).start()
+        thread = threading.Thread(target=call, daemon=True)
+        thread.start()
+        await_sleep(thread)
     writer = os.open(os.path.join(sys.argv[1], "finalizing"), os.O_WRONLY)
     sys.modules["late"] = types.ModuleType("late")
     sys.modules["late"].late = Late(functools.partial(os.close, writer))
-    time.sleep(0.2)
 
 
 def run(job):

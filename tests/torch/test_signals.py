@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from harness import Job, refused, same, spare_group
+from sleepers import await_sleep
 
 
 class PreemptedError(Exception):
@@ -28,19 +29,20 @@ def signalled(*actions):
     left = list(actions)
 
     def send_one():
-        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM)).start()
+        await_sleep(threading.main_thread())
+        os.kill(os.getpid(), signal.SIGTERM)
 
     def handler(*_):
         action = left.pop(0)
         if left:
-            send_one()
+            threading.Thread(target=send_one).start()
         else:
             dist.send(torch.zeros(1), 1, tag=99)
         action()
 
     before = signal.signal(signal.SIGTERM, handler)
     try:
-        send_one()
+        threading.Thread(target=send_one).start()
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
@@ -48,7 +50,6 @@ def signalled(*actions):
 
 def come_after_the_signals():
     dist.recv(torch.zeros(1), 0, tag=99)
-    time.sleep(0.05)
 
 
 def all_reduce(rank, tensor, group):
