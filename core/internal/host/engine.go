@@ -143,6 +143,9 @@ func (e *Engine) pass() (moved bool) {
 			kept++
 		}
 	}
+	if crowded {
+		clear(e.active[kept:]) // or they could not be freed once they are closed
+	}
 	e.active = e.active[:kept]
 	if len(e.unflushed) > 0 {
 		e.flush()
