@@ -341,8 +341,8 @@ func TestAStallLeavesEvidence(t *testing.T) {
 	wantOneReport(t, log, `communicator=a\n\x1b`, "waiting for rank 0 (host", "job rank 1, pid")
 	for deadline := time.Now().Add(time.Minute); ; time.Sleep(10 * time.Millisecond) {
 		dumps, _ := filepath.Glob(directory + "/*.json")
-		processes, _, err := trace.Read(directory)
-		if err == nil && len(dumps) == 4 && slices.ContainsFunc(processes[0].Events, func(e trace.Event) bool { return e.Unfinished && e.Op == "AllReduce" }) {
+		process, err := readFirstTraced(directory)
+		if err == nil && len(dumps) == 4 && slices.ContainsFunc(process.Events, func(e trace.Event) bool { return e.Unfinished && e.Op == "AllReduce" }) {
 			return
 		} else if time.Now().After(deadline) {
 			t.Fatal(dumps, err)

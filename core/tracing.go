@@ -1,13 +1,13 @@
 package core
 
 import (
-	"context"
 	"time"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/config"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/trace"
+	"goccl/internal/clock"
 )
 
 const compareClocksEvery = 30 * time.Second
@@ -32,7 +32,7 @@ func (c *Comm) startTracing(settings *config.Settings, hosts int) {
 
 // compareClocks reads rank 0's clock a few times, and records the quickest reading. It is false if they share one.
 func (c *Comm) compareClocks() bool {
-	ctx, cancel := context.WithTimeout(c.life, answerWithin)
+	ctx, cancel := clock.WithTimeout(c.life, answerWithin)
 	defer cancel()
 	var best trace.Comparison
 	for range 8 {

@@ -131,28 +131,3 @@ func readFile(ctx context.Context, path string, sorter *sorter) (*Process, error
 	p.runs, err = sorter.takeRuns()
 	return p, err
 }
-
-// Loaded is a process with all of its events in memory.
-type Loaded struct {
-	*Process
-	Events []Event
-}
-
-// Read is Load for a trace that is small enough to hold in memory.
-func Read(directory string) (all []*Loaded, doubt int64, err error) {
-	ctx := context.Background()
-	r, err := Load(ctx, directory)
-	if err != nil {
-		return nil, 0, err
-	}
-	defer r.Close()
-	for _, p := range r.Processes {
-		loaded := &Loaded{Process: p}
-		err := p.EachEvent(ctx, func(e *Event) { loaded.Events = append(loaded.Events, *e) })
-		if err != nil {
-			return nil, 0, err
-		}
-		all = append(all, loaded)
-	}
-	return all, r.Doubt, nil
-}
