@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/pkg/errors"
@@ -150,8 +151,10 @@ type visit struct {
 	job    *job
 	budget time.Duration // what is left of the init timeout
 
+	sending sync.Mutex // held to send on stream, or to close it
+
 	// The node's lock guards these.
-	stream  wire.Control_JoinClient // set once the claim is sent; then only meet sends
+	stream  wire.Control_JoinClient // set once the claim is sent
 	outcome *wire.Outcome
 	host    *wire.Claim // a rank in the rendezvous's process, if we know of one
 	trouble error       // why there is no connection to the rendezvous
@@ -205,6 +208,8 @@ func (v *visit) tell(request *wire.JoinRequest) bool {
 	var stream wire.Control_JoinClient
 	v.node.locked(func() { stream = v.stream })
 	if stream != nil {
+		v.sending.Lock()
+		defer v.sending.Unlock()
 		_ = stream.Send(request) // if the stream has ended, its outcome says why
 	}
 	return stream != nil
@@ -254,11 +259,28 @@ func (v *visit) submit(ctx context.Context, c *client, claim *wire.Claim) (*wire
 	v.node.locked(func() { v.stream, v.trouble = stream, nil })
 	for {
 		outcome, err := stream.Recv()
+		if err != nil {
+			return nil, err
+		}
 		if outcome.GetHost() == nil {
-			return outcome, err
+			v.confirm(c, stream)
+			return outcome, nil
 		}
 		v.node.locked(func() { v.host = outcome.GetHost() })
 	}
+}
+
+// confirm tells the rendezvous that the outcome has arrived, so that it does not wait for this rank to connect again.
+func (v *visit) confirm(c *client, stream wire.Control_JoinClient) {
+	if !canBreak(c.socket) {
+		return
+	}
+	v.sending.Lock()
+	_ = stream.CloseSend() // if it is lost, the rendezvous only lasts a little longer
+	v.sending.Unlock()
+	// gRPC writes in the background, so wait for the reply, or for long enough.
+	defer time.AfterFunc(flushLimit, func() { _ = c.socket.Close() }).Stop()
+	_, _ = stream.Recv()
 }
 
 // unreachable explains an error from reach. wasConnected says that an earlier connection to the rendezvous has broken.

@@ -2,18 +2,29 @@ package control
 
 import (
 	"container/list"
+	"io"
+	"net"
 	"time"
 
+	"github.com/pkg/errors"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"goccl/core/internal/control/wire"
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 )
 
 // maxUnusedIDs bounds the ids that no rank has tried to join. One more makes the oldest invalid.
 const maxUnusedIDs = 16384
+
+// reconnectGrace is how long a rendezvous waits for a rank whose connection has broken. It is short, since the rank may have
+// exited, and the others are promised that news within a second.
+const reconnectGrace = 500 * time.Millisecond
+
+// canBreak reports whether a connection can end while both of its ends still want it.
+func canBreak(conn net.Conn) bool { return conn.LocalAddr().Network() != "unix" }
 
 // rendezvous serves one id's roster. The node's lock guards it.
 type rendezvous struct {
@@ -116,8 +127,13 @@ func (s service) Join(stream wire.Control_JoinServer) (err error) {
 		case <-r.hosted:
 			_ = stream.Send(&wire.Outcome{Host: r.host}) // if it fails, so will the next
 		case <-r.decided:
+		case <-hungUp:
 		}
-		<-r.decided // hanging up decides too
+		select {
+		case <-r.decided:
+		case <-hungUp: // and the rank has connected again, or that would have decided
+			return nil
+		}
 		outcome = r.outcome
 	}
 	n.takeTurn(hungUp)
@@ -146,6 +162,11 @@ func (n *node) takeTurn(hungUp <-chan struct{}) {
 func (n *node) attend(stream wire.Control_JoinServer, j *job, r *rendezvous, claim *wire.Claim) {
 	for {
 		request, err := stream.Recv()
+		confirmed := errors.Is(err, io.EOF)
+		if err != nil && !confirmed && canBreak(callerOf(stream.Context())) {
+			n.locked(func() { r.disconnect(claim) })
+			n.pause(reconnectGrace)
+		}
 		n.locked(func() {
 			n.decide(j, r, func() {
 				switch {
@@ -161,6 +182,16 @@ func (n *node) attend(stream wire.Control_JoinServer, j *job, r *rendezvous, cla
 		if err != nil {
 			return
 		}
+	}
+}
+
+// pause returns once the process has run for d, or the node is stopping.
+func (n *node) pause(d time.Duration) {
+	timer := clock.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+	case <-n.ctx.Done():
 	}
 }
 

@@ -109,12 +109,21 @@ func (r *roster) withdraw(c *wire.Claim) {
 	r.fail(fault.New(fault.RankLost, "%s gave up while waiting for the other ranks to join", claimant(c)))
 }
 
-// hangUp says that the connection which brought c has ended.
+// disconnect says that the connection which brought c has broken. Until hangUp follows, c's rank can be claimed anew, and the
+// roster is not complete without that.
+func (r *roster) disconnect(c *wire.Claim) {
+	if r.outcome == nil && r.claims[c.GetRank()] == c {
+		delete(r.claims, c.GetRank())
+	}
+}
+
+// hangUp says that nothing more will come over the connection which brought c.
 func (r *roster) hangUp(c *wire.Claim) {
 	r.present--
-	if sameVisit(r.claims[c.GetRank()], c) { // the rank has connected again
+	if holder := r.claims[c.GetRank()]; holder != nil && holder != c { // the rank has connected again
 		return
 	}
+	r.claims[c.GetRank()] = c // it has come, so nobody need remember the failure for it
 	r.fail(fault.New(fault.RankLost, "%s exited, or lost its connection, while waiting for the other ranks to join", claimant(c)))
 }
 

@@ -96,11 +96,14 @@ func (p *proxy) copyLate(to io.Writer, from io.Reader) (err error) {
 	return err
 }
 
-// breakDialers ends the connections for their dialers, and leaves the listener unaware.
-func (p *proxy) breakDialers() {
+// breakAll ends the connections for their dialers. The listener learns of it only if bothEnds is set.
+func (p *proxy) breakAll(bothEnds bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, conn := range p.dialers {
+	for i, conn := range p.dialers {
+		if bothEnds {
+			_ = p.targets[i].Close()
+		}
 		_ = conn.Close()
 	}
 }
@@ -166,14 +169,22 @@ func claimOf(host *process, id ID, rank uint32) (claim *wire.Claim) {
 }
 
 func TestARankThatConnectsAgainKeepsItsClaim(t *testing.T) {
+	t.Run("unnoticed by the rendezvous", func(t *testing.T) { breakAfterTheClaim(t, false) })
+	t.Run("noticed", func(t *testing.T) { breakAfterTheClaim(t, true) })
+}
+
+func breakAfterTheClaim(t *testing.T, bothEnds bool) {
 	host := &process{}
 	id, network := behindProxy(t, host, 0, math.MaxInt64)
 	each(2, func(rank int) {
 		if rank == 1 {
 			awaitClaims(t, host, id, 1)
-			network.breakDialers()
+			network.breakAll(bothEnds)
 			if !eventually(func() bool { return claimOf(host, id, 0).GetAttempt() > 0 }) {
 				t.Error("rank 0 did not connect again")
+			}
+			if bothEnds { // the end of the wait for the old connection must do no harm
+				awaitClaims(t, host, id, 1)
 			}
 		}
 		g, err := new(process).join(t.Context(), id, params(rank, 2))

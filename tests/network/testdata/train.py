@@ -30,7 +30,7 @@ dist.all_gather_object(digests, hashlib.sha256(weights.numpy().tobytes()).hexdig
 assert len(set(digests)) == 1
 if sys.argv[1].startswith("goccl:"):  # The store has no password.
     store = dist.distributed_c10d._get_default_store().underlying_store
-    assert not [key for key in store.list_keys() if "goccl/v1/" in key]
+    assert not [key for key in store.list_keys() if "goccl/v2/" in key]
 if dist.get_rank() == 0:
     print("weights", digests[0], flush=True)
 dist.destroy_process_group()

@@ -33,8 +33,9 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 type ControlClient interface {
-	// Join enters a rank in the rendezvous whose secret the connection proved. The rank hangs up once it has the
-	// outcome; if it does so earlier, it is lost. Every version keeps this call, to tell which versions cannot talk.
+	// Join enters a rank in the rendezvous whose secret the connection proved. The rank ends the stream once it has
+	// the outcome. If the stream breaks, and the rank does not soon claim again, it is lost.
+	// Every version keeps this call, to tell which versions cannot talk.
 	Join(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[JoinRequest, Outcome], error)
 	// Link carries all communicators between two processes. The first Batch each way holds only a Hello.
 	Link(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Batch, Batch], error)
@@ -140,8 +141,9 @@ func (c *controlClient) GetSecret(ctx context.Context, in *SecretRequest, opts .
 // All implementations must embed UnimplementedControlServer
 // for forward compatibility.
 type ControlServer interface {
-	// Join enters a rank in the rendezvous whose secret the connection proved. The rank hangs up once it has the
-	// outcome; if it does so earlier, it is lost. Every version keeps this call, to tell which versions cannot talk.
+	// Join enters a rank in the rendezvous whose secret the connection proved. The rank ends the stream once it has
+	// the outcome. If the stream breaks, and the rank does not soon claim again, it is lost.
+	// Every version keeps this call, to tell which versions cannot talk.
 	Join(grpc.BidiStreamingServer[JoinRequest, Outcome]) error
 	// Link carries all communicators between two processes. The first Batch each way holds only a Hello.
 	Link(grpc.BidiStreamingServer[Batch, Batch]) error
