@@ -62,7 +62,7 @@ typedef struct {
 static const MemoryLimit memoryLimits[] = {
     /* Go reserves 1,100 MiB for tables that it hardly touches, and grows its heap by 64 MiB, with as much again to
        align it. */
-    {RLIMIT_AS, "address space (ulimit -v, RLIMIT_AS)", 0, 1250, 160},
+    {RLIMIT_AS, "address space (ulimit -v, RLIMIT_AS)", 0, 1250, 150},
     {RLIMIT_DATA, "data (ulimit -d, RLIMIT_DATA)", 5, 80, 64},
 };
 
