@@ -72,7 +72,7 @@ const confFile, token, initTimeout = "NCCL_CONF_FILE", "GOCCL_TOKEN", "GOCCL_INI
 var declared = []setting{
 	{initTimeout, "300", "Seconds to wait for all ranks to join a communicator. If set, it overrides the process group's timeout.",
 		func(s *Settings, text string) error { return parsePositiveSeconds(&s.InitTimeout, text) }},
-	{"GOCCL_HEARTBEAT_TIMEOUT", "60", "Seconds of silence after which a rank is reported as unresponsive.",
+	{"GOCCL_HEARTBEAT_TIMEOUT", "60", "Seconds of silence after which a rank is reported as unresponsive. Calls that wait for each other in a cycle fail after ten times as long.",
 		func(s *Settings, text string) error { return parsePositiveSeconds(&s.HeartbeatTimeout, text) }},
 	{"GOCCL_STALL_WARNING", "30", "Seconds that a call waits before a warning names the late rank. 0 is never.",
 		func(s *Settings, text string) error { return parseSeconds(&s.StallWarning, text) }},
@@ -141,7 +141,7 @@ var declared = []setting{
 		func(s *Settings, text string) error { return s.parseTLS(text) }},
 	{"NCCL_COMM_ID", "", "The `host:port` at which ranks meet, so that each can make the unique id itself.",
 		(*Settings).parseServer},
-	{token, "", "The secret of a `goccl serve` and of the jobs that meet there.",
+	{token, "", "A secret that every rank of a job must have in order to join. A `goccl serve` beyond loopback needs it too.",
 		func(s *Settings, text string) error { s.Token = Secret(text); return nil }},
 	{RestoreFile, "", "A file with the address of the Redis at which ranks meet after a checkpoint.",
 		func(s *Settings, text string) error { s.RestoreFile = text; return nil }},
