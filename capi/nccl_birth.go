@@ -15,7 +15,8 @@ import (
 // birth is an NCCL communicator that is about to be made.
 type birth struct {
 	child  *comm
-	parent *comm // nil for an init
+	parent *comm         // nil for an init
+	id     core.UniqueID // of an init
 	create maker
 	out    *C.gocclComm
 	early  bool // the child has its handle before it joins, so that another thread can abort it, and shows the progress
@@ -73,6 +74,7 @@ func (b *birth) begin(open *C.NcclGroup) (err error) {
 // startAll runs births together, since they may be ranks that wait for each other. One parent's take turns, so that all
 // of its ranks see them in one order.
 func startAll(births []*birth) error {
+	failTogether(births)
 	steps := make([]func() error, len(births))
 	for i, b := range births {
 		turn, before := make(chan struct{}), (*chan struct{})(nil)
@@ -128,7 +130,8 @@ func goNcclInit(in *C.NcclBirth, id *C.gocclUniqueId, rank, size C.int) (status 
 	if err != nil {
 		return report(err)
 	}
-	b.early, b.create = true, withID(*uniqueID(id), int(rank), int(size))
+	b.id = *uniqueID(id)
+	b.early, b.create = true, withID(b.id, int(rank), int(size))
 	return report(b.begin(in.group))
 }
 

@@ -100,6 +100,15 @@ func TestEveryValueOfALimitGivesAResultOrAnError(t *testing.T) {
 	})
 }
 
+// Over TCP, each rank of a process keeps three threads busy, which is more than the first reserve holds.
+func TestEveryLimitOnThreadsWithEightRanksInAProcess(t *testing.T) {
+	const enough = 1 + 16 + 3*7
+	run := func(_ string, value int) string {
+		return runLimited(t, []string{"NCCL_SHM_DISABLE=1"}, "together", "threads", value)
+	}
+	sweep(t, run, 14, enough+3, 3, enough, "ulimit -u")
+}
+
 func TestEveryValueOfPidsMaxGivesAResultOrAnError(t *testing.T) {
 	const processes = 3
 	group := newPidsGroup(t)
