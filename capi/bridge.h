@@ -10,7 +10,7 @@
 #include "nccl_device.h"
 
 /* Raise it with any change to this file. */
-#define BRIDGE_VERSION 7
+#define BRIDGE_VERSION 8
 
 typedef struct {
   gocclResult code;
@@ -72,6 +72,13 @@ typedef struct {
   Status (*commRank)(gocclComm, int* rank, int* size);
   Status (*commError)(gocclComm, int* valid);
   Status (*commAbort)(gocclComm);
+  Status (*commReleaseStreams)(gocclComm);
+  Status (*commSetHoldTimeout)(gocclComm, double seconds);
+  Status (*commCudaCalls)(gocclComm, uint64_t* calls);
+  Status (*commTrapOnFailure)(gocclComm, uint64_t calls);
+  Status (*commCancelTraps)(gocclComm);
+  Status (*commRegister)(gocclComm, void* address, size_t bytes, gocclRegistration*);
+  Status (*commDeregister)(gocclComm, gocclRegistration);
   Status (*commDestroy)(gocclComm);
   Status (*run)(gocclCall*, size_t);
   Status (*startWork)(gocclCall*, size_t, gocclWork*);
@@ -100,8 +107,7 @@ typedef struct {
   Status (*ncclGrow)(NcclBirth*, gocclUniqueId*, int size);
   Status (*ncclRevoke)(gocclComm);
   Status (*ncclDevice)(gocclComm, int* device);
-  Status (*ncclRegister)(gocclComm, uintptr_t* registration);
-  Status (*ncclDeregister)(gocclComm, uintptr_t registration);
+  Status (*ncclAbort)(gocclComm);
   Status (*ncclWindowRegister)(NcclGroup*, gocclComm, void* address, size_t size, gocclWindow*);
   Status (*ncclDevCommCreate)(NcclGroup*, gocclComm, NcclRequirements*, void* out);
   Status (*ncclSettings)(char** list); /* Names and values by turns, each ending in NUL, then an empty name. Free it. */

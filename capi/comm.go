@@ -28,9 +28,10 @@ type comm struct {
 	finished bool
 	failure  error // what went wrong before or after it was live
 
-	windows     sync.Map      // of their handles
-	deviceComms sync.Map      // by an address that each holds
-	changes     atomic.Uint64 // odd while live is being replaced
+	windows       sync.Map      // of their handles
+	registrations sync.Map      // of the functions that end them, by handle
+	deviceComms   sync.Map      // by an address that each holds
+	changes       atomic.Uint64 // odd while live is being replaced
 
 	nccl ncclState
 }

@@ -30,32 +30,43 @@ func goMemFree(addr unsafe.Pointer) (status C.Status) {
 	return report(core.FreeCUDA(addr))
 }
 
-// registrationsMade numbers registrations across communicators, so that none is taken for another's. They hold nothing:
-// the GPU path maps a buffer when a call first uses it, and keeps it mapped until it is freed.
-var registrationsMade atomic.Uintptr
+// registrationsMade numbers registrations across communicators, so that none is taken for another's.
+var registrationsMade atomic.Uint64
 
-//export goNcclRegister
-func goNcclRegister(handle C.gocclComm, registration *C.uintptr_t) (status C.Status) {
+//export goCommRegister
+func goCommRegister(handle C.gocclComm, addr unsafe.Pointer, bytes C.size_t, out *C.gocclRegistration) (status C.Status) {
 	defer guard(&status)
 	reserveStack(false)
-	c, err := comms.get(uint64(handle))
-	if err == nil {
-		*registration = C.uintptr_t(registrationsMade.Add(1))
-		c.nccl.registrations.Store(*registration, nil)
+	if out == nil {
+		return report(badArgument("the pointer for the registration is NULL"))
+	} else if addr == nil && bytes > 0 {
+		return report(badArgument("the buffer is NULL"))
 	}
-	return report(err)
-}
-
-//export goNcclDeregister
-func goNcclDeregister(handle C.gocclComm, registration C.uintptr_t) (status C.Status) {
-	defer guard(&status)
-	reserveStack(false)
-	c, err := comms.get(uint64(handle))
+	c, live, err := liveComm(handle)
 	if err != nil {
 		return report(err)
 	}
-	if _, found := c.nccl.registrations.LoadAndDelete(registration); !found && registration != 0 {
+	deregister, err := live.Register(memoryAt(addr, int(min(bytes, math.MaxInt)), core.Uint8, core.IsCUDA(addr)))
+	if err != nil {
+		return report(err)
+	}
+	*out = C.gocclRegistration(registrationsMade.Add(1))
+	c.registrations.Store(*out, deregister)
+	return 0
+}
+
+//export goCommDeregister
+func goCommDeregister(handle C.gocclComm, registration C.gocclRegistration) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	c, err := comms.get(uint64(handle))
+	if err != nil || registration == 0 {
+		return report(err)
+	}
+	deregister, found := c.registrations.LoadAndDelete(registration)
+	if !found {
 		return report(refuse(core.ErrInvalidUsage, "this communicator has no such registration"))
 	}
+	deregister.(func())()
 	return 0
 }

@@ -25,11 +25,10 @@ type ncclState struct {
 	hasCUDAWindow atomic.Bool
 	hostWindows   atomic.Int32 // that are open
 	ncclConfig
-	device        int
-	registrations sync.Map
-	revoked       atomic.Bool
-	unfinished    atomic.Int32                  // calls that have returned ncclInProgress
-	lastChild     atomic.Pointer[chan struct{}] // closed when the latest split, shrink or grow has ended
+	device     int
+	revoked    atomic.Bool
+	unfinished atomic.Int32                  // calls that have returned ncclInProgress
+	lastChild  atomic.Pointer[chan struct{}] // closed when the latest split, shrink or grow has ended
 }
 
 type preMulSum struct {

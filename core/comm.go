@@ -34,6 +34,7 @@ type Comm struct {
 	stallWarning time.Duration
 	heartbeat    time.Duration
 	initTimeout  time.Duration
+	holdTimeout  time.Duration
 	log          *zap.Logger
 
 	minChannels, maxChannels int
@@ -52,6 +53,7 @@ type Comm struct {
 	spare      atomic.Pointer[host.Task] // Do's, kept so that it allocates nothing
 	sidedLast  atomic.Bool               // the latest call on CUDA memory was one-sided
 	windows    *windows
+	registry   *gpu.Registry
 	knocks     sync.Map // the ranks that are being asked to take in this one's puts
 
 	// These are set during Init, when news of other ranks can already arrive.
@@ -93,16 +95,18 @@ func (c *Comm) Err() error {
 	return c.result(c.failure.Err())
 }
 
-// Abort fails every unfinished and later call, and wakes their waiters. Other ranks fail once they need this one. The
-// communicator must still be destroyed.
+// Abort fails every unfinished and later call, and wakes their waiters and releases their streams. Other ranks fail once they need
+// this one. The communicator must still be destroyed.
 func (c *Comm) Abort() {
 	c.abort(fault.New(fault.Aborted, "rank %d aborted the communicator", c.rank))
+	c.ReleaseStreams()
 }
 
 // Revoke is Abort, but this rank stays a member: [Comm.FailedRanks], [Comm.Shrink] and the like still work, as they do
 // after any failure that the rank did not ask for.
 func (c *Comm) Revoke() {
 	c.stop(fault.New(fault.InvalidUsage, "rank %d revoked the communicator", c.rank))
+	c.ReleaseStreams()
 }
 
 func (c *Comm) abort(cause *fault.Error) {
@@ -147,7 +151,7 @@ func (c *Comm) spread(ours bool) {
 	})
 }
 
-// release wakes everything that waits.
+// release wakes everything that waits. The streams of failed calls stay held.
 func (c *Comm) release() {
 	c.end(c.failure.Err())
 	c.host.Abort()

@@ -33,6 +33,7 @@ func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Plann
 	p := gpu.Params{
 		Rank: c.rank, Size: c.size, Unmap: func() {}, Fail: c.fail, Err: c.failure.Err, Log: c.log,
 		Local: func(rank int) bool { return local[rank] }, Carry: c.carry,
+		HoldLimit: c.holdTimeout, Registry: c.registry, RegisterAll: settings.RegisterAll,
 		Peers: peer.Options{Peers: settings.Peers, Level: settings.Routing.PeerLevel, Rules: cards[0].Rules}, TopologyFile: settings.TopologyFile,
 		ViewsDiffer: slices.ContainsFunc(cards, func(other card) bool { return other.GPUView != cards[0].GPUView }),
 	}

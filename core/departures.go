@@ -4,7 +4,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"goccl/internal/clock"
 )
@@ -13,7 +12,6 @@ import (
 type departure struct {
 	rank      int
 	farewell  *report // nil if its process ended first
-	learned   time.Time
 	learnedAt clock.Time
 }
 
@@ -30,7 +28,7 @@ type departures struct {
 func (d *departures) add(gone departure) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	gone.learned, gone.learnedAt = time.Now(), clock.Now()
+	gone.learnedAt = clock.Now()
 	d.list = append(d.list, gone)
 	d.any.Store(true)
 	if d.onGone != nil && d.awaited == gone.rank {

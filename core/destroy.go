@@ -8,6 +8,7 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 )
 
 // Destroy waits for unfinished calls, checks that the ranks agreed on the last ones, and frees the communicator
@@ -39,12 +40,12 @@ const receiveWithin, confirmWithin = time.Second, 30 * time.Second
 
 // finishCalls waits for unfinished calls, under the watchdog's eye, but not for messages that can no longer be matched.
 func (c *Comm) finishCalls() {
-	for pace, start := newBackoff(), time.Now(); ; {
+	for pace, start := newBackoff(), clock.Now(); ; {
 		waiting := c.waiting(nil)
 		if len(waiting) == 0 || !pace.wait(c.life) {
 			return
 		}
-		if c.watchdog.arm(); time.Since(start) > receiveWithin {
+		if c.watchdog.arm(); clock.Since(start) > receiveWithin {
 			c.host.CancelReceives(errDestroyed, func(int) bool { return true })
 			c.checkUnmetSend(false)
 			c.checkUnmetSend(true)
@@ -59,7 +60,7 @@ func (c *Comm) checkUnmetSend(cuda bool) {
 	if unmet == nil || unmet.Kind != Send {
 		return
 	}
-	ctx, cancel := context.WithTimeout(c.life, answerWithin)
+	ctx, cancel := clock.WithTimeout(c.life, answerWithin)
 	defer cancel()
 	peer := int(unmet.Root)
 	sent := c.path(cuda).Status(peer, 0).Sent
@@ -81,7 +82,7 @@ func (c *Comm) checkLoneCUDAMessage(waiting []call.Waiting) {
 		return
 	}
 	made, peer := waiting[first], int(waiting[first].Root)
-	ctx, cancel := context.WithTimeout(c.life, answerWithin)
+	ctx, cancel := clock.WithTimeout(c.life, answerWithin)
 	defer cancel()
 	r := c.ask(ctx, peer, question{})
 	if r == nil || !r.Closing || r.Left || r.Sending || relayed(made) && c.relay.Status(peer, 0).Matched < r.status(true).Sent {
@@ -96,7 +97,7 @@ func (c *Comm) checkLoneCUDAMessage(waiting []call.Waiting) {
 // confirmLastCalls finds the disagreements that would otherwise show at a later call. A rank that only sent has heard
 // from nobody; and if any two ranks differ, then so do two neighbours.
 func (c *Comm) confirmLastCalls(cuda bool) {
-	ctx, cancel := context.WithTimeout(c.life, confirmWithin)
+	ctx, cancel := clock.WithTimeout(c.life, confirmWithin)
 	defer cancel()
 	neighbours := []int{(c.rank + 1) % c.size, (c.rank + c.size - 1) % c.size}
 	for _, rank := range slices.Compact(slices.Sorted(slices.Values(append(c.path(cuda).Correspondents(), neighbours...)))) {
@@ -161,6 +162,7 @@ func (c *Comm) close() {
 	}
 	c.spread(false)
 	c.reported.Store(true)
+	c.ReleaseStreams()
 	c.shed()
 }
 

@@ -56,7 +56,9 @@ func (g *Group) Do(ctx context.Context) error {
 	for i := 0; i < len(g.sided) && err == nil; i++ {
 		err = g.sided[i].join(ctx, g.sided[i].call.Stream)
 	}
-	if err == nil && len(g.hostTasks) > 0 {
+	if err != nil {
+		g.holdStreams(nil)
+	} else if len(g.hostTasks) > 0 {
 		return runOnHost(ctx, g.hostComms, g.hostTasks)
 	}
 	for _, task := range g.hostTasks { // they will not run
@@ -75,6 +77,7 @@ func (g *Group) Start() (*Work, error) {
 		w.ticket, err = gpu.Enqueue(context.Background(), w.calls.gpuRequests)
 		return enqueued(w.calls.gpuComms, err)
 	}); err != nil {
+		w.calls.holdStreams(nil)
 		return nil, err
 	}
 	host.Start(w.calls.hostTasks)

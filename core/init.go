@@ -18,6 +18,7 @@ import (
 	"goccl/core/internal/gpu"
 	"goccl/core/internal/host"
 	"goccl/core/internal/logs"
+	"goccl/internal/clock"
 )
 
 // Settings reads every setting but GOCCL_TOKEN, and returns its text by name. One that has no default may be empty.
@@ -47,12 +48,18 @@ func (cfg Config) InitLimit() (time.Duration, error) {
 
 func (cfg Config) settings() (config.Settings, error) {
 	settings, err := config.Load()
+	if err != nil {
+		return settings, err
+	}
+	if err := settings.Sockets.Check(); err != nil { // before any wait, so that every rank names the cause at once
+		return settings, fault.New(fault.InvalidUsage, "%v", err)
+	}
 	if cfg.InitTimeout < 0 {
 		return settings, fault.New(fault.InvalidArgument, "the init timeout, %v, is negative", cfg.InitTimeout)
 	} else if cfg.InitTimeout > 0 && !settings.InitTimeoutSet {
 		settings.InitTimeout = cfg.InitTimeout
 	}
-	return settings, err
+	return settings, nil
 }
 
 // Init makes this rank's end of a communicator, and returns when all size ranks have called it.
@@ -110,6 +117,7 @@ func newComm(rank, size int, cfg Config, settings config.Settings) (*Comm, error
 	if settings.TimeoutSet {
 		c.timeout = settings.Timeout
 	}
+	c.holdTimeout, c.registry = settings.HeartbeatTimeout, new(gpu.Registry)
 	c.windows = &windows{open: map[*Window]bool{}}
 	c.life, c.end = context.WithCancelCause(context.Background())
 	c.watchdog = watchdog{comm: c, kicks: make(chan struct{}, 1)}
@@ -123,7 +131,8 @@ func (c *Comm) successor(settings config.Settings) (*Comm, error) {
 	}
 	next, err := newComm(c.rank, c.size, Config{Name: c.name, Timeout: c.timeout, MinChannels: c.minChannels, MaxChannels: c.maxChannels}, settings)
 	if err == nil {
-		next.lineage, next.windows, next.mail = c.lineage, c.windows, c.mail
+		next.lineage, next.windows, next.registry, next.mail = c.lineage, c.windows, c.registry, c.mail
+		next.holdTimeout = c.holdTimeout
 	}
 	return next, err
 }
@@ -160,7 +169,7 @@ func (c *Comm) join(ctx context.Context, meeting *control.Meeting, settings *con
 	}
 	c.group.Store(group)
 
-	ctx, cancel := context.WithTimeoutCause(ctx, settings.InitTimeout,
+	ctx, cancel := clock.WithTimeoutCause(ctx, settings.InitTimeout,
 		fault.New(fault.Timeout, "no answer within GOCCL_INIT_TIMEOUT, %v", settings.InitTimeout))
 	defer cancel()
 	cards, err := c.readCards()

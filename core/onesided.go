@@ -21,13 +21,14 @@ func (c *Comm) newOneSided(g *gpu.Comm, planner *plan.Planner, noP2P bool) *ones
 	}
 	return onesided.New(onesided.Params{
 		Rank: c.rank, Size: c.size, Team: team, GPU: g, Timeout: c.timeout, Watch: c.watchdog.arm, Fail: c.fail, Err: c.failure.Err,
+		Warn: func(message string) { c.log.Warn(message) },
 		Confer: func(ctx context.Context, note []byte) ([][]byte, error) {
 			return c.confer(ctx, "sharing of CUDA memory", note)
 		},
 		Connect: func(ctx context.Context) (onesided.Wire, error) { return c.connectWire(ctx, planner) },
 		Departed: func(rank int) onesided.Departure {
 			if d := c.departures.first([]int{rank}); d != nil {
-				return onesided.Departure{Learned: d.learned, Orderly: d.farewell != nil && d.farewell.Failure == nil}
+				return onesided.Departure{Learned: d.learnedAt, Orderly: d.farewell != nil && d.farewell.Failure == nil}
 			}
 			return onesided.Departure{}
 		},

@@ -223,6 +223,7 @@ func TestAPutAfterDeregistrationWritesNothing(t *testing.T) {
 		_ = cards[0].Comm.Do(ctx, cards[0].put(PutSignal, []byte{1, 2}, 1, windows[0], 0))
 		for _, c := range cards {
 			wantError(t, failureOf(c.Comm), ErrMismatch, "rank 0 put data", "deregistered")
+			c.Revoke()
 			c.Finish(c.stream)
 		}
 		if !bytes.Equal(memory[1], []byte{0, 0}) {
@@ -269,8 +270,11 @@ func TestAnAbortOrALostPeerEndsACUDAWait(t *testing.T) {
 				t.Fatal("the stream does not wait, or", err)
 			}
 			end(cards)
-			if c.Finish(c.stream); c.Err() == nil || !bytes.Contains([]byte(c.Err().Error()), []byte(want)) {
-				t.Errorf("got %v, want %q", c.Err(), want)
+			if want == "destroyed" {
+				wantError(t, c.heldFailure(), ErrRankLost, want)
+			} else {
+				c.Finish(c.stream)
+				wantError(t, c.Err(), ErrAborted, want)
 			}
 		})
 	}
@@ -451,12 +455,33 @@ func TestALostPeerEndsAKernelsWait(t *testing.T) {
 			tr := trials[0]
 			tr.launch(name, 5, 1)
 			trials[1].Abort()
-			if tr.Finish(tr.stream); tr.verdict[4] == 0 {
+			wantError(t, tr.heldFailure(), ErrRankLost, "rank 1")
+			if tr.verdict[4] == 0 {
 				t.Error("no wait gave up")
 			}
-			wantError(t, tr.Err(), ErrRankLost, "rank 1")
 			tr.device.Destroy()
 		})
+	}
+}
+
+// Kernels of NCCL's headers poll that memory, and have no other way out of a wait.
+func TestALostPeerUnmapsWhatNCCLsKernelsPoll(t *testing.T) {
+	cards := connectCards(t, 0, 0)
+	eachCard(t, cards, func(c onCard) error {
+		c.SetHoldTimeout(time.Millisecond)
+		_, err := c.NewDeviceComm(ctx, DeviceRequirements{NCCLBytes: 4096})
+		return err
+	})
+	before := cards[0].Objects()
+	time.Sleep(600 * time.Millisecond)
+	if cards[0].Objects() != before {
+		t.Fatal("something was unmapped while the team was whole")
+	}
+	cards[1].Abort()
+	for start := time.Now(); cards[0].Objects() != before-1; time.Sleep(time.Millisecond) {
+		if time.Since(start) > 20*time.Second {
+			t.Fatal("the memory stays mapped")
+		}
 	}
 }
 
@@ -513,6 +538,7 @@ func TestAKernelsBadPutFailsTheCommunicator(t *testing.T) {
 			tr.window = trials[0].window
 			tr.launch("putAround", 60, 1)
 			wantError(t, failureOf(tr.Comm), ErrMismatch, want)
+			tr.Abort()
 			tr.Finish(tr.stream)
 		})
 	}

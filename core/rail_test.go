@@ -182,8 +182,7 @@ func TestCallsByRailThatDisagree(t *testing.T) {
 				c := cards[rank]
 				_, buffer := c.ints([]int{1000, other}[rank/2], 1)
 				_ = c.Comm.Do(ctx, c.on(sum(buffer)))
-				c.Finish(c.stream)
-				return c.Err()
+				return c.heldFailure()
 			}) {
 				wantError(t, err, ErrMismatch, "at call 2\n", "AllReduce(count=1000,", fmt.Sprintf("AllReduce(count=%d,", other))
 			}
@@ -191,7 +190,7 @@ func TestCallsByRailThatDisagree(t *testing.T) {
 	}
 }
 
-func TestALostRankReleasesAStreamOnRails(t *testing.T) {
+func TestALostRankHoldsAStreamOnRails(t *testing.T) {
 	cards := connectRails(t)
 	c := cards[0]
 	_, buffer := c.ints(1000, 1)
@@ -199,8 +198,7 @@ func TestALostRankReleasesAStreamOnRails(t *testing.T) {
 		t.Fatal("the call ended by itself: ", err)
 	}
 	cards[1].Abort()
-	c.Finish(c.stream)
-	wantError(t, c.Err(), ErrRankLost, "rank 1 (host", "needs it for call 2, AllReduce")
+	wantError(t, c.heldFailure(), ErrRankLost, "rank 1 (host", "needs it for call 2, AllReduce")
 }
 
 // Rank 1 is late for its last read of rank 0's boxes, which rank 0's next call would overwrite.
@@ -222,12 +220,11 @@ func TestAnAbortSpoilsNoCallThatSucceeds(t *testing.T) {
 			time.Sleep(30 * time.Millisecond)
 			cards[0].failure.Set(errors.New("aborted")) // as Abort does, while its news is still on the way
 			cards[0].release()
+			cards[0].gpu.Load().ReleaseStreams()
 			cards[0].Finish(cards[0].stream)
 			(<-cards[1].resume)()
 			time.AfterFunc(50*time.Millisecond, cards[0].Abort)
-			if cards[1].Finish(cards[1].stream); cards[1].Err() == nil {
-				t.Error("rank 1 read the boxes of a released rank, and has no error")
-			}
+			wantError(t, cards[1].heldFailure(), ErrInternal, "aborted")
 			for _, c := range cards {
 				c.Abort()
 			}

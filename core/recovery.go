@@ -113,6 +113,7 @@ func (c *Comm) Shrink(ctx context.Context, excluded []int, cfg Config) (*Comm, e
 	if n := len(excluded); n > 0 && (excluded[0] < 0 || excluded[n-1] >= c.size) || slices.Contains(excluded, c.rank) {
 		return nil, fault.New(fault.InvalidArgument, "the ranks to exclude must be from 0 to %d, and not the caller's, %d", c.size-1, c.rank)
 	}
+	c.ReleaseStreams()
 	ranks := slices.DeleteFunc(c.everyone(), func(rank int) bool {
 		_, found := slices.BinarySearch(excluded, rank)
 		return found

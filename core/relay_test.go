@@ -114,6 +114,23 @@ func (c onCard) wantAll(data []int32, want int32) error {
 	return c.Err()
 }
 
+// heldFailure waits for the communicator's failure, and checks that the stream goes on only after a revocation.
+func (c onCard) heldFailure() error {
+	var ran atomic.Bool
+	c.Process.Do(c.stream, func() { ran.Store(true) })
+	failure := failureOf(c.Comm)
+	time.Sleep(30 * time.Millisecond)
+	if ran.Load() {
+		return fmt.Errorf("rank %d ran work behind a failed call", c.Rank())
+	}
+	c.Revoke()
+	c.Finish(c.stream)
+	if !ran.Load() {
+		return fmt.Errorf("rank %d lost its GPU", c.Rank())
+	}
+	return failure
+}
+
 // moveToCard runs a call of host memory on a copy that is on the card, and then copies that back.
 func (c onCard) moveToCard(call *Call, memory []byte, async bool) error {
 	device := c.Malloc(len(memory), true)
@@ -257,8 +274,7 @@ func TestRelayedCallsThatDisagree(t *testing.T) {
 			cards := connectCards(t, 0, 1)
 			for _, err := range parallel(2, func(rank int) error {
 				_ = cards[rank].Comm.Do(ctx, cards[rank].on(c.call(cards[rank])))
-				cards[rank].Finish(cards[rank].stream) // the failure releases it
-				return cards[rank].Err()
+				return cards[rank].heldFailure()
 			}) {
 				wantError(t, err, ErrMismatch, c.words...)
 			}
@@ -266,7 +282,7 @@ func TestRelayedCallsThatDisagree(t *testing.T) {
 	}
 }
 
-func TestALostRankReleasesARelayedStream(t *testing.T) {
+func TestALostRankHoldsARelayedStream(t *testing.T) {
 	cards := connectCards(t, 0, 1)
 	c := cards[0]
 	_, buffer := c.ints(3<<20, 1)
@@ -274,8 +290,7 @@ func TestALostRankReleasesARelayedStream(t *testing.T) {
 		t.Fatal("the call ended by itself: ", err)
 	}
 	cards[1].Abort()
-	c.Finish(c.stream)
-	wantError(t, c.Err(), ErrRankLost, "rank 1 (host", "memory=cuda")
+	wantError(t, c.heldFailure(), ErrRankLost, "rank 1 (host", "memory=cuda")
 }
 
 func TestARelayedCallCannotBeCaptured(t *testing.T) {

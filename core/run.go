@@ -11,7 +11,8 @@ import (
 )
 
 // Do runs a call. On return, one on host memory is complete, and one on CUDA memory is enqueued on its stream. If ctx
-// ends first the communicator is aborted, since the call cannot be taken back from the other ranks.
+// ends first the communicator is aborted, since the call cannot be taken back from the other ranks. That does not release
+// its streams: see [Comm.ReleaseStreams].
 func (c *Comm) Do(ctx context.Context, call *Call) error {
 	if c.tracer != nil || call.Kind >= Put && call.Send.cuda {
 		var g Group
@@ -28,6 +29,9 @@ func (c *Comm) Do(ctx context.Context, call *Call) error {
 	if err == nil {
 		if task.CUDA {
 			err = runOnGPU(ctx, []*Comm{c}, []gpu.Request{{Comm: c.gpu.Load(), Call: &task.Call}})
+			if err != nil {
+				c.holdStream(&task.Call, task.Stream)
+			}
 		} else {
 			if err := c.host.Run(ctx, task); err != nil && !task.Done() {
 				c.interrupt(err)
@@ -52,14 +56,17 @@ func (c *Comm) prepare(call *Call, task *host.Task) error {
 	if err := c.translate(call, &task.Call); err != nil {
 		return err
 	}
-	if err := c.admits(); err != nil {
+	err := c.admits()
+	if err == nil && c.departures.any.Load() {
+		err = c.checkRecipients(&task.Signature)
+	}
+	if err != nil {
+		c.holdStream(&task.Call, task.Stream)
 		return err
 	}
-	if task.Bind(c.host); task.CUDA && c.sidedLast.Load() != (task.Kind >= Put) {
+	task.Bind(c.host)
+	if task.CUDA && c.sidedLast.Load() != (task.Kind >= Put) {
 		c.sidedLast.Store(task.Kind >= Put)
-	}
-	if c.departures.any.Load() {
-		return c.checkRecipients(&task.Signature)
 	}
 	return nil
 }

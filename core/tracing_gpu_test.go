@@ -92,6 +92,9 @@ func TestCUDACallsHaveEventsUntilTheyAreComplete(t *testing.T) {
 				c.Multiprocessors = 132
 				memory := c.Malloc(4*path.count, false)
 				made := c.on(sum(CUDAMemory(unsafe.Pointer(&memory[0]), path.count, Int32)))
+				if _, err := c.Register(made.Send); err != nil {
+					return err
+				}
 				for range warmUps {
 					if err := c.Comm.Do(ctx, made); err != nil {
 						return err

@@ -104,7 +104,8 @@ func TestATraceHasFailedAndCUDACallsAndKeepsNames(t *testing.T) {
 		}
 		_ = child.Do(ctx, sum(floats(4+c.Rank())))
 		data, buffer := c.ints(4, 1)
-		return errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.wantAll(data, 2), child.Destroy())
+		// A CUDA call's event may be written as late as its communicator's end.
+		return errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.wantAll(data, 2), child.Destroy(), c.Destroy())
 	})
 	files, _ := filepath.Glob(directory + "/*")
 	text, _ := os.ReadFile(files[0])

@@ -18,14 +18,15 @@ import (
 
 // Window is memory on every rank of a communicator, into which any of them can put data while its owner does other work.
 type Window struct {
-	table     *windows
-	id        uint32
-	memory    []byte           // this rank's
-	start     uintptr          // of this rank's, on the host or the GPU
-	sizes     []int            // by rank
-	cuda      *onesided.Window // nil for host memory
-	teamFirst int
-	closed    atomic.Bool
+	table      *windows
+	id         uint32
+	memory     []byte           // this rank's
+	start      uintptr          // of this rank's, on the host or the GPU
+	sizes      []int            // by rank
+	cuda       *onesided.Window // nil for host memory
+	teamFirst  int
+	deregister func() // of CUDA memory, for collectives
+	closed     atomic.Bool
 }
 
 // windows is a communicator's. It passes to the one that resumes it.
@@ -71,6 +72,9 @@ func (c *Comm) RegisterWindow(ctx context.Context, b Buffer) (*Window, error) {
 		w.teamFirst = sided.Team.First
 		w.cuda, err = sided.Register(ctx, w.id, cuda.Ptr(uintptr(b.addr)), bytes)
 	}
+	if err == nil {
+		w.deregister, err = c.Register(b)
+	}
 	if err != nil {
 		w.Deregister()
 		return nil, c.result(err)
@@ -100,6 +104,9 @@ func (t *windows) moveTo(h *host.Comm) {
 func (w *Window) Deregister() {
 	if w.cuda != nil {
 		w.cuda.Close()
+	}
+	if w.deregister != nil {
+		w.deregister()
 	}
 	t := w.table
 	t.mu.Lock()

@@ -59,6 +59,9 @@ func (w *Work) Join(stream uintptr) error {
 	for i := 0; i < len(w.calls.sided) && err == nil; i++ {
 		err = w.calls.sided[i].join(context.Background(), stream)
 	}
+	if err != nil {
+		w.calls.holdStreams(&stream)
+	}
 	return err
 }
 

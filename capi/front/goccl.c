@@ -96,6 +96,30 @@ gocclResult gocclCommError(gocclComm comm) {
 
 gocclResult gocclCommAbort(gocclComm comm) { return result(WITH_HANDLE(commAbort(comm))); }
 
+gocclResult gocclCommReleaseStreams(gocclComm comm) { return result(WITH_HANDLE(commReleaseStreams(comm))); }
+
+gocclResult gocclCommSetHoldTimeout(gocclComm comm, double seconds) {
+  return result(WITH_HANDLE(commSetHoldTimeout(comm, seconds)));
+}
+
+gocclResult gocclCommCudaCalls(gocclComm comm, uint64_t* calls) {
+  return result(WITH_HANDLE(commCudaCalls(comm, calls)));
+}
+
+gocclResult gocclCommTrapOnFailure(gocclComm comm, uint64_t calls) {
+  return result(WITH_HANDLE(commTrapOnFailure(comm, calls)));
+}
+
+gocclResult gocclCommCancelTraps(gocclComm comm) { return result(WITH_HANDLE(commCancelTraps(comm))); }
+
+gocclResult gocclCommRegister(gocclComm comm, void* data, size_t bytes, gocclRegistration* registration) {
+  return result(WITH_HANDLE(commRegister(comm, data, bytes, registration)));
+}
+
+gocclResult gocclCommDeregister(gocclComm comm, gocclRegistration registration) {
+  return result(WITH_HANDLE(commDeregister(comm, registration)));
+}
+
 gocclResult gocclCommDestroy(gocclComm comm) { return result(WITH_HANDLE(commDestroy(comm))); }
 
 gocclResult gocclRun(const gocclCall* calls, size_t count) {

@@ -71,7 +71,7 @@ NCCL_API(ncclResult_t, ncclCommRevoke, ncclComm_t comm, int flags) {
 
 NCCL_API(ncclResult_t, ncclCommAbort, ncclComm_t comm) {
   if (!comm) return ncclSuccess;
-  Status status = WITH_HANDLE(commAbort(handleOf(comm)));
+  Status status = WITH_HANDLE(ncclAbort(handleOf(comm)));
   if (!status) freeStatus(WITH_HANDLE(commDestroy(handleOf(comm)))); /* How it ends no longer matters. */
   return record(status);
 }
@@ -132,12 +132,10 @@ NCCL_API(ncclResult_t, ncclCommCuDevice, const ncclComm_t comm, int* device) {
 }
 
 NCCL_API(ncclResult_t, ncclCommRegister, const ncclComm_t comm, void* buffer, size_t size, void** handle) {
-  if (!handle) return record(isNull("the pointer for the registration"));
-  *handle = NULL;
-  if (!buffer && size > 0) return record(isNull("the buffer"));
-  return record(WITH_HANDLE(ncclRegister(handleOf(comm), (uintptr_t*)handle)));
+  if (handle) *handle = NULL;
+  return record(WITH_HANDLE(commRegister(handleOf(comm), buffer, size, (gocclRegistration*)handle)));
 }
 
 NCCL_API(ncclResult_t, ncclCommDeregister, const ncclComm_t comm, void* handle) {
-  return record(WITH_HANDLE(ncclDeregister(handleOf(comm), (uintptr_t)handle)));
+  return record(WITH_HANDLE(commDeregister(handleOf(comm), (gocclRegistration)handle)));
 }

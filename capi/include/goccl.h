@@ -85,9 +85,10 @@ typedef enum {
   gocclDetectMemory /* CUDA memory if the driver is loaded and knows the address; otherwise host memory. */
 } gocclMemory;
 
-typedef uint64_t gocclComm;   /* Never 0. */
-typedef uint64_t gocclWork;   /* Never 0. */
-typedef uint64_t gocclWindow; /* Never 0. */
+typedef uint64_t gocclComm;         /* Never 0. */
+typedef uint64_t gocclWork;         /* Never 0. */
+typedef uint64_t gocclWindow;       /* Never 0. */
+typedef uint64_t gocclRegistration; /* Never 0. */
 
 typedef struct {
   char bytes[128];
@@ -245,11 +246,35 @@ gocclResult gocclCommRank(gocclComm comm, int* rank, int* size);
 /* The failure that ended the communicator, or gocclSuccess. */
 gocclResult gocclCommError(gocclComm comm);
 
-/* Fails every unfinished and later call, and wakes their waiters. The handle still needs gocclCommDestroy. */
+/* Fails every unfinished and later call, wakes their waiters and releases their streams. The handle still needs
+ * gocclCommDestroy. */
 gocclResult gocclCommAbort(gocclComm comm);
 
 /* gocclCommAbort, but this rank stays a member, and can still shrink the communicator. */
 gocclResult gocclCommRevoke(gocclComm comm);
+
+/* A failed call on CUDA memory holds its stream, so that no work behind it runs on its output. This lets such streams
+ * go on, as aborting, revoking, shrinking and destroying do too. It does nothing unless the communicator has failed. A
+ * stream that is held for GOCCL_HEARTBEAT_TIMEOUT faults the CUDA context, and so does a graph that is launched after
+ * the release. */
+gocclResult gocclCommReleaseStreams(gocclComm comm);
+
+/* Replaces GOCCL_HEARTBEAT_TIMEOUT as the time for which a stream is held. Call it before the communicator is used. */
+gocclResult gocclCommSetHoldTimeout(gocclComm comm, double seconds);
+
+/* These three are for a framework whose users cannot take back the work that they have enqueued behind a call.
+ * gocclCommTrapOnFailure has the first so many calls on CUDA memory fault the context as soon as they fail, whatever
+ * releases their streams. It returns the communicator's failure if they have been released already. gocclCommCudaCalls
+ * counts those calls so far. gocclCommCancelTraps undoes it all, unless the communicator has failed. */
+gocclResult gocclCommTrapOnFailure(gocclComm comm, uint64_t calls);
+gocclResult gocclCommCudaCalls(gocclComm comm, uint64_t* calls);
+gocclResult gocclCommCancelTraps(gocclComm comm);
+
+/* Lets other processes keep a buffer's whole CUDA allocation mapped between calls, which makes large calls on it
+ * faster. Once it is freed, its memory then comes back only when those processes have no call waiting. It waits for no
+ * other rank, and does nothing for host memory. */
+gocclResult gocclCommRegister(gocclComm comm, void* data, size_t bytes, gocclRegistration* registration);
+gocclResult gocclCommDeregister(gocclComm comm, gocclRegistration registration);
 
 /* Waits for unfinished calls, checks that the ranks agreed on the last ones, and frees the handle whatever the result.
  * It returns the communicator's failure if no other call has. */

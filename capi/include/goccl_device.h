@@ -1,8 +1,9 @@
 /* Communication inside your own CUDA kernels. docs/device-api.md has the rules, and goccl.h the host's functions.
  *
  * The structures are C, and are passed to kernels by value. The rest is C++17, for nvcc or NVRTC. A function marked
- * "block" must be called by all threads of a one-dimensional block, with equal arguments. One that returns bool
- * gives up, and returns false, if the communicator's failure keeps it from doing its work. */
+ * "block" must be called by all threads of a one-dimensional block, with equal arguments. If the communicator's
+ * failure keeps one that returns bool from doing its work, it waits for the program to abort, revoke, shrink or destroy
+ * the communicator, and then returns false. If none of those comes within GOCCL_HEARTBEAT_TIMEOUT, it traps. */
 #ifndef GOCCL_DEVICE_H_
 #define GOCCL_DEVICE_H_
 
@@ -60,7 +61,7 @@ GOCCL_INLINE bool barrier(const gocclDeviceComm& comm, unsigned index) {
     __threadfence_system();
   }
   if (threadIdx.x == 0) words(comm.teamRank)[detail::teamEpoch] = epoch;
-  return __syncthreads_and(ok);
+  return __syncthreads_and(detail::heldUnless(ok, (detail::Status*)comm.status_));
 }
 
 /* The low-latency all-to-all of one block of each member. A value travels with its flags in one 16-byte store, so it
@@ -90,7 +91,7 @@ class Exchange {
           got = detail::loadLine(line(comm_.teamRank, from, slot));
           return got.lowFlag == epoch_ && got.highFlag == epoch_;
         })) {
-      return false;
+      return detail::heldUnless(false, (detail::Status*)comm_.status_);
     }
     const unsigned long long bits = got.low | (unsigned long long)got.high << 32;
     memcpy(value, &bits, sizeof *value);
@@ -233,13 +234,13 @@ class Network {
 
   /* Waits until a signal is at least `value`. The data that was put before it is then in place. */
   __device__ bool waitSignal(int signal, unsigned long long value) {
-    return detail::awaitSignal(status(), (detail::Drain*)comm_.drain_, counts() + signal, value);
+    return heldUnless(detail::awaitSignal(status(), (detail::Drain*)comm_.drain_, counts() + signal, value));
   }
 
   __device__ bool waitCounter(int counter, unsigned long long value) {
-    return detail::firstThread([&] {
+    return heldUnless(detail::firstThread([&] {
       return detail::await(status(), detail::ownHost, [&] { return counts()[allSignals() + counter] >= value; });
-    });
+    }));
   }
 
   /* Returns when a block of every rank has come to this barrier, and what each had put on its context is in place. */
@@ -259,6 +260,7 @@ class Network {
 
  private:
   __device__ detail::Status* status() const { return (detail::Status*)comm_.status_; }
+  __device__ bool heldUnless(bool ok) const { return detail::heldUnless(ok, status()); }
   __device__ volatile unsigned long long* counts() const { return (unsigned long long*)comm_.counts_; }
   __device__ unsigned allSignals() const { return comm_.signals + 2 * comm_.barriers; }
 
@@ -267,8 +269,8 @@ class Network {
 
   __device__ bool post(const detail::Label& label, const void* from) {
     if (context_ >= comm_.contexts) __trap();
-    return detail::post(status(), (detail::Queue*)comm_.queues_ + context_,
-                        (unsigned long long*)comm_.tickets_ + context_, label, from);
+    return heldUnless(detail::post(status(), (detail::Queue*)comm_.queues_ + context_,
+                                   (unsigned long long*)comm_.tickets_ + context_, label, from));
   }
 
   const gocclDeviceComm& comm_;

@@ -13,7 +13,7 @@ from goccl._capi import as_int, check, library
 from goccl._device import DevComm, NCCLDevCommRequirements, NCCLTeam
 from goccl._ids import UniqueId, id_bytes, own_id
 from goccl._options import CommShrinkFlag, CommSuspendFlag, Config, NcclCommMemStat
-from goccl._resources import Registration, Resource, WaitSignalDesc, Window, WindowFlag
+from goccl._resources import RegisteredBuffer, Registration, Resource, WaitSignalDesc, Window, WindowFlag
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -187,11 +187,8 @@ class Communicator:
         self._call(_capi.BARRIER, None, None, _NO_OP, 0, None)
 
     def register_buffer(self, buffer: Any) -> Registration:
-        """Keep an array alive. It changes no speed: goccl maps a buffer when a call first uses it."""
-        self._live()
-        registration = Registration(buffer, self._registered)
-        self._registered.add(registration)
-        return registration
+        """Keep an array alive, and let other processes keep it mapped, which speeds up large calls on a GPU."""
+        return RegisteredBuffer(buffer, self._registered, self._live())
 
     def register_window(self, buffer: Any, flags: WindowFlag | None = None) -> Window:
         """Make a window of one array from each rank. Every rank calls it, for its windows in the same order."""

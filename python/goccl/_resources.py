@@ -54,6 +54,22 @@ class Registration(Resource):
         self._memory = self._memory._replace(owner=None)
 
 
+class RegisteredBuffer(Registration):
+    """An array that other processes may keep mapped between calls."""
+
+    def __init__(self, buffer: Any, siblings: set[Resource], comm: ctypes.c_uint64) -> None:
+        super().__init__(buffer, siblings)
+        self._comm, self._handle = comm, ctypes.c_uint64()
+        address, size = ctypes.c_void_p(self._memory.address), ctypes.c_size_t(self.size)
+        _capi.check(_capi.library().gocclCommRegister(comm, address, size, ctypes.byref(self._handle)))
+        siblings.add(self)
+
+    def close(self) -> None:
+        if self.is_valid:
+            _capi.library().gocclCommDeregister(self._comm, self._handle)  # A destroyed communicator has done it.
+        super().close()
+
+
 class Window(Registration):
     """An array on every rank, into which any rank can put. `bytes()` of one on a GPU is a gocclDeviceWindow."""
 

@@ -107,11 +107,17 @@ func TestCampaign(t *testing.T) {
 			s := newScenario(*firstSeed + seed)
 			t.Run(fmt.Sprint(s.seed), func(t *testing.T) {
 				t.Parallel()
-				felt := s.run(t)
+				felt, faulted := s.run(t)
 				mu.Lock()
 				defer mu.Unlock()
 				if tally[s.fault]++; felt {
 					tally["felt by a survivor"]++
+				}
+				if s.checksNothing() {
+					tally["checked nothing"]++
+				}
+				if faulted {
+					tally["checked nothing, and was stopped by a fault"]++
 				}
 			})
 		}
@@ -140,8 +146,8 @@ func (s *scenario) settings(rank int, directory string) []string {
 	}[s.transport]...)
 }
 
-// run reports whether any survivor saw an error.
-func (s *scenario) run(t *testing.T) (felt bool) {
+// run reports whether any survivor saw an error, and whether any had its CUDA context faulted.
+func (s *scenario) run(t *testing.T) (felt, faulted bool) {
 	var hosts []*netns.Host
 	if s.transport == "namespaces" {
 		network, err := netns.New(netns.Config{Hosts: 3})
@@ -196,7 +202,7 @@ func (s *scenario) run(t *testing.T) (felt bool) {
 			t.Logf("rank %d, pid %d: %+v\n%s", rank, p.Process.Pid, outcomes[rank], &p.log)
 		}
 	}
-	return felt
+	return felt, slices.ContainsFunc(outcomes, func(o *outcome) bool { return o != nil && o.Faulted })
 }
 
 func (s *scenario) judge(t *testing.T, all []*process, outcomes []*outcome) (felt bool) {
@@ -215,7 +221,10 @@ func (s *scenario) judge(t *testing.T, all []*process, outcomes []*outcome) (fel
 		} else if o.Wrong != "" {
 			t.Errorf("rank %d has a wrong result: %s", rank, o.Wrong)
 		}
-		if rank == s.victim || o.Error == "" {
+		if o.Faulted && !strings.Contains(p.log.String(), "The cause: ") {
+			t.Errorf("rank %d's context was faulted, and its log does not say why", rank)
+		}
+		if rank == s.victim || o.Error == "" || s.checksNothing() {
 			continue
 		}
 		felt = true

@@ -22,11 +22,14 @@ type outcome struct {
 	Error     string // the first
 	Recovered []int  // the ranks of the group that it went on with
 	Lost      string // why it could not go on
+	Faulted   bool   // its CUDA context was, which stopped it
 }
 
 // stream is a CUDA stream.
 type stream interface {
 	Handle() uintptr
+	Idle() bool
+	Faulted() bool
 	Mirror(values []int32, exportable bool) (buffer core.Buffer, fetch func())
 }
 
@@ -72,6 +75,9 @@ func play(seed uint64, rank int) error {
 	id, err := meet(rank)
 	if err != nil {
 		return err
+	}
+	if p.checksNothing() {
+		return p.playCarelessly(id)
 	}
 	if err := p.work(id); err != nil {
 		if p.Error = err.Error(); p.Joined && p.ctx.Err() == nil {
@@ -147,6 +153,9 @@ func (p *player) work(id core.UniqueID) error {
 		if err != nil {
 			return err
 		}
+		if c != nil && p.checksNothing() {
+			c.SetHoldTimeout(carelessHold)
+		}
 		p.mu.Lock()
 		p.Joined, p.comms = true, append(p.comms, c)
 		if p.mu.Unlock(); p.ctx.Err() != nil {
@@ -181,10 +190,15 @@ func (p *player) onStream(call core.Call) *core.Call {
 	return &call
 }
 
-// settle returns what became of a call. On a GPU, success means only that it was enqueued.
+// settle returns what became of a call, and fetches its result. On a GPU, success means only that it was enqueued, and a failed
+// call holds its stream until recovery releases it.
 func (p *player) settle(c *core.Comm, err error, fetch func()) error {
-	if fetch(); err == nil && p.stream != nil {
-		return c.Err()
+	for done := p.stream == nil; !done && err == nil; time.Sleep(100 * time.Microsecond) {
+		done = p.stream.Idle()
+		err = c.Err()
+	}
+	if err == nil {
+		fetch()
 	}
 	return err
 }
@@ -201,7 +215,15 @@ func (p *player) perform(at int, c *core.Comm) (err error) {
 		call.Root = (c.Rank() + 1) % c.Size()
 		err = g.Add(c, p.onStream(core.Call{Kind: core.Recv, Recv: output, Root: (c.Rank() + c.Size() - 1) % c.Size()}))
 	}
-	if err := errors.Join(err, g.Add(c, call)); err != nil {
+	err = errors.Join(err, g.Add(c, call))
+	if p.checksNothing() {
+		p.runCarelessly(&g, st.async)
+		fetch()
+		if p.ctx.Err() == nil && !slices.Equal(got, want) { // A rank that aborts has asked to go on.
+			p.Wrong = fmt.Sprintf("step %d, %+v, which it did not check", at, st)
+		}
+		return p.ctx.Err()
+	} else if err != nil {
 		return err
 	}
 	var work *core.Work

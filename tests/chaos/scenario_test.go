@@ -71,6 +71,9 @@ func newScenario(seed uint64) *scenario {
 	return s
 }
 
+// checksNothing reports whether the ranks use the result of every call on a GPU without ever asking for an error.
+func (s *scenario) checksNothing() bool { return newStream != nil && s.seed%3 == 0 }
+
 func (s *scenario) String() string {
 	return fmt.Sprintf("seed %d: %d ranks over %s on hosts %v, groups %v; %s rank %d, %d µs into phase %d; second victim %d",
 		s.seed, s.size, s.transport, s.hosts, s.groups[1:], s.fault, s.victim, s.delay, s.phase, s.second)

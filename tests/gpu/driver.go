@@ -25,6 +25,9 @@ import (
 	"unsafe"
 )
 
+// launchFailed is the driver's error once a kernel has trapped.
+const launchFailed = 719
+
 // try calls a function of the driver by name. The tests play the application, so they share no code with goccl.
 //
 //go:uintptrescapes

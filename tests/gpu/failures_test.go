@@ -39,6 +39,10 @@ func TestRanksThatDisagree(t *testing.T) {
 			} {
 				_ = r.Do(r.Context(), r.onStream(c.call))
 				r.wantFailure(core.ErrMismatch, append(c.want, "rank 0:", "rank 1:")...)
+				if c.call.Kind != core.Send { // A small one is complete without its receiver.
+					r.wantHeld()
+				}
+				r.Revoke()
 				v.is(1)
 				r.reconnect()
 			}
@@ -95,6 +99,7 @@ func TestAbort(t *testing.T) {
 				if work.Wait(r.Context()) == nil {
 					r.Error("a call that a peer aborted succeeded")
 				}
+				r.Revoke()
 			}
 			r.finish()
 			r.reconnect()
@@ -140,12 +145,13 @@ func TestKill(t *testing.T) {
 				for i := 0; r.Err() == nil; i++ {
 					v.fill(i)
 					step()
-					if r.finish(); r.Err() == nil {
+					if r.settle() {
 						v.part(v.count-10, 10).is(3 * i)
 					}
 				}
 				r.wantFailure(core.ErrRankLost, fmt.Sprint("rank ", c.victim))
-				r.Logf("note: rank %d was released %v after the kill", r.rank, time.Since(start)-after)
+				r.Logf("note: rank %d had its error %v after the kill", r.rank, time.Since(start)-after)
+				r.Revoke()
 				v.fill(5)
 				v.is(5)
 			})

@@ -210,6 +210,28 @@ func (r *rank) wantFailure(kind error, parts ...string) {
 	}
 }
 
+// settle waits for the stream, and reports whether its calls have succeeded. If not, it may still be held.
+func (r *rank) settle() bool {
+	for !r.idle() && r.Err() == nil {
+		time.Sleep(100 * time.Microsecond)
+	}
+	return r.Err() == nil
+}
+
+// wantHeld checks that a failed call keeps its stream from going on until the communicator is revoked.
+func (r *rank) wantHeld() {
+	r.Helper()
+	if r.settle() {
+		r.Errorf("rank %d's calls have succeeded", r.rank)
+	}
+	time.Sleep(30 * time.Millisecond)
+	if r.idle() {
+		r.Errorf("rank %d's stream went on past a failed call", r.rank)
+	}
+	r.Revoke()
+	r.finish()
+}
+
 func die() { _ = syscall.Kill(os.Getpid(), syscall.SIGKILL) }
 
 func onGPU(addr uintptr, count int, t core.Type) core.Buffer {

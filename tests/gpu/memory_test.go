@@ -19,7 +19,8 @@ func (r *rank) settledMiB() int {
 	return usedMiB()
 }
 
-func TestFreedMemoryIsGivenBack(t *testing.T) {
+func TestFreedRegisteredMemoryIsGivenBack(t *testing.T) {
+	t.Setenv("GOCCL_REGISTER_ALL", "1")
 	job{processes: 2}.run(t, func(r *rank) {
 		const gib = 1 << 10
 		before, peak := r.settledMiB(), 0
@@ -35,6 +36,69 @@ func TestFreedMemoryIsGivenBack(t *testing.T) {
 		}
 		r.eventually("the memory is free", 5*time.Second, func() bool { return usedMiB()-before < 2*96 })
 	})
+}
+
+// Rank 1 leads every call, and then waits in another, when it can close no mapping.
+func TestFreedMemoryIsFreeAtOnce(t *testing.T) {
+	const mib = 1 << 18 // elements
+	for _, path := range paths {
+		t.Run(path.name, func(t *testing.T) {
+			path.run(t, job{processes: 2}, func(r *rank) {
+				peer, token := 1-r.rank, r.vector(plain, 1, 0)
+				r.do(token.sum())
+				for _, kinds := range [][2]core.Kind{{core.AllReduce, core.AllReduce}, {core.Send, core.Recv}, {core.Recv, core.Send}} {
+					for _, c := range []struct {
+						mib      int
+						captured bool
+					}{{4, false}, {96, false}, {4, true}, {96, true}} {
+						if c.captured && !path.graphs {
+							continue
+						}
+						const allocated = 4 << 10
+						v := r.vector(plain, allocated*mib, 0)
+						step := func() {
+							r.meet()
+							time.Sleep(time.Duration(r.rank) * 10 * time.Millisecond)
+							r.do(v.part(0, c.mib*mib).call(kinds[r.rank], peer, 0))
+						}
+						var g graph
+						if c.captured {
+							g = r.capture(step)
+							step = func() { g.replay(r.stream) }
+						}
+						for range 3 {
+							step()
+						}
+						r.finish()
+						if r.rank == 1 {
+							r.do(token.sum())
+						}
+						r.meet()
+						if r.rank == 0 {
+							if c.captured {
+								g.destroy()
+							}
+							before := usedMiB()
+							v.free()
+							if freed := before - usedMiB(); freed < allocated-100 {
+								t.Errorf("after %v, %+v, only %d MiB came back", kinds[0], c, freed)
+							}
+							r.do(token.sum())
+						}
+						r.finish()
+						if r.rank == 1 {
+							if c.captured {
+								g.destroy()
+							}
+							v.free()
+						}
+						r.meet()
+						time.Sleep(150 * time.Millisecond) // for goccl to notice that the graphs are gone
+					}
+				}
+			})
+		})
+	}
 }
 
 func TestMemoryAddedToAProcess(t *testing.T) {

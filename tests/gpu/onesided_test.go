@@ -155,8 +155,11 @@ func TestADeadPeerOrAnAbortEndsAWaitForASignal(t *testing.T) {
 		if r.meet(); r.rank == 0 {
 			r.Abort()
 		}
-		r.finish()
 		r.wantFailure(core.ErrAborted, "rank 0")
+		if r.rank == 1 {
+			r.wantHeld()
+		}
+		r.finish()
 		r.reconnect()
 
 		tr := r.newTrial()
@@ -166,11 +169,13 @@ func TestADeadPeerOrAnAbortEndsAWaitForASignal(t *testing.T) {
 		}
 		other := r.another()
 		r.must(r.Do(r.Context(), &core.Call{Kind: core.WaitSignal, Send: onGPU(0, 0, core.Uint8), Root: 1, Stream: other.handle}))
-		if _, gaveUp := tr.launch("passAround", 10, 1); gaveUp == 0 {
+		tr.enqueue("passAround", 10, 1)
+		r.wantFailure(core.ErrRankLost, "rank 1")
+		r.wantHeld()
+		if _, gaveUp := tr.outcome(); gaveUp == 0 {
 			r.Error("the kernel's barrier did not give up")
 		}
 		other.finish()
-		r.wantFailure(core.ErrRankLost, "rank 1")
 	})
 }
 
@@ -206,7 +211,7 @@ func (r *rank) newTrial() kernelTrial {
 	return tr
 }
 
-func (tr kernelTrial) launch(name string, count, rounds int) (wrong, gaveUp byte) {
+func (tr kernelTrial) enqueue(name string, count, rounds int) {
 	window, err := tr.window.KernelArgument()
 	tr.must(err)
 	rest := [3]int{count, rounds, int(tr.verdict.addr)}
@@ -215,12 +220,16 @@ func (tr kernelTrial) launch(name string, count, rounds int) (wrong, gaveUp byte
 	defer pinner.Unpin()
 	pinner.Pin(argument)
 	cu("cuLaunchKernel", tr.function[name], trialBlocks, 1, 1, 256, 1, 1, 0, tr.handle, uintptr(unsafe.Pointer(&argument)), 0)
+}
+
+func (tr kernelTrial) outcome() (wrong, gaveUp byte) {
 	verdict := tr.download(tr.verdict.addr, 8)
 	return slices.Max(verdict[:4]), slices.Max(verdict[4:])
 }
 
 func (tr kernelTrial) pass(name string, count, rounds int) {
-	if wrong, gaveUp := tr.launch(name, count, rounds); wrong != 0 || gaveUp != 0 {
+	tr.enqueue(name, count, rounds)
+	if wrong, gaveUp := tr.outcome(); wrong != 0 || gaveUp != 0 {
 		tr.must(fmt.Errorf("%s: wrong values: %v; a wait gave up: %v; %w", name, wrong != 0, gaveUp != 0, tr.Err()))
 	}
 	tr.meet()

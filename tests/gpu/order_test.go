@@ -22,6 +22,12 @@ func eitherQueue(t *testing.T, processes int, body func(*rank)) {
 
 // Rank 0 makes all its calls before rank 1 makes any.
 func TestHostsDoNotWait(t *testing.T) {
+	t.Run("registered", func(t *testing.T) { hostsDoNotWait(t, true) })
+	t.Run("bounced", func(t *testing.T) { hostsDoNotWait(t, false) })
+}
+
+func hostsDoNotWait(t *testing.T, registered bool) {
+	t.Setenv("GOCCL_REGISTER_ALL", fmt.Sprint(registered))
 	eitherQueue(t, 2, func(r *rank) {
 		v, got, peer := r.vector(plain, large, 1), r.vector(plain, large, 0), 1-r.rank
 		if r.rank == 1 {
@@ -29,7 +35,11 @@ func TestHostsDoNotWait(t *testing.T) {
 		}
 		for range 10 {
 			r.do(v.sum())
-			r.joinAll(r.start(v.sum()))
+			if registered {
+				r.joinAll(r.start(v.sum()))
+			} else {
+				r.do(v.sum())
+			}
 			r.joinAll(r.start(got.recv(peer, 0)), r.start(v.send(peer, 0)))
 		}
 		if r.rank == 0 {
@@ -199,6 +209,7 @@ func TestGraphOfItsOwnMemory(t *testing.T) {
 
 // torch frees its cache just before a capture, so a peer's mapping is often closed during one.
 func TestCleaningUpLeavesACaptureAlone(t *testing.T) {
+	t.Setenv("GOCCL_REGISTER_ALL", "1")
 	job{processes: 2}.run(t, func(r *rank) {
 		v, old, brief := r.vector(plain, large, 1), r.vector(plain, 16*large, 1), r.connect()
 		time.Sleep(time.Duration(r.rank) * 300 * time.Millisecond) // so that rank 1 leads
@@ -230,12 +241,10 @@ func TestDestroyWhileAGraphLives(t *testing.T) {
 		g.replay(r.stream)
 		v.is(2)
 		r.reconnect()
-		if r.rank == 0 { // Even a replay with no peer ends.
-			g.replay(r.stream)
-			v.is(2)
-		}
-		g.destroy()
 		r.do(v.sum())
 		v.is(4)
+		if r.rank == 0 { // Even a replay with no peer ends.
+			r.wantTrap(func() { g.replay(r.stream) })
+		}
 	})
 }

@@ -153,6 +153,7 @@ func TestPeersEveryCollectiveProtocolAndAlgorithm(t *testing.T) {
 
 // This one is short enough for `make sanitize-gpu`.
 func TestPeersBriefly(t *testing.T) {
+	t.Setenv("GOCCL_REGISTER_ALL", "1")
 	for name, j := range map[string]job{"threads": {processes: 1, threads: 3}, "processes": {processes: 2}} {
 		t.Run(name, func(t *testing.T) {
 			j.overPeers(t, func(r *rank) {
@@ -207,6 +208,7 @@ func TestPeersRandomCollectives(t *testing.T) {
 
 // This has a process on every GPU, or two on the only one.
 func TestPeersBetweenProcesses(t *testing.T) {
+	t.Setenv("GOCCL_REGISTER_ALL", "1")
 	job{processes: min(max(countGPUs(), 2), 16)}.overPeers(t, func(r *rank) {
 		shared := rand.New(rand.NewPCG(5, 0))
 		for _, m := range []memory{pooled, plain} {
@@ -356,10 +358,12 @@ func TestPeersAbortAndDisagreement(t *testing.T) {
 				} else if r.rank == 0 && aborter == 0 {
 					r.Abort()
 				}
-				if r.finish(); r.rank != 2 && r.Err() == nil {
-					t.Error("a stream went on before its error was set")
-				}
 				r.wantFailure(failure)
+				if r.rank == 1 {
+					r.wantHeld()
+				}
+				r.Revoke()
+				r.finish()
 				r.reconnect()
 			}
 		}
@@ -367,6 +371,7 @@ func TestPeersAbortAndDisagreement(t *testing.T) {
 }
 
 func TestPeersKill(t *testing.T) {
+	t.Setenv("GOCCL_REGISTER_ALL", "1")
 	job{processes: 2, victim: 2}.overPeers(t, func(r *rank) {
 		v := r.vector(plain, 1<<20, 0)
 		for range 3 {
@@ -379,9 +384,9 @@ func TestPeersKill(t *testing.T) {
 		}
 		start := time.Now()
 		_ = r.Do(r.Context(), r.onStream(v.sum()))
-		r.finish()
-		r.note("the stream was released after %v", time.Since(start).Round(time.Millisecond))
 		r.wantFailure(core.ErrRankLost, "rank 1")
+		r.note("the error came after %v", time.Since(start).Round(time.Millisecond))
+		r.wantHeld()
 	})
 }
 

@@ -87,10 +87,10 @@ func TestRailsKill(t *testing.T) {
 			if i == 2 && r.rank == 1 { // while the others' kernels read its memory
 				die()
 			}
-			r.finish()
+			r.settle()
 		}
-		r.finish()
 		r.wantFailure(core.ErrRankLost, "rank 1 (host")
+		r.wantHeld()
 		r.Abort()
 	})
 }

@@ -27,3 +27,12 @@ func (s Stream) Mirror(values []int32, exportable bool) (buffer core.Buffer, fet
 	s.upload(addr, bytes)
 	return core.CUDAMemory(unsafe.Pointer(addr), len(values), core.Int32), func() { copy(bytes, s.download(addr, len(bytes))) }
 }
+
+// Idle reports whether the stream has no work left, or the context has faulted.
+func (s Stream) Idle() bool {
+	const notReady = 600
+	return try("cuStreamQuery", s.handle) != notReady
+}
+
+// Faulted reports whether a kernel has trapped.
+func (s Stream) Faulted() bool { return try("cuStreamQuery", s.handle) == launchFailed }

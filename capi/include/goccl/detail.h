@@ -15,6 +15,7 @@ namespace detail {
 #ifdef INLINE
 #error "include goccl_device.h before defining INLINE"
 #endif
+#include "hold.h"
 #include "move.h"
 #undef INLINE
 #undef EACH_LANE
@@ -76,6 +77,7 @@ struct Status {
   volatile u64 accepted;  // parcels that have reached the host, in the inbox or not
   volatile u64 draining;  // the count that a kernel may be bringing to their windows, or 0
   Queue* volatile inbox;
+  HoldState* volatile holdState;
 };
 
 // Drain is in the GPU's memory.
@@ -98,6 +100,12 @@ GOCCL_INLINE bool await(Status* status, int whom, Ready ready) {
   }
   if (told) status->awaited = 0, status->resumed = 1;
   return true;
+}
+
+// Passes on the result of a wait in a program's kernel. The kernel may ignore a failure, so it is first held here.
+GOCCL_INLINE bool heldUnless(bool ok, Status* status) {
+  if (!ok) holdStream({status->holdState, 0});
+  return ok;
 }
 
 // Runs f on a block's first thread, between barriers, and gives all threads its result.

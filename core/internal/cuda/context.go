@@ -184,6 +184,10 @@ func (c *context) DestroyStream(s Stream) error {
 	return check("cuStreamDestroy", C.gocclStreamDestroy(C.Object(s)))
 }
 
+func (c *context) SynchronizeStream(s Stream) error {
+	return check("cuStreamSynchronize", C.gocclStreamSynchronize(C.Object(s)))
+}
+
 func (c *context) NewEvent() (Event, error) {
 	const disableTiming = 2
 	var e C.Object

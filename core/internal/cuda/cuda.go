@@ -150,6 +150,8 @@ type Context interface {
 	// NewStream returns a stream that does not synchronise with the default one.
 	NewStream() (Stream, error)
 	DestroyStream(Stream) error
+	// SynchronizeStream waits for a stream's work.
+	SynchronizeStream(Stream) error
 	NewEvent() (Event, error)
 	DestroyEvent(Event) error
 	// Record and Await make an edge inside a capture, unless external is set: then they act at every replay.

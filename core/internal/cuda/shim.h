@@ -84,6 +84,7 @@ typedef struct {
   X(MemHostUnregister, , (void* host), (host))                                                                     \
   X(StreamCreate, , (Object * stream, unsigned flags), (stream, flags))                                            \
   X(StreamDestroy, _v2, (Object stream), (stream))                                                                 \
+  X(StreamSynchronize, , (Object stream), (stream))                                                                \
   X(StreamGetCtx, , (Object stream, Object * context), (stream, context))                                          \
   X(StreamWaitEvent, , (Object stream, Object event, unsigned flags), (stream, event, flags))                      \
   X(StreamGetCaptureInfo, _v2, (Object stream, int* status, uint64_t* id, Object* graph, void* nodes, size_t* n),  \

@@ -10,6 +10,7 @@ import (
 	"time"
 	"unsafe"
 
+	"goccl/internal/clock"
 	"golang.org/x/sys/unix"
 )
 
@@ -66,8 +67,8 @@ func (p *pause) waitOn(c *Comm, idle func() bool) error {
 	}
 	defer c.leave()
 	limit := longestDoze
-	if deadline, ok := p.ctx.Deadline(); ok {
-		if limit = min(limit, time.Until(deadline)); limit <= 0 {
+	if left, ok := clock.Remaining(p.ctx); ok {
+		if limit = min(limit, left); limit <= 0 {
 			return context.DeadlineExceeded
 		}
 	}

@@ -39,23 +39,26 @@ type flag struct{ value, released atomic.Uint32 }
 type cell struct {
 	ready, done    flag
 	filled, served flag          // staging: steps run by this rank, and by the leader
+	delivered      flag          // the output has been copied out of the bounce buffer
 	active         atomic.Uint32 // kernels of this call may be running
 	replayed       atomic.Uint32 // set by each replay, cleared by the watchdog
 	failed         atomic.Uint32 // in the zero name's cell only: a rank that aborted, plus one
-	_              [4]byte
+	stopped        atomic.Uint32 // the slot's own rank has failed
 	stamp          kernels.Stamp // of the leader's kernels, if this rank is traced
 }
 
 const (
-	readyAt    = cuda.Ptr(unsafe.Offsetof(cell{}.ready))
-	doneAt     = cuda.Ptr(unsafe.Offsetof(cell{}.done))
-	filledAt   = cuda.Ptr(unsafe.Offsetof(cell{}.filled))
-	servedAt   = cuda.Ptr(unsafe.Offsetof(cell{}.served))
-	activeAt   = cuda.Ptr(unsafe.Offsetof(cell{}.active))
-	replayedAt = cuda.Ptr(unsafe.Offsetof(cell{}.replayed))
-	failedAt   = cuda.Ptr(unsafe.Offsetof(cell{}.failed))
-	beganAt    = cuda.Ptr(unsafe.Offsetof(cell{}.stamp))
-	endedAt    = beganAt + 8
+	readyAt     = cuda.Ptr(unsafe.Offsetof(cell{}.ready))
+	doneAt      = cuda.Ptr(unsafe.Offsetof(cell{}.done))
+	filledAt    = cuda.Ptr(unsafe.Offsetof(cell{}.filled))
+	servedAt    = cuda.Ptr(unsafe.Offsetof(cell{}.served))
+	deliveredAt = cuda.Ptr(unsafe.Offsetof(cell{}.delivered))
+	stoppedAt   = cuda.Ptr(unsafe.Offsetof(cell{}.stopped))
+	activeAt    = cuda.Ptr(unsafe.Offsetof(cell{}.active))
+	replayedAt  = cuda.Ptr(unsafe.Offsetof(cell{}.replayed))
+	failedAt    = cuda.Ptr(unsafe.Offsetof(cell{}.failed))
+	beganAt     = cuda.Ptr(unsafe.Offsetof(cell{}.stamp))
+	endedAt     = beganAt + 8
 )
 
 // block is a run of elements, as its owner describes it.
@@ -64,6 +67,8 @@ type block struct {
 	count      int
 	allocation uint64 // the driver's id, which tells this allocation from others that had its export
 	export     int    // an index in the owner's exports, private or mail
+
+	unregistered bool // it is exported, but another process may map it only while a call lasts
 }
 
 const (

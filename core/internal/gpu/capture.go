@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -14,7 +15,8 @@ type capture struct {
 	thread   int
 	alive    func() bool
 	mappings map[*mapping]bool
-	previous ref // the last collective
+	order    order
+	replayed cuda.Event // follows the communicator's nodes in the latest replay that has been launched
 
 	// The driver cannot see that one stream's flags release another's, and might order a graph's branches against
 	// them. So all of the communicator's nodes form one chain, which ends at tail, on stream last.
@@ -39,7 +41,16 @@ func (c *Comm) captureOf(d *device, info cuda.Capture) (*capture, error) {
 	if err != nil {
 		return nil, err
 	}
-	graph := &capture{id: info.ID, thread: unix.Gettid(), alive: alive, tail: tail, mappings: map[*mapping]bool{}}
+	replayed, err := d.NewEvent()
+	if err != nil {
+		return nil, err
+	}
+	if c.afterRelease == 0 {
+		if c.afterRelease, err = d.NewEvent(); err != nil {
+			return nil, err
+		}
+	}
+	graph := &capture{id: info.ID, thread: unix.Gettid(), alive: alive, tail: tail, replayed: replayed, mappings: map[*mapping]bool{}}
 	c.captures[info.ID] = graph
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -58,7 +69,9 @@ func (c *Comm) begin(d *device, graph *capture, s cuda.Stream) error {
 	switch {
 	case graph == nil:
 		d.mark(c, s)
-	case graph.started && !graph.last.Same(s):
+	case !graph.started:
+		return d.Await(s, c.afterRelease, true)
+	case !graph.last.Same(s):
 		return d.Await(s, graph.tail, false)
 	}
 	return nil
@@ -69,7 +82,7 @@ func (g *capture) end(d *device, s cuda.Stream) error {
 		return nil
 	}
 	g.last, g.started = s, true
-	return d.Record(s, g.tail, false)
+	return cmp.Or(d.Record(s, g.replayed, true), d.Record(s, g.tail, false))
 }
 
 // dropGraphs frees what destroyed graphs held. A slot waits for its leader's graph too, which writes its flags.
@@ -80,6 +93,7 @@ func (c *Comm) dropGraphs(d *device) {
 				mapped.graphs--
 			}
 			_ = d.DestroyEvent(graph.tail)
+			_ = d.DestroyEvent(graph.replayed)
 			delete(c.captures, id)
 		}
 	}

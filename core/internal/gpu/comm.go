@@ -14,7 +14,9 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/hold"
 	"goccl/core/internal/gpu/peer"
+	"goccl/internal/clock"
 )
 
 // Knows reports whether the CUDA driver is loaded in this process and knows addr. It never loads the driver.
@@ -43,6 +45,10 @@ type Params struct {
 	Err         func() error
 	Log         *zap.Logger
 
+	HoldLimit   time.Duration // how long a failed call holds its stream before it traps
+	Registry    *Registry
+	RegisterAll bool // all memory counts as registered
+
 	Peers        peer.Options
 	TopologyFile string
 	RanksInARow  int // on each host; zero if they are placed in another way, or may not read each other's memory
@@ -63,6 +69,7 @@ type Comm struct {
 
 	hasLocalPeer bool
 	witnesses    witnesses
+	holds        *hold.Controller
 
 	binding sync.Mutex
 	device  atomic.Pointer[device] // nil until the first call
@@ -79,7 +86,7 @@ type Comm struct {
 	led      uint64        // the last collective whose lead is in it
 	first    *call.Waiting // while it waits to learn the others' GPUs
 	mailUsed uint32        // a bit for each mailbox
-	noticed  time.Time     // when Waiting first saw that another rank had aborted
+	noticed  clock.Time    // when Waiting first saw that another rank had aborted
 	closed   bool
 	freed    bool // the board is unmapped
 
@@ -88,25 +95,31 @@ type Comm struct {
 	// The device's mu guards the rest.
 	tenant    Tenant // or nil
 	seq       uint64
-	previous  ref // the last eager collective
-	verdict   cuda.Ptr
+	order     order
+	verdict   cuda.Ptr // two words, which gates set to refusal: one for a leader's kernels, and one for deliveries
 	refusal   uint64
 	segments  [maxSlots / segmentSlots]cuda.Ptr // zero until pinned
 	mailAddrs [maxRanks]cuda.Ptr
 	markers   map[cuda.Stream]cuda.Event // each follows all eager work of this communicator on its stream
 	idle      bool                       // every marker has been seen reached
-	captures  map[uint64]*capture
-	pins      pins // for stamps
-	exports   exports
-	imports   imports
-	stuck     time.Time // since when a replay has been waiting, after Close
+
+	streamsKeepUp bool // with the hosts, at the last call that was mapped for its duration
+
+	captures map[uint64]*capture
+	pins     pins // for stamps and holds
+	exports  exports
+	imports  imports
+	stuck    clock.Time // since when a replay has been waiting, after Close
+
+	afterRelease  cuda.Event  // every graph begins by waiting for it; see trapLaterReplays
+	releaseStream cuda.Stream // on which it is recorded
 }
 
 // New makes no driver call and touches no page of the board: the first call binds a GPU.
 func New(p Params) *Comm { return thisProcess.newComm(p) }
 
 func (pr *process) newComm(p Params) *Comm {
-	c := &Comm{params: p, process: pr}
+	c := &Comm{params: p, process: pr, holds: hold.New(p.HoldLimit, p.Log)}
 	if p.Board == nil {
 		c.relay = new(relay)
 	} else {
@@ -126,17 +139,19 @@ func (pr *process) newComm(p Params) *Comm {
 
 // NewOver returns New for a process of its own, whose driver is a double.
 func NewOver(driver cuda.Driver) func(Params) *Comm {
-	return (&process{load: func() (cuda.Driver, error) { return driver, nil }}).newComm
+	return (&process{load: func() (cuda.Driver, error) { return driver, nil }, sizes: usualSizes}).newComm
 }
 
 func (c *Comm) isLocal(rank int) bool { return c.local>>rank&1 != 0 }
+
+var errDestroyed error = fault.New(fault.InvalidUsage, "the communicator has been destroyed")
 
 // enter keeps the communicator from being freed until leave.
 func (c *Comm) enter() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
-		return fault.New(fault.InvalidUsage, "the communicator has been destroyed")
+		return errDestroyed
 	}
 	c.users++
 	return nil
@@ -161,9 +176,11 @@ func (c *Comm) freeIfUnbound() bool {
 	return true
 }
 
-// Close follows Abort, or the end of every call. What the GPU or a graph may still use is freed in the background.
+// Close follows Abort, or the end of every call, and releases the streams. What the GPU or a graph may still use is freed in the background.
 func (c *Comm) Close() {
 	const patience = 20 * time.Millisecond // for streams that have all but finished
+	c.ReleaseStreams()
+	c.holds.ReleaseEager()
 	c.witnesses.close(c.params.Err())
 	c.mu.Lock()
 	c.closed = true

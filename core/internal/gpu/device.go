@@ -16,13 +16,20 @@ var pageSize = os.Getpagesize()
 
 // process holds the GPUs in use. Tests make several, over a double of the driver.
 type process struct {
-	load func() (cuda.Driver, error)
+	load  func() (cuda.Driver, error)
+	sizes sizes
 
 	mu      sync.Mutex
 	devices map[int]*device
 }
 
-var thisProcess = &process{load: cuda.Load}
+// sizes are the bytes of GPU memory through which a process moves what others cannot map. Replays come at times that no host
+// knows, so graphs have memory of their own.
+type sizes struct{ bounce, graphBounce, pool, graphPool int }
+
+var usualSizes = sizes{bounce: 32 << 20, graphBounce: 8 << 20, pool: 36 << 20, graphPool: 12 << 20}
+
+var thisProcess = &process{load: cuda.Load, sizes: usualSizes}
 
 // device is what a process's communicators on one GPU share. It lives while any of them does.
 type device struct {
@@ -30,6 +37,7 @@ type device struct {
 	driver     cuda.Driver
 	ordinal    int
 	properties cuda.Properties
+	sizes      sizes
 	users      int                // the process's mu guards this
 	sweeps     chan chan struct{} // asks the janitor for a sweep; it closes the inner channel when done
 	stopped    chan struct{}      // the janitor closes this
@@ -56,17 +64,19 @@ type device struct {
 	marks     []mark
 	pool      pool
 	graphPool pool
+	bounce    bounceBuffer
 
 	peerModule    cuda.Module // loaded when a communicator first needs it
 	peerFunctions []cuda.Function
 
 	// Scratch space, so that a call allocates nothing.
-	plan   plan
-	batch  batch
-	ops    []cuda.FlagOp
-	gate   kernels.Gate
-	signal kernels.Signal
-	stamps kernels.Stamps
+	plan     plan
+	batch    batch
+	ops      []cuda.FlagOp
+	gate     kernels.Gate
+	signal   kernels.Signal
+	guarding kernels.Guard
+	stamps   kernels.Stamps
 }
 
 // acquire returns the GPU that locate names.
@@ -89,7 +99,7 @@ func (p *process) acquire(locate func(cuda.Driver) (int, error)) (*device, error
 		if p.devices == nil {
 			p.devices = map[int]*device{}
 		}
-		p.devices[ordinal] = d
+		d.sizes, p.devices[ordinal] = p.sizes, d
 		p.introduce()
 		fault.Go(d.failAll, func() { d.janitor(p) })
 	}

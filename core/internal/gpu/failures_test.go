@@ -144,14 +144,15 @@ func TestAbortStopsAnEnqueuedKernel(t *testing.T) {
 	ranks[0].failAlone(errStop)
 	ranks[0].Finish(ranks[0].stream)
 	resume()
-	ranks[1].expect(theirs, 1)
-	mine.is(t, 1)
+	w.eventually("rank 1's stream is held", ranks[1].holds.Holding)
 	// No news reaches rank 1. It must not take the call for done, and must fail by itself.
 	w.eventually("rank 1 fails", func() bool { ranks[1].Waiting(nil); return ticket.Done() })
 	w.wantError(ticket.Wait(t.Context()), fault.Aborted, "rank 0")
+	ranks[1].expect(theirs, 1)
+	mine.is(t, 1)
 }
 
-// The leader's stream has run past the refused kernel, and no news has come.
+// The leader's stream has reached the refused kernel, and no news has come.
 func TestALeaderLearnsOfAnAbortWhenItAsks(t *testing.T) {
 	w := newWorld(t, 2, false)
 	ranks := w.connect()
@@ -161,7 +162,7 @@ func TestALeaderLearnsOfAnAbortWhenItAsks(t *testing.T) {
 	ranks[0].failAlone(errStop)
 	ranks[0].Finish(ranks[0].stream)
 	resume()
-	ranks[1].Finish(ranks[1].stream)
+	w.eventually("rank 1's stream is held", ranks[1].holds.Holding)
 	ranks[1].Check()
 	w.wantError(ranks[1].params.Err(), fault.Aborted, "rank 0")
 }
@@ -210,7 +211,7 @@ func TestAContextEndsABlockedRun(t *testing.T) {
 	r := w.connect()[0]
 	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Millisecond)
 	defer cancel()
-	w.wantError(Run(ctx, r.requests([]*call.Call{r.vector(10, true, 0).sum()})), fault.Timeout)
+	w.wantError(Run(ctx, r.requests([]*call.Call{r.vector(large, true, 0).sum()})), fault.Timeout)
 	w.wantError(r.failure.Err(), fault.Timeout)
 }
 

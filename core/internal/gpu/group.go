@@ -10,6 +10,7 @@ import (
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/trace"
+	"goccl/internal/clock"
 )
 
 // Request is one call of a group.
@@ -82,6 +83,7 @@ type group struct {
 	items   []item
 	blocks  []block // of the items' lists
 	stalled []*Comm
+	extents []extent
 
 	blocking bool // it is joined at once
 }
@@ -95,9 +97,12 @@ type item struct {
 	comm    *Comm
 	span    *trace.Span
 	lists   []block // as on the board
-	staged  bool    // another process could not reach some block
+	staged  bool    // another process could not use some block where it is
+	number  uint64  // among the communicator's CUDA calls
 	capture cuda.Capture
 	ref     ref // zero until posted
+
+	blocking, independent bool // as its group is
 
 	transfer *transfer // in its place, if the call is relayed
 	flight   flight    // or if it is a collective over peer memory
@@ -109,7 +114,7 @@ func (g *group) start(ctx context.Context, requests []Request) error {
 		if err := r.Comm.enter(); err != nil {
 			return err
 		}
-		g.items = append(g.items, item{Call: *r.Call, comm: r.Comm, span: r.Span})
+		g.items = append(g.items, item{Call: *r.Call, comm: r.Comm, span: r.Span, number: r.Comm.holds.Number(), blocking: g.blocking})
 	}
 	if err := chooseWays(ctx, requests); err != nil {
 		return err
@@ -118,6 +123,10 @@ func (g *group) start(ctx context.Context, requests []Request) error {
 		if err := g.prepare(&g.items[i]); err != nil {
 			return err
 		}
+	}
+	independent := g.independent()
+	for i := range g.items {
+		g.items[i].independent = independent
 	}
 	if err := g.startRelayed(); err != nil {
 		return err
@@ -150,6 +159,9 @@ func (g *group) prepare(it *item) error {
 	c, d := it.comm, it.comm.device.Load()
 	err := g.enter(d)
 	if err != nil {
+		return err
+	}
+	if err = c.attachHolds(d); err != nil {
 		return err
 	}
 	if it.capture, err = d.Capturing(cuda.Stream(it.Stream)); err != nil {
@@ -218,7 +230,7 @@ func (g *group) abandon(err error) error {
 	for i := range g.items {
 		g.items[i].comm.params.Fail(err)
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), 2*kernels.Longest)
+	ctx, cancel := clock.WithTimeout(context.Background(), 2*kernels.Longest)
 	defer cancel()
 	for i := range g.items {
 		if r := g.items[i].ref; r.op != nil {

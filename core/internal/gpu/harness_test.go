@@ -21,8 +21,8 @@ import (
 	"goccl/core/internal/reduce"
 )
 
-// Small pools give small calls several rounds.
-func init() { poolBytes, graphPoolBytes = 48<<10, 40<<10 }
+// Small pools give small calls several rounds, and a vector of large elements does not fit the bounce buffer.
+var smallSizes = sizes{bounce: 64 << 10, graphBounce: 32 << 10, pool: 48 << 10, graphPool: 40 << 10}
 
 const patience = 30 * time.Second
 
@@ -51,6 +51,8 @@ type rank struct {
 	failure  fault.Latch
 	deaf     atomic.Bool // it gets no news of other ranks' failures
 	unmapped atomic.Bool
+
+	keepsHolding atomic.Bool // its program never looks for a failure
 }
 
 // newWorld checks in the end that closing every communicator gives everything back.
@@ -63,7 +65,7 @@ func newWorld(t *testing.T, processes int, oneQueue bool) *world {
 	for range processes {
 		p := w.gpu.NewProcess()
 		p.OneQueue = oneQueue
-		library := &process{load: func() (cuda.Driver, error) { return p, nil }}
+		library := &process{load: func() (cuda.Driver, error) { return p, nil }, sizes: smallSizes}
 		w.apps = append(w.apps, &app{Process: p, library: library})
 	}
 	t.Cleanup(func() {
@@ -83,7 +85,8 @@ func newWorld(t *testing.T, processes int, oneQueue bool) *world {
 	return w
 }
 
-// connect makes a communicator with a rank in each of the given processes, or by default in all.
+// connect makes a communicator with a rank in each of the given processes, or by default in all. All memory counts as
+// registered, except in tests that have "unregistered" in their names.
 func (w *world) connect(processes ...int) []*rank {
 	if processes == nil {
 		for i := range w.apps {
@@ -102,8 +105,9 @@ func (w *world) connect(processes ...int) []*rank {
 		r := &rank{app: w.apps[process], w: w, rank: i, peers: ranks, stream: w.apps[process].Stream()}
 		r.Comm = r.library.newComm(Params{
 			Rank: i, Size: len(ranks), Local: func(other int) bool { return processes[other] == process },
-			Board: memory, Fail: r.fail, Err: r.failure.Err, Log: zap.NewNop(),
-			Unmap: func() { w.must(unix.Munmap(memory)); r.unmapped.Store(true) },
+			Board: memory, Fail: r.fail, Err: r.failure.Err, Log: zap.NewNop(), HoldLimit: patience, Registry: new(Registry),
+			RegisterAll: !strings.Contains(w.Name(), "unregistered"),
+			Unmap:       func() { w.must(unix.Munmap(memory)); r.unmapped.Store(true) },
 		})
 		ranks[i] = r
 	}
@@ -111,7 +115,7 @@ func (w *world) connect(processes ...int) []*rank {
 	return ranks
 }
 
-// fail ends the communicator on every rank that listens.
+// fail ends the communicator on every rank that listens. Each then releases its streams, as a program that aborts does.
 func (r *rank) fail(err error) {
 	r.failAlone(err)
 	for _, peer := range r.peers {
@@ -124,6 +128,9 @@ func (r *rank) fail(err error) {
 func (r *rank) failAlone(err error) {
 	r.failure.Set(err)
 	r.Abort(func(other int) bool { return r.peers[other].killed.Load() })
+	if !r.keepsHolding.Load() {
+		r.ReleaseStreams()
+	}
 }
 
 func (r *rank) kill() {
@@ -277,10 +284,17 @@ func (r *rank) expect(v vector, want int32) {
 	v.is(r.w.T, want)
 }
 
-// eitherMemory runs a test with memory that can be exported, and with memory that must be staged.
+// eitherMemory runs a test with memory that stays mapped, memory that may be mapped only during a call, and memory that must be
+// staged.
 func eitherMemory(t *testing.T, test func(t *testing.T, private bool)) {
 	t.Run("mapped", func(t *testing.T) { test(t, false) })
+	t.Run("unregistered", func(t *testing.T) { test(t, false) })
 	t.Run("staged", func(t *testing.T) { test(t, true) })
 }
 
-const large = 30_000 // elements that are too many for a mailbox, or for one round
+// hostsWait reports whether, under eitherMemory, a join of a large call waits until the peer has made it too.
+func hostsWait(t *testing.T, private bool) bool {
+	return private || strings.Contains(t.Name(), "unregistered")
+}
+
+const large = 30_000 // elements that are too many for a mailbox, for the bounce buffer, or for one round

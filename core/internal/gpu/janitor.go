@@ -4,9 +4,8 @@ import (
 	"slices"
 	"time"
 
-	"go.uber.org/zap"
-
 	"goccl/core/internal/fault"
+	"goccl/internal/clock"
 )
 
 const (
@@ -125,7 +124,9 @@ func (d *device) collect() int {
 func (d *device) calm() bool { return d.calmWith(func(c *Comm) bool { return c.drained(d) }) }
 
 func (d *device) calmWith(drained func(*Comm) bool) bool {
-	busy := func(c *Comm) bool { return c.replaying() || !drained(c) || c.tenant != nil && c.tenant.Busy() }
+	busy := func(c *Comm) bool {
+		return c.replaying() || c.holds.Holding() || !drained(c) || c.tenant != nil && c.tenant.Busy()
+	}
 	return len(d.marks) == 0 && !d.flying() && !slices.ContainsFunc(d.comms, busy)
 }
 
@@ -154,7 +155,7 @@ func (c *Comm) drained(d *device) bool {
 	return all
 }
 
-// watchOrphans releases graphs that are replayed after their communicator was closed, if their peers do not come.
+// watchOrphans traps a graph that is replayed after its communicator was closed, if its peers do not come.
 func (c *Comm) watchOrphans() {
 	c.mu.Lock()
 	stuck := c.closed && c.replaying() &&
@@ -163,12 +164,11 @@ func (c *Comm) watchOrphans() {
 	c.mu.Unlock()
 	switch {
 	case !stuck:
-		c.stuck = time.Time{}
+		c.stuck = clock.Time{}
 	case c.stuck.IsZero():
-		c.stuck = time.Now()
-	case time.Since(c.stuck) > orphanLimit && !c.aborted.Load():
-		c.params.Log.Error("a CUDA graph was replayed after its communicator was destroyed; its calls do nothing",
-			zap.Int("rank", c.params.Rank))
+		c.stuck = clock.Now()
+	case clock.Since(c.stuck) > orphanLimit && !c.aborted.Load():
+		c.holds.TrapReplays()
 		c.Abort(func(int) bool { return false })
 	}
 }
@@ -193,6 +193,7 @@ func (c *Comm) dispose(d *device) {
 		return o.comm == c
 	})
 	d.joins = slices.DeleteFunc(d.joins, func(r ref) bool { return r.op.comm == c })
+	d.bounce.forget(c)
 	c.mu.Lock()
 	c.freed = true
 	c.reap()
@@ -220,9 +221,11 @@ func (c *Comm) dispose(d *device) {
 	if c.verdict != 0 {
 		_ = d.Free(c.verdict)
 	}
-	c.pins.free(d)
-	if c.relay.dispose(d); c.peers != nil {
-		c.peers.Close()
+	c.relay.dispose(d)
+	if c.peers != nil {
+		c.peers.Close() // This waits for its kernels, the last of which may still be leaving its hold.
 	}
+	c.disposeHolds(d)
+	c.pins.free(d)
 	c.params.Unmap()
 }

@@ -3,13 +3,13 @@ package gpu
 import (
 	"cmp"
 	"slices"
-	"time"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/reduce"
+	"goccl/internal/clock"
 )
 
 // launch is a leader's first step, and its only one unless some member stages.
@@ -35,7 +35,7 @@ func (d *device) launch(o *op, stream cuda.Stream) (bool, error) {
 		return false, nil
 	}
 	if stagers := c.stagers(&d.plan); stagers != 0 {
-		return d.beginStaging(o, members, stagers)
+		return d.launchOutOfReach(o, members, stagers)
 	}
 	if ok, err := d.reachAll(o, stream, 0); !ok {
 		return false, err
@@ -54,6 +54,22 @@ func (d *device) launch(o *op, stream cuda.Stream) (bool, error) {
 		}
 	}
 	return true, d.finish(o, members, stream)
+}
+
+// launchOutOfReach is launch for a call in which some members' memory cannot stay mapped.
+func (d *device) launchOutOfReach(o *op, members []name, stagers uint64) (bool, error) {
+	if !d.mayMapTransiently(o, members) {
+		return d.beginStaging(o, members, stagers)
+	}
+	if o.dueSince.IsZero() {
+		o.dueSince = clock.Now()
+	}
+	if c := o.comm; d.nothingWaits(o) && (c.streamsKeepUp || c.board.allReady(members)) {
+		return d.launchTransient(o, members)
+	} else if clock.Since(o.dueSince) < transientWithin {
+		return false, nil
+	}
+	return d.beginStaging(o, members, stagers)
 }
 
 // soloBytes is the most in a call that takes one kernel rather than three. That kernel is one block, since each block would have to
@@ -123,12 +139,12 @@ func (d *device) reachAll(o *op, stream cuda.Stream, stagers uint64) (ok bool, e
 // exited, and the watchdog is about to say so.
 func (o *op) unreachable(rank int, err error) error {
 	if o.giveUp.IsZero() {
-		o.giveUp = time.Now().Add(fault.VerdictDelay)
+		o.giveUp = clock.Now().Add(fault.VerdictDelay)
 		o.comm.mu.Lock()
 		o.suspect = 1 << rank
 		o.comm.mu.Unlock()
 	}
-	if time.Now().Before(o.giveUp) {
+	if clock.Now().Before(o.giveUp) {
 		return nil
 	}
 	return fault.Wrap(fault.CUDA, err, "cannot map the CUDA memory of rank %d", rank)
@@ -198,7 +214,8 @@ func (d *device) finishWith(o *op, members []name, stream cuda.Stream, launch fu
 	c := o.comm
 	// Once the flags are up, members reuse their entries. So copy what is needed of them first.
 	var order [maxRanks]name
-	d.signal.Count = 0
+	d.signal.Reset()
+	d.signal.Hold = o.holdOn(d, stream)
 	add := func(n name) {
 		order[d.signal.Count] = n
 		d.signal.Add(c.flags(n)+doneAt, c.board.entry(n).value)
@@ -215,7 +232,7 @@ func (d *device) finishWith(o *op, members []name, stream cuda.Stream, launch fu
 	for i, value := range d.signal.Values[:d.signal.Count] {
 		c.board.entry(order[i]).launched.CompareAndSwap(value-1, value)
 	}
-	o.settled, o.isSettled = stream, true
+	o.settleOn(stream)
 	d.settle(o)
 	return nil
 }

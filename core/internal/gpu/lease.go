@@ -37,8 +37,14 @@ func (c *Comm) Lease(t Tenant, locate func(cuda.Driver) (int, error)) (*Lease, e
 	if err != nil {
 		return nil, err
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	var s session
+	defer s.leave()
+	if err := s.enter(d); err != nil {
+		return nil, err
+	}
+	if err := c.attachHolds(d); err != nil {
+		return nil, err
+	}
 	c.tenant = t
 	return &Lease{c, d}, nil
 }

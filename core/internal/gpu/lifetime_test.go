@@ -72,7 +72,7 @@ func TestCommunicatorsShareOnePool(t *testing.T) {
 		r.join(tickets...)
 		r.expect(v, 2)
 	})
-	if added := w.gpu.Allocated() - 2*4*10*large; added > 2*(poolBytes+1024) {
+	if added := w.gpu.Allocated() - 2*4*10*large; added > 2*(smallSizes.pool+1024) {
 		t.Errorf("two processes hold %d bytes", added)
 	}
 }
@@ -172,12 +172,7 @@ func TestWatchdogSeesReplays(t *testing.T) {
 		t.Error("each replay must have one id of its own")
 	}
 	r.fail(errStop)
-	for range 3 { // An abort releases later replays too.
-		for i, r := range ranks {
-			graphs[i].Replay(r.stream)
-			r.expect(vectors[i], 2)
-		}
-	}
+	r.expect(vectors[0], 2)
 }
 
 func TestCloseWhileAGraphLives(t *testing.T) {
@@ -192,7 +187,8 @@ func TestCloseWhileAGraphLives(t *testing.T) {
 	}
 	ranks[0].expect(vectors[0], 2)
 	graphs[0].Replay(ranks[0].stream) // alone, and with no watchdog
-	w.each(ranks[:1], func(r *rank) { r.expect(vectors[0], 2) })
+	ranks[0].Do(ranks[0].stream, func() { t.Error("work ran behind a replay that had no peer") })
+	w.eventually("the context is faulted", ranks[0].Faulted)
 }
 
 func TestCapturedOnOneRankOnly(t *testing.T) {

@@ -22,7 +22,7 @@ func (c *Comm) describeCall(d *device, it *item) error {
 		}
 		described, err = c.describe(d, what, address(b.Addr), b.Count*blocks*it.Type.Size(), it.capture.ID != 0)
 		described.count = b.Count
-		it.staged = it.staged || described.export == private && c.near != c.everyone
+		it.staged = it.staged || c.outOfReach(described) != 0
 		return described
 	}
 	side := func(what string, s *call.Side, split bool, list int) block {
@@ -82,8 +82,37 @@ func (c *Comm) describe(d *device, what string, addr cuda.Ptr, bytes int, captur
 	}
 	if memory.Exportable && c.near != c.everyone {
 		b.allocation, b.export = memory.ID, c.exports.add(c, d, memory)
+		b.unregistered = b.export != private && !c.params.RegisterAll && !c.params.Registry.has(memory.ID)
 	}
 	return b, nil
+}
+
+// describeOwn exports an allocation of goccl's, which other processes may keep mapped.
+func (c *Comm) describeOwn(d *device, addr cuda.Ptr) (block, error) {
+	memory, err := d.driver.Inspect(addr)
+	if err != nil {
+		return block{}, err
+	}
+	b := block{addr: addr, allocation: memory.ID, export: c.exports.add(c, d, memory)}
+	if b.export == private {
+		return block{}, fault.New(fault.CUDA, "this process cannot share CUDA memory with other ranks' processes")
+	}
+	return b, nil
+}
+
+// staysMapped reports whether another process can map the block, and keep it mapped.
+func (b block) staysMapped() bool { return b.export != private && !b.unregistered }
+
+// outOfReach has a bit for each rank that could not use such a block of this rank's where it is, nor this rank one of theirs.
+func (c *Comm) outOfReach(b block) uint64 {
+	switch {
+	case b.export == private:
+		return c.everyone &^ c.near
+	case b.unregistered:
+		return c.everyone &^ c.local
+	default:
+		return 0
+	}
 }
 
 // exports are this rank's allocations that peers may have mapped.
@@ -139,8 +168,9 @@ func (x *exports) retract(c *Comm, allocation uint64) {
 // imports are the peers' allocations that this rank has mapped.
 type imports struct {
 	open      map[importKey]*mapping
-	stale     []*mapping // retracted, and to be closed when the GPU is calm
-	retracted uint64     // the board's count at the last sweep
+	stale     []*mapping  // retracted, and to be closed when the GPU is calm
+	transient []importKey // those of open that last only for the present call
+	retracted uint64      // the board's count at the last sweep
 }
 
 type importKey struct {
@@ -211,6 +241,9 @@ func (c *Comm) reach(d *device, rank int, b block, graph *capture) (addr cuda.Pt
 		}
 		mapped = &mapping{addr: addr, base: base}
 		c.imports.open[key] = mapped
+		if b.unregistered {
+			c.imports.transient = append(c.imports.transient, key)
+		}
 	}
 	if graph != nil && !graph.mappings[mapped] {
 		graph.mappings[mapped] = true

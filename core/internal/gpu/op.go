@@ -8,6 +8,7 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
+	"goccl/internal/clock"
 )
 
 // op is one of this rank's slots, and the call that is in it.
@@ -22,33 +23,41 @@ type op struct {
 	// These are written with both the device's and the communicator's mu, and read with either.
 	value uint32 // grows when the slot is freed
 	use
+
+	copiesIn, copiesOut []byteCopy // to and from the bounce buffer; guarded by the device's mu
 }
 
 // use is what an op knows about its present call.
 type use struct {
 	stream  cuda.Stream
 	timeout time.Duration
+	number  uint64   // among all of the communicator's CUDA calls
 	capture *capture // nil for an eager call
 	mailbox uint32   // a bit, if this is a send whose data is on the board
 	posted  bool     // a message has looked for its match
 	orphan  bool     // its graph is gone
 	suspect uint64   // ranks whose memory could not be mapped
 
+	bounced  bool // it has a region of the bounce buffer
+	delivers bool // its output must be copied out of that
+
 	// The communicator's mu alone guards these.
 	watchID uint64
 	times   *stamped // if it is traced, for a witness that comes after the slot is reused
 
 	// The device's mu alone guards the rest.
-	pending   bool // this rank has, or may get, steps to enqueue
-	checked   bool
-	previous  ref  // the collective that must finish first
-	follows   bool // the ready flag already follows previous
-	settled   cuda.Stream
-	isSettled bool // later work on settled follows this call
-	steps     uint32
-	fill      cursor
-	drain     cursor
-	giveUp    time.Time
+	pending     bool // this rank has, or may get, steps to enqueue
+	undelivered bool // that copy has yet to be enqueued
+	checked     bool
+	dueSince    clock.Time // when a leader first could have launched, but for unregistered memory
+	previous    ref        // the collective that must finish first
+	follows     bool       // the ready flag already follows previous
+	settled     cuda.Stream
+	isSettled   bool // later work on settled follows this call
+	steps       uint32
+	fill        cursor
+	drain       cursor
+	giveUp      clock.Time
 }
 
 // ref names one call in an op, and outlives it.
@@ -71,16 +80,29 @@ func (o *op) leads() bool    { return name(o.entry.leader.Load()) == o.name }
 func (o *op) launched() bool { return o.comm.board.launched(o.name) }
 func (o *op) done() bool     { return o.cell.done.value.Load() == o.value }
 
+// ended reports whether an eager call is done, and its output is in the caller's buffer.
+func (o *op) ended() bool {
+	return o.done() && (!o.delivers || o.cell.delivered.value.Load() == o.value)
+}
+
+// lastFlag is the flag that tells another stream that the call has ended. In a graph, the chain of nodes covers the delivery.
+func (o *op) lastFlag() cuda.Ptr {
+	if o.delivers && o.capture == nil {
+		return deliveredAt
+	}
+	return doneAt
+}
+
 // finished reports whether an eager call needs this rank's buffers, and its process, no longer.
 func (o *op) finished() bool {
 	if o.mailbox != 0 && (!o.leads() || !o.launched()) {
 		return o.cell.ready.value.Load() == o.value
 	}
-	return o.done()
+	return o.ended()
 }
 
 // unfinished is also true of a finished send that this rank has yet to deliver.
-func (o *op) unfinished() bool { return !o.done() && (o.leads() || !o.finished()) }
+func (o *op) unfinished() bool { return !o.ended() && (o.leads() || !o.finished()) }
 
 // needs has a bit for each rank in the call.
 func (o *op) needs() uint64 {
@@ -96,7 +118,7 @@ func (o *op) precedes(s cuda.Stream) bool { return o.isSettled && o.settled.Same
 // reap frees the slots of eager calls that are done. It needs both locks.
 func (c *Comm) reap() {
 	c.live = slices.DeleteFunc(c.live, func(o *op) bool {
-		if over := o.done() || c.freed && o.finished(); o.pending || !over {
+		if over := o.ended() || c.freed && o.finished(); o.pending || !over {
 			return false
 		}
 		c.recycle(o)

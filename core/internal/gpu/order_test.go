@@ -102,7 +102,7 @@ func TestCommunicatorsInOppositeOrders(t *testing.T) {
 				other.run(b.sum())
 				r.run(a.sum())
 			} else {
-				w.eventually("rank 0 is ahead", func() bool { return private || x[0].History().Until == 1 })
+				w.eventually("rank 0 is ahead", func() bool { return hostsWait(t, private) || x[0].History().Until == 1 })
 				r.join(r.start(a.sum()), other.start(b.sum()))
 			}
 			r.expect(a, 2)
@@ -179,7 +179,7 @@ func TestTagsInAnotherOrder(t *testing.T) {
 					if r.rank != first {
 						w.eventually("the other rank is ahead", func() bool {
 							last, _ := ranks[first].Last()
-							return last.Tag == [2]int32{3, 7}[first] || private && last.Tag != 0
+							return last.Tag == [2]int32{3, 7}[first] || hostsWait(t, private) && last.Tag != 0
 						})
 					}
 					if r.rank == 0 {
@@ -248,8 +248,8 @@ func TestSteadyStateHoldsFewObjects(t *testing.T) {
 			r.run(v.sum())
 			r.Finish(r.stream)
 		}
-		// A board's segment, a verdict, a marker, at most one mapping; the context, module and side stream.
-		if objects := r.Objects(); objects > 7 {
+		// A board's segment, a verdict, a marker, the holds' page, at most one mapping; the context, module and side stream.
+		if objects := r.Objects(); objects > 8 {
 			t.Errorf("rank %d holds %d objects of the driver", r.rank, objects)
 		}
 	})

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"goccl/internal/clock"
 	"golang.org/x/sys/unix"
 )
 
@@ -40,11 +41,11 @@ func (p *pause) wait() error {
 	}
 	spent := now.Sub(p.start)
 	sleep := min(spent/16, cmp.Or(p.longest, longestSleep))
-	if deadline, ok := p.ctx.Deadline(); ok {
-		if !now.Before(deadline) {
+	if left, ok := clock.Remaining(p.ctx); ok {
+		if left <= 0 {
 			return context.DeadlineExceeded
 		}
-		sleep = min(sleep, deadline.Sub(now))
+		sleep = min(sleep, left)
 	}
 	if spent > time.Millisecond && now.Sub(p.asked) > askEvery {
 		p.asked = now
@@ -89,8 +90,8 @@ func (e *event) await(ctx context.Context, busy *atomic.Bool) error {
 	next := e.next
 	e.mu.Unlock()
 	limit := askWithin
-	if deadline, ok := ctx.Deadline(); ok {
-		if limit = min(limit, time.Until(deadline)); limit <= 0 {
+	if left, ok := clock.Remaining(ctx); ok {
+		if limit = min(limit, left); limit <= 0 {
 			return context.DeadlineExceeded
 		}
 	}

@@ -22,6 +22,7 @@ import (
 type flight struct {
 	comm     *Comm
 	seq      uint64 // zero until it is posted
+	number   uint64 // among all of the communicator's CUDA calls
 	launched bool
 	stream   cuda.Stream
 	graph    *capture
@@ -106,9 +107,9 @@ func (c *Comm) fly(s *session, it *item) (err error) {
 	if d.owes(captured) && !c.peers.Assured(f.seq) {
 		return nil
 	}
-	f.comm, f.stream = c, cuda.Stream(it.Stream)
-	r := peer.Request{Call: &it.Call, Seq: f.seq, Captured: captured,
-		In: peer.Export{Index: it.in.export, Allocation: it.in.allocation}, Out: peer.Export{Index: it.out.export, Allocation: it.out.allocation}}
+	f.comm, f.stream, f.number = c, cuda.Stream(it.Stream), it.number
+	r := peer.Request{Call: &it.Call, Seq: f.seq, Captured: captured, In: it.in.forPeers(), Out: it.out.forPeers(),
+		Hold: c.holds.Argument(it.number, captured)}
 	if captured {
 		if f.graph, err = c.captureOf(d, it.capture); err != nil {
 			return err
@@ -137,6 +138,10 @@ func (c *Comm) fly(s *session, it *item) (err error) {
 		return err
 	}
 	return f.graph.end(d, f.stream)
+}
+
+func (b block) forPeers() peer.Export {
+	return peer.Export{Index: b.export, Allocation: b.allocation, Unregistered: b.unregistered}
 }
 
 // flying reports whether some collective's kernel on this GPU may be waiting for another rank.
@@ -199,13 +204,23 @@ func (f flight) join(stream cuda.Stream) error {
 		return err
 	}
 	graph, err := c.captureOf(d, info) // which then needs the board
-	if err == nil {
-		err = c.peers.Join(f.seq, stream)
+	if err != nil {
+		return err
 	}
-	if graph == nil { // So does the stream, until it has passed the wait.
-		d.mark(c, stream)
+	if over, well := c.peers.Outcome(f.seq); over && well {
+		return nil
 	}
-	return err
+	if err := c.begin(d, graph, stream); err != nil {
+		return err
+	}
+	if err := c.peers.Join(f.seq, stream); err != nil {
+		return err
+	}
+	// The kernel says that it has ended before it holds its own stream.
+	if err := d.guard(stream, c.holds.Argument(f.number, graph != nil), c.peers.FinishedAt(), uint32(f.seq)); err != nil {
+		return err
+	}
+	return graph.end(d, stream)
 }
 
 // waitingOnPeers needs c.mu.

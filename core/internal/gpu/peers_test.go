@@ -469,7 +469,8 @@ func TestAGraphThatOutlivesItsPeers(t *testing.T) {
 		graph.Replay(r.stream)
 		if r.expect(v, 2); r.rank == 0 {
 			graph.Replay(r.stream)
-			r.Finish(r.stream)
+			r.Do(r.stream, func() { t.Error("work ran behind a replay that had no peer") })
+			b.eventually("the context is faulted", r.Faulted)
 		}
 	})
 }

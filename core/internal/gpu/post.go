@@ -37,14 +37,11 @@ func (c *Comm) post(s *session, it *item) error {
 	if it.ref = o.ref(); it.span != nil {
 		c.witnessOp(o, it.span)
 	}
+	if c.mayBounce(o, it) {
+		c.bounce(d, o, it)
+	}
 	if collective {
-		previous := &c.previous
-		if graph != nil {
-			previous = &graph.previous
-		}
-		o.previous, *previous = *previous, it.ref
-		p := o.previous.current()
-		o.follows = p == nil || p.precedes(o.stream)
+		o.order().add(o, it.blocking)
 	}
 	// The signal comes first: whoever sees the post may wait for it.
 	if err := c.signalReady(d, o, it); err != nil {
@@ -55,11 +52,18 @@ func (c *Comm) post(s *session, it *item) error {
 	} else {
 		err = c.pairUp(o)
 	}
-	if err == nil && (o.leads() || it.staged && o.mailbox == 0) {
+	if err != nil {
+		return err
+	}
+	if o.leads() && o.bounced {
+		c.unbounce(o, it)
+	}
+	mayStage := it.staged && o.mailbox == 0 && !o.bounced
+	if o.leads() || mayStage || o.undelivered && !it.blocking {
 		o.pending = true
 		d.pending = append(d.pending, o)
 	}
-	return err
+	return nil
 }
 
 func (c *Comm) setUp(d *device) error {
@@ -69,9 +73,11 @@ func (c *Comm) setUp(d *device) error {
 	return c.allocateVerdict(d)
 }
 
+const deliveryVerdictAt = 8
+
 func (c *Comm) allocateVerdict(d *device) (err error) {
 	if c.verdict == 0 {
-		c.verdict, err = d.Alloc(8)
+		c.verdict, err = d.Alloc(deliveryVerdictAt + 8)
 		c.refusal = rand.Uint64() // Unlike whatever the new word holds, so it needs no clearing.
 	}
 	return err
@@ -103,7 +109,8 @@ func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
 		record.Seq, c.led = c.seq, c.seq
 		c.journal.AddLead(call.Lead{Seq: c.seq, By: -time.Duration(trace.Now())}) // ranks of a board share a clock
 	}
-	o.use = use{stream: cuda.Stream(it.Stream), timeout: it.Timeout, capture: graph, watchID: c.ids}
+	o.use = use{stream: cuda.Stream(it.Stream), timeout: it.Timeout, number: it.number, capture: graph, watchID: c.ids}
+	o.copiesIn, o.copiesOut = o.copiesIn[:0], o.copiesOut[:0]
 	e := o.entry
 	e.joinedAt.Store(0)
 	e.Record, e.buffers, e.factor, e.id, e.value = *record, it.buffers, it.Scale, c.ids, o.value
@@ -142,7 +149,7 @@ func (c *Comm) mailboxDue() bool {
 		slices.ContainsFunc(c.live, func(o *op) bool { return o.mailbox != 0 && o.launched() })
 }
 
-// signalReady has the call's stream raise its ready flag, after copying a small send to its mailbox.
+// signalReady has the call's stream raise its ready flag, after copying its input to a mailbox or the bounce buffer if need be.
 func (c *Comm) signalReady(d *device, o *op, it *item) error {
 	if err := c.pinCell(d, o.name); err != nil {
 		return err
@@ -155,13 +162,22 @@ func (c *Comm) signalReady(d *device, o *op, it *item) error {
 		if err != nil {
 			return err
 		}
-		d.batch.start(d, c, o.stream)
-		d.batch.add(kernels.Copy, uint64(it.in.count*it.Type.Size()), 1, it.in.addr, box)
-		if err := d.batch.flush(); err != nil {
-			return err
-		}
+		o.copiesIn = append(o.copiesIn, byteCopy{it.in.addr, box, it.in.count * it.Type.Size()})
 	}
+	if err := d.awaitEarlier(o); err != nil {
+		return err
+	}
+	d.batch.start(d, c, o.stream)
 	flags := c.flags(o.name)
+	if o.bounced && o.capture == nil && fitSolo(o.copiesIn) { // One entry less in the driver's queue lets a host run further ahead.
+		d.signal.Reset()
+		d.signal.Add(flags+readyAt, o.value)
+		d.batch.work.Solo = d.signalFor(o).Solo()
+		return d.launchCopies(o.copiesIn)
+	}
+	if err := d.launchCopies(o.copiesIn); err != nil {
+		return err
+	}
 	if o.capture != nil {
 		d.write(flags+replayedAt, 1)
 		d.write(flags+doneAt, o.value-1)

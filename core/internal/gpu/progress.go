@@ -10,13 +10,15 @@ import (
 	"goccl/core/internal/fault"
 )
 
-// owes reports whether this process has anything to enqueue, for captured calls or for eager ones.
+// owes reports whether this process has anything to enqueue that some stream may need, for captured calls or for eager ones. A
+// delivery does not count: a stream needs it only through a join, and that enqueues it.
 func (d *device) owes(captured bool) bool {
-	return !captured && d.relaying > 0 || d.owesSteps(captured)
+	return !captured && d.relaying > 0 ||
+		slices.ContainsFunc(d.pending, func(o *op) bool { return o.pending && !o.undelivered && (o.capture != nil) == captured })
 }
 
-func (d *device) owesSteps(captured bool) bool {
-	return slices.ContainsFunc(d.pending, func(o *op) bool { return o.pending && (o.capture != nil) == captured })
+func (d *device) hasEagerSteps() bool {
+	return slices.ContainsFunc(d.pending, func(o *op) bool { return o.pending && o.capture == nil })
 }
 
 // advance takes every pending call as far as it can go, and reports whether any moved. A graph is not thread-safe, so
@@ -50,7 +52,7 @@ func (d *device) advanceInBackground() {
 		if d.advance(false) {
 			pause.reset()
 		}
-		if d.advancing = d.owesSteps(false); !d.advancing {
+		if d.advancing = d.hasEagerSteps(); !d.advancing {
 			return
 		}
 		c := d.idleOn()
@@ -67,10 +69,12 @@ func (d *device) step(o *op, stream cuda.Stream) (moved bool, err error) {
 	case c.released.Load(): // No sooner, or a peer's kernel could still be using the pool.
 		d.settle(o)
 		return true, nil
-	case c.aborted.Load() || c.board.failed().Load() != 0:
+	case c.aborted.Load() || c.board.failed().Load() != 0 && !o.undelivered:
 		return false, nil
 	case o.capture != nil && !o.capture.open(d, o.stream):
 		return false, errUnjoined
+	case o.undelivered:
+		return d.deliverUnjoined(o)
 	case !o.leads():
 		return d.stage(o)
 	case o.steps > 0:

@@ -10,6 +10,7 @@ package gpu
 //     peer may take them in any order, and pinned memory is bounded. A join then waits on the host.
 
 import (
+	"maps"
 	"math/bits"
 	"slices"
 	"sync/atomic"
@@ -46,14 +47,16 @@ type relay struct {
 	yard   yard
 
 	// The communicator's mu guards these.
-	flags     *relayFlags // nil until the first collective
-	transfers []*transfer // unfinished, in the order of their calls
+	flags     *relayFlags            // nil until the first collective
+	transfers map[uint64]*transfer   // unfinished, by id
+	latest    map[sequence]*transfer // of those
 }
 
 // relayFlags is the start of the shared buffer. Whoever waits for a flag lowers it again, so none can wrap around.
 type relayFlags struct {
 	filled, served [2]relayFlag // by buffer
 	ended          relayFlag
+	succeeded      atomic.Uint32 // the low bits of the number of the last collective whose every part the host has served
 }
 
 type relayFlag struct {
@@ -80,8 +83,8 @@ func (c *Comm) sharedBuffers(d *device) (buffers [2]pinned, err error) {
 	return [2]pinned{r.shared.cut(pageSize, each), r.shared.cut(pageSize+each, each)}, nil
 }
 
-func (r *relay) address(flag *relayFlag) cuda.Ptr {
-	return r.shared.addr + cuda.Ptr(uintptr(unsafe.Pointer(flag))-uintptr(unsafe.Pointer(&r.shared.memory[0])))
+func (r *relay) address(word *atomic.Uint32) cuda.Ptr {
+	return r.shared.addr + cuda.Ptr(uintptr(unsafe.Pointer(word))-uintptr(unsafe.Pointer(&r.shared.memory[0])))
 }
 
 // borrow returns memory for a message. A receive may keep it for long, so there is always more.
@@ -125,7 +128,8 @@ func (r *relay) dispose(d *device) {
 
 // waiting needs the communicator's mu. The host path lists the ranks that a part waits for.
 func (r *relay) waiting(out []call.Waiting) []call.Waiting {
-	for _, t := range r.transfers {
+	for _, id := range slices.Sorted(maps.Keys(r.transfers)) {
+		t := r.transfers[id]
 		out = append(out, call.Waiting{Record: t.record, ID: call.RelayedIDs | t.id, Timeout: t.Timeout, Relayed: true})
 	}
 	return out
@@ -156,7 +160,7 @@ func (g *group) startRelayed() error {
 			atOnce = g.enqueuesAtOnce(d)
 		}
 		var err error
-		if it.transfer, err = it.comm.startTransfer(d, &it.Call, it.span, atOnce); err != nil {
+		if it.transfer, err = it.comm.startTransfer(d, it, atOnce); err != nil {
 			return err
 		}
 	}

@@ -237,7 +237,11 @@ func TestRandomCollectives(t *testing.T) {
 			if c.ranks > 8 && !oneQueue {
 				continue
 			}
-			t.Run(fmt.Sprintf("%d in %d, oneQueue=%v", c.ranks, c.processes, oneQueue), func(t *testing.T) {
+			memory := "registered"
+			if oneQueue == (c.ranks%2 == 0) {
+				memory = "unregistered"
+			}
+			t.Run(fmt.Sprintf("%d in %d, oneQueue=%v, %s", c.ranks, c.processes, oneQueue, memory), func(t *testing.T) {
 				w := newWorld(t, c.processes, oneQueue)
 				processes := make([]int, c.ranks)
 				for i := range processes {

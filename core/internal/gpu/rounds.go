@@ -33,7 +33,7 @@ type cursor struct {
 	offset uint64
 }
 
-func (p *place) staged(stagers uint64) bool { return p.export == private && stagers>>p.rank()&1 != 0 }
+func (p *place) staged(stagers uint64) bool { return !p.staysMapped() && stagers>>p.rank()&1 != 0 }
 
 // piece is a job's part in a round. It has a region of the pool for each staged source. A result takes the place of
 // the first, and all of its staged destinations share it.

@@ -65,7 +65,7 @@ func (s *session) leave() {
 		d.dozesOn = nil
 		c.wake()
 	}
-	if !d.advancing && d.owesSteps(false) {
+	if !d.advancing && d.hasEagerSteps() {
 		d.advancing = true
 		fault.Go(d.failAll, d.advanceInBackground)
 	}
@@ -79,6 +79,7 @@ type mark struct {
 
 // mark notes that a stream got eager work, which may use the communicator's board and mappings until it has run.
 func (d *device) mark(c *Comm, s cuda.Stream) {
+	c.idle = false
 	if m := (mark{c, s}); !slices.Contains(d.marks, m) {
 		d.marks = append(d.marks, m)
 	}

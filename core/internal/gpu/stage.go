@@ -14,9 +14,6 @@ import (
 //	leader, step k+1:  wait for filled > k; compute round k             served = k+2
 //	leader, last step: wait for the last drains                         done
 
-// Replays come at times that no host knows, so graphs have a pool of their own. Tests shrink both.
-var poolBytes, graphPoolBytes = 48 << 20, 16 << 20
-
 // pool serves one call at a time. Eager calls take turns on the side stream, and captured ones through the events.
 type pool struct {
 	addr   cuda.Ptr
@@ -68,22 +65,23 @@ func (p *pool) free(d *device) {
 func (d *device) freePools() {
 	d.pool.free(d)
 	d.graphPool.free(d)
-	d.pool, d.graphPool = pool{}, pool{}
+	if d.bounce.addr != 0 {
+		_ = d.Free(d.bounce.addr)
+	}
+	d.pool, d.graphPool, d.bounce = pool{}, pool{}, bounceBuffer{}
 }
 
-// stagers has a bit for each member with memory in the plan that this process cannot reach.
+// stagers has a bit for each member with memory in the plan that this process cannot reach, or may not keep mapped.
 func (c *Comm) stagers(p *plan) (ranks uint64) {
 	for i := range p.places {
-		if p.places[i].export == private {
-			ranks |= 1 << p.places[i].rank()
-		}
+		ranks |= c.outOfReach(p.places[i].block) & (1 << p.places[i].rank())
 	}
 	for _, n := range p.members {
-		if scale := c.board.entry(n).scale; scale.export == private && len(p.jobs) > 0 {
-			ranks |= 1 << n.rank()
+		if len(p.jobs) > 0 {
+			ranks |= c.outOfReach(c.board.entry(n).scale) & (1 << n.rank())
 		}
 	}
-	return ranks &^ c.near
+	return ranks
 }
 
 func (d *device) stagingStream(o *op) cuda.Stream {
@@ -99,20 +97,18 @@ func (d *device) beginStaging(o *op, members []name, stagers uint64) (bool, erro
 	if p.holder != nil {
 		return false, nil
 	}
-	bytes := poolBytes
+	bytes := d.sizes.pool
 	if o.capture != nil {
-		bytes = graphPoolBytes
+		bytes = d.sizes.graphPool
 	}
 	err := p.allocate(d, bytes)
 	if err != nil {
 		return false, err
 	}
-	if o.entry.pool, err = c.describe(d, "the staging pool", p.addr, p.bytes, false); err != nil {
-		return false, fault.New(fault.CUDA, "%s", fault.From(err).Message)
+	if o.entry.pool, err = c.describeOwn(d, p.addr); err != nil {
+		return false, err
 	}
-	if o.entry.pool.count = p.bytes; o.entry.pool.export == private {
-		return false, fault.New(fault.CUDA, "this process cannot share CUDA memory with other ranks' processes")
-	}
+	o.entry.pool.count = p.bytes
 	p.holder = o
 	o.entry.stagers.Store(stagers)
 	if err := c.begin(d, o.capture, stream); err != nil {
@@ -137,7 +133,7 @@ func (d *device) beginStaging(o *op, members []name, stagers uint64) (bool, erro
 func (d *device) grant(o *op, members []name, stream cuda.Stream) error {
 	c := o.comm
 	o.steps++
-	d.signal.Count = 0
+	d.signal.Reset()
 	for n := range o.stagersOf(members) {
 		d.signal.Add(c.flags(n)+servedAt, o.steps)
 	}
@@ -239,7 +235,7 @@ func (d *device) stage(o *op) (bool, error) {
 	d.batch.start(d, c, stream)
 	if scale := o.entry.scale; o.steps > 0 {
 		d.copyRound(o, &o.drain, roundIn(pool, shared.count, stagers, o.steps-1), false)
-	} else if scale.export == private {
+	} else if !scale.staysMapped() {
 		d.batch.add(kernels.Copy, uint64(d.plan.size), 1, scale.addr, stagedScale(pool, o.name.rank()))
 	}
 	d.copyRound(o, &o.fill, roundIn(pool, shared.count, stagers, o.steps), true)
@@ -247,7 +243,7 @@ func (d *device) stage(o *op) (bool, error) {
 		return false, err
 	}
 	o.steps++
-	d.signal.Count = 0
+	d.signal.Reset()
 	d.signal.Add(c.flags(o.name)+filledAt, o.steps)
 	if err := d.raiseFlags(o, stream); err != nil {
 		return false, err

@@ -183,15 +183,25 @@ func (d *device) tryJoin(r ref, stream cuda.Stream) (bool, error) {
 		}
 		return true, nil // Only replays run it.
 	}
-	flag, launched := doneAt, o.launched()
-	switch {
-	case o.mailbox != 0:
-		if flag = readyAt; stream.Same(o.stream) {
-			return true, nil
-		}
-	case graph != nil && o.precedes(stream):
+	if o.mailbox != 0 && stream.Same(o.stream) || graph != nil && o.precedes(stream) {
 		return true, nil
-	case graph != nil && (o.pending || !launched && d.owes(true)):
+	}
+	joining := graph
+	if graph == nil { // An eager call may be joined into a capture, whose graph then needs the board.
+		info, err := d.Capturing(stream)
+		if err != nil {
+			return false, err
+		}
+		if joining, err = c.captureOf(d, info); err != nil {
+			return false, err
+		}
+	}
+	switch launched := o.launched(); {
+	case o.mailbox != 0:
+	case o.undelivered && joining != graph: // The delivery must run, and here it would only be captured.
+		return false, nil
+	case graph == nil && o.done(): // Only its delivery is left, which holds up nothing.
+	case graph != nil && (o.pending && !o.undelivered || !launched && d.owes(true)):
 		graph.thread = unix.Gettid()
 		return false, nil
 	case graph == nil && (d.owes(false) || !launched && o.hasSiblings()):
@@ -202,7 +212,10 @@ func (d *device) tryJoin(r ref, stream cuda.Stream) (bool, error) {
 		c.mu.Unlock()
 		d.joins = append(d.joins, r)
 	}
-	return true, d.enqueueJoin(o, stream, flag)
+	if o.undelivered {
+		return true, d.deliver(o, stream)
+	}
+	return true, d.enqueueJoin(o, stream, joining)
 }
 
 func (c *Comm) errIfReleased() error {
@@ -212,26 +225,25 @@ func (c *Comm) errIfReleased() error {
 	return nil
 }
 
-func (d *device) enqueueJoin(o *op, stream cuda.Stream, flag cuda.Ptr) error {
-	c, graph := o.comm, o.capture
-	if graph == nil { // An eager call may be joined into a capture, whose graph then needs the board.
-		info, err := d.Capturing(stream)
-		if err != nil {
-			return err
-		}
-		if graph, err = c.captureOf(d, info); err != nil {
-			return err
-		}
-	}
+// enqueueJoin takes the graph that the stream is being captured into, or nil.
+func (d *device) enqueueJoin(o *op, stream cuda.Stream, graph *capture) error {
+	c := o.comm
 	if err := c.begin(d, graph, stream); err != nil {
 		return err
 	}
-	d.wait(c.flags(o.name)+flag, o.value)
+	flag := c.flags(o.name) + o.lastFlag()
+	if o.mailbox != 0 {
+		flag = c.flags(o.name) + readyAt
+	}
+	d.wait(flag, o.value)
 	if err := d.flush(stream); err != nil {
 		return err
 	}
+	if err := d.guard(stream, c.holds.Argument(o.number, graph != nil), flag, o.value); err != nil {
+		return err
+	}
 	if graph == o.capture {
-		o.settled, o.isSettled = stream, true
+		o.settleOn(stream)
 	}
 	return graph.end(d, stream)
 }

@@ -3,15 +3,14 @@ package gpu
 import (
 	"cmp"
 	"context"
-	"slices"
 	"sync/atomic"
-	"time"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/trace"
+	"goccl/internal/clock"
 )
 
 // transfer is one relayed call.
@@ -38,16 +37,21 @@ type transfer struct {
 	err   error // set before busy is cleared
 }
 
-// follows reports whether t must wait for an earlier call: collectives run in order, as do messages that could be taken
-// for each other.
-func (t *transfer) follows(earlier *transfer) bool {
-	if !call.PointToPoint(t.Kind) {
-		return !call.PointToPoint(earlier.Kind)
-	}
-	return t.Kind == earlier.Kind && t.Root == earlier.Root && t.Tag == earlier.Tag
+// sequence names the calls that run one after another: all collectives, or the messages that could be taken for each other.
+type sequence struct {
+	kind      call.Kind // zero for collectives
+	peer, tag int32
 }
 
-func (c *Comm) startTransfer(d *device, whole *call.Call, span *trace.Span, atOnce bool) (_ *transfer, err error) {
+func (t *transfer) sequence() sequence {
+	if !call.PointToPoint(t.Kind) {
+		return sequence{}
+	}
+	return sequence{t.Kind, t.Root, t.Tag}
+}
+
+func (c *Comm) startTransfer(d *device, it *item, atOnce bool) (_ *transfer, err error) {
+	whole := &it.Call
 	t := &transfer{cutting: c.cut(whole), comm: c, device: d, enqueued: atOnce}
 	t.record = call.Record{Signature: t.Signature, Rank: c.params.Rank}
 	if !call.PointToPoint(t.Kind) {
@@ -70,27 +74,26 @@ func (c *Comm) startTransfer(d *device, whole *call.Call, span *trace.Span, atOn
 		d.relaying++
 	}
 
-	var before *transfer
-	t.course = span.Course()
+	t.course = it.span.Course()
 	t.busy.Store(true)
 	c.mu.Lock()
 	r := c.relay
-	for _, earlier := range slices.Backward(r.transfers) {
-		if t.follows(earlier) {
-			before = earlier
-			break
-		}
+	if r.transfers == nil {
+		r.transfers, r.latest = map[uint64]*transfer{}, map[sequence]*transfer{}
 	}
+	before := r.latest[t.sequence()]
 	c.ids++
 	c.users++
 	c.journal.Add(whole, c.params.Rank, c.params.Size).Seq = t.record.Seq
-	if t.id, r.transfers = c.ids, append(r.transfers, t); c.aborted.Load() {
+	t.id = c.ids
+	r.transfers[t.id], r.latest[t.sequence()] = t, t
+	if c.aborted.Load() {
 		r.release() // the flags may be new
 	}
 	c.mu.Unlock()
 	go t.run(before) // now, since a stream's queue may fill with what follows
 	if atOnce {
-		return t, t.enqueue(cuda.Stream(t.Stream))
+		return t, t.enqueue(cuda.Stream(t.Stream), c.holds.Argument(it.number, false))
 	}
 	return t, nil
 }
@@ -109,7 +112,7 @@ func (t *transfer) part(i int) *part {
 }
 
 // enqueue keeps a part's fill ahead of the wait for the one before it.
-func (t *transfer) enqueue(s cuda.Stream) (err error) {
+func (t *transfer) enqueue(s cuda.Stream, hold kernels.Hold) (err error) {
 	d, r := t.device, t.comm.relay
 	d.mark(t.comm, s)
 	if r.tail == 0 {
@@ -125,10 +128,10 @@ func (t *transfer) enqueue(s cuda.Stream) (err error) {
 			if err = t.comm.fill(d, s, next); err != nil {
 				return err
 			}
-			d.write(r.address(&r.flags.filled[i%2]), 1)
+			d.write(r.address(&r.flags.filled[i%2].value), 1)
 		}
 		if previous != nil {
-			served := r.address(&r.flags.served[(i-1)%2])
+			served := r.address(&r.flags.served[(i-1)%2].value)
 			d.wait(served, 1)
 			d.write(served, 0)
 		}
@@ -140,8 +143,11 @@ func (t *transfer) enqueue(s cuda.Stream) (err error) {
 	if err != nil {
 		return err
 	}
-	d.write(r.address(&r.flags.ended), 1)
+	d.write(r.address(&r.flags.ended.value), 1)
 	if err := d.flush(s); err != nil {
+		return err
+	}
+	if err := d.guard(s, hold, r.address(&r.flags.succeeded), uint32(t.record.Seq)); err != nil {
 		return err
 	}
 	return d.Record(s, r.tail, false)
@@ -177,9 +183,25 @@ func (t *transfer) serve() error {
 		if err := t.carry(i); err != nil {
 			return err
 		}
+		if i == t.parts-1 && !t.markSucceeded() {
+			return t.comm.params.Err()
+		}
 		flags.served[i%2].value.Store(1)
 	}
 	return t.await(lowered(&flags.ended))
+}
+
+// markSucceeded lets the stream pass the call's guard. It fails after an abort, which ends the stream's waits: the stream may then
+// have copied a part back before the host had served it.
+func (t *transfer) markSucceeded() bool {
+	c := t.comm
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.aborted.Load() {
+		return false
+	}
+	c.relay.flags.succeeded.Store(uint32(t.record.Seq))
+	return true
 }
 
 // drive enqueues the copies itself, on the side stream.
@@ -250,8 +272,8 @@ func (t *transfer) borrow() (err error) {
 // settle waits out the copies on the side stream, after a failure too: the caller may then free its buffers.
 func (t *transfer) settle() {
 	err := t.inSession(func() error { return t.device.Record(t.device.side, t.event, false) })
-	for pause, start, done := newPause(context.Background()), time.Now(), false; err == nil; _ = pause.wait() {
-		if done, err = t.reached(); done || t.comm.aborted.Load() && time.Since(start) > kernels.Longest {
+	for pause, start, done := newPause(context.Background()), clock.Now(), false; err == nil; _ = pause.wait() {
+		if done, err = t.reached(); done || t.comm.aborted.Load() && clock.Since(start) > kernels.Longest {
 			break
 		}
 	}
@@ -303,7 +325,10 @@ func (t *transfer) end() {
 		})
 	}
 	c.mu.Lock()
-	c.relay.transfers = slices.DeleteFunc(c.relay.transfers, func(other *transfer) bool { return other == t })
+	delete(c.relay.transfers, t.id)
+	if c.relay.latest[t.sequence()] == t {
+		delete(c.relay.latest, t.sequence())
+	}
 	c.mu.Unlock()
 	c.leave()
 	t.busy.Store(false)

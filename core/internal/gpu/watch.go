@@ -26,12 +26,15 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 		if !unfinished(o) { // The other ranks' entries may have been reused meanwhile.
 			return
 		}
+		if o.capture == nil && o.done() { // Only its own stream has yet to deliver the output.
+			peers = 0
+		}
 		if o.capture != nil && o.cell.replayed.Swap(0) != 0 {
 			c.ids++
 			o.watchID = c.ids
 		}
 		out = append(out, call.Waiting{Record: o.entry.Record, ID: call.BoardIDs | o.watchID, Timeout: o.timeout, Peers: ranksIn(peers),
-			Alone: o.posted && o.mailbox == 0 && o.entry.leader.Load() == 0})
+			Queued: !c.board.ready(o.name), Alone: o.posted && o.mailbox == 0 && o.entry.leader.Load() == 0})
 	}
 	for _, o := range c.live {
 		add(o, (*op).unfinished)
@@ -111,6 +114,9 @@ func (c *Comm) Allocated() (bytes int) {
 		bytes = c.peers.Allocated()
 	} else if c.chosen.Load() && c.relay != nil && c.relay.yard.own != nil {
 		bytes = c.arenaBytes()
+	}
+	if d.bounce.addr != 0 && !d.closed {
+		bytes += d.sizes.bounce + d.sizes.graphBounce
 	}
 	for _, p := range []*pool{&d.pool, &d.graphPool} {
 		if p.addr != 0 && !d.closed {

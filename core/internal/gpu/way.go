@@ -14,6 +14,7 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/gpu/peer"
+	"goccl/internal/clock"
 )
 
 const undecided, byBoard, byRelay, byPeers = 0, 1, 2, 3
@@ -39,10 +40,10 @@ func chooseWays(ctx context.Context, requests []Request) error {
 			r.Comm.setFirst(nil)
 		}
 	}()
-	for pause, start := newPause(ctx), time.Now(); ; {
+	for pause, start := newPause(ctx), clock.Now(); ; {
 		for _, r := range requests {
 			if open(r) {
-				if err := r.Comm.choose(r.Call, time.Since(start)); err != nil {
+				if err := r.Comm.choose(r.Call, clock.Since(start)); err != nil {
 					return err
 				}
 			}

@@ -44,8 +44,8 @@ type witnesses struct {
 	open    []*witness
 	polling bool
 	closed  bool
-	clocks  map[int]*clock // by stamper
-	spare   []pinned       // for kernels over peer memory to stamp
+	clocks  map[int]*gpuClock // by stamper
+	spare   []pinned          // for kernels over peer memory to stamp
 }
 
 // Witness ends the event of a call that another package has enqueued, once that is over.
@@ -117,7 +117,7 @@ func (all *witnesses) close(aborted error) {
 	all.open, all.closed = nil, true
 }
 
-func (w *witness) record(seen *sighting, gpu *clock) {
+func (w *witness) record(seen *sighting, gpu *gpuClock) {
 	now := trace.Now()
 	start := now
 	for _, stamp := range seen.stamps {
@@ -159,21 +159,21 @@ func (w *witness) record(seen *sighting, gpu *clock) {
 	}
 }
 
-func (all *witnesses) clockOf(rank int) *clock {
+func (all *witnesses) clockOf(rank int) *gpuClock {
 	if all.clocks[rank] == nil {
 		if all.clocks == nil {
-			all.clocks = map[int]*clock{}
+			all.clocks = map[int]*gpuClock{}
 		}
-		all.clocks[rank] = new(clock)
+		all.clocks[rank] = new(gpuClock)
 	}
 	return all.clocks[rank]
 }
 
-// clock takes one GPU's times to the host's. Each stamp was made after its call and before it was seen, and the best bound is
+// gpuClock takes one GPU's times to the host's. Each stamp was made after its call and before it was seen, and the best bound is
 // the stamp that was seen soonest.
-type clock struct{ offset, at int64 }
+type gpuClock struct{ offset, at int64 }
 
-func (c *clock) saw(stamp, called, now int64) {
+func (c *gpuClock) saw(stamp, called, now int64) {
 	const drift = 10_000 // clocks part by less than one in so many
 	if stamp == 0 {
 		return
@@ -185,4 +185,4 @@ func (c *clock) saw(stamp, called, now int64) {
 	c.at = now
 }
 
-func (c *clock) onHost(stamp int64) int64 { return stamp + c.offset }
+func (c *gpuClock) onHost(stamp int64) int64 { return stamp + c.offset }

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 	"unsafe"
 
 	"go.uber.org/zap"
@@ -21,6 +20,7 @@ import (
 	"goccl/core/internal/gpu/peer"
 	hostplan "goccl/core/internal/plan"
 	"goccl/core/internal/reduce"
+	"goccl/internal/clock"
 )
 
 // service is what the rails carry. The least of all ranks' holds.
@@ -225,12 +225,12 @@ func (o *opening) reach(place int) (addr cuda.Ptr, err error) {
 
 // onGPU enqueues work on the side stream, and waits for it until a deadline.
 func (o *opening) onGPU(enqueue func() error) error {
-	d, start := o.device, time.Now()
+	d, start := o.device, clock.Now()
 	if err := o.inSession(func() error { return cmp.Or(enqueue(), d.Record(d.side, o.event, false)) }); err != nil {
 		return err
 	}
 	return o.await(func() (done bool, err error) {
-		if done, err = o.reached(); !done && err == nil && time.Since(start) > peer.SelfTestLimit {
+		if done, err = o.reached(); !done && err == nil && clock.Since(start) > peer.SelfTestLimit {
 			err = peer.NoEnd(o.comm.params.Rank)
 		}
 		return done, err

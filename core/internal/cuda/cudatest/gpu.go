@@ -17,8 +17,18 @@ import (
 )
 
 // Kernel runs a launch on the CPU. Before it touches memory it must ask reachable, and stop if the answer is no. One
-// that waits for other kernels returns resume, which gives it a turn and reports whether it has ended.
-type Kernel func(grid cuda.Grid, argument []byte, reachable func(addr cuda.Ptr, bytes uint64) bool) (resume func() bool)
+// that waits for other kernels returns resume, which gives it a turn.
+type Kernel func(grid cuda.Grid, argument []byte, reachable func(addr cuda.Ptr, bytes uint64) bool) (resume func() Progress)
+
+// Progress is where a kernel's turn has left it.
+type Progress int
+
+// A kernel that has trapped faults its process's context.
+const (
+	Waiting Progress = iota
+	Ended
+	Trapped
+)
 
 // GPU runs the work of its processes, one piece at a time, on a goroutine of its own.
 type GPU struct {
@@ -39,6 +49,7 @@ type GPU struct {
 type node struct {
 	process *Process
 	try     func() bool // does the work, or returns false if it has to wait
+	always  bool        // it is the driver's own, so it runs in a faulted context too
 
 	after   []*node // in a graph
 	blocked int     // by this many unfinished nodes
@@ -121,7 +132,7 @@ func (g *GPU) runOne() bool {
 	for i := range g.runnable {
 		i = (start + i) % len(g.runnable)
 		n := g.runnable[i]
-		if !n.process.killed && !n.try() {
+		if !n.process.killed && (n.always || !n.process.faulted) && !n.try() {
 			continue
 		}
 		g.runnable = slices.Delete(g.runnable, i, i+1)

@@ -28,6 +28,7 @@ type Process struct {
 	gpu        *GPU
 	thread     int // that has entered
 	killed     bool
+	faulted    bool // a kernel has trapped, so no more work runs
 	last       *node
 	unfinished int
 	regions    []*region // by address
@@ -64,6 +65,12 @@ func (p *Process) Waits() int {
 func (p *Process) Kill() {
 	defer p.gpu.lock()()
 	p.killed = true
+}
+
+// Faulted reports whether a kernel has trapped. On a GPU, every synchronisation would then fail.
+func (p *Process) Faulted() bool {
+	defer p.gpu.lock()()
+	return p.faulted
 }
 
 // Synchronize waits for all of the process's work.
@@ -173,13 +180,17 @@ func (p *Process) LaunchAlone(s cuda.Stream, f cuda.Function, grid cuda.Grid, ar
 		return p.gpu.complain("a launch of %v with %d bytes of arguments", grid, len(argument))
 	}
 	argument = slices.Clone(argument)
-	var resume func() bool
+	var resume func() Progress
 	return p.enqueue(s, func() bool {
 		if resume == nil {
 			resume = p.functions[f](grid, argument, p.reachable)
 		}
-		if resume != nil && !resume() {
-			return false
+		if resume != nil {
+			progress := resume()
+			if progress == Waiting {
+				return false
+			}
+			p.faulted = progress == Trapped
 		}
 		resume = nil // a graph may run it again
 		return true

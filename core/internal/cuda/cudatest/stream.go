@@ -4,6 +4,8 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/pkg/errors"
+
 	"goccl/core/internal/cuda"
 )
 
@@ -99,6 +101,12 @@ func (p *Process) DestroyStream(s cuda.Stream) error {
 	return nil
 }
 
+func (p *Process) SynchronizeStream(s cuda.Stream) error {
+	p.call(0)()
+	p.Finish(s)
+	return nil
+}
+
 func (p *Process) NewEvent() (cuda.Event, error) {
 	defer p.call(1)()
 	e := cuda.Event(p.gpu.nextID())
@@ -145,6 +153,9 @@ func (p *Process) Await(handle cuda.Stream, which cuda.Event, external bool) err
 func (p *Process) Reached(which cuda.Event) (bool, error) {
 	defer p.call(0)()
 	e := p.events[which]
+	if p.faulted {
+		return false, errors.New("unspecified launch failure")
+	}
 	if e.graph != nil {
 		return false, p.gpu.complain("a query of a captured event")
 	}
@@ -213,5 +224,5 @@ func (g *Graph) Replay(handle cuda.Stream) {
 // Destroy takes effect after the last replay.
 func (g *Graph) Destroy() {
 	defer g.process.gpu.lock()()
-	g.process.submit(func() bool { g.gone.Store(true); return true }, g.replay)
+	g.process.submit(func() bool { g.gone.Store(true); return true }, g.replay).always = true
 }

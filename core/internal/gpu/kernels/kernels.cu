@@ -4,6 +4,7 @@
 // compiles quickly.
 
 #include "formats.h"
+#include "hold.h"
 
 enum { maxRanks = 64, soloRanks = 8, tableWords = 240, threads = 256 };
 
@@ -11,6 +12,7 @@ template <int Most>
 struct Signal {
   volatile u32* active;
   const volatile u32* failed;
+  Hold hold;
   u64 count;
   volatile u32* flags[Most];
   u32 values[Most];
@@ -36,6 +38,12 @@ struct Gate {
   u64 refusal;
 };
 
+struct Guard {
+  Hold hold;
+  const volatile u32* flag;  // null if the call is known to have failed
+  u32 value;
+};
+
 struct Stamps {
   u64 count;
   volatile u64* at[maxRanks];
@@ -51,11 +59,11 @@ INLINE bool refused(volatile u32* active, const volatile u32* failed) {
   return *failed;
 }
 
-// This follows it. After a failure it raises no flag: each rank releases its own streams, once its error is set.
+// This follows it. After a failure it raises no flag: each rank ends its own streams' waits, once its error is set.
 template <int Most>
 INLINE void raiseAll(const Signal<Most>& s) {
   *s.active = 0;
-  if (*s.failed) return;
+  if (*s.failed) return holdStream(s.hold);
 #pragma unroll 1
   for (u64 i = 0; i < s.count; i++) {
     // The last flag is the launcher's own. Once it is up, the launcher may exit.
@@ -69,6 +77,12 @@ KERNEL openGate(const __grid_constant__ Gate g) {
 }
 
 KERNEL raiseFlags(const __grid_constant__ Signal<maxRanks> s) { raiseAll(s); }
+
+// This follows a stream's wait for a call. A failure ends that wait too, but leaves the flag's count short of its
+// value.
+KERNEL guardStream(const __grid_constant__ Guard g) {
+  if (!g.flag || (int)(*g.flag - g.value) < 0) holdStream(g.hold);
+}
 
 // This goes on both sides of a call's kernels, if the call is traced.
 KERNEL stampTime(const __grid_constant__ Stamps s) {

@@ -31,10 +31,11 @@ const Longest = 10 * time.Second
 // Kernel indexes Names.
 type Kernel uint8
 
-// The kernels. OpenGate takes a Gate, RaiseFlags a Signal, StampTime a Stamps, and the rest a Work.
+// The kernels. OpenGate takes a Gate, RaiseFlags a Signal, GuardStream a Guard, StampTime a Stamps, and the rest a Work.
 const (
 	OpenGate Kernel = iota
 	RaiseFlags
+	GuardStream
 	StampTime
 	Copy
 	Swap
@@ -51,8 +52,8 @@ const (
 )
 
 // Names are the entry points.
-var Names = []string{"openGate", "raiseFlags", "stampTime", "copyBytes", "swapBytes", "reduceInt8", "reduceInt16", "reduceInt32",
-	"reduceInt64", "reduceFloat8E4M3", "reduceFloat8E5M2", "reduceFloat16", "reduceBFloat16", "reduceFloat32",
+var Names = []string{"openGate", "raiseFlags", "guardStream", "stampTime", "copyBytes", "swapBytes", "reduceInt8", "reduceInt16",
+	"reduceInt32", "reduceInt64", "reduceFloat8E4M3", "reduceFloat8E5M2", "reduceFloat16", "reduceBFloat16", "reduceFloat32",
 	"reduceFloat64"}
 
 // Flavor tells an integer kernel how to read its elements.
@@ -127,9 +128,10 @@ type Gate struct {
 	Refusal                 uint64
 }
 
-// Signal clears *Active, and then raises Count flags in order unless *Failed is set.
+// Signal clears *Active, and then raises Count flags in order. If *Failed is set it holds its stream instead.
 type Signal struct {
 	Active, Failed cuda.Ptr
+	Hold           Hold
 	Count          uint64
 	Flags          [MaxRanks]cuda.Ptr
 	Values         [MaxRanks]uint32
@@ -138,6 +140,7 @@ type Signal struct {
 // Solo is a short Signal.
 type Solo struct {
 	Active, Failed cuda.Ptr
+	Hold           Hold
 	Count          uint64
 	Flags          [SoloRanks]cuda.Ptr
 	Values         [SoloRanks]uint32
@@ -145,8 +148,11 @@ type Solo struct {
 
 // Solo drops the flags that do not fit.
 func (s *Signal) Solo() Solo {
-	return Solo{s.Active, s.Failed, s.Count, [SoloRanks]cuda.Ptr(s.Flags[:]), [SoloRanks]uint32(s.Values[:])}
+	return Solo{s.Active, s.Failed, s.Hold, s.Count, [SoloRanks]cuda.Ptr(s.Flags[:]), [SoloRanks]uint32(s.Values[:])}
 }
+
+// Reset drops the flags and the hold.
+func (s *Signal) Reset() { s.Count, s.Hold = 0, Hold{} }
 
 // Add appends a flag.
 func (s *Signal) Add(flag cuda.Ptr, value uint32) {
@@ -175,6 +181,6 @@ func (s *Stamp) Read() Times {
 }
 
 // Bytes is the memory of a kernel's argument.
-func Bytes[T Work | Gate | Signal | Stamps | Call | Put | Land | DeviceWindow | DeviceComm](argument *T) []byte {
+func Bytes[T Work | Gate | Signal | Guard | Stamps | Call | Put | Land | DeviceWindow | DeviceComm](argument *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(argument)), unsafe.Sizeof(*argument))
 }

@@ -25,6 +25,7 @@ struct Put {
 struct Land {
   Status* status;
   Drain* drain;
+  Hold hold;
 };
 
 #define ONE_SIDED extern "C" __global__ void __launch_bounds__(256)
@@ -72,4 +73,8 @@ ONE_SIDED putThroughHost(const __grid_constant__ Put p) {
   }
 }
 
-ONE_SIDED land(const __grid_constant__ Land l) { drain(l.status, l.drain); }
+// A failure ends the wait that this follows, and empties the parcels that had not landed.
+ONE_SIDED land(const __grid_constant__ Land l) {
+  drain(l.status, l.drain);
+  if (threadIdx.x == 0 && l.status->failed) holdStream(l.hold);
+}

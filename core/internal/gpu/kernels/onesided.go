@@ -50,7 +50,7 @@ type Queue struct {
 
 // RankStatus is what a rank's host and its kernels tell each other.
 type RankStatus struct {
-	Failed, Awaited, Resumed, Refused, Accepted, Draining, Inbox atomic.Uint64
+	Failed, Awaited, Resumed, Refused, Accepted, Draining, Inbox, HoldState atomic.Uint64
 }
 
 // Awaited holds a rank plus AwaitedRank, or AwaitedAny.
@@ -68,7 +68,10 @@ type Put struct {
 }
 
 // Land moves the parcels that have reached the host into their windows.
-type Land struct{ Status, Drain cuda.Ptr }
+type Land struct {
+	Status, Drain cuda.Ptr
+	Hold          Hold
+}
 
 // DeviceWindow is a gocclDeviceWindow.
 type DeviceWindow struct {

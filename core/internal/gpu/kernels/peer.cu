@@ -4,6 +4,7 @@
 // Every pair of ranks has, in each channel and direction, a queue of slots in the receiver's arena. A rank only stores
 // to its peers' arenas, and only polls its own. All counters live on the GPU, so a graph can replay a launch unchanged.
 
+#include "hold.h"
 #include "move.h"
 
 enum { maxPeers = 16, maxSteps = 64, maxPrograms = 4, slots = 4, stagingBytes = 44 << 10, none = 0xff };
@@ -39,6 +40,7 @@ struct Share {
 struct Status {
   u32 stop;  // the host sets stopBit, and then a bit for each rank whose kernel is not worth waiting for
   u32 endedRuns, finishedRuns;
+  u32 quit;             // a run has ended unfinished, so no later one touches its buffers
   u64 waiting;          // the run of the last long wait, above its call's sequence number
   u64 ended, finished;  // the last eager call that ended, and the last that ended well
 };
@@ -53,6 +55,7 @@ struct Call {
   u64 arenas[maxPeers];
   Status* status;
   ChannelStamp* stamps;  // null unless the call is traced
+  Hold hold;
   u64 seq, scale;
   u32 slotBytes[protocols], slotsAt[protocols], queueBytes, queuesAt, cellBytes;
   u32 lap;  // the mask of the count in a flag
@@ -404,6 +407,10 @@ struct Channel {
     }
     poke(&c.status->endedRuns, runs);
     if (c.eager) poke(&c.status->ended, c.seq);
+    if (quit) {
+      poke(&c.status->quit, 1);
+      holdStream(c.hold);
+    }
   }
 
   METHOD void stampWay(bool inPlace) const {

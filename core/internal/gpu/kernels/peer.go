@@ -67,8 +67,8 @@ type Share struct {
 
 // Status is what the kernel and the host tell each other.
 type Status struct {
-	Stop, EndedRuns, FinishedRuns atomic.Uint32
-	Waiting, Ended, Finished      atomic.Uint64
+	Stop, EndedRuns, FinishedRuns, Quit atomic.Uint32
+	Waiting, Ended, Finished            atomic.Uint64
 }
 
 // ChannelStamp is what a block of a traced call tells the host.
@@ -90,6 +90,7 @@ type Layout struct {
 type Call struct {
 	Arenas         [MaxPeers]cuda.Ptr
 	Status, Stamps cuda.Ptr
+	Hold           Hold
 	Seq, Scale     uint64
 	Layout
 	Lap, Tiles            uint32

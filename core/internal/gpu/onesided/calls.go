@@ -44,6 +44,7 @@ type Op struct {
 	id      uint64
 	number  uint64 // of a put among those to its peer; for a wait, the count that ends it
 	relayed bool
+	hold    kernels.Hold
 
 	// The Comm's mu guards these.
 	arrived bool
@@ -89,6 +90,8 @@ func putBytes(in *call.Call) int { return in.In.First.Count * in.Type.Size() }
 func (c *Comm) Start(in *call.Call) (o *Op, err error) {
 	o = &Op{comm: c, record: call.Record{Signature: in.Signature, Rank: c.Rank}, timeout: in.Timeout, stream: cuda.Stream(in.Stream)}
 	if o.waits() {
+		holds := c.GPU.Holds()
+		o.hold = holds.Argument(holds.Number(), false)
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		p := c.peerOf(int(in.Root))
@@ -235,7 +238,7 @@ func (o *Op) Join(ctx context.Context, s cuda.Stream) error {
 		if err := g.AwaitCount(s, onGPU(c.own.pinned, &signal.arrived), o.number); err != nil {
 			return err
 		}
-		return c.land(g, s)
+		return c.land(g, s, o.hold)
 	})
 }
 

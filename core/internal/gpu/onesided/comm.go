@@ -11,6 +11,7 @@ import (
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/internal/clock"
 )
 
 // Params is what a Comm needs from its communicator.
@@ -26,6 +27,7 @@ type Params struct {
 	Watch    func()      // Waiting should be polled
 	Fail     func(error) // sets the communicator's error unless it has one, and calls Abort
 	Err      func() error
+	Warn     func(message string)
 }
 
 // Team is the consecutive ranks that may map each other's memory. All of a communicator's are of one size.
@@ -50,7 +52,7 @@ func TeamOf(rank int, hosts []int32) Team {
 
 // Departure is zero for a rank that is there.
 type Departure struct {
-	Learned time.Time
+	Learned clock.Time
 	Orderly bool // it destroyed the communicator
 }
 
@@ -174,6 +176,7 @@ func (c *Comm) equip(g cuda.Context) error {
 		return c.whyStopped()
 	}
 	own.gates[presence].Store(present)
+	own.status.HoldState.Store(uint64(c.GPU.Holds().Argument(0, false).State))
 	c.functions, c.side, c.own, c.pages[c.Rank-c.Team.First] = functions, side, own, own
 	c.bytes += c.tableBytes()
 	return nil
@@ -278,6 +281,7 @@ func (c *Comm) Collect(g cuda.Context, all bool) {
 	c.mu.Unlock()
 	if all && c.table != 0 { // Freeing it waits for the users' kernels, which unmapping and unpinning do not.
 		c.recall(g)
+		c.endNCCLWaits(g)
 		_ = g.Free(c.table)
 	}
 	for _, free := range slices.Backward(work) {

@@ -87,6 +87,9 @@ func (c *Comm) NewDeviceComm(ctx context.Context, r Requirements, ordinal int) (
 		return nil, err
 	}
 	c.rouse()
+	if d.servesNCCLKernels() {
+		fault.Go(c.Fail, d.limitNCCLWaits)
+	}
 	return d, nil
 }
 

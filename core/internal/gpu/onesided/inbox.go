@@ -155,8 +155,8 @@ func (c *Comm) signal(rank int, e *envelope) error {
 	return nil
 }
 
-func (c *Comm) land(g cuda.Context, s cuda.Stream) error {
-	argument := kernels.Land{Status: onGPU(c.own.pinned, &c.own.status), Drain: c.table + drainAt}
+func (c *Comm) land(g cuda.Context, s cuda.Stream, hold kernels.Hold) error {
+	argument := kernels.Land{Status: onGPU(c.own.pinned, &c.own.status), Drain: c.table + drainAt, Hold: hold}
 	return g.Launch(s, c.functions[kernels.LandParcels], cuda.Grid{X: 1, Y: 1, Threads: kernels.Threads}, kernels.Bytes(&argument))
 }
 
@@ -176,7 +176,7 @@ func (c *Comm) landAll(landed cuda.Event) {
 				return nil
 			}
 			c.lease.Mark(c.side)
-			return c.land(g, c.side)
+			return c.land(g, c.side, kernels.Hold{})
 		})
 		if err == nil && needed {
 			err = c.finish(c.life, true, landed)

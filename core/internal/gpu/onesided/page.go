@@ -12,6 +12,7 @@ import (
 	"goccl/internal/align"
 	"goccl/internal/fdpass"
 	"goccl/internal/fork"
+	"goccl/internal/memfile"
 )
 
 const (
@@ -96,19 +97,17 @@ func (c *Comm) mapPage(g cuda.Context, file fork.File) (*page, error) {
 }
 
 func (c *Comm) newPage(g cuda.Context) (*page, error) {
-	fd, err := unix.MemfdCreate("goccl-signals", unix.MFD_CLOEXEC)
-	if err == nil {
-		file := fork.Adopt(fd)
-		c.keep(func(cuda.Context) { file.Close() })
-		if err = unix.Ftruncate(fd, int64(wholePages(c.pageBytes()))); err == nil {
-			p, err := c.mapPage(g, file)
-			if err == nil {
-				p.file = file
-			}
-			return p, err
-		}
+	file, err := memfile.Create("goccl-signals", wholePages(c.pageBytes()))
+	if err != nil {
+		return nil, fault.Wrap(fault.System, err, "cannot make shared memory for signals")
 	}
-	return nil, fault.Wrap(fault.System, err, "cannot make shared memory for signals")
+	c.keep(func(cuda.Context) { file.Close() })
+	p, err := c.mapPage(g, file)
+	if err != nil {
+		return nil, err
+	}
+	p.file = file
+	return p, nil
 }
 
 // attach maps the page of a member of the team, if need be.

@@ -10,6 +10,7 @@ import (
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/internal/clock"
 )
 
 // lastWords is how long what a departed rank sent may take to be seen, by a goroutine or by a kernel that awaits its turn.
@@ -38,7 +39,7 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 
 // ifSilent appends a rank, unless it has only just gone.
 func (c *Comm) ifSilent(ranks []int, rank int) []int {
-	if time.Since(c.Departed(rank).Learned) < lastWords {
+	if gone := c.Departed(rank).Learned; !gone.IsZero() && clock.Since(gone) < lastWords {
 		return ranks
 	}
 	return append(ranks, rank)
@@ -98,8 +99,8 @@ func (c *Comm) Check() {
 	}
 	c.mu.Unlock()
 	if ended {
-		start := time.Now()
-		_ = gpu.Poll(context.Background(), slowest, func() bool { return c.Err() != nil || time.Since(start) > fault.VerdictDelay })
+		start := clock.Now()
+		_ = gpu.Poll(context.Background(), slowest, func() bool { return c.Err() != nil || clock.Since(start) > fault.VerdictDelay })
 		c.Fail(fault.New(fault.RankLost, "rank %d put data to rank %d, which had aborted or destroyed the communicator", c.Rank, rank))
 	} else if refused != 0 {
 		c.Fail(errLatePut(c.Rank, uint32(refused), rank))
@@ -129,7 +130,7 @@ var errClosed error = fault.New(fault.InvalidUsage, "the communicator has been d
 
 func (c *Comm) whyStopped() error { return cmp.Or(c.Err(), errClosed) }
 
-// Abort releases this rank's streams and kernels, for good, once no put can touch its memory. It does not block. The
+// Abort ends the waits of this rank's streams and kernels, for good, once no put can touch its memory. It does not block. The
 // communicator's error must be set.
 func (c *Comm) Abort() {
 	c.mu.Lock()
@@ -160,7 +161,7 @@ func (c *Comm) Abort() {
 
 // awaitKernels returns when those that may have passed a gate before it was closed have ended.
 func (c *Comm) awaitKernels() {
-	start := time.Now()
+	start := clock.Now()
 	await := func(rank int, word *atomic.Uint64) {
 		var first uint64
 		_ = gpu.Poll(context.Background(), slowest, func() bool {
@@ -171,7 +172,7 @@ func (c *Comm) awaitKernels() {
 			}
 			now, gone := word.Load(), c.Departed(rank).Learned
 			first = cmp.Or(first, now)
-			return now == 0 || now != first || !gone.IsZero() && time.Since(gone) > lastWords || time.Since(start) > kernels.Longest
+			return now == 0 || now != first || !gone.IsZero() && clock.Since(gone) > lastWords || clock.Since(start) > kernels.Longest
 		})
 	}
 	for member := range c.Team.Size {

@@ -22,7 +22,11 @@ type Window struct {
 	targets []target // by member of the team
 	flat    cuda.Ptr // the first member's memory, if the window is symmetric
 	stride  uint64
-	undo    undo // guarded by the lease
+
+	// The lease guards these.
+	undo         undo
+	ownLane      cuda.Ptr // where this rank's own memory is mapped among the team's, or zero
+	ownLaneBytes uint64
 
 	// The Comm's mu guards these.
 	closed  bool
@@ -199,7 +203,12 @@ func (w *Window) mapTeam(g cuda.Context, team []offer) (err error) {
 		if o.Way == lent {
 			at := lane + cuda.Ptr(uint64(member)*w.stride+(lead-o.lead())/cuda.Granule*cuda.Granule)
 			if size := o.Loan.Size; g.Map(at, &o.Loan) == nil {
-				w.undo.add(func(g cuda.Context) { _ = g.Unmap(at, size) })
+				if c.Team.First+member == c.Rank {
+					w.ownLane, w.ownLaneBytes = at, size
+					w.undo.add(w.unmapOwn)
+				} else {
+					w.undo.add(func(g cuda.Context) { _ = g.Unmap(at, size) })
+				}
 				addr = at + cuda.Ptr(o.lead())
 			}
 		}
@@ -215,6 +224,13 @@ func (w *Window) mapTeam(g cuda.Context, team []offer) (err error) {
 		w.flat, w.stride = w.addr, strideUnit
 	}
 	return nil
+}
+
+func (w *Window) unmapOwn(g cuda.Context) {
+	if w.ownLane != 0 {
+		_ = g.Unmap(w.ownLane, w.ownLaneBytes) // It fails only if the context is lost.
+		w.ownLane = 0
+	}
 }
 
 // reach returns the address here of memory that is not lent, or zero.

@@ -23,6 +23,7 @@ type Request struct {
 	*call.Call
 	Seq      uint64
 	In, Out  Export
+	Hold     kernels.Hold
 	Captured bool
 	Leads    bool     // it is the first launch in its graph
 	Stamps   cuda.Ptr // zero, or pinned memory with a kernels.ChannelStamp for each of Channels
@@ -33,7 +34,7 @@ type Request struct {
 func (c *Comm) Launch(r *Request) (unfinished bool, err error) {
 	c.grantWishes()
 	a, grid, stream := &c.argument, 1, cuda.Stream(r.Stream)
-	a.Seq, a.Eager, a.Stamps = r.Seq, !r.Captured, r.Stamps
+	a.Seq, a.Eager, a.Stamps, a.Hold = r.Seq, !r.Captured, r.Stamps, r.Hold
 	if r.Kind == call.Barrier {
 		a.OneShot, c.chosen = false, nil
 		a.Tiles, a.Share, a.Blocks, a.Offers = 0, kernels.Share{Greets: true}, [len(a.Blocks)]kernels.Block{}, [MaxRanks]kernels.Offer{}
@@ -140,7 +141,10 @@ func (c *Comm) enlist(r *Request) {
 	}
 }
 
-// Join has later work on a stream follow an eager call.
+// FinishedAt is where the GPU finds the number of the last eager call that ended well.
+func (c *Comm) FinishedAt() cuda.Ptr { return c.pinned + cuda.Ptr(unsafe.Offsetof(c.status.Finished)) }
+
+// Join has later work on a stream follow an eager call, whether or not that ends well.
 func (c *Comm) Join(seq uint64, stream cuda.Stream) error {
 	if c.status.Ended.Load() >= seq {
 		return nil

@@ -2,7 +2,7 @@ package peer
 
 // A call in place has each rank read and write all ranks' own buffers, for its share of the result. The host that launches
 // it does not know where the others' are, so the kernels tell each other. A rank can offer an allocation only when every
-// other process has mapped it, which they do at their next call once it has been wished for.
+// other process has mapped it. They do that at their next call once it has been wished for, which only registered memory is.
 
 import (
 	"goccl/core/internal/call"
@@ -14,8 +14,9 @@ import (
 
 // Export names an allocation that other processes can map.
 type Export struct {
-	Index      int // below MaxExports; negative if the memory cannot be exported
-	Allocation uint64
+	Index        int // below MaxExports; negative if the memory cannot be exported
+	Allocation   uint64
+	Unregistered bool // so no other process may keep it mapped
 }
 
 // canShare is false for the collectives in which not every rank knows whether the counts are even.
@@ -78,7 +79,7 @@ func (c *Comm) addressFor(rank int, b call.Block, e Export) (cuda.Ptr, bool) {
 		return 0, true
 	case c.isLocal(rank):
 		return addr, e.Index >= 0 || c.GPUs[rank] == c.GPUs[c.Rank]
-	case e.Index < 0:
+	case e.Index < 0 || e.Unregistered:
 		return 0, false
 	}
 	w := &c.own.wishes[e.Index]
@@ -105,7 +106,7 @@ func (c *Comm) grantWishes() {
 			if allocation == m.allocation.Load() {
 				continue
 			}
-			if shift, err := c.Map(rank, Export{index, allocation}); err == nil {
+			if shift, err := c.Map(rank, Export{Index: index, Allocation: allocation}); err == nil {
 				m.shift = shift
 				m.allocation.Store(allocation)
 			}

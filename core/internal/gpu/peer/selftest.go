@@ -12,6 +12,7 @@ import (
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/reduce"
+	"goccl/internal/clock"
 )
 
 const (
@@ -48,13 +49,13 @@ func (c *Comm) testInPlace() (bool, error) { return c.selfTest(probeRounds-1, pr
 
 func (c *Comm) selfTest(first, end int) (bool, error) {
 	if !c.busySide {
-		c.deadline = time.Now().Add(SelfTestLimit)
+		c.deadline = clock.Now().Add(SelfTestLimit)
 		return false, c.launchProbes(first, end)
 	}
 	switch finished, err := c.sideFinished(); {
 	case err != nil:
 		return false, err
-	case !finished && time.Now().After(c.deadline):
+	case !finished && clock.Now().After(c.deadline):
 		return false, NoEnd(c.Rank)
 	case !finished || c.own.pinned.status.Stop.Load() != 0:
 		return false, nil

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"go.uber.org/zap"
 
@@ -14,6 +13,7 @@ import (
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/plan"
+	"goccl/internal/clock"
 )
 
 // Params is what a Comm needs.
@@ -50,7 +50,7 @@ type Comm struct {
 	side       cuda.Stream
 	sideDone   cuda.Event
 	busySide   bool // sideDone has yet to be seen reached
-	deadline   time.Time
+	deadline   clock.Time
 	fault      error // that ended the start here
 
 	programs   map[programKey][]*program

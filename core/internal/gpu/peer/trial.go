@@ -11,6 +11,7 @@ import (
 	"goccl/core/internal/config"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/internal/clock"
 )
 
 // Candidate is a GPU that is tried outside any job.
@@ -86,12 +87,12 @@ func Try(a, b *Candidate, level config.Level, topologyFile string) (usable bool,
 		return over
 	})
 	// A failed test's kernels have been told to stop, and may touch either arena until they have.
-	deadline := time.Now().Add(kernels.Longest)
+	deadline := clock.Now().Add(kernels.Longest)
 	err = cmp.Or(err, inTurns(func(c *Comm) bool {
 		if c.busySide {
 			_, _ = c.sideFinished() // after an error nothing runs
 		}
-		return !c.busySide || time.Now().After(deadline)
+		return !c.busySide || clock.Now().After(deadline)
 	}))
 	if err == nil && !ranks[0].busySide && !ranks[1].busySide {
 		err = cmp.Or(inTurns(func(c *Comm) bool { c.Close(); return true }), unix.Munmap(memory))

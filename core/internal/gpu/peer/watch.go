@@ -7,6 +7,7 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/internal/clock"
 )
 
 // unfinished counts the eager calls that have not ended. It needs mu.
@@ -25,11 +26,12 @@ func (c *Comm) longWait() uint64 {
 	return 0
 }
 
-// Outcome reports whether an eager call's kernel has ended, and whether it did its work. It needs no context.
+// Outcome reports whether an eager call needs its buffers no longer, and whether it did its work. Once a kernel has quit, later
+// ones count as ended, though they may be queued behind its hold. It needs no context.
 func (c *Comm) Outcome(seq uint64) (ended, well bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.lost || c.status.Ended.Load() >= seq, c.status.Finished.Load() >= seq
+	return c.lost || c.status.Quit.Load() != 0 || c.status.Ended.Load() >= seq, c.status.Finished.Load() >= seq
 }
 
 // Busy reports whether a kernel may be waiting for another rank.
@@ -45,7 +47,7 @@ func (c *Comm) Waiting(out []call.Waiting) ([]call.Waiting, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	add := func(f flight, id uint64, needs func(*seat) bool) {
-		w := call.Waiting{Record: f.Record, ID: id, Timeout: f.timeout}
+		w := call.Waiting{Record: f.Record, ID: id, Timeout: f.timeout, Queued: c.longWait() == 0}
 		for rank, s := range c.seats {
 			if rank != c.Rank && needs(s) {
 				w.Peers = append(w.Peers, rank)
@@ -86,7 +88,7 @@ func (c *Comm) Stop(gone func(rank int) bool, grace, limit time.Duration) {
 	fault.Go(func(error) {}, func() {
 		defer order(^uint32(0))
 		var left uint32
-		for start := time.Now(); time.Since(start) < limit && order(left); time.Sleep(grace) {
+		for start := clock.Now(); clock.Since(start) < limit && order(left); time.Sleep(grace) {
 			for rank := range c.size {
 				if gone(rank) {
 					left |= 1 << rank

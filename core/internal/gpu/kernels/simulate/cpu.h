@@ -48,3 +48,6 @@ static unsigned short floatToHalf(float value) {
   int exponent = magnitude < 0x1p-14f ? -14 : std::ilogb(magnitude);
   return sign | (((exponent + 14) << 10) + (int)std::nearbyint(std::ldexp(magnitude, 10 - exponent)));
 }
+
+// Where a turn leaves a kernel, as in package cudatest.
+enum Progress { kernelWaits, kernelEnded, kernelTrapped };

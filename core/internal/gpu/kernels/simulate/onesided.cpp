@@ -2,7 +2,6 @@
 // of its threads wait. Memory is sequentially consistent: a missing fence does not show here.
 #include <ucontext.h>
 
-#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -34,6 +33,7 @@ struct Run {
   std::vector<char> argument;
   std::vector<Block> blocks;
   ucontext_t scheduler;
+  bool trapped = false;
 };
 
 thread_local Run* current;
@@ -60,7 +60,10 @@ bool __syncthreads_and(bool yes) {
 
 void __syncthreads() { __syncthreads_and(true); }
 void __threadfence() {}
-void __trap() { std::abort(); }
+void __trap() {
+  current->trapped = true;
+  stop(Thread::ended);
+}
 
 template <typename T>
 T atomicAdd(T* at, T n) {
@@ -103,7 +106,7 @@ extern "C" void* beginOneSided(const char* name, unsigned blocks, const void* ar
   return run;
 }
 
-// Gives each block a turn, always on one thread. Returns 1, and frees the run, once all have ended.
+// Gives each block a turn, always on one thread. Returns a Progress, and frees the run unless it waits.
 extern "C" int resumeOneSided(void* begun) {
   current = (Run*)begun;
   gridDim = {(unsigned)current->blocks.size(), 1}, blockDim = {blockThreads, 1};
@@ -124,6 +127,7 @@ extern "C" int resumeOneSided(void* begun) {
       over = over && t.state == Thread::ended;
     }
   }
-  if (over) delete current;
-  return over;
+  const Progress progress = current->trapped ? kernelTrapped : over ? kernelEnded : kernelWaits;
+  if (progress != kernelWaits) delete current;
+  return progress;
 }

@@ -24,7 +24,7 @@ var TrialNames = []string{"passAround", "exchange", "ageExchange", "sumBFloat16"
 func addOneSided(all map[string]cudatest.Kernel) {
 	for i, name := range slices.Concat(kernels.OneSidedNames, TrialNames) {
 		text := (*C.char)(unsafe.Pointer(&[]byte(name + "\x00")[0]))
-		all[name] = func(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) func() bool {
+		all[name] = func(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) func() cudatest.Progress {
 			if i <= kernels.PutThroughHost {
 				p := (*kernels.Put)(unsafe.Pointer(&argument[0]))
 				ok := reachable(p.Status, 8) && reachable(p.BlocksDone, 4) && (p.Bytes == 0 || reachable(p.From, p.Bytes))
@@ -39,7 +39,7 @@ func addOneSided(all map[string]cudatest.Kernel) {
 			if begun == nil {
 				panic("Go and C++ disagree on the argument of " + name)
 			}
-			return func() bool { return C.resumeOneSided(begun) != 0 }
+			return func() cudatest.Progress { return cudatest.Progress(C.resumeOneSided(begun)) }
 		}
 	}
 }

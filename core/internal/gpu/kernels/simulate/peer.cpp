@@ -56,6 +56,11 @@ void relax() {
   leave(f);
 }
 
+thread_local bool trapped;
+
+// The caller runs to its end, as no later statement of peer.cu touches memory.
+void __trap() { trapped = true; }
+
 bool meetAt(Barrier& b, unsigned threads, bool yes, bool mayRest) {
   Fiber& f = block->fibers[threadIdx.x];
   f.state = Fiber::blocked, f.at = &b, b.any |= yes;
@@ -152,11 +157,12 @@ extern "C" void* beginChannels(unsigned blocks, const void* argument, unsigned s
   return l;
 }
 
-// Gives each block a turn, always on one thread. Returns 1, and frees the launch, once all have ended.
+// Gives each block a turn, always on one thread. Returns a Progress, and frees the launch once all have ended.
 extern "C" int resumeChannels(void* begun) {
   launch = (Launch*)begun, chance = &launch->chance;
   gridDim = {(unsigned)launch->blocks.size(), 1}, blockDim = {simulatedThreads, 1};
   bool over = true;
+  trapped = false;
   for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
     block = launch->blocks[blockIdx.x];
     for (bool ran = true; ran;) {
@@ -179,5 +185,5 @@ extern "C" int resumeChannels(void* begun) {
     spares.insert(spares.end(), launch->blocks.begin(), launch->blocks.end());
     delete launch;
   }
-  return over;
+  return trapped ? kernelTrapped : over ? kernelEnded : kernelWaits;
 }

@@ -10,11 +10,12 @@ import (
 	"unsafe"
 
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/cuda/cudatest"
 	"goccl/core/internal/gpu/kernels"
 )
 
 // channels is peer.cu's kernel. It checks the memory that its argument names, though not what peers offer.
-func channels(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) (resume func() bool) {
+func channels(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) (resume func() cudatest.Progress) {
 	c := (*kernels.Call)(unsafe.Pointer(&argument[0]))
 	ok := reachable(c.Status, uint64(unsafe.Sizeof(kernels.Status{})))
 	for _, b := range c.Blocks {
@@ -30,5 +31,10 @@ func channels(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) 
 	if begun == nil {
 		panic("peer.go and peer.cu disagree on the size of a Call")
 	}
-	return func() bool { return !arenasStay() || C.resumeChannels(begun) != 0 }
+	return func() cudatest.Progress {
+		if !arenasStay() || c.Hold.State != 0 && !reachable(c.Hold.State, 4) {
+			return cudatest.Ended
+		}
+		return cudatest.Progress(C.resumeChannels(begun))
+	}
 }

@@ -8,6 +8,7 @@ int simulate(const char* name, unsigned x, unsigned y, const void* argument, uns
 import "C"
 
 import (
+	"slices"
 	"sync/atomic"
 	"unsafe"
 
@@ -23,15 +24,18 @@ func Kernels() map[string]cudatest.Kernel {
 	addOneSided(all)
 	for i, name := range kernels.Names {
 		text := (*C.char)(unsafe.Pointer(&[]byte(name + "\x00")[0]))
-		all[name] = func(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) func() bool {
+		all[name] = func(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) func() cudatest.Progress {
 			raw := unsafe.Pointer(&argument[0])
-			if !inBounds(kernels.Kernel(i), grid, raw, reachable) {
-				return nil
+			return func() cudatest.Progress {
+				if !inBounds(kernels.Kernel(i), grid, raw, reachable) {
+					return cudatest.Ended
+				}
+				progress := C.simulate(text, C.uint(grid.X), C.uint(grid.Y), raw, C.uint(len(argument)))
+				if progress < 0 {
+					panic("kernels.go and kernels.cu disagree on " + name)
+				}
+				return cudatest.Progress(progress)
 			}
-			if C.simulate(text, C.uint(grid.X), C.uint(grid.Y), raw, C.uint(len(argument))) == 0 {
-				panic("kernels.go and kernels.cu disagree on " + name)
-			}
-			return nil
 		}
 	}
 	return all
@@ -46,7 +50,13 @@ func inBounds(
 			ok = ok && reachable(addr, bytes)
 		}
 	}
+	needUnlessZero := func(addrs ...cuda.Ptr) {
+		need(4, slices.DeleteFunc(addrs, func(addr cuda.Ptr) bool { return addr == 0 })...)
+	}
 	switch kernel {
+	case kernels.GuardStream:
+		g := (*kernels.Guard)(argument)
+		needUnlessZero(g.Flag, g.Hold.State)
 	case kernels.OpenGate:
 		g := (*kernels.Gate)(argument)
 		need(4, g.Active, g.Failed, g.Verdict)
@@ -54,6 +64,7 @@ func inBounds(
 		s := (*kernels.Signal)(argument)
 		need(4, s.Active, s.Failed)
 		need(4, s.Flags[:s.Count]...)
+		needUnlessZero(s.Hold.State)
 	case kernels.StampTime:
 		s := (*kernels.Stamps)(argument)
 		need(8, s.At[:s.Count]...)
@@ -61,6 +72,7 @@ func inBounds(
 		w := (*kernels.Work)(argument)
 		if s := &w.Solo; s.Count > 0 {
 			need(4, s.Active, s.Failed)
+			needUnlessZero(s.Hold.State)
 			if need(4, s.Flags[:s.Count]...); !ok || atomic.LoadUint32((*uint32)(unsafe.Pointer(uintptr(s.Failed)))) != 0 {
 				break
 			}

@@ -1,0 +1,1 @@
+../../../core/internal/gpu/kernels/hold.h
