@@ -7,6 +7,7 @@ It starts its own workers, since torchrun ends them all when one dies.
 
 import argparse
 import multiprocessing
+import os
 import time
 from datetime import timedelta
 
@@ -55,6 +56,7 @@ def from_rank_0(value: int) -> int:
 
 def work(port: int, rank: int, device: str, replaces: bool) -> None:
     torch.set_num_threads(1)
+    os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"  # A failed call on a GPU then raises, and leaves the GPU usable.
     store = dist.TCPStore("127.0.0.1", port)
     model = network().to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)  # One with state would have to be broadcast too.
@@ -70,9 +72,7 @@ def work(port: int, rank: int, device: str, replaces: bool) -> None:
                 if rank == 0:
                     print(f"step {step}: training on {size} ranks", flush=True)
             optimizer.zero_grad()
-            loss = loss_at(ddp, step, rank, size)
-            loss.backward()
-            loss.item()  # On a GPU, the next call then raises if the gradients are not whole.
+            loss_at(ddp, step, rank, size).backward()
             grow = from_rank_0(size < RANKS and store.check(["replacement"]))
             optimizer.step()
         except RuntimeError as error:

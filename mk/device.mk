@@ -19,7 +19,7 @@ build/bin/fused_all_reduce build/bin/network_put: build/bin/%: examples/%.cu $(g
 build/bin/exchange: benchmarks/exchange.cu $(goccl_program_inputs) | native
 	$(call cuda_program,-Icapi/include -lgoccl)
 
-build/bin/nvidia_device: tests/clients/programs/nvidia_device.cu | native $(NCCL_DEVICE_HEADERS)/nccl.h
+build/bin/nvidia_device build/bin/nvidia_lost_peer: build/bin/%: tests/clients/programs/%.cu | native $(NCCL_DEVICE_HEADERS)/nccl.h
 	$(call cuda_program,--expt-relaxed-constexpr -I$(NCCL_DEVICE_HEADERS) -l:libnccl.so.2)
 
 device-examples: build/bin/fused_all_reduce build/bin/network_put

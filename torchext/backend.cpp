@@ -157,6 +157,7 @@ WorkPtr Backend::launch(Label label, Mode mode, Batch&& batch) {
       work = start({comm_, streams_, label, rank_, messages ? sequence_.load() : ++sequence_, seconds(timeout)});
     } catch (const std::exception&) {
       sequence_ -= !messages;  // A refused call does not count, as the other ranks have not made it.
+      comm_->releaseStreams();
       throw;
     }
     if (device.is_cuda()) streams_.noteDevice(device);

@@ -11,6 +11,9 @@ namespace {
 // The cap keeps a deadline within the clock's range.
 constexpr std::chrono::milliseconds kYear = std::chrono::hours(24 * 365);
 
+// How long an asynchronous CUDA call that has failed waits for the program to wait for it on the host, before it traps.
+constexpr double kUnwaitedHoldSeconds = 2;
+
 // A timeout that the program chose applies to joining too, and zero is none. torch's own default leaves it to the core.
 double initTimeoutOf(std::chrono::milliseconds timeout) {
   if (timeout == kBackendDefaultTimeout) return 0;
@@ -52,6 +55,7 @@ Comm::Comm(const std::vector<gocclContact>& contacts, int rank, const std::strin
 }
 
 std::vector<int> Comm::failedRanks(bool quorum) const {
+  releaseStreams();
   int count = 0;
   check(gocclCommRank(handle(), nullptr, &count));
   std::vector<int> ranks(count);
@@ -64,7 +68,10 @@ std::vector<int> Comm::failedRanks(bool quorum) const {
 
 std::shared_ptr<Comm> Comm::shrink(const std::vector<int>& excluded, bool revoke, const std::string& name,
                                    std::chrono::milliseconds timeout) const {
-  if (revoke) check(gocclCommRevoke(handle()));
+  if (revoke) {
+    check(gocclCommCancelTraps(handle()));
+    check(gocclCommRevoke(handle()));
+  }
   auto child = std::make_shared<Comm>();
   child->join(name, timeout, [&](const gocclConfig* config) {
     return gocclCommShrink(&child->handle_, handle(), excluded.data(), static_cast<int>(excluded.size()), config);
@@ -84,6 +91,7 @@ void Comm::join(const std::string& name, std::chrono::milliseconds timeout, cons
     if (result == gocclSuccess) gocclCommDestroy(handle_);
     throw;
   }
+  if (!blockingWait_) check(gocclCommSetHoldTimeout(handle_, kUnwaitedHoldSeconds));
 }
 
 Comm::~Comm() {
@@ -110,13 +118,36 @@ std::exception_ptr Comm::failure() const {
 }
 
 void Comm::abort() {
+  if (!destroyed_ && !inherited()) gocclCommCancelTraps(handle_);
+  interrupt();
+}
+
+void Comm::interrupt() {
   if (!destroyed_ && !inherited()) gocclCommAbort(handle_);
+}
+
+uint64_t Comm::cudaCalls() const {
+  uint64_t calls = 0;
+  check(gocclCommCudaCalls(handle(), &calls));
+  return calls;
+}
+
+void Comm::trapOnFailure(uint64_t calls) const {
+  if (!destroyed_) {
+    check(gocclCommTrapOnFailure(handle_, calls));
+  } else if (const std::exception_ptr error = failure()) {
+    std::rethrow_exception(error);
+  }
+}
+
+void Comm::releaseStreams() const {
+  if (!destroyed_ && !inherited()) gocclCommReleaseStreams(handle_);
 }
 
 void Comm::destroy() {
   if (inherited()) return;
   if (inSignalHandler()) {
-    abort();  // Destroying would wait for the very call that this handler has paused.
+    interrupt();  // Destroying would wait for the very call that this handler has paused.
     return;
   }
   if (destroyed_.exchange(true)) return;

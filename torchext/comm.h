@@ -8,6 +8,7 @@
 #include <functional>
 #include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/distributed/c10d/Utils.hpp>
 #include <vector>
 
 #include "process.h"
@@ -42,7 +43,22 @@ class Comm {
   gocclResult status() const;
   std::exception_ptr failure() const;
 
+  // The program's own abort lets the work behind unfinished CUDA calls go on, unless they had failed already.
   void abort();
+  // Aborts because a call cannot go on. Work behind unfinished CUDA calls then never runs.
+  void interrupt();
+
+  // A failed CUDA call holds its stream. If the program has work behind the call, it must trap instead: nothing can
+  // take that work back. If the program learns of the failure in time, the stream is released and the GPU stays usable.
+  static constexpr uint64_t kAllCalls = UINT64_MAX;
+  uint64_t cudaCalls() const;
+  // Covers the first so many CUDA calls. Throws the failure if their streams have been released already.
+  void trapOnFailure(uint64_t calls) const;
+  // Call it when the program is about to be given the failure. It does nothing if there is none.
+  void releaseStreams() const;
+
+  // Whether TORCH_NCCL_BLOCKING_WAIT asks for every wait for a CUDA call to be on the host.
+  bool blockingWait() const { return blockingWait_; }
 
   // Waits for unfinished calls, and throws if the ranks disagreed on the last ones.
   void destroy();
@@ -50,7 +66,8 @@ class Comm {
   // Whether this is a forked child's copy, which must be left alone.
   bool inherited() const { return forkDepth_ != forkDepth(); }
 
-  std::atomic<int> cudaWorks{0};  // They have no outcome but the communicator's.
+  std::atomic<int> cudaWorks{0};    // They have no outcome but the communicator's.
+  std::atomic<int> cudaFutures{0};  // Of collectives under a blocking wait, until their callbacks have run.
 
  private:
   using Maker = std::function<gocclResult(const gocclConfig*)>;
@@ -62,6 +79,7 @@ class Comm {
   std::atomic<bool> destroyed_{false};
   std::atomic<gocclResult> lastStatus_{gocclSuccess};  // as it was destroyed
   std::string lastMessage_;                            // written before lastStatus_
+  const bool blockingWait_ = c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false);
   const int forkDepth_ = forkDepth();
 };
 

@@ -80,7 +80,7 @@ class Flight {
       if (!batch.gate()) return false;
       start(heldTimeout_, nullptr);
     } catch (const std::exception&) {
-      comm->abort();  // The other ranks would wait for these calls.
+      comm->interrupt();  // The other ranks would wait for these calls.
       error_ = std::current_exception();
       ended_ = true;
     }

@@ -1,8 +1,7 @@
 #include "streams.h"
 
-#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/Context.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 
@@ -14,8 +13,22 @@
 namespace goccl {
 namespace {
 
-// Whether a CUDA graph is being captured on the stream. torch 2.11 can tell only through CUDA's headers, which the
-// backend is built without, so this asks the driver that torch has loaded.
+bool hasContext(int64_t index) {
+  const at::CUDAHooksInterface& cuda = at::detail::getCUDAHooks();
+  return cuda.hasCUDA() && index >= 0 && index < cuda.deviceCount() &&
+         cuda.hasPrimaryContext(static_cast<c10::DeviceIndex>(index));
+}
+
+// A stream that is being captured runs nothing, and asking about its progress would spoil the capture.
+bool isBusy(const c10::Stream& stream) {
+  const c10::DeviceGuard guard(stream.device());
+  return !isCapturing(stream) && !stream.query();
+}
+
+}  // namespace
+
+// torch 2.11 can tell only through CUDA's headers, which the backend is built without, so this asks the driver that
+// torch has loaded.
 bool isCapturing(const c10::Stream& stream) {
   using Query = int (*)(void* stream, int* status);
   static void* const driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
@@ -26,53 +39,30 @@ bool isCapturing(const c10::Stream& stream) {
   return status != 0;
 }
 
-bool hasContext(int64_t index) {
-  const at::CUDAHooksInterface& cuda = at::detail::getCUDAHooks();
-  return cuda.hasCUDA() && index >= 0 && index < cuda.deviceCount() &&
-         cuda.hasPrimaryContext(static_cast<c10::DeviceIndex>(index));
+StreamMark::StreamMark(const c10::Stream& stream) : device_(stream.device()) {
+  const c10::DeviceGuard guard(device_);
+  event_.emplace(c10::kCUDA).record(stream);
 }
 
-// The present end of a stream's work. Every use of the event selects its GPU first: CUDA would otherwise make a
-// context on the thread's current one, which is GPU 0 unless the thread has chosen another.
-class StreamMark {
- public:
-  explicit StreamMark(const c10::Stream& stream) : device_(stream.device()) {
+StreamMark::~StreamMark() {
+  try {
     const c10::DeviceGuard guard(device_);
-    event_.emplace(c10::kCUDA).record(stream);
+    event_.reset();
+  } catch (const std::exception&) {
+    // The GPU has failed, which the program learns from its next use of it.
   }
-
-  ~StreamMark() {
-    try {
-      const c10::DeviceGuard guard(device_);
-      event_.reset();
-    } catch (const std::exception&) {
-      // The GPU has failed, which the program learns from its next use of it.
-    }
-  }
-
-  bool reached() const {
-    const c10::DeviceGuard guard(device_);
-    return event_->query();
-  }
-
- private:
-  const c10::Device device_;
-  std::optional<c10::Event> event_;
-};
-
-// A stream that is being captured runs nothing, and asking about its progress would spoil the capture.
-bool isBusy(const c10::Stream& stream) {
-  const c10::DeviceGuard guard(stream.device());
-  return !isCapturing(stream) && !stream.query();
 }
 
-}  // namespace
+bool StreamMark::reached() const {
+  const c10::DeviceGuard guard(device_);
+  return event_->query();
+}
 
 void passGate(const Gate& gate, Comm& comm) {
   try {
     for (const Poller poller; !gate();) poller.sleep();
   } catch (const std::exception&) {
-    comm.abort();
+    comm.interrupt();
     throw;
   }
 }

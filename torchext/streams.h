@@ -1,6 +1,7 @@
 // What a group must remember of CUDA streams: to order the copies around its collectives, and for its barriers.
 #pragma once
 
+#include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 
 #include <atomic>
@@ -13,6 +14,23 @@
 #include "comm.h"
 
 namespace goccl {
+
+// Whether a CUDA graph is being captured on the stream.
+bool isCapturing(const c10::Stream& stream);
+
+// The present end of a stream's work. Every use of the event selects its GPU first: CUDA would otherwise make a
+// context on the thread's current one, which is GPU 0 unless the thread has chosen another.
+class StreamMark {
+ public:
+  explicit StreamMark(const c10::Stream& stream);
+  ~StreamMark();
+
+  bool reached() const;
+
+ private:
+  const c10::Device device_;
+  std::optional<c10::Event> event_;
+};
 
 // Says whether a call may start now. It does not block, and throws if the call never may.
 using Gate = std::function<bool()>;

@@ -1,7 +1,5 @@
 #include "work.h"
 
-#include <c10/core/DeviceGuard.h>
-
 #include <algorithm>
 
 #include "flight.h"
@@ -104,12 +102,7 @@ void run(const Launch& launch, Batch& batch) {
     profile.before(launch.label.title, c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
   }
   Comm& comm = *launch.comm;
-  if (batch.device().is_cuda()) {
-    const c10::DeviceGuard guard(batch.device());
-    const c10::Stream stream = currentStream(batch.device());
-    check(batch.enqueue(comm.handle(), launch.timeout, stream, launch.streams, Interrupter::hook()));
-    return;
-  }
+  if (batch.device().is_cuda()) return runOnCurrentStream(launch, batch);
   if (batch.gate) passGate(batch.gate, comm);
   check(batch.runOnHost(comm.handle(), launch.timeout, Interrupter::hook()));
 }

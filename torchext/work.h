@@ -30,6 +30,9 @@ struct Launch {
 // postponingSignals.
 void run(const Launch& launch, Batch& batch);
 
+// The CUDA half of run. Under a blocking wait it returns only when the calls have ended.
+void runOnCurrentStream(const Launch& launch, Batch& batch);
+
 // Starts a batch of CPU tensors or, if its gate is shut, has it start when that opens.
 WorkPtr startOnHost(const Launch& launch, Batch&& batch);
 

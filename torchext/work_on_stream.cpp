@@ -1,3 +1,4 @@
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
@@ -5,6 +6,22 @@
 
 namespace goccl {
 namespace {
+
+// Gives the program a failure. It then knows not to use the outputs, so their streams may go on.
+void reportFailure(const Comm& comm, const std::exception_ptr& error) {
+  if (!error) return;
+  comm.releaseStreams();
+  std::rethrow_exception(error);
+}
+
+thread_local bool inCallback = false;
+
+// Under a blocking wait, a future's callbacks run on another thread. They may make collectives, as PowerSGD's do, and
+// those must come before this thread's next one on every rank.
+void awaitCallbacks(const Comm& comm) {
+  if (inCallback || comm.cudaFutures == 0) return;
+  for (const Poller poller; comm.cudaFutures > 0;) poller.sleep();
+}
 
 // Nothing here asks CUDA about progress unless the caller does, so all of it can be captured in a graph.
 class CudaWork final : public Work {
@@ -14,21 +31,22 @@ class CudaWork final : public Work {
     ++flight_->comm->cudaWorks;
   }
 
-  void runOn(const c10::Stream& side, double timeout) {
+  void runOn(const c10::Stream& side, const Launch& launch) {
+    awaitCallbacks(*flight_->comm);
     c10::Event inputsReady(c10::kCUDA);
     inputsReady.record(origin_);
     inputsReady.block(side);
     const c10::StreamGuard guard(side);
     try {
-      const auto calls = flight_->batch.seal(flight_->comm->handle(), timeout, side.native_handle());
-      check(gocclRun(calls.data(), calls.size()));
+      check(flight_->batch.enqueue(flight_->comm->handle(), launch.timeout, side, launch.streams));
     } catch (const std::exception&) {
       end_.record(side);  // A capture cannot end until the side stream has rejoined it.
       end_.block(origin_);
       throw;
     }
     endOn(side);
-    makeFuture();  // Now, while the end of the side stream is the end of these calls.
+    calls_ = flight_->comm->cudaCalls();
+    if (!waitsOnHost(side)) makeFuture();  // Now, while the end of the side stream is the end of these calls.
     endProfile();
   }
 
@@ -36,6 +54,7 @@ class CudaWork final : public Work {
     const c10::DeviceGuard guard(origin_.device());
     flight_->start(timeout, origin_.native_handle());
     started_ = true;
+    calls_ = flight_->comm->cudaCalls();
     endProfile();
   }
 
@@ -47,6 +66,8 @@ class CudaWork final : public Work {
       if (originWaited_ || flight_->comm->inherited()) return;
       if (endStream_) {
         flight_->batch.recordOn(*endStream_);
+        // Nobody can wait for the calls any more, but the program can still synchronise the GPU and read.
+        if (!exception()) trapOnFailure();
       } else if (started_) {
         adopt(flight_, [flight = flight_, origin = origin_] {
           const c10::StreamGuard guard(origin);
@@ -59,16 +80,8 @@ class CudaWork final : public Work {
   }
 
   bool isCompleted() override {
-    if (exception()) return true;
-    const std::lock_guard lock(mutex_);
-    if (!endStream_) {
-      if (!flight_->await(0)) return false;
-      if (flight_->error()) return true;
-      join(currentStream(origin_.device()));  // The results may still be in stand-ins.
-    }
-    if (!end_.query()) return false;
-    // A failure is recorded before it releases the stream.
-    succeeded_ = succeeded_ || flight_->comm->status() == gocclSuccess;
+    if (!hasEnded()) return false;
+    if (exception()) holdCurrentStream();  // The program may go on to the outputs without asking how the calls ended.
     return true;
   }
 
@@ -78,31 +91,43 @@ class CudaWork final : public Work {
   }
 
   void synchronize() override {
-    const std::lock_guard lock(mutex_);
-    join(currentStream(origin_.device()));
+    try {
+      const std::lock_guard lock(mutex_);
+      join(currentStream(origin_.device()));
+      trapOnFailure();
+    } catch (const c10::DistBackendError&) {
+      reportFailure(*flight_->comm, std::current_exception());
+    }
   }
 
   void blockCurrentStream() override { synchronize(); }
 
-  // As with NCCL, it blocks the CPU only if it is given a timeout.
+  // As with NCCL, it blocks the CPU only if it is given a timeout, or under a blocking wait.
   bool wait(std::chrono::milliseconds timeout) override {
-    synchronize();
-    for (const Poller poller; timeout.count() > 0 && !isCompleted(); poller.sleep()) {
-      if (poller.elapsed() > seconds(timeout)) failWait(timeout);
+    if (timeout.count() > 0 || waitsOnHost(currentStream(origin_.device()))) {
+      postponingSignals([&] {
+        for (const Poller poller; !hasEnded(); poller.sleep()) {
+          if (timeout.count() > 0 && poller.elapsed() > seconds(timeout)) failWait(timeout);
+        }
+      });
     }
-    if (const std::exception_ptr error = exception()) std::rethrow_exception(error);
+    reportFailure(*flight_->comm, exception());
+    synchronize();
     return true;
   }
 
   FuturePtr getFuture() override {
     if (const std::exception_ptr error = exception()) {
+      flight_->comm->releaseStreams();
       FuturePtr failed = newFuture();
       failed->setError(error);
       return failed;
     }
     const std::lock_guard lock(mutex_);
-    if (!future_) {
-      const c10::Stream side = c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(origin_.device());
+    if (!future_ && waitsOnHost(currentStream(origin_.device())) && !exiting()) {
+      completeLater();
+    } else if (!future_) {
+      const c10::Stream side = poolStream();
       const c10::StreamGuard guard(side);
       if (!endStream_) {
         end_.record(origin_);  // Brings the side stream into a capture.
@@ -111,16 +136,88 @@ class CudaWork final : public Work {
       join(side);
       makeFuture();
     }
+    if (!completesLater_) trapOnFailure();
     return future_;
   }
 
  private:
-  bool awaitEnd(double limit) override {
-    if (started_) return Work::awaitEnd(limit);
-    for (const Poller poller; !isCompleted(); poller.sleep()) {
-      if (poller.elapsed() >= limit) return false;
+  bool waitsOnHost(const c10::Stream& stream) const { return flight_->comm->blockingWait() && !isCapturing(stream); }
+
+  c10::Stream poolStream() const {
+    return c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(origin_.device());
+  }
+
+  // Call it once the program can put work behind the calls.
+  void trapOnFailure() const {
+    if (!succeeded_) flight_->comm->trapOnFailure(calls_);
+  }
+
+  // Whether the calls have ended, well or not.
+  bool hasEnded() {
+    if (exception()) return true;
+    const c10::DeviceGuard guard(origin_.device());
+    const std::lock_guard lock(mutex_);
+    if (!endStream_) {
+      if (!flight_->await(0)) return false;
+      if (flight_->error()) return true;
+      join(currentStream(origin_.device()));  // The results may still be in stand-ins.
     }
+    if (!end_.query()) return false;
+    // A failure is recorded before anything releases the stream.
+    succeeded_ = succeeded_ || flight_->comm->status() == gocclSuccess;
     return true;
+  }
+
+  void holdCurrentStream() {
+    try {
+      const std::lock_guard lock(mutex_);
+      join(currentStream(origin_.device()));
+    } catch (const c10::DistBackendError&) {
+      // The core holds the stream of a join that fails.
+    }
+  }
+
+  // This serves futures that the host waits for, and so that give the program the failure.
+  bool awaitEnd(double limit) override {
+    try {
+      if (started_ && !Work::awaitEnd(limit)) return false;
+      for (const Poller poller; !started_ && !hasEnded(); poller.sleep()) {
+        if (poller.elapsed() >= limit) return false;
+      }
+    } catch (const c10::Error&) {
+      flight_->comm->interrupt();  // The GPU has failed, so the calls will never end.
+    }
+    if (exception()) flight_->comm->releaseStreams();
+    return true;
+  }
+
+  // Makes a future that completes only when the calls have ended, so that waiting for it blocks the host. DDP does
+  // that.
+  void completeLater() {
+    future_ = newFuture();
+    completesLater_ = true;
+    flight_->comm->cudaFutures += !started_;
+    const auto self = c10::intrusive_ptr<CudaWork>::reclaim_copy(this);
+    watch({lane(), [self](double limit) { return self->awaitEnd(limit); }, [self] { self->completeFuture(); }});
+  }
+
+  void completeFuture() {
+    inCallback = true;
+    try {
+      if (const std::exception_ptr error = exception()) std::rethrow_exception(error);
+      const c10::Stream stream = poolStream();
+      const c10::StreamGuard guard(stream);
+      {
+        const std::lock_guard lock(mutex_);
+        join(stream);
+      }
+      future_->markCompleted(result());
+    } catch (const std::exception&) {
+      flight_->comm->releaseStreams();
+      future_->setErrorIfNeeded(std::current_exception());
+    }
+    inCallback = false;
+    flight_->comm->cudaFutures -= !started_;
   }
 
   const void* lane() const override { return started_ ? Work::lane() : endStream_->native_handle(); }
@@ -130,6 +227,7 @@ class CudaWork final : public Work {
     if (!endStream_) {
       const c10::StreamGuard guard(stream);
       flight_->join(stream);
+      flight_->batch.copyBack();
       endOn(stream);
     } else if (stream != *endStream_) {
       end_.block(stream);
@@ -137,10 +235,9 @@ class CudaWork final : public Work {
     originWaited_ = originWaited_ || stream == origin_;
   }
 
-  // Finishes on `stream`, which is current and already follows the calls.
+  // Finishes on `stream`, which is current and already follows the calls and their copies.
   void endOn(const c10::Stream& stream) {
     endStream_ = stream;
-    flight_->batch.copyBack();
     end_.record(stream);
   }
 
@@ -152,6 +249,7 @@ class CudaWork final : public Work {
 
   const c10::Stream origin_;
   bool started_ = false;
+  uint64_t calls_ = 0;  // The communicator's CUDA calls up to the last of these.
   std::atomic<bool> succeeded_{false};
 
   // Guarded by mutex_.
@@ -159,13 +257,32 @@ class CudaWork final : public Work {
   c10::Event end_{c10::kCUDA};
   bool originWaited_ = false;
   FuturePtr future_;
+  bool completesLater_ = false;
 };
 
 }  // namespace
 
+void runOnCurrentStream(const Launch& launch, Batch& batch) {
+  Comm& comm = *launch.comm;
+  const c10::DeviceGuard guard(batch.device());
+  const c10::Stream stream = currentStream(batch.device());
+  if (!batch.pointToPoint()) awaitCallbacks(comm);
+  check(batch.enqueue(comm.handle(), launch.timeout, stream, launch.streams, Interrupter::hook()));
+  if (!comm.blockingWait() || isCapturing(stream)) return comm.trapOnFailure(Comm::kAllCalls);
+
+  try {
+    const StreamMark end(stream);
+    for (const Poller poller; comm.status() == gocclSuccess && !end.reached();) poller.sleep();
+  } catch (const std::exception&) {
+    comm.trapOnFailure(Comm::kAllCalls);  // After Ctrl-C the calls go on, and so does the program.
+    throw;
+  }
+  reportFailure(comm, comm.failure());
+}
+
 WorkPtr startOnStream(const Launch& launch, Batch&& batch, const c10::Stream& side) {
   auto work = c10::make_intrusive<CudaWork>(launch, std::move(batch));
-  work->runOn(side, launch.timeout);
+  work->runOn(side, launch);
   return work;
 }
 

@@ -63,6 +63,25 @@ def test_kernels_compiled_with_nvidias_headers():
     assert "all checks passed" in output
 
 
+@pytest.mark.parametrize(
+    ("wait", "ending", "outcome"),
+    [
+        ("barrier", "synchronise", "failed"),
+        ("exchange", "synchronise", "failed"),
+        ("barrier", "abort", "failed"),
+        ("nothing", "synchronise", "succeeded"),
+        ("nothing", "abort", "succeeded"),
+    ],
+)
+def test_such_a_kernel_does_not_wait_for_ever_for_a_lost_rank(wait, ending, outcome):
+    limit = "2s" if ending == "synchronise" else "1h"
+    env = {**os.environ, **QUIET_ENV, "GOCCL_HEARTBEAT_TIMEOUT": limit}
+    command = [built("nvidia_lost_peer"), wait, ending]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT, check=True)
+    assert f"the synchronisation {outcome}" in done.stdout
+    assert ending == "abort" or "The cause: rank 1 is gone" in done.stderr
+
+
 def test_the_fused_all_reduce_example():
     for output in launch(built("fused_all_reduce"), 3):
         assert "has all 98304 values right" in output

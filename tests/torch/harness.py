@@ -13,6 +13,7 @@ import signal
 import tempfile
 import time
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,9 @@ import goccl  # noqa: F401
 
 TIMEOUT = float(os.environ.get("GOCCL_TEST_TIMEOUT", "90"))
 QUIET_ENV = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+BLOCKING_WAIT = {"TORCH_NCCL_BLOCKING_WAIT": "1"}  # A failed CUDA call then raises, and leaves the GPU usable.
+# The settings with which ranks on one GPU take each path.
+GPU_PATHS = {"shared GPU": {}, "peers": {"GOCCL_PEER_KERNELS": "1"}, "hosts": {"NCCL_SHM_DISABLE": "1"}}
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["harness", "torch._dynamo"])  # Optimizers and DDP import the second.
@@ -47,6 +51,10 @@ def join(rank, size, path, device="cpu", **options):
     if device == "cuda":
         torch.zeros(1, device="cuda")
     dist.init_process_group("goccl", store=dist.FileStore(path, -1), rank=rank, world_size=size, **options)
+
+
+def log_to(rank, path):
+    os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
 
 
 class Job:
@@ -153,10 +161,11 @@ def refused(*parts):
 
 
 @contextlib.contextmanager
-def spare_group(**options):
+def spare_group(env=(), **options):
     """A group that a test may break. It lasts until every rank has seen what it came to see."""
     dist.barrier()
-    group = dist.new_group(**options)
+    with mock.patch.dict(os.environ, env):
+        group = dist.new_group(**options)
     yield group
     dist.barrier()
     with contextlib.suppress(dist.DistBackendError):

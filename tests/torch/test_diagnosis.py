@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from goccl import _paths
-from harness import TIMEOUT, Job, refused, spare_group
+from harness import BLOCKING_WAIT, TIMEOUT, Job, refused, spare_group
 
 
 def command(*arguments):
@@ -26,7 +26,7 @@ def reduce(rank, device, group=None, times=1):
 
 @pytest.mark.ranks(2)
 def test_groups_in_opposite_order_are_a_cycle(rank, device):
-    with spare_group() as first, spare_group() as second:
+    with spare_group(BLOCKING_WAIT) as first, spare_group(BLOCKING_WAIT) as second:
         groups = [first, second] if rank == 0 else [second, first]
         for group in (first, second):
             reduce(rank, device, group)

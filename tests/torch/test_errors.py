@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from harness import refused, same, spare_group
+from harness import BLOCKING_WAIT, refused, same, spare_group
 
 
 def settle(group, device):
@@ -106,7 +106,7 @@ def test_ranks_that_disagree_see_both_calls(rank, device, name):
         return memory[16:-16].fill_(1)
 
     *calls, shown_by_0, shown_by_1 = DISAGREEMENTS[name]
-    with spare_group() as group, refused("disagree", f"rank 0: .*{shown_by_0}", f"rank 1: .*{shown_by_1}"):
+    with spare_group(BLOCKING_WAIT) as group, refused("disagree", f"rank 0: .*{shown_by_0}", f"rank 1: .*{shown_by_1}"):
         calls[rank](fenced, group)
         settle(group, device)
     for fence in fences:
@@ -115,7 +115,7 @@ def test_ranks_that_disagree_see_both_calls(rank, device, name):
 
 @pytest.mark.ranks(5)
 def test_every_rank_hears_of_one_that_differs(rank, device):
-    with spare_group() as group, refused("rank 3: Broadcast", r"rank \d: AllReduce"):
+    with spare_group(BLOCKING_WAIT) as group, refused("rank 3: Broadcast", r"rank \d: AllReduce"):
         (broadcasts(3) if rank == 3 else reduces())(lambda n, *_: torch.zeros(n, device=device), group)
         settle(group, device)
 

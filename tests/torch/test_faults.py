@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from harness import Job, join, refused, same, spare_group
+from harness import BLOCKING_WAIT, Job, join, log_to, refused, same, spare_group
 
 PROMPT = 10
 
@@ -38,7 +38,7 @@ def reduce_until_failure(rank, device, cause):
 @pytest.mark.parametrize(("victim", "when"), [(0, "before"), (2, "before"), (0, "during"), (1, "during")])
 def test_a_killed_rank_is_named(device, victim, when):
     survivors = [rank for rank in range(3) if rank != victim]
-    with Job(3, device) as job:
+    with Job(3, device, BLOCKING_WAIT) as job:
         job.run(reduce_once, device=device)
         callers = range(3) if when == "during" else survivors
         job.start(reduce_until_failure, callers, device=device, cause=[f"rank {victim}"])
@@ -50,13 +50,9 @@ def test_a_killed_rank_is_named(device, victim, when):
 
 
 def test_a_frozen_rank_is_named(device):
-    with Job(3, device, {"GOCCL_HEARTBEAT_TIMEOUT": "2"}) as job:
+    with Job(3, device, BLOCKING_WAIT | {"GOCCL_HEARTBEAT_TIMEOUT": "2"}) as job:
         job.signal(1, signal.SIGSTOP)
         job.run(reduce_until_failure, [0, 2], device=device, cause=["rank 1", "unresponsive"])
-
-
-def log_to(rank, path):
-    os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
 
 
 def test_a_busy_rank_gets_a_warning_and_is_waited_for(device, tmp_path):
