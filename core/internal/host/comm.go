@@ -205,7 +205,10 @@ func (c *Comm) submit(t *Task) {
 		c.finish(t, c.whyEnded())
 		return
 	}
-	c.activate()
+	c.notice()
+	if !c.listed {
+		c.activate()
+	}
 	record := c.journal.Add(&t.Call, c.Rank, c.Size)
 	if t.Views != nil && call.PointToPoint(t.Kind) { // a collective packs them when its turn comes
 		call.PackInputs(t.Views)

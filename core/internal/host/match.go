@@ -39,6 +39,15 @@ func (q *matchQueue[T, P]) find(key uint32) *T {
 
 // take is find, and removes the item.
 func (q *matchQueue[T, P]) take(key uint32) *T {
+	if q.indexed == 0 { // the usual cases, which small calls must not pay much for
+		first := q.recent.first()
+		if first == nil {
+			return nil
+		}
+		if P(first).key() == key {
+			return q.recent.pop()
+		}
+	}
 	item, place := q.locate(key)
 	switch {
 	case item == nil:

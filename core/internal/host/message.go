@@ -134,6 +134,9 @@ func (ch *channel) receiverOf(tag uint32) *Task {
 			return wild.take(tag)
 		}
 	}
+	if named.len() == 0 {
+		return nil
+	}
 	return named.take(tag)
 }
 

@@ -16,17 +16,15 @@ const (
 // busy reports whether any call may be unfinished.
 func (e *Engine) busy() bool { return len(e.active) > 0 || e.parked > 0 }
 
-// activate has the next pass look at c.
+// activate has the next pass look at c, which is not listed.
 func (c *Comm) activate() {
-	if c.listed {
-		return
-	}
-	e := c.engine
 	c.listed = true
-	e.active = append(e.active, c)
-	if !c.parked {
-		return
-	}
+	c.engine.active = append(c.engine.active, c)
+}
+
+func (c *Comm) unpark() {
+	e := c.engine
+	c.activate()
 	c.parked = false
 	e.parked--
 	if e.parked == 0 {
@@ -38,7 +36,7 @@ func (c *Comm) activate() {
 func (c *Comm) notice() {
 	c.changed = true
 	if c.parked {
-		c.activate()
+		c.unpark()
 	}
 }
 

@@ -89,7 +89,10 @@ func (ch *channel) land(a *arrival) {
 
 func (ch *channel) signalled(tag int32) {
 	waits := &ch.unmatched[awaiting]
-	t := waits.find(uint32(tag))
+	var t *Task
+	if waits.len() > 0 {
+		t = waits.find(uint32(tag))
+	}
 	if t == nil {
 		ch.signals.add(tag)
 		return
