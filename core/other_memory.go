@@ -20,7 +20,7 @@ type strayMessage struct {
 
 func (w *watchdog) checkOtherMemory(waiting call.Waiting, state *watched, age time.Duration) error {
 	c, stray := w.comm, &state.stray
-	if waiting.Kind != Recv || !waiting.Blocks && !waiting.CUDA || waiting.Granted || age < max(relaxAfter, stray.nextLook) {
+	if waiting.Kind != Recv || !waiting.Blocks && !waiting.CUDA || waiting.Granted || age < max(watchEvery, stray.nextLook) {
 		return nil
 	}
 	stray.nextLook = age + c.heartbeat

@@ -105,7 +105,7 @@ func (c *clock) advance() {
 // isFake reports whether a time comes from testing/synctest, which gives no monotonic reading. Each of its bubbles starts at the
 // same time in the past and drops the sampler as it ends, so a gap there is no sign of a stop.
 func isFake(t time.Time) bool {
-	return t == t.Round(0) //nolint:staticcheck // Equal would ignore the monotonic reading
+	return t == t.Round(0) // Equal would ignore the monotonic reading
 }
 
 func (c *clock) startSampler() {

@@ -102,15 +102,15 @@ type Task struct {
 
 type taskQueue = matchQueue[Task, *Task]
 
-// key is what the frame that a task waits for will carry: a grant has its send's offer, and any other has a tag.
-func (t *Task) key() uint32 {
+// Key is what the frame that a task waits for will carry: a grant has its send's offer, and any other has a tag.
+func (t *Task) Key() uint32 {
 	if t.Kind == call.Send {
 		return t.offer
 	}
 	return uint32(t.Tag)
 }
 
-func (t *Task) link() **Task { return &t.next }
+func (t *Task) Next() **Task { return &t.next }
 
 // Bind readies t to run on c.
 func (t *Task) Bind(c *Comm) { t.comm, t.done, t.submitted = c, 0, false }

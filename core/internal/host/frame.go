@@ -64,10 +64,10 @@ type arrival struct {
 	next    *arrival // for a matchQueue
 }
 
-// key is a message's tag.
-func (a *arrival) key() uint32 { return uint32(a.header().root) }
+// Key is a message's tag.
+func (a *arrival) Key() uint32 { return uint32(a.header().root) }
 
-func (a *arrival) link() **arrival { return &a.next }
+func (a *arrival) Next() **arrival { return &a.next }
 
 func (a *arrival) header() *header { return (*header)(unsafe.Pointer(&a.Header)) }
 

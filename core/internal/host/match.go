@@ -8,10 +8,10 @@ const scanLimit = 8
 // keyed is a pointer to an item of a matchQueue.
 type keyed[T any] interface {
 	*T
-	key() uint32
+	Key() uint32
 
-	// link is the item's pointer to the next one with the same key. Only its queue uses that.
-	link() **T
+	// Next is the item's pointer to the next one with the same key. Only its queue uses that.
+	Next() **T
 }
 
 // matchQueue gives out the earliest of its items with a given key, in constant time on average, whatever order the keys are
@@ -44,7 +44,7 @@ func (q *matchQueue[T, P]) take(key uint32) *T {
 		if first == nil {
 			return nil
 		}
-		if P(first).key() == key {
+		if P(first).Key() == key {
 			return q.recent.pop()
 		}
 	}
@@ -66,11 +66,11 @@ func (q *matchQueue[T, P]) locate(key uint32) (item *T, place int) {
 			return same.first, -1
 		}
 	}
-	for q.recent.len() > scanLimit && P(q.recent.first()).key() != key {
+	for q.recent.len() > scanLimit && P(q.recent.first()).Key() != key {
 		q.index(q.recent.pop())
 	}
 	for place, item := range q.recent.all() {
-		if P(item).key() == key {
+		if P(item).Key() == key {
 			return item, place
 		}
 	}
@@ -81,12 +81,12 @@ func (q *matchQueue[T, P]) index(item *T) {
 	if q.older == nil {
 		q.older = map[uint32]chain[T]{}
 	}
-	key := P(item).key()
+	key := P(item).Key()
 	same := q.older[key]
 	if same.first == nil {
 		same.first = item
 	} else {
-		*P(same.last).link() = item
+		*P(same.last).Next() = item
 	}
 	same.last = item
 	q.older[key] = same
@@ -97,7 +97,7 @@ func (q *matchQueue[T, P]) index(item *T) {
 // unindex removes the earliest item with the key from the map.
 func (q *matchQueue[T, P]) unindex(key uint32) {
 	same := q.older[key]
-	link := P(same.first).link()
+	link := P(same.first).Next()
 	same.first, *link = *link, nil
 	if same.first == nil {
 		delete(q.older, key)
@@ -113,7 +113,7 @@ func (q *matchQueue[T, P]) unindex(key uint32) {
 // all yields every item. Those with the same key come in order.
 func (q *matchQueue[T, P]) all(yield func(*T) bool) {
 	for _, same := range q.older {
-		for item := same.first; item != nil; item = *P(item).link() {
+		for item := same.first; item != nil; item = *P(item).Next() {
 			if !yield(item) {
 				return
 			}
@@ -132,7 +132,7 @@ func (q *matchQueue[T, P]) drain(f func(*T)) {
 	q.older, q.indexed, q.peak = nil, 0, 0
 	for _, same := range older {
 		for item := same.first; item != nil; {
-			link := P(item).link()
+			link := P(item).Next()
 			next := *link
 			*link = nil
 			f(item)

@@ -13,12 +13,12 @@ type item struct {
 	next  *item
 }
 
-func (i *item) key() uint32 {
+func (i *item) Key() uint32 {
 	*i.reads++
 	return i.tag
 }
 
-func (i *item) link() **item { return &i.next }
+func (i *item) Next() **item { return &i.next }
 
 func TestMatchQueueAgreesWithAList(t *testing.T) {
 	for seed := range uint64(50) {

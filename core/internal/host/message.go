@@ -167,7 +167,7 @@ func (ch *channel) meet(t *Task, a *arrival) {
 func (ch *channel) acceptMessage(a *arrival) {
 	c, h := ch.comm, a.header()
 	if h.frame == frameEager || h.frame == frameOffer {
-		if t := ch.receiverOf(a.key()); t != nil {
+		if t := ch.receiverOf(a.Key()); t != nil {
 			ch.meet(t, a)
 		} else {
 			ch.early.push(a)
