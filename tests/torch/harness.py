@@ -31,7 +31,9 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["harness", "torch._dynamo"])  # Optimizers and DDP import the second.
 
 
-def _serve(pipe, env):
+def _serve(pipe, env, log):
+    if log:
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     os.environ.update(QUIET_ENV, **env)
     torch.set_num_threads(1)
     faulthandler.enable()
@@ -53,20 +55,19 @@ def join(rank, size, path, device="cpu", **options):
     dist.init_process_group("goccl", store=dist.FileStore(path, -1), rank=rank, world_size=size, **options)
 
 
-def log_to(rank, path):
-    os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-
-
 class Job:
-    """Processes that have made a default group, unless `joined` is false. Functions get `rank` by keyword."""
+    """Processes that have made a default group, unless `joined` is false. Functions get `rank` by keyword.
 
-    def __init__(self, size, device="cpu", env=None, joined=True):
+    `log` is a file for their standard error.
+    """
+
+    def __init__(self, size, device="cpu", env=None, joined=True, log=None):
         self._directory = tempfile.TemporaryDirectory(prefix="goccl-test-")
         self.store_path = os.path.join(self._directory.name, "store")
         self.pipes, self.processes = [], []
         for _ in range(size):
             ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(theirs, env or {}))
+            process = _context.Process(target=_serve, args=(theirs, env or {}, log))
             process.start()
             theirs.close()
             self.pipes.append(ours)

@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from harness import BLOCKING_WAIT, Job, join, log_to, refused, same, spare_group
+from harness import BLOCKING_WAIT, Job, join, refused, same, spare_group
 
 PROMPT = 10
 
@@ -57,8 +57,7 @@ def test_a_frozen_rank_is_named(device):
 
 def test_a_busy_rank_gets_a_warning_and_is_waited_for(device, tmp_path):
     log = tmp_path / "log"
-    with Job(2, env={"GOCCL_HEARTBEAT_TIMEOUT": "2", "GOCCL_STALL_WARNING": "0.5"}, joined=False) as job:
-        job.run(log_to, path=log)
+    with Job(2, env={"GOCCL_HEARTBEAT_TIMEOUT": "2", "GOCCL_STALL_WARNING": "0.5"}, joined=False, log=log) as job:
         job.run(join, size=2, path=job.store_path, device=device)
         job.run(reduce_once, device=device)
         job.start(reduce_once, [0], device=device)

@@ -8,7 +8,7 @@ import task
 import torch
 import torch.distributed as dist
 
-dist.init_process_group("nccl", init_method=f"file://{os.getcwd()}/store")
+dist.init_process_group("nccl", store=dist.FileStore("store", 2), rank=int(os.environ["RANK"]), world_size=2)
 mine, everyones = torch.ones(1000, device="cuda"), torch.zeros(2000, device="cuda")
 dist.all_reduce(mine)
 torch.cuda.synchronize()
