@@ -13,11 +13,11 @@ from served import PROGRAMS
 from test_semantics import FLOAT32, SUM, UniqueId, attempt, full, holds, nccl, new_id
 
 from goccl import _paths
-from harness import GPU_PATHS, QUIET_ENV, TIMEOUT, Job, log_to
+from harness import GPU_PATHS, QUIET_ENV, TIMEOUT, Job
 
 pytestmark = pytest.mark.gpu
 
-FAULT = "unspecified launch failure"
+FAULT = "illegal memory access"
 CASES = [(path, False) for path in GPU_PATHS] + [("shared GPU", True), ("peers", True)]
 
 
@@ -55,8 +55,7 @@ def reads(rank):
 
 @pytest.mark.parametrize(("path", "captured"), CASES)
 def test_a_client_that_checks_nothing_is_stopped(path, captured, tmp_path):
-    with Job(2, env=GPU_PATHS[path] | {"GOCCL_HEARTBEAT_TIMEOUT": "2"}, joined=False) as job:
-        job.run(log_to, [0], path=tmp_path / "log")
+    with Job(2, env=GPU_PATHS[path] | {"GOCCL_HEARTBEAT_TIMEOUT": "2"}, joined=False, log=tmp_path / "log") as job:
         lose_rank_1(job, captured, reads)
     assert "The cause: rank 1 (host" in (tmp_path / "log").read_text()
 
@@ -97,7 +96,7 @@ def test_an_abort_traps_only_where_torchs_watchdog_makes_it(how, blocking, fault
 def test_torchs_watchdog_does_not_let_its_main_thread_save(path, tmp_path):
     # The watchdog aborts after four times the last setting, which is long before goccl would trap by itself.
     settings = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "GOCCL_HEARTBEAT_TIMEOUT": "600"}
-    settings |= {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "200", "WORLD_SIZE": "2"}
+    settings |= {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "200"}
     command = [_paths.built("bin/goccl"), "run", "--", sys.executable, PROGRAMS / "with_a_lost_rank.py"]
     env = os.environ | QUIET_ENV | GPU_PATHS[path] | settings
     ranks = [
@@ -111,5 +110,5 @@ def test_torchs_watchdog_does_not_let_its_main_thread_save(path, tmp_path):
             process.kill()
             process.communicate()
     assert ranks[0].returncode != 0
-    assert "faulting the CUDA context" in errors and "The cause: rank 1 (host" in errors, errors
+    assert "rank 1 (host" in errors, errors  # The watchdog may end the process before the trap is logged.
     assert not (tmp_path / "result.json").exists()

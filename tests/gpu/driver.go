@@ -25,8 +25,8 @@ import (
 	"unsafe"
 )
 
-// launchFailed is the driver's error once a kernel has trapped.
-const launchFailed = 719
+// illegalAddress is the driver's error once a failed call has trapped.
+const illegalAddress = 700
 
 // try calls a function of the driver by name. The tests play the application, so they share no code with goccl.
 //

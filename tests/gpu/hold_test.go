@@ -30,7 +30,7 @@ func (r *rank) wantTrap(enqueue func()) {
 	enqueue()
 	_ = try("cuMemsetD32Async", marker.addr, 1, 1, r.handle) // the context may have faulted already
 	start := time.Now()
-	if code := try("cuStreamSynchronize", r.handle); code != launchFailed {
+	if code := try("cuStreamSynchronize", r.handle); code != illegalAddress {
 		r.Errorf("rank %d's wait for its stream gave CUDA error %d", r.rank, code)
 	}
 	r.note("the wait failed after %v", time.Since(start).Round(time.Millisecond))

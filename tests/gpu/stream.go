@@ -35,4 +35,4 @@ func (s Stream) Idle() bool {
 }
 
 // Faulted reports whether a kernel has trapped.
-func (s Stream) Faulted() bool { return try("cuStreamQuery", s.handle) == launchFailed }
+func (s Stream) Faulted() bool { return try("cuStreamQuery", s.handle) == illegalAddress }

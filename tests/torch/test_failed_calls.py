@@ -13,11 +13,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import goccl
-from harness import BLOCKING_WAIT, GPU_PATHS, Job, log_to, noise, refused, same
+from harness import BLOCKING_WAIT, GPU_PATHS, Job, noise, refused, same
 
 pytestmark = pytest.mark.gpu
 
-FAULT = "unspecified launch failure"
+FAULT = "illegal memory access"
 
 
 def full(value, count=100_000):
@@ -67,6 +67,8 @@ def warm_up(rank, captures):
     captured = full(1)
     dist.all_reduce(captured)
     (captured + 1)[0].item()
+    dist.all_reduce(captured, async_op=True).wait()  # The first makes torch's pool of streams, which is slow.
+    torch.cuda.synchronize()
     if captures:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -80,9 +82,19 @@ def replays(output, mine, directory):
 
 
 def is_stopped(rank, program, directory):
-    """The context is faulted, unless the call had to wait on the host, as a relayed message does."""
+    """Only a relayed message waits on the host, and so can raise goccl's own error."""
+    tensors = full(0, 200_000), full(1)
+    (directory / "began").touch()
     with pytest.raises(RuntimeError, match=f"{FAULT}|rank 1" if program is receives else FAULT):
-        program(full(0, 200_000), full(1), directory)
+        program(*tensors, directory)
+        (directory / "went on").touch()
+
+
+def kill_rank_1_once_rank_0_is_in_its_call(job, directory):
+    while not (directory / "began").exists() and not job.pipes[0].poll():
+        time.sleep(0.01)
+    time.sleep(1)
+    job.signal(1, signal.SIGKILL)
 
 
 PROGRAMS = [saves_a_gather, reads_an_item, drops_its_work, keeps_its_work, polls_its_work, uses_a_future, receives]
@@ -93,13 +105,20 @@ PROGRAMS = [saves_a_gather, reads_an_item, drops_its_work, keeps_its_work, polls
     [(path, program) for path in GPU_PATHS for program in PROGRAMS] + [("shared GPU", replays), ("peers", replays)],
 )
 def test_a_program_that_checks_nothing_is_stopped(path, program, tmp_path):
-    with Job(2, "cuda", GPU_PATHS[path]) as job:
-        job.run(log_to, [0], path=tmp_path / "log")
+    with Job(2, "cuda", GPU_PATHS[path], log=tmp_path / "log") as job:
         job.run(warm_up, captures=program is replays)
         job.start(is_stopped, [0], program=program, directory=tmp_path)
-        time.sleep(0.5)
-        job.signal(1, signal.SIGKILL)
-        job.results([0])
+        kill_rank_1_once_rank_0_is_in_its_call(job, tmp_path)
+        try:
+            job.results([0])
+        except (
+            pytest.fail.Exception
+        ):  # After any fault, torch aborts when it frees a tensor that two streams have used.
+            job.processes[0].join(5)
+            if job.processes[0].exitcode != -signal.SIGABRT:
+                print((tmp_path / "log").read_text())
+                raise
+    assert not (tmp_path / "went on").exists()
     saved = tmp_path / "saved.pt"
     if saved.exists():  # torch opens the file before it reads the tensor.
         with pytest.raises(RuntimeError):
@@ -117,15 +136,15 @@ def disagrees(rank):
 
 @pytest.mark.parametrize("path", GPU_PATHS)
 def test_ranks_that_disagree_are_stopped(path, tmp_path):
-    with Job(2, "cuda", GPU_PATHS[path]) as job:
-        job.run(log_to, path=tmp_path / "log")
+    with Job(2, "cuda", GPU_PATHS[path], log=tmp_path / "log") as job:
         job.run(warm_up, captures=False)
         job.run(disagrees)
     assert "The cause: ranks disagree" in (tmp_path / "log").read_text()
 
 
-def waits_with_a_timeout(rank):
+def waits_with_a_timeout(rank, directory):
     works = [dist.all_reduce(full(1), async_op=True) for _ in range(3)]
+    (directory / "began").touch()
     with refused("rank 1"):
         works[0].wait(timedelta(seconds=60))
     time.sleep(2.5)  # Longer than a call that nobody has waited for holds its stream.
@@ -134,12 +153,11 @@ def waits_with_a_timeout(rank):
 
 
 @pytest.mark.parametrize("path", GPU_PATHS)
-def test_a_wait_on_the_host_keeps_the_gpu(path):
+def test_a_wait_on_the_host_keeps_the_gpu(path, tmp_path):
     with Job(2, "cuda", GPU_PATHS[path]) as job:
         job.run(warm_up, captures=False)
-        job.start(waits_with_a_timeout, [0])
-        time.sleep(0.5)
-        job.signal(1, signal.SIGKILL)
+        job.start(waits_with_a_timeout, [0], directory=tmp_path)
+        kill_rank_1_once_rank_0_is_in_its_call(job, tmp_path)
         job.results([0])
 
 

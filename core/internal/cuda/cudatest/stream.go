@@ -154,7 +154,7 @@ func (p *Process) Reached(which cuda.Event) (bool, error) {
 	defer p.call(0)()
 	e := p.events[which]
 	if p.faulted {
-		return false, errors.New("unspecified launch failure")
+		return false, errors.New("an illegal memory access was encountered")
 	}
 	if e.graph != nil {
 		return false, p.gpu.complain("a query of a captured event")

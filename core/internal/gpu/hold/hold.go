@@ -258,7 +258,7 @@ func (c *Controller) poll(heldSince *clock.Time) bool {
 	return true
 }
 
-// explainTrap logs why the context is about to fault, since CUDA's own error says only that a launch failed. It needs mu.
+// explainTrap logs why the context is about to fault, since CUDA's own error says only that an address was illegal. It needs mu.
 func (c *Controller) explainTrap() {
 	why := "the program has enqueued work behind a failed call. To catch such a failure and keep the GPU in a torch program, " +
 		"set TORCH_NCCL_BLOCKING_WAIT=1"
@@ -268,7 +268,8 @@ func (c *Controller) explainTrap() {
 	} else if c.pinned.replays.Trapping.Load() != 0 && c.pinned.replays.TrapBelow.Load() > c.Calls() {
 		why = "a CUDA graph was replayed after its communicator had ended"
 	}
-	c.log.Error("faulting the CUDA context, so that no wrong result is used: " + why + ".\n  The cause: " + fault.From(c.cause).Message)
+	c.log.Error("faulting the CUDA context, so that no wrong result is used: " + why +
+		". CUDA will call this an illegal memory access.\n  The cause: " + fault.From(c.cause).Message)
 	for _, state := range c.pinned.both() {
 		state.Explained.Store(1)
 	}

@@ -26,6 +26,16 @@ INLINE void sleepBriefly() {
 #endif
 }
 
+// This stores to an address that is never mapped. The trap instruction will not do: when several processes on one GPU
+// execute it at once, the driver can lose one of the exceptions, and that process then waits for ever.
+INLINE void faultContext() {
+#ifdef __CUDACC__
+  for (;; __threadfence_system()) *(volatile u32*)8 = 0;
+#else
+  __trap();
+#endif
+}
+
 // One thread calls this after its call has failed. It returns if the host releases the stream. Otherwise it faults the
 // context, so that the program's next synchronisation fails.
 INLINE void holdStream(const Hold& hold) {
@@ -42,7 +52,7 @@ INLINE void holdStream(const Hold& hold) {
   // The program may exit as soon as it sees the fault, so the host first gets a second in which to log the cause.
   state->trapping = 1;
   for (const u64 start = now(); !state->explained && now() - start < 1000000000;) sleepBriefly();
-  __trap();
+  faultContext();
 }
 
 #endif
