@@ -164,7 +164,7 @@ func TestAFailedSelfTestFallsBackToHostMemory(t *testing.T) {
 	}
 }
 
-func TestALostRankReleasesAKernelThatWaitsForIt(t *testing.T) {
+func TestALostRankFailsAKernelThatWaitsForIt(t *testing.T) {
 	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
 	tryCollectives(t, cards)
 	c := cards[0]
@@ -173,8 +173,7 @@ func TestALostRankReleasesAKernelThatWaitsForIt(t *testing.T) {
 		t.Fatal("the call ended by itself: ", err)
 	}
 	cards[1].Abort()
-	c.Finish(c.stream)
-	wantError(t, c.Err(), ErrRankLost, "rank 1 (host", "memory=cuda")
+	wantError(t, c.heldFailure(), ErrRankLost, "rank 1 (host", "memory=cuda")
 }
 
 func TestDestroyFindsAPeerThatNeverTookABroadcast(t *testing.T) {

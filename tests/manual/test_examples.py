@@ -235,13 +235,22 @@ def eventually(check):
             time.sleep(0.1)
 
 
-@example(("diagnosis.md", "in a cycle"))
+@example(("diagnosis.md", "has waited 30s"))
 def test_a_stall_report(text, tmp_path):
     log = tmp_path / "log"
     log.touch()
     with Job(2, env={"NCCL_DEBUG_FILE": str(log)}, joined=False) as job:
         job.start(wait_in_a_cycle, ids={name: goccl.get_unique_id() for name in "ab"})
         eventually(lambda: assert_shows(text, log.read_text(), HOST_AND_PID + "|30s"))
+
+
+@example(("diagnosis.md", "ten times GOCCL_HEARTBEAT_TIMEOUT"))
+def test_the_error_of_a_cycle(text):
+    with Job(2, env={"GOCCL_HEARTBEAT_TIMEOUT": "1"}, joined=False) as job:
+        job.start(wait_in_a_cycle, ids={name: goccl.get_unique_id() for name in "ab"})
+        with pytest.raises(pytest.fail.Exception) as failure:
+            job.results()
+    assert_shows(text, str(failure.value), HOST_AND_PID + "|10m0s")
 
 
 def lag_and_stall(rank):
