@@ -49,7 +49,7 @@ func (c *Comm) subgroup(ctx context.Context, ranks []int, cfg Config, from linea
 	}
 	child, err := newComm(slices.Index(ranks, c.rank), len(ranks), cfg, settings)
 	if err == nil {
-		child.lineage = from
+		child.lineage = from.inherited()
 		err = child.join(ctx, c.group.Load().Submeeting(ranks), &settings)
 	}
 	if err != nil {
@@ -103,7 +103,7 @@ func (c *Comm) Grow(ctx context.Context, id *UniqueID, size int, cfg Config) (*C
 	if err != nil {
 		return nil, err
 	}
-	return initWith(ctx, UniqueID(notes[giver]), c.rank, size, cfg, settings, c.lineage)
+	return initWith(ctx, UniqueID(notes[giver]), c.rank, size, cfg, settings, c.inherited())
 }
 
 // exchange is confer for making another communicator: it works after this one has failed, and does not fail it.

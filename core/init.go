@@ -17,6 +17,7 @@ import (
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu"
 	"goccl/core/internal/host"
+	"goccl/core/internal/launcher"
 	"goccl/core/internal/logs"
 	"goccl/internal/clock"
 )
@@ -87,6 +88,10 @@ func initWith(ctx context.Context, id UniqueID, rank, size int, cfg Config, sett
 		return nil, err
 	}
 	defer meeting.Close()
+	// A communicator that grows has a lineage, and its newcomers may well come from another job.
+	if control.ID(id).IsShared() && from == (lineage{}) {
+		meeting.Launch = launcher.Identity(config.Getenv, rank, size)
+	}
 	if c.lineage = from; c.served == (control.Served{}) {
 		c.served = meeting.Served
 	}
@@ -149,6 +154,7 @@ func (c *Comm) join(ctx context.Context, meeting *control.Meeting, settings *con
 	}
 	address := c.endpoint.Address()
 	c.id, c.actor = hex.EncodeToString(c.secretName[:8]), cmp.Or(c.actor, actor(binary.LittleEndian.Uint64(address[:])))
+	c.whole = cmp.Or(c.whole, c.id)
 	c.host, c.relay = c.newHostComm(false, c.watchdog.arm), c.newHostComm(true, c.watchdog.arm)
 	c.windows.moveTo(c.host)
 	c.host.Deliver(c.mail)

@@ -20,6 +20,28 @@ type lineage struct {
 	// A communicator that is not a part of another numbers the job's ranks. Shrinking or growing that numbers them anew.
 	isPart  bool
 	jobRank int32
+	whole   string // names the communicator that gave those numbers, and lasts through a checkpoint
+}
+
+// inherited is the lineage for a new communicator. One that numbers the job's ranks anew gets a new name when it joins.
+func (l lineage) inherited() lineage {
+	if !l.isPart {
+		l.whole = ""
+	}
+	return l
+}
+
+// wholeOf returns the communicator of which c is a part. It returns nil if there is none, or if this rank has left that one.
+func (c *Comm) wholeOf() *Comm {
+	if !c.isPart {
+		return nil
+	}
+	for _, other := range c.family() {
+		if !other.isPart && other.whole == c.whole && !other.left.Load() {
+			return other
+		}
+	}
+	return nil
 }
 
 // partOf is the lineage of a subgroup.

@@ -64,3 +64,18 @@ func TestAMinorityMayLeaveOutRanksThatStillAnswer(t *testing.T) {
 		return errors.Join(smaller.Do(ctx, sum(floats(4))), smaller.Destroy())
 	})
 }
+
+func TestARankThatOthersWentOnWithoutIsNoMajority(t *testing.T) {
+	comms := connect(t, 3)
+	each(t, comms[:2], func(c *Comm) error {
+		smaller, err := c.Shrink(ctx, []int{2}, Config{})
+		if err != nil {
+			return err
+		}
+		c.Abort()
+		return smaller.Destroy()
+	})
+	if failed, err := comms[2].FailedRanks(ctx); !errors.Is(err, ErrRankLost) {
+		t.Fatal(failed, err)
+	}
+}

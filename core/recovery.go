@@ -39,6 +39,7 @@ type verdict struct {
 	Failed   []int
 	Objected bool
 	Minority *sides `json:",omitempty"` // set if the survivors have no quorum
+	Excluded []int  `json:",omitempty"` // the ranks that a successful shrink left out
 }
 
 type ballots struct {
@@ -114,12 +115,17 @@ func (c *Comm) Shrink(ctx context.Context, excluded []int, cfg Config) (*Comm, e
 		return nil, fault.New(fault.InvalidArgument, "the ranks to exclude must be from 0 to %d, and not the caller's, %d", c.size-1, c.rank)
 	}
 	c.ReleaseStreams()
-	ranks := slices.DeleteFunc(c.everyone(), func(rank int) bool {
-		_, found := slices.BinarySearch(excluded, rank)
-		return found
-	})
+	ranks := without(c.everyone(), excluded)
 	return meet(ctx, c, &meeting{what: forming(ranks), ranks: ranks, recovers: true}, func(ctx context.Context) (*Comm, error) {
 		return c.shrink(ctx, ranks, cfg)
+	})
+}
+
+// without removes from ranks, in place, those in a sorted list.
+func without(ranks, sorted []int) []int {
+	return slices.DeleteFunc(ranks, func(rank int) bool {
+		_, found := slices.BinarySearch(sorted, rank)
+		return found
 	})
 }
 
@@ -218,7 +224,11 @@ func (a *agreement) sit(ctx context.Context) (decided *ballot, late int) {
 		}
 		decided.Verdict.Objected = decided.Verdict.Objected || b.Objects
 	}
-	decided.Verdict.Minority = a.minority(ctx, decided.Verdict.Failed)
+	v := &decided.Verdict
+	v.Minority = a.minority(ctx, v.Failed)
+	if len(v.Failed) == 0 && !v.Objected && v.Minority == nil {
+		v.Excluded = without(a.everyone(), a.ranks)
+	}
 	return decided, 0
 }
 
@@ -227,17 +237,15 @@ func (a *agreement) minority(ctx context.Context, failed []int) *sides {
 	var s sides
 	switch {
 	case a.name == whoFailed:
-		s = a.sidesOf(slices.DeleteFunc(slices.Clone(a.ranks), func(rank int) bool {
-			_, found := slices.BinarySearch(failed, rank)
-			return found
-		}))
+		s = a.awaitWitnesses(ctx, a.sidesOf(without(slices.Clone(a.ranks), failed)))
+		s.Silent = slices.Compact(slices.Sorted(slices.Values(append(s.Silent, a.wentOnWithout()...))))
 	case len(failed) > 0 || a.ballots.quorumWaived.Load(): // this shrink fails anyway, or needs no quorum
 		return nil
 	default:
 		s = a.probeSides(ctx, a.ranks)
 	}
 	if s.hasQuorum() {
-		return nil
+		return a.jobMinority(ctx)
 	}
 	return &s
 }

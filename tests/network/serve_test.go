@@ -162,3 +162,20 @@ func TestWithNoTokenOnlyTheSameUserIsAdmitted(t *testing.T) {
 	j.adjust = func(s *script, _ *[]string) { s.User = s.Rank * nobody }
 	j.run(t)
 }
+
+func TestRanksOfTwoJobsAtOneAddressAreRefused(t *testing.T) {
+	_, address := serve(t, nil, "0")
+	start := func(slurm func(rank int) string) ranks {
+		j := job{script: script{Size: 2, Elements: 10, Rounds: 1}, env: []string{"NCCL_COMM_ID=" + address, "WORLD_SIZE=2"}}
+		j.adjust = func(s *script, env *[]string) {
+			*env = append(*env, strings.Fields(fmt.Sprint("RANK=", s.Rank, " ", slurm(s.Rank)))...)
+		}
+		return j.begin(t)
+	}
+	for _, p := range start(func(rank int) string { return fmt.Sprint("SLURM_JOB_ID=", 70+rank) }).all {
+		wantParts(t, p.expect(t, "error"), "two jobs", "SLURM_JOB_ID=70", "SLURM_JOB_ID=71")
+	}
+	start(func(int) string { return "SLURM_JOB_ID=70" }).proceed().result(t)
+	// Neither Slurm job has enough tasks for the communicator, so they are meant to meet.
+	start(func(rank int) string { return fmt.Sprint("SLURM_NTASKS=1 SLURM_JOB_ID=", 70+rank) }).proceed().result(t)
+}

@@ -7,7 +7,9 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	"goccl/core"
 	"goccl/internal/netns"
@@ -36,9 +38,13 @@ func survive(s *script) error {
 	if err != nil {
 		return err
 	}
+	if err := c.Do(context.Background(), &core.Call{Kind: core.Barrier}); err != nil {
+		return err
+	}
+	self := &survivor{comm: c, all: []*core.Comm{c}}
 	fmt.Println("ready")
 	for commands := bufio.NewScanner(os.Stdin); commands.Scan(); {
-		result, err := obey(c, strings.Fields(commands.Text()))
+		result, err := self.obey(strings.Fields(commands.Text()))
 		if err != nil {
 			result = err
 		}
@@ -47,23 +53,39 @@ func survive(s *script) error {
 	return nil
 }
 
-func obey(c *core.Comm, words []string) (any, error) {
-	ctx := context.Background()
+type survivor struct {
+	comm *core.Comm // the one that commands are about
+	all  []*core.Comm
+}
+
+func (s *survivor) obey(words []string) (any, error) {
+	ctx, c := context.Background(), s.comm
+	var listed []int
+	for _, word := range words[1:] {
+		rank, _ := strconv.Atoi(word)
+		listed = append(listed, rank)
+	}
 	switch words[0] {
+	case "subgroup":
+		part, err := c.Subgroup(ctx, listed, core.Config{})
+		s.comm = part
+		return "made", err
+	case "destroy":
+		for _, comm := range s.all {
+			comm.Abort()
+			_ = comm.Destroy() // the abort is its error
+		}
+		return "destroyed", nil
 	case "failed":
 		return c.FailedRanks(ctx)
 	case "failed-without-quorum":
 		return c.FailedRanksWithoutQuorum(ctx)
 	}
-	var excluded []int
-	for _, word := range words[1:] {
-		rank, _ := strconv.Atoi(word)
-		excluded = append(excluded, rank)
-	}
-	smaller, err := c.Shrink(ctx, excluded, core.Config{})
+	smaller, err := c.Shrink(ctx, listed, core.Config{})
 	if err != nil {
 		return nil, err
 	}
+	s.all = append(s.all, smaller)
 	count := []int32{1}
 	err = smaller.Do(ctx, &core.Call{Kind: core.AllReduce, Send: core.Slice(count), Recv: core.Slice(count)})
 	return fmt.Sprint(count[0], " go on"), err
@@ -72,6 +94,13 @@ func obey(c *core.Comm, words []string) (any, error) {
 // split starts a rank on each of the numbered hosts, cuts host 1 off, and returns the ranks on either side.
 func split(t *testing.T, hostOf ...int) (sides [2][]*process) {
 	hosts := simulate(t, netns.Config{Hosts: 2})
+	sides = survivors(t, hosts, hostOf...)
+	must(t, hosts[1].Cut())
+	return sides
+}
+
+// survivors starts a rank on each of the numbered hosts, which are 0 and 1, and returns the ranks on each.
+func survivors(t *testing.T, hosts []*netns.Host, hostOf ...int) (sides [2][]*process) {
 	var id string
 	for rank, host := range hostOf {
 		env := []string{fmt.Sprint(survivorVariable, "=", rank, " ", len(hostOf)), "GOCCL_HEARTBEAT_TIMEOUT=3"}
@@ -86,7 +115,6 @@ func split(t *testing.T, hostOf ...int) (sides [2][]*process) {
 	for _, p := range append(sides[0], sides[1]...) {
 		p.expect(t, "ready")
 	}
-	must(t, hosts[1].Cut())
 	return sides
 }
 
@@ -128,4 +156,113 @@ func TestAMinorityCannotShrinkWithAListOfItsOwn(t *testing.T) {
 	tellAll(sides[1], "shrink 1 2")
 	wantAnswers(t, sides[0], "2 go on")
 	wantAnswers(t, sides[1], "majority", "1 of the 3")
+}
+
+// The majority closes its ports or exits, so once the link is back its host refuses connections, as if it had never gone on.
+func TestAMinorityStaysOneAfterTheSplitHeals(t *testing.T) {
+	for _, stopped := range []bool{false, true} {
+		for _, exits := range []bool{false, true} {
+			t.Run(fmt.Sprint("stopped ", stopped, ", majority exits ", exits), func(t *testing.T) {
+				t.Parallel()
+				hosts := simulate(t, netns.Config{Hosts: 2})
+				sides := survivors(t, hosts, 0, 0, 1)
+				lone := sides[1][0].Process
+				if stopped { // it never notices the split
+					must(t, lone.Signal(syscall.SIGSTOP))
+				}
+				must(t, hosts[1].Cut())
+				tellAll(sides[0], "failed")
+				wantAnswers(t, sides[0], "[2]")
+				tellAll(sides[0], "shrink 2")
+				wantAnswers(t, sides[0], "2 go on")
+				if exits {
+					kill(t, sides[0])
+				} else {
+					tellAll(sides[0], "destroy")
+					wantAnswers(t, sides[0], "destroyed")
+				}
+				must(t, hosts[1].Restore())
+				must(t, lone.Signal(syscall.SIGCONT))
+				for _, command := range []string{"failed", "shrink 0 1", "failed"} {
+					tellAll(sides[1], command)
+					wantAnswers(t, sides[1], "majority")
+				}
+			})
+		}
+	}
+}
+
+func kill(t *testing.T, ranks []*process) {
+	for _, p := range ranks {
+		must(t, p.Process.Kill())
+	}
+	for _, p := range ranks {
+		_ = p.Wait() // it was killed
+	}
+}
+
+// reject makes the answer to all that one host sends to another a TCP reset, as a firewall's reject rule does. The spare host
+// gets the traffic, and has no socket for it.
+func reject(t *testing.T, from, to, spare *netns.Host) {
+	ip := func(host *netns.Host, command ...any) []string {
+		output, err := host.Output("ip", strings.Fields(fmt.Sprintln(append(command, "dev", netns.Interface)...))...)
+		must(t, err)
+		return strings.Fields(output)
+	}
+	mac := func(host *netns.Host) string { return ip(host, "-brief link show")[2] }
+	ip(spare, "neighbour replace", from.IPv4, "lladdr", mac(from))
+	ip(spare, "address add", to.IPv4.String()+"/32")
+	ip(from, "neighbour replace", to.IPv4, "lladdr", mac(spare))
+}
+
+func TestAFirewallThatResetsConnectionsIsASplit(t *testing.T) {
+	t.Parallel()
+	hosts := simulate(t, netns.Config{Hosts: 4, NoIPv6: true})
+	sides := survivors(t, hosts, 0, 0, 1)
+	reject(t, hosts[0], hosts[1], hosts[2])
+	reject(t, hosts[1], hosts[0], hosts[3])
+	tellAll(append(sides[0], sides[1]...), "failed")
+	wantAnswers(t, sides[0], "[2]")
+	wantAnswers(t, sides[1], "majority", "1 of the 3")
+	tellAll(sides[0], "shrink 2")
+	tellAll(sides[1], "shrink 0 1")
+	wantAnswers(t, sides[0], "2 go on")
+	wantAnswers(t, sides[1], "majority")
+}
+
+// The victims are stopped first, so they die with unread questions, and their links end in a reset.
+func TestRanksThatAreKilledOnAnotherHostCountForNeitherSide(t *testing.T) {
+	for _, encrypt := range []string{"0", "1"} {
+		t.Run("GOCCL_TLS="+encrypt, func(t *testing.T) {
+			t.Setenv("GOCCL_TLS", encrypt)
+			sides := survivors(t, simulate(t, netns.Config{Hosts: 2}), 0, 0, 1, 0)
+			for _, p := range sides[0] {
+				must(t, p.Process.Signal(syscall.SIGSTOP))
+			}
+			tellAll(sides[1], "failed")
+			time.Sleep(100 * time.Millisecond)
+			kill(t, sides[0])
+			wantAnswers(t, sides[1], "[0 1 3]")
+			tellAll(sides[1], "shrink 0 1 3")
+			wantAnswers(t, sides[1], "1 go on")
+		})
+	}
+}
+
+// Each side has the lowest rank of one of the two subgroups.
+func TestOnlyTheJobsMajorityGoesOnInASubgroup(t *testing.T) {
+	t.Parallel()
+	hosts := simulate(t, netns.Config{Hosts: 2})
+	sides := survivors(t, hosts, 0, 1, 0, 1)
+	tellAll([]*process{sides[0][0], sides[1][1]}, "subgroup 0 3")
+	tellAll([]*process{sides[1][0], sides[0][1]}, "subgroup 1 2")
+	wantAnswers(t, append(sides[0], sides[1]...), "made")
+	must(t, hosts[1].Cut())
+	winner, loser := sides[0][:1], sides[1][:1]
+	tellAll([]*process{winner[0], loser[0]}, "failed")
+	wantAnswers(t, winner, "[1]")
+	wantAnswers(t, loser, "majority", "2 of the 4", "job rank 0")
+	tellAll([]*process{winner[0], loser[0]}, "shrink 1")
+	wantAnswers(t, winner, "1 go on")
+	wantAnswers(t, loser, "majority")
 }

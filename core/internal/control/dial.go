@@ -27,9 +27,11 @@ var errNoListener = errors.New("nothing listens there")
 type client struct {
 	*grpc.ClientConn
 	socket net.Conn
+	end    *caller
 }
 
 func (c *client) close() {
+	c.end.resetIfAsked()
 	_ = c.socket.Close() // first, or gRPC would wait to write its goodbye to a stopped peer
 	_ = c.Close()
 }
@@ -111,7 +113,8 @@ func dialRoute(ctx context.Context, r route, creds *secretCredentials) (*client,
 		_ = socket.Close()
 		return nil, errors.Wrap(err, "making a gRPC client")
 	}
-	c := &client{conn, socket}
+	creds.end = &caller{socket: raw}
+	c := &client{conn, socket, creds.end}
 	conn.Connect()
 	select {
 	case err = <-creds.result:

@@ -60,9 +60,10 @@ func (p *Params) check() error {
 
 // Meeting is where the ranks of a communicator are about to meet. It serves one Join.
 type Meeting struct {
-	Secret  handshake.Secret // what the communicator's connections must prove
-	Served  Served           // zero unless it is at a `goccl serve`
-	Reached bool             // Join found the rendezvous
+	Secret  handshake.Secret  // what the communicator's connections must prove
+	Served  Served            // zero unless it is at a `goccl serve`
+	Launch  map[string]string // the launcher's variables that tell this rank's job from others, if those could come here too
+	Reached bool              // Join found the rendezvous
 
 	at     endpoint // the rendezvous of an id
 	server string   // or the address of one that has a reservation
@@ -311,7 +312,7 @@ func (v *visit) claim() *wire.Claim {
 	n := v.node
 	return &wire.Claim{
 		Protocol: protocol, Release: strings.ToValidUTF8(v.Release, "?"), Rank: uint32(v.Rank), Size: uint32(v.Size),
-		TimeoutNs: int64(v.Settings.InitTimeout),
+		TimeoutNs: int64(v.Settings.InitTimeout), Launch: v.Launch,
 		Member: &wire.Member{
 			Host: []byte(n.hostName), HostId: []byte(cmp.Or(v.Settings.HostID, n.kernel)), Pid: int64(os.Getpid()),
 			Endpoint: n.self.marshal(math.MaxInt), Card: v.Card,

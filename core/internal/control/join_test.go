@@ -261,7 +261,7 @@ func TestRosterMessages(t *testing.T) {
 	wantError(t, decodeFailure(crowd.outcome.GetFailure()), fault.Timeout,
 		"rank 0, rank 2, ", "rank 16 and 83 more did not join within 300s (1 of 100 ranks did)")
 	future.admit(&wire.Claim{Protocol: 99, Size: 1})
-	wantError(t, decodeFailure(future.outcome.GetFailure()), fault.Mismatch, "protocol 2", "protocol 99")
+	wantError(t, decodeFailure(future.outcome.GetFailure()), fault.Mismatch, "protocol 3", "protocol 99")
 }
 
 func TestAwaitSpendsItsBudgetButNotOnASuspension(t *testing.T) {

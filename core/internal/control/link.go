@@ -63,41 +63,66 @@ func prove(secret handshake.Secret, token []byte) []byte {
 	return mac.Sum(nil)
 }
 
-// greet exchanges hellos, and returns a link and the node at its other end.
-func (n *node) greet(s stream, dialed bool) (*link, nodeID, error) {
-	ours := make([]byte, nonceSize)
-	_, _ = rand.Read(ours) // documented never to fail
-	if err := s.Send(&wire.Batch{Hello: &wire.Hello{Node: n.self.node[:], Nonce: ours}}); err != nil {
-		return nil, nodeID{}, errors.Wrap(err, "sending a hello")
+func (n *node) hello() *wire.Hello {
+	nonce := make([]byte, nonceSize)
+	_, _ = rand.Read(nonce) // documented never to fail
+	return &wire.Hello{Node: n.self.node[:], Nonce: nonce}
+}
+
+// exchangeHellos returns the hello of the other end.
+func (n *node) exchangeHellos(s stream, ours *wire.Hello) (*wire.Hello, error) {
+	if err := s.Send(&wire.Batch{Hello: ours}); err != nil {
+		return nil, errors.Wrap(err, "sending a hello")
 	}
+	return n.receiveHello(s)
+}
+
+func (n *node) receiveHello(s stream) (*wire.Hello, error) {
 	batch, err := s.Recv()
 	if err != nil {
-		return nil, nodeID{}, errors.Wrap(err, "waiting for a hello")
+		return nil, errors.Wrap(err, "waiting for a hello")
 	}
-	other, theirs := batch.GetHello().GetNode(), batch.GetHello().GetNonce()
-	if len(other) != len(nodeID{}) || len(theirs) != nonceSize || nodeID(other) == n.self.node {
-		return nil, nodeID{}, status.Error(codes.InvalidArgument, "expected a hello")
+	theirs := batch.GetHello()
+	if len(theirs.GetNode()) != len(nodeID{}) || len(theirs.GetNonce()) != nonceSize || nodeID(theirs.GetNode()) == n.self.node {
+		return nil, status.Error(codes.InvalidArgument, "expected a hello")
 	}
+	return theirs, nil
+}
+
+// newLink takes the nonces of the two hellos.
+func newLink(dialed bool, ours, theirs []byte) *link {
 	role := map[bool][]byte{true: []byte("link dialer"), false: []byte("link listener")}
 	return &link{
 		dialed: dialed, wake: make(chan struct{}, 1),
 		ourToken: slices.Concat(role[dialed], ours, theirs), theirToken: slices.Concat(role[!dialed], theirs, ours),
-	}, nodeID(other), nil
+	}
 }
 
-// Link serves a link that another node dialed.
+// Link serves a link or a sentinel that another node dialed.
 func (s service) Link(stream wire.Control_LinkServer) (err error) {
 	n, c := s.node, callerOf(stream.Context())
 	defer n.rescue(&err)
-	l, other, err := n.greet(stream, false)
+	theirs, err := n.receiveHello(stream)
 	if err != nil {
 		return err
 	}
+	if theirs.GetSentinel() {
+		c.resetOnClose() // before the dialer has our hello, and so begins to watch
+	}
+	ours, other := n.hello(), nodeID(theirs.GetNode())
+	if err := stream.Send(&wire.Batch{Hello: ours}); err != nil {
+		return errors.Wrap(err, "sending a hello")
+	}
 	ctx, cancel := context.WithCancel(n.ctx)
 	defer cancel()
-	defer c.steps.Store(0)
-	l.close = cancel
 	context.AfterFunc(ctx, func() { _ = c.Close() })
+	if theirs.GetSentinel() {
+		n.keepSentinel(other, false, c, stream, cancel)
+		return nil
+	}
+	defer c.steps.Store(0)
+	l := newLink(false, ours.GetNonce(), theirs.GetNonce())
+	l.close = cancel
 	n.locked(func() { n.linkUp(n.peer(other), l) })
 	n.run(ctx, l, watchedStream{stream, c})
 	return nil
@@ -127,14 +152,16 @@ func (n *node) openLink(c *client, p *peer) error {
 		cancel()
 		return errors.Wrap(err, "opening a link")
 	}
-	l, other, err := n.greet(s, true)
-	if err == nil && other != p.id {
+	ours := n.hello()
+	theirs, err := n.exchangeHellos(s, ours)
+	if err == nil && nodeID(theirs.GetNode()) != p.id {
 		err = errNoListener // another process of the job has its port now
 	}
 	if err != nil {
 		cancel()
 		return err
 	}
+	l := newLink(true, ours.GetNonce(), theirs.GetNonce())
 	l.close = cancel
 	n.locked(func() { n.linkUp(p, l) })
 	n.spawn(func() { n.run(ctx, l, s) })

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"net"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -34,13 +35,20 @@ func newServer(creds *secretCredentials) *grpc.Server {
 		grpc.StaticStreamWindowSize(windowSize), grpc.StaticConnWindowSize(windowSize), grpc.WaitForHandlers(true))
 }
 
-// caller is an accepted connection, and its credentials.AuthInfo.
+// caller is one end of a connection that has passed the handshake, and its credentials.AuthInfo.
 type caller struct {
 	net.Conn
 	proved handshake.Name
 	// steps counts the times that a link has begun or ended a wait for a message, so it is odd during one.
 	// It is 0 if there is no link.
 	steps atomic.Uint64
+
+	// For a sentinel.
+	socket       net.Conn // as the kernel gave it
+	owner        net.Conn // closes the socket, beneath any encryption
+	resets       atomic.Bool
+	firstError   sync.Once
+	endedInOrder atomic.Bool
 }
 
 func callerOf(ctx context.Context) *caller {
@@ -59,6 +67,9 @@ func (*caller) AuthType() string { return "goccl" }
 func (c *caller) Read(b []byte) (int, error) {
 	const pause, patience = 3 * time.Millisecond, 100
 	n, err := c.Conn.Read(b)
+	if err != nil {
+		c.noteReadError(err)
+	}
 	for i := 0; err != nil && !errors.Is(err, net.ErrClosed) && i < patience; i++ {
 		before := c.steps.Load()
 		if before == 0 {
@@ -72,11 +83,12 @@ func (c *caller) Read(b []byte) (int, error) {
 	return n, err // unwrapped, as io.Reader requires of io.EOF
 }
 
-// secretCredentials runs the handshake for gRPC. A server sets keys; a client sets secret and result.
+// secretCredentials runs the handshake for gRPC. A server sets keys; a client sets secret and result, and dialRoute sets end.
 type secretCredentials struct {
 	keys    *handshake.Keyring
 	secret  handshake.Secret
 	result  chan error // gRPC would reduce the error to text
+	end     *caller    // a client's: it has its socket at first, and its Conn once there is a result
 	encrypt handshake.Encryption
 	// sameUser refuses a connection unless its other end belongs to this user of this host.
 	sameUser bool
@@ -92,7 +104,10 @@ func (s *secretCredentials) ServerHandshake(conn net.Conn) (net.Conn, credential
 		// Let the dialer hang up first. It can find out whose server this is only while our socket is open.
 		_, _ = io.CopyN(io.Discard, conn, 1)
 	}
-	c := &caller{Conn: secured, proved: name}
+	c := &caller{Conn: secured, proved: name, owner: conn}
+	if visitor, ok := conn.(*handshake.Visitor); ok {
+		c.socket = visitor.Socket
+	}
 	return c, c, err
 }
 
@@ -103,8 +118,9 @@ func (s *secretCredentials) ClientHandshake(
 	if err == nil && s.sameUser {
 		err = checkSameUser(conn)
 	}
+	s.end.Conn, s.end.owner = secured, conn
 	s.result <- err
-	return secured, &caller{}, err
+	return s.end, s.end, err
 }
 
 func (*secretCredentials) Info() credentials.ProtocolInfo {

@@ -20,14 +20,15 @@ type overlay struct {
 	self, size int
 	out        effects
 
-	log      []*wire.Fact
-	marks    map[int]mark
-	edges    map[int]*edge
-	alive    map[int]bool // absent ranks whose process still answered
-	troubles []*wire.Fact // in the log
-	failed   bool         // the log has a failure; only the first matters
-	seated   bool         // every rank was known to be here before any began, so an absent one has exited
-	goodbye  uint32       // the log's version with our own farewell; 0 until we leave
+	log       []*wire.Fact
+	marks     map[int]mark
+	edges     map[int]*edge
+	alive     map[int]bool // absent ranks whose process still answered
+	witnessed map[int]bool // ranks whose exit is certain
+	troubles  []*wire.Fact // in the log
+	failed    bool         // the log has a failure; only the first matters
+	seated    bool         // every rank was known to be here before any began, so an absent one has exited
+	goodbye   uint32       // the log's version with our own farewell; 0 until we leave
 }
 
 // effects is what an overlay needs done. No method may call back into it.
@@ -42,6 +43,8 @@ type effects interface {
 	neverStarted(rank int) *wire.Failure
 	// leftUnheard describes a rank whose process lives, and which has left without its farewell reaching us.
 	leftUnheard(rank int) *wire.Failure
+	// isLocal reports whether no network lies between us and rank, which makes us a witness of its exit.
+	isLocal(rank int) bool
 }
 
 // MaxTroubles is how many a communicator keeps. Later ones are dropped.
@@ -64,7 +67,10 @@ type edge struct {
 }
 
 func newOverlay(self, size int, out effects) *overlay {
-	o := &overlay{self: self, size: size, out: out, marks: map[int]mark{}, edges: map[int]*edge{}, alive: map[int]bool{}}
+	o := &overlay{
+		self: self, size: size, out: out,
+		marks: map[int]mark{}, edges: map[int]*edge{}, alive: map[int]bool{}, witnessed: map[int]bool{},
+	}
 	for step := 1; step <= size/2; step *= 2 {
 		o.edges[(self+step)%size] = &edge{original: true}
 		o.edges[(self+size-step)%size] = &edge{original: true}
@@ -174,6 +180,8 @@ func (o *overlay) learn(fact *wire.Fact) {
 		o.marks[rank] |= lost
 	case (kind == wire.Fact_LEFT || kind == wire.Fact_EXITED) && o.marks[rank]&gone == 0:
 		o.marks[rank] |= gone
+	case kind == wire.Fact_WITNESSED && !o.witnessed[rank]:
+		o.witnessed[rank] = true
 	case kind == wire.Fact_TROUBLED && len(o.troubles) < MaxTroubles && !slices.ContainsFunc(o.troubles, func(known *wire.Fact) bool {
 		return bytes.Equal(known.GetFailure().GetMessage(), fact.GetFailure().GetMessage()) && bytes.Equal(known.GetConcerned(), fact.GetConcerned())
 	}):
@@ -183,6 +191,9 @@ func (o *overlay) learn(fact *wire.Fact) {
 	}
 	o.log = append(o.log, fact)
 	o.out.learned(fact)
+	if fact.GetKind() == wire.Fact_EXITED && rank != o.self && o.out.isLocal(rank) {
+		o.learn(&wire.Fact{Kind: wire.Fact_WITNESSED, Rank: fact.GetRank()})
+	}
 }
 
 // mend keeps an edge to the nearest remaining rank on each side.

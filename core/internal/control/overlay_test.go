@@ -34,6 +34,7 @@ func (a *actor) learned(fact *wire.Fact)        { a.heard = append(a.heard, fact
 func (a *actor) suspect(rank int)               { a.world.suspects = append(a.world.suspects, [2]int{a.self, rank}) }
 func (a *actor) neverStarted(int) *wire.Failure { return &wire.Failure{} }
 func (a *actor) leftUnheard(int) *wire.Failure  { return &wire.Failure{} }
+func (a *actor) isLocal(int) bool               { return false }
 func (a *actor) vanished() bool                 { return a.killed || a.handedOver() }
 
 func (a *actor) when(kind wire.Fact_Kind, rank int) int {

@@ -27,11 +27,13 @@ type peer struct {
 	trouble error         // why the last dial failed
 	busy    bool          // it has sent a frame since the last sweep
 	silence time.Duration // counted in pulses, so time during which we were suspended is not held against it
+
+	sentinels map[bool]*sentinel // by whether we dialed
 }
 
 func (n *node) peer(id nodeID) *peer {
 	if n.peers[id] == nil {
-		n.peers[id] = &peer{id: id}
+		n.peers[id] = &peer{id: id, sentinels: map[bool]*sentinel{}}
 	}
 	return n.peers[id]
 }
@@ -73,13 +75,7 @@ func (n *node) connect(p *peer, delay time.Duration) {
 		if j == nil {
 			return
 		}
-		c, err := n.reach(n.ctx, at.routes(n.self.Address), j.secret, func(err error) (needed bool) {
-			n.locked(func() { p.trouble, needed = err, p.link == nil && n.jobs[j.name] == j })
-			return needed
-		})
-		if err == nil {
-			err = n.openLink(c, p)
-		}
+		err := n.dialPeer(p, j, at)
 		stopped, refused := errors.Is(err, errNoListener), errors.Is(err, handshake.ErrRefused)
 		if delay = min(2*delay+time.Millisecond, time.Second); err == nil || stopped || refused {
 			delay = 0
@@ -102,6 +98,30 @@ func (n *node) connect(p *peer, delay time.Duration) {
 			}
 		})
 	}
+}
+
+// dialPeer opens a link. Over a network it opens a sentinel first, so that no link is without one.
+func (n *node) dialPeer(p *peer, j *job, at endpoint) error {
+	reach := func() (*client, error) {
+		return n.reach(n.ctx, at.routes(n.self.Address), j.secret, func(err error) (needed bool) {
+			n.locked(func() { p.trouble, needed = err, p.link == nil && n.jobs[j.name] == j })
+			return needed
+		})
+	}
+	if at.Network != n.self.Network {
+		c, err := reach()
+		if err != nil {
+			return err
+		}
+		if err := n.openSentinel(c, p); err != nil {
+			return err
+		}
+	}
+	c, err := reach()
+	if err != nil {
+		return err
+	}
+	return n.openLink(c, p)
 }
 
 // whoNeeds returns a job that needs a link to p, and where to dial; or nil.
@@ -239,6 +259,7 @@ func (n *node) sweep() {
 				p.link.close()
 				p.link = nil
 			}
+			p.resetSentinels()
 			delete(n.peers, id)
 		}
 	}

@@ -255,7 +255,11 @@ func (g *Group) learned(fact *wire.Fact) {
 	rank := int(fact.GetRank())
 	g.fresh, g.urgent = true, g.urgent || rank == g.rank || fact.GetKind() != wire.Fact_LEFT
 	switch kind := fact.GetKind(); {
+	case kind == wire.Fact_WITNESSED:
 	case kind == wire.Fact_FAILED || kind == wire.Fact_LOST:
+		if kind == wire.Fact_LOST {
+			g.giveUpOn(rank, 0)
+		}
 		if !g.reported {
 			g.reported = true
 			g.call(func(h Handler) { h.Failed(rank, decodeFailure(fact.GetFailure())) })
@@ -266,6 +270,7 @@ func (g *Group) learned(fact *wire.Fact) {
 	case kind == wire.Fact_LEFT:
 		g.call(func(h Handler) { h.Gone(rank, append([]byte{}, fact.GetFarewell()...)) })
 	default:
+		g.giveUpOn(rank, WitnessWithin)
 		g.call(func(h Handler) {
 			g.log.Debug("a rank exited without leaving", zap.Int("peer", rank))
 			h.Gone(rank, nil)

@@ -2,6 +2,8 @@ package control
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -11,12 +13,13 @@ import (
 )
 
 // protocol changes whenever control.proto's meaning does.
-const protocol = 2
+const protocol = 3
 
 // roster decides a rendezvous. It has no socket, clock or lock.
 type roster struct {
 	first   *wire.Claim
 	claims  map[uint32]*wire.Claim // the first for each rank
+	setters map[string]*wire.Claim // the first to have each of the launcher's variables
 	size    int                    // the largest claimed
 	present int                    // claimants that have not hung up
 	outcome *wire.Outcome          // nil until decided, then fixed
@@ -25,7 +28,7 @@ type roster struct {
 // admit enters a claim, for which hangUp must follow. It returns an outcome if there is one for this claim alone.
 func (r *roster) admit(c *wire.Claim) *wire.Outcome {
 	if r.first == nil {
-		r.first, r.claims = c, map[uint32]*wire.Claim{}
+		r.first, r.claims, r.setters = c, map[uint32]*wire.Claim{}, map[string]*wire.Claim{}
 	}
 	r.present++
 	if earlier := r.claims[c.GetRank()]; sameVisit(earlier, c) {
@@ -37,6 +40,11 @@ func (r *roster) admit(c *wire.Claim) *wire.Outcome {
 	conflict := r.conflict(c)
 	if conflict != nil && r.succeeded() {
 		return refusal(conflict)
+	}
+	for name := range c.GetLaunch() {
+		if r.setters[name] == nil {
+			r.setters[name] = c
+		}
 	}
 	r.size = max(r.size, int(c.GetSize()))
 	if r.claims[c.GetRank()] == nil {
@@ -59,6 +67,9 @@ func sameVisit(a, b *wire.Claim) bool {
 }
 
 func (r *roster) conflict(c *wire.Claim) *fault.Error {
+	if err := r.otherJob(c); err != nil {
+		return err
+	}
 	first := r.first
 	switch rival := r.claims[c.GetRank()]; {
 	case c.GetProtocol() != first.GetProtocol() || c.GetRelease() != first.GetRelease():
@@ -75,6 +86,19 @@ func (r *roster) conflict(c *wire.Claim) *fault.Error {
 			claimant(first), first.GetSize(), claimant(c), c.GetSize())
 	case rival != nil:
 		return claimedTwice(claimant(rival), c)
+	}
+	return nil
+}
+
+// otherJob returns an error if c's launcher shows that it belongs to another job than an earlier claim.
+func (r *roster) otherJob(c *wire.Claim) *fault.Error {
+	for _, name := range slices.Sorted(maps.Keys(c.GetLaunch())) {
+		earlier := r.setters[name]
+		if earlier != nil && earlier.GetLaunch()[name] != c.GetLaunch()[name] {
+			return fault.New(fault.Mismatch, "ranks of two jobs have met at one address\n  %s: %s=%s\n  %s: %s=%s\n"+
+				"Give each job its own NCCL_COMM_ID or MASTER_PORT. If they are meant to be one job, unset %s.",
+				claimant(earlier), name, earlier.GetLaunch()[name], claimant(c), name, c.GetLaunch()[name], name)
+		}
 	}
 	return nil
 }

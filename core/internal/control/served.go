@@ -41,6 +41,11 @@ func ServedID(address, job string) (id ID, err error) {
 	return id.sealed(), nil
 }
 
+// IsShared reports whether the id names only an address, at which any job's ranks may turn up.
+func (id ID) IsShared() bool {
+	return id[versionAt] == servedVersion && jobName(id[secretAt:]) == nameOf("")
+}
+
 func (id ID) server() string { return string(bytes.TrimRight(id[serverAt:checksumAt], "\x00")) }
 
 func nameOf(job string) jobName {

@@ -26,12 +26,13 @@ const (
 type Fact_Kind int32
 
 const (
-	Fact_UNKNOWN  Fact_Kind = 0
-	Fact_FAILED   Fact_Kind = 1 // the rank failed the communicator
-	Fact_LOST     Fact_Kind = 2 // it does not answer, though it may be alive
-	Fact_LEFT     Fact_Kind = 3
-	Fact_EXITED   Fact_Kind = 4 // its process ended without leaving
-	Fact_TROUBLED Fact_Kind = 5 // another of the rank's communicators has failed
+	Fact_UNKNOWN   Fact_Kind = 0
+	Fact_FAILED    Fact_Kind = 1 // the rank failed the communicator
+	Fact_LOST      Fact_Kind = 2 // it does not answer, though it may be alive
+	Fact_LEFT      Fact_Kind = 3
+	Fact_EXITED    Fact_Kind = 4 // its process ended without leaving
+	Fact_TROUBLED  Fact_Kind = 5 // another of the rank's communicators has failed
+	Fact_WITNESSED Fact_Kind = 6 // its exit is certain: it was seen on its own host, or by a sentinel
 )
 
 // Enum value maps for Fact_Kind.
@@ -43,14 +44,16 @@ var (
 		3: "LEFT",
 		4: "EXITED",
 		5: "TROUBLED",
+		6: "WITNESSED",
 	}
 	Fact_Kind_value = map[string]int32{
-		"UNKNOWN":  0,
-		"FAILED":   1,
-		"LOST":     2,
-		"LEFT":     3,
-		"EXITED":   4,
-		"TROUBLED": 5,
+		"UNKNOWN":   0,
+		"FAILED":    1,
+		"LOST":      2,
+		"LEFT":      3,
+		"EXITED":    4,
+		"TROUBLED":  5,
+		"WITNESSED": 6,
 	}
 )
 
@@ -408,8 +411,10 @@ type Claim struct {
 	Member    *Member                `protobuf:"bytes,5,opt,name=member,proto3" json:"member,omitempty"`
 	TimeoutNs int64                  `protobuf:"varint,6,opt,name=timeout_ns,json=timeoutNs,proto3" json:"timeout_ns,omitempty"`
 	// A rank whose connection breaks sends its claim again, with the same random visit and a higher attempt.
-	Visit         uint64 `protobuf:"fixed64,7,opt,name=visit,proto3" json:"visit,omitempty"`
-	Attempt       uint32 `protobuf:"varint,8,opt,name=attempt,proto3" json:"attempt,omitempty"`
+	Visit   uint64 `protobuf:"fixed64,7,opt,name=visit,proto3" json:"visit,omitempty"`
+	Attempt uint32 `protobuf:"varint,8,opt,name=attempt,proto3" json:"attempt,omitempty"`
+	// The launcher's variables that tell the rank's job from others. Ranks that both have one must agree on it.
+	Launch        map[string]string `protobuf:"bytes,9,rep,name=launch,proto3" json:"launch,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -498,6 +503,13 @@ func (x *Claim) GetAttempt() uint32 {
 		return x.Attempt
 	}
 	return 0
+}
+
+func (x *Claim) GetLaunch() map[string]string {
+	if x != nil {
+		return x.Launch
+	}
+	return nil
 }
 
 // Texts that come from users or the system are bytes, since they need not be UTF-8.
@@ -755,6 +767,7 @@ type Hello struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Node          []byte                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	Nonce         []byte                 `protobuf:"bytes,2,opt,name=nonce,proto3" json:"nonce,omitempty"`
+	Sentinel      bool                   `protobuf:"varint,3,opt,name=sentinel,proto3" json:"sentinel,omitempty"` // set by a dialer: nothing follows the hellos, and only the way that the connection ends matters
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -801,6 +814,13 @@ func (x *Hello) GetNonce() []byte {
 		return x.Nonce
 	}
 	return nil
+}
+
+func (x *Hello) GetSentinel() bool {
+	if x != nil {
+		return x.Sentinel
+	}
+	return false
 }
 
 // Frame goes from one rank of a communicator to another.
@@ -1175,7 +1195,7 @@ const file_control_proto_rawDesc = "" +
 	"\x05claim\x18\x01 \x01(\v2\x14.goccl.control.ClaimH\x00R\x05claim\x12\x1a\n" +
 	"\aexpired\x18\x02 \x01(\bH\x00R\aexpired\x12\x1e\n" +
 	"\twithdrawn\x18\x03 \x01(\bH\x00R\twithdrawnB\x06\n" +
-	"\x04step\"\xe3\x01\n" +
+	"\x04step\"\xd8\x02\n" +
 	"\x05Claim\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\rR\bprotocol\x12\x18\n" +
 	"\arelease\x18\x02 \x01(\tR\arelease\x12\x12\n" +
@@ -1185,7 +1205,11 @@ const file_control_proto_rawDesc = "" +
 	"\n" +
 	"timeout_ns\x18\x06 \x01(\x03R\ttimeoutNs\x12\x14\n" +
 	"\x05visit\x18\a \x01(\x06R\x05visit\x12\x18\n" +
-	"\aattempt\x18\b \x01(\rR\aattempt\"w\n" +
+	"\aattempt\x18\b \x01(\rR\aattempt\x128\n" +
+	"\x06launch\x18\t \x03(\v2 .goccl.control.Claim.LaunchEntryR\x06launch\x1a9\n" +
+	"\vLaunchEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"w\n" +
 	"\x06Member\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\fR\x04host\x12\x17\n" +
 	"\ahost_id\x18\x02 \x01(\fR\x06hostId\x12\x10\n" +
@@ -1202,10 +1226,11 @@ const file_control_proto_rawDesc = "" +
 	"\x05Batch\x12*\n" +
 	"\x05hello\x18\x01 \x01(\v2\x14.goccl.control.HelloR\x05hello\x12\x12\n" +
 	"\x04ping\x18\x02 \x01(\bR\x04ping\x12,\n" +
-	"\x06frames\x18\x03 \x03(\v2\x14.goccl.control.FrameR\x06frames\"1\n" +
+	"\x06frames\x18\x03 \x03(\v2\x14.goccl.control.FrameR\x06frames\"M\n" +
 	"\x05Hello\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\fR\x04node\x12\x14\n" +
-	"\x05nonce\x18\x02 \x01(\fR\x05nonce\"\x82\x02\n" +
+	"\x05nonce\x18\x02 \x01(\fR\x05nonce\x12\x1a\n" +
+	"\bsentinel\x18\x03 \x01(\bR\bsentinel\"\x82\x02\n" +
 	"\x05Frame\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\fR\x03job\x12\x14\n" +
 	"\x05proof\x18\x02 \x01(\fR\x05proof\x12\x12\n" +
@@ -1219,14 +1244,14 @@ const file_control_proto_rawDesc = "" +
 	"\x04News\x12)\n" +
 	"\x05facts\x18\x01 \x03(\v2\x13.goccl.control.FactR\x05facts\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\rR\aversion\x12\x14\n" +
-	"\x05heard\x18\x03 \x01(\rR\x05heard\"\x99\x02\n" +
+	"\x05heard\x18\x03 \x01(\rR\x05heard\"\xa8\x02\n" +
 	"\x04Fact\x12,\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x18.goccl.control.Fact.KindR\x04kind\x12\x12\n" +
 	"\x04rank\x18\x02 \x01(\rR\x04rank\x120\n" +
 	"\afailure\x18\x03 \x01(\v2\x16.goccl.control.FailureR\afailure\x12\x1a\n" +
 	"\bfarewell\x18\x04 \x01(\fR\bfarewell\x12\x1c\n" +
 	"\tconcerned\x18\x05 \x01(\fR\tconcerned\x12\x14\n" +
-	"\x05calls\x18\x06 \x01(\x04R\x05calls\"M\n" +
+	"\x05calls\x18\x06 \x01(\x04R\x05calls\"\\\n" +
 	"\x04Kind\x12\v\n" +
 	"\aUNKNOWN\x10\x00\x12\n" +
 	"\n" +
@@ -1235,7 +1260,8 @@ const file_control_proto_rawDesc = "" +
 	"\x04LEFT\x10\x03\x12\n" +
 	"\n" +
 	"\x06EXITED\x10\x04\x12\f\n" +
-	"\bTROUBLED\x10\x05\"L\n" +
+	"\bTROUBLED\x10\x05\x12\r\n" +
+	"\tWITNESSED\x10\x06\"L\n" +
 	"\x04Text\x12\x16\n" +
 	"\x06serial\x18\x01 \x01(\x04R\x06serial\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\fR\x04text\x12\x18\n" +
@@ -1261,7 +1287,7 @@ func file_control_proto_rawDescGZIP() []byte {
 }
 
 var file_control_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_control_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_control_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_control_proto_goTypes = []any{
 	(Fact_Kind)(0),        // 0: goccl.control.Fact.Kind
 	(*SecretRequest)(nil), // 1: goccl.control.SecretRequest
@@ -1280,38 +1306,40 @@ var file_control_proto_goTypes = []any{
 	(*News)(nil),          // 14: goccl.control.News
 	(*Fact)(nil),          // 15: goccl.control.Fact
 	(*Text)(nil),          // 16: goccl.control.Text
+	nil,                   // 17: goccl.control.Claim.LaunchEntry
 }
 var file_control_proto_depIdxs = []int32{
 	7,  // 0: goccl.control.JoinRequest.claim:type_name -> goccl.control.Claim
 	8,  // 1: goccl.control.Claim.member:type_name -> goccl.control.Member
-	10, // 2: goccl.control.Outcome.failure:type_name -> goccl.control.Failure
-	8,  // 3: goccl.control.Outcome.members:type_name -> goccl.control.Member
-	7,  // 4: goccl.control.Outcome.host:type_name -> goccl.control.Claim
-	12, // 5: goccl.control.Batch.hello:type_name -> goccl.control.Hello
-	13, // 6: goccl.control.Batch.frames:type_name -> goccl.control.Frame
-	14, // 7: goccl.control.Frame.news:type_name -> goccl.control.News
-	16, // 8: goccl.control.Frame.question:type_name -> goccl.control.Text
-	16, // 9: goccl.control.Frame.answer:type_name -> goccl.control.Text
-	15, // 10: goccl.control.News.facts:type_name -> goccl.control.Fact
-	0,  // 11: goccl.control.Fact.kind:type_name -> goccl.control.Fact.Kind
-	10, // 12: goccl.control.Fact.failure:type_name -> goccl.control.Failure
-	6,  // 13: goccl.control.Control.Join:input_type -> goccl.control.JoinRequest
-	11, // 14: goccl.control.Control.Link:input_type -> goccl.control.Batch
-	4,  // 15: goccl.control.Control.Reserve:input_type -> goccl.control.Job
-	3,  // 16: goccl.control.Control.Watch:input_type -> goccl.control.Status
-	3,  // 17: goccl.control.Control.Survey:input_type -> goccl.control.Status
-	1,  // 18: goccl.control.Control.GetSecret:input_type -> goccl.control.SecretRequest
-	9,  // 19: goccl.control.Control.Join:output_type -> goccl.control.Outcome
-	11, // 20: goccl.control.Control.Link:output_type -> goccl.control.Batch
-	5,  // 21: goccl.control.Control.Reserve:output_type -> goccl.control.Reservation
-	3,  // 22: goccl.control.Control.Watch:output_type -> goccl.control.Status
-	3,  // 23: goccl.control.Control.Survey:output_type -> goccl.control.Status
-	2,  // 24: goccl.control.Control.GetSecret:output_type -> goccl.control.MaskedSecret
-	19, // [19:25] is the sub-list for method output_type
-	13, // [13:19] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	17, // 2: goccl.control.Claim.launch:type_name -> goccl.control.Claim.LaunchEntry
+	10, // 3: goccl.control.Outcome.failure:type_name -> goccl.control.Failure
+	8,  // 4: goccl.control.Outcome.members:type_name -> goccl.control.Member
+	7,  // 5: goccl.control.Outcome.host:type_name -> goccl.control.Claim
+	12, // 6: goccl.control.Batch.hello:type_name -> goccl.control.Hello
+	13, // 7: goccl.control.Batch.frames:type_name -> goccl.control.Frame
+	14, // 8: goccl.control.Frame.news:type_name -> goccl.control.News
+	16, // 9: goccl.control.Frame.question:type_name -> goccl.control.Text
+	16, // 10: goccl.control.Frame.answer:type_name -> goccl.control.Text
+	15, // 11: goccl.control.News.facts:type_name -> goccl.control.Fact
+	0,  // 12: goccl.control.Fact.kind:type_name -> goccl.control.Fact.Kind
+	10, // 13: goccl.control.Fact.failure:type_name -> goccl.control.Failure
+	6,  // 14: goccl.control.Control.Join:input_type -> goccl.control.JoinRequest
+	11, // 15: goccl.control.Control.Link:input_type -> goccl.control.Batch
+	4,  // 16: goccl.control.Control.Reserve:input_type -> goccl.control.Job
+	3,  // 17: goccl.control.Control.Watch:input_type -> goccl.control.Status
+	3,  // 18: goccl.control.Control.Survey:input_type -> goccl.control.Status
+	1,  // 19: goccl.control.Control.GetSecret:input_type -> goccl.control.SecretRequest
+	9,  // 20: goccl.control.Control.Join:output_type -> goccl.control.Outcome
+	11, // 21: goccl.control.Control.Link:output_type -> goccl.control.Batch
+	5,  // 22: goccl.control.Control.Reserve:output_type -> goccl.control.Reservation
+	3,  // 23: goccl.control.Control.Watch:output_type -> goccl.control.Status
+	3,  // 24: goccl.control.Control.Survey:output_type -> goccl.control.Status
+	2,  // 25: goccl.control.Control.GetSecret:output_type -> goccl.control.MaskedSecret
+	20, // [20:26] is the sub-list for method output_type
+	14, // [14:20] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_control_proto_init() }
@@ -1336,7 +1364,7 @@ func file_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_control_proto_rawDesc), len(file_control_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
