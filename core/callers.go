@@ -54,31 +54,35 @@ func (k *callers) note(s *call.Signature) {
 
 // obstacles returns those of an actor's stalled calls that keep it from making its next call in a role.
 //
-// That call is expected from the thread that made the last one, or else from the main thread. A thread that has been parked for
-// the given time, on a lock or in a join, waits for another thread: a worker for the main thread, and the main thread for any.
+// That call is expected from the thread that made the last one, or else from the main thread. A thread that waits for another
+// thread or process has no obstacles: nothing says which one it waits for, and a wrong guess would fail a correct program.
 func (k *callers) obstacles(r role, stalled []stalledCall, parkedFor time.Duration) []stalledCall {
 	if !thread.Known {
 		return stalled
 	}
-	candidates := []int32{thread.Main()}
-	if last := k.last[r].Load(); last != thread.Main() && thread.Exists(last) {
-		candidates = []int32{last, thread.Main()}
+	expected := k.last[r].Load()
+	if !thread.Exists(expected) {
+		expected = thread.Main()
 	}
-	parked := k.observe(candidates, parkedFor)
-	// Calls on CUDA memory can hold each other up in their streams, whichever threads make them.
-	found := filter(stalled, func(s stalledCall) bool { return s.CUDA && r == cudaCalls })
-	for i, id := range candidates {
-		own := filter(stalled, func(s stalledCall) bool { return s.occupies(id) })
-		if len(own) > 0 || !parked[i] {
-			own = slices.DeleteFunc(own, func(s stalledCall) bool { return s.CUDA && r == cudaCalls })
-			return append(found, own...)
+	parked := k.observe([]int32{expected, thread.Main()}, parkedFor)
+	holdsUp := func(s stalledCall, id int32, parked bool) bool {
+		// A parked thread is taken to wait for the futures of the calls that it started.
+		return s.occupies(id) || parked && s.caller() == id
+	}
+	return filter(stalled, func(s stalledCall) bool {
+		if holdsUp(s, expected, parked[0]) {
+			return true
 		}
-	}
-	return stalled
+		if r != cudaCalls {
+			return false
+		}
+		// Calls on CUDA memory can hold each other up in their streams, whichever threads make them. And a framework's worker,
+		// such as autograd's, is parked until the main thread gives it work.
+		return s.CUDA || parked[0] && holdsUp(s, thread.Main(), parked[1])
+	})
 }
 
-// observe reports for each thread whether it has been parked for long enough. It looks at all of them, so that it has seen each
-// before when that one's turn comes.
+// observe reports for each thread whether it has been parked for long enough.
 func (k *callers) observe(threads []int32, enough time.Duration) (parked []bool) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -88,11 +92,16 @@ func (k *callers) observe(threads []int32, enough time.Duration) (parked []bool)
 	return parked
 }
 
+// caller returns the thread that made the communicator's latest call in this one's role.
+func (s stalledCall) caller() int32 {
+	return s.comm.watchdog.callers.last[roleOf(s.Kind, s.CUDA)].Load()
+}
+
 // occupies reports whether a thread waits for the call. goccl cannot see who waits for a stream, where a thread may even spin. It
 // assumes that the caller does, and the main thread, for which a framework's workers make their calls.
 func (s stalledCall) occupies(id int32) bool {
 	if s.CUDA {
-		return id == thread.Main() || id == s.comm.watchdog.callers.last[cudaCalls].Load()
+		return id == thread.Main() || id == s.caller()
 	}
 	return slices.Contains(s.Threads, id)
 }

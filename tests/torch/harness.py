@@ -28,7 +28,8 @@ BLOCKING_WAIT = {"TORCH_NCCL_BLOCKING_WAIT": "1"}  # A failed CUDA call then rai
 GPU_PATHS = {"shared GPU": {}, "peers": {"GOCCL_PEER_KERNELS": "1"}, "hosts": {"NCCL_SHM_DISABLE": "1"}}
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["harness", "torch._dynamo"])  # Optimizers and DDP import the second.
+# Optimizers and DDP import the second, and the tests of cycles the third.
+_context.set_forkserver_preload(["harness", "torch._dynamo", "torch.distributed.checkpoint"])
 
 
 def _serve(pipe, env, log):

@@ -1,9 +1,11 @@
 """Calls that wait for each other fail even with no timeout. Programs that only seem to do so go on."""
 
 import ctypes
+import multiprocessing
+import queue
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from harness import Job, refused, same, spare_group
 
 HEARTBEAT = 1
 LIMIT = 10 * HEARTBEAT
+LONG = LIMIT + 4 * HEARTBEAT
 ENV = {"GOCCL_HEARTBEAT_TIMEOUT": str(HEARTBEAT), "GOCCL_TIMEOUT": "0", "GOCCL_STALL_WARNING": "0"}
 ON_GPU = ENV | {"TORCH_NCCL_BLOCKING_WAIT": "1"}  # A failure then raises, and leaves the GPU usable.
 CYCLE = "ten times GOCCL_HEARTBEAT_TIMEOUT"
@@ -38,8 +41,14 @@ def opposite_order_through_futures(rank):
 
 
 def opposite_order_in_a_thread_that_is_joined(rank):
-    with ThreadPoolExecutor() as pool:
-        pool.submit(opposite_order, rank).result()
+    def work():
+        groups = [dist.new_group(), dist.new_group()]
+        for group in groups:  # This shows which thread the missing call is to come from.
+            dist.barrier(group)
+        with refused(CYCLE, "in the same order"):
+            dist.all_reduce(ones(), group=groups[rank])
+
+    in_a_thread_pool(work)
 
 
 def both_send(rank):
@@ -53,7 +62,30 @@ def an_empty_receive_that_the_sender_skips(rank):
 
 
 def outlast():
-    time.sleep(LIMIT + 4 * HEARTBEAT)
+    time.sleep(LONG)
+
+
+def in_a_thread_pool(work=outlast):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(work).result()
+
+
+def in_a_process_pool():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(time.sleep, LONG).result()
+
+
+def behind_a_queue():
+    results = queue.Queue()
+    threading.Timer(LONG, results.put, [None]).start()
+    results.get()
+
+
+def in_a_wait_with_a_timeout():
+    threading.Event().wait(LONG)
+
+
+EVALUATIONS = [outlast, in_a_thread_pool, in_a_process_pool, behind_a_queue, in_a_wait_with_a_timeout]
 
 
 def listeners(rank):
@@ -77,19 +109,49 @@ def main_threads_that_listen(rank):
     speaker.join()
 
 
-def save_beside_an_evaluation(rank, directory, device="cpu"):
+def save_beside_an_evaluation(rank, directory, device="cpu", evaluation=0):
     """Rank 0's saving thread waits for rank 1, which saves only once rank 0 has evaluated and all-reduced."""
     group = dist.new_group() if device == "cpu" else dist.group.WORLD
     state, metric = {"weights": ones()}, ones(device=device)
     dist.all_reduce(metric)
     if rank == 0:
         saving = dcp.async_save(state, checkpoint_id=directory, process_group=group)
-        outlast()
+        EVALUATIONS[evaluation]()
     dist.all_reduce(metric)
     same(metric, 4 * ones())
     if rank == 1:
         saving = dcp.async_save(state, checkpoint_id=directory, process_group=group)
     saving.result()
+
+
+def a_future_beside_an_evaluation(rank):
+    """Rank 0's main thread has started a call, but what it waits for is the pool."""
+    group, early, late = dist.new_group(), ones(), ones()
+    if rank == 0:
+        future = dist.all_reduce(early, group=group, async_op=True).get_future()
+        in_a_thread_pool()
+    dist.all_reduce(late)
+    if rank == 1:
+        future = dist.all_reduce(early, group=group, async_op=True).get_future()
+    future.wait()
+    same(early + late, 4 * ones())
+
+
+def a_worker_that_waits_for_its_own_pool(rank):
+    """Rank 0's main thread waits for rank 1's, which waits for rank 0's worker."""
+    group = dist.new_group()
+
+    def work():
+        dist.barrier(group)
+        if rank == 0:
+            in_a_thread_pool()
+        dist.barrier(group)
+
+    with ThreadPoolExecutor() as pool:
+        done = pool.submit(work) if rank == 0 else work()
+        dist.barrier()
+        if done:
+            done.result()
 
 
 def a_slow_save(rank, directory):
@@ -132,7 +194,12 @@ def test_cycles_fail_and_their_lookalikes_survive(tmp_path):
         (an_empty_receive_that_the_sender_skips, {}),
         (listeners, {}),
         (main_threads_that_listen, {}),
-        (save_beside_an_evaluation, {"directory": tmp_path / "evaluation"}),
+        *(
+            (save_beside_an_evaluation, {"directory": tmp_path / str(index), "evaluation": index})
+            for index in range(len(EVALUATIONS))
+        ),
+        (a_future_beside_an_evaluation, {}),
+        (a_worker_that_waits_for_its_own_pool, {}),
         (a_slow_save, {"directory": tmp_path / "slow"}),
     )
 

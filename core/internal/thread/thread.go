@@ -20,11 +20,11 @@ static void* store_current_id_address(void) { return (void*)store_current_id; }
 import "C"
 
 import (
+	"encoding/binary"
 	"fmt"
 	"os"
 	"runtime/debug"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 	"unsafe"
@@ -61,8 +61,8 @@ func Main() int32 { return int32(os.Getpid()) }
 // Exists reports whether this process has the thread.
 func Exists(id int32) bool { return id > 0 && unix.Tgkill(os.Getpid(), int(id), 0) == nil }
 
-// Observer finds threads that wait for another thread, as in a join or on a future. Its zero value is ready. It is not safe for
-// concurrent use.
+// Observer finds threads that are parked: asleep with no timeout on a condition variable or the like, as in the wait for one of
+// torch's futures. Its zero value is ready. It is not safe for concurrent use.
 type Observer struct {
 	parked map[int32]sighting
 }
@@ -73,8 +73,9 @@ type sighting struct {
 	at       clock.Time
 }
 
-// ParkedFor returns how long the thread has been seen to wait on a futex without waking once. That is zero for one that computes,
-// sleeps, polls or does I/O, and where /proc does not tell.
+// ParkedFor returns how long the thread has been seen parked without waking once. That is zero for one that computes, sleeps,
+// polls or does I/O, and where /proc does not tell. It is zero too for one that waits on a POSIX semaphore, as Python's locks,
+// queues, joins and pools all do.
 func (o *Observer) ParkedFor(id int32) time.Duration {
 	switches, parked := futexWait(id)
 	if !parked {
@@ -100,7 +101,7 @@ func (o *Observer) ParkedFor(id int32) time.Duration {
 func futexWait(id int32) (switches string, waits bool) {
 	directory := fmt.Sprintf("/proc/self/task/%d/", id)
 	call, err := os.ReadFile(directory + "syscall")
-	if err != nil || !strings.HasPrefix(string(call), strconv.Itoa(unix.SYS_FUTEX)+" ") {
+	if err != nil || !parks(string(call)) {
 		return "", false
 	}
 	status, err := os.ReadFile(directory + "status")
@@ -113,4 +114,33 @@ func futexWait(id int32) (switches string, waits bool) {
 		}
 	}
 	return switches, switches != ""
+}
+
+// parks reports whether a line of /proc/PID/syscall is a futex wait that only another thread of this process can end, and that is
+// not on a semaphore.
+func parks(call string) bool {
+	const futexPrivateFlag = 128
+	var number, address, operation, value, timeout uint64
+	_, err := fmt.Sscan(call, &number, &address, &operation, &value, &timeout)
+	if err != nil || number != unix.SYS_FUTEX || operation&futexPrivateFlag == 0 || timeout != 0 {
+		return false
+	}
+	return !mayBeSemaphore(address)
+}
+
+// mayBeSemaphore tells from a futex's memory. glibc's semaphore is an aligned pair of words: the futex, and then the count of its
+// waiters. In a condition variable that has never been signalled, the word after the futex is zero.
+func mayBeSemaphore(futex uint64) bool {
+	if futex%8 != 0 {
+		return false
+	}
+	// The owner may free the memory at any time, so the kernel reads it.
+	memory, err := os.Open("/proc/self/mem")
+	if err != nil {
+		return true
+	}
+	defer memory.Close()
+	var waiters [4]byte
+	_, err = memory.ReadAt(waiters[:], int64(futex)+4)
+	return err != nil || binary.NativeEndian.Uint32(waiters[:]) != 0
 }
