@@ -26,7 +26,6 @@ def bf16(model: DistributedDataParallel) -> None:
 
 
 def powersgd(model: DistributedDataParallel) -> None:
-    # On CPUs, all gradients must be in one bucket: the hook makes calls from callbacks, which would race with the next.
     state = PowerSGDState(model.process_group, matrix_approximation_rank=4, start_powerSGD_iter=2)
     model.register_comm_hook(state, powerSGD_hook)
 

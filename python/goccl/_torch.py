@@ -11,11 +11,13 @@ if TYPE_CHECKING:
 
 
 def _create(group: Any, _options: object) -> Any:
-    from goccl import _coalescing, _extension, _recovery, _served
+    from goccl import _coalescing, _ddp_hooks, _extension, _lazy_views, _recovery, _served
 
     _skip_flight_recorder()
     _recovery.mend_shrinking()
     _coalescing.mend()
+    _ddp_hooks.mend()
+    _lazy_views.mend()
     ranks = group.global_ranks_in_group
     connect = not getattr(group, "enable_reconfigure", False)
     if connect and (world := _world(ranks, group.group_rank)) is not None:

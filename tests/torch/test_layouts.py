@@ -156,6 +156,94 @@ def test_lazily_negated_and_conjugated_tensors(rank, device, async_op):
         same(tensor.clone(), 2 * expected)
 
 
+LAZY_VIEWS = {
+    "negated": lambda values: torch.complex(values, -values).conj().imag,
+    "conjugated": lambda values: (values * (1 + 2j)).conj(),
+    "both": lambda values: torch._neg_view((values * (1 + 2j)).conj()),
+}
+
+
+def calls_with_outputs(group, rank):
+    """Each takes an output and an input of two rows. dist's own functions refuse conjugated views."""
+    functional, name = torch.ops._c10d_functional, group.group_name
+
+    def exchange(receive):
+        return lambda out, given: (receive(out) if rank == 0 else group.send([given], 0, 0)).wait()
+
+    def rooted(tensor):
+        return [list(tensor)] if rank == 0 else []
+
+    return {
+        "allreduce": lambda out, _: group.allreduce([out]).wait(),
+        "allreduce_coalesced": lambda out, _: group.allreduce_coalesced(list(out)).wait(),
+        "broadcast": lambda out, _: group.broadcast([out]).wait(),
+        "reduce": lambda out, _: group.reduce([out]).wait(),
+        "allgather": lambda out, given: group.allgather([list(out)], [given[0]]).wait(),
+        "allgather_base": lambda out, given: group._allgather_base(out, given[0]).wait(),
+        "allgather_coalesced": lambda out, given: group.allgather_into_tensor_coalesced([out], [given[0]]).wait(),
+        "gather": lambda out, given: group.gather(rooted(out), [given[0]]).wait(),
+        "scatter": lambda out, given: group.scatter([out[0]], rooted(given)).wait(),
+        "reduce_scatter": lambda out, given: group.reduce_scatter([out[0]], [list(given)]).wait(),
+        "reduce_scatter_base": lambda out, given: group._reduce_scatter_base(out[0], given).wait(),
+        "reduce_scatter_coalesced": lambda out, given: group.reduce_scatter_tensor_coalesced([out[0]], [given]).wait(),
+        "alltoall": lambda out, given: group.alltoall(list(out), list(given)).wait(),
+        "alltoall_base": lambda out, given: group.alltoall_base(out, given, [], []).wait(),
+        "recv_anysource": exchange(lambda out: group.recv_anysource([out], 0)),
+        "recv": exchange(lambda out: group.recv([out], 1, 0)),
+        "functional broadcast": lambda out, _: functional.wait_tensor(functional.broadcast_(out, 0, name)),
+        "functional allgather": lambda out, given: functional.wait_tensor(
+            functional.all_gather_into_tensor_out(given[:1], 2, name, out=out)
+        ),
+    }
+
+
+@pytest.mark.parametrize("view", LAZY_VIEWS)
+def test_a_lazy_view_gets_the_result_of_every_operator(rank, device, view):
+    values = torch.arange(1.0, 7.0, device=device).view(2, 3) + 10 * rank
+    for name, call in calls_with_outputs(dist.group.WORLD, rank).items():
+        if name == "recv_anysource" and device != "cpu":
+            continue
+        output, given = LAZY_VIEWS[view](values), LAZY_VIEWS[view](100 * values)
+        if name.startswith("functional"):  # torch refuses a conjugated output in some.
+            output = output.resolve_conj()
+        expected = output.clone()
+        call(expected, given.clone())
+        call(output, given)
+        assert torch.equal(output.clone(), expected), name
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_an_all_reduce_of_a_negated_view(rank, late, device, async_op):
+    view = torch.full((2,), 1j, device=device).conj().imag
+    arrive(rank, late, device)
+    if work := dist.all_reduce(view, async_op=async_op):
+        work.wait()
+    holds(view.clone(), -2)
+    functional = torch.ops._c10d_functional
+    arrive(rank, late, device)
+    holds(functional.wait_tensor(functional.all_reduce_(view, "sum", dist.group.WORLD.group_name)), -4)
+    holds(view.clone(), -4)
+
+
+def test_a_functional_all_reduce_of_a_conjugated_view(device):
+    view = torch.full((2,), 1j, device=device).conj()
+    functional = torch.ops._c10d_functional
+    functional.wait_tensor(functional.all_reduce_(view, "sum", dist.group.WORLD.group_name))
+    holds(view.clone(), -2j)
+
+
+def test_another_backend_still_gets_a_copy_of_a_lazy_view(rank):
+    """Gloo reads memory as it lies, so the view itself would reach the peer with the wrong sign."""
+    group = dist.new_group(backend="gloo")
+    view = torch._neg_view(torch.ones(2))
+    gathered = [torch.zeros(2), torch.zeros(2)]
+    dist.all_gather(gathered, view, group)
+    holds(torch.stack(gathered), -1)
+    dist.all_reduce(view, group=group)
+    holds(view.clone(), -1)
+    dist.destroy_process_group(group)
+
+
 def test_sparse_calls_follow_earlier_ones(rank, late, device):
     values = torch.ones(2, 3, device=device).t()
     indices = torch.tensor([[rank, 3, 3]], device=device)
