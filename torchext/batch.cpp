@@ -363,6 +363,18 @@ std::vector<at::Tensor> Batch::profiled() const {
   return inputs.empty() ? outputs : inputs;
 }
 
+bool Batch::copiesBack() const {
+  return std::any_of(uses_.begin(), uses_.end(), [](const Use& use) { return use.standIn.defined() && use.writes; });
+}
+
+std::vector<Source> Batch::sources() const {
+  std::vector<Source> sources;
+  for (const gocclCall& call : calls_) {
+    if (call.kind == gocclRecv) sources.emplace_back(call.root, call.tag);
+  }
+  return sources;
+}
+
 bool Batch::pointToPoint() const {
   return std::all_of(calls_.begin(), calls_.end(), [](const gocclCall& call) { return call.kind >= gocclSend; });
 }

@@ -53,10 +53,6 @@ class Batch {
   // Starts the calls. On CUDA they follow `stream`, which must be current, and copyBack must follow their end.
   gocclResult start(gocclComm comm, double timeout, void* stream, gocclWork& work);
 
-  // Fills in what the calls share, and returns them for gocclRun or gocclStart. On CUDA it enqueues the copies to the
-  // stand-ins on the current stream.
-  c10::ArrayRef<gocclCall> seal(gocclComm comm, double timeout, void* stream, gocclInterrupt interrupt = {});
-
   // Enqueues the copies from CUDA stand-ins to their tensors on the current stream.
   void copyBack() const { copyBack(uses_); }
 
@@ -64,7 +60,10 @@ class Batch {
   void recordOn(const c10::Stream& stream) const;
 
   bool empty() const { return calls_.empty(); }
+  size_t size() const { return calls_.size(); }
   bool pointToPoint() const;
+  bool copiesBack() const;
+  std::vector<Source> sources() const;  // Of its receives.
   c10::Device device() const { return device_.value_or(c10::kCPU); }
   at::TensorList results() const { return results_; }
 
@@ -88,6 +87,10 @@ class Batch {
   gocclBuffer use(const at::Tensor& tensor, bool reads, bool writes);
   gocclBuffer useEach(at::TensorList tensors, int ranks, bool writes);
   gocclBuffer keep(std::vector<gocclBuffer> blocks);
+
+  // Fills in what the calls share, and returns them for gocclRun or gocclStart. On CUDA it enqueues the copies to the
+  // stand-ins on the current stream.
+  c10::ArrayRef<gocclCall> seal(gocclComm comm, double timeout, void* stream, gocclInterrupt interrupt = {});
 
   void addStandIn(Use& use);
   bool separateInputs();

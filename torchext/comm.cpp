@@ -96,7 +96,9 @@ void Comm::join(const std::string& name, std::chrono::milliseconds timeout, cons
 
 Comm::~Comm() {
   // The core logs what it finds here.
-  if (!destroyed_ && !inherited() && !exiting()) gocclCommDestroy(handle_);
+  if (destroyed_ || inherited() || exiting()) return;
+  gocclCommTrapOnFailure(handle_, kAllCalls);
+  gocclCommDestroy(handle_);
 }
 
 gocclComm Comm::handle() const {
@@ -151,6 +153,9 @@ void Comm::destroy() {
     return;
   }
   if (destroyed_.exchange(true)) return;
+  // Destroying releases the streams, though the program may not know of a failure. If it has been given one, they were
+  // released then, and this does nothing.
+  gocclCommTrapOnFailure(handle_, kAllCalls);
   // Asking counts as reporting the failure, so it is left to gocclCommDestroy unless some work can report it.
   if (cudaWorks > 0) remember(gocclCommError(handle_));
   const gocclResult result = gocclCommDestroy(handle_);

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "process.h"
+#include "receives.h"
 
 namespace goccl {
 
@@ -68,6 +69,7 @@ class Comm {
 
   std::atomic<int> cudaWorks{0};    // They have no outcome but the communicator's.
   std::atomic<int> cudaFutures{0};  // Of collectives under a blocking wait, until their callbacks have run.
+  CopiedReceives copiedReceives;
 
  private:
   using Maker = std::function<gocclResult(const gocclConfig*)>;

@@ -23,6 +23,15 @@ void awaitCallbacks(const Comm& comm) {
   for (const Poller poller; comm.cudaFutures > 0;) poller.sleep();
 }
 
+// Receives with one peer and tag are matched in order, so a program may wait for the last one alone. The core sees to
+// that, but knows nothing of the copies from stand-ins. `calls` is the communicator's count with the batch.
+void joinEarlierReceives(Comm& comm, const Batch& batch, uint64_t calls) {
+  if (comm.copiedReceives.empty() || isCapturing(currentStream(batch.device()))) return;
+  for (const Source& source : batch.sources()) {
+    for (const WorkPtr& earlier : comm.copiedReceives.takeBefore(source, calls)) earlier->wait();
+  }
+}
+
 // Nothing here asks CUDA about progress unless the caller does, so all of it can be captured in a graph.
 class CudaWork final : public Work {
  public:
@@ -55,6 +64,7 @@ class CudaWork final : public Work {
     flight_->start(timeout, origin_.native_handle());
     started_ = true;
     calls_ = flight_->comm->cudaCalls();
+    if (flight_->batch.copiesBack() && !isCapturing(origin_)) copyBackUnasked();
     endProfile();
   }
 
@@ -69,10 +79,7 @@ class CudaWork final : public Work {
         // Nobody can wait for the calls any more, but the program can still synchronise the GPU and read.
         if (!exception()) trapOnFailure();
       } else if (started_) {
-        adopt(flight_, [flight = flight_, origin = origin_] {
-          const c10::StreamGuard guard(origin);
-          if (!flight->error()) flight->batch.copyBack();
-        });
+        adopt(flight_, [] {});
       }
     } catch (const std::exception& error) {
       TORCH_WARN("goccl: could not release the tensors of an asynchronous call: ", error.what());
@@ -91,6 +98,7 @@ class CudaWork final : public Work {
   }
 
   void synchronize() override {
+    if (started_) joinEarlierReceives(*flight_->comm, flight_->batch, calls_);
     try {
       const std::lock_guard lock(mutex_);
       join(currentStream(origin_.device()));
@@ -118,7 +126,7 @@ class CudaWork final : public Work {
 
   FuturePtr getFuture() override {
     if (const std::exception_ptr error = exception()) {
-      flight_->comm->releaseStreams();
+      if (flight_->comm->blockingWait()) flight_->comm->releaseStreams();  // Otherwise the program may never look.
       FuturePtr failed = newFuture();
       failed->setError(error);
       return failed;
@@ -150,6 +158,19 @@ class CudaWork final : public Work {
   // Call it once the program can put work behind the calls.
   void trapOnFailure() const {
     if (!succeeded_) flight_->comm->trapOnFailure(calls_);
+  }
+
+  // A receive into a contiguous tensor lands whether or not the program waits for it, so one into a stand-in must too.
+  void copyBackUnasked() {
+    const auto self = c10::intrusive_ptr<CudaWork>::reclaim_copy(this);
+    const auto copied = [self, stream = poolStream()](double limit) {
+      const c10::StreamGuard guard(stream);
+      return self->flight_->await(limit) && self->hasEnded();
+    };
+    if (flight_->batch.size() > 1) return watch({nullptr, copied, [] {}});  // Its other calls may end much later.
+    const Source source = flight_->batch.sources().front();
+    flight_->comm->copiedReceives.add(source, calls_, this);
+    watch({nullptr, copied, [self, source] { self->flight_->comm->copiedReceives.remove(source, self->calls_); }});
   }
 
   // Whether the calls have ended, well or not.
@@ -268,6 +289,7 @@ void runOnCurrentStream(const Launch& launch, Batch& batch) {
   const c10::Stream stream = currentStream(batch.device());
   if (!batch.pointToPoint()) awaitCallbacks(comm);
   check(batch.enqueue(comm.handle(), launch.timeout, stream, launch.streams, Interrupter::hook()));
+  if (batch.pointToPoint()) joinEarlierReceives(comm, batch, Comm::kAllCalls);
   if (!comm.blockingWait() || isCapturing(stream)) return comm.trapOnFailure(Comm::kAllCalls);
 
   try {

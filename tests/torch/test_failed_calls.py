@@ -47,13 +47,31 @@ def keeps_its_work(output, mine, directory):
 
 def polls_its_work(output, mine, directory):
     work = dist.all_reduce(mine, async_op=True)
-    while not work.is_completed():
-        time.sleep(0.01)
+    await_the_failure(work)
     mine[0].item()
 
 
 def uses_a_future(output, mine, directory):
     dist.all_reduce(mine, async_op=True).get_future().then(lambda done: done.value()[0] + 1).wait()[0].item()
+
+
+def await_the_failure(work):
+    while not work.is_completed():
+        time.sleep(0.01)
+
+
+def destroys_its_group(output, mine, directory):
+    work = dist.all_reduce(mine, async_op=True)
+    await_the_failure(work)
+    dist.destroy_process_group()
+    mine[0].item()
+
+
+def takes_a_future_late(output, mine, directory):
+    work = dist.all_reduce(mine, async_op=True)
+    await_the_failure(work)
+    work.get_future()
+    mine[0].item()
 
 
 def receives(output, mine, directory):
@@ -102,7 +120,9 @@ PROGRAMS = [saves_a_gather, reads_an_item, drops_its_work, keeps_its_work, polls
 
 @pytest.mark.parametrize(
     ("path", "program"),
-    [(path, program) for path in GPU_PATHS for program in PROGRAMS] + [("shared GPU", replays), ("peers", replays)],
+    [(path, program) for path in GPU_PATHS for program in PROGRAMS]
+    + [("shared GPU", program) for program in (replays, destroys_its_group, takes_a_future_late)]
+    + [("peers", replays)],
 )
 def test_a_program_that_checks_nothing_is_stopped(path, program, tmp_path):
     with Job(2, "cuda", GPU_PATHS[path], log=tmp_path / "log") as job:

@@ -89,6 +89,34 @@ def test_a_dropped_isend_arrives_whole(rank, device):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
+def test_waiting_for_the_last_of_a_peers_messages_waits_for_all(rank, device, step):
+    count = 5000
+    if rank == 0:
+        dist.barrier()
+        for value in range(3):
+            dist.send(noise(value, count).to(device), 1)
+        return
+    tensors = [torch.zeros(count * step, device=device)[::step] for _ in range(3)]
+    works = [dist.irecv(tensor, 0) for tensor in tensors]
+    dist.barrier()
+    works[-1].wait()
+    same(torch.stack(tensors), torch.stack([noise(value, count) for value in range(3)]))
+
+
+@pytest.mark.ranks(2)
+def test_a_strided_receive_lands_though_nobody_waits_for_it(rank, device):
+    sent = noise(0, 100).to(device)
+    tensor = torch.zeros(200, device=device)[::2]
+    work = dist.isend(sent, 1) if rank == 0 else dist.irecv(tensor, 0)
+    deadline = time.monotonic() + 30
+    while rank == 1 and not tensor.equal(sent):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    work.wait()
+
+
+@pytest.mark.ranks(2)
 def test_a_message_has_a_future(rank, device):
     tensor = noise(rank, 6, 2).to(device)
     work = dist.isend(tensor[:, 0], 1) if rank == 0 else dist.irecv(tensor[:, 0], 0)
