@@ -38,11 +38,11 @@ var errDestroyed = fault.New(fault.InvalidUsage, "the communicator has been dest
 
 const receiveWithin, confirmWithin = time.Second, 30 * time.Second
 
-// finishCalls waits for unfinished calls, under the watchdog's eye, but not for messages that can no longer be matched.
+// finishCalls waits for unfinished calls and launched graphs, under the watchdog's eye, but not for messages that can no longer be matched.
 func (c *Comm) finishCalls() {
 	for pace, start := newBackoff(), clock.Now(); ; {
 		waiting := c.waiting(nil)
-		if len(waiting) == 0 || !pace.wait(c.life) {
+		if len(waiting) == 0 && !c.gpu.Load().ReplaysQueued() || !pace.wait(c.life) {
 			return
 		}
 		if c.watchdog.arm(); clock.Since(start) > receiveWithin {

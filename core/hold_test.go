@@ -4,6 +4,7 @@ package core
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"testing"
@@ -155,4 +156,30 @@ func TestAnInterruptedCallReleasesNothing(t *testing.T) {
 	defer cancel()
 	wantError(t, c.Comm.Do(brief, sum(floats(4))), ErrTimeout)
 	wantError(t, c.heldFailure(), ErrTimeout)
+}
+
+// Otherwise the replay would count as that of an orphaned graph, and trap if its peer were late.
+func TestDestroyWaitsForALaunchedReplay(t *testing.T) {
+	eachCard(t, connectCards(t, 0, 0), func(c onCard) (err error) {
+		data, buffer := c.ints(100, 1)
+		graph := c.Capture(c.stream, func() { err = c.Comm.Do(ctx, c.on(sum(buffer))) })
+		defer graph.Destroy()
+		var resumed atomic.Bool
+		resume := c.Hold(c.stream)
+		time.AfterFunc(200*time.Millisecond, func() {
+			resumed.Store(true)
+			resume()
+		})
+		graph.Replay(c.stream)
+		if err := errors.Join(err, c.Destroy()); err != nil {
+			return err
+		} else if !resumed.Load() {
+			return errors.New("it returned before the replay had begun")
+		}
+		c.Finish(c.stream)
+		if data[0] != 2 {
+			return fmt.Errorf("the sum is %d", data[0])
+		}
+		return nil
+	})
 }

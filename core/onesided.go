@@ -21,6 +21,10 @@ func (c *Comm) newOneSided(g *gpu.Comm, planner *plan.Planner, noP2P bool) *ones
 	}
 	return onesided.New(onesided.Params{
 		Rank: c.rank, Size: c.size, Team: team, GPU: g, Timeout: c.timeout, Watch: c.watchdog.arm, Fail: c.fail, Err: c.failure.Err,
+		Orderly: func() bool {
+			err := c.failure.Err()
+			return err == nil || err == errDestroyed //nolint:errorlint // errors.Is would match every error of its code
+		},
 		Warn: func(message string) { c.log.Warn(message) },
 		Confer: func(ctx context.Context, note []byte) ([][]byte, error) {
 			return c.confer(ctx, "sharing of CUDA memory", note)

@@ -71,6 +71,7 @@ def test_kernels_compiled_with_nvidias_headers():
         ("barrier", "abort", "failed"),
         ("nothing", "synchronise", "succeeded"),
         ("nothing", "abort", "succeeded"),
+        ("barrier", "destroy", "succeeded"),
     ],
 )
 def test_such_a_kernel_does_not_wait_for_ever_for_a_lost_rank(wait, ending, outcome):
@@ -78,8 +79,8 @@ def test_such_a_kernel_does_not_wait_for_ever_for_a_lost_rank(wait, ending, outc
     env = {**os.environ, **QUIET_ENV, "GOCCL_HEARTBEAT_TIMEOUT": limit}
     command = [built("nvidia_lost_peer"), wait, ending]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT, check=True)
-    assert f"the synchronisation {outcome}" in done.stdout
-    assert ending == "abort" or "The cause: rank 1 is gone" in done.stderr
+    assert set(done.stdout.splitlines()) == {f"the synchronisation {outcome}"}
+    assert ending != "synchronise" or "The cause: rank 1 is gone" in done.stderr
 
 
 def test_the_fused_all_reduce_example():

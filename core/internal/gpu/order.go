@@ -1,6 +1,8 @@
 package gpu
 
 import (
+	"slices"
+
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 )
@@ -45,6 +47,24 @@ func (o *op) settleOn(stream cuda.Stream) {
 			ord.delivered = o.ref()
 		}
 	}
+}
+
+// earlierReceive is the latest receive before o, with its stream, peer and tag, whose output is still in the bounce buffer and which
+// the given stream does not follow. Such receives are matched in order, so a program may wait for the last one alone.
+func (o *op) earlierReceive(stream cuda.Stream) *op {
+	if o.entry.Kind != call.Recv || o.capture != nil {
+		return nil
+	}
+	c := o.comm
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, other := range slices.Backward(c.live) {
+		if other.delivers && other.number < o.number && other.entry.Kind == call.Recv && other.stream.Same(o.stream) &&
+			other.entry.Root == o.entry.Root && other.entry.Tag == o.entry.Tag && !other.ended() && !other.precedes(stream) {
+			return other
+		}
+	}
+	return nil
 }
 
 // awaitEarlier has an eager collective's stream wait for earlier ones on other streams. The leader orders its own kernels, but not

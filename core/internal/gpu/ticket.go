@@ -168,6 +168,11 @@ func (d *device) tryJoin(r ref, stream cuda.Stream) (bool, error) {
 		return true, nil
 	}
 	c, graph := o.comm, o.capture
+	if earlier := o.earlierReceive(stream); earlier != nil {
+		if joined, err := d.tryJoin(earlier.ref(), stream); !joined || err != nil {
+			return joined, err
+		}
+	}
 	if graph == nil {
 		if over, err := r.outcome(); over || o.precedes(stream) {
 			return true, err

@@ -200,3 +200,22 @@ func TestAFailedCallKeepsItsRegionUntilItsCopiesHaveRun(t *testing.T) {
 	healthy[1].run(healthy[1].vector(5000, true, 1).sum())
 	healthy[0].expect(v, 2)
 }
+
+func TestJoiningTheLastOfAPeersMessagesJoinsAll(t *testing.T) {
+	t.Run("unregistered", func(t *testing.T) {
+		w := newWorld(t, 2, true)
+		ranks := w.connect()
+		r := ranks[0]
+		first, last := r.vector(5000, false, 0), r.vector(5000, false, 0)
+		r.start(first.recv(1, 0))
+		r.join(r.start(last.recv(1, 0)))
+		var seen [2]int32
+		r.Do(r.stream, func() { seen = [2]int32{first[0], last[0]} })
+		ranks[1].run(ranks[1].vector(5000, false, 5).send(0, 0))
+		ranks[1].run(ranks[1].vector(5000, false, 6).send(0, 0))
+		r.Finish(r.stream)
+		if seen != [2]int32{5, 6} {
+			t.Errorf("the stream saw %v", seen)
+		}
+	})
+}

@@ -80,6 +80,26 @@ func (c *Comm) Busy() bool {
 	return !c.closed && !c.aborted.Load() && (c.users > 0 || c.graphs > 0)
 }
 
+// ReplaysQueued reports whether a graph has been launched whose calls have yet to end. Waiting lists those only once their stream
+// has reached them.
+func (c *Comm) ReplaysQueued() bool {
+	c.mu.Lock()
+	hasGraphs := c.graphs > 0
+	c.mu.Unlock()
+	d := c.device.Load()
+	var s session
+	defer s.leave()
+	if !hasGraphs || c.aborted.Load() || s.enter(d) != nil {
+		return false
+	}
+	for _, graph := range c.captures {
+		if reached, err := d.Reached(graph.replayed); !reached && err == nil { // A lost context runs nothing more.
+			return true
+		}
+	}
+	return false
+}
+
 // Captured reports whether a CUDA graph has one of its calls.
 func (c *Comm) Captured() bool {
 	if d := c.device.Load(); d != nil {

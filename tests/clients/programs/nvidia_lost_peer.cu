@@ -1,5 +1,6 @@
 // A kernel that is compiled with the device headers of NCCL 2.28.9 waits for a rank that has exited.
-// Usage: nvidia_lost_peer barrier|exchange|nothing synchronise|abort
+// Usage: nvidia_lost_peer barrier|exchange|nothing synchronise|abort|destroy
+// With `destroy` no rank is lost: rank 1 is only late, and both destroy the communicator while their kernels run.
 #include <cuda_runtime.h>
 #include <nccl.h>
 #include <nccl_device.h>
@@ -40,11 +41,14 @@ int main(int, char** argv) {
   needs.lsaBarrierCount = 1, needs.resourceRequirementsList = &exchanges;
   ncclDevComm device;
   OK(ncclDevCommCreate(comm, &needs, &device));
-  if (rank == 1) sleep(1), _exit(0);
+  const bool destroys = !std::strcmp(argv[2], "destroy");
+  if (rank == 1) sleep(1);
+  if (rank == 1 && !destroys) _exit(0);
 
   if (!std::strcmp(argv[1], "barrier")) waitInBarrier<<<1, 1>>>(device);
   if (!std::strcmp(argv[1], "exchange")) waitInExchange<<<1, 1>>>(device, handle, result);
   if (!std::strcmp(argv[1], "nothing")) sleep(4);
   if (!std::strcmp(argv[2], "abort")) sleep(2), ncclCommAbort(comm);
+  if (destroys) OK(ncclCommDestroy(comm));
   std::printf("the synchronisation %s\n", cudaDeviceSynchronize() == cudaSuccess ? "succeeded" : "failed");
 }

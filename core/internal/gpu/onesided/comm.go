@@ -27,6 +27,7 @@ type Params struct {
 	Watch    func()      // Waiting should be polled
 	Fail     func(error) // sets the communicator's error unless it has one, and calls Abort
 	Err      func() error
+	Orderly  func() bool // Err is nil, or says only that this rank has destroyed the communicator
 	Warn     func(message string)
 }
 

@@ -52,8 +52,8 @@ func (d *DeviceComm) exists() bool {
 // whyTeamIsIncomplete is empty while the communicator works and no member has gone. A member that has destroyed the communicator
 // counts only if orderlyToo is set.
 func (c *Comm) whyTeamIsIncomplete(orderlyToo bool) string {
-	if err := c.Err(); err != nil {
-		return fault.From(err).Message
+	if !c.Orderly() {
+		return fault.From(c.Err()).Message
 	}
 	for member := range c.Team.Size {
 		rank := c.Team.First + member
