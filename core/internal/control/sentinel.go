@@ -86,7 +86,7 @@ func (n *node) keepSentinel(id nodeID, dialed bool, end *caller, s stream, reset
 		if old := p.sentinels[dialed]; old != nil {
 			old.reset()
 		}
-		p.sentinels[dialed], p.busy = own, true
+		p.sentinels[dialed], p.busy, p.silence = own, true, 0
 		n.sweepSoon()
 	})
 	_, _ = s.Recv() // nothing is ever sent, so this waits for the end
