@@ -7,6 +7,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn.parallel import DistributedDataParallel
 
 from harness import same
+from test_training import gloo
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -40,6 +41,4 @@ def test_a_hook_equals_gloos_taken_one_bucket_at_a_time(name):
         future.wait()
         return future
 
-    gloo = dist.new_group(backend="gloo")
-    same(gradients(dist.group.WORLD, name, HOOKS[name]), gradients(gloo, name, one_at_a_time))
-    dist.destroy_process_group(gloo)
+    same(gradients(dist.group.WORLD, name, HOOKS[name]), gradients(gloo(), name, one_at_a_time))
