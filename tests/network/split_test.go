@@ -183,9 +183,16 @@ func TestAMinorityStaysOneAfterTheSplitHeals(t *testing.T) {
 				}
 				must(t, hosts[1].Restore())
 				must(t, lone.Signal(syscall.SIGCONT))
-				for _, command := range []string{"failed", "shrink 0 1", "failed"} {
-					tellAll(sides[1], command)
-					wantAnswers(t, sides[1], "majority")
+				if !stopped { // it has given up on the others, and would answer before TCP has tried them again
+					time.Sleep(5 * time.Second)
+				}
+				// If the majority's last messages have got through, the rank has learned that it was given up on.
+				for _, step := range [][2]string{{"failed", "2]"}, {"shrink 0 1", "cannot meet"}} {
+					tellAll(sides[1], step[0])
+					answer := sides[1][0].expect(t, "answer")
+					if !strings.Contains(answer, "majority") && !strings.Contains(answer, step[1]) {
+						t.Errorf("%s: %s", step[0], answer)
+					}
 				}
 			})
 		}

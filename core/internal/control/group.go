@@ -146,7 +146,7 @@ func (g *Group) announce(fact *wire.Fact) {
 
 // Unresponsive reports whether a rank has been given up on, though it may be alive.
 func (g *Group) Unresponsive(rank int) (is bool) {
-	g.node.locked(func() { is = g.overlay.marks[rank] == lost })
+	g.node.locked(func() { is = g.overlay.givenUp(rank) })
 	return is
 }
 

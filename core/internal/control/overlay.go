@@ -99,6 +99,13 @@ func (o *overlay) handedOver() bool { return o.goodbye != 0 && o.confirmed(o.goo
 // judges reports whether ranks that leave owe us their farewell. If not, their absence proves nothing.
 func (o *overlay) judges() bool { return o.marks[o.self] == 0 }
 
+// givenUp reports whether rank will not answer, and no news of its departure is to be expected. That includes an absent rank
+// once the others have given up on us, since we can then no longer judge its absence.
+func (o *overlay) givenUp(rank int) bool {
+	m := o.marks[rank]
+	return m&gone == 0 && (m&lost != 0 || m&missing != 0 && o.marks[o.self]&lost != 0)
+}
+
 // announce adds a fact that starts here.
 func (o *overlay) announce(fact *wire.Fact) {
 	o.learn(fact)
