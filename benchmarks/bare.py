@@ -22,7 +22,7 @@ EDITS = {
         "Course != nil": "Course != nil && false",
         "since != 0": "since != 0 && false",
     },
-    "core/internal/host/comm.go": {"Course != nil": "Course != nil && false", "t.since = clock()": ""},
+    "core/internal/host/comm.go": {"Course != nil": "Course != nil && false", "t.since = uptime()": ""},
     "core/internal/host/drive.go": {"d.stampCollectives(before)": ""},
     "core/internal/host/sprint.go": {"t.Course == nil": "true"},
 }

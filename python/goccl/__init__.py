@@ -15,7 +15,7 @@ from goccl._ids import UniqueId, get_unique_id
 from goccl._memory import mem_alloc, mem_free
 from goccl._options import CommShrinkFlag, CommSuspendFlag, Config, NcclCommMemStat, NCCLConfig
 from goccl._recovery import failed_ranks
-from goccl._resources import Registration as RegisteredBufferHandle
+from goccl._resources import RegisteredBuffer as RegisteredBufferHandle
 from goccl._resources import WaitSignalDesc, WindowFlag
 from goccl._resources import Window as RegisteredWindowHandle
 from goccl._types import NcclDataType

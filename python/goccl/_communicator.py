@@ -13,7 +13,7 @@ from goccl._capi import as_int, check, library
 from goccl._device import DevComm, NCCLDevCommRequirements, NCCLTeam
 from goccl._ids import UniqueId, id_bytes, own_id
 from goccl._options import CommShrinkFlag, CommSuspendFlag, Config, NcclCommMemStat
-from goccl._resources import RegisteredBuffer, Registration, Resource, WaitSignalDesc, Window, WindowFlag
+from goccl._resources import RegisteredBuffer, Resource, WaitSignalDesc, Window, WindowFlag
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -186,7 +186,7 @@ class Communicator:
         """Wait on the host for every rank."""
         self._call(_capi.BARRIER, None, None, _NO_OP, 0, None)
 
-    def register_buffer(self, buffer: Any) -> Registration:
+    def register_buffer(self, buffer: Any) -> RegisteredBuffer:
         """Keep an array alive, and let other processes keep it mapped, which speeds up large calls on a GPU."""
         return RegisteredBuffer(buffer, self._registered, self._live())
 

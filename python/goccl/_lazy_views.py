@@ -60,8 +60,8 @@ def _call(operator: Any, fallback: Any, later_keys: Any, keys: Any, *arguments: 
     named = dict(zip(names, arguments, strict=False))  # Trailing defaults are left out.
     group = named.get("process_group", named.get("group_name"))
     if _is_goccl(group, "cuda" if keys.has(torch._C.DispatchKey.CUDA) else "cpu"):
-        if "out" in options:  # The first argument is then only read, and torch refuses it if it is conjugated.
-            arguments = (arguments[0].resolve_conj(), *arguments[1:])
+        if "out" in options:  # The first argument is then only read, and torch refuses a lazy view there.
+            arguments = (arguments[0].resolve_conj().resolve_neg(), *arguments[1:])
         return operator.redispatch(keys & later_keys, *arguments, **options)
     return fallback.call_boxed(keys, *arguments, **options)
 

@@ -119,14 +119,17 @@ func TestPeersHaveWindowsAndKernels(t *testing.T) {
 	})
 }
 
-func TestCollectivesUseSymmetricMemoryInPlace(t *testing.T) {
+func TestCollectivesUseRegisteredSymmetricMemoryInPlace(t *testing.T) {
 	job{processes: 2}.run(t, func(r *rank) {
 		for round := range 3 { // A later allocation may have an earlier one's address.
 			v := vector{r: r, count: 1 << 20}
 			v.addr, v.free = r.symmetric(4 * v.count)
+			deregister, err := r.Register(onGPU(v.addr, 4*v.count, core.Uint8))
+			r.must(err)
 			v.fill(round + r.rank)
 			r.do(v.part(1, v.count-1).sum())
 			v.part(1, v.count-1).is(2*round + 1)
+			deregister()
 			v.free()
 		}
 		if r.GPUMemory() != 0 {

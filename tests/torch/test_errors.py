@@ -123,7 +123,9 @@ def test_every_rank_hears_of_one_that_differs(rank, device):
 @pytest.mark.ranks(2)
 def test_a_failure_shows_in_work_and_in_later_calls(rank, device):
     with spare_group() as group:
-        dist.all_reduce(torch.zeros(1, device=device), group=group)
+        first = torch.zeros(1, device=device)
+        dist.all_reduce(first, group=group)
+        same(first, [0])  # If it were still on its stream at the failure, it would trap.
         tensor = torch.zeros(4 + rank, device=device)
         work = dist.all_reduce(tensor, group=group, async_op=True) if rank == 0 else None
         dist.barrier()
