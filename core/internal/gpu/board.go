@@ -126,6 +126,7 @@ type pair struct {
 type export struct {
 	allocation atomic.Uint64 // zero once freed
 	base       cuda.Ptr
+	bytes      uint64
 	handle     cuda.Handle
 }
 

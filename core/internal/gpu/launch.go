@@ -58,7 +58,7 @@ func (d *device) launch(o *op, stream cuda.Stream) (bool, error) {
 
 // launchOutOfReach is launch for a call in which some members' memory cannot stay mapped.
 func (d *device) launchOutOfReach(o *op, members []name, stagers uint64) (bool, error) {
-	if !d.mayMapTransiently(o, members) {
+	if !d.mayMapTransiently(o, members) || o.comm.stagingIsFaster(&d.plan) {
 		return d.beginStaging(o, members, stagers)
 	}
 	if o.dueSince.IsZero() {

@@ -141,7 +141,7 @@ func (x *exports) add(c *Comm, d *device, memory cuda.Memory) int {
 		index, x.free = x.free[last], x.free[:last]
 	}
 	e := c.board.export(c.params.Rank, index)
-	e.base, e.handle = memory.Base, handle
+	e.base, e.bytes, e.handle = memory.Base, uint64(memory.Size), handle
 	e.allocation.Store(memory.ID)
 	x.index[memory.ID] = index
 	return index

@@ -35,6 +35,24 @@ func (d *device) mayMapTransiently(o *op, members []name) bool {
 		!slices.ContainsFunc(members, func(n name) bool { return unmappable(c.board.entry(n).scale, n) })
 }
 
+// stagingIsFaster reports whether the call uses a small part of an allocation that is slow to map. On an H200, mapping an allocation
+// whose size is not a multiple of the large page takes 8 µs for each MiB of it. Staging takes 23 µs for each MiB of the call, and
+// about 0.5 ms at least.
+func (c *Comm) stagingIsFaster(p *plan) bool {
+	const stagingPerMapping, leastStaging = 3, 64 << 20
+	limit := uint64(leastStaging)
+	for _, j := range p.jobs {
+		limit += stagingPerMapping * j.bytes
+	}
+	return slices.ContainsFunc(p.places, func(at place) bool {
+		if !at.unregistered || c.isLocal(at.rank()) {
+			return false
+		}
+		bytes := p.board.export(at.rank(), at.export).bytes
+		return bytes%cuda.Granule != 0 && bytes > limit
+	})
+}
+
 // nothingWaits reports whether the call has its turn, and nothing that goccl has enqueued can be waiting for another rank.
 func (d *device) nothingWaits(o *op) bool {
 	previous := o.previous.current()

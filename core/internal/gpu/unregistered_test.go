@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/cuda"
 	"goccl/core/internal/cuda/cudatest"
 )
 
@@ -216,6 +217,25 @@ func TestJoiningTheLastOfAPeersMessagesJoinsAll(t *testing.T) {
 		r.Finish(r.stream)
 		if seen != [2]int32{5, 6} {
 			t.Errorf("the stream saw %v", seen)
+		}
+	})
+}
+
+func TestASmallPartOfAnAllocationThatIsSlowToMapIsStaged(t *testing.T) {
+	const granules = 40
+	t.Run("unregistered", func(t *testing.T) {
+		w := newWorld(t, 2, true)
+		ranks := w.connect()
+		w.each(ranks, func(r *rank) {
+			v := r.vector(granules*cuda.Granule/4+1, false, 1)[:large]
+			r.runAfterRank0(v.sum())
+			r.Finish(r.stream)
+			if v[large-1] != 2 {
+				t.Errorf("the sum is %d", v[large-1])
+			}
+		})
+		if ranks[1].device.Load().pool.addr == 0 {
+			t.Error("the allocation was mapped")
 		}
 	})
 }
