@@ -5,13 +5,13 @@ package main
 
 #include "bridge.h"
 
-static int storeSet(gocclStore store, const char* key, const void* value, size_t size) {
+static inline int storeSet(gocclStore store, const char* key, const void* value, size_t size) {
 	return store.set(store.arg, key, value, size);
 }
-static int storeGet(gocclStore store, const char* key, void* value, size_t* size) {
+static inline int storeGet(gocclStore store, const char* key, void* value, size_t* size) {
 	return store.get(store.arg, key, value, size);
 }
-static int storeAdd(gocclStore store, const char* key, int64_t amount, int64_t* sum) {
+static inline int storeAdd(gocclStore store, const char* key, int64_t amount, int64_t* sum) {
 	return store.add(store.arg, key, amount, sum);
 }
 */
