@@ -65,7 +65,8 @@ func collect(group *core.Group, calls *cCall, count C.size_t) (interrupt C.goccl
 		if err == nil {
 			err = group.Add(c, &call)
 		}
-		if memory.release(); err != nil {
+		memory.release()
+		if err != nil {
 			return interrupt, err
 		}
 		if interrupt.requested == nil {

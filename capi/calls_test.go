@@ -38,7 +38,8 @@ func TestASteadyCallAllocatesNothing(t *testing.T) {
 		},
 	} {
 		allocations := testing.AllocsPerRun(100, func() {
-			if *in++; !run() || *out != *in {
+			*in++
+			if !run() || *out != *in {
 				t.Fatalf("%s: the call failed", name)
 			}
 		})

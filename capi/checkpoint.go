@@ -69,7 +69,8 @@ func prepare(ctx context.Context) error {
 	if err == nil {
 		err = core.PrepareCheckpoint(ctx, lives...)
 	}
-	if checkpoint.prepared.Store(err == nil); err == nil { // or freed memory would be saved too
+	checkpoint.prepared.Store(err == nil)
+	if err == nil { // or freed memory would be saved too
 		debug.FreeOSMemory()
 		C.malloc_trim(0)
 	}

@@ -66,7 +66,8 @@ func (c *comm) join(create maker, cfg core.Config) error {
 		}
 		err = refuse(core.ErrAborted, "this rank was stopped while it waited for the other ranks to join")
 	}
-	if c.failure = err; err == nil {
+	c.failure = err
+	if err == nil {
 		c.live.Store(joined)
 	}
 	return err

@@ -20,7 +20,8 @@ func TestAHandleFindsItsValueUntilRemovedAndNeverAgain(t *testing.T) {
 				if _, again := issued.LoadOrStore(handle, value); err != nil || again || handle == 0 {
 					t.Errorf("add gave %#x, %v; issued before: %v", handle, err, again)
 				}
-				if held = append(held, handle); random.IntN(2) == 0 {
+				held = append(held, handle)
+				if random.IntN(2) == 0 {
 					i := random.IntN(len(held))
 					if _, err := values.remove(held[i]); err != nil {
 						t.Error(err)

@@ -25,7 +25,8 @@ type birth struct {
 func newBirth(in *C.NcclBirth, parent *comm, rank, size int) (*birth, error) {
 	b := &birth{child: newComm(rank, size), parent: parent, out: in.out}
 	state := &b.child.nccl
-	if state.device = int(in.device); parent != nil {
+	state.device = int(in.device)
+	if parent != nil {
 		state.device, state.ncclConfig = parent.nccl.device, parent.nccl.ncclConfig
 	}
 	if parent != nil && in.config == nil {
@@ -175,7 +176,8 @@ func goNcclShrink(in *C.NcclBirth, list *C.int, count, revoke C.int) (status C.S
 		if err != nil {
 			return err
 		}
-		if slices.Sort(excluded); excluded[0] < 0 || excluded[len(excluded)-1] >= parent.Size() ||
+		slices.Sort(excluded)
+		if excluded[0] < 0 || excluded[len(excluded)-1] >= parent.Size() ||
 			slices.Contains(excluded, parent.Rank()) {
 			return badArgument("the ranks to exclude must be from 0 to %d, and not the caller's, %d", parent.Size()-1, parent.Rank())
 		}

@@ -21,7 +21,8 @@ var (
 // layOutResources gives each its place after the barriers. As in NCCL, barriers between teams need no GIN if there is one team.
 func layOutResources(in *C.NcclRequirements, teamSize, size int) (bytes, barriers int, err error) {
 	const most = math.MaxUint32 * C.ncclResourceUnit
-	switch barriers = int(max(in.barriers, in.lsaBarriers)); {
+	barriers = int(max(in.barriers, in.lsaBarriers))
+	switch {
 	case min(in.barriers, in.lsaBarriers, in.ginBarriers) < 0:
 		return 0, 0, badArgument("the requirements have a negative number of barriers")
 	case bool(in.multimem):
@@ -42,7 +43,8 @@ func layOutResources(in *C.NcclRequirements, teamSize, size int) (bytes, barrier
 		} else if r.bytes > most || r.alignment > 1<<20 || alignment&(alignment-1) != 0 || bytes > most {
 			return 0, 0, badArgument("a resource of %d bytes, aligned to %d, is too large or not aligned to a power of two", r.bytes, r.alignment)
 		}
-		if bytes = (bytes + alignment - 1) / alignment * alignment; r.place != nil {
+		bytes = (bytes + alignment - 1) / alignment * alignment
+		if r.place != nil {
 			*r.place = C.uint32_t(bytes / C.ncclResourceUnit)
 		}
 		bytes += int(r.bytes)

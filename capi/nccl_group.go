@@ -27,7 +27,8 @@ type ncclGroup struct {
 var errLoneSelf = refuse(core.ErrInvalidUsage, "a rank's send to itself and its receive must be in one group")
 
 func (g *ncclGroup) admit(c *comm) error {
-	if g.blocking, g.nonblocking = g.blocking || !c.nccl.nonblocking, g.nonblocking || c.nccl.nonblocking; g.blocking && g.nonblocking {
+	g.blocking, g.nonblocking = g.blocking || !c.nccl.nonblocking, g.nonblocking || c.nccl.nonblocking
+	if g.blocking && g.nonblocking {
 		return badArgument("a group cannot have both blocking and nonblocking communicators")
 	}
 	return nil

@@ -104,7 +104,8 @@ func translate(out *core.Call, in *cCall, memory *detector) (*core.Comm, error) 
 			return nil, err
 		}
 	}
-	if out.Signals = int(in.signals); out.Kind >= core.Put {
+	out.Signals = int(in.signals)
+	if out.Kind >= core.Put {
 		if err := aim(out, in.window, int(in.offset)); err != nil {
 			return nil, err
 		}

@@ -65,7 +65,8 @@ func (c *comm) registerWindow(ctx context.Context, memory core.Buffer, addr unsa
 	} else {
 		c.nccl.hostWindows.Add(1)
 	}
-	if c.windows.Store(handle, nil); forNCCL && w.NCCLHandle() != 0 {
+	c.windows.Store(handle, nil)
+	if forNCCL && w.NCCLHandle() != 0 {
 		byDescriptor.Store(w.NCCLHandle(), w)
 		handle = uint64(w.NCCLHandle())
 	}
@@ -175,7 +176,8 @@ func goWindowPointer(handle C.gocclWindow, rank, inWorld C.int, offset C.size_t,
 			return report(badArgument("peer %d is not a rank from 0 to %d", member, live.Size()-1))
 		}
 		own, size := live.Team()
-		if member -= live.Rank() - own; member < 0 || member >= size {
+		member -= live.Rank() - own
+		if member < 0 || member >= size {
 			return 0
 		}
 	}

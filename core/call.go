@@ -142,7 +142,8 @@ func (c *Comm) translateBuffers(in *Call, out *call.Call) error {
 	if !hasIn {
 		model, side = &in.Recv, &out.Out
 	}
-	if out.Type, out.CUDA = model.typ, model.cuda; out.Type >= reduce.NumTypes {
+	out.Type, out.CUDA = model.typ, model.cuda
+	if out.Type >= reduce.NumTypes {
 		return in.invalid("%v is not an element type", out.Type)
 	}
 	if hasIn {
@@ -156,7 +157,8 @@ func (c *Comm) translateBuffers(in *Call, out *call.Call) error {
 		}
 	}
 	count := side.CountOf(c.rank)
-	if out.Count = int64(count); !out.In.Even(count) || !out.Out.Even(count) {
+	out.Count = int64(count)
+	if !out.In.Even(count) || !out.Out.Even(count) {
 		out.Count = call.Uneven
 	}
 	if !hasIn || !hasOut {
@@ -179,7 +181,8 @@ func (c *Comm) translateSide(in *Call, name string, b *Buffer, split bool, out *
 		if !split {
 			return nil
 		}
-		if side.First.Count /= c.size; side.First.Count*c.size != b.count {
+		side.First.Count /= c.size
+		if side.First.Count*c.size != b.count {
 			return in.invalid("the %s buffer's count, %d, cannot be split evenly among %d ranks", name, b.count, c.size)
 		}
 	case !split:
@@ -265,7 +268,8 @@ func (c *Comm) checkListOverlap(in *Call, out *call.Call, size int) error {
 }
 
 func translateOp(in *Call, out *call.Call) (err error) {
-	if out.Op = in.Op; !reduce.Defined(out.Type, in.Op) {
+	out.Op = in.Op
+	if !reduce.Defined(out.Type, in.Op) {
 		return in.invalid("op=%v is not defined for type=%v", in.Op, out.Type)
 	}
 	switch scale := &in.Scale; {

@@ -83,7 +83,8 @@ func (c *Comm) readCards() ([]card, error) {
 	group, cards := c.group.Load(), make([]card, c.size)
 	for rank := range cards {
 		var ok bool
-		switch cards[rank], ok = decodeCard(group.Member(rank).Card); {
+		cards[rank], ok = decodeCard(group.Member(rank).Card)
+		switch {
 		case !ok:
 			return nil, fault.New(fault.Mismatch, "%s and %s run versions of goccl that cannot talk to each other",
 				c.describe(c.rank), c.describe(rank))

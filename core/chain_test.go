@@ -85,7 +85,8 @@ func TestChainsGiveRightResults(t *testing.T) {
 				tr := railTrial(rng, railKinds[i%3], n, rng.IntN(1<<rng.IntN(16)))
 				if tr.op != PreMulSum && (tr.kind == AllGather || exactInAnyOrder(tr)) {
 					before := strings.Count(log(), "along a rail")
-					if tr.onCards(t, cards, i); i < 3 && strings.Count(log(), "along a rail") == before {
+					tr.onCards(t, cards, i)
+					if i < 3 && strings.Count(log(), "along a rail") == before {
 						t.Errorf("%v went the wrong way:\n%s", tr, log())
 					}
 					i++
@@ -131,7 +132,8 @@ func TestAJobOnTwoHostsFollowsThePlannedChains(t *testing.T) {
 			values[i] = [2][4]float32{{0, 1, 1e8, -1e8}, {1, 1e8, -1e8, 1}}[i%2][depth]
 		}
 		err := c.Comm.Do(ctx, c.on(sum(CUDAMemory(unsafe.Pointer(&values[0]), len(values), Float32))))
-		if c.Finish(c.stream); slices.ContainsFunc(values, func(v float32) bool { return v != 2 }) {
+		c.Finish(c.stream)
+		if slices.ContainsFunc(values, func(v float32) bool { return v != 2 }) {
 			t.Errorf("rank %d has %v", c.Rank(), values)
 		}
 		return err
@@ -153,7 +155,8 @@ func TestChainsOfNarrowFloats(t *testing.T) {
 			copy(values, slices.Repeat([]uint16{made.in}, 999))
 			buffer := CUDAMemory(unsafe.Pointer(&values[0]), 999, Float16)
 			err = errors.Join(err, c.Comm.Do(ctx, c.on(&Call{Kind: AllReduce, Op: made.op, Send: buffer, Recv: buffer})))
-			if c.Finish(c.stream); slices.ContainsFunc(values, func(v uint16) bool { return v != made.want }) {
+			c.Finish(c.stream)
+			if slices.ContainsFunc(values, func(v uint16) bool { return v != made.want }) {
 				t.Errorf("rank %d has %x for %v", c.Rank(), values, made.op)
 			}
 		}

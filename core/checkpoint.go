@@ -41,7 +41,8 @@ func PrepareCheckpoint(ctx context.Context, comms ...*Comm) error {
 		return err
 	}
 	_ = inOrder(comms, func(_ int, c *Comm) error {
-		if c.prepared = true; !c.suspended {
+		c.prepared = true
+		if !c.suspended {
 			c.mail = c.host.Mail()
 		}
 		c.leave()

@@ -120,7 +120,8 @@ func TestAPauseLosesNothing(t *testing.T) {
 						err := c.Do(ctx, waitSignal(from, 1))
 						for n := 0; n < 300 && err == nil; n++ {
 							got := make([]byte, n^1)
-							if err = c.Do(ctx, receive(Slice(got), from, len(got)%2)); !bytes.Equal(got, large[:len(got)]) {
+							err = c.Do(ctx, receive(Slice(got), from, len(got)%2))
+							if !bytes.Equal(got, large[:len(got)]) {
 								return fmt.Errorf("message %d: %w", n, err)
 							}
 						}
@@ -225,7 +226,8 @@ func TestElectionsEndInOneRoundAfterNewsCouldCrossAnyGraph(t *testing.T) {
 				}
 			}
 			for p := range states {
-				if states[p].decide(uint64(names[p]), round); states[p].Last == round && heard[p] == 1<<size-1 {
+				states[p].decide(uint64(names[p]), round)
+				if states[p].Last == round && heard[p] == 1<<size-1 {
 					ended++
 				}
 			}
@@ -290,7 +292,8 @@ func TestACommunicatorThatHasEndedRefusesACheckpoint(t *testing.T) {
 				if suspended {
 					each(t, slices.Concat(healthy, spoilt), func(c *Comm) error { return c.Suspend(ctx) })
 				}
-				if spoil(spoilt[1]); name == "revoked" {
+				spoil(spoilt[1])
+				if name == "revoked" {
 					wantError(t, PrepareCheckpoint(ctx, spoilt[1]), ErrInvalidUsage, "must be destroyed")
 				}
 				for range 2 {
@@ -301,7 +304,8 @@ func TestACommunicatorThatHasEndedRefusesACheckpoint(t *testing.T) {
 				}
 				parallel(2, func(rank int) error { return spoilt[rank].Destroy() })
 				mustPrepare(t, healthy)
-				if mustRestore(t, healthy); healthy[0].Suspended() != suspended {
+				mustRestore(t, healthy)
+				if healthy[0].Suspended() != suspended {
 					t.Error("a suspension must outlast a checkpoint")
 				}
 			})
@@ -356,7 +360,8 @@ func TestARestoreCanBeTriedAgain(t *testing.T) {
 			t.Setenv(config.RestoreTimeout, fmt.Sprint(limit))
 			err = tryRestore(c.ranks)
 		}
-		if wantError(t, err, c.kind, c.words); strings.Contains(err.Error(), "sesame") {
+		wantError(t, err, c.kind, c.words)
+		if strings.Contains(err.Error(), "sesame") {
 			t.Error(err)
 		}
 	}
@@ -396,7 +401,8 @@ func TestRedisHoldsNoSecretAndAStaleNoticeDoesNoHarm(t *testing.T) {
 		time.Sleep(time.Duration(1-c.rank) * 300 * time.Millisecond)
 		return tryRestore(comms[c.rank:][:1])
 	})
-	if checkSum(t, comms); client.DBSize(ctx).Val() != 0 {
+	checkSum(t, comms)
+	if client.DBSize(ctx).Val() != 0 {
 		t.Error("left in Redis:", client.Keys(ctx, "*").Val())
 	}
 }
@@ -416,7 +422,8 @@ func TestManyGroupsAreRestored(t *testing.T) {
 		t.Fatal(err)
 	}
 	for i, c := range byRank[0] {
-		if checkSum(t, []*Comm{c, byRank[1][79-i]}); c.rank != i%2 || c.name != fmt.Sprint(i) || c.timeout != time.Minute {
+		checkSum(t, []*Comm{c, byRank[1][79-i]})
+		if c.rank != i%2 || c.name != fmt.Sprint(i) || c.timeout != time.Minute {
 			t.Errorf("group %d is rank %d of %q", i, c.rank, c.name)
 		}
 	}
@@ -469,16 +476,19 @@ func TestAPauseKeepsTheWaitForLateRanks(t *testing.T) {
 	}
 	comms := []*Comm{c}
 	endLater(t, comms)
-	if suspendAndResume(t, comms); comms[0].initTimeout != time.Hour {
+	suspendAndResume(t, comms)
+	if comms[0].initTimeout != time.Hour {
 		t.Errorf("it is %v after a suspension", comms[0].initTimeout)
 	}
 	mustPrepare(t, comms)
-	if mustRestore(t, comms); comms[0].initTimeout != time.Hour {
+	mustRestore(t, comms)
+	if comms[0].initTimeout != time.Hour {
 		t.Errorf("it is %v after a checkpoint", comms[0].initTimeout)
 	}
 	mustPrepare(t, comms)
 	t.Setenv("GOCCL_INIT_TIMEOUT", "60")
-	if mustRestore(t, comms); comms[0].initTimeout != time.Minute {
+	mustRestore(t, comms)
+	if comms[0].initTimeout != time.Minute {
 		t.Errorf("it is %v after the setting has changed", comms[0].initTimeout)
 	}
 }

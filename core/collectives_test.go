@@ -44,7 +44,8 @@ func randomTrial(rng *rand.Rand, n, maxBytes int) *trial {
 	limit := max(maxBytes>>rng.IntN(4)>>(rng.IntN(2)*rng.IntN(18))/tr.typ.Size(), 2)
 	counts := make([]int, n*n)
 	for i := range counts {
-		if counts[i] = counts[0]; i == 0 || tr.uneven {
+		counts[i] = counts[0]
+		if i == 0 || tr.uneven {
 			counts[i] = rng.IntN(limit)
 		}
 	}
@@ -75,7 +76,8 @@ func (tr *trial) fill(rng *rand.Rand, n int, counts []int) {
 		var blocks [][]byte
 		switch tr.kind {
 		case AllReduce, Reduce:
-			if blocks = [][]byte{nil}; to == 0 {
+			blocks = [][]byte{nil}
+			if to == 0 {
 				blocks[0] = tr.reduce(column(0))
 			} else {
 				blocks = tr.outputs[0]
@@ -142,7 +144,8 @@ func (tr *trial) lay(rank int) (*Call, []byte, func() error) {
 	input, output := length(tr.inputs[rank]), length(tr.outputs[rank])
 	inAt, outAt := guard, 2*guard+input
 	if tr.inPlace {
-		if outAt = guard; input > output {
+		outAt = guard
+		if input > output {
 			outAt += rank * output
 		} else if output > input {
 			inAt += rank * input

@@ -143,8 +143,10 @@ func (c *Comm) spread(ours bool) {
 		if !ours || err.Code != fault.Aborted && err != c.idleAbort.Load() {
 			c.log.Error(err.Message)
 		}
-		if c.release(); c.connected.Load() {
-			if c.warnFamily(err); c.dumpDir != "" && err != c.idleAbort.Load() {
+		c.release()
+		if c.connected.Load() {
+			c.warnFamily(err)
+			if c.dumpDir != "" && err != c.idleAbort.Load() {
 				c.leaveEvidence()
 			}
 		}

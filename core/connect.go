@@ -55,7 +55,8 @@ func (c *Comm) locate(cards []card) (hosts []int32, err error) {
 		if card.NoSharedMemory || card.NoRoomToShare {
 			at.alone, at.limited = rank+1, !card.NoSharedMemory
 		}
-		if sizes[at]++; sizes[at] == 1 {
+		sizes[at]++
+		if sizes[at] == 1 {
 			numbers[at] = int32(len(numbers))
 		} else if sizes[at] > maxOnHost {
 			return nil, fault.New(fault.InvalidUsage, "at most %d ranks can share a host; %s is one more",

@@ -110,7 +110,8 @@ func (s *search) run(own *wait) (text, cause string) {
 	// Ranks that enter the cycle at different calls may go round it through different ranks, but the calls are the same.
 	var calls []string
 	for _, l := range cycle {
-		if calls = append(calls, fmt.Sprint(l.Comm, l.Seq, l.Meeting)); call.PointToPoint(l.Kind) {
+		calls = append(calls, fmt.Sprint(l.Comm, l.Seq, l.Meeting))
+		if call.PointToPoint(l.Kind) {
 			calls[len(calls)-1] += fmt.Sprint(" ", l.Rank)
 		}
 	}
@@ -187,7 +188,8 @@ func (s *search) follow(w *wait, path []link) (cycle []link) {
 		if who.followed {
 			continue
 		}
-		if who.followed = true; part != nil {
+		who.followed = true
+		if part != nil {
 			cycle = s.follow(part, path)
 		} else if others == nil && s.cause == "" {
 			s.settleOn(a, who, w, path)
@@ -203,7 +205,8 @@ func (s *search) follow(w *wait, path []link) (cycle []link) {
 }
 
 func (s *search) settleOn(a actor, who *suspect, needing *wait, path []link) {
-	if s.cause = fmt.Sprint("actor ", a); who.activity != nil { // a later stall of its making is another
+	s.cause = fmt.Sprint("actor ", a)
+	if who.activity != nil { // a later stall of its making is another
 		s.cause += fmt.Sprint(" after ", who.activity.Calls)
 	}
 	if len(path) > 1 {

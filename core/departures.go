@@ -75,7 +75,8 @@ func (d *departures) notify(rank int, onGone func()) (stop func()) {
 		defer d.mu.Unlock()
 		d.awaited, d.onGone = rank, f
 	}
-	if set(onGone); d.has(rank) {
+	set(onGone)
+	if d.has(rank) {
 		onGone()
 	}
 	return func() { set(nil) }

@@ -23,7 +23,8 @@ func (c *Comm) Destroy() (err error) {
 	}
 	if !c.dormant.Load() {
 		c.finishCalls()
-		if c.confirmLastCalls(false); c.relays.Load() {
+		c.confirmLastCalls(false)
+		if c.relays.Load() {
 			c.confirmLastCalls(true)
 		}
 	}
@@ -45,7 +46,8 @@ func (c *Comm) finishCalls() {
 		if len(waiting) == 0 && !c.gpu.Load().ReplaysQueued() || !pace.wait(c.life) {
 			return
 		}
-		if c.watchdog.arm(); clock.Since(start) > receiveWithin {
+		c.watchdog.arm()
+		if clock.Since(start) > receiveWithin {
 			c.host.CancelReceives(errDestroyed, func(int) bool { return true })
 			c.checkUnmetSend(false)
 			c.checkUnmetSend(true)

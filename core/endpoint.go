@@ -77,7 +77,8 @@ func acquireEndpoint(user handshake.Name, settings *config.Settings, log *zap.Lo
 		return nil, fault.Wrap(fault.System, err, "cannot set up shared memory")
 	}
 	e := &endpoint{Endpoint: links, options: options, users: map[handshake.Name]bool{user: true}}
-	if e.tcp, e.noTCP = tcp.Open(links.Bell(), options.tcp); e.tcp != nil {
+	e.tcp, e.noTCP = tcp.Open(links.Bell(), options.tcp)
+	if e.tcp != nil {
 		e.networks = append(e.networks, e.tcp)
 	} else {
 		log.Named("NET").Info("cannot listen for other hosts", zap.String("because", e.noTCP.Error()))
@@ -117,7 +118,8 @@ func (e *endpoint) admitRemote(secret handshake.Secret) (stop func()) {
 func (e *endpoint) release(user handshake.Name) {
 	endpoints.Lock()
 	defer endpoints.Unlock()
-	if delete(e.users, user); len(e.users) > 0 {
+	delete(e.users, user)
+	if len(e.users) > 0 {
 		return
 	}
 	endpoints.open = slices.DeleteFunc(endpoints.open, func(other *endpoint) bool { return other == e })

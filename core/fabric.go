@@ -114,7 +114,8 @@ func (c *Comm) connectFabric(ctx context.Context, cards []card, hosts []int32, s
 		return fabricLinks{}, err
 	}
 	links, trial := c.tryFabric(ctx, peers, notes, hosts)
-	if _, ok, err = c.shareFabricNotes(ctx, "trial of libfabric", trial); !ok {
+	_, ok, err = c.shareFabricNotes(ctx, "trial of libfabric", trial)
+	if !ok {
 		links.close()
 		return fabricLinks{}, err
 	}

@@ -24,7 +24,8 @@ func (g *Group) Add(c *Comm, call *Call) error {
 	if n == cap(g.tasks) {
 		g.tasks = append(g.tasks, nil)
 	}
-	if g.tasks = g.tasks[:n+1]; g.tasks[n] == nil {
+	g.tasks = g.tasks[:n+1]
+	if g.tasks[n] == nil {
 		g.tasks[n] = new(host.Task)
 	}
 	task := g.tasks[n]
@@ -32,7 +33,8 @@ func (g *Group) Add(c *Comm, call *Call) error {
 		g.tasks = g.tasks[:n]
 		return err
 	}
-	if g.traced = g.traced || c.tracer != nil; task.CUDA && task.Kind >= Put {
+	g.traced = g.traced || c.tracer != nil
+	if task.CUDA && task.Kind >= Put {
 		g.sided = append(g.sided, sidedCall{comm: c, call: &task.Call})
 	} else if task.CUDA {
 		g.gpuComms = append(g.gpuComms, c)

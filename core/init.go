@@ -92,7 +92,8 @@ func initWith(ctx context.Context, id UniqueID, rank, size int, cfg Config, sett
 	if control.ID(id).IsShared() && from == (lineage{}) {
 		meeting.Launch = launcher.Identity(config.Getenv, rank, size)
 	}
-	if c.lineage = from; c.served == (control.Served{}) {
+	c.lineage = from
+	if c.served == (control.Served{}) {
 		c.served = meeting.Served
 	}
 	c.describeHost(&settings)
@@ -113,7 +114,8 @@ func newComm(rank, size int, cfg Config, settings config.Settings) (*Comm, error
 		settings.Notes = append(slices.Clip(settings.Notes), config.Note{Warning: asked, Text: "this is goccl " + Version})
 	}
 	log := logs.New(settings)
-	if log = log.With(zap.Int("rank", rank)); cfg.Name != "" {
+	log = log.With(zap.Int("rank", rank))
+	if cfg.Name != "" {
 		quoted := strconv.Quote(cfg.Name) // a name must not break a line, or move the cursor
 		log = log.With(zap.String("communicator", quoted[1:len(quoted)-1]))
 	}

@@ -69,7 +69,8 @@ func fetchID(ctx context.Context, socket string, settings *config.Settings) (id 
 				_, err = io.ReadFull(conn, id[:])
 			}
 			stop()
-			if _ = conn.Close(); err == nil {
+			_ = conn.Close()
+			if err == nil {
 				return id, nil
 			}
 		}

@@ -41,7 +41,8 @@ func (c *Comm) enlist() {
 			c.log.Sugar().Warnf("goccl status will not find this process: %v", err)
 		}
 	}
-	if living.comms[c] = true; !c.speaksToServer() {
+	living.comms[c] = true
+	if !c.speaksToServer() {
 		return
 	}
 	if served, log := c.served, c.log; living.servers[served] == nil {
@@ -60,11 +61,13 @@ func (c *Comm) delist() {
 	if !living.comms[c] {
 		return
 	}
-	if delete(living.comms, c); len(living.comms) == 0 && living.stopServing != nil {
+	delete(living.comms, c)
+	if len(living.comms) == 0 && living.stopServing != nil {
 		living.stopServing()
 	}
 	if s := living.servers[c.served]; c.speaksToServer() {
-		if s.users--; s.users == 0 {
+		s.users--
+		if s.users == 0 {
 			s.hangUp()
 			delete(living.servers, c.served)
 		}

@@ -141,7 +141,8 @@ func (c *Comm) lost(made call.Record, d *departure) error {
 		if err := c.judge(r); err != nil {
 			return err
 		}
-		if what = "destroyed"; r.Failure != nil {
+		what = "destroyed"
+		if r.Failure != nil {
 			what = "aborted"
 		}
 		what += " the communicator (" + r.lastCall() + ")"

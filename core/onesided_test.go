@@ -63,7 +63,8 @@ func (c onCard) wait(from, count int) *Call {
 func (c onCard) sees(memory, want []byte) error {
 	equal := false
 	c.Process.Do(c.stream, func() { equal = bytes.Equal(memory, want) })
-	if c.Finish(c.stream); !equal {
+	c.Finish(c.stream)
+	if !equal {
 		return fmt.Errorf("rank %d has other data than was put; %w", c.rank, c.Err())
 	}
 	return c.Err()
@@ -87,7 +88,8 @@ func TestACUDASignalFollowsEveryEarlierPut(t *testing.T) {
 			const part = 300_000
 			cards, size := connectGPUs(t, layout.hosts, layout.gpus, threads...), len(layout.hosts)
 			for _, c := range cards {
-				if c.MapsNothing = name == "no peer access"; !c.MapsNothing {
+				c.MapsNothing = name == "no peer access"
+				if !c.MapsNothing {
 					c.Reaches = cuda.ByNVLink
 				}
 			}
@@ -252,7 +254,8 @@ func TestDeregisteringKeepsAPutThatHasArrivedUnlessItAborts(t *testing.T) {
 		}
 		windows[1].Deregister()
 		resume()
-		if to.Finish(to.stream); !bytes.Equal(memory[1], data) || (to.Err() != nil) != aborts {
+		to.Finish(to.stream)
+		if !bytes.Equal(memory[1], data) || (to.Err() != nil) != aborts {
 			t.Errorf("with an abort: %v; the memory begins %v, and the error is %v", aborts, memory[1][:3], to.Err())
 		}
 	}
@@ -355,7 +358,8 @@ func TestSymmetricWindowsShareAFlatRangeAndAreFreed(t *testing.T) {
 				}
 			}
 			err = c.Comm.Do(ctx, &Call{Kind: Barrier})
-			if w.Deregister(); err != nil {
+			w.Deregister()
+			if err != nil {
 				return err
 			}
 		}
@@ -497,7 +501,8 @@ func TestAKernelsWaitFailsIfAnAbortDroppedItsData(t *testing.T) {
 	time.Sleep(200 * time.Millisecond) // for its puts and signals to arrive
 	tr.Abort()
 	resume()
-	if tr.Finish(tr.stream); tr.verdict[4] != trialBlocks*3 { // the double's blocks have three threads
+	tr.Finish(tr.stream)
+	if tr.verdict[4] != trialBlocks*3 { // the double's blocks have three threads
 		t.Errorf("%d threads gave up, though the window holds %v", tr.verdict[4], tr.memory[20:24])
 	}
 	from.Abort()
@@ -515,7 +520,8 @@ func TestNothingIsFreedWhileAKernelWaitsForAnotherProcess(t *testing.T) {
 		time.Sleep(time.Millisecond)
 	}
 	windows[0].Deregister()
-	if time.Sleep(500 * time.Millisecond); c.Waits() > 0 { // some of the janitor's sweeps
+	time.Sleep(500 * time.Millisecond)
+	if c.Waits() > 0 { // some of the janitor's sweeps
 		t.Error("the janitor waits for the kernel, and so would any call that its peer needs first")
 	}
 	trials[1].launch("passAround", 5, 1)

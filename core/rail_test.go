@@ -118,7 +118,8 @@ func TestJobsOnSeveralHostsTakeTheExpectedRoutes(t *testing.T) {
 				}
 				tr.fill(rand.New(rand.NewPCG(1, 2)), 4, slices.Repeat([]int{count}, 16))
 				before := strings.Count(log(), "along a rail")
-				if tr.onCards(t, cards, i); strings.Count(log(), "along a rail") > before != slices.Contains(job.railed, kind) {
+				tr.onCards(t, cards, i)
+				if strings.Count(log(), "along a rail") > before != slices.Contains(job.railed, kind) {
 					t.Errorf("%v went the wrong way", kind)
 				}
 			}
@@ -136,7 +137,8 @@ func TestAnAllToAllThatIsEvenOnOneRank(t *testing.T) {
 	tr, counts := &trial{kind: AllToAll, typ: Int64, uneven: true}, slices.Repeat([]int{140_000}, 16)
 	counts[1*4+2] = 5
 	tr.fill(rand.New(rand.NewPCG(1, 2)), 4, counts)
-	if tr.onCards(t, cards, 1); strings.Contains(log(), "by rail") {
+	tr.onCards(t, cards, 1)
+	if strings.Contains(log(), "by rail") {
 		t.Error("it went by rail")
 	}
 }
@@ -161,7 +163,8 @@ func TestCallsByRailDoNotWaitOnTheHost(t *testing.T) {
 				time.AfterFunc(time.Duration(i+1)*10*time.Millisecond, c.Hold(c.stream))
 			}
 			data, buffer := c.ints(5000, int32(i+1))
-			if results[rank] = append(results[rank], data); c.Comm.Do(ctx, c.on(sum(buffer))) != nil {
+			results[rank] = append(results[rank], data)
+			if c.Comm.Do(ctx, c.on(sum(buffer))) != nil {
 				t.Fatal(c.Err())
 			}
 		}
@@ -256,7 +259,8 @@ func TestRailsThatFailTheirTestAreGivenUp(t *testing.T) {
 	for _, fault := range []string{"gave wrong data", "did not end"} {
 		t.Run(fault, func(t *testing.T) {
 			cards, log := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 1, 1}, []byte{0, 3, 1, 2})
-			if cards[2].ReadsZeros = fault == "gave wrong data"; !cards[2].ReadsZeros {
+			cards[2].ReadsZeros = fault == "gave wrong data"
+			if !cards[2].ReadsZeros {
 				peer.SelfTestLimit = 100 * time.Millisecond
 				cards[2].countdown.Store(1)
 				go func() {

@@ -258,7 +258,8 @@ func (a *agreement) await(ctx context.Context, rank int, ready func(ballot) bool
 		if r != nil {
 			theirs = r.Ballots[a.name]
 		}
-		if gone = r == nil && ctx.Err() == nil && !a.left.Load() || r != nil && r.Left; gone || ctx.Err() != nil ||
+		gone = r == nil && ctx.Err() == nil && !a.left.Load() || r != nil && r.Left
+		if gone || ctx.Err() != nil ||
 			theirs.Decided > a.own.Decided || ready(theirs) {
 			break
 		}

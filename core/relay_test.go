@@ -59,7 +59,8 @@ func connectGPUs(t *testing.T, hosts []int, gpus []byte, threads ...int) []onCar
 			c.lateGPU = &lateGPU{Process: board.NewProcess(), resume: make(chan func(), 1)}
 			libraries[c.lateGPU] = gpu.NewOver(c.lateGPU)
 		}
-		if c.OneQueue, c.stream = true, c.Stream(); gpus != nil {
+		c.OneQueue, c.stream = true, c.Stream()
+		if gpus != nil {
 			c.UUID, c.Others = gpus[rank], 7
 		}
 	}
@@ -72,7 +73,8 @@ func connectGPUs(t *testing.T, hosts []int, gpus []byte, threads ...int) []onCar
 		defer board.Stop()
 		newGPU, mayHaveGPU = realNew, realMay
 		for deadline := time.Now().Add(30 * time.Second); !t.Failed() && slices.ContainsFunc(cards, func(c onCard) bool { return c.Objects() > 0 }); {
-			if time.Sleep(time.Millisecond); time.Now().After(deadline) {
+			time.Sleep(time.Millisecond)
+			if time.Now().After(deadline) {
 				t.Error("the driver's objects were not given back")
 			}
 		}
@@ -108,7 +110,8 @@ func (c onCard) on(call *Call) *Call {
 }
 
 func (c onCard) wantAll(data []int32, want int32) error {
-	if c.Finish(c.stream); slices.Min(data) != want || slices.Max(data) != want {
+	c.Finish(c.stream)
+	if slices.Min(data) != want || slices.Max(data) != want {
 		return fmt.Errorf("rank %d has %d to %d, want %d", c.Rank(), slices.Min(data), slices.Max(data), want)
 	}
 	return c.Err()
@@ -136,7 +139,8 @@ func (c onCard) moveToCard(call *Call, memory []byte, async bool) error {
 	device := c.Malloc(len(memory), true)
 	defer c.Release(device)
 	move := func(b Buffer) Buffer {
-		if b.cuda = true; b.count > 0 && !b.list {
+		b.cuda = true
+		if b.count > 0 && !b.list {
 			b.addr = unsafe.Pointer(&device[uintptr(b.addr)-uintptr(unsafe.Pointer(&memory[0]))])
 		}
 		return b
@@ -187,7 +191,8 @@ func TestARelayedCollectiveDoesNotWaitOnTheHost(t *testing.T) {
 		time.AfterFunc(20*time.Millisecond, c.Hold(c.stream))
 		for i, c := range []onCard{c, other} {
 			data, buffer := c.ints(3<<20/2, int32(1+i))
-			if results[rank][i] = data; c.Comm.Do(ctx, c.on(sum(buffer))) != nil {
+			results[rank][i] = data
+			if c.Comm.Do(ctx, c.on(sum(buffer))) != nil {
 				t.Fatal(c.Err())
 			}
 		}
@@ -207,14 +212,16 @@ func TestRelayedMessagesInAnyOrder(t *testing.T) {
 		for _, tag := range []int{3, 7, 7} { // receives first, as torch's irecv and then isend
 			data, buffer := c.ints(count, 0)
 			w, err := c.Start(c.on(receive(buffer, other, tag)))
-			if works, got = append(works, w), append(got, data); err != nil {
+			works, got = append(works, w), append(got, data)
+			if err != nil {
 				return err
 			}
 		}
 		for i, tag := range []int{7, 7, 3} {
 			_, buffer := c.ints(count, int32(10*c.Rank()+i))
 			w, err := c.Start(c.on(send(buffer, other, tag)))
-			if works = append(works, w); err != nil {
+			works = append(works, w)
+			if err != nil {
 				return err
 			}
 		}

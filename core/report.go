@@ -75,7 +75,8 @@ func (c *Comm) report(asker int, q question) *report {
 		r.State = c.ownStatus()
 	}
 	if g := c.gpu.Load(); g != nil {
-		if r.LastCUDA, r.IssuedCUDA = g.Last(); c.sidedLast.Load() {
+		r.LastCUDA, r.IssuedCUDA = g.Last()
+		if c.sidedLast.Load() {
 			r.LastCUDA = c.oneSided.Load().Last()
 		}
 		for _, w := range g.Waiting(nil) {

@@ -57,7 +57,8 @@ func RestoreCheckpoint(ctx context.Context, comms ...*Comm) ([]*Comm, error) {
 			cause.Message = strings.NewReplacer("GOCCL_INIT_TIMEOUT", config.RestoreTimeout, control.SameID, "restores").Replace(cause.Message)
 			return cause
 		}
-		if next[i] = restored; c.suspended {
+		next[i] = restored
+		if c.suspended {
 			return restored.Suspend(ctx)
 		}
 		return nil
@@ -146,7 +147,8 @@ func (r *restoration) follow(ctx, limited context.Context, c *Comm, reunion cont
 			}
 		})
 		next, err := r.join(attempt, c, m)
-		if cancel(); err == nil || m.Reached || ctx.Err() != nil {
+		cancel()
+		if err == nil || m.Reached || ctx.Err() != nil {
 			return next, err
 		}
 		unreached = fault.Wrap(fault.Timeout, err, "rank 0 is not where %v says", r.board)
@@ -179,7 +181,8 @@ func (r *restoration) join(ctx context.Context, c *Comm, m *control.Meeting) (*C
 	if err != nil {
 		return nil, err
 	}
-	if next.served = cmp.Or(m.Served, c.served); r.board != nil {
+	next.served = cmp.Or(m.Served, c.served)
+	if r.board != nil {
 		next.served = control.Served{} // the job may have moved away from it
 	}
 	if err := next.join(ctx, m, &settings); err != nil {

@@ -139,7 +139,8 @@ func TestARingFollowsItsRoute(t *testing.T) {
 		value := (*float32)(unsafe.Pointer(&c.Malloc(4, true)[0]))
 		*value = []float32{0, 1e8, 1, -1e8}[c.Rank()]
 		err := c.Comm.Do(ctx, c.on(sum(CUDAMemory(unsafe.Pointer(value), 1, Float32))))
-		if c.Finish(c.stream); *value != 1 {
+		c.Finish(c.stream)
+		if *value != 1 {
 			t.Errorf("rank %d has %v", c.Rank(), *value)
 		}
 		return err
@@ -159,7 +160,8 @@ func TestAFailedSelfTestFallsBackToHostMemory(t *testing.T) {
 	peer.SelfTestLimit = 200 * time.Millisecond
 	cards, log := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 0}, []byte{0, 1, 2})
 	cards[1].LosesStores = true
-	if tryCollectives(t, cards); !cards[0].relays.Load() || !strings.Contains(log(), "WARN CUDA calls will go through host memory: the self-test") {
+	tryCollectives(t, cards)
+	if !cards[0].relays.Load() || !strings.Contains(log(), "WARN CUDA calls will go through host memory: the self-test") {
 		t.Errorf("it did not fall back with a warning:\n%s", log())
 	}
 }
@@ -182,7 +184,8 @@ func TestDestroyFindsAPeerThatNeverTookABroadcast(t *testing.T) {
 	root := cards[0]
 	_, buffer := root.ints(10, 1)
 	err := root.Comm.Do(ctx, root.on(broadcast(buffer, 0)))
-	if root.Finish(root.stream); errors.Join(err, cards[1].Destroy()) != nil {
+	root.Finish(root.stream)
+	if errors.Join(err, cards[1].Destroy()) != nil {
 		t.Fatal("it failed too soon: ", err)
 	}
 	wantError(t, root.Destroy(), ErrRankLost, "rank 1 (host", "Broadcast")

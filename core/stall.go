@@ -168,7 +168,8 @@ func (c *Comm) explain(ctx context.Context, own *wait) (text, cause string) {
 		}
 		needed := slices.Contains(own.Peers, ranks[i])
 		if part, _ := who.holds(own); r == nil || part == nil && !r.hasMade(own.Record) {
-			if late = append(late, line); !needed {
+			late = append(late, line)
+			if !needed {
 				own.Actors = append(own.Actors, c.actors[ranks[i]])
 			}
 		} else if needed {

@@ -154,7 +154,8 @@ func TestAReceiveThatNobodyWaitsForMakesNoCycle(t *testing.T) {
 	call := sum(floats(4))
 	call.Timeout = 200 * time.Millisecond
 	err := comms[0].Do(ctx, call)
-	if wantError(t, err, ErrTimeout, "busy outside goccl"); strings.Contains(err.Error(), "cycle") {
+	wantError(t, err, ErrTimeout, "busy outside goccl")
+	if strings.Contains(err.Error(), "cycle") {
 		t.Error(err)
 	}
 }
@@ -169,7 +170,8 @@ func TestSurvivorsNameTheFirstCause(t *testing.T) {
 		}
 		return err
 	}) {
-		if wantError(t, err, ErrRankLost); rank < 2 && strings.Count(err.Error(), `first cause was in communicator "c": rank 1 (host`) != 1 {
+		wantError(t, err, ErrRankLost)
+		if rank < 2 && strings.Count(err.Error(), `first cause was in communicator "c": rank 1 (host`) != 1 {
 			t.Errorf("rank %d: %v", rank, err)
 		}
 	}
@@ -205,7 +207,8 @@ func TestAFailureLeavesTheLastCalls(t *testing.T) {
 func wantStraggler(t *testing.T, c *Comm, rank int) {
 	t.Helper()
 	found := status.Merge([]status.Comm{c.statusOf(c.everyone())})[0].Stragglers
-	if t.Logf("%+v", found); len(found) == 0 || found[0].Rank != rank || found[0].Times < 10 || found[0].Cost < 0.2 {
+	t.Logf("%+v", found)
+	if len(found) == 0 || found[0].Rank != rank || found[0].Times < 10 || found[0].Cost < 0.2 {
 		t.Errorf("want rank %d", rank)
 	}
 }

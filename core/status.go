@@ -35,7 +35,8 @@ func (c *Comm) ownStatus() *status.Rank {
 	var last []string
 	for _, h := range c.histories() {
 		r.Calls, r.Bytes = r.Calls+h.Calls, r.Bytes+h.Bytes
-		if r.Leads = append(r.Leads, status.Leads{Leads: h.Leads, From: h.From, Until: h.Until}); h.Calls > 0 {
+		r.Leads = append(r.Leads, status.Leads{Leads: h.Leads, From: h.From, Until: h.Until})
+		if h.Calls > 0 {
 			last = append(last, h.Recent[len(h.Recent)-1].String())
 		}
 	}

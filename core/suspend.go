@@ -170,7 +170,8 @@ func (c *Comm) compareTallies(ctx context.Context) error {
 	var unreceived, signals int64
 	for rank, note := range notes {
 		var t tally
-		if _ = json.Unmarshal(note, &t); rank == 0 { // the ranks run one release
+		_ = json.Unmarshal(note, &t)
+		if rank == 0 { // the ranks run one release
 			first = t
 		}
 		if err := c.host.Compare(&host.Status{Recent: t.Last}); err != nil {

@@ -170,7 +170,8 @@ func TestEventsOfCUDAMessagesPutsCapturesAndFailures(t *testing.T) {
 				err = doAll(c.Comm, c.on(receive(small, other, 0)), c.on(receive(large, other, 0)),
 					c.wait(other, 1))
 			}
-			if c.Finish(c.stream); hosts[1] == 0 {
+			c.Finish(c.stream)
+			if hosts[1] == 0 {
 				c.Capture(c.stream, func() { err = errors.Join(err, c.Comm.Do(ctx, c.on(sum(small)))) }).Destroy()
 			}
 			return err

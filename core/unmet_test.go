@@ -37,7 +37,8 @@ func TestDestroyWaitsForMatchedCUDAMessages(t *testing.T) {
 				}
 				values, data := c.ints(1<<18, int32(c.Rank()))
 				_, err := c.Start(c.on(&Call{Kind: []Kind{Send, Recv}[c.Rank()], Send: data, Recv: data, Root: 1 - c.Rank()}))
-				if err = errors.Join(err, c.Destroy()); err == nil && slices.Max(values) != 0 {
+				err = errors.Join(err, c.Destroy())
+				if err == nil && slices.Max(values) != 0 {
 					return errors.New("the message did not arrive")
 				}
 				return err

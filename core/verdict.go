@@ -60,7 +60,8 @@ func reachVerdict(ctx context.Context, comms []*Comm, trouble error) error {
 			for _, note := range notes[i] {
 				var other election
 				n, _ := binary.Decode(note, binary.LittleEndian, &other) // the ranks run one release
-				if own.learn(other, round); heard == "" {
+				own.learn(other, round)
+				if heard == "" {
 					heard = string(bytes.ToValidUTF8(note[n:], nil))
 				}
 			}

@@ -131,7 +131,8 @@ func (w *watchdog) run() {
 
 // waiting appends the unfinished calls of every path. It also makes the host paths take in what has arrived.
 func (c *Comm) waiting(out []call.Waiting) []call.Waiting {
-	if out = c.host.Waiting(out); c.relays.Load() {
+	out = c.host.Waiting(out)
+	if c.relays.Load() {
 		out = c.relay.Waiting(out)
 	}
 	if g := c.gpu.Load(); g != nil && c.failure.Err() == nil {

@@ -64,7 +64,8 @@ func (c *Comm) RegisterWindow(ctx context.Context, b Buffer) (*Window, error) {
 	}
 	for rank, note := range notes {
 		size, _ := binary.Varint(note)
-		if w.sizes = append(w.sizes, int(max(size, ^size))); size < 0 != b.cuda && err == nil {
+		w.sizes = append(w.sizes, int(max(size, ^size)))
+		if size < 0 != b.cuda && err == nil {
 			err = fault.New(fault.InvalidArgument, "a window must be CUDA memory on every rank or on none; ranks %d and %d differ", c.rank, rank)
 		}
 	}
@@ -117,7 +118,8 @@ func (w *Window) Deregister() {
 }
 
 func (c *Comm) translateOneSided(in *Call, out *call.Call) error {
-	switch out.CUDA = in.Send.cuda; in.Kind {
+	out.CUDA = in.Send.cuda
+	switch in.Kind {
 	case Signal:
 		out.Type = Uint8
 		return nil

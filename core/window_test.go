@@ -154,7 +154,8 @@ func TestTheTargetChecksAPutToo(t *testing.T) {
 		windows, memory := windowsOf(t, comms, func(int) int { return 8 })
 		spoil(windows)
 		_ = comms[0].Do(ctx, put(PutSignal, []byte{1, 1, 1, 1}, 1, windows[0], min(windows[0].sizes[1]-4, 6)))
-		if wantError(t, comms[1].Do(ctx, waitSignal(0, 1)), ErrMismatch, words); slices.Max(memory[1]) != 0 {
+		wantError(t, comms[1].Do(ctx, waitSignal(0, 1)), ErrMismatch, words)
+		if slices.Max(memory[1]) != 0 {
 			t.Error("it wrote", memory[1])
 		}
 	}

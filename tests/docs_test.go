@@ -54,7 +54,8 @@ func TestTheDocsNameWhatExists(t *testing.T) {
 		for _, link := range matches(`\]\(([^):]+)\)`, text) {
 			path, anchor, _ := strings.Cut(link, "#")
 			linked := text
-			if path = filepath.Join(filepath.Dir(page), path); strings.HasSuffix(path, ".md") {
+			path = filepath.Join(filepath.Dir(page), path)
+			if strings.HasSuffix(path, ".md") {
 				linked = read(t, path)
 			} else if _, err := os.Stat(path); err != nil {
 				t.Errorf("%s: %v", page, err)

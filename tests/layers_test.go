@@ -94,7 +94,8 @@ func TestImportsPointDown(t *testing.T) {
 			t.Fatal(err)
 		}
 		entry, _ := layerOf(p.ImportPath)
-		if seen[entry] = true; entry == "" {
+		seen[entry] = true
+		if entry == "" {
 			t.Errorf("%s is in no layer", p.ImportPath)
 		}
 		for _, imported := range p.Imports {

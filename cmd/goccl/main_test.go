@@ -300,7 +300,8 @@ func TestOthersSleepAndSignalsLeaveNothing(t *testing.T) {
 			t.Errorf("only %v are running", processes)
 		}
 		for deadline := time.Now().Add(30 * time.Second); slices.ContainsFunc(processes, awake); {
-			if time.Sleep(10 * time.Millisecond); time.Now().After(deadline) {
+			time.Sleep(10 * time.Millisecond)
+			if time.Now().After(deadline) {
 				t.Error("a process stays awake")
 				break
 			}

@@ -77,7 +77,8 @@ func byName[T interface {
 	}
 	var names []string
 	for value := first; value <= last; value++ {
-		if names = append(names, value.String()); plain(value.String()) == plain(word) {
+		names = append(names, value.String())
+		if plain(value.String()) == plain(word) {
 			return value, nil
 		}
 	}
@@ -118,7 +119,8 @@ func (f *planFlags) route(given func(flag string) bool) (err error) {
 	if f.routes, err = inspect.Route(f.topo, f.hosts); err != nil {
 		return err
 	}
-	if f.Ranks, f.RanksPerHost = f.hosts*f.routes.GPUs, f.routes.GPUs; f.routes.Speed > 0 && !given("link") {
+	f.Ranks, f.RanksPerHost = f.hosts*f.routes.GPUs, f.routes.GPUs
+	if f.routes.Speed > 0 && !given("link") {
 		f.link = fmt.Sprintf("%.0fB/s", f.routes.Speed)
 	}
 	return nil

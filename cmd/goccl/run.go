@@ -90,7 +90,8 @@ type exitStatus struct {
 func become(argv []string) error {
 	path, err := exec.LookPath(argv[0])
 	if err == nil || errors.Is(err, exec.ErrDot) {
-		if err = syscall.Exec(path, argv, os.Environ()); errors.Is(err, syscall.ENOEXEC) { // a script with no #! line
+		err = syscall.Exec(path, argv, os.Environ())
+		if errors.Is(err, syscall.ENOEXEC) { // a script with no #! line
 			err = syscall.Exec("/bin/sh", append([]string{"sh", path}, argv[1:]...), os.Environ())
 		}
 		err = errors.Wrapf(err, "run %s", argv[0])

@@ -97,7 +97,8 @@ func listRanks(ranks []int) string {
 		for i++; i < len(ranks) && ranks[i] == ranks[i-1]+1; {
 			i++
 		}
-		if runs = append(runs, fmt.Sprint(ranks[first])); i-first > 1 {
+		runs = append(runs, fmt.Sprint(ranks[first]))
+		if i-first > 1 {
 			runs[len(runs)-1] += fmt.Sprint("-", ranks[i-1])
 		}
 	}

@@ -76,7 +76,8 @@ func writeComm(out io.Writer, c *status.Comm) {
 		} else if r.State == status.Stopped || r.State == status.Gone {
 			row = row[:4]
 		}
-		if rows = append(rows, row); failure == "" {
+		rows = append(rows, row)
+		if failure == "" {
 			failure = r.Failure
 		}
 	}

@@ -111,7 +111,8 @@ func (l *layout) place(e *trace.Event) *track {
 	if t == nil || l.top(t, e.Start) == nil || l.top(t, e.Start).ID != e.Parent {
 		t = nil
 		for i := 0; t == nil && i < min(len(l.tracks), 2*looks); i++ {
-			if t = l.tracks[i]; i >= looks { // the first few keep their places; the rest take turns
+			t = l.tracks[i]
+			if i >= looks { // the first few keep their places; the rest take turns
 				l.next++
 				t = l.tracks[looks+l.next%(len(l.tracks)-looks)]
 			}

@@ -83,12 +83,14 @@ func Weigh(q Question) (all []Candidate, obeyed bool, err error) {
 
 func (q *Question) cluster() plan.Cluster {
 	c := plan.Cluster{Hosts: make([]int32, q.Ranks), Network: plan.TCP(q.Link), Memory: plan.MemorySpeed}
-	if c.Network.Latency = q.Latency; !q.TCP {
+	c.Network.Latency = q.Latency
+	if !q.TCP {
 		c.Network.Speed, c.Network.Copying, c.Memory, c.Ideal = q.Link, 0, 0, true
 	}
 	hosts := (q.Ranks + q.RanksPerHost - 1) / q.RanksPerHost
 	for rank := range c.Hosts {
-		if c.Hosts[rank] = int32(rank / q.RanksPerHost); q.Interleaved {
+		c.Hosts[rank] = int32(rank / q.RanksPerHost)
+		if q.Interleaved {
 			c.Hosts[rank] = int32(rank % hosts)
 		}
 	}

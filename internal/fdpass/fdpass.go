@@ -52,7 +52,8 @@ func Lend(f fork.File) (t Ticket, err error) {
 func Recall(t Ticket) {
 	desk.Lock()
 	defer desk.Unlock()
-	if delete(desk.loans, t); len(desk.loans) == 0 && desk.gate != nil {
+	delete(desk.loans, t)
+	if len(desk.loans) == 0 && desk.gate != nil {
 		_ = desk.gate.Close()
 		desk.gate = nil
 	}

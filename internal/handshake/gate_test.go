@@ -16,7 +16,8 @@ type exhausted struct {
 }
 
 func (l *exhausted) Accept() (net.Conn, error) {
-	if l.refusals--; l.refusals >= 0 {
+	l.refusals--
+	if l.refusals >= 0 {
 		return nil, syscall.EMFILE
 	}
 	return l.TCPListener.Accept()

@@ -117,7 +117,8 @@ func (k *Keyring) Add(secret Secret) (remove func()) {
 	return sync.OnceFunc(func() {
 		k.mu.Lock()
 		defer k.mu.Unlock()
-		if e.users--; e.users == 0 {
+		e.users--
+		if e.users == 0 {
 			delete(k.secrets, name)
 		}
 	})

@@ -42,7 +42,8 @@ func TestOnlyAnAddedSecretPasses(t *testing.T) {
 		t.Errorf("a listener without the secret gave %v", err)
 	}
 	removeSecond()
-	if _, dialErr, acceptErr = meet(&keys, secret); !errors.Is(dialErr, ErrRefused) || !errors.Is(acceptErr, ErrRefused) {
+	_, dialErr, acceptErr = meet(&keys, secret)
+	if !errors.Is(dialErr, ErrRefused) || !errors.Is(acceptErr, ErrRefused) {
 		t.Errorf("a removed secret gave %v and %v", dialErr, acceptErr)
 	}
 }
@@ -71,7 +72,8 @@ type flipping struct {
 }
 
 func (f *flipping) Write(b []byte) (int, error) {
-	if b = bytes.Clone(b); f.at >= 0 && f.at < len(b) {
+	b = bytes.Clone(b)
+	if f.at >= 0 && f.at < len(b) {
 		b[f.at] ^= 1
 	}
 	f.at -= len(b)

@@ -38,7 +38,8 @@ func Race[Route, Result any](
 		select {
 		case <-next:
 		case result := <-results:
-			if ended++; result != nil && winner != nil {
+			ended++
+			if result != nil && winner != nil {
 				discard(result)
 			} else if result != nil {
 				winner = result

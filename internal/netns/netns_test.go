@@ -81,7 +81,8 @@ func echo(t *testing.T, from *Host, address string, data []byte) time.Duration {
 	must(t, conn.SetDeadline(time.Now().Add(time.Minute)))
 	start, back := time.Now(), make([]byte, len(data))
 	go func() { _, _ = conn.Write(data) }()
-	if _, err = io.ReadFull(conn, back); err != nil || !bytes.Equal(back, data) {
+	_, err = io.ReadFull(conn, back)
+	if err != nil || !bytes.Equal(back, data) {
 		t.Fatalf("the echo differs: %v", err)
 	}
 	return time.Since(start)

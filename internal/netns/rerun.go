@@ -32,7 +32,8 @@ func Rerun(ctx context.Context) (status int, ran bool) {
 		GidMappings: []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}},
 		Pdeathsig:   syscall.SIGKILL,
 	}
-	if _ = command.Run(); command.ProcessState == nil {
+	_ = command.Run()
+	if command.ProcessState == nil {
 		return 0, false
 	}
 	if ended, ok := command.ProcessState.Sys().(syscall.WaitStatus); ok && ended.Signaled() {

@@ -76,7 +76,8 @@ func launch(t testing.TB, role string, number uint64, size int, prepare func(ran
 		must(t, err)
 		output, err := p.StdoutPipe()
 		must(t, err)
-		if p.output = bufio.NewScanner(output); prepare != nil {
+		p.output = bufio.NewScanner(output)
+		if prepare != nil {
 			must(t, prepare(rank, p.Cmd))
 		}
 		if p.Process == nil {
@@ -110,7 +111,8 @@ func TestCampaign(t *testing.T) {
 				felt, faulted := s.run(t)
 				mu.Lock()
 				defer mu.Unlock()
-				if tally[s.fault]++; felt {
+				tally[s.fault]++
+				if felt {
 					tally["felt by a survivor"]++
 				}
 				if s.checksNothing() {
@@ -160,7 +162,8 @@ func (s *scenario) run(t *testing.T) (felt, faulted bool) {
 	}
 	directory := t.TempDir()
 	all := launch(t, "play", s.seed, s.size, func(rank int, c *exec.Cmd) error {
-		if c.Dir, c.Env = directory, append(c.Env, s.settings(rank, directory)...); hosts != nil {
+		c.Dir, c.Env = directory, append(c.Env, s.settings(rank, directory)...)
+		if hosts != nil {
 			return hosts[s.hosts[rank]].Start(c)
 		}
 		return nil
@@ -180,7 +183,8 @@ func (s *scenario) run(t *testing.T) (felt, faulted bool) {
 					t.Errorf("rank %d printed %q", rank, p.output.Text())
 				}
 			}
-			if _ = p.Wait(); !hung.Stop() {
+			_ = p.Wait()
+			if !hung.Stop() {
 				t.Errorf("rank %d hung", rank)
 			}
 			if rank != s.victim || s.fault != "stop" {

@@ -104,7 +104,8 @@ func soak(calls uint64, rank int) error {
 		if i%1000 == 0 && rank == 0 { // so that the other waits, and has something to remember
 			time.Sleep(time.Millisecond)
 		}
-		if err = c.Do(context.Background(), call); i == calls/10 || i == calls {
+		err = c.Do(context.Background(), call)
+		if i == calls/10 || i == calls {
 			usage, _ := os.ReadFile("/proc/self/statm")
 			fmt.Print(string(usage))
 		}
@@ -122,7 +123,8 @@ func TestMemoryStaysFlat(t *testing.T) {
 			resident[i] *= os.Getpagesize() >> 10
 		}
 		// Go's heap grows to 4 MiB before its first collection.
-		if t.Logf("rank %d: %d KiB after %d calls, and %d KiB after %d", rank, resident[0], *calls/10, resident[1], *calls); resident[1]-resident[0] > 8<<10 {
+		t.Logf("rank %d: %d KiB after %d calls, and %d KiB after %d", rank, resident[0], *calls/10, resident[1], *calls)
+		if resident[1]-resident[0] > 8<<10 {
 			t.Error("memory grows")
 		}
 	}

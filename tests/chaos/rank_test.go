@@ -80,7 +80,8 @@ func play(seed uint64, rank int) error {
 		return p.playCarelessly(id)
 	}
 	if err := p.work(id); err != nil {
-		if p.Error = err.Error(); p.Joined && p.ctx.Err() == nil {
+		p.Error = err.Error()
+		if p.Joined && p.ctx.Err() == nil {
 			if err := p.recover(); err != nil {
 				p.Lost = err.Error()
 			}
@@ -99,7 +100,8 @@ func play(seed uint64, rank int) error {
 		probe := []int32{7}
 		_, fetch := p.stream.Mirror(probe, true)
 		probe[0] = 0
-		if fetch(); probe[0] != 7 {
+		fetch()
+		if probe[0] != 7 {
 			p.Wrong = "a copy to the GPU and back"
 		}
 	}
@@ -158,7 +160,8 @@ func (p *player) work(id core.UniqueID) error {
 		}
 		p.mu.Lock()
 		p.Joined, p.comms = true, append(p.comms, c)
-		if p.mu.Unlock(); p.ctx.Err() != nil {
+		p.mu.Unlock()
+		if p.ctx.Err() != nil {
 			p.abort(0)
 		}
 	}
@@ -166,7 +169,8 @@ func (p *player) work(id core.UniqueID) error {
 		p.enter(1)
 	}
 	for at, st := range p.steps {
-		if p.enter(at + 2); p.comms[st.group] != nil {
+		p.enter(at + 2)
+		if p.comms[st.group] != nil {
 			if err := p.perform(at, p.comms[st.group]); err != nil {
 				return err
 			}
@@ -232,7 +236,8 @@ func (p *player) perform(at int, c *core.Comm) (err error) {
 	} else if work, err = g.Start(); err == nil {
 		err = work.Wait(p.ctx)
 	}
-	if err = p.settle(c, err, fetch); err == nil && !slices.Equal(got, want) {
+	err = p.settle(c, err, fetch)
+	if err == nil && !slices.Equal(got, want) {
 		p.Wrong = fmt.Sprintf("step %d, %+v", at, st)
 	}
 	return err
@@ -248,7 +253,8 @@ func shrink(ctx context.Context, world *core.Comm) (*core.Comm, []int, error) {
 			return nil, nil, errors.Join(err, fmt.Errorf("%v have failed", failed))
 		}
 		var c *core.Comm
-		if c, last = world.Shrink(ctx, failed, core.Config{Name: "shrunk"}); last == nil {
+		c, last = world.Shrink(ctx, failed, core.Config{Name: "shrunk"})
+		if last == nil {
 			var members []int
 			for rank := range world.Size() {
 				if !slices.Contains(failed, rank) {
@@ -278,7 +284,8 @@ func (p *player) recover() error {
 	}
 	buffer, fetch := p.place(bits, false)
 	err = c.Do(p.ctx, p.onStream(core.Call{Kind: core.AllReduce, Send: buffer, Recv: buffer}))
-	if err = p.settle(c, err, fetch); err == nil && bits[0] != want {
+	err = p.settle(c, err, fetch)
+	if err == nil && bits[0] != want {
 		p.Wrong = fmt.Sprintf("the survivors %v summed to %b", members, bits[0])
 	} else if err != nil && p.second >= 0 { // it may have died just too late to be left out
 		return nil

@@ -42,7 +42,8 @@ func newScenario(seed uint64) *scenario {
 	r := rand.New(rand.NewPCG(seed, 0))
 	s := &scenario{seed: seed, size: 2 + r.IntN(4), second: -1}
 	s.fault = pick(r, "kill", "kill", "kill", "kill", "kill", "abort", "abort", "abort", "stop", "cut")
-	if s.transport = pick(r, "shm", "shm", "shm", "shm", "tcp", "tcp", "no shm", "tls", "libfabric"); s.fault == "cut" {
+	s.transport = pick(r, "shm", "shm", "shm", "shm", "tcp", "tcp", "no shm", "tls", "libfabric")
+	if s.fault == "cut" {
 		s.transport = "namespaces"
 	}
 	world := make([]int, s.size)
@@ -106,7 +107,8 @@ func (s *scenario) model(at, rank int) (send, want []int32) {
 		}
 		return sum
 	}
-	if send = s.input(at, rank, 0); slices.Contains([]core.Kind{core.ReduceScatter, core.AllToAll, core.Scatter}, st.kind) {
+	send = s.input(at, rank, 0)
+	if slices.Contains([]core.Kind{core.ReduceScatter, core.AllToAll, core.Scatter}, st.kind) {
 		send = join(func(block int) []int32 { return s.input(at, rank, block) })
 	}
 	switch isRoot := rank == st.root; {

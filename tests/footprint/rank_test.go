@@ -51,7 +51,8 @@ func keepGroups(rank, size int) {
 			group := must(world.Split(ctx, 0, rank, core.Config{}))
 			values[0] = 1
 			check(group.Do(ctx, &core.Call{Kind: core.AllReduce, Send: core.Slice(values), Recv: core.Slice(values)}))
-			if groups = append(groups, group); values[0] != int32(size) {
+			groups = append(groups, group)
+			if values[0] != int32(size) {
 				log.Fatalf("the sum is %d", values[0])
 			}
 		}

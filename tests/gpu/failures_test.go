@@ -72,7 +72,8 @@ func TestAbort(t *testing.T) {
 			// A call that no peer joins.
 			v := r.vector(m, large, 1)
 			r.do(v.sum())
-			if v.is(2); r.rank == 0 {
+			v.is(2)
+			if r.rank == 0 {
 				time.AfterFunc(100*time.Millisecond, r.Abort)
 				_ = r.Do(r.Context(), r.onStream(v.sum()))
 				v.is(2)
@@ -107,7 +108,8 @@ func TestAbort(t *testing.T) {
 
 			// Replays, before and after.
 			g := r.capture(func() { r.do(v.sum()) })
-			if r.meet(); r.rank == 0 {
+			r.meet()
+			if r.rank == 0 {
 				g.replay(r.stream)
 				time.AfterFunc(100*time.Millisecond, r.Abort)
 				g.replay(r.stream)
@@ -130,7 +132,8 @@ func TestKill(t *testing.T) {
 				const after = 200 * time.Millisecond
 				v := r.vector(c.memory, 16*large, 0)
 				step := func() { _ = r.Do(r.Context(), r.onStream(v.sum())) }
-				if step(); c.graph {
+				step()
+				if c.graph {
 					g := r.capture(step)
 					step = func() { g.replay(r.stream) }
 				}
@@ -138,7 +141,8 @@ func TestKill(t *testing.T) {
 				r.meet()
 				start := time.Now()
 				if r.rank == c.victim {
-					if time.AfterFunc(after, die); !c.during {
+					time.AfterFunc(after, die)
+					if !c.during {
 						time.Sleep(patience)
 					}
 				}

@@ -31,7 +31,8 @@ func TestFreedRegisteredMemoryIsGivenBack(t *testing.T) {
 			v.free()
 			peak = max(peak, usedMiB()-before)
 		}
-		if r.note("at most %d MiB more were in use", peak); peak > 4*gib+200 {
+		r.note("at most %d MiB more were in use", peak)
+		if peak > 4*gib+200 {
 			t.Errorf("%d MiB were held", peak)
 		}
 		r.eventually("the memory is free", 5*time.Second, func() bool { return usedMiB()-before < 2*96 })
@@ -118,7 +119,8 @@ func TestMemoryAddedToAProcess(t *testing.T) {
 					for _, v := range vectors {
 						// Only a leader has pools, so some ranks take turns at being last.
 						late := func() {
-							if r.meet(); r.rank == i%n && i < 2 {
+							r.meet()
+							if r.rank == i%n && i < 2 {
 								time.Sleep(100 * time.Millisecond)
 							}
 							r.must(comm.Do(r.Context(), r.onStream(v.sum())))
@@ -132,7 +134,8 @@ func TestMemoryAddedToAProcess(t *testing.T) {
 					}
 				}
 				added := (r.settledMiB() - before) / n
-				if r.note("%d MiB a process, with %d communicators", added, len(comms)); added > 96 {
+				r.note("%d MiB a process, with %d communicators", added, len(comms))
+				if added > 96 {
 					t.Errorf("goccl added %d MiB to a process", added)
 				}
 				for _, comm := range comms[1:] {
@@ -199,7 +202,8 @@ func TestAWaitingRankSleeps(t *testing.T) {
 				before := used()
 				r.must(r.start(v.sum()).Wait(r.Context()))
 				share := 100 * float64(used()-before) / float64(wait)
-				if r.note("waiting with %v memory took %.2f%% of a core", m, share); share > 1 {
+				r.note("waiting with %v memory took %.2f%% of a core", m, share)
+				if share > 1 {
 					t.Errorf("a waiting rank used %.2f%% of a core", share)
 				}
 			})

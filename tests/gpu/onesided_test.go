@@ -146,7 +146,8 @@ func TestADeadPeerOrAnAbortEndsAWaitForASignal(t *testing.T) {
 		if r.rank == 1 {
 			w.Deregister()
 		}
-		if r.meet(); r.rank == 0 {
+		r.meet()
+		if r.rank == 0 {
 			r.do(&core.Call{Kind: core.Put, Send: r.vector(plain, 16, 7).buffer(), Root: 1, Window: w})
 		}
 		r.wantFailure(core.ErrMismatch, "deregistered")
@@ -155,7 +156,8 @@ func TestADeadPeerOrAnAbortEndsAWaitForASignal(t *testing.T) {
 
 		r.window(v.addr, 64)
 		r.do(signalling(core.WaitSignal, 1-r.rank, 1))
-		if r.meet(); r.rank == 0 {
+		r.meet()
+		if r.rank == 0 {
 			r.Abort()
 		}
 		r.wantFailure(core.ErrAborted, "rank 0")
@@ -249,7 +251,8 @@ func (tr kernelTrial) reducesAsTheHost(name string, typ core.Type, op core.Op, c
 	onHost := core.HostMemory(unsafe.Pointer(&want[0]), count, typ)
 	tr.must(team.Do(tr.Context(), &core.Call{Kind: core.AllReduce, Op: op, Send: onHost, Recv: onHost}))
 	tr.must(team.Destroy())
-	if tr.pass(name, count, rounds); !bytes.Equal(tr.download(tr.addr, len(want)), want) {
+	tr.pass(name, count, rounds)
+	if !bytes.Equal(tr.download(tr.addr, len(want)), want) {
 		tr.Errorf("%s of %d elements differs from the host's on rank %d", name, count, tr.rank.rank)
 	}
 	tr.meet()

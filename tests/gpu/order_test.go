@@ -221,7 +221,8 @@ func TestCleaningUpLeavesACaptureAlone(t *testing.T) {
 			old.free()
 		}
 		g := r.capture(func() {
-			if v.fill(3); r.rank == 1 {
+			v.fill(3)
+			if r.rank == 1 {
 				r.meet()
 			}
 			time.Sleep(500 * time.Millisecond)

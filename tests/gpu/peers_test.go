@@ -46,7 +46,8 @@ func (j job) overPeers(t *testing.T, body func(*rank)) {
 	t.Setenv("GOCCL_PEER_KERNELS", "1")
 	t.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32") // threads on one GPU need a queue each
 	j.onEveryGPU(t, func(r *rank) {
-		if body(r); r.logged("use kernels over peer memory") == 0 || r.logged("use (pinned|stream)") != 0 {
+		body(r)
+		if r.logged("use kernels over peer memory") == 0 || r.logged("use (pinned|stream)") != 0 {
 			t.Error("the calls went another way")
 		}
 	})
@@ -271,7 +272,8 @@ func TestPeersInGraphs(t *testing.T) {
 		r.finish()
 		var g graph
 		for turn := range r.size { // A capture forbids some calls to every thread.
-			if r.meet(); turn == r.rank {
+			r.meet()
+			if turn == r.rank {
 				g = r.capture(func() {
 					r.do(small.sum())
 					r.joinAll(r.start(large.sum()))
@@ -327,7 +329,8 @@ func TestPeersNoticeALostContext(t *testing.T) {
 	job{processes: 2}.overPeers(t, func(r *rank) {
 		v := r.vector(plain, 100, 1)
 		r.do(v.sum())
-		if v.is(2); r.rank == 0 {
+		v.is(2)
+		if r.rank == 0 {
 			trap := strings.Replace(spinPTX, "  ret;", "  trap;", 1)
 			module := get("cuModuleLoadData", uintptr(unsafe.Pointer(unsafe.StringData(trap))))
 			r.spin = get("cuModuleGetFunction", module, uintptr(unsafe.Pointer(unsafe.StringData("spin\x00"))))
@@ -346,14 +349,17 @@ func TestPeersAbortAndDisagreement(t *testing.T) {
 			for aborter, failure := range []error{core.ErrAborted, core.ErrMismatch} {
 				v.fill(1)
 				r.do(v.sum())
-				if v.is(3); r.rank != 2 {
+				v.is(3)
+				if r.rank != 2 {
 					r.do(v.sum())
 					r.do(v.sum())
-					if time.Sleep(20 * time.Millisecond); r.idle() {
+					time.Sleep(20 * time.Millisecond)
+					if r.idle() {
 						t.Error("a call ended without rank 2")
 					}
 				}
-				if r.meet(); r.rank == 2 && aborter != 0 {
+				r.meet()
+				if r.rank == 2 && aborter != 0 {
 					_ = r.Do(r.Context(), r.onStream(v.part(0, 5).sum()))
 				} else if r.rank == 0 && aborter == 0 {
 					r.Abort()
@@ -399,7 +405,8 @@ func TestPeersThatCannotMeetFallBack(t *testing.T) {
 		r.finish()
 		r.meet()
 		r.do(v.sum())
-		if v.is(3); r.logged("through host memory: the self-test .* did not end") == 0 {
+		v.is(3)
+		if r.logged("through host memory: the self-test .* did not end") == 0 {
 			t.Error("there was no warning")
 		}
 	})

@@ -32,7 +32,8 @@ func (r *rank) events() (all events) {
 			Communicator *struct{ Key, Rank int }
 			Event        *event
 		}
-		if _ = json.Unmarshal(row, &line); line.Communicator != nil { // another thread may be writing the last
+		_ = json.Unmarshal(row, &line)
+		if line.Communicator != nil { // another thread may be writing the last
 			ranks[line.Communicator.Key] = line.Communicator.Rank
 		} else if line.Event != nil && ranks[line.Event.Comm] == r.rank {
 			all = append(all, *line.Event)
@@ -69,7 +70,8 @@ func TestEventsFollowTheGPU(t *testing.T) {
 			path.run(t, func(r *rank) {
 				v := r.vector(0, path.count, 0)
 				for i := range calls {
-					if r.meet(); i == calls-1 && r.rank == 0 {
+					r.meet()
+					if i == calls-1 && r.rank == 0 {
 						r.delay(late)
 					}
 					r.doTogether(v.sum())

@@ -61,7 +61,8 @@ func TestLossAndDelayGiveRightResults(t *testing.T) {
 	h := simulate(t, netns.Config{Hosts: 3})
 	lost, err := h[1].Impair(0.02, 3*time.Millisecond)
 	must(t, err)
-	if (job{script: script{Elements: 100_000, Rounds: 2}, hosts: h}).run(t); lost.Load() == 0 {
+	(job{script: script{Elements: 100_000, Rounds: 2}, hosts: h}).run(t)
+	if lost.Load() == 0 {
 		t.Error("nothing was lost")
 	}
 }

@@ -181,7 +181,8 @@ func TestTracesMergeAcrossClocks(t *testing.T) {
 	data, _ := os.ReadFile(directory + "/all.json")
 	must(t, json.Unmarshal(data, &timeline))
 	all := slices.DeleteFunc(timeline.TraceEvents, func(s slice) bool { return s.Ph == "M" })
-	if wantNested(t, all); !slices.ContainsFunc(all, func(s slice) bool { return s.Cat == "step" }) {
+	wantNested(t, all)
+	if !slices.ContainsFunc(all, func(s slice) bool { return s.Cat == "step" }) {
 		t.Error("there is no step")
 	}
 	// No rank can finish the first all-reduce before all have begun it.

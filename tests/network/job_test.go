@@ -95,7 +95,8 @@ func launch(t *testing.T, host *netns.Host, env []string, argv ...string) *proce
 	}()
 	t.Cleanup(func() {
 		_ = p.Process.Kill()
-		if _ = p.Wait(); strings.Contains(p.log.String(), "DATA RACE") {
+		_ = p.Wait()
+		if strings.Contains(p.log.String(), "DATA RACE") {
 			t.Error(p.log.String())
 		}
 	})
@@ -139,7 +140,8 @@ func (j job) begin(t *testing.T) (r ranks) {
 		}
 		text, _ := json.Marshal(s)
 		p := launch(t, host, append(env, "GOCCL_TEST_SCRIPT="+string(text)), append(slices.Clip(j.wrappers[rank]), os.Args[0])...)
-		switch r.all = append(r.all, p); {
+		r.all = append(r.all, p)
+		switch {
 		case s.Server != "" || slices.ContainsFunc(env, func(v string) bool { return strings.HasPrefix(v, "NCCL_COMM_ID=") }):
 		case rank == 0:
 			r.id = p.expect(t, "id")

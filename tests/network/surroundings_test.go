@@ -77,12 +77,14 @@ func runOverFabric(t *testing.T, j job) (ranks, string) {
 func TestLibfabricBetweenHosts(t *testing.T) {
 	h := simulate(t, netns.Config{Hosts: 3, NoIPv6: true})
 	_, log := runOverFabric(t, job{script: short, hosts: []*netns.Host{h[0], h[1], h[2], h[1]}, env: overFabric})
-	if wantParts(t, log, "on eth0"); strings.Contains(log, "using TCP") {
+	wantParts(t, log, "on eth0")
+	if strings.Contains(log, "using TCP") {
 		t.Error(log)
 	}
 
 	r, log := runOverFabric(t, job{script: short, hosts: h, env: overFabric, adjust: func(s *script, _ *[]string) {
-		if s.NoLocking = s.Rank == 1; s.NoLocking && isRealRoot() {
+		s.NoLocking = s.Rank == 1
+		if s.NoLocking && isRealRoot() {
 			s.User = nobody // root may lock any amount
 		}
 	}})

@@ -34,7 +34,8 @@ func TestDDPAcrossHostsEndsWithTheWeightsOfOneHost(t *testing.T) {
 	serve(t, h[0], "0.0.0.0:7000", "GOCCL_TOKEN=x")
 	// Its own host finds the server on loopback, as it would by its name on Debian.
 	one, two := train(h[:1], "env://"), train(h, "goccl://127.0.1.1:7000/ddp", fmt.Sprintf("goccl://%v:7000/ddp", h[0].IPv4))
-	if t.Logf("one host: %s; two: %s", one, two); one != two {
+	t.Logf("one host: %s; two: %s", one, two)
+	if one != two {
 		t.Error("the weights differ")
 	}
 }

@@ -62,7 +62,8 @@ func (l *link) lock() (unlock func()) {
 // poll is progress by the link's user. It rings for the sake of other drivers, who may be asleep.
 func (l *link) poll() {
 	n := l.network
-	if n.polled = true; n.progress() {
+	n.polled = true
+	if n.progress() {
 		n.bell.Ring()
 	}
 }
@@ -72,7 +73,8 @@ func (l *link) Reserve(size int) (transport.Slot, bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if len(l.queue) >= mostQueued {
-		if l.poll(); len(l.queue) >= mostQueued {
+		l.poll()
+		if len(l.queue) >= mostQueued {
 			return transport.Slot{}, false
 		}
 	}
@@ -110,7 +112,8 @@ func (l *link) Flush() {
 // pumpAndWake is pump for the user, who may not come back: the background must then know of what is left.
 func (l *link) pumpAndWake() {
 	wasStuck := len(l.network.stuck) > 0
-	if l.pump(); l.listed && !wasStuck {
+	l.pump()
+	if l.listed && !wasStuck {
 		l.network.wake()
 	}
 }
@@ -138,7 +141,8 @@ func (l *link) pump() {
 			break
 		}
 		p.ticket, p.taken = l.held, l.taken
-		if stuck = !l.post(l.queue[0], flight{l, frameData, number}); !stuck {
+		stuck = !l.post(l.queue[0], flight{l, frameData, number})
+		if !stuck {
 			if len(l.unfinished) == 0 {
 				l.movedAt = clock.Now()
 			}
@@ -152,7 +156,8 @@ func (l *link) pump() {
 }
 
 func (l *link) completed(f flight, err error) {
-	if l.flying--; err != nil {
+	l.flying--
+	if err != nil {
 		l.refused(f, err)
 	} else if f.kind == frameData {
 		i := slices.Index(l.unfinished, f.number)
@@ -193,14 +198,16 @@ func (l *link) Receive(f *transport.Frame) bool {
 	slot, ok := l.inbox[l.received]
 	if !ok {
 		l.poll()
-		if slot, ok = l.inbox[l.received]; !ok {
+		slot, ok = l.inbox[l.received]
+		if !ok {
 			return false
 		}
 	}
 	delete(l.inbox, l.received)
 	p := prefixOf(slot)
 	l.received, l.taken = l.received+1, l.taken+cost(p.length)
-	if f.Header, f.Len, f.Slot = p.header, int(p.length), slot; f.Len <= transport.InlineSize {
+	f.Header, f.Len, f.Slot = p.header, int(p.length), slot
+	if f.Len <= transport.InlineSize {
 		copy(f.Inline[:], whole(slot)[prefixSize:])
 		n.slab.free(slot)
 		f.Slot = transport.Slot{}
@@ -260,7 +267,8 @@ func (l *link) Dead() bool { return false }
 func (l *link) Close() {
 	defer l.lock()()
 	n := l.network
-	if l.users--; l.users > 0 {
+	l.users--
+	if l.users > 0 {
 		return
 	}
 	evict := func(slot transport.Slot) transport.Slot {

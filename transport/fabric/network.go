@@ -113,7 +113,8 @@ func (n *Network) open(info *C.Info, chosen offer) (err error) {
 	n.offer, n.station = chosen, (*C.Station)(C.calloc(1, C.sizeof_Station))
 	code := C.ofiOpen(n.station, info, C.size_t(4*len(n.flights)), unsafe.Pointer(&n.slab.memory[0]), C.size_t(slabSize))
 	if code != 0 {
-		if err = failure(C.GoString(n.station.step), C.ssize_t(code)); code == -C.int(unix.ENOMEM) {
+		err = failure(C.GoString(n.station.step), C.ssize_t(code))
+		if code == -C.int(unix.ENOMEM) {
 			err = lockedLimit(err)
 		}
 		return errors.Wrapf(err, "%v", n)

@@ -42,7 +42,8 @@ func (n *Network) progressInBackground() {
 		n.polled = false
 		n.mu.Unlock()
 		timeout := unix.NsecToTimespec(int64(limit))
-		if _, _ = unix.Ppoll(watching, &timeout, nil); events[0].Revents != 0 {
+		_, _ = unix.Ppoll(watching, &timeout, nil)
+		if events[0].Revents != 0 {
 			_, _ = unix.Read(n.alarm.FD, make([]byte, 8))
 			idleSince = time.Now()
 		}
@@ -192,7 +193,8 @@ func (l *link) post(slot transport.Slot, f flight) bool {
 		}
 		return false
 	}
-	if n.flights[-1-sending.ID] = f; sending != slot {
+	n.flights[-1-sending.ID] = f
+	if sending != slot {
 		n.slab.free(slot)
 	}
 	l.flying++

@@ -56,7 +56,8 @@ func (e End) await(t *testing.T, ready func() bool) bool {
 		if e.Network != nil {
 			e.Network.Watch()
 		}
-		if e.Bell.Wait(ticket, time.Until(deadline)); !time.Now().Before(deadline) {
+		e.Bell.Wait(ticket, time.Until(deadline))
+		if !time.Now().Before(deadline) {
 			t.Error("the link stopped, or did not ring")
 			return false
 		}
@@ -65,7 +66,8 @@ func (e End) await(t *testing.T, ready func() bool) bool {
 
 // Send holds nothing back.
 func (e End) Send(h transport.Header, s transport.Slot, n int) {
-	if e.Link.Send(h, s, n); e.Network != nil {
+	e.Link.Send(h, s, n)
+	if e.Network != nil {
 		e.Link.(transport.Remote).Flush()
 	}
 }

@@ -130,7 +130,8 @@ func (e *Endpoint) Connect(ctx context.Context, peer Address, secret handshake.S
 	var l *link
 	err := e.await(ctx, func() bool {
 		var known bool
-		if l, known = e.links[peer]; l != nil {
+		l, known = e.links[peer]
+		if l != nil {
 			l.users++
 			return true
 		}
@@ -174,7 +175,8 @@ func (e *Endpoint) AwaitBoard(ctx context.Context, secret handshake.Secret) (boa
 func (e *Endpoint) release(l *link) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if l.users--; l.users > 0 && l.peer != e.home || len(e.boards) > 0 {
+	l.users--
+	if l.users > 0 && l.peer != e.home || len(e.boards) > 0 {
 		return
 	}
 	for address, other := range e.links {
@@ -189,7 +191,8 @@ func (e *Endpoint) update(change func()) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	links := len(e.links)
-	if change(); len(e.links) != links {
+	change()
+	if len(e.links) != links {
 		e.sentinel.relist()
 	}
 	close(e.changed)

@@ -133,7 +133,8 @@ func (l *link) Reserve(n int) (transport.Slot, bool) {
 		free = &l.large
 	}
 	if free.count == 0 {
-		if l.regain(); free.count == 0 {
+		l.regain()
+		if free.count == 0 {
 			return transport.Slot{}, false
 		}
 	}
@@ -184,7 +185,8 @@ func (l *link) Receive(f *transport.Frame) bool {
 		f.Slot = l.slot(id)
 		cpu.Prefetch(f.Slot.Addr, min(f.Len, prefetchBytes))
 	}
-	if l.received++; l.received%receiptEvery == 0 {
+	l.received++
+	if l.received%receiptEvery == 0 {
 		l.out.received.Store(l.received)
 		l.peer.bell.Ring()
 	}

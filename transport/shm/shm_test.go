@@ -34,7 +34,8 @@ func link2(t *testing.T, a, b *Endpoint) (fromA, fromB transport.Link) {
 	var other sync.WaitGroup
 	other.Go(func() { fromB, errB = b.Connect(t.Context(), a.Address(), secret) })
 	fromA, errA = a.Connect(t.Context(), b.Address(), secret)
-	if other.Wait(); errA != nil || errB != nil {
+	other.Wait()
+	if errA != nil || errB != nil {
 		t.Fatal(errA, errB)
 	}
 	return fromA, fromB
@@ -78,7 +79,8 @@ func TestBoardIsShared(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer theirs.Unmap()
-	if ours[4095] = 9; theirs[4095] != 9 {
+	ours[4095] = 9
+	if theirs[4095] != 9 {
 		t.Error("the boards differ")
 	}
 }
@@ -131,7 +133,8 @@ func TestAKilledPeerIsDeadAndItsFramesRemain(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if _, _ = output.Read(make([]byte, 1)); l.Dead() {
+	_, _ = output.Read(make([]byte, 1))
+	if l.Dead() {
 		t.Error("dead while alive")
 	}
 	_, _ = victim.Process.Kill(), victim.Wait()

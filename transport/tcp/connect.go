@@ -151,13 +151,15 @@ func (n *Network) dialSet(routes []netip.AddrPort, secrets []handshake.Name, gre
 		route := c.route
 		p, err := c.confirm(ctx)
 		if err == nil {
-			if pipes = append(pipes, p); len(pipes) == int(greeting.Streams) {
+			pipes = append(pipes, p)
+			if len(pipes) == int(greeting.Streams) {
 				return pipes, nil
 			}
 			greeting.Index++
 			c, err = try(ctx, route)
 		}
-		if failures[slices.Index(routes, route)] = err; err != nil {
+		failures[slices.Index(routes, route)] = err
+		if err != nil {
 			break
 		}
 	}

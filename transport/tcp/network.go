@@ -151,7 +151,8 @@ func (n *Network) Connect(peer []byte, secret handshake.Name) (transport.Remote,
 func (n *Network) release(l *link) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if l.users--; l.users == 0 {
+	l.users--
+	if l.users == 0 {
 		n.unused[l] = true
 		n.dropIfDeserted(l)
 	}

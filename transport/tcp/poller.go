@@ -33,7 +33,8 @@ func newPoller(bell transport.Bell) (_ *poller, err error) {
 		return fd
 	}
 	p.events, p.arrivals = own(unix.EpollCreate1(unix.EPOLL_CLOEXEC)), own(unix.EpollCreate1(unix.EPOLL_CLOEXEC))
-	if p.stopper = own(unix.Eventfd(0, unix.EFD_CLOEXEC)); err == nil {
+	p.stopper = own(unix.Eventfd(0, unix.EFD_CLOEXEC))
+	if err == nil {
 		err = register(p.events, p.stopper, unix.EPOLLIN)
 	}
 	if err != nil {

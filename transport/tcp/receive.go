@@ -147,7 +147,8 @@ func (s *stream) stage(n int) (bool, error) {
 	for s.end-s.start < n {
 		s.start, s.end = 0, copy(s.staging[:], s.staging[s.start:s.end])
 		got, err := s.read(s.staging[s.end:], nil)
-		if s.end += got; got == 0 {
+		s.end += got
+		if got == 0 {
 			return false, err
 		}
 	}

@@ -58,7 +58,8 @@ func (l *link) full() bool {
 func (l *link) Send(h transport.Header, s transport.Slot, n int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.enqueue(h, s, n); l.queued >= batchBytes {
+	l.enqueue(h, s, n)
+	if l.queued >= batchBytes {
 		l.flush()
 	}
 }
@@ -89,7 +90,8 @@ func (l *link) SendFrom(h transport.Header, s transport.Slot, from unsafe.Pointe
 }
 
 func (l *link) enqueue(h transport.Header, s transport.Slot, n int) {
-	if l.had += n; l.had >= turnBytes {
+	l.had += n
+	if l.had >= turnBytes {
 		l.filling, l.had = (l.filling+1)%l.network.streamsTo(l.address), 0
 	}
 	*prefixOf(s) = prefix{h, uint32(n), uint32(l.filling)}
@@ -154,7 +156,8 @@ func (l *link) write(p *pipe, parts [][]byte) int {
 func (l *link) batch() [][]byte {
 	l.parts = l.parts[:0]
 	for _, s := range l.queue[:min(len(l.queue), batchParts)] {
-		if l.parts = append(l.parts, onWire(s)); int(prefixOf(s).next) != l.writing {
+		l.parts = append(l.parts, onWire(s))
+		if int(prefixOf(s).next) != l.writing {
 			break
 		}
 	}

@@ -62,7 +62,8 @@ func TestALinkCostsNothingUntilUsedAndGoesWithItsPeer(t *testing.T) {
 	from, sender := a.Reach(t, b, handshake.Secret{1})
 	to, receiver := b.Reach(t, a, handshake.Secret{1})
 	before := descriptors()
-	if sender.Flush(); receiver.Inbound() {
+	sender.Flush()
+	if receiver.Inbound() {
 		t.Error("there is a stream already")
 	}
 	post(from, 8)
@@ -70,7 +71,8 @@ func TestALinkCostsNothingUntilUsedAndGoesWithItsPeer(t *testing.T) {
 	eventually(t, "one connection", func() bool { return descriptors() == before+2 })
 	a.Close()
 	eventually(t, "the stream's end", func() bool { return !to.Receive(new(transport.Frame)) && !receiver.Inbound() })
-	if receiver.Close(); len(b.Network.(*Network).links) != 0 {
+	receiver.Close()
+	if len(b.Network.(*Network).links) != 0 {
 		t.Error("the link was kept")
 	}
 }
@@ -147,7 +149,8 @@ func (s *trickle) read(first, second []byte) (int, error) {
 	if len(s.rest) == 0 {
 		return 0, io.EOF
 	}
-	if s.paused = !s.paused; s.paused {
+	s.paused = !s.paused
+	if s.paused {
 		return 0, nil
 	}
 	part := s.rest[:min(s.step, len(s.rest))]

@@ -42,7 +42,8 @@ var silence = sync.OnceFunc(func() { redis.SetLogger(silent{}) })
 func Open(address string) (*Board, error) {
 	prefix := ""
 	if !strings.Contains(address, "://") {
-		if address, prefix, _ = strings.Cut(address, "/"); prefix != "" {
+		address, prefix, _ = strings.Cut(address, "/")
+		if prefix != "" {
 			prefix += "/"
 		}
 		address = "redis://" + address
@@ -126,7 +127,8 @@ var ErrAbsent = errors.New("no notice")
 // Await returns the first notice that differs from the old one.
 func (b *Board) Await(ctx context.Context, key, old string) (notice string, err error) {
 	err = b.persist(ctx, func(ctx context.Context) (_ bool, err error) {
-		if notice, err = b.client.Get(ctx, b.prefix+key).Result(); errors.Is(err, redis.Nil) {
+		notice, err = b.client.Get(ctx, b.prefix+key).Result()
+		if errors.Is(err, redis.Nil) {
 			return false, nil
 		}
 		return notice != old, err

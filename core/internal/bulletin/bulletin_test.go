@@ -30,7 +30,8 @@ func TestCloseEndsAHandshakeThatGetsNoAnswer(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer conn.Close()
-	if cancel(); <-ended == nil {
+	cancel()
+	if <-ended == nil {
 		t.Error("there was a notice")
 	}
 	b.Close()

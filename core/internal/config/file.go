@@ -56,7 +56,8 @@ func parseFile(path, text string) (map[string]value, []Note, error) {
 	values := map[string]value{}
 	var notes []Note
 	for i, line := range strings.Split(text, "\n") {
-		if line = trim(line); line == "" || line[0] == '#' || line[0] == ';' {
+		line = trim(line)
+		if line == "" || line[0] == '#' || line[0] == ';' {
 			continue
 		}
 		place := fmt.Sprintf("%s:%d", path, i+1)

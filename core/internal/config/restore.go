@@ -22,7 +22,8 @@ func (s *Settings) RestorePlace() (string, error) {
 		return "", err
 	}
 	for line := range strings.SplitSeq(text, "\n") {
-		if line = trim(line); line != "" && line[0] != '#' {
+		line = trim(line)
+		if line != "" && line[0] != '#' {
 			return unquote(trim(uncommented(line))), nil
 		}
 	}

@@ -60,7 +60,8 @@ func gather(systemFile string) (map[string]value, []Note, error) {
 	env := environment()
 	given := map[string]value{}
 	for name, text := range env {
-		if text = unquote(text); isOurs(name) && text != "" {
+		text = unquote(text)
+		if isOurs(name) && text != "" {
 			given[name] = value{text: text}
 		}
 	}

@@ -117,7 +117,8 @@ func (p *process) openContacts(ctx context.Context, contacts []string, rank int,
 func (p *process) takeContact(public ID) (n *node, j *job, own *ownContact) {
 	for _, n = range p.allNodes() {
 		n.locked(func() {
-			if j = n.unusedContacts[public]; j != nil {
+			j = n.unusedContacts[public]
+			if j != nil {
 				own = j.rendezvous.contact
 				delete(n.unusedContacts, public)
 			}

@@ -83,7 +83,8 @@ func (g *Group) convene(
 	decided := func() bool {
 		if g.rank == ranks[0] && facts != len(g.overlay.log) {
 			facts = len(g.overlay.log)
-			if absent = slices.IndexFunc(ranks, func(rank int) bool { return g.overlay.marks[rank] != 0 }); absent >= 0 {
+			absent = slices.IndexFunc(ranks, func(rank int) bool { return g.overlay.marks[rank] != 0 })
+			if absent >= 0 {
 				g.adjourn(name, fault.New(fault.RankLost, "%s is gone, and cannot join", g.describe(ranks[absent])))
 			}
 		}
@@ -144,7 +145,8 @@ func (g *Group) chair(from int, text *wire.Text) {
 	case claim.GetRank() >= claim.GetSize() || int(claim.GetSize()) > len(g.seats):
 		return
 	default:
-		if m.asked[from] = append(m.asked[from], text.GetSerial()); m.claimOf[from] == nil {
+		m.asked[from] = append(m.asked[from], text.GetSerial())
+		if m.claimOf[from] == nil {
 			m.claimOf[from] = claim
 			m.admit(claim)
 		}
@@ -168,7 +170,8 @@ func (g *Group) announceOutcome(name handshake.Name, m *meeting) {
 			g.post(rank, &wire.Frame{Body: &wire.Frame_Answer{Answer: &wire.Text{Serial: serial, Text: text}}})
 		}
 	}
-	if clear(m.asked); !m.kept {
+	clear(m.asked)
+	if !m.kept {
 		m.kept = true
 		meetings := g.meetings // the timer must not keep the whole group alive
 		g.node.after(minutesKept, func() { delete(meetings, name) })

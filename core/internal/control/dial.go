@@ -91,7 +91,8 @@ func dialRoute(ctx context.Context, r route, creds *secretCredentials) (*client,
 	}
 	socket := fork.Conn(raw)
 	if err := handshake.CheckUser(raw, os.Geteuid()); err != nil {
-		if _ = socket.Close(); errors.Is(err, handshake.ErrOtherUser) {
+		_ = socket.Close()
+		if errors.Is(err, handshake.ErrOtherUser) {
 			return dialRoute(ctx, route{network: "tcp", address: r.otherUser}, creds)
 		}
 		return nil, err

@@ -172,7 +172,8 @@ func (g *Group) pose(q *question) (withdraw func()) {
 		g.lastSerial++
 		serial = g.lastSerial
 		g.questions[serial] = q
-		if g.progress(); !q.done {
+		g.progress()
+		if !q.done {
 			g.ask(serial, q)
 		}
 	})

@@ -116,7 +116,8 @@ func TestGivingUp(t *testing.T) {
 			wantError(t, err, fault.RankLost, "rank 1 (", "gave up")
 		case 1:
 			_, err := new(process).join(ctx, id, params(1, 3))
-			if wantError(t, err, fault.Aborted); !errors.Is(err, context.Canceled) || ctx.calls == 0 {
+			wantError(t, err, fault.Aborted)
+			if !errors.Is(err, context.Canceled) || ctx.calls == 0 {
 				t.Errorf("the cause is lost: %v", err)
 			}
 		default:
@@ -268,7 +269,8 @@ func TestAwaitSpendsItsBudgetButNotOnASuspension(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		start, budget, calls := time.Now(), 300*time.Second, 0
 		err := new(node).await(t.Context(), &event{}, &budget, func() bool {
-			if calls++; calls == 5 {
+			calls++
+			if calls == 5 {
 				time.Sleep(time.Hour)
 			}
 			return false

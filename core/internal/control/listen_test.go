@@ -114,7 +114,8 @@ func TestALinkNeedsEachCommunicatorsSecret(t *testing.T) {
 	if !eventually(func() (posted bool) {
 		inspect(homes[1], func(n *node) {
 			l := n.linkTo(g.endpoint(0).node, 0)
-			if posted = l != nil; !posted {
+			posted = l != nil
+			if !posted {
 				return
 			}
 			wrongSecret, wrongWay := prove(handshake.Secret{1}, l.ourToken), prove(g.job.secret, l.theirToken)
@@ -152,7 +153,8 @@ func TestAnAbsenceWithoutProofIsChecked(t *testing.T) {
 	id := mustID(t, homes[0])
 	each(2, func(rank int) {
 		p, heard := params(rank, 2), &transcript{}
-		if p.Handler = heard; rank == 1 {
+		p.Handler = heard
+		if rank == 1 {
 			v := &visit{Params: p, node: homes[1].nodes[options{}], job: &job{secret: id.random()},
 				Meeting: &Meeting{at: id.endpoint()}}
 			v.budget = patience

@@ -61,7 +61,8 @@ func (p *process) withNode(settings config.Settings, f func(*node)) error {
 			p.nodes[o] = n
 		}
 		n.locked(func() {
-			if called = !n.stopping(); called {
+			called = !n.stopping()
+			if called {
 				f(n)
 			}
 		})
@@ -142,10 +143,12 @@ func startNode(o options, adjust func(*endpoint)) (*node, error) {
 	}
 	// Without TCP the node advertises no address, and still serves this host.
 	remote, address, err := o.Sockets.Listen()
-	if n.self.Address = address; adjust != nil {
+	n.self.Address = address
+	if adjust != nil {
 		adjust(&n.self)
 	}
-	if n.serve(local); err == nil {
+	n.serve(local)
+	if err == nil {
 		n.serve(handshake.NewGate(remote))
 	}
 	return n, nil

@@ -152,7 +152,8 @@ func TestEveryFarewellArrives(t *testing.T) {
 func TestSurvivorsLearnOfEveryEnd(t *testing.T) {
 	forManyWorlds(t, func(w *world) error {
 		survivors := w.play(true, func(a *actor) {
-			if a.killed = w.random.IntN(3) > 0; !a.killed {
+			a.killed = w.random.IntN(3) > 0
+			if !a.killed {
 				a.leave([]byte{1})
 			}
 		})

@@ -68,7 +68,8 @@ func (n *node) connect(p *peer, delay time.Duration) {
 			if p.link == nil {
 				j, at = n.whoNeeds(p)
 			}
-			if p.dialing = j != nil; !p.dialing {
+			p.dialing = j != nil
+			if !p.dialing {
 				n.sweepSoon()
 			}
 		})
@@ -77,7 +78,8 @@ func (n *node) connect(p *peer, delay time.Duration) {
 		}
 		err := n.dialPeer(p, j, at)
 		stopped, refused := errors.Is(err, errNoListener), errors.Is(err, handshake.ErrRefused)
-		if delay = min(2*delay+time.Millisecond, time.Second); err == nil || stopped || refused {
+		delay = min(2*delay+time.Millisecond, time.Second)
+		if err == nil || stopped || refused {
 			delay = 0
 		}
 		n.locked(func() {
@@ -205,7 +207,8 @@ func (n *node) watch(timeout time.Duration) {
 	if timeout <= 0 || n.pulse != nil && n.interval <= interval {
 		return
 	}
-	if n.interval = interval; n.pulse == nil {
+	n.interval = interval
+	if n.pulse == nil {
 		n.pulse = n.after(interval, n.beat)
 	} else {
 		n.pulse.Reset(interval)

@@ -94,7 +94,8 @@ func startChild(t testing.TB, rank int) *child {
 	}()
 	t.Cleanup(func() {
 		c.signal(syscall.SIGKILL)
-		if <-c.ended; stderr.Len() > 0 {
+		<-c.ended
+		if stderr.Len() > 0 {
 			t.Errorf("rank %d wrote to stderr:\n%s", rank, &stderr)
 		}
 	})

@@ -316,7 +316,8 @@ func (g *Group) callHandler() {
 			h    Handler
 		)
 		g.node.locked(func() {
-			if g.calling = len(g.calls) > 0; g.calling {
+			g.calling = len(g.calls) > 0
+			if g.calling {
 				next, h, g.calls = g.calls[0], g.handler, g.calls[1:]
 			} else {
 				g.calls = nil

@@ -101,7 +101,8 @@ func (s service) Join(stream wire.Control_JoinServer) (err error) {
 		outcome *wire.Outcome
 	)
 	n.locked(func() {
-		if j = n.jobs[callerOf(stream.Context()).proved]; j == nil || j.rendezvous == nil {
+		j = n.jobs[callerOf(stream.Context()).proved]
+		if j == nil || j.rendezvous == nil {
 			outcome = refusal(tooLate(j, claim))
 			return
 		}

@@ -113,7 +113,8 @@ func (b *booking) try(ctx context.Context, limit time.Duration) (*wire.Reservati
 	ctx, cancel := clock.WithTimeout(ctx, min(handshake.Timeout, limit))
 	defer cancel()
 	c, err := b.dial(ctx)
-	if b.refusals++; !errors.Is(err, handshake.ErrRefused) {
+	b.refusals++
+	if !errors.Is(err, handshake.ErrRefused) {
 		b.refusals = 0
 	}
 	if b.refusals > 3 { // a server that is just stopping hangs up too

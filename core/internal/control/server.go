@@ -164,7 +164,8 @@ func (n *node) vacate(j *job) {
 	}
 	r := d.byJob[j]
 	r.expiry.Stop()
-	if delete(d.byJob, j); d.open[r.name] == r {
+	delete(d.byJob, j)
+	if d.open[r.name] == r {
 		delete(d.open, r.name)
 	}
 	if j.rendezvous.outcome == nil {

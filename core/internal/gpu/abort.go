@@ -27,7 +27,8 @@ func (c *Comm) Abort(gone func(rank int) bool) {
 	if c.params.Board != nil {
 		c.board.header().bell.ring()
 	}
-	if c.relay.release(); c.peers != nil {
+	c.relay.release()
+	if c.peers != nil {
 		c.peers.Stop(gone, exitGrace, kernels.Longest)
 	}
 	if len(c.captured) == 0 && !slices.ContainsFunc(c.live, (*op).unfinished) { // Peers may be finishing its last call.

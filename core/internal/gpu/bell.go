@@ -68,7 +68,8 @@ func (p *pause) waitOn(c *Comm, idle func() bool) error {
 	defer c.leave()
 	limit := longestDoze
 	if left, ok := clock.Remaining(p.ctx); ok {
-		if limit = min(limit, left); limit <= 0 {
+		limit = min(limit, left)
+		if limit <= 0 {
 			return context.DeadlineExceeded
 		}
 	}

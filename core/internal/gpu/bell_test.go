@@ -26,13 +26,15 @@ func TestAHostSleepsUntilItsPeerCalls(t *testing.T) {
 					if r.rank == 0 {
 						ticket := r.start(v.sum())
 						err := ticket.Wait(ctx)
-						if close(woken); (err == nil) != (ending == "call") {
+						close(woken)
+						if (err == nil) != (ending == "call") {
 							t.Errorf("the wait gave %v", err)
 						}
 						_ = ticket.Wait(t.Context())
 						return
 					}
-					switch w.eventually("rank 0 sleeps", r.asleep); ending {
+					w.eventually("rank 0 sleeps", r.asleep)
+					switch ending {
 					case "abort":
 						r.fail(fault.New(fault.Aborted, "stop"))
 						return

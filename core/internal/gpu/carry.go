@@ -28,7 +28,8 @@ func (t *transfer) carry(i int) (err error) {
 		}
 		return t.carryData(p)
 	}
-	if err = run(i); err == nil && i == 0 && t.mayDiffer() {
+	err = run(i)
+	if err == nil && i == 0 && t.mayDiffer() {
 		err = t.compareLengths()
 	}
 	for extra := t.parts; err == nil && i == t.parts-1 && extra < t.mostParts; extra++ {
@@ -38,7 +39,8 @@ func (t *transfer) carry(i int) (err error) {
 }
 
 func (t *transfer) carryData(p *part) error {
-	if p.Course = t.course; t.course != nil {
+	p.Course = t.course
+	if t.course != nil {
 		t.course.Parts, t.course.Seq = t.parts, t.record.Seq
 		if j := t.journey; j != nil {
 			t.course.Parts, t.course.Via = j.stretches, map[bool]string{false: "rails, ", true: "chains, "}[j.chains != nil]

@@ -129,7 +129,8 @@ func (pr *process) newComm(p Params) *Comm {
 	}
 	for rank := range p.Size {
 		local := rank == p.Rank || p.Local(rank)
-		if c.hasLocalPeer = c.hasLocalPeer || local && rank != p.Rank; local && p.Board != nil {
+		c.hasLocalPeer = c.hasLocalPeer || local && rank != p.Rank
+		if local && p.Board != nil {
 			c.local |= 1 << rank
 		}
 	}

@@ -111,7 +111,8 @@ func (p *process) acquire(locate func(cuda.Driver) (int, error)) (*device, error
 func (p *process) release(d *device, users int) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if d.users -= users; d.users > 0 {
+	d.users -= users
+	if d.users > 0 {
 		return false
 	}
 	delete(p.devices, d.ordinal)

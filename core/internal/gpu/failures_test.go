@@ -183,7 +183,8 @@ func TestAbortWaitsForARunningKernel(t *testing.T) {
 			active.Store(0)
 		}
 		start := time.Now()
-		if ranks[0].Finish(ranks[0].stream); time.Since(start) > kernels.Longest/2 {
+		ranks[0].Finish(ranks[0].stream)
+		if time.Since(start) > kernels.Longest/2 {
 			t.Error("only the time limit released the stream")
 		}
 		ranks[1].failAlone(errStop)
@@ -242,7 +243,8 @@ func TestDeathAtAnyMoment(t *testing.T) {
 				for i := int32(0); r.failure.Err() == nil; i++ {
 					r.Do(r.stream, func() { v.fill(i) })
 					err := r.tryRun(v.sum())
-					if r.Finish(r.stream); err == nil && r.failure.Err() == nil && r.rank != 2 {
+					r.Finish(r.stream)
+					if err == nil && r.failure.Err() == nil && r.rank != 2 {
 						v.is(t, 3*i)
 					}
 				}

@@ -41,7 +41,8 @@ func tieStreams(requests []Request) (ties []tie) {
 	for _, r := range requests {
 		first := requests[slices.IndexFunc(requests, func(other Request) bool { return other.Comm == r.Comm })].Call
 		if t := (tie{Request{Comm: r.Comm, Call: first}, cuda.Stream(r.Call.Stream), cuda.Stream(first.Stream)}); t.from != t.to {
-			if r.Call.Stream = first.Stream; !slices.Contains(ties, t) {
+			r.Call.Stream = first.Stream
+			if !slices.Contains(ties, t) {
 				ties = append(ties, t)
 			}
 		}

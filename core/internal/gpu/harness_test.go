@@ -139,7 +139,8 @@ func (r *rank) kill() {
 }
 
 func (w *world) must(err error) {
-	if w.Helper(); err != nil {
+	w.Helper()
+	if err != nil {
 		w.Errorf("unexpected error: %v", err)
 	}
 }
@@ -178,7 +179,8 @@ func (w *world) eventually(what string, condition func() bool) {
 // still checks that a condition holds for a while.
 func (w *world) still(what string, condition func() bool) {
 	w.Helper()
-	if time.Sleep(30 * time.Millisecond); !condition() {
+	time.Sleep(30 * time.Millisecond)
+	if !condition() {
 		w.Errorf("it should still be true that %s", what)
 	}
 }
@@ -198,7 +200,8 @@ func (w *world) wantError(err error, code fault.Code, parts ...string) {
 
 func (r *rank) requests(calls []*call.Call) (requests []Request) {
 	for _, c := range calls {
-		if c.CUDA = true; c.Stream == 0 {
+		c.CUDA = true
+		if c.Stream == 0 {
 			c.Stream = uintptr(r.stream)
 		}
 		requests = append(requests, Request{Comm: r.Comm, Call: c})

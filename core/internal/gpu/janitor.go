@@ -86,7 +86,8 @@ func (d *device) sweep(checkExports bool) (freed, checks int, err error) {
 		garbage = c.tendYard() || garbage
 		garbage = c.imports.sweep(c) > 0 || c.finished() || c.tenant != nil && c.tenant.HasGarbage() || garbage
 	}
-	if d.vainSweeps++; !waits || calls != d.sweptCalls {
+	d.vainSweeps++
+	if !waits || calls != d.sweptCalls {
 		d.vainSweeps, d.sweptCalls = 0, calls
 	}
 	d.advance(false)

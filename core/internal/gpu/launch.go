@@ -31,7 +31,8 @@ func (d *device) launch(o *op, stream cuda.Stream) (bool, error) {
 	if err := d.plan.build(&c.board, members); err != nil {
 		return false, err
 	}
-	if o.checked = true; !due {
+	o.checked = true
+	if !due {
 		return false, nil
 	}
 	if stagers := c.stagers(&d.plan); stagers != 0 {

@@ -26,7 +26,8 @@ func (c *Comm) launchMoves(d *device, stream cuda.Stream, of *call.Signature, mo
 		}
 		kernel := kernels.Copy
 		if m.sources > 1 {
-			if kernel = b.work.Accumulation(of.Type, of.Op); m.rounded {
+			kernel = b.work.Accumulation(of.Type, of.Op)
+			if m.rounded {
 				b.work.Widening = 0
 			}
 		}

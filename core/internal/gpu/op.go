@@ -128,10 +128,12 @@ func (c *Comm) reap() {
 
 // recycle needs both locks.
 func (c *Comm) recycle(o *op) {
-	if c.mailUsed &^= o.mailbox; o.times != nil {
+	c.mailUsed &^= o.mailbox
+	if o.times != nil {
 		*o.times = o.stamped()
 	}
-	if o.value++; o.value < math.MaxUint32 { // Flags cannot wrap around, so a worn slot retires.
+	o.value++
+	if o.value < math.MaxUint32 { // Flags cannot wrap around, so a worn slot retires.
 		c.free = append(c.free, o)
 	}
 }

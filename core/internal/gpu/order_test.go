@@ -27,7 +27,8 @@ func TestHostsDoNotWait(t *testing.T) {
 		}
 	})
 	for i, r := range ranks {
-		if resume[i](); r.Waits() != 0 {
+		resume[i]()
+		if r.Waits() != 0 {
 			t.Errorf("rank %d waited for the GPU", i)
 		}
 	}

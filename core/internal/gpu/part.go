@@ -68,7 +68,8 @@ func (k *cutting) part(i int, buffer pinned) *part {
 					copies = append(copies, next)
 				}
 			}
-			if used, p.Length = used+count*size, max(p.Length, count); whole.List != nil {
+			used, p.Length = used+count*size, max(p.Length, count)
+			if whole.List != nil {
 				s.List = append(s.List, here)
 			} else if b == 0 {
 				s.First = here

@@ -91,7 +91,8 @@ func (e *event) await(ctx context.Context, busy *atomic.Bool) error {
 	e.mu.Unlock()
 	limit := askWithin
 	if left, ok := clock.Remaining(ctx); ok {
-		if limit = min(limit, left); limit <= 0 {
+		limit = min(limit, left)
+		if limit <= 0 {
 			return context.DeadlineExceeded
 		}
 	}

@@ -48,7 +48,8 @@ func (c *Comm) startPeers() (uint32, error) {
 	var gpus [][16]byte
 	near := c.local
 	for rank := range c.params.Size {
-		if gpus = append(gpus, c.board.header().ranks[rank].gpu); gpus[rank] != d.properties.UUID {
+		gpus = append(gpus, c.board.header().ranks[rank].gpu)
+		if gpus[rank] != d.properties.UUID {
 			near &^= 1 << rank
 		}
 	}
@@ -90,7 +91,8 @@ func (c *Comm) fly(s *session, it *item) (err error) {
 		return c.params.Err()
 	}
 	if f.seq == 0 {
-		if f.seq, err = c.peers.Post(&it.Call, captured); f.seq == 0 || err != nil {
+		f.seq, err = c.peers.Post(&it.Call, captured)
+		if f.seq == 0 || err != nil {
 			return err
 		}
 		c.mu.Lock()
@@ -134,7 +136,8 @@ func (c *Comm) fly(s *session, it *item) (err error) {
 		s.leave()
 		err = c.peers.Finish()
 	}
-	if f.launched = err == nil; err != nil {
+	f.launched = err == nil
+	if err != nil {
 		return err
 	}
 	return f.graph.end(d, f.stream)

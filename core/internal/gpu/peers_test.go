@@ -59,7 +59,8 @@ func (b *box) start() *box {
 	b.Helper()
 	b.each(b.ranks, func(r *rank) {
 		r.run(&call.Call{Signature: call.Signature{Kind: call.Barrier}})
-		if r.Finish(r.stream); r.relay != nil || r.peers == nil {
+		r.Finish(r.stream)
+		if r.relay != nil || r.peers == nil {
 			b.Errorf("rank %d went another way: %v", r.rank, b.logs.All())
 		}
 	})
@@ -184,7 +185,8 @@ func TestAFusedOneShotAtEveryRankCount(t *testing.T) {
 				s.Kind = call.AllReduce
 				trials = append(trials, newTrial(rng, b.ranks, shape{Signature: s, inPlace: i == 1}))
 			}
-			if b.playAll(b.ranks, trials); b.launches("fused", true) != size*len(trials) {
+			b.playAll(b.ranks, trials)
+			if b.launches("fused", true) != size*len(trials) {
 				t.Error("the steps were not fused")
 			}
 		})
@@ -467,7 +469,8 @@ func TestAGraphThatOutlivesItsPeers(t *testing.T) {
 		defer graph.Destroy()
 		r.Close()
 		graph.Replay(r.stream)
-		if r.expect(v, 2); r.rank == 0 {
+		r.expect(v, 2)
+		if r.rank == 0 {
 			graph.Replay(r.stream)
 			r.Do(r.stream, func() { t.Error("work ran behind a replay that had no peer") })
 			b.eventually("the context is faulted", r.Faulted)

@@ -34,7 +34,8 @@ func (c *Comm) post(s *session, it *item) error {
 	if o == nil {
 		return err
 	}
-	if it.ref = o.ref(); it.span != nil {
+	it.ref = o.ref()
+	if it.span != nil {
 		c.witnessOp(o, it.span)
 	}
 	if c.mayBounce(o, it) {
@@ -116,7 +117,8 @@ func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
 	e.Record, e.buffers, e.factor, e.id, e.value = *record, it.buffers, it.Scale, c.ids, o.value
 	e.captured, e.behind, e.behindOther = graph != nil, behind, behindOther
 	e.flown = c.flown()
-	if e.traced = it.span != nil && graph == nil; e.traced {
+	e.traced = it.span != nil && graph == nil
+	if e.traced {
 		o.times, o.cell.stamp = new(stamped), kernels.Stamp{}
 	}
 	e.leader.Store(0)

@@ -27,7 +27,8 @@ func (d *device) advance(user bool) (moved bool) {
 	for _, o := range d.pending {
 		stream := d.side
 		if o.capture != nil {
-			if stream = o.stream; !o.comm.released.Load() && (!user || o.capture.thread != unix.Gettid()) {
+			stream = o.stream
+			if !o.comm.released.Load() && (!user || o.capture.thread != unix.Gettid()) {
 				continue
 			}
 		}
@@ -52,7 +53,8 @@ func (d *device) advanceInBackground() {
 		if d.advance(false) {
 			pause.reset()
 		}
-		if d.advancing = d.hasEagerSteps(); !d.advancing {
+		d.advancing = d.hasEagerSteps()
+		if !d.advancing {
 			return
 		}
 		c := d.idleOn()
@@ -91,7 +93,8 @@ func (d *device) settle(o *op) {
 	if p := d.poolOf(o); p.holder == o {
 		p.holder = nil
 	}
-	if o.pending = false; o.handedOver.Swap(false) {
+	o.pending = false
+	if o.handedOver.Swap(false) {
 		d.settling.signal()
 	}
 }

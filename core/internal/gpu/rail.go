@@ -218,7 +218,8 @@ func (s *stretch) pack() (moves []move) {
 
 // cross lays out the rail's call in pinned memory.
 func (s *stretch) cross(p *part, buffer pinned) {
-	if p.Length = s.share; s.Kind == call.AllToAll {
+	p.Length = s.share
+	if s.Kind == call.AllToAll {
 		p.Length *= s.each
 	}
 	side := func(onGPU cuda.Ptr, at, size int, split bool) (side call.Side, copies []transit) {
@@ -276,7 +277,8 @@ func (j *journey) part(i int, buffer pinned) *part {
 		p.before = s.deal()
 	}
 	if s, ok := j.stretch(i - toPack); ok {
-		if s.cross(p, buffer); !climbs {
+		s.cross(p, buffer)
+		if !climbs {
 			p.before = append(p.before, s.pack()...)
 		}
 	}

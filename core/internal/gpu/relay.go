@@ -121,7 +121,8 @@ func (r *relay) dispose(d *device) {
 		return
 	}
 	r.pins.free(d)
-	if r.yard.dispose(d); r.tail != 0 {
+	r.yard.dispose(d)
+	if r.tail != 0 {
 		_ = d.DestroyEvent(r.tail)
 	}
 }

@@ -37,7 +37,8 @@ func randomShape(rng *rand.Rand, ranks, longest int) shape {
 		s.Root = int32(rng.IntN(ranks))
 	}
 	for call.Reduces(s.Kind) {
-		if s.Op = reduce.Op(rng.IntN(int(reduce.NumOps))); reduce.Defined(s.Type, s.Op) {
+		s.Op = reduce.Op(rng.IntN(int(reduce.NumOps)))
+		if reduce.Defined(s.Type, s.Op) {
 			break
 		}
 	}
@@ -79,7 +80,8 @@ func (s shape) layout(rng *rand.Rand, rank, ranks int, length func(from, to int)
 func (s shape) lengths(rng *rand.Rand, ranks int) func(from, to int) int {
 	counts := make([]int, ranks*ranks)
 	for i := range counts {
-		if counts[i] = int(s.Count); s.uneven {
+		counts[i] = int(s.Count)
+		if s.uneven {
 			counts[i] = rng.IntN(counts[i]+1) * min(rng.IntN(5), 1)
 		}
 	}
@@ -121,13 +123,15 @@ func newTrial(rng *rand.Rand, ranks []*rank, s shape) *trial {
 		}
 		c := &call.Call{Signature: s.Signature, In: side(ins[i], call.SplitsInput(s.Kind)),
 			Out: side(outs[i], call.SplitsOutput(s.Kind))}
-		if c.Count = int64(length(i, i) / size); c.In.List != nil || c.Out.List != nil {
+		c.Count = int64(length(i, i) / size)
+		if c.In.List != nil || c.Out.List != nil {
 			c.Count = call.Uneven
 		}
 		if s.Op == reduce.PreMulSum {
 			copy(image[end:], reducetest.Random(rng, s.Type, 1))
 			scales[i], _ = reduce.ScaleBits(s.Type, s.Type, unsafe.Pointer(&image[end]))
-			if c.Scale = scales[i]; rng.IntN(2) == 0 {
+			c.Scale = scales[i]
+			if rng.IntN(2) == 0 {
 				c.Scale, c.ScaleAddr = 0, unsafe.Pointer(&memory[end])
 			}
 		}

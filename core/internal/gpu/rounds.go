@@ -54,7 +54,8 @@ func (p piece) places(yield func(*place, cuda.Ptr) bool) {
 		}
 		var region cuda.Ptr
 		if p.all[i].staged(p.stagers) {
-			if region = next; i < p.sources || p.action == swaps {
+			region = next
+			if i < p.sources || p.action == swaps {
 				next += cuda.Ptr(align.Up(p.length, regionAlignment))
 			}
 		}
@@ -89,7 +90,8 @@ func (p *plan) pieces(at *cursor, r round) iter.Seq[piece] {
 				used := regions * align.Up(next.length, regionAlignment)
 				r.memory, r.bytes = r.memory+cuda.Ptr(used), r.bytes-used
 			}
-			if at.offset += next.length; at.offset == j.bytes {
+			at.offset += next.length
+			if at.offset == j.bytes {
 				*at = cursor{job: at.job + 1}
 			}
 			if next.length == 0 || !yield(next) {

@@ -36,7 +36,8 @@ func (d *device) poolOf(o *op) *pool {
 func (p *pool) allocate(d *device, bytes int) (err error) {
 	const least = 2 << 20
 	for p.addr == 0 {
-		if p.addr, err = d.Alloc(bytes); err != nil && bytes <= least {
+		p.addr, err = d.Alloc(bytes)
+		if err != nil && bytes <= least {
 			return fault.Wrap(fault.CUDA, err, "no GPU memory is left to stage a call in")
 		}
 		p.bytes, bytes = bytes, bytes/2
@@ -176,7 +177,8 @@ func (d *device) serve(o *op) (bool, error) {
 	}
 	last := o.fill.job == len(d.plan.jobs)
 	for n := range o.stagersOf(members) {
-		if d.wait(c.flags(n)+filledAt, o.steps); last {
+		d.wait(c.flags(n)+filledAt, o.steps)
+		if last {
 			d.write(c.flags(n)+filledAt, 0)
 			d.write(c.flags(n)+servedAt, 0)
 		}
@@ -248,7 +250,8 @@ func (d *device) stage(o *op) (bool, error) {
 	if err := d.raiseFlags(o, stream); err != nil {
 		return false, err
 	}
-	if o.entry.steps.Store(o.steps); last {
+	o.entry.steps.Store(o.steps)
+	if last {
 		d.settle(o)
 	}
 	return true, nil
@@ -260,7 +263,8 @@ func (d *device) copyRound(o *op, at *cursor, r round, fill bool) {
 		i := 0
 		for place, region := range piece.places {
 			own, isSource := place.addr+cuda.Ptr(piece.offset), i < piece.sources
-			switch i++; {
+			i++
+			switch {
 			case region == 0 || place.member != o.name || isSource != fill:
 			case fill:
 				d.batch.add(kernels.Copy, piece.length, 1, own, region)

@@ -38,7 +38,8 @@ func (c *Comm) witnessOp(o *op, span *trace.Span) {
 		seen.over, seen.err = r.outcome()
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		if seen.begun = r.current() == nil; !seen.begun && !c.freed {
+		seen.begun = r.current() == nil
+		if !seen.begun && !c.freed {
 			seen.begun, *kept = c.board.ready(o.name), o.stamped()
 		}
 		seen.stamps, seen.stamper = []kernels.Times{kept.Times}, kept.leader
@@ -95,7 +96,8 @@ func (c *Comm) witnessFlight(f flight, span *trace.Span, chosen peer.Choice, roo
 		seen := sighting{Choice: choice, stamps: times, stamper: c.params.Rank}
 		seen.over, seen.err = f.outcome()
 		way := stamps[0].Way.Load()
-		if seen.begun = way != 0; way == kernels.InPlace {
+		seen.begun = way != 0
+		if way == kernels.InPlace {
 			seen.Algorithm, seen.Protocol = "in place", trace.Simple
 		}
 		for i := range stamps {

@@ -135,7 +135,8 @@ func (t *transfer) enqueue(s cuda.Stream, hold kernels.Hold) (err error) {
 			d.wait(served, 1)
 			d.write(served, 0)
 		}
-		if err = d.flush(s); err == nil && previous != nil {
+		err = d.flush(s)
+		if err == nil && previous != nil {
 			err = t.comm.drain(d, s, previous)
 		}
 		previous = next
@@ -273,7 +274,8 @@ func (t *transfer) borrow() (err error) {
 func (t *transfer) settle() {
 	err := t.inSession(func() error { return t.device.Record(t.device.side, t.event, false) })
 	for pause, start, done := newPause(context.Background()), clock.Now(), false; err == nil; _ = pause.wait() {
-		if done, err = t.reached(); done || t.comm.aborted.Load() && clock.Since(start) > kernels.Longest {
+		done, err = t.reached()
+		if done || t.comm.aborted.Load() && clock.Since(start) > kernels.Longest {
 			break
 		}
 	}
@@ -313,12 +315,14 @@ func (t *transfer) await(done func() (bool, error)) error {
 
 func (t *transfer) end() {
 	c, d := t.comm, t.device
-	if t.course.End(t.err); t.err != nil {
+	t.course.End(t.err)
+	if t.err != nil {
 		c.params.Fail(t.err)
 	}
 	if !t.enqueued {
 		_ = t.inSession(func() error { // it fails only as the process exits
-			if d.relaying--; t.borrowed.memory != nil && t.err == nil {
+			d.relaying--
+			if t.borrowed.memory != nil && t.err == nil {
 				c.relay.giveBack(t.borrowed)
 			}
 			return d.DestroyEvent(t.event)

@@ -68,7 +68,8 @@ func (o *op) awaitReady(members []name) bool {
 	c := o.comm
 	for pause := newPause(context.Background()); ; _ = pause.wait() { // Its context never ends.
 		ready := c.board.allReady(members)
-		if c.streamsKeepUp = clock.Since(o.dueSince) < keepUpWithin; ready || !c.streamsKeepUp {
+		c.streamsKeepUp = clock.Since(o.dueSince) < keepUpWithin
+		if ready || !c.streamsKeepUp {
 			return ready
 		}
 	}

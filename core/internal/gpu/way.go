@@ -62,7 +62,8 @@ func (c *Comm) choose(first *call.Call, waited time.Duration) (err error) {
 	if c.params.Board != nil {
 		settled := &c.board.header().way
 		settled.CompareAndSwap(undecided, c.judgeWay(call.PointToPoint(first.Kind) && waited >= FirstMessageWait))
-		if way = settled.Load(); way == byPeers {
+		way = settled.Load()
+		if way == byPeers {
 			way, err = c.startPeers()
 		}
 	}
@@ -73,7 +74,8 @@ func (c *Comm) choose(first *call.Call, waited time.Duration) (err error) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.first = nil; way == byRelay && c.relay == nil {
+	c.first = nil
+	if way == byRelay && c.relay == nil {
 		c.relay = new(relay)
 	}
 	if way != byRelay && c.near != 1<<c.params.Rank {

@@ -65,7 +65,8 @@ func (c *Comm) follow(span *trace.Span, ordered bool, look func() sighting) {
 	if all.closed {
 		return
 	}
-	if all.open = append(all.open, &witness{look: look, ordered: ordered, call: span.Hold()}); !all.polling {
+	all.open = append(all.open, &witness{look: look, ordered: ordered, call: span.Hold()})
+	if !all.polling {
 		all.polling = true
 		fault.Go(c.params.Fail, all.poll)
 	}

@@ -114,7 +114,8 @@ func (t *transfer) openRails() error {
 	for rail := range each {
 		o.chains = append(o.chains, o.berths[0].chains[rail][:each])
 	}
-	if o.service.Store(int32(o.offer)); o.offer > noService {
+	o.service.Store(int32(o.offer))
+	if o.offer > noService {
 		c.params.Log.Info("large CUDA calls go by rail", zap.Int("rails", each), zap.Bool("PXN", o.offer == fullService))
 		c.params.Log.Named("GRAPH").Info(fmt.Sprintf("chain of rail %d, from rank %d: %v", o.place, o.first, o.chains[o.place]))
 	}
@@ -144,7 +145,8 @@ func (o *opening) allocate() error {
 		facts = append(facts, o.berths[i].Facts)
 	}
 	farthest, chains, err := peer.Rails(c.params.TopologyFile, facts, o.first)
-	if own.chains = chains; err != nil {
+	own.chains = chains
+	if err != nil {
 		c.params.Log.Named("GRAPH").Info("no rails: " + err.Error())
 		o.offer = noService
 		return nil
@@ -230,7 +232,8 @@ func (o *opening) onGPU(enqueue func() error) error {
 		return err
 	}
 	return o.await(func() (done bool, err error) {
-		if done, err = o.reached(); !done && err == nil && clock.Since(start) > peer.SelfTestLimit {
+		done, err = o.reached()
+		if !done && err == nil && clock.Since(start) > peer.SelfTestLimit {
 			err = peer.NoEnd(o.comm.params.Rank)
 		}
 		return done, err
@@ -256,7 +259,8 @@ func (y *yard) retire() {
 	for _, theirs := range y.visited {
 		theirs.visitors--
 	}
-	if y.visited = nil; y.own != nil {
+	y.visited = nil
+	if y.own != nil {
 		delete(openArenas.at, y.own.addr)
 	}
 }
@@ -272,7 +276,8 @@ func (y *yard) dispose(d *device) {
 	for _, addr := range y.mapped {
 		_ = d.Unimport(addr)
 	}
-	if y.mapped = nil; y.own != nil {
+	y.mapped = nil
+	if y.own != nil {
 		_ = d.Free(y.own.addr)
 		y.own = nil
 	}

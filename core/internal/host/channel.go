@@ -89,7 +89,8 @@ func (ch *channel) affords(account, cost int) bool {
 
 func (ch *channel) send(h *header, slot transport.Slot, n int) {
 	h.channel = ch.remote
-	if ch.port.link.Send(h.wire(), slot, n); ch.port.remote != nil {
+	ch.port.link.Send(h.wire(), slot, n)
+	if ch.port.remote != nil {
 		ch.sentRemotely(h)
 	}
 }
@@ -102,7 +103,8 @@ func (ch *channel) sendFrom(h *header, slot transport.Slot, from unsafe.Pointer,
 }
 
 func (ch *channel) sentRemotely(h *header) {
-	if ch.comm.engine.sentOn(ch.port); h.frame != frameCredit {
+	ch.comm.engine.sentOn(ch.port)
+	if h.frame != frameCredit {
 		ch.lastSent = ch.port.sent
 	}
 }

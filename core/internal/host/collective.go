@@ -83,7 +83,8 @@ func (c *Comm) cutIntoTiles(t *Task) {
 	if shape := c.planner.ChooseFor(t.Team, &part); shape != c.shape {
 		c.shape, c.program, c.number = shape, c.programFor(shape), shape.Number()
 	}
-	if c.inSize = c.size; c.shape.Summed {
+	c.inSize = c.size
+	if c.shape.Summed {
 		c.inSize = c.wideSize
 	}
 	c.header = header{count: t.Count, root: t.Root, kind: t.Kind, typ: t.Type, op: t.Op}
@@ -143,7 +144,8 @@ func (c *Comm) advanceCollective() (moved bool) {
 			l.scratch, c.engine.scratches = nil, append(c.engine.scratches, l.scratch)
 		}
 	}
-	if c.completed++; c.task.since != 0 {
+	c.completed++
+	if c.task.since != 0 {
 		c.noteLead()
 	}
 	c.task, c.history[c.completed%historySize] = nil, c.task.Signature
@@ -180,7 +182,8 @@ func (c *Comm) advanceLane(l *lane) (moved bool) {
 		}
 		moved, l.checked = true, 0
 	}
-	if l.step, l.tile = 0, l.tile+len(c.lanes); l.tile >= c.tiles {
+	l.step, l.tile = 0, l.tile+len(c.lanes)
+	if l.tile >= c.tiles {
 		c.running--
 	}
 	return true
@@ -307,7 +310,8 @@ func (c *Comm) findRoom(l *lane, s *step, bytes int) bool {
 			continue
 		}
 		var ok bool
-		if c.slots[i], ok = to.port.link.Reserve(bytes); !ok {
+		c.slots[i], ok = to.port.link.Reserve(bytes)
+		if !ok {
 			c.lacksRoom = true
 			for j, earlier := range s.sends[:i] {
 				if !earlier.answerable(l, bytes) {

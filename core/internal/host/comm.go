@@ -228,7 +228,8 @@ func (c *Comm) submit(t *Task) {
 	default:
 		c.issued++
 		record.Seq = c.issued
-		if c.collectives.push(t); !t.small() {
+		c.collectives.push(t)
+		if !t.small() {
 			t.since = uptime()
 		}
 	}
@@ -245,7 +246,8 @@ func (c *Comm) finish(t *Task, err error) {
 		call.UnpackOutputs(t.Views)
 	}
 	c.unfinished--
-	if t.err = err; t.Course != nil {
+	t.err = err
+	if t.Course != nil {
 		t.Course.Leave(err)
 		t.Course = nil
 	}

@@ -85,7 +85,8 @@ func (e *Engine) drive(ctx context.Context, tasks []*Task) error {
 	defer d.leave(tasks...)
 	for _, t := range tasks {
 		if t.comm.engine == e {
-			if t.waiters++; !t.submitted {
+			t.waiters++
+			if !t.submitted {
 				t.comm.submit(t)
 			}
 		}
@@ -110,7 +111,8 @@ func (e *Engine) stopWaiting(tasks []*Task) {
 	e.waiters--
 	for _, t := range tasks {
 		if t.comm.engine == e {
-			if t.waiters--; !t.Done() {
+			t.waiters--
+			if !t.Done() {
 				t.leftAt = uptime()
 			}
 		}
@@ -169,7 +171,8 @@ func (d *driver) turn(ctx context.Context) error {
 	switch {
 	case d.pass():
 		d.looks, d.idleSince, d.asleepSince = 0, 0, 0
-		if d.passes++; d.passes%clockEvery == 0 {
+		d.passes++
+		if d.passes%clockEvery == 0 {
 			d.alertWatchdogs(false) // some calls may be stuck while others keep the engine awake
 		} else if d.wanted.Load() == 0 {
 			return nil

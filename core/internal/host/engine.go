@@ -65,7 +65,8 @@ func (p *port) hasLeft(frame uint64) bool {
 }
 
 func (e *Engine) sentOn(p *port) {
-	if p.sent++; !p.unflushed {
+	p.sent++
+	if !p.unflushed {
 		p.unflushed, e.unflushed = true, append(e.unflushed, p)
 	}
 }
@@ -209,7 +210,8 @@ func (e *Engine) nextSpare() *arrival {
 func (e *Engine) dispatch(p *port, a *arrival) {
 	e.spare = e.spare[:len(e.spare)-1]
 	e.arrivals++
-	if a.port, a.inSlot = p, a.Len > transport.InlineSize; a.inSlot {
+	a.port, a.inSlot = p, a.Len > transport.InlineSize
+	if a.inSlot {
 		p.held = append(p.held, a)
 	}
 	if id := a.header().channel; p.recent == nil || p.recent.id != id {
@@ -262,7 +264,8 @@ func (e *Engine) attach(link transport.Link) *port {
 
 func (e *Engine) detach(p *port) {
 	p.recent = nil
-	if p.users--; p.users > 0 {
+	p.users--
+	if p.users > 0 {
 		return
 	}
 	for len(p.held) > 0 { // for a communicator that is still connecting

@@ -30,7 +30,8 @@ func (q *fifo[T]) push(item *T) {
 func (q *fifo[T]) pop() *T {
 	item := q.items[q.head]
 	q.items[q.head] = nil
-	if q.head++; q.head == len(q.items) {
+	q.head++
+	if q.head == len(q.items) {
 		q.items, q.head = q.items[:0], 0
 	}
 	return item

@@ -78,7 +78,8 @@ func sizeClass(n int) int { return bits.Len(uint(n - 1)) }
 
 func (a *arrival) evict() {
 	class := sizeClass(a.Len)
-	if a.evicted, _ = evictions[class].Get().(*byte); a.evicted == nil {
+	a.evicted, _ = evictions[class].Get().(*byte)
+	if a.evicted == nil {
 		a.evicted = &make([]byte, 1<<class)[0]
 	}
 	reduce.Copy(unsafe.Pointer(a.evicted), a.Slot.Addr, a.Len)

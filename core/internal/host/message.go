@@ -189,7 +189,8 @@ func (ch *channel) acceptMessage(a *arrival) {
 			}
 			write(unsafe.Add(t.Out.First.Addr, t.moved), a.Payload(), a.Len)
 			ch.traceFrame(t, a.Len)
-			if t.moved += a.Len; t.moved == t.bytes() {
+			t.moved += a.Len
+			if t.moved == t.bytes() {
 				c.finish(ch.stages[filling].pop(), nil)
 			}
 			return
@@ -207,7 +208,8 @@ func (c *Comm) advanceMessages() (moved bool) {
 	for i := 0; i < len(c.busy); { // polling may add to the list
 		ch := c.busy[i]
 		moved = ch.advanceMessages() || moved
-		if ch.listed = !ch.idle(); ch.listed {
+		ch.listed = !ch.idle()
+		if ch.listed {
 			i++
 		} else {
 			c.busy[i] = c.busy[len(c.busy)-1]
@@ -234,7 +236,8 @@ func (ch *channel) advanceMessages() (moved bool) {
 		moved = true
 	}
 	for t := ch.stages[putting].first(); t != nil && ch.sendPut(t); t = ch.stages[putting].first() {
-		if moved = true; t.moved < t.bytes() {
+		moved = true
+		if t.moved < t.bytes() {
 			break
 		}
 		ch.finishSend(ch.stages[putting].pop())
@@ -298,7 +301,8 @@ func (ch *channel) stream(t *Task) bool {
 	if !ok {
 		return false
 	}
-	if ch.sendPart(&header{frame: frameBody, seq: t.offer}, slot, t, n); t.moved == t.bytes() {
+	ch.sendPart(&header{frame: frameBody, seq: t.offer}, slot, t, n)
+	if t.moved == t.bytes() {
 		ch.finishSend(ch.stages[streaming].pop())
 	}
 	return true

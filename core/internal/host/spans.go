@@ -24,7 +24,8 @@ func (c *Comm) performTraced(l *lane, s *step) bool {
 	if !c.perform(l, s) {
 		return false
 	}
-	if open.EndStep(); l.step == len(c.program.steps)-1 && l.tile+len(c.lanes) >= c.tiles {
+	open.EndStep()
+	if l.step == len(c.program.steps)-1 && l.tile+len(c.lanes) >= c.tiles {
 		course.LeaveLane(l.index)
 	}
 	return true
@@ -65,7 +66,8 @@ func (ch *channel) traceFrame(t *Task, bytes int) {
 	if !open.Stepping() {
 		begin(bytes)
 	}
-	if open.EndStep(); left > 0 {
+	open.EndStep()
+	if left > 0 {
 		begin(min(left, bodyBytes))
 	}
 }

@@ -35,7 +35,8 @@ type spot struct {
 // layStrides leaves none if the signature cannot sprint.
 func (c *Comm) layStrides(t *Task) {
 	p := c.program
-	if c.strides, c.spots = c.strides[:0], c.spots[:0]; c.tiles > 1 || len(c.lanes) > 1 || c.CUDA || t.Count == call.Uneven ||
+	c.strides, c.spots = c.strides[:0], c.spots[:0]
+	if c.tiles > 1 || len(c.lanes) > 1 || c.CUDA || t.Count == call.Uneven ||
 		c.pieceLen*c.size > sprintBytes || p.Wide && c.wideSize != c.size || p.answers && c.pieceLen*c.size > transport.InlineSize {
 		return
 	}
@@ -124,7 +125,8 @@ func (c *Comm) sprinted(t *Task) *call.Record {
 }
 
 func (ch *channel) sprintOut(t *Task) (sent bool) {
-	if t.moved = 0; t.Kind != call.Send {
+	t.moved = 0
+	if t.Kind != call.Send {
 		sent = ch.sendPut(t)
 	} else {
 		sent = ch.mayGoAtOnce(t) && ch.sendEagerly(t)
@@ -142,7 +144,8 @@ func (ch *channel) sprintIn(t *Task) bool {
 			cpu.Pause()
 		}
 	}
-	if c.submit(t); t.Done() && len(c.busy) == 0 {
+	c.submit(t)
+	if t.Done() && len(c.busy) == 0 {
 		c.listed, e.active = false, e.active[:0]
 	}
 	return t.Done()
@@ -169,7 +172,8 @@ func (c *Comm) sprintCollective(t *Task) bool {
 	}
 	for i := range c.strides {
 		if !c.stride(&c.strides[i], &bases) {
-			if c.submit(t); !c.ended {
+			c.submit(t)
+			if !c.ended {
 				c.begin(t)
 				c.lanes[0].step = i
 			}

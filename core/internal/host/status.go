@@ -25,7 +25,8 @@ func (d *driver) catchUp(c *Comm) {
 func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 	d := c.lookIn()
 	defer d.leave()
-	if d.catchUp(c); c.ended {
+	d.catchUp(c)
+	if c.ended {
 		return out
 	}
 	for rank := range c.channels {

@@ -53,7 +53,8 @@ func (ch *channel) sendPut(t *Task) bool {
 		h.kind = t.Kind
 	}
 	ch.sendPart(&h, slot, t, n)
-	if ch.flowed = true; last {
+	ch.flowed = true
+	if last {
 		ch.sent++
 	}
 	return true
@@ -63,7 +64,8 @@ func (ch *channel) sendPut(t *Task) bool {
 func (ch *channel) land(a *arrival) {
 	c, h := ch.comm, a.header()
 	defer c.engine.discard(a)
-	if c.engine.landed += uint(a.Len + frameCost); a.Len > 0 {
+	c.engine.landed += uint(a.Len + frameCost)
+	if a.Len > 0 {
 		window, open := c.windows[h.seq]
 		if !open {
 			c.fail(fault.New(fault.Mismatch, "rank %d put data into window %d after rank %d had deregistered it. "+
@@ -82,7 +84,8 @@ func (ch *channel) land(a *arrival) {
 		}
 		return
 	}
-	if ch.matched++; h.kind != call.Put {
+	ch.matched++
+	if h.kind != call.Put {
 		ch.signalled(h.root)
 	}
 }
@@ -142,7 +145,8 @@ func (c *Comm) Serve() {
 	c.serving = true
 	for last := uptime(); !c.ended && uptime()-last < serveFor; d.relock() {
 		landed := d.landed
-		if d.catchUp(c); d.landed != landed {
+		d.catchUp(c)
+		if d.landed != landed {
 			last = uptime()
 		}
 		d.unlock()

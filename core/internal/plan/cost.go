@@ -12,7 +12,8 @@ type volume [3]float64
 
 func (v *volume) add(partial bool, blocks float64) {
 	for i := range v {
-		if v[i] += blocks; partial {
+		v[i] += blocks
+		if partial {
 			v[i] += float64(blocks * float64(int(1)<<i-1))
 		}
 	}
@@ -84,7 +85,8 @@ func (p *Planner) measure(shape Shape) *profile {
 			c.busiest.merge(e, math.Max)
 			c.mean.merge(e, func(sum, one float64) float64 { return sum + one/sampled })
 			c.pieces, c.tileBytes, c.wide = s.Pieces, TileBytes(s.Width), s.Wide
-			if c.hops, c.localHops = s.Hops, s.LocalHops; len(p.byHost.teams) == 1 {
+			c.hops, c.localHops = s.Hops, s.LocalHops
+			if len(p.byHost.teams) == 1 {
 				c.hops, c.localHops = 0, s.Hops+s.LocalHops
 			}
 		}
@@ -101,12 +103,14 @@ func (c *profile) count(d *drafter, rank int, share float64, inward, outward *vo
 	connections := 0
 	connected := make([]bool, d.n)
 	note := func(o Operand, partial bool, host *volume) {
-		switch e.touched.add(partial, 1); {
+		e.touched.add(partial, 1)
+		switch {
 		case o.Place != Peer:
 		case d.hosts[o.Index] == d.hosts[rank]:
 			e.local++
 		default:
-			if e.remote++; !connected[o.Index] {
+			e.remote++
+			if !connected[o.Index] {
 				connected[o.Index], connections = true, connections+1
 			}
 			e.copied.add(partial, 1)
@@ -118,7 +122,8 @@ func (c *profile) count(d *drafter, rank int, share float64, inward, outward *vo
 			note(o, o.Partial, inward)
 		}
 		for _, o := range step.To {
-			if note(o, step.Action == Accumulate, outward); o.Place == Peer {
+			note(o, step.Action == Accumulate, outward)
+			if o.Place == Peer {
 				sent.add(step.Action == Accumulate, 1)
 			}
 		}

@@ -115,7 +115,8 @@ func (f *flow) lapUp(g *grouping, p piece, result ...Operand) {
 		from = append(from, Operand{Place: Peer, Index: g.agent(previous, p.owner), Partial: reduced})
 	}
 	for _, rank := range g.teams[team] {
-		if from = append(from, peer(rank)); rank == f.rank {
+		from = append(from, peer(rank))
+		if rank == f.rank {
 			from[len(from)-1] = p.in
 		}
 	}
@@ -146,7 +147,8 @@ func (f *flow) lapDown(g *grouping, p piece) (first []Operand) {
 			to = append(to, peer(rank))
 		}
 	}
-	if to = append(to, p.out); time == 0 {
+	to = append(to, p.out)
+	if time == 0 {
 		return to
 	}
 	f.add(p, time, Copy, p.out, []Operand{peer(g.agent((team+count-1)%count, p.owner))}, to...)

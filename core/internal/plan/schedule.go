@@ -94,7 +94,8 @@ const leastDepth = 2
 
 // travel counts one way along a tree or a ring.
 func (s *Schedule) travel(hops int, hierarchical bool) {
-	if s.Hops += hops; hierarchical {
+	s.Hops += hops
+	if hierarchical {
 		s.LocalHops++
 	}
 }

@@ -35,7 +35,8 @@ func (c *Cluster) RanksInARow() int {
 func (p *Planner) within(team Team) *Planner {
 	if p.teams[team] == nil {
 		cluster, each := p.Cluster, p.RanksInARow()
-		if cluster.Hosts = make([]int32, each); team == Rail {
+		cluster.Hosts = make([]int32, each)
+		if team == Rail {
 			cluster.Hosts = make([]int32, len(p.Hosts)/each)
 			for host := range cluster.Hosts {
 				cluster.Hosts[host] = int32(host)
@@ -91,7 +92,8 @@ func (s *Schedule) takeSums(rounded bool) {
 			if source.Place != Input {
 				continue
 			}
-			if step.From[j].Partial = true; step.Action == Copy {
+			step.From[j].Partial = true
+			if step.Action == Copy {
 				step.Action = Finish
 			}
 		}

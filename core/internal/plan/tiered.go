@@ -132,7 +132,8 @@ func (m member) ring(s *Schedule) {
 	f, g := &flow{member: m, batch: m.n}, m.teams()
 	least, most := g.sizes()
 	s.Width, s.Depth = most, leastDepth*((most+least-1)/least)
-	if s.travel(len(g.teams)-1, m.Hierarchical); m.Algorithm.Kind == call.AllReduce {
+	s.travel(len(g.teams)-1, m.Hierarchical)
+	if m.Algorithm.Kind == call.AllReduce {
 		s.travel(len(g.teams)-1, m.Hierarchical)
 	}
 	f.move(s, m.inOrder(), route{

@@ -121,11 +121,13 @@ func Find(ctx context.Context) (parts []Comm, silent []int, err error) {
 				mu.Lock()
 				defer mu.Unlock()
 				var pid int
-				if _, _ = fmt.Sscanf(socket, socketPrefix()+"%d", &pid); errors.Is(err, os.ErrDeadlineExceeded) {
+				_, _ = fmt.Sscanf(socket, socketPrefix()+"%d", &pid)
+				if errors.Is(err, os.ErrDeadlineExceeded) {
 					silent = append(silent, pid)
 				}
 				for _, c := range comms {
-					if parts, askers[c.ID] = append(parts, c), socket; heard[c.ID] == nil {
+					parts, askers[c.ID] = append(parts, c), socket
+					if heard[c.ID] == nil {
 						heard[c.ID] = map[int]bool{}
 					}
 					for _, r := range c.Ranks {
@@ -141,7 +143,8 @@ func Find(ctx context.Context) (parts []Comm, silent []int, err error) {
 	for _, c := range parts {
 		for rank := 0; rank < c.Size && len(heard[c.ID]) < c.Size; rank++ {
 			if socket := askers[c.ID]; !heard[c.ID][rank] {
-				if heard[c.ID][rank] = true; requests[socket] == nil {
+				heard[c.ID][rank] = true
+				if requests[socket] == nil {
 					requests[socket] = Request{}
 				}
 				requests[socket][c.ID] = append(requests[socket][c.ID], rank)

@@ -87,7 +87,8 @@ func (c *collective) blame(tally []Straggler) {
 	)
 	least := slices.Min(c.leads)
 	for i, lead := range c.leads {
-		if waited += lead - least; lead == least {
+		waited += lead - least
+		if lead == least {
 			last = append(last, i)
 		}
 	}

@@ -14,7 +14,8 @@ type GPUs []Device
 func (m *Machine) Among(busIDs []string, linked func(a, b int) bool) GPUs {
 	gpus := make(GPUs, len(busIDs))
 	for i, id := range busIDs {
-		if gpus[i].Node = m.at(BusID(id)); gpus[i].Node == nil {
+		gpus[i].Node = m.at(BusID(id))
+		if gpus[i].Node == nil {
 			gpus[i].Node = m.cpu(0).adopt(&Node{Kind: GPU, BusID: BusID(id)})
 		}
 	}
@@ -46,7 +47,8 @@ func (g GPUs) Rings(linked bool, most int) [][]int {
 // Chains returns a path from each GPU through all the others, up to the limit on channels. They take the rings in turn.
 func (g GPUs) Chains(linked bool) (chains [][]int) {
 	var rings [][]int
-	if linked = linked && len(g) > 1; linked {
+	linked = linked && len(g) > 1
+	if linked {
 		rings = nvlinkRings(g, min(len(g), maxChannels))
 	}
 	for first := range min(len(g), maxChannels) {

@@ -248,7 +248,8 @@ func NearestAdapters(gpus, adapters []Device) []int {
 				best = i
 			}
 		}
-		if chosen[g] = best; best >= 0 {
+		chosen[g] = best
+		if best >= 0 {
 			users[best]++
 		}
 	}

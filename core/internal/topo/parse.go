@@ -122,7 +122,8 @@ func (p *parser) start(t xml.StartElement) {
 	for _, a := range t.Attr {
 		p.attributes[strings.ToLower(a.Name.Local)] = strings.TrimSpace(a.Value)
 	}
-	switch p.elements++; {
+	p.elements++
+	switch {
 	case len(p.open) == maxDepth:
 		p.refuse("elements may nest at most %d deep", maxDepth)
 	case p.elements > maxElements:
@@ -208,7 +209,8 @@ func (p *parser) enter(name string, parent element) element {
 		p.port(n)
 	}
 	if n != parent.node {
-		if p.devices++; p.devices > maxDevices {
+		p.devices++
+		if p.devices > maxDevices {
 			p.refuse("a file may have at most %d CPUs, bridges and devices", maxDevices)
 		}
 	}
@@ -239,7 +241,8 @@ func (p *parser) pci() *Node {
 	n := &Node{Class: p.class("class"), LaneRate: parseRate(p.attributes["link_speed"])}
 	p.attributes["link_width"] = strings.TrimLeft(p.attributes["link_width"], "xX")
 	n.Kind, n.Lanes = kindOf(n.Class), p.number("link_width", 0)
-	if n.BusID = BusID(p.attributes["busid"]); n.BusID == "" {
+	n.BusID = BusID(p.attributes["busid"])
+	if n.BusID == "" {
 		p.refuse("busid=%q is not a bus id, such as 0000:3b:00.0", p.attributes["busid"])
 	} else if first := p.lines[busAddress{p.machine, n.BusID}]; first != 0 {
 		p.refuse("bus id %s is on line %d too", n.BusID, first)
@@ -276,7 +279,8 @@ func (m *Machine) classify() {
 	switches := map[string]bool{}
 	nodes := m.Nodes()
 	for _, n := range nodes {
-		if switches[n.BusID] = n.Kind == NVSwitch; n.Kind == Unknown && len(n.Children) > 0 {
+		switches[n.BusID] = n.Kind == NVSwitch
+		if n.Kind == Unknown && len(n.Children) > 0 {
 			n.Kind = Bridge
 		}
 	}

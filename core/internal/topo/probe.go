@@ -87,7 +87,8 @@ func (s sysfs) addAdapters(class string) (found bool) {
 			continue
 		}
 		port := Port{Name: entry.Name(), Speed: float64(readNumber(directory, "speed")) * 1e6 / 8}
-		if port.RDMA = class == "infiniband"; port.RDMA {
+		port.RDMA = class == "infiniband"
+		if port.RDMA {
 			port.Speed = float64(readNumber(directory, "ports/1/rate")) * 1e9 / 8
 		}
 		// A virtio interface lies one level below its PCI device.

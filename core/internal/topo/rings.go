@@ -44,7 +44,8 @@ func search(gpus []Device, s *ringSearch, first int) [][]int {
 
 // extend reports whether the search is over.
 func (s *ringSearch) extend(path []int) bool {
-	if s.steps--; s.steps < 0 {
+	s.steps--
+	if s.steps < 0 {
 		return true
 	}
 	last := path[len(path)-1]

@@ -74,7 +74,8 @@ func (g GPUs) channel(ring []int, closed bool, rules config.Routing) Channel {
 	c := Channel{Hops: []Hop{}}
 	for i, gpu := range ring {
 		from, to := g[gpu], g[ring[(i+1)%len(ring)]]
-		if c.Ring = append(c.Ring, from.Name); i+1 < len(ring) || closed {
+		c.Ring = append(c.Ring, from.Name)
+		if i+1 < len(ring) || closed {
 			path := Between(from.Node, to.Node)
 			c.Hops = append(c.Hops, Hop{from.Name, to.Name, path.String(), path.Level <= rules.PeerLevel})
 		}

@@ -261,7 +261,8 @@ func TestRingsFillTheNVLinksAndNoMore(t *testing.T) {
 			for _, hop := range c.Hops {
 				var capacity int
 				_, _ = fmt.Sscanf(hop.Path, "NV%d", &capacity)
-				if used[hop]++; used[hop] > capacity {
+				used[hop]++
+				if used[hop] > capacity {
 					t.Errorf("%+v carries %d rings", hop, used[hop])
 				}
 				senders[hop.From] = true

@@ -99,7 +99,8 @@ func (m *Machine) DOT() string {
 	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "&", "&amp;", "\n", `\n`)
 	for i, n := range m.Nodes() {
 		lines := []string{names[n], n.BusID}
-		if ids[n] = i; n.Kind == CPU {
+		ids[n] = i
+		if n.Kind == CPU {
 			lines[0] = fmt.Sprint("CPU", n.NUMA)
 		}
 		for _, port := range n.Ports {

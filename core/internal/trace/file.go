@@ -59,7 +59,8 @@ var startTime, startTicks = func() (at time.Time, ticks int64) {
 		var now unix.Timespec
 		at = time.Now()
 		_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &now) // it exists on every Linux
-		if ticks = now.Nano(); time.Since(at) < 5*time.Microsecond {
+		ticks = now.Nano()
+		if time.Since(at) < 5*time.Microsecond {
 			break
 		}
 	}
@@ -120,7 +121,8 @@ func (f *file) write(l *line, flush bool) {
 	if f.out == nil {
 		return
 	}
-	if _ = json.NewEncoder(&f.pending).Encode(l); !flush && f.pending.Len() < 64<<10 {
+	_ = json.NewEncoder(&f.pending).Encode(l)
+	if !flush && f.pending.Len() < 64<<10 {
 		return
 	}
 	f.size += f.pending.Len()
@@ -144,7 +146,8 @@ func (f *file) release() {
 	}
 	files.Lock()
 	defer files.Unlock()
-	if f.users--; f.users == 0 {
+	f.users--
+	if f.users == 0 {
 		delete(files.open, f.directory)
 		if f.out != nil {
 			if memfile.Fits(int64(f.size+f.pending.Len())) == nil {

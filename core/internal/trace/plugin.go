@@ -72,7 +72,8 @@ func openPlugin(name string, comm *Communicator, log *zap.Logger) (*plugin, erro
 	l, tried := plugins[name]
 	if !tried {
 		l.library, l.err = load(name)
-		if plugins[name] = l; l.err != nil {
+		plugins[name] = l
+		if l.err != nil {
 			return nil, l.err
 		}
 	}
@@ -146,7 +147,8 @@ func (p *plugin) start(s *Span, seq uint64) {
 	}
 	api, run := C.int(C.eventCollApi), C.int(C.eventColl)
 	if c := s.call; c != nil {
-		if describeCall(&d, c); call.PointToPoint(c.Kind) {
+		describeCall(&d, c)
+		if call.PointToPoint(c.Kind) {
 			api, run = C.eventP2pApi, C.eventP2p
 		}
 	}

@@ -226,7 +226,8 @@ func (r *Recorder) begin(s *Span) *Span {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.lastID++
-	if s.recorder, s.open, s.Comm, s.ID, s.Start = r, 1, r.Key, r.lastID, cmp.Or(s.Start, Now()); s.parent != nil {
+	s.recorder, s.open, s.Comm, s.ID, s.Start = r, 1, r.Key, r.lastID, cmp.Or(s.Start, Now())
+	if s.parent != nil {
 		s.Parent, s.Start = s.parent.ID, max(s.Start, s.parent.Start)
 		s.parent.open++
 	}
@@ -236,7 +237,8 @@ func (r *Recorder) begin(s *Span) *Span {
 		ofItsKind = r.collectives[s.call.Kind]
 		r.collectives[s.call.Kind]++
 	}
-	if r.plugin.start(s, ofItsKind); r.nvtx && s.Kind == Call {
+	r.plugin.start(s, ofItsKind)
+	if r.nvtx && s.Kind == Call {
 		s.nvtxRange = startRange("goccl " + s.Signature)
 	}
 	return s
@@ -258,7 +260,8 @@ func (s *Span) EndAt(end int64, err error) {
 	defer r.mu.Unlock()
 	for s.Failed = s.Failed || err != nil; s != nil; s = s.parent {
 		end = max(end, s.Start, s.Event.End)
-		if s.Event.End, s.open = end, s.open-1; s.open > 0 || !r.open[s] {
+		s.Event.End, s.open = end, s.open-1
+		if s.open > 0 || !r.open[s] {
 			return
 		}
 		r.record(s)
@@ -267,7 +270,8 @@ func (s *Span) EndAt(end int64, err error) {
 
 func (r *Recorder) record(s *Span) {
 	delete(r.open, s)
-	if r.plugin.stop(s); r.nvtx && s.Kind == Call {
+	r.plugin.stop(s)
+	if r.nvtx && s.Kind == Call {
 		endRange(s.nvtxRange)
 	}
 	r.file.write(&line{Event: &s.Event}, s.parent == nil)

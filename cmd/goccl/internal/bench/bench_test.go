@@ -59,7 +59,8 @@ func TestSumsAreExactNonzeroAndStayFinite(t *testing.T) {
 			sums := make([]uint64, period)
 			for rank := range ranks {
 				own := make([]uint64, period)
-				if p.addInput(own, rank, 0); slices.Min(own) == slices.Max(own) {
+				p.addInput(own, rank, 0)
+				if slices.Min(own) == slices.Max(own) {
 					t.Fatalf("%v: rank %d's input is constant", p, rank)
 				}
 				p.addInput(sums, rank, 0)

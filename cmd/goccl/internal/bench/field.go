@@ -161,7 +161,8 @@ func (f *field) join(ctx context.Context, e *entrant) error {
 		if err != nil {
 			return err
 		}
-		if rank, err = strconv.Atoi(reply); err != nil || rank < 0 || rank >= ranks {
+		rank, err = strconv.Atoi(reply)
+		if err != nil || rank < 0 || rank >= ranks {
 			return errors.Errorf("it joined as rank %q", reply)
 		}
 		ordered[rank] = w

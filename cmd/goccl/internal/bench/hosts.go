@@ -35,7 +35,8 @@ func (s *sweep) checkHosts() (err error) {
 }
 
 func (s *sweep) newHosts(ranks int) (h hosts, err error) {
-	if h.ranks, h.count = ranks, s.Hosts; s.rate > 0 {
+	h.ranks, h.count = ranks, s.Hosts
+	if s.rate > 0 {
 		h.network, err = netns.New(netns.Config{Hosts: s.Hosts, Rate: s.rate, NoIPv6: true})
 	}
 	return h, errors.Wrap(err, "--link")

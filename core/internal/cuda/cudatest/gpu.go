@@ -137,7 +137,8 @@ func (g *GPU) runOne() bool {
 		}
 		g.runnable = slices.Delete(g.runnable, i, i+1)
 		for _, next := range n.blocks {
-			if next.blocked--; next.blocked == 0 {
+			next.blocked--
+			if next.blocked == 0 {
 				g.runnable = append(g.runnable, next)
 			}
 		}

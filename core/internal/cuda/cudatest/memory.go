@@ -112,7 +112,8 @@ func (p *Process) unmap(addr cuda.Ptr) error {
 	if r == nil || Addr(r.memory) != addr {
 		return p.gpu.complain("%#x is not the start of a mapping", addr)
 	}
-	if r.opened--; r.opened > 0 {
+	r.opened--
+	if r.opened > 0 {
 		return nil
 	}
 	p.regions = slices.DeleteFunc(p.regions, func(other *region) bool { return other == r })
@@ -124,7 +125,8 @@ func (p *Process) unmap(addr cuda.Ptr) error {
 	if a.owner == p && !r.placed {
 		a.owner = nil
 	}
-	if a.mappings--; a.mappings == 0 {
+	a.mappings--
+	if a.mappings == 0 {
 		p.gpu.forget(a)
 	}
 	if r.placed {

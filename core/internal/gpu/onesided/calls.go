@@ -139,7 +139,8 @@ func (c *Comm) put(g cuda.Context, in *call.Call, o *Op) (err error) {
 	if err != nil {
 		return err
 	}
-	if put.Number = o.number; in.Kind != call.Put {
+	put.Number = o.number
+	if in.Kind != call.Put {
 		p.signalled[in.Tag]++
 		put.Label.Signal, put.Value = in.Tag, p.signalled[in.Tag]
 	}
@@ -150,11 +151,13 @@ func (c *Comm) put(g cuda.Context, in *call.Call, o *Op) (err error) {
 		const bytesPerBlock = 32 << 10
 		kernel, blocks = kernels.PutDirectly, min(bytes/bytesPerBlock+1, 4*g.Properties().Multiprocessors)
 		theirs := c.pages[member]
-		if put.Offset += uint64(to.addr); bytes > 0 {
+		put.Offset += uint64(to.addr)
+		if bytes > 0 {
 			put.Key = uint64(in.Window)
 		}
 		put.Gate, put.Active = onGPU(theirs.pinned, &theirs.gates[to.slot]), onGPU(theirs.pinned, &theirs.active[c.Rank-c.Team.First])
-		if put.Finished = onGPU(c.own.pinned, &ledger.copied); in.Kind != call.Put {
+		put.Finished = onGPU(c.own.pinned, &ledger.copied)
+		if in.Kind != call.Put {
 			put.Signal = onGPU(theirs.pinned, &theirs.ledgers[c.Rank].signals[in.Tag].arrived)
 		}
 	}
@@ -165,7 +168,8 @@ func (c *Comm) put(g cuda.Context, in *call.Call, o *Op) (err error) {
 	} else if !p.stream.Same(o.stream) {
 		err = g.Await(o.stream, p.tail, false)
 	}
-	if p.stream = o.stream; err == nil {
+	p.stream = o.stream
+	if err == nil {
 		err = g.Launch(o.stream, c.functions[kernel], cuda.Grid{X: blocks, Y: 1, Threads: kernels.Threads}, kernels.Bytes(&put))
 	}
 	if err == nil && o.relayed { // A process may exit once its stream has finished.
@@ -200,7 +204,8 @@ func (c *Comm) number(in *call.Call, o *Op) (p *peer, to target, err error) {
 	// Parcels are in order only among themselves, and a later put must not be overwritten by an earlier one.
 	p.relayed = p.relayed || o.relayed
 	p.puts++
-	if o.relayed, o.number = p.relayed, p.puts; in.Kind != call.Put {
+	o.relayed, o.number = p.relayed, p.puts
+	if in.Kind != call.Put {
 		c.unmatched += weight(c.Rank, rank, in.Tag)
 	}
 	return p, to, c.list(o)

@@ -272,7 +272,8 @@ func (c *Comm) HasGarbage() bool {
 func (c *Comm) Collect(g cuda.Context, all bool) {
 	c.mu.Lock()
 	work := c.garbage
-	if c.garbage = nil; all {
+	c.garbage = nil
+	if all {
 		for _, w := range c.windows {
 			work = append(work, w.undo...)
 		}

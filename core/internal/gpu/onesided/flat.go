@@ -25,7 +25,8 @@ func (s *span) take(bytes uint64) (start uint64, ok bool) {
 	for ; i < len(s.taken) && s.taken[i].start-start < bytes; i++ {
 		start = s.taken[i].end
 	}
-	if ok = start+bytes <= s.stride; ok {
+	ok = start+bytes <= s.stride
+	if ok {
 		s.taken = slices.Insert(s.taken, i, interval{start, start + bytes})
 	}
 	return start, ok

@@ -83,7 +83,8 @@ func (c *Comm) receive(rank int, e *envelope) error {
 			rank, e.bytes, e.offset, e.window, w.bytes, c.Rank)
 	}
 	p := parcel{w.addr + cuda.Ptr(e.offset), payload}
-	if w.parcels = c.own.status.Accepted.Add(1); direct {
+	w.parcels = c.own.status.Accepted.Add(1)
+	if direct {
 		c.publishParcel(p)
 	} else if c.backlog = append(c.backlog, p); len(c.backlog) == 1 {
 		c.movedAt = time.Now()
@@ -172,7 +173,8 @@ func (c *Comm) landAll(landed cuda.Event) {
 		time.Sleep(waitersTurn)
 		needed := false
 		err := c.lease.Do(true, func(g cuda.Context) error {
-			if needed = c.inbox.Taken.Load() < c.own.status.Accepted.Load(); !needed {
+			needed = c.inbox.Taken.Load() < c.own.status.Accepted.Load()
+			if !needed {
 				return nil
 			}
 			c.lease.Mark(c.side)

@@ -73,7 +73,8 @@ func (w *Window) publish(ctx context.Context) error {
 		c.lease.Mark(c.side)
 		room := c.own.upload[:]
 		upload := func(to cuda.Ptr, data []byte) {
-			if copy(room, data); err == nil {
+			copy(room, data)
+			if err == nil {
 				err = g.Copy(c.side, to, onGPU(c.own.pinned, &room[0]), len(data))
 			}
 			room = room[len(data):]

@@ -161,7 +161,8 @@ func (c *Comm) send(o *outbox) error {
 	rank := int(int32(label.Rank))
 	e := envelope{offset: label.Offset, bytes: label.Bytes, value: label.Value, window: label.Window, signal: int64(label.Signal)}
 	if d := o.device; d != nil {
-		switch e.device = d.resources.id; {
+		e.device = d.resources.id
+		switch {
 		case rank < 0 || rank >= c.Size:
 			return fault.New(fault.Mismatch, "a kernel of rank %d put or signalled to rank %d, of %d", c.Rank, rank, c.Size)
 		case label.Signal < kernels.None || int(label.Signal) >= len(d.signals), label.Counter < kernels.None || int(label.Counter) >= len(d.counters):
@@ -178,7 +179,8 @@ func (c *Comm) send(o *outbox) error {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	switch o.Taken.Add(1); {
+	o.Taken.Add(1)
+	switch {
 	case label.Counter == kernels.None || c.stopped:
 	case o.device != nil:
 		o.device.counters[label.Counter].Add(1)

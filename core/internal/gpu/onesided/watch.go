@@ -29,7 +29,8 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 	c.reap()
 	for _, o := range c.live {
 		w := call.Waiting{Record: o.record, ID: call.OneSidedIDs | o.id, Timeout: o.timeout}
-		if w.Alone = o.waits() && !o.arrived; w.Alone {
+		w.Alone = o.waits() && !o.arrived
+		if w.Alone {
 			w.Peers = c.ifSilent(nil, int(o.record.Root))
 		}
 		out = append(out, w)
@@ -139,7 +140,8 @@ func (c *Comm) Abort() {
 		return
 	}
 	c.stopped = true
-	if c.end(); c.own == nil {
+	c.end()
+	if c.own == nil {
 		close(c.released)
 		return
 	}

@@ -91,7 +91,8 @@ func (c *Comm) share(ctx context.Context, w *Window, problem error, needsNetwork
 		return err
 	}
 	team := offers[c.Team.First:][:c.Team.Size]
-	if problem = c.lease.Do(false, func(g cuda.Context) error { return w.mapTeam(g, team) }); problem == nil {
+	problem = c.lease.Do(false, func(g cuda.Context) error { return w.mapTeam(g, team) })
+	if problem == nil {
 		problem = w.publish(ctx)
 	}
 	for member, t := range w.targets {
@@ -128,7 +129,8 @@ func (w *Window) describe(g cuda.Context, o *offer) (err error) {
 		return nil
 	}
 	if o.Loan, err = g.Lend(w.addr); err == nil {
-		if o.Way = lent; o.lead()+w.bytes > o.Loan.Size { // It lies in several pieces.
+		o.Way = lent
+		if o.lead()+w.bytes > o.Loan.Size { // It lies in several pieces.
 			g.Recall(&o.Loan)
 			o.Way = private
 		} else {
@@ -280,7 +282,8 @@ func (w *Window) Close() {
 		}
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		if c.garbage, w.undo = append(c.garbage, w.undo...), nil; open {
+		c.garbage, w.undo = append(c.garbage, w.undo...), nil
+		if open {
 			delete(c.windows, w.id)
 			c.slots[w.slot] = false
 		}

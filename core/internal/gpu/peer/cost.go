@@ -89,7 +89,8 @@ func (c *Comm) cutFor(p *program, t reduce.Type, bytes uint64, set protocols) cu
 		}
 		cost, room := &costs[protocol], l.SlotBytes[protocol]
 		if protocol == kernels.LL {
-			if room /= 2; p.oneShot {
+			room /= 2
+			if p.oneShot {
 				cost = &oneShotCost
 			}
 		} else if protocol == kernels.LL128 || widening > 0 || p.Prescaled {

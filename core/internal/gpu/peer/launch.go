@@ -41,7 +41,8 @@ func (c *Comm) Launch(r *Request) (unfinished bool, err error) {
 	} else {
 		set := c.allowed(r.Kind)
 		p, inPlace := c.choose(r.Call, set)
-		if grid = c.lay(r.Call, p, set); inPlace {
+		grid = c.lay(r.Call, p, set)
+		if inPlace {
 			grid = max(grid, c.divide(r.Call))
 			c.offer(r.Call, r.In, r.Out)
 		}
@@ -52,7 +53,8 @@ func (c *Comm) Launch(r *Request) (unfinished bool, err error) {
 	if err := c.follow(r); err != nil {
 		return false, err
 	}
-	if c.enlist(r); !r.Captured && len(c.captured) == 0 {
+	c.enlist(r)
+	if !r.Captured && len(c.captured) == 0 {
 		return true, nil
 	}
 	if err := c.launchedOr(c.GPU.Launch(stream, c.kernel, c.grid, kernels.Bytes(a))); err != nil {
@@ -163,7 +165,8 @@ func (c *Comm) lay(made *call.Call, p *program, set protocols) (grid int) {
 	}
 	a.SetReduction(made.Type, made.Op)
 	a.Widening, a.Share, a.Tiles = p.widening(made.Type), kernels.Share{}, 0
-	if a.Scale, a.ScaleIsAddress = made.Scale, made.ScaleAddr != nil; a.ScaleIsAddress {
+	a.Scale, a.ScaleIsAddress = made.Scale, made.ScaleAddr != nil
+	if a.ScaleIsAddress {
 		a.Scale = uint64(uintptr(made.ScaleAddr))
 	}
 	clear(a.Blocks[:])

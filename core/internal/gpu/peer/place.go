@@ -67,7 +67,8 @@ func (c *Comm) offer(made *call.Call, in, out Export) {
 		a.Offers[rank].Out, found[1] = c.addressFor(rank, made.Out.First, out)
 		ok = ok && found[0] && found[1]
 	}
-	if a.Share.Offers = ok; !ok {
+	a.Share.Offers = ok
+	if !ok {
 		clear(a.Offers[:])
 	}
 }

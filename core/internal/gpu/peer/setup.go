@@ -185,7 +185,8 @@ func (c *Comm) allocate() (done bool, err error) {
 		func() error { return c.GPU.Zero(c.side, c.own.arena, c.arenaBytes) },
 		c.endSide,
 	)
-	if a.Status = c.pinned; err == nil && c.Local != 1<<c.size-1 {
+	a.Status = c.pinned
+	if err == nil && c.Local != 1<<c.size-1 {
 		c.own.handle, err = c.GPU.Export(c.own.arena)
 	}
 	return false, err

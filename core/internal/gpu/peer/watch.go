@@ -117,7 +117,8 @@ func (c *Comm) Tend(graphs, more bool) (err error) {
 		_, err = c.GPU.Reached(c.sideDone) // for its error
 	}
 	c.mu.Lock()
-	if c.lost = c.lost || err != nil; !graphs {
+	c.lost = c.lost || err != nil
+	if !graphs {
 		clear(c.captured)
 	}
 	c.mu.Unlock()

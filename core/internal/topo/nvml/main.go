@@ -60,7 +60,8 @@ func addLink(card *topo.Card, device nvml.Device, index int, knowsTypes bool) {
 		return
 	}
 	link := topo.NVLink{Target: busIDOf(device.GetNvLinkRemotePciInfo(index))}
-	if link.Switch = link.Target == ""; knowsTypes { // a virtual machine hides its switches
+	link.Switch = link.Target == ""
+	if knowsTypes { // a virtual machine hides its switches
 		if kind, result := device.GetNvLinkRemoteDeviceType(index); result == nvml.SUCCESS {
 			link.Switch = kind == nvml.NVLINK_DEVICE_TYPE_SWITCH
 		}

@@ -73,7 +73,8 @@ func inBounds(
 		if s := &w.Solo; s.Count > 0 {
 			need(4, s.Active, s.Failed)
 			needUnlessZero(s.Hold.State)
-			if need(4, s.Flags[:s.Count]...); !ok || atomic.LoadUint32((*uint32)(unsafe.Pointer(uintptr(s.Failed)))) != 0 {
+			need(4, s.Flags[:s.Count]...)
+			if !ok || atomic.LoadUint32((*uint32)(unsafe.Pointer(uintptr(s.Failed)))) != 0 {
 				break
 			}
 		} else if need(8, w.Verdict); !ok || *(*uint64)(unsafe.Pointer(uintptr(w.Verdict))) == w.Refusal {
