@@ -11,7 +11,7 @@ build/bin/goccl-bench-worker: $(wildcard cmd/goccl/worker/*.[ch])
 	@$(CC) -std=gnu11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -s -o $@.$$$$ $(filter %.c,$^) -ldl && mv $@.$$$$ $@
 
 on_cpus := bench-host bench-growth bench-cores bench-hosts bench-encryption bench-numpy bench-put bench-startup bench-training bench-overlap bench-scaling \
-	footprint bench-recovery bench-diagnosis test-soak bench-cliffs
+	footprint bench-recovery test-soak bench-cliffs
 on_gpu := bench-gpu bench-staging footprint-gpu bench-nccl bench-peers bench-rails bench-exchange bench-training-gpu bench-overlap-gpu bench-core-share
 
 .PHONY: peers bench $(on_cpus) $(on_gpu)
@@ -49,9 +49,6 @@ bench-growth: native
 
 bench-cores: native
 	$(BENCH_C) --ranks 8 --peers openmpi --size 64K..256Mx4 --rounds 3 --time 30ms $(BENCH_FLAGS)
-
-bench-diagnosis: environment native
-	$(PYTHON) benchmarks/bare.py $(native_go) $(core_flags)
 
 bench-put: tools
 	$(GO) test ./core -run '^$$' -bench PutBesideSend
