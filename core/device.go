@@ -72,7 +72,7 @@ func (w *Window) NCCLHandle() uintptr {
 	return uintptr(w.cuda.NCCLHandle())
 }
 
-// DeviceRequirements is what the kernels of a [DeviceComm] use. docs/device-api.md explains each.
+// DeviceRequirements is what the kernels of a [DeviceComm] use. docs/reference/device-api.md explains each.
 type DeviceRequirements struct {
 	Barriers                    int
 	Exchanges, Slots            int // low-latency all-to-alls, and the 8-byte values that each takes for one rank

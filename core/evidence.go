@@ -32,7 +32,7 @@ func (c *Comm) leaveEvidence() {
 	}
 }
 
-// dump writes the rank's last calls to GOCCL_DUMP_DIR. docs/diagnosis.md describes the format.
+// dump writes the rank's last calls to GOCCL_DUMP_DIR. docs/reference/formats.md describes the format.
 func (c *Comm) dump() {
 	type calls struct {
 		Calls  uint64   `json:"calls"`

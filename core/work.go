@@ -49,7 +49,8 @@ func (w *Work) Wait(ctx context.Context) error {
 	return hostResult(w.calls.hostComms, w.calls.hostTasks)
 }
 
-// Join makes a stream wait for the calls on CUDA memory; docs/gpu.md says when it can block. Until then, work that is enqueued after
+// Join makes a stream wait for the calls on CUDA memory; docs/reference/cuda.md says when it can block.
+// Until then, work that is enqueued after
 // them does not follow them, even on their own stream.
 func (w *Work) Join(stream uintptr) error {
 	var err error

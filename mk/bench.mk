@@ -1,4 +1,4 @@
-# `goccl bench`: its C worker, the MPIs that it compares with, and the sweeps that docs/performance.md quotes.
+# `goccl bench`: its C worker, the MPIs that it compares with, and the sweeps that docs/internals/performance.md quotes.
 
 BENCH_C = build/bin/goccl bench
 BENCH = $(BENCH_C) --python $(PYTHON) --type float32,bfloat16

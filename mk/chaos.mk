@@ -1,4 +1,4 @@
-# The fault campaign and its measurements. See docs/recovery.md.
+# The fault campaign and its measurements. See docs/internals/testing.md.
 
 GO ?= go
 CHAOS_SEED ?= 1

@@ -1,4 +1,4 @@
-# PyTorch's own distributed tests, with goccl and with Gloo. See docs/conformance.md.
+# PyTorch's own distributed tests, with goccl and with Gloo. See docs/internals/conformance.md.
 
 CONFORMANCE_ARGS ?=
 CONFORMANCE = $(PYTHON) tests/conformance/run.py $(CONFORMANCE_ARGS)

@@ -22,7 +22,7 @@ func read(t *testing.T, path string) string {
 
 func pages() []string {
 	top, _ := filepath.Glob("../*.md")
-	manual, _ := filepath.Glob("../docs/*.md")
+	manual, _ := filepath.Glob("../docs/*/*.md")
 	return append(top, manual...)
 }
 

@@ -295,7 +295,7 @@ gocclResult gocclStart(const gocclCall* calls, size_t count, gocclWork* work);
  * gocclInProgress. A timeout of 0 only asks; a negative one is no limit. */
 gocclResult gocclWorkWait(gocclWork work, double timeout);
 
-/* Makes a stream wait for the work's calls on CUDA memory. docs/gpu.md says when it can block. */
+/* Makes a stream wait for the work's calls on CUDA memory. docs/reference/cuda.md says when it can block. */
 gocclResult gocclWorkJoin(gocclWork work, void* stream);
 
 /* The sender of the work's first receive, once it is complete; otherwise GOCCL_ANY_RANK. */
@@ -347,7 +347,8 @@ gocclResult gocclCommResume(gocclComm comm, gocclInterrupt interrupt);
 gocclResult gocclCommMemory(gocclComm comm, uint64_t* bytes, int* suspended);
 
 /* Suspends every communicator of the process and closes every socket; and brings them back, under the same handles, at
- * any addresses. Every rank's process calls both. A restore that fails can be tried again. See docs/checkpoints.md. */
+ * any addresses. Every rank's process calls both. A restore that fails can be tried again. See
+ * docs/reference/checkpoints.md. */
 gocclResult gocclCheckpointPrepare(gocclInterrupt interrupt);
 gocclResult gocclCheckpointRestore(gocclInterrupt interrupt);
 

@@ -1,4 +1,5 @@
-/* Communication inside your own CUDA kernels. docs/device-api.md has the rules, and goccl.h the host's functions.
+/* Communication inside your own CUDA kernels. docs/reference/device-api.md has the rules, and goccl.h the host's
+ * functions.
  *
  * The structures are C, and are passed to kernels by value. The rest is C++17, for nvcc or NVRTC. A function marked
  * "block" must be called by all threads of a one-dimensional block, with equal arguments. If the communicator's

@@ -128,12 +128,12 @@ func TestOurHeaderAgreesWithNVIDIAs(t *testing.T) {
 }
 
 func TestTheDocsListEveryFunction(t *testing.T) {
-	table, refused := read(t, root+"/docs/nccl.md"), read(t, root+"/capi/front/nccl_unsupported.c")
+	table, refused := read(t, root+"/docs/reference/nccl-api.md"), read(t, root+"/capi/front/nccl_unsupported.c")
 	missing := table[strings.Index(table, "## Functions that are refused"):]
 	for _, name := range exports(t, "libnccl.so.2") {
 		quoted, isRefused := "`"+name+"`", regexp.MustCompile(`\b`+name+`\b`).MatchString(refused)
 		if strings.HasPrefix(name, "nccl") && (!strings.Contains(table, quoted) || isRefused != strings.Contains(missing, quoted)) {
-			t.Errorf("%s is missing from docs/nccl.md, or in the wrong table", name)
+			t.Errorf("%s is missing from docs/reference/nccl-api.md, or in the wrong table", name)
 		}
 	}
 }

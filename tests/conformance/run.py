@@ -1,4 +1,4 @@
-"""Runs PyTorch's distributed suite with goccl and with Gloo, and compares them. See docs/conformance.md."""
+"""Runs PyTorch's distributed suite with goccl and with Gloo, and compares them. See docs/internals/conformance.md."""
 
 import argparse
 import collections
@@ -44,7 +44,7 @@ def parse_arguments():
     add("--timeout", type=float, default=120, metavar="SECONDS", help="for each test")
     add("--stop-after", type=float, default=float("inf"), metavar="SECONDS", help="start no test after this long")
     add("--resume", action="store_true", help="keep the results that passed, and run the rest")
-    add("--results", type=Path, default=verdict.MANUAL.parents[1] / "build" / "conformance", metavar="DIRECTORY")
+    add("--results", type=Path, default=verdict.MANUAL.parents[2] / "build" / "conformance", metavar="DIRECTORY")
     return parser.parse_args()
 
 

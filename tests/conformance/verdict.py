@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-MANUAL = Path(__file__).resolve().parents[2] / "docs" / "conformance.md"
+MANUAL = Path(__file__).resolve().parents[2] / "docs" / "internals" / "conformance.md"
 
 
 class Result(NamedTuple):

@@ -12,7 +12,7 @@ import (
 	"time"
 )
 
-// event is read as docs/diagnosis.md describes it.
+// event is read as docs/reference/formats.md describes it.
 type event struct {
 	Comm, ID, Parent          int
 	Kind, Algorithm, Protocol string

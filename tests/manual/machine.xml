@@ -1,4 +1,4 @@
-<!-- The made-up machine that docs/topology.md shows. -->
+<!-- The made-up machine that docs/reference/command.md shows. -->
 <system version="1">
   <cpu numaid="0">
     <pci busid="0000:10:00.0" class="0x060400">

@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = {path.name: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+
+# A page goes by its path without "docs/", such as "README.md" or "guide/errors.md".
+PAGES = {
+    str(path.relative_to(ROOT)).removeprefix("docs/"): path.read_text()
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+}
 
 
 class Block(NamedTuple):

@@ -34,7 +34,7 @@ NOT_RUN = {
 }
 
 # Blocks that are tested in test_examples.py, since they need a running job or are not commands.
-ELSEWHERE = [block("diagnosis.md", "$ goccl status"), block("settings.md", "NAME=VALUE")]
+ELSEWHERE = [block("internals/monitoring.md", "$ goccl status"), block("reference/settings.md", "NAME=VALUE")]
 
 # Edits that keep a command short, and on loopback.
 ADAPTED = {
@@ -97,7 +97,7 @@ def furnish(directory, home, script):
         (directory / name).symlink_to(ROOT / name)
     (directory / ".venv").symlink_to(home)
     (directory / "train.py").write_text(TRAIN)
-    (directory / "example.c").write_text(block("c-api.md", "int main").text)
+    (directory / "example.c").write_text(block("reference/c-api.md", "int main").text)
     shutil.copy(Path(__file__).with_name("machine.xml"), directory)
     if "my_nccl_program" in script:  # It has no run path, so only `goccl run` can give it a library.
         compiler = "cc example.c -o my_nccl_program -Icapi/include -Lbuild/lib -l:libnccl.so.2"
@@ -105,7 +105,7 @@ def furnish(directory, home, script):
     if "go build" in script:
         directory = directory / "sum"
         directory.mkdir()
-        (directory / "main.go").write_text(block("go.md", "func main").text)
+        (directory / "main.go").write_text(block("reference/go-api.md", "func main").text)
     return directory
 
 

@@ -28,11 +28,11 @@ HOST_AND_PID = r"(?<=host )\w+|(?<=pid )\d+"
 # Blocks that another test reads from their page.
 covered = {
     block("CONTRIBUTING.md", "func (m member) line"),  # tests/docs_test.go
-    block("c-api.md", "int main"),  # test_commands.py
-    block("go.md", "func main"),  # the same
-    block("training.md", "Accelerator(cpu=True)"),  # tests/training/test_frameworks.py
-    block("training.md", "Accelerator()"),  # the same, on a GPU
-    block("training.md", "DDPStrategy"),  # the same
+    block("reference/c-api.md", "int main"),  # test_commands.py
+    block("reference/go-api.md", "func main"),  # the same
+    block("guide/pytorch.md", "Accelerator(cpu=True)"),  # tests/training/test_frameworks.py
+    block("guide/pytorch.md", "Accelerator()"),  # the same, on a GPU
+    block("guide/pytorch.md", "DDPStrategy"),  # the same
 }
 
 
@@ -79,7 +79,9 @@ def start_and_sum(rank, text):
     return dist.get_backend(), total.item()
 
 
-@example(("README.md", "import goccl"), ("pytorch.md", "import goccl"), ("training.md", "import goccl"))
+@example(
+    ("README.md", "import goccl"), ("reference/torch-backend.md", "import goccl"), ("guide/pytorch.md", "import goccl")
+)
 def test_starting_torch(text):
     with Job(2, joined=False) as job, as_under_torchrun(job, "cpu"):
         assert job.run(start_and_sum, text=text) == [("goccl", 3)] * 2
@@ -89,13 +91,13 @@ def values_after(rank, text):
     return evaluate(text)["values"].tolist()
 
 
-@example(("python.md", "from_env"))
+@example(("reference/python-api.md", "from_env"))
 def test_the_python_api(text):
     with Job(2, joined=False) as job, as_under_torchrun(job, "cpu"):
         assert job.run(values_after, text=text) == [[3] * 4] * 2
 
 
-@example(("c-api.md", "gocclRun"))
+@example(("reference/c-api.md", "gocclRun"))
 def test_the_c_api(text, tmp_path):
     (tmp_path / "call.c").write_text(f"""
         #include <goccl.h>
@@ -118,7 +120,7 @@ def output_of(rank, program):
     return subprocess.check_output(program, text=True)
 
 
-@example(("numerics.md", "def tree"))
+@example(("reference/numerics.md", "def tree"))
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_the_order_of_a_sum(text, dtype):
     inputs = list(np.random.default_rng(0).standard_normal((7, 1000)).astype(dtype))
@@ -128,7 +130,7 @@ def test_the_order_of_a_sum(text, dtype):
     assert inputs[0].tobytes() == expected.tobytes()
 
 
-@example(("one-sided.md", "register_window"))
+@example(("reference/windows.md", "register_window"))
 def test_a_put(text):
     def halo_of(comm):
         neighbours = {"left": (comm.rank - 1) % 3, "right": (comm.rank + 1) % 3}
@@ -145,7 +147,7 @@ def sum_after(rank, text):
     return total.item()
 
 
-@example(("checkpoints.md", "prepare"))
+@example(("reference/checkpoints.md", "prepare"))
 def test_a_checkpoint(text, tmp_path):
     with subprocess.Popen([GOCCL, "serve", "--listen", "0"], stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -176,7 +178,7 @@ def recover(rank, text, forewarned):
     return program["module"].weight.grad.item()
 
 
-@example(("recovery.md", "train_step"))
+@example(("guide/recovery.md", "train_step"))
 @pytest.mark.parametrize("forewarned", [False, True])
 def test_recovery(text, forewarned):
     with Job(3) as job:
@@ -211,7 +213,7 @@ def time_out(rank):
     return None
 
 
-@example(("conformance.md", "timed out"))
+@example(("internals/conformance.md", "timed out"))
 def test_a_timeout(text):
     with Job(2) as job:
         assert_shows(text, job.run(time_out)[0], HOST_AND_PID)
@@ -235,7 +237,7 @@ def eventually(check):
             time.sleep(0.1)
 
 
-@example(("diagnosis.md", "has waited 30s"))
+@example(("internals/monitoring.md", "has waited 30s"))
 def test_a_stall_report(text, tmp_path):
     log = tmp_path / "log"
     log.touch()
@@ -244,7 +246,7 @@ def test_a_stall_report(text, tmp_path):
         eventually(lambda: assert_shows(text, log.read_text(), HOST_AND_PID + "|30s"))
 
 
-@example(("diagnosis.md", "ten times GOCCL_HEARTBEAT_TIMEOUT"))
+@example(("internals/monitoring.md", "ten times GOCCL_HEARTBEAT_TIMEOUT"))
 def test_the_error_of_a_cycle(text):
     with Job(2, env={"GOCCL_HEARTBEAT_TIMEOUT": "1"}, joined=False) as job:
         job.start(wait_in_a_cycle, ids={name: goccl.get_unique_id() for name in "ab"})
@@ -264,7 +266,7 @@ def reduce_alone(rank):
     dist.all_reduce(torch.zeros(1 << 20))
 
 
-@example(("diagnosis.md", "$ goccl status"))
+@example(("internals/monitoring.md", "$ goccl status"))
 def test_status(text):
     command, shown = text.split("\n", 1)
     figures = r"[0-9a-f]{16}|\bn\d|\b\d{3,}"
@@ -277,7 +279,7 @@ def test_status(text):
         eventually(lambda: assert_shows(shown, subprocess.check_output(status, text=True), figures))
 
 
-@example(("schedules.md", "copy in2"))
+@example(("internals/schedules.md", "copy in2"))
 def test_a_schedule(text):
     assert f"`{text}`" in (ROOT / "core/internal/plan/plan_test.go").read_text(), "the planner's transcript differs"
 
@@ -289,7 +291,7 @@ def log_of(**env):
     return subprocess.run([sys.executable, "-c", START], env=os.environ | env, capture_output=True, text=True).stderr
 
 
-@example(("settings.md", "NAME=VALUE"))
+@example(("reference/settings.md", "NAME=VALUE"))
 def test_a_file_of_settings(text, tmp_path):
     (tmp_path / "nccl.conf").write_text(text)
     log = log_of(NCCL_CONF_FILE=str(tmp_path / "nccl.conf"))
@@ -297,12 +299,12 @@ def test_a_file_of_settings(text, tmp_path):
     assert "WARN" not in log
 
 
-@example(("settings.md", "is not a setting"))
+@example(("reference/settings.md", "is not a setting"))
 def test_a_misspelt_setting(text):
     assert_shows(text, log_of(GOCCL_TIMOUT="1"), varies=r"\S*\d\S*")
 
 
-@example(("device-api.md", "__global__"))
+@example(("reference/device-api.md", "__global__"))
 def test_the_kernel_compiles(text):
     """Against the stand-ins for CUDA with which the driver's double runs kernels."""
     stand_ins = ROOT / "core/internal/gpu/kernels/simulate/onesided.cpp"

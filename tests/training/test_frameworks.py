@@ -125,7 +125,7 @@ def start_accelerate_as_the_manual_does(rank, kind):
     from accelerate import Accelerator
 
     names = {"os": os, "dist": dist, "Accelerator": Accelerator}
-    exec(block("training.md", "Accelerator(cpu=True)" if kind == "cpu" else "Accelerator()").text, names)
+    exec(block("guide/pytorch.md", "Accelerator(cpu=True)" if kind == "cpu" else "Accelerator()").text, names)
     accelerator = names["accelerator"]
     return dist.get_backend(), accelerator.gather(torch.tensor([rank], device=accelerator.device)).tolist()
 
@@ -139,7 +139,7 @@ def test_the_manuals_accelerate(device):
 def start_lightning_as_the_manual_does(rank, kind):
     from lightning_ddp import DDPStrategy, Trainer
 
-    text = block("training.md", "DDPStrategy").text
+    text = block("guide/pytorch.md", "DDPStrategy").text
     names = {"os": os, "torch": torch, "Trainer": Trainer, "DDPStrategy": DDPStrategy}
     exec(text.replace('torch.device("cuda", 0)  # or ', "") if kind == "cpu" else text, names)
     strategy = names["trainer"].strategy

@@ -196,7 +196,7 @@ func TestSubsystems(t *testing.T) {
 }
 
 func TestDocsListTheDeclarations(t *testing.T) {
-	page, err := os.ReadFile("../../../docs/settings.md")
+	page, err := os.ReadFile("../../../docs/reference/settings.md")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -212,7 +212,7 @@ func TestDocsListTheDeclarations(t *testing.T) {
 		table += fmt.Sprintf("| `%s` | %s | %s |\n", d.name, fallback, help)
 	}
 	if !strings.Contains(string(page), table+"\n") {
-		t.Errorf("docs/settings.md should have this table:\n%s", table)
+		t.Errorf("docs/reference/settings.md should have this table:\n%s", table)
 	}
 }
 

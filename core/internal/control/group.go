@@ -1,5 +1,5 @@
 // Package control forms communicators and tells their ranks of each other's failures and departures. It carries no
-// tensor data. docs/control.md describes the protocol.
+// tensor data. docs/internals/control-plane.md describes the protocol.
 package control
 
 import (

@@ -16,7 +16,7 @@ import (
 	"goccl/internal/netif"
 )
 
-// A process writes one file in a directory, a JSON object a line. docs/diagnosis.md describes the format.
+// A process writes one file in a directory, a JSON object a line. docs/reference/formats.md describes the format.
 const (
 	formatVersion = 1
 	filePattern   = "goccl-*.trace.jsonl"
