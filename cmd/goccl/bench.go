@@ -45,7 +45,7 @@ func benchCommand() *cobra.Command {
 		"all_gather, reduce_scatter, all_to_all, gather, scatter, send_recv, or all")
 	flags.StringSliceVar(&o.Types, "type", []string{"float32"}, "element `types`, such as bfloat16 or int64, or all")
 	flags.StringSliceVar(&o.Sizes, "size", []string{"8..128Mx8"}, "`sizes` such as 4K, and ranges: 4K..1M doubles,\n"+
-		"4K..1Mx4 quadruples")
+		"4K..1Mx4 quadruples. G and GiB are 2^30 bytes, and GB is 10^9")
 	flags.BoolVar(&o.OutOfPlace, "out-of-place", false, "use separate input and output buffers")
 	flags.StringVar(&o.API, "api", "c", "call goccl through this `interface`: c or torch")
 	flags.StringVar(&o.Device, "device", "cpu", "`kind` of memory: cpu or cuda")

@@ -34,7 +34,7 @@ func planCommand() *cobra.Command {
 		Use:   "plan",
 		Short: "Show the schedules for a collective, and what each would cost",
 		Long: "Weighs the schedules for one collective on a cluster that the flags describe, with the cost model that\n" +
-			"chooses among them at run time. GB is 10^9 bytes, and GiB is 2^30.",
+			"chooses among them at run time. G and GiB are 2^30 bytes, and GB is 10^9.",
 		Example: "  goccl plan --ranks 8 --bytes 14GB --link 450GB/s --algo ring --any-order\n" +
 			"  goccl plan --ranks 16384 --ranks-per-host 8 --op all_gather --bytes 1GiB --link 400Gbit/s",
 		Args: cobra.NoArgs,

@@ -21,11 +21,11 @@ func named[T interface{ names() []string }](t *testing.T, name string, table []T
 
 func TestSizes(t *testing.T) {
 	for text, want := range map[string][]int64{
-		"8": {8}, "8B": {8}, "4K": {4096}, "4k": {4096}, " 4 KiB ": {4096}, "4kb": {4096}, "1.5M": {3 << 19},
+		"8": {8}, "8B": {8}, "4K": {4096}, "4k": {4096}, " 4 KiB ": {4096}, "4kb": {4000}, "1.5M": {3 << 19},
 		"2GiB": {2 << 30}, "1K..4K": {1024, 2048, 4096}, "1K-4K": {1024, 2048, 4096}, "1K:16K:4": {1024, 4096, 16384},
-		"8..100x8": {8, 64, 100}, "4K..4K": {4096}, "1..1Kx99999999999999999999": {1, 1024},
-		"": nil, "0": nil, "-4": nil, "K": nil, "4X": nil, "4i": nil, "2T": nil, "1e3": nil, "0.5": nil, "4K..": nil,
-		"4K..1K": nil, "1..8x1": nil, "1..8x0": nil,
+		"8..100x8": {8, 64, 100}, "4K..4K": {4096}, "1e3": {1000}, "1..1Kx99999999999999999999": {1, 1024},
+		"": nil, "0": nil, "-4": nil, "K": nil, "4X": nil, "4i": nil, "2T": nil, "0.5": nil, "4K..": nil,
+		"4K..1K": nil, "1..8x1": nil, "1..8x0": nil, "4K...8K": nil,
 	} {
 		got, err := parseSizes([]string{text})
 		if !slices.Equal(got, want) || (err != nil) != (want == nil) {

@@ -2,23 +2,21 @@ package bench
 
 import (
 	"fmt"
-	"math"
 	"regexp"
 	"strconv"
 	"strings"
 
 	"github.com/pkg/errors"
+
+	"goccl/cmd/goccl/internal/units"
 )
 
 const maxSize = 1 << 40
 
-var (
-	sizePattern  = regexp.MustCompile(`^(\d+(?:\.\d+)?) *(?:([kmgt])i?)?b?$`)
-	rangePattern = regexp.MustCompile(`^(.+?)(?:\.\.|-|:)(.+?)(?:[x:*](\d+))?$`)
-)
+var rangePattern = regexp.MustCompile(`^(.+?)(?:\.\.|-|:)(\s*\d.*?)(?:[x:*](\d+))?$`)
 
-// parseSizes reads sizes such as "4K" and "1.5MiB", and ranges such as "8..1M" (doubling) and "8..1Mx8". Units are
-// powers of 1024, as in nccl-tests. A range always includes both of its ends.
+// parseSizes reads sizes such as "4K" and "1.5MiB", and ranges such as "8..1M" (doubling) and "8..1Mx8". A range always
+// includes both of its ends.
 func parseSizes(texts []string) ([]int64, error) {
 	var sizes []int64
 	for _, text := range texts {
@@ -47,23 +45,17 @@ func parseSizes(texts []string) ([]int64, error) {
 	return sizes, nil
 }
 
+// parseSize reads one size, and reports whether the benchmark can run it.
 func parseSize(text string) (int64, bool) {
-	parts := sizePattern.FindStringSubmatch(strings.ToLower(strings.TrimSpace(text)))
-	if parts == nil {
-		return 0, false
-	}
-	size, err := strconv.ParseFloat(parts[1], 64)
-	if parts[2] != "" {
-		size = math.Ldexp(size, 10*(1+strings.Index("kmgt", parts[2])))
-	}
-	return int64(size), err == nil && size >= 1 && size <= maxSize
+	size, err := units.ParseSize(text)
+	return size, err == nil && size >= 1 && size <= maxSize
 }
 
 // formatSize uses the largest unit that divides the size.
 func formatSize(size int64) string {
-	units := []string{"B", "KiB", "MiB", "GiB", "TiB"}
-	for size%1024 == 0 && len(units) > 1 {
-		size, units = size/1024, units[1:]
+	names := []string{"B", "KiB", "MiB", "GiB", "TiB"}
+	for size%1024 == 0 && len(names) > 1 {
+		size, names = size/1024, names[1:]
 	}
-	return fmt.Sprint(size, " ", units[0])
+	return fmt.Sprint(size, " ", names[0])
 }

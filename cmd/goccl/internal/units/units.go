@@ -1,4 +1,3 @@
-// Package units reads and writes amounts of data as data sheets do: GB is 10^9 bytes, and GiB is 2^30.
 package units
 
 import (
@@ -17,21 +16,27 @@ var (
 	speedPattern = regexp.MustCompile(`(?i)` + number + `(?:([` + prefixes + `])(i?))?(b|bits?|bytes?)(/s|/sec|ps)?$`)
 )
 
+// scaled applies the prefix, such as K or Gi, to the number in a match of sizePattern or speedPattern.
 func scaled(match []string) float64 {
-	value, _ := strconv.ParseFloat(match[1], 64) // only overflow is left, which gives infinity
-	power, base := float64(strings.Index(prefixes, strings.ToLower(match[2]))+1), 1000.0
-	if match[2] == "" {
-		power = 0
-	} else if match[3] != "" || match[4] == "" { // a bare K, M or G is a power of 1024, as in nccl-tests
+	value, _ := strconv.ParseFloat(match[1], 64) // It can fail only by overflow, which gives infinity.
+	prefix, binary, unit := strings.ToLower(match[2]), match[3] != "", match[4]
+	if prefix == "" {
+		return value
+	}
+	base := 1000.0
+	if binary || unit == "" { // A bare K, M or G is a power of 1024, as in nccl-tests.
 		base = 1024
 	}
-	return value * math.Pow(base, power)
+	return value * math.Pow(base, float64(strings.Index(prefixes, prefix)+1))
 }
 
-// ParseSize reads a number of bytes.
+// ParseSize reads a size, and rounds it to whole bytes. It refuses a fraction of one byte.
 func ParseSize(text string) (int64, error) {
-	if match := sizePattern.FindStringSubmatch(strings.TrimSpace(text)); match != nil && scaled(match) <= 1<<56 {
-		return int64(math.Round(scaled(match))), nil
+	if match := sizePattern.FindStringSubmatch(strings.TrimSpace(text)); match != nil {
+		size := scaled(match)
+		if size == 0 || size >= 1 && size <= 1<<56 {
+			return int64(math.Round(size)), nil
+		}
 	}
 	return 0, errors.Errorf("%q is not a size up to 64 PiB, such as 4096, 32MiB or 14GB", text)
 }

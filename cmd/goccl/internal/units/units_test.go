@@ -5,7 +5,7 @@ import "testing"
 func TestSizes(t *testing.T) {
 	for text, want := range map[string]int64{
 		"14GB": 14e9, " 14 gb ": 14e9, "32MiB": 32 << 20, "4M": 4 << 20, "1.5kB": 1500, "0": 0, "8 bytes": 8, "1e6": 1e6,
-		"": -1, "-1": -1, "1e30": -1, "4 Gbit": -1, "GB": -1,
+		"": -1, "-1": -1, "1e30": -1, "4 Gbit": -1, "GB": -1, "0.5": -1,
 	} {
 		if got, err := ParseSize(text); (err != nil) != (want < 0) || err == nil && got != want {
 			t.Errorf("%q: got %d, %v", text, got, err)
