@@ -12,8 +12,8 @@ import (
 
 	"goccl/core/internal/control"
 	"goccl/core/internal/fault"
-	"goccl/core/internal/gpu"
-	"goccl/core/internal/gpu/onesided"
+	"goccl/core/internal/gpu/rma"
+	"goccl/core/internal/gpu/shared"
 	"goccl/core/internal/host"
 	"goccl/core/internal/trace"
 	"goccl/internal/handshake"
@@ -53,13 +53,13 @@ type Comm struct {
 	spare      atomic.Pointer[host.Task] // Do's, kept so that it allocates nothing
 	sidedLast  atomic.Bool               // the latest call on CUDA memory was one-sided
 	windows    *windows
-	registry   *gpu.Registry
+	registry   *shared.Registry
 	knocks     sync.Map // the ranks that are being asked to take in this one's puts
 
 	// These are set during Init, when news of other ranks can already arrive.
 	group    atomic.Pointer[control.Group]
-	gpu      atomic.Pointer[gpu.Comm]
-	oneSided atomic.Pointer[onesided.Comm] // set before gpu
+	gpu      atomic.Pointer[shared.Comm]
+	oneSided atomic.Pointer[rma.Comm] // set before gpu
 
 	failure   fault.Latch
 	idleAbort atomic.Pointer[fault.Error] // an abort with no call pending is not spread: a peer may still be finishing the last one

@@ -12,7 +12,7 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/config"
 	"goccl/core/internal/fault"
-	"goccl/core/internal/gpu"
+	"goccl/core/internal/gpu/shared"
 	"goccl/core/internal/plan"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
@@ -150,7 +150,7 @@ func (c *Comm) linkAll(ctx context.Context, cards []card, hosts []int32, overFab
 // checkBoardLimit is for ranks of one host. Rank 0 makes the shared memory in which they arrange CUDA calls. If that would
 // pass its limit on a file's size, they all go on as if it had NCCL_P2P_DISABLE set.
 func (c *Comm) checkBoardLimit(cards []card) {
-	size, limit := int64(gpu.BoardSize(c.size)), cards[0].FileLimit
+	size, limit := int64(shared.BoardSize(c.size)), cards[0].FileLimit
 	if size <= limit {
 		return
 	}

@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"goccl/core/internal/config"
-	"goccl/core/internal/gpu"
-	"goccl/core/internal/gpu/peer"
+	"goccl/core/internal/gpu/sched"
+	"goccl/core/internal/gpu/shared"
 	"goccl/core/internal/host"
 	"goccl/core/internal/plan"
 	"goccl/internal/handshake"
@@ -21,7 +21,7 @@ import (
 )
 
 // Tests put a double of the driver here.
-var newGPU, mayHaveGPU = gpu.New, gpu.Possible
+var newGPU, mayHaveGPU = shared.New, shared.Possible
 
 // connectGPU chooses how CUDA memory moves: through the host path, or by a board if the ranks may share a GPU or
 // reach each other's.
@@ -30,11 +30,11 @@ func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Plann
 	for rank, card := range cards {
 		addresses[rank], names[rank], local[rank] = card.Address, card.RelayName, inThisProcess(card.Address)
 	}
-	p := gpu.Params{
+	p := shared.Params{
 		Rank: c.rank, Size: c.size, Unmap: func() {}, Fail: c.fail, Err: c.failure.Err, Log: c.log,
 		Local: func(rank int) bool { return local[rank] }, Carry: c.carry,
 		HoldLimit: c.holdTimeout, Registry: c.registry, RegisterAll: settings.RegisterAll,
-		Peers: peer.Options{Peers: settings.Peers, Level: settings.Routing.PeerLevel, Rules: cards[0].Rules}, TopologyFile: settings.TopologyFile,
+		Peers: sched.Options{Peers: settings.Peers, Level: settings.Routing.PeerLevel, Rules: cards[0].Rules}, TopologyFile: settings.TopologyFile,
 		ViewsDiffer: slices.ContainsFunc(cards, func(other card) bool { return other.GPUView != cards[0].GPUView }),
 	}
 	p.Peers.MinChannels = cmp.Or(p.Peers.MinChannels, c.minChannels)
@@ -43,7 +43,7 @@ func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Plann
 	if !noP2P {
 		p.RanksInARow, p.NoPXN = planner.RanksInARow(), settings.Routing.NoPXN
 	}
-	if !noP2P && slices.Max(planner.Hosts) == 0 && c.size <= gpu.MaxBoardRanks &&
+	if !noP2P && slices.Max(planner.Hosts) == 0 && c.size <= shared.MaxBoardRanks &&
 		slices.ContainsFunc(cards, func(c card) bool { return c.MayHaveGPU }) {
 		board, err := c.shareBoard(ctx, addresses, secret)
 		if err != nil {
@@ -58,7 +58,7 @@ func (c *Comm) connectGPU(ctx context.Context, cards []card, planner *plan.Plann
 	return nil
 }
 
-func (c *Comm) carry(leg *gpu.Leg) error {
+func (c *Comm) carry(leg *shared.Leg) error {
 	c.relays.Store(true)
 	task := &host.Task{Call: leg.Call, Length: leg.Length, Team: leg.Team, Meets: leg.Meets, Course: leg.Course}
 	task.Bind(c.relay)
@@ -90,7 +90,7 @@ func (c *Comm) shareBoard(ctx context.Context, all []shm.Address, secret handsha
 		})
 		return board, err
 	}
-	board, culprit, err := c.endpoint.ShareBoard(ctx, all, secret, gpu.BoardSize(c.size))
+	board, culprit, err := c.endpoint.ShareBoard(ctx, all, secret, shared.BoardSize(c.size))
 	if err != nil {
 		return nil, c.cannotShare(max(culprit, 0), err)
 	}

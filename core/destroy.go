@@ -58,7 +58,7 @@ func (c *Comm) finishCalls() {
 
 // checkUnmetSend fails the communicator if a send waits for a rank that is destroying it too.
 func (c *Comm) checkUnmetSend(cuda bool) {
-	unmet := c.path(cuda).Status(c.rank, 0).Unmet
+	unmet := c.path(cuda).Status(c.rank, 0).Unmatched
 	if unmet == nil || unmet.Kind != Send {
 		return
 	}

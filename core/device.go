@@ -6,7 +6,7 @@ import (
 
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
-	"goccl/core/internal/gpu/onesided"
+	"goccl/core/internal/gpu/rma"
 )
 
 // CurrentGPU is the GPU of the calling thread's CUDA context, or else the first.
@@ -31,7 +31,7 @@ func (c *Comm) Team() (rank, size int) {
 	return c.rank - team.First, team.Size
 }
 
-func (w *Window) onGPU() (*onesided.Window, error) {
+func (w *Window) onGPU() (*rma.Window, error) {
 	if w.closed.Load() {
 		return nil, fault.New(fault.InvalidArgument, "the window has been deregistered")
 	} else if w.cuda == nil {
@@ -83,14 +83,14 @@ type DeviceRequirements struct {
 }
 
 // DeviceComm lets kernels that include goccl_device.h communicate.
-type DeviceComm struct{ device *onesided.DeviceComm }
+type DeviceComm struct{ device *rma.DeviceComm }
 
 // NewDeviceComm must be called by every rank, in one order with its windows.
 func (c *Comm) NewDeviceComm(ctx context.Context, r DeviceRequirements) (*DeviceComm, error) {
 	if err := c.admits(); err != nil {
 		return nil, err
 	}
-	device, err := c.oneSided.Load().NewDeviceComm(ctx, onesided.Requirements{
+	device, err := c.oneSided.Load().NewDeviceComm(ctx, rma.Requirements{
 		Barriers: int64(r.Barriers), Exchanges: int64(r.Exchanges), Slots: int64(r.Slots), NCCLBytes: int64(r.NCCLBytes),
 		Contexts: int64(r.Contexts), Signals: int64(r.Signals), Counters: int64(r.Counters),
 	}, r.GPU)

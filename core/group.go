@@ -3,7 +3,7 @@ package core
 import (
 	"context"
 
-	"goccl/core/internal/gpu"
+	"goccl/core/internal/gpu/shared"
 	"goccl/core/internal/host"
 )
 
@@ -12,7 +12,7 @@ import (
 type Group struct {
 	hostComms, gpuComms []*Comm // of each call
 	hostTasks           []*host.Task
-	gpuRequests         []gpu.Request
+	gpuRequests         []shared.Request
 	sided               []sidedCall
 	tasks               []*host.Task // hold the calls; those beyond the length are kept for reuse
 	traced              bool
@@ -38,7 +38,7 @@ func (g *Group) Add(c *Comm, call *Call) error {
 		g.sided = append(g.sided, sidedCall{comm: c, call: &task.Call})
 	} else if task.CUDA {
 		g.gpuComms = append(g.gpuComms, c)
-		g.gpuRequests = append(g.gpuRequests, gpu.Request{Comm: c.gpu.Load(), Call: &task.Call})
+		g.gpuRequests = append(g.gpuRequests, shared.Request{Comm: c.gpu.Load(), Call: &task.Call})
 	} else {
 		g.hostComms, g.hostTasks = append(g.hostComms, c), append(g.hostTasks, task)
 	}
@@ -76,7 +76,7 @@ func (g *Group) Start() (*Work, error) {
 	*g = Group{}
 	if err := w.calls.enqueue(func() (err error) {
 		watchAll(w.calls.gpuComms)
-		w.ticket, err = gpu.Enqueue(context.Background(), w.calls.gpuRequests)
+		w.ticket, err = shared.Enqueue(context.Background(), w.calls.gpuRequests)
 		return enqueued(w.calls.gpuComms, err)
 	}); err != nil {
 		w.calls.holdStreams(nil)

@@ -15,7 +15,7 @@ import (
 	"goccl/core/internal/config"
 	"goccl/core/internal/control"
 	"goccl/core/internal/fault"
-	"goccl/core/internal/gpu"
+	"goccl/core/internal/gpu/shared"
 	"goccl/core/internal/host"
 	"goccl/core/internal/launcher"
 	"goccl/core/internal/logs"
@@ -124,7 +124,7 @@ func newComm(rank, size int, cfg Config, settings config.Settings) (*Comm, error
 	if settings.TimeoutSet {
 		c.timeout = settings.Timeout
 	}
-	c.holdTimeout, c.registry = settings.HeartbeatTimeout, new(gpu.Registry)
+	c.holdTimeout, c.registry = settings.HeartbeatTimeout, new(shared.Registry)
 	c.windows = &windows{open: map[*Window]bool{}}
 	c.life, c.end = context.WithCancelCause(context.Background())
 	c.watchdog = watchdog{comm: c, kicks: make(chan struct{}, 1)}
@@ -167,7 +167,7 @@ func (c *Comm) join(ctx context.Context, meeting *control.Meeting, settings *con
 			c.close()
 		}
 	}()
-	defer c.endpoint.Admit(secret, gpu.BoardSize(c.size))()
+	defer c.endpoint.Admit(secret, shared.BoardSize(c.size))()
 	group, err := meeting.Join(ctx, control.Params{
 		Rank: c.rank, Size: c.size, Card: c.ownCard(settings).encode(), Release: Version, Settings: *settings,
 		Log: c.log, Handler: (*news)(c),

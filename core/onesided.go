@@ -8,18 +8,18 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
-	"goccl/core/internal/gpu"
-	"goccl/core/internal/gpu/onesided"
+	"goccl/core/internal/gpu/rma"
+	"goccl/core/internal/gpu/shared"
 	"goccl/core/internal/plan"
 	"goccl/core/internal/trace"
 )
 
-func (c *Comm) newOneSided(g *gpu.Comm, planner *plan.Planner, noP2P bool) *onesided.Comm {
-	team := onesided.TeamOf(c.rank, planner.Hosts)
+func (c *Comm) newOneSided(g *shared.Comm, planner *plan.Planner, noP2P bool) *rma.Comm {
+	team := rma.TeamOf(c.rank, planner.Hosts)
 	if noP2P {
-		team = onesided.Team{First: c.rank, Size: 1}
+		team = rma.Team{First: c.rank, Size: 1}
 	}
-	return onesided.New(onesided.Params{
+	return rma.New(rma.Params{
 		Rank: c.rank, Size: c.size, Team: team, GPU: g, Timeout: c.timeout, Watch: c.watchdog.arm, Fail: c.fail, Err: c.failure.Err,
 		Orderly: func() bool {
 			err := c.failure.Err()
@@ -29,12 +29,12 @@ func (c *Comm) newOneSided(g *gpu.Comm, planner *plan.Planner, noP2P bool) *ones
 		Confer: func(ctx context.Context, note []byte) ([][]byte, error) {
 			return c.confer(ctx, "sharing of CUDA memory", note)
 		},
-		Connect: func(ctx context.Context) (onesided.Wire, error) { return c.connectWire(ctx, planner) },
-		Departed: func(rank int) onesided.Departure {
+		Connect: func(ctx context.Context) (rma.Wire, error) { return c.connectWire(ctx, planner) },
+		Departed: func(rank int) rma.Departure {
 			if d := c.departures.first([]int{rank}); d != nil {
-				return onesided.Departure{Learned: d.learnedAt, Orderly: d.farewell != nil && d.farewell.Failure == nil}
+				return rma.Departure{Learned: d.learnedAt, Orderly: d.farewell != nil && d.farewell.Failure == nil}
 			}
-			return onesided.Departure{}
+			return rma.Departure{}
 		},
 	})
 }
@@ -43,7 +43,7 @@ func (c *Comm) newOneSided(g *gpu.Comm, planner *plan.Planner, noP2P bool) *ones
 type sidedCall struct {
 	comm *Comm
 	call *call.Call
-	op   *onesided.Op
+	op   *rma.Op
 	span *trace.Span
 }
 

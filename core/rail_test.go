@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"goccl/core/internal/cuda"
-	"goccl/core/internal/gpu"
-	"goccl/core/internal/gpu/peer"
+	"goccl/core/internal/gpu/sched"
+	"goccl/core/internal/gpu/shared"
 )
 
 var railKinds = []Kind{AllReduce, ReduceScatter, AllGather, AllToAll}
@@ -37,9 +37,9 @@ func (tr *trial) onCards(t *testing.T, cards []onCard, seed int) {
 }
 
 func railsFrom(t *testing.T, bytes int) {
-	before := gpu.RailBytes
-	gpu.RailBytes = bytes
-	t.Cleanup(func() { gpu.RailBytes = before })
+	before := shared.RailBytes
+	shared.RailBytes = bytes
+	t.Cleanup(func() { shared.RailBytes = before })
 }
 
 func TestRailsHaveTheHostsBits(t *testing.T) {
@@ -254,14 +254,14 @@ func TestAnAbortWhileThreadsSetUpRails(t *testing.T) {
 }
 
 func TestRailsThatFailTheirTestAreGivenUp(t *testing.T) {
-	defer func(limit time.Duration) { peer.SelfTestLimit = limit }(peer.SelfTestLimit)
+	defer func(limit time.Duration) { sched.SelfTestLimit = limit }(sched.SelfTestLimit)
 	railsFrom(t, 1)
 	for _, fault := range []string{"gave wrong data", "did not end"} {
 		t.Run(fault, func(t *testing.T) {
 			cards, log := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 1, 1}, []byte{0, 3, 1, 2})
 			cards[2].ReadsZeros = fault == "gave wrong data"
 			if !cards[2].ReadsZeros {
-				peer.SelfTestLimit = 100 * time.Millisecond
+				sched.SelfTestLimit = 100 * time.Millisecond
 				cards[2].countdown.Store(1)
 				go func() {
 					for !strings.Contains(log(), fault) && t.Context().Err() == nil {

@@ -12,8 +12,8 @@ import (
 
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/cuda/cudatest"
-	"goccl/core/internal/gpu"
 	"goccl/core/internal/gpu/kernels/simulate"
+	"goccl/core/internal/gpu/shared"
 )
 
 // These tests run the real host path under a double of the CUDA driver. They show order and logic, not that a GPU agrees.
@@ -50,14 +50,14 @@ func connectCards(t *testing.T, hosts ...int) []onCard { return connectGPUs(t, h
 // the rank before.
 func connectGPUs(t *testing.T, hosts []int, gpus []byte, threads ...int) []onCard {
 	board := cudatest.New(uint64(len(hosts)), simulate.Kernels(), func(problem string) { t.Error(problem) })
-	cards, libraries := make([]onCard, len(hosts)), map[*lateGPU]func(gpu.Params) *gpu.Comm{}
+	cards, libraries := make([]onCard, len(hosts)), map[*lateGPU]func(shared.Params) *shared.Comm{}
 	for rank := range cards {
 		c := &cards[rank]
 		if slices.Contains(threads, rank) {
 			c.lateGPU = cards[rank-1].lateGPU
 		} else {
 			c.lateGPU = &lateGPU{Process: board.NewProcess(), resume: make(chan func(), 1)}
-			libraries[c.lateGPU] = gpu.NewOver(c.lateGPU)
+			libraries[c.lateGPU] = shared.NewOver(c.lateGPU)
 		}
 		c.OneQueue, c.stream = true, c.Stream()
 		if gpus != nil {
@@ -65,7 +65,7 @@ func connectGPUs(t *testing.T, hosts []int, gpus []byte, threads ...int) []onCar
 		}
 	}
 	realNew, realMay := newGPU, mayHaveGPU
-	newGPU, mayHaveGPU = func(p gpu.Params) *gpu.Comm {
+	newGPU, mayHaveGPU = func(p shared.Params) *shared.Comm {
 		p.Local = func(rank int) bool { return cards[rank].lateGPU == cards[p.Rank].lateGPU }
 		return libraries[cards[p.Rank].lateGPU](p)
 	}, func() bool { return true }
@@ -354,9 +354,9 @@ func TestRanksFindOutWhetherTheyShareAGPU(t *testing.T) {
 }
 
 func firstMessagesWait(t *testing.T, limit time.Duration) {
-	before := gpu.FirstMessageWait
-	gpu.FirstMessageWait = limit
-	t.Cleanup(func() { gpu.FirstMessageWait = before })
+	before := shared.FirstMessageWait
+	shared.FirstMessageWait = limit
+	t.Cleanup(func() { shared.FirstMessageWait = before })
 }
 
 func TestAFirstMessageGivesUpOnBystanders(t *testing.T) {

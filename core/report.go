@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/exec"
 	"goccl/core/internal/fault"
-	"goccl/core/internal/host"
 	"goccl/core/internal/status"
 	"goccl/core/internal/trace"
 )
@@ -15,8 +15,8 @@ import (
 // report is what a rank says of itself over the control plane: when asked, and as its farewell. host.Protocol covers
 // its format.
 type report struct {
-	host.Status
-	Relay      *host.Status `json:",omitempty"`
+	exec.Status
+	Relay      *exec.Status `json:",omitempty"`
 	LastCUDA   call.Record
 	IssuedCUDA uint64
 	Failure    *fault.Error `json:",omitempty"`
@@ -147,9 +147,9 @@ func (c *Comm) judge(r *report) error {
 func (r *report) makesNoMore(cuda bool) bool { return r.Closing && (!cuda || !r.Relaying) }
 
 // status describes the rank's calls on one kind of memory, as far as the host path runs them.
-func (r *report) status(cuda bool) *host.Status {
+func (r *report) status(cuda bool) *exec.Status {
 	if cuda {
-		return cmp.Or(r.Relay, new(host.Status))
+		return cmp.Or(r.Relay, new(exec.Status))
 	}
 	return &r.Status
 }

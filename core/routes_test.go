@@ -13,7 +13,7 @@ import (
 	"unsafe"
 
 	"goccl/core/internal/cuda"
-	"goccl/core/internal/gpu/peer"
+	"goccl/core/internal/gpu/sched"
 )
 
 // These are whole jobs on described machines, under the driver's double.
@@ -156,8 +156,8 @@ func TestARingFollowsItsRoute(t *testing.T) {
 }
 
 func TestAFailedSelfTestFallsBackToHostMemory(t *testing.T) {
-	defer func(limit time.Duration) { peer.SelfTestLimit = limit }(peer.SelfTestLimit)
-	peer.SelfTestLimit = 200 * time.Millisecond
+	defer func(limit time.Duration) { sched.SelfTestLimit = limit }(sched.SelfTestLimit)
+	sched.SelfTestLimit = 200 * time.Millisecond
 	cards, log := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 0}, []byte{0, 1, 2})
 	cards[1].LosesStores = true
 	tryCollectives(t, cards)

@@ -6,7 +6,7 @@ import (
 	"github.com/pkg/errors"
 
 	"goccl/core/internal/fault"
-	"goccl/core/internal/gpu"
+	"goccl/core/internal/gpu/shared"
 	"goccl/core/internal/host"
 )
 
@@ -28,7 +28,7 @@ func (c *Comm) Do(ctx context.Context, call *Call) error {
 	err := c.prepare(call, task)
 	if err == nil {
 		if task.CUDA {
-			err = runOnGPU(ctx, []*Comm{c}, []gpu.Request{{Comm: c.gpu.Load(), Call: &task.Call}})
+			err = runOnGPU(ctx, []*Comm{c}, []shared.Request{{Comm: c.gpu.Load(), Call: &task.Call}})
 			if err != nil {
 				c.holdStream(&task.Call, task.Stream)
 			}
@@ -80,9 +80,9 @@ func (c *Comm) interrupt(cause error) {
 	c.abort(fault.Wrap(code, cause, "rank %d stopped waiting for a call, which aborted the communicator", c.rank))
 }
 
-func runOnGPU(ctx context.Context, comms []*Comm, requests []gpu.Request) error {
+func runOnGPU(ctx context.Context, comms []*Comm, requests []shared.Request) error {
 	watchAll(comms) // enqueueing may have to wait
-	return enqueued(comms, gpu.RunFused(ctx, requests))
+	return enqueued(comms, shared.RunFused(ctx, requests))
 }
 
 func watchAll(comms []*Comm) {

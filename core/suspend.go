@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/exec"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/host"
 )
@@ -174,7 +175,7 @@ func (c *Comm) compareTallies(ctx context.Context) error {
 		if rank == 0 { // the ranks run one release
 			first = t
 		}
-		if err := c.host.Compare(&host.Status{Recent: t.Last}); err != nil {
+		if err := c.host.Compare(&exec.Status{Recent: t.Last}); err != nil {
 			c.fail(err)
 			return c.Err()
 		} else if t.Checkpoint != first.Checkpoint {

@@ -11,7 +11,7 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
-	"goccl/core/internal/gpu/onesided"
+	"goccl/core/internal/gpu/rma"
 	"goccl/core/internal/host"
 	"goccl/core/internal/reduce"
 )
@@ -20,10 +20,10 @@ import (
 type Window struct {
 	table      *windows
 	id         uint32
-	memory     []byte           // this rank's
-	start      uintptr          // of this rank's, on the host or the GPU
-	sizes      []int            // by rank
-	cuda       *onesided.Window // nil for host memory
+	memory     []byte      // this rank's
+	start      uintptr     // of this rank's, on the host or the GPU
+	sizes      []int       // by rank
+	cuda       *rma.Window // nil for host memory
 	teamFirst  int
 	deregister func() // of CUDA memory, for collectives
 	closed     atomic.Bool

@@ -8,7 +8,7 @@ import (
 	"unsafe"
 
 	"goccl/core/internal/call"
-	"goccl/core/internal/gpu/onesided"
+	"goccl/core/internal/gpu/rma"
 	"goccl/core/internal/host"
 	"goccl/core/internal/plan"
 )
@@ -18,7 +18,7 @@ type wire struct{ *host.Comm }
 
 const envelopeTag, payloadTag = 0, 1
 
-func (c *Comm) connectWire(ctx context.Context, planner *plan.Planner) (onesided.Wire, error) {
+func (c *Comm) connectWire(ctx context.Context, planner *plan.Planner) (rma.Wire, error) {
 	var w wire
 	if !c.whileLinked(func() { w.Comm = c.newHostComm(true, func() {}) }) {
 		return nil, errDestroyed

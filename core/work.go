@@ -3,14 +3,14 @@ package core
 import (
 	"context"
 
-	"goccl/core/internal/gpu"
+	"goccl/core/internal/gpu/shared"
 	"goccl/core/internal/host"
 )
 
 // Work is calls that have been started. It may be dropped: they go on. Its methods are safe for concurrent use.
 type Work struct {
 	calls  Group
-	ticket gpu.Ticket // if any call is on CUDA memory
+	ticket shared.Ticket // if any call is on CUDA memory
 }
 
 func (w *Work) onGPU() bool { return len(w.calls.gpuRequests) > 0 }

@@ -19,7 +19,9 @@ var layers = [][]string{
 	{"capi", "cmd/goccl"},
 	{"core/inspect"},
 	{"core", "core/planner", "core/server"},
-	{"core/internal/host", "core/internal/gpu"},
+	{"core/internal/gpu"},
+	{"core/internal/host"},
+	{"core/internal/exec"},
 	{"core/internal/control", "core/internal/bulletin", "core/internal/status", "core/internal/trace"},
 	{"core/internal/plan", "core/internal/topo"},
 	{"core/internal/cuda"},
@@ -41,7 +43,7 @@ var confined = map[string][]string{
 	"github.com/redis/go-redis": {"core/internal/bulletin"},
 	"google.golang.org/grpc":    {"core/internal/control", "core/server"},
 	"goccl/transport": {
-		"core", "core/inspect", "core/internal/host", "transport/shm", "transport/tcp", "transport/fabric", "transport/linktest",
+		"core", "core/inspect", "core/internal/gpu", "core/internal/host", "transport/shm", "transport/tcp", "transport/fabric", "transport/linktest",
 	},
 }
 
@@ -113,7 +115,7 @@ func TestImportsPointDown(t *testing.T) {
 
 func TestWrongImportsAreCaught(t *testing.T) {
 	for _, edge := range [][2]string{
-		{"goccl/transport/shm", "goccl/core"}, {"goccl/core/internal/host", "goccl/core/internal/gpu"},
+		{"goccl/transport/shm", "goccl/core"}, {"goccl/core/internal/host", "goccl/core/internal/gpu/shared"},
 		{"goccl/core/internal/plan", "time"}, {"goccl/capi", "google.golang.org/grpc/codes"},
 		{"goccl/core/internal/control", "goccl/transport/shm"},
 	} {

@@ -8,8 +8,8 @@ import (
 
 	"goccl/core/internal/config"
 	"goccl/core/internal/cuda"
-	"goccl/core/internal/gpu"
-	"goccl/core/internal/gpu/peer"
+	"goccl/core/internal/gpu/sched"
+	"goccl/core/internal/gpu/shared"
 )
 
 const oldestDriver, oldestGPU = 12000, 70
@@ -19,7 +19,7 @@ func (f *findings) examineGPUs(ctx context.Context, settings *config.Settings) {
 	_ = os.Unsetenv("CUDA_LAUNCH_BLOCKING")
 	_ = os.Unsetenv("CUDA_DEVICE_MAX_CONNECTIONS")
 	devices, err := cuda.Devices()
-	f.checkGPUs(gpu.Possible(), cuda.Version(), devices, err)
+	f.checkGPUs(shared.Possible(), cuda.Version(), devices, err)
 	if len(devices) == 0 || cuda.Version() < oldestDriver {
 		return
 	}
@@ -60,15 +60,15 @@ func (f *findings) checkGPUs(hasDeviceFiles bool, version int, devices []cuda.De
 
 // tryGPUs runs a job's self-test on each GPU, and then between each two that have passed.
 func (f *findings) tryGPUs(ctx context.Context, driver cuda.Driver, devices []cuda.Device, settings *config.Settings) {
-	sound := make([]*peer.Candidate, len(devices))
+	sound := make([]*sched.Candidate, len(devices))
 	for i, d := range devices {
 		if d.SM < oldestGPU || ctx.Err() != nil {
 			continue
 		}
-		g, err := peer.NewCandidate(driver, i)
+		g, err := sched.NewCandidate(driver, i)
 		if err == nil {
 			defer g.Close()
-			_, err = peer.Try(g, g, config.SYS, "")
+			_, err = sched.Try(g, g, config.SYS, "")
 		}
 		if err != nil {
 			f.problem("GPUs", "See in nvidia-smi that it has free memory, no errors, and a compute mode that admits this process.",
@@ -88,7 +88,7 @@ func (f *findings) tryGPUs(ctx context.Context, driver cuda.Driver, devices []cu
 			if sound[a] == nil || sound[b] == nil {
 				continue
 			}
-			switch usable, err := peer.Try(sound[a], sound[b], settings.Routing.PeerLevel, settings.TopologyFile); {
+			switch usable, err := sched.Try(sound[a], sound[b], settings.Routing.PeerLevel, settings.TopologyFile); {
 			case err != nil:
 				f.problem("peer access", "Turn off PCIe access control (ACS) and boot with iommu=pt, or set NCCL_P2P_DISABLE=1.",
 					"GPUs %d and %d claim it, but as ranks 0 and 1 they fail: %s", a, b, reason(err))

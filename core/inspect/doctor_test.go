@@ -12,7 +12,7 @@ import (
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/cuda/cudatest"
 	"goccl/core/internal/gpu/kernels/simulate"
-	"goccl/core/internal/gpu/peer"
+	"goccl/core/internal/gpu/sched"
 )
 
 func TestDoctorFindsProblemsAndTheirRemedies(t *testing.T) {
@@ -81,7 +81,7 @@ type mute struct {
 }
 
 func (m *mute) Befriend(uuid [16]byte) error {
-	m.hasPeer, peer.SelfTestLimit = true, 200*time.Millisecond
+	m.hasPeer, sched.SelfTestLimit = true, 200*time.Millisecond
 	return m.Context.Befriend(uuid)
 }
 
@@ -93,7 +93,7 @@ func (m *mute) Launch(s cuda.Stream, f cuda.Function, grid cuda.Grid, argument [
 }
 
 func TestDoctorTriesPeerAccess(t *testing.T) {
-	defer func(limit time.Duration) { peer.SelfTestLimit = limit }(peer.SelfTestLimit)
+	defer func(limit time.Duration) { sched.SelfTestLimit = limit }(sched.SelfTestLimit)
 	for name, c := range map[string]struct {
 		spoil    func(*doubles, []*cudatest.Process, *config.Settings)
 		problems int
@@ -109,7 +109,7 @@ func TestDoctorTriesPeerAccess(t *testing.T) {
 			1, "PROBLEM peer access GPUs 0 and 1 claim it, but as ranks 0 and 1 they fail: the self-test"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			peer.SelfTestLimit = time.Minute
+			sched.SelfTestLimit = time.Minute
 			double := cudatest.New(1, simulate.Kernels(), func(problem string) { t.Error(problem) })
 			defer double.Stop()
 			gpus := []*cudatest.Process{double.NewProcess(), double.NewProcess()}

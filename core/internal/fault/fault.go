@@ -76,6 +76,9 @@ func From(err error) *Error {
 	return &Error{Code: Internal, Message: err.Error(), cause: err}
 }
 
+// ErrDestroyed is the failure of a communicator that its own rank has destroyed.
+var ErrDestroyed = New(InvalidUsage, "the communicator has been destroyed")
+
 // Panicked describes a recovered panic. Call it from the deferred function, so that the stack is the panic's.
 func Panicked(value any) *Error {
 	return New(Internal, "internal error, please report it: %v\n%s", value, debug.Stack())

@@ -2,264 +2,199 @@ package gpu
 
 import (
 	"context"
-	"slices"
 	"sync"
+
+	"github.com/pkg/errors"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/exec"
 	"goccl/core/internal/fault"
-	"goccl/core/internal/gpu/kernels"
-	"goccl/core/internal/trace"
-	"goccl/internal/clock"
+	"goccl/core/internal/gpu/rma"
+	"goccl/core/internal/gpu/shared"
 )
 
-// Request is one call of a group.
-type Request struct {
-	Comm *Comm
-	Call *call.Call
-	Span *trace.Span // or nil
-}
-
-// Enqueue starts a group of calls, each after the earlier work on its stream. If it fails with InvalidArgument or
-// InvalidUsage, it has started none.
-func Enqueue(ctx context.Context, requests []Request) (Ticket, error) {
-	g := groups.Get().(*group)
-	defer g.end()
-	if err := g.start(ctx, requests); err != nil {
-		return Ticket{}, g.abandon(err)
-	}
-	var t Ticket
-	for i := range g.items {
-		switch it := &g.items[i]; {
-		case it.transfer != nil:
-			t.relayed = append(t.relayed, it.transfer)
-		case it.flight.launched:
-			t.flights = append(t.flights, it.flight)
-		case t.first.op == nil:
-			t.first = it.ref
-		default:
-			t.rest = append(t.rest, it.ref)
-		}
-	}
-	return t, nil
-}
-
-// Run starts a group of calls, and has later work on each call's stream follow that call.
-func Run(ctx context.Context, requests []Request) error {
-	g := groups.Get().(*group)
-	defer g.end()
-	g.blocking = true
-	if err := g.start(ctx, requests); err != nil {
-		return g.abandon(err)
-	}
-	for i := range g.items {
-		if err := g.join(ctx, &g.items[i]); err != nil {
-			return g.abandon(err)
-		}
-	}
-	return nil
-}
-
-func (g *group) join(ctx context.Context, it *item) error {
-	t := it.transfer
-	if it.flight.launched {
-		return nil
-	} else if t == nil {
-		return it.ref.join(ctx, &g.session, cuda.Stream(it.Stream))
-	} else if t.enqueued {
-		return nil
-	}
-	g.leave()
-	err := t.wait(ctx)
-	if err != nil && t.busy.Load() {
-		return interrupted(err)
-	}
-	return err
-}
-
-// group is the state of one Enqueue or Run.
+// group is an exec.Op.
 type group struct {
-	session
-	items   []item
-	blocks  []block // of the items' lists
-	stalled []*Comm
-	extents []extent
-
-	blocking bool // it is joined at once
+	comms    []*Comm // of each request
+	requests []shared.Request
+	oneSided []oneSidedCall
+	blocking bool
+	ticket   shared.Ticket
 }
 
-var groups = sync.Pool{New: func() any { return new(group) }}
-
-// item is a call whose memory has been looked at.
-type item struct {
-	call.Call
-	buffers
+type oneSidedCall struct {
 	comm    *Comm
-	span    *trace.Span
-	lists   []block // as on the board
-	staged  bool    // another process could not use some block where it is
-	number  uint64  // among the communicator's CUDA calls
-	capture cuda.Capture
-	ref     ref // zero until posted
-
-	blocking, independent bool // as its group is
-
-	transfer *transfer // in its place, if the call is relayed
-	flight   flight    // or if it is a collective over peer memory
+	request *exec.Request
+	op      *rma.Op
 }
 
-// start posts every call before it launches any, so that all signals precede all waits.
-func (g *group) start(ctx context.Context, requests []Request) error {
-	for _, r := range requests {
-		if err := r.Comm.enter(); err != nil {
-			return err
-		}
-		g.items = append(g.items, item{Call: *r.Call, comm: r.Comm, span: r.Span, number: r.Comm.holds.Number(), blocking: g.blocking})
+var blockingGroups = sync.Pool{New: func() any { return &group{blocking: true} }}
+
+// Post never fails: Launch checks the calls' memory.
+func (c *Comm) Post(r *exec.Request, op exec.Op) (exec.Op, error) {
+	g, _ := op.(*group)
+	if g == nil && r.Blocking {
+		g = blockingGroups.Get().(*group)
+	} else if g == nil {
+		g = new(group)
 	}
-	if err := chooseWays(ctx, requests); err != nil {
-		return err
+	oneSided := call.OneSided(r.Kind)
+	if c.rmaWasLast.Load() != oneSided {
+		c.rmaWasLast.Store(oneSided)
 	}
-	for i := range g.items {
-		if err := g.prepare(&g.items[i]); err != nil {
-			return err
-		}
+	if oneSided {
+		g.oneSided = append(g.oneSided, oneSidedCall{comm: c, request: r})
+		return g, nil
 	}
-	independent := g.independent()
-	for i := range g.items {
-		g.items[i].independent = independent
-	}
-	if err := g.startRelayed(); err != nil {
-		return err
-	}
-	if err := g.inOrder(ctx, (*item).unposted, (*Comm).post); err != nil {
-		return err
-	}
-	for i := range g.items {
-		it := &g.items[i]
-		d := it.comm.device.Load()
-		if err := g.enter(d); err != nil {
-			return err
-		}
-		if o := it.ref.current(); o != nil && o.pending {
-			if _, err := d.step(o, o.stream); err != nil {
-				return err
-			}
-		}
-	}
-	if err := g.inOrder(ctx, (*item).unlaunched, (*Comm).fly); err != nil {
-		return err
-	}
-	if g.device != nil {
-		g.device.advance(true)
-	}
-	return nil
+	g.comms = append(g.comms, c)
+	g.requests = append(g.requests, shared.Request{Comm: c.shared(), Call: &r.Call, Span: r.Span})
+	return g, nil
 }
 
-func (g *group) prepare(it *item) error {
-	c, d := it.comm, it.comm.device.Load()
-	err := g.enter(d)
+func (g *group) Launch(ctx context.Context) error {
+	err := g.launch(ctx)
 	if err != nil {
-		return err
+		g.holdStreams(nil)
 	}
-	if err = c.attachHolds(d); err != nil {
-		return err
+	return err
+}
+
+// launch starts the one-sided calls first, since puts must precede whatever waits.
+func (g *group) launch(ctx context.Context) error {
+	for _, s := range g.oneSided {
+		if err := s.comm.RMA().Admit(&s.request.Call); err != nil {
+			return enqueued(err, s.comm)
+		}
 	}
-	if it.capture, err = d.Capturing(cuda.Stream(it.Stream)); err != nil {
-		return err
+	for i := range g.oneSided {
+		s := &g.oneSided[i]
+		var err error
+		s.op, err = s.comm.RMA().Start(&s.request.Call)
+		if err := enqueued(err, s.comm); err != nil {
+			return err
+		}
+		s.comm.shared().Witness(s.request.Span, s.op.Outcome)
 	}
-	if it.capture.ID != 0 && c.relay != nil {
-		return fault.New(fault.InvalidUsage, "a call that goes through host memory cannot be captured in a CUDA graph")
+	if len(g.requests) == 0 {
+		return nil
 	}
-	if it.In.List != nil || it.Out.List != nil {
-		used := len(g.blocks)
-		g.blocks = slices.Grow(g.blocks, 2*c.params.Size)[:used+2*c.params.Size]
-		it.lists = g.blocks[used:]
-		clear(it.lists)
+	watchAll(g.comms) // enqueueing may have to wait
+	var err error
+	if g.blocking {
+		err = shared.RunFused(ctx, g.requests)
+	} else {
+		g.ticket, err = shared.Enqueue(ctx, g.requests)
 	}
-	if err = c.describeCall(d, it); err != nil {
-		return err
+	err = enqueued(err, g.comms...)
+	if err == nil {
+		return nil
 	}
-	if it.capture.ID == 0 && c.imports.sweep(c) > 0 {
-		d.ifCalm(func() { c.imports.closeStale(d) })
+	for _, s := range g.oneSided { // they cannot be taken back
+		s.comm.params.Members.Fail(fault.New(fault.CUDA,
+			"a group's one-sided calls had begun when another of its calls failed: %s", fault.From(err).Message))
 	}
+	return err
+}
+
+func (g *group) Finish(ctx context.Context) error {
+	for _, s := range g.oneSided {
+		if err := s.join(ctx, s.request.Stream); err != nil {
+			g.holdStreams(nil)
+			return err
+		}
+	}
+	clear(g.comms)
+	clear(g.requests)
+	g.comms, g.requests, g.oneSided = g.comms[:0], g.requests[:0], nil
+	blockingGroups.Put(g)
 	return nil
 }
 
-// inOrder tries the calls that are left until none is, and keeps each communicator's order. One that must wait, as when it is
-// too far ahead of its peers, lets the others go on: they may be those peers.
-func (g *group) inOrder(ctx context.Context, left func(*item) bool, try func(*Comm, *session, *item) error) error {
-	for pause := newPause(ctx); ; {
-		g.stalled = g.stalled[:0]
-		for i := range g.items {
-			it := &g.items[i]
-			if !left(it) || slices.Contains(g.stalled, it.comm) {
-				continue
-			}
-			d := it.comm.device.Load()
-			if err := g.enter(d); err != nil {
-				return err
-			}
-			if err := try(it.comm, &g.session, it); err != nil {
-				return err
-			}
-			if !left(it) {
-				pause.reset()
-			} else if g.stalled = append(g.stalled, it.comm); d.advance(true) {
-				pause.reset()
-			}
-		}
-		if len(g.stalled) == 0 {
-			return nil
-		}
-		g.leave()
-		if err := pause.wait(); err != nil {
-			return interrupted(err)
-		}
+func (g *group) Join(stream uintptr) error {
+	var err error
+	if len(g.requests) > 0 {
+		err = enqueued(g.ticket.Join(stream), g.comms...)
 	}
+	for i := 0; i < len(g.oneSided) && err == nil; i++ {
+		err = g.oneSided[i].join(context.Background(), stream)
+	}
+	if err != nil {
+		g.holdStreams(&stream)
+	}
+	return err
 }
 
-func (it *item) unposted() bool   { return it.ref.op == nil && it.transfer == nil && !it.onPeers() }
-func (it *item) unlaunched() bool { return it.onPeers() && !it.flight.launched }
+func (s oneSidedCall) join(ctx context.Context, stream uintptr) error {
+	return enqueued(s.op.Join(ctx, cuda.Stream(stream)), s.comm)
+}
 
-// abandon fails the group's communicators if some call was posted, and waits until no peer can touch its buffers.
-func (g *group) abandon(err error) error {
-	g.leave()
-	if !slices.ContainsFunc(g.items, func(it item) bool { return it.ref.op != nil || it.transfer != nil || it.flight.seq != 0 }) {
-		return err
+func (g *group) Done() bool {
+	for _, s := range g.oneSided {
+		if !s.op.Done() {
+			return false
+		}
 	}
-	for i := range g.items {
-		g.items[i].comm.params.Fail(err)
+	return g.ticket.Done()
+}
+
+func (g *group) Wait(ctx context.Context) error {
+	for _, s := range g.oneSided {
+		if err := s.op.Wait(ctx); err != nil {
+			return s.comm.params.Members.Result(err)
+		}
 	}
-	ctx, cancel := clock.WithTimeout(context.Background(), 2*kernels.Longest)
-	defer cancel()
-	for i := range g.items {
-		if r := g.items[i].ref; r.op != nil {
-			_ = r.wait(ctx)
-		} else if t := g.items[i].transfer; t != nil {
-			_ = t.wait(ctx)
-		} else if f := g.items[i].flight; f.launched {
-			_ = f.wait(ctx)
+	err := g.ticket.Wait(ctx)
+	if err == nil {
+		return nil
+	}
+	for _, c := range g.comms {
+		if members := c.params.Members; members.Failure() != nil {
+			return members.Result(err)
 		}
 	}
 	return err
 }
 
-func (g *group) end() {
-	g.leave()
-	for i := range g.items {
-		g.items[i].comm.leave()
+// holdStreams is HoldStream for each call. If joined is not nil, it replaces their own streams.
+func (g *group) holdStreams(joined *uintptr) {
+	hold := func(c *Comm, failed *call.Call) {
+		if joined != nil {
+			c.HoldStream(failed, *joined)
+		} else {
+			c.HoldStream(failed, failed.Stream)
+		}
 	}
-	clear(g.items)
-	clear(g.stalled)
-	g.items, g.blocks, g.blocking = g.items[:0], g.blocks[:0], false
-	groups.Put(g)
+	for i, request := range g.requests {
+		hold(g.comms[i], request.Call)
+	}
+	for _, s := range g.oneSided {
+		hold(s.comm, &s.request.Call)
+	}
 }
 
-// interrupted classifies the end of a context.
-func interrupted(err error) error {
-	code := fault.Aborted
-	if err == context.DeadlineExceeded { //nolint:errorlint // a context returns this very value
-		code = fault.Timeout
+func watchAll(comms []*Comm) {
+	for _, c := range comms {
+		c.params.Watch()
 	}
-	return fault.Wrap(code, err, "a call on CUDA memory stopped waiting for its peers")
+}
+
+// enqueued deals with the result of enqueueing. After most errors part of the group may be on its streams, so they fail the
+// communicators.
+func enqueued(err error, comms ...*Comm) error {
+	switch {
+	case err == nil:
+		watchAll(comms)
+		return nil
+	case errors.Is(err, fault.InvalidArgument) || errors.Is(err, fault.InvalidUsage):
+		return err
+	}
+	for _, c := range comms {
+		if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
+			c.params.Members.Interrupt(err)
+		} else {
+			c.params.Members.Fail(err)
+		}
+	}
+	return comms[0].params.Members.Result(err)
 }

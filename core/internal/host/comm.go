@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/exec"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/plan"
 	"goccl/core/internal/trace"
@@ -21,6 +22,7 @@ type Params struct {
 	Rank, Size int
 	CUDA       bool // its calls are parts of calls on CUDA memory
 	Log        *zap.Logger
+	Owner      exec.Owner // needed only by calls that come through Post, and never called under the lock
 	Failure    *fault.Latch
 	Failed     func()         // this Comm has set Failure
 	Stalled    func()         // a call may wait for long, so Waiting should be polled
@@ -33,6 +35,8 @@ type Comm struct {
 	engine    *Engine
 	tileBytes int    // of a message in shared memory
 	weight    weight // of messages
+
+	spareGroup atomic.Pointer[group] // kept so that a blocking group allocates nothing
 
 	// Guarded by engine.mu.
 	channels   []channel // by rank

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/exec"
 )
 
 // lookIn enters the engine from outside the data path. The caller defers leave.
@@ -149,26 +150,13 @@ func (c *Comm) Correspondents() (ranks []int) {
 	return ranks
 }
 
-// Status is what a rank tells another about its calls, outside the data path.
-type Status struct {
-	Issued, Completed uint64        // collectives
-	Recent            []call.Record // a few of them, up to the one that was asked about
-	Last              call.Record   // the latest call of any kind
-	Sent, Matched     uint64        // messages to the asker; and from it, that have met their receive
-	Queued            int           // for the asker, and not yet Sent
-	Arrived           uint64        // from it, Matched or not
-	Idle              bool          // every call has finished well
-	Tiles             uint64        // sent to the asker
-	Unmet             *call.Record  // the oldest send, receive or wait that its peer has not matched
-}
-
 // Status describes this rank to asker, around the given collective.
-func (c *Comm) Status(asker int, seq uint64) Status {
+func (c *Comm) Status(asker int, seq uint64) exec.Status {
 	const recent = 8
 	d := c.lookIn()
 	defer d.leave()
 	d.catchUp(c)
-	s := Status{Idle: c.unfinished == 0 && !c.cutShort, Issued: c.issued, Completed: c.completed, Last: c.journal.Last(),
+	s := exec.Status{Idle: c.unfinished == 0 && !c.cutShort, Issued: c.issued, Completed: c.completed, Last: c.journal.Last(),
 		Sent: c.channels[asker].sent, Matched: c.channels[asker].matched, Tiles: c.channels[asker].tilesSent}
 	s.Queued, s.Arrived = c.channels[asker].queued(), s.Matched+uint64(c.channels[asker].early.len())
 	oldest := c.lastID + 1
@@ -176,7 +164,7 @@ func (c *Comm) Status(asker int, seq uint64) Status {
 		for stage := range ch.unmatched {
 			for t := range ch.unmatched[stage].all {
 				if t.id < oldest {
-					oldest, s.Unmet = t.id, &call.Record{Signature: t.Signature, Rank: c.Rank}
+					oldest, s.Unmatched = t.id, &call.Record{Signature: t.Signature, Rank: c.Rank}
 				}
 			}
 		}
@@ -191,7 +179,7 @@ func (c *Comm) Status(asker int, seq uint64) Status {
 }
 
 // Compare returns the first disagreement between another rank's status and this rank's calls.
-func (c *Comm) Compare(theirs *Status) error {
+func (c *Comm) Compare(theirs *exec.Status) error {
 	c.engine.lock()
 	defer c.engine.mu.Unlock()
 	for _, record := range theirs.Recent {

@@ -1,0 +1,310 @@
+package rma
+
+import (
+	"context"
+	"slices"
+
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/kernels"
+	"goccl/internal/align"
+	"goccl/internal/fdpass"
+)
+
+// Window is CUDA memory of every rank's.
+type Window struct {
+	comm  *Comm
+	id    uint32
+	slot  int
+	addr  cuda.Ptr
+	bytes uint64
+
+	targets []target // by member of the team
+	flat    cuda.Ptr // the first member's memory, if the window is symmetric
+	stride  uint64
+
+	// The lease guards these.
+	undo         undo
+	ownLane      cuda.Ptr // where this rank's own memory is mapped among the team's, or zero
+	ownLaneBytes uint64
+
+	// The Comm's mu guards these.
+	closed  bool
+	parcels uint64 // that had reached the host with its last
+}
+
+// target is a member's part of a window.
+type target struct {
+	addr cuda.Ptr // zero if it is not mapped here
+	slot int
+}
+
+// How memory can be shared.
+const (
+	private = iota
+	exported
+	lent
+)
+
+// offer is what a rank tells the others of its memory.
+type offer struct {
+	Page  fdpass.Ticket
+	GPU   [16]byte
+	Slot  uint32
+	Addr  cuda.Ptr
+	Bytes uint64
+	Way   uint8
+	Loan  cuda.Loan // of the allocation, however it is shared
+}
+
+func (o *offer) lead() uint64 { return uint64(o.Addr - o.Loan.Base) }
+
+// Register makes a window. Every rank calls it, with one id. After an error that names a rank, all have that error.
+func (c *Comm) Register(ctx context.Context, id uint32, addr cuda.Ptr, bytes int) (*Window, error) {
+	c.setup.Lock()
+	defer c.setup.Unlock()
+	problem := c.start(ctx, func(driver cuda.Driver) (int, error) {
+		if bytes == 0 {
+			return 0, fault.New(fault.InvalidArgument, "an empty window does not tell which GPU is meant; make another CUDA call first")
+		} else if memory, err := driver.Inspect(addr); err != nil || memory.Resident {
+			return memory.Device, err
+		}
+		return driver.DeviceOf(0)
+	})
+	w := &Window{comm: c, id: id, addr: addr, bytes: uint64(bytes)}
+	if err := c.share(ctx, w, problem, false); err != nil {
+		w.Close()
+		return nil, err
+	}
+	return w, nil
+}
+
+// share takes every rank through the same meetings, whatever goes wrong on one.
+func (c *Comm) share(ctx context.Context, w *Window, problem error, needsNetwork bool) error {
+	var own offer
+	if problem == nil {
+		problem = c.lease.Do(false, func(g cuda.Context) error { return w.describe(g, &own) })
+		defer c.withdraw(&own)
+	}
+	offers, err := agree(ctx, c, own, problem)
+	if err != nil {
+		return err
+	}
+	team := offers[c.Team.First:][:c.Team.Size]
+	problem = c.lease.Do(false, func(g cuda.Context) error { return w.mapTeam(g, team) })
+	if problem == nil {
+		problem = w.publish(ctx)
+	}
+	for member, t := range w.targets {
+		needsNetwork = needsNetwork || t.addr == 0 && team[member].Bytes > 0
+	}
+	needs, err := agree(ctx, c, needsNetwork || c.Team.Size < c.Size, problem)
+	if err == nil && slices.Contains(needs, true) {
+		err = c.connect(ctx)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.ready = c.ready || err == nil
+	return err
+}
+
+// describe opens the window's gate, and offers what it can.
+func (w *Window) describe(g cuda.Context, o *offer) (err error) {
+	c := w.comm
+	if err := w.open(); err != nil {
+		return err
+	}
+	o.GPU, o.Slot, o.Addr, o.Bytes = g.Properties().UUID, uint32(w.slot), w.addr, w.bytes
+	var memory cuda.Memory
+	if w.bytes > 0 {
+		if memory, err = c.lease.Inspect("the window", w.addr, int(w.bytes)); err != nil {
+			return err
+		}
+	}
+	if c.Team.Size == 1 {
+		return nil
+	} else if o.Page, err = fdpass.Lend(c.own.file); err != nil {
+		return fault.Wrap(fault.System, err, "cannot share memory")
+	} else if !memory.Resident {
+		return nil
+	}
+	if o.Loan, err = g.Lend(w.addr); err == nil {
+		o.Way = lent
+		if o.lead()+w.bytes > o.Loan.Size { // It lies in several pieces.
+			g.Recall(&o.Loan)
+			o.Way = private
+		} else {
+			c.onLoan = &o.Loan
+		}
+	} else if o.Loan.Base = memory.Base; memory.Exportable {
+		if o.Loan.Handle, err = g.Export(memory.Base); err == nil {
+			o.Way = exported
+		}
+	}
+	return nil
+}
+
+func (c *Comm) withdraw(o *offer) {
+	if o.Page != (fdpass.Ticket{}) {
+		fdpass.Recall(o.Page)
+	}
+	if o.Way == lent { // It fails only if the communicator has been destroyed meanwhile, and Collect then does it.
+		_ = c.lease.Do(false, func(g cuda.Context) error {
+			c.recall(g)
+			return nil
+		})
+	}
+}
+
+func (c *Comm) recall(g cuda.Context) {
+	if c.onLoan != nil {
+		g.Recall(c.onLoan)
+		c.onLoan = nil
+	}
+}
+
+func (w *Window) open() error {
+	c := w.comm
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	slot := slices.Index(c.slots, false)
+	switch {
+	case c.stopped:
+		return c.whyStopped()
+	case slot >= 0:
+	case len(c.slots) == maxWindows:
+		return fault.New(fault.InvalidUsage, "a communicator can have %d CUDA windows at a time", maxWindows-1)
+	default:
+		slot, c.slots = len(c.slots), append(c.slots, false)
+	}
+	w.slot, c.slots[slot], c.windows[w.id] = slot, true, w
+	c.own.gates[slot].Store(uint64(w.id))
+	return nil
+}
+
+// mapTeam maps what it can. Puts to the rest go through the hosts.
+func (w *Window) mapTeam(g cuda.Context, team []offer) (err error) {
+	c := w.comm
+	var lead, rest uint64 // the most memory before a window's start, and from there on
+	for member := range team {
+		if err := c.attach(g, member, team[member].Page); err != nil {
+			return err
+		} else if o := &team[member]; o.Way == lent {
+			lead, rest = max(lead, o.lead()), max(rest, o.Loan.Size-o.lead())
+		}
+	}
+	var lane cuda.Ptr
+	if rest > 0 {
+		if lane, w.stride, err = c.place(g, align.Up(lead+rest, cuda.Granule), &w.undo); err != nil {
+			return err
+		}
+		w.flat = lane + cuda.Ptr(lead)
+	}
+	for member := range team {
+		o, addr := &team[member], cuda.Ptr(0)
+		if o.Way == lent {
+			at := lane + cuda.Ptr(uint64(member)*w.stride+(lead-o.lead())/cuda.Granule*cuda.Granule)
+			if size := o.Loan.Size; g.Map(at, &o.Loan) == nil {
+				if c.Team.First+member == c.Rank {
+					w.ownLane, w.ownLaneBytes = at, size
+					w.undo.add(w.unmapOwn)
+				} else {
+					w.undo.add(func(g cuda.Context) { _ = g.Unmap(at, size) })
+				}
+				addr = at + cuda.Ptr(o.lead())
+			}
+		}
+		if o.Bytes > 0 && addr != w.flat+cuda.Ptr(uint64(member)*w.stride) {
+			w.flat = 0
+		}
+		if rank := c.Team.First + member; rank == c.Rank || o.Way != lent {
+			addr = w.reach(g, rank, o)
+		}
+		w.targets = append(w.targets, target{addr, int(o.Slot)})
+	}
+	if c.Team.Size == 1 {
+		w.flat, w.stride = w.addr, strideUnit
+	}
+	return nil
+}
+
+func (w *Window) unmapOwn(g cuda.Context) {
+	if w.ownLane != 0 {
+		_ = g.Unmap(w.ownLane, w.ownLaneBytes) // It fails only if the context is lost.
+		w.ownLane = 0
+	}
+}
+
+// reach returns the address here of memory that is not lent, or zero.
+func (w *Window) reach(g cuda.Context, rank int, o *offer) cuda.Ptr {
+	local, near := w.comm.GPU.Local(rank), o.GPU == g.Properties().UUID
+	if rank == w.comm.Rank || local && near {
+		return o.Addr
+	} else if o.Way != exported {
+		return 0
+	} else if way, _ := g.Reach(o.GPU); !near && way == cuda.NoReach {
+		return 0
+	}
+	if local {
+		if g.Befriend(o.GPU) != nil {
+			return 0
+		}
+		return o.Addr
+	}
+	base, err := g.Import(&o.Loan.Handle)
+	if err != nil {
+		return 0
+	}
+	w.undo.add(func(g cuda.Context) { _ = g.Unimport(base) })
+	return base + cuda.Ptr(o.lead())
+}
+
+// Close returns once what has arrived is in this rank's memory, and no kernel of goccl's can touch that. Its mappings of the
+// others' go in the background.
+func (w *Window) Close() {
+	c := w.comm
+	c.mu.Lock()
+	open := !c.closed && c.windows[w.id] == w && !w.closed
+	if open {
+		c.own.gates[w.slot].Store(0)
+		w.closed = true
+	}
+	c.mu.Unlock()
+	if open {
+		w.awaitParcels()
+		c.awaitKernels()
+	} else if w.slot != 0 || c.lease == nil {
+		return
+	}
+	_ = c.lease.Do(false, func(g cuda.Context) error { // If it fails, Collect frees everything.
+		if open {
+			w.unpublish(g)
+		}
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.garbage, w.undo = append(c.garbage, w.undo...), nil
+		if open {
+			delete(c.windows, w.id)
+			c.slots[w.slot] = false
+		}
+		return nil
+	})
+}
+
+// Pointer is where a member of the team has the window's memory.
+func (w *Window) Pointer(member int) (cuda.Ptr, error) {
+	if member < 0 || member >= w.comm.Team.Size {
+		return 0, fault.New(fault.InvalidArgument, "%d is not a rank of the team, which has %d", member, w.comm.Team.Size)
+	} else if w.flat == 0 {
+		return 0, errAsymmetric
+	}
+	return w.flat + cuda.Ptr(uint64(member)*w.stride), nil
+}
+
+var errAsymmetric = fault.New(fault.InvalidUsage, "the window is not symmetric. On every rank of the host it must be memory from "+
+	"ncclMemAlloc or gocclMemAlloc, at one offset, and the GPUs must have peer access")
+
+// Argument is a gocclDeviceWindow.
+func (w *Window) Argument() []byte {
+	return kernels.Bytes(&kernels.DeviceWindow{Data: w.addr, Bytes: w.bytes, Team: w.flat, Stride: w.stride, ID: uint64(w.id)})
+}
