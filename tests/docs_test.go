@@ -71,11 +71,11 @@ func TestTheDocsNameWhatExists(t *testing.T) {
 
 func TestTheCheckerProvesTheContributorsExample(t *testing.T) {
 	guide, directory := read(t, "../CONTRIBUTING.md"), t.TempDir()
-	shapes, _ := filepath.Abs("../core/internal/plan/shape.go")
-	const before = "\t\t{call.Reduce,"
-	edited := strings.Replace(read(t, shapes), before, matches("`({call\\..*})`", guide)[0]+",\n"+before, 1) + matches("(?s)```go\n(.*?)```", guide)[0]
-	overlay, _ := json.Marshal(map[string]any{"Replace": map[string]string{shapes: directory + "/shape.go"}})
-	for name, text := range map[string]string{"shape.go": edited, "overlay": string(overlay)} {
+	table, _ := filepath.Abs("../core/internal/plan/algorithms.go")
+	const before = "\t{call.Reduce,"
+	edited := strings.Replace(read(t, table), before, matches("`({call\\..*})`", guide)[0]+",\n"+before, 1) + matches("(?s)```go\n(.*?)```", guide)[0]
+	overlay, _ := json.Marshal(map[string]any{"Replace": map[string]string{table: directory + "/algorithms.go"}})
+	for name, text := range map[string]string{"algorithms.go": edited, "overlay": string(overlay)} {
 		if err := os.WriteFile(filepath.Join(directory, name), []byte(text), 0o600); err != nil {
 			t.Fatal(err)
 		}

@@ -5,57 +5,34 @@ import (
 	"strings"
 
 	"github.com/pkg/errors"
+
+	"goccl/core/internal/plan"
 )
 
-var (
-	// algorithms holds goccl's own and NCCL's, and then the forms that any of them can take.
-	algorithms = [...]string{
-		"butterfly", "doubling", "direct", "binomial", "eighths", "halving", "ring", "tree",
-		"pat", "collnetdirect", "collnetchain", "nvls", "nvlstree", "flat", "hierarchical",
+// collectives holds the names by which NCCL_ALGO and NCCL_PROTO select a collective.
+var collectives = func() (names [len(plan.Selectable)]string) {
+	for i, kind := range plan.Selectable {
+		names[i] = strings.ToLower(kind.String())
 	}
-	collectives = [...]string{"broadcast", "reduce", "allgather", "reducescatter", "allreduce"}
-)
-
-// Algorithms is a set of the lower-case names that NCCL_ALGO takes.
-type Algorithms uint32
-
-const _ Algorithms = 1 << (len(algorithms) - 1) // each has a bit
-
-func setOf(names ...string) (set Algorithms) {
-	for _, name := range names {
-		if bit := slices.Index(algorithms[:], name); bit >= 0 {
-			set |= 1 << bit
-		}
-	}
-	return set
-}
-
-// Has reports whether the set holds name.
-func (set Algorithms) Has(name string) bool { return set&setOf(name) != 0 }
-
-// Algo is NCCL_ALGO. The zero value allows everything. As in NCCL it governs broadcast, reduce, allgather,
-// reducescatter and allreduce; other collectives are never restricted.
-type Algo struct {
-	banned [len(collectives)]Algorithms
-}
-
-// ParseAlgo reads a value of NCCL_ALGO.
-func ParseAlgo(text string) (a Algo, err error) {
-	err = a.parse(text)
-	return a, err
-}
-
-// Banned is what the user ruled out for a collective, named in any case.
-func (a Algo) Banned(collective string) Algorithms {
-	if i := collectiveIndex(collective); i >= 0 {
-		return a.banned[i]
-	}
-	return 0
-}
+	return names
+}()
 
 func collectiveIndex(name string) int { return slices.Index(collectives[:], strings.ToLower(name)) }
 
-func (a *Algo) parse(text string) error { return parseEntries(text, a.banned[:], bannedBy) }
+// ParseAlgo reads a value of NCCL_ALGO. Package plan says which names there are.
+func ParseAlgo(text string) (banned plan.Banned, err error) {
+	var sets [len(collectives)]plan.NameSet
+	err = parseEntries(text, sets[:], bannedAlgorithms)
+	for i, kind := range plan.Selectable {
+		banned[kind] = sets[i]
+	}
+	return banned, err
+}
+
+func (s *Settings) parseAlgo(text string) (err error) {
+	s.Algo, err = ParseAlgo(text)
+	return err
+}
 
 // parseEntries reads entries of the form "[collective:][^]a,b", separated by ";". Later ones replace earlier ones.
 func parseEntries[Set any](text string, byCollective []Set, bannedBy func(list string) (Set, error)) error {
@@ -86,24 +63,25 @@ func parseEntries[Set any](text string, byCollective []Set, bannedBy func(list s
 	return nil
 }
 
-// bannedBy takes algorithms and forms apart: a list that names only a form rules out no algorithm, and the reverse.
-func bannedBy(list string) (banned Algorithms, _ error) {
+// bannedAlgorithms returns what a list rules out. Algorithms and forms are judged apart: a list that names only a form rules
+// out no algorithm, and one that names only algorithms rules out no form.
+func bannedAlgorithms(list string) (banned plan.NameSet, _ error) {
 	names, negated := splitList(list)
 	if len(names) == 0 {
 		return 0, errors.New("an entry names no algorithm")
 	}
-	named, err := bitsOf(names, algorithms[:])
+	named, err := bitsOf[plan.NameSet](names, plan.Names())
 	if err != nil {
 		return 0, err
 	}
-	forms := setOf("flat", "hierarchical")
 	if named.Has("pat") { // NCCL's name for its log-step schedules
-		named |= setOf("halving")
+		named |= plan.SetOf("halving")
 	}
 	if negated {
 		return named, nil
 	}
-	for _, class := range []Algorithms{forms, ^forms} {
+	forms := plan.SetOf(plan.FlatForm, plan.HierarchicalForm)
+	for _, class := range []plan.NameSet{forms, ^forms} {
 		if named&class != 0 {
 			banned |= class &^ named
 		}
@@ -111,7 +89,8 @@ func bannedBy(list string) (banned Algorithms, _ error) {
 	return banned, nil
 }
 
-func bitsOf(names, known []string) (set Algorithms, _ error) {
+// bitsOf sets bit i if names has known[i]. Any other name is an error.
+func bitsOf[Set ~uint8 | ~uint32](names, known []string) (set Set, _ error) {
 	for _, name := range names {
 		bit := slices.Index(known, name)
 		if bit < 0 {

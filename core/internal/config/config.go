@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"goccl/core/internal/fault"
+	"goccl/core/internal/plan"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 )
@@ -20,7 +21,7 @@ type Settings struct {
 	Timeout          time.Duration // 0 is no limit
 	TimeoutSet       bool          // the user chose Timeout, so even 0 overrides a communicator's own
 	HostID           string        // empty unless the user names the host
-	Algo             Algo
+	Algo             plan.Banned
 	Reproducible     bool
 	NoSharedMemory   bool
 	NoP2P            bool
@@ -92,7 +93,7 @@ var declared = []setting{
 	{"NCCL_HOSTID", "", "This host's identity. Ranks with different values count as being on different hosts.",
 		(*Settings).parseHostID},
 	{"NCCL_ALGO", "", "The algorithms that collectives may use. It never changes a result unless `GOCCL_REPRODUCIBLE=0`.",
-		func(s *Settings, text string) error { return s.Algo.parse(text) }},
+		(*Settings).parseAlgo},
 	{"GOCCL_REPRODUCIBLE", "1", "0 allows schedules that reduce in another order, where they are faster.",
 		func(s *Settings, text string) error { return parseSwitch(&s.Reproducible, text) }},
 	{"NCCL_SHM_DISABLE", "0", "1 makes ranks on one host use the network.",

@@ -13,7 +13,9 @@ import (
 
 	"github.com/pkg/errors"
 
+	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/plan"
 )
 
 // loadWith loads from nothing but the arguments. env holds NAME=VALUE.
@@ -58,7 +60,7 @@ func wantRefusal(t *testing.T, err error, part string) {
 func TestDefaults(t *testing.T) {
 	s := mustLoad(t, "", "")
 	if s.InitTimeout != 5*time.Minute || s.HeartbeatTimeout != time.Minute || s.StallWarning != 30*time.Second ||
-		s.Timeout != 0 || s.TimeoutSet || s.Debug != Warn || s.Algo != (Algo{}) || len(s.Notes) != 0 {
+		s.Timeout != 0 || s.TimeoutSet || s.Debug != Warn || s.Algo != (plan.Banned{}) || len(s.Notes) != 0 {
 		t.Errorf("%+v", s)
 	}
 }
@@ -93,7 +95,7 @@ func TestABadValueNamesItsVariable(t *testing.T) {
 		"GOCCL_TIMEOUT=4M", "GOCCL_TIMEOUT=true", "GOCCL_TIMEOUT=-1", "GOCCL_TIMEOUT=1,5", "GOCCL_TIMEOUT=nan",
 		"GOCCL_TIMEOUT=0x10", "GOCCL_INIT_TIMEOUT=0", "GOCCL_HEARTBEAT_TIMEOUT=off", "GOCCL_TLS=2", "GOCCL_REPRODUCIBLE=maybe",
 		// NCCL does not start with these either.
-		"NCCL_ALGO=rign", "NCCL_ALGO=send:ring", "NCCL_ALGO=ring;tree", "NCCL_ALGO=allreduce:", "NCCL_PROTO=LL64",
+		"NCCL_ALGO=rign", "NCCL_ALGO=pairwise", "NCCL_ALGO=send:ring", "NCCL_ALGO=ring;tree", "NCCL_ALGO=allreduce:", "NCCL_PROTO=LL64",
 	} {
 		name, text, _ := strings.Cut(entry, "=")
 		_, err := loadWith(t, "", "", entry)
@@ -172,13 +174,13 @@ func TestAlgo(t *testing.T) {
 		"hierarchical;allgather:^flat":       {"tree ring nvls direct halving hierarchical", "tree ring nvls direct halving hierarchical"},
 	} {
 		algo := mustLoad(t, "", "", "NCCL_ALGO="+text).Algo
-		for i, collective := range []string{"allreduce", "allgather"} {
-			got := slices.DeleteFunc(strings.Fields(all), algo.Banned(collective).Has)
+		for i, collective := range []call.Kind{call.AllReduce, call.AllGather} {
+			got := slices.DeleteFunc(strings.Fields(all), algo[collective].Has)
 			if strings.Join(got, " ") != want[i] {
 				t.Errorf("%q: %s may use %v; want %s", text, collective, got, want[i])
 			}
 		}
-		if algo.Banned("alltoall") != 0 {
+		if algo[call.AllToAll] != 0 {
 			t.Errorf("%q restricts alltoall", text)
 		}
 	}

@@ -84,7 +84,7 @@ func withoutEmptyEntries(text string) string {
 		}
 		fields = fields[:min(len(fields), 2)]
 		names, negated := splitList(strings.ToLower(fields[len(fields)-1]))
-		named, err := bitsOf(names, protocols)
+		named, err := bitsOf[uint8](names, protocols)
 		if len(names) == 0 || negated && err == nil && named == allProtocols {
 			continue
 		}

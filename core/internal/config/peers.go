@@ -34,14 +34,14 @@ func (p Proto) Banned(collective string) uint8 {
 func (p *Proto) parse(text string) error {
 	return parseEntries(text, p.banned[:], func(list string) (uint8, error) {
 		names, negated := splitList(list)
-		named, err := bitsOf(names, protocols)
+		named, err := bitsOf[uint8](names, protocols)
 		if !negated {
 			named ^= allProtocols
 		}
 		if err == nil && named == allProtocols {
 			err = errors.New("an entry leaves no protocol")
 		}
-		return uint8(named), err
+		return named, err
 	})
 }
 

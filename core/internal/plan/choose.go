@@ -5,32 +5,30 @@ import (
 	"slices"
 
 	"goccl/core/internal/call"
-	"goccl/core/internal/config"
 	"goccl/core/internal/reduce"
 )
 
 // Lanes is how many tiles a runner works on at once when ranks are on several hosts. On one host it takes one at a time.
 const Lanes = 4
 
+// Banned is what NCCL_ALGO rules out, by collective. The zero value allows everything.
+type Banned [call.EndKind]NameSet
+
 // Rules is what the user allows: NCCL_ALGO and GOCCL_REPRODUCIBLE. The zero value is the default. All ranks must hold
 // equal values, so it is comparable, and encoding/binary can carry it.
 type Rules struct {
-	Banned   [call.EndKind]config.Algorithms
+	Banned   Banned
 	AnyOrder bool
 }
 
-// RulesOf reads the settings.
-func RulesOf(algo config.Algo, reproducible bool) Rules {
-	rules := Rules{AnyOrder: !reproducible}
-	for kind := call.AllReduce; kind < call.EndKind; kind++ {
-		rules.Banned[kind] = algo.Banned(kind.String())
-	}
-	return rules
+// RulesOf takes the values of NCCL_ALGO and GOCCL_REPRODUCIBLE.
+func RulesOf(banned Banned, reproducible bool) Rules {
+	return Rules{Banned: banned, AnyOrder: !reproducible}
 }
 
 // permitsOrder reports whether the algorithm's order of reduction is acceptable. Only GOCCL_REPRODUCIBLE=0 admits
 // another order. NCCL_ALGO never does, since programs name NCCL's tree in order to get reproducible results.
-func (r *Rules) permitsOrder(a *Algorithm) bool { return a.Ordered || r.AnyOrder }
+func (r *Rules) permitsOrder(a *Algorithm) bool { return a.Ordered() || r.AnyOrder }
 
 // OnlyRoutes reports whether the rules leave a collective a ring or a tree, and nothing else.
 func (r *Rules) OnlyRoutes(kind call.Kind) bool {
@@ -79,9 +77,9 @@ func (p *Planner) shapes(kind call.Kind) (shapes []Shape) {
 		if a.Kind != kind {
 			continue
 		}
-		shape := Shape{Algorithm: a, Loose: call.Reduces(kind) && (!a.Ordered || p.rules.AnyOrder && a.tiered)}
+		shape := Shape{Algorithm: a, Loose: call.Reduces(kind) && (!a.Ordered() || p.rules.AnyOrder && a.hasHierarchicalForm())}
 		shapes = append(shapes, shape)
-		if hosts := len(p.byHost.teams); a.tiered && 1 < hosts && hosts < len(p.Hosts) {
+		if hosts := len(p.byHost.teams); a.hasHierarchicalForm() && 1 < hosts && hosts < len(p.Hosts) {
 			shape.Hierarchical = true
 			shapes = append(shapes, shape)
 		}
@@ -115,7 +113,7 @@ func (p *Planner) candidates(kind call.Kind) []*profile {
 	shapes := slices.DeleteFunc(p.shapes(kind), func(s Shape) bool { return !p.rules.permitsOrder(s.Algorithm) })
 	shapes = narrow(shapes, func(s Shape) bool { return !banned.Has(s.Algorithm.Name) })
 	shapes = narrow(shapes, func(s Shape) bool {
-		return s.Hierarchical && !banned.Has("hierarchical") || !s.Hierarchical && !banned.Has("flat")
+		return s.Hierarchical && !banned.Has(HierarchicalForm) || !s.Hierarchical && !banned.Has(FlatForm)
 	})
 	var profiles []*profile
 	for _, shape := range shapes {

@@ -5,80 +5,11 @@ import (
 	"testing"
 
 	"goccl/core/internal/call"
-	"goccl/core/internal/config"
 	"goccl/core/internal/reduce"
 )
 
 func floats(kind call.Kind, bytes int) *call.Signature {
 	return &call.Signature{Kind: kind, Type: reduce.Float32, Count: int64(bytes / 4)}
-}
-
-func rules(t *testing.T, algo string, reproducible bool) Rules {
-	parsed, err := config.ParseAlgo(algo)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return RulesOf(parsed, reproducible)
-}
-
-func TestNoValueOfAlgoChangesTheOrder(t *testing.T) {
-	for where, hosts := range placements(13) {
-		for _, algo := range []string{
-			"", "^ring", "nvls", "ring,direct", "hierarchical", "ring", "allreduce:tree", "tree,ring,flat", "ring,hierarchical",
-			"^butterfly,doubling,direct,binomial,eighths,halving",
-		} {
-			p := planner(hosts, rules(t, algo, true))
-			for kind := call.AllReduce; kind <= call.Barrier; kind++ {
-				if call.Reduces(kind) && p.rules.OnlyRoutes(kind) {
-					t.Fatalf("NCCL_ALGO=%s sends %v along the routes", algo, kind)
-				}
-				for shift := range 40 {
-					if shape := p.Choose(floats(kind, 1<<shift)); shape.Loose {
-						t.Fatalf("%s, NCCL_ALGO=%s: %v of 2^%d bytes runs %v", where, algo, kind, shift, shape)
-					}
-				}
-			}
-		}
-	}
-}
-
-func TestChoices(t *testing.T) {
-	for _, c := range []struct {
-		hosts []int32
-		algo  string
-		kind  call.Kind
-		bytes int
-		want  string
-	}{
-		{inBlocks(2, 2), "", call.AllReduce, 32 << 10, "butterfly"},
-		{inBlocks(2, 2), "", call.AllReduce, 64 << 10, "direct"},
-		{inBlocks(8, 8), "", call.AllReduce, 4 << 10, "butterfly"},
-		{inBlocks(8, 8), "", call.AllReduce, 1 << 30, "direct"},
-		{inBlocks(8, 8), "", call.Broadcast, 4 << 10, "binomial"},
-		{inBlocks(8, 8), "", call.Broadcast, 1 << 30, "tree"},
-		{inBlocks(4, 1), "", call.AllReduce, 8, "butterfly"},
-		{inBlocks(4, 2), "", call.AllReduce, 32 << 20, "hierarchical eighths"},
-		{inBlocks(4, 2), "Ring", call.AllReduce, 32 << 20, "hierarchical eighths"},
-		{inBlocks(4, 2), "ring,flat", call.AllGather, 32 << 20, "ring"},
-		{inBlocks(4, 1), "tree;allgather:PAT", call.AllReduce, 8, "butterfly"},
-		{inBlocks(4, 1), "tree;allgather:PAT", call.Broadcast, 8, "tree"},
-		{inBlocks(4, 1), "tree;allgather:PAT", call.AllGather, 8, "halving"},
-		{inBlocks(4, 1), "CollNet_Direct", call.AllReduce, 8, "butterfly"},
-	} {
-		if got := planner(c.hosts, rules(t, c.algo, true)).Choose(floats(c.kind, c.bytes)).String(); got != c.want {
-			t.Errorf("%v of %d bytes on %v with NCCL_ALGO=%s: got %s, want %s", c.kind, c.bytes, c.hosts, c.algo, got, c.want)
-		}
-	}
-}
-
-func TestRingsAndTreesReduceOnceAnyOrderIsAllowed(t *testing.T) {
-	for algo, want := range map[string]string{"Ring": "hierarchical ring", "ring,flat": "ring", "flat;allreduce:tree,flat": "tree"} {
-		p := planner(inBlocks(4, 2), rules(t, algo, false))
-		got := p.Choose(floats(call.AllReduce, 32<<20)).String()
-		if got != want || !p.Obeys(call.AllReduce) || !p.rules.OnlyRoutes(call.AllReduce) {
-			t.Errorf("NCCL_ALGO=%s: got %s, want %s", algo, got, want)
-		}
-	}
 }
 
 func estimate(p *Planner, s *call.Signature, name string) Estimate {

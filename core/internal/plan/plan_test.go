@@ -64,7 +64,7 @@ func variants(a *Algorithm, hosts []int32, thorough bool) (shapes []Shape) {
 	ranks := int32(len(hosts))
 	for _, rules := range []Rules{{}, {AnyOrder: true}} {
 		for _, shape := range planner(hosts, rules).shapes(a.Kind) {
-			if shape.Algorithm != a || slices.Contains(shapes, shape) || slices.Max(hosts) > 0 && !a.tiered {
+			if shape.Algorithm != a || slices.Contains(shapes, shape) || slices.Max(hosts) > 0 && !a.hasHierarchicalForm() {
 				continue
 			}
 			shapes = append(shapes, shape)

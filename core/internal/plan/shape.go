@@ -3,63 +3,7 @@ package plan
 import (
 	"math/bits"
 	"slices"
-
-	"goccl/core/internal/call"
 )
-
-// Algorithm is one way to run one collective.
-type Algorithm struct {
-	Kind    call.Kind
-	Name    string // as NCCL_ALGO has it
-	Ordered bool   // it can keep the fixed order of reduction
-	tiered  bool   // it has a hierarchical form
-	build   func(member, *Schedule)
-}
-
-// FollowsRoutes reports whether the order of GPUs is free, and matters. The other algorithms use every link anyway.
-func (a *Algorithm) FollowsRoutes() bool { return a.Name == "ring" || a.Name == "tree" }
-
-// algorithms lists them all. Of two that cost the same, the earlier is chosen. A barrier is an all-reduce of nothing.
-var algorithms = func() []*Algorithm {
-	halving := func(m member, s *Schedule) { m.halve(s, 2) }
-	eighths := func(m member, s *Schedule) { m.halve(s, radix) }
-	return []*Algorithm{
-		{call.AllReduce, "butterfly", true, false, func(m member, s *Schedule) { m.butterfly(s, radix) }},
-		{call.AllReduce, "doubling", true, false, func(m member, s *Schedule) { m.butterfly(s, 2) }},
-		{call.AllReduce, "direct", true, false, member.allReduce},
-		{call.AllReduce, "binomial", true, true, member.binomial},
-		{call.AllReduce, "eighths", true, true, eighths},
-		{call.AllReduce, "halving", true, true, halving},
-		{call.AllReduce, "ring", false, true, member.ring},
-		{call.AllReduce, "tree", false, true, member.doubleTree},
-
-		{call.Broadcast, "binomial", true, true, member.binomial},
-		{call.Broadcast, "ring", true, true, member.chain},
-		{call.Broadcast, "tree", true, true, member.doubleTree},
-
-		{call.Reduce, "binomial", true, true, member.binomial},
-		{call.Reduce, "direct", true, false, member.reduce},
-		{call.Reduce, "eighths", true, true, eighths},
-		{call.Reduce, "halving", true, true, halving},
-		{call.Reduce, "ring", false, true, member.chain},
-		{call.Reduce, "tree", false, true, member.doubleTree},
-
-		{call.AllGather, "direct", true, false, member.allGather},
-		{call.AllGather, "eighths", true, true, eighths},
-		{call.AllGather, "halving", true, true, halving},
-		{call.AllGather, "ring", true, true, member.ring},
-
-		{call.ReduceScatter, "direct", true, false, member.reduceScatter},
-		{call.ReduceScatter, "eighths", true, true, eighths},
-		{call.ReduceScatter, "halving", true, true, halving},
-		{call.ReduceScatter, "ring", false, true, member.ring},
-
-		{call.AllToAll, "direct", true, false, member.allToAll},
-		{call.AllToAll, "pairwise", true, false, member.allToAllPairwise},
-		{call.Gather, "direct", true, false, member.gather},
-		{call.Scatter, "direct", true, false, member.scatter},
-	}
-}()
 
 // Shape is all that a schedule depends on, apart from the cluster and who runs it.
 type Shape struct {

@@ -39,14 +39,14 @@ func (c *Comm) candidates(s *call.Signature) []*program {
 	}
 	var allowed, ordered []*program
 	for _, e := range c.planner.Estimates(s) {
-		if !e.Algorithm.FollowsRoutes() && !slices.Contains([]string{"direct", "butterfly", "binomial"}, e.Algorithm.Name) {
+		if !e.Algorithm.OnGPU() {
 			continue
 		}
 		p := c.compile(e.Shape)
 		if p != nil && e.Candidate {
 			allowed = append(allowed, p)
 		}
-		if p != nil && e.Algorithm.Ordered {
+		if p != nil && e.Algorithm.Ordered() {
 			ordered = append(ordered, p)
 		}
 	}

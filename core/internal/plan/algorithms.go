@@ -1,0 +1,118 @@
+package plan
+
+import (
+	"slices"
+
+	"goccl/core/internal/call"
+)
+
+// Algorithm is one way to run one collective.
+type Algorithm struct {
+	Kind   call.Kind
+	Name   string // as NCCL_ALGO has it, in lower case
+	traits traits
+	build  func(member, *Schedule) // lists one rank's steps
+}
+
+// traits are the properties of an algorithm that cannot be read from its steps.
+type traits uint8
+
+const (
+	fixedOrder    traits = 1 << iota // it can keep the fixed order of reduction; the checker proves this
+	hierarchical                     // it has a second form, in which the ranks of a host act as one
+	onGPU                            // ranks with a GPU each may run it
+	followsRoutes                    // ranks talk only to their neighbours in an order that the runner may choose
+)
+
+// algorithms is the only list of algorithms. NCCL_ALGO, the cost model, the checker's tests and the executors all read it.
+// Of two that cost the same, the earlier is chosen. A barrier is an all-reduce of nothing.
+var algorithms = []*Algorithm{
+	{call.AllReduce, "butterfly", fixedOrder | onGPU, withRadix(member.butterfly, radix)},
+	{call.AllReduce, "doubling", fixedOrder, withRadix(member.butterfly, 2)},
+	{call.AllReduce, "direct", fixedOrder | onGPU, member.allReduce},
+	{call.AllReduce, "binomial", fixedOrder | hierarchical | onGPU, member.binomial},
+	{call.AllReduce, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
+	{call.AllReduce, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
+	{call.AllReduce, "ring", hierarchical | onGPU | followsRoutes, member.ring},
+	{call.AllReduce, "tree", hierarchical | onGPU | followsRoutes, member.doubleTree},
+
+	{call.Broadcast, "binomial", fixedOrder | hierarchical | onGPU, member.binomial},
+	{call.Broadcast, "ring", fixedOrder | hierarchical | onGPU | followsRoutes, member.chain},
+	{call.Broadcast, "tree", fixedOrder | hierarchical | onGPU | followsRoutes, member.doubleTree},
+
+	{call.Reduce, "binomial", fixedOrder | hierarchical | onGPU, member.binomial},
+	{call.Reduce, "direct", fixedOrder | onGPU, member.reduce},
+	{call.Reduce, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
+	{call.Reduce, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
+	{call.Reduce, "ring", hierarchical | onGPU | followsRoutes, member.chain},
+	{call.Reduce, "tree", hierarchical | onGPU | followsRoutes, member.doubleTree},
+
+	{call.AllGather, "direct", fixedOrder | onGPU, member.allGather},
+	{call.AllGather, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
+	{call.AllGather, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
+	{call.AllGather, "ring", fixedOrder | hierarchical | onGPU | followsRoutes, member.ring},
+
+	{call.ReduceScatter, "direct", fixedOrder | onGPU, member.reduceScatter},
+	{call.ReduceScatter, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
+	{call.ReduceScatter, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
+	{call.ReduceScatter, "ring", hierarchical | onGPU | followsRoutes, member.ring},
+
+	{call.AllToAll, "direct", fixedOrder | onGPU, member.allToAll},
+	{call.AllToAll, "pairwise", fixedOrder, member.allToAllPairwise},
+	{call.Gather, "direct", fixedOrder | onGPU, member.gather},
+	{call.Scatter, "direct", fixedOrder | onGPU, member.scatter},
+}
+
+func withRadix(build func(member, *Schedule, int), radix int) func(member, *Schedule) {
+	return func(m member, s *Schedule) { build(m, s, radix) }
+}
+
+// Ordered reports whether the algorithm can keep the fixed order of reduction.
+func (a *Algorithm) Ordered() bool { return a.traits&fixedOrder != 0 }
+
+// OnGPU reports whether ranks with a GPU each may run the algorithm.
+func (a *Algorithm) OnGPU() bool { return a.traits&onGPU != 0 }
+
+// FollowsRoutes reports whether the algorithm is faster when GPUs with a good link are neighbours, as in a ring or a tree.
+// The other algorithms use every link anyway.
+func (a *Algorithm) FollowsRoutes() bool { return a.traits&followsRoutes != 0 }
+
+func (a *Algorithm) hasHierarchicalForm() bool { return a.traits&hierarchical != 0 }
+
+// Selectable lists the collectives that NCCL_ALGO governs, in NCCL's order. The others are never restricted.
+var Selectable = [...]call.Kind{call.Broadcast, call.Reduce, call.AllGather, call.ReduceScatter, call.AllReduce}
+
+// The two forms of an algorithm, which NCCL_ALGO can name too.
+const (
+	FlatForm         = "flat"
+	HierarchicalForm = "hierarchical"
+)
+
+// names lists what NCCL_ALGO accepts: the algorithms in the table, those that only NCCL has, and the forms.
+var names = func() (names []string) {
+	for _, a := range algorithms {
+		if slices.Contains(Selectable[:], a.Kind) && !slices.Contains(names, a.Name) {
+			names = append(names, a.Name)
+		}
+	}
+	return append(names, "pat", "collnetdirect", "collnetchain", "nvls", "nvlstree", FlatForm, HierarchicalForm)
+}()
+
+// Names lists what NCCL_ALGO accepts, in lower case.
+func Names() []string { return slices.Clone(names) }
+
+// NameSet is a set of [Names]. Bit i stands for name i.
+type NameSet uint32
+
+// SetOf ignores a name that is not one of [Names].
+func SetOf(chosen ...string) (set NameSet) {
+	for _, name := range chosen {
+		if bit := slices.Index(names, name); bit >= 0 {
+			set |= 1 << bit
+		}
+	}
+	return set
+}
+
+// Has reports whether the set holds name.
+func (set NameSet) Has(name string) bool { return set&SetOf(name) != 0 }
