@@ -13,6 +13,8 @@ PAGES = {
     for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 }
 
+HOST_AND_PID = r"(?<=host )\w+|(?<=pid )\d+"
+
 
 class Block(NamedTuple):
     page: str

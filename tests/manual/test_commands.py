@@ -4,27 +4,26 @@ A new command is run unless it is listed here. A block that starts with `$ ` als
 """
 
 import functools
-import os
 import re
-import shlex
 import shutil
-import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from goccl import _extension
-from harness import QUIET_ENV, TIMEOUT
-from pages import BLOCKS, PAGES, ROOT, assert_shows, block
+from pages import BLOCKS, HOST_AND_PID, PAGES, ROOT, assert_shows, block
+from shell import install, run
 
 # Commands that have these words are left out, for the reason given. The flags of goccl's own are still checked.
 NOT_RUN = {
     "--device cuda": "needs a GPU",
     "--share-gpu": "needs a GPU; tests/clients runs it on one",
-    "--nnodes 2": "needs another host; tests/network runs jobs on simulated ones",
-    "--at node0": "the same",
+    "all_reduce_perf": "the same",
+    "--node-rank": "two hosts must run these at once, which test_two_hosts.py does",
+    "--nnodes 2 ...": "is only a pattern; test_two_hosts.py runs it in full",
+    "--at node0": "needs another host; tests/network runs jobs on simulated ones",
+    "pip install": "installs packages; tests/install runs it",
+    "make conformance": "takes minutes; tests/conformance runs a sample",
     "make demo": "tests/torch/test_programs.py runs it",
     "make build": "installs packages; it is how these tests were set up",
     "make peers": "installs packages; .ci/run runs it",
@@ -34,7 +33,7 @@ NOT_RUN = {
 }
 
 # Blocks that are tested in test_examples.py, since they need a running job or are not commands.
-ELSEWHERE = [block("internals/monitoring.md", "$ goccl status"), block("reference/settings.md", "NAME=VALUE")]
+ELSEWHERE = [block("guide/stalls.md", "$ goccl status"), block("reference/settings.md", "NAME=VALUE")]
 
 # Edits that keep a command short, and on loopback.
 ADAPTED = {
@@ -46,23 +45,33 @@ ADAPTED = {
     r"^cc example\.c .*": r"\g<0>; ./a.out",
 }
 
-# What a block that shows no output must print, by its first command.
+# What a block that shows no output must print, by words that it has.
 PRINTS = {
     "cc example.c": "3 3",
-    "goccl run": "3 3",
+    "./my_nccl_program": "3 3",
+    "NCCL_DEBUG=INFO": "... goccl INFO [INIT] connected ...",
+    "NCCL_SHM_DISABLE=1": "... is reached over the network: ...",
+    "TORCH_NCCL_BLOCKING_WAIT=1": "trained on 2 ranks...",
+    "goccl plan --ranks 16": "... chosen",
+    "goccl plan --topo": "... chosen",
     "GOCCL_TRACE": "...AllReduce...",
-    "export GOCCL_TOKEN=$": "listening on 127.0.0.1:...",
+    "goccl serve": "listening on 127.0.0.1:...",
     "go test": "BenchmarkSmall...ns/op...",
-    "make peers": "all_reduce, float32, in place, 2 ranks..., cpu, through torch",
+    "goccl bench --api torch": "all_reduce, float32, in place, 2 ranks..., cpu, through torch",
     "make build frameworks": "2 ranks on cpu\nfloat32\nloss ... -> ...",
 }
 
-TRAIN = """
+# What differs from run to run in the output that a block shows.
+VARIES = HOST_AND_PID + r"|(?<=has waited )\w+"
+
+# Most commands get this as train.py, since it starts much sooner than the guide's program, which imports torch.
+QUICK_PROGRAM = """
 import array, goccl
 with goccl.Communicator.from_env() as comm:
     values = array.array("f", [1])
     comm.allreduce(values, values)
 """
+PAGES_WITH_THE_GUIDES_PROGRAM = {"guide/getting-started.md", "reference/cuda-failures.md"}
 
 
 def commands_of(shell):
@@ -80,23 +89,13 @@ def script_of(shell):
     return "\n".join(commands) if any(not command.startswith("export") for command in commands) else ""
 
 
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    """Holds the programs that an installation would put on PATH."""
-    _extension.build()
-    home = tmp_path_factory.mktemp("manual")
-    (home / "bin").mkdir()
-    for name, module in {"torchrun": "torch.distributed.run", "goccl": "goccl"}.items():
-        (home / "bin" / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {module} "$@"\n')
-        (home / "bin" / name).chmod(0o755)
-    return home
-
-
-def furnish(directory, home, script):
+def furnish(directory, page, script):
+    """Puts the files that the script names in the directory, and returns where to run it."""
     for name in ("build", "capi", "examples"):
         (directory / name).symlink_to(ROOT / name)
-    (directory / ".venv").symlink_to(home)
-    (directory / "train.py").write_text(TRAIN)
+    train = block("guide/getting-started.md", "import goccl").text
+    (directory / "train.py").write_text(train if page in PAGES_WITH_THE_GUIDES_PROGRAM else QUICK_PROGRAM)
+    (directory / "late.py").write_text(block("guide/stalls.md", "import goccl").text)
     (directory / "example.c").write_text(block("reference/c-api.md", "int main").text)
     shutil.copy(Path(__file__).with_name("machine.xml"), directory)
     if "my_nccl_program" in script:  # It has no run path, so only `goccl run` can give it a library.
@@ -109,32 +108,23 @@ def furnish(directory, home, script):
     return directory
 
 
-def run(script, directory, home):
-    env = {**os.environ, **QUIET_ENV, "PATH": f"{home}/bin:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": ""}
-    env.update(PET_RDZV_BACKEND="c10d", PET_RDZV_ENDPOINT="127.0.0.1:0", PET_LOCAL_ADDR="127.0.0.1")  # torchrun's
+def environment(directory):
+    env = {"PET_RDZV_BACKEND": "c10d", "PET_RDZV_ENDPOINT": "127.0.0.1:0", "PET_LOCAL_ADDR": "127.0.0.1"}  # torchrun's
     env.update(CHECKOUT=str(ROOT), GOFLAGS="-tags=grpcnotrace")  # So Go reuses what `make build` compiled.
-    command = ["bash", "-euo", "pipefail", "-c", script]
-    with subprocess.Popen(command, cwd=directory, env=env, stdout=subprocess.PIPE, start_new_session=True) as shell:
-        try:
-            printed = shell.communicate(timeout=3 * TIMEOUT)[0].decode()
-        except BaseException:
-            os.killpg(shell.pid, signal.SIGTERM)
-            raise
-    assert shell.returncode == 0, f"{script}\nfailed after printing:\n{printed}"
-    return printed
+    return install(directory / ".venv") | env
 
 
 SHELLS = [each for each in BLOCKS if each.is_shell and each not in ELSEWHERE]
 
 
 @pytest.mark.parametrize("shell", [shell for shell in SHELLS if script_of(shell)], ids=str)
-def test_a_block_of_commands(shell, home, tmp_path):
+def test_a_block_of_commands(shell, tmp_path):
     script = script_of(shell)
-    printed = run(script, furnish(tmp_path, home, script), home)
+    printed = run(script, furnish(tmp_path, shell.page, script), environment(tmp_path))
     if shell.language != "sh":
-        assert_shows(re.sub(r"(?m)^\$ .*\n", "", shell.text), printed)
-    for start, line in PRINTS.items():
-        if shell.text.startswith(start):
+        assert_shows(re.sub(r"(?m)^\$ .*\n", "", shell.text), printed, VARIES)
+    for words, line in PRINTS.items():
+        if words in shell.text:
             assert_shows(line, printed)
 
 
@@ -142,7 +132,7 @@ def test_every_exception_is_still_needed():
     commands = [command for shell in SHELLS for command in commands_of(shell)]
     assert [words for words in NOT_RUN if not any(words in command for command in commands)] == []
     assert [pattern for pattern in ADAPTED if not any(re.search(pattern, command) for command in commands)] == []
-    assert [start for start in PRINTS if not any(shell.text.startswith(start) for shell in SHELLS)] == []
+    assert [words for words in PRINTS if not any(words in shell.text for shell in SHELLS if script_of(shell))] == []
 
 
 @functools.cache
@@ -158,3 +148,11 @@ def test_subcommands_and_flags_exist(page):
         if found := re.search(r"(?:^| )goccl ([a-z]+)(.*?)(?: -- |$)", command):
             known = re.findall(r"--?[a-z][a-z-]*", help_of(found[1]))
             assert set(re.findall(r" (--?[a-z][a-z-]*)", found[2])) <= set(known), command
+
+
+def test_the_drop_ins_recipes_set_what_the_clients_are_tested_with():
+    tests = "".join(path.read_text() for path in (ROOT / "tests/clients").glob("*.py"))
+    recipes = "\n".join(shell.text for shell in SHELLS if shell.page == "guide/drop-in.md")
+    settings = re.findall(r"\b([A-Z_]+)=(\S+)", recipes)
+    assert settings
+    assert [(name, value) for name, value in settings if f'"{name}"' not in tests or f'"{value}"' not in tests] == []

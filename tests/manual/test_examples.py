@@ -20,16 +20,18 @@ import goccl
 from goccl import Communicator, _extension
 from harness import TIMEOUT, Job
 from launcher import as_under_torchrun
-from pages import BLOCKS, ROOT, assert_shows, block
+from pages import BLOCKS, HOST_AND_PID, ROOT, assert_shows, block
 
 GOCCL = ROOT / "build/bin/goccl"
-HOST_AND_PID = r"(?<=host )\w+|(?<=pid )\d+"
 
 # Blocks that another test reads from their page.
 covered = {
     block("CONTRIBUTING.md", "func (m member) line"),  # tests/docs_test.go
     block("reference/c-api.md", "int main"),  # test_commands.py
     block("reference/go-api.md", "func main"),  # the same
+    block("guide/getting-started.md", "import goccl"),  # the same
+    block("guide/stalls.md", "import goccl"),  # the same
+    block("guide/clusters.md", "trained on"),  # test_two_hosts.py
     block("guide/pytorch.md", "Accelerator(cpu=True)"),  # tests/training/test_frameworks.py
     block("guide/pytorch.md", "Accelerator()"),  # the same, on a GPU
     block("guide/pytorch.md", "DDPStrategy"),  # the same
@@ -80,15 +82,21 @@ def start_and_sum(rank, text):
 
 
 @example(
-    ("README.md", "import goccl"), ("reference/torch-backend.md", "import goccl"), ("guide/pytorch.md", "import goccl")
+    ("README.md", "import goccl"), ("guide/pytorch.md", "import torch.distributed"), ("guide/pytorch.md", "set_device")
 )
 def test_starting_torch(text):
     with Job(2, joined=False) as job, as_under_torchrun(job, "cpu"):
         assert job.run(start_and_sum, text=text) == [("goccl", 3)] * 2
 
 
-def values_after(rank, text):
-    return evaluate(text)["values"].tolist()
+def values_after(rank, text, name="values"):
+    return evaluate(text)[name].tolist()
+
+
+@example(("reference/torch-backend.md", "async_op=True"))
+def test_an_asynchronous_call(text):
+    with Job(2, joined=False) as job, as_under_torchrun(job, "cpu"):
+        assert job.run(values_after, text=text, name="gradients") == [[2] * 4] * 2
 
 
 @example(("reference/python-api.md", "from_env"))
@@ -187,7 +195,7 @@ def test_recovery(text, forewarned):
         assert job.run(recover, [1, 2], text=text, forewarned=forewarned) == [1.5, 1.5]
 
 
-@example(("README.md", "ranks disagree"))
+@example(("README.md", "ranks disagree"), ("guide/errors.md", "ranks disagree"))
 def test_a_disagreement(text):
     def complaint(comm):
         values = np.zeros(1024, np.float32)
@@ -237,7 +245,7 @@ def eventually(check):
             time.sleep(0.1)
 
 
-@example(("internals/monitoring.md", "has waited 30s"))
+@example(("guide/stalls.md", "has waited 30s"))
 def test_a_stall_report(text, tmp_path):
     log = tmp_path / "log"
     log.touch()
@@ -252,7 +260,10 @@ def test_the_error_of_a_cycle(text):
         job.start(wait_in_a_cycle, ids={name: goccl.get_unique_id() for name in "ab"})
         with pytest.raises(pytest.fail.Exception) as failure:
             job.results()
-    assert_shows(text, str(failure.value), HOST_AND_PID + "|10m0s")
+    heading, first, second, advice = text.splitlines()
+    if re.search(r"GOCCL_HEARTBEAT_TIMEOUT:\n +rank 1", str(failure.value)):  # A cycle may be listed from either rank.
+        first, second = second, first
+    assert_shows("\n".join([heading, first, second, advice]), str(failure.value), HOST_AND_PID + "|10m0s")
 
 
 def lag_and_stall(rank):
@@ -266,7 +277,7 @@ def reduce_alone(rank):
     dist.all_reduce(torch.zeros(1 << 20))
 
 
-@example(("internals/monitoring.md", "$ goccl status"))
+@example(("guide/stalls.md", "$ goccl status"))
 def test_status(text):
     command, shown = text.split("\n", 1)
     figures = r"[0-9a-f]{16}|\bn\d|\b\d{3,}"
