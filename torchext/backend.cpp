@@ -10,7 +10,7 @@
 namespace goccl {
 namespace {
 
-// The batches that this thread is coalescing. Other threads' calls on the same group go their own way.
+// The batches that this thread is coalescing. Another thread's calls on the same group do not join them.
 thread_local std::unordered_map<std::shared_ptr<Comm>, Batch> coalescing;
 
 }  // namespace
@@ -34,7 +34,7 @@ c10::intrusive_ptr<Backend> Backend::subgroup(c10::intrusive_ptr<c10d::Store> st
                                       std::move(comm));
 }
 
-// A copy, because torch edits it to make a child's.
+// Returns a copy, because torch edits the options to make those of a child group.
 c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
   auto options = c10::make_intrusive<Options>(getBackendName(), timeout_.load());
   options->group_name = name_;
@@ -91,16 +91,15 @@ c10::intrusive_ptr<c10d::Backend> Backend::merge(const c10::intrusive_ptr<c10d::
                [&] { return c10::make_intrusive<Backend>(store, rank, size, opts->timeout, opts->group_name); });
 }
 
-// torch may ask once for each device type, with one store, and keeps only the first answer.
+// Makes the backend of a child group, or returns the last one again. torch may ask once for each device type, with the
+// same store and name, and keeps only the first answer.
 c10::intrusive_ptr<c10d::Backend> Backend::child(const c10::intrusive_ptr<c10d::Store>& store, const Options& opts,
                                                  c10::function_ref<c10::intrusive_ptr<Backend>()> make) {
   std::unique_lock lock(mutex_);
   const auto last = lastChild_;
   lock.unlock();
-  if (const auto known = c10::static_intrusive_pointer_cast<Backend>(last.lock());
-      known && known->store_ == store && known->name_ == opts.group_name) {
-    return known;
-  }
+  const auto known = c10::static_intrusive_pointer_cast<Backend>(last.lock());
+  if (known && known->store_ == store && known->name_ == opts.group_name) return known;
   auto made = make();
   lock.lock();
   lastChild_ = c10::intrusive_ptr<c10d::Backend>(made);
@@ -122,7 +121,7 @@ WorkPtr Backend::submit(Label label, Mode mode, c10::function_ref<void(Batch&)> 
     try {
       fill(open->second);
     } catch (const std::exception&) {
-      coalescing.erase(open);  // torch will not end it, and it must not swallow later calls.
+      coalescing.erase(open);  // torch will not end this batch, and later calls must not join it.
       throw;
     }
     return nullptr;
@@ -133,7 +132,8 @@ WorkPtr Backend::submit(Label label, Mode mode, c10::function_ref<void(Batch&)> 
 }
 
 WorkPtr Backend::launch(Label label, Mode mode, Batch&& batch) {
-  // The communicator knows the initial timeout, and whether GOCCL_TIMEOUT overrides it.
+  // While the timeout is still the initial one, pass 0, which means the communicator's own. Only the communicator knows
+  // whether GOCCL_TIMEOUT overrides it.
   std::chrono::milliseconds timeout = timeout_;
   if (timeout == initialTimeout_) timeout = {};
   if (mode.timeout.count() > 0) timeout = mode.timeout;
@@ -141,7 +141,7 @@ WorkPtr Backend::launch(Label label, Mode mode, Batch&& batch) {
   const bool messages = batch.pointToPoint();
   const c10::Device device = batch.device();
   const auto start = [&](const Launch& how) -> WorkPtr {
-    if (device.is_cpu() && !messages) streams_.startHeldBarrier(*comm_);
+    if (device.is_cpu() && !messages) streams_.startDeferredBarrier(*comm_);
     if (!mode.async) {
       run(how, batch);
       return nullptr;
@@ -154,9 +154,10 @@ WorkPtr Backend::launch(Label label, Mode mode, Batch&& batch) {
   WorkPtr work;
   postponingSignals([&] {
     try {
-      work = start({comm_, streams_, label, rank_, messages ? sequence_.load() : ++sequence_, seconds(timeout)});
+      const uint64_t sequence = messages ? sequence_.load() : ++sequence_;
+      work = start({comm_, streams_, label, rank_, sequence, seconds(timeout)});
     } catch (const std::exception&) {
-      sequence_ -= !messages;  // A refused call does not count, as the other ranks have not made it.
+      if (!messages) --sequence_;  // A refused call does not count, as the other ranks have not made it.
       comm_->releaseStreams();
       throw;
     }

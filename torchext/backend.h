@@ -26,7 +26,7 @@ class Backend final : public c10d::Backend {
   Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, std::chrono::milliseconds timeout,
           std::string name, std::shared_ptr<Comm> comm = nullptr);
 
-  // A backend for some of this one's ranks, among them the caller. The others take no part.
+  // Makes a backend for some of this one's ranks, which include the caller. The other ranks do not call it.
   c10::intrusive_ptr<Backend> subgroup(c10::intrusive_ptr<c10d::Store> store, const std::vector<int>& ranks,
                                        std::chrono::milliseconds timeout, std::string name);
 
@@ -39,7 +39,7 @@ class Backend final : public c10d::Backend {
   void enableCollectivesTiming() override {}  // As with Gloo: torch.profiler has the times.
   void abort() override { comm()->abort(); }
   void shutdown() override {
-    streams_.startHeldBarrier(*comm());
+    streams_.startDeferredBarrier(*comm());
     comm()->destroy();
   }
 
@@ -65,7 +65,7 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Window> new_window(const std::optional<at::Tensor>& tensor) override;
 #endif
 
-  // Overrides only where torch has them.
+  // These lack `override` because only some releases of torch have them.
   void suspend();
   void resume();
   std::unordered_map<std::string, uint64_t> getMemoryStats();
@@ -93,7 +93,7 @@ class Backend final : public c10d::Backend {
                                           const c10d::ReduceScatterOptions& opts) override;
 
   WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override;
-  // An override only where torch has it.
+  // This lacks `override` because only some releases of torch have it.
   WorkPtr gather_into_tensor(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& opts);
   WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) override;
 
@@ -123,6 +123,7 @@ class Backend final : public c10d::Backend {
 
   // Launches the calls that `fill` adds to a batch, or keeps them for endCoalescing.
   WorkPtr submit(Label label, Mode mode, c10::function_ref<void(Batch&)> fill);
+  // Runs or starts a batch. Every call of the backend passes through here.
   WorkPtr launch(Label label, Mode mode, Batch&& batch);
   WorkPtr receive(Label label, Tensors& tensors, int peer, int tag);
   void shareSparsity(const at::Tensor& tensor, Mode mode);
@@ -136,13 +137,13 @@ class Backend final : public c10d::Backend {
   const std::chrono::milliseconds initialTimeout_;
   std::shared_ptr<Comm> comm_;  // Reconfiguring replaces it under mutex_, while no call is being made.
   std::atomic<std::chrono::milliseconds> timeout_;
-  std::atomic<uint64_t> sequence_{0};  // Counts launches with a collective in them.
-  std::atomic<int> windows_{0};
+  std::atomic<uint64_t> sequence_{0};  // Counts the launches that contain a collective.
+  std::atomic<int> windows_{0};        // Counts the windows made, to give each a tag.
   Streams streams_;
 
-  mutable std::mutex mutex_;     // Guards what follows.
-  mutable std::string contact_;  // The reconfigure handle, if one has been given out and not used.
-  std::optional<c10::Stream> side_;
+  mutable std::mutex mutex_;         // Guards what follows.
+  mutable std::string contact_;      // The reconfigure handle, if one has been given out and not used.
+  std::optional<c10::Stream> side_;  // The stream of asynchronous CUDA collectives.
   c10::weak_intrusive_ptr<c10d::Backend> lastChild_{c10::intrusive_ptr<c10d::Backend>()};
 };
 

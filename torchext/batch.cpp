@@ -59,7 +59,7 @@ gocclOp operatorOf(c10d::ReduceOp::RedOpType op) {
 bool reduces(gocclKind kind) { return kind == gocclAllReduce || kind == gocclReduce || kind == gocclReduceScatter; }
 
 // Whether the operation's input and output are different tensors.
-bool hasTwoSides(gocclKind kind) {
+bool hasSeparateOutput(gocclKind kind) {
   return kind == gocclAllGather || kind == gocclReduceScatter || kind == gocclAllToAll || kind == gocclGather ||
          kind == gocclScatter;
 }
@@ -68,7 +68,7 @@ void* addressOf(const at::Tensor& tensor, bool writes) {
   return writes ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
 }
 
-// FSDP, for one, frees the storage of tensors that it keeps.
+// Refuses a tensor that is larger than its storage. FSDP, for one, frees the storage of tensors that it keeps.
 void checkStorage(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return;
   const size_t needed = tensor.is_contiguous()
@@ -80,12 +80,12 @@ void checkStorage(const at::Tensor& tensor) {
   }
 }
 
-// A CPU tensor and its stand-in, for the core.
-gocclView viewOf(const at::Tensor& tensor, const at::Tensor& standIn, bool reads, bool writes) {
+// Describes a CPU tensor and its staging tensor, so that the core can copy between them.
+gocclView viewOf(const at::Tensor& tensor, const at::Tensor& staging, bool reads, bool writes) {
   const int size = static_cast<int>(tensor.itemsize());
   gocclView view{};
   view.data = addressOf(tensor, writes);
-  view.packed = standIn.mutable_data_ptr();
+  view.packed = staging.mutable_data_ptr();
   view.shape = tensor.sizes().data();
   view.strides = tensor.strides().data();
   view.dimensions = static_cast<int>(tensor.dim());
@@ -143,18 +143,18 @@ gocclBuffer Batch::use(const at::Tensor& tensor, bool reads, bool writes) {
   }
 
   Use& use = uses_.emplace_back(Use{tensor, {}, calls_.size() - 1, reads, writes});
-  if (!direct) addStandIn(use);
-  return {addressOf(direct ? tensor : use.standIn, writes),
+  if (!direct) addStaging(use);
+  return {addressOf(direct ? tensor : use.staging, writes),
           type ? tensor.numel() : static_cast<int64_t>(tensor.nbytes()), nullptr, type.value_or(gocclUint8),
           device.is_cuda() ? gocclCudaMemory : gocclHostMemory};
 }
 
-void Batch::addStandIn(Use& use) {
+void Batch::addStaging(Use& use) {
   const at::AutoDispatchBelowADInplaceOrView noAutograd;
   // The copies are made later, when the program may have given its own tensor another shape.
   use.tensor = use.tensor.alias();
-  use.standIn = at::empty(use.tensor.sizes(), use.tensor.options());
-  hasStandIns_ = true;
+  use.staging = at::empty(use.tensor.sizes(), use.tensor.options());
+  hasStaging_ = true;
 }
 
 gocclBuffer Batch::useEach(at::TensorList tensors, int ranks, bool writes) {
@@ -166,10 +166,10 @@ gocclBuffer Batch::useEach(at::TensorList tensors, int ranks, bool writes) {
     blocks[rank] = use(tensors[rank], !writes, writes);
     uses_.back().block = &blocks[rank];  // Moving the vector leaves its elements where they are.
   }
-  return keep(std::move(blocks));
+  return keepList(std::move(blocks));
 }
 
-gocclBuffer Batch::cut(const gocclBuffer& whole, const at::Tensor& tensor, at::IntArrayRef rows, int ranks) {
+gocclBuffer Batch::split(const gocclBuffer& whole, const at::Tensor& tensor, at::IntArrayRef rows, int ranks) {
   if (tensor.dim() == 0) fail("cannot split a tensor of no dimensions among ranks");
   const int64_t total = tensor.size(0);
   if (rows.empty() && total % ranks != 0) fail("cannot split ", total, " rows equally among ", ranks, " ranks");
@@ -181,15 +181,16 @@ gocclBuffer Batch::cut(const gocclBuffer& whole, const at::Tensor& tensor, at::I
   std::vector<gocclBuffer> blocks(ranks, whole);
   int64_t row = 0;
   int rank = 0;
-  for (; rank < ranks && rows[rank] >= 0 && rows[rank] <= total - row; row += rows[rank++]) {
+  for (; rank < ranks && rows[rank] >= 0 && rows[rank] <= total - row; ++rank) {
     blocks[rank].data = static_cast<char*>(whole.data) + row * rowBytes;
     blocks[rank].count = rows[rank] * rowCount;
+    row += rows[rank];
   }
   if (rank < ranks || row != total) fail("the split sizes ", rows, " do not divide the tensor's ", total, " rows");
-  return keep(std::move(blocks));
+  return keepList(std::move(blocks));
 }
 
-gocclBuffer Batch::keep(std::vector<gocclBuffer> blocks) {
+gocclBuffer Batch::keepList(std::vector<gocclBuffer> blocks) {
   const std::vector<gocclBuffer>& list = lists_.emplace_front(std::move(blocks));
   return {nullptr, std::ssize(list), list.data(), list[0].type, list[0].memory};
 }
@@ -204,8 +205,8 @@ void Batch::reduceWith(const c10d::ReduceOp& op) {
   const at::Tensor& factor = supplement->tensor_factor;
   const at::ScalarType type = uses_.back().tensor.scalar_type();
   if (factor.defined() && factor.device() == device() && (factor.is_cuda() || factor.scalar_type() == type)) {
-    // A factor on the GPU is read there, when the call runs. One on the CPU is read at once, so it can have no
-    // stand-in.
+    // A factor on the GPU is read there, when the call runs. A factor on the CPU is read at once, before any staging
+    // copy, so it must not need one.
     call.scale = read(factor.to(type).resolve_conj().resolve_neg());
     uses_.back().isFactor = true;
   } else {
@@ -215,33 +216,37 @@ void Batch::reduceWith(const c10d::ReduceOp& op) {
 }
 
 gocclResult Batch::runOnHost(gocclComm comm, double timeout, gocclInterrupt interrupt) {
-  const auto calls = seal(comm, timeout, nullptr, interrupt);
+  const auto calls = prepare(comm, timeout, nullptr, interrupt);
   const gocclResult result = gocclRun(calls.data(), calls.size());
-  if (result == gocclInvalidArgument && separateInputs()) return runOnHost(comm, timeout, interrupt);
-  return result;
+  if (result != gocclInvalidArgument) return result;
+  const bool canRetry = stageInputs();
+  return canRetry ? runOnHost(comm, timeout, interrupt) : result;
 }
 
 gocclResult Batch::start(gocclComm comm, double timeout, void* stream, gocclWork& work) {
-  const auto calls = seal(comm, timeout, stream);
+  const auto calls = prepare(comm, timeout, stream);
   const gocclResult result = gocclStart(calls.data(), calls.size(), &work);
-  if (result == gocclInvalidArgument && separateInputs()) return start(comm, timeout, stream, work);
-  return result;
+  if (result != gocclInvalidArgument) return result;
+  const bool canRetry = stageInputs();
+  return canRetry ? start(comm, timeout, stream, work) : result;
 }
 
 gocclResult Batch::enqueue(gocclComm comm, double timeout, const c10::Stream& stream, Streams& streams,
                            gocclInterrupt interrupt) {
-  if (!pointToPoint()) streams.order(stream, hasStandIns_);
+  if (!pointToPoint()) streams.order(stream, hasStaging_);
   const gocclResult result = enqueueOnce(comm, timeout, stream, interrupt);
-  if (result == gocclInvalidArgument && separateInputs()) return enqueue(comm, timeout, stream, streams, interrupt);
-  return result;
+  if (result != gocclInvalidArgument) return result;
+  const bool canRetry = stageInputs();
+  return canRetry ? enqueue(comm, timeout, stream, streams, interrupt) : result;
 }
 
 // Enqueues the calls that an earlier attempt has not.
 gocclResult Batch::enqueueOnce(gocclComm comm, double timeout, const c10::Stream& stream, gocclInterrupt interrupt) {
-  address(comm, timeout, stream.native_handle(), interrupt);
+  setCommonFields(comm, timeout, stream.native_handle(), interrupt);
 
-  // The copies can only go before and after a gocclRun. Where one call's copies concern another, each needs its own.
-  const bool singly = hasStandIns_ && callsShareStandIns();
+  // The staging copies can only go before and after a gocclRun. So if one call's copies touch memory that another call
+  // uses, each call needs a gocclRun of its own.
+  const bool singly = hasStaging_ && callsShareStaging();
   if (singly && std::any_of(calls_.begin(), calls_.end(), [](const gocclCall& c) { return c.kind >= gocclSend; })) {
     fail(
         "a batch with both messages and collectives cannot use a non-contiguous CUDA tensor's memory in two of its "
@@ -262,35 +267,36 @@ gocclResult Batch::enqueueOnce(gocclComm comm, double timeout, const c10::Stream
   return gocclSuccess;
 }
 
-// Whether two collectives use one storage, one of them through a stand-in and one of them as an output.
-bool Batch::callsShareStandIns() const {
+// Reports whether several collectives use one storage that is both staged and written.
+bool Batch::callsShareStaging() const {
   struct Users {
     size_t first;
-    bool several = false, standIn = false, written = false;
+    bool several = false, staging = false, written = false;
   };
   std::unordered_map<const void*, Users> storages;
   for (const Use& use : uses_) {
-    if (calls_[use.call].kind >= gocclSend) continue;  // Messages are in no order.
+    if (calls_[use.call].kind >= gocclSend) continue;  // Sends and receives have no order to keep.
     Users& users = storages.try_emplace(use.tensor.storage().data(), Users{use.call}).first->second;
     users.several |= use.call != users.first;
-    users.standIn |= use.standIn.defined();
+    users.staging |= use.staging.defined();
     users.written |= use.writes;
-    if (users.several && users.standIn && users.written) return true;
+    if (users.several && users.staging && users.written) return true;
   }
   return false;
 }
 
-// The core refuses an input that overlaps its output without being in place, which Gloo takes. So after a refusal, in
-// which nothing ran, inputs get stand-ins. Returns false if none was without.
-bool Batch::separateInputs() {
+// Gives a staging tensor to each input that has none, and reports whether there was such an input. Gloo accepts an
+// input that overlaps its output without being in place, but the core refuses it and runs nothing. Staging the inputs
+// removes the overlap, so the calls can be tried again.
+bool Batch::stageInputs() {
   bool changed = false;
   for (Use& use : uses_) {
     gocclCall& call = calls_[use.call];
-    if (use.writes || use.isFactor || use.standIn.defined() || !hasTwoSides(call.kind)) continue;
+    if (use.writes || use.isFactor || use.staging.defined() || !hasSeparateOutput(call.kind)) continue;
     const auto* old = static_cast<const char*>(use.tensor.const_data_ptr());
-    addStandIn(use);
+    addStaging(use);
     const auto move = [&](gocclBuffer& buffer) {
-      buffer.data = static_cast<char*>(use.standIn.mutable_data_ptr()) + (static_cast<char*>(buffer.data) - old);
+      buffer.data = static_cast<char*>(use.staging.mutable_data_ptr()) + (static_cast<char*>(buffer.data) - old);
     };
     if (use.block) {
       move(*use.block);
@@ -304,14 +310,14 @@ bool Batch::separateInputs() {
   return changed;
 }
 
-c10::ArrayRef<gocclCall> Batch::seal(gocclComm comm, double timeout, void* stream, gocclInterrupt interrupt) {
-  address(comm, timeout, stream, interrupt);
-  if (hasStandIns_ && device().is_cuda()) copyIn(uses_);
-  if (hasStandIns_ && device().is_cpu()) describeViews();
+c10::ArrayRef<gocclCall> Batch::prepare(gocclComm comm, double timeout, void* stream, gocclInterrupt interrupt) {
+  setCommonFields(comm, timeout, stream, interrupt);
+  if (hasStaging_ && device().is_cuda()) copyIn(uses_);
+  if (hasStaging_ && device().is_cpu()) describeViews();
   return calls_;
 }
 
-void Batch::address(gocclComm comm, double timeout, void* stream, gocclInterrupt interrupt) {
+void Batch::setCommonFields(gocclComm comm, double timeout, void* stream, gocclInterrupt interrupt) {
   for (gocclCall& call : calls_) {
     call.comm = comm;
     call.timeout = timeout;
@@ -325,8 +331,8 @@ void Batch::describeViews() {
   views_.reserve(uses_.size());  // The calls point into it.
   for (gocclCall& call : calls_) call.viewCount = 0;
   for (const Use& use : uses_) {
-    if (!use.standIn.defined()) continue;
-    const gocclView& view = views_.emplace_back(viewOf(use.tensor, use.standIn, use.reads, use.writes));
+    if (!use.staging.defined()) continue;
+    const gocclView& view = views_.emplace_back(viewOf(use.tensor, use.staging, use.reads, use.writes));
     gocclCall& call = calls_[use.call];
     if (call.viewCount == 0) call.views = &view;
     ++call.viewCount;
@@ -335,17 +341,17 @@ void Batch::describeViews() {
 
 void Batch::copyIn(c10::ArrayRef<Use> uses) {
   for (const Use& use : uses) {
-    if (!use.standIn.defined() || !use.reads) continue;
+    if (!use.staging.defined() || !use.reads) continue;
     const at::AutoDispatchBelowADInplaceOrView noAutograd;
-    use.standIn.copy_(use.tensor);
+    use.staging.copy_(use.tensor);
   }
 }
 
 void Batch::copyBack(c10::ArrayRef<Use> uses) {
   for (const Use& use : uses) {
-    if (!use.standIn.defined() || !use.writes) continue;
+    if (!use.staging.defined() || !use.writes) continue;
     const at::AutoDispatchBelowADInplaceOrView noAutograd;
-    use.tensor.copy_(use.standIn);
+    use.tensor.copy_(use.staging);
   }
 }
 
@@ -353,7 +359,7 @@ void Batch::recordOn(const c10::Stream& stream) const {
   const c10::impl::VirtualGuardImpl cuda(stream.device_type());
   for (const Use& use : uses_) {
     cuda.recordDataPtrOnStream(use.tensor.storage().data_ptr(), stream);
-    if (use.standIn.defined()) cuda.recordDataPtrOnStream(use.standIn.storage().data_ptr(), stream);
+    if (use.staging.defined()) cuda.recordDataPtrOnStream(use.staging.storage().data_ptr(), stream);
   }
 }
 
@@ -364,7 +370,7 @@ std::vector<at::Tensor> Batch::profiled() const {
 }
 
 bool Batch::copiesBack() const {
-  return std::any_of(uses_.begin(), uses_.end(), [](const Use& use) { return use.standIn.defined() && use.writes; });
+  return std::any_of(uses_.begin(), uses_.end(), [](const Use& use) { return use.staging.defined() && use.writes; });
 }
 
 std::vector<Source> Batch::sources() const {

@@ -8,13 +8,15 @@
 namespace goccl {
 namespace {
 
-// The cap keeps a deadline within the clock's range.
+// Timeouts are capped at this, which keeps a deadline within the clock's range.
 constexpr std::chrono::milliseconds kYear = std::chrono::hours(24 * 365);
 
-// How long an asynchronous CUDA call that has failed waits for the program to wait for it on the host, before it traps.
+// A failed asynchronous CUDA call holds its stream for this long, so that the program can learn of the failure by
+// waiting on the host. After that the call traps, which faults the CUDA context.
 constexpr double kUnwaitedHoldSeconds = 2;
 
-// A timeout that the program chose applies to joining too, and zero is none. torch's own default leaves it to the core.
+// Returns the limit on joining. A timeout that the program chose applies to joining too, where zero means no limit.
+// With torch's default timeout it returns 0, which lets the core choose.
 double initTimeoutOf(std::chrono::milliseconds timeout) {
   if (timeout == kBackendDefaultTimeout) return 0;
   return seconds(timeout.count() > 0 ? std::min(timeout, kYear) : kYear);
@@ -80,7 +82,7 @@ std::shared_ptr<Comm> Comm::shrink(const std::vector<int>& excluded, bool revoke
   return child;
 }
 
-void Comm::join(const std::string& name, std::chrono::milliseconds timeout, const Maker& make) {
+void Comm::join(const std::string& name, std::chrono::milliseconds timeout, const Initializer& make) {
   Interrupter interrupter;
   const gocclConfig config{
       sizeof config, name.c_str(), seconds(std::min(timeout, kYear)), interrupter.hook(), initTimeoutOf(timeout), 0, 0};
@@ -95,8 +97,8 @@ void Comm::join(const std::string& name, std::chrono::milliseconds timeout, cons
 }
 
 Comm::~Comm() {
-  // The core logs what it finds here.
   if (destroyed_ || inherited() || exiting()) return;
+  // A destructor cannot report a failure, so the results are left to the core's log.
   gocclCommTrapOnFailure(handle_, kAllCalls);
   gocclCommDestroy(handle_);
 }
@@ -152,18 +154,20 @@ void Comm::destroy() {
     interrupt();  // Destroying would wait for the very call that this handler has paused.
     return;
   }
-  if (destroyed_.exchange(true)) return;
-  // Destroying releases the streams, though the program may not know of a failure. If it has been given one, they were
-  // released then, and this does nothing.
+  const bool alreadyDestroyed = destroyed_.exchange(true);
+  if (alreadyDestroyed) return;
+  // Destroying releases the streams of failed calls, even if the program does not know of the failure, so make those
+  // calls trap first. If the program does know, the streams have been released already and this does nothing.
   gocclCommTrapOnFailure(handle_, kAllCalls);
-  // Asking counts as reporting the failure, so it is left to gocclCommDestroy unless some work can report it.
-  if (cudaWorks > 0) remember(gocclCommError(handle_));
+  // gocclCommDestroy does not return a failure that gocclCommError has reported. So ask first only if a Work is left
+  // that needs the failure.
+  if (cudaWorks > 0) recordFailure(gocclCommError(handle_));
   const gocclResult result = gocclCommDestroy(handle_);
-  remember(result);
+  recordFailure(result);
   check(result);
 }
 
-void Comm::remember(gocclResult result) {
+void Comm::recordFailure(gocclResult result) {
   if (result == gocclSuccess || lastStatus_ != gocclSuccess) return;
   lastMessage_ = gocclLastError();
   lastStatus_ = result;

@@ -1,11 +1,11 @@
 // A job goes through these states:
 //
-//   behind    in its lane, until the job before it has ended
-//   attended  a thread waits for it. Only a few jobs are, since each takes a thread
-//   parked    one thread polls all of these
-//   ended     until a thread runs its `then`
+//   queued   until the job before it in its queue has ended
+//   awaited  a worker thread blocks on it. Only a few jobs are awaited at once, since each takes a thread
+//   polled   one thread, the poller, checks all the jobs that have no worker
+//   ended    until a worker runs its `then`
 //
-// No step looks at all the jobs but the poller's sweep, and that gets a bounded share of a core.
+// Only the poller's sweep looks at every job, and it gets a bounded share of a core.
 #include "completer.h"
 
 #include <c10/util/Exception.h>
@@ -32,7 +32,7 @@ void warnOf(const std::exception& error) {
   TORCH_WARN("goccl: could not complete an asynchronous call: ", error.what());
 }
 
-// A job that cannot be awaited counts as ended, or it would hold up its lane for ever.
+// A job that cannot be awaited counts as ended, or it would hold up its queue for ever.
 bool hasEnded(const Job& job, double limit) {
   try {
     return job.await(limit);
@@ -42,27 +42,27 @@ bool hasEnded(const Job& job, double limit) {
   }
 }
 
-// Moves jobs that have ended, starting at the oldest, until it has met `patience` that have not.
-void collectOldest(Jobs& pending, Jobs& ended, size_t patience) {
-  for (auto next = pending.begin(); next != pending.end() && patience > 0 && !exiting();) {
+// Moves the jobs that have ended, starting at the oldest. It stops after `maxUnfinished` jobs that have not.
+void collectOldest(Jobs& pending, Jobs& ended, size_t maxUnfinished) {
+  for (auto next = pending.begin(); next != pending.end() && maxUnfinished > 0 && !exiting();) {
     const auto job = next++;
     if (hasEnded(*job, 0)) {
       ended.splice(ended.end(), pending, job);
     } else {
-      --patience;
+      --maxUnfinished;
     }
   }
 }
 
-// The same, starting at the newest.
-void collectNewest(Jobs& pending, Jobs& ended, size_t patience) {
-  for (auto asked = pending.end(); asked != pending.begin() && patience > 0 && !exiting();) {
+// Does what collectOldest does, but starts at the newest job.
+void collectNewest(Jobs& pending, Jobs& ended, size_t maxUnfinished) {
+  for (auto asked = pending.end(); asked != pending.begin() && maxUnfinished > 0 && !exiting();) {
     const auto job = std::prev(asked);
     if (hasEnded(*job, 0)) {
       ended.splice(ended.end(), pending, job);
     } else {
       asked = job;
-      --patience;
+      --maxUnfinished;
     }
   }
 }
@@ -81,140 +81,152 @@ class Completer {
     Jobs added;
     added.push_back(std::move(job));
     const std::lock_guard lock(mutex_);
-    if (const void* lane = added.front().lane) {
-      const auto [entry, isFirst] = behind_.try_emplace(lane);
-      if (!isFirst) return entry->second.splice(entry->second.end(), added);
+    if (const void* queue = added.front().queue) {
+      const auto [entry, isFirst] = queues_.try_emplace(queue);
+      if (!isFirst) {
+        entry->second.splice(entry->second.end(), added);
+        return;
+      }
     }
-    admit(added);
-    staff();
+    schedule(added);
+    assignThreads();
   }
 
   void stop() {
     std::unique_lock lock(mutex_);
     wakeWorker_.notify_all();
     wakePoller_.notify_all();
-    left_.wait_for(lock, kLinger, [&] { return workers_ == 0 && !polling_; });
+    threadExited_.wait_for(lock, kIdleLimit, [&] { return workers_ == 0 && !polling_; });
   }
 
  private:
-  static constexpr std::chrono::seconds kLinger{1};
-  static constexpr int kMostAttendedInLanes = 16, kMostAttendedAlone = 8;
+  static constexpr std::chrono::seconds kIdleLimit{1};
+  static constexpr int kMaxAwaitedInQueues = 16, kMaxAwaitedAlone = 8;
 
   // With this many threads in a `then`, another is started only when none has come back for kStallSeconds. They are
   // usually just queueing for the GIL, but they may also be waiting for the very futures that are left.
-  static constexpr int kMostFinishing = 8;
+  static constexpr int kMaxFinishing = 8;
   static constexpr double kStallSeconds = 0.01;
 
-  // Calls mostly end in their order or in the reverse. So between sweeps, the poller asks this many at each end.
-  static constexpr size_t kEdge = 8;
-  // It rests for this many times as long as a sweep took.
+  // Calls mostly end in the order in which they started, or in the reverse order. So between sweeps the poller checks
+  // only this many unfinished jobs at each end of its list.
+  static constexpr size_t kJobsAtEachEnd = 8;
+  // After a sweep, the next one waits for this many times as long as that one took.
   static constexpr int kRestPerSweep = 8;
 
-  int& attendedLike(const Job& job) { return job.lane ? attendedInLanes_ : attendedAlone_; }
+  // Returns the counter that applies to a job. Jobs in queues and jobs outside them have separate limits.
+  int& awaitedCount(const Job& job) { return job.queue ? awaitedInQueues_ : awaitedAlone_; }
 
-  // Takes the first of `jobs`, whose turn has come.
-  void admit(Jobs& jobs) {
+  // Takes the first of `jobs` for a worker to await or, if too many are awaited already, for the poller.
+  void schedule(Jobs& jobs) {
     const Job& job = jobs.front();
-    if (attendedLike(job) >= (job.lane ? kMostAttendedInLanes : kMostAttendedAlone)) return park(jobs, Clock::now());
-    ++attendedLike(job);
-    toAttend_.splice(toAttend_.end(), jobs, jobs.begin());
+    if (awaitedCount(job) >= (job.queue ? kMaxAwaitedInQueues : kMaxAwaitedAlone)) {
+      startPolling(jobs, Clock::now());
+      return;
+    }
+    ++awaitedCount(job);
+    toAwait_.splice(toAwait_.end(), jobs, jobs.begin());
   }
 
-  // Takes the first of `jobs`, which has been waited for since `since`.
-  void park(Jobs& jobs, Clock::time_point since) {
-    parked_.splice(parked_.end(), jobs, jobs.begin());
-    lastNews_ = std::max(lastNews_, since);
+  // Gives the poller the first of `jobs`, which has been waited for since `since`.
+  void startPolling(Jobs& jobs, Clock::time_point since) {
+    polled_.splice(polled_.end(), jobs, jobs.begin());
+    lastEvent_ = std::max(lastEvent_, since);
     wakePoller_.notify_one();
   }
 
-  // Admits the job behind one that has ended.
-  void advanceLane(const void* lane) {
-    if (!lane) return;
-    const auto entry = behind_.find(lane);
+  // Schedules the next job of a queue whose first job has ended.
+  void advanceQueue(const void* queue) {
+    if (!queue) return;
+    const auto entry = queues_.find(queue);
     if (entry->second.empty()) {
-      behind_.erase(entry);
+      queues_.erase(entry);
     } else {
-      admit(entry->second);
+      schedule(entry->second);
     }
   }
 
-  bool hasWork() const { return !toAttend_.empty() || !ended_.empty(); }
+  bool hasWork() const { return !toAwait_.empty() || !ended_.empty(); }
   bool isShortOfWorkers() const { return hasWork() && idle_ == 0; }
 
-  // Sees that a thread is on its way to the next job. That thread does the same for the one after.
-  void staff() {
+  // Wakes or starts a thread for the next job. That thread then does the same for the job after it.
+  void assignThreads() {
     if (exiting()) return;
     if (hasWork() && idle_ > 0) wakeWorker_.notify_one();
-    if (isShortOfWorkers() && finishing_ < kMostFinishing) startWorker();
+    if (isShortOfWorkers() && finishing_ < kMaxFinishing) startWorker();
     if (isShortOfWorkers()) wakePoller_.notify_one();
-    if (!polling_ && (!parked_.empty() || isShortOfWorkers())) {
+    if (!polling_ && (!polled_.empty() || isShortOfWorkers())) {
       std::thread([this] { poll(); }).detach();
       polling_ = true;
     }
   }
 
   void startWorker() {
-    std::thread([this] { serve(); }).detach();
+    std::thread([this] { runWorker(); }).detach();
     ++workers_;
     ++idle_;
   }
 
-  // For our own threads, which come back for the rest if no other can be started.
-  void tryStaff() noexcept {
+  // This is assignThreads for the completer's own threads. It also starts a worker if all have stalled. Failing to
+  // start a thread is harmless here, since the caller comes back for the remaining jobs.
+  void tryAssignThreads() noexcept {
     try {
       const bool stalled = seconds(Clock::now() - lastProgress_) > kStallSeconds;
       if (isShortOfWorkers() && stalled && !exiting()) {
         lastProgress_ = Clock::now();
         startWorker();
       }
-      staff();
+      assignThreads();
     } catch (const std::system_error&) {
       // The jobs stay queued.
     }
   }
 
-  void serve() {
+  void runWorker() {
     c10::setThreadName("goccl-futures");
     std::unique_lock lock(mutex_);
-    while (wakeWorker_.wait_for(lock, kLinger, [&] { return exiting() || hasWork(); }) && !exiting()) {
+    while (wakeWorker_.wait_for(lock, kIdleLimit, [&] { return exiting() || hasWork(); }) && !exiting()) {
       --idle_;
       lastProgress_ = Clock::now();
       Jobs mine;
-      if (toAttend_.empty()) {
+      if (toAwait_.empty()) {
         mine.splice(mine.end(), ended_, ended_.begin());
       } else {
-        mine.splice(mine.end(), toAttend_, toAttend_.begin());
-        attend(mine, lock);
+        mine.splice(mine.end(), toAwait_, toAwait_.begin());
+        awaitJob(mine, lock);
       }
       if (!mine.empty()) finish(mine, lock);
       ++idle_;
     }
     --idle_;
     --workers_;
-    left_.notify_all();
+    threadExited_.notify_all();
   }
 
   // Waits for the one job in `mine`, and leaves it there only if it has ended.
-  void attend(Jobs& mine, std::unique_lock<std::mutex>& lock) {
+  void awaitJob(Jobs& mine, std::unique_lock<std::mutex>& lock) {
     const Job& job = mine.front();
-    tryStaff();
+    tryAssignThreads();
     lock.unlock();
     const auto start = Clock::now();
     bool ended = false;
     do {
       ended = hasEnded(job, kSliceSeconds);
-    } while (!ended && job.lane && !exiting());
+    } while (!ended && job.queue && !exiting());
     lock.lock();
 
-    --attendedLike(job);
-    if (ended && !exiting()) return advanceLane(job.lane);
-    park(mine, start);
-    tryStaff();
+    --awaitedCount(job);
+    if (ended && !exiting()) {
+      advanceQueue(job.queue);
+      return;
+    }
+    startPolling(mine, start);
+    tryAssignThreads();
   }
 
   void finish(Jobs& mine, std::unique_lock<std::mutex>& lock) {
     ++finishing_;
-    tryStaff();
+    tryAssignThreads();
     lock.unlock();
     try {
       mine.front().then();
@@ -226,52 +238,52 @@ class Completer {
     --finishing_;
   }
 
-  // Finds the parked jobs that have ended, late by a small part of the time since the last news. It also starts the
-  // workers that a stall calls for.
+  // The poller's loop finds the polled jobs that have ended. Its pause is a sixteenth of the time since the last event,
+  // so it adds little to a job's latency. It also starts a worker when all have stalled.
   void poll() {
     c10::setThreadName("goccl-futures");
     Clock::time_point nextSweep;
     std::unique_lock lock(mutex_);
-    while ((!parked_.empty() || isShortOfWorkers()) && !exiting()) {
+    while ((!polled_.empty() || isShortOfWorkers()) && !exiting()) {
       const double longest = isShortOfWorkers() ? kStallSeconds : kSliceSeconds;
-      const double pause = std::clamp(seconds(Clock::now() - lastNews_) / 16, 100e-6, longest);
+      const double pause = std::clamp(seconds(Clock::now() - lastEvent_) / 16, 100e-6, longest);
       wakePoller_.wait_for(lock, std::chrono::duration<double>(pause));
 
       Jobs pending, ended;
-      pending.swap(parked_);
+      pending.swap(polled_);
       lock.unlock();
       const auto start = Clock::now();
       if (start >= nextSweep) {
         collectOldest(pending, ended, pending.size());
         const Clock::duration took = Clock::now() - start;
-        nextSweep = start + took + std::min<Clock::duration>(kRestPerSweep * took, kLinger);
+        nextSweep = start + took + std::min<Clock::duration>(kRestPerSweep * took, kIdleLimit);
       } else {
-        collectOldest(pending, ended, kEdge);
-        collectNewest(pending, ended, kEdge);
+        collectOldest(pending, ended, kJobsAtEachEnd);
+        collectNewest(pending, ended, kJobsAtEachEnd);
       }
       lock.lock();
 
-      parked_.splice(parked_.begin(), pending);
-      if (!ended.empty()) lastNews_ = Clock::now();  // More may be on their way.
-      for (const Job& job : ended) advanceLane(job.lane);
+      polled_.splice(polled_.begin(), pending);
+      if (!ended.empty()) lastEvent_ = Clock::now();  // More may be on their way.
+      for (const Job& job : ended) advanceQueue(job.queue);
       ended_.splice(ended_.end(), ended);
-      tryStaff();
+      tryAssignThreads();
     }
     polling_ = false;
-    left_.notify_all();
+    threadExited_.notify_all();
   }
 
   const int forkDepth_ = forkDepth();
 
   std::mutex mutex_;  // Guards the rest.
-  std::condition_variable wakeWorker_, wakePoller_, left_;
-  std::unordered_map<const void*, Jobs> behind_;  // Has an entry for each lane whose first job has not ended.
-  Jobs toAttend_, parked_, ended_;
-  int attendedInLanes_ = 0, attendedAlone_ = 0;  // They count those in toAttend_ too.
+  std::condition_variable wakeWorker_, wakePoller_, threadExited_;
+  std::unordered_map<const void*, Jobs> queues_;  // Has an entry for each queue whose first job has not ended.
+  Jobs toAwait_, polled_, ended_;
+  int awaitedInQueues_ = 0, awaitedAlone_ = 0;  // They count those in toAwait_ too.
   int workers_ = 0;
   int idle_ = 0, finishing_ = 0;  // Workers that have no job, and that are in a job's `then`.
   bool polling_ = false;
-  Clock::time_point lastNews_;      // When a job was last parked, or a parked one ended.
+  Clock::time_point lastEvent_;     // When a job last began to be polled, or a polled one ended.
   Clock::time_point lastProgress_;  // When a worker last took a job.
 };
 

@@ -6,16 +6,17 @@
 namespace goccl {
 
 struct Job {
-  // Jobs of one lane are awaited one at a time and in order, so they share a thread. A job with no lane may take
-  // for ever, as a message can, so it has a thread only at first. Jobs without a thread are polled.
-  const void* lane;
+  // Jobs with the same key here are awaited one at a time and in order, so they share a thread. A job whose key is null
+  // may take for ever, as a receive can, so it has a thread only at first. Jobs without a thread are polled.
+  const void* queue;
   // Waits for at most the given seconds, and says whether the calls have ended.
   std::function<bool(double)> await;
-  // Runs after that, and may block: the lane has moved to another thread.
+  // Runs once the calls have ended. It may block, since by then another thread awaits the queue's next job.
   std::function<void()> then;
 };
 
-// Threads start as they are needed, and end when idle. After markExiting, a job is kept forever and never run.
+// Awaits and completes a job in the background. Threads start as they are needed, and end when idle. After markExiting,
+// a job is kept for ever and never run.
 void watch(Job job);
 
 // Gives the threads a moment to leave Python. Call it after markExiting, without the GIL.

@@ -1,4 +1,27 @@
-// The Python module. It includes the other sources, so that torch's headers are compiled once.
+// goccl's backend for torch.distributed. It translates torch's calls into those of the C API, goccl.h, and has no
+// collective logic of its own. python/goccl/_extension.py compiles it for the user's torch, at first use.
+//
+// To follow an all-reduce, read these in order:
+//
+//   operations.cpp      Backend::allreduce describes the call in a Batch
+//   batch.h             a Batch turns tensors into gocclCalls, and keeps their memory alive
+//   backend.cpp         Backend::launch runs the batch: blocking or asynchronous, on the CPU or on CUDA
+//   work.cpp            blocking calls, and the Work of an asynchronous CPU call
+//   work_on_stream.cpp  the same for CUDA
+//
+// The other files support those:
+//
+//   async_op.h          what the two kinds of Work share
+//   comm.h              owns the communicator's handle
+//   completer.h         background threads that complete futures
+//   process.h           Python's errors, signals, exit and fork
+//   streams.h           the order of CUDA streams, and barriers that wait for the GPU
+//   receives.h          CUDA receives into non-contiguous tensors
+//   store.h             lets the core use torch's store
+//   recovery.cpp        shrinking and reconfiguring
+//   window.cpp          one-sided windows
+//
+// This file defines the Python module. It includes the other sources, so that torch's headers are compiled only once.
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -56,7 +79,7 @@ PYBIND11_MODULE(goccl_torch, module) {
       WithoutGil());
 
   module.def(
-      "meet",
+      "join_at_server",
       [](const std::string& address, const std::string& job, int rank, int size, std::chrono::milliseconds timeout) {
         return c10::make_intrusive<Backend>(nullptr, rank, size, timeout, job,
                                             std::make_shared<goccl::Comm>(address, job, rank, size, timeout));

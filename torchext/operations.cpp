@@ -9,7 +9,7 @@ namespace {
 
 using c10d::OpType;
 
-// torch's lists date from when one process drove several GPUs.
+// Returns the one element of a list. torch's lists date from when one process drove several GPUs.
 template <class T>
 const T& only(const std::vector<T>& list) {
   if (list.size() != 1) fail("this call takes one tensor, or one list, from each process, not ", list.size());
@@ -83,7 +83,7 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
   }
   const at::AutoDispatchBelowADInplaceOrView noAutograd;
   WorkPtr work;
-  postponingSignals([&] {  // It is several calls, and the other ranks will make them all.
+  postponingSignals([&] {  // A signal must not part these calls, as the other ranks make them all.
     shareSparsity(tensor, opts);
     work = submit({OpType::_ALLREDUCE_SPARSE, "goccl:sparse_all_reduce"}, opts, [&](Batch& batch) {
       // shareSparsity has replaced the values that an earlier call of this batch would reduce.
@@ -121,7 +121,7 @@ void Backend::shareSparsity(const at::Tensor& tensor, Mode mode) {
     }
   }
 
-  // The entries are read only now. That exchange followed the group's earlier calls, which may have written them.
+  // The group's earlier calls may write the entries, so read them only now. The exchange above came after those calls.
   const at::Tensor mine = tensor.coalesce();
   const at::Tensor indices = mine._indices(), values = mine._values();
   const at::Tensor counts = exchange({mine._nnz()});
@@ -255,8 +255,8 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input, std::vecto
                                std::vector<int64_t>& inputRows, const c10d::AllToAllOptions& opts) {
   return submit({OpType::ALLTOALL_BASE, "goccl:all_to_all"}, opts, [&](Batch& batch) {
     gocclCall& call = batch.add(gocclAllToAll);
-    call.send = batch.cut(batch.read(input), input, inputRows, size_);
-    call.recv = batch.cut(batch.write(output), output, outputRows, size_);
+    call.send = batch.split(batch.read(input), input, inputRows, size_);
+    call.recv = batch.split(batch.write(output), output, outputRows, size_);
     batch.produce(output);
   });
 }
@@ -288,9 +288,9 @@ WorkPtr Backend::receive(Label label, Tensors& tensors, int peer, int tag) {
   });
 }
 
-// It runs on the host, whatever device torch names, so it needs no CUDA context and ranks cannot disagree on the
-// device. A rank that uses a GPU enters it only once its stream has caught up, so no rank leaves before every stream
-// has.
+// A barrier runs on the host, whatever device torch names, so it needs no CUDA context and ranks cannot disagree on the
+// device. A rank that uses a GPU enters the barrier only when its streams have finished their work, so no rank leaves
+// before every rank's streams have.
 WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
   std::unique_lock lock(mutex_);
   const std::optional<c10::Stream> side = side_;
@@ -298,11 +298,12 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
   return submit({OpType::BARRIER, "goccl:barrier"}, opts, [&](Batch& batch) {
     batch.add(gocclBarrier);
     const double timeout = std::max(seconds(opts.timeout), 0.0);
-    batch.gate = streams_.barrierGate(namedGpu(opts, getBoundDeviceId()), side, comm_, timeout);
+    batch.readyToStart = streams_.barrierCondition(namedGpu(opts, getBoundDeviceId()), side, comm_, timeout);
   });
 }
 
-// Any barrier that times out names the ranks that it waited for. As with Gloo, this one leaves the GPU alone.
+// This can be an ordinary barrier, because any barrier that times out names the ranks that it waited for. As with Gloo,
+// it does not wait for the GPU.
 void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*waitAllRanks*/) {
   Mode mode(false);
   mode.timeout = opts.timeout.count() == 0 ? std::chrono::milliseconds(1) : opts.timeout;

@@ -18,7 +18,7 @@ std::atomic<bool> isExiting{false};
 thread_local bool handlingSignal = false;
 thread_local Interrupter* outermost = nullptr;
 
-// A longer gap between a Poller's looks means that the process was stopped.
+// A longer gap between two calls of Poller::elapsed means that the process was stopped.
 constexpr double kLongestGapSeconds = 5 * kSliceSeconds;
 
 bool isMainThread() { return syscall(SYS_gettid) == getpid(); }
@@ -56,7 +56,7 @@ std::exception_ptr errorOf(gocclResult result) {
 void runSignalHandlers() {
   if (!isMainThread() || !Py_IsInitialized()) return;
   pybind11::gil_scoped_acquire gil;
-  Interrupter* const paused = std::exchange(outermost, nullptr);  // A handler's own calls have their own.
+  Interrupter* const paused = std::exchange(outermost, nullptr);  // A handler's calls get an Interrupter of their own.
   const bool wasHandling = std::exchange(handlingSignal, true);
   const int status = PyErr_CheckSignals();
   handlingSignal = wasHandling;
@@ -119,7 +119,7 @@ void postponingSignals(c10::function_ref<void()> calls) {
   try {
     calls();
   } catch (const std::exception&) {
-    interrupter.check(gocclSuccess);  // A handler's exception goes before the calls' own.
+    interrupter.check(gocclSuccess);  // A handler's exception takes priority over that of the calls.
     throw;
   }
   interrupter.check(gocclSuccess);

@@ -47,7 +47,8 @@ class Poller {
   // Pauses, and runs the signal handlers.
   void sleep() const;
 
-  // Seconds since it was made, without the time for which the process was suspended. Ask at least once a slice.
+  // Returns the seconds since it was made, less any time for which the process was stopped. Call it at least once every
+  // kSliceSeconds, since it takes a long gap for a stop.
   double elapsed() const;
 
  private:
@@ -55,19 +56,19 @@ class Poller {
   mutable double elapsed_ = 0;
 };
 
-// Covers a blocking call, during which Python's signal handlers run. A KeyboardInterrupt stops the call. Any other
-// exception waits until the call has finished, as it does with Gloo, so that the ranks stay in step and the program can
-// still save a checkpoint. Where they nest, it waits for the outermost.
+// Lets Python's signal handlers run during a blocking call. A KeyboardInterrupt stops the call. Any other exception is
+// kept until the call has finished, as with Gloo, so that the ranks stay in step and the program can still save a
+// checkpoint. If Interrupters nest, the outermost one keeps the exception.
 class Interrupter {
  public:
   Interrupter();
   Interrupter(const Interrupter&) = delete;
   ~Interrupter();
 
-  // For a call of the C API that an Interrupter of this thread covers.
+  // Returns the gocclInterrupt for a call of the C API. This thread must have an Interrupter during that call.
   static gocclInterrupt hook() { return {ask, nullptr}; }
 
-  // Ends the call. Throws what a signal handler raised, or else the call's own error.
+  // Throws what a signal handler raised during the call or, failing that, the call's own error.
   void check(gocclResult result) const;
 
  private:

@@ -1,4 +1,4 @@
-// The unfinished CUDA receives of a group whose data must still be copied from a stand-in.
+// The unfinished CUDA receives of a group whose data must still be copied from a staging tensor.
 #pragma once
 
 #include <atomic>
@@ -13,7 +13,7 @@ namespace goccl {
 // A receive's peer and tag.
 using Source = std::pair<int, int>;
 
-// A receive is known by its source and by its number among the group's CUDA calls. The methods are safe for concurrent
+// Holds receives by their source, and by their number among the group's CUDA calls. The methods are safe for concurrent
 // use.
 class CopiedReceives {
  public:
@@ -32,7 +32,7 @@ class CopiedReceives {
     count_ = works_.size();
   }
 
-  // Removes and returns those with a lower number, oldest first.
+  // Removes and returns the receives from `source` that have a lower number, oldest first.
   std::vector<c10::intrusive_ptr<c10d::Work>> takeBefore(Source source, uint64_t number) {
     std::vector<c10::intrusive_ptr<c10d::Work>> taken;
     const std::lock_guard lock(mutex_);

@@ -50,8 +50,12 @@ WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& opts) {
   const auto rank = static_cast<int>(self - handles.begin()), size = static_cast<int>(handles.size());
   auto made = std::make_shared<Comm>(contacts, rank, name_, initialTimeout_, opts.timeout.value_or(timeout_));
   lock.lock();
-  comm_ = std::move(made), rank_ = rank, size_ = size;
-  sequence_ = 0, windows_ = 0;  // As on a rank that has just come.
+  comm_ = std::move(made);
+  rank_ = rank;
+  size_ = size;
+  // The counters restart, so that they match those of a rank that has just joined.
+  sequence_ = 0;
+  windows_ = 0;
   lock.unlock();
   return launch({c10d::OpType::UNKNOWN, "goccl:reconfigure"}, true, Batch());
 }

@@ -58,9 +58,9 @@ bool StreamMark::reached() const {
   return event_->query();
 }
 
-void passGate(const Gate& gate, Comm& comm) {
+void waitUntilReady(const StartCondition& ready, Comm& comm) {
   try {
-    for (const Poller poller; !gate();) poller.sleep();
+    for (const Poller poller; !ready();) poller.sleep();
   } catch (const std::exception&) {
     comm.interrupt();
     throw;
@@ -80,8 +80,8 @@ void Streams::order(const c10::Stream& stream, bool hasCopies) {
   end.block(stream);
 }
 
-Gate Streams::barrierGate(std::optional<int64_t> named, const std::optional<c10::Stream>& side,
-                          std::shared_ptr<Comm> comm, double timeout) const {
+StartCondition Streams::barrierCondition(std::optional<int64_t> named, const std::optional<c10::Stream>& side,
+                                         std::shared_ptr<Comm> comm, double timeout) const {
   std::vector<c10::DeviceIndex> devices;
   const c10::DeviceIndex own = device_;
   if (own >= 0) devices.push_back(own);
@@ -109,19 +109,19 @@ Gate Streams::barrierGate(std::optional<int64_t> named, const std::optional<c10:
   };
 }
 
-void Streams::holdBarrier(Gate started) {
+void Streams::deferBarrier(StartCondition started) {
   const std::lock_guard lock(mutex_);
-  heldBarrier_.swap(started);
-  holdsBarrier_ = true;
+  deferredBarrier_.swap(started);
+  hasDeferredBarrier_ = true;
 }
 
-void Streams::startHeldBarrier(Comm& comm) {
-  if (!holdsBarrier_ || comm.inherited()) return;
+void Streams::startDeferredBarrier(Comm& comm) {
+  if (!hasDeferredBarrier_ || comm.inherited()) return;
   std::unique_lock lock(mutex_);
-  const Gate started = heldBarrier_;
+  const StartCondition started = deferredBarrier_;
   lock.unlock();
-  passGate(started, comm);
-  holdsBarrier_ = false;
+  waitUntilReady(started, comm);
+  hasDeferredBarrier_ = false;
 }
 
 }  // namespace goccl

@@ -33,7 +33,8 @@ class Window final : public c10d::Window {
     });
   }
 
-  // torch makes this collective, and asks for no signal before it.
+  // In torch every rank calls this, and puts need not have been signalled before it. So the ranks exchange signals
+  // here, after which all earlier puts have arrived.
   void tensor_deregister() override {
     requireTensor();
     postponingSignals([&] {
@@ -55,11 +56,12 @@ class Window final : public c10d::Window {
     if (tensor.scalar_type() != type_)
       fail("cannot put a tensor of ", tensor.scalar_type(), " into a window of ", type_);
     int64_t bytes = 0;
-    if (__builtin_mul_overflow(offset, tensor.element_size(), &bytes))
-      fail("offset ", offset, " is outside the window");
+    const bool overflows = __builtin_mul_overflow(offset, tensor.element_size(), &bytes);
+    if (overflows) fail("offset ", offset, " is outside the window");
     return start({c10d::OpType::SEND, "goccl:put"}, async, opts.timeout, [&](Batch& batch) {
       gocclCall& call = batch.add(gocclPut, peer);
-      call.window = handle_, call.offset = bytes;
+      call.window = handle_;
+      call.offset = bytes;
       call.send = batch.read(tensor);
     });
   }
@@ -79,7 +81,7 @@ class Window final : public c10d::Window {
   c10d::WindowAttr get_attr(int64_t) override { return {c10d::WindowAccessType::SEPARATE}; }
 
  private:
-  // A CUDA stream has 256 tags.
+  // Signals on CUDA have only 256 tags, so windows reuse the tags from 1 to 255.
   int tag() const { return device_.is_cuda() ? (tag_ - 1) % 255 + 1 : tag_; }
 
   void requireTensor() const {
@@ -107,7 +109,7 @@ c10::intrusive_ptr<c10d::Window> Backend::new_window(const std::optional<at::Ten
   auto window = c10::make_intrusive<Window>(c10::intrusive_ptr<Backend>::reclaim_copy(this), windows_ + 1);
   postponingSignals([&] {
     if (tensor) window->tensor_register(*tensor, true);
-    ++windows_;  // Not before: a rank whose tensor is refused must get the others' tag when it tries again.
+    ++windows_;  // Only now, so that a rank whose tensor is refused gets the same tag when it tries again.
   });
   return window;
 }

@@ -2,39 +2,41 @@
 
 #include <algorithm>
 
-#include "flight.h"
+#include "async_op.h"
 
 namespace goccl {
 namespace {
 
+// The Work of asynchronous calls on CPU tensors.
 class HostWork final : public Work {
  public:
   HostWork(const Launch& launch, Batch&& batch) : Work(launch, std::move(batch)) {
-    if (!flight_->batch.gate) {
-      flight_->start(launch.timeout, nullptr);
+    if (!op_->batch.readyToStart) {
+      op_->start(launch.timeout, nullptr);
       return;
     }
-    flight_->hold(launch.timeout);
-    launch.streams.holdBarrier([flight = flight_] { return flight->awaitStart(0); });
-    watch({flight_.get(), [flight = flight_](double limit) { return flight->awaitStart(limit); }, [] {}});
+    op_->defer(launch.timeout);
+    launch.streams.deferBarrier([op = op_] { return op->awaitStart(0); });
+    watch({op_.get(), [op = op_](double limit) { return op->awaitStart(limit); }, [] {}});
   }
 
   ~HostWork() override {
     try {
-      if (!flight_->comm->inherited() && !flight_->await(0)) adopt(flight_, [] {});
+      if (!op_->comm->inherited() && !op_->await(0)) keepUntilEnded(op_, [] {});
     } catch (const std::system_error&) {
-      // It is queued, and the next thread that can be started takes it.
+      // No thread could be started. The job stays queued, and the next thread that starts takes it.
     }
   }
 
-  // An override only where torch has it. CudaWork goes without, or the flight recorder would poll inside a capture.
+  // This lacks `override` because only some releases of torch have it. CudaWork must not define it, or torch's flight
+  // recorder would poll the Work while a graph is being captured.
   bool hasFutureResult() const { return true; }
 
-  bool isCompleted() override { return flight_->await(0); }
+  bool isCompleted() override { return op_->await(0); }
 
   std::exception_ptr exception() const override {
-    flight_->await(0);
-    return flight_->error();
+    op_->await(0);
+    return op_->error();
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
@@ -43,13 +45,13 @@ class HostWork final : public Work {
       return timeout.count() > 0 ? std::clamp(seconds(timeout) - clock.elapsed(), 0.0, kSliceSeconds) : kSliceSeconds;
     };
     postponingSignals([&] {
-      while (!flight_->await(slice())) {
+      while (!op_->await(slice())) {
         if (slice() == 0) failWait(timeout);
         runSignalHandlers();
       }
     });
     if (const FuturePtr future = complete()) future->wait();
-    if (flight_->error()) std::rethrow_exception(flight_->error());
+    if (op_->error()) std::rethrow_exception(op_->error());
     return true;
   }
 
@@ -60,25 +62,26 @@ class HostWork final : public Work {
       future_ = newFuture();
     }
     if (exiting()) wait(kNoTimeout);
-    if (flight_->await(0)) {
+    if (op_->await(0)) {
       complete();
     } else {
-      watch({lane(), [flight = flight_](double limit) { return flight->await(limit); },
+      watch({queue(), [op = op_](double limit) { return op->await(limit); },
              [self = c10::intrusive_ptr<HostWork>::reclaim_copy(this)] { self->complete(); }});
     }
     return future_;
   }
 
  private:
-  // Once the calls have ended: completes the future, unless another thread is doing so, and returns it if there is one.
+  // Completes the future, unless another thread is doing so, and returns it if there is one. The calls must have ended.
   FuturePtr complete() {
     endProfile();
     std::unique_lock lock(mutex_);
     FuturePtr future = future_;
-    if (!future || std::exchange(futureClaimed_, true)) return future;
+    if (!future || futureClaimed_) return future;
+    futureClaimed_ = true;
     lock.unlock();
-    if (flight_->error()) {
-      future->setError(flight_->error());
+    if (op_->error()) {
+      future->setError(op_->error());
     } else {
       future->markCompleted(result());
     }
@@ -103,7 +106,7 @@ void run(const Launch& launch, Batch& batch) {
   }
   Comm& comm = *launch.comm;
   if (batch.device().is_cuda()) return runOnCurrentStream(launch, batch);
-  if (batch.gate) passGate(batch.gate, comm);
+  if (batch.readyToStart) waitUntilReady(batch.readyToStart, comm);
   check(batch.runOnHost(comm.handle(), launch.timeout, Interrupter::hook()));
 }
 

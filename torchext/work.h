@@ -11,12 +11,13 @@ namespace goccl {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-// How a batch shows in torch.
+// The type and name under which torch shows a batch.
 struct Label {
   c10d::OpType type;
   const char* title;  // For the profiler.
 };
 
+// What a batch needs from its backend in order to run.
 struct Launch {
   const std::shared_ptr<Comm>& comm;
   Streams& streams;
@@ -33,7 +34,7 @@ void run(const Launch& launch, Batch& batch);
 // The CUDA half of run. Under a blocking wait it returns only when the calls have ended.
 void runOnCurrentStream(const Launch& launch, Batch& batch);
 
-// Starts a batch of CPU tensors or, if its gate is shut, has it start when that opens.
+// Starts a batch of CPU tensors. If the batch is not ready to start, it starts in the background once it is.
 WorkPtr startOnHost(const Launch& launch, Batch&& batch);
 
 // Enqueues a batch on `side`, after the current stream's work.

@@ -1,13 +1,14 @@
+// Runs batches of CUDA tensors. comm.h explains what a failed call does to its stream.
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
-#include "flight.h"
+#include "async_op.h"
 
 namespace goccl {
 namespace {
 
-// Gives the program a failure. It then knows not to use the outputs, so their streams may go on.
+// Throws `error`, if there is one. The program then knows not to use the outputs, so their streams are released.
 void reportFailure(const Comm& comm, const std::exception_ptr& error) {
   if (!error) return;
   comm.releaseStreams();
@@ -16,15 +17,16 @@ void reportFailure(const Comm& comm, const std::exception_ptr& error) {
 
 thread_local bool inCallback = false;
 
-// Under a blocking wait, a future's callbacks run on another thread. They may make collectives, as PowerSGD's do, and
-// those must come before this thread's next one on every rank.
+// Waits until the callbacks of earlier futures have run. Under a blocking wait they run on another thread. They may
+// make collectives, as PowerSGD's do, and on every rank those must come before this thread's next one.
 void awaitCallbacks(const Comm& comm) {
   if (inCallback || comm.cudaFutures == 0) return;
   for (const Poller poller; comm.cudaFutures > 0;) poller.sleep();
 }
 
-// Receives with one peer and tag are matched in order, so a program may wait for the last one alone. The core sees to
-// that, but knows nothing of the copies from stand-ins. `calls` is the communicator's count with the batch.
+// Waits for the staging copies of earlier receives from the batch's sources. Receives with one peer and tag are matched
+// in order, so a program may wait only for the last one. The core keeps that order, but knows nothing of the staging
+// copies. `calls` is the communicator's count of CUDA calls, including the batch's.
 void joinEarlierReceives(Comm& comm, const Batch& batch, uint64_t calls) {
   if (comm.copiedReceives.empty() || isCapturing(currentStream(batch.device()))) return;
   for (const Source& source : batch.sources()) {
@@ -32,54 +34,57 @@ void joinEarlierReceives(Comm& comm, const Batch& batch, uint64_t calls) {
   }
 }
 
+// The Work of asynchronous calls on CUDA tensors. runOn enqueues collectives on a side stream. start hands sends and
+// receives to the core, and no stream waits for them until join.
+//
 // Nothing here asks CUDA about progress unless the caller does, so all of it can be captured in a graph.
 class CudaWork final : public Work {
  public:
   CudaWork(const Launch& launch, Batch&& batch)
-      : Work(launch, std::move(batch)), origin_(currentStream(flight_->batch.device())) {
-    ++flight_->comm->cudaWorks;
+      : Work(launch, std::move(batch)), origin_(currentStream(op_->batch.device())) {
+    ++op_->comm->cudaWorks;
   }
 
   void runOn(const c10::Stream& side, const Launch& launch) {
-    awaitCallbacks(*flight_->comm);
+    awaitCallbacks(*op_->comm);
     c10::Event inputsReady(c10::kCUDA);
     inputsReady.record(origin_);
     inputsReady.block(side);
     const c10::StreamGuard guard(side);
     try {
-      check(flight_->batch.enqueue(flight_->comm->handle(), launch.timeout, side, launch.streams));
+      check(op_->batch.enqueue(op_->comm->handle(), launch.timeout, side, launch.streams));
     } catch (const std::exception&) {
       end_.record(side);  // A capture cannot end until the side stream has rejoined it.
       end_.block(origin_);
       throw;
     }
     endOn(side);
-    calls_ = flight_->comm->cudaCalls();
-    if (!waitsOnHost(side)) makeFuture();  // Now, while the end of the side stream is the end of these calls.
+    calls_ = op_->comm->cudaCalls();
+    if (!waitsOnHost(side)) makeFuture();  // Do it now, while these calls are the side stream's last work.
     endProfile();
   }
 
   void start(double timeout) {
     const c10::DeviceGuard guard(origin_.device());
-    flight_->start(timeout, origin_.native_handle());
+    op_->start(timeout, origin_.native_handle());
     started_ = true;
-    calls_ = flight_->comm->cudaCalls();
-    if (flight_->batch.copiesBack() && !isCapturing(origin_)) copyBackUnasked();
+    calls_ = op_->comm->cudaCalls();
+    if (op_->batch.copiesBack() && !isCapturing(origin_)) copyBackInBackground();
     endProfile();
   }
 
-  // The allocator reuses freed memory in the order of the stream that issued the calls. Unless that stream has waited
-  // for them, it has to be told.
+  // torch's allocator reuses freed memory in the order of the stream that issued the calls. If that stream has not
+  // waited for the calls, the memory must be protected until they end.
   ~CudaWork() override {
-    --flight_->comm->cudaWorks;
+    --op_->comm->cudaWorks;
     try {
-      if (originWaited_ || flight_->comm->inherited()) return;
+      if (originWaited_ || op_->comm->inherited()) return;
       if (endStream_) {
-        flight_->batch.recordOn(*endStream_);
+        op_->batch.recordOn(*endStream_);
         // Nobody can wait for the calls any more, but the program can still synchronise the GPU and read.
         if (!exception()) trapOnFailure();
       } else if (started_) {
-        adopt(flight_, [] {});
+        keepUntilEnded(op_, [] {});
       }
     } catch (const std::exception& error) {
       TORCH_WARN("goccl: could not release the tensors of an asynchronous call: ", error.what());
@@ -94,17 +99,17 @@ class CudaWork final : public Work {
 
   std::exception_ptr exception() const override {
     if (succeeded_) return nullptr;
-    return flight_->error() ? flight_->error() : flight_->comm->failure();
+    return op_->error() ? op_->error() : op_->comm->failure();
   }
 
   void synchronize() override {
-    if (started_) joinEarlierReceives(*flight_->comm, flight_->batch, calls_);
+    if (started_) joinEarlierReceives(*op_->comm, op_->batch, calls_);
     try {
       const std::lock_guard lock(mutex_);
       join(currentStream(origin_.device()));
       trapOnFailure();
     } catch (const c10::DistBackendError&) {
-      reportFailure(*flight_->comm, std::current_exception());
+      reportFailure(*op_->comm, std::current_exception());
     }
   }
 
@@ -119,14 +124,14 @@ class CudaWork final : public Work {
         }
       });
     }
-    reportFailure(*flight_->comm, exception());
+    reportFailure(*op_->comm, exception());
     synchronize();
     return true;
   }
 
   FuturePtr getFuture() override {
     if (const std::exception_ptr error = exception()) {
-      if (flight_->comm->blockingWait()) flight_->comm->releaseStreams();  // Otherwise the program may never look.
+      if (op_->comm->blockingWait()) op_->comm->releaseStreams();  // Otherwise the program may never look.
       FuturePtr failed = newFuture();
       failed->setError(error);
       return failed;
@@ -149,46 +154,48 @@ class CudaWork final : public Work {
   }
 
  private:
-  bool waitsOnHost(const c10::Stream& stream) const { return flight_->comm->blockingWait() && !isCapturing(stream); }
+  bool waitsOnHost(const c10::Stream& stream) const { return op_->comm->blockingWait() && !isCapturing(stream); }
 
   c10::Stream poolStream() const {
     return c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(origin_.device());
   }
 
-  // Call it once the program can put work behind the calls.
+  // Makes the calls trap if they fail. Call it once the program can queue GPU work after them.
   void trapOnFailure() const {
-    if (!succeeded_) flight_->comm->trapOnFailure(calls_);
+    if (!succeeded_) op_->comm->trapOnFailure(calls_);
   }
 
-  // A receive into a contiguous tensor lands whether or not the program waits for it, so one into a stand-in must too.
-  void copyBackUnasked() {
+  // Copies received data out of staging tensors without waiting for the program to ask. A receive into a contiguous
+  // tensor arrives whether or not the program waits for it, so one into a non-contiguous tensor must too.
+  void copyBackInBackground() {
     const auto self = c10::intrusive_ptr<CudaWork>::reclaim_copy(this);
     const auto copied = [self, stream = poolStream()](double limit) {
       const c10::StreamGuard guard(stream);
-      return self->flight_->await(limit) && self->hasEnded();
+      return self->op_->await(limit) && self->hasEnded();
     };
-    if (flight_->batch.size() > 1) return watch({nullptr, copied, [] {}});  // Its other calls may end much later.
-    const Source source = flight_->batch.sources().front();
-    flight_->comm->copiedReceives.add(source, calls_, this);
-    watch({nullptr, copied, [self, source] { self->flight_->comm->copiedReceives.remove(source, self->calls_); }});
+    if (op_->batch.size() > 1) return watch({nullptr, copied, [] {}});  // Its other calls may end much later.
+    const Source source = op_->batch.sources().front();
+    op_->comm->copiedReceives.add(source, calls_, this);
+    watch({nullptr, copied, [self, source] { self->op_->comm->copiedReceives.remove(source, self->calls_); }});
   }
 
-  // Whether the calls have ended, well or not.
+  // Reports whether the calls have ended, with or without an error.
   bool hasEnded() {
     if (exception()) return true;
     const c10::DeviceGuard guard(origin_.device());
     const std::lock_guard lock(mutex_);
     if (!endStream_) {
-      if (!flight_->await(0)) return false;
-      if (flight_->error()) return true;
-      join(currentStream(origin_.device()));  // The results may still be in stand-ins.
+      if (!op_->await(0)) return false;
+      if (op_->error()) return true;
+      join(currentStream(origin_.device()));  // The results may still be in staging tensors.
     }
     if (!end_.query()) return false;
     // A failure is recorded before anything releases the stream.
-    succeeded_ = succeeded_ || flight_->comm->status() == gocclSuccess;
+    succeeded_ = succeeded_ || op_->comm->status() == gocclSuccess;
     return true;
   }
 
+  // Keeps the current stream from running past calls that have failed.
   void holdCurrentStream() {
     try {
       const std::lock_guard lock(mutex_);
@@ -198,7 +205,7 @@ class CudaWork final : public Work {
     }
   }
 
-  // This serves futures that the host waits for, and so that give the program the failure.
+  // Only futures that the host waits for use this. They give the program the failure, so it releases the streams.
   bool awaitEnd(double limit) override {
     try {
       if (started_ && !Work::awaitEnd(limit)) return false;
@@ -206,9 +213,9 @@ class CudaWork final : public Work {
         if (poller.elapsed() >= limit) return false;
       }
     } catch (const c10::Error&) {
-      flight_->comm->interrupt();  // The GPU has failed, so the calls will never end.
+      op_->comm->interrupt();  // The GPU has failed, so the calls will never end.
     }
-    if (exception()) flight_->comm->releaseStreams();
+    if (exception()) op_->comm->releaseStreams();
     return true;
   }
 
@@ -217,9 +224,9 @@ class CudaWork final : public Work {
   void completeLater() {
     future_ = newFuture();
     completesLater_ = true;
-    flight_->comm->cudaFutures += !started_;
+    op_->comm->cudaFutures += !started_;
     const auto self = c10::intrusive_ptr<CudaWork>::reclaim_copy(this);
-    watch({lane(), [self](double limit) { return self->awaitEnd(limit); }, [self] { self->completeFuture(); }});
+    watch({queue(), [self](double limit) { return self->awaitEnd(limit); }, [self] { self->completeFuture(); }});
   }
 
   void completeFuture() {
@@ -234,21 +241,21 @@ class CudaWork final : public Work {
       }
       future_->markCompleted(result());
     } catch (const std::exception&) {
-      flight_->comm->releaseStreams();
+      op_->comm->releaseStreams();
       future_->setErrorIfNeeded(std::current_exception());
     }
     inCallback = false;
-    flight_->comm->cudaFutures -= !started_;
+    op_->comm->cudaFutures -= !started_;
   }
 
-  const void* lane() const override { return started_ ? Work::lane() : endStream_->native_handle(); }
+  const void* queue() const override { return started_ ? Work::queue() : endStream_->native_handle(); }
 
   // Makes `stream` wait for the results.
   void join(const c10::Stream& stream) {
     if (!endStream_) {
       const c10::StreamGuard guard(stream);
-      flight_->join(stream);
-      flight_->batch.copyBack();
+      op_->join(stream);
+      op_->batch.copyBack();
       endOn(stream);
     } else if (stream != *endStream_) {
       end_.block(stream);
@@ -256,21 +263,21 @@ class CudaWork final : public Work {
     originWaited_ = originWaited_ || stream == origin_;
   }
 
-  // Finishes on `stream`, which is current and already follows the calls and their copies.
+  // Records the end of the calls on `stream`, which is current and already waits for them and their copies.
   void endOn(const c10::Stream& stream) {
     endStream_ = stream;
     end_.record(stream);
   }
 
-  // Those who use a CUDA future wait for the stream that was current when it was completed.
+  // Makes a completed future. Its users' streams will wait for the stream that is current now.
   void makeFuture() {
     future_ = newFuture();
     future_->markCompleted(result());
   }
 
-  const c10::Stream origin_;
-  bool started_ = false;
-  uint64_t calls_ = 0;  // The communicator's CUDA calls up to the last of these.
+  const c10::Stream origin_;  // The stream that was current when the program made the calls.
+  bool started_ = false;      // Whether the calls went through start, and not runOn.
+  uint64_t calls_ = 0;        // The communicator's CUDA calls up to the last of these.
   std::atomic<bool> succeeded_{false};
 
   // Guarded by mutex_.

@@ -80,7 +80,8 @@ int gocclPythonType(const char* format, ssize_t size) {
   return -1;
 }
 
-static bool take(PyObject* array, int flags, Py_buffer* view, gocclBuffer* out) {
+/* Describes a contiguous array in `out`, or returns false. Either way, the caller releases `view`. */
+static bool getBuffer(PyObject* array, int flags, Py_buffer* view, gocclBuffer* out) {
   if (array == &_Py_NoneStruct || PyObject_GetBuffer(array, view, flags | PyBUF_FORMAT | PyBUF_C_CONTIGUOUS) != 0) {
     view->obj = NULL;
     return false;
@@ -92,11 +93,13 @@ static bool take(PyObject* array, int flags, Py_buffer* view, gocclBuffer* out) 
 
 static long long integer(PyObject* number) { return PyErr_Occurred() ? -1 : PyLong_AsLongLong(number); }
 
-/* run(comm, kind, send, recv, op, root) returns a gocclResult. For anything but plain arrays of the exact sizes that is
- * gocclInvalidArgument, with nothing done, and the caller takes the long way. An array that the call lacks is None.
- * A one-sided call has its window for recv, and for op its offset in elements or its number of signals. */
+/* The fast path: run(comm, kind, send, recv, op, root) makes a call, and returns a gocclResult. It takes only plain
+ * host arrays of exactly the right sizes. For anything else it does nothing and returns gocclInvalidArgument, and
+ * the caller then takes the general path. An array that the call lacks is None. A one-sided call passes its window
+ * as recv, and as op either its offset in elements or its number of signals. */
 static PyObject* run(PyObject* self, PyObject* const* arguments, ssize_t count) {
-  (void)self, (void)count;
+  (void)self;
+  (void)count;
   gocclCall call = {.structSize = sizeof call, .interrupt = {gocclPythonInterrupted, NULL}};
   Py_buffer send = {0}, recv = {0};
   call.comm = PyLong_AsUnsignedLongLong(arguments[0]);
@@ -106,18 +109,18 @@ static PyObject* run(PyObject* self, PyObject* const* arguments, ssize_t count) 
   bool ready = op >= 0 && root >= 0 && root <= INT_MAX;
   if (ready && call.kind == gocclPutSignal) {
     call.window = PyLong_AsUnsignedLongLong(arguments[3]);
-    ready = !PyErr_Occurred() && take(arguments[2], 0, &send, &call.send) &&
+    ready = !PyErr_Occurred() && getBuffer(arguments[2], 0, &send, &call.send) &&
             !__builtin_mul_overflow(op, send.itemsize, &call.offset);
   } else if (call.kind >= gocclPut) {
     call.signals = op;
   } else {
     call.op = op;
     ready = ready && op < gocclPreMulSum &&
-            (call.kind == gocclSend || take(arguments[3], PyBUF_WRITABLE, &recv, &call.recv));
+            (call.kind == gocclSend || getBuffer(arguments[3], PyBUF_WRITABLE, &recv, &call.recv));
     if (ready && arguments[2] == arguments[3]) {
       call.send = call.recv;
     } else if (ready && call.kind != gocclRecv) {
-      ready = take(arguments[2], 0, &send, &call.send);
+      ready = getBuffer(arguments[2], 0, &send, &call.send);
     }
   }
   gocclResult result = gocclInvalidArgument;

@@ -4,6 +4,13 @@ Importing this package makes ``torch.distributed.init_process_group("goccl")`` w
 It does not import torch, load a native library or start a thread.
 """
 
+# The package only translates. It has two halves, which both end in the C API, goccl.h:
+#
+# - For goccl.Communicator, start at _communicator.py. _calls.py and _arrays.py turn its arguments into calls, and
+#   _capi.py makes those through ctypes. python/glue is a fast path in C for calls on plain host arrays.
+# - For torch, start at _torch.py, which registers the backend. The backend itself is C++, in torchext/, and
+#   _extension.py compiles it. _coalescing.py, _ddp_hooks.py, _lazy_views.py and _recovery.py patch torch for it.
+
 from goccl import _import_hook, _paths, _torch, checkpoint
 from goccl._calls import PreMulSum as CustomRedOp
 from goccl._calls import RedOp, group, group_end, group_start

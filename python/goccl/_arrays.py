@@ -12,18 +12,21 @@ from goccl._memory import Allocation
 
 
 class Memory(NamedTuple):
+    """Where an array's elements are, and what they are."""
+
     address: int
     elements: int
     type: int
     cuda: bool
     read_only: bool
-    owner: object  # It keeps the memory where it is.
+    owner: object  # A reference that keeps the memory from being freed or moved.
 
     def buffer(self) -> _capi.Buffer:
         return _capi.Buffer(self.address, self.elements, None, self.type, self.cuda)
 
 
 def memory_of(name: str, array: Any, stream: int) -> Memory:
+    """Find an array's memory through whichever protocol it has. `name` is what error messages call it."""
     try:
         view = memoryview(array)
     except (TypeError, ValueError, BufferError):
@@ -40,7 +43,7 @@ def memory_of(name: str, array: Any, stream: int) -> Memory:
             )
         raise TypeError(f"goccl: {name} is a {type(array).__name__}, which has no buffer and no __dlpack__") from None
     kind = _capi.glue().gocclPythonType(view.format.encode(), c_ssize_t(view.itemsize))
-    _require(name, kind >= 0, getattr(array, "dtype", view.format), view.c_contiguous)
+    _check_layout(name, kind >= 0, getattr(array, "dtype", view.format), view.c_contiguous)
     described = (c_void_p * 10)()  # A Py_buffer, which begins with the address.
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(view), described, 0)
     address = described[0] or 0
@@ -48,7 +51,7 @@ def memory_of(name: str, array: Any, stream: int) -> Memory:
     return Memory(address, view.nbytes // view.itemsize, kind, False, view.readonly, view)
 
 
-def _require(name: str, known: bool, element: object, contiguous: bool) -> None:
+def _check_layout(name: str, known: bool, element: object, contiguous: bool) -> None:
     if not known:
         raise TypeError(f"goccl: {name} has elements of {element}, which is not one of {', '.join(_capi.TYPES)}")
     if not contiguous:
@@ -57,9 +60,9 @@ def _require(name: str, known: bool, element: object, contiguous: bool) -> None:
 
 def _from_interface(name: str, array: Any) -> Memory:
     interface, element = array.__array_interface__, str(getattr(array, "dtype", "an unknown type"))
-    _require(name, element in _capi.TYPES, element, interface.get("strides") is None)
+    _check_layout(name, element in _capi.TYPES, element, interface.get("strides") is None)
     address, read_only = interface["data"]
-    read_only = read_only or "__ref" in interface  # A NumPy scalar shows a copy.
+    read_only = read_only or "__ref" in interface  # A NumPy scalar exposes only a copy of itself.
     return Memory(
         address, math.prod(interface["shape"]), _capi.TYPES.index(element), False, read_only, (array, interface)
     )
@@ -78,7 +81,7 @@ class _VersionedTensor(ctypes.Structure):
 
 
 _IS_CUDA = {1: False, 2: True, 3: False, 13: True}  # CPU, CUDA, pinned and managed memory.
-_FAMILIES = {
+_TYPE_NAMES = {
     0: "int{}",
     1: "uint{}",
     2: "float{}",
@@ -93,7 +96,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyC
 
 
 def _from_dlpack(name: str, array: Any, stream: int) -> Memory:
-    """The capsule is only borrowed from, so its own destructor frees it."""
+    """Find an array's memory through DLPack. The capsule is not consumed, so its own destructor frees the tensor."""
     cuda = _IS_CUDA.get(int(array.__dlpack_device__()[0]))
     if cuda is None:
         raise TypeError(f"goccl: {name} is neither in host memory nor in CUDA memory")
@@ -115,10 +118,11 @@ def _from_dlpack(name: str, array: Any, stream: int) -> Memory:
     for axis in reversed(range(tensor.ndim)):
         contiguous &= not tensor.strides or tensor.shape[axis] == 1 or tensor.strides[axis] == elements
         elements *= tensor.shape[axis]
-    element = _FAMILIES.get(tensor.code, "").format(tensor.bits)
-    _require(
+    element = _TYPE_NAMES.get(tensor.code, "").format(tensor.bits)
+    _check_layout(
         name, element in _capi.TYPES and tensor.lanes == 1, getattr(array, "dtype", element), contiguous or not elements
     )
-    # Writing to a copy would be no better than to what is read-only; and some immutable arrays do not say so.
+    # DLPack's two lowest flags mean read-only and copied, and a result written to a copy would be lost. JAX's and
+    # TensorFlow's arrays are immutable, but set neither flag.
     read_only = bool(flags & 3) or type(array).__module__.startswith(("jax", "tensorflow"))
     return Memory((tensor.data or 0) + tensor.offset, elements, _capi.TYPES.index(element), cuda, read_only, capsule)

@@ -19,8 +19,8 @@ _WORD = 8
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _renamed(new: str, old: str) -> Any:
-    """Later releases of torch keep the old name as a wrapper, which costs time."""
+def _first_available(new: str, old: str) -> Any:
+    """Return torch's function by its new name if it has that. The old name is then a wrapper, which costs time."""
     return getattr(dist, new, None) or getattr(dist, old)
 
 
@@ -50,10 +50,10 @@ def _bind(op: str, send: torch.Tensor, recv: torch.Tensor, count: int, group: di
         case "reduce":
             return partial(dist.reduce, recv[:count], _ROOT, group=group)
         case "all_gather":
-            all_gather = _renamed("all_gather_single", "all_gather_into_tensor")
+            all_gather = _first_available("all_gather_single", "all_gather_into_tensor")
             return partial(all_gather, recv[:every], send[:count], group=group)
         case "reduce_scatter":
-            reduce_scatter = _renamed("reduce_scatter_single", "reduce_scatter_tensor")
+            reduce_scatter = _first_available("reduce_scatter_single", "reduce_scatter_tensor")
             return partial(reduce_scatter, recv[:count], send[:every], group=group)
         case "all_to_all":
             return partial(dist.all_to_all_single, recv[:every], send[:every], group=group)
@@ -77,10 +77,10 @@ class _Worker:
         self._groups: dict[str, dist.ProcessGroup] = {}
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._fills: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._works = False
+        self._has_work = False
         self._work: Callable[[], Any] | None = None
         self._call: Callable[[], Any] = lambda: None
-        self._meet: Callable[[], Any] = lambda: None
+        self._barrier: Callable[[], Any] = lambda: None
 
     def on_env(self, name: str, value: str | None = None) -> None:
         if value is None:
@@ -97,7 +97,7 @@ class _Worker:
         return f"{gpus}\t{torch.cuda.get_device_name(self._device)}"
 
     def on_work(self) -> None:
-        self._works = True
+        self._has_work = True
 
     def on_load(self, _abi: str, backend: str) -> str:
         self._backend = backend
@@ -117,7 +117,7 @@ class _Worker:
         self._groups[name] = group
         # A backend may connect at its first call, which must see the environment as it is now.
         dist.all_reduce(torch.zeros(1, device=self._device), group=group)
-        self._finish()
+        self._synchronize()
         return rank
 
     def on_prepare(self, name: str, op: str, type_name: str, *numbers: str) -> None:
@@ -129,10 +129,10 @@ class _Worker:
             self._arena = torch.empty(needed + -needed % _WORD, dtype=torch.uint8, device=self._device)
         dtype, group = getattr(torch, type_name), self._groups[name]
         self._call = _bind(op, self._arena[send:].view(dtype), self._arena[recv:].view(dtype), count, group)
-        self._meet = partial(dist.all_reduce, torch.zeros(1, device=self._device), group=group)
-        if self._works and self._device.type == "cuda":
+        self._barrier = partial(dist.all_reduce, torch.zeros(1, device=self._device), group=group)
+        if self._has_work and self._device.type == "cuda":
             self._work = torch.zeros(256, device=self._device).zero_
-        elif self._works:
+        elif self._has_work:
             self._work = partial(self._arena[:needed].bitwise_or_, 0)
 
     def on_fill(self, offset: str, length: str, tile: str) -> None:
@@ -143,53 +143,56 @@ class _Worker:
         for _ in range(int(bursts)):
             for part, content in self._fills:
                 part.copy_(content)
-            self._meet()
-            self._finish()
+            self._barrier()
+            self._synchronize()
             start = time.perf_counter_ns()
             for _ in range(int(calls)):
                 if work is not None:
                     work()
                 call()
-            self._finish()
+            self._synchronize()
             total += time.perf_counter_ns() - start
         return total
 
     def on_expect(self, offset: str, length: str, tile: str) -> str | None:
-        stretch = self._arena[int(offset) :][: int(length)]
+        region = self._arena[int(offset) :][: int(length)]
         for part, content in self._pair(int(offset), int(length), tile):
             if not torch.equal(part, content):
                 first = int((part != content).flatten().to(torch.uint8).argmax())
-                at = part.data_ptr() - stretch.data_ptr() + first * part.element_size()
+                at = part.data_ptr() - region.data_ptr() + first * part.element_size()
                 at -= at % _WORD
-                return f"{at}\t{bytes(stretch[at : at + _WORD].tolist()).hex()}"
+                return f"{at}\t{bytes(region[at : at + _WORD].tolist()).hex()}"
         return None
 
     def _pair(self, offset: int, length: int, tile: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Pair a stretch's whole tiles, and then its remainder, with their contents. Wide integers compare faster."""
+        """Return pairs of a part of a region and what it should hold: the whole tiles first, and then the remainder.
+
+        They are viewed as the widest integers that fit, since those compare fastest.
+        """
         dtype = _INTEGERS[math.gcd(offset, length, _WORD)]
         content = torch.frombuffer(bytearray.fromhex(tile) * _WORD, dtype=dtype).to(self._device)
-        stretch = self._arena[offset : offset + length].view(dtype)
-        rows, rest = divmod(len(stretch), len(content))
-        whole, remainder = stretch.split([len(stretch) - rest, rest])
+        region = self._arena[offset : offset + length].view(dtype)
+        rows, rest = divmod(len(region), len(content))
+        whole, remainder = region.split([len(region) - rest, rest])
         return [(whole.view(rows, len(content)), content.expand(rows, -1)), (remainder, content[:rest])]
 
-    def _finish(self) -> None:
+    def _synchronize(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
 
 
 def main() -> None:
     worker = _Worker()
-    with socket.socket(socket.AF_UNIX) as conductor:
+    with socket.socket(socket.AF_UNIX) as coordinator:
 
         def reply(status: str, results: object) -> None:
             text = "" if results is None else str(results).replace("\n", " ")
-            conductor.sendall(f"{status}\t{text}\n".encode(errors="replace"))
+            coordinator.sendall(f"{status}\t{text}\n".encode(errors="replace"))
 
-        conductor.connect("\0" + sys.argv[1])
+        coordinator.connect("\0" + sys.argv[1])
         reply("ok", "goccl-bench 1")
         try:
-            for line in conductor.makefile("rb"):
+            for line in coordinator.makefile("rb"):
                 command, *fields = os.fsdecode(line).rstrip("\n").split("\t")
                 reply("ok", getattr(worker, "on_" + command)(*fields))
             if dist.is_initialized():

@@ -44,12 +44,12 @@ class PreMulSum:
         """Do nothing: it holds no resource."""
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     group: list[tuple[_capi.Call, list[Memory]]] | None = None
     depth = 0
 
 
-thread = _Thread()
+thread = _ThreadState()
 
 
 def _enter_group() -> list[tuple[_capi.Call, list[Memory]]]:
@@ -60,7 +60,7 @@ def _enter_group() -> list[tuple[_capi.Call, list[Memory]]]:
 
 
 def group_start() -> None:
-    """Begin what `group` does."""
+    """Start collecting this thread's calls, as `group` does, until `group_end`."""
     _enter_group()
 
 
@@ -75,7 +75,7 @@ def _leave_group() -> list[tuple[_capi.Call, list[Memory]]]:
 
 
 def group_end() -> None:
-    """End what `group_start` began."""
+    """End the group that `group_start` began. If it is the outermost, run its calls."""
     calls = _leave_group()
     _run([call for call, _ in calls])
 
@@ -104,16 +104,21 @@ def _run(calls: list[_capi.Call]) -> None:
 def _stream_handle(stream: Any) -> int:
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream or 0))  # torch's; CuPy's
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream or 0))  # torch's name, then CuPy's.
     if not isinstance(handle, int):
         raise TypeError(f"goccl: stream is a {type(stream).__name__}, not a CUDA stream or its handle")
     return handle
 
 
 def submit(comm: int, size: int, kind: int, arrays: tuple[Any, Any], op: Any, root: int, stream: Any) -> None:
-    """An array that this rank does not use is None. As in nccl4py, recvbuf may be longer than it need be."""
+    """Check a call's arguments, and run it or add it to the open group.
+
+    `arrays` has sendbuf and recvbuf, with None for one that this rank does not use. As in nccl4py, recvbuf may be
+    longer than the call needs.
+    """
     call = _capi.Call(comm=comm, kind=kind, root=_capi.as_int("the root or peer", root))
-    call.stream = handle = _stream_handle(stream)
+    handle = _stream_handle(stream)
+    call.stream = handle
     send, recv = (
         None if a is None else memory_of(name, a, handle)
         for name, a in zip(("sendbuf", "recvbuf"), arrays, strict=True)
@@ -135,23 +140,24 @@ def submit(comm: int, size: int, kind: int, arrays: tuple[Any, Any], op: Any, ro
     for field, memory in (("send", send), ("recv", recv), ("scale", scale)):
         if memory:
             setattr(call, field, memory.buffer())
-    _issue(call, [memory for memory in (send, recv, scale) if memory])
+    _run_or_collect(call, [memory for memory in (send, recv, scale) if memory])
 
 
 def submit_one_sided(call: _capi.Call, array: Any, stream: Any) -> None:
-    """The call's offset is in the array's elements."""
-    call.stream = handle = _stream_handle(stream)
+    """Run a put, signal or wait, or add it to the open group. A put's offset is given in elements of `array`."""
+    handle = _stream_handle(stream)
+    call.stream = handle
     if call.kind != _capi.PUT_SIGNAL:
         call.send.memory = stream is not None
-        _issue(call, [])
+        _run_or_collect(call, [])
         return
     memory = memory_of("local_buffer", array, handle)
     call.send = memory.buffer()
     call.offset *= _capi.element_size(memory.type)
-    _issue(call, [memory])
+    _run_or_collect(call, [memory])
 
 
-def _issue(call: _capi.Call, memories: list[Memory]) -> None:
+def _run_or_collect(call: _capi.Call, memories: list[Memory]) -> None:
     call.struct_size, call.interrupt = ctypes.sizeof(call), _capi.interrupt()
     if thread.group is None:
         _run([call])

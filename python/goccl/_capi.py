@@ -63,7 +63,7 @@ class Call(ctypes.Structure):
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """Its functions release the GIL."""
+    """Load libgoccl.so. Its functions release the GIL."""
     loaded = ctypes.CDLL(str(_paths.built("lib/libgoccl.so")))
     loaded.gocclLastError.restype = c_char_p
     return loaded
@@ -71,6 +71,7 @@ def library() -> ctypes.CDLL:
 
 @functools.cache
 def glue() -> ctypes.PyDLL:
+    """Load the library that is built from python/glue. Its functions are called with the GIL held."""
     loaded = ctypes.PyDLL(str(_paths.built("lib/libgoccl-python.so")))
     loaded.gocclPythonRun.restype = ctypes.py_object
     return loaded
@@ -78,6 +79,7 @@ def glue() -> ctypes.PyDLL:
 
 @functools.cache
 def interrupt() -> Interrupt:
+    """Return the gocclInterrupt that runs Python's signal handlers while a call waits."""
     return Interrupt(ctypes.cast(glue().gocclPythonInterrupted, c_void_p))
 
 
@@ -91,13 +93,14 @@ def last_error() -> str:
 
 
 def check(result: int) -> None:
+    """Raise what a signal handler raised during the last call or, failing that, the call's own error."""
     glue().gocclPythonReraise()
     if result:
         raise (ValueError if result == INVALID_ARGUMENT else Error)(last_error())
 
 
 def as_int(name: str, value: Any, bits: int = 32) -> int:
-    """ctypes would cut a large number short."""
+    """Return the value if it is an integer that fits in `bits` bits. ctypes would truncate it silently."""
     number: int = value.__index__() if hasattr(value, "__index__") else 1 << bits
     if not -(1 << bits - 1) <= number < 1 << bits - 1:
         raise ValueError(f"goccl: {name} must be an integer of {bits} bits, not {value!r}")

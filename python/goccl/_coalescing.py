@@ -1,4 +1,4 @@
-"""Keeps a failed batch of calls from swallowing the calls after it."""
+"""Patches torch so that the calls after a failed batch of coalesced calls still run."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import contextlib
 import functools
 from typing import TYPE_CHECKING, Any
 
-from goccl import _torch
+from goccl._backend import backend_of
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
 
 @functools.cache
-def mend() -> None:
-    """After an exception torch leaves a batch open. Later collectives would join it, and return without having run."""
+def install() -> None:
+    """Make torch's coalescing manager close its batch after an exception.
+
+    torch leaves the batch open. Later collectives would join it, and return without having run.
+    """
     import torch.distributed as dist
 
     c10d: Any = dist.distributed_c10d
@@ -27,7 +30,8 @@ def mend() -> None:
                 yield works
         except BaseException:
             group = group or c10d._get_default_group()
-            if isinstance(group, dist.ProcessGroup) and (backend := _torch.backend_of(group)) is not None:
+            backend = backend_of(group) if isinstance(group, dist.ProcessGroup) else None
+            if backend is not None:
                 c10d._world.pg_coalesce_state.pop(group, None)
                 backend.cancel_coalescing()
             raise

@@ -11,7 +11,7 @@ from goccl import _calls, _capi
 from goccl._calls import PreMulSum, RedOp, thread
 from goccl._capi import as_int, check, library
 from goccl._device import DevComm, NCCLDevCommRequirements, NCCLTeam
-from goccl._ids import UniqueId, id_bytes, own_id
+from goccl._ids import UniqueId, id_bytes, local_unique_id
 from goccl._options import CommShrinkFlag, CommSuspendFlag, Config, NcclCommMemStat
 from goccl._resources import RegisteredBuffer, Resource, WaitSignalDesc, Window, WindowFlag
 
@@ -20,12 +20,13 @@ if TYPE_CHECKING:
 
     from goccl._types import NcclDataType
 
-_MOST_IN_A_PROCESS = 1024
+_MAX_RANKS_IN_PROCESS = 1024
 _NO_OP = RedOp.SUM  # For calls that take none.
 
 
-# Other ranks may put into a window at any time, so its array must not be collected with a communicator that is dropped.
-_holding: set[Communicator] = set()
+# Keeps communicators that have windows from being garbage-collected, along with the windows' arrays. Other ranks may
+# put into a window at any time.
+_with_windows: set[Communicator] = set()
 
 
 class Communicator:
@@ -39,7 +40,7 @@ class Communicator:
     gin_type = railed_gin_type = 0  # nccl4py's NcclGinType.NONE
 
     def __init__(self) -> None:
-        """Make one that has no ranks, as a newcomer needs for `grow`."""
+        """Make a communicator that has no ranks. A new rank calls `grow` on it."""
         self._handle, self._rank, self._size, self._config = 0, -1, 0, Config()
         self._registered: set[Resource] = set()
         self._host_windows: weakref.WeakSet[Window] = weakref.WeakSet()  # Some may have been closed.
@@ -47,7 +48,8 @@ class Communicator:
         self._run = _capi.glue().gocclPythonRun()
 
     @classmethod
-    def _make(cls, function: str, config: Config, *arguments: Any) -> Communicator:
+    def _create_with(cls, function: str, config: Config, *arguments: Any) -> Communicator:
+        """Make a communicator with the C function of that name, which takes `arguments` before its config."""
         made, handle, rank, size = cls(), c_uint64(), c_int(), c_int()
         options = _capi.Config(
             ctypes.sizeof(_capi.Config), (config.comm_name or "").encode(), config.timeout, _capi.interrupt()
@@ -70,35 +72,38 @@ class Communicator:
     def init(
         cls, nranks: int, rank: int, unique_id: UniqueId | bytes | Sequence[UniqueId], config: Config | None = None
     ) -> Communicator:
-        """Return when all ranks have called it with the same id. Of a list, the first alone is used."""
-        return cls._make(
+        """Make a communicator, and return when all ranks have joined. Of a list of ids, only the first is used."""
+        return cls._create_with(
             "gocclCommInit", config or Config(), id_bytes(unique_id), as_int("rank", rank), as_int("nranks", nranks)
         )
 
     def initialize(
         self, nranks: int, rank: int, unique_id: UniqueId | bytes | Sequence[UniqueId], config: Config | None = None
     ) -> None:
-        """`init`, for one that has no ranks."""
+        """Do what `init` does, on a communicator that has no ranks yet."""
         if self._handle:
             raise ValueError("goccl: this communicator has ranks already")
         self.__dict__.update(self.init(nranks, rank, unique_id, config).__dict__)
 
     @classmethod
     def init_all(cls, devices: int | Sequence[int]) -> list[Communicator]:
-        """Make so many ranks, or one for each device, in this process. Each takes the GPU of its first CUDA call."""
+        """Make all ranks of a communicator in this process: the given number, or one for each listed device.
+
+        Each rank takes the GPU of its first CUDA call.
+        """
         from concurrent.futures import ThreadPoolExecutor
 
         size = devices if isinstance(devices, int) else len(devices)
-        if not 1 <= size <= _MOST_IN_A_PROCESS:
-            raise ValueError(f"goccl: a process can have from 1 to {_MOST_IN_A_PROCESS} ranks, not {size}")
-        unique_id = own_id()
+        if not 1 <= size <= _MAX_RANKS_IN_PROCESS:
+            raise ValueError(f"goccl: a process can have from 1 to {_MAX_RANKS_IN_PROCESS} ranks, not {size}")
+        unique_id = local_unique_id()
         with ThreadPoolExecutor(size) as threads:
             return list(threads.map(lambda rank: cls.init(size, rank, unique_id), range(size)))
 
     @classmethod
     def from_env(cls, config: Config | None = None) -> Communicator:
-        """Join the processes that torchrun, mpirun or srun started. One that none did is the only rank."""
-        return cls._make("gocclCommInitFromEnv", config or Config())
+        """Join the processes that torchrun, mpirun or srun started. Without a launcher, this is the only rank."""
+        return cls._create_with("gocclCommInitFromEnv", config or Config())
 
     @property
     def is_valid(self) -> bool:
@@ -107,21 +112,22 @@ class Communicator:
 
     @property
     def rank(self) -> int:
-        self._live()
+        self._require_handle()
         return self._rank
 
     @property
     def nranks(self) -> int:
-        self._live()
+        self._require_handle()
         return self._size
 
-    def _live(self) -> c_uint64:
+    def _require_handle(self) -> c_uint64:
         if not self._handle:
             raise ValueError("goccl: this communicator has no ranks, or has been destroyed")
         return c_uint64(self._handle)
 
     def _call(self, kind: int, send: Any, recv: Any, op: Any, root: int, stream: Any) -> None:
-        # The glue runs plain host arrays. It refuses the rest with nothing done, and the long way says why or runs it.
+        # The fast path in C runs calls on plain host arrays. It refuses any other call without doing anything, and the
+        # general path below then runs that call or says what is wrong with it.
         if thread.group is None and op.__class__ is RedOp:
             result = self._run(self._handle, kind, send, recv, op, root)
             if not result:
@@ -129,14 +135,14 @@ class Communicator:
             if result != _capi.INVALID_ARGUMENT:
                 check(result)
         is_root = root == self._rank
-        gives = kind not in (_capi.RECV, _capi.BARRIER) and (is_root or kind not in (_capi.BROADCAST, _capi.SCATTER))
-        gets = kind not in (_capi.SEND, _capi.BARRIER) and (is_root or kind not in (_capi.REDUCE, _capi.GATHER))
-        if (gives and send is None) or (gets and recv is None):
+        sends = kind not in (_capi.RECV, _capi.BARRIER) and (is_root or kind not in (_capi.BROADCAST, _capi.SCATTER))
+        receives = kind not in (_capi.SEND, _capi.BARRIER) and (is_root or kind not in (_capi.REDUCE, _capi.GATHER))
+        if (sends and send is None) or (receives and recv is None):
             raise TypeError(
-                f"goccl: {'sendbuf' if gives and send is None else 'recvbuf'} is None, but this rank needs it"
+                f"goccl: {'sendbuf' if sends and send is None else 'recvbuf'} is None, but this rank needs it"
             )
-        arrays = (send if gives else None, recv if gets else None)
-        _calls.submit(self._live().value, self._size, kind, arrays, op, root, stream)
+        arrays = (send if sends else None, recv if receives else None)
+        _calls.submit(self._require_handle().value, self._size, kind, arrays, op, root, stream)
 
     def allreduce(self, sendbuf: Any, recvbuf: Any, op: RedOp | PreMulSum = RedOp.SUM, *, stream: Any = None) -> None:
         self._call(_capi.ALL_REDUCE, sendbuf, recvbuf, op, 0, stream)
@@ -150,7 +156,7 @@ class Communicator:
         *,
         stream: Any = None,
     ) -> None:
-        """With no root, every rank gets the result."""
+        """With no root, every rank receives the result."""
         self._call(_capi.ALL_REDUCE if root is None else _capi.REDUCE, sendbuf, recvbuf, op, root or 0, stream)
 
     def reduce_scatter(
@@ -165,7 +171,7 @@ class Communicator:
         self._call(_capi.ALL_GATHER, sendbuf, recvbuf, _NO_OP, 0, stream)
 
     def gather(self, sendbuf: Any, recvbuf: Any, root: int | None = None, *, stream: Any = None) -> None:
-        """With no root, every rank gets the result."""
+        """With no root, every rank receives the result."""
         self._call(_capi.ALL_GATHER if root is None else _capi.GATHER, sendbuf, recvbuf, _NO_OP, root or 0, stream)
 
     def scatter(self, sendbuf: Any, recvbuf: Any, root: int, *, stream: Any = None) -> None:
@@ -188,7 +194,7 @@ class Communicator:
 
     def register_buffer(self, buffer: Any) -> RegisteredBuffer:
         """Keep an array alive, and let other processes keep it mapped, which speeds up large calls on a GPU."""
-        return RegisteredBuffer(buffer, self._registered, self._live())
+        return RegisteredBuffer(buffer, self._registered, self._require_handle())
 
     def register_window(self, buffer: Any, flags: WindowFlag | None = None) -> Window:
         """Make a window of one array from each rank. Every rank calls it, for its windows in the same order."""
@@ -196,17 +202,20 @@ class Communicator:
             raise ValueError(f"goccl: {flags!r} is not a window's flags")
         team = self.team_lsa
         members = range(self._rank - team.rank, self._rank - team.rank + team.n_ranks)
-        window = Window(buffer, self._registered, self._live(), members, self._size)
+        window = Window(buffer, self._registered, self._require_handle(), members, self._size)
         if window._memory.cuda:
             self._had_cuda_window = True
         else:
             self._host_windows.add(window)
-        _holding.add(self)
+        _with_windows.add(self)
         return window
 
     def create_dev_comm(self, requirements: NCCLDevCommRequirements | None = None) -> DevComm:
-        """Make one for kernels that include goccl_device.h. Every rank calls it, in one order with its windows."""
-        return DevComm(self._live(), requirements or NCCLDevCommRequirements(), self._registered)
+        """Make a device communicator, for kernels that include goccl_device.h.
+
+        Every rank calls it. All ranks must make their device communicators and windows in the same order.
+        """
+        return DevComm(self._require_handle(), requirements or NCCLDevCommRequirements(), self._registered)
 
     @property
     def team_world(self) -> NCCLTeam:
@@ -216,7 +225,7 @@ class Communicator:
     def team_lsa(self) -> NCCLTeam:
         """The ranks whose symmetric windows this one's kernels can address."""
         rank, size = c_int(), c_int()
-        check(library().gocclCommTeam(self._live(), byref(rank), byref(size)))
+        check(library().gocclCommTeam(self._require_handle(), byref(rank), byref(size)))
         return NCCLTeam(size.value, rank.value, 1)
 
     @property
@@ -239,7 +248,7 @@ class Communicator:
         """Close every window, registration and device communicator."""
         for registration in list(self._registered):
             registration.close()
-        _holding.discard(self)
+        _with_windows.discard(self)
 
     def put_signal(
         self,
@@ -275,12 +284,13 @@ class Communicator:
         _calls.submit_one_sided(self._one_sided(_capi.SIGNAL, peer, signal_index, context or flags), None, stream)
 
     def wait_signal(self, descs: WaitSignalDesc | Sequence[WaitSignalDesc], *, stream: Any = None) -> None:
-        """Take signals. What their senders had put before them is then in place."""
+        """Wait for signals. Whatever their senders put before signalling has then arrived."""
         if stream is None and self._had_cuda_window:
             stream = self._default_stream()
         if isinstance(descs, WaitSignalDesc):
             if descs.op_count and not (descs.signal_index or descs.context or thread.depth) and stream is None:
-                if not (result := self._run(self._handle, _capi.WAIT_SIGNAL, None, None, descs.op_count, descs.peer)):
+                result = self._run(self._handle, _capi.WAIT_SIGNAL, None, None, descs.op_count, descs.peer)
+                if not result:
                     return
                 if result != _capi.INVALID_ARGUMENT:
                     check(result)
@@ -288,13 +298,17 @@ class Communicator:
         with _calls.group():
             for desc in descs:
                 call = self._one_sided(_capi.WAIT_SIGNAL, desc.peer, desc.signal_index, desc.context)
-                if (count := as_int("op_count", desc.op_count)) < 1:
+                count = as_int("op_count", desc.op_count)
+                if count < 1:
                     raise ValueError(f"goccl: op_count is {count}; it must be positive")
                 call.signals = count
                 _calls.submit_one_sided(call, None, stream)
 
     def _default_stream(self) -> int | None:
-        """Whoever has a host window reads it as soon as a wait returns, so that wait must not be on a stream."""
+        """Return the stream for a signal or wait that names none: the default stream, or None for the host.
+
+        A program reads a host window as soon as a wait returns. So while one is open, waits must block the host.
+        """
         on_host = any(window.is_valid for window in self._host_windows)
         return None if on_host else 0
 
@@ -302,7 +316,7 @@ class Communicator:
         if reserved:
             raise ValueError("goccl: context and flags must be 0")
         return _capi.Call(
-            comm=self._live(), kind=kind, root=as_int("peer", peer), tag=as_int("signal_index", signal_index)
+            comm=self._require_handle(), kind=kind, root=as_int("peer", peer), tag=as_int("signal_index", signal_index)
         )
 
     def create_pre_mul_sum(self, scalar: Any, datatype: NcclDataType | None = None) -> PreMulSum:
@@ -312,7 +326,9 @@ class Communicator:
     def split(self, color: int | None = None, key: int = 0, config: Config | None = None) -> Communicator:
         """Make a communicator for each color, ordered by key. Every rank calls it; one with no color gets no ranks."""
         color = -1 if color is None else as_int("color", color)
-        return self._make("gocclCommSplit", config or self._config, self._live(), color, as_int("key", key))
+        return self._create_with(
+            "gocclCommSplit", config or self._config, self._require_handle(), color, as_int("key", key)
+        )
 
     def failed_ranks(self, quorum: bool = True) -> list[int]:
         """List the ranks that have exited, left or stopped answering. All survivors call it, and get one list.
@@ -322,7 +338,7 @@ class Communicator:
         """
         function = library().gocclCommFailedRanks if quorum else library().gocclCommFailedRanksWithoutQuorum
         ranks, count = (c_int * self._size)(), c_int()
-        check(function(self._live(), ranks, byref(count), _capi.interrupt()))
+        check(function(self._require_handle(), ranks, byref(count), _capi.interrupt()))
         return list(ranks[: count.value])
 
     def shrink(
@@ -331,17 +347,17 @@ class Communicator:
         config: Config | None = None,
         flag: CommShrinkFlag = CommShrinkFlag.DEFAULT,
     ) -> Communicator:
-        """Make a communicator of the other ranks, who all call it. All of them get one, or none does."""
+        """Make a communicator without the excluded ranks. All the others call it, and all succeed or all fail."""
         ranks = [as_int("a rank to exclude", rank) for rank in (() if exclude_ranks is None else exclude_ranks)]
         if CommShrinkFlag(flag) == CommShrinkFlag.ABORT:
             self.revoke()
-        return self._make(
-            "gocclCommShrink", config or self._config, self._live(), (c_int * len(ranks))(*ranks), len(ranks)
+        return self._create_with(
+            "gocclCommShrink", config or self._config, self._require_handle(), (c_int * len(ranks))(*ranks), len(ranks)
         )
 
     def get_unique_id(self) -> UniqueId:
         """Make the id for `grow`."""
-        return own_id()
+        return local_unique_id()
 
     def grow(
         self,
@@ -350,12 +366,18 @@ class Communicator:
         rank: int | None = None,
         config: Config | None = None,
     ) -> Communicator:
-        """Make a larger one. One old rank gives the id; a newcomer gives it, and its rank, to `Communicator()`."""
+        """Make a larger communicator.
+
+        Every existing rank calls it, and one of them passes the id. Each new rank calls it on `Communicator()`, with
+        the id and its own rank.
+        """
         if self._handle:
             if rank is not None:
                 raise ValueError("goccl: only a newcomer gives a rank, and it calls Communicator().grow")
             given = None if unique_id is None else id_bytes(unique_id)
-            return self._make("gocclCommGrow", config or self._config, self._live(), given, as_int("nranks", nranks))
+            return self._create_with(
+                "gocclCommGrow", config or self._config, self._require_handle(), given, as_int("nranks", nranks)
+            )
         if unique_id is None or rank is None:
             raise ValueError("goccl: a newcomer needs the unique id and its rank")
         return self.init(nranks, rank, unique_id, config)
@@ -364,20 +386,20 @@ class Communicator:
         """Wait for unfinished calls, and give up links and GPU memory until `resume`. Every rank calls both."""
         if flags != CommSuspendFlag.MEM:
             raise ValueError(f"goccl: {flags!r} is not a suspension's flags")
-        check(library().gocclCommSuspend(self._live(), _capi.interrupt()))
+        check(library().gocclCommSuspend(self._require_handle(), _capi.interrupt()))
 
     def resume(self) -> None:
-        check(library().gocclCommResume(self._live(), _capi.interrupt()))
+        check(library().gocclCommResume(self._require_handle(), _capi.interrupt()))
 
     def get_mem_stat(self, stat: NcclCommMemStat) -> int:
-        """Tell of the GPU memory that goccl holds for this communicator and the process's others."""
+        """Return a figure for the GPU memory that goccl holds, for all communicators of the process together."""
         held, suspended = c_uint64(), c_int()
-        check(library().gocclCommMemory(self._live(), byref(held), byref(suspended)))
+        check(library().gocclCommMemory(self._require_handle(), byref(held), byref(suspended)))
         return (held.value, suspended.value, 0, held.value)[NcclCommMemStat(stat)]
 
     def get_async_error(self) -> _capi.Error | None:
         """Return the failure that ended the communicator, or None. That of a CUDA call shows here."""
-        return _capi.Error(_capi.last_error()) if library().gocclCommError(self._live()) else None
+        return _capi.Error(_capi.last_error()) if library().gocclCommError(self._require_handle()) else None
 
     def get_last_error(self) -> str:
         """Return the message of this thread's last error."""
@@ -387,7 +409,7 @@ class Communicator:
         """End every call, from any thread. The rank stays a member, and can still shrink, split or grow."""
         if flags:
             raise ValueError("goccl: flags must be 0")
-        check(library().gocclCommRevoke(self._live()))
+        check(library().gocclCommRevoke(self._require_handle()))
 
     def abort(self) -> None:
         """End every call, from any thread, and free the communicator."""
@@ -399,7 +421,8 @@ class Communicator:
 
     def destroy(self) -> None:
         """Wait for unfinished calls, check that the ranks agreed on the last ones, and free the communicator."""
-        if handle := c_uint64(self._handle):
+        handle = c_uint64(self._handle)
+        if handle:
             try:
                 check(library().gocclCommFinalize(handle, _capi.interrupt()))
             finally:

@@ -9,7 +9,7 @@ from goccl import _capi
 from goccl._capi import as_int, check, library
 from goccl._resources import Resource
 
-_LAYOUT, _DEVICE_COMM_BYTES = 1, 112  # Of goccl_device.h.
+_LAYOUT, _DEVICE_COMM_BYTES = 1, 112  # GOCCL_DEVICE_LAYOUT and sizeof(gocclDeviceComm).
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,21 +36,22 @@ class NCCLDevCommRequirements:
 
 
 class DevComm(Resource):
-    """`bytes()` of it is a gocclDeviceComm, for a kernel's argument, and `ptr` is the address of those."""
+    """A device communicator. `bytes()` of it is the gocclDeviceComm to pass to a kernel, and `ptr` is its address."""
 
-    def __init__(self, comm: ctypes.c_uint64, needs: NCCLDevCommRequirements, siblings: set[Resource]) -> None:
-        super().__init__(siblings)
+    def __init__(self, comm: ctypes.c_uint64, needs: NCCLDevCommRequirements, open_resources: set[Resource]) -> None:
+        super().__init__(open_resources)
         if needs.lsa_multimem:
             raise ValueError("goccl: lsa_multimem is set, but goccl has no multimem")
         counts = {name: as_int(name, value or 0) for name, value in dataclasses.asdict(needs).items()}
-        if negative := [name for name, count in counts.items() if count < 0]:
+        negative = [name for name, count in counts.items() if count < 0]
+        if negative:
             raise ValueError(f"goccl: {negative[0]} is negative")
         barriers = max(counts["barrier_count"], counts["lsa_barrier_count"])
         requirements = (ctypes.c_int * 7)(_LAYOUT, barriers, *list(counts.values())[3:])
         self._comm, self._argument = comm, (ctypes.c_uint64 * (_DEVICE_COMM_BYTES // 8))()
         self.ptr = ctypes.addressof(self._argument)
         check(library().gocclDeviceCommCreate(self._argument, comm, requirements, _capi.interrupt()))
-        siblings.add(self)
+        open_resources.add(self)
 
     def __bytes__(self) -> bytes:
         if not self.is_valid:
@@ -58,7 +59,7 @@ class DevComm(Resource):
         return bytes(self._argument)
 
     def close(self) -> None:
-        """This rank's kernels that use it must have finished."""
+        """Destroy it. This rank's kernels that use it must have finished."""
         if self.is_valid:
             library().gocclDeviceCommDestroy(self._argument, self._comm)
         super().close()

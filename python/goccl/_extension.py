@@ -44,7 +44,8 @@ def compile_flags(torch_dir: Path = _TORCH) -> list[str]:
 
 def _cache_dirs() -> Iterator[Path]:
     """Yield the places for compiled backends, best first. Only a user who has no other gets the last."""
-    if chosen := os.environ.get("GOCCL_CACHE_DIR"):
+    chosen = os.environ.get("GOCCL_CACHE_DIR")
+    if chosen:
         yield Path(os.path.expanduser(chosen)).absolute()
         return
     base = os.environ.get("XDG_CACHE_HOME", "")
@@ -56,7 +57,11 @@ def _cache_dirs() -> Iterator[Path]:
 
 
 def _private_temporary_dir() -> Path:
-    """Code is loaded from it, and anyone could have made it first. So it must be this user's, and closed to others."""
+    """Return a cache in the temporary directory.
+
+    Code is loaded from it, and another user could have made it first. So it must belong to this user, and be closed to
+    others.
+    """
     path = Path(tempfile.gettempdir(), f"goccl-cache-{os.geteuid()}")
     path.mkdir(mode=0o700, exist_ok=True)
     status = path.lstat()
@@ -109,7 +114,8 @@ def _compile(target: Path, library: Path) -> None:
         raise DistBackendError("goccl: compiling the backend needs Python.h. Install Python's headers (python3-dev).")
     print(f"goccl: compiling the backend for torch {torch.__version__} (once; about a minute)", file=sys.stderr)
     sys.stderr.flush()
-    # Others load the target without the lock, so it must appear whole. The compiler of a killed builder may live on.
+    # Other processes load the target without taking the lock, so it must appear all at once. The temporary name has the
+    # process id, because the compiler of a process that was killed may still be writing its own file.
     partial = target.with_suffix(f".{os.getpid()}.partial")
     command = [
         *compiler,

@@ -48,8 +48,8 @@ def get_unique_id(empty: bool = False) -> UniqueId:
     return UniqueId(made.raw)
 
 
-def own_id() -> UniqueId:
-    """One that this process serves, whatever NCCL_COMM_ID says."""
+def local_unique_id() -> UniqueId:
+    """Make an id whose rendezvous is in this process, whatever NCCL_COMM_ID says."""
     made = ctypes.create_string_buffer(_ID_BYTES)
     check(library().gocclGetUniqueIdAt(made, None, None))
     return UniqueId(made.raw)

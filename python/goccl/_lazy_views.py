@@ -31,7 +31,7 @@ _FUNCTIONAL_WAITS = ("wait_tensor", "wait_tensors")
 
 
 @functools.cache
-def mend() -> list[torch.library.Library]:
+def install() -> list[torch.library.Library]:
     """Register the kernels. They last as long as the result, which the cache keeps."""
     plain, functional = torch.library.Library("c10d", "IMPL"), torch.library.Library("_c10d_functional", "IMPL")
     for qualified in torch._C._dispatch_get_all_op_names():
@@ -56,6 +56,7 @@ def _register(library: Any, name: str, kernel: Any) -> None:
 
 
 def _call(operator: Any, fallback: Any, later_keys: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+    """Pass a lazy view on unresolved if the group is goccl's, and otherwise do what torch would have done."""
     names = (argument.name for argument in operator._schema.arguments)
     named = dict(zip(names, arguments, strict=False))  # Trailing defaults are left out.
     group = named.get("process_group", named.get("group_name"))
@@ -67,7 +68,7 @@ def _call(operator: Any, fallback: Any, later_keys: Any, keys: Any, *arguments: 
 
 
 def _wait(operator: Any, fallback: Any, later_keys: Any, keys: Any, tensors: Any) -> Any:
-    """torch finds a tensor's call by its storage, so the wait must come before the copy."""
+    """Wait for the view's call before torch copies the view, since torch finds the call by the tensor's storage."""
     operator.redispatch(keys & later_keys, tensors)
     return fallback.call_boxed(keys, tensors)
 

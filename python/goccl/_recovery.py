@@ -1,4 +1,4 @@
-"""Going on without a lost rank, in torch."""
+"""Lets a torch job continue without a rank that it has lost."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from goccl import _torch
+from goccl._backend import backend_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -23,18 +23,18 @@ def failed_ranks(group: ProcessGroup | None = None, quorum: bool = True) -> list
     """
     import torch.distributed as dist
 
-    backend = _torch.backend_of(group or dist.distributed_c10d._get_default_group())
+    backend = backend_of(group or dist.distributed_c10d._get_default_group())
     if backend is None:
         raise ValueError("goccl: this process group has another backend")
     return list(backend.failed_ranks(bool(quorum)))
 
 
 @functools.cache
-def mend_shrinking() -> None:
-    """Correct what `shrink_group` does with a goccl backend once that has shrunk. torch offers no hook for it.
+def patch_shrink_group() -> None:
+    """Correct what `shrink_group` does after a goccl backend has shrunk. torch offers no hook for that.
 
-    It would connect to the store again, which a lost rank 0 took with it; register one device type; and confuse a
-    group's ranks with global ones.
+    Unpatched, it connects to the store again, although a lost rank 0 takes the store with it. It also registers the
+    backend for only one device type, and confuses a group's ranks with global ranks.
     """
     import torch.distributed as dist
 

@@ -1,4 +1,4 @@
-"""What a communicator registers."""
+"""Registered buffers and windows, which belong to a communicator."""
 
 from __future__ import annotations
 
@@ -28,24 +28,24 @@ class WaitSignalDesc:
 
 
 class Resource:
-    """Belongs to a communicator until it is closed."""
+    """Something that a communicator owns. It is valid while it is in the communicator's set of open resources."""
 
-    def __init__(self, siblings: set[Resource]) -> None:
-        self._siblings = siblings
+    def __init__(self, open_resources: set[Resource]) -> None:
+        self._open_resources = open_resources
 
     @property
     def is_valid(self) -> bool:
-        return self in self._siblings
+        return self in self._open_resources
 
     def close(self) -> None:
-        self._siblings.discard(self)
+        self._open_resources.discard(self)
 
 
 class Registration(Resource):
     """Keeps an array's memory where it is."""
 
-    def __init__(self, buffer: Any, siblings: set[Resource]) -> None:
-        super().__init__(siblings)
+    def __init__(self, buffer: Any, open_resources: set[Resource]) -> None:
+        super().__init__(open_resources)
         self._memory = memory_of("buffer", buffer, 0)
         self.size = self._memory.elements * _capi.element_size(self._memory.type)  # In bytes.
 
@@ -57,12 +57,12 @@ class Registration(Resource):
 class RegisteredBuffer(Registration):
     """An array that other processes may keep mapped between calls."""
 
-    def __init__(self, buffer: Any, siblings: set[Resource], comm: ctypes.c_uint64) -> None:
-        super().__init__(buffer, siblings)
+    def __init__(self, buffer: Any, open_resources: set[Resource], comm: ctypes.c_uint64) -> None:
+        super().__init__(buffer, open_resources)
         self._comm, self._handle = comm, ctypes.c_uint64()
         address, size = ctypes.c_void_p(self._memory.address), ctypes.c_size_t(self.size)
         _capi.check(_capi.library().gocclCommRegister(comm, address, size, ctypes.byref(self._handle)))
-        siblings.add(self)
+        open_resources.add(self)
 
     def close(self) -> None:
         if self.is_valid:
@@ -73,8 +73,10 @@ class RegisteredBuffer(Registration):
 class Window(Registration):
     """An array on every rank, into which any rank can put. `bytes()` of one on a GPU is a gocclDeviceWindow."""
 
-    def __init__(self, buffer: Any, siblings: set[Resource], comm: ctypes.c_uint64, team: range, nranks: int) -> None:
-        super().__init__(buffer, siblings)
+    def __init__(
+        self, buffer: Any, open_resources: set[Resource], comm: ctypes.c_uint64, team: range, nranks: int
+    ) -> None:
+        super().__init__(buffer, open_resources)
         memory, handle = self._memory, ctypes.c_uint64()
         if memory.read_only:
             raise ValueError("goccl: buffer is read-only")
@@ -83,8 +85,8 @@ class Window(Registration):
         )
         self.handle, self.user_ptr = handle.value, memory.address
         self._team, self._nranks = team, nranks
-        if handle:  # Also if Ctrl-C came just too late to stop it.
-            siblings.add(self)
+        if handle:  # The window exists even if Ctrl-C came too late to stop the call, and check then raises.
+            open_resources.add(self)
         _capi.check(result)
 
     def get_lsa_device_pointer(self, lsa_rank: int, offset: int = 0) -> int:
@@ -97,7 +99,7 @@ class Window(Registration):
         return address.value or 0
 
     def get_peer_device_pointer(self, peer: int, offset: int = 0) -> int | None:
-        """The same for a rank of the communicator, or None if it is in another team."""
+        """Like `get_lsa_device_pointer`, but for a rank of the communicator. It is None for a rank of another team."""
         if peer not in range(self._nranks):
             raise ValueError(f"goccl: peer {peer!r} is not a rank from 0 to {self._nranks - 1}")
         return self.get_lsa_device_pointer(peer - self._team.start, offset) if peer in self._team else None
@@ -108,7 +110,7 @@ class Window(Registration):
         return bytes(argument)
 
     def close(self) -> None:
-        """Wait for no other rank. A put that arrives later fails the communicator."""
+        """Deregister the window, without waiting for other ranks. A put that arrives later fails the communicator."""
         if self.is_valid:
             _capi.library().gocclWindowDeregister(ctypes.c_uint64(self.handle))  # A destroyed communicator has done it.
         super().close()

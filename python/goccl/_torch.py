@@ -6,30 +6,40 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from goccl._backend import backend_of
+
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
 
 def _create(group: Any, _options: object) -> Any:
-    from goccl import _coalescing, _ddp_hooks, _extension, _lazy_views, _recovery, _served
+    """Make the backend of a new process group. torch calls this."""
+    from goccl import _coalescing, _ddp_hooks, _extension, _lazy_views, _recovery, _rendezvous
 
     _skip_flight_recorder()
-    _recovery.mend_shrinking()
-    _coalescing.mend()
-    _ddp_hooks.mend()
-    _lazy_views.mend()
+    _recovery.patch_shrink_group()
+    _coalescing.install()
+    _ddp_hooks.install()
+    _lazy_views.install()
     ranks = group.global_ranks_in_group
     connect = not getattr(group, "enable_reconfigure", False)
-    if connect and (world := _world(ranks, group.group_rank)) is not None:
-        return world.subgroup(group.store, ranks, group.timeout, group.group_id)
-    if connect and not ranks and (met := _served.take_parent(group.store)) is not None:
-        return met.subgroup(group.store, list(range(group.group_size)), group.timeout, group.group_id)
+    if connect:
+        world = _world_backend(ranks, group.group_rank)
+        if world is not None:
+            return world.subgroup(group.store, ranks, group.timeout, group.group_id)
+    if connect and not ranks:  # Only the default group comes with no list of ranks.
+        parent = _rendezvous.take_parent(group.store)
+        if parent is not None:
+            return parent.subgroup(group.store, list(range(group.group_size)), group.timeout, group.group_id)
     create = _extension.load().create
     return create(group.store, group.group_rank, group.group_size, group.timeout, group.group_id, connect)
 
 
-def _world(ranks: Sequence[int], rank: int) -> Any:
-    """The default group's goccl backend, if the ranks are its own. They then meet over its links, not the store."""
+def _world_backend(ranks: Sequence[int], rank: int) -> Any:
+    """Return the default group's goccl backend if `ranks` are ranks of that group, or else None.
+
+    A new group that is made from it connects over its links, and so does not need the store.
+    """
     import torch.distributed as dist
 
     if not ranks or not dist.is_initialized() or ranks[rank] != dist.get_rank():
@@ -37,19 +47,10 @@ def _world(ranks: Sequence[int], rank: int) -> Any:
     return backend_of(dist.group.WORLD)
 
 
-def backend_of(group: Any) -> Any:
-    """The group's goccl backend, or None."""
-    from goccl import _extension
+def _join_at_server(url: str, **options: Any) -> Any:
+    from goccl import _rendezvous
 
-    found = (group._get_backend(device) for device in group._device_types)
-    backends = (getattr(each, "wrapped_pg", each) for each in found)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
-    return next((backend for backend in backends if isinstance(backend, _extension.load().Backend)), None)
-
-
-def _meet(url: str, **options: Any) -> Any:
-    from goccl import _served
-
-    return _served.meet(url, **options)
+    return _rendezvous.join_at_server(url, **options)
 
 
 def _skip_flight_recorder() -> None:
@@ -65,4 +66,4 @@ def register() -> None:
 
     if dist.is_available() and not hasattr(dist.Backend, "GOCCL"):
         dist.Backend.register_backend("goccl", _create, extended_api=True, devices=["cpu", "cuda"])
-        dist.register_rendezvous_handler("goccl", _meet)
+        dist.register_rendezvous_handler("goccl", _join_at_server)

@@ -33,7 +33,8 @@ def rank():
 
 
 def pytest_generate_tests(metafunc):
-    if marker := metafunc.definition.get_closest_marker("ranks"):
+    marker = metafunc.definition.get_closest_marker("ranks")
+    if marker:
         if "size" not in metafunc.fixturenames:
             metafunc.fixturenames.append("size")
         metafunc.parametrize("size", marker.args, ids=lambda size: f"{size}ranks")

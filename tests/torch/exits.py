@@ -17,15 +17,15 @@ import torch
 import torch.distributed as dist
 
 import goccl  # noqa: F401
-from sleepers import await_sleep
+from blocked_threads import await_sleep
 
 
 def store(job):
     return dist.FileStore(os.path.join(sys.argv[1], job.__name__), -1)
 
 
-def meet(job, rank):
-    """Without goccl, so that no rank leaves before the other has made its calls."""
+def store_barrier(job, rank):
+    """A barrier that does not use goccl, so that no rank exits before the other has made its calls."""
     shared = store(job)
     shared.set(f"ready {rank}", "")
     shared.wait([f"ready {1 - rank}"])
@@ -41,13 +41,13 @@ def work_pending(rank):
     dist.irecv(torch.zeros(1 << 20), 1 - rank, tag=1)
     pending = dist.irecv(torch.zeros(1 << 20), 1 - rank, tag=2)
     dist.all_reduce(torch.ones(1 << 22), group=[None, other][rank], async_op=True).get_future().then(lambda _: None)
-    meet(work_pending, rank)
+    store_barrier(work_pending, rank)
 
 
 def callbacks_running(rank):
     for _ in range(50):
         dist.all_reduce(torch.ones(1 << 16), async_op=True).get_future().then(lambda _: time.sleep(0.001))
-    meet(callbacks_running, rank)
+    store_barrier(callbacks_running, rank)
 
 
 def root_leaves_first(rank):
@@ -66,7 +66,8 @@ def forked_children(rank):
         expected = 2 * batch
         dist.all_reduce(batch)
         assert torch.equal(batch, expected)
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         try:
             dist.barrier()
         except dist.DistBackendError as error:
@@ -113,7 +114,8 @@ def daemon_threads_in_calls(rank):
 def run(job):
     ranks = []
     for rank in range(2):
-        if (pid := os.fork()) == 0:
+        pid = os.fork()
+        if pid == 0:
             signal.alarm(40)
             dist.init_process_group("goccl", store=store(job), rank=rank, world_size=2)
             job(rank)

@@ -89,7 +89,10 @@ class Job:
         pending = {self.pipes[rank]: rank for rank in ranks}
         results, failures = {}, []
         deadline = time.monotonic() + TIMEOUT
-        while pending and (ready := multiprocessing.connection.wait(pending, max(deadline - time.monotonic(), 0))):
+        while pending:
+            ready = multiprocessing.connection.wait(pending, max(deadline - time.monotonic(), 0))
+            if not ready:
+                break
             for pipe in ready:
                 rank = pending.pop(pipe)
                 try:
@@ -164,7 +167,7 @@ def refused(*parts):
 
 @contextlib.contextmanager
 def spare_group(env=(), **options):
-    """A group that a test may break. It lasts until every rank has seen what it came to see."""
+    """A group that a test may break. It is destroyed only when every rank has left the block."""
     dist.barrier()
     with mock.patch.dict(os.environ, env):
         group = dist.new_group(**options)

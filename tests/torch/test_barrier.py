@@ -13,7 +13,7 @@ from harness import Job, refused, same, spare_group
 pytestmark = pytest.mark.gpu
 
 
-class Blockage:
+class StreamBlocker:
     """Holds up the current stream until it is lifted, so that no test depends on how long a kernel takes."""
 
     def __init__(self):
@@ -45,7 +45,8 @@ def use_the_gpu(group=None):
 
 
 def barrier(async_op, **options):
-    if work := dist.barrier(async_op=async_op, **options):
+    work = dist.barrier(async_op=async_op, **options)
+    if work:
         work.wait()
 
 
@@ -85,7 +86,7 @@ def test_no_rank_leaves_while_a_stream_is_busy_and_later_calls_keep_their_place(
         use_the_gpu(group)
         tensor = torch.ones(1)
         if rank == 0:
-            with Blockage():
+            with StreamBlocker():
                 work = dist.barrier(group, async_op=True)  # It must not block.
                 dist.send(tensor, 1)
                 dist.recv(tensor, 1)
@@ -116,7 +117,7 @@ def test_a_barrier_that_is_dropped_still_takes_place(rank):
 
 @pytest.mark.ranks(2)
 def test_a_group_that_has_not_used_the_gpu_leaves_it_alone():
-    with spare_group() as group, Blockage():
+    with spare_group() as group, StreamBlocker():
         dist.barrier(group)
         assert not torch.cuda.current_stream().query()
 
@@ -129,7 +130,7 @@ def test_a_timeout_ends_the_wait_for_the_stream(rank):
         if rank == 0:
             options = dist.BarrierOptions()
             options.timeout, options.asyncOp = timedelta(seconds=0.3), False
-            with Blockage(), refused("timed out", "CUDA stream"):
+            with StreamBlocker(), refused("timed out", "CUDA stream"):
                 group.barrier(options)
 
 

@@ -50,10 +50,10 @@ def test_memory_that_is_freed_at_once_is_not_reused_under_the_call(rank):
         if rank == 1:
             time.sleep(0.1)  # Rank 0 has scribbled on all that it could by now.
         dist.all_gather_into_tensor(output, full(count * stride, rank + 1)[::stride], async_op=True)
-        squatters = [full(count, -1) for _ in range(8)]
+        reusers = [full(count, -1) for _ in range(8)]
         torch.cuda.synchronize()
         same(torch.stack(output.view(2, count).aminmax(dim=1)), [[1, 2], [1, 2]])
-        same(torch.cat(squatters).unique(), [-1])
+        same(torch.cat(reusers).unique(), [-1])
 
 
 @pytest.mark.ranks(2, 3)
@@ -66,7 +66,8 @@ def test_two_streams_with_the_first_delayed(rank, size, async_op):
             if i == 0 and rank == 0:
                 delay()
             tensors[i].fill_(10**i * (rank + 1))
-            if work := dist.all_reduce(tensors[i], async_op=async_op):
+            work = dist.all_reduce(tensors[i], async_op=async_op)
+            if work:
                 work.wait()
     torch.cuda.synchronize()
     for i, tensor in enumerate(tensors):

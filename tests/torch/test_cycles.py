@@ -58,14 +58,17 @@ def both_send(rank):
 
 def an_empty_receive_that_the_sender_skips(rank):
     with refused(CYCLE, "no elements"):
-        dist.recv(ones(0), 1) if rank == 0 else dist.barrier()
+        if rank == 0:
+            dist.recv(ones(0), 1)
+        else:
+            dist.barrier()
 
 
-def outlast():
+def sleep_past_the_limit():
     time.sleep(LONG)
 
 
-def in_a_thread_pool(work=outlast):
+def in_a_thread_pool(work=sleep_past_the_limit):
     with ThreadPoolExecutor() as pool:
         pool.submit(work).result()
 
@@ -85,7 +88,7 @@ def in_a_wait_with_a_timeout():
     threading.Event().wait(LONG)
 
 
-EVALUATIONS = [outlast, in_a_thread_pool, in_a_process_pool, behind_a_queue, in_a_wait_with_a_timeout]
+EVALUATIONS = [sleep_past_the_limit, in_a_thread_pool, in_a_process_pool, behind_a_queue, in_a_wait_with_a_timeout]
 
 
 def listeners(rank):
@@ -94,7 +97,7 @@ def listeners(rank):
     with ThreadPoolExecutor() as pool:
         heard = [pool.submit(dist.recv, message, 1 - rank, tag=tag) for tag, message in enumerate(messages)]
         if rank == 0:
-            outlast()
+            sleep_past_the_limit()
         dist.barrier()
         for tag, message in enumerate(messages):
             dist.send(torch.ones_like(message), 1 - rank, tag=tag)
@@ -103,7 +106,7 @@ def listeners(rank):
 
 
 def main_threads_that_listen(rank):
-    speaker = threading.Thread(target=lambda: (outlast(), dist.send(ones(), 1 - rank)))
+    speaker = threading.Thread(target=lambda: (sleep_past_the_limit(), dist.send(ones(), 1 - rank)))
     speaker.start()
     assert dist.recv(torch.zeros(4), 1 - rank) == 1 - rank
     speaker.join()
@@ -160,7 +163,7 @@ def a_slow_save(rank, directory):
     class SlowWriter(dcp.FileSystemWriter):
         def write_data(self, plan, planner):
             if rank == 1:
-                outlast()
+                sleep_past_the_limit()
             return super().write_data(plan, planner)
 
     saving = dcp.async_save({"weights": ones()}, storage_writer=SlowWriter(directory), process_group=dist.new_group())
@@ -213,7 +216,10 @@ def a_cuda_message_for_a_cpu_receive(rank):
     with spare_group() as group:
         dist.all_reduce(ones(device="cuda"), group=group)
         with refused(CYCLE, "kind of memory"):
-            dist.recv(ones(1 << 20), 1, group) if rank == 0 else dist.send(ones(1 << 20, "cuda"), 0, group)
+            if rank == 0:
+                dist.recv(ones(1 << 20), 1, group)
+            else:
+                dist.send(ones(1 << 20, "cuda"), 0, group)
 
 
 def an_empty_call_under_the_drop_in(rank):

@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 from harness import BLOCKING_WAIT, refused, same, spare_group
 
 
-def settle(group, device):
+def raise_pending_failure(group, device):
     """Raises a failure that the call before did not have to report itself."""
     if device == "cuda":
         torch.cuda.synchronize()
@@ -108,7 +108,7 @@ def test_ranks_that_disagree_see_both_calls(rank, device, name):
     *calls, shown_by_0, shown_by_1 = DISAGREEMENTS[name]
     with spare_group(BLOCKING_WAIT) as group, refused("disagree", f"rank 0: .*{shown_by_0}", f"rank 1: .*{shown_by_1}"):
         calls[rank](fenced, group)
-        settle(group, device)
+        raise_pending_failure(group, device)
     for fence in fences:
         same(fence, [77] * 16)
 
@@ -117,7 +117,7 @@ def test_ranks_that_disagree_see_both_calls(rank, device, name):
 def test_every_rank_hears_of_one_that_differs(rank, device):
     with spare_group(BLOCKING_WAIT) as group, refused("rank 3: Broadcast", r"rank \d: AllReduce"):
         (broadcasts(3) if rank == 3 else reduces())(lambda n, *_: torch.zeros(n, device=device), group)
-        settle(group, device)
+        raise_pending_failure(group, device)
 
 
 @pytest.mark.ranks(2)
@@ -173,7 +173,8 @@ def test_a_failed_batch_does_not_swallow_later_calls(rank, device, mistake):
 def test_inputs_may_overlap_outputs(rank, device, async_op):
     def run(operation, *arguments):
         data.copy_(torch.arange(4) + 10 * rank)
-        if work := operation(*arguments, async_op=async_op):
+        work = operation(*arguments, async_op=async_op)
+        if work:
             work.wait()
         return data
 

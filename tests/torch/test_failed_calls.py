@@ -131,9 +131,8 @@ def test_a_program_that_checks_nothing_is_stopped(path, program, tmp_path):
         kill_rank_1_once_rank_0_is_in_its_call(job, tmp_path)
         try:
             job.results([0])
-        except (
-            pytest.fail.Exception
-        ):  # After any fault, torch aborts when it frees a tensor that two streams have used.
+        except pytest.fail.Exception:
+            # After any fault, torch aborts when it frees a tensor that two streams have used.
             job.processes[0].join(5)
             if job.processes[0].exitcode != -signal.SIGABRT:
                 print((tmp_path / "log").read_text())

@@ -68,7 +68,7 @@ def test_a_busy_rank_gets_a_warning_and_is_waited_for(device, tmp_path):
     assert "AllReduce" in log.read_text()
 
 
-def join_in_vain(rank, missing, **arguments):
+def fail_to_join(rank, missing, **arguments):
     with refused(f"rank {missing}"):
         join(rank, **arguments)
 
@@ -76,7 +76,7 @@ def join_in_vain(rank, missing, **arguments):
 @pytest.mark.parametrize("missing", [0, 2])
 def test_a_rank_that_never_starts_is_named(missing):
     with Job(4, env={"GOCCL_INIT_TIMEOUT": "'2s'"}, joined=False) as job:
-        job.run(join_in_vain, [r for r in range(4) if r != missing], missing=missing, size=4, path=job.store_path)
+        job.run(fail_to_join, [r for r in range(4) if r != missing], missing=missing, size=4, path=job.store_path)
 
 
 def join_as(rank, claims, path, cause):
@@ -109,8 +109,10 @@ def listening_ports(rank):
 def join_while_probed(rank, path):
     joining = threading.Thread(target=join, args=(rank, 2, path))
     joining.start()
-    while not (ports := listening_ports(rank)):
+    ports = listening_ports(rank)
+    while not ports:
         time.sleep(0.01)
+        ports = listening_ports(rank)
     probes = [socket.create_connection(("127.0.0.1", ports[0])) for _ in range(2)]
     probes[0].sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")  # The other stays silent.
     dist.FileStore(path, -1).set("probed", "")
@@ -221,7 +223,7 @@ def test_a_signal_handler_may_shut_down_the_group_that_it_interrupted(rank):
 def test_the_groups_timeout_names_a_rank_that_never_starts(missing):
     with Job(3, joined=False) as job:
         present = [rank for rank in range(3) if rank != missing]
-        job.run(join_in_vain, present, missing=missing, size=3, path=job.store_path, timeout=timedelta(seconds=3))
+        job.run(fail_to_join, present, missing=missing, size=3, path=job.store_path, timeout=timedelta(seconds=3))
 
 
 @pytest.mark.ranks(3, env={})

@@ -151,7 +151,8 @@ def test_lazily_negated_and_conjugated_tensors(rank, device, async_op):
         tensor = lazily(values.clone()) if rank == 0 else expected.clone()
         options = dist.AllreduceOptions()
         options.asyncOp = async_op
-        if work := backend.allreduce([tensor], options):
+        work = backend.allreduce([tensor], options)
+        if work:
             work.wait()
         same(tensor.clone(), 2 * expected)
 
@@ -216,7 +217,8 @@ def test_a_lazy_view_gets_the_result_of_every_operator(rank, device, view):
 def test_an_all_reduce_of_a_negated_view(rank, late, device, async_op):
     view = torch.full((2,), 1j, device=device).conj().imag
     arrive(rank, late, device)
-    if work := dist.all_reduce(view, async_op=async_op):
+    work = dist.all_reduce(view, async_op=async_op)
+    if work:
         work.wait()
     holds(view.clone(), -2)
     functional = torch.ops._c10d_functional
@@ -316,7 +318,7 @@ KINDS = (
 )
 
 
-def imitate(kind, memories, source, target, root):
+def simulate(kind, memories, source, target, root):
     """Does to every rank's memory what the call should, without goccl."""
     inputs = torch.stack([whole(memory, source) for memory in memories])
     outputs = torch.stack([whole(memory, target) for memory in memories])
@@ -340,40 +342,40 @@ def imitate(kind, memories, source, target, root):
             whole(memory, target).copy_(inputs[rank - 1])
 
 
-def laid_out(values, chance):
+def laid_out(values, rng):
     """A copy with its axes in any order, and perhaps with gaps."""
-    order = chance.sample(range(3), 3) if chance.random() < 0.6 else [0, 1, 2]
-    steps = [chance.choice([1, 1, 2]) for _ in order]
+    order = rng.sample(range(3), 3) if rng.random() < 0.6 else [0, 1, 2]
+    steps = [rng.choice([1, 1, 2]) for _ in order]
     room = values.new_empty([values.size(axis) * step for axis, step in zip(order, steps, strict=True)])
     view = room[:: steps[0], :: steps[1], :: steps[2]].permute([order.index(axis) for axis in range(3)])
     return view.copy_(values)
 
 
 def run_program(seed, device, lay_out):
-    """Runs the seed's program, and compares this rank's memory with the imitation wherever the program may read it."""
+    """Runs the seed's program, and compares this rank's memory with the simulation wherever the program may read it."""
     rank, size, group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
-    chance = random.Random(seed)
-    width = chance.choice([1, 3, 3, 5000])
-    dtype = chance.choice([torch.uint8, torch.int32, torch.int64])  # Their sums are exact, and wrap around.
+    rng = random.Random(seed)
+    width = rng.choice([1, 3, 3, 5000])
+    dtype = rng.choice([torch.uint8, torch.int32, torch.int64])  # Their sums are exact, and wrap around.
     generator = torch.Generator().manual_seed(seed)
     memories = torch.randint(100, (size, ARRAYS, size, size, width), generator=generator, dtype=dtype)
     memory = [lay_out(array.to(device, copy=True)) for array in memories[rank]]
     works = []
 
     def operand(array=None):
-        return chance.randrange(ARRAYS) if array is None else array, chance.randrange(2), chance.randrange(size)
+        return rng.randrange(ARRAYS) if array is None else array, rng.randrange(2), rng.randrange(size)
 
     def collective(async_op):
-        kind, source, target, root = chance.choice(KINDS), operand(), operand(), chance.randrange(size)
-        imitate(kind, memories, source, target, root)
+        kind, source, target, root = rng.choice(KINDS), operand(), operand(), rng.randrange(size)
+        simulate(kind, memories, source, target, root)
         return issue(kind, memory, source, target, root, async_op)
 
     def check():
         assert torch.equal(torch.stack(memory).cpu(), memories[rank]), f"seed {seed}"
 
     for _ in range(3):
-        for _ in range(chance.randint(1, 5)):
-            form = chance.choice(["blocking", "asynchronous", "asynchronous", "batch"])
+        for _ in range(rng.randint(1, 5)):
+            form = rng.choice(["blocking", "asynchronous", "asynchronous", "batch"])
             if form == "batch":
                 group._start_coalescing(torch.device(device))
                 for _ in range(3):
@@ -381,21 +383,21 @@ def run_program(seed, device, lay_out):
                 last = group._end_coalescing(torch.device(device))
             else:
                 last = collective(async_op=form == "asynchronous")
-            if last and chance.random() < 0.7:  # The others are dropped.
+            if last and rng.random() < 0.7:  # The others are dropped.
                 works.append(last)
-        if chance.random() < 0.3:
+        if rng.random() < 0.3:
             dist.barrier()
         elif last:
             last.wait()
         check()
 
-        source, target = map(operand, chance.sample(range(ARRAYS), 2))
-        imitate("ring", memories, source, target, None)
+        source, target = map(operand, rng.sample(range(ARRAYS), 2))
+        simulate("ring", memories, source, target, None)
         ring = [
             dist.P2POp(dist.irecv, whole(memory, target), (rank - 1) % size),
             dist.P2POp(dist.isend, whole(memory, source), (rank + 1) % size),
         ]
-        batched = chance.random() < 0.5
+        batched = rng.random() < 0.5
         for work in dist.batch_isend_irecv(ring) if batched else [op.op(op.tensor, op.peer) for op in ring]:
             work.wait()
         for array in (memories, *memory):

@@ -78,14 +78,14 @@ def test_a_dropped_isend_arrives_whole(rank, device):
     if rank == 0:
         dist.isend(noise(1, count).to(device), 1)
         gc.collect()
-        squatters = [torch.zeros(count, device=device) for _ in range(4)]
+        reusers = [torch.zeros(count, device=device) for _ in range(4)]
     dist.barrier()
     if rank == 1:
         tensor = torch.zeros(count, device=device)
         dist.recv(tensor, 0)
         same(tensor, noise(1, count))
     dist.barrier()
-    assert rank == 1 or not any(squatter.any() for squatter in squatters)
+    assert rank == 1 or not any(reuser.any() for reuser in reusers)
 
 
 @pytest.mark.ranks(2)

@@ -58,7 +58,7 @@ def test_survivors_go_on(device, victim, flags):
         assert job.run(shrink, survivors, device=device, excluded=[victim], flags=flags) == [survivors] * 3
 
 
-def shrink_in_vain(rank):
+def fail_to_shrink(rank):
     with refused("rank 1"):
         dist.shrink_group([0], shrink_flags=ABORT)
     return goccl.failed_ranks()
@@ -68,7 +68,7 @@ def test_a_second_rank_dies_during_recovery(device):
     with Job(4, device) as job:
         job.signal(0, signal.SIGKILL)
         job.run(fail_and_agree, [1, 2, 3])
-        job.start(shrink_in_vain, [2, 3])
+        job.start(fail_to_shrink, [2, 3])
         job.signal(1, signal.SIGKILL)
         assert job.results([2, 3]) == [[0, 1]] * 2
         assert job.run(shrink, [2, 3], device=device, excluded=[0, 1]) == [[2, 3]] * 2
@@ -141,7 +141,7 @@ def test_a_subgroup_shrinks_by_its_own_ranks():
         job.run(shrink_a_subgroup)
 
 
-def invite(rank):
+def get_reconfigure_handle(rank):
     if not dist.is_initialized():
         dist.init_process_group("goccl", store=dist.HashStore(), rank=rank, world_size=3, enable_reconfigure=True)
         with refused("until it is reconfigured"):
@@ -159,10 +159,16 @@ def reconfigure(rank, handles):
 @pytest.mark.skipif(not hasattr(dist.distributed_c10d, "_reconfigure"), reason="this torch cannot reconfigure")
 def test_reconfiguring_drops_and_adds_ranks():
     with Job(3, joined=False) as job:
-        assert job.run(reconfigure, [0, 1], handles=job.run(invite, [0, 1])) == [(0, [0, 1]), (1, [0, 1])]
+        assert job.run(reconfigure, [0, 1], handles=job.run(get_reconfigure_handle, [0, 1])) == [
+            (0, [0, 1]),
+            (1, [0, 1]),
+        ]
         job.signal(0, signal.SIGKILL)
-        assert job.run(reconfigure, [1, 2], handles=job.run(invite, [2, 1])) == [(1, [2, 1]), (0, [2, 1])]
-        (_, first), (_, second) = job.run(reconfigure, [1, 2], handles=set(job.run(invite, [1, 2])))
+        assert job.run(reconfigure, [1, 2], handles=job.run(get_reconfigure_handle, [2, 1])) == [
+            (1, [2, 1]),
+            (0, [2, 1]),
+        ]
+        (_, first), (_, second) = job.run(reconfigure, [1, 2], handles=set(job.run(get_reconfigure_handle, [1, 2])))
         assert first == second and sorted(first) == [1, 2]
 
 
@@ -179,7 +185,7 @@ def signal_round_a_ring(rank):
 def test_a_newcomers_windows_match_those_of_a_rank_that_had_some():
     with Job(2, joined=False) as job:
         for ranks in ([0], [0, 1]):
-            job.run(reconfigure, ranks, handles=job.run(invite, ranks))
+            job.run(reconfigure, ranks, handles=job.run(get_reconfigure_handle, ranks))
             job.run(signal_round_a_ring, ranks)
 
 

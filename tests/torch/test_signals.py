@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from blocked_threads import await_sleep
 from harness import Job, refused, same, spare_group
-from sleepers import await_sleep
 
 
 class PreemptedError(Exception):

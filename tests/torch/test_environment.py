@@ -52,7 +52,7 @@ def test_a_job_runs_with(name, tmp_path):
     assert result.stderr.count("between hosts=none") == 2
 
 
-def meet_at(rank, url):
+def join_at(rank, url):
     for _ in range(2):  # A name can be used again.
         dist.init_process_group("goccl", init_method=url, rank=rank, world_size=2)
         total = torch.tensor([rank + 1])
@@ -62,13 +62,13 @@ def meet_at(rank, url):
         dist.destroy_process_group()
 
 
-def test_ranks_meet_at_a_server():
+def test_ranks_rendezvous_at_a_server():
     with subprocess.Popen(
         [_paths.built("bin/goccl"), "serve", "--listen", "0"], stdout=subprocess.PIPE, text=True
     ) as server:
         try:
             with Job(2, joined=False, env={"GLOO_SOCKET_IFNAME": "lo"}) as job:
-                job.run(meet_at, url=f"goccl://{server.stdout.readline().split()[-1]}/a%20job")
+                job.run(join_at, url=f"goccl://{server.stdout.readline().split()[-1]}/a%20job")
         finally:
             server.terminate()
     assert server.returncode == 0

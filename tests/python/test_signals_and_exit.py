@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-import sleepers
+import blocked_threads
 
 
 def run(program):
-    program = Path(sleepers.__file__).read_text() + program
+    program = Path(blocked_threads.__file__).read_text() + program
     return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=False)
 
 
@@ -74,7 +74,7 @@ import goccl, sys, threading, time, types
 mine, theirs = goccl.Communicator.init_all(2)
 
 class Late:
-    def __del__(self, abort=goccl._capi.library().gocclCommAbort, handle=theirs._live(), sleep=time.sleep):
+    def __del__(self, abort=goccl._capi.library().gocclCommAbort, handle=theirs._require_handle(), sleep=time.sleep):
         abort(handle)  # The interpreter is finalizing by now.
         sleep(0.5)
 
