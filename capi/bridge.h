@@ -10,7 +10,7 @@
 #include "nccl_device.h"
 
 /* Raise it with any change to this file. */
-#define BRIDGE_VERSION 8
+#define BRIDGE_VERSION 9
 
 typedef struct {
   gocclResult code;
@@ -41,14 +41,14 @@ typedef struct {
   size_t offset;
 } NcclCall;
 
-/* What every way to make an NCCL communicator is given. */
+/* The arguments that ncclInit, ncclSplit, ncclShrink and ncclGrow have in common. */
 typedef struct {
   NcclGroup* group;
   gocclComm* out; /* It is written after the call has returned, if that is in a group or does not block. */
   gocclComm parent;
   void* config; /* An ncclConfig_t of any release, or NULL. */
   int device;   /* The caller's. */
-} NcclBirth;
+} NcclCommRequest;
 
 /* Fields are named as the functions of goccl.h and nccl.h that they serve. No pointer is const, as cgo has none. */
 typedef struct {
@@ -97,14 +97,14 @@ typedef struct {
   Status (*deviceCommCreate)(gocclDeviceComm*, gocclComm, gocclDeviceRequirements*, gocclInterrupt*);
   Status (*deviceCommDestroy)(gocclComm, uint64_t key);
   Status (*commFinalize)(gocclComm, gocclInterrupt*);
-  Status (*commPause)(NcclGroup* orNull, gocclComm, int resume, gocclInterrupt*);
+  Status (*commSuspendOrResume)(NcclGroup* orNull, gocclComm, int resume, gocclInterrupt*);
   Status (*commMemory)(gocclComm, uint64_t* bytes, int* suspended);
   Status (*checkpoint)(int restore, gocclInterrupt*);
 
-  Status (*ncclInit)(NcclBirth*, gocclUniqueId*, int rank, int size);
-  Status (*ncclSplit)(NcclBirth*, int color, int key);
-  Status (*ncclShrink)(NcclBirth*, int* excluded, int count, int revoke);
-  Status (*ncclGrow)(NcclBirth*, gocclUniqueId*, int size);
+  Status (*ncclInit)(NcclCommRequest*, gocclUniqueId*, int rank, int size);
+  Status (*ncclSplit)(NcclCommRequest*, int color, int key);
+  Status (*ncclShrink)(NcclCommRequest*, int* excluded, int count, int revoke);
+  Status (*ncclGrow)(NcclCommRequest*, gocclUniqueId*, int size);
   Status (*ncclRevoke)(gocclComm);
   Status (*ncclDevice)(gocclComm, int* device);
   Status (*ncclAbort)(gocclComm);
@@ -118,8 +118,8 @@ typedef struct {
   Status (*ncclOpDestroy)(gocclComm, int op);
 } Core;
 
-/* The core's one entry point, the symbol gocclBridge. The fronts of a process all open the same file, so they keep what
- * they share in the first copy's. */
+/* The core's one entry point, the symbol gocclBridge. All fronts of a process open the same file, so they keep their
+ * shared state in its Bridge. That goes for a forked child too, although it runs a copy of the core. */
 typedef struct {
   int version;
   Core core;

@@ -12,6 +12,8 @@ import (
 	"goccl/internal/clock"
 )
 
+// goRun runs an array of calls, and serves gocclRun. A single call skips the cost of a group.
+//
 //export goRun
 func goRun(calls *C.gocclCall, count C.size_t) (status C.Status) {
 	defer guard(&status)
@@ -27,28 +29,28 @@ func goRun(calls *C.gocclCall, count C.size_t) (status C.Status) {
 	}
 	ctx := contextFor(&calls.interrupt)
 	err = c.Do(ctx, &call)
-	release(ctx)
+	releaseContext(ctx)
 	memory.release()
 	return report(err)
 }
 
-// spareGroups are empty, and keep their storage.
-var spareGroups = sync.Pool{New: func() any { return new(core.Group) }}
+// groupPool has empty groups that keep their storage, so that a steady call allocates nothing.
+var groupPool = sync.Pool{New: func() any { return new(core.Group) }}
 
-func recycle(group *core.Group) {
+func releaseGroup(group *core.Group) {
 	group.Reset()
-	spareGroups.Put(group)
+	groupPool.Put(group)
 }
 
 func runGroup(calls *cCall, count C.size_t) error {
-	group := spareGroups.Get().(*core.Group)
-	defer recycle(group)
+	group := groupPool.Get().(*core.Group)
+	defer releaseGroup(group)
 	interrupt, err := collect(group, calls, count)
 	if err != nil {
 		return err
 	}
 	ctx := contextFor(&interrupt)
-	defer release(ctx)
+	defer releaseContext(ctx)
 	return group.Do(ctx)
 }
 
@@ -91,14 +93,14 @@ func goStartWork(calls *C.gocclCall, count C.size_t, out *C.gocclWork) (status C
 	if out == nil {
 		return report(badArgument("the pointer for the work is NULL"))
 	}
-	// The handle comes first: once the calls have started, it is too late to refuse them.
+	// Take the handle first. If that failed after the calls had started, they could not be taken back.
 	w := new(work)
 	handle, err := works.add(w)
 	if err != nil {
 		return report(err)
 	}
 	if w.Work, err = start(calls, count); err != nil {
-		_, _ = works.remove(handle) // nobody else has it
+		_, _ = works.remove(handle) // It cannot fail: nobody else has the handle.
 		return report(err)
 	}
 	*out = C.gocclWork(handle)
@@ -121,7 +123,7 @@ func goWorkWait(handle C.gocclWork, timeout C.double, done *C.int) (status C.Sta
 	}
 	if limit > 0 && !w.Done() {
 		ctx, cancel := clock.WithTimeout(context.Background(), limit)
-		_ = w.Wait(ctx) // if this is the work's own error, it comes again below
+		_ = w.Wait(ctx) // If the work has failed, the Wait below returns its error again.
 		cancel()
 	}
 	if timeout >= 0 && !w.Done() {

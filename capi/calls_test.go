@@ -9,8 +9,8 @@ import (
 	"goccl/core"
 )
 
-// alone returns calls of both fronts that copy in to out, by an all-reduce with one rank.
-func alone(t testing.TB, in, out *int64) (*cCall, *cNcclCall) {
+// singleRankCalls returns calls of both fronts that copy in to out, by an all-reduce with one rank.
+func singleRankCalls(t testing.TB, in, out *int64) (*cCall, *cNcclCall) {
 	call := &cCall{kind: 1}
 	call.structSize = cSize(unsafe.Sizeof(*call))
 	id := new(cUniqueID)
@@ -25,7 +25,7 @@ func alone(t testing.TB, in, out *int64) (*cCall, *cNcclCall) {
 
 func TestASteadyCallAllocatesNothing(t *testing.T) {
 	in, out := new(int64), new(int64)
-	call, ncclCall := alone(t, in, out)
+	call, ncclCall := singleRankCalls(t, in, out)
 	noGroup, open, list := new(cNcclGroup), &cNcclGroup{depth: 1}, *call
 	list.kind, list.recv = cKind(core.AllGather), cBuffer{blocks: &call.recv, count: 1}
 	for name, run := range map[string]func() bool{
@@ -51,7 +51,7 @@ func TestASteadyCallAllocatesNothing(t *testing.T) {
 
 func TestAnOpenHostWindowKeepsNCCLsSignalsOnTheHost(t *testing.T) {
 	memory, noGroup := new(int64), new(cNcclGroup)
-	_, call := alone(t, memory, memory)
+	_, call := singleRankCalls(t, memory, memory)
 	c, _ := comms.get(uint64(call.comm))
 	call.driverIsLoaded = 1
 	c.nccl.lastCUDA.Store(true)

@@ -18,31 +18,32 @@ var checkpoint struct {
 	prepared   atomic.Bool
 }
 
-// refuseIfPrepared guards what would open a socket.
+// refuseIfPrepared fails between a checkpoint's prepare and its restore. Call it before anything that opens a socket.
 func refuseIfPrepared() error {
 	if checkpoint.prepared.Load() {
-		return refuse(core.ErrInvalidUsage, "this process has been prepared for a checkpoint; restore it first")
+		return newError(core.ErrInvalidUsage, "this process has been prepared for a checkpoint; restore it first")
 	}
 	return nil
 }
 
-// everyLive lists the communicators that have joined, and have not been finalized.
-func everyLive() (owners []*comm, lives []*core.Comm, err error) {
+// liveComms lists the communicators that have joined, and have not been finalized.
+func liveComms() (owners []*comm, cores []*core.Comm, err error) {
 	for c := range comms.all {
 		c.mu.Lock()
 		live, over := c.live.Load(), c.finished || c.failure != nil
 		c.mu.Unlock()
 		if live == nil && !over || c.nccl.unfinished.Load() > 0 {
-			err = refuse(core.ErrInvalidUsage, "a communicator is still being made; wait for that before a checkpoint")
+			err = newError(core.ErrInvalidUsage, "a communicator is still being made; wait for that before a checkpoint")
 		} else if live != nil {
-			owners, lives = append(owners, c), append(lives, live)
+			owners = append(owners, c)
+			cores = append(cores, live)
 		}
 	}
-	return owners, lives, err
+	return owners, cores, err
 }
 
-// succeed puts next behind the handle, unless that has been ended meanwhile.
-func (c *comm) succeed(next *core.Comm) {
+// replaceLive makes the handle stand for next. If the handle has been aborted or finalized meanwhile, next is too.
+func (c *comm) replaceLive(next *core.Comm) {
 	c.mu.Lock()
 	ended := c.finished || c.joining.Err() != nil
 	if !c.finished {
@@ -54,7 +55,7 @@ func (c *comm) succeed(next *core.Comm) {
 		next.Abort()
 	}
 	if finished {
-		_ = next.Destroy() // the abort is its error
+		_ = next.Destroy() // It would only report the abort.
 	}
 }
 
@@ -65,12 +66,12 @@ func prepare(ctx context.Context) error {
 		return err
 	}
 	checkpoint.prepared.Store(true)
-	_, lives, err := everyLive()
+	_, cores, err := liveComms()
 	if err == nil {
-		err = core.PrepareCheckpoint(ctx, lives...)
+		err = core.PrepareCheckpoint(ctx, cores...)
 	}
 	checkpoint.prepared.Store(err == nil)
-	if err == nil { // or freed memory would be saved too
+	if err == nil { // Return freed memory to the system, or the checkpoint would save it too.
 		debug.FreeOSMemory()
 		C.malloc_trim(0)
 	}
@@ -81,22 +82,24 @@ func restore(ctx context.Context) error {
 	checkpoint.Lock()
 	defer checkpoint.Unlock()
 	if !checkpoint.prepared.Load() {
-		return refuse(core.ErrInvalidUsage, "this process has not been prepared for a checkpoint")
+		return newError(core.ErrInvalidUsage, "this process has not been prepared for a checkpoint")
 	}
-	owners, lives, _ := everyLive() // none can be in the making
-	defer changing(owners...)()
-	next, err := core.RestoreCheckpoint(ctx, lives...)
+	owners, cores, _ := liveComms() // It cannot fail: no communicator can be made since prepare.
+	endReplacing := beginReplacing(owners...)
+	defer endReplacing()
+	next, err := core.RestoreCheckpoint(ctx, cores...)
 	for i, c := range owners {
-		if next[i] != lives[i] {
-			c.succeed(next[i])
+		if next[i] != cores[i] {
+			c.replaceLive(next[i])
 		}
 	}
 	checkpoint.prepared.Store(err != nil)
 	return err
 }
 
-// changing hides, from those who ask after a handle, that its old communicator ends just before the new one takes over.
-func changing(owners ...*comm) (done func()) {
+// beginReplacing marks handles whose core.Comm is about to be replaced. The old one is destroyed just before the new
+// one takes over, and comm.err must not report that as a failure.
+func beginReplacing(owners ...*comm) (done func()) {
 	for _, c := range owners {
 		c.changes.Add(1)
 	}
@@ -107,17 +110,19 @@ func changing(owners ...*comm) (done func()) {
 	}
 }
 
-func (c *comm) pause(ctx context.Context, resume bool) error {
+func (c *comm) suspendOrResume(ctx context.Context, resume bool) error {
 	live, err := c.usable()
 	if err != nil {
 		return err
-	} else if !resume {
+	}
+	if !resume {
 		return live.Suspend(ctx)
 	}
-	defer changing(c)()
+	endReplacing := beginReplacing(c)
+	defer endReplacing()
 	next, err := live.Resume(ctx)
 	if err == nil {
-		c.succeed(next)
+		c.replaceLive(next)
 	}
 	return err
 }
@@ -132,13 +137,13 @@ func goCheckpoint(restores C.int, interrupt *C.gocclInterrupt) (status C.Status)
 	return report(interruptibly(interrupt, prepare))
 }
 
-//export goCommPause
-func goCommPause(open *C.NcclGroup, handle C.gocclComm, resume C.int, interrupt *C.gocclInterrupt) (status C.Status) {
+//export goCommSuspendOrResume
+func goCommSuspendOrResume(open *C.NcclGroup, handle C.gocclComm, resume C.int, interrupt *C.gocclInterrupt) (status C.Status) {
 	defer guard(&status)
 	reserveStack(false)
 	given := *interrupt
-	return report(inTurn(open, handle, func(c *comm) error {
-		return interruptibly(&given, func(ctx context.Context) error { return c.pause(ctx, resume != 0) })
+	return report(runOrDefer(open, handle, func(c *comm) error {
+		return interruptibly(&given, func(ctx context.Context) error { return c.suspendOrResume(ctx, resume != 0) })
 	}))
 }
 
@@ -151,7 +156,10 @@ func goCommMemory(handle C.gocclComm, bytes *C.uint64_t, suspended *C.int) (stat
 		*bytes = C.uint64_t(live.GPUMemory())
 	}
 	if err == nil && suspended != nil {
-		*suspended = map[bool]C.int{true: 1}[live.Suspended()]
+		*suspended = 0
+		if live.Suspended() {
+			*suspended = 1
+		}
 	}
 	return report(err)
 }

@@ -15,8 +15,8 @@ import (
 	"goccl/core"
 )
 
-// comm is what a communicator's handle stands for. NCCL gives out the handle before the ranks have joined, and keeps it
-// after the communicator is finalized, so it outlasts the core.Comm at both ends.
+// comm is what a communicator's handle stands for. It exists before its core.Comm and after it, because NCCL gives out
+// the handle before the ranks have joined, and keeps it valid after the communicator is finalized.
 type comm struct {
 	rank, size int
 	live       atomic.Pointer[core.Comm] // nil before joining and after finishing
@@ -26,18 +26,18 @@ type comm struct {
 
 	mu       sync.Mutex // held to change live, and guards what follows
 	finished bool
-	failure  error // what went wrong before or after it was live
+	failure  error // the error to report while there is no live communicator
 
-	windows       sync.Map      // of their handles
-	registrations sync.Map      // of the functions that end them, by handle
-	deviceComms   sync.Map      // by an address that each holds
+	windows       sync.Map      // the set of its windows' handles
+	registrations sync.Map      // from a registration's handle to the function that deregisters it
+	deviceComms   sync.Map      // from a GPU address, which identifies it, to a *core.DeviceComm
 	changes       atomic.Uint64 // odd while live is being replaced
 
 	nccl ncclState
 }
 
-// maker joins a communicator. A split gives nil to a rank that it leaves out.
-type maker func(context.Context, core.Config) (*core.Comm, error)
+// initFunc makes a core.Comm. A split returns nil, and no error, for a rank that it leaves out.
+type initFunc func(context.Context, core.Config) (*core.Comm, error)
 
 func newComm(rank, size int) *comm {
 	c := &comm{rank: rank, size: size}
@@ -45,13 +45,14 @@ func newComm(rank, size int) *comm {
 	return c
 }
 
-func withID(id core.UniqueID, rank, size int) maker {
+func withID(id core.UniqueID, rank, size int) initFunc {
 	return func(ctx context.Context, cfg core.Config) (*core.Comm, error) {
 		return core.Init(ctx, id, rank, size, cfg)
 	}
 }
 
-func (c *comm) join(create maker, cfg core.Config) error {
+// join waits for the other ranks, and stores the new communicator or the error.
+func (c *comm) join(create initFunc, cfg core.Config) error {
 	var joined *core.Comm
 	err := refuseIfPrepared()
 	if err == nil {
@@ -62,9 +63,9 @@ func (c *comm) join(create maker, cfg core.Config) error {
 	if c.joining.Err() != nil {
 		if joined != nil {
 			joined.Abort()
-			_ = joined.Destroy() // the abort is the error
+			_ = joined.Destroy() // It would only report the abort.
 		}
-		err = refuse(core.ErrAborted, "this rank was stopped while it waited for the other ranks to join")
+		err = newError(core.ErrAborted, "this rank was stopped while it waited for the other ranks to join")
 	}
 	c.failure = err
 	if err == nil {
@@ -73,7 +74,7 @@ func (c *comm) join(create maker, cfg core.Config) error {
 	return err
 }
 
-// fail stands in for a join that will not happen.
+// fail records an error for the handle to report, such as the reason why it never joined.
 func (c *comm) fail(err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -98,6 +99,7 @@ func (c *comm) usable() (*core.Comm, error) {
 	}
 }
 
+// err returns the communicator's asynchronous error, as gocclCommError and ncclCommGetAsyncError report it.
 func (c *comm) err() error {
 	if c.nccl.unfinished.Load() > 0 {
 		return errInProgress
@@ -107,7 +109,7 @@ func (c *comm) err() error {
 	if live := c.live.Load(); live != nil && !c.finished && c.failure == nil {
 		err := live.Err()
 		replaced := c.changes.Load()%2 == 1 && errors.Is(err, core.ErrInvalidUsage)
-		if !replaced && !c.nccl.revoked.Load() { // which leaves it quiet, not broken
+		if !replaced && !c.nccl.revoked.Load() { // NCCL does not count revoking as an error.
 			return err
 		}
 	}
@@ -116,7 +118,7 @@ func (c *comm) err() error {
 
 func (c *comm) abort() {
 	c.cancelJoin()
-	c.mu.Lock() // a join that missed the cancellation has stored its communicator by now
+	c.mu.Lock() // A join that missed the cancellation has stored its communicator by now.
 	live := c.live.Load()
 	c.mu.Unlock()
 	if live != nil {
@@ -124,7 +126,8 @@ func (c *comm) abort() {
 	}
 }
 
-// finish destroys the core's communicator, which abort can reach meanwhile. Only its first call does anything.
+// finish destroys the core's communicator. Another thread can still abort it while Destroy waits. Only the first call
+// does anything, and first says whether this was it.
 func (c *comm) finish() (first bool, err error) {
 	c.cancelJoin()
 	c.mu.Lock()
@@ -138,8 +141,9 @@ func (c *comm) finish() (first bool, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.live.Store(nil)
-	// Asking any sooner would count as reporting the failure, and Destroy would not return it.
-	if failure := live.Err(); !errors.Is(failure, core.ErrInvalidUsage) { // which only says that it is destroyed
+	// Destroy does not return a failure that Err has reported, so Err must come second. ErrInvalidUsage only says that
+	// the communicator is destroyed.
+	if failure := live.Err(); !errors.Is(failure, core.ErrInvalidUsage) {
 		c.failure = failure
 	}
 	return true, err
@@ -154,7 +158,7 @@ func destroy(handle uint64) error {
 	_, err = c.finish()
 	_, _ = comms.remove(handle) // a concurrent abort may have done so
 	for window := range c.windows.Range {
-		_, _ = forgetWindow(window.(uint64)) // a concurrent deregistration may have done so
+		_, _ = removeWindow(window.(uint64)) // a concurrent deregistration may have done so
 	}
 	return err
 }
@@ -167,7 +171,8 @@ func goGetUniqueId(id *C.gocclUniqueId) (status C.Status) {
 	reserveStack(false)
 	if id == nil {
 		return report(badArgument("the pointer for the unique id is NULL"))
-	} else if err := refuseIfPrepared(); err != nil {
+	}
+	if err := refuseIfPrepared(); err != nil {
 		return report(err)
 	}
 	made, err := core.NewUniqueID()
@@ -181,7 +186,8 @@ func goGetUniqueIdAt(id *C.gocclUniqueId, address, job *C.char) (status C.Status
 	reserveStack(false)
 	if id == nil {
 		return report(badArgument("the pointer for the unique id is NULL"))
-	} else if err := refuseIfPrepared(); err != nil {
+	}
+	if err := refuseIfPrepared(); err != nil {
 		return report(err)
 	}
 	made, err := core.UniqueIDAt(C.GoString(address), C.GoString(job))
@@ -254,7 +260,8 @@ func rankList(list *C.int, count C.int, most int) (ranks []int, err error) {
 	return ranks, nil
 }
 
-func create(out *C.gocclComm, c *comm, how maker, config *C.gocclConfig) error {
+// create joins a communicator, and writes its handle to out. Every way to make one through goccl.h ends here.
+func create(out *C.gocclComm, c *comm, connect initFunc, config *C.gocclConfig) error {
 	if out == nil {
 		return badArgument("the pointer for the communicator is NULL")
 	}
@@ -278,8 +285,9 @@ func create(out *C.gocclComm, c *comm, how maker, config *C.gocclConfig) error {
 	}
 	cfg := core.Config{Name: C.GoString(config.name), Timeout: timeout, InitTimeout: initTimeout,
 		MinChannels: int(config.minChannels), MaxChannels: int(config.maxChannels)}
-	if err := await(spawn(func() error { return c.join(how, cfg) }), config.interrupt, c.abort); err != nil {
-		_ = destroy(handle) // it never joined
+	joined := spawn(func() error { return c.join(connect, cfg) })
+	if err := await(joined, config.interrupt, c.abort); err != nil {
+		_ = destroy(handle) // It never joined, so it has no other error to report.
 		return err
 	}
 	*out = C.gocclComm(handle)

@@ -10,7 +10,7 @@ import (
 	"goccl/core"
 )
 
-func store(out unsafe.Pointer, data []byte) { copy(unsafe.Slice((*byte)(out), len(data)), data) }
+func copyToC(out unsafe.Pointer, data []byte) { copy(unsafe.Slice((*byte)(out), len(data)), data) }
 
 //export goCommTeam
 func goCommTeam(handle C.gocclComm, rank, size *C.int) (status C.Status) {
@@ -37,9 +37,11 @@ func goDeviceCommCreate(out *C.gocclDeviceComm, handle C.gocclComm, in *C.gocclD
 	c, live, err := liveComm(handle)
 	if err != nil {
 		return report(err)
-	} else if out == nil || in == nil {
+	}
+	if out == nil || in == nil {
 		return report(badArgument("the pointer for the device communicator, or to its requirements, is NULL"))
-	} else if in.layout != C.GOCCL_DEVICE_LAYOUT {
+	}
+	if in.layout != C.GOCCL_DEVICE_LAYOUT {
 		return report(badArgument("the requirements' layout is %d, and this library's GOCCL_DEVICE_LAYOUT is %d; "+
 			"set it, and compile the kernels with this release's goccl_device.h", in.layout, C.GOCCL_DEVICE_LAYOUT))
 	}
@@ -51,23 +53,24 @@ func goDeviceCommCreate(out *C.gocclDeviceComm, handle C.gocclComm, in *C.gocclD
 	return report(interruptibly(interrupt, func(ctx context.Context) error {
 		device, err := live.NewDeviceComm(ctx, r)
 		if err == nil {
-			store(unsafe.Pointer(out), device.KernelArgument())
+			copyToC(unsafe.Pointer(out), device.KernelArgument())
 			c.deviceComms.Store(uint64(out.tickets_), device)
 		}
 		return err
 	}))
 }
 
-// goDeviceCommDestroy finds it by an address that it holds.
+// goDeviceCommDestroy destroys a device communicator. The key is the GPU address under which deviceComms has it.
 //
 //export goDeviceCommDestroy
 func goDeviceCommDestroy(handle C.gocclComm, key C.uint64_t) (status C.Status) {
 	defer guard(&status)
 	reserveStack(false)
 	c, err := comms.get(uint64(handle))
-	if comms.destroyed(uint64(handle)) { // which has freed it; torch asks as the process exits
+	if comms.destroyed(uint64(handle)) { // That freed the device communicator too. torch gets here at exit.
 		return 0
-	} else if err != nil {
+	}
+	if err != nil {
 		return report(err)
 	}
 	device, found := c.deviceComms.LoadAndDelete(uint64(key))

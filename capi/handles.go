@@ -7,8 +7,11 @@ import (
 	"goccl/core"
 )
 
-// A handle is, from its high bits down: the core's generation, which tells a forked child's handles from its parent's;
-// the table's tag; how often the slot has been used; and the slot.
+// A handle has these fields, from its high bits down:
+//   - the core's generation, which tells a forked child's handles from its parent's
+//   - the table's tag
+//   - how often the slot has been used
+//   - the slot
 const (
 	slotBits = 22
 	useBits  = 30
@@ -49,7 +52,7 @@ type entry[T any] struct {
 	value  *T
 }
 
-// slot is nil if its page does not exist.
+// slot returns a handle's slot, or nil if its page does not exist.
 func (t *table[T]) slot(handle uint64) *atomic.Pointer[entry[T]] {
 	index := handle % (1 << slotBits)
 	if p := t.pages[index/pageSize].Load(); p != nil {
@@ -66,7 +69,7 @@ func (t *table[T]) add(value *T) (uint64, error) {
 	case last >= 0:
 		handle, t.free = t.free[last], t.free[:last]
 	case t.slots == 1<<slotBits:
-		return 0, refuse(core.ErrInvalidUsage, "%d %s handles are in use; free those that are finished", t.slots, t.noun)
+		return 0, newError(core.ErrInvalidUsage, "%d %s handles are in use; free those that are finished", t.slots, t.noun)
 	default:
 		if t.slots%pageSize == 0 {
 			t.pages[t.slots/pageSize].Store(new(page[T]))
@@ -87,7 +90,7 @@ func (t *table[T]) get(handle uint64) (*T, error) {
 	return nil, t.unknown(handle)
 }
 
-// all may miss what is added meanwhile.
+// all iterates over the values. It may miss one that is added meanwhile.
 func (t *table[T]) all(yield func(*T) bool) {
 	t.mu.Lock()
 	slots := t.slots
@@ -99,7 +102,7 @@ func (t *table[T]) all(yield func(*T) bool) {
 	}
 }
 
-// remove succeeds once for each handle.
+// remove frees a handle, and returns its value. It succeeds only once for each handle.
 func (t *table[T]) remove(handle uint64) (*T, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

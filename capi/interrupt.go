@@ -31,7 +31,7 @@ func (i *interruptible) Err() error {
 	return i.err
 }
 
-// contextFor returns a context that ends when interrupt asks. Pass it to release afterwards.
+// contextFor returns a context that ends when interrupt asks. Pass it to releaseContext afterwards.
 func contextFor(interrupt *C.gocclInterrupt) context.Context {
 	if interrupt.requested == nil {
 		return context.Background()
@@ -41,14 +41,15 @@ func contextFor(interrupt *C.gocclInterrupt) context.Context {
 	return i
 }
 
-func release(ctx context.Context) {
+func releaseContext(ctx context.Context) {
 	if i, ok := ctx.(*interruptible); ok {
 		interruptibles.Put(i)
 	}
 }
 
-// await returns a goroutine's result, and calls stop if interrupt asks first. It is for work whose context reaches
-// other goroutines, which must not run the caller's function.
+// await returns a goroutine's result. Meanwhile it polls interrupt, and calls stop if that asks. Use it in place of
+// contextFor when the context reaches other goroutines, because only the caller's thread may run the interrupt
+// function.
 func await(result <-chan error, interrupt C.gocclInterrupt, stop func()) error {
 	ticker := time.NewTicker(interruptPeriod)
 	defer ticker.Stop()

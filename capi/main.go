@@ -1,10 +1,7 @@
-// Command capi is libgoccl-core.so: package core behind the function table of bridge.h, for the C fronts in front/.
-//
-// Every export defers guard, since a panic that reached C would end the host process.
-//
 // The runtime would otherwise keep its control group's files open, which a checkpoint could not restore elsewhere.
 //
 //go:debug containermaxprocs=0
+
 package main
 
 // #include "bridge.h"
@@ -18,13 +15,14 @@ import (
 	"goccl/internal/threads"
 )
 
-// Go's build cache watches only a package's own directory and the files that it embeds.
+// Embedding the headers makes a change to them rebuild the package. Go's build cache watches only a package's own
+// directory and the files that it embeds.
 //
 //go:embed include/*.h
 var _ embed.FS
 
-// maxProcs is the same on any machine. Every rank has a runtime, so one thread a core would be far too many; and even
-// on one core, heartbeats need a place beside callers that spin.
+// maxProcs is GOMAXPROCS on every machine. Each rank has its own runtime, so a thread for each core would be far too
+// many. And even on one core, heartbeats must be able to run beside callers that spin.
 const maxProcs = 4
 
 func main() {}
@@ -41,19 +39,20 @@ func goStart(generation C.unsigned) (status C.Status) {
 	return 0
 }
 
-// signalRoom is the stack kept free for the host's signal handlers.
-const signalRoom = 96 << 10
+// signalStackBytes is the stack kept free for the host's signal handlers.
+const signalStackBytes = 96 << 10
 
-// reserveStack grows the caller's goroutine stack, which starts at a few kilobytes. A handler that the host installed
-// without SA_ONSTACK runs on it, and would otherwise overwrite the heap. Pass false: its frame's size does the work.
+// reserveStack grows the caller's goroutine stack, which starts at a few kilobytes. A signal handler that the host
+// installed without SA_ONSTACK runs on that stack, and would otherwise overwrite the heap. Always pass false: the
+// runtime grows the stack to fit this function's frame, whether or not the array in it is touched.
 //
 //go:noinline
 func reserveStack(touch bool) {
 	if touch {
-		var room [signalRoom]byte
+		var room [signalStackBytes]byte
 		keep(&room)
 	}
 }
 
 //go:noinline
-func keep(*[signalRoom]byte) {}
+func keep(*[signalStackBytes]byte) {}

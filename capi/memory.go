@@ -30,7 +30,8 @@ func goMemFree(addr unsafe.Pointer) (status C.Status) {
 	return report(core.FreeCUDA(addr))
 }
 
-// registrationsMade numbers registrations across communicators, so that none is taken for another's.
+// registrationsMade numbers registrations across all communicators, so that one given to the wrong communicator is
+// refused.
 var registrationsMade atomic.Uint64
 
 //export goCommRegister
@@ -39,7 +40,8 @@ func goCommRegister(handle C.gocclComm, addr unsafe.Pointer, bytes C.size_t, out
 	reserveStack(false)
 	if out == nil {
 		return report(badArgument("the pointer for the registration is NULL"))
-	} else if addr == nil && bytes > 0 {
+	}
+	if addr == nil && bytes > 0 {
 		return report(badArgument("the buffer is NULL"))
 	}
 	c, live, err := liveComm(handle)
@@ -65,7 +67,7 @@ func goCommDeregister(handle C.gocclComm, registration C.gocclRegistration) (sta
 	}
 	deregister, found := c.registrations.LoadAndDelete(registration)
 	if !found {
-		return report(refuse(core.ErrInvalidUsage, "this communicator has no such registration"))
+		return report(newError(core.ErrInvalidUsage, "this communicator has no such registration"))
 	}
 	deregister.(func())()
 	return 0

@@ -23,7 +23,7 @@ type ncclState struct {
 	operators     sync.Map    // from C.int to *preMulSum
 	lastCUDA      atomic.Bool // the last collective with elements was on CUDA memory
 	hasCUDAWindow atomic.Bool
-	hostWindows   atomic.Int32 // that are open
+	hostWindows   atomic.Int32 // how many are open
 	ncclConfig
 	device     int
 	revoked    atomic.Bool
@@ -37,7 +37,7 @@ type preMulSum struct {
 	host  uint64 // holds the scale, unless that is on the GPU
 }
 
-// operatorsMade numbers operators across communicators, so that none is taken for another's.
+// operatorsMade numbers operators across all communicators, so that one used with the wrong communicator is refused.
 var operatorsMade atomic.Int64
 
 func ncclType(t C.int) (core.Type, error) {
@@ -83,18 +83,19 @@ func translateNccl(out *core.Call, in *cNcclCall) (*core.Comm, error) {
 	}
 	sendCount, recvCount := int(in.count), int(in.count)
 	if splitsSend(out.Kind) {
-		sendCount, err = forEveryRank(sendCount, c.size)
+		sendCount, err = totalCount(sendCount, c.size)
 	}
 	if splitsRecv(out.Kind) {
-		recvCount, err = forEveryRank(recvCount, c.size)
+		recvCount, err = totalCount(recvCount, c.size)
 	}
 	sendCUDA, recvCUDA := c.nccl.detect(in, c.rank)
 	out.Send, out.Recv = memoryAt(in.send, sendCount, t, sendCUDA), memoryAt(in.recv, recvCount, t, recvCUDA)
 	return live, err
 }
 
-// signalsOnGPU decides for a call that has no buffer to tell by. Whoever has a host window reads it as soon as a wait
-// returns, so only a stream and a CUDA window together move that wait off the host.
+// signalsOnGPU reports whether a signal or wait runs on the GPU. Those calls have no buffer to tell by. A program reads
+// a host window as soon as a wait returns. So while one is open, the call runs on the GPU only if it names a stream and
+// the communicator also has a CUDA window.
 func (s *ncclState) signalsOnGPU(hasStream bool) bool {
 	if s.hostWindows.Load() > 0 {
 		return hasStream && s.hasCUDAWindow.Load()
@@ -109,11 +110,12 @@ func (s *ncclState) translateOneSided(out *core.Call, in *cNcclCall, t core.Type
 		return nil
 	}
 	out.Send = memoryAt(in.send, int(in.count), t, in.driverIsLoaded != 0 && new(detector).isCUDA(in.send))
-	return aim(out, in.window, int(min(in.offset, math.MaxInt)))
+	return setPutTarget(out, in.window, int(min(in.offset, math.MaxInt)))
 }
 
-// detect finds the kinds of a call's memory. With no elements the addresses mean nothing, yet the ranks must agree: a
-// collective then follows the last one, and a message is on the host.
+// detect reports which of a call's buffers are CUDA memory. The addresses of an empty call mean nothing, yet its ranks
+// must agree. So an empty collective uses the same kind of memory as the last collective, and an empty send or receive
+// uses the host.
 func (s *ncclState) detect(in *cNcclCall, rank int) (sendCUDA, recvCUDA bool) {
 	if in.driverIsLoaded == 0 {
 		return false, false
@@ -152,6 +154,8 @@ func (s *ncclState) applyOperator(out *core.Call, op C.int, t core.Type) error {
 	return nil
 }
 
+// goNcclCall serves all of NCCL's communication calls. It runs the call, or adds it to the thread's open group.
+//
 //export goNcclCall
 func goNcclCall(open *C.NcclGroup, in *C.NcclCall) (status C.Status) {
 	defer guard(&status)
@@ -163,8 +167,9 @@ func goNcclCall(open *C.NcclGroup, in *C.NcclCall) (status C.Status) {
 	}
 	toSelf := (call.Kind == core.Send || call.Kind == core.Recv) && call.Root == c.Rank()
 	if open.depth == 0 && toSelf {
-		return report(errLoneSelf)
-	} else if open.depth == 0 {
+		return report(errUnpairedSelfCall)
+	}
+	if open.depth == 0 {
 		return report(c.Do(context.Background(), &call))
 	}
 	group, err := groupOf(open)
@@ -173,7 +178,7 @@ func goNcclCall(open *C.NcclGroup, in *C.NcclCall) (status C.Status) {
 	}
 	owner, err := comms.get(uint64(in.comm))
 	if err == nil {
-		err = group.admit(owner)
+		err = group.checkBlockingMode(owner)
 	}
 	if err == nil {
 		err = group.calls.Add(c, &call)

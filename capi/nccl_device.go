@@ -13,12 +13,13 @@ import (
 )
 
 var (
-	errMultimem = refuse(core.ErrInvalidUsage, "the device communicator asks for multimem, which goccl does not have")
-	errGIN      = refuse(core.ErrInvalidUsage, "the device communicator asks for NVIDIA's GIN, which goccl does not have; "+
+	errMultimem = newError(core.ErrInvalidUsage, "the device communicator asks for multimem, which goccl does not have")
+	errGIN      = newError(core.ErrInvalidUsage, "the device communicator asks for NVIDIA's GIN, which goccl does not have; "+
 		"goccl_device.h has puts from kernels")
 )
 
-// layOutResources gives each its place after the barriers. As in NCCL, barriers between teams need no GIN if there is one team.
+// layOutResources places each required resource in one buffer, after the barriers, and returns the buffer's size. As in
+// NCCL, barriers between teams need no GIN if there is only one team.
 func layOutResources(in *C.NcclRequirements, teamSize, size int) (bytes, barriers int, err error) {
 	const most = math.MaxUint32 * C.ncclResourceUnit
 	barriers = int(max(in.barriers, in.lsaBarriers))
@@ -40,7 +41,8 @@ func layOutResources(in *C.NcclRequirements, teamSize, size int) (bytes, barrier
 		alignment := max(int(r.alignment), C.ncclResourceUnit)
 		if r.ginSignals > 0 || r.ginCounters > 0 {
 			return 0, 0, errGIN
-		} else if r.bytes > most || r.alignment > 1<<20 || alignment&(alignment-1) != 0 || bytes > most {
+		}
+		if r.bytes > most || r.alignment > 1<<20 || alignment&(alignment-1) != 0 || bytes > most {
 			return 0, 0, badArgument("a resource of %d bytes, aligned to %d, is too large or not aligned to a power of two", r.bytes, r.alignment)
 		}
 		bytes = (bytes + alignment - 1) / alignment * alignment
@@ -65,11 +67,11 @@ func goNcclDevCommCreate(open *C.NcclGroup, handle C.gocclComm, in *C.NcclRequir
 	if err != nil {
 		return report(err)
 	}
-	return report(inTurn(open, handle, func(c *comm) error {
+	return report(runOrDefer(open, handle, func(c *comm) error {
 		device, err := live.NewDeviceComm(context.Background(), core.DeviceRequirements{NCCLBytes: bytes, GPU: c.nccl.device})
 		if err == nil {
 			argument := device.NCCLArgument(barriers)
-			store(out, argument)
+			copyToC(out, argument)
 			c.deviceComms.Store(binary.NativeEndian.Uint64(argument[C.ncclResourceWindowAt:]), device)
 		}
 		return err

@@ -14,19 +14,20 @@ import (
 
 // ncclGroup is what one thread has put off until its outermost ncclGroupEnd. Only that thread touches it.
 type ncclGroup struct {
-	handle uint64
-	births []*birth
-	calls  core.Group
-	chores map[*comm][]func(*comm) error // that need every rank, in order
-	ends   []func() error
+	handle          uint64
+	requests        []*commRequest
+	calls           core.Group
+	collectiveSteps map[*comm][]func(*comm) error // from runOrDefer, in order for each communicator
+	ends            []func() error                // finalize or destroy a communicator
 
-	blocking, nonblocking bool               // it has such a communicator
-	toSelf                map[*core.Comm]int // sends less receives
+	blocking, nonblocking bool               // which kinds of communicator the group has
+	toSelf                map[*core.Comm]int // each rank's sends to itself, less its receives from itself
 }
 
-var errLoneSelf = refuse(core.ErrInvalidUsage, "a rank's send to itself and its receive must be in one group")
+var errUnpairedSelfCall = newError(core.ErrInvalidUsage, "a rank's send to itself and its receive must be in one group")
 
-func (g *ncclGroup) admit(c *comm) error {
+// checkBlockingMode records whether c blocks, and refuses a group that mixes the two modes.
+func (g *ncclGroup) checkBlockingMode(c *comm) error {
 	g.blocking, g.nonblocking = g.blocking || !c.nccl.nonblocking, g.nonblocking || c.nccl.nonblocking
 	if g.blocking && g.nonblocking {
 		return badArgument("a group cannot have both blocking and nonblocking communicators")
@@ -45,9 +46,10 @@ func (g *ncclGroup) countSelf(c *core.Comm, kind core.Kind) {
 	}
 }
 
-// idleGroups keep their handles, which no user sees, and their storage.
+// idleGroups has finished groups for reuse. They keep their storage and their handles, which no user sees.
 var idleGroups = make(chan *ncclGroup, 64)
 
+// groupOf returns the thread's open group, which it makes at the group's first call.
 func groupOf(open *C.NcclGroup) (group *ncclGroup, err error) {
 	if open.handle != 0 {
 		return groups.get(uint64(open.handle))
@@ -64,11 +66,12 @@ func groupOf(open *C.NcclGroup) (group *ncclGroup, err error) {
 
 func (g *ncclGroup) release() {
 	g.calls.Reset()
-	g.births, g.chores, g.ends, g.toSelf, g.blocking, g.nonblocking = nil, nil, nil, nil, false, false
+	g.requests, g.collectiveSteps, g.ends, g.toSelf = nil, nil, nil, nil
+	g.blocking, g.nonblocking = false, false
 	select {
 	case idleGroups <- g:
 	default:
-		_, _ = groups.remove(g.handle) // nobody else has it
+		_, _ = groups.remove(g.handle) // It cannot fail: nobody else has the handle.
 	}
 }
 
@@ -76,59 +79,71 @@ func (g *ncclGroup) run() error {
 	for _, unmatched := range g.toSelf {
 		if unmatched != 0 {
 			g.drop()
-			return errLoneSelf
+			return errUnpairedSelfCall
 		}
 	}
-	if g.births == nil && g.chores == nil && g.ends == nil {
+	if g.requests == nil && g.collectiveSteps == nil && g.ends == nil {
 		return g.calls.Do(context.Background())
 	}
-	born := startAll(g.births)
-	if err := cmp.Or(g.calls.Do(context.Background()), g.doChores(), together(g.ends)); err != nil && (born == nil || errors.Is(born, errInProgress)) {
+	initErr := startAll(g.requests)
+	// Every part runs even if an earlier one has failed.
+	callsErr := g.calls.Do(context.Background())
+	stepsErr := g.runCollectiveSteps()
+	endsErr := runConcurrently(g.ends)
+	err := cmp.Or(callsErr, stepsErr, endsErr)
+	if err != nil && (initErr == nil || errors.Is(initErr, errInProgress)) {
 		return err
 	}
-	return born
+	return initErr
 }
 
-// inTurn does something that needs every rank: now, or at the end of the open group.
-func inTurn(open *C.NcclGroup, handle C.gocclComm, chore func(*comm) error) error {
+// runOrDefer runs a step that waits for every rank, such as registering a window. In an open group it defers the step
+// to the group's end.
+func runOrDefer(open *C.NcclGroup, handle C.gocclComm, step func(*comm) error) error {
 	c, _, err := liveComm(handle)
 	if err != nil {
 		return err
-	} else if open == nil || open.depth == 0 {
-		return chore(c)
+	}
+	if open == nil || open.depth == 0 {
+		return step(c)
 	}
 	group, err := groupOf(open)
 	if err != nil {
 		return err
-	} else if group.chores == nil {
-		group.chores = map[*comm][]func(*comm) error{}
 	}
-	group.chores[c] = append(group.chores[c], chore)
-	return group.admit(c)
+	if group.collectiveSteps == nil {
+		group.collectiveSteps = map[*comm][]func(*comm) error{}
+	}
+	group.collectiveSteps[c] = append(group.collectiveSteps[c], step)
+	return group.checkBlockingMode(c)
 }
 
-func (g *ncclGroup) doChores() error {
-	var steps []func() error
-	for c, chores := range g.chores {
-		steps = append(steps, func() (err error) {
-			for i := 0; i < len(chores) && err == nil; i++ {
-				err = chores[i](c)
+func (g *ncclGroup) runCollectiveSteps() error {
+	var perComm []func() error
+	for c, steps := range g.collectiveSteps {
+		perComm = append(perComm, func() error {
+			for _, step := range steps {
+				if err := step(c); err != nil {
+					return err
+				}
 			}
-			return err
+			return nil
 		})
 	}
-	return together(steps)
+	return runConcurrently(perComm)
 }
 
-// drop runs nothing. Some communicators that were to be made have handles already, so they fail.
+// drop abandons the group without running it. Communicators that it would have made may have handles already, so those
+// get an error to report.
 func (g *ncclGroup) drop() {
-	for _, b := range g.births {
-		b.child.fail(refuse(core.ErrInvalidUsage, "this communicator was never made, as a call in its group failed"))
+	for _, r := range g.requests {
+		r.child.fail(newError(core.ErrInvalidUsage, "this communicator was never made, as a call in its group failed"))
 	}
 }
 
-// together runs the steps at once, since they may be ranks that wait for each other, and returns the first error.
-func together(steps []func() error) (first error) {
+// runConcurrently runs the steps at once, since they may be ranks that wait for each other. It waits for all of them,
+// and returns the error of the first in the list that failed, whichever failed soonest.
+func runConcurrently(steps []func() error) (first error) {
 	results := make([]<-chan error, len(steps))
 	for i, step := range steps {
 		results[i] = spawn(step)

@@ -13,7 +13,7 @@ import (
 	"goccl/core"
 )
 
-// Tests cannot name C's types themselves.
+// These aliases are for tests, which cannot use cgo.
 type (
 	cInt       = C.int
 	cKind      = C.gocclKind
@@ -59,7 +59,8 @@ func duration(seconds C.double) (time.Duration, error) {
 	return time.Duration(math.Ceil(min(float64(seconds), maxSeconds) * float64(time.Second))), nil
 }
 
-// translate fills out from in, and returns the communicator that it is for. Package core checks what it can represent.
+// translate fills out from in, and returns the communicator that the call is for. It checks only what a core.Call
+// cannot represent, and leaves the rest to package core.
 func translate(out *core.Call, in *cCall, memory *detector) (*core.Comm, error) {
 	if in.structSize != sizeWithoutViews {
 		if err := checkStruct("gocclCall", unsafe.Pointer(in), C.sizeof_gocclCall); err != nil {
@@ -106,7 +107,7 @@ func translate(out *core.Call, in *cCall, memory *detector) (*core.Comm, error) 
 	}
 	out.Signals = int(in.signals)
 	if out.Kind >= core.Put {
-		if err := aim(out, in.window, int(in.offset)); err != nil {
+		if err := setPutTarget(out, in.window, int(in.offset)); err != nil {
 			return nil, err
 		}
 	}
@@ -121,13 +122,14 @@ func splitsRecv(k core.Kind) bool {
 	return k == core.AllGather || k == core.Gather || k == core.AllToAll
 }
 
+// impliedCounts works out a count of GOCCL_IMPLIED_COUNT from the count of the call's other buffer.
 func impliedCounts(in *cCall, ranks int) (send, recv int, err error) {
 	send, recv = int(in.send.count), int(in.recv.count)
 	switch kind := core.Kind(in.kind); {
 	case splitsSend(kind) && in.send.blocks == nil && in.recv.blocks == nil && recv >= 0:
-		send, err = forEveryRank(recv, ranks)
+		send, err = totalCount(recv, ranks)
 	case splitsRecv(kind) && in.send.blocks == nil && in.recv.blocks == nil && send >= 0:
-		recv, err = forEveryRank(send, ranks)
+		recv, err = totalCount(send, ranks)
 	default:
 		err = badArgument("%v: a count of -1 is GOCCL_IMPLIED_COUNT, which needs a buffer that the operation splits "+
 			"among the ranks, and a plain count on the other buffer", kind)
@@ -135,7 +137,7 @@ func impliedCounts(in *cCall, ranks int) (send, recv int, err error) {
 	return send, recv, err
 }
 
-func forEveryRank(count, ranks int) (int, error) {
+func totalCount(count, ranks int) (int, error) {
 	if count > math.MaxInt/ranks {
 		return 0, badArgument("a count of %d for each of %d ranks is too large", count, ranks)
 	}
@@ -146,16 +148,16 @@ func forEveryRank(count, ranks int) (int, error) {
 type detector struct {
 	addr  unsafe.Pointer
 	cuda  bool
-	lists *[]core.Buffer // holds the blocks of those that it has translated, until release
+	lists *[]core.Buffer // holds the blocks of the lists that it has translated, until release
 }
 
-var spareLists = sync.Pool{New: func() any { return new([]core.Buffer) }}
+var listPool = sync.Pool{New: func() any { return new([]core.Buffer) }}
 
 func (d *detector) release() {
 	if d.lists != nil {
 		clear(*d.lists)
 		*d.lists = (*d.lists)[:0]
-		spareLists.Put(d.lists)
+		listPool.Put(d.lists)
 	}
 }
 
@@ -196,7 +198,7 @@ func (d *detector) list(out *core.Buffer, name string, in *cBuffer, ranks int) e
 		return badArgument("%s is a list of %d blocks; it needs one for each of the %d ranks", name, in.count, ranks)
 	}
 	if d.lists == nil {
-		d.lists = spareLists.Get().(*[]core.Buffer)
+		d.lists = listPool.Get().(*[]core.Buffer)
 	}
 	used := len(*d.lists)
 	*d.lists = slices.Grow(*d.lists, ranks)[:used+ranks]

@@ -33,7 +33,7 @@ func findWindow(handle C.gocclWindow) (*window, error) {
 	return windows.get(uint64(handle))
 }
 
-func forgetWindow(handle uint64) (*window, error) {
+func removeWindow(handle uint64) (*window, error) {
 	w, err := windows.remove(handle)
 	if err == nil {
 		byDescriptor.CompareAndDelete(w.NCCLHandle(), w)
@@ -74,7 +74,7 @@ func (c *comm) registerWindow(ctx context.Context, memory core.Buffer, addr unsa
 	return nil
 }
 
-// windowOf checks the owner, unless that is 0.
+// windowOf finds a window, and checks that it belongs to owner, unless owner is 0.
 func windowOf(owner C.gocclComm, handle C.gocclWindow) (*window, error) {
 	w, err := findWindow(handle)
 	if err != nil || owner == 0 {
@@ -87,8 +87,8 @@ func windowOf(owner C.gocclComm, handle C.gocclWindow) (*window, error) {
 	return w, err
 }
 
-// aim fills in a put's target.
-func aim(out *core.Call, handle C.gocclWindow, offset int) error {
+// setPutTarget sets the window and offset of a put. It leaves any other call as it is.
+func setPutTarget(out *core.Call, handle C.gocclWindow, offset int) error {
 	if out.Kind != core.Put && out.Kind != core.PutSignal {
 		return nil
 	}
@@ -106,7 +106,8 @@ func goWindowRegister(out *C.gocclWindow, handle C.gocclComm, in *C.gocclBuffer,
 	c, err := comms.get(uint64(handle))
 	if err != nil {
 		return report(err)
-	} else if out == nil || in == nil {
+	}
+	if out == nil || in == nil {
 		return report(badArgument("the pointer for the window, or its buffer, is NULL"))
 	}
 	var memory core.Buffer
@@ -124,7 +125,7 @@ func goNcclWindowRegister(open *C.NcclGroup, handle C.gocclComm, addr unsafe.Poi
 	defer guard(&status)
 	reserveStack(false)
 	cuda := new(detector).isCUDA(addr)
-	return report(inTurn(open, handle, func(c *comm) error {
+	return report(runOrDefer(open, handle, func(c *comm) error {
 		return c.registerWindow(context.Background(), memoryAt(addr, int(size), core.Uint8, cuda), addr, cuda, true, out)
 	}))
 }
@@ -135,7 +136,7 @@ func goWindowDeregister(owner C.gocclComm, handle C.gocclWindow) (status C.Statu
 	reserveStack(false)
 	w, err := windowOf(owner, handle)
 	if err == nil {
-		_, err = forgetWindow(w.handle)
+		_, err = removeWindow(w.handle)
 	}
 	if err == nil {
 		w.Deregister()
@@ -154,7 +155,8 @@ func goWindowAddress(owner C.gocclComm, handle C.gocclWindow, out *unsafe.Pointe
 	return report(err)
 }
 
-// goWindowPointer takes a rank of the team or, if inWorld is set, of the communicator. It gives NULL for one of another team.
+// goWindowPointer gives the address of a byte in another rank's part of a window. rank is a rank of the team or, if
+// inWorld is set, of the communicator. For a rank of another team the address is NULL.
 //
 //export goWindowPointer
 func goWindowPointer(handle C.gocclWindow, rank, inWorld C.int, offset C.size_t, out *unsafe.Pointer) (status C.Status) {
@@ -163,7 +165,8 @@ func goWindowPointer(handle C.gocclWindow, rank, inWorld C.int, offset C.size_t,
 	w, err := windowOf(0, handle)
 	if err != nil {
 		return report(err)
-	} else if out == nil {
+	}
+	if out == nil {
 		return report(badArgument("the pointer for the address is NULL"))
 	}
 	*(*uintptr)(unsafe.Pointer(out)) = 0
@@ -172,7 +175,8 @@ func goWindowPointer(handle C.gocclWindow, rank, inWorld C.int, offset C.size_t,
 		live, err := w.owner.usable()
 		if err != nil {
 			return report(err)
-		} else if member < 0 || member >= live.Size() {
+		}
+		if member < 0 || member >= live.Size() {
 			return report(badArgument("peer %d is not a rank from 0 to %d", member, live.Size()-1))
 		}
 		own, size := live.Team()
@@ -193,10 +197,11 @@ func goWindowOnDevice(handle C.gocclWindow, out *C.gocclDeviceWindow) (status C.
 	w, err := windowOf(0, handle)
 	if err != nil {
 		return report(err)
-	} else if out == nil {
+	}
+	if out == nil {
 		return report(badArgument("the pointer for the window is NULL"))
 	}
 	argument, err := w.KernelArgument()
-	store(unsafe.Pointer(out), argument)
+	copyToC(unsafe.Pointer(out), argument)
 	return report(err)
 }

@@ -6,10 +6,10 @@
 
 static char** startingEnvironment;
 
-/* Each stand-in has an address of its own, by which it is found again. */
+/* While the core starts, each of these variables is swapped for a placeholder, which is found again by its address. */
 static struct {
   const char* prefix;
-  char standIn[sizeof "_GO="];
+  char placeholder[sizeof "_GO="];
   char* entry;
 } hidden[] = {{"GOGC=", "_GO=", NULL}, {"GOMEMLIMIT=", "_GO=", NULL}, {"GODEBUG=", "_GO=", NULL}};
 
@@ -25,7 +25,7 @@ void hideGoSettings(void) {
     for (char** entry = startingEnvironment; entry && *entry; entry++) {
       if (strncmp(*entry, hidden[i].prefix, strlen(hidden[i].prefix)) != 0) continue;
       hidden[i].entry = *entry;
-      *entry = hidden[i].standIn;
+      *entry = hidden[i].placeholder;
     }
   }
 }
@@ -33,7 +33,7 @@ void hideGoSettings(void) {
 void restoreGoSettings(void) {
   for (int i = 0; i < hiddenCount; i++) {
     for (char** entry = startingEnvironment; entry && *entry; entry++) {
-      if (*entry == hidden[i].standIn) *entry = hidden[i].entry;
+      if (*entry == hidden[i].placeholder) *entry = hidden[i].entry;
     }
   }
 }

@@ -1,4 +1,11 @@
-/* What both fronts are built from. Each has its own private copy. */
+/* A front is the C library that a program links to: libgoccl.so for goccl.h, or libnccl.so.2 for nccl.h. It is plain
+ * C, so that loading it starts no thread and a forked child can still use it. At the first call that needs the Go
+ * core, it loads libgoccl-core.so. It then forwards each call through the function table of ../bridge.h.
+ *
+ * Start with goccl.c, which is all of libgoccl.so's interface, or with nccl.c, which has NCCL's collectives and
+ * groups. The files nccl_*.c have the rest of NCCL's interface. loader.c loads the core.
+ *
+ * This header declares what both fronts are built from. Each front has its own private copy of those files. */
 #ifndef GOCCL_FRONT_H_
 #define GOCCL_FRONT_H_
 
@@ -15,7 +22,7 @@
 extern const Core* _Atomic loadedCore;
 
 Status loadCore(void);
-Status refuseHandle(void);
+Status invalidHandleError(void);
 
 /* Calls a function of the core, loading it if need be. */
 #define WITH_CORE(call)                   \
@@ -24,11 +31,12 @@ Status refuseHandle(void);
     status_ ? status_ : loadedCore->call; \
   })
 
-/* Calls a function that takes a handle. Without a core no handle is good, so this loads none. */
+/* Calls a function of the core that takes a handle. No handle is valid before the core is loaded, so this does not
+ * load it. */
 #define WITH_HANDLE(call)                                                        \
   ({                                                                             \
     const Core* core_ = atomic_load_explicit(&loadedCore, memory_order_acquire); \
-    core_ ? core_->call : refuseHandle();                                        \
+    core_ ? core_->call : invalidHandleError();                                  \
   })
 
 /* failure.c */
@@ -40,7 +48,7 @@ void freeStatus(Status status);
 
 /* environment.c */
 
-/* These enclose the start of a core, under the loader's lock. */
+/* Call these before and after starting a core, with the loader's lock held. */
 void hideGoSettings(void);
 void restoreGoSettings(void);
 
@@ -48,14 +56,14 @@ void restoreGoSettings(void);
 
 Status checkDescriptors(void);
 
-/* Checks that a copy of the core may be so large. Writing past the limit would raise SIGXFSZ, which ends the host. */
+/* Checks that the process may write a file of this size. Writing past the limit raises SIGXFSZ, which ends the host. */
 Status checkFileSize(off_t bytes);
 
 /* Checks for room for the stacks of more threads, for a growing heap and, if it is yet to start, for the runtime. */
 Status checkMemory(bool newRuntime, int newThreads);
 
 /* Explains why only some threads could be made. Call it while those still exist. */
-Status refuseThreads(int needed, int made);
+Status threadLimitError(int needed, int made);
 
 size_t defaultStackSize(void);
 
@@ -66,10 +74,10 @@ extern const ThreadSource threadSource;
 /* Makes the threads that a runtime needs for so many ranks, unless it has made them already. It checks memory too. */
 Status reserveThreads(int ranks);
 
-/* Ends them again, if no runtime was started on them. */
+/* Ends the reserved threads. Call it if no runtime was started on them. */
 void releaseThreads(void);
 
-/* In a forked child, which has none of them. */
+/* Empties the reserve in a forked child, which has none of its parent's threads. */
 void forgetThreads(void);
 
 /* signals.c */

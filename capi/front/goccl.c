@@ -1,4 +1,4 @@
-/* libgoccl.so. */
+/* libgoccl.so: the functions of goccl.h. Each forwards to the core, and keeps any failure for gocclLastError. */
 #include "front.h"
 
 static pthread_key_t lastFailure; /* Each thread's Status. */
@@ -11,7 +11,8 @@ static gocclResult result(Status status) {
   if (status == 0) return gocclSuccess;
   gocclResult code = codeOf(status);
   Status earlier = (Status)pthread_getspecific(lastFailure);
-  freeStatus(pthread_setspecific(lastFailure, (void*)status) == 0 ? earlier : status);
+  const bool stored = pthread_setspecific(lastFailure, (void*)status) == 0;
+  freeStatus(stored ? earlier : status);
   return code;
 }
 
@@ -184,11 +185,11 @@ gocclResult gocclCommFinalize(gocclComm comm, gocclInterrupt interrupt) {
 }
 
 gocclResult gocclCommSuspend(gocclComm comm, gocclInterrupt interrupt) {
-  return result(WITH_HANDLE(commPause(NULL, comm, 0, &interrupt)));
+  return result(WITH_HANDLE(commSuspendOrResume(NULL, comm, 0, &interrupt)));
 }
 
 gocclResult gocclCommResume(gocclComm comm, gocclInterrupt interrupt) {
-  return result(WITH_HANDLE(commPause(NULL, comm, 1, &interrupt)));
+  return result(WITH_HANDLE(commSuspendOrResume(NULL, comm, 1, &interrupt)));
 }
 
 gocclResult gocclCommMemory(gocclComm comm, uint64_t* bytes, int* suspended) {

@@ -71,7 +71,10 @@ static long long mebibytesInUse(const MemoryLimit* limit) {
   long long pages[6] = {0};
   FILE* statm = fopen("/proc/self/statm", "re");
   if (!statm) return 0;
-  for (int i = 0; i <= limit->statmColumn && fscanf(statm, "%lld", &pages[i]) == 1; i++) continue;
+  for (int i = 0; i <= limit->statmColumn; i++) {
+    const int parsed = fscanf(statm, "%lld", &pages[i]);
+    if (parsed != 1) break;
+  }
   fclose(statm);
   return pages[limit->statmColumn] * sysconf(_SC_PAGESIZE) / mebibyte;
 }
@@ -133,14 +136,14 @@ static long findFullControlGroup(int threads, char directory[PATH_MAX]) {
   if (!findControlGroup(directory)) return -1;
   while (strlen(directory) >= strlen("/sys/fs/cgroup")) {
     long most = readCount(directory, "pids.max");
-    if (most >= 0 && most - readCount(directory, "pids.current") < 2 * threads)
-      return most; /* Another rank may just have let go of as many. */
+    /* The factor of 2 allows for another rank that has just failed too, and has ended its threads. */
+    if (most >= 0 && most - readCount(directory, "pids.current") < 2 * threads) return most;
     *strrchr(directory, '/') = '\0';
   }
   return -1;
 }
 
-Status refuseThreads(int needed, int made) {
+Status threadLimitError(int needed, int made) {
   char directory[PATH_MAX], cause[PATH_MAX + 128];
   long groupLimit = findFullControlGroup(needed, directory);
   rlim_t userLimit = softLimit(RLIMIT_NPROC);

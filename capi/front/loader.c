@@ -57,13 +57,14 @@ static void prepare(void) {
   pthread_atfork(beforeFork, afterForkInParent, afterForkInChild);
 }
 
-/* At load, since our own path may be relative to a directory that the host will leave. */
+/* This runs at load, since the library's own path may be relative to a directory that the host will leave. */
 __attribute__((constructor)) static void prepareOnce(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, prepare);
 }
 
-/* Were a standard descriptor left closed, one of our sockets would take its number, and then the host's printing. */
+/* Opens /dev/null on any standard descriptor that is closed. Otherwise one of our sockets would take its number, and
+ * the host would print into that socket. */
 static void fillStandardDescriptors(void) {
   for (int fd = 0; fd <= STDERR_FILENO; fd++) {
     if (fcntl(fd, F_GETFD) >= 0) continue;
@@ -86,13 +87,14 @@ static Status openLibrary(const char* path, Library* out) {
   return 0;
 }
 
-/* Returns a descriptor, or -1 and errno. */
+/* Copies the core into a memory file. Returns its descriptor, or -1 with errno set. */
 static int copyCore(void) {
   int file = open(corePath, O_RDONLY | O_CLOEXEC);
   if (file < 0) return -1;
   int copy = memfd_create("libgoccl-core.so", MFD_CLOEXEC);
   ssize_t sent = -1;
-  while (copy >= 0 && (sent = sendfile(copy, file, NULL, 1 << 30)) != 0) {
+  while (copy >= 0 && sent != 0) {
+    sent = sendfile(copy, file, NULL, 1 << 30);
     if (sent < 0 && errno != EINTR) break;
   }
   int cause = errno;
@@ -121,8 +123,8 @@ static Status openCopy(unsigned generation, Library* out) {
   return status;
 }
 
-/* Secures what a new runtime needs, since it would end the process for lack of anything. A second call costs nothing.
- */
+/* Checks for and reserves what a new runtime needs, since it would end the process if it lacked anything. Calling
+ * this twice is harmless. */
 static Status prepareForRuntime(void) {
   Status status = checkDescriptors();
   return status ? status : reserveThreads(1);
@@ -143,7 +145,8 @@ static Status startCore(Bridge* shared) {
   if (status) return status;
   int error = library.startRuntime(&threadSource);
   if (error) return fail(gocclSystemError, "cannot start the core's first thread: %s", strerror(error));
-  status = library.bridge->core.start(shared->generation++);
+  status = library.bridge->core.start(shared->generation);
+  shared->generation++;
   if (!status) shared->current = &library.bridge->core;
   return status;
 }
@@ -181,7 +184,7 @@ Status loadCore(void) {
   return status;
 }
 
-Status refuseHandle(void) {
+Status invalidHandleError(void) {
   return fail(gocclInvalidArgument, "%s",
               forked ? "this handle was inherited through fork; only the process that made it can use it"
                      : "this is not a handle: the process has made no communicator yet");

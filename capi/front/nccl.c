@@ -3,11 +3,11 @@
 
 #include "nccl_front.h"
 
-enum { mostEvents = 64 };
+enum { maxEvents = 64 };
 
 static _Thread_local struct {
   NcclGroup open;
-  Status poison; /* The first failure in the open group. */
+  Status firstFailure; /* The first failure in the open group. */
   struct {
     cudaEvent_t event;
     cudaStream_t stream;
@@ -19,8 +19,9 @@ NcclGroup* openGroup(void) { return &thread.open; }
 
 ncclResult_t recordInGroup(Status status) {
   if (status == 0) return ncclSuccess;
-  if (thread.open.depth > 0 && !thread.poison) {
-    thread.poison = fail(codeOf(status), "the group was dropped, as a call in it failed\n  %s", messageOf(status));
+  if (thread.open.depth > 0 && !thread.firstFailure) {
+    thread.firstFailure =
+        fail(codeOf(status), "the group was dropped, as a call in it failed\n  %s", messageOf(status));
   }
   return record(status);
 }
@@ -32,19 +33,21 @@ NCCL_API(ncclResult_t, ncclGroupStart, void) {
 
 NCCL_API(ncclResult_t, ncclGroupEnd, void) {
   if (thread.open.depth == 0) return record(fail(gocclInvalidUsage, "ncclGroupEnd: this thread has no open group"));
-  if (--thread.open.depth > 0) return ncclSuccess;
+  thread.open.depth--;
+  if (thread.open.depth > 0) return ncclSuccess;
   uint64_t group = thread.open.handle;
-  Status poison = thread.poison;
-  thread.open.handle = thread.poison = 0;
-  Status status = group ? WITH_HANDLE(ncclGroupEnd(group, !poison)) : 0;
-  for (int i = 0; i < thread.eventCount && !status && !poison; i++) {
+  Status firstFailure = thread.firstFailure;
+  thread.open.handle = 0;
+  thread.firstFailure = 0;
+  Status status = group ? WITH_HANDLE(ncclGroupEnd(group, !firstFailure)) : 0;
+  for (int i = 0; i < thread.eventCount && !status && !firstFailure; i++) {
     status = recordEvent(thread.events[i].event, thread.events[i].stream);
   }
   free(thread.events);
   thread.events = NULL;
   thread.eventCount = 0;
-  if (poison) freeStatus(status);
-  return record(poison ? poison : status);
+  if (firstFailure) freeStatus(status);
+  return record(firstFailure ? firstFailure : status);
 }
 
 NCCL_API(ncclResult_t, ncclRedOpCreatePreMulSum, ncclRedOp_t* op, void* scalar, ncclDataType_t type,
@@ -75,19 +78,21 @@ static Status readConfig(const ncclCollConfig_t* config, cudaEvent_t* event) {
     return fail(gocclInvalidArgument, "one call cannot force \"%s\"; set NCCL_ALGO", config->algSelection);
   }
   *event = config->size >= sizeof *config ? config->launchCompletionEvent : NULL;
-  if (*event && thread.open.depth > 0 && !thread.events) thread.events = calloc(mostEvents, sizeof *thread.events);
-  if (*event && thread.open.depth > 0 && (!thread.events || thread.eventCount == mostEvents)) {
-    return fail(gocclInvalidUsage, "a group can have %d launch completion events", mostEvents);
+  if (*event && thread.open.depth > 0 && !thread.events) thread.events = calloc(maxEvents, sizeof *thread.events);
+  if (*event && thread.open.depth > 0 && (!thread.events || thread.eventCount == maxEvents)) {
+    return fail(gocclInvalidUsage, "a group can have %d launch completion events", maxEvents);
   }
   return 0;
 }
 
-/* Follows a call that was accepted. The event comes after the whole call, not just its launch. */
+/* Records a call's launch completion event, now or at the end of the group. The event comes after the whole call,
+ * and not just after its launch. */
 static ncclResult_t signalLaunch(cudaEvent_t event, cudaStream_t stream) {
   if (!event) return ncclSuccess;
   if (thread.open.depth == 0) return record(recordEvent(event, stream));
   thread.events[thread.eventCount].event = event;
-  thread.events[thread.eventCount++].stream = stream;
+  thread.events[thread.eventCount].stream = stream;
+  thread.eventCount++;
   return ncclSuccess;
 }
 

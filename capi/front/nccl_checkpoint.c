@@ -1,17 +1,17 @@
 /* libnccl.so.2: suspending a communicator, and checkpointing a process. */
 #include "nccl_front.h"
 
-static gocclInterrupt never;
+static gocclInterrupt noInterrupt;
 
 NCCL_API(ncclResult_t, ncclCommSuspend, ncclComm_t comm, int flags) {
   if (flags & ~NCCL_SUSPEND_MEM)
     return recordInGroup(fail(gocclInvalidArgument, "%d is not a suspension's flags", flags));
   if (!flags) return recordInGroup(WITH_HANDLE(commRank(handleOf(comm), NULL, NULL))); /* It asks for nothing. */
-  return recordInGroup(WITH_HANDLE(commPause(openGroup(), handleOf(comm), 0, &never)));
+  return recordInGroup(WITH_HANDLE(commSuspendOrResume(openGroup(), handleOf(comm), 0, &noInterrupt)));
 }
 
 NCCL_API(ncclResult_t, ncclCommResume, ncclComm_t comm) {
-  return recordInGroup(WITH_HANDLE(commPause(openGroup(), handleOf(comm), 1, &never)));
+  return recordInGroup(WITH_HANDLE(commSuspendOrResume(openGroup(), handleOf(comm), 1, &noInterrupt)));
 }
 
 NCCL_API(ncclResult_t, ncclCommMemStats, ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value) {
@@ -28,7 +28,7 @@ NCCL_API(ncclResult_t, ncclCommMemStats, ncclComm_t comm, ncclCommMemStat_t stat
 
 static ncclResult_t checkpoint(int restore) {
   if (openGroup()->depth > 0) return record(fail(gocclInvalidUsage, "a checkpoint cannot be part of a group"));
-  return record(WITH_CORE(checkpoint(restore, &never)));
+  return record(WITH_CORE(checkpoint(restore, &noInterrupt)));
 }
 
 ncclResult_t ncclCheckpointPrepare(void) { return checkpoint(0); }

@@ -1,20 +1,20 @@
-/* libnccl.so.2: making, asking and ending communicators. */
+/* libnccl.so.2: making, querying and ending communicators. */
 #include "nccl_front.h"
 
 NCCL_API(ncclResult_t, ncclGetUniqueId, ncclUniqueId* id) { return record(WITH_CORE(getUniqueId((gocclUniqueId*)id))); }
 
-static Status prepare(NcclBirth* birth, ncclComm_t* comm, ncclComm_t parent, ncclConfig_t* config) {
+static Status prepare(NcclCommRequest* request, ncclComm_t* comm, ncclComm_t parent, ncclConfig_t* config) {
   if (!comm) return isNull("the pointer for the communicator");
   *comm = NULL;
-  *birth = (NcclBirth){openGroup(), (gocclComm*)comm, handleOf(parent), config, currentDevice()};
+  *request = (NcclCommRequest){openGroup(), (gocclComm*)comm, handleOf(parent), config, currentDevice()};
   return 0;
 }
 
 static Status initRank(ncclComm_t* comm, int size, const ncclUniqueId* id, int rank, ncclConfig_t* config) {
-  NcclBirth birth;
-  Status status = prepare(&birth, comm, NULL, config);
+  NcclCommRequest request;
+  Status status = prepare(&request, comm, NULL, config);
   if (!status && !id) status = isNull("the unique id");
-  return status ? status : WITH_CORE(ncclInit(&birth, (gocclUniqueId*)id, rank, size));
+  return status ? status : WITH_CORE(ncclInit(&request, (gocclUniqueId*)id, rank, size));
 }
 
 NCCL_API(ncclResult_t, ncclCommInitRank, ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
@@ -36,17 +36,17 @@ NCCL_API(ncclResult_t, ncclCommInitRankScalable, ncclComm_t* comm, int size, int
 }
 
 NCCL_API(ncclResult_t, ncclCommSplit, ncclComm_t parent, int color, int key, ncclComm_t* comm, ncclConfig_t* config) {
-  NcclBirth birth;
-  Status status = prepare(&birth, comm, parent, config);
-  return recordInGroup(status ? status : WITH_HANDLE(ncclSplit(&birth, color, key)));
+  NcclCommRequest request;
+  Status status = prepare(&request, comm, parent, config);
+  return recordInGroup(status ? status : WITH_HANDLE(ncclSplit(&request, color, key)));
 }
 
 NCCL_API(ncclResult_t, ncclCommShrink, ncclComm_t parent, int* excluded, int count, ncclComm_t* comm,
          ncclConfig_t* config, int flags) {
-  NcclBirth birth;
-  Status status = prepare(&birth, comm, parent, config);
+  NcclCommRequest request;
+  Status status = prepare(&request, comm, parent, config);
   if (!status && flags & ~NCCL_SHRINK_ABORT) status = fail(gocclInvalidArgument, "%d is not a shrink's flags", flags);
-  return recordInGroup(status ? status : WITH_HANDLE(ncclShrink(&birth, excluded, count, flags)));
+  return recordInGroup(status ? status : WITH_HANDLE(ncclShrink(&request, excluded, count, flags)));
 }
 
 NCCL_API(ncclResult_t, ncclCommGetUniqueId, ncclComm_t comm, ncclUniqueId* id) {
@@ -57,10 +57,10 @@ NCCL_API(ncclResult_t, ncclCommGetUniqueId, ncclComm_t comm, ncclUniqueId* id) {
 NCCL_API(ncclResult_t, ncclCommGrow, ncclComm_t parent, int size, const ncclUniqueId* id, int rank, ncclComm_t* comm,
          ncclConfig_t* config) {
   if (!parent) return recordInGroup(initRank(comm, size, id, rank, config));
-  NcclBirth birth;
-  Status status = prepare(&birth, comm, parent, config);
+  NcclCommRequest request;
+  Status status = prepare(&request, comm, parent, config);
   if (!status && rank != -1) status = fail(gocclInvalidArgument, "a rank keeps its number: pass -1, not %d", rank);
-  return recordInGroup(status ? status : WITH_HANDLE(ncclGrow(&birth, (gocclUniqueId*)id, size)));
+  return recordInGroup(status ? status : WITH_HANDLE(ncclGrow(&request, (gocclUniqueId*)id, size)));
 }
 
 NCCL_API(ncclResult_t, ncclCommRevoke, ncclComm_t comm, int flags) {
@@ -90,8 +90,8 @@ NCCL_API(ncclResult_t, ncclCommInitAll, ncclComm_t* comms, int size, const int* 
   pncclGroupStart();
   ncclResult_t result = ncclSuccess;
   for (int rank = 0; rank < size && result == ncclSuccess; rank++) {
-    NcclBirth birth = {openGroup(), (gocclComm*)&comms[rank], 0, NULL, devices ? devices[rank] : rank};
-    result = recordInGroup(WITH_CORE(ncclInit(&birth, (gocclUniqueId*)&id, rank, size)));
+    NcclCommRequest request = {openGroup(), (gocclComm*)&comms[rank], 0, NULL, devices ? devices[rank] : rank};
+    result = recordInGroup(WITH_CORE(ncclInit(&request, (gocclUniqueId*)&id, rank, size)));
   }
   ncclResult_t ended = pncclGroupEnd();
   if (result == ncclSuccess) result = ended;

@@ -53,7 +53,9 @@ NCCL_API(ncclResult_t, ncclMemAlloc, void** memory, size_t size) {
   if (size == 0) return ncclSuccess;
   if (useGPU()) return record(WITH_CORE(memAlloc(memory, size)));
   lockTree();
-  if (posix_memalign(memory, pageSize, size) != 0 || !tsearch(*memory, &onHost, byAddress)) {
+  const bool allocated = posix_memalign(memory, pageSize, size) == 0;
+  const bool tracked = allocated && tsearch(*memory, &onHost, byAddress);
+  if (!tracked) {
     free(*memory);
     *memory = NULL;
   }

@@ -33,12 +33,13 @@ NCCL_API(ncclResult_t, ncclDevCommDestroy, ncclComm_t comm, const void* device) 
   return record(WITH_HANDLE(deviceCommDestroy(handleOf(comm), key)));
 }
 
-/* After an error, both are empty. */
+/* Finds the team of all ranks, and the team whose memory this rank can address (LSA). After an error both are empty. */
 static void teamsOf(ncclComm_t comm, NcclTeam* world, NcclTeam* lsa) {
   *world = *lsa = (NcclTeam){.stride = 1};
   Status status = WITH_HANDLE(commTeam(handleOf(comm), &lsa->rank, &lsa->size));
   if (!status) status = WITH_HANDLE(commRank(handleOf(comm), &world->rank, &world->size));
-  if (record(status) != ncclSuccess) *world = *lsa = (NcclTeam){0};
+  const ncclResult_t result = record(status);
+  if (result != ncclSuccess) *world = *lsa = (NcclTeam){0};
 }
 
 NCCL_API(NcclTeam, ncclTeamWorld, ncclComm_t comm) {

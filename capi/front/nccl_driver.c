@@ -13,18 +13,24 @@ static int countLoads(struct dl_phdr_info* info, size_t size, void* loads) {
 
 bool driverIsLoaded(void) {
   static atomic_bool loaded;
-  static atomic_ullong absentAt; /* A failing dlopen searches the disk, so it waits for some library to be loaded. */
+  /* The number of loads when the driver was last absent. A dlopen that fails searches the disk, so it is tried again
+   * only after another library has been loaded. */
+  static atomic_ullong absentAt;
   if (loaded) return true;
   unsigned long long loads = 0;
   dl_iterate_phdr(countLoads, &loads);
   if (loads == absentAt) return false;
-  if (dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)) return loaded = true;
+  const void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  if (driver) {
+    loaded = true;
+    return true;
+  }
   absentAt = loads;
   return false;
 }
 
-/* Asking takes the loader's lock. No driver is loaded, starts and gives out memory within one tick of the coarse clock.
- */
+/* A cheaper driverIsLoaded, which takes the dynamic loader's lock. It trusts a "no" for one tick of the coarse
+ * clock, since a driver cannot be loaded, start and give out memory in so short a time. */
 bool mayBeOnGPU(void) {
   static atomic_llong absentAt = -1;
   struct timespec now;

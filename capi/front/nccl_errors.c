@@ -12,12 +12,15 @@ static char lastError[1 << 16];
 ncclResult_t record(Status status) {
   if (status == 0) return ncclSuccess;
   static atomic_flag writing = ATOMIC_FLAG_INIT;
-  if (codeOf(status) != gocclInProgress &&
-      !atomic_flag_test_and_set(&writing)) { /* Of two at once, either is the last. */
-    strncpy(lastError, messageOf(status), sizeof lastError - 1);
-    atomic_flag_clear(&writing);
-  }
   gocclResult code = codeOf(status);
+  if (code != gocclInProgress) {
+    /* If two threads fail at once, either message may count as the last, so the second thread does not wait. */
+    const bool busy = atomic_flag_test_and_set(&writing);
+    if (!busy) {
+      strncpy(lastError, messageOf(status), sizeof lastError - 1);
+      atomic_flag_clear(&writing);
+    }
+  }
   freeStatus(status);
   switch (code) {
     case gocclMismatch:
@@ -57,14 +60,16 @@ static int parseVersion(const char* text) {
   int parts[3] = {0}, count = 0;
   text += strspn(text, padding);
   if (*text == '\0') return 0;
-  do {
+  for (;;) {
     if (!isdigit((unsigned char)*text)) return -1;
     char* end;
     long part = strtol(text, &end, 10);
     if (part > 99999) return -1;
     parts[count++] = (int)part;
     text = end;
-  } while (count < 3 && *text == '.' && text++);
+    if (count == 3 || *text != '.') break;
+    text++;
+  }
   if (text[strspn(text, padding)] != '\0') return -1;
   if (count == 1) return parts[0] >= 1000 ? parts[0] : -1;
   if (parts[0] < 1 || parts[0] > 9 || parts[1] > 99 || parts[2] > 99) return -1;

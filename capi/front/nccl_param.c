@@ -7,7 +7,8 @@
 
 #include "nccl_front.h"
 
-/* What each thread has been given, and may still read. */
+/* Memory that the functions below have returned to a thread. It stays valid until that thread's next call of the
+ * same kind. */
 enum { keptString, keptParameter, keptNames, keptTable, keptKinds };
 static pthread_key_t kept[keptKinds];
 
@@ -122,7 +123,8 @@ NCCL_API(ncclResult_t, ncclParamGetAllParameterKeys, const char*** keys, int* co
   keep(keptNames, list);
   *count = 0;
   for (char* name = list; *name; name = after(after(name))) ++*count;
-  keep(keptTable, *keys = calloc(*count, sizeof **keys));
+  *keys = calloc(*count, sizeof **keys);
+  keep(keptTable, *keys);
   if (!*keys) return record(OUT_OF_MEMORY);
   for (int i = 0; i < *count; i++, list = after(after(list))) (*keys)[i] = list;
   return ncclSuccess;
@@ -130,7 +132,8 @@ NCCL_API(ncclResult_t, ncclParamGetAllParameterKeys, const char*** keys, int* co
 
 NCCL_API(void, ncclParamDumpAll, void) {
   char* list = NULL;
-  if (record(WITH_CORE(ncclSettings(&list))) != ncclSuccess) return;
+  const ncclResult_t result = record(WITH_CORE(ncclSettings(&list)));
+  if (result != ncclSuccess) return;
   for (char* name = list; *name; name = after(after(name))) printf("%s=%s\n", name, after(name));
   free(list);
 }

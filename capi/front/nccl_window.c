@@ -78,8 +78,8 @@ NCCL_API(ncclResult_t, ncclWaitSignal, int count, ncclWaitSignalDesc_t* descript
   return result == ncclSuccess ? ended : result;
 }
 
-/* Every release's structure begins alike, and 0 means that a feature is absent. So is the device API, for the
- * releases that have this function: their layouts are refused. */
+/* The structure begins with the same fields in every release, and 0 means that a feature is absent. The device API
+ * is reported as absent, because goccl refuses its layout in every release that has this function. */
 NCCL_API(ncclResult_t, ncclCommQueryProperties, ncclComm_t comm, ncclCommProperties_t* out) {
   enum { longest = 4096 };
   if (!out) return record(isNull("the pointer for the properties"));

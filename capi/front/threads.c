@@ -12,16 +12,16 @@
 enum { threadsForOneRank = 16, threadsForEachFurtherRank = 3 };
 
 /* A thread that waits to be given a routine. It owns this record, and frees it when it wakes. */
-typedef struct Spare {
-  struct Spare* next;
+typedef struct SpareThread {
+  struct SpareThread* next;
   pthread_t thread;
   sem_t wake;
   void* (*routine)(void*); /* NULL tells it to exit. */
   void* argument;
-} Spare;
+} SpareThread;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* Guards what follows. */
-static Spare* spares;
+static SpareThread* spares;
 static int threadCount; /* The spares, and those that the runtime has taken. */
 static sem_t started;   /* Each new spare posts it once. */
 
@@ -36,7 +36,7 @@ static void* runSpare(void* record) {
   free(first);
   sem_post(&started);
 
-  Spare* self = record;
+  SpareThread* self = record;
   waitFor(&self->wake);
   void* (*routine)(void*) = self->routine;
   void* argument = self->argument;
@@ -46,7 +46,7 @@ static void* runSpare(void* record) {
 
 /* The caller holds the lock. A spare blocks every signal, as Go expects of a new thread. */
 static bool addSpare(void) {
-  Spare* spare = calloc(1, sizeof *spare);
+  SpareThread* spare = calloc(1, sizeof *spare);
   if (!spare) return false;
   sem_init(&spare->wake, 0, 0);
   sigset_t all, before;
@@ -65,9 +65,9 @@ static bool addSpare(void) {
 }
 
 /* The caller holds the lock. Ends the newest spares. */
-static void dismiss(int count) {
+static void endSpares(int count) {
   for (; count > 0 && spares; count--) {
-    Spare* spare = spares;
+    SpareThread* spare = spares;
     pthread_t thread = spare->thread;
     spares = spare->next;
     threadCount--;
@@ -86,11 +86,14 @@ static Status growTo(int total) {
 
   sem_init(&started, 0, 0);
   int added = 0;
-  while (added < missing && addSpare()) added++;
+  for (; added < missing; added++) {
+    const bool made = addSpare();
+    if (!made) break;
+  }
   for (int i = 0; i < added; i++) waitFor(&started);
 
-  status = added < missing ? refuseThreads(missing, added) : checkMemory(newRuntime, 0);
-  if (status) dismiss(added);
+  status = added < missing ? threadLimitError(missing, added) : checkMemory(newRuntime, 0);
+  if (status) endSpares(added);
   return status;
 }
 
@@ -103,7 +106,7 @@ Status reserveThreads(int ranks) {
 
 void releaseThreads(void) {
   pthread_mutex_lock(&lock);
-  dismiss(threadCount);
+  endSpares(threadCount);
   pthread_mutex_unlock(&lock);
 }
 
@@ -113,8 +116,8 @@ void forgetThreads(void) {
   threadCount = 0;
 }
 
-/* A spare has the default stack, and nobody can join it. Those are the threads that Go asks for. */
-static bool spareWillDo(const pthread_attr_t* attributes) {
+/* A spare is detached and has the default stack, which is what Go asks for. Any other request needs a new thread. */
+static bool canUseSpare(const pthread_attr_t* attributes) {
   int detached = PTHREAD_CREATE_JOINABLE;
   size_t stack = 0;
   if (attributes) {
@@ -125,9 +128,9 @@ static bool spareWillDo(const pthread_attr_t* attributes) {
 }
 
 static int createThread(pthread_t* thread, const pthread_attr_t* attributes, void* (*routine)(void*), void* argument) {
-  if (!spareWillDo(attributes)) return pthread_create(thread, attributes, routine, argument);
+  if (!canUseSpare(attributes)) return pthread_create(thread, attributes, routine, argument);
   pthread_mutex_lock(&lock);
-  Spare* spare = spares;
+  SpareThread* spare = spares;
   if (spare) spares = spare->next;
   pthread_mutex_unlock(&lock);
   if (!spare) return pthread_create(thread, attributes, routine, argument);

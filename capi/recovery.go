@@ -17,7 +17,8 @@ func goCommFailedRanks(handle C.gocclComm, needsQuorum C.int, list, count *C.int
 	c, live, err := liveComm(handle)
 	if err != nil {
 		return report(err)
-	} else if list == nil || count == nil {
+	}
+	if list == nil || count == nil {
 		return report(badArgument("the pointer for the ranks, or for their count, is NULL"))
 	}
 	ctx, cancel := context.WithCancel(c.joining)
@@ -50,30 +51,32 @@ func goCommShrink(out *C.gocclComm, handle C.gocclComm, list *C.int, count C.int
 	if err != nil {
 		return report(err)
 	}
-	return report(createUnranked(out, config, func(ctx context.Context, cfg core.Config) (*core.Comm, error) {
+	return report(createWithUnknownRank(out, config, func(ctx context.Context, cfg core.Config) (*core.Comm, error) {
 		return parent.Shrink(ctx, excluded, cfg)
 	}))
 }
 
-// createUnranked is create, where the rank and the size are known only afterwards.
-func createUnranked(out *C.gocclComm, config *C.gocclConfig, how maker) error {
+// createWithUnknownRank is create for a communicator whose rank and size are known only once it has joined.
+func createWithUnknownRank(out *C.gocclComm, config *C.gocclConfig, connect initFunc) error {
 	c := newComm(0, 0)
-	if err := create(out, c, how, config); err != nil {
+	if err := create(out, c, connect, config); err != nil {
 		return err
 	}
 	if live := c.live.Load(); live != nil {
 		c.rank, c.size = live.Rank(), live.Size()
 		return nil
 	}
-	defer func() { *out = 0 }() // a split has left this rank out
-	return destroy(uint64(*out))
+	// A split has left this rank out, so it gets no handle.
+	handle := uint64(*out)
+	*out = 0
+	return destroy(handle)
 }
 
 //export goCommInitFromEnv
 func goCommInitFromEnv(out *C.gocclComm, config *C.gocclConfig) (status C.Status) {
 	defer guard(&status)
 	reserveStack(false)
-	return report(createUnranked(out, config, core.InitFromEnv))
+	return report(createWithUnknownRank(out, config, core.InitFromEnv))
 }
 
 //export goCommSplit
@@ -84,7 +87,7 @@ func goCommSplit(out *C.gocclComm, handle C.gocclComm, color, key C.int, config 
 	if err != nil {
 		return report(err)
 	}
-	return report(createUnranked(out, config, func(ctx context.Context, cfg core.Config) (*core.Comm, error) {
+	return report(createWithUnknownRank(out, config, func(ctx context.Context, cfg core.Config) (*core.Comm, error) {
 		return parent.Split(ctx, int(color), int(key), cfg)
 	}))
 }
@@ -97,7 +100,7 @@ func goCommGrow(out *C.gocclComm, handle C.gocclComm, id *C.gocclUniqueId, size 
 	if err != nil {
 		return report(err)
 	}
-	return report(createUnranked(out, config, func(ctx context.Context, cfg core.Config) (*core.Comm, error) {
+	return report(createWithUnknownRank(out, config, func(ctx context.Context, cfg core.Config) (*core.Comm, error) {
 		return parent.Grow(ctx, uniqueID(id), int(size), cfg)
 	}))
 }

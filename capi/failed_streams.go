@@ -1,6 +1,7 @@
 package main
 
-// What a program does about the streams of failed calls.
+// A failed CUDA call holds its stream, so that nothing reads its output. These exports let the program choose whether
+// the stream is then released, or traps and so faults the CUDA context.
 
 /*
 #include <stdlib.h>
@@ -49,7 +50,8 @@ func goCommCudaCalls(handle C.gocclComm, calls *C.uint64_t) (status C.Status) {
 	_, live, err := liveComm(handle)
 	if err != nil {
 		return report(err)
-	} else if calls == nil {
+	}
+	if calls == nil {
 		return report(badArgument("the pointer for the count is NULL"))
 	}
 	*calls = C.uint64_t(live.CUDACalls())
@@ -93,9 +95,9 @@ func goNcclAbort(handle C.gocclComm) (status C.Status) {
 	return 0
 }
 
-// torchWatchdogAborts reports whether an abort after a failure is that of torch's watchdog, which then ends the process. The
-// program has not asked to go on, and its main thread may be about to save what the failed call left. With a blocking wait, torch
-// starts no watchdog.
+// torchWatchdogAborts reports whether an abort after a failure comes from torch's watchdog, which then ends the
+// process. Such an abort must not release the streams: the program has not asked to go on, and its main thread may be
+// about to save the failed call's output. With a blocking wait, torch starts no watchdog.
 func torchWatchdogAborts() bool {
 	setting := func(name string) string { return cmp.Or(getenv("TORCH_"+name), getenv(name)) }
 	blocks := slices.Contains([]string{"1", "y", "yes", "t", "true"}, strings.ToLower(setting("NCCL_BLOCKING_WAIT")))

@@ -36,10 +36,10 @@ var results = map[error]C.gocclResult{
 // errInProgress is no failure: the call goes on in the background.
 var (
 	errKindInProgress = errors.New("in progress")
-	errInProgress     = refuse(errKindInProgress, "in progress")
+	errInProgress     = newError(errKindInProgress, "in progress")
 )
 
-// report hands err to the front.
+// report turns err into a Status, which the front frees.
 func report(err error) C.Status {
 	if err == nil {
 		return 0
@@ -47,7 +47,7 @@ func report(err error) C.Status {
 	return C.newFailure(resultOf(err), err.Error())
 }
 
-// resultOf goes by the outermost error that has a kind.
+// resultOf returns the result code of the outermost error in the chain that has a kind.
 func resultOf(err error) C.gocclResult {
 	for ; err != nil; err = errors.Unwrap(err) {
 		if classified, ok := err.(interface{ Is(error) bool }); ok {
@@ -61,25 +61,25 @@ func resultOf(err error) C.gocclResult {
 	return C.gocclInternalError
 }
 
-// refusal is an error that arose in this package.
-type refusal struct {
+// kindError is an error that arose in this package.
+type kindError struct {
 	kind    error // one of core's
 	message string
 }
 
-func (r *refusal) Error() string        { return "goccl: " + r.message }
-func (r *refusal) Is(target error) bool { return target == r.kind }
+func (r *kindError) Error() string        { return "goccl: " + r.message }
+func (r *kindError) Is(target error) bool { return target == r.kind }
 
-func refuse(kind error, format string, args ...any) error {
-	return &refusal{kind, fmt.Sprintf(format, args...)}
+func newError(kind error, format string, args ...any) error {
+	return &kindError{kind, fmt.Sprintf(format, args...)}
 }
 
 func badArgument(format string, args ...any) error {
-	return refuse(core.ErrInvalidArgument, format, args...)
+	return newError(core.ErrInvalidArgument, format, args...)
 }
 
 func panicked(value any) error {
-	return refuse(core.ErrInternal, "internal error, please report it: %v\n%s", value, debug.Stack())
+	return newError(core.ErrInternal, "internal error, please report it: %v\n%s", value, debug.Stack())
 }
 
 // guard, deferred, turns a panic into an export's result.

@@ -6,7 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* bash has a setenv of its own, whose changes it then overwrites from the array that it was started with. */
+/* Sets a variable by changing its entry in place. setenv would not do in bash, which has its own, and later
+ * overwrites such changes from the array that it was started with. */
 static void replace(const char* name, const char* value) {
   for (char** entry = environ; *entry; entry++) {
     char* text;
