@@ -59,7 +59,7 @@ func benchCommand() *cobra.Command {
 	flags.StringArrayVar(&o.Variants, "also", nil, "time goccl again with these `settings`, such as NCCL_ALGO=halving;\n"+
 		"may be repeated")
 	flags.StringVar(&o.Python, "python", "", "`path` of the interpreter that has torch (default: goccl's own)")
-	flags.IntVar(&o.Rounds, "rounds", 5, "`number` of turns that each contender takes at each size")
+	flags.IntVar(&o.Rounds, "rounds", 5, "`number` of turns that each library takes at each size")
 	flags.DurationVar(&o.Turn, "time", 100*time.Millisecond, "length of a turn")
 	flags.BoolVar(&o.JSON, "json", false, "print one JSON document in place of tables")
 	flags.StringVar(&o.Plot, "plot", "", "also draw latency and bandwidth in this .svg, .png or .pdf `file`")

@@ -16,7 +16,7 @@ import (
 	"goccl/core/inspect"
 )
 
-// formatFlags adds a flag for each format, and returns what reads the choice.
+// formatFlags adds a flag for each format, and returns a function that reports which one was chosen.
 func formatFlags(command *cobra.Command, formats ...inspect.Format) func() inspect.Format {
 	var names []string
 	chosen := map[inspect.Format]*bool{}
@@ -25,7 +25,9 @@ func formatFlags(command *cobra.Command, formats ...inspect.Format) func() inspe
 			inspect.JSON: {"json", "print one JSON document"}, inspect.DOT: {"dot", "print a graph for Graphviz"},
 			inspect.XML: {"xml", "print a file for NCCL_TOPO_FILE"},
 		}[format]
-		names, chosen[format] = append(names, flag[0]), command.Flags().Bool(flag[0], false, flag[1])
+		name, usage := flag[0], flag[1]
+		names = append(names, name)
+		chosen[format] = command.Flags().Bool(name, false, usage)
 	}
 	command.MarkFlagsMutuallyExclusive(names...)
 	return func() inspect.Format {

@@ -13,9 +13,9 @@ import (
 
 const interruptedStatus = 130
 
-// graceOf is how long the command that args name may go on after a signal. Only those that have something to clean up get
-// any time, and they normally need far less.
-func graceOf(root *cobra.Command, args []string) time.Duration {
+// cleanupTimeOf returns how long the subcommand in args may keep running after a signal. Only those that have something
+// to clean up get any time, and they normally need far less.
+func cleanupTimeOf(root *cobra.Command, args []string) time.Duration {
 	command, _, err := root.Find(args)
 	if err != nil {
 		return 0
@@ -30,19 +30,20 @@ func graceOf(root *cobra.Command, args []string) time.Duration {
 	}
 }
 
-// watchSignals returns a context that Ctrl-C, SIGTERM or a hangup cancels. If the command is still running when its
-// grace has passed, the process exits. So every command ends, even one that is stuck in a system call or in a driver.
-func watchSignals(grace time.Duration) context.Context {
+// watchSignals returns a context that Ctrl-C, SIGTERM or a hangup cancels. If the command is still running cleanupTime
+// later, the process exits. So every command ends, even one that is stuck in a system call or in a driver.
+func watchSignals(cleanupTime time.Duration) context.Context {
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM)
-	if !signal.Ignored(syscall.SIGHUP) { // under nohup it stays ignored, for the program that `goccl run` becomes too
+	// Under nohup, hangups must stay ignored, also in the program that `goccl run` executes.
+	if !signal.Ignored(syscall.SIGHUP) {
 		signal.Notify(signals, syscall.SIGHUP)
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	go func() {
 		<-signals
 		cancel()
-		time.Sleep(grace)
+		time.Sleep(cleanupTime)
 		time.AfterFunc(time.Second, func() { os.Exit(interruptedStatus) }) // standard error may be a full pipe
 		os.Exit(reportInterrupt())
 	}()

@@ -1,4 +1,3 @@
-// Command goccl runs programs on goccl, measures it, and looks at machines and jobs.
 package main
 
 import (
@@ -18,7 +17,7 @@ func main() {
 
 func run() int {
 	root := rootCommand()
-	ctx := watchSignals(graceOf(root, os.Args[1:]))
+	ctx := watchSignals(cleanupTimeOf(root, os.Args[1:]))
 	err := root.ExecuteContext(ctx)
 	switch {
 	case err == nil:

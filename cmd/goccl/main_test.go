@@ -280,7 +280,7 @@ func TestGloo(t *testing.T) {
 	}
 }
 
-// While one contender hangs, every process must be asleep. Then a signal must leave none.
+// While one library hangs, every process must be asleep. Then a signal must leave none.
 func TestOthersSleepAndSignalsLeaveNothing(t *testing.T) {
 	library := faultyLibrary(t, "kHang")
 	for _, signal := range []syscall.Signal{syscall.SIGINT, syscall.SIGKILL} {

@@ -85,6 +85,7 @@ func byName[T interface {
 	return 0, errors.Errorf("%s %q: want one of %s", flag, word, strings.Join(names, ", "))
 }
 
+// complete parses the flags that are text into the planner's question.
 func (f *planFlags) complete(given func(flag string) bool) (err error) {
 	if given("topo") {
 		if err := f.route(given); err != nil {
@@ -110,6 +111,7 @@ func (f *planFlags) complete(given func(flag string) bool) (err error) {
 	return errors.Wrap(err, "--link")
 }
 
+// route takes the ranks and the link's speed from the topology file of --topo.
 func (f *planFlags) route(given func(flag string) bool) (err error) {
 	if !given("hosts") {
 		f.hosts = 1
@@ -153,7 +155,7 @@ func (f *planFlags) run(out, remarks io.Writer) error {
 	for _, c := range all {
 		order := map[bool]string{true: "fixed", false: "other"}[c.FixedOrder]
 		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%d\t%d\t%s\n", c.Algorithm, order, seconds(c.Seconds),
-			units.Size(c.Sent), units.Size(c.Crossing), c.Rounds, c.Connections, verdict(c))
+			units.Size(c.Sent), units.Size(c.Crossing), c.Rounds, c.Connections, remarkOn(c))
 	}
 	return errors.WithStack(table.Flush())
 }
@@ -175,7 +177,7 @@ func (f *planFlags) selectNamed(all []planner.Candidate, obeyed bool, remarks io
 	return append(named, all[chosen])
 }
 
-func verdict(c planner.Candidate) string {
+func remarkOn(c planner.Candidate) string {
 	switch {
 	case c.Chosen:
 		return "chosen"

@@ -28,9 +28,9 @@ func runCommand() *cobra.Command {
 				return err
 			}
 			if shareGPU {
-				dealGPUs()
+				publishGPUList()
 			}
-			return become(argv)
+			return execProgram(argv)
 		},
 	}
 	command.Flags().SetInterspersed(false)
@@ -65,8 +65,9 @@ func prepend(variable, entry string) {
 	_ = os.Setenv(variable, strings.Join(slices.Insert(entries, 0, entry), ":"))
 }
 
-// dealGPUs lists the GPUs for the library to deal out. It must not ask CUDA, which would fix what is visible.
-func dealGPUs() {
+// publishGPUList puts the list of GPUs in GOCCL_SHARE_GPU, from which libnccl.so.2 gives each worker one. It must not
+// ask CUDA for the list, since starting CUDA fixes which GPUs are visible.
+func publishGPUList() {
 	if _, nested := os.LookupEnv("GOCCL_SHARE_GPU"); nested {
 		return
 	}
@@ -87,7 +88,9 @@ type exitStatus struct {
 	status int
 }
 
-func become(argv []string) error {
+// execProgram replaces this process with the program. It returns only if that fails, with the status that a shell would
+// give.
+func execProgram(argv []string) error {
 	path, err := exec.LookPath(argv[0])
 	if err == nil || errors.Is(err, exec.ErrDot) {
 		err = syscall.Exec(path, argv, os.Environ())

@@ -12,7 +12,7 @@ import (
 	"goccl/core/server"
 )
 
-const loopback, usualPort = "127.0.0.1", "29550"
+const loopback, defaultPort = "127.0.0.1", "29550"
 
 func serveCommand() *cobra.Command {
 	var address string
@@ -30,11 +30,12 @@ func serveCommand() *cobra.Command {
 			})
 		},
 	}
-	command.Flags().StringVar(&address, "listen", loopback+":"+usualPort,
+	command.Flags().StringVar(&address, "listen", loopback+":"+defaultPort,
 		"the `address`; with no host it is on loopback, and port 0 is any free one")
 	return command
 }
 
+// completeAddress turns a host, a port or both into host:port, with the defaults for what is missing.
 func completeAddress(text string) string {
 	text = strings.TrimSpace(text)
 	host, port, err := net.SplitHostPort(text)
@@ -43,5 +44,5 @@ func completeAddress(text string) string {
 	} else if err != nil {
 		host = strings.Trim(text, "[]")
 	}
-	return net.JoinHostPort(cmp.Or(host, loopback), cmp.Or(port, usualPort))
+	return net.JoinHostPort(cmp.Or(host, loopback), cmp.Or(port, defaultPort))
 }

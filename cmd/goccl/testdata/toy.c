@@ -26,7 +26,7 @@ typedef struct {
 static struct {
   pthread_barrier_t barrier;
   volatile int ready;
-  char box[kRanks][kRanks][kBytes]; /* From, to. */
+  char messages[kRanks][kRanks][kBytes]; /* From, to. */
 }* shared;
 
 static int rank, size;
@@ -40,9 +40,12 @@ static struct {
 } receives[kRanks];
 static int receive_count;
 
-static void meet(void) { pthread_barrier_wait(&shared->barrier); }
+static void barrier(void) { pthread_barrier_wait(&shared->barrier); }
 
-int ncclGetVersion(int* version) { return *version = 21203, 0; }
+int ncclGetVersion(int* version) {
+  *version = 21203;
+  return 0;
+}
 const char* ncclGetErrorString(int result) { return result ? "planted failure" : "no error"; }
 int ncclCommDestroy(void* comm) { return FAULT == kDestroy && rank == 1 ? 5 : 0; }
 
@@ -53,7 +56,8 @@ int ncclGetUniqueId(Id* id) {
 }
 
 int ncclCommInitRank(void** comm, int given_size, Id id, int given_rank) {
-  rank = given_rank, size = given_size;
+  rank = given_rank;
+  size = given_size;
   *comm = shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, open(id.path, O_RDWR), 0);
   if (shared == MAP_FAILED || size > kRanks) return 2;
   if (rank == 0) {
@@ -92,7 +96,7 @@ static void sum(char* out, size_t first, size_t count, int type) {
     long double real = 0;
     for (int from = 0; from < size; from++) {
       uint64_t bits = 0;
-      memcpy(&bits, shared->box[from][0] + (first + i) * width, width);
+      memcpy(&bits, shared->messages[from][0] + (first + i) * width, width);
       whole += bits;
       if (kExponentBits[type]) real += decode(bits, type);
     }
@@ -102,25 +106,31 @@ static void sum(char* out, size_t first, size_t count, int type) {
 }
 
 static void publish(const void* data, size_t bytes) {
-  meet();
-  if (data) memcpy(shared->box[rank][0], data, bytes);
-  meet();
+  barrier();
+  if (data) memcpy(shared->messages[rank][0], data, bytes);
+  barrier();
 }
 
 int ncclAllReduce(const void* send, char* recv, size_t count, int type, int op, void* comm, void* stream) {
   static int calls, streak;
   size_t bytes = count * kWidth[type];
   int fault = rank == 1 && count > 1 ? FAULT : kNone; /* One element is the benchmark's barrier. */
-  calls += count > 1, streak = count > 1 ? streak + 1 : 0;
+  calls += count > 1;
+  streak = count > 1 ? streak + 1 : 0;
   if (fault == kCrash) raise(SIGKILL);
   if (fault == kError) return 3;
-  if (fault == kHang) puts("hanging"), fflush(stdout), pause();
+  if (fault == kHang) {
+    puts("hanging");
+    fflush(stdout);
+    pause();
+  }
   static char first[kBytes];
   publish(send, bytes);
   if (fault != kSkip) sum(recv, 0, count, type);
   if (fault == kLastElement || (fault == kLate && streak > 1)) recv[bytes - kWidth[type]] ^= 1;
   if (fault == kOverrun) recv[bytes] = 0;
-  if (fault == kStale) calls == 1 ? memcpy(first, recv, bytes) : memcpy(recv, first, bytes);
+  if (fault == kStale && calls == 1) memcpy(first, recv, bytes);
+  if (fault == kStale && calls > 1) memcpy(recv, first, bytes);
   return 0;
 }
 
@@ -138,32 +148,40 @@ int ncclReduceScatter(const void* send, void* recv, size_t count, int type, int 
 
 int ncclBroadcast(const void* send, void* recv, size_t count, int type, int root, void* comm, void* stream) {
   publish(rank == root ? send : NULL, count * kWidth[type]);
-  memcpy(recv, shared->box[root][0], count * kWidth[type]);
+  memcpy(recv, shared->messages[root][0], count * kWidth[type]);
   return 0;
 }
 
 int ncclAllGather(const void* send, char* recv, size_t count, int type, void* comm, void* stream) {
   size_t bytes = count * kWidth[type];
   publish(send, bytes);
-  for (int from = 0; from < size; from++) memcpy(recv + from * bytes, shared->box[from][0], bytes);
+  for (int from = 0; from < size; from++) memcpy(recv + from * bytes, shared->messages[from][0], bytes);
   return 0;
 }
 
 /* Sends and receives work only in a group that every rank enters. */
-int ncclGroupStart(void) { return meet(), receive_count = 0; }
+int ncclGroupStart(void) {
+  barrier();
+  receive_count = 0;
+  return 0;
+}
 
 int ncclSend(const void* data, size_t count, int type, int peer, void* comm, void* stream) {
-  return memcpy(shared->box[rank][peer], data, count * kWidth[type]), 0;
+  memcpy(shared->messages[rank][peer], data, count * kWidth[type]);
+  return 0;
 }
 
 int ncclRecv(void* data, size_t count, int type, int peer, void* comm, void* stream) {
-  receives[receive_count].data = data, receives[receive_count].bytes = count * kWidth[type];
-  return receives[receive_count++].peer = peer, 0;
+  receives[receive_count].data = data;
+  receives[receive_count].bytes = count * kWidth[type];
+  receives[receive_count].peer = peer;
+  receive_count++;
+  return 0;
 }
 
 int ncclGroupEnd(void) {
-  meet();
+  barrier();
   for (int i = 0; i < receive_count; i++)
-    memcpy(receives[i].data, shared->box[receives[i].peer][rank], receives[i].bytes);
+    memcpy(receives[i].data, shared->messages[receives[i].peer][rank], receives[i].bytes);
   return 0;
 }

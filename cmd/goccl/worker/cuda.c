@@ -62,9 +62,21 @@ static void work(void) { CALL(MemsetD32Async, scratch, 1, kScratchWords, stream)
 Memory cuda_memory(int rank, int* gpus, char* name, int name_size) {
   void* driver = open_library("libcuda.so.1", RTLD_LOCAL);
 #define FIND(name) cu.name = need_symbol(driver, "cu" #name)
-  FIND(Init), FIND(GetErrorString), FIND(DeviceGetCount), FIND(DeviceGet), FIND(DeviceGetName);
-  FIND(DevicePrimaryCtxRetain), FIND(CtxSetCurrent), FIND(StreamCreate), FIND(StreamSynchronize), FIND(MemAlloc_v2);
-  FIND(MemFree_v2), FIND(MemcpyHtoDAsync_v2), FIND(MemcpyDtoHAsync_v2), FIND(MemcpyDtoDAsync_v2), FIND(MemsetD32Async);
+  FIND(Init);
+  FIND(GetErrorString);
+  FIND(DeviceGetCount);
+  FIND(DeviceGet);
+  FIND(DeviceGetName);
+  FIND(DevicePrimaryCtxRetain);
+  FIND(CtxSetCurrent);
+  FIND(StreamCreate);
+  FIND(StreamSynchronize);
+  FIND(MemAlloc_v2);
+  FIND(MemFree_v2);
+  FIND(MemcpyHtoDAsync_v2);
+  FIND(MemcpyDtoHAsync_v2);
+  FIND(MemcpyDtoDAsync_v2);
+  FIND(MemsetD32Async);
 #undef FIND
   int device;
   void* context;

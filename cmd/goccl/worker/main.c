@@ -1,5 +1,5 @@
-/* The conductor's commands, which ../internal/bench/worker.go describes. Between commands the process sleeps in read.
- */
+/* Serves the commands of `goccl bench`, which ../internal/bench/worker.go describes. Between commands the process
+ * sleeps in read. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <signal.h>
@@ -18,17 +18,17 @@
 
 enum { kLine = 64, kPage = 4096, kWindow = 256 << 10, kShown = 8 };
 
-/* A stretch of the arena that holds a repeating tile. */
+/* A region of the arena that holds a repeating tile. */
 typedef struct Fill {
   size_t offset, bytes, tile_bytes;
   struct Fill* next;
   char tile[];
 } Fill;
 
-static int conductor;
+static int coordinator;
 static char* fields; /* What is left of the command. */
 static const Library* library;
-static Call call, meeting;
+static Call call, barrier;
 static bool with_work;
 static char* arena;
 static size_t arena_bytes, used_bytes;
@@ -37,8 +37,10 @@ static Fill *fills, **last_fill = &fills;
 static void vreply(const char* status, const char* format, va_list args) {
   char text[4096];
   vsnprintf(text, sizeof text, format, args);
-  for (char* c = text; (c = strchr(c, '\n'));) *c = ' ';
-  dprintf(conductor, "%s\t%s\n", status, text);
+  for (char* c = text; *c; c++) {
+    if (*c == '\n') *c = ' ';
+  }
+  dprintf(coordinator, "%s\t%s\n", status, text);
 }
 
 __attribute__((format(printf, 1, 2))) static void reply(const char* format, ...) {
@@ -91,7 +93,7 @@ static void host_release(char* data) { free(data); }
 static void host_copy(char* to, const char* from, size_t bytes) { memcpy(to, from, bytes); }
 static void nothing(void) {}
 
-/* Takes every line back from the other cores, whose caches could otherwise serve one call from the last. */
+/* Writes to every cache line of the buffers. Other cores' caches could otherwise still hold the last call's data. */
 static void host_work(void) {
   for (volatile char* at = arena; at < arena + used_bytes; at += kLine) *at = *at;
 }
@@ -117,7 +119,8 @@ static int choice(const char* const* names) {
 }
 
 static Fill* read_fill(void) {
-  size_t offset = number(), bytes = number();
+  size_t offset = number();
+  size_t bytes = number();
   const char* text = word();
   size_t tile_bytes = strlen(text) / 2;
   if (offset + bytes > arena_bytes || tile_bytes == 0 || tile_bytes > min(bytes, kWindow)) fail("a tile does not fit");
@@ -129,7 +132,11 @@ static Fill* read_fill(void) {
 
 static void on_env(void) {
   const char* name = word();
-  fields ? setenv(name, word(), 1) : unsetenv(name);
+  if (fields) {
+    setenv(name, word(), 1);
+  } else {
+    unsetenv(name);
+  }
   done();
 }
 
@@ -155,11 +162,12 @@ static void on_token(void) { reply("%s", nccl_new_token()); }
 
 static void on_join(void) {
   word(); /* This worker holds one library, and needs no name for it. */
-  int rank = (int)number(), size = (int)number();
+  int rank = (int)number();
+  int size = (int)number();
   rank = library->join(rank, size, word());
   char* cell = memory.allocate(sizeof(float));
   memory.write(cell, (const char*)&(float){0}, sizeof(float));
-  meeting = (Call){kAllReduce, kFloat32, 1, sizeof(float), cell, cell, true, memory.stream};
+  barrier = (Call){kAllReduce, kFloat32, 1, sizeof(float), cell, cell, true, memory.stream};
   reply("%d", rank);
 }
 
@@ -172,12 +180,17 @@ static void on_prepare(void) {
   call.count = number();
   call.bytes = number();
   call.in_place = number();
-  size_t send = number(), recv = number(), needed = used_bytes = number();
-  if (needed > arena_bytes) {
+  size_t send = number();
+  size_t recv = number();
+  used_bytes = number();
+  if (used_bytes > arena_bytes) {
     if (arena) memory.release(arena);
-    arena = memory.allocate(arena_bytes = needed);
+    arena = memory.allocate(used_bytes);
+    arena_bytes = used_bytes;
   }
-  call.send = arena + send, call.recv = arena + recv, call.stream = memory.stream;
+  call.send = arena + send;
+  call.recv = arena + recv;
+  call.stream = memory.stream;
   while (fills) {
     Fill* next = fills->next;
     free(fills);
@@ -210,11 +223,12 @@ static int64_t nanoseconds(void) {
 }
 
 static void on_run(void) {
-  size_t bursts = number(), calls = number();
+  size_t bursts = number();
+  size_t calls = number();
   int64_t total = 0;
-  while (bursts--) {
+  for (size_t burst = 0; burst < bursts; burst++) {
     restore();
-    library->call(&meeting);
+    library->call(&barrier);
     memory.finish();
     int64_t start = nanoseconds();
     for (size_t i = 0; i < calls; i++) {
@@ -260,9 +274,9 @@ static FILE* dial(const char* name) {
   struct sockaddr_un address = {.sun_family = AF_UNIX};
   size_t length = min(strlen(name), sizeof address.sun_path - 1);
   memcpy(address.sun_path + 1, name, length);
-  conductor = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  coordinator = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   socklen_t size = offsetof(struct sockaddr_un, sun_path) + 1 + length;
-  return connect(conductor, (struct sockaddr*)&address, size) == 0 ? fdopen(conductor, "r") : NULL;
+  return connect(coordinator, (struct sockaddr*)&address, size) == 0 ? fdopen(coordinator, "r") : NULL;
 }
 
 int main(int argc, char** argv) {

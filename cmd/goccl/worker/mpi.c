@@ -46,8 +46,19 @@ static int rank, size;
 static void* open_mpi(const char* path) {
   void* library = open_library(path, RTLD_GLOBAL);
 #define FIND(name) mpi.name = need_symbol(library, "MPI_" #name)
-  FIND(Get_library_version), FIND(Init), FIND(Finalize), FIND(Comm_rank), FIND(Comm_size), FIND(Bcast), FIND(Reduce);
-  FIND(Sendrecv), FIND(Allreduce), FIND(Reduce_scatter_block), FIND(Allgather), FIND(Alltoall), FIND(Gather);
+  FIND(Get_library_version);
+  FIND(Init);
+  FIND(Finalize);
+  FIND(Comm_rank);
+  FIND(Comm_size);
+  FIND(Bcast);
+  FIND(Reduce);
+  FIND(Sendrecv);
+  FIND(Allreduce);
+  FIND(Reduce_scatter_block);
+  FIND(Allgather);
+  FIND(Alltoall);
+  FIND(Gather);
   FIND(Scatter);
 #undef FIND
   return library;
@@ -63,7 +74,10 @@ static const char* version(void) {
 
 static const char* load_mpich(const char* path) {
   open_mpi(path);
-  world = 0x44000000, sum = 0x58000003, in_place = (void*)-1, ignore_status = (void*)1;
+  world = 0x44000000;
+  sum = 0x58000003;
+  in_place = (void*)-1;
+  ignore_status = (void*)1;
   for (int i = 0; i < kTypes; i++) types[i] = kTypeHandles[i].mpich;
   return version();
 }
@@ -72,7 +86,8 @@ static const char* load_openmpi(const char* path) {
   void* library = open_mpi(path);
   world = (Handle)need_symbol(library, "ompi_mpi_comm_world");
   sum = (Handle)need_symbol(library, "ompi_mpi_op_sum");
-  in_place = (void*)1, ignore_status = NULL;
+  in_place = (void*)1;
+  ignore_status = NULL;
   for (int i = 0; i < kTypes; i++) {
     if (kTypeHandles[i].openmpi) types[i] = (Handle)need_symbol(library, kTypeHandles[i].openmpi);
   }
@@ -81,7 +96,8 @@ static const char* load_openmpi(const char* path) {
 
 /* MPI's default error handler ends the job with a message of its own, so no result needs checking. */
 static int join(int given_rank, int given_size, const char* token) {
-  (void)given_rank, (void)token;
+  (void)given_rank;
+  (void)token;
   mpi.Init(NULL, NULL);
   mpi.Comm_rank(world, &rank);
   mpi.Comm_size(world, &size);

@@ -52,9 +52,24 @@ static void check(int result, const char* name) {
 static const char* load(const char* path) {
   void* library = open_library(path, RTLD_LOCAL);
 #define FIND(name) nccl.name = dlsym(library, "nccl" #name)
-  FIND(GetVersion), FIND(GetUniqueId), FIND(CommInitRank), FIND(CommDestroy), FIND(GetErrorString), FIND(GetLastError);
-  FIND(GroupStart), FIND(GroupEnd), FIND(Reduce), FIND(AllReduce), FIND(ReduceScatter), FIND(AllGather);
-  FIND(AlltoAll), FIND(Broadcast), FIND(Gather), FIND(Scatter), FIND(Send), FIND(Recv);
+  FIND(GetVersion);
+  FIND(GetUniqueId);
+  FIND(CommInitRank);
+  FIND(CommDestroy);
+  FIND(GetErrorString);
+  FIND(GetLastError);
+  FIND(GroupStart);
+  FIND(GroupEnd);
+  FIND(Reduce);
+  FIND(AllReduce);
+  FIND(ReduceScatter);
+  FIND(AllGather);
+  FIND(AlltoAll);
+  FIND(Broadcast);
+  FIND(Gather);
+  FIND(Scatter);
+  FIND(Send);
+  FIND(Recv);
 #undef FIND
   static char version[64];
   int code = 0;
@@ -75,7 +90,8 @@ const char* nccl_new_token(void) {
 static int join(int given_rank, int given_size, const char* token) {
   UniqueId id;
   from_hex(id.bytes, token, sizeof id.bytes);
-  rank = given_rank, size = given_size;
+  rank = given_rank;
+  size = given_size;
   CALL(CommInitRank, &comm, size, id, rank);
   return rank;
 }

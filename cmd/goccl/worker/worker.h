@@ -60,7 +60,7 @@ typedef struct {
 /* Takes GPU number rank modulo their count, and stores that count and the GPU's name. */
 Memory cuda_memory(int rank, int* gpus, char* name, int name_size);
 
-/* Sends the error to the conductor and exits. */
+/* Sends the error to the coordinator and exits. */
 _Noreturn void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
 void* open_library(const char* path, int flags);

@@ -84,7 +84,7 @@ func TestRowFollowsNCCLTests(t *testing.T) {
 		"reduce_scatter": 0.75, "all_to_all": 0.75, "gather": 0.75, "scatter": 0.75, "send_recv": 1} {
 		p := newProblem(named(t, name, operations), float32Element, 4, 4_000_000, true)
 		timed := func(name string, seconds ...float64) *timing {
-			return &timing{&entrant{contender: contender{name: name}}, p, seconds}
+			return &timing{&instance{implementation: implementation{name: name}}, p, seconds}
 		}
 		r := newRow(p, []*timing{timed("goccl", 9e-3, 1e-3, 2e-3), timed("slow", 8e-3), timed("fast", 2e-3, 4e-3)})
 		own := r.Results[0]

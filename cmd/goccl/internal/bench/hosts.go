@@ -7,14 +7,14 @@ import (
 	"goccl/internal/netns"
 )
 
-// hosts says where a field's ranks run. With no network, several hosts differ only in their NCCL_HOSTID.
+// hosts says where a testbed's ranks run. With no network, several hosts differ only in their NCCL_HOSTID.
 type hosts struct {
 	ranks, count int
 	network      *netns.Network
 }
 
-// place is a network namespace, and how many ranks it has.
-type place struct {
+// A namespace is a network namespace that holds some of the ranks. do runs a function inside it.
+type namespace struct {
 	ranks int
 	do    func(func() error) error
 }
@@ -27,7 +27,8 @@ func (s *sweep) checkHosts() (err error) {
 	}
 	if s.Link == "" {
 		return nil
-	} else if s.Hosts == 1 {
+	}
+	if s.Hosts == 1 {
 		return errors.New("--link needs --hosts")
 	}
 	s.rate, err = units.ParseSpeed(s.Link)
@@ -44,14 +45,14 @@ func (s *sweep) newHosts(ranks int) (h hosts, err error) {
 
 func (h hosts) of(rank int) int { return rank / (h.ranks / h.count) }
 
-func (h hosts) places() (places []place) {
+func (h hosts) namespaces() (namespaces []namespace) {
 	if h.network == nil {
-		return []place{{h.ranks, func(f func() error) error { return f() }}}
+		return []namespace{{h.ranks, func(f func() error) error { return f() }}}
 	}
 	for _, host := range h.network.Hosts {
-		places = append(places, place{h.ranks / h.count, host.Do})
+		namespaces = append(namespaces, namespace{h.ranks / h.count, host.Do})
 	}
-	return places
+	return namespaces
 }
 
 func (h hosts) env() []string {

@@ -24,7 +24,7 @@ func Run(ctx context.Context, o Options, stdout, stderr io.Writer) error {
 	progress := newProgress(stderr, len(slices.Concat(s.problems...)))
 	defer progress.clear()
 	for _, problems := range s.problems {
-		if err := s.runField(ctx, problems, report, progress); err != nil {
+		if err := s.runTestbed(ctx, problems, report, progress); err != nil {
 			return err
 		}
 	}
@@ -34,62 +34,62 @@ func Run(ctx context.Context, o Options, stdout, stderr io.Writer) error {
 	return report.plot(s.Plot)
 }
 
-func (s *sweep) runField(ctx context.Context, problems []problem, report *report, progress *progress) error {
+func (s *sweep) runTestbed(ctx context.Context, problems []problem, report *report, progress *progress) error {
 	ranks := problems[0].ranks
 	progress.show(fmt.Sprintf("starting %s", plural(ranks, "rank")))
-	var f field
-	defer f.close()
-	if err := f.open(ctx, s, ranks, progress.out); err != nil {
+	var bed testbed
+	defer bed.close()
+	if err := bed.open(ctx, s, ranks, progress.out); err != nil {
 		return err
 	}
 	for _, p := range problems {
 		progress.step(p.String())
-		timings, err := s.measure(ctx, f.entrants, p)
+		timings, err := s.measure(ctx, bed.instances, p)
 		progress.clear()
 		if err != nil {
 			return err
 		}
-		if err := report.add(&f, p, timings); err != nil {
+		if err := report.add(&bed, p, timings); err != nil {
 			return err
 		}
 	}
-	return f.dismiss(ctx)
+	return bed.shutDown(ctx)
 }
 
 func (p problem) String() string {
 	return fmt.Sprintf("%s of %s of %s on %s", p.op.name, formatSize(p.size()), p.element.name, plural(p.ranks, "rank"))
 }
 
-// A timing is one contender's record at one problem.
+// A timing is one implementation's record at one problem.
 type timing struct {
-	entrant *entrant
-	problem problem   // as the contender runs it
-	rounds  []float64 // seconds for a call, on the slowest rank
+	instance *instance
+	problem  problem   // as the implementation runs it
+	rounds   []float64 // seconds for a call, on the slowest rank
 }
 
-// measure has the contenders take turns, so that a slow spell of the machine touches them all. Another one goes first
-// in each round. A contender that cannot run the problem has no timing.
-func (s *sweep) measure(ctx context.Context, entrants []*entrant, p problem) ([]*timing, error) {
+// measure times one problem. The implementations take turns, so that a slow spell of the machine affects them all, and
+// a different one goes first in each round. An implementation that cannot run the problem gets no timing.
+func (s *sweep) measure(ctx context.Context, instances []*instance, p problem) ([]*timing, error) {
 	var timings []*timing
-	for _, e := range entrants {
-		if adapted, ok := e.adapt(p, s.cuda); ok {
-			timings = append(timings, &timing{entrant: e, problem: adapted})
+	for _, inst := range instances {
+		if adapted, ok := inst.adapt(p, s.cuda); ok {
+			timings = append(timings, &timing{instance: inst, problem: adapted})
 		}
 	}
 	for round := range s.Rounds {
 		for i := range timings {
 			t := timings[(i+round)%len(timings)]
-			t.problem.seed = uint64(p.size())*maxRounds + uint64(round) // so that no stale data passes
-			if err := t.takeTurn(ctx, s.Turn); err != nil {
-				return nil, errors.Wrapf(err, "timing %s at %v", t.entrant.name, t.problem)
+			t.problem.seed = uint64(p.size())*maxRounds + uint64(round) // so that the last round's output cannot pass
+			if err := t.runRound(ctx, s.Turn); err != nil {
+				return nil, errors.Wrapf(err, "timing %s at %v", t.instance.name, t.problem)
 			}
 		}
 	}
 	return timings, nil
 }
 
-// takeTurn makes one checked call, which also wakes the ranks and warms their caches, and then the timed calls.
-func (t *timing) takeTurn(ctx context.Context, turn time.Duration) error {
+// runRound makes one checked call, which also wakes the ranks and warms their caches, and then the timed calls.
+func (t *timing) runRound(ctx context.Context, turn time.Duration) error {
 	if err := t.prepare(ctx); err != nil {
 		return err
 	}
@@ -115,9 +115,9 @@ func (t *timing) takeTurn(ctx context.Context, turn time.Duration) error {
 
 func (t *timing) prepare(ctx context.Context) error {
 	p := t.problem
-	return t.entrant.team.each(ctx, func(rank int, w *worker) error {
+	return t.instance.job.each(ctx, func(rank int, w *worker) error {
 		send, recv, _ := p.layout(rank)
-		if _, err := w.ask("prepare", t.entrant.name, p.op.name, p.element.name, p.count, p.blockBytes(), p.inPlace,
+		if _, err := w.ask("prepare", t.instance.name, p.op.name, p.element.name, p.count, p.blockBytes(), p.inPlace,
 			send, recv, p.arenaBytes()); err != nil {
 			return err
 		}
@@ -130,14 +130,14 @@ func (t *timing) prepare(ctx context.Context) error {
 	})
 }
 
-// run makes about so many calls, checks their result, and returns the slowest rank's seconds for one.
+// run makes about the given number of calls, checks their result, and returns the slowest rank's seconds per call.
 func (t *timing) run(ctx context.Context, calls int64) (float64, error) {
 	longest := t.problem.longestBurst()
 	bursts := (calls + longest - 1) / longest
 	burst := calls / bursts
-	team := t.entrant.team
-	nanoseconds := make([]int64, len(team.workers))
-	if err := team.each(ctx, func(rank int, w *worker) error {
+	job := t.instance.job
+	nanoseconds := make([]int64, len(job.workers))
+	if err := job.each(ctx, func(rank int, w *worker) error {
 		reply, err := w.ask("run", bursts, burst)
 		if err == nil {
 			nanoseconds[rank], err = strconv.ParseInt(reply, 10, 64)
@@ -146,8 +146,8 @@ func (t *timing) run(ctx context.Context, calls int64) (float64, error) {
 	}); err != nil {
 		return 0, err
 	}
-	// Checking waits for the last rank, whose time it would otherwise disturb.
-	if err := team.each(ctx, func(rank int, w *worker) error { return t.problem.check(w, rank, burst) }); err != nil {
+	// Check only when every rank has finished, since checking would disturb the timing of a rank that is still running.
+	if err := job.each(ctx, func(rank int, w *worker) error { return t.problem.check(w, rank, burst) }); err != nil {
 		return 0, err
 	}
 	return float64(max(slices.Max(nanoseconds), 1)) / 1e9 / float64(bursts*burst), nil

@@ -13,12 +13,12 @@ import (
 )
 
 // findMPIs looks where `make peers` installs them, then on PATH, and keeps the first of each kind.
-func findMPIs(ctx context.Context) map[string]contender {
+func findMPIs(ctx context.Context) map[string]implementation {
 	var places []string
 	if home, err := os.UserHomeDir(); err == nil {
 		places = []string{filepath.Join(home, ".cache/goccl/mpich"), filepath.Join(home, ".cache/goccl/openmpi")}
 	}
-	found := map[string]contender{}
+	found := map[string]implementation{}
 	for _, place := range append(places, "mpirun", "mpirun.mpich", "mpirun.openmpi") {
 		if mpi, err := mpiAt(ctx, place); err == nil && found[mpi.name].name == "" {
 			found[mpi.name] = mpi
@@ -28,28 +28,28 @@ func findMPIs(ctx context.Context) map[string]contender {
 }
 
 // mpiAt takes an installation's prefix, or its mpirun.
-func mpiAt(ctx context.Context, place string) (contender, error) {
+func mpiAt(ctx context.Context, place string) (implementation, error) {
 	if info, err := os.Stat(place); err == nil && info.IsDir() {
 		place = filepath.Join(place, "bin", "mpirun")
 	}
 	mpirun, err := exec.LookPath(place)
 	if err != nil {
-		return contender{}, errors.WithStack(err)
+		return implementation{}, errors.WithStack(err)
 	}
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 	defer cancel()
 	version, err := exec.CommandContext(ctx, mpirun, "--version").Output()
 	switch text := string(version); {
 	case err != nil:
-		return contender{}, errors.Wrapf(err, "%s --version", mpirun)
+		return implementation{}, errors.Wrapf(err, "%s --version", mpirun)
 	case strings.Contains(text, "HYDRA"):
-		return contender{name: mpich, abi: mpich, mpirun: mpirun,
+		return implementation{name: mpich, abi: mpich, mpirun: mpirun,
 			library: libraryBeside(mpirun, "libmpich.so.12", "libmpi.so.12")}, nil
 	case strings.Contains(text, "Open MPI"), strings.Contains(text, "OpenRTE"):
-		return contender{name: openMPI, abi: openMPI, mpirun: mpirun,
+		return implementation{name: openMPI, abi: openMPI, mpirun: mpirun,
 			library: libraryBeside(mpirun, "libmpi.so.40")}, nil
 	}
-	return contender{}, errors.Errorf("%s is neither MPICH's nor Open MPI's", mpirun)
+	return implementation{}, errors.Errorf("%s is neither MPICH's nor Open MPI's", mpirun)
 }
 
 // libraryBeside looks under mpirun's prefix. Failing that, it leaves the last name to the dynamic loader.
@@ -72,9 +72,9 @@ func libraryBeside(mpirun string, names ...string) string {
 	return names[len(names)-1]
 }
 
-// mpiLaunch keeps MPI on shared memory, or on TCP. It leaves binding to the conductor, which binds every contender alike.
-func mpiLaunch(c contender, program string, ranks int, scratch string, overTCP bool) launch {
-	l := launch{argv: []string{c.mpirun, "-n", strconv.Itoa(ranks), "--bind-to", "none"}, spawner: true}
+// mpiLaunch keeps MPI on shared memory, or on TCP. It leaves binding to the coordinator, which binds every implementation alike.
+func mpiLaunch(c implementation, program string, ranks int, scratch string, overTCP bool) launchSpec {
+	l := launchSpec{argv: []string{c.mpirun, "-n", strconv.Itoa(ranks), "--bind-to", "none"}, startsAllRanks: true}
 	if c.abi == mpich {
 		l.argv = append(l.argv, "-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", program)
 		l.env = []string{"UCX_TLS=self,sm", "FI_PROVIDER=shm,tcp,sockets", "FI_TCP_IFACE=lo", "FI_SOCKETS_IFACE=lo"}

@@ -1,5 +1,3 @@
-// Package bench conducts `goccl bench`: it starts ranks of goccl and of its peers, has them take turns at the same
-// calls, checks their results and compares their times.
 package bench
 
 import (
@@ -30,19 +28,19 @@ type Options struct {
 	Link                   string
 	Python                 string
 	Rounds                 int
-	Turn                   time.Duration // what one contender's timed calls should take, in one round
+	Turn                   time.Duration // what one implementation's timed calls should take, in one round
 	JSON                   bool
 	Plot                   string
 	Directory              string // the executable's
 }
 
-// A sweep is checked Options.
+// A sweep is the Options once they have been checked, with all the problems that they ask for.
 type sweep struct {
 	Options
-	cuda       bool
-	rate       float64 // of the links, in bytes a second; 0 on loopback
-	contenders []contender
-	problems   [][]problem // a list for each number of ranks
+	cuda            bool
+	rate            float64 // of the links, in bytes a second; 0 on loopback
+	implementations []implementation
+	problems        [][]problem // a list for each number of ranks
 }
 
 func newSweep(ctx context.Context, o Options) (*sweep, error) {
@@ -64,11 +62,11 @@ func newSweep(ctx context.Context, o Options) (*sweep, error) {
 	if err != nil {
 		return nil, err
 	}
-	if s.contenders, err = chooseContenders(ctx, o, s.cuda); err != nil {
+	if s.implementations, err = chooseImplementations(ctx, o, s.cuda); err != nil {
 		return nil, err
 	}
 	for _, p := range slices.Concat(s.problems...) {
-		if err := s.admit(p); err != nil {
+		if err := s.checkFeasible(p); err != nil {
 			return nil, err
 		}
 	}
@@ -107,10 +105,10 @@ func (s *sweep) listProblems() error {
 	return nil
 }
 
-// admit refuses, before anything starts, a problem that would fail or exhaust the machine.
-func (s *sweep) admit(p problem) error {
+// checkFeasible refuses, before anything starts, a problem that would fail or exhaust the machine.
+func (s *sweep) checkFeasible(p problem) error {
 	arenas, torch := 0, false
-	for _, c := range s.contenders {
+	for _, c := range s.implementations {
 		if c.abi != torchABI || !torch {
 			arenas += p.ranks
 		}
@@ -152,7 +150,8 @@ func distinct[T any, K comparable](items []T, key func(T) K) []T {
 	seen := map[K]bool{}
 	for _, item := range items {
 		if !seen[key(item)] {
-			seen[key(item)], kept = true, append(kept, item)
+			seen[key(item)] = true
+			kept = append(kept, item)
 		}
 	}
 	return kept

@@ -89,20 +89,21 @@ func (r *report) plot(path string) error {
 		charts[i][1].Draw(places[1])
 	}
 	var picture bytes.Buffer
-	if _, err = canvas.WriteTo(&picture); err == nil {
+	_, err = canvas.WriteTo(&picture)
+	if err == nil {
 		err = os.WriteFile(path, picture.Bytes(), 0o666) //nolint:gosec // the umask decides
 	}
 	return errors.Wrap(err, "--plot")
 }
 
-// chart has a line for each contender. Its x is the base-2 logarithm of the size.
+// chart has a line for each implementation. Its x is the base-2 logarithm of the size.
 func (r *report) chart(rows []row, value func(result) float64) (*plot.Plot, error) {
 	p := plot.New()
 	p.Title.TextStyle.Font.Size, p.Legend.Top, p.Legend.Left = 10, true, true
 	grid := plotter.NewGrid()
 	grid.Vertical.Color, grid.Horizontal.Color = color.Gray{225}, color.Gray{225}
 	p.Add(grid)
-	for i, c := range r.Contenders {
+	for i, c := range r.Implementations {
 		var points plotter.XYs
 		for _, one := range rows {
 			if j := slices.IndexFunc(one.Results, func(one result) bool { return one.Name == c.Name }); j >= 0 {

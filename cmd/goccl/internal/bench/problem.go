@@ -8,15 +8,16 @@ import (
 )
 
 const (
-	// period is the number of elements after which a block's data repeats. It is prime, so that a piece which lands
-	// at another multiple of any usual chunk size shows.
+	// period is the number of elements after which a block's data repeats. It is prime, so that the check notices a
+	// chunk that lands at the wrong multiple of any usual chunk size.
 	period = 1021
 	poison = 0xff // a NaN in every float type, and no value of ours in an integer type
 	guard  = 64   // bytes after the output that must stay poisoned
 	page   = 4096
 )
 
-// A problem is one call: where its buffers lie in each rank's arena, what they hold, and what they must hold after it.
+// A problem is one call to time. It knows where the buffers lie in each rank's arena, which is the one allocation that
+// a worker has. It also knows what they hold before the call, and what they must hold after it.
 type problem struct {
 	op      operation
 	element element
@@ -28,8 +29,8 @@ type problem struct {
 	seed        uint64
 }
 
-// A stretch is part of an arena that holds a repeating tile.
-type stretch struct {
+// A region is part of an arena that holds a repeating tile.
+type region struct {
 	offset, length int64
 	tile           []byte
 }
@@ -71,24 +72,24 @@ func (p problem) arenaBytes() int64 {
 }
 
 // before lists what to write, in order, ahead of the call.
-func (p problem) before(rank int) []stretch {
+func (p problem) before(rank int) []region {
 	send, recv, end := p.layout(rank)
 	sends := rank == root || !p.op.rootSends
 	if sends && p.inPlace && !p.op.splitRecv {
 		recv = end // the input covers the output
 	}
-	list := []stretch{poisoned(recv, end+guard-recv)}
+	list := []region{poisoned(recv, end+guard-recv)}
 	for block := int64(0); sends && block < p.blocks(p.op.splitSend); block++ {
-		list = append(list, stretch{send + block*p.blockBytes(), p.blockBytes(), p.tile(rank, int(block), 0)})
+		list = append(list, region{send + block*p.blockBytes(), p.blockBytes(), p.tile(rank, int(block), 0)})
 	}
 	return list
 }
 
-// after lists what the arena must hold after so many calls in a row. Where each call sums the previous one's results,
-// the order of additions may decide the rounding, and then only the guard is listed.
-func (p problem) after(rank int, calls int64) []stretch {
+// after lists what the arena must hold after the given number of calls in a row. If each call sums the results of the
+// one before, rounding may depend on the order of the additions. In that case only the guard is listed.
+func (p problem) after(rank int, calls int64) []region {
 	_, recv, end := p.layout(rank)
-	list := []stretch{poisoned(end, guard)}
+	list := []region{poisoned(end, guard)}
 	if p.op.rootReceives && rank != root {
 		return list
 	}
@@ -104,12 +105,12 @@ func (p problem) after(rank int, calls int64) []stretch {
 	for block := range p.blocks(p.op.splitRecv) {
 		fromRank, fromBlock := p.op.origin(rank, int(block), p.ranks)
 		tile := p.tile(fromRank, fromBlock, doublings)
-		list = append(list, stretch{recv + block*p.blockBytes(), p.blockBytes(), tile})
+		list = append(list, region{recv + block*p.blockBytes(), p.blockBytes(), tile})
 	}
 	return list
 }
 
-// grows tells whether repeated calls feed on their own sums.
+// grows reports whether each call sums the results of the one before, so that the values keep growing.
 func (p problem) grows() bool { return p.inPlace && p.op.reduces() && p.ranks > 1 }
 
 // longestBurst is how many calls may follow one another before the input must be written again.
@@ -120,8 +121,8 @@ func (p problem) longestBurst() int64 {
 	return int64(1 + p.element.headroom()/bits.Len(uint(p.ranks-1)))
 }
 
-func poisoned(offset, length int64) stretch {
-	return stretch{offset, length, bytes.Repeat([]byte{poison}, guard)}
+func poisoned(offset, length int64) region {
+	return region{offset, length, bytes.Repeat([]byte{poison}, guard)}
 }
 
 // tile encodes the start of one block of a rank's input, or of the sum of everyRank's.
@@ -139,7 +140,9 @@ func (p problem) tile(rank, block, doublings int) []byte {
 	return data
 }
 
-// addInput shares the type's limit among the ranks. If it cannot give each a choice of two values, they take turns.
+// addInput adds one block of a rank's input to units. In a reduction each rank gets an equal share of the type's limit,
+// so that the sum stays exact. If a share would allow fewer than two values, only some ranks contribute to each
+// element.
 func (p problem) addInput(units []uint64, rank, block int) {
 	limit, sharing := 1<<p.element.limitBits(), 1
 	if p.op.reduces() {

@@ -17,18 +17,18 @@ import (
 const schemaVersion = 1
 
 type document struct {
-	Schema     int           `json:"schema"`
-	API        string        `json:"api"`
-	Device     string        `json:"device"`
-	Work       bool          `json:"work"`
-	Hosts      int           `json:"hosts"`
-	Link       float64       `json:"link_gbps,omitempty"` // in the unit of busbw_gbps, headers included
-	CPU        string        `json:"cpu"`
-	CPUs       int           `json:"cpus"`
-	GPU        string        `json:"gpu,omitempty"`
-	GPUs       int           `json:"gpus,omitempty"`
-	Contenders []description `json:"contenders"`
-	Rows       []row         `json:"rows"`
+	Schema          int           `json:"schema"`
+	API             string        `json:"api"`
+	Device          string        `json:"device"`
+	Work            bool          `json:"work"`
+	Hosts           int           `json:"hosts"`
+	Link            float64       `json:"link_gbps,omitempty"` // in the unit of busbw_gbps, headers included
+	CPU             string        `json:"cpu"`
+	CPUs            int           `json:"cpus"`
+	GPU             string        `json:"gpu,omitempty"`
+	GPUs            int           `json:"gpus,omitempty"`
+	Implementations []description `json:"contenders"`
+	Rows            []row         `json:"rows"`
 }
 
 type description struct {
@@ -61,7 +61,7 @@ type result struct {
 func newRow(p problem, timings []*timing) row {
 	r := row{Op: p.op.name, Type: p.element.name, Ranks: p.ranks, Bytes: p.size(), InPlace: p.inPlace}
 	for i, t := range timings {
-		one := result{Name: t.entrant.name, Type: t.problem.element.name}
+		one := result{Name: t.instance.name, Type: t.problem.element.name}
 		for _, seconds := range t.rounds {
 			one.Rounds = append(one.Rounds, seconds*1e6)
 		}
@@ -94,13 +94,13 @@ func newReport(s *sweep, out io.Writer) *report {
 		Work: s.Work, Hosts: s.Hosts, Link: s.rate / 1e9, CPU: cpuModel(), CPUs: runtime.NumCPU()}}
 }
 
-func (r *report) add(f *field, p problem, timings []*timing) error {
-	r.GPU, r.GPUs, r.Contenders = f.gpu, f.gpus, nil
-	for _, e := range f.entrants {
-		r.Contenders = append(r.Contenders, description{e.name, e.version, e.library})
+func (r *report) add(bed *testbed, p problem, timings []*timing) error {
+	r.GPU, r.GPUs, r.Implementations = bed.gpu, bed.gpus, nil
+	for _, inst := range bed.instances {
+		r.Implementations = append(r.Implementations, description{inst.name, inst.version, inst.library})
 	}
 	next := newRow(p, timings)
-	next.Bound = f.bound
+	next.Bound = bed.bound
 	r.Rows = append(r.Rows, next)
 	if r.sweep.JSON {
 		return nil
@@ -133,12 +133,12 @@ func (r *report) writePreamble(text *strings.Builder) {
 		fmt.Fprintf(text, "; %s, %s", r.GPU, plural(r.GPUs, "GPU"))
 	}
 	text.WriteString("\n")
-	for _, c := range r.Contenders {
+	for _, c := range r.Implementations {
 		fmt.Fprintf(text, "  %-8s %s\n", c.Name, c.Version)
 	}
 	fmt.Fprintf(text, "Times are the slowest rank's, and the median of %s. Results are checked in each.\n",
 		plural(r.sweep.Rounds, "round"))
-	if len(r.Contenders) > 1 {
+	if len(r.Implementations) > 1 {
 		text.WriteString("Speedup is the fastest peer's time over goccl's.\n")
 	} else if len(r.sweep.Peers) == 0 && !r.sweep.cuda {
 		text.WriteString("No MPI was found to compare with: run `make peers`, or see --peers.\n")
@@ -171,7 +171,7 @@ func (r *report) writeHeading(text *strings.Builder, p problem) {
 	fmt.Fprintf(text, "\n%s\n", r.title)
 	p.count = 4 // whole float32 elements, whatever the type
 	var lacking []string
-	for _, c := range r.sweep.contenders {
+	for _, c := range r.sweep.implementations {
 		if adapted, _ := c.adapt(p, r.sweep.cuda); adapted.element != p.element {
 			lacking = append(lacking, c.name)
 		}
@@ -181,7 +181,7 @@ func (r *report) writeHeading(text *strings.Builder, p problem) {
 			strings.Join(lacking, ", "))
 	}
 	cells := []string{"size", "goccl µs", "algbw GB/s", "busbw GB/s"}
-	for _, c := range r.Contenders[1:] {
+	for _, c := range r.Implementations[1:] {
 		cells = append(cells, c.Name+" µs")
 	}
 	r.writeCells(text, cells, "speedup")
@@ -190,7 +190,7 @@ func (r *report) writeHeading(text *strings.Builder, p problem) {
 func (r *report) writeRow(text *strings.Builder, next row) {
 	own := next.Results[0]
 	cells := []string{formatSize(next.Bytes), figure(own.Time), figure(own.AlgBW), figure(own.BusBW)}
-	for _, c := range r.Contenders[1:] {
+	for _, c := range r.Implementations[1:] {
 		cell := "-"
 		if i := slices.IndexFunc(next.Results, func(one result) bool { return one.Name == c.Name }); i >= 0 {
 			cell = figure(next.Results[i].Time)
@@ -208,11 +208,11 @@ func (r *report) writeCells(text *strings.Builder, cells []string, speedup strin
 	for i, cell := range cells {
 		width := 12
 		if peer := i - 3; peer > 0 {
-			width = max(width, len(r.Contenders[peer].Name)+5)
+			width = max(width, len(r.Implementations[peer].Name)+5)
 		}
 		fmt.Fprintf(text, "%*s", width, cell)
 	}
-	if len(r.Contenders) > 1 {
+	if len(r.Implementations) > 1 {
 		fmt.Fprintf(text, "%10s", speedup)
 	}
 	text.WriteString("\n")

@@ -22,14 +22,14 @@ const greeting = "goccl-bench 1"
 //	cuda RANK                    uses CUDA memory; replies with the number of GPUs and the name of its own
 //	work                         precedes each call with a small kernel or, on the host, by rewriting the arena
 //	load ABI LIBRARY             replies with the library's version
-//	token                        replies with what the ranks need to meet (NCCL's ABI only)
+//	token                        replies with a unique id (NCCL's ABI only)
 //	join NAME RANK RANKS TOKEN   makes a communicator; replies with the rank, which MPI chooses itself
 //	prepare NAME OP TYPE COUNT BLOCK_BYTES IN_PLACE SEND RECV ARENA_BYTES
 //	                             describes the call, with offsets into the arena, and forgets all fills
 //	fill OFFSET LENGTH TILE      adds to what is written before each burst
-//	run BURSTS CALLS             for each burst: fills, meets the other ranks, then times the calls;
+//	run BURSTS CALLS             for each burst: fills, passes a barrier, then times the calls;
 //	                             replies with the total in nanoseconds
-//	expect OFFSET LENGTH TILE    replies with nothing, or with the position in the stretch and the contents of the
+//	expect OFFSET LENGTH TILE    replies with nothing, or with the position in the region and the contents of the
 //	                             first 8-byte word that differs
 type worker struct {
 	conn    *net.UnixConn

@@ -14,7 +14,7 @@ import (
 	"github.com/pkg/errors"
 )
 
-// How a contender is called. The MPIs' are their names too.
+// The interfaces through which an implementation is called. Those of the MPIs also serve as their names.
 const (
 	ncclABI  = "nccl"
 	torchABI = "torch"
@@ -22,20 +22,21 @@ const (
 	openMPI  = "openmpi"
 )
 
-// A contender is goccl or a peer.
-type contender struct {
+// An implementation is goccl, or a library that goccl is compared with. The flags and the report call those peers.
+type implementation struct {
 	name     string // unique in a run
 	abi      string
 	library  string // a path, or torch's name for the backend
 	mpirun   string
-	settings [][2]string // in the environment as it joins
+	settings [][2]string // environment variables to set while its ranks join
 }
 
-func (c contender) isMPI() bool  { return c.mpirun != "" }
-func (c contender) isGloo() bool { return c.abi == torchABI && c.library == "gloo" }
+func (c implementation) isMPI() bool  { return c.mpirun != "" }
+func (c implementation) isGloo() bool { return c.abi == torchABI && c.library == "gloo" }
 
-// adapt gives the problem as the contender can run it, if it can. float32 of equal bytes stands in for a type it lacks.
-func (c contender) adapt(p problem, cuda bool) (problem, bool) {
+// adapt returns the problem in a form that the implementation can run, or false if there is none. A type that it lacks
+// is replaced by float32, with the same number of bytes.
+func (c implementation) adapt(p problem, cuda bool) (problem, bool) {
 	e := p.element
 	lacks := c.isMPI() && e.isFloat() && e.width < 4 ||
 		c.isGloo() && (e.isFloat() && e.width == 1 || e.name == "uint32" || e.name == "uint64")
@@ -55,15 +56,15 @@ func (c contender) adapt(p problem, cuda bool) (problem, bool) {
 	return p, true
 }
 
-// chooseContenders lists goccl, then its peers.
-func chooseContenders(ctx context.Context, o Options, cuda bool) ([]contender, error) {
-	subject := contender{name: "goccl", abi: torchABI, library: "goccl"}
+// chooseImplementations lists goccl, then its peers.
+func chooseImplementations(ctx context.Context, o Options, cuda bool) ([]implementation, error) {
+	subject := implementation{name: "goccl", abi: torchABI, library: "goccl"}
 	if o.API == "c" {
 		library, err := o.installed("libnccl.so.2")
 		if err != nil {
 			return nil, err
 		}
-		subject = contender{name: "goccl", abi: ncclABI, library: library}
+		subject = implementation{name: "goccl", abi: ncclABI, library: library}
 	}
 	peers, err := namedPeers(ctx, o, cuda)
 	if err != nil {
@@ -81,7 +82,7 @@ func chooseContenders(ctx context.Context, o Options, cuda bool) ([]contender, e
 			path = "./" + path // dlopen would search for a bare name
 		}
 		name, _, _ := strings.Cut(filepath.Base(path), ".so")
-		peers = append(peers, contender{name: name, abi: ncclABI, library: path})
+		peers = append(peers, implementation{name: name, abi: ncclABI, library: path})
 	}
 	for _, text := range o.Variants {
 		variant := subject
@@ -95,7 +96,7 @@ func chooseContenders(ctx context.Context, o Options, cuda bool) ([]contender, e
 		}
 		peers = append(peers, variant)
 	}
-	all := []contender{subject}
+	all := []implementation{subject}
 	for _, peer := range peers {
 		if peer.isMPI() && cuda {
 			return nil, errors.Errorf("%s is timed only with --device cpu", peer.name)
@@ -103,7 +104,7 @@ func chooseContenders(ctx context.Context, o Options, cuda bool) ([]contender, e
 		if peer.isMPI() && o.Hosts > 1 && (peer.abi != openMPI || o.Link != "") {
 			return nil, errors.Errorf("%s cannot be timed with these --hosts: only Open MPI can, and only on loopback", peer.name)
 		}
-		taken := func(c contender) bool { return c.name == peer.name }
+		taken := func(c implementation) bool { return c.name == peer.name }
 		for name, n := peer.name, 2; slices.ContainsFunc(all, taken); n++ {
 			peer.name = fmt.Sprintf("%s#%d", name, n)
 		}
@@ -113,7 +114,7 @@ func chooseContenders(ctx context.Context, o Options, cuda bool) ([]contender, e
 }
 
 // namedPeers follows --peers. Its default is the peers that are called the way goccl is.
-func namedPeers(ctx context.Context, o Options, cuda bool) ([]contender, error) {
+func namedPeers(ctx context.Context, o Options, cuda bool) ([]implementation, error) {
 	names, optional := o.Peers, false
 	switch {
 	case len(names) > 0:
@@ -126,8 +127,8 @@ func namedPeers(ctx context.Context, o Options, cuda bool) ([]contender, error) 
 	case !cuda && len(o.MPIs) == 0:
 		names, optional = []string{mpich, openMPI}, true
 	}
-	var peers []contender
-	var mpis map[string]contender
+	var peers []implementation
+	var mpis map[string]implementation
 	for _, name := range distinct(names, canonical) {
 		switch name := canonical(name); name {
 		case "none":
@@ -135,7 +136,7 @@ func namedPeers(ctx context.Context, o Options, cuda bool) ([]contender, error) 
 			if name == "nccl" && !cuda {
 				return nil, errors.New("--peers nccl needs --device cuda")
 			}
-			peers = append(peers, contender{name: name, abi: torchABI, library: name})
+			peers = append(peers, implementation{name: name, abi: torchABI, library: name})
 		case mpich, openMPI:
 			if mpis == nil {
 				mpis = findMPIs(ctx)
