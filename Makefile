@@ -60,7 +60,7 @@ environment: tools
 	@$(PYTHON) -c 'import importlib.util as u, sys; sys.exit(None if u.find_spec("torch") else \
 		"goccl needs torch in $(PYTHON)")'
 
-# The first way needs no network.
+# The first attempt to install needs no network.
 build: extension
 	@install="$(PYTHON) -m pip install --quiet --no-deps --editable ."; \
 	$$install --no-build-isolation >/dev/null 2>&1 || $$install --retries 0 || \
@@ -84,8 +84,9 @@ $(HOME)/.cache/goccl/nccl-%/nvidia/nccl/include/nccl.h: | environment
 	$(PYTHON) -m pip install --quiet --no-deps --disable-pip-version-check --target $(abspath $(@D)/../../..) nvidia-nccl-cu13==$*
 	rm -r $(@D)/../lib
 
-# The planner and the reductions start no goroutine, and take ten times as long under the race detector.
-# That would also have each process sleep for a second as it exits, and map its shadow of every large buffer anew.
+# The planner and the reductions are tested without the race detector: they start no goroutine, and it makes them ten
+# times slower. For the rest, GORACE keeps the detector from sleeping for a second as each process exits, and from
+# mapping its shadow of every large buffer anew.
 test-go: extension $(NCCL_HEADERS)/nccl.h $(NCCL_DEVICE_HEADERS)/nccl.h
 	$(GO) test ./core/internal/plan ./core/internal/reduce
 	GORACE='atexit_sleep_ms=0 clear_shadow_mmap_threshold=67108864' \
@@ -126,7 +127,7 @@ test-gpu: tools environment native
 test-clients: extension
 	$(PYTHON) -m pytest -m clients $(PYTEST_ARGS)
 
-# Formatting a link would replace it with a file.
+# Symbolic links are left out, because formatting one would replace it with a file.
 C_SOURCES = $(shell find $(shell git ls-files '*.c' '*.h' '*.cpp' '*.cu' '*.cuh') -type f)
 CLANG_FORMAT = $(dir $(shell command -v $(PYTHON)))clang-format
 
@@ -144,8 +145,8 @@ format: environment
 	$(PYTHON) -m ruff format
 	@$(CLANG_FORMAT) -i $(C_SOURCES)
 
-# The limit on frames is for the kernels that package shortcall runs.
-# Compiler warnings as errors. Users' builds do without: their compiler may know warnings that ours does not.
+# Compiler warnings as errors. Users' builds do without, since their compiler may know warnings that ours does not. The
+# limit on stack frames is for the C functions that package shortcall runs.
 warnings: environment
 	CGO_CFLAGS='-O2 -Wall -Wextra -Wno-unused-parameter -Wno-deprecated-declarations -Wframe-larger-than=24000 -Werror' $(GO) build ./...
 	$(MAKE) --always-make CFLAGS=-Werror build/lib/libgoccl.so build/lib/libgoccl-python.so build/lib/libnccl.so.2 build/bin/goccl-bench-worker

@@ -27,13 +27,13 @@ with goccl.Communicator.from_env() as comm:
         print(f"{'bytes':>10} {'goccl µs':>10} {'mpi4py µs':>10} {'speedup':>8}")
     for size in (8, 512, 4 << 10, 64 << 10, 1 << 20, 32 << 20):
         send = np.full(size // 4, comm.rank + 1, np.float32)
-        contenders: list[tuple[Callable[..., None], object]] = [
+        candidates: list[tuple[Callable[..., None], object]] = [
             (comm.allreduce, goccl.SUM),
             (MPI.COMM_WORLD.Allreduce, MPI.SUM),
         ]
         times: list[list[float]] = [[], []]
         for turn in range(2 * ROUNDS):
-            (all_reduce, op), recv = contenders[turn % 2], np.zeros_like(send)
+            (all_reduce, op), recv = candidates[turn % 2], np.zeros_like(send)
             times[turn % 2].append(microseconds(all_reduce, (send, recv, op), min(20_000, (200 << 20) // size)))
             if not (recv == comm.nranks * (comm.nranks + 1) // 2).all():
                 raise SystemExit("a result is wrong")

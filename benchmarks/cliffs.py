@@ -28,7 +28,7 @@ class Jump(NamedTuple):
     factors: dict[str, float]  # of time, for goccl and each peer
 
     @property
-    def excused(self) -> bool:
+    def explained(self) -> bool:
         """Whether the data may have outgrown a cache: a peer's time jumps there too."""
         return self.end > SMALLEST_CACHE and any(self.factors[name] > LIMIT for name in self.factors.keys() - {"goccl"})
 
@@ -52,7 +52,7 @@ def worst_jumps(rows: list[Row]) -> Iterator[Jump]:
 
 
 def report(title: str, rows: list[Row]) -> int:
-    """Print the jumps over the limit, and return how many have no excuse."""
+    """Print the jumps over the limit, and return how many a cache does not explain."""
     jumps = list(worst_jumps(rows))
     peers = ", ".join(result["name"] for result in rows[-1]["results"][1:]) or "no peer"
     steepest = max((jump.factors["goccl"] for jump in jumps), default=1)
@@ -60,8 +60,8 @@ def report(title: str, rows: list[Row]) -> int:
     over = [jump for jump in jumps if jump.factors["goccl"] > LIMIT]
     for jump in over:
         factors = ", ".join(f"{name} {factor:.2f}x" for name, factor in jump.factors.items())
-        print(f"  {jump.start:,} to {jump.end:,} B: {factors}: {'a peer jumps too' if jump.excused else 'a cliff'}")
-    return sum(not jump.excused for jump in over)
+        print(f"  {jump.start:,} to {jump.end:,} B: {factors}: {'a peer jumps too' if jump.explained else 'a cliff'}")
+    return sum(not jump.explained for jump in over)
 
 
 def measure(sizes: list[int], flags: list[str]) -> list[Row]:
@@ -77,7 +77,7 @@ def confirm(rows: list[Row], flags: list[str]) -> None:
     """Lower the times at the ends of each cliff to the best of further runs. The rows have one operation and type."""
     results = {(row["bytes"], result["name"]): result for row in rows for result in row["results"]}
     for _ in range(RETRIES):
-        cliffs = [jump for jump in worst_jumps(rows) if jump.factors["goccl"] > LIMIT and not jump.excused]
+        cliffs = [jump for jump in worst_jumps(rows) if jump.factors["goccl"] > LIMIT and not jump.explained]
         if not cliffs:
             return
         for row in measure(sorted({size for jump in cliffs for size in (jump.start, jump.end)}), flags):
@@ -99,7 +99,8 @@ def main() -> None:
         chosen = ["--ranks", ranks, *flags]
         sweep = measure(sizes_up_to(arguments.largest << 20), chosen)
         for (op, kind), group in groupby(sweep, lambda row: (row["op"], row["type"])):
-            confirm(rows := list(group), chosen)
+            rows = list(group)
+            confirm(rows, chosen)
             cliffs += report(f"{op} of {kind} on {ranks} ranks", rows)
             sys.stdout.flush()
     sys.exit(f"cliffs: {cliffs}" if cliffs else 0)

@@ -2,7 +2,7 @@
 
 Usage: gpu_memory.py LIBRARY...
 
-It reads what is in use on the whole card, so nothing else may run there.
+It reads what is in use on the whole GPU, so nothing else may run there.
 """
 
 import ctypes
@@ -20,7 +20,8 @@ class UniqueId(ctypes.Structure):
 
 
 def call(library: ctypes.CDLL, name: str, *arguments: object) -> None:
-    if status := getattr(library, name)(*arguments):
+    status = getattr(library, name)(*arguments)
+    if status:
         sys.exit(f"{name} returned {status}")
 
 

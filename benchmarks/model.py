@@ -1,5 +1,7 @@
-"""Holds the cost model to account on shaped links: its choice against every forced schedule of the same order, and its
-predictions against the clock. All-reduce of float32.
+"""Checks the cost model on shaped links, with an all-reduce of float32.
+
+It compares the schedule that goccl chooses with every other that keeps the same order of reduction, and the model's
+predictions with the measured times.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""How much of goccl's work a DDP step feels.
+"""Measures how much goccl's work slows a DDP step.
 
 hidden      the share of communication that the backward pass hides, on two ranks
 core-share  the CPU time that goccl takes during training, on two ranks
@@ -52,7 +52,7 @@ def ddp(device: str, hook: Hook | None, spent: list[float], layers: int = LAYERS
     return model
 
 
-def time_overlap(join: Join, _meet: object, device: str, rounds: int) -> Times:
+def time_overlap(join: Join, _barrier: object, device: str, rounds: int) -> Times:
     join("goccl")
     hooks: dict[str, Hook] = {"overlapping": overlapping_hook, "blocking": blocking_hook, "none": noop_hook}
     models = {name: ddp(device, hook, []) for name, hook in hooks.items()}
@@ -78,7 +78,7 @@ def cpu_seconds_outside(threads: list[int]) -> float:
     return -sum(map(time.clock_gettime, clocks)) + time.process_time()
 
 
-def time_threads(join: Join, _meet: object, device: str, seconds: float) -> Times:
+def time_threads(join: Join, _barrier: object, device: str, seconds: float) -> Times:
     inputs = inputs_of(int(os.environ["RANK"]), BATCHES[device], device)
     stepper(transformer(1).to(device), inputs)()  # Starts torch's and CUDA's threads, so any later one is goccl's.
     others = [int(thread) for thread in os.listdir("/proc/self/task")]
@@ -113,7 +113,7 @@ def physical_cores() -> list[int]:
     return list(cores.values())
 
 
-def time_scaling(join: Join, _meet: object, cores: list[int], rounds: int) -> Times:
+def time_scaling(join: Join, _barrier: object, cores: list[int], rounds: int) -> Times:
     rank = int(os.environ["RANK"])
     os.sched_setaffinity(0, [cores[rank]])  # Before goccl starts its threads, which then share the core.
     join("goccl")

@@ -35,7 +35,7 @@ def prepare(cuda: bool) -> str:
 def on_ranks(size: int, function: Callable[..., Times], *arguments: object) -> Times:
     """Run a function in new processes, and return each of its times on the rank that took longest.
 
-    It first gets join(backend), which makes the default group, and meet(name), a barrier that needs no group.
+    Its first arguments are join(backend), which makes the default group, and barrier(name), which needs no group.
     RANK is in its environment.
     """
     listener = socket.create_server(("127.0.0.1", 0))
@@ -54,12 +54,12 @@ def rank_main(rank: int, size: int, port: int, function: Callable[..., Times], a
     def join(backend: str) -> None:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
 
-    def meet(name: str) -> None:
+    def barrier(name: str) -> None:
         store.set(f"{name}/{rank}", "")
         store.wait([f"{name}/{other}" for other in range(size)])
 
-    store.set(f"times/{rank}", json.dumps(function(join, meet, *arguments)))
-    meet("end")
+    store.set(f"times/{rank}", json.dumps(function(join, barrier, *arguments)))
+    barrier("end")
 
 
 def timed(action: Callable[[], object]) -> float:

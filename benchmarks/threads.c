@@ -1,5 +1,5 @@
 /* Times float32 all-reduces, out of place and back to back, between threads of one process. Rank r takes GPU r modulo
- * their number. Contenders take turns; the median of the rounds is shown, and every result is checked.
+ * their number. Candidates take turns; the median of the rounds is shown, and every result is checked.
  *
  *   threads [-q] RANKS BYTES[,BYTES...] NAME=LIBRARY[,SETTING=VALUE...]...
  *
@@ -16,7 +16,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { kMost = 16, kRounds = 5, kFloat32 = 7, kSum = 0, kPeriod = 1009 };
+enum { kMax = 16, kRounds = 5, kFloat32 = 7, kSum = 0, kPeriod = 1009 };
 
 typedef struct {
   char bytes[128];
@@ -24,15 +24,15 @@ typedef struct {
 
 typedef struct {
   char *name, *settings;
-  void *library, *comms[kMost];
+  void *library, *comms[kMax];
   UniqueId id;
   int (*all_reduce)(const void* send, void* recv, size_t count, int type, int op, void* comm, void* stream);
   double times[kRounds];
-} Contender;
+} Candidate;
 
-static Contender contenders[kMost];
-static int ranks, entered, size_count;
-static size_t sizes[kMost], largest;
+static Candidate candidates[kMax];
+static int ranks, candidate_count, size_count;
+static size_t sizes[kMax], largest;
 static void* driver;
 static int queued;
 static pthread_barrier_t barrier;
@@ -58,7 +58,7 @@ static void call(void* library, const char* name, const uintptr_t* a) {
   need(function(a[0], a[1], a[2], a[3]) == 0, name);
 }
 
-static void meet(void) { pthread_barrier_wait(&barrier); }
+static void sync_ranks(void) { pthread_barrier_wait(&barrier); }
 
 static double microseconds(void) {
   struct timespec now;
@@ -68,10 +68,14 @@ static double microseconds(void) {
 
 static void apply(const char* settings, int set) {
   char *copy = strdup(settings ? settings : ""), *rest = copy;
-  for (char* value; (value = strsep(&rest, ",")) && *value;) {
+  for (char* value = strsep(&rest, ","); value && *value; value = strsep(&rest, ",")) {
     const char* name = strsep(&value, "=");
     need(value != NULL, "a setting has no value");
-    set ? setenv(name, value, 1) : unsetenv(name);
+    if (set) {
+      setenv(name, value, 1);
+    } else {
+      unsetenv(name);
+    }
   }
   free(copy);
 }
@@ -87,14 +91,14 @@ typedef struct {
   int rank;
   uintptr_t stream, send, recv;
   float* host;
-  volatile uint32_t* gate; /* pinned */
+  volatile uint32_t* start_flag; /* pinned */
 } Rank;
 
-/* With no contender, it times rank 0's copies of the same bytes. */
-static double burst(const Rank* r, const Contender* c, size_t bytes, int calls) {
+/* With no candidate, it times rank 0's copies of the same bytes. */
+static double burst(const Rank* r, const Candidate* c, size_t bytes, int calls) {
   int held = queued && calls > 3; /* A first call may wait for the stream. */
-  if (held) CALL(driver, "cuStreamWaitValue32_v2", r->stream, AT(r->gate), *r->gate + 1);
-  meet();
+  if (held) CALL(driver, "cuStreamWaitValue32_v2", r->stream, AT(r->start_flag), *r->start_flag + 1);
+  sync_ranks();
   double start = microseconds();
   for (int i = 0; i < calls; i++) {
     if (c) {
@@ -106,28 +110,28 @@ static double burst(const Rank* r, const Contender* c, size_t bytes, int calls) 
     }
   }
   if (held) {
-    meet();
+    sync_ranks();
     start = microseconds();
-    ++*r->gate;
+    ++*r->start_flag;
   }
   CALL(driver, "cuStreamSynchronize", r->stream);
-  meet();
+  sync_ranks();
   return (microseconds() - start) / calls;
 }
 
-static void check(const Rank* r, const Contender* c, size_t bytes) {
+static void check(const Rank* r, const Candidate* c, size_t bytes) {
   CALL(driver, "cuMemsetD8Async", r->recv, 0xff, bytes, r->stream);
   burst(r, c, bytes, 3);
   CALL(driver, "cuMemcpyDtoH_v2", AT(r->host), r->recv, bytes);
   for (size_t i = 0; i < bytes / 4; i++) need(r->host[i] == i % kPeriod * (ranks * (ranks + 1) / 2), "a wrong result");
 }
 
-static void join(const Rank* r, Contender* c) {
+static void join(const Rank* r, Candidate* c) {
   if (r->rank == 0) {
     apply(c->settings, 1);
     CALL(c->library, "ncclGetUniqueId", AT(&c->id));
   }
-  meet();
+  sync_ranks();
   int (*init)(void** comm, int size, UniqueId id, int rank) = find(c->library, "ncclCommInitRank");
   need(init(&c->comms[r->rank], ranks, c->id, r->rank) == 0, "ncclCommInitRank");
   for (int i = 0; i < size_count; i++) burst(r, c, sizes[i], 1); /* Some settings are read at first use. */
@@ -143,62 +147,68 @@ static void* run(void* rank) {
   CALL(driver, "cuDevicePrimaryCtxRetain", AT(&context), r.rank % gpus);
   CALL(driver, "cuCtxSetCurrent", context);
   CALL(driver, "cuStreamCreate", AT(&r.stream), 1);
-  CALL(driver, "cuMemAllocHost_v2", AT(&r.gate), sizeof *r.gate);
-  *r.gate = 0;
+  CALL(driver, "cuMemAllocHost_v2", AT(&r.start_flag), sizeof *r.start_flag);
+  *r.start_flag = 0;
   CALL(driver, "cuMemAlloc_v2", AT(&r.send), largest);
   CALL(driver, "cuMemAlloc_v2", AT(&r.recv), largest);
   for (size_t i = 0; i < largest / 4; i++) r.host[i] = i % kPeriod * (r.rank + 1);
   CALL(driver, "cuMemcpyHtoD_v2", r.send, AT(r.host), largest);
   CALL(driver, "cuCtxSynchronize", 0);
-  for (int i = 0; i < entered; i++) join(&r, &contenders[i]);
+  for (int i = 0; i < candidate_count; i++) join(&r, &candidates[i]);
   for (int s = 0; s < size_count; s++) {
     int calls = sizes[s] > 4 << 20 ? 20 : queued ? 100 : 500;
     double copies[kRounds];
-    for (int i = 0; i < entered; i++) check(&r, &contenders[i], sizes[s]);
+    for (int i = 0; i < candidate_count; i++) check(&r, &candidates[i], sizes[s]);
     for (int round = 0; round < kRounds; round++) {
       copies[round] = burst(&r, NULL, sizes[s], calls);
-      for (int i = 0; i < entered; i++) {
-        double time = burst(&r, &contenders[i], sizes[s], calls);
-        if (r.rank == 0) contenders[i].times[round] = time;
+      for (int i = 0; i < candidate_count; i++) {
+        double time = burst(&r, &candidates[i], sizes[s], calls);
+        if (r.rank == 0) candidates[i].times[round] = time;
       }
     }
     if (r.rank != 0) continue;
     printf("%12zu", sizes[s]);
     show(copies);
-    for (int i = 0; i < entered; i++) show(contenders[i].times);
+    for (int i = 0; i < candidate_count; i++) show(candidates[i].times);
     puts("");
   }
-  meet();
+  sync_ranks();
   return NULL;
 }
 
 int main(int argc, char** argv) {
   queued = argc > 1 && strcmp(argv[1], "-q") == 0;
-  argc -= queued, argv += queued;
-  need(argc > 3 && argc - 3 <= kMost && (ranks = atoi(argv[1])) > 0 && ranks <= kMost,
+  argc -= queued;
+  argv += queued;
+  ranks = argc > 1 ? atoi(argv[1]) : 0;
+  need(argc > 3 && argc - 3 <= kMax && ranks > 0 && ranks <= kMax,
        "usage: threads [-q] RANKS BYTES[,BYTES...] NAME=LIBRARY[,SETTING=VALUE...]..., with up to 16 of each");
-  for (char* text; size_count < kMost && (text = strsep(&argv[2], ","));) {
-    size_t bytes = sizes[size_count++] = strtoull(text, &text, 10) / 4 * 4;
+  for (; size_count < kMax && argv[2]; size_count++) {
+    char* text = strsep(&argv[2], ",");
+    size_t bytes = strtoull(text, &text, 10) / 4 * 4;
+    sizes[size_count] = bytes;
     need(bytes > 0 && *text == 0, "a size must be a number of bytes, from 4");
     largest = bytes > largest ? bytes : largest;
   }
   setlinebuf(stdout);
-  need((driver = dlopen("libcuda.so.1", RTLD_LAZY)) != NULL, "there is no NVIDIA driver");
+  driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  need(driver != NULL, "there is no NVIDIA driver");
   CALL(driver, "cuInit", 0);
   char gpu[256];
   CALL(driver, "cuDeviceGetName", AT(gpu), sizeof gpu, 0);
   printf("%d ranks, %s, microseconds%s\n%12s %12s", ranks, gpu, queued ? " on the GPU" : "", "bytes", "one copy");
-  for (; entered < argc - 3; entered++) {
-    Contender* c = &contenders[entered];
-    c->settings = argv[3 + entered];
+  for (; candidate_count < argc - 3; candidate_count++) {
+    Candidate* c = &candidates[candidate_count];
+    c->settings = argv[3 + candidate_count];
     c->name = strsep(&c->settings, "=");
-    need(c->settings && (c->library = dlopen(strsep(&c->settings, ","), RTLD_LAZY)),
-         "a contender's library cannot be loaded");
+    const char* path = strsep(&c->settings, ",");
+    c->library = path ? dlopen(path, RTLD_LAZY) : NULL;
+    need(c->library != NULL, "a candidate's library cannot be loaded");
     c->all_reduce = find(c->library, "ncclAllReduce");
     printf(" %12s", c->name);
   }
   puts("");
-  pthread_t threads[kMost];
+  pthread_t threads[kMax];
   pthread_barrier_init(&barrier, NULL, ranks);
   for (int rank = 0; rank < ranks; rank++) pthread_create(&threads[rank], NULL, run, (void*)AT(rank));
   for (int rank = 0; rank < ranks; rank++) pthread_join(threads[rank], NULL);

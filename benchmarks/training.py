@@ -59,7 +59,7 @@ def fsdp2(device: str, group: dist.ProcessGroup, communicate: bool) -> nn.Module
 WRAPPERS = {"DDP": ddp, "FSDP2": fsdp2}
 
 
-def time_steps(join: Callable[[str], None], _meet: object, device: str, wrapper: str, rounds: int) -> Times:
+def time_steps(join: Callable[[str], None], _barrier: object, device: str, wrapper: str, rounds: int) -> Times:
     # Without its collectives FSDP2 computes on whatever its buffers hold, and subnormals would slow that.
     torch.set_flush_denormal(True)
     join("goccl")
@@ -86,7 +86,7 @@ def report_steps(device: str, rounds: int) -> None:
             row(f"{wrapper} communication, best", best["goccl"] - best["none"], best["gloo"] - best["none"])
 
 
-def time_startup(join: Callable[[str], None], meet: Callable[[str], None], backend: str) -> Times:
+def time_startup(join: Callable[[str], None], barrier: Callable[[str], None], backend: str) -> Times:
     values = torch.ones(1)
 
     def initialise() -> None:
@@ -98,9 +98,9 @@ def time_startup(join: Callable[[str], None], meet: Callable[[str], None], backe
         assert isinstance(group, dist.ProcessGroup)
         dist.all_reduce(values, group=group)
 
-    meet("init")
+    barrier("init")
     first = timed(initialise)
-    meet("new")
+    barrier("new")
     second = timed(regroup)
     assert values.item() == RANKS**2
     return {"init_process_group": [first], "new_group": [second]}

@@ -9,7 +9,9 @@
 #include <cstdlib>
 
 inline void check(bool ok, const char* problem) {
-  if (!ok) std::fprintf(stderr, "%s\n", problem), std::exit(1);
+  if (ok) return;
+  std::fprintf(stderr, "%s\n", problem);
+  std::exit(1);
 }
 inline void check(gocclResult result) { check(result == gocclSuccess, gocclLastError()); }
 inline void check(cudaError_t result) { check(result == cudaSuccess, cudaGetErrorString(result)); }

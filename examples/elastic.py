@@ -68,7 +68,8 @@ def work(port: int, rank: int, device: str, replaces: bool) -> None:
         try:
             rank, size = dist.get_rank(), dist.get_world_size()
             if ddp is None:  # Survivors can be a step apart. DDP gives all of them rank 0's weights.
-                ddp, step = DistributedDataParallel(model), from_rank_0(step)
+                ddp = DistributedDataParallel(model)
+                step = from_rank_0(step)
                 if rank == 0:
                     print(f"step {step}: training on {size} ranks", flush=True)
             optimizer.zero_grad()

@@ -23,12 +23,12 @@ class Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        context.way_back = received, sent
+        context.reverse_splits = received, sent
         return exchange(rows, sent, received)
 
     @staticmethod
     def backward(context: Any, gradients: Tensor) -> tuple[Tensor, None, None]:
-        return exchange(gradients, *context.way_back), None, None
+        return exchange(gradients, *context.reverse_splits), None, None
 
 
 class Mixture(nn.Module):

@@ -32,7 +32,8 @@ int main() {
   check(device.teamSize == device.size, "the ranks must be on one host");
 
   std::vector<float> values(rows * width), bias(width);
-  for (int i = 0; i < rows * width; i++) values[i] = input(device.rank, i), bias[i % width] = i % width % 5 - 2;
+  for (int i = 0; i < rows * width; i++) values[i] = input(device.rank, i);
+  for (int i = 0; i < width; i++) bias[i] = i % 5 - 2;
   float* biasOnGPU;
   check(cudaMalloc(&biasOnGPU, sizeof(float) * width));
   check(cudaMemcpy(biasOnGPU, bias.data(), sizeof(float) * width, cudaMemcpyDefault));

@@ -72,7 +72,7 @@ bench-nccl: native build/bin/threads
 		--size 4K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
 	$(PYTHON) benchmarks/gpu_memory.py build/lib/libnccl.so.2 $(NCCL)
 	for ranks in 2 4; do CUDA_DEVICE_MAX_CONNECTIONS=32 build/bin/threads $$ranks 8,4096,65536,1048576,33554432,268435456 \
-		$(if $(NCCL),$(nvidia_contender)) goccl=build/lib/libnccl.so.2 || exit; done
+		$(if $(NCCL),$(nvidia_variant)) goccl=build/lib/libnccl.so.2 || exit; done
 
 bench-rails: native
 	$(BENCH_C) --device cuda --ranks 4,8 --hosts 2 --peers none --also NCCL_P2P_DISABLE=1 \

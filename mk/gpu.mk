@@ -57,12 +57,12 @@ build/bin/threads: benchmarks/threads.c
 
 peer_kernels := build/lib/libnccl.so.2,GOCCL_PEER_KERNELS=1
 peer_queues := $(peer_kernels),NCCL_LOCAL_REGISTER=0
-peer_contenders = goccl=$(peer_kernels) $(foreach name,LL LL128 Simple,$(name)=$(peer_queues),NCCL_PROTO=$(name)) \
+peer_variants = goccl=$(peer_kernels) $(foreach name,LL LL128 Simple,$(name)=$(peer_queues),NCCL_PROTO=$(name)) \
 	in-place=$(peer_kernels),NCCL_PROTO=Simple
-nvidia_contender = NCCL=$(NCCL),NCCL_MULTI_RANK_GPU_ENABLE=1,NCCL_MAX_CTAS=$$((128 / ranks))
+nvidia_variant = NCCL=$(NCCL),NCCL_MULTI_RANK_GPU_ENABLE=1,NCCL_MAX_CTAS=$$((128 / ranks))
 
 bench-peers: native build/bin/threads
 	for ranks in 2 4; do for mode in '' -q; do \
 		CUDA_DEVICE_MAX_CONNECTIONS=32 build/bin/threads $$mode $$ranks 8,4096,65536,262144,1048576,4194304,33554432,268435456 \
-			$(if $(NCCL),$(nvidia_contender)) $(peer_contenders) || exit; \
+			$(if $(NCCL),$(nvidia_variant)) $(peer_variants) || exit; \
 	done; done

@@ -1,4 +1,4 @@
-# The libraries and the command. Each is built beside its place and then moved there, so that a running job
+# The libraries and the command. Each is built in a scratch directory and then moved into place, so that a running job
 # keeps the file that it has mapped.
 
 GO ?= go

@@ -59,7 +59,7 @@ func wantSame(t *testing.T, got, want []string) {
 	}
 }
 
-func withTwins(names []string) (all []string) {
+func withProfilingAliases(names []string) (all []string) {
 	for _, name := range names {
 		all = append(all, name, "p"+name)
 	}
@@ -75,10 +75,10 @@ func TestLibgocclExportsItsHeader(t *testing.T) {
 	wantSame(t, exports(t, "libgoccl.so"), declared)
 }
 
-func TestLibncclExportsEveryNameAndTwin(t *testing.T) {
+func TestLibncclExportsEveryNameAndItsProfilingAlias(t *testing.T) {
 	got := slices.DeleteFunc(exports(t, "libnccl.so.2"), isCheckpoint)
 	plain := slices.DeleteFunc(slices.Clone(got), func(name string) bool { return !strings.HasPrefix(name, "nccl") })
-	wantSame(t, got, withTwins(plain))
+	wantSame(t, got, withProfilingAliases(plain))
 
 	list, err := os.ReadFile(root + "/../shared/nccl-symbols.txt")
 	if err != nil {

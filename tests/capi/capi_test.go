@@ -1,4 +1,3 @@
-// Package capi_test builds the C libraries with make, and runs C programs against them as real processes.
 package capi_test
 
 import (

@@ -10,7 +10,7 @@ import (
 
 var command = root + "/build/bin/goccl"
 
-func TestRunBecomesTheProgram(t *testing.T) {
+func TestRunExecutesTheProgramInPlace(t *testing.T) {
 	must(t, buildAll())
 	script := `grep -c libnccl /proc/$$/maps >/dev/null && ls /proc/$$/task | wc -l && printf '[%s]' "$LD_PRELOAD" "$@"`
 	out := run(t, []string{"LD_PRELOAD=libm.so.6"}, command, "run", "sh", "-c", script, "sh", "two words", "--help")
@@ -25,7 +25,7 @@ func TestRunBecomesTheProgram(t *testing.T) {
 	}
 }
 
-func TestShareGPUDealsTheGPUsToWorkers(t *testing.T) {
+func TestShareGPUGivesEachWorkerAGPU(t *testing.T) {
 	must(t, buildAll())
 	const show = `echo $LOCAL_RANK $GOCCL_LOCAL_RANK $CUDA_VISIBLE_DEVICES`
 	launcher := show + `; for r in 0 1 2; do LOCAL_RANK=$r sh -c '` + show + `; sh -c "` + strings.ReplaceAll(show, "$", `\$`) + `"'; done`

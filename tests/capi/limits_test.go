@@ -46,8 +46,8 @@ func runLimited(t *testing.T, env []string, job, limit string, value any) (refus
 	return out
 }
 
-// sweep tries values of a limit, through the two fronts by turns. Those below enough must be refused with a message that
-// has parts, and the others must work.
+// sweep tries values of a limit, alternating between the two fronts. Values below enough must be refused with a message
+// that contains all the parts, and the others must work.
 func sweep(t *testing.T, run func(front string, value int) string, from, to, step, enough int, parts ...string) {
 	t.Helper()
 	for i, value := 0, from; value <= to; i, value = i+1, value+step {
@@ -70,7 +70,8 @@ func statedNeed(t *testing.T, refusal string) int {
 	return need
 }
 
-// Each error states a need, and the job must work from there on. Above it, glibc's arenas once took what Go needed.
+// Each error states how much is needed, and the job must work with that much or more. Values well above it are tried
+// too, because there glibc's arenas could take the memory that Go needs.
 func TestEveryValueOfALimitGivesAResultOrAnError(t *testing.T) {
 	under := func(t *testing.T, limit string) func(string, int) string {
 		return func(front string, value int) string { return runLimited(t, nil, front, limit, value) }
@@ -130,7 +131,7 @@ func newPidsGroup(t *testing.T) string {
 			continue
 		}
 		group := filepath.Join(mount, path, fmt.Sprint("goccl-test-", os.Getpid()))
-		if os.Mkdir(group, 0o755) != nil {
+		if err := os.Mkdir(group, 0o755); err != nil {
 			continue
 		}
 		t.Cleanup(func() { _ = os.Remove(group) })
@@ -154,7 +155,7 @@ func TestAFullLogOrTraceDoesNotEndTheHost(t *testing.T) {
 	wantParts(t, out, "recording has stopped", "ulimit -f")
 }
 
-// A refusal leaves the process as it was, so a program that mends the cause can go on.
+// A refusal leaves the process as it was, so a program that removes the cause can go on.
 func TestPythonIsRefusedAndGoesOn(t *testing.T) {
 	must(t, buildAll())
 	python := os.Getenv("GOCCL_TEST_PYTHON")

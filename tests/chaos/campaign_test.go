@@ -28,8 +28,8 @@ var (
 	firstSeed = flag.Uint64("seed", 1, "the first scenario's")
 )
 
-// patience is far beyond the timeouts that the ranks are given. A rank that takes longer has hung.
-const patience = time.Minute
+// hangTimeout is far beyond the timeouts that the ranks are given. A rank that takes longer has hung.
+const hangTimeout = time.Minute
 
 func TestMain(m *testing.M) {
 	var (
@@ -38,7 +38,7 @@ func TestMain(m *testing.M) {
 		rank   int
 	)
 	if _, err := fmt.Sscan(os.Getenv("GOCCL_TEST_ROLE"), &role, &number, &rank); err == nil {
-		if err := map[string]func(uint64, int) error{"play": play, "lose": lose, "soak": soak}[role](number, rank); err != nil {
+		if err := map[string]func(uint64, int) error{"play": runScenario, "lose": loseRank, "soak": soak}[role](number, rank); err != nil {
 			fmt.Fprintln(os.Stderr, err)
 			os.Exit(1)
 		}
@@ -64,7 +64,8 @@ func must(t testing.TB, err error) {
 	}
 }
 
-// launch starts ranks, each in a process group of its own, and gives them their id. prepare may start one itself.
+// launch starts ranks, each in a process group of its own, and passes rank 0's unique id to all of them. prepare may
+// change a rank's command, or start it itself.
 func launch(t testing.TB, role string, number uint64, size int, prepare func(rank int, c *exec.Cmd) error) (all []*process) {
 	self, err := os.Executable()
 	must(t, err)
@@ -102,30 +103,30 @@ func (p *process) end() {
 
 func TestCampaign(t *testing.T) {
 	var mu sync.Mutex
-	tally := map[string]int{}
+	counts := map[string]int{}
 	t.Run("seeds", func(t *testing.T) {
 		for seed := range uint64(*faults) {
 			s := newScenario(*firstSeed + seed)
 			t.Run(fmt.Sprint(s.seed), func(t *testing.T) {
 				t.Parallel()
-				felt, faulted := s.run(t)
+				sawError, faulted := s.run(t)
 				mu.Lock()
 				defer mu.Unlock()
-				tally[s.fault]++
-				if felt {
-					tally["felt by a survivor"]++
+				counts[s.fault]++
+				if sawError {
+					counts["seen by a survivor"]++
 				}
 				if s.checksNothing() {
-					tally["checked nothing"]++
+					counts["checked nothing"]++
 				}
 				if faulted {
-					tally["checked nothing, and was stopped by a fault"]++
+					counts["checked nothing, and was stopped by a fault"]++
 				}
 			})
 		}
 	})
-	for _, name := range slices.Sorted(maps.Keys(tally)) {
-		t.Log(name, tally[name])
+	for _, name := range slices.Sorted(maps.Keys(counts)) {
+		t.Log(name, counts[name])
 	}
 }
 
@@ -149,7 +150,7 @@ func (s *scenario) settings(rank int, directory string) []string {
 }
 
 // run reports whether any survivor saw an error, and whether any had its CUDA context faulted.
-func (s *scenario) run(t *testing.T) (felt, faulted bool) {
+func (s *scenario) run(t *testing.T) (sawError, faulted bool) {
 	var hosts []*netns.Host
 	if s.transport == "namespaces" {
 		network, err := netns.New(netns.Config{Hosts: 3})
@@ -175,7 +176,7 @@ func (s *scenario) run(t *testing.T) (felt, faulted bool) {
 			survivors.Add(1)
 		}
 		everyone.Go(func() {
-			hung := time.AfterFunc(patience, func() { _ = p.Process.Signal(syscall.SIGQUIT) })
+			hung := time.AfterFunc(hangTimeout, func() { _ = p.Process.Signal(syscall.SIGQUIT) })
 			for p.output.Scan() {
 				if p.output.Text() == "cut" {
 					_ = hosts[s.hosts[rank]].Cut()
@@ -184,7 +185,8 @@ func (s *scenario) run(t *testing.T) (felt, faulted bool) {
 				}
 			}
 			_ = p.Wait()
-			if !hung.Stop() {
+			inTime := hung.Stop()
+			if !inTime {
 				t.Errorf("rank %d hung", rank)
 			}
 			if rank != s.victim || s.fault != "stop" {
@@ -195,7 +197,7 @@ func (s *scenario) run(t *testing.T) (felt, faulted bool) {
 	survivors.Wait()
 	_ = all[s.victim].Process.Kill()
 	everyone.Wait()
-	felt = s.judge(t, all, outcomes)
+	sawError = s.checkOutcomes(t, all, outcomes)
 	shared, _ := filepath.Glob("/dev/shm/*goccl*")
 	if left, _ := os.ReadDir(directory); len(left)+len(shared) > 0 {
 		t.Errorf("files are left: %v %v", left, shared)
@@ -206,15 +208,16 @@ func (s *scenario) run(t *testing.T) (felt, faulted bool) {
 			t.Logf("rank %d, pid %d: %+v\n%s", rank, p.Process.Pid, outcomes[rank], &p.log)
 		}
 	}
-	return felt, slices.ContainsFunc(outcomes, func(o *outcome) bool { return o != nil && o.Faulted })
+	return sawError, slices.ContainsFunc(outcomes, func(o *outcome) bool { return o != nil && o.Faulted })
 }
 
-func (s *scenario) judge(t *testing.T, all []*process, outcomes []*outcome) (felt bool) {
-	// A short heartbeat timeout can also take a rank that a busy machine has starved, and a short init timeout likewise.
+func (s *scenario) checkOutcomes(t *testing.T, all []*process, outcomes []*outcome) (sawError bool) {
+	// Other scenarios have short heartbeat or init timeouts, which can also expire for a rank that a busy machine has
+	// starved. So only in these is it certain which ranks are lost.
 	exact := (s.fault == "kill" || s.fault == "abort") && s.phase > 0
 	for rank, p := range all {
-		o, struck := outcomes[rank], rank == s.second || rank == s.victim && (s.fault == "kill" || s.fault == "stop")
-		if status := p.ProcessState.Sys().(syscall.WaitStatus); (o == nil || status != 0) && (!struck || status.Signal() != syscall.SIGKILL) {
+		o, killed := outcomes[rank], rank == s.second || rank == s.victim && (s.fault == "kill" || s.fault == "stop")
+		if status := p.ProcessState.Sys().(syscall.WaitStatus); (o == nil || status != 0) && (!killed || status.Signal() != syscall.SIGKILL) {
 			t.Errorf("rank %d ended with %v", rank, p.ProcessState)
 		}
 		if !errors.Is(syscall.Kill(-p.Process.Pid, 0), syscall.ESRCH) {
@@ -222,7 +225,8 @@ func (s *scenario) judge(t *testing.T, all []*process, outcomes []*outcome) (fel
 		}
 		if o == nil {
 			continue
-		} else if o.Wrong != "" {
+		}
+		if o.Wrong != "" {
 			t.Errorf("rank %d has a wrong result: %s", rank, o.Wrong)
 		}
 		if o.Faulted && !strings.Contains(p.log.String(), "The cause: ") {
@@ -231,7 +235,7 @@ func (s *scenario) judge(t *testing.T, all []*process, outcomes []*outcome) (fel
 		if rank == s.victim || o.Error == "" || s.checksNothing() {
 			continue
 		}
-		felt = true
+		sawError = true
 		names := func(victim int) bool {
 			return victim >= 0 && strings.Contains(o.Error, fmt.Sprintf("pid %d)", all[victim].Process.Pid))
 		}
@@ -248,5 +252,5 @@ func (s *scenario) judge(t *testing.T, all []*process, outcomes []*outcome) (fel
 			}
 		}
 	}
-	return felt
+	return sawError
 }

@@ -17,7 +17,7 @@ import (
 var calls = flag.Uint64("calls", 200_000, "how many calls must leave memory flat")
 
 func join(rank, size int) (*core.Comm, error) {
-	id, err := meet(rank)
+	id, err := exchangeID(rank)
 	if err != nil {
 		return nil, err
 	}
@@ -28,8 +28,9 @@ func reduce(c *core.Comm, data []float32) error {
 	return c.Do(context.Background(), &core.Call{Kind: core.AllReduce, Send: core.Slice(data), Recv: core.Slice(data)})
 }
 
-// lose is one of four ranks, of which the victim holds 4 GiB. The others print when they knew, and when they had recovered.
-func lose(victim uint64, rank int) error {
+// loseRank runs one of four ranks. The victim fills 4 GiB and waits to be killed. The others print when they learned of
+// the loss, and when they had recovered.
+func loseRank(victim uint64, rank int) error {
 	world, err := join(rank, 4)
 	if err != nil {
 		return err
@@ -46,7 +47,7 @@ func lose(victim uint64, rank int) error {
 		time.Sleep(time.Hour)
 	}
 	data := make([]float32, 1024)
-	if reduce(world, data) == nil {
+	if err := reduce(world, data); err == nil {
 		return errors.New("the loss went unnoticed")
 	}
 	knew := time.Now()
@@ -61,7 +62,7 @@ func lose(victim uint64, rank int) error {
 	return c.Destroy()
 }
 
-// BenchmarkRecovery takes the slowest survivor's times.
+// BenchmarkRecovery reports the slowest survivor's time from a kill to its error, and from there to its next result.
 func BenchmarkRecovery(b *testing.B) {
 	times := map[string][]float64{}
 	for trial := uint64(0); b.Loop(); trial++ {
@@ -75,7 +76,9 @@ func BenchmarkRecovery(b *testing.B) {
 			var knew, recovered int64
 			if p == victim {
 				continue
-			} else if p.output.Scan(); p.Wait() != nil {
+			}
+			p.output.Scan()
+			if err := p.Wait(); err != nil {
 				b.Fatal(p.log.String())
 			}
 			_, err := fmt.Sscan(p.output.Text(), &knew, &recovered)
@@ -83,7 +86,8 @@ func BenchmarkRecovery(b *testing.B) {
 			toError, toRecovery = max(toError, knew-killed), max(toRecovery, recovered-knew)
 		}
 		victim.end()
-		times["to-error"], times["to-recovery"] = append(times["to-error"], float64(toError)/1e6), append(times["to-recovery"], float64(toRecovery)/1e6)
+		times["to-error"] = append(times["to-error"], float64(toError)/1e6)
+		times["to-recovery"] = append(times["to-recovery"], float64(toRecovery)/1e6)
 	}
 	for name, all := range times {
 		slices.Sort(all)
@@ -101,7 +105,7 @@ func soak(calls uint64, rank int) error {
 	data := make([]float32, 1024)
 	call := &core.Call{Kind: core.AllReduce, Send: core.Slice(data), Recv: core.Slice(data)}
 	for i := uint64(1); i <= calls && err == nil; i++ {
-		if i%1000 == 0 && rank == 0 { // so that the other waits, and has something to remember
+		if i%1000 == 0 && rank == 0 { // The other rank then waits, and so records a late peer.
 			time.Sleep(time.Millisecond)
 		}
 		err = c.Do(context.Background(), call)

@@ -18,11 +18,11 @@ import (
 // outcome is what a rank prints before it exits.
 type outcome struct {
 	Joined    bool
-	Wrong     string // a result that was reported as a success
-	Error     string // the first
+	Wrong     string // a wrong result that was reported as a success
+	Error     string // the first error
 	Recovered []int  // the ranks of the group that it went on with
 	Lost      string // why it could not go on
-	Faulted   bool   // its CUDA context was, which stopped it
+	Faulted   bool   // its CUDA context was faulted, which stopped it
 }
 
 // stream is a CUDA stream.
@@ -36,7 +36,7 @@ type stream interface {
 // newStream is nil if calls are on host memory.
 var newStream func() stream
 
-type player struct {
+type rankRunner struct {
 	*scenario
 	rank   int
 	stream stream
@@ -52,32 +52,34 @@ type player struct {
 
 func kill() { _ = syscall.Kill(os.Getpid(), syscall.SIGKILL) }
 
-// meet says that the process has started, and gets the id when all have.
-func meet(rank int) (id core.UniqueID, err error) {
+// exchangeID prints a line to say that the process has started, with the id on rank 0. It reads the id back once all
+// ranks have started.
+func exchangeID(rank int) (id core.UniqueID, err error) {
 	if rank == 0 {
 		id, err = core.NewUniqueID()
 	}
 	fmt.Printf("%x\n", id)
 	var text []byte
-	if _, trouble := fmt.Scanf("%x\n", &text); errors.Join(err, trouble) != nil {
-		return id, errors.Join(err, trouble)
+	_, readErr := fmt.Scanf("%x\n", &text)
+	if err := errors.Join(err, readErr); err != nil {
+		return id, err
 	}
 	return core.UniqueID(text), nil
 }
 
-func play(seed uint64, rank int) error {
-	p := &player{scenario: newScenario(seed), rank: rank, fired: make(chan struct{})}
+func runScenario(seed uint64, rank int) error {
+	p := &rankRunner{scenario: newScenario(seed), rank: rank, fired: make(chan struct{})}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	if newStream != nil {
 		runtime.LockOSThread()
 		p.stream = newStream()
 	}
-	id, err := meet(rank)
+	id, err := exchangeID(rank)
 	if err != nil {
 		return err
 	}
 	if p.checksNothing() {
-		return p.playCarelessly(id)
+		return p.runUnchecked(id)
 	}
 	if err := p.work(id); err != nil {
 		p.Error = err.Error()
@@ -108,7 +110,8 @@ func play(seed uint64, rank int) error {
 	return json.NewEncoder(os.Stdout).Encode(p.outcome)
 }
 
-func (p *player) enter(phase int) {
+// enter marks the start of a phase. If this is the victim and the fault's phase, it sets the timer for the fault.
+func (p *rankRunner) enter(phase int) {
 	if p.rank != p.victim || phase != p.phase {
 		return
 	}
@@ -128,7 +131,7 @@ func (p *player) enter(phase int) {
 	})
 }
 
-func (p *player) abort(from int) {
+func (p *rankRunner) abort(from int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, c := range p.comms[min(from, len(p.comms)):] {
@@ -138,7 +141,7 @@ func (p *player) abort(from int) {
 	}
 }
 
-func (p *player) work(id core.UniqueID) error {
+func (p *rankRunner) work(id core.UniqueID) error {
 	for i, ranks := range p.groups {
 		var (
 			c   *core.Comm
@@ -156,10 +159,11 @@ func (p *player) work(id core.UniqueID) error {
 			return err
 		}
 		if c != nil && p.checksNothing() {
-			c.SetHoldTimeout(carelessHold)
+			c.SetHoldTimeout(uncheckedHoldTimeout)
 		}
 		p.mu.Lock()
-		p.Joined, p.comms = true, append(p.comms, c)
+		p.Joined = true
+		p.comms = append(p.comms, c)
 		p.mu.Unlock()
 		if p.ctx.Err() != nil {
 			p.abort(0)
@@ -180,23 +184,23 @@ func (p *player) work(id core.UniqueID) error {
 }
 
 // place puts values where calls work on them. After a call, fetch brings them back.
-func (p *player) place(values []int32, staged bool) (buffer core.Buffer, fetch func()) {
+func (p *rankRunner) place(values []int32, staged bool) (buffer core.Buffer, fetch func()) {
 	if p.stream == nil {
 		return core.Slice(values), func() {}
 	}
 	return p.stream.Mirror(values, !staged)
 }
 
-func (p *player) onStream(call core.Call) *core.Call {
+func (p *rankRunner) onStream(call core.Call) *core.Call {
 	if p.stream != nil {
 		call.Stream = p.stream.Handle()
 	}
 	return &call
 }
 
-// settle returns what became of a call, and fetches its result. On a GPU, success means only that it was enqueued, and a failed
+// awaitResult returns what became of a call, and fetches its result. On a GPU, success means only that it was enqueued, and a failed
 // call holds its stream until recovery releases it.
-func (p *player) settle(c *core.Comm, err error, fetch func()) error {
+func (p *rankRunner) awaitResult(c *core.Comm, err error, fetch func()) error {
 	for done := p.stream == nil; !done && err == nil; time.Sleep(100 * time.Microsecond) {
 		done = p.stream.Idle()
 		err = c.Err()
@@ -207,7 +211,7 @@ func (p *player) settle(c *core.Comm, err error, fetch func()) error {
 	return err
 }
 
-func (p *player) perform(at int, c *core.Comm) (err error) {
+func (p *rankRunner) perform(at int, c *core.Comm) (err error) {
 	st, staged := p.steps[at], (at+p.rank)%5 == 0
 	send, want := p.model(at, c.Rank())
 	got := make([]int32, len(want))
@@ -221,22 +225,26 @@ func (p *player) perform(at int, c *core.Comm) (err error) {
 	}
 	err = errors.Join(err, g.Add(c, call))
 	if p.checksNothing() {
-		p.runCarelessly(&g, st.async)
+		p.startUnchecked(&g, st.async)
 		fetch()
 		if p.ctx.Err() == nil && !slices.Equal(got, want) { // A rank that aborts has asked to go on.
 			p.Wrong = fmt.Sprintf("step %d, %+v, which it did not check", at, st)
 		}
 		return p.ctx.Err()
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	var work *core.Work
 	if !st.async {
 		err = g.Do(p.ctx)
-	} else if work, err = g.Start(); err == nil {
-		err = work.Wait(p.ctx)
+	} else {
+		work, err = g.Start()
+		if err == nil {
+			err = work.Wait(p.ctx)
+		}
 	}
-	err = p.settle(c, err, fetch)
+	err = p.awaitResult(c, err, fetch)
 	if err == nil && !slices.Equal(got, want) {
 		p.Wrong = fmt.Sprintf("step %d, %+v", at, st)
 	}
@@ -267,7 +275,7 @@ func shrink(ctx context.Context, world *core.Comm) (*core.Comm, []int, error) {
 	return nil, nil, last
 }
 
-func (p *player) recover() error {
+func (p *rankRunner) recover() error {
 	if p.rank == p.second {
 		time.AfterFunc(time.Duration(p.secondDelay)*time.Microsecond, kill)
 	}
@@ -276,7 +284,7 @@ func (p *player) recover() error {
 	if err != nil {
 		return err
 	}
-	defer c.Destroy() //nolint:errcheck // its call has said
+	defer c.Destroy() //nolint:errcheck // the call below reports any failure
 	p.Recovered = members
 	bits, want := []int32{1 << p.rank}, int32(0)
 	for _, rank := range members {
@@ -284,7 +292,7 @@ func (p *player) recover() error {
 	}
 	buffer, fetch := p.place(bits, false)
 	err = c.Do(p.ctx, p.onStream(core.Call{Kind: core.AllReduce, Send: buffer, Recv: buffer}))
-	err = p.settle(c, err, fetch)
+	err = p.awaitResult(c, err, fetch)
 	if err == nil && bits[0] != want {
 		p.Wrong = fmt.Sprintf("the survivors %v summed to %b", members, bits[0])
 	} else if err != nil && p.second >= 0 { // it may have died just too late to be left out

@@ -1,4 +1,3 @@
-// Package chaos_test breaks real processes at random moments, and holds the survivors to a model.
 package chaos_test
 
 import (
@@ -10,7 +9,7 @@ import (
 	"goccl/core"
 )
 
-// scenario follows from a seed, in the test and in each of its ranks.
+// A scenario is a job and a fault. The test and each of its ranks derive the same one from the seed.
 type scenario struct {
 	seed      uint64
 	size      int
@@ -21,7 +20,7 @@ type scenario struct {
 
 	fault  string
 	victim int
-	phase  int // joining, making groups, a step from 2 on, or destroying
+	phase  int // when the fault comes: 0 is joining, 1 making groups, then each step, and last destroying
 	delay  int // microseconds after the victim enters that phase
 
 	second, secondDelay int // a rank that is killed during recovery, or -1
@@ -48,7 +47,8 @@ func newScenario(seed uint64) *scenario {
 	}
 	world := make([]int, s.size)
 	for rank := range world {
-		world[rank], s.hosts = rank, append(s.hosts, 0)
+		world[rank] = rank
+		s.hosts = append(s.hosts, 0)
 		if s.transport != "shm" && rank > 0 {
 			s.hosts[rank] = pick(r, 1, r.IntN(3))
 		}
@@ -89,7 +89,7 @@ func (s *scenario) input(at, rank, block int) []int32 {
 	return data
 }
 
-// model is a plain statement of what a rank gives to a step and must get from it.
+// model returns a rank's input for a step, and the output that it must get. It does not use goccl.
 func (s *scenario) model(at, rank int) (send, want []int32) {
 	st, n := s.steps[at], len(s.groups[s.steps[at].group])
 	join := func(block func(i int) []int32) (all []int32) {

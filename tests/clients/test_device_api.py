@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from served import torchrun
+from drop_in import torchrun
 
 from harness import QUIET_ENV, TIMEOUT
 

@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from served import PROGRAMS
+from drop_in import PROGRAMS
 from test_semantics import FLOAT32, SUM, UniqueId, attempt, full, holds, nccl, new_id
 
 from goccl import _paths

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from served import run
+from drop_in import run
 
 pytestmark = pytest.mark.clients
 

@@ -3,8 +3,8 @@
 import socket
 
 import pytest
+from drop_in import torchrun
 from programs import task
-from served import torchrun
 
 BACKENDS = ["nccl", "goccl"]
 

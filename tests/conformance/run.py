@@ -14,8 +14,8 @@ import sys
 import time
 from pathlib import Path
 
-import verdict
-from verdict import Result
+import comparison
+from comparison import Result
 
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
@@ -44,7 +44,7 @@ def parse_arguments():
     add("--timeout", type=float, default=120, metavar="SECONDS", help="for each test")
     add("--stop-after", type=float, default=float("inf"), metavar="SECONDS", help="start no test after this long")
     add("--resume", action="store_true", help="keep the results that passed, and run the rest")
-    add("--results", type=Path, default=verdict.MANUAL.parents[2] / "build" / "conformance", metavar="DIRECTORY")
+    add("--results", type=Path, default=comparison.MANUAL.parents[2] / "build" / "conformance", metavar="DIRECTORY")
     return parser.parse_args()
 
 
@@ -142,28 +142,33 @@ def report(plans, records):
     results = collections.defaultdict(dict)
     for plan in plans:
         results[plan.backend][plan.test] = records.read(plan)
-    excuses, objections = verdict.allowed_failures(), collections.defaultdict(list)
+    allowed_errors, problems = comparison.allowed_failures(), collections.defaultdict(list)
     for plan in plans:
-        result, excuse = results[plan.backend][plan.test], excuses.get(plan.test)
+        result, allowed_error = results[plan.backend][plan.test], allowed_errors.get(plan.test)
         if plan.backend == "goccl":
             gloo = results.get("gloo", {}).get(plan.test)
-            if objection := verdict.objection(result, gloo, excuse):
-                objections[objection].append(plan.test)
-        if result.outcome == "failed" and not (plan.backend == "goccl" and verdict.excused(result, excuse)):
+            problem = comparison.find_problem(result, gloo, allowed_error)
+            if problem:
+                problems[problem].append(plan.test)
+        if result.outcome == "failed" and not (
+            plan.backend == "goccl" and comparison.is_allowed_failure(result, allowed_error)
+        ):
             print(f"\n{plan.test} fails with {plan.backend}:\n{explain(plan, records)}")
     print()
-    for objection, tests in objections.items():
-        print(f"{objection} ({len(tests)}): {' '.join(tests[:20])}{' ...' if tests[20:] else ''}")
+    for problem, tests in problems.items():
+        print(f"{problem} ({len(tests)}): {' '.join(tests[:20])}{' ...' if tests[20:] else ''}")
     for backend, outcomes in results.items():
         counts = collections.Counter(result.outcome for result in outcomes.values())
-        listed = sum(verdict.excused(result, excuses.get(test)) for test, result in outcomes.items())
+        listed = sum(
+            comparison.is_allowed_failure(result, allowed_errors.get(test)) for test, result in outcomes.items()
+        )
         print(
             f"{backend}: {counts['passed']} passed, {counts['failed']} failed"
-            + (f" ({listed} listed in {verdict.MANUAL.name})" if listed else "")
+            + (f" ({listed} listed in {comparison.MANUAL.name})" if listed else "")
             + f", {counts['skipped']} skipped"
             + (f", {counts['not run']} not run" if counts["not run"] else "")
         )
-    return not objections
+    return not problems
 
 
 def main():
@@ -179,7 +184,7 @@ def main():
     plans = list(torch_suite.plans(options.part, backends, options.match))
     if not plans:
         sys.exit(f"no test of this part matches {options.match!r}")
-    # Otherwise both backends would fail every test alike, which is no objection.
+    # Otherwise both backends would fail every test alike, which would count as conforming.
     if options.part != "cpu" and not torch_suite.has_gpu():
         sys.exit(f"--part {options.part} needs an NVIDIA GPU")
     records = Records(options.results / f"torch-{torch.__version__}-{options.part}")

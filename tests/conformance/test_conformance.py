@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from verdict import Result, allowed_failures, objection
+from comparison import Result, allowed_failures, find_problem
 
 from goccl import _extension
 
@@ -39,7 +39,7 @@ def test_sample_of_the_suite(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("goccl", "gloo", "excuse", "objects"),
+    ("goccl", "gloo", "allowed_error", "has_problem"),
     [
         (PASSED, PASSED, None, False),
         (PASSED, PASSED, "Timed out", True),
@@ -56,8 +56,8 @@ def test_sample_of_the_suite(tmp_path):
         (PASSED, NOT_RUN, None, True),
     ],
 )
-def test_verdict(goccl, gloo, excuse, objects):
-    assert bool(objection(goccl, gloo, excuse)) == objects
+def test_comparison_with_gloo(goccl, gloo, allowed_error, has_problem):
+    assert bool(find_problem(goccl, gloo, allowed_error)) == has_problem
 
 
 def test_listed_tests_are_in_the_suite():

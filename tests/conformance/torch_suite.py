@@ -15,7 +15,7 @@ import sys
 import unittest
 from unittest import mock
 
-import one_card
+import one_gpu
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
@@ -26,7 +26,7 @@ from goccl import _extension, _torch
 _NAMES = {"gloo": ("gloo",), "goccl": ("goccl", "gloo", "mpi", "nccl")}
 _WORLD_SIZES = {"cpu": (3, 4), "gpu": (3, 4), "gpu-training": (2, 4)}
 _GPU_COLLECTIVE = re.compile("_cuda|nccl|coalescing_manager|batch_isend_irecv")
-_NOT_ON_ONE_CARD = {
+_NOT_ON_ONE_GPU = {
     "uses NCCL itself": (
         "test_average_parameters",
         "test_batch_isend_irecv_mixed_backend_err",
@@ -75,7 +75,7 @@ def has_gpu():
 
     def probe():
         _hidden_gpu.stop()
-        one_card.enter()
+        one_gpu.enter()
 
     child = multiprocessing.get_context("fork").Process(target=probe)
     child.start()
@@ -84,7 +84,7 @@ def has_gpu():
 
 
 def prepare():
-    """Does once what every rank would do, and opens the suite's gates."""
+    """Does once what every rank would do, and lets goccl pass the suite's decorators."""
     importlib.import_module("torch._dynamo")  # It keeps the functions that the next line replaces.
     _hidden_gpu.start()
     sys.modules["numba"] = None  # The suite would ask it for a GPU, which starts CUDA.
@@ -139,7 +139,7 @@ def plans(part, backends, pattern=""):
             continue
         for backend in backends:
             plan = _first_enabled(test, backend, part)
-            reasons = [reason for reason, names in _NOT_ON_ONE_CARD.items() if test in names]
+            reasons = [reason for reason, names in _NOT_ON_ONE_GPU.items() if test in names]
             if part == "cpu" and plan.gpu:
                 reasons.append("needs a GPU")
             yield dataclasses.replace(plan, skipped=reasons[0]) if reasons else plan
@@ -176,7 +176,7 @@ def _test_case(suite, plan):
         def _run(cls, *arguments, **options):
             if plan.gpu:
                 _hidden_gpu.stop()
-                one_card.enter()
+                one_gpu.enter()
                 enough_gpus.start()  # Only for the check that the suite makes before the test.
             super()._run(*arguments, **options)
 

@@ -1,4 +1,3 @@
-// Package footprint measures what goccl costs the process that it lives in.
 package footprint
 
 import (
@@ -43,14 +42,14 @@ func TestFootprint(t *testing.T) {
 }
 
 func measure(t *testing.T, ranks job) {
-	ranks.hear(t)
+	ranks.readLines(t)
 	before := ranks.memory(t)
-	ranks.tell("load")
-	ranks.tell(ranks.hear(t)[0])
+	ranks.writeLine("load")
+	ranks.writeLine(ranks.readLines(t)[0])
 
 	// Memory that a call frees before it returns counts too.
 	var added int64
-	finished := ranks.listen()
+	finished := ranks.readLinesAsync()
 	for sampling := true; sampling; {
 		select {
 		case lines := <-finished:
@@ -63,19 +62,19 @@ func measure(t *testing.T, ranks job) {
 		}
 	}
 
-	ranks[1:].tell("wait")
+	ranks[1:].writeLine("wait")
 	time.Sleep(wait)
-	ranks[:1].tell("arrive")
+	ranks[:1].writeLine("arrive")
 	var busiest float64
-	for _, line := range ranks.hear(t)[1:] {
+	for _, line := range ranks.readLines(t)[1:] {
 		seconds, err := strconv.ParseFloat(line, 64)
 		if err != nil {
 			t.Fatal(err)
 		}
 		busiest = max(busiest, seconds/wait.Seconds())
 	}
-	ranks.tell("destroy")
-	ranks.hear(t)
+	ranks.writeLine("destroy")
+	ranks.readLines(t)
 
 	t.Logf("goccl added at most %.1f MiB to a process; a rank that waited %v used at most %.2f%% of a core",
 		float64(added)/mib, wait, 100*busiest)

@@ -18,7 +18,7 @@ const (
 	slack = 32 * groupRanks
 )
 
-// usage is the sum over a job's ranks. Those in Python cannot tell the last three.
+// usage is the sum over a job's ranks. Ranks in Python report 0 for the last three fields.
 type usage struct {
 	descriptors, threads, mappings, pss int64
 	cpu                                 time.Duration
@@ -43,40 +43,45 @@ func TestManyGroups(t *testing.T) {
 	}
 }
 
-// multiplyGroups compares the second lot of a few groups with the last lot of ten times as many. The first lot pays
-// for what they share.
+// multiplyGroups makes ten batches of a few groups each, and compares the cost of the second batch with that of the
+// last. The first batch also pays for what all groups share.
 func multiplyGroups(t *testing.T, ranks job, few int) {
-	ranks.tell(ranks.hear(t)[0])
-	resize := func(ending string, lots int) usage {
-		ranks.tell(fmt.Sprint(ending, " ", lots*few))
-		return ranks.usage(t, ranks.hear(t))
+	ranks.writeLine(ranks.readLines(t)[0])
+	resize := func(ending string, batches int) usage {
+		ranks.writeLine(fmt.Sprint(ending, " ", batches*few))
+		return ranks.usage(t, ranks.readLines(t))
 	}
-	first, idleFirst := resize("destroy", 1), ranks.idleShare(t)
-	second, ninth, last := resize("destroy", 2), resize("destroy", 9), resize("destroy", 10)
+	first := resize("destroy", 1)
+	idleFirst := ranks.idleShare(t)
+	second := resize("destroy", 2)
+	ninth := resize("destroy", 9)
+	last := resize("destroy", 10)
 	idleLast := ranks.idleShare(t)
-	rested := resize("destroy", 10)
+	settled := resize("destroy", 10)
 	// A group's watchdog outlasts its call by a moment.
-	for deadline := time.Now().Add(time.Minute); rested.goroutines > first.goroutines+slack && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(time.Minute); settled.goroutines > first.goroutines+slack && time.Now().Before(deadline); {
 		time.Sleep(100 * time.Millisecond)
-		rested = resize("destroy", 10)
+		settled = resize("destroy", 10)
 	}
-	abortedMany, destroyed, abortedFew := resize("abort", 9), resize("destroy", 2), resize("abort", 1)
+	abortedMany := resize("abort", 9)
+	destroyed := resize("destroy", 2)
+	abortedFew := resize("abort", 1)
 
-	lot := int64(few * groupRanks)
-	for i, u := range []usage{first, rested} {
+	batchSize := int64(few * groupRanks)
+	for i, u := range []usage{first, settled} {
 		t.Logf("with %d groups a rank has %d descriptors, %d threads, %d goroutines, %d mappings and %.1f MiB", few+9*few*i,
 			u.descriptors/groupRanks, u.threads/groupRanks, u.goroutines/groupRanks, u.mappings/groupRanks, float64(u.pss)/groupRanks/mib)
 	}
-	heap := (last.heap - first.heap) / (9 * lot)
-	t.Logf("a group adds %d KiB to a rank, and %d KiB to Go's heap", (last.pss-first.pss)/(9*lot)>>10, heap>>10)
+	heap := (last.heap - first.heap) / (9 * batchSize)
+	t.Logf("a group adds %d KiB to a rank, and %d KiB to Go's heap", (last.pss-first.pss)/(9*batchSize)>>10, heap>>10)
 	if *full {
 		t.Logf("an idle rank uses %.3f%% of a core among few groups, and %.3f%% among many", 100*idleFirst, 100*idleLast)
 	}
 	for action, spans := range map[string][4]usage{
-		"making and using": {first, second, ninth, last}, "aborting": {destroyed, abortedFew, rested, abortedMany},
+		"making and using": {first, second, ninth, last}, "aborting": {destroyed, abortedFew, settled, abortedMany},
 	} {
 		each := func(from, to usage) (time.Duration, int64) {
-			return (to.cpu - from.cpu) / time.Duration(lot), (to.allocated - from.allocated) / lot
+			return (to.cpu - from.cpu) / time.Duration(batchSize), (to.allocated - from.allocated) / batchSize
 		}
 		timeFew, bytesFew := each(spans[0], spans[1])
 		timeMany, bytesMany := each(spans[2], spans[3])
@@ -89,7 +94,7 @@ func multiplyGroups(t *testing.T, ranks job, few int) {
 
 	for name, grown := range map[string]int64{
 		"descriptors": last.descriptors - first.descriptors, "threads": last.threads - first.threads,
-		"goroutines": rested.goroutines - first.goroutines, "mappings": last.mappings - first.mappings,
+		"goroutines": settled.goroutines - first.goroutines, "mappings": last.mappings - first.mappings,
 	} {
 		if grown > slack {
 			t.Errorf("%d more groups took %d more %s", 9*few, grown/groupRanks, name)
@@ -98,7 +103,7 @@ func multiplyGroups(t *testing.T, ranks job, few int) {
 	if heap > heapLimit {
 		t.Errorf("the limit on a group's heap is %d KiB", heapLimit>>10)
 	}
-	if kept := (abortedFew.heap - first.heap) / (9 * lot); kept > heap/4 {
+	if kept := (abortedFew.heap - first.heap) / (9 * batchSize); kept > heap/4 {
 		t.Errorf("a destroyed group keeps %d of its %d bytes", kept, heap)
 	}
 }
@@ -120,7 +125,7 @@ func (j job) usage(t *testing.T, reports []string) (u usage) {
 		maps, _ := os.ReadFile(directory + "/maps")
 		u.descriptors += int64(len(descriptors))
 		u.threads += int64(len(threads))
-		// Where there may be a GPU, each communicator has a board, whose pages cost nothing until its first CUDA call.
+		// Where there may be a GPU, each communicator has a control block, whose pages cost nothing until its first CUDA call.
 		u.mappings += int64(strings.Count(string(maps), "\n") - strings.Count(string(maps), "goccl-board"))
 	}
 	return u

@@ -24,7 +24,7 @@ const asGrowingRank = "growing"
 
 var scale = flag.Int("scale", 1, "multiplies BenchmarkGrowth's sizes; 10 needs 3 GiB")
 
-// load is what two ranks do with so many items. Rank 0 is the one whose calls wait.
+// A load is what two ranks do with a number of items, such as groups or messages. Rank 0 is the one whose calls wait.
 type load struct {
 	few    int
 	groups bool // there is one for each item
@@ -55,13 +55,13 @@ func BenchmarkGrowth(b *testing.B) {
 				var used time.Duration
 				for range b.N {
 					ranks := start(b, 2, 1, os.Args[0], asGrowingRank, name, strconv.Itoa(count))
-					ranks.tell(ranks.hear(b)[0])
-					ranks.hear(b)
+					ranks.writeLine(ranks.readLines(b)[0])
+					ranks.readLines(b)
 					before := ranks.cpu(b)
-					ranks.tell("run")
-					ranks.hear(b)
+					ranks.writeLine("run")
+					ranks.readLines(b)
 					used += ranks.cpu(b) - before
-					ranks.tell("exit")
+					ranks.writeLine("exit")
 				}
 				b.ReportMetric(0, "ns/op")
 				b.ReportMetric(used.Seconds()*1e6/float64(b.N*count), "CPU-µs/item")
@@ -105,8 +105,8 @@ func sum() *core.Call {
 	return &core.Call{Kind: core.AllReduce, Send: values, Recv: values}
 }
 
-// lead has rank 0 start a call for each item. Then rank 1 does its part, and rank 0 waits for them all.
-func (r *growingRank) lead(start func(i int) (*core.Work, error), peer func(), want error) {
+// runRankZeroFirst has rank 0 start a call for each item. Then rank 1 does its part, and rank 0 waits for them all.
+func (r *growingRank) runRankZeroFirst(start func(i int) (*core.Work, error), peer func(), want error) {
 	var works []*core.Work
 	for i := 0; i < r.count && r.rank == 0; i++ {
 		works = append(works, must(start(i)))
@@ -137,7 +137,7 @@ func (r *growingRank) startSums(i int) (*core.Work, error) {
 	return r.startSum(i)
 }
 
-func (r *growingRank) startOnEachGroup() { r.lead(r.startSums, r.sumInTurn, nil) }
+func (r *growingRank) startOnEachGroup() { r.runRankZeroFirst(r.startSums, r.sumInTurn, nil) }
 
 func (r *growingRank) blockOnEachGroup() {
 	var threads sync.WaitGroup
@@ -162,14 +162,14 @@ func (r *growingRank) callBesideListeners() {
 }
 
 func (r *growingRank) stall() {
-	r.lead(r.startSums, func() {
+	r.runRankZeroFirst(r.startSums, func() {
 		time.Sleep(5 * time.Second)
 		r.sumInTurn()
 	}, nil)
 }
 
 func (r *growingRank) timeOut() {
-	r.lead(func(i int) (*core.Work, error) {
+	r.runRankZeroFirst(func(i int) (*core.Work, error) {
 		call := sum()
 		call.Timeout = time.Second
 		return r.groups[i].Start(call)
@@ -177,7 +177,7 @@ func (r *growingRank) timeOut() {
 }
 
 func (r *growingRank) losePeer() {
-	r.lead(r.startSum, func() {
+	r.runRankZeroFirst(r.startSum, func() {
 		for _, group := range r.groups {
 			group.Abort()
 		}
@@ -186,7 +186,7 @@ func (r *growingRank) losePeer() {
 
 func (r *growingRank) startOnOneGroup() {
 	group := must(r.world.Subgroup(context.Background(), []int{0, 1}, core.Config{}))
-	r.lead(func(int) (*core.Work, error) { return group.Start(sum()) }, func() {
+	r.runRankZeroFirst(func(int) (*core.Work, error) { return group.Start(sum()) }, func() {
 		for range r.count {
 			check(group.Do(context.Background(), sum()))
 		}
@@ -196,7 +196,7 @@ func (r *growingRank) startOnOneGroup() {
 // reverse has rank 0 start a call with each tag, and rank 1 match them from the last to the first.
 func (r *growingRank) reverse(first, second core.Kind, elements int) {
 	data := core.Slice(make([]int32, elements)) // shared, since nobody reads what arrives
-	r.lead(func(tag int) (*core.Work, error) {
+	r.runRankZeroFirst(func(tag int) (*core.Work, error) {
 		return r.world.Start(&core.Call{Kind: first, Send: data, Recv: data, Root: 1, Tag: tag})
 	}, func() {
 		for tag := r.count - 1; tag >= 0; tag-- {

@@ -43,14 +43,14 @@ func start(t testing.TB, size, hosts int, argv ...string) job {
 	return ranks
 }
 
-func (j job) tell(line string) {
+func (j job) writeLine(line string) {
 	for _, p := range j {
-		fmt.Fprintln(p.input, line) // a dead rank shows when it is next heard
+		fmt.Fprintln(p.input, line) // a dead rank shows at the next read
 	}
 }
 
-// listen delivers each rank's next line, which is empty if the rank is dead.
-func (j job) listen() <-chan []string {
+// readLinesAsync delivers each rank's next line, which is empty if the rank is dead.
+func (j job) readLinesAsync() <-chan []string {
 	result := make(chan []string, 1)
 	go func() {
 		var lines []string
@@ -63,9 +63,9 @@ func (j job) listen() <-chan []string {
 	return result
 }
 
-func (j job) hear(t testing.TB) []string {
+func (j job) readLines(t testing.TB) []string {
 	t.Helper()
-	return requireAll(t, <-j.listen())
+	return requireAll(t, <-j.readLinesAsync())
 }
 
 func requireAll(t testing.TB, lines []string) []string {

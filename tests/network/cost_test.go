@@ -65,13 +65,13 @@ func median(values []float64) float64 { return slices.Sorted(slices.Values(value
 
 // linkEnd is a process of TestCostOfProtection.
 type linkEnd struct {
-	network *tcp.Network
-	link    transport.Remote
-	bell    linktest.Bell
-	tensor  []byte // what a sender sends from, again and again; larger than a core's own caches
+	network  *tcp.Network
+	link     transport.Remote
+	doorbell linktest.Bell
+	tensor   []byte // what a sender sends from, again and again; larger than a core's own caches
 }
 
-func playLinkEnd(role string) (err error) {
+func runLinkEnd(role string) (err error) {
 	var (
 		sends   bool
 		frames  int
@@ -81,7 +81,7 @@ func playLinkEnd(role string) (err error) {
 	if _, err := fmt.Sscan(role, &sends, &frames, &options.TLS); err != nil {
 		return err
 	}
-	if e.network, err = tcp.Open(&e.bell, options); err != nil {
+	if e.network, err = tcp.Open(&e.doorbell, options); err != nil {
 		return err
 	}
 	defer e.network.Close()
@@ -147,7 +147,7 @@ func (e *linkEnd) receive(number int) error {
 
 func (e *linkEnd) await(ready func() bool) error {
 	for !ready() {
-		ticket := e.bell.Arm()
+		armed := e.doorbell.Arm()
 		if ready() {
 			break
 		}
@@ -155,7 +155,7 @@ func (e *linkEnd) await(ready func() bool) error {
 			return err
 		}
 		e.network.Watch()
-		e.bell.Wait(ticket, time.Second)
+		e.doorbell.Wait(armed, time.Second)
 	}
 	return nil
 }

@@ -103,8 +103,8 @@ func missingFabric(t *testing.T, log string) {
 }
 
 // The segments of a connection begin with the proof of the secret, which has no checksums yet. TLS's handshake, the
-// meeting or the stream's hello, and the first messages follow.
-func TestDamageWhileConnectingIsOutlived(t *testing.T) {
+// rendezvous or the stream's hello, and the first messages follow.
+func TestAJobSurvivesDamageWhileConnecting(t *testing.T) {
 	for protection, env := range protections {
 		for kind, c := range map[string]struct {
 			wanted   func(netns.Segment) bool

@@ -79,7 +79,7 @@ func TestAnOutageOfFiveSecondsGivesRightResults(t *testing.T) {
 	j.verify(t, r)
 }
 
-// The root's last frames take seconds to cross, long after the news of its exit.
+// The root's last frames take seconds to cross, long after the others learn of its exit.
 func TestARankMayExitWhileItsDataIsOnTheWay(t *testing.T) {
 	t.Parallel()
 	job{script: script{Elements: 150_000, Rounds: 1, Exits: true}, hosts: simulate(t, netns.Config{Hosts: 2, Rate: 400e3})}.run(t)
@@ -92,7 +92,7 @@ func TestASenderMayDestroyWhileItsMessageIsOnTheWay(t *testing.T) {
 }
 
 // Only the sender can see that nothing is acknowledged, and its call has long returned.
-func TestAReceiverLearnsOfAConnectionThatWentDark(t *testing.T) {
+func TestAReceiverLearnsOfAConnectionThatDropsEverything(t *testing.T) {
 	for _, kind := range []core.Kind{core.Send, core.Broadcast} {
 		t.Run(kind.String(), func(t *testing.T) {
 			t.Parallel()

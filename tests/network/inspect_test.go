@@ -32,7 +32,7 @@ func (p *process) finish() (text string, status int) {
 // awaitStates asks until a job's ranks are in the given states.
 func awaitStates(t *testing.T, want string, ask func() (string, int)) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); ; time.Sleep(50 * time.Millisecond) {
+	for deadline := time.Now().Add(hangTimeout); ; time.Sleep(50 * time.Millisecond) {
 		var answer struct {
 			Communicators []struct{ Ranks []struct{ State string } }
 		}
@@ -40,7 +40,8 @@ func awaitStates(t *testing.T, want string, ask func() (string, int)) {
 		must(t, json.Unmarshal([]byte(text), &answer))
 		if fmt.Sprint(answer.Communicators) == want {
 			return
-		} else if time.Now().After(deadline) {
+		}
+		if time.Now().After(deadline) {
 			t.Fatalf("want %s, got:\n%s", want, text)
 		}
 	}
@@ -75,7 +76,7 @@ func TestStatusShowsAHungJob(t *testing.T) {
 	watch := launch(t, h[0], nil, goccl, "status", "--watch")
 	watch.expect(t, "job")
 	watch.expect(t, "job")
-	for deadline := time.Now().Add(patience); ; time.Sleep(50 * time.Millisecond) {
+	for deadline := time.Now().Add(hangTimeout); ; time.Sleep(50 * time.Millisecond) {
 		if log := r.all[0].log.String() + r.all[2].log.String(); strings.Contains(log, "has waited") || time.Now().After(deadline) {
 			wantParts(t, log, "rank 1 (host host0", "busy outside goccl", "rank 3 (host host1", "stopped")
 			break
@@ -127,11 +128,11 @@ func TestAServerWithNoTokenShowsUsersOnlyTheirOwnJobs(t *testing.T) {
 	_, address := serve(t, nil, "0")
 	job{script: script{Size: 2, Server: address}}.ready(t)
 	awaitStates(t, "[{[{busy} {busy}]}]", func() (string, int) { return output(t, nil, nil, command(t), "status", address, "--json") })
-	stranger := launch(t, nil, nil, append(asNobody(t), "status", address)...)
-	if text, status := stranger.finish(); status != 1 || text != "" {
+	otherUser := launch(t, nil, nil, append(asNobody(t), "status", address)...)
+	if text, status := otherUser.finish(); status != 1 || text != "" {
 		t.Errorf("another user got: %s", text)
 	}
-	wantParts(t, stranger.log.String(), "belongs to another user")
+	wantParts(t, otherUser.log.String(), "belongs to another user")
 }
 
 type slice struct {
@@ -153,7 +154,8 @@ func wantNested(t *testing.T, all []slice) {
 		if n := len(stack); s.Dur < 0 || s.Ts < 0 || n > 0 && s.Ts+s.Dur > stack[n-1].Ts+stack[n-1].Dur+rounding {
 			t.Fatalf("%+v does not nest in %+v", s, stack)
 		}
-		stacks[s.Tid], kinds[fmt.Sprint(s.Pid, s.Args.Event)] = append(stack, s), s.Cat
+		stacks[s.Tid] = append(stack, s)
+		kinds[fmt.Sprint(s.Pid, s.Args.Event)] = s.Cat
 		levels := []string{"", "group", "call", "run", "channel", "network", "step"}
 		if parent := kinds[fmt.Sprint(s.Pid, s.Args.Parent)]; parent != levels[slices.Index(levels, s.Cat)-1] {
 			t.Fatalf("%+v is inside a %s", s, parent)
@@ -166,16 +168,16 @@ func TestTracesMergeAcrossClocks(t *testing.T) {
 	directory, goccl := filepath.Join(t.TempDir(), "events"), command(t)
 	j := job{script: short, env: []string{"GOCCL_TRACE=" + directory}}
 	j.Size, j.adjust = 3, func(s *script, env *[]string) { *env = append(*env, fmt.Sprint("NCCL_HOSTID=", min(s.Rank, 1))) }
-	verdict := "share a clock"
+	clockRemark := "share a clock"
 	if ahead := []string{"unshare", "--time", "--monotonic", "5000"}; exec.Command(ahead[0], append(ahead[1:], "true")...).Run() == nil {
-		j.wrappers, verdict = map[int][]string{1: ahead, 2: ahead}, "aligned to within"
+		j.wrappers, clockRemark = map[int][]string{1: ahead, 2: ahead}, "aligned to within"
 	}
 	for _, p := range j.run(t).all {
 		p.finish()
 	}
 	text, _ := output(t, nil, nil, goccl, "trace", directory, "-o", directory+"/all.json")
 	t.Log(text)
-	wantParts(t, text, "AllReduce  2 MiB", "3 processes", verdict)
+	wantParts(t, text, "AllReduce  2 MiB", "3 processes", clockRemark)
 
 	var timeline struct{ TraceEvents []slice }
 	data, _ := os.ReadFile(directory + "/all.json")
@@ -203,7 +205,8 @@ func doctors(t *testing.T, hosts []*netns.Host, env func(rank int) string) (repo
 	}
 	for _, p := range all {
 		text, status := p.finish()
-		report, statuses = report+text, append(statuses, status)
+		report += text
+		statuses = append(statuses, status)
 	}
 	t.Log(report)
 	return strings.Join(strings.Fields(report), " "), statuses

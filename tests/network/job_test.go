@@ -18,8 +18,8 @@ import (
 	"goccl/internal/netns"
 )
 
-// patience bounds waits for things that must happen. It is no measure of speed.
-const patience = 2 * time.Minute
+// hangTimeout bounds waits for things that must happen. It is no measure of speed.
+const hangTimeout = 2 * time.Minute
 
 // simulate makes hosts in namespaces. Where there can be none, the tests of package core cover the same paths on loopback.
 func simulate(t *testing.T, c netns.Config) []*netns.Host {
@@ -106,12 +106,13 @@ func launch(t *testing.T, host *netns.Host, env []string, argv ...string) *proce
 // expect returns the rest of the next line that begins with word.
 func (p *process) expect(t *testing.T, word string) string {
 	t.Helper()
-	for deadline := time.After(patience); ; {
+	for deadline := time.After(hangTimeout); ; {
 		select {
 		case line, ok := <-p.lines:
 			if rest, found := strings.CutPrefix(line, word); found {
 				return strings.TrimSpace(rest)
-			} else if !ok || strings.HasPrefix(line, "error") || strings.HasPrefix(line, "done") {
+			}
+			if !ok || strings.HasPrefix(line, "error") || strings.HasPrefix(line, "done") {
 				t.Fatalf("got %q, want %q\n%s", line, word, &p.log)
 			}
 		case <-deadline:

@@ -17,7 +17,7 @@ import (
 
 // leaveOneDescriptor uses up all of the process's descriptors but one.
 func leaveOneDescriptor() error {
-	time.Sleep(200 * time.Millisecond) // so that the meeting's connections have closed; if one is late, two are left
+	time.Sleep(200 * time.Millisecond) // so that the rendezvous's connections have closed; if one is late, two are left
 	if err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 200, Max: 200}); err != nil {
 		return err
 	}
@@ -72,8 +72,8 @@ func TestALowLimitOnFilesFallsBackToTCP(t *testing.T) {
 }
 
 func TestAMissingInterfaceIsNamedBeforeAnyWait(t *testing.T) {
-	for way, env := range map[string][]string{"by id": nil, "at an address": {"NCCL_COMM_ID=10.200.0.1:29550", "GOCCL_TOKEN=open sesame"}} {
-		t.Run(way, func(t *testing.T) {
+	for name, env := range map[string][]string{"by id": nil, "at an address": {"NCCL_COMM_ID=10.200.0.1:29550", "GOCCL_TOKEN=open sesame"}} {
+		t.Run(name, func(t *testing.T) {
 			h := simulate(t, netns.Config{Hosts: 2, Dead: true})
 			r := job{script: short, hosts: h, env: append(env, "NCCL_SOCKET_IFNAME=ens5,ib")}.begin(t)
 			for rank, p := range r.all {

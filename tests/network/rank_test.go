@@ -1,4 +1,3 @@
-// Package network_test runs ranks as processes on simulated hosts.
 package network_test
 
 import (
@@ -37,7 +36,7 @@ type script struct {
 	OneDescriptor bool   // it has only one left when it is ready
 	FileLimit     uint64 // its `ulimit -f` in bytes, unless 0
 
-	Server, Job string // if it meets there; else rank 0 prints the id, and the others read it
+	Server, Job string // the rendezvous, if set; else rank 0 prints the id, and the others read it
 }
 
 const marker = "plain tensor data, thirty-two B."
@@ -47,7 +46,7 @@ func TestMain(m *testing.M) {
 		var s script
 		err := json.Unmarshal([]byte(text), &s)
 		if err == nil {
-			err = s.play()
+			err = s.run()
 		}
 		if err != nil {
 			fmt.Println("error", strings.ReplaceAll(err.Error(), "\n", " "))
@@ -55,7 +54,7 @@ func TestMain(m *testing.M) {
 		return
 	}
 	if role := os.Getenv("GOCCL_TEST_LINK_END"); role != "" {
-		if err := playLinkEnd(role); err != nil {
+		if err := runLinkEnd(role); err != nil {
 			fmt.Println("error", err)
 		}
 		return
@@ -73,19 +72,21 @@ func (s *script) id() (id core.UniqueID, err error) {
 	case os.Getenv("NCCL_COMM_ID") != "":
 		return core.NewUniqueID()
 	case s.Rank == 0:
-		if id, err = core.NewUniqueID(); err == nil {
+		id, err = core.NewUniqueID()
+		if err == nil {
 			fmt.Printf("id %x\n", id)
 		}
 		return id, err
 	}
 	var text string
-	if _, err = fmt.Scanln(&text); err == nil {
+	_, err = fmt.Scanln(&text)
+	if err == nil {
 		_, err = hex.Decode(id[:], []byte(text))
 	}
 	return id, err
 }
 
-func (s *script) play() error {
+func (s *script) run() error {
 	if s.NoLocking {
 		if err := unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 64 << 10, Max: 64 << 10}); err != nil {
 			return err

@@ -38,7 +38,7 @@ func serve(t *testing.T, host *netns.Host, listen string, env ...string) (server
 func awaitMetrics(t *testing.T, address string, lines ...string) {
 	t.Helper()
 	var page []byte
-	for deadline := time.Now().Add(patience); len(lines) > 0; time.Sleep(5 * time.Millisecond) {
+	for deadline := time.Now().Add(hangTimeout); len(lines) > 0; time.Sleep(5 * time.Millisecond) {
 		response, err := (&http.Client{Transport: &http.Transport{DisableKeepAlives: true}}).Get("http://" + address + "/metrics")
 		must(t, err)
 		page, _ = io.ReadAll(response.Body)
@@ -78,10 +78,10 @@ func TestAServerServesManyJobsAndTheyOutliveIt(t *testing.T) {
 func TestAnAbandonedJobIsForgotten(t *testing.T) {
 	_, address := serve(t, nil, ":0")
 	j := job{script: script{Size: 2, Elements: 10, Rounds: 1, Server: address, Job: "x"}}
-	lonely := job{script: j.script, adjust: func(s *script, _ *[]string) { s.Size = 5 }}.begin(t)
+	incomplete := job{script: j.script, adjust: func(s *script, _ *[]string) { s.Size = 5 }}.begin(t)
 	awaitMetrics(t, address, "goccl_waiting_ranks 2", "goccl_waiting_jobs 1")
-	must(t, lonely.all[0].Process.Kill())
-	wantParts(t, lonely.all[1].expect(t, "error"), "rank 0", "exited")
+	must(t, incomplete.all[0].Process.Kill())
+	wantParts(t, incomplete.all[1].expect(t, "error"), "rank 0", "exited")
 	awaitMetrics(t, address, "goccl_waiting_jobs 0", `goccl_jobs_total{outcome="failed"} 1`)
 	j.run(t)
 }
@@ -91,7 +91,7 @@ func TestHealthAndReflection(t *testing.T) {
 	conn, err := grpc.NewClient("passthrough:///"+address, grpc.WithNoProxy(), grpc.WithTransportCredentials(insecure.NewCredentials()))
 	must(t, err)
 	defer conn.Close()
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), hangTimeout)
 	defer cancel()
 	health, err := grpc_health_v1.NewHealthClient(conn).Check(ctx, &grpc_health_v1.HealthCheckRequest{})
 	must(t, err)
@@ -108,7 +108,7 @@ func TestHealthAndReflection(t *testing.T) {
 func TestBeyondLoopbackATokenIsDemanded(t *testing.T) {
 	h := simulate(t, netns.Config{Hosts: 3})
 	refused := launch(t, h[2], nil, command(t), "serve", "--listen", "0.0.0.0:7000")
-	if refused.Wait() == nil {
+	if err := refused.Wait(); err == nil {
 		t.Error("it ran without a token")
 	}
 	wantParts(t, refused.log.String(), "GOCCL_TOKEN")
@@ -142,12 +142,12 @@ func TestWithNoTokenOnlyTheSameUserIsAdmitted(t *testing.T) {
 	must(t, free.Close())
 	// Where no server runs, rank 0 serves, as it does for from_env. So the other user is first a rank, and then the server.
 	for _, c := range []struct {
-		address  string
-		stranger int
+		address   string
+		otherUser int
 	}{{served, 1}, {free.Addr().String(), 1}, {free.Addr().String(), 0}} {
 		j := job{script: script{Size: 2}, env: []string{"NCCL_COMM_ID=" + c.address}}
 		j.adjust = func(s *script, _ *[]string) {
-			if s.Rank == c.stranger {
+			if s.Rank == c.otherUser {
 				s.User = nobody
 			}
 		}

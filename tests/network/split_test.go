@@ -44,7 +44,7 @@ func survive(s *script) error {
 	self := &survivor{comm: c, all: []*core.Comm{c}}
 	fmt.Println("ready")
 	for commands := bufio.NewScanner(os.Stdin); commands.Scan(); {
-		result, err := self.obey(strings.Fields(commands.Text()))
+		result, err := self.execute(strings.Fields(commands.Text()))
 		if err != nil {
 			result = err
 		}
@@ -58,7 +58,7 @@ type survivor struct {
 	all  []*core.Comm
 }
 
-func (s *survivor) obey(words []string) (any, error) {
+func (s *survivor) execute(words []string) (any, error) {
 	ctx, c := context.Background(), s.comm
 	var listed []int
 	for _, word := range words[1:] {

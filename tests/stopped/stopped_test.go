@@ -1,4 +1,3 @@
-// Package stopped stops every process of a job for longer than any of its timeouts, as a scheduler does that suspends it.
 package stopped
 
 import (
@@ -30,9 +29,9 @@ const (
 
 var ctx = context.Background()
 
-// In each story the ranks call pause just before they would wait for each other. The late rank stays there until the job has been
-// stopped and resumed. A story ends with a communicator that must work.
-var stories = map[string]func(r *rank) *core.Comm{
+// In each scenario the ranks call pause just before they would wait for each other. The late rank stays there until the job has been
+// stopped and resumed. A scenario ends with a communicator that must work.
+var scenarios = map[string]func(r *rank) *core.Comm{
 	"during init": func(r *rank) *core.Comm {
 		r.pause()
 		return r.join()
@@ -107,7 +106,7 @@ func TestMain(m *testing.M) {
 	var read []byte
 	must(fmt.Scanf("%x\n", &read))
 	r.id = core.UniqueID(read)
-	comm := stories[os.Args[2]](r)
+	comm := scenarios[os.Args[2]](r)
 	if total := sum(comm, 1); total != size {
 		log.Fatalf("the sum is %d", total)
 	}
@@ -151,10 +150,10 @@ type process struct {
 }
 
 // start puts the last rank on a host of its own, so that the job has both kinds of link.
-func start(t *testing.T, story string, number int) process {
+func start(t *testing.T, scenario string, number int) process {
 	limited, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	t.Cleanup(cancel)
-	command := exec.CommandContext(limited, os.Args[0], asRank, story, strconv.Itoa(number))
+	command := exec.CommandContext(limited, os.Args[0], asRank, scenario, strconv.Itoa(number))
 	command.Env = append(os.Environ(), "NCCL_SOCKET_IFNAME=lo", fmt.Sprint("NCCL_HOSTID=", number/(size-1)))
 	for _, name := range []string{"GOCCL_TIMEOUT", "GOCCL_INIT_TIMEOUT", "GOCCL_HEARTBEAT_TIMEOUT"} {
 		command.Env = append(command.Env, fmt.Sprint(name, "=", timeout.Seconds()))
@@ -169,10 +168,11 @@ func start(t *testing.T, story string, number int) process {
 	return process{command, input, bufio.NewScanner(output)}
 }
 
-// hear returns the first rank's next line, once every rank has printed one.
-func hear(t *testing.T, ranks []process) string {
+// readLines reads a line from every rank, and returns rank 0's.
+func readLines(t *testing.T, ranks []process) string {
 	for number, p := range ranks {
-		if !p.output.Scan() {
+		alive := p.output.Scan()
+		if !alive {
 			t.Fatalf("rank %d ended", number)
 		}
 	}
@@ -192,21 +192,21 @@ func TestAJobThatWasStoppedGoesOn(t *testing.T) {
 		jobs     sync.WaitGroup
 		starting sync.Mutex // the jobs start in turn, so that load alone exhausts no timeout
 	)
-	for story := range stories {
+	for scenario := range scenarios {
 		jobs.Go(func() {
-			t.Run(story, func(t *testing.T) {
+			t.Run(scenario, func(t *testing.T) {
 				starting.Lock()
 				started := sync.OnceFunc(starting.Unlock)
 				defer started()
 				var ranks []process
 				for number := range size {
-					ranks = append(ranks, start(t, story, number))
+					ranks = append(ranks, start(t, scenario, number))
 				}
-				id := hear(t, ranks)
+				id := readLines(t, ranks)
 				for _, p := range ranks {
-					fmt.Fprintln(p.input, id) // a dead rank shows when it is next heard
+					fmt.Fprintln(p.input, id) // a dead rank shows at the next read
 				}
-				hear(t, ranks)
+				readLines(t, ranks)
 				started()
 
 				time.Sleep(500 * time.Millisecond) // for the waits to begin

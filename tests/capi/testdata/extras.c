@@ -13,7 +13,7 @@ static void allocate(void) {
   OK(ncclAllReduce(data, data, 1 << 18, ncclInt32, ncclSum, comm, NULL));
   EQUAL(data[7], 3);
   FAILS(ncclCommDeregister(other, registration), ncclInvalidUsage, "no such registration");
-  meet();
+  hostBarrier();
   OK(ncclCommRevoke(comm, 0)); /* torch deregisters from a failed communicator. */
   OK(ncclCommDeregister(comm, registration));
   FAILS(ncclCommDeregister(comm, registration), ncclInvalidUsage, "no such registration");

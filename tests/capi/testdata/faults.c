@@ -22,19 +22,19 @@ static void disagree(void) {
 
 SCENARIO(mismatchShowsBothCalls) { runRanks(2, disagree); }
 
-/* Neither call needs anything from the other rank. The second to destroy has heard of the failure, but not told of it.
- */
+/* Neither call needs anything from the other rank, so both return before the mismatch is found. By the time the
+ * second rank destroys its communicator, that has learned of the failure but has not reported it. */
 static void eachIsTheRoot(void) {
   int data[4] = {0};
   ncclComm_t comm = joinNccl();
   OK(ncclBcast(data, 4, ncclInt32, rank, comm, NULL));
-  meet();
-  if (rank == 1) meet();
+  hostBarrier();
+  if (rank == 1) hostBarrier();
   FAILS(ncclCommDestroy(comm), ncclInvalidUsage, "root=1");
-  if (rank == 0) meet();
+  if (rank == 0) hostBarrier();
 }
 
-SCENARIO(destroyReportsAnUntoldFailure) { runRanks(2, eachIsTheRoot); }
+SCENARIO(destroyReportsAnUnreportedFailure) { runRanks(2, eachIsTheRoot); }
 
 static void waitForEachOther(void) {
   int data[4] = {0};
@@ -44,7 +44,7 @@ static void waitForEachOther(void) {
   CHECK(ncclAllReduce(data, data, 4, ncclInt32, ncclSum, comms[rank], NULL) != ncclSuccess);
   CONTAINS(lastNcclError(), "in a cycle");
   CONTAINS(lastNcclError(), "in the same order");
-  meet();
+  hostBarrier();
   for (int i = 0; i < 2; i++) OK(ncclCommAbort(comms[i]));
 }
 
@@ -60,11 +60,11 @@ static void loseRank(void) {
   ncclComm_t nccl = joinNccl();
   checkGoccl(comm);
   checkNccl(nccl);
-  meet();
+  hostBarrier();
   if (rank == victim) {
     if (leavesChild) startChild(outliveSurvivors);
-    nap(0.1);
-    shared->moment = now();
+    sleepFor(0.1);
+    shared->faultTime = now();
     kill(getpid(), SIGKILL);
   }
   char name[32];
@@ -73,7 +73,7 @@ static void loseRank(void) {
   gocclCall call = callOf(comm, gocclAllReduce, ints(&value, 1), ints(&value, 1), 0);
   FAILS(gocclRun(&call, 1), gocclRankLost, name);
   FAILS(ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, nccl, NULL), ncclRemoteError, name);
-  CHECK(now() - shared->moment < 1);
+  CHECK(now() - shared->faultTime < 1);
   shared->step++;
   OK(gocclCommDestroy(comm));
   OK(ncclCommAbort(nccl));
@@ -92,9 +92,9 @@ static gocclComm waitingGoccl;
 static ncclComm_t waitingNccl;
 
 static void* abortSoon(void* unused) {
-  while (!waitingGoccl && !__atomic_load_n(&waitingNccl, __ATOMIC_ACQUIRE)) nap(0.001);
-  nap(0.2);
-  shared->moment = now();
+  while (!waitingGoccl && !__atomic_load_n(&waitingNccl, __ATOMIC_ACQUIRE)) sleepFor(0.001);
+  sleepFor(0.2);
+  shared->faultTime = now();
   if (waitingGoccl) OK(gocclCommAbort(waitingGoccl));
   OK(ncclCommAbort(waitingNccl));
   return unused;
@@ -108,20 +108,21 @@ static pthread_t startAborter(void) {
 
 static void checkPrompt(pthread_t aborter) {
   pthread_join(aborter, NULL);
-  CHECK(now() - shared->moment < 1);
+  CHECK(now() - shared->faultTime < 1);
   shared->step = 1;
 }
 
 static void abortGoccl(void) {
-  gocclCall call = {.structSize = sizeof call, .comm = waitingGoccl = joinGoccl(), .kind = gocclBarrier};
-  meet();
+  waitingGoccl = joinGoccl();
+  gocclCall call = {.structSize = sizeof call, .comm = waitingGoccl, .kind = gocclBarrier};
+  hostBarrier();
   if (rank == 0) {
     pthread_t aborter = startAborter();
     FAILS(gocclRun(&call, 1), gocclAborted, "abort");
     checkPrompt(aborter);
   } else {
     awaitStep(1);
-    while (gocclCommError(call.comm) == gocclSuccess) nap(0.001);
+    while (gocclCommError(call.comm) == gocclSuccess) sleepFor(0.001);
     CONTAINS(gocclLastError(), "rank 0");
   }
   CHECK(gocclRun(&call, 1) != gocclSuccess);
@@ -130,10 +131,10 @@ static void abortGoccl(void) {
 
 SCENARIO(abortFromAnotherThread) { runRanks(2, abortGoccl); }
 
-/* NCCL's abort also frees the communicator, under the feet of the waiting call. */
+/* NCCL's abort also frees the communicator, while the waiting call is still using it. */
 static void abortNccl(void) {
   waitingNccl = joinNccl();
-  meet();
+  hostBarrier();
   if (rank == 0) {
     int value = 0;
     pthread_t aborter = startAborter();
@@ -161,7 +162,7 @@ static int stopAtThirdAsking(void* count) {
 static void interruptCall(void) {
   int asked = 0;
   gocclCall call = {.structSize = sizeof call, .comm = joinGoccl(), .kind = gocclBarrier};
-  meet();
+  hostBarrier();
   if (rank == 0) {
     call.interrupt = (gocclInterrupt){stopAtThirdAsking, &asked};
     double start = now();
@@ -218,7 +219,7 @@ static void waitPastHeartbeats(void) {
   ncclComm_t comms[waiters];
   pthread_t workers[waiters];
   for (int i = 0; i < waiters; i++) comms[i] = joinNccl();
-  if (rank == 1) nap(2.5);
+  if (rank == 1) sleepFor(2.5);
   for (int i = 0; i < waiters; i++) pthread_create(&workers[i], NULL, runCheck, comms[i]);
   for (int i = 0; i < waiters; i++) pthread_join(workers[i], NULL);
 }

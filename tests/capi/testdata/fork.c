@@ -56,7 +56,8 @@ static void joinAgain(void) {
   comm = ownGoccl;
   nccl = ownNccl;
   checkGoccl(comm);
-  if (++generation < 3) EQUAL(waitFor(startChild(joinAgain)), 0);
+  generation++;
+  if (generation < 3) EQUAL(waitFor(startChild(joinAgain)), 0);
   checkNccl(nccl);
   OK(gocclCommDestroy(comm));
   OK(ncclCommDestroy(nccl));
@@ -95,7 +96,7 @@ SCENARIO(forkWhileAnotherThreadLoadsTheCore) {
   pthread_create(&loader, NULL, reduceAlone, NULL);
   for (int i = 0; i < 6; i++) {
     children[i] = startChild(beAlone);
-    nap(0.001);
+    sleepFor(0.001);
   }
   pthread_join(loader, NULL);
   for (int i = 0; i < 6; i++) EQUAL(waitFor(children[i]), 0);

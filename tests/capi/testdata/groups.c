@@ -5,7 +5,7 @@
 
 enum { large = 1 << 20 }; /* Too large to be sent before its receive is posted. */
 
-static void passRound(void) {
+static void passAroundRing(void) {
   ncclComm_t nccl = joinNccl();
   gocclComm comm = joinGoccl();
   int *out = malloc(large * sizeof(int)), *in = calloc(large, sizeof(int)), own = 0;
@@ -32,7 +32,7 @@ static void passRound(void) {
   for (int i = 0; i < large; i++) EQUAL(in[i], i + next);
 }
 
-SCENARIO(ringInOneGroup) { runRanks(3, passRound); }
+SCENARIO(ringInOneGroup) { runRanks(3, passAroundRing); }
 
 static void* useAnotherThread(void* comm) {
   FAILS(ncclGroupEnd(), ncclInvalidUsage, "no open group");
@@ -40,7 +40,7 @@ static void* useAnotherThread(void* comm) {
   return NULL;
 }
 
-static void poison(void) {
+static void failInsideGroup(void) {
   ncclComm_t comm = joinNccl();
   int value = 1;
   OK(ncclGroupStart());
@@ -65,7 +65,7 @@ static void poison(void) {
   EQUAL(value, 1);
 }
 
-SCENARIO(aRefusedCallDropsItsGroup) { runRanks(2, poison); }
+SCENARIO(aRefusedCallDropsItsGroup) { runRanks(2, failInsideGroup); }
 
 SCENARIO(aDroppedGroupMakesNoCommunicator) {
   ncclUniqueId id;

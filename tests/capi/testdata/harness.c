@@ -17,7 +17,8 @@ static int scenarioCount;
 
 void addScenario(const char* name, void (*run)(void)) {
   scenarios[scenarioCount].name = name;
-  scenarios[scenarioCount++].run = run;
+  scenarios[scenarioCount].run = run;
+  scenarioCount++;
 }
 
 void die(const char* file, int line, const char* format, ...) {
@@ -70,20 +71,20 @@ void runRanksWithVictim(int count, int victim, void (*body)(void)) {
 
 void runRanks(int count, void (*body)(void)) { runRanksWithVictim(count, -1, body); }
 
-void meet(void) {
+void hostBarrier(void) {
   int goal = (shared->arrivals++ / size + 1) * size;
-  while (shared->arrivals < goal) nap(0.0005);
+  while (shared->arrivals < goal) sleepFor(0.0005);
 }
 
 void awaitStep(int step) {
-  while (shared->step < step) nap(0.001);
+  while (shared->step < step) sleepFor(0.001);
 }
 
 gocclUniqueId shareId(void) {
   if (rank == 0) OK(gocclGetUniqueId(&shared->id));
-  meet();
+  hostBarrier();
   gocclUniqueId id = shared->id;
-  meet();
+  hostBarrier();
   return id;
 }
 
@@ -132,15 +133,16 @@ double now(void) {
   return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-void nap(double seconds) {
-  for (double end = now() + seconds, left; (left = end - now()) > 0;) usleep(left * 1e6);
+void sleepFor(double seconds) {
+  const double end = now() + seconds;
+  for (double left = seconds; left > 0; left = end - now()) usleep(left * 1e6);
 }
 
 static int entries(const char* path) {
   DIR* directory = opendir(path);
   CHECK(directory);
   int count = 0;
-  for (struct dirent* entry; (entry = readdir(directory));) count += entry->d_name[0] != '.';
+  for (struct dirent* entry = readdir(directory); entry; entry = readdir(directory)) count += entry->d_name[0] != '.';
   closedir(directory);
   return count;
 }
@@ -159,7 +161,7 @@ int cores(void) {
   return count;
 }
 
-/* Runs the scenario named, or lists them all. */
+/* Runs the scenario that is named. With no argument it lists them, except those whose name starts with "_". */
 int main(int argc, char** argv) {
   setvbuf(stdout, NULL, _IOLBF, 0);
   shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);

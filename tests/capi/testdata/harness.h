@@ -42,7 +42,7 @@ extern int rank, size;
 extern struct Shared {
   gocclUniqueId id;
   atomic_int arrivals, step;
-  _Atomic double moment;
+  _Atomic double faultTime;
 }* shared;
 
 /* Runs body in each of count new processes, and checks that they succeed, but for a victim that SIGKILL ends. */
@@ -54,7 +54,7 @@ pid_t startChild(void (*body)(void));
 int waitFor(pid_t child);
 
 /* A barrier between the ranks that does not use goccl. */
-void meet(void);
+void hostBarrier(void);
 void awaitStep(int step);
 
 /* Every rank calls these to make a communicator. */
@@ -71,7 +71,7 @@ void checkGoccl(gocclComm comm);
 void checkNccl(ncclComm_t comm);
 
 double now(void);
-void nap(double seconds);
+void sleepFor(double seconds);
 int threads(void);
 int descriptors(void);
 

@@ -35,7 +35,7 @@ static int expected(gocclKind kind, int root, int count, int i) {
   }
 }
 
-typedef void Way(gocclKind kind, int* send, int* recv, int count, int root);
+typedef void Runner(gocclKind kind, int* send, int* recv, int count, int root);
 
 static void viaNccl(gocclKind kind, int* send, int* recv, int count, int root) {
   if (kind == gocclAllReduce) OK(ncclAllReduce(send, recv, count, ncclInt32, ncclSum, nccl, NULL));
@@ -77,7 +77,7 @@ static void viaStart(gocclKind kind, int* send, int* recv, int count, int root) 
   OK(gocclWorkFree(work));
 }
 
-static void checkCollective(Way* way, gocclKind kind, int count, bool inPlace) {
+static void checkCollective(Runner* run, gocclKind kind, int count, bool inPlace) {
   int root = (kind + count) % size;
   bool sends = rank == root || (kind != gocclBroadcast && kind != gocclScatter);
   bool receives = rank == root || (kind != gocclReduce && kind != gocclGather);
@@ -94,7 +94,7 @@ static void checkCollective(Way* way, gocclKind kind, int count, bool inPlace) {
   for (int i = 0; sends && i < sendCount; i++) memory[sendAt + i] = want[sendAt + i] = input(rank, i);
   for (int i = 0; receives && i < recvCount; i++) want[recvAt + i] = expected(kind, root, count, i);
 
-  way(kind, sends || inPlace ? memory + sendAt : NULL, receives || inPlace ? memory + recvAt : NULL, count, root);
+  run(kind, sends || inPlace ? memory + sendAt : NULL, receives || inPlace ? memory + recvAt : NULL, count, root);
   for (int i = 0; i < length; i++) {
     if (memory[i] == want[i]) continue;
     die(__FILE__, __LINE__, "kind %d, count %d, in place %d: [%d] is %d, not %d", kind, count, inPlace, i, memory[i],
@@ -107,13 +107,13 @@ static void checkCollective(Way* way, gocclKind kind, int count, bool inPlace) {
 static void everyCollective(void) {
   comm = joinGoccl();
   nccl = joinNccl();
-  Way* ways[] = {viaRun, viaStart, viaNccl, viaNcclGroup};
+  Runner* runners[] = {viaRun, viaStart, viaNccl, viaNcclGroup};
   int counts[] = {0, 1, 5, 70001};
-  for (int way = 0; way < 4; way++) {
+  for (int run = 0; run < 4; run++) {
     for (gocclKind kind = gocclAllReduce; kind <= gocclScatter; kind++) {
       for (int i = 0; i < 4; i++) {
-        checkCollective(ways[way], kind, counts[i], false);
-        if (kind != gocclAllToAll) checkCollective(ways[way], kind, counts[i], true);
+        checkCollective(runners[run], kind, counts[i], false);
+        if (kind != gocclAllToAll) checkCollective(runners[run], kind, counts[i], true);
       }
     }
   }
@@ -257,7 +257,7 @@ SCENARIO(tagsAndWork) { runRanks(2, exchangeTags); }
 
 static void waitAtBarrier(void) {
   gocclCall call = {.structSize = sizeof call, .comm = joinGoccl(), .kind = gocclBarrier};
-  nap(rank * 0.03);
+  sleepFor(rank * 0.03);
   shared->step++;
   OK(gocclRun(&call, 1));
   EQUAL(shared->step, size);

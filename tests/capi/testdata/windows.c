@@ -42,26 +42,26 @@ static void putting(void) {
 
 SCENARIO(putsReachTheirWindows) { runRanks(3, putting); }
 
-static void waitingForTheDead(void) {
+static void waitForKilledRank(void) {
   ncclComm_t comm = joinNccl();
-  meet();
+  hostBarrier();
   if (rank == 1) raise(SIGKILL);
   FAILS(ncclWaitSignal(1, (&(ncclWaitSignalDesc_t){1, 1, 0, 0}), comm, NULL), ncclRemoteError, "rank 1 (host");
   OK(ncclCommAbort(comm));
 }
 
-SCENARIO(aDeadPeerEndsAWaitForSignals) { runRanksWithVictim(2, 1, waitingForTheDead); }
+SCENARIO(aDeadPeerEndsAWaitForSignals) { runRanksWithVictim(2, 1, waitForKilledRank); }
 
-static void preparingWithTheDead(void) {
+static void prepareWithKilledRank(void) {
   ncclComm_t comm = joinNccl();
   ncclResult_t (*prepare)(void) = dlsym(RTLD_DEFAULT, "ncclCheckpointPrepare");
-  meet();
+  hostBarrier();
   if (rank == 1) raise(SIGKILL);
   returns(__FILE__, __LINE__, "prepare", prepare(), ncclRemoteError, "rank 1 (host", lastNcclError);
   OK(ncclCommAbort(comm));
 }
 
-SCENARIO(aDeadPeerFailsACheckpoint) { runRanksWithVictim(3, 1, preparingWithTheDead); }
+SCENARIO(aDeadPeerFailsACheckpoint) { runRanksWithVictim(3, 1, prepareWithKilledRank); }
 
 SCENARIO(oneThreadRegistersAndSuspendsForSeveralRanks) {
   ncclComm_t comms[2];
@@ -100,7 +100,10 @@ SCENARIO(propertiesSayWhatIsAbsent) {
   for (unsigned bytes = 40; bytes <= 152; bytes += 16) {
     unsigned words[40];
     memset(words, 0xff, sizeof words);
-    words[0] = bytes, words[1] = 0, words[2] = 0xcafebeef, words[3] = 23007;
+    words[0] = bytes;
+    words[1] = 0;
+    words[2] = 0xcafebeef;
+    words[3] = 23007;
     EQUAL(query(comm, words), ncclSuccess);
     CHECK(words[4] == 0 && words[5] == 1 && words[8] == 0 && words[9] == 0 && words[bytes / 4] == ~0u);
     CHECK(bytes == 40 || (words[11] == 1 && words[12] == 0 && words[bytes / 4 - 1] == 0));
@@ -172,5 +175,5 @@ static void checkpointing(void) {
   OK(ncclCommDestroy(comm));
 }
 
-/* Its name keeps it from the plain runs: it needs a place to meet. */
+/* The "_" keeps it out of the list that TestScenarios runs, because it needs a Redis server. */
 SCENARIO(_checkpoint) { runRanks(4, checkpointing); }

@@ -80,14 +80,17 @@ int main() {
     OK(ncclLsaBarrierCreateRequirement(ncclTeamLsa(comms[rank]), blocks, &r.barrier, &barriers));
     OK(ncclLLA2ACreateRequirement(blocks, ncclLLA2ACalcSlots(ranks * threads, sizeof(int4)), &r.exchange, &exchanges));
     ncclDevCommRequirements needs = {};
-    needs.lsaBarrierCount = blocks, needs.resourceRequirementsList = &barriers, barriers.next = &exchanges;
+    needs.lsaBarrierCount = blocks;
+    needs.resourceRequirementsList = &barriers;
+    barriers.next = &exchanges;
     OK(ncclDevCommCreate(comms[rank], &needs, &r.device));
   }
   OK(ncclGroupEnd());
 
   for (int rank = 0; rank < ranks; rank++) {
     Rank& r = all[rank];
-    r.window = registered[rank][windows - 1], r.memory = (int*)(memory[rank] + bytes - 4096);
+    r.window = registered[rank][windows - 1];
+    r.memory = (int*)(memory[rank] + bytes - 4096);
     for (int peer = 0; peer < ranks; peer++) {
       void* byTeam;
       OK(ncclGetPeerDevicePointer(r.window, 8, peer, &r.peerPointers[peer]));

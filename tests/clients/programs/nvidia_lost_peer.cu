@@ -38,7 +38,8 @@ int main(int, char** argv) {
   ncclDevResourceRequirements exchanges;
   OK(ncclLLA2ACreateRequirement(1, ncclLLA2ACalcSlots(2, sizeof(int)), &handle, &exchanges));
   ncclDevCommRequirements needs = {};
-  needs.lsaBarrierCount = 1, needs.resourceRequirementsList = &exchanges;
+  needs.lsaBarrierCount = 1;
+  needs.resourceRequirementsList = &exchanges;
   ncclDevComm device;
   OK(ncclDevCommCreate(comm, &needs, &device));
   const bool destroys = !std::strcmp(argv[2], "destroy");
@@ -48,7 +49,10 @@ int main(int, char** argv) {
   if (!std::strcmp(argv[1], "barrier")) waitInBarrier<<<1, 1>>>(device);
   if (!std::strcmp(argv[1], "exchange")) waitInExchange<<<1, 1>>>(device, handle, result);
   if (!std::strcmp(argv[1], "nothing")) sleep(4);
-  if (!std::strcmp(argv[2], "abort")) sleep(2), ncclCommAbort(comm);
+  if (!std::strcmp(argv[2], "abort")) {
+    sleep(2);
+    ncclCommAbort(comm);
+  }
   if (destroys) OK(ncclCommDestroy(comm));
   std::printf("the synchronisation %s\n", cudaDeviceSynchronize() == cudaSuccess ? "succeeded" : "failed");
 }

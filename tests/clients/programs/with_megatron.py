@@ -21,7 +21,8 @@ def initialise(model):
     for name, parameter in model.named_parameters():
         if parameter.dim() < 2:
             continue
-        if (words := name.split("."))[1] == "layers":
+        words = name.split(".")
+        if words[1] == "layers":
             words[2] = str(model.decoder.layers[int(words[2])].layer_number)
         axis, parts = (parameter.partition_dim, tensor) if getattr(parameter, "tensor_model_parallel", 0) else (0, 1)
         shape = [length * parts if i == axis else length for i, length in enumerate(parameter.shape)]

@@ -69,7 +69,8 @@ int main(int argc, char** argv) {
   puts("allocated");
 
   next_stage();
-  require((library = dlopen(argv[1], RTLD_NOW)) != NULL, "dlopen");
+  library = dlopen(argv[1], RTLD_NOW);
+  require(library != NULL, "dlopen");
   Id id = {{0}};
   if (rank == 0) NCCL(ncclGetUniqueId, (Id*), &id);
   for (size_t i = 0; i < sizeof id; i++) printf("%02x", id.bytes[i]);

@@ -11,12 +11,20 @@
 int main(int argc, char** argv) {
   for (int round = 0; round < 2 && argc == 2; round++) {
     void* library = dlopen(round ? "libnccl.so.2" : argv[1], RTLD_NOW);
-    if (!library || chdir("/") != 0) return puts(dlerror()), 1;
+    if (!library || chdir("/") != 0) {
+      puts(dlerror());
+      return 1;
+    }
     ncclComm_t comm;
-    if (FIND(ncclCommInitAll)(&comm, 1, NULL) != ncclSuccess) return puts(FIND(ncclGetLastError)(NULL)), 1;
+    const ncclResult_t result = FIND(ncclCommInitAll)(&comm, 1, NULL);
+    if (result != ncclSuccess) {
+      puts(FIND(ncclGetLastError)(NULL));
+      return 1;
+    }
     dlclose(library);
     int status;
-    if (fork() == 0) _exit(0);
+    const pid_t child = fork();
+    if (child == 0) _exit(0);
     if (wait(&status) < 0 || status != 0) return 1;
   }
   return 0;

@@ -30,8 +30,19 @@ static struct {
 
 static float values[count];
 
+static _Noreturn void exitWithErrno(const char* what, int status) {
+  perror(what);
+  exit(status);
+}
+
+static _Noreturn void exitWithMessage(const char* message, int status) {
+  puts(message);
+  exit(status);
+}
+
 static void setLimit(int resource, rlim_t value) {
-  if (setrlimit(resource, &(struct rlimit){value, value}) != 0) perror("setrlimit"), exit(1);
+  const int failed = setrlimit(resource, &(struct rlimit){value, value});
+  if (failed) exitWithErrno("setrlimit", 1);
 }
 
 static rlim_t usedBytes(const char* field) {
@@ -45,12 +56,12 @@ static rlim_t usedBytes(const char* field) {
 /* RLIMIT_NPROC counts all threads of a user, and spares root. So the job becomes a user that runs nothing else. */
 static void becomeLoneUser(void) {
   int failed = getuid() == 0 ? setuid(2000000000 + getpid()) : unshare(CLONE_NEWUSER);
-  if (failed) perror("cannot become another user"), exit(77);
+  if (failed) exitWithErrno("cannot become another user", 77);
 }
 
 static void joinControlGroup(const char* procs) {
   int fd = open(procs, O_WRONLY);
-  if (write(fd, "0", 1) != 1) perror(procs), exit(77);
+  if (write(fd, "0", 1) != 1) exitWithErrno(procs, 77);
   close(fd);
 }
 
@@ -62,15 +73,19 @@ static void limitRank(const char* limit, rlim_t value) {
 }
 
 static void check(ncclResult_t result) {
-  if (result != ncclSuccess) puts(ncclGetLastError(NULL)), exit(refused);
+  if (result != ncclSuccess) exitWithMessage(ncclGetLastError(NULL), refused);
 }
 
 static void runRank(int rank, const char* front) {
   double seconds;
-  if (strcmp(front, "goccl") == 0 && gocclInitLimit(0, &seconds) != gocclSuccess) puts(gocclLastError()), exit(refused);
+  if (strcmp(front, "goccl") == 0 && gocclInitLimit(0, &seconds) != gocclSuccess)
+    exitWithMessage(gocclLastError(), refused);
   ncclUniqueId own; /* Both ranks ask for one, so that they load their cores at the same time. */
   check(ncclGetUniqueId(&own));
-  if (rank == 0) shared->id = own, shared->ready = 1;
+  if (rank == 0) {
+    shared->id = own;
+    shared->ready = 1;
+  }
   while (!shared->ready) usleep(1000);
 
   ncclComm_t comm;
@@ -78,7 +93,7 @@ static void runRank(int rank, const char* front) {
   for (int i = 0; i < count; i++) values[i] = rank + 1;
   check(ncclAllReduce(values, values, count, ncclFloat, ncclSum, comm, NULL));
   for (int i = 0; i < count; i++) {
-    if (values[i] != 3) puts("a wrong sum"), exit(1);
+    if (values[i] != 3) exitWithMessage("a wrong sum", 1);
   }
   check(ncclCommDestroy(comm));
   exit(0);
@@ -111,7 +126,7 @@ int main(int argc, char** argv) {
   pid_t pids[ranks];
   for (int rank = 0; rank < ranks; rank++) {
     pids[rank] = fork();
-    if (pids[rank] < 0) return perror("fork"), 1;
+    if (pids[rank] < 0) exitWithErrno("fork", 1);
     if (pids[rank] == 0) {
       while (!shared->forked) usleep(1000); /* This rank's threads must not take the other's place. */
       limitRank(argv[2], strtoull(argv[3], NULL, 10));
@@ -120,9 +135,12 @@ int main(int argc, char** argv) {
   }
   shared->forked = 1;
   int status, outcome = 0;
-  for (pid_t pid; (pid = wait(&status)) > 0;) {
+  for (pid_t pid = wait(&status); pid > 0; pid = wait(&status)) {
     if (WIFEXITED(status) && WEXITSTATUS(status) == refused) {
-      if (outcome == 0) outcome = refused, kill(pids[pid == pids[0]], SIGKILL); /* It would wait for this one. */
+      if (outcome == 0) {
+        outcome = refused;
+        kill(pids[pid == pids[0]], SIGKILL); /* The other rank would wait for this one. */
+      }
     } else if (status != 0 && !(outcome == refused && status == SIGKILL)) {
       printf("a rank ended with wait status %#x\n", status);
       outcome = 1;

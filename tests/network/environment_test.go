@@ -121,7 +121,7 @@ func TestRanksOfDifferentUsers(t *testing.T) {
 	wantParts(t, r.all[0].log.String(), "rank 2", "it runs as another user")
 }
 
-func TestWhatCanBeOverheard(t *testing.T) {
+func TestWhatCanBeReadOnTheWire(t *testing.T) {
 	for name, c := range map[string]struct {
 		env      []string
 		readable bool
@@ -138,7 +138,7 @@ func TestWhatCanBeOverheard(t *testing.T) {
 				seen.Add(int64(len(frame)))
 			}))
 			r := job{script: script{Elements: 1000, Rounds: 3, Marker: true}, hosts: h, env: c.env}.run(t)
-			for deadline := time.Now().Add(patience); seen.Load() < 9*4000 && time.Now().Before(deadline); {
+			for deadline := time.Now().Add(hangTimeout); seen.Load() < 9*4000 && time.Now().Before(deadline); {
 				time.Sleep(time.Millisecond)
 			}
 			id, _ := hex.DecodeString(r.id)

@@ -7,8 +7,8 @@ static ncclResult_t stateOf(ncclComm_t comm) {
   return state;
 }
 
-static ncclResult_t settle(ncclComm_t comm) {
-  while (stateOf(comm) == ncclInProgress) nap(0.001);
+static ncclResult_t awaitResult(ncclComm_t comm) {
+  while (stateOf(comm) == ncclInProgress) sleepFor(0.001);
   return stateOf(comm);
 }
 
@@ -57,11 +57,11 @@ static void withoutBlocking(void) {
     FAILS(ncclBcast(&rank, 1, ncclInt32, 0, comm, NULL), ncclInvalidArgument, "not joined yet");
     shared->step = 1;
   }
-  EQUAL(settle(comm), ncclSuccess);
+  EQUAL(awaitResult(comm), ncclSuccess);
   checkNccl(comm);
 
   EQUAL(ncclCommSplit(comm, 0, -rank, child, NULL), ncclInProgress);
-  EQUAL(settle(comm), ncclSuccess);
+  EQUAL(awaitResult(comm), ncclSuccess);
   expectRanks(*child, 2, (int[]){1, 0});
 
   int value = 0;
@@ -69,9 +69,9 @@ static void withoutBlocking(void) {
   OK(ncclBcast(&value, 1, ncclInt32, 0, comm, NULL));
   FAILS(ncclBcast(&value, 1, ncclInt32, 0, blocking, NULL), ncclInvalidArgument, "nonblocking");
   FAILS(ncclGroupEnd(), ncclInvalidArgument, "nonblocking");
-  meet();
+  hostBarrier();
   OK(ncclCommFinalize(comm));
-  EQUAL(settle(comm), ncclSuccess);
+  EQUAL(awaitResult(comm), ncclSuccess);
   OK(ncclCommDestroy(comm));
 }
 
@@ -88,7 +88,7 @@ SCENARIO(aNonblockingInitCanFailOrBeAborted) {
   setenv("GOCCL_INIT_TIMEOUT", "0.1", 1);
   OK(ncclGetUniqueId(&id));
   EQUAL(ncclCommInitRank(&comm, 2, id, 0), ncclInProgress);
-  EQUAL(settle(comm), ncclRemoteError);
+  EQUAL(awaitResult(comm), ncclRemoteError);
   CONTAINS(ncclGetLastError(NULL), "rank 1 did not join");
   OK(ncclCommDestroy(comm));
 }
@@ -118,7 +118,7 @@ SCENARIO(configsOfEveryRelease) {
 static void recover(void) {
   ncclComm_t world = joinNccl(), smaller, larger;
   checkNccl(world);
-  meet();
+  hostBarrier();
   if (rank == 0) raise(SIGKILL);
   int value = 1;
   FAILS(ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, world, NULL), ncclRemoteError, "rank 0");

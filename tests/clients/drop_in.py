@@ -1,4 +1,4 @@
-"""Runs programs on the drop-in, and proves that it served them."""
+"""Runs programs on the drop-in NCCL, and checks from its logs that they really used it."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from harness import QUIET_ENV, TIMEOUT
 
 PROGRAMS = Path(__file__).with_name("programs")
 # goccl logs this at a communicator's first call on CUDA memory.
-PROOF = "CUDA calls use "
+CUDA_LOG_LINE = "CUDA calls use "
 
 
 def run(directory, command, ranks, env=None, share_gpu=True, calls=True):
@@ -37,13 +37,13 @@ def run(directory, command, ranks, env=None, share_gpu=True, calls=True):
     output = (directory / "output.txt").read_text(errors="replace")
     texts = [log.read_text() for log in logs.iterdir()]
     assert process.returncode == 0, "\n".join([*(text[-1500:] for text in texts), output[-10000:]])
-    assert sum((PROOF if calls else "this is goccl") in text for text in texts) == ranks, texts
+    assert sum((CUDA_LOG_LINE if calls else "this is goccl") in text for text in texts) == ranks, texts
     return output
 
 
 def torchrun(directory, ranks, program, *arguments, env=None):
     """Returns what a program written for a GPU per rank has left in result.json."""
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    run(directory, [*launcher, *meeting, PROGRAMS / program, *arguments], ranks, env)
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    run(directory, [*launcher, *rendezvous, PROGRAMS / program, *arguments], ranks, env)
     return json.loads((directory / "result.json").read_text())

@@ -7,9 +7,10 @@
 
 #include "harness.h"
 
-static ncclComm_t alone(void) {
+static ncclComm_t singleRankComm(void) {
   ncclComm_t comm;
-  rank = 0, size = 1;
+  rank = 0;
+  size = 1;
   OK(ncclCommInitAll(&comm, 1, NULL));
   checkNccl(comm);
   return comm;
@@ -24,37 +25,40 @@ SCENARIO(versionsAndEmptyGroupsStartNoThread) {
   OK(ncclGroupEnd());
   EQUAL(threads(), 1);
   EQUAL(cores(), 0);
-  alone();
+  singleRankComm();
   CHECK(threads() > 1);
 }
 
 /* Descriptors and threads may close just after the call that let go of them. */
-static void settle(int (*count)(void), int limit) {
-  for (double start = now(); count() > limit && now() - start < 5;) nap(0.01);
+static void awaitAtMost(int (*count)(void), int limit) {
+  for (double start = now(); count() > limit && now() - start < 5;) sleepFor(0.01);
   if (count() > limit) die(__FILE__, __LINE__, "%d are left; want at most %d", count(), limit);
 }
 
-static void churn(void) {
+static void makeAndEndMany(void) {
   int descriptorsBefore = 0, threadsBefore = 0;
   for (int i = 0; i < 205; i++) {
-    if (i == 5) descriptorsBefore = descriptors(), threadsBefore = threads();
+    if (i == 5) {
+      descriptorsBefore = descriptors();
+      threadsBefore = threads();
+    }
     ncclComm_t comm = joinNccl();
     checkNccl(comm);
-    meet();
+    hostBarrier();
     if (i % 4) OK(ncclCommDestroy(comm));
     if (i % 4 == 0) OK(ncclCommAbort(comm));
   }
-  settle(descriptors, descriptorsBefore);
-  settle(threads, threadsBefore + 6); /* Go keeps the threads that its busiest moment needed. */
+  awaitAtMost(descriptors, descriptorsBefore);
+  awaitAtMost(threads, threadsBefore + 6); /* Go keeps the threads that its busiest faultTime needed. */
 }
 
-SCENARIO(manyCommunicatorsLeaveNothing) { runRanks(2, churn); }
+SCENARIO(manyCommunicatorsLeaveNothing) { runRanks(2, makeAndEndMany); }
 
 static void exitWhilePending(void) {
   static int data[1 << 20];
   gocclCall call = callOf(joinGoccl(), gocclAllReduce, ints(data, 1 << 20), ints(data, 1 << 20), 0);
   gocclWork work;
-  meet();
+  hostBarrier();
   if (rank == 1) {
     awaitStep(1);
     return;
@@ -72,7 +76,7 @@ SCENARIO(exitWithPendingWorkKeepsItsStatus) {
 }
 
 /* Logs on every path: settings, progress and a failure. */
-static void beNoisy(void) {
+static void logOnEveryPath(void) {
   setenv("NCCL_DEBUG", "TRACE", 1);
   setenv("GOCCL_TIMEOUTT", "1", 1);
   ncclComm_t comm = joinNccl();
@@ -84,7 +88,7 @@ static void beNoisy(void) {
 }
 
 static void logToNothing(void) {
-  beNoisy();
+  logOnEveryPath();
   for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd += 2) {
     struct stat got, null;
     CHECK(fstat(fd, &got) == 0 && stat("/dev/null", &null) == 0 && got.st_rdev == null.st_rdev);
@@ -103,7 +107,7 @@ static void logToBrokenPipe(void) {
   CHECK(pipe(ends) == 0 && dup2(ends[1], STDERR_FILENO) >= 0 && close(ends[0]) == 0);
   OK(gocclGetUniqueId(&(gocclUniqueId){0}));
   signal(SIGPIPE, SIG_DFL); /* In place of Go's handler. */
-  beNoisy();
+  logOnEveryPath();
 }
 
 SCENARIO(brokenStandardError) { runRanks(2, logToBrokenPipe); }
@@ -125,14 +129,14 @@ SCENARIO(handlersStayTheHosts) {
   int handled[] = {SIGINT, SIGTERM, SIGPROF, SIGCHLD, SIGUSR1};
   for (int i = 0; i < 5; i++) signal(handled[i], count);
   signal(SIGPIPE, SIG_IGN);
-  alone();
+  singleRankComm();
   for (int i = 0; i < 5; i++) CHECK(handlerOf(handled[i]) == count && raise(handled[i]) == 0);
   EQUAL(caught, 5);
   CHECK(handlerOf(SIGPIPE) == SIG_IGN && handlerOf(SIGQUIT) == SIG_DFL && handlerOf(SIGABRT) == SIG_DFL);
 }
 
 SCENARIO(sigwaitGetsItsSignals) {
-  alone();
+  singleRankComm();
   sigset_t wanted;
   sigemptyset(&wanted);
   sigaddset(&wanted, SIGTERM);
@@ -140,7 +144,7 @@ SCENARIO(sigwaitGetsItsSignals) {
   pthread_sigmask(SIG_BLOCK, &wanted, NULL);
   kill(getpid(), SIGINT);
   kill(getpid(), SIGTERM);
-  nap(0.1);
+  sleepFor(0.1);
   EQUAL(sigwaitinfo(&wanted, NULL) + sigwaitinfo(&wanted, NULL), SIGINT + SIGTERM);
 }
 
@@ -160,13 +164,13 @@ static void exitAtOnce(int signal) { _exit(signal); }
 static void (*ending)(void);
 
 static void endAfterLoading(void) {
-  alone();
+  singleRankComm();
   ending();
 }
 
 static void endInChild(void) {
   sighandler_t before = handlerOf(SIGSEGV);
-  alone();
+  singleRankComm();
   if (fork() == 0) {
     CHECK(handlerOf(SIGSEGV) == before);
     endAfterLoading();

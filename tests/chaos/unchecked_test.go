@@ -1,6 +1,7 @@
 package chaos_test
 
-// A careless program makes its calls and reads their results, and never looks at an error. It must see right values, or be stopped.
+// In these scenarios a rank makes its calls and reads their results, but never looks at an error. It must either see
+// right values or be stopped by a fault of its CUDA context.
 
 import (
 	"encoding/json"
@@ -10,10 +11,10 @@ import (
 	"goccl/core"
 )
 
-// carelessHold takes the place of the heartbeat timeout, which most scenarios leave long.
-const carelessHold = 200 * time.Millisecond
+// uncheckedHoldTimeout takes the place of the heartbeat timeout, which most scenarios leave long.
+const uncheckedHoldTimeout = 200 * time.Millisecond
 
-func (p *player) playCarelessly(id core.UniqueID) (err error) {
+func (p *rankRunner) runUnchecked(id core.UniqueID) (err error) {
 	defer func() {
 		if problem := recover(); problem != nil { // Its stream's methods panic when the driver fails.
 			if !p.stream.Faulted() {
@@ -39,10 +40,13 @@ func (p *player) playCarelessly(id core.UniqueID) (err error) {
 	return nil
 }
 
-func (p *player) runCarelessly(g *core.Group, async bool) {
+func (p *rankRunner) startUnchecked(g *core.Group, async bool) {
 	if !async {
 		_ = g.Do(p.ctx)
-	} else if work, _ := g.Start(); work != nil {
+		return
+	}
+	work, _ := g.Start()
+	if work != nil {
 		_ = work.Join(p.stream.Handle())
 	}
 }

@@ -5,14 +5,14 @@ import functools
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 
 _FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
 
 
-def _on_card(device):
+def _on_gpu_0(device):
     names_gpu = type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
-    return CARD if names_gpu else device
+    return GPU if names_gpu else device
 
 
 def _redirect(owner, name, position=None):
@@ -21,8 +21,8 @@ def _redirect(owner, name, position=None):
     @functools.wraps(original)
     def redirected(*arguments, **options):
         if "device" in options:
-            options["device"] = _on_card(options["device"])
-        arguments = [_on_card(value) if index == position else value for index, value in enumerate(arguments)]
+            options["device"] = _on_gpu_0(options["device"])
+        arguments = [_on_gpu_0(value) if index == position else value for index, value in enumerate(arguments)]
         return original(*arguments, **options)
 
     setattr(owner, name, redirected)
@@ -34,16 +34,16 @@ def _redirect_ddp():
     @functools.wraps(original)
     def redirected(self, *arguments, **options):
         if options.get("device_ids"):
-            options["device_ids"] = [_on_card(device) for device in options["device_ids"]]
+            options["device_ids"] = [_on_gpu_0(device) for device in options["device_ids"]]
         if "output_device" in options:
-            options["output_device"] = _on_card(options["output_device"])
+            options["output_device"] = _on_gpu_0(options["output_device"])
         original(self, *arguments, **options)
 
     DistributedDataParallel.__init__ = redirected
 
 
 def enter():
-    torch.zeros(1, device=CARD)  # Making the context is slow, and some tests have short timeouts.
+    torch.zeros(1, device=GPU)  # Making the context is slow, and some tests have short timeouts.
     for name in _FACTORIES:
         _redirect(torch, name)
     for name in ("cuda", "to"):
