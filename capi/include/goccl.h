@@ -191,7 +191,8 @@ gocclResult gocclGetUniqueIdAt(gocclUniqueId* id, const char* address, const cha
 /* Returns when all ranks have joined. config may be NULL. */
 gocclResult gocclCommInit(gocclComm* comm, const gocclUniqueId* id, int rank, int size, const gocclConfig* config);
 
-/* The wait that a config's initTimeout and the settings come to, for a program that must first wait for its id. */
+/* Gives the limit on joining that results from a config's initTimeout and the settings. A program that must first
+ * wait for its id can use the same limit for that. */
 gocclResult gocclInitLimit(double initTimeout, double* seconds);
 
 /* gocclCommInit for ranks that find each other through a store, which is not used after the call. Someone who reads the
@@ -209,7 +210,7 @@ gocclResult gocclGetContact(gocclContact* contact);
 gocclResult gocclCommInitWithContacts(gocclComm* comm, const gocclContact* contacts, int rank, int size,
                                       const gocclConfig* config);
 
-/* gocclCommInit for a process that torchrun, mpirun or srun started. One that none did is the only rank. */
+/* gocclCommInit for a process that torchrun, mpirun or srun started. Without a launcher, this is the only rank. */
 gocclResult gocclCommInitFromEnv(gocclComm* comm, const gocclConfig* config);
 
 /* Makes a communicator for each color, in the order of the keys. Every rank calls it; one whose color is -1 gets 0. */
@@ -263,9 +264,11 @@ gocclResult gocclCommReleaseStreams(gocclComm comm);
 gocclResult gocclCommSetHoldTimeout(gocclComm comm, double seconds);
 
 /* These three are for a framework whose users cannot take back the work that they have enqueued behind a call.
- * gocclCommTrapOnFailure has the first so many calls on CUDA memory fault the context as soon as they fail, whatever
- * releases their streams. It returns the communicator's failure if they have been released already. gocclCommCudaCalls
- * counts those calls so far. gocclCommCancelTraps undoes it all, unless the communicator has failed. */
+ *
+ * gocclCommTrapOnFailure makes the communicator's first `calls` calls on CUDA memory fault the context as soon as
+ * they fail, whatever releases their streams. It returns the communicator's failure if their streams have been
+ * released already. gocclCommCudaCalls counts the calls on CUDA memory so far. gocclCommCancelTraps undoes
+ * gocclCommTrapOnFailure, unless the communicator has failed. */
 gocclResult gocclCommTrapOnFailure(gocclComm comm, uint64_t calls);
 gocclResult gocclCommCudaCalls(gocclComm comm, uint64_t* calls);
 gocclResult gocclCommCancelTraps(gocclComm comm);
@@ -280,7 +283,8 @@ gocclResult gocclCommDeregister(gocclComm comm, gocclRegistration registration);
  * It returns the communicator's failure if no other call has. */
 gocclResult gocclCommDestroy(gocclComm comm);
 
-/* gocclCommDestroy's waiting, which an interrupt ends by an abort. The handle still needs gocclCommDestroy. */
+/* Does the waiting and checking of gocclCommDestroy, but can be interrupted, which aborts the communicator. The
+ * handle still needs gocclCommDestroy. */
 gocclResult gocclCommFinalize(gocclComm comm, gocclInterrupt interrupt);
 
 /* Runs a group of calls, which advance together and may use several communicators. On return, those on host memory are
@@ -331,7 +335,8 @@ struct gocclDeviceWindow;
 
 gocclResult gocclWindowOnDevice(gocclWindow window, struct gocclDeviceWindow* onDevice);
 
-/* Every rank calls it, in one order with its windows. A communicator that has no GPU yet takes the current one. */
+/* Every rank calls it. All ranks must make their device communicators and windows in the same order. A communicator
+ * that has no GPU yet takes the current one. */
 gocclResult gocclDeviceCommCreate(struct gocclDeviceComm* device, gocclComm comm,
                                   const struct gocclDeviceRequirements* requirements, gocclInterrupt interrupt);
 
@@ -346,9 +351,9 @@ gocclResult gocclCommResume(gocclComm comm, gocclInterrupt interrupt);
 /* The GPU memory that goccl holds for this communicator and the process's others. Either pointer may be NULL. */
 gocclResult gocclCommMemory(gocclComm comm, uint64_t* bytes, int* suspended);
 
-/* Suspends every communicator of the process and closes every socket; and brings them back, under the same handles, at
- * any addresses. Every rank's process calls both. A restore that fails can be tried again. See
- * docs/reference/checkpoints.md. */
+/* gocclCheckpointPrepare suspends every communicator of the process, and closes every socket. gocclCheckpointRestore
+ * brings them back under the same handles, even if the ranks' addresses have changed. Every rank's process calls
+ * both. A restore that fails can be tried again. See docs/reference/checkpoints.md. */
 gocclResult gocclCheckpointPrepare(gocclInterrupt interrupt);
 gocclResult gocclCheckpointRestore(gocclInterrupt interrupt);
 

@@ -204,7 +204,7 @@ typedef struct {
 
 typedef struct ncclParamHandle* ncclParamHandle_t;
 
-/* Declares a function and its twin. A profiler replaces the first, and calls the second. */
+/* Declares a function and its alias with the prefix p. A profiler replaces the first, and calls the second. */
 #define GOCCL_TWINS(type, name, ...) type name(__VA_ARGS__), p##name(__VA_ARGS__)
 
 GOCCL_TWINS(ncclResult_t, ncclGetVersion, int* version);
@@ -309,7 +309,7 @@ GOCCL_TWINS(ncclResult_t, ncclScatterConfig, const void* send, void* recv, size_
 /* Memory on the current GPU of which symmetric windows are made; on a machine with no GPU, host memory. */
 GOCCL_TWINS(ncclResult_t, ncclMemAlloc, void** memory, size_t size);
 GOCCL_TWINS(ncclResult_t, ncclMemFree, void* memory);
-/* goccl maps a buffer when a call first uses it, so registering one changes no speed. */
+/* Lets other processes keep the buffer's CUDA allocation mapped between calls, which makes large calls on it faster. */
 GOCCL_TWINS(ncclResult_t, ncclCommRegister, const ncclComm_t comm, void* buffer, size_t size, void** handle);
 GOCCL_TWINS(ncclResult_t, ncclCommDeregister, const ncclComm_t comm, void* handle);
 

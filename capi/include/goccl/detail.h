@@ -51,14 +51,14 @@ inline Line loadLine(const Line* at) { return *at; }
 
 enum { parcelBytes = 128 << 10, queueDepth = 16 };
 
-// Label says what to do with a parcel. In the inbox, offset is an address.
+// Label says what to do with a chunk. In the inbox, offset is an address.
 struct Label {
   u64 offset, bytes, value;
   u32 rank, window;
   int signal, counter;
 };
 
-// Queue is in pinned memory. Parcel number n is at n % queueDepth, and is there once its `ready` is n + 1.
+// Queue is in pinned memory. Chunk number n is at n % queueDepth, and is there once its `ready` is n + 1.
 struct Queue {
   alignas(64) volatile u64 taken;
   struct alignas(64) {
@@ -68,13 +68,13 @@ struct Queue {
   alignas(4096) u8 payloads[queueDepth][parcelBytes];
 };
 
-// Status is a rank's, in pinned memory.
+// Status is what a rank's kernels and its host tell each other. It is in pinned memory.
 struct Status {
   volatile u64 failed;
   volatile u64 awaited;   // what some kernel has waited long for: a rank or anyRank, less ownHost
   volatile u64 resumed;   // such a wait has ended
   volatile u64 refused;   // a put that met a closed window: its id, and the rank in the high half
-  volatile u64 accepted;  // parcels that have reached the host, in the inbox or not
+  volatile u64 accepted;  // chunks that have reached the host, in the inbox or not
   volatile u64 draining;  // the count that a kernel may be bringing to their windows, or 0
   Queue* volatile inbox;
   HoldState* volatile holdState;
@@ -102,7 +102,7 @@ GOCCL_INLINE bool await(Status* status, int whom, Ready ready) {
   return true;
 }
 
-// Passes on the result of a wait in a program's kernel. The kernel may ignore a failure, so it is first held here.
+// Returns the result of a wait in a program's kernel. The kernel may ignore a failure, so one holds the stream first.
 GOCCL_INLINE bool heldUnless(bool ok, Status* status) {
   if (!ok) holdStream({status->holdState, 0});
   return ok;
@@ -127,7 +127,7 @@ GOCCL_INLINE void copyBytes(u64 to, u64 from, u64 bytes) {
   move(m, false, 0);
 }
 
-// Gives the host a parcel. Any number of blocks may, and their tickets set the order.
+// Gives the host a chunk. Several blocks may do so at once: the counter at `tickets` sets their order.
 GOCCL_INLINE bool post(Status* status, Queue* queue, u64* tickets, const Label& label, const void* from) {
   const u64 ready = firstThread([&] {
     const u64 ticket = atomicAdd(tickets, 1ull);
@@ -162,7 +162,7 @@ GOCCL_INLINE bool drain(Status* status, Drain* d) {
         atomicExch(&d->lock, 0u);
         return false;
       });
-      // A host that fails cancels the parcels, and then waits for this to change.
+      // A host that fails cancels the chunks, and then waits for this to change.
       if (found == locked) status->draining = d->taken + 1;
       __threadfence_system();
       return found;
@@ -196,7 +196,7 @@ GOCCL_INLINE bool awaitSignal(Status* status, Drain* d, const volatile u64* sign
       return found;
     });
     if (state == gaveUp || !drain(status, d)) return false;
-    // A failure empties the parcels that had not landed.
+    // A failure empties the chunks that had not landed.
     if (state == arrived) return firstThread([&] { return !status->failed; });
   }
 }
