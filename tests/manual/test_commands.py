@@ -52,6 +52,7 @@ PRINTS = {
     "NCCL_DEBUG=INFO": "... goccl INFO [INIT] connected ...",
     "NCCL_SHM_DISABLE=1": "... is reached over the network: ...",
     "TORCH_NCCL_BLOCKING_WAIT=1": "trained on 2 ranks...",
+    "goccl plan --json": '"schema": 1,',
     "goccl plan --ranks 16": "... chosen",
     "goccl plan --topo": "... chosen",
     "GOCCL_TRACE": "...AllReduce...",

@@ -32,6 +32,7 @@ covered = {
     block("guide/getting-started.md", "import goccl"),  # the same
     block("guide/stalls.md", "import goccl"),  # the same
     block("guide/clusters.md", "trained on"),  # test_two_hosts.py
+    block("guide/clusters.md", "ranks agree"),  # the same
     block("guide/pytorch.md", "Accelerator(cpu=True)"),  # tests/training/test_frameworks.py
     block("guide/pytorch.md", "Accelerator()"),  # the same, on a GPU
     block("guide/pytorch.md", "DDPStrategy"),  # the same
@@ -193,6 +194,24 @@ def test_recovery(text, forewarned):
         job.run(wrap_a_model)
         job.signal(0, signal.SIGKILL)
         assert job.run(recover, [1, 2], text=text, forewarned=forewarned) == [1.5, 1.5]
+
+
+def drift_apart_and_catch_up(rank, text):
+    """`rank` is the number from before the loss."""
+    optimizer = torch.optim.SGD(program["module"].parameters(), lr=0.1, momentum=0.9)
+    program["module"].weight.grad.fill_(rank)
+    optimizer.step()
+    step = evaluate(text, step=10 + rank, optimizer=optimizer)["step"]
+    return dist.get_rank(), step, optimizer.state[program["module"].weight]["momentum_buffer"].item()
+
+
+@example(("guide/recovery.md", "load_state_dict"))
+def test_bringing_the_survivors_into_step(text):
+    with Job(3) as job:
+        job.run(wrap_a_model)
+        job.signal(0, signal.SIGKILL)
+        job.run(recover, [1, 2], text=block("guide/recovery.md", "train_step").text, forewarned=False)
+        assert job.run(drift_apart_and_catch_up, [1, 2], text=text) == [(0, 11, 1), (1, 11, 1)]
 
 
 @example(("README.md", "ranks disagree"), ("guide/errors.md", "ranks disagree"))

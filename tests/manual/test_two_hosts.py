@@ -42,7 +42,7 @@ def on_both_hosts(tmp_path):
 
 def test_checking_the_cluster(on_both_hosts):
     first, second = on_both_hosts("goccl doctor")
-    assert_shows("... (rank 0) and ... (rank 1): a round trip of ...", first)
+    assert_shows(block(PAGE, "ranks agree").text, first, varies=r"node\d")
     assert "round trip" not in second
 
 
