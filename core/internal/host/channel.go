@@ -8,44 +8,47 @@ import (
 	"goccl/transport"
 )
 
-// Credit bounds what a rank can be sent before it asks. Each lane has an account, and messages have another, so that
-// neither can stop the other. A frame's cost is its bytes times a weight, which sets how many tiles fill an account.
+// Flow control. A sender spends credit on each frame, and the receiver returns it once it has consumed the frame. That bounds
+// the memory of frames that arrive before their call. Each lane has an account of its own, and messages have another, so that
+// none can stop the others. A frame costs its bytes times a weight, which sets how many tiles fit an account.
 const (
 	messageAccount = plan.Lanes
 	accounts       = plan.Lanes + 1
 
-	window      = 1 << 30 // an account's size; all but the unrepaid quarter is always available
-	windowTiles = 8
-	frameCost   = 64 // bytes charged on top of the payload, so that empty frames are bounded too
+	creditWindow = 1 << 30 // an account's size; credit returns in batches of a quarter of it
+	windowTiles  = 8
+	frameCost    = 64 // bytes charged on top of the payload, so that empty frames are bounded too
 )
 
-// weight is the price of a byte, if an account must have room for depth tiles.
+// weight is the credit that one byte costs.
 type weight int
 
+// weightOf returns the weight at which an account has room for twice depth tiles, and for at least windowTiles.
 func weightOf(tileBytes, depth int) weight {
-	return weight(window / (max(windowTiles, 2*depth) * (tileBytes + frameCost)))
+	return weight(creditWindow / (max(windowTiles, 2*depth) * (tileBytes + frameCost)))
 }
 
 func (w weight) cost(bytes int) int { return int(w) * (bytes + frameCost) }
 
 // channel is one communicator's traffic with one rank.
 type channel struct {
-	comm       *Comm
-	port       *port // nil until the communicator is connected
-	rank       int
-	id, remote uint32 // its name here, and at the other end
+	comm         *Comm
+	port         *port // nil until the communicator is connected
+	rank         int
+	id, remoteID uint32 // the channel's id in this engine, and in the peer's
 
-	spent    [accounts]int32 // by this end, and not yet given back
-	owed     [accounts]int32 // consumed here and not yet given back
-	inDebt   bool            // in engine.debtors
-	lastSent uint64          // the port's number for its latest frame of a call
+	spent        [accounts]int32 // credit that this end has spent, and has not got back
+	consumed     [accounts]int32 // credit of frames consumed here, which the peer has not got back
+	creditQueued bool            // it is in engine.creditToReturn
+	lastSent     uint64          // the port's number for the latest frame that this channel sent for a call
 
-	tiles                    [plan.Lanes]fifo[arrival] // of collectives, in order
+	tiles                    [plan.Lanes]fifo[arrival] // frames of collectives that have arrived, by lane and in order
 	tilesSent, tilesReceived uint64
-	mailbox
-	target
+	messageState
+	oneSidedState
 }
 
+// accept takes a frame that has arrived for this channel.
 func (ch *channel) accept(a *arrival) {
 	switch h := a.header(); {
 	case h.frame < frameTile+plan.Lanes:
@@ -55,14 +58,14 @@ func (ch *channel) accept(a *arrival) {
 		ch.spent[h.root] -= int32(h.count)
 		ch.comm.engine.discard(a)
 	case h.frame == framePut:
-		ch.land(a)
+		ch.applyPut(a)
 	default:
 		ch.acceptMessage(a)
 	}
 }
 
-// nextTile returns nil if none has arrived. In shared memory it looks several times: that takes less than the way back
-// here.
+// nextTile returns the lane's next tile without removing it, or nil if none has arrived. It polls a shared-memory link several
+// times, because that is cheaper than another pass of the engine.
 func (ch *channel) nextTile(lane int) *arrival {
 	tiles := &ch.tiles[lane]
 	for misses := 0; tiles.len() == 0 && misses < 8 && !ch.comm.ended; {
@@ -77,9 +80,9 @@ func (ch *channel) nextTile(lane int) *arrival {
 	return tiles.first()
 }
 
-// affords reports whether the account covers a cost.
-func (ch *channel) affords(account, cost int) bool {
-	for int(ch.spent[account])+cost > window {
+// hasCredit reports whether the account covers a cost. If it does not at first, it polls the link for returned credit.
+func (ch *channel) hasCredit(account, cost int) bool {
+	for int(ch.spent[account])+cost > creditWindow {
 		if !ch.comm.engine.poll(ch.port) {
 			return false
 		}
@@ -88,16 +91,16 @@ func (ch *channel) affords(account, cost int) bool {
 }
 
 func (ch *channel) send(h *header, slot transport.Slot, n int) {
-	h.channel = ch.remote
+	h.channel = ch.remoteID
 	ch.port.link.Send(h.wire(), slot, n)
 	if ch.port.remote != nil {
 		ch.sentRemotely(h)
 	}
 }
 
-// sendFrom is send, on a remote link, of data that is not in the slot.
+// sendFrom sends, on a remote link, data that has not been copied into the slot.
 func (ch *channel) sendFrom(h *header, slot transport.Slot, from unsafe.Pointer, n int) {
-	h.channel = ch.remote
+	h.channel = ch.remoteID
 	ch.port.remote.SendFrom(h.wire(), slot, from, n)
 	ch.sentRemotely(h)
 }
@@ -118,39 +121,40 @@ func (ch *channel) signal(h header) bool {
 	return ok
 }
 
-// consume is done with an arrival that was sent on the account.
+// consume frees a frame that was sent against an account, and counts its credit for return.
 func (ch *channel) consume(account int, w weight, a *arrival) {
 	cost := w.cost(a.Len)
 	ch.comm.engine.discard(a)
-	ch.owe(account, cost)
+	ch.addConsumed(account, cost)
 }
 
-// owe returns credit in batches. If the link is full, a later sweep tries again.
-func (ch *channel) owe(account, cost int) {
-	ch.owed[account] += int32(cost)
-	if ch.owed[account] >= window/4 {
-		ch.repayOrRemember()
+// addConsumed counts credit for return, and returns it once there is a batch.
+func (ch *channel) addConsumed(account, cost int) {
+	ch.consumed[account] += int32(cost)
+	if ch.consumed[account] >= creditWindow/4 {
+		ch.returnCreditOrQueue()
 	}
 }
 
-func (ch *channel) repayOrRemember() {
-	repaid := ch.repay()
-	if !repaid && !ch.inDebt {
-		ch.inDebt = true
-		ch.comm.engine.debtors = append(ch.comm.engine.debtors, ch)
+// returnCreditOrQueue leaves the credit to a later sweep if the link is full.
+func (ch *channel) returnCreditOrQueue() {
+	returned := ch.returnCredit()
+	if !returned && !ch.creditQueued {
+		ch.creditQueued = true
+		ch.comm.engine.creditToReturn = append(ch.comm.engine.creditToReturn, ch)
 	}
 }
 
-// repay reports whether the link had room for every batch that is due.
-func (ch *channel) repay() bool {
-	for account, owed := range ch.owed {
-		if owed < window/4 {
+// returnCredit sends every batch that is due, and reports whether the link had room for them all.
+func (ch *channel) returnCredit() bool {
+	for account, consumed := range ch.consumed {
+		if consumed < creditWindow/4 {
 			continue
 		}
-		if !ch.signal(header{frame: frameCredit, root: int32(account), count: int64(owed)}) {
+		if !ch.signal(header{frame: frameCredit, root: int32(account), count: int64(consumed)}) {
 			return false
 		}
-		ch.owed[account] = 0
+		ch.consumed[account] = 0
 	}
 	return true
 }

@@ -10,48 +10,49 @@ import (
 	"goccl/transport"
 )
 
-// runner is the state of the collective that is running.
+// runner is the state of the collective that is running. A communicator runs one at a time.
 type runner struct {
 	task    *Task          // nil between collectives
-	tiled   call.Signature // the rest is worked out for this
+	tiled   call.Signature // the signature for which the fields below were worked out
 	shape   plan.Shape
-	number  int32 // the shape's
+	number  int32 // shape.Number()
 	program *program
-	header  header
+	header  header // what every frame of this collective carries
 
-	size, wideSize int // bytes in an element, and in an accumulator
-	inSize         int // either of those
-	tileLen        int // elements
-	pieceLen       int
-	tiles          int
-	vast           bool
+	size, wideSize int  // bytes in an element, and in an accumulator
+	inSize         int  // bytes in an element of the input, which may hold accumulators
+	tileLen        int  // elements in a tile
+	pieceLen       int  // elements in the longest block or piece
+	tiles          int  // tiles in that block
+	bypassCache    bool // the output is too large for the caches
 
 	lanes    []lane // those in use
-	running  int    // how many have tiles left
+	running  int    // how many lanes have tiles left
 	allLanes [plan.Lanes]lane
 
 	slots []transport.Slot // for each of a step's sends
 	job   reduce.Job
 
-	strides []stride
-	spots   []spot            // theirs
-	frames  []transport.Frame // for each of a stride's receives
+	fastSteps []fastStep        // empty if this signature cannot take the fast path
+	locations []location        // backs the slices in fastSteps
+	frames    []transport.Frame // one for each receive of a fast step
 }
 
-// lane runs the schedule on every so many tiles, and has its own frames, credit and scratch memory. While one waits for
-// the network, the others keep that busy.
+// lane runs the schedule on one tile at a time: with n lanes, lane i takes tiles i, i+n, and so on. It has its own frames,
+// credit and scratch memory, so while one lane waits for the network the others keep it busy.
 type lane struct {
 	index, tile, step int
 	checked           int // sources of the step that have arrived and agree
 	scratch           []byte
 }
 
-// vastBytes is the size from which a call's output would not stay in a rank's share of the caches.
-const vastBytes = 8 << 20
+// bypassCacheBytes is the size from which a call's output would not stay in a rank's share of the caches.
+const bypassCacheBytes = 8 << 20
 
 // pieceAlignment, in elements, keeps pieces on the cache lines of their buffer.
 const pieceAlignment = 64
 
+// begin makes t the running collective. A signature that repeats the last one reuses its schedule and tiling.
 func (c *Comm) begin(t *Task) {
 	c.task = t
 	call.PackInputs(t.Views)
@@ -62,14 +63,17 @@ func (c *Comm) begin(t *Task) {
 	c.running = min(c.tiles, len(c.lanes))
 	for i := range c.lanes {
 		l := &c.lanes[i]
-		l.index, l.tile, l.step, l.checked = i, i, 0, 0
+		l.index = i
+		l.tile = i
+		l.step = 0
+		l.checked = 0
 	}
 	if t.Course != nil {
 		t.Course.Begin(c.completed+1, c.shape.String(), c.running)
 	}
 }
 
-// cutIntoTiles works out all that depends only on the call's signature.
+// cutIntoTiles chooses the schedule, and works out everything else that depends only on the call's signature.
 func (c *Comm) cutIntoTiles(t *Task) {
 	c.tiled = t.Signature
 	c.size, c.wideSize = t.Type.Size(), reduce.Accumulator(t.Type).Size()
@@ -88,7 +92,9 @@ func (c *Comm) cutIntoTiles(t *Task) {
 		c.inSize = c.wideSize
 	}
 	c.header = header{count: t.Count, root: t.Root, kind: t.Kind, typ: t.Type, op: t.Op}
-	if !call.Rooted(t.Kind) { // ranks that differ on whether blocks are even may have chosen differently
+	// Without a root, the field carries the schedule's number. That exposes ranks which chose different schedules because only
+	// some of them have even blocks.
+	if !call.Rooted(t.Kind) {
 		c.header.root = c.number
 	}
 	c.job.Type, c.job.Op, c.job.Ranks = t.Type, t.Op, c.Size
@@ -108,8 +114,8 @@ func (c *Comm) cutIntoTiles(t *Task) {
 		longest = max(t.In.Longest(), t.Out.Longest())
 	}
 	c.pieceLen, c.tiles = longest, c.tilesIn(longest)
-	c.vast = !c.CUDA && t.Bytes(c.Size) >= vastBytes
-	c.layStrides(t)
+	c.bypassCache = !c.CUDA && t.Bytes(c.Size) >= bypassCacheBytes
+	c.prepareFastPath(t)
 }
 
 // tilesIn is never zero: an empty block still sends its signature.
@@ -120,7 +126,8 @@ func (c *Comm) tilesIn(count int) int {
 	return (count + c.tileLen - 1) / c.tileLen
 }
 
-// advanceCollective takes each lane as far as it can go in its tile, the oldest tile first.
+// advanceCollective takes each lane as far as it can go in its tile, the oldest tile first. It completes the collective once
+// all lanes are done and every frame has left this process.
 func (c *Comm) advanceCollective() (moved bool) {
 	if c.task == nil {
 		c.begin(c.collectives.first())
@@ -133,7 +140,7 @@ func (c *Comm) advanceCollective() (moved bool) {
 	if c.running > 0 || c.ended {
 		return moved
 	}
-	for _, ch := range c.program.far {
+	for _, ch := range c.program.remotePeers {
 		if !ch.port.hasLeft(ch.lastSent) {
 			c.lacksRoom = true
 			return moved
@@ -141,14 +148,16 @@ func (c *Comm) advanceCollective() (moved bool) {
 	}
 	for i := range c.lanes {
 		if l := &c.lanes[i]; l.scratch != nil {
-			l.scratch, c.engine.scratches = nil, append(c.engine.scratches, l.scratch)
+			c.engine.scratches = append(c.engine.scratches, l.scratch)
+			l.scratch = nil
 		}
 	}
 	c.completed++
 	if c.task.since != 0 {
-		c.noteLead()
+		c.recordLead()
 	}
-	c.task, c.history[c.completed%historySize] = nil, c.task.Signature
+	c.history[c.completed%historySize] = c.task.Signature
+	c.task = nil
 	c.finish(c.collectives.pop(), nil)
 	return true
 }
@@ -167,7 +176,7 @@ func (c *Comm) advanceLanes() (moved bool) {
 	}
 	if !moved { // lanes that wait for the network may hold the slots that a neighbour needs
 		for _, p := range c.neighbours {
-			moved = c.engine.empty(p) || moved
+			moved = c.engine.drainLink(p) || moved
 		}
 	}
 	return moved
@@ -177,7 +186,13 @@ func (c *Comm) advanceLanes() (moved bool) {
 func (c *Comm) advanceLane(l *lane) (moved bool) {
 	c.header.frame = frameTile + frameKind(l.index)
 	for steps := c.program.steps; l.step < len(steps); l.step++ {
-		if traced := c.task.Course != nil; traced && !c.performTraced(l, &steps[l.step]) || !traced && !c.perform(l, &steps[l.step]) {
+		var done bool
+		if c.task.Course == nil {
+			done = c.perform(l, &steps[l.step])
+		} else {
+			done = c.performTraced(l, &steps[l.step])
+		}
+		if !done {
 			return moved
 		}
 		moved, l.checked = true, 0
@@ -197,6 +212,7 @@ func (c *Comm) side(o plan.Operand) (*call.Side, int) {
 	return &c.task.In, c.inSize
 }
 
+// block returns the memory of an Input or Output operand: one of the caller's blocks, or a piece of its only block.
 func (c *Comm) block(o plan.Operand) call.Block {
 	side, size := c.side(o)
 	if c.program.Pieces == 0 {
@@ -218,6 +234,7 @@ func (c *Comm) local(l *lane, o plan.Operand) unsafe.Pointer {
 	return unsafe.Add(c.scratch(l), o.Index*c.program.tileBytes)
 }
 
+// scratch returns the lane's scratch memory, which it takes from the engine's pool at first use.
 func (c *Comm) scratch(l *lane) unsafe.Pointer {
 	if e := c.engine; l.scratch == nil && len(e.scratches) > 0 {
 		l.scratch, e.scratches = e.scratches[len(e.scratches)-1], e.scratches[:len(e.scratches)-1]
@@ -228,8 +245,8 @@ func (c *Comm) scratch(l *lane) unsafe.Pointer {
 	return unsafe.Pointer(&l.scratch[0])
 }
 
-// perform runs one step on the lane's tile, or does nothing and returns false. While it waits it holds nothing that a
-// sweep cannot take away.
+// perform runs one step on the lane's tile. If a source has not arrived or a destination has no room, it moves no data and
+// returns false. It then holds no reserved slot, so a sweep can still free the links.
 func (c *Comm) perform(l *lane, s *step) bool {
 	total := c.block(s.Like).Count
 	n := min(total-l.tile*c.tileLen, c.tileLen)
@@ -243,7 +260,10 @@ func (c *Comm) perform(l *lane, s *step) bool {
 	if s.Action == plan.Accumulate {
 		bytes = n * c.wideSize
 	}
-	if len(s.receives) > 0 && !c.awaitSources(l, s, n) || len(s.sends) > 0 && !c.findRoom(l, s, bytes) {
+	if len(s.receives) > 0 && !c.awaitSources(l, s, n) {
+		return false
+	}
+	if len(s.sends) > 0 && !c.findRoom(l, s, bytes) {
 		return false
 	}
 	var copied unsafe.Pointer // remote links take a copy's data from where it is
@@ -271,6 +291,8 @@ func (c *Comm) perform(l *lane, s *step) bool {
 	return true
 }
 
+// awaitSources reports whether every tile that the step receives has arrived, with the expected header and length. A tile that
+// differs means that the ranks disagree.
 func (c *Comm) awaitSources(l *lane, s *step, n int) bool {
 	if s.flushes {
 		c.engine.flush()
@@ -286,7 +308,7 @@ func (c *Comm) awaitSources(l *lane, s *step, n int) bool {
 		case a == nil:
 			return false
 		case a.Header != c.header.wire():
-			c.disagree(from.channel, a.header())
+			c.handleWrongTile(from.channel, a.header())
 			return false
 		case a.Len != want:
 			c.fail(fault.New(fault.Internal, "rank %d sent %d bytes for %v, where rank %d expects %d",
@@ -300,13 +322,13 @@ func (c *Comm) awaitSources(l *lane, s *step, n int) bool {
 // findRoom fills c.slots for all of the step's sends, or for none.
 func (c *Comm) findRoom(l *lane, s *step, bytes int) bool {
 	for i := range s.sends {
-		if !s.sends[i].affords(l.index, c.program.weight.cost(bytes)) || c.ended {
+		if !s.sends[i].hasCredit(l.index, c.program.weight.cost(bytes)) || c.ended {
 			return false
 		}
 	}
 	for i := range s.sends {
 		to := &s.sends[i]
-		if to.answerable(l, bytes) {
+		if to.canReuseSlot(l, bytes) {
 			continue
 		}
 		var ok bool
@@ -314,7 +336,7 @@ func (c *Comm) findRoom(l *lane, s *step, bytes int) bool {
 		if !ok {
 			c.lacksRoom = true
 			for j, earlier := range s.sends[:i] {
-				if !earlier.answerable(l, bytes) {
+				if !earlier.canReuseSlot(l, bytes) {
 					earlier.port.link.Release(c.slots[j])
 				}
 			}
@@ -322,25 +344,27 @@ func (c *Comm) findRoom(l *lane, s *step, bytes int) bool {
 		}
 	}
 	for i := range s.sends {
-		if to := &s.sends[i]; to.answerable(l, bytes) {
+		if to := &s.sends[i]; to.canReuseSlot(l, bytes) {
 			c.slots[i] = to.tiles[l.index].first().takeSlot()
 		}
 	}
 	return true
 }
 
-// answerable reports whether the tile for this destination can go in the slot that came from it.
-func (to *remote) answerable(l *lane, bytes int) bool {
+// canReuseSlot reports whether the tile for this peer can be sent in the slot that has just come from it.
+func (to *peerOperand) canReuseSlot(l *lane, bytes int) bool {
 	a := to.tiles[l.index].first()
-	return to.answers && a.inSlot && a.Len == bytes
+	return to.reusesSlot && a.inSlot && a.Len == bytes
 }
 
-// copyTile fills all but the remote slots, and returns the source.
+// copyTile runs a Copy step and returns the source. It leaves the slots of remote links unfilled, because those send straight
+// from the source.
 func (c *Comm) copyTile(l *lane, s *step, bytes int) (from unsafe.Pointer) {
 	move, write := reduce.Copy, reduce.Copy
 	if t := c.task; t.Kind == call.AllReduce && t.In.First.Addr == t.Out.First.Addr {
-		move, write = reduce.CopyToCached, reduce.CopyToCached // slots come back as answers, and each piece has just been read
-	} else if c.vast {
+		// In place, this core has just read each piece and each reused slot, so both are in its cache.
+		move, write = reduce.CopyToCached, reduce.CopyToCached
+	} else if c.bypassCache {
 		write = reduce.CopyToMemory
 	}
 	if len(s.receives) > 0 {
@@ -363,6 +387,7 @@ func (c *Comm) copyTile(l *lane, s *step, bytes int) (from unsafe.Pointer) {
 	return from
 }
 
+// reduceTile runs a reducing step. It reads the sources where they arrived, and writes straight into the outgoing slots.
 func (c *Comm) reduceTile(l *lane, s *step, n int) {
 	job := &c.job
 	job.Count, job.Final = n, s.Action == plan.Finish

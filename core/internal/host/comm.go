@@ -12,134 +12,63 @@ import (
 	"goccl/core/internal/exec"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/plan"
-	"goccl/core/internal/trace"
 	"goccl/transport"
 )
 
-// Params is what a Comm needs from its communicator. The functions are called under the engine's lock, and must not
-// block.
+// Params is what a Comm needs from its communicator. The functions are called under the engine's lock, and must not block.
 type Params struct {
 	Rank, Size int
-	CUDA       bool // its calls are parts of calls on CUDA memory
+	CUDA       bool // its calls are the parts into which calls on CUDA memory are cut, to be staged through host memory
 	Log        *zap.Logger
 	Owner      exec.Owner // needed only by calls that come through Post, and never called under the lock
 	Failure    *fault.Latch
-	Failed     func()         // this Comm has set Failure
-	Stalled    func()         // a call may wait for long, so Waiting should be polled
-	Knock      func(rank int) // that rank should call Serve
+	Failed     func()         // called when this Comm has set Failure
+	Stalled    func()         // called when a call may wait for long, so that the monitor starts to poll Waiting
+	Knock      func(rank int) // asks that rank to call Serve, because a put to it does not move
 }
 
 // Comm is one rank's calls on host memory. Its methods are safe for concurrent use.
 type Comm struct {
 	Params
 	engine    *Engine
-	tileBytes int    // of a message in shared memory
-	weight    weight // of messages
+	tileBytes int    // the most payload in one frame of a send, in shared memory
+	weight    weight // the credit that one byte of an eager message costs
 
 	spareGroup atomic.Pointer[group] // kept so that a blocking group allocates nothing
 
 	// Guarded by engine.mu.
-	channels   []channel // by rank
-	listed     bool      // in engine.active
-	changed    bool      // a frame has arrived since the engine last began to advance it
-	lacksRoom  bool      // its collective has found a link full since then
-	ended      bool      // failed or closed: it has no tasks and drops what arrives
-	cutShort   bool      // it had tasks when it ended
-	unfinished int
-	lastID     uint64
-	journal    call.Journal
+	channels    []channel // by rank
+	listed      bool      // it is in engine.active
+	changed     bool      // a frame has arrived since the engine last began to advance it
+	lacksRoom   bool      // its collective has found a link full since the engine last began to advance it
+	ended       bool      // failed or closed: it has no tasks and drops what arrives
+	interrupted bool      // it had unfinished tasks when it ended
+	unfinished  int       // tasks that have been submitted and are not done
+	lastID      uint64    // the id of the latest task
+	journal     call.Journal
 
-	parked, queuedForRoom bool // counted in engine.parked; in engine.needRoom
+	parked        bool // it is counted in engine.parked
+	queuedForRoom bool // it is in engine.needRoom
 
-	collectives       fifo[Task] // run one at a time, in order
-	issued, completed uint64
-	completedAt       time.Duration               // of the last one that read the clock
+	collectives       fifo[Task]                  // run one at a time, in order
+	issued, completed uint64                      // counts of collectives, and so the sequence numbers of the latest ones
+	completedAt       time.Duration               // the uptime at which the last timed collective completed
 	history           [historySize]call.Signature // of the latest completed collectives, by sequence number
 	planner           *plan.Planner
-	neighbours        []*port // in shared memory, if there are other hosts too
+	neighbours        []*port // the links in shared memory; listed only if some ranks are on other hosts
 	programs          map[plan.Shape]*program
 	runner
 
-	busy     []*channel // those with unfinished sends or receives
-	wildcard taskQueue  // receives from any rank that have met no message
-	nextTurn int        // the rank whose messages the next of those looks at first
+	busy     []*channel // the channels that have unfinished sends or receives
+	wildcard taskQueue  // receives from any rank that have matched no message yet
+	nextTurn int        // the rank at which the next such receive starts its search
 
-	windows map[uint32][]byte
-	bulky   []*channel // those that have brought a put of several frames
-	serving bool
+	windows  map[uint32][]byte // the memory that other ranks may put into, by window id
+	longPuts []*channel        // the channels that have brought a put of several frames
+	serving  bool              // a thread is in Serve
 }
 
-// Task is one call on its way through the engine. Its owner fills in Call, and may reuse it once it is Done.
-type Task struct {
-	call.Call
-
-	// Length, if not zero, is the elements in the longest block: these are a part of the blocks that Count describes.
-	Length int
-
-	// Team is the ranks that run such a part, and has a block for each. If Meets is set they only wait for each other, and
-	// compare their calls.
-	Team  plan.Team
-	Meets bool
-
-	// Course is nil unless the call is traced. The engine leaves it when the task is done.
-	Course *trace.Course
-
-	comm      *Comm
-	done      uint32 // atomic while the task is started
-	submitted bool
-	err       error
-	id        uint64
-
-	// On the clock, which a small call that goes smoothly never reads; zero until then.
-	since, leftAt time.Duration // the second is when a thread last gave up waiting
-	waiters       int
-	threads       [2]int32 // the last two that have waited for longer than a spin, or zero
-	followers     []*follower
-
-	// Of a send or a receive.
-	source int
-	offer  uint32 // the low bits of the send's id
-	moved  int    // bytes
-	frame  uint64 // the port's number for its last one
-	next   *Task  // for a matchQueue
-}
-
-type taskQueue = matchQueue[Task, *Task]
-
-// Key is what the frame that a task waits for will carry: a grant has its send's offer, and any other has a tag.
-func (t *Task) Key() uint32 {
-	if t.Kind == call.Send {
-		return t.offer
-	}
-	return uint32(t.Tag)
-}
-
-func (t *Task) Next() **Task { return &t.next }
-
-// Bind readies t to run on c.
-func (t *Task) Bind(c *Comm) { t.comm, t.done, t.submitted = c, 0, false }
-
-// Done reports whether the started task has finished. goccl no longer touches its buffers.
-func (t *Task) Done() bool { return atomic.LoadUint32(&t.done) != 0 }
-
-// Err is the result of a task that is Done.
-func (t *Task) Err() error { return t.err }
-
-// Source is the sender that a finished receive met.
-func (t *Task) Source() int { return t.source }
-
-func (t *Task) length() int {
-	if t.Length != 0 {
-		return t.Length
-	}
-	return int(t.Count)
-}
-
-func (t *Task) bytes() int { return t.length() * t.Type.Size() }
-
-func (t *Task) small() bool { return t.Count != call.Uneven && t.bytes() <= eagerLimit }
-
-// NewComm makes a communicator that keeps whatever arrives for it, though it can run nothing before Connect.
+// NewComm makes a communicator. It keeps the frames that arrive for it from now on, but can run no call before Connect.
 func (e *Engine) NewComm(p Params) *Comm {
 	c := &Comm{Params: p, engine: e, tileBytes: plan.TileBytes(p.Size), channels: make([]channel, p.Size),
 		programs: map[plan.Shape]*program{}}
@@ -155,18 +84,19 @@ func (e *Engine) NewComm(p Params) *Comm {
 	return c
 }
 
-// Name is what the other ranks pass to Connect. An engine does not reuse it, so late frames reach nobody.
+// Name identifies this Comm to the other ranks, which pass it to Connect. An engine never reuses a name, so a late frame for a
+// closed Comm is dropped.
 func (c *Comm) Name() uint32 { return c.channels[0].id }
 
-// Connect gives each rank's link, this rank's own too, and the Name of its Comm. The links must outlive the Comm.
+// Connect takes, for every rank including this one, the link to it and the Name of its Comm. The links must outlive the Comm.
 func (c *Comm) Connect(links []transport.Link, names []uint32, planner *plan.Planner) {
 	c.engine.lock()
 	defer c.engine.mu.Unlock()
 	c.planner, c.lanes = planner, c.allLanes[:planner.Lanes()]
-	c.engine.patience = max(c.engine.patience, time.Duration(planner.Crowding*float64(yieldFor)))
+	c.engine.yieldLimit = max(c.engine.yieldLimit, time.Duration(planner.Crowding*float64(yieldFor)))
 	for rank := range c.channels {
 		ch := &c.channels[rank]
-		ch.port, ch.remote = c.engine.attach(links[rank]), names[rank]+uint32(c.Rank)
+		ch.port, ch.remoteID = c.engine.attach(links[rank]), names[rank]+uint32(c.Rank)
 		if len(c.lanes) > 1 && ch.port.remote == nil && rank != c.Rank {
 			c.neighbours = append(c.neighbours, ch.port)
 		}
@@ -199,17 +129,23 @@ func (c *Comm) Close() {
 	}
 }
 
+// submit puts a task in the queue for its kind. The caller holds the engine's lock, and sees to it that somebody drives.
 func (c *Comm) submit(t *Task) {
 	c.engine.asleepSince, t.submitted = 0, true
 	c.lastID++
 	c.unfinished++
-	t.id, t.err, t.source, t.moved, t.since, t.leftAt = c.lastID, nil, call.AnyRank, 0, 0, 0
+	t.id = c.lastID
+	t.err = nil
+	t.source = call.AnyRank
+	t.moved = 0
+	t.since = 0
+	t.leftAt = 0
 	t.threads = [2]int32{}
 	if c.ended {
 		c.finish(t, c.whyEnded())
 		return
 	}
-	c.notice()
+	c.markChanged()
 	if !c.listed {
 		c.activate()
 	}
@@ -239,12 +175,16 @@ func (c *Comm) submit(t *Task) {
 	}
 }
 
+// advance does what can be done at once for the communicator's tasks, and reports whether anything moved.
 func (c *Comm) advance() bool {
 	moved := c.collectives.len() > 0 && c.advanceCollective()
-	return (len(c.busy) > 0 || c.wildcard.len() > 0) && c.advanceMessages() || moved || c.ended
+	if len(c.busy) > 0 || c.wildcard.len() > 0 {
+		moved = c.advanceMessages() || moved
+	}
+	return moved || c.ended
 }
 
-// finish gives t back to its owner.
+// finish marks t as done and wakes those who wait for it. After that t belongs to its owner again.
 func (c *Comm) finish(t *Task, err error) {
 	if t.Views != nil && err == nil {
 		call.UnpackOutputs(t.Views)
@@ -260,9 +200,10 @@ func (c *Comm) finish(t *Task, err error) {
 	for _, f := range followers {
 		f.wake()
 	}
-	c.engine.rouse()
+	c.engine.wakeSleepers()
 }
 
+// fail records err, unless the communicator has failed already, and ends every task.
 func (c *Comm) fail(err error) {
 	if c.Failure.Set(err) {
 		c.Failed()
@@ -285,12 +226,13 @@ var ErrSuspended = fault.New(fault.InvalidUsage, "the communicator is suspended;
 
 func (c *Comm) whyEnded() error { return cmp.Or(c.Failure.Err(), error(ErrSuspended)) }
 
+// end finishes every task with an error, and drops the frames that have arrived.
 func (c *Comm) end() {
-	c.ended, c.cutShort = true, c.cutShort || c.unfinished > 0
+	c.ended, c.interrupted = true, c.interrupted || c.unfinished > 0
 	err := c.whyEnded()
 	c.drop(&c.collectives, err)
 	c.dropMatching(&c.wildcard, err)
-	c.notice()
+	c.markChanged()
 	for rank := range c.channels {
 		ch := &c.channels[rank]
 		for stage := range ch.stages {
@@ -302,7 +244,7 @@ func (c *Comm) end() {
 		for lane := range ch.tiles {
 			c.engine.discardAll(&ch.tiles[lane])
 		}
-		ch.early.drain(c.engine.discard)
+		ch.unexpected.drain(c.engine.discard)
 	}
 }
 

@@ -1,7 +1,3 @@
-// Package host runs calls on host memory, over links.
-//
-// An Engine serves every communicator of one endpoint. Whoever waits for a call drives the engine, and so advances all
-// of its calls; a goroutine drives it when calls are unfinished and nobody waits.
 package host
 
 import (
@@ -15,50 +11,51 @@ import (
 	"goccl/transport"
 )
 
-// Engine moves the data of one endpoint.
+// Engine moves the data of one endpoint: of all the communicators that share its links.
 type Engine struct {
-	bell    transport.Bell
-	wake    chan struct{} // to the background driver; closed by Close
-	stopped chan struct{}
-	wanted  atomic.Int32 // goroutines queueing for mu, to which a spinning driver must yield it
+	doorbell transport.Bell
+	wake     chan struct{} // to the background driver; closed by Close
+	stopped  chan struct{}
+	wanted   atomic.Int32 // goroutines queueing for mu, to which a spinning driver must yield it
 
-	mu          sync.Mutex // guards the rest, and all of the engine's communicators, channels and unfinished tasks
-	networks    []transport.Network
-	ports       []*port
-	portOf      map[transport.Link]*port
-	unflushed   []*port
-	channels    map[uint32]*channel
-	nextChannel uint32
-	active      []*Comm    // those that may have unfinished calls, but for the parked ones
-	parked      int        // how many are
-	needRoom    fifo[Comm] // has the parked ones that wait for room in a link, and some that no longer do
-	nextPort    int        // the last that was polled for the parked ones
-	debtors     []*channel // those that found no room to give credit back
-	spare       []*arrival
-	scratches   [][]byte      // that no collective is using
-	arrivals    uint          // counts frames
-	landed      uint          // counts the bytes of puts
-	waiters     int           // callers that are driving
-	sleepers    int           // drivers that are waiting for the bell
-	asleepSince time.Duration // zero unless a driver has gone to sleep and nothing has moved since
-	patience    time.Duration // how long a driver yields before it sleeps
-	crowded     bool          // another thread wanted this core when a driver last offered it
+	mu             sync.Mutex // guards the rest, and all of the engine's communicators, channels and unfinished tasks
+	networks       []transport.Network
+	ports          []*port
+	portOf         map[transport.Link]*port
+	unflushed      []*port // remote ports that have sent since the last flush
+	channels       map[uint32]*channel
+	nextChannel    uint32
+	active         []*Comm       // the communicators that may have unfinished calls, and are not parked
+	parked         int           // the number of parked communicators; see park.go
+	needRoom       fifo[Comm]    // parked communicators that wait for room in a link; an entry may be out of date
+	nextPort       int           // the port that was last polled on behalf of parked communicators
+	creditToReturn []*channel    // the channels that found their link full when they had credit to return
+	spare          []*arrival    // free for reuse
+	scratches      [][]byte      // scratch memory that no collective is using
+	arrivals       uint          // counts received frames
+	putBytes       uint          // counts received bytes of puts
+	waiters        int           // callers that are driving
+	sleepers       int           // drivers that are waiting for the doorbell
+	asleepSince    time.Duration // zero unless a driver has gone to sleep and nothing has moved since
+	yieldLimit     time.Duration // how long a driver yields before it sleeps
+	crowded        bool          // another thread wanted this core when a driver last offered it
 }
 
 // port is the engine's end of a link.
 type port struct {
 	link   transport.Link
-	users  int
+	users  int        // the channels on it
 	index  int        // in engine.ports
-	held   []*arrival // those still in the link's slots, oldest first
-	recent *channel   // saves looking up the usual one
+	held   []*arrival // received frames that are still in the link's slots, oldest first
+	recent *channel   // the channel of the last frame, which saves a lookup
 
-	remote    transport.Remote // the link, unless it is in shared memory
-	sent      uint64           // frames, if it is remote
+	remote    transport.Remote // the same link; nil if it is in shared memory
+	sent      uint64           // counts the frames sent, if it is remote
 	unflushed bool
 }
 
-// hasLeft reports whether a remote port's frames, up to the given one, no longer need this process.
+// hasLeft flushes a remote port, and reports whether its frames up to the given number would arrive even if this process ended
+// now.
 func (p *port) hasLeft(frame uint64) bool {
 	p.remote.Flush()
 	return p.sent-frame >= uint64(p.remote.Pending())
@@ -67,11 +64,13 @@ func (p *port) hasLeft(frame uint64) bool {
 func (e *Engine) sentOn(p *port) {
 	p.sent++
 	if !p.unflushed {
-		p.unflushed, e.unflushed = true, append(e.unflushed, p)
+		p.unflushed = true
+		e.unflushed = append(e.unflushed, p)
 	}
 }
 
-// flush follows every pass and sweep, so that small frames for one link share a system call.
+// flush sends the frames that remote links are holding back. It runs after every pass and sweep, so that small frames for one
+// link share a system call.
 func (e *Engine) flush() {
 	for _, p := range e.unflushed {
 		p.remote.Flush()
@@ -80,23 +79,23 @@ func (e *Engine) flush() {
 	e.unflushed = e.unflushed[:0]
 }
 
-// NewEngine starts an engine whose links all ring bell, and are in shared memory or on the networks.
-func NewEngine(bell transport.Bell, networks ...transport.Network) *Engine {
-	e := &Engine{patience: yieldFor, bell: bell, networks: networks, wake: make(chan struct{}, 1), stopped: make(chan struct{}),
+// NewEngine starts an engine. Its links must all ring the given doorbell, and be in shared memory or on the given networks.
+func NewEngine(doorbell transport.Bell, networks ...transport.Network) *Engine {
+	e := &Engine{yieldLimit: yieldFor, doorbell: doorbell, networks: networks, wake: make(chan struct{}, 1), stopped: make(chan struct{}),
 		channels: map[uint32]*channel{}, portOf: map[transport.Link]*port{}}
 	processors.Store(int32(runtime.GOMAXPROCS(0)))
 	go e.driveInBackground()
 	return e
 }
 
-// Close stops the engine, whose communicators must all be closed. Once it returns, nobody touches the bell.
+// Close stops the engine, whose communicators must all be closed. Once it returns, nobody touches the doorbell.
 func (e *Engine) Close() {
 	close(e.wake)
 	<-e.stopped
 	for {
 		e.lock()
 		left := e.sleepers
-		e.rouse()
+		e.wakeSleepers()
 		e.mu.Unlock()
 		if left == 0 {
 			return
@@ -113,19 +112,19 @@ func (e *Engine) lock() {
 	}
 }
 
-// rouse tells sleeping drivers of a change that no link will.
-func (e *Engine) rouse() {
+// wakeSleepers tells sleeping drivers of a change for which no link rings the doorbell.
+func (e *Engine) wakeSleepers() {
 	if e.sleepers > 0 {
-		e.bell.Ring()
+		e.doorbell.Ring()
 	}
 }
 
-// pass does a bounded amount of work on every unfinished call, and reports whether anything moved. A frame that one
-// call takes in may be for another, and may finish it.
+// pass does a bounded amount of work on every unfinished call, and reports whether anything moved. Any frame that arrives
+// counts as movement, because it may be for a call that this pass has already looked at.
 func (e *Engine) pass() (moved bool) {
 	kept, arrivals := 0, e.arrivals
 	if e.parked > 0 {
-		e.tendParked()
+		e.pollForParked()
 	}
 	crowded := len(e.active) > parkAbove
 	for i := 0; i < len(e.active); i++ { // a frame for a parked communicator adds to the list
@@ -145,7 +144,7 @@ func (e *Engine) pass() (moved bool) {
 		}
 	}
 	if crowded {
-		clear(e.active[kept:]) // or they could not be freed once they are closed
+		clear(e.active[kept:]) // stale pointers would keep closed communicators alive
 	}
 	e.active = e.active[:kept]
 	if len(e.unflushed) > 0 {
@@ -154,24 +153,25 @@ func (e *Engine) pass() (moved bool) {
 	return moved || e.arrivals != arrivals
 }
 
-// sweep is for a driver with nothing left to do. Calls poll only the links they wait on, and read frames in place, so
-// frames for one call could stop another for ever. This empties every link.
+// sweep takes in the frames of every link. A driver does that before it sleeps. Calls poll only the links that they wait on,
+// and leave frames in their slots, so frames for one call could otherwise fill a link and stop another call for ever.
 func (e *Engine) sweep() (moved bool) {
 	for _, p := range e.ports {
-		moved = e.empty(p) || moved
+		moved = e.drainLink(p) || moved
 	}
-	e.debtors = slices.DeleteFunc(e.debtors, func(ch *channel) bool {
-		ch.inDebt = !ch.comm.ended && !ch.repay()
-		return !ch.inDebt
+	e.creditToReturn = slices.DeleteFunc(e.creditToReturn, func(ch *channel) bool {
+		ch.creditQueued = !ch.comm.ended && !ch.returnCredit()
+		return !ch.creditQueued
 	})
 	e.flush()
 	return moved
 }
 
-// empty takes in a link's frames, and gives it back its slots. A network does not run out of those.
-func (e *Engine) empty(p *port) (moved bool) {
-	const endless = 256 << 20 // more than a link holds: no credit bounds puts
-	for landed := e.landed; e.landed-landed < endless && e.poll(p); {
+// drainLink takes in a link's frames. In shared memory, where slots are few, it also moves all but transport.MayHold of the
+// held frames to the heap.
+func (e *Engine) drainLink(p *port) (moved bool) {
+	const mostPutBytes = 256 << 20 // more than a link holds; puts need no credit, so they could come for ever
+	for putBytes := e.putBytes; e.putBytes-putBytes < mostPutBytes && e.poll(p); {
 		moved = true
 	}
 	if len(p.held) > transport.MayHold && p.remote == nil {
@@ -193,8 +193,8 @@ func (e *Engine) poll(p *port) bool {
 	return true
 }
 
-// adopt is poll, for a frame that has been received already.
-func (e *Engine) adopt(p *port, f *transport.Frame) {
+// dispatchFrame hands a frame that the fast path has taken from a link to its channel.
+func (e *Engine) dispatchFrame(p *port, f *transport.Frame) {
 	a := e.nextSpare()
 	a.Frame = *f
 	e.dispatch(p, a)
@@ -207,6 +207,7 @@ func (e *Engine) nextSpare() *arrival {
 	return e.spare[len(e.spare)-1]
 }
 
+// dispatch hands a, which nextSpare returned, to its channel. It drops a frame for a communicator that has ended.
 func (e *Engine) dispatch(p *port, a *arrival) {
 	e.spare = e.spare[:len(e.spare)-1]
 	e.arrivals++
@@ -220,7 +221,7 @@ func (e *Engine) dispatch(p *port, a *arrival) {
 	if p.recent == nil || p.recent.comm.ended {
 		e.discard(a)
 	} else {
-		p.recent.comm.notice()
+		p.recent.comm.markChanged()
 		p.recent.accept(a)
 	}
 }
@@ -228,7 +229,7 @@ func (e *Engine) dispatch(p *port, a *arrival) {
 // maxSpare keeps a burst of early messages from pinning memory for ever.
 const maxSpare = 1024
 
-// discard is done with an arrival.
+// discard frees an arrival and its payload.
 func (e *Engine) discard(a *arrival) {
 	if a.inSlot {
 		a.port.link.Release(a.takeSlot())
@@ -251,24 +252,27 @@ func (a *arrival) takeSlot() transport.Slot {
 	return a.Slot
 }
 
+// attach returns the link's port, which all communicators on the link share.
 func (e *Engine) attach(link transport.Link) *port {
 	p := e.portOf[link]
 	if p == nil {
 		p = &port{link: link, index: len(e.ports)}
 		p.remote, _ = link.(transport.Remote)
-		e.portOf[link], e.ports = p, append(e.ports, p)
+		e.portOf[link] = p
+		e.ports = append(e.ports, p)
 	}
 	p.users++
 	return p
 }
 
+// detach drops one user of a port, and removes the port with the last.
 func (e *Engine) detach(p *port) {
 	p.recent = nil
 	p.users--
 	if p.users > 0 {
 		return
 	}
-	for len(p.held) > 0 { // for a communicator that is still connecting
+	for len(p.held) > 0 { // these frames belong to a communicator that is still connecting
 		a := p.held[len(p.held)-1]
 		p.held = p.held[:len(p.held)-1]
 		a.evict()
@@ -279,8 +283,8 @@ func (e *Engine) detach(p *port) {
 	delete(e.portOf, p.link)
 }
 
-// collapse fails every call after a panic, since any of them may be half done.
-func (e *Engine) collapse(value any) {
+// failAllAfterPanic fails every communicator that has a call, since any call may be half done.
+func (e *Engine) failAllAfterPanic(value any) {
 	err := fault.Panicked(value)
 	for _, ch := range e.channels {
 		if c := ch.comm; c.listed && !c.ended || c.unfinished > 0 {

@@ -16,7 +16,7 @@ var (
 	_ exec.Receiver  = (*group)(nil)
 )
 
-// group is an exec.Op.
+// group is the exec.Op of calls on host memory.
 type group struct {
 	tasks    []*Task // those beyond the length are kept for reuse
 	spans    []span
@@ -85,6 +85,7 @@ func (g *group) Launch(context.Context) error {
 	return nil
 }
 
+// Finish runs a blocking group, and then keeps it for the communicator's next one.
 func (g *group) Finish(ctx context.Context) error {
 	if err := Run(ctx, g.tasks); err != nil {
 		for _, t := range g.tasks {

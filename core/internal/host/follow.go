@@ -1,8 +1,8 @@
 package host
 
-// Every driver competes for the engine's lock, and every sleeping one wakes whenever a call finishes. With thousands of threads
-// that each wait for a call, that would cost each call thousands of wake-ups. So beyond a few drivers, a thread follows: it
-// leaves the work to the others, and sleeps until its own call has finished.
+// Every driver competes for the engine's lock, and every sleeping one wakes whenever a call finishes. With thousands of
+// threads that each wait for a call, that would cost each call thousands of wake-ups. So beyond a few drivers, a thread
+// becomes a follower: it leaves the work to the drivers, and sleeps until its own call has finished.
 
 import (
 	"context"
@@ -41,9 +41,9 @@ func (d *driver) follow(ctx context.Context) error {
 	f := spareFollowers.Get().(*follower)
 	t.followers = append(t.followers, f)
 	t.comm.Stalled()
-	d.stopLingering()
+	d.stopYielding()
 	d.waiters--
-	d.handOver()
+	d.wakeAnotherDriver()
 	d.unlock()
 	defer func() { // ctx.Err may run the user's code, which may panic
 		d.lock()

@@ -17,22 +17,23 @@ const Protocol = 3
 type frameKind uint8
 
 const (
-	frameTile frameKind = 0 // part of a collective, sent against credit; its lane is added
+	frameTile frameKind = 0 // a tile of a collective, sent against credit; the kind is this plus the tile's lane
 
 	frameEager  frameKind = plan.Lanes + iota // a whole small message, sent against credit
-	frameOffer                                // announces any other message
-	frameGrant                                // the offer has met its receive
+	frameOffer                                // request to send: announces a message that is not eager
+	frameGrant                                // clear to send: the offer has matched a receive
 	frameBody                                 // part of a granted message
-	frameCredit                               // a cost of count goes back to the account in root
-	framePut                                  // goes to offset count of window seq
+	frameCredit                               // returns credit: count is the amount, and root is the account
+	framePut                                  // part of a put: seq is the window, and count is the offset in it
 )
 
-// header is a transport.Header. Every frame of a call carries that call's signature.
+// header is this package's layout of a transport.Header. Every frame of a call carries that call's signature, which is how a
+// rank finds that its peer made another call.
 type header struct {
-	channel uint32 // the receiver's name for the pair of communicator and sender
+	channel uint32 // the receiver's id for the channel, which stands for a communicator and a sender
 	seq     uint32 // the low bits of a collective's sequence number, or of a send's id
 	count   int64
-	root    int32 // or a message's tag; in a collective with no root, the number of its schedule
+	root    int32 // or a message's tag; or, in a collective with no root, the number of its schedule
 	frame   frameKind
 	kind    call.Kind
 	typ     reduce.Type
@@ -43,7 +44,7 @@ var _ [unsafe.Sizeof(transport.Header{})]byte = [unsafe.Sizeof(header{})]byte{}
 
 func (h *header) wire() transport.Header { return *(*transport.Header)(unsafe.Pointer(h)) }
 
-// signature is the sender's call, for a frame that c received.
+// signature recovers the sender's call from a frame that c received.
 func (h *header) signature(c *Comm) call.Signature {
 	s := call.Signature{Count: h.count, Root: h.root, Kind: h.kind, Type: h.typ, Op: h.op, CUDA: c.CUDA}
 	if h.kind == call.Send {
@@ -76,6 +77,7 @@ var evictions [bits.UintSize]sync.Pool
 
 func sizeClass(n int) int { return bits.Len(uint(n - 1)) }
 
+// evict copies the payload to the heap, and gives the link back its slot.
 func (a *arrival) evict() {
 	class := sizeClass(a.Len)
 	a.evicted, _ = evictions[class].Get().(*byte)

@@ -21,10 +21,10 @@ type matchQueue[T any, P keyed[T]] struct {
 	recent  fifo[T]
 	older   map[uint32]chain[T] // all of these came before all in recent
 	indexed int32               // the items in older
-	peak    int32               // the most that there have been
+	peak    int32               // the most items that older has held
 }
 
-// chain is the items with one key, earliest first.
+// chain is a linked list of the items with one key, earliest first.
 type chain[T any] struct{ first, last *T }
 
 func (q *matchQueue[T, P]) len() int { return q.recent.len() + int(q.indexed) }
@@ -144,16 +144,16 @@ func (q *matchQueue[T, P]) drain(f func(*T)) {
 	}
 }
 
-// tally counts signals by tag. It keeps one tag out of the map, since most programs use no more.
-type tally struct {
+// signalCounts counts signals by tag. It keeps one tag out of the map, since most programs use no more.
+type signalCounts struct {
 	tag    int32
 	count  int64
 	others map[int32]int64
 }
 
-func (t *tally) empty() bool { return t.count == 0 && len(t.others) == 0 }
+func (t *signalCounts) empty() bool { return t.count == 0 && len(t.others) == 0 }
 
-func (t *tally) add(tag int32) {
+func (t *signalCounts) add(tag int32) {
 	switch {
 	case t.empty() || t.count > 0 && t.tag == tag:
 		t.tag = tag
@@ -166,7 +166,7 @@ func (t *tally) add(tag int32) {
 }
 
 // take removes as many of the wanted signals as there are, and returns their number.
-func (t *tally) take(tag int32, wanted int64) (taken int64) {
+func (t *signalCounts) take(tag int32, wanted int64) (taken int64) {
 	if t.count > 0 && t.tag == tag {
 		taken = min(t.count, wanted)
 		t.count -= taken
@@ -181,4 +181,6 @@ func (t *tally) take(tag int32, wanted int64) (taken int64) {
 	return count
 }
 
-func (t *tally) clone() tally { return tally{t.tag, t.count, maps.Clone(t.others)} }
+func (t *signalCounts) clone() signalCounts {
+	return signalCounts{t.tag, t.count, maps.Clone(t.others)}
+}

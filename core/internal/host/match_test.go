@@ -71,9 +71,9 @@ func TestMatchingInReverseOrderReadsEachKeyAFewTimes(t *testing.T) {
 	}
 }
 
-func TestTallyAgreesWithAMap(t *testing.T) {
+func TestSignalCountsAgreeWithAMap(t *testing.T) {
 	rng, model := rand.New(rand.NewPCG(1, 2)), map[int32]int64{}
-	var signals tally
+	var signals signalCounts
 	for step := range 20_000 {
 		tag := rng.Int32N(3)
 		if rng.IntN(2) == 0 {

@@ -9,21 +9,22 @@ import (
 	"goccl/transport"
 )
 
-// A message of up to eagerLimit bytes goes at once, if there is credit. Any other is offered, and its body follows the
-// receiver's grant, so that it can be copied straight to its place whatever order tags are asked for in.
+// Sends and receives use MPI's two protocols. A message of up to eagerLimit bytes is eager: it goes at once, if there is
+// credit. Any other uses a rendezvous: the sender sends an offer, and the body follows the receiver's grant. So a large
+// message is always copied straight to its place, in whatever order the tags are asked for.
 const eagerLimit = 8 << 10
 
-// bodyBytes is the most in a frame: with its headers, that fills two of the kernel's 64 KiB segments.
+// bodyBytes is the most payload in one frame of a body. With its headers, that fills two of the kernel's 64 KiB segments.
 const bodyBytes = transport.SlotSize - transport.SlotSize/128
 
-// The stages in which tasks take turns.
+// The stages in which a channel's tasks are served in order.
 const (
-	unsent = iota
-	streaming
-	leaving // a send's last frame is still in this process
-	granting
-	filling
-	putting
+	unsent    = iota // a send that has sent nothing yet
+	streaming        // a send that has been granted, and is sending its body
+	flushing         // a send or a put whose last frame is still in this process
+	granting         // a receive that has matched an offer, and has yet to send the grant
+	filling          // a receive that is taking in its body
+	putting          // a put or a signal that has frames to send
 	stages
 )
 
@@ -35,15 +36,16 @@ const (
 	unmatchedStages
 )
 
-// mailbox is the sends and receives of one channel. A send that is not eager goes through the stages unsent, offered, streaming
-// and leaving, and its receive through posted, granting and filling.
-type mailbox struct {
-	stages    [stages]fifo[Task]
-	unmatched [unmatchedStages]taskQueue
-	early     matchQueue[arrival, *arrival] // messages and offers that no receive has asked for
-	listed    bool                          // in comm.busy
+// messageState is the sends and receives of one channel. A send that is not eager goes through the stages unsent, offered,
+// streaming and flushing. Its receive goes through posted, granting and filling.
+type messageState struct {
+	stages     [stages]fifo[Task]
+	unmatched  [unmatchedStages]taskQueue
+	unexpected matchQueue[arrival, *arrival] // messages and offers that have arrived before their receive
+	listed     bool                          // it is in comm.busy
 
-	sent, matched uint64 // messages and puts that this end has sent, and that have met their receive or window here
+	sent    uint64 // messages and puts that this end has sent
+	matched uint64 // messages from the peer that have matched a receive, and puts that have reached their window
 }
 
 func (ch *channel) enter(stage int, t *Task) {
@@ -58,7 +60,8 @@ func (ch *channel) awaitMatch(stage int, t *Task) {
 
 func (ch *channel) list() {
 	if !ch.listed {
-		ch.listed, ch.comm.busy = true, append(ch.comm.busy, ch)
+		ch.listed = true
+		ch.comm.busy = append(ch.comm.busy, ch)
 	}
 }
 
@@ -76,6 +79,7 @@ func (ch *channel) idle() bool {
 	return true
 }
 
+// queued counts the sends and puts that have not been sent yet.
 func (ch *channel) queued() int { return ch.stages[unsent].len() + ch.stages[putting].len() }
 
 func (c *Comm) postSend(t *Task) {
@@ -85,7 +89,7 @@ func (c *Comm) postSend(t *Task) {
 
 func (c *Comm) postReceive(t *Task) {
 	if t.Root != call.AnyRank {
-		if ch := &c.channels[t.Root]; !ch.meetEarly(t) {
+		if ch := &c.channels[t.Root]; !ch.matchUnexpected(t) {
 			ch.awaitMatch(posted, t)
 		}
 		return
@@ -93,19 +97,19 @@ func (c *Comm) postReceive(t *Task) {
 	for range c.Size { // in turns, so that no sender starves
 		ch := &c.channels[c.nextTurn]
 		c.nextTurn = (c.nextTurn + 1) % c.Size
-		if ch.meetEarly(t) {
+		if ch.matchUnexpected(t) {
 			return
 		}
 	}
 	c.wildcard.push(t)
 }
 
-// CancelReceives ends with err the receives and waits for the chosen peers, call.AnyRank among them, that nothing has met.
+// CancelReceives ends, with err, the unmatched receives and waits whose peer is chosen. The peer may be call.AnyRank.
 func (c *Comm) CancelReceives(err error, chosen func(peer int) bool) {
-	d := c.lookIn()
+	d := c.enterPassively()
 	defer d.leave()
-	d.catchUp(c)
-	c.notice()
+	d.receiveAll(c)
+	c.markChanged()
 	if chosen(call.AnyRank) {
 		c.dropMatching(&c.wildcard, err)
 	}
@@ -117,21 +121,22 @@ func (c *Comm) CancelReceives(err error, chosen func(peer int) bool) {
 	}
 }
 
-func (ch *channel) meetEarly(t *Task) bool {
-	a := ch.early.take(uint32(t.Tag))
+// matchUnexpected matches a receive with a message that has arrived already, and reports whether there was one.
+func (ch *channel) matchUnexpected(t *Task) bool {
+	a := ch.unexpected.take(uint32(t.Tag))
 	if a != nil {
-		ch.meet(t, a)
+		ch.match(t, a)
 	}
 	return a != nil
 }
 
 // receiverOf takes the earliest receive that wants the tag, or returns nil.
 func (ch *channel) receiverOf(tag uint32) *Task {
-	named, wild := &ch.unmatched[posted], &ch.comm.wildcard
-	if wild.len() > 0 {
-		fromAny, fromRank := wild.find(tag), named.find(tag)
+	named, wildcard := &ch.unmatched[posted], &ch.comm.wildcard
+	if wildcard.len() > 0 {
+		fromAny, fromRank := wildcard.find(tag), named.find(tag)
 		if fromAny != nil && (fromRank == nil || fromAny.id < fromRank.id) {
-			return wild.take(tag)
+			return wildcard.take(tag)
 		}
 	}
 	if named.len() == 0 {
@@ -140,14 +145,14 @@ func (ch *channel) receiverOf(tag uint32) *Task {
 	return named.take(tag)
 }
 
-// meet joins a receive to a message or an offer.
-func (ch *channel) meet(t *Task, a *arrival) {
+// match joins a receive to an eager message, which finishes it, or to an offer, which it goes on to grant.
+func (ch *channel) match(t *Task, a *arrival) {
 	c, h := ch.comm, a.header()
 	t.source = ch.rank
 	if h.count != t.Count || h.typ != t.Type {
 		theirs := call.Record{Signature: h.signature(c), Rank: ch.rank}
 		c.engine.discard(a)
-		ch.awaitMatch(posted, t) // where fail will find it
+		ch.awaitMatch(posted, t) // fail finishes only the tasks that are in a queue
 		c.fail(call.Mismatch(call.Record{Signature: t.Signature, Rank: c.Rank}, theirs))
 		return
 	}
@@ -164,13 +169,14 @@ func (ch *channel) meet(t *Task, a *arrival) {
 	ch.enter(granting, t)
 }
 
+// acceptMessage takes a frame of a send or a receive.
 func (ch *channel) acceptMessage(a *arrival) {
 	c, h := ch.comm, a.header()
 	if h.frame == frameEager || h.frame == frameOffer {
 		if t := ch.receiverOf(a.Key()); t != nil {
-			ch.meet(t, a)
+			ch.match(t, a)
 		} else {
-			ch.early.push(a)
+			ch.unexpected.push(a)
 		}
 		return
 	}
@@ -184,7 +190,7 @@ func (ch *channel) acceptMessage(a *arrival) {
 	case frameBody: // bodies come in the order of their grants
 		if t := ch.stages[filling].first(); t != nil && t.offer == h.seq && a.Len <= t.bytes()-t.moved {
 			write := reduce.Copy
-			if t.bytes() >= vastBytes {
+			if t.bytes() >= bypassCacheBytes {
 				write = reduce.CopyToMemory
 			}
 			write(unsafe.Add(t.Out.First.Addr, t.moved), a.Payload(), a.Len)
@@ -216,7 +222,7 @@ func (c *Comm) advanceMessages() (moved bool) {
 			c.busy = c.busy[:len(c.busy)-1]
 		}
 	}
-	return moved || c.pollBulky()
+	return moved || c.pollLongPuts()
 }
 
 // advanceMessages sends at most one tile of a body and takes in at most one frame, so that an exchange passes the same
@@ -229,7 +235,7 @@ func (ch *channel) advanceMessages() (moved bool) {
 		ch.enter(filling, ch.stages[granting].pop())
 		moved = true
 	}
-	for ch.stages[unsent].len() > 0 && ch.announce() {
+	for ch.stages[unsent].len() > 0 && ch.sendFirstFrame() {
 		moved = true
 	}
 	if t := ch.stages[streaming].first(); t != nil && ch.stream(t) {
@@ -242,16 +248,20 @@ func (ch *channel) advanceMessages() (moved bool) {
 		}
 		ch.finishSend(ch.stages[putting].pop())
 	}
-	for gone := &ch.stages[leaving]; gone.len() > 0 && ch.port.hasLeft(gone.first().frame); moved = true {
-		ch.comm.finish(gone.pop(), nil)
+	for sends := &ch.stages[flushing]; sends.len() > 0 && ch.port.hasLeft(sends.first().frame); {
+		ch.comm.finish(sends.pop(), nil)
+		moved = true
 	}
-	return !ch.idle() && ch.comm.engine.poll(ch.port) || moved
+	if !ch.idle() {
+		moved = ch.comm.engine.poll(ch.port) || moved
+	}
+	return moved
 }
 
-// announce sends the first unsent message, or its offer.
-func (ch *channel) announce() bool {
+// sendFirstFrame sends the oldest unsent message, or its offer, and reports whether there was room.
+func (ch *channel) sendFirstFrame() bool {
 	t := ch.stages[unsent].first()
-	switch eager := ch.mayGoAtOnce(t); {
+	switch eager := ch.maySendEagerly(t); {
 	case eager && ch.sendEagerly(t):
 		ch.finishSend(ch.stages[unsent].pop())
 	case !eager && !ch.comm.ended && ch.signal(t.messageHeader(frameOffer)):
@@ -267,9 +277,10 @@ func (t *Task) messageHeader(frame frameKind) header {
 	return header{frame: frame, seq: t.offer, count: t.Count, root: t.Tag, kind: call.Send, typ: t.Type}
 }
 
-// mayGoAtOnce can take in frames, and so can end the communicator.
-func (ch *channel) mayGoAtOnce(t *Task) bool {
-	return t.bytes() <= eagerLimit && ch.affords(messageAccount, ch.comm.weight.cost(t.bytes())) && !ch.comm.ended
+// maySendEagerly reports whether the message is small and has credit. It may poll the link, and a frame from there may end the
+// communicator.
+func (ch *channel) maySendEagerly(t *Task) bool {
+	return t.bytes() <= eagerLimit && ch.hasCredit(messageAccount, ch.comm.weight.cost(t.bytes())) && !ch.comm.ended
 }
 
 func (ch *channel) sendEagerly(t *Task) bool {
@@ -285,16 +296,18 @@ func (ch *channel) sendEagerly(t *Task) bool {
 	return ok
 }
 
-// finishSend follows a send's last frame. Its caller may exit as soon as it is done.
+// finishSend is called after a send's last frame. On a remote link the send is done only once that frame has left, because the
+// process may exit as soon as it is.
 func (ch *channel) finishSend(t *Task) {
 	if ch.port.remote == nil {
 		ch.comm.finish(t, nil)
 		return
 	}
 	t.frame = ch.lastSent
-	ch.enter(leaving, t)
+	ch.enter(flushing, t)
 }
 
+// stream sends the next frame of a granted message, and reports whether there was room.
 func (ch *channel) stream(t *Task) bool {
 	n := ch.frameBytes(t)
 	slot, ok := ch.port.link.Reserve(n)

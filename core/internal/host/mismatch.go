@@ -2,12 +2,12 @@ package host
 
 import "goccl/core/internal/call"
 
-// historySize is more than the frames that a link holds, so two ranks that only send to each other still remember the
-// calls when it fills.
+// historySize is how many completed collectives a rank remembers, to explain a mismatch. It is more than the frames that a
+// link holds, so two ranks that only send to each other still remember the calls when the link fills.
 const historySize = 128
 
-// recall returns one of this rank's recent or unfinished collectives.
-func (c *Comm) recall(seq uint64) (call.Record, bool) {
+// recordOf returns one of this rank's recent or unfinished collectives.
+func (c *Comm) recordOf(seq uint64) (call.Record, bool) {
 	record := call.Record{Signature: c.history[seq%historySize], Rank: c.Rank, Seq: seq}
 	if seq <= c.completed {
 		return record, seq > 0 && c.completed-seq < historySize
@@ -24,9 +24,10 @@ func (c *Comm) widen(low uint32) uint64 {
 	return c.completed + uint64(int32(low-uint32(c.completed)))
 }
 
-// disagree handles a frame that is not the one that the running collective expects. One from a later call means that
-// its sender had nothing for this call; only the sender can say why, so the call waits for the watchdog to ask.
-func (c *Comm) disagree(ch *channel, h *header) {
+// handleWrongTile handles a frame that is not the one that the running collective expects. A frame of the same call or an
+// earlier one is a mismatch. A frame of a later call means that its sender had nothing for this call. Only the sender can say
+// why, so the call waits until the monitor asks it.
+func (c *Comm) handleWrongTile(ch *channel, h *header) {
 	switch seq := c.widen(h.seq); {
 	case seq == c.completed+1:
 		ours := c.header.signature(c)
@@ -37,14 +38,15 @@ func (c *Comm) disagree(ch *channel, h *header) {
 	}
 }
 
-// auditChannel compares waiting tiles with the calls that this rank made, which may never have looked at them.
+// auditChannel compares the tiles that wait on a channel with this rank's calls, and fails the communicator if they disagree.
+// A call that expects nothing from that rank would never look at them.
 func (c *Comm) auditChannel(ch *channel) {
 	var stray *call.Record
 	for a := range ch.waitingTiles {
 		h := a.header()
 		theirs := call.Record{Signature: h.signature(c), Rank: ch.rank, Seq: c.widen(h.seq)}
 		otherSchedule := c.task != nil && h.seq == c.header.seq && h.root != c.header.root
-		if ours, ok := c.recall(theirs.Seq); ok && (!call.Agree(ours, theirs) || otherSchedule) {
+		if ours, ok := c.recordOf(theirs.Seq); ok && (!call.Agree(ours, theirs) || otherSchedule) {
 			c.fail(call.Mismatch(ours, theirs))
 			return
 		}

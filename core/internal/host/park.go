@@ -6,17 +6,17 @@ package host
 // again.
 
 const (
-	// parkAbove is how many communicators may stay active though they wait.
+	// parkAbove is how many communicators may be active before those that cannot move are parked.
 	parkAbove = 8
 
-	// A pass takes so many frames from each of so many links on behalf of parked communicators.
+	// On behalf of parked communicators, a pass polls portsPerPass links for up to framesPerPort frames each.
 	portsPerPass, framesPerPort = 4, 16
 )
 
 // busy reports whether any call may be unfinished.
 func (e *Engine) busy() bool { return len(e.active) > 0 || e.parked > 0 }
 
-// activate has the next pass look at c, which is not listed.
+// activate adds c to the active list, which must not have it.
 func (c *Comm) activate() {
 	c.listed = true
 	c.engine.active = append(c.engine.active, c)
@@ -32,22 +32,22 @@ func (c *Comm) unpark() {
 	}
 }
 
-// notice tells c that something has changed which may let its calls move.
-func (c *Comm) notice() {
+// markChanged tells c that something has changed which may let its calls move.
+func (c *Comm) markChanged() {
 	c.changed = true
 	if c.parked {
 		c.unpark()
 	}
 }
 
-// park is for a communicator that a pass is dropping from the active list. It does now what a driver does for the active ones
-// when it has to wait.
+// park is called for a communicator that a pass is dropping from the active list. No waiting driver will look at it, so it
+// alerts the monitor and starts the timers now.
 func (c *Comm) park() {
 	e := c.engine
 	c.parked = true
 	e.parked++
 	c.Stalled()
-	c.stampCollectives(uptime())
+	c.startLeadTimers(uptime())
 	if !c.queuedForRoom && c.needsRoom() {
 		c.queuedForRoom = true
 		e.needRoom.push(c)
@@ -69,8 +69,8 @@ func (c *Comm) needsRoom() bool {
 	return false
 }
 
-// tendParked does a bounded amount of work for parked communicators, and activates those that it may have helped.
-func (e *Engine) tendParked() {
+// pollForParked does a bounded amount of work for parked communicators, and activates those that it may have helped.
+func (e *Engine) pollForParked() {
 	for range min(len(e.ports), portsPerPass) {
 		e.nextPort = (e.nextPort + 1) % len(e.ports)
 		for taken := 0; taken < framesPerPort && e.poll(e.ports[e.nextPort]); {
@@ -85,7 +85,7 @@ func (e *Engine) tendParked() {
 func (e *Engine) retryOne() {
 	c := e.needRoom.pop()
 	c.queuedForRoom = false
-	c.notice()
+	c.markChanged()
 }
 
 // retryAll activates every communicator that waits for room. A driver must not sleep before they have all tried.

@@ -42,16 +42,16 @@ func (l *loopback) Receive(f *transport.Frame) bool {
 	return true
 }
 
-type silentBell struct{}
+type silentDoorbell struct{}
 
-func (silentBell) Arm() uint32                { return 0 }
-func (silentBell) Wait(uint32, time.Duration) {}
-func (silentBell) Ring()                      {}
+func (silentDoorbell) Arm() uint32                { return 0 }
+func (silentDoorbell) Wait(uint32, time.Duration) {}
+func (silentDoorbell) Ring()                      {}
 
 // asksPerMessage has a send and a receive wait on each of so many communicators, and then makes room for one message at a time.
 // The test makes the engine's passes itself, so the count does not depend on timing.
 func asksPerMessage(t *testing.T, groups int) int {
-	e, link := NewEngine(silentBell{}), new(loopback)
+	e, link := NewEngine(silentDoorbell{}), new(loopback)
 	defer e.Close()
 	planner := plan.NewPlanner(plan.Cluster{Hosts: []int32{0}}, plan.Rules{})
 	sent, received := make([]int32, groups), make([]int32, groups)
@@ -69,7 +69,7 @@ func asksPerMessage(t *testing.T, groups int) int {
 	}
 	for range groups {
 		link.room++
-		for range spinLooks {
+		for range spinPolls {
 			e.pass()
 		}
 	}

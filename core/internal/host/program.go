@@ -11,31 +11,32 @@ import (
 // program is a schedule whose operands are sorted by where they lie, so that running it decides little.
 type program struct {
 	*plan.Schedule
-	steps     []step
-	tileBytes int
-	weight    weight
-	far       []*channel // those that it sends to over a network
-	answers   bool       // some step does
+	steps       []step
+	tileBytes   int
+	weight      weight
+	remotePeers []*channel // the channels on which it sends over a network
+	reusesSlot  bool       // some step sends in a slot that it has received
 }
 
 type step struct {
 	*plan.Step
-	receives, sends []remote
+	receives, sends []peerOperand
 	reads, writes   []int // indices into From and To
-	flushes         bool  // it ends a run of steps that only send, whose frames should not wait while it polls
+	flushes         bool  // the step before it only sends, and those frames should leave before this one polls
 
 	sources      []reduce.Source // a reduction's; each run fills in the addresses
 	destinations []uintptr
 }
 
-// remote is a source or a destination at a peer.
-type remote struct {
+// peerOperand is a source or a destination at a peer.
+type peerOperand struct {
 	*channel
-	index   int  // into From or To
-	partial bool // a source of accumulators
-	answers bool // a destination whose peer is a source too, and whose slot can be the same
+	index      int  // into From or To
+	partial    bool // a source of accumulators
+	reusesSlot bool // a destination whose peer is a source too, so that one slot can serve both
 }
 
+// programFor returns this rank's program for a shape, which it makes at first use.
 func (c *Comm) programFor(shape plan.Shape) *program {
 	if p := c.programs[shape]; p != nil {
 		return p
@@ -43,28 +44,30 @@ func (c *Comm) programFor(shape plan.Shape) *program {
 	p := &program{Schedule: c.planner.Schedule(shape, c.Rank)}
 	p.tileBytes = plan.TileBytes(p.Width)
 	p.weight = weightOf(p.tileBytes, p.Depth)
-	far := map[*channel]bool{}
+	listed := map[*channel]bool{}
 	for i := range p.Steps {
 		s := step{Step: &p.Steps[i]}
 		s.receives, s.reads = c.sortOperands(s.From)
 		s.sends, s.writes = c.sortOperands(s.To)
 		for j, to := range s.sends {
-			s.sends[j].answers = to.index < len(s.From) && s.From[to.index] == s.To[to.index]
-			p.answers = p.answers || s.sends[j].answers
-			if to.port.remote != nil && !far[to.channel] {
-				far[to.channel], p.far = true, append(p.far, to.channel)
+			s.sends[j].reusesSlot = to.index < len(s.From) && s.From[to.index] == s.To[to.index]
+			p.reusesSlot = p.reusesSlot || s.sends[j].reusesSlot
+			if to.port.remote != nil && !listed[to.channel] {
+				listed[to.channel] = true
+				p.remotePeers = append(p.remotePeers, to.channel)
 			}
 		}
-		s.flushes = len(p.far) > 0 && len(s.receives) > 0 && i > 0 && len(p.steps[i-1].receives) == 0
+		s.flushes = len(p.remotePeers) > 0 && len(s.receives) > 0 && i > 0 && len(p.steps[i-1].receives) == 0
 		c.makeRoomFor(&s)
 		p.steps = append(p.steps, s)
 	}
 	c.programs[shape] = p
 	c.Log.Named("TUNING").Info("new schedule", zap.Stringer("collective", shape.Algorithm.Kind),
-		zap.Stringer("algorithm", shape), zap.Bool("fixed order", !shape.Loose), zap.Int("connections", len(p.far)))
+		zap.Stringer("algorithm", shape), zap.Bool("fixed order", !shape.Loose), zap.Int("connections", len(p.remotePeers)))
 	return p
 }
 
+// makeRoomFor allocates all that running the step needs, so that running it allocates nothing.
 func (c *Comm) makeRoomFor(s *step) {
 	if most := max(len(s.receives), len(s.sends)); len(c.slots) < most {
 		c.slots, c.frames = make([]transport.Slot, most), make([]transport.Frame, most)
@@ -77,10 +80,10 @@ func (c *Comm) makeRoomFor(s *step) {
 	}
 }
 
-func (c *Comm) sortOperands(operands []plan.Operand) (remotes []remote, locals []int) {
+func (c *Comm) sortOperands(operands []plan.Operand) (remotes []peerOperand, locals []int) {
 	for i, o := range operands {
 		if o.Place == plan.Peer {
-			remotes = append(remotes, remote{channel: &c.channels[o.Index], index: i, partial: o.Partial})
+			remotes = append(remotes, peerOperand{channel: &c.channels[o.Index], index: i, partial: o.Partial})
 		} else {
 			locals = append(locals, i)
 		}

@@ -8,32 +8,32 @@ import (
 	"goccl/core/internal/exec"
 )
 
-// lookIn enters the engine from outside the data path. The caller defers leave.
-func (c *Comm) lookIn() driver {
+// enterPassively locks the engine for a caller that is not on the data path and waits for no task. The caller defers leave.
+func (c *Comm) enterPassively() driver {
 	c.engine.lock()
-	return driver{Engine: c.engine, locked: true, onlooker: true}
+	return driver{Engine: c.engine, locked: true, passive: true}
 }
 
-// catchUp takes in all that has arrived. The engine of a communicator that has ended may be closed.
-func (d *driver) catchUp(c *Comm) {
+// receiveAll takes in all that has arrived. It does nothing for a communicator that has ended, whose engine may be closed.
+func (d *driver) receiveAll(c *Comm) {
 	if !c.ended && d.sweep() {
-		d.onlooker = false
+		d.passive = false
 	}
 }
 
 // Waiting takes in all that has arrived, fails the communicator if that shows a disagreement, and appends the calls
 // that are being worked on.
 func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
-	d := c.lookIn()
+	d := c.enterPassively()
 	defer d.leave()
-	d.catchUp(c)
+	d.receiveAll(c)
 	if c.ended {
 		return out
 	}
 	for rank := range c.channels {
 		c.auditChannel(&c.channels[rank])
 	}
-	note := func(t *Task, peers []int) *call.Waiting {
+	add := func(t *Task, peers []int) *call.Waiting {
 		out = append(out, call.Waiting{Record: call.Record{Signature: t.Signature, Rank: c.Rank},
 			ID: t.id, Timeout: t.Timeout, Peers: peers, Blocks: c.CUDA})
 		waiting := &out[len(out)-1]
@@ -44,32 +44,33 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 		if c.task == nil {
 			c.begin(t)
 		}
-		waiting := note(t, c.needed())
+		waiting := add(t, c.awaitedRanks())
 		waiting.Seq = c.completed + 1
 		for _, later := range c.collectives.all()[1:] { // whoever waits for a later collective waits for this one
 			later.addWaiters(waiting)
 		}
 	}
 	for t := range c.wildcard.all {
-		note(t, nil)
+		add(t, nil)
 	}
 	for _, ch := range c.busy {
 		peers := []int{ch.rank}
 		for stage := range ch.stages {
 			for _, t := range ch.stages[stage].all() {
-				note(t, peers).Granted = stage == filling
+				add(t, peers).Granted = stage == filling
 			}
 		}
 		for stage := range ch.unmatched {
 			for t := range ch.unmatched[stage].all {
-				note(t, peers)
+				add(t, peers)
 			}
 		}
 	}
 	return out
 }
 
-// addWaiters records in waiting the threads that wait for t. One that waits in slices is away for moments.
+// addWaiters records in waiting the threads that wait for t. A thread that left within the last second still counts, because
+// some callers wait in short slices.
 func (t *Task) addWaiters(waiting *call.Waiting) {
 	if t.waiters == 0 && (t.leftAt == 0 || uptime()-t.leftAt > time.Second) {
 		return
@@ -84,18 +85,18 @@ func (t *Task) addWaiters(waiting *call.Waiting) {
 
 // Unreceived returns a message from rank with the tag that has arrived, or been offered, and that no receive has asked for.
 func (c *Comm) Unreceived(rank int, tag int32) (call.Record, bool) {
-	d := c.lookIn()
+	d := c.enterPassively()
 	defer d.leave()
-	d.catchUp(c)
-	a := c.channels[rank].early.find(uint32(tag))
+	d.receiveAll(c)
+	a := c.channels[rank].unexpected.find(uint32(tag))
 	if a == nil {
 		return call.Record{}, false
 	}
 	return call.Record{Signature: a.header().signature(c), Rank: rank}, true
 }
 
-// needed lists the ranks that have yet to send something for the running collective, or to be sent something.
-func (c *Comm) needed() (ranks []int) {
+// awaitedRanks lists the ranks that have yet to send something for the running collective, or to be sent something.
+func (c *Comm) awaitedRanks() (ranks []int) {
 	receives, sends := make([]int, c.Size), make([]int, c.Size)
 	for i, step := range c.program.steps {
 		left, tiles := 0, c.tilesIn(c.block(step.Like).Count)
@@ -112,7 +113,7 @@ func (c *Comm) needed() (ranks []int) {
 			sends[to.rank] += left
 		}
 	}
-	for _, ch := range c.program.far {
+	for _, ch := range c.program.remotePeers {
 		if !ch.port.hasLeft(ch.lastSent) {
 			sends[ch.rank]++
 		}
@@ -132,9 +133,9 @@ func (c *Comm) needed() (ranks []int) {
 
 // TilesFrom takes in all that has arrived, and counts the tiles that have ever come from a rank.
 func (c *Comm) TilesFrom(rank int) uint64 {
-	d := c.lookIn()
+	d := c.enterPassively()
 	defer d.leave()
-	d.catchUp(c)
+	d.receiveAll(c)
 	return c.channels[rank].tilesReceived
 }
 
@@ -150,15 +151,15 @@ func (c *Comm) Correspondents() (ranks []int) {
 	return ranks
 }
 
-// Status describes this rank to asker, around the given collective.
+// Status describes this rank to the rank asker, with the last few collectives up to number seq.
 func (c *Comm) Status(asker int, seq uint64) exec.Status {
 	const recent = 8
-	d := c.lookIn()
+	d := c.enterPassively()
 	defer d.leave()
-	d.catchUp(c)
-	s := exec.Status{Idle: c.unfinished == 0 && !c.cutShort, Issued: c.issued, Completed: c.completed, Last: c.journal.Last(),
+	d.receiveAll(c)
+	s := exec.Status{Idle: c.unfinished == 0 && !c.interrupted, Issued: c.issued, Completed: c.completed, Last: c.journal.Last(),
 		Sent: c.channels[asker].sent, Matched: c.channels[asker].matched, Tiles: c.channels[asker].tilesSent}
-	s.Queued, s.Arrived = c.channels[asker].queued(), s.Matched+uint64(c.channels[asker].early.len())
+	s.Queued, s.Arrived = c.channels[asker].queued(), s.Matched+uint64(c.channels[asker].unexpected.len())
 	oldest := c.lastID + 1
 	for _, ch := range c.busy {
 		for stage := range ch.unmatched {
@@ -171,7 +172,7 @@ func (c *Comm) Status(asker int, seq uint64) exec.Status {
 	}
 	seq = min(seq, c.issued)
 	for i := seq - min(seq, recent); i < seq; i++ {
-		if record, ok := c.recall(i + 1); ok {
+		if record, ok := c.recordOf(i + 1); ok {
 			s.Recent = append(s.Recent, record)
 		}
 	}
@@ -183,7 +184,7 @@ func (c *Comm) Compare(theirs *exec.Status) error {
 	c.engine.lock()
 	defer c.engine.mu.Unlock()
 	for _, record := range theirs.Recent {
-		if ours, ok := c.recall(record.Seq); ok && !call.Agree(ours, record) {
+		if ours, ok := c.recordOf(record.Seq); ok && !call.Agree(ours, record) {
 			return call.Mismatch(ours, record)
 		}
 	}

@@ -9,7 +9,8 @@ import (
 	"goccl/transport"
 )
 
-// performTraced is perform. A step's events begin at its first try, so they show what it waited for.
+// performTraced calls perform, and records the step's events. They begin at the first attempt, so they show what the step
+// waited for.
 func (c *Comm) performTraced(l *lane, s *step) bool {
 	course := c.task.Course
 	open := course.Lane(l.index)
@@ -31,7 +32,8 @@ func (c *Comm) performTraced(l *lane, s *step) bool {
 	return true
 }
 
-func (c *Comm) beginStep(l *lane, peer remote, sends bool, n int, wide bool) {
+// beginStep begins the event of one frame of n elements. Only frames on a network have events.
+func (c *Comm) beginStep(l *lane, peer peerOperand, sends bool, n int, wide bool) {
 	if peer.port.remote == nil {
 		return
 	}
@@ -41,7 +43,11 @@ func (c *Comm) beginStep(l *lane, peer remote, sends bool, n int, wide bool) {
 	}
 	course.Lane(l.index).BeginStep(trace.Direction{Peer: peer.rank, Sends: sends}, n*size, func() (steps, most int) {
 		for i := range c.program.steps {
-			for _, other := range map[bool][]remote{true: c.program.steps[i].sends, false: c.program.steps[i].receives}[sends] {
+			operands := c.program.steps[i].receives
+			if sends {
+				operands = c.program.steps[i].sends
+			}
+			for _, other := range operands {
 				if other.channel == peer.channel {
 					steps++
 				}
@@ -52,7 +58,7 @@ func (c *Comm) beginStep(l *lane, peer remote, sends bool, n int, wide bool) {
 	})
 }
 
-// traceFrame ends a message's step, which began when its previous frame moved.
+// traceFrame ends the event of a message's frame, and begins that of the next.
 func (ch *channel) traceFrame(t *Task, bytes int) {
 	if t.Course == nil || ch.port.remote == nil {
 		return

@@ -1,6 +1,6 @@
 package host
 
-// What passes from a suspended Comm to the one that resumes it.
+// This file carries unexpected messages and signals from a suspended Comm to the one that resumes it.
 
 import (
 	"slices"
@@ -11,24 +11,26 @@ import (
 )
 
 // Mail is the small messages and the signals that have arrived, and that no call has asked for.
-type Mail map[int]bundle // by rank
+type Mail map[int]savedChannel // by rank
 
-type bundle struct {
-	letters       []letter
-	signals       tally
+// savedChannel is what one channel keeps across a suspension.
+type savedChannel struct {
+	messages      []savedMessage
+	signals       signalCounts
 	sent, matched uint64
 }
 
-type letter struct {
+type savedMessage struct {
 	header
 	payload []byte
 }
 
-// Unmatched returns a call of any rank's that waits for one that has not been made, given all that has arrived here.
+// Unmatched returns a call that waits for a matching call which has not been made, or nil. That is a send, a receive or a wait
+// of this rank, or a peer's send whose offer has arrived.
 func (c *Comm) Unmatched() *call.Record {
-	d := c.lookIn()
+	d := c.enterPassively()
 	defer d.leave()
-	d.catchUp(c)
+	d.receiveAll(c)
 	for t := range c.wildcard.all {
 		return &call.Record{Signature: t.Signature, Rank: c.Rank}
 	}
@@ -39,7 +41,7 @@ func (c *Comm) Unmatched() *call.Record {
 				return &call.Record{Signature: t.Signature, Rank: c.Rank}
 			}
 		}
-		for a := range ch.early.all {
+		for a := range ch.unexpected.all {
 			if a.header().frame == frameOffer {
 				return &call.Record{Signature: a.header().signature(c), Rank: rank}
 			}
@@ -52,34 +54,34 @@ func (c *Comm) Unmatched() *call.Record {
 func (c *Comm) Mail() Mail {
 	c.engine.lock()
 	defer c.engine.mu.Unlock()
-	mail := Mail{}
+	saved := Mail{}
 	for rank := range c.channels {
 		ch := &c.channels[rank]
-		b := bundle{signals: ch.signals.clone(), sent: ch.sent, matched: ch.matched}
-		for a := range ch.early.all {
-			b.letters = append(b.letters, letter{*a.header(), slices.Clone(unsafe.Slice((*byte)(a.Payload()), a.Len))})
+		b := savedChannel{signals: ch.signals.clone(), sent: ch.sent, matched: ch.matched}
+		for a := range ch.unexpected.all {
+			b.messages = append(b.messages, savedMessage{*a.header(), slices.Clone(unsafe.Slice((*byte)(a.Payload()), a.Len))})
 		}
-		if b.letters != nil || b.sent+b.matched > 0 {
-			mail[rank] = b
+		if b.messages != nil || b.sent+b.matched > 0 {
+			saved[rank] = b
 		}
 	}
-	return mail
+	return saved
 }
 
 // Deliver must come before any rank knows the Comm's Name.
-func (c *Comm) Deliver(mail Mail) {
+func (c *Comm) Deliver(saved Mail) {
 	c.engine.lock()
 	defer c.engine.mu.Unlock()
-	for rank, b := range mail {
+	for rank, b := range saved {
 		ch := &c.channels[rank]
 		ch.signals, ch.sent, ch.matched = b.signals.clone(), b.sent, b.matched
-		for _, l := range b.letters {
+		for _, l := range b.messages {
 			a := new(arrival)
 			*a.header(), a.Len, a.Slot.Addr = l.header, len(l.payload), unsafe.Pointer(unsafe.SliceData(l.payload))
 			if a.Len <= len(a.Inline) {
 				reduce.Copy(a.Payload(), a.Slot.Addr, a.Len)
 			}
-			ch.early.push(a)
+			ch.unexpected.push(a)
 		}
 	}
 }

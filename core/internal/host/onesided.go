@@ -15,11 +15,11 @@ import (
 // serveFor is how long Serve goes on after the last frame of a put.
 const serveFor = 2 * time.Millisecond
 
-// target is a channel's one-sided state.
-type target struct {
-	signals tally // those that have arrived and that no wait has taken
-	flowed  bool  // a put's frame has been sent since the last look
-	bulky   bool  // in comm.bulky
+// oneSidedState is the puts and signals of one channel.
+type oneSidedState struct {
+	signals     signalCounts // signals that have arrived and that no wait has taken
+	putMoved    bool         // a frame of a put has been sent since wakeStuckTargets last looked
+	hasLongPuts bool         // the channel is in comm.longPuts
 }
 
 // OpenWindow lets other ranks put into memory.
@@ -34,9 +34,9 @@ func (c *Comm) OpenWindow(id uint32, memory []byte) {
 
 // CloseWindow takes in the puts that have arrived. After it, nothing touches the memory.
 func (c *Comm) CloseWindow(id uint32) {
-	d := c.lookIn()
+	d := c.enterPassively()
 	defer d.leave()
-	d.catchUp(c)
+	d.receiveAll(c)
 	delete(c.windows, id)
 }
 
@@ -53,34 +53,36 @@ func (ch *channel) sendPut(t *Task) bool {
 		h.kind = t.Kind
 	}
 	ch.sendPart(&h, slot, t, n)
-	ch.flowed = true
+	ch.putMoved = true
 	if last {
 		ch.sent++
 	}
 	return true
 }
 
-// land takes a put's frame. Only the last has a kind.
-func (ch *channel) land(a *arrival) {
+// applyPut copies a frame of a put to its window. Only a put's last frame has a kind, which says whether it also signals.
+func (ch *channel) applyPut(a *arrival) {
 	c, h := ch.comm, a.header()
 	defer c.engine.discard(a)
-	c.engine.landed += uint(a.Len + frameCost)
+	c.engine.putBytes += uint(a.Len + frameCost)
 	if a.Len > 0 {
-		window, open := c.windows[h.seq]
+		memory, open := c.windows[h.seq]
 		if !open {
 			c.fail(fault.New(fault.Mismatch, "rank %d put data into window %d after rank %d had deregistered it. "+
 				"Signal after the last put, and wait for that before deregistering.", ch.rank, h.seq, c.Rank))
 			return
-		} else if h.count < 0 || h.count > int64(len(window)-a.Len) {
+		}
+		if h.count < 0 || h.count > int64(len(memory)-a.Len) {
 			c.fail(fault.New(fault.Mismatch, "rank %d put %d bytes at offset %d of window %d, which has %d bytes on rank %d",
-				ch.rank, a.Len, h.count, h.seq, len(window), c.Rank))
+				ch.rank, a.Len, h.count, h.seq, len(memory), c.Rank))
 			return
 		}
-		reduce.Copy(unsafe.Pointer(&window[h.count]), a.Payload(), a.Len)
+		reduce.Copy(unsafe.Pointer(&memory[h.count]), a.Payload(), a.Len)
 	}
 	if h.kind == 0 {
-		if !ch.bulky {
-			ch.bulky, c.bulky = true, append(c.bulky, ch)
+		if !ch.hasLongPuts {
+			ch.hasLongPuts = true
+			c.longPuts = append(c.longPuts, ch)
 		}
 		return
 	}
@@ -90,6 +92,7 @@ func (ch *channel) land(a *arrival) {
 	}
 }
 
+// signalled gives a signal to the earliest wait with its tag, or counts it for a later one.
 func (ch *channel) signalled(tag int32) {
 	waits := &ch.unmatched[awaiting]
 	var t *Task
@@ -106,7 +109,7 @@ func (ch *channel) signalled(tag int32) {
 	}
 }
 
-// postWait counts the signals that a wait has taken in its moved.
+// postWait starts a WaitSignal with the signals that have arrived already. t.moved counts those that it has taken.
 func (ch *channel) postWait(t *Task) {
 	t.moved = int(ch.signals.take(t.Tag, t.Count))
 	if int64(t.moved) == t.Count {
@@ -116,41 +119,43 @@ func (ch *channel) postWait(t *Task) {
 	}
 }
 
-// pollBulky keeps ranks that put to each other in a ring from each waiting for the next to fall asleep.
-func (c *Comm) pollBulky() (moved bool) {
-	for _, ch := range c.bulky {
+// pollLongPuts polls the channels that have brought long puts, though no call here waits on them. Otherwise ranks that put to
+// each other in a ring would each wait until the next fell asleep and swept its links.
+func (c *Comm) pollLongPuts() (moved bool) {
+	for _, ch := range c.longPuts {
 		moved = c.engine.poll(ch.port) || moved
 	}
 	return moved
 }
 
-// knockIfStuck asks for help from the targets of puts that do not move. They may not be in any call.
-func (c *Comm) knockIfStuck(idle bool) {
+// wakeStuckTargets asks the targets of puts that do not move to take them in. A target that is in no call polls no link.
+func (c *Comm) wakeStuckTargets(idle bool) {
 	for _, ch := range c.busy {
-		last := ch.stages[leaving].first()
-		if (ch.stages[putting].len() > 0 || last != nil && last.Kind != call.Send) && (idle || !ch.flowed) {
+		last := ch.stages[flushing].first()
+		if (ch.stages[putting].len() > 0 || last != nil && last.Kind != call.Send) && (idle || !ch.putMoved) {
 			c.Knock(ch.rank)
 		}
-		ch.flowed = false
+		ch.putMoved = false
 	}
 }
 
-// Serve takes in puts for as long as they come. It answers a Knock.
+// Serve takes in puts for as long as they keep coming. A rank calls it when a peer asks through Params.Knock.
 func (c *Comm) Serve() {
-	d := c.lookIn()
+	d := c.enterPassively()
 	defer d.leave()
 	if c.serving {
 		return
 	}
 	c.serving = true
-	for last := uptime(); !c.ended && uptime()-last < serveFor; d.relock() {
-		landed := d.landed
-		d.catchUp(c)
-		if d.landed != landed {
+	for last := uptime(); !c.ended && uptime()-last < serveFor; {
+		putBytes := d.putBytes
+		d.receiveAll(c)
+		if d.putBytes != putBytes {
 			last = uptime()
 		}
 		d.unlock()
 		yield()
+		d.relock()
 	}
 	c.serving = false
 }

@@ -12,20 +12,20 @@ import (
 	"goccl/internal/cpu"
 )
 
-// A driver with nothing to do spins, then offers its core between looks, then sleeps.
+// A driver with nothing to do first spins, then yields its core between polls, and then sleeps.
 const (
-	spinLooks = 24 // a few microseconds, unless the core is crowded
+	spinPolls = 24 // a few microseconds, unless the core is crowded
 
-	// Longer than a sleeper takes to wake, or two ranks would take turns to fall asleep. Where ranks share a core it is
-	// that long for each, or all would sleep before the last had had its turn.
+	// yieldFor is how long a driver yields before it sleeps. It is longer than a sleeper takes to wake, or two ranks would
+	// take turns to fall asleep. Connect multiplies it by the number of ranks on a core, so that each gets its turn first.
 	yieldFor = 400 * time.Microsecond
 
-	// A yield that takes this long ran another thread.
+	// A yield that takes this long has run another thread.
 	crowdedYield = 4 * time.Microsecond
 
-	contextEvery = 100 * time.Millisecond
-	longestSleep = 300 * time.Millisecond // a peer can be killed halfway through ringing the bell
-	clockEvery   = 64                     // passes that moved data
+	contextEvery = 100 * time.Millisecond // how often a waiting driver calls ctx.Err
+	longestSleep = 300 * time.Millisecond // bounded, because a peer can be killed halfway through ringing the doorbell
+	clockEvery   = 64                     // a driver that keeps moving data reads the clock once in so many passes
 )
 
 // Start begins a group of tasks, which then advance in the background.
@@ -48,9 +48,9 @@ func (t *Task) start() {
 	}
 }
 
-// Run is Start and Wait, without the hand-over to the background.
+// Run is Start and Wait in one. The calling thread does the work, so the background goroutine is not woken.
 func Run(ctx context.Context, tasks []*Task) error {
-	if sprintMessages(tasks) {
+	if runMessagesFast(tasks) {
 		return nil
 	}
 	e := tasks[0].comm.engine
@@ -65,7 +65,7 @@ func Run(ctx context.Context, tasks []*Task) error {
 	return Wait(ctx, tasks)
 }
 
-// Wait returns when the tasks have finished, well or not, or with ctx's error, and then they go on.
+// Wait returns nil once the tasks have finished, well or not. If ctx ends first it returns ctx's error, and the tasks go on.
 func Wait(ctx context.Context, tasks []*Task) error {
 	for i, t := range tasks {
 		if !t.Done() {
@@ -77,7 +77,8 @@ func Wait(ctx context.Context, tasks []*Task) error {
 	return nil
 }
 
-// drive submits those of the tasks that are this engine's, if need be, and works until they have finished.
+// drive makes the calling thread a driver until those of the tasks that belong to this engine have finished. It first submits
+// any that have not been submitted.
 func (e *Engine) drive(ctx context.Context, tasks []*Task) error {
 	d := driver{Engine: e, locked: true}
 	e.lock()
@@ -95,11 +96,11 @@ func (e *Engine) drive(ctx context.Context, tasks []*Task) error {
 	for _, t := range tasks {
 		d.current = t
 		for t.comm.engine == e && !t.Done() {
-			if !recorded && d.mayRest() {
+			if !recorded && d.mayBlock() {
 				recorded = true
 				e.recordThread(tasks)
 			}
-			if err := d.turn(ctx); err != nil {
+			if err := d.iterate(ctx); err != nil {
 				return err
 			}
 		}
@@ -119,12 +120,12 @@ func (e *Engine) stopWaiting(tasks []*Task) {
 	}
 }
 
-// mayRest reports whether the driver has waited for longer than a spin, or its next turn may be a long one.
-func (d *driver) mayRest() bool {
+// mayBlock reports whether the driver has waited for longer than a spin, or its next iteration may take long.
+func (d *driver) mayBlock() bool {
 	return d.idleSince != 0 || d.asleepSince != 0 || d.waiters > maxDrivers || d.passes >= clockEvery
 }
 
-// recordThread notes on the tasks that this thread waits for them.
+// recordThread notes on the tasks that this thread waits for them. The monitor uses that to find cycles of waits.
 func (e *Engine) recordThread(tasks []*Task) {
 	id := int32(unix.Gettid())
 	for _, t := range tasks {
@@ -134,43 +135,44 @@ func (e *Engine) recordThread(tasks []*Task) {
 	}
 }
 
+// driveInBackground advances calls for which no thread waits, until the engine is closed.
 func (e *Engine) driveInBackground() {
 	defer close(e.stopped)
-	shift := func() {
+	driveWhileNeeded := func() {
 		d := driver{Engine: e, locked: true}
 		e.lock()
 		defer d.leave()
 		for e.busy() && e.waiters == 0 {
-			_ = d.turn(context.Background())
+			_ = d.iterate(context.Background())
 		}
 	}
 	for range e.wake {
-		shift()
+		driveWhileNeeded()
 	}
 }
 
-// driver is one goroutine's stay in the engine.
+// driver is the state of one goroutine while it runs the engine's loop.
 type driver struct {
 	*Engine
 	current       *Task // the one that its caller waits for now; nil in the background
 	locked        bool
-	onlooker      bool // it changed nothing that another driver waits for
-	lingers       bool // it is counted in lingering
-	passes, looks int
-	idleSince     time.Duration // on the clock; zero until it is needed
-	askContextAt  time.Duration
+	passive       bool          // it has changed nothing that another driver waits for, so it wakes nobody when it leaves
+	yields        bool          // it is counted in yieldingDrivers
+	passes, polls int           // passes that moved data; passes in a row that did not
+	idleSince     time.Duration // the uptime at which it began to yield, or zero
+	askContextAt  time.Duration // the uptime at which it next calls ctx.Err
 }
 
 var epoch = time.Now()
 
-// uptime paces drivers. It is no timeout's clock, since it goes on while the process is stopped.
+// uptime is the clock for spinning and sleeping. Timeouts do not use it, because it goes on while the process is stopped.
 func uptime() time.Duration { return time.Since(epoch) }
 
-// turn makes one pass, and waits a little if nothing moved.
-func (d *driver) turn(ctx context.Context) error {
+// iterate is the body of the engine's loop. It makes one pass, and if nothing moved it spins, yields or sleeps.
+func (d *driver) iterate(ctx context.Context) error {
 	switch {
 	case d.pass():
-		d.looks, d.idleSince, d.asleepSince = 0, 0, 0
+		d.polls, d.idleSince, d.asleepSince = 0, 0, 0
 		d.passes++
 		if d.passes%clockEvery == 0 {
 			d.alertWatchdogs(false) // some calls may be stuck while others keep the engine awake
@@ -179,21 +181,21 @@ func (d *driver) turn(ctx context.Context) error {
 		}
 		d.unlock()
 	case d.asleepSince != 0:
-		return d.rest(ctx)
-	case d.looks < spinLooks && !d.crowded && d.wanted.Load() == 0:
-		d.looks++
+		return d.block(ctx)
+	case d.polls < spinPolls && !d.crowded && d.wanted.Load() == 0:
+		d.polls++
 		cpu.Pause()
 		return nil
-	case d.waiters-d.sleepers <= maxDrivers && (d.idleSince == 0 || uptime()-d.idleSince < d.patience):
-		return d.offerCore(ctx)
+	case d.waiters-d.sleepers <= maxDrivers && (d.idleSince == 0 || uptime()-d.idleSince < d.yieldLimit):
+		return d.yieldCore(ctx)
 	default:
-		return d.rest(ctx)
+		return d.block(ctx)
 	}
 	return d.resume(ctx, uptime())
 }
 
-// rest sleeps on the bell, or follows if there are enough other drivers.
-func (d *driver) rest(ctx context.Context) error {
+// block sleeps on the doorbell. If there are enough other drivers, it leaves the work to them and waits for its own task.
+func (d *driver) block(ctx context.Context) error {
 	if d.current != nil && (d.sleepers >= maxDrivers || d.waiters-d.sleepers > maxDrivers) {
 		err := d.follow(ctx)
 		d.relock()
@@ -203,18 +205,19 @@ func (d *driver) rest(ctx context.Context) error {
 	return d.resume(ctx, uptime())
 }
 
-func (d *driver) offerCore(ctx context.Context) error {
+// yieldCore lets other threads use the core and the engine's lock for a moment.
+func (d *driver) yieldCore(ctx context.Context) error {
 	before := uptime()
 	if d.idleSince == 0 {
 		d.idleSince = before
 		for _, c := range d.active {
-			c.stampCollectives(before)
+			c.startLeadTimers(before)
 		}
 	}
 	d.unlock()
-	if !d.lingers {
-		d.lingers = true
-		lingering.Add(1)
+	if !d.yields {
+		d.yields = true
+		yieldingDrivers.Add(1)
 	}
 	yield()
 	after := uptime()
@@ -223,13 +226,13 @@ func (d *driver) offerCore(ctx context.Context) error {
 	return err
 }
 
-// sleep returns unlocked.
+// sleep looks for work once more, and then waits for the doorbell. It returns without the engine's lock.
 func (d *driver) sleep(ctx context.Context) {
-	ticket := d.bell.Arm()
+	token := d.doorbell.Arm()
 	swept := d.sweep()
 	d.retryAll()
 	if d.pass() || swept || !d.busy() {
-		d.looks, d.idleSince, d.asleepSince = 0, 0, 0
+		d.polls, d.idleSince, d.asleepSince = 0, 0, 0
 		d.unlock()
 		return
 	}
@@ -247,20 +250,21 @@ func (d *driver) sleep(ctx context.Context) {
 	for _, network := range d.networks {
 		network.Watch()
 	}
-	d.bell.Wait(ticket, limit)
+	d.doorbell.Wait(token, limit)
 	d.relock()
 	d.sleepers--
 	d.unlock()
 }
 
+// alertWatchdogs has the monitor watch every communicator that has a waiting call, and wakes the targets of stuck puts.
 func (e *Engine) alertWatchdogs(idle bool) {
 	for _, c := range e.active {
 		c.Stalled()
-		c.knockIfStuck(idle)
+		c.wakeStuckTargets(idle)
 	}
 	for _, c := range e.needRoom.all() {
 		if c.parked {
-			c.knockIfStuck(idle)
+			c.wakeStuckTargets(idle)
 		}
 	}
 }
@@ -270,7 +274,8 @@ func (d *driver) unlock() {
 	d.mu.Unlock()
 }
 
-// relock goes to the back of the queue: sync.Mutex would let a spinning driver keep others out for a millisecond.
+// relock takes the lock after all who are waiting for it. sync.Mutex alone would let a spinning driver keep them out for a
+// millisecond.
 func (d *driver) relock() {
 	for d.wanted.Load() > 0 {
 		runtime.Gosched() // the goroutine that is next may need this processor
@@ -294,12 +299,13 @@ func (d *driver) resume(ctx context.Context, now time.Duration) (err error) {
 	return err
 }
 
-// leave unlocks, and sees to it that somebody drives what is unfinished. It must be deferred.
+// leave unlocks the engine, and makes sure that somebody drives what is unfinished. It must be deferred, because it also
+// recovers from a panic in the engine.
 func (d *driver) leave(awaited ...*Task) {
 	if !d.locked { // the panic is ctx's own, and goes on to the caller
 		d.lock()
 	} else if value := recover(); value != nil {
-		d.collapse(value)
+		d.failAllAfterPanic(value)
 	}
 	if len(d.unflushed) > 0 {
 		d.flush()
@@ -307,17 +313,17 @@ func (d *driver) leave(awaited ...*Task) {
 	if awaited != nil {
 		d.stopWaiting(awaited)
 	}
-	d.stopLingering()
-	if !d.onlooker && d.hasUnfinished() {
-		d.handOver()
+	d.stopYielding()
+	if !d.passive && d.hasUnfinished() {
+		d.wakeAnotherDriver()
 	}
 	d.mu.Unlock()
 }
 
-func (d *driver) stopLingering() {
-	if d.lingers {
-		d.lingers = false
-		lingering.Add(-1)
+func (d *driver) stopYielding() {
+	if d.yields {
+		d.yields = false
+		yieldingDrivers.Add(-1)
 	}
 }
 
@@ -330,8 +336,9 @@ func (e *Engine) hasUnfinished() bool {
 	return e.parked > 0
 }
 
-func (e *Engine) handOver() {
-	e.rouse()
+// wakeAnotherDriver wakes the sleeping drivers or, if no thread is waiting, the background goroutine.
+func (e *Engine) wakeAnotherDriver() {
+	e.wakeSleepers()
 	if e.waiters == 0 {
 		select {
 		case e.wake <- struct{}{}:
@@ -340,12 +347,12 @@ func (e *Engine) handOver() {
 	}
 }
 
-// lingering counts this process's drivers that have had to wait for longer than a spin.
-var lingering, processors atomic.Int32
+// yieldingDrivers counts this process's drivers that have had to wait for longer than a spin. processors is GOMAXPROCS.
+var yieldingDrivers, processors atomic.Int32
 
 // yield offers the core to other threads and, if drivers could fill Go's processors, to other goroutines.
 func yield() {
-	if lingering.Load() >= processors.Load() {
+	if yieldingDrivers.Load() >= processors.Load() {
 		runtime.Gosched()
 	}
 	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
