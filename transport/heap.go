@@ -11,7 +11,7 @@ const Headroom = 64
 
 const smallestClass = 10
 
-// heapSlots is by the base-2 logarithm of their size, which is their ID.
+// heapSlots pools free slots by the base-2 logarithm of their size, which is also their ID.
 var heapSlots [bits.UintSize]sync.Pool
 
 // NewHeapSlot returns a slot for a link that has no memory of its own. Its ID is above zero.

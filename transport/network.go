@@ -48,7 +48,7 @@ type Remote interface {
 	// Err says why frames cannot pass, one way or the other, with the addresses that were tried. Any goroutine may call it.
 	Err() error
 
-	// Inbound reports whether frames may be on their way. Once the peer's process has ended and all of them have been
-	// received, it is false. Any goroutine may call it.
+	// Inbound reports whether frames may be on their way. It is false once the peer's process has ended and all of its frames
+	// have been received. Any goroutine may call it.
 	Inbound() bool
 }

@@ -1,5 +1,3 @@
-// Package transport defines the link: a bounded, ordered queue of frames between two endpoints, polled without
-// blocking. A link knows nothing of collectives.
 package transport
 
 import (
@@ -14,7 +12,8 @@ const (
 	// SlotSize is the largest payload of one frame.
 	SlotSize = 128 << 10
 
-	// MayHold is how many received slots an end may keep while it waits. With more, the link can stop in both directions.
+	// MayHold is how many received slots an end may keep while it waits. If it keeps more, the link can stop in both
+	// directions.
 	MayHold = 2
 )
 
@@ -49,8 +48,8 @@ type Link interface {
 	// Reserve returns room for n bytes, or false if the link is full. Send or release it before reserving again.
 	Reserve(n int) (Slot, bool)
 
-	// Send delivers the first n bytes of s, which was reserved for n bytes or received on this link with n bytes.
-	// Answering in the slot that brought the question is the fastest way: its cache lines are here already.
+	// Send delivers the first n bytes of s, which was reserved for n bytes, or received on this link with n bytes. Sending in
+	// a slot that has just been received is the fastest way, because this core has its cache lines already.
 	Send(h Header, s Slot, n int)
 
 	// Receive fills f with the next frame, or returns false. Frames sent before the peer ended are still received.
@@ -69,10 +68,11 @@ type Link interface {
 // Bell wakes the goroutines that wait on an endpoint's links. To sleep without missing an event: Arm, look for work
 // once more, then Wait.
 type Bell interface {
-	Arm() (ticket uint32)
+	// Arm announces that the caller is about to wait. It returns the token to pass to Wait.
+	Arm() (token uint32)
 
 	// Wait returns once the bell has rung since Arm or the limit has passed, and sometimes sooner.
-	Wait(ticket uint32, limit time.Duration)
+	Wait(token uint32, limit time.Duration)
 
 	// Ring costs one load when nobody is armed.
 	Ring()

@@ -1,4 +1,3 @@
-// Package align rounds sizes to whole units.
 package align
 
 type integer interface{ int | uint32 | uint64 }

@@ -1,4 +1,3 @@
-// Package cpu has the hints to a core for which Go has no words.
 package cpu
 
 import "unsafe"

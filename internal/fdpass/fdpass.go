@@ -36,7 +36,8 @@ func Lend(f fork.File) (t Ticket, err error) {
 	defer desk.Unlock()
 	if desk.gate == nil {
 		_, _ = rand.Read(desk.name[:]) // documented never to fail
-		if desk.gate, err = handshake.ListenLocally(Ticket{Desk: desk.name}.socket()); err != nil {
+		desk.gate, err = handshake.ListenLocally(Ticket{Desk: desk.name}.socket())
+		if err != nil {
 			return t, err
 		}
 		desk.loans = map[Ticket]fork.File{}

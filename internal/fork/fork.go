@@ -1,5 +1,3 @@
-// Package fork keeps goccl's descriptors out of forked children. A child that kept one, as a DataLoader worker would,
-// holds its parent's sockets open after the parent dies, and so hides that death from the other ranks.
 package fork
 
 /*

@@ -32,10 +32,10 @@ type Gate struct {
 	disown func()
 	room   chan struct{} // has a token after a stranger has gone
 
-	mu        sync.Mutex
-	strangers []*Visitor // oldest first
-	named     []*Visitor // likewise
-	closed    bool
+	mu              sync.Mutex
+	unauthenticated []*Visitor // oldest first
+	named           []*Visitor // likewise
+	closed          bool
 }
 
 // Visitor is a connection from a Gate.
@@ -102,11 +102,11 @@ func (g *Gate) Serve(answer func(*Visitor)) {
 func (g *Gate) admit(v *Visitor) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for len(g.strangers) >= MaxStrangers {
-		wait := StrangerGrace - clock.Since(g.strangers[0].arrived)
+	for len(g.unauthenticated) >= MaxStrangers {
+		wait := StrangerGrace - clock.Since(g.unauthenticated[0].arrived)
 		if wait <= 0 {
-			_ = g.strangers[0].Close()
-			g.strangers = slices.Delete(g.strangers, 0, 1)
+			_ = g.unauthenticated[0].Close()
+			g.unauthenticated = slices.Delete(g.unauthenticated, 0, 1)
 			break
 		}
 		g.mu.Unlock()
@@ -117,7 +117,7 @@ func (g *Gate) admit(v *Visitor) bool {
 		g.mu.Lock()
 	}
 	if !g.closed {
-		g.strangers = append(g.strangers, v)
+		g.unauthenticated = append(g.unauthenticated, v)
 	}
 	return !g.closed
 }
@@ -135,11 +135,11 @@ func visitorOf(conn any) *Visitor {
 func (g *Gate) promote(v *Visitor) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	i := slices.Index(g.strangers, v)
+	i := slices.Index(g.unauthenticated, v)
 	if i < 0 {
 		return // it has been dropped
 	}
-	g.strangers = slices.Delete(g.strangers, i, i+1)
+	g.unauthenticated = slices.Delete(g.unauthenticated, i, i+1)
 	g.makeRoom()
 	if len(g.named) >= MaxNamed {
 		_ = g.named[0].Close()
@@ -158,7 +158,7 @@ func Dismiss(conn net.Conn) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	same := func(other *Visitor) bool { return other == v }
-	g.strangers = slices.DeleteFunc(g.strangers, same)
+	g.unauthenticated = slices.DeleteFunc(g.unauthenticated, same)
 	g.named = slices.DeleteFunc(g.named, same)
 	g.makeRoom()
 }
@@ -174,10 +174,10 @@ func (g *Gate) makeRoom() {
 func (g *Gate) Close() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for _, v := range slices.Concat(g.strangers, g.named) {
+	for _, v := range slices.Concat(g.unauthenticated, g.named) {
 		_ = v.Close()
 	}
-	g.strangers, g.named, g.closed = nil, nil, true
+	g.unauthenticated, g.named, g.closed = nil, nil, true
 	g.makeRoom()
 	g.disown()
 	return g.Listener.Close()

@@ -71,7 +71,7 @@ func (s *stalling) Write(b []byte) (int, error) {
 	return s.Conn.Write(b)
 }
 
-func TestARushOfSlowRanksIsNotTakenForStrangers(t *testing.T) {
+func TestARushOfSlowRanksIsNotDropped(t *testing.T) {
 	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	if err != nil {
 		t.Fatal(err)

@@ -1,12 +1,3 @@
-// Package handshake lets the two ends of a connection prove that they know a job's secret, without sending it.
-//
-//	dialer:   magic, the secret's name, a nonce
-//	listener: a nonce, its proof
-//	dialer:   its proof
-//
-// A proof is an HMAC of the sender's role and both nonces. The last byte of the dialer's nonce says whether it wants
-// checksums and TLS. The listener adds its own wishes, and its nonce ends with the result. The caller sets the
-// connection's deadline.
 package handshake
 
 import (
@@ -73,9 +64,11 @@ func dial(conn io.ReadWriter, secret Secret, wanted protection) (agreed protecti
 		return 0, errors.Wrap(err, "sending a greeting")
 	}
 	var answer [nonceSize + hashSize]byte
-	if _, err := io.ReadFull(conn, answer[:]); errors.Is(err, io.EOF) {
+	_, err = io.ReadFull(conn, answer[:])
+	if errors.Is(err, io.EOF) {
 		return 0, ErrRefused
-	} else if err != nil {
+	}
+	if err != nil {
 		return 0, errors.Wrap(err, "reading the listener's proof")
 	}
 	nonces := slices.Concat(ours, answer[:nonceSize])
@@ -184,8 +177,8 @@ func (k *Keyring) accept(conn io.ReadWriter, wanted protection) (_ Secret, agree
 	return secret, agreed, nil
 }
 
-// Extend adds a name to a link's list. It drops withdrawn ones only when the list is full, or making a communicator would take
-// time for every other one.
+// Extend appends a name to a link's list of secrets. It drops the names that are no longer accepted only when the list is
+// full. Doing so every time would make each new communicator cost time for every existing one.
 func (k *Keyring) Extend(names []Name, name Name) []Name {
 	if len(names) == cap(names) {
 		names = slices.DeleteFunc(names, func(old Name) bool { return !k.Has(old) })

@@ -14,14 +14,14 @@ import (
 // tlsSide is tls.Client or tls.Server.
 type tlsSide func(net.Conn, *tls.Config) *tls.Conn
 
-// startTLS has both ends sign with one key, which only the secret's holders can work out. The certificate is just that
-// key's envelope.
+// startTLS has both ends sign with one key, which only the secret's holders can work out. The certificate only carries that
+// key.
 func startTLS(conn net.Conn, secret Secret, side tlsSide) (net.Conn, error) {
 	seed := secret.Derive("tls", nil)
 	key := ed25519.NewKeyFromSeed(seed[:])
 	public := ed25519.PublicKey(key[ed25519.SeedSize:])
-	envelope := &x509.Certificate{SerialNumber: big.NewInt(1)}
-	certificate, err := x509.CreateCertificate(rand.Reader, envelope, envelope, public, key)
+	template := &x509.Certificate{SerialNumber: big.NewInt(1)}
+	certificate, err := x509.CreateCertificate(rand.Reader, template, template, public, key)
 	if err != nil {
 		return conn, errors.Wrap(err, "making a certificate")
 	}

@@ -50,9 +50,10 @@ func CheckUser(conn net.Conn, uid int) error {
 		return errors.WithStack(err)
 	}
 	var other *unix.Ucred
-	if closed := raw.Control(func(fd uintptr) {
+	closed := raw.Control(func(fd uintptr) {
 		other, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-	}); closed != nil {
+	})
+	if closed != nil {
 		return errors.WithStack(closed)
 	}
 	if err == nil && int(other.Uid) != uid {

@@ -68,13 +68,15 @@ func (a Address) IPs() (ips []netip.Addr) {
 		if !ok {
 			break
 		}
-		ips, rest = append(ips, ip), rest[end:]
+		ips = append(ips, ip)
+		rest = rest[end:]
 	}
 	return ips
 }
 
-// Routes lists the ways to a, for a process whose own address is from. Inside one network they are loopback's. Between
-// two, an address that both have, as docker0's, leads nowhere useful.
+// Routes lists the addresses at which to reach a, for a process whose own address is from. Inside one network namespace they
+// are loopback's. Between two, it leaves out any IP address that both have, such as docker0's, since that leads back to this
+// host.
 func (a Address) Routes(from Address) (routes []netip.AddrPort) {
 	ips, own := a.IPs(), from.IPs()
 	if a.Network == from.Network {

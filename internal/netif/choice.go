@@ -1,4 +1,3 @@
-// Package netif chooses the addresses and ports at which a process offers itself to other hosts.
 package netif
 
 import (

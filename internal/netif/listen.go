@@ -61,8 +61,8 @@ func usable(ip netip.Addr) bool { return ip.IsGlobalUnicast() || ip.Is4() && ip.
 
 func (f Family) has(ip netip.Addr) bool { return f == AnyFamily || (f == IPv4) == ip.Is4() }
 
-// addresses takes a family's first address from every interface before any second one, so that a list cut short still
-// has every way in.
+// addresses lists the IP addresses of the interfaces. It takes the first of each family from every interface before any second
+// one, so that a list which is cut short still covers every interface.
 func addresses(offers []Offer) (ips []netip.Addr) {
 	var spares []netip.Addr
 	for _, offer := range offers {
@@ -71,7 +71,8 @@ func addresses(offers []Offer) (ips []netip.Addr) {
 			if seen[ip.Is4()] || ip.IsLinkLocalUnicast() {
 				spares = append(spares, ip)
 			} else {
-				ips, seen[ip.Is4()] = append(ips, ip), true
+				ips = append(ips, ip)
+				seen[ip.Is4()] = true
 			}
 		}
 	}
@@ -85,10 +86,11 @@ func (c Choice) Listen() (net.Listener, Address, error) {
 	var err error
 	for port := int(c.Ports.First); port <= int(c.Ports.Last); port++ {
 		var l net.Listener
-		if l, err = listenOnBoth(port); err == nil {
+		l, err = listenOnBoth(port)
+		if err == nil {
 			socket, ips := l.(*net.TCPListener), addresses(c.Offers())
 			if c.Interfaces != (Names{}) || c.Family != AnyFamily {
-				l = narrowed{socket, ips}
+				l = filteredListener{socket, ips}
 			}
 			return l, MakeAddress(network, socket.Addr().(*net.TCPAddr).AddrPort().Port(), ips...), nil
 		}
@@ -115,13 +117,14 @@ func listenOnBoth(port int) (net.Listener, error) {
 	return l, err
 }
 
-// narrowed hangs up on whoever calls at an address that the user ruled out. One socket thus serves many addresses.
-type narrowed struct {
+// filteredListener closes connections that arrive at an address which the user ruled out. So one socket can serve many
+// addresses.
+type filteredListener struct {
 	*net.TCPListener
 	allowed []netip.Addr
 }
 
-func (l narrowed) Accept() (net.Conn, error) {
+func (l filteredListener) Accept() (net.Conn, error) {
 	for {
 		conn, err := l.TCPListener.Accept()
 		if err != nil {

@@ -52,7 +52,7 @@ func TestRacePrefersTheFirstRouteButDoesNotWaitForIt(t *testing.T) {
 	for _, c := range []struct {
 		delays []time.Duration
 		winner int
-	}{{[]time.Duration{headStart / 2, 0}, 0}, {[]time.Duration{never, fails, 0}, 2}, {[]time.Duration{fails, fails}, -1}} {
+	}{{[]time.Duration{attemptDelay / 2, 0}, 0}, {[]time.Duration{never, fails, 0}, 2}, {[]time.Duration{fails, fails}, -1}} {
 		synctest.Test(t, func(t *testing.T) {
 			start, routes := time.Now(), []int{0, 1, 2}[:len(c.delays)]
 			winner, failures := Race(t.Context(), routes, func(ctx context.Context, route int) (*int, error) {
@@ -66,7 +66,7 @@ func TestRacePrefersTheFirstRouteButDoesNotWaitForIt(t *testing.T) {
 					return nil, ctx.Err()
 				}
 			}, func(*int) {})
-			if (winner == nil) != (c.winner < 0) || winner != nil && *winner != c.winner || time.Since(start) > headStart {
+			if (winner == nil) != (c.winner < 0) || winner != nil && *winner != c.winner || time.Since(start) > attemptDelay {
 				t.Errorf("%v: got %v after %v; %v", c.delays, winner, time.Since(start), failures)
 			}
 		})

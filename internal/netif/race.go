@@ -7,8 +7,9 @@ import (
 	"github.com/pkg/errors"
 )
 
-// headStart is how long a route is tried alone, since a later one may lead over a slower network.
-const headStart = 25 * time.Millisecond
+// attemptDelay is how long a route is tried before the next one starts too. Earlier routes get this lead because a later one
+// may go over a slower network.
+const attemptDelay = 25 * time.Millisecond
 
 // Race tries routes in order, without waiting long for any. It returns the first result, or nil and why each route
 // failed. try must return soon after its context ends; results that come second go to discard.
@@ -33,7 +34,7 @@ func Race[Route, Result any](
 				result, failures[i] = try(ctx, routes[i])
 			}(started)
 			started++
-			next = time.After(headStart)
+			next = time.After(attemptDelay)
 		}
 		select {
 		case <-next:

@@ -80,7 +80,8 @@ func shapedRate(index int) (rate float64) {
 			bucket := attributes(queue[options])
 			if len(bucket[rate64]) == 8 {
 				return float64(order.Uint64(bucket[rate64]))
-			} else if len(bucket[parameters]) >= rateAt+4 {
+			}
+			if len(bucket[parameters]) >= rateAt+4 {
 				return float64(order.Uint32(bucket[parameters][rateAt:]))
 			}
 		}

@@ -43,7 +43,8 @@ func (h *Host) splice() (hostSide, bridgeSide *os.File, err error) {
 		"link set "+inner+" up", "link set "+h.port+" nomaster"); err != nil {
 		return nil, nil, err
 	}
-	if hostSide, err = hub.tap(h.port, false); err != nil {
+	hostSide, err = hub.tap(h.port, false)
+	if err != nil {
 		return nil, nil, err
 	}
 	bridgeSide, err = hub.tap(inner, false)
@@ -55,10 +56,10 @@ func carry(from, to *os.File, loss float64, delay time.Duration, lost *atomic.In
 		data []byte
 		due  time.Time
 	}
-	flying := make(chan frame, 1<<14)
-	defer close(flying)
+	delayed := make(chan frame, 1<<14)
+	defer close(delayed)
 	go func() {
-		for f := range flying {
+		for f := range delayed {
 			time.Sleep(time.Until(f.due))
 			forward(to, f.data)
 		}
@@ -68,13 +69,13 @@ func carry(from, to *os.File, loss float64, delay time.Duration, lost *atomic.In
 		if chance.Float64() < loss {
 			lost.Add(1)
 		} else {
-			flying <- frame{bytes.Clone(data), time.Now().Add(delay)}
+			delayed <- frame{bytes.Clone(data), time.Now().Add(delay)}
 		}
 	})
 }
 
-// Watch shows see the frames on the host's cable, in both directions, until the network is closed. It misses some if
-// see is slow. see runs on one goroutine, and must not keep a frame.
+// Watch calls see with the frames on the host's cable, in both directions, until the network is closed. It misses some if see
+// is slow. see runs on one goroutine, and must not keep a frame.
 func (h *Host) Watch(see func(frame []byte)) error {
 	tap, err := h.tap(Interface, true)
 	if err == nil {
@@ -93,9 +94,9 @@ func eachFrame(tap *os.File, f func([]byte)) {
 	}
 }
 
-// tap opens a packet socket on a device, which is closed with the space. Each frame starts with a virtio header, which
+// tap opens a packet socket on a device, which is closed with the namespace. Each frame starts with a virtio header, which
 // keeps the note that its checksum is still to be made.
-func (s *space) tap(device string, outgoing bool) (file *os.File, err error) {
+func (s *namespace) tap(device string, outgoing bool) (file *os.File, err error) {
 	err = s.Do(func() error {
 		link, err := net.InterfaceByName(device)
 		if err != nil {

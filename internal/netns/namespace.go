@@ -12,21 +12,25 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A space is a thread in network, host name and mount namespaces of its own. What it opens or starts is in them too.
-type space struct {
+// namespace is a thread in network, host name and mount namespaces of its own. What it opens or starts is in them too.
+type namespace struct {
 	thread  int
 	tasks   chan func()
 	closed  chan struct{}
 	closing sync.Once
 }
 
-func newSpace(name string, ipv6 bool) (*space, error) {
-	s := &space{tasks: make(chan func()), closed: make(chan struct{})}
+func newNamespace(name string, ipv6 bool) (*namespace, error) {
+	s := &namespace{tasks: make(chan func()), closed: make(chan struct{})}
 	entered := make(chan error)
 	onDisposableThread(func() {
 		s.thread = unix.Gettid()
 		err := enter(name, ipv6)
-		for entered <- err; err == nil; {
+		entered <- err
+		if err != nil {
+			return
+		}
+		for {
 			select {
 			case task := <-s.tasks:
 				task()
@@ -75,10 +79,10 @@ func enter(name string, ipv6 bool) error {
 	return nil
 }
 
-func (s *space) close() { s.closing.Do(func() { close(s.closed) }) }
+func (s *namespace) close() { s.closing.Do(func() { close(s.closed) }) }
 
 // Do runs f inside, one call at a time. Sockets that f opens stay inside, but goroutines that it starts do not.
-func (s *space) Do(f func() error) error {
+func (s *namespace) Do(f func() error) error {
 	result := make(chan error, 1)
 	select {
 	case s.tasks <- func() { result <- f() }:
@@ -89,7 +93,7 @@ func (s *space) Do(f func() error) error {
 }
 
 // Start starts a command inside. It is killed when the network is closed, or this process ends.
-func (s *space) Start(command *exec.Cmd) error {
+func (s *namespace) Start(command *exec.Cmd) error {
 	if command.SysProcAttr == nil {
 		command.SysProcAttr = &syscall.SysProcAttr{}
 	}
@@ -98,11 +102,11 @@ func (s *space) Start(command *exec.Cmd) error {
 }
 
 // Output runs one of iproute2's programs inside.
-func (s *space) Output(program string, args ...string) (string, error) {
+func (s *namespace) Output(program string, args ...string) (string, error) {
 	return s.run("", program, args...)
 }
 
-func (s *space) batch(program string, lines ...string) error {
+func (s *namespace) batch(program string, lines ...string) error {
 	if len(lines) == 0 {
 		return nil
 	}
@@ -110,7 +114,7 @@ func (s *space) batch(program string, lines ...string) error {
 	return err
 }
 
-func (s *space) run(input, program string, args ...string) (string, error) {
+func (s *namespace) run(input, program string, args ...string) (string, error) {
 	for _, directory := range []string{"", "/usr/sbin/", "/sbin/"} { // an ordinary user's PATH lacks the last two
 		path, err := exec.LookPath(directory + program)
 		if err != nil {

@@ -1,8 +1,3 @@
-// Package netns simulates a cluster on one Linux machine, for tests and benchmarks. Each host is a set of namespaces
-// with a veth cable to a bridge, which has a namespace of its own. Only threads of this process, and the processes that
-// they start, hold those namespaces: the machine's own gains nothing, and nothing outlives a kill -9.
-//
-// It needs iproute2's ip and tc, and either root or [Rerun].
 package netns
 
 import (
@@ -35,12 +30,12 @@ type Config struct {
 // A Network is hosts on one switch.
 type Network struct {
 	Hosts []*Host
-	hub   *space
+	hub   *namespace
 }
 
 // A Host has its own name, which does not resolve, and its own interfaces. It shares the machine's files.
 type Host struct {
-	*space
+	*namespace
 	Name       string
 	IPv4, IPv6 netip.Addr // of Interface; not valid if the family is left out
 
@@ -64,7 +59,8 @@ func New(c Config) (_ *Network, err error) {
 			n.Close()
 		}
 	}()
-	if n.hub, err = newSpace("switch", false); err != nil {
+	n.hub, err = newNamespace("switch", false)
+	if err != nil {
 		return nil, err
 	}
 	for i := range c.Hosts {
@@ -76,12 +72,13 @@ func New(c Config) (_ *Network, err error) {
 		if !c.NoIPv6 {
 			h.IPv6 = netip.AddrFrom16([16]byte{0xfd, 0, 2, 15: byte(i + 1)})
 		}
-		if h.space, err = newSpace(h.Name, !c.NoIPv6); err != nil {
+		h.namespace, err = newNamespace(h.Name, !c.NoIPv6)
+		if err != nil {
 			return nil, err
 		}
 		n.Hosts = append(n.Hosts, h)
 	}
-	if err := n.layCables(c); err != nil {
+	if err := n.connectHosts(c); err != nil {
 		return nil, err
 	}
 	for i, h := range n.Hosts {
@@ -102,7 +99,7 @@ func (n *Network) Close() {
 	}
 }
 
-func (n *Network) layCables(c Config) error {
+func (n *Network) connectHosts(c Config) error {
 	links := []string{"link add name bridge0 up type bridge mcast_snooping 0"}
 	var queues []string
 	for _, h := range n.Hosts {

@@ -1,4 +1,3 @@
-// Package redistest runs a real redis-server for a test.
 package redistest
 
 import (

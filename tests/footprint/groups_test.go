@@ -126,7 +126,7 @@ func (j job) usage(t *testing.T, reports []string) (u usage) {
 		u.descriptors += int64(len(descriptors))
 		u.threads += int64(len(threads))
 		// Where there may be a GPU, each communicator has a control block, whose pages cost nothing until its first CUDA call.
-		u.mappings += int64(strings.Count(string(maps), "\n") - strings.Count(string(maps), "goccl-board"))
+		u.mappings += int64(strings.Count(string(maps), "\n") - strings.Count(string(maps), "goccl-control"))
 	}
 	return u
 }

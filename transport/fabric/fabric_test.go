@@ -32,8 +32,8 @@ func onLoopback(t testing.TB) Options {
 	return o
 }
 
-func open(t *testing.T, bell transport.Bell) transport.Network {
-	n := New(bell, onLoopback(t))
+func open(t *testing.T, doorbell transport.Bell) transport.Network {
+	n := New(doorbell, onLoopback(t))
 	err := n.Start()
 	if errors.Is(err, ErrAbsent) {
 		missing(t, err)
@@ -119,15 +119,15 @@ func TestEveryBufferIsFoundFromItsContext(t *testing.T) {
 	}
 }
 
-// Nothing that a stranger sends is data, or earns a ticket.
+// Nothing that a stranger sends is data, or earns a token.
 func FuzzArrival(f *testing.F) {
 	peer := endpointID{2}
 	secret := handshake.Secret{1}
-	hello := greeting{from: peer, secret: secret.Name(), proof: prove(handshake.Secret{9}, frameHello, peer, endpointID{}, ticket{})}
-	for _, p := range []prefix{{kind: frameHello}, {kind: frameWelcome}, {kind: frameData}, {kind: frameReceipt}} {
-		p.length = uint32(greetingSize)
+	hello := helloPayload{from: peer, secret: secret.Name(), proof: prove(handshake.Secret{9}, frameHello, peer, endpointID{}, token{})}
+	for _, p := range []prefix{{kind: frameHello}, {kind: frameWelcome}, {kind: frameData}, {kind: frameAck}} {
+		p.length = uint32(helloSize)
 		f.Add(slices.Concat(unsafe.Slice((*byte)(unsafe.Pointer(&p)), prefixSize),
-			unsafe.Slice((*byte)(unsafe.Pointer(&hello)), greetingSize)))
+			unsafe.Slice((*byte)(unsafe.Pointer(&hello)), helloSize)))
 	}
 	f.Fuzz(func(t *testing.T, message []byte) {
 		n := new(Network)
@@ -137,7 +137,7 @@ func FuzzArrival(f *testing.F) {
 		slot := transport.NewHeapSlot(transport.SlotSize)
 		defer transport.FreeHeapSlot(slot)
 		length := copy(unsafe.Slice((*byte)(unsafe.Pointer(prefixOf(slot))), largeSize), message)
-		if _, data := n.arrived(slot, length, nil); data || l.issued != (ticket{}) || l.held != (ticket{}) {
+		if _, data := n.handleArrival(slot, length, nil); data || l.issued != (token{}) || l.held != (token{}) {
 			t.Error("it was believed")
 		}
 	})

@@ -12,14 +12,14 @@ const (
 	frameHello frameKind = iota + 1
 	frameWelcome
 	frameData
-	frameReceipt
+	frameAck
 	frameProbe
 	frameEcho
 )
 
 // prefix goes before each payload, in the byte order that every supported CPU has.
 type prefix struct {
-	ticket ticket
+	token  token
 	header transport.Header
 	kind   frameKind
 	length uint32
@@ -36,15 +36,15 @@ var _ [prefixSize]byte = [unsafe.Sizeof(prefix{})]byte{}
 
 func prefixOf(slot transport.Slot) *prefix { return (*prefix)(unsafe.Add(slot.Addr, -prefixSize)) }
 
-// whole is a slot's prefix and payload.
-func whole(slot transport.Slot) []byte {
+// frameBytes is a slot's prefix and payload.
+func frameBytes(slot transport.Slot) []byte {
 	p := prefixOf(slot)
 	return unsafe.Slice((*byte)(unsafe.Pointer(p)), prefixSize+int(p.length))
 }
 
-// moved copies a frame into another slot, and returns that.
-func moved(from, to transport.Slot) transport.Slot {
+// copyFrame copies a frame into another slot, and returns that.
+func copyFrame(from, to transport.Slot) transport.Slot {
 	*prefixOf(to) = *prefixOf(from)
-	copy(whole(to), whole(from))
+	copy(frameBytes(to), frameBytes(from))
 	return to
 }

@@ -15,7 +15,7 @@ import (
 // checksumOf covers a frame's prefix and payload. It leaves zero in the prefix's own field.
 func checksumOf(slot transport.Slot) uint32 {
 	prefixOf(slot).checksum = 0
-	return handshake.Checksum(0, whole(slot))
+	return handshake.Checksum(0, frameBytes(slot))
 }
 
 // verify returns an error unless a received buffer of so many bytes is a whole, unchanged frame.
@@ -30,12 +30,12 @@ func (n *Network) verify(slot transport.Slot, length int) error {
 	return nil
 }
 
-// lose fails the link of a frame that cannot be used, since its sender may count it as delivered. The damage may be in
-// the ticket, so either half of one is enough. A frame that matches none is a stranger's, or a greeting that will be
-// repeated.
-func (n *Network) lose(t ticket, cause error) {
+// failLinkOf fails the link of a frame that cannot be used, since its sender may count it as delivered. The damage may be in
+// the token, so a match of either half is enough. A frame that matches no link is from outside the job, or is a hello that
+// will be repeated.
+func (n *Network) failLinkOf(t token, cause error) {
 	const half = len(t) / 2
-	for _, links := range []map[ticket]*link{n.inward, n.outward} {
+	for _, links := range []map[token]*link{n.inward, n.outward} {
 		for known, l := range links {
 			if bytes.Equal(known[:half], t[:half]) || bytes.Equal(known[half:], t[half:]) {
 				l.lost = errors.Wrap(cause, "a frame from it was lost")

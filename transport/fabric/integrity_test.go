@@ -13,10 +13,10 @@ import (
 // arrival is a network with two links, and a sound frame for the first.
 func arrival() (n *Network, own, other *link, slot transport.Slot) {
 	n = &Network{checksums: true}
-	own, other = &link{network: n, issued: ticket{1, 15: 1}}, &link{network: n, issued: ticket{7, 15: 7}}
-	n.inward = map[ticket]*link{own.issued: own, other.issued: other}
+	own, other = &link{network: n, issued: token{1, 15: 1}}, &link{network: n, issued: token{7, 15: 7}}
+	n.inward = map[token]*link{own.issued: own, other.issued: other}
 	slot = transport.NewHeapSlot(200)
-	*prefixOf(slot) = prefix{ticket: own.issued, header: transport.Header{1, 2, 3}, kind: frameData, length: 200}
+	*prefixOf(slot) = prefix{token: own.issued, header: transport.Header{1, 2, 3}, kind: frameData, length: 200}
 	sum := checksumOf(slot)
 	prefixOf(slot).checksum = sum
 	return n, own, other, slot
@@ -25,13 +25,13 @@ func arrival() (n *Network, own, other *link, slot transport.Slot) {
 func TestEveryFlippedBitFailsItsLinkAlone(t *testing.T) {
 	const length = prefixSize + 200
 	n, own, _, slot := arrival()
-	if l, data := n.arrived(slot, length, nil); l != own || !data || own.Err() != nil {
+	if l, data := n.handleArrival(slot, length, nil); l != own || !data || own.Err() != nil {
 		t.Fatal("a sound frame was refused: ", own.Err())
 	}
 	for bit := range 8 * length {
 		n, own, other, slot := arrival()
-		whole(slot)[bit/8] ^= 1 << (bit % 8)
-		if _, data := n.arrived(slot, length, nil); data || !errors.Is(own.Err(), transport.ErrDamaged) || other.Err() != nil {
+		frameBytes(slot)[bit/8] ^= 1 << (bit % 8)
+		if _, data := n.handleArrival(slot, length, nil); data || !errors.Is(own.Err(), transport.ErrDamaged) || other.Err() != nil {
 			t.Fatalf("with bit %d flipped: data %t; %v; %v", bit, data, own.Err(), other.Err())
 		}
 	}
@@ -40,7 +40,7 @@ func TestEveryFlippedBitFailsItsLinkAlone(t *testing.T) {
 func TestAFailedReceiveFailsItsLink(t *testing.T) {
 	n, own, other, slot := arrival()
 	cause := errors.New("the adapter gave up")
-	if _, data := n.arrived(slot, 0, cause); data || !errors.Is(own.Err(), cause) || other.Err() != nil {
+	if _, data := n.handleArrival(slot, 0, cause); data || !errors.Is(own.Err(), cause) || other.Err() != nil {
 		t.Errorf("data %t; %v; %v", data, own.Err(), other.Err())
 	}
 }

@@ -14,44 +14,49 @@ import (
 )
 
 const (
-	// window bounds the cost of frames that the peer's user has yet to receive. It covers 2 MiB.
-	window     = 128
-	mostFlying = 8 // sends of one link that the provider has
-	mostQueued = 4 // beyond those
+	// window bounds the cost of the frames that the peer's user has yet to receive. It covers 2 MiB.
+	window       = 128
+	mostInFlight = 8 // the most sends of one link that the provider has at once
+	mostQueued   = 4 // the most that wait behind those
 )
 
+// cost is how much of the window a frame takes.
 func cost(length uint32) uint32 { return 1 + length/(16<<10) }
 
 // link implements transport.Remote. The network's lock guards it.
 type link struct {
 	network  *Network
 	peer     endpointID
-	name     []byte // the provider's, for the peer
-	address  uint64
+	name     []byte // the provider's name for the peer
+	address  uint64 // the peer's index in the address vector, once it is inserted
 	inserted bool
 	users    int
 	secrets  []handshake.Name
 	listed   bool // in network.stuck
 
-	issued, held ticket // for the peer's frames, and for ours; zero until then
-	hellos       int
-	helloAt      time.Time
+	issued  token // what the peer's frames must carry; zero until its hello has come
+	held    token // what this end's frames must carry; zero until the welcome has come
+	hellos  int
+	helloAt time.Time
 
-	probed, echoed bool // the two halves of a round trip
+	probed, echoed bool // RoundTrip has sent its probe; the probe has come back
 
-	signals, queue   []transport.Slot // yet to be posted
-	numbered         uint32           // data frames that were sent
-	unfinished       []uint32         // the numbers of those that the provider has
-	flying           int
-	spent, confirmed uint32
-	movedAt          clock.Time // when a send last completed, or began after a pause
-	trouble, failure error
+	controlQueue, queue []transport.Slot // control frames and data frames that are yet to be posted
+	numbered            uint32           // counts the data frames given to Send
+	unfinished          []uint32         // the numbers of those that the provider has
+	inFlight            int
+	spent               uint32     // the cost of all data frames that were posted
+	confirmed           uint32     // how much of that the peer has acknowledged
+	movedAt             clock.Time // when a send last completed, or began after a pause
+	lastErr             error      // the provider's latest refusal, which may not last
+	failure             error      // why nothing more can be sent
 
-	inbox       map[uint32]transport.Slot
-	received    uint32
-	taken, told uint32
-	heardAt     clock.Time
-	lost        error // why a frame from the peer will never be received
+	inbox      map[uint32]transport.Slot // data frames that have arrived, by number
+	received   uint32
+	taken      uint32 // the cost of all frames that the user has received
+	acked      uint32 // how much of that the peer has been told of
+	receivedAt clock.Time
+	lost       error // why a frame from the peer will never be received
 }
 
 func (l *link) lock() (unlock func()) {
@@ -59,12 +64,12 @@ func (l *link) lock() (unlock func()) {
 	return l.network.mu.Unlock
 }
 
-// poll is progress by the link's user. It rings for the sake of other drivers, who may be asleep.
+// poll makes progress on the user's thread. It rings the doorbell if anything completed, because other users may be asleep.
 func (l *link) poll() {
 	n := l.network
 	n.polled = true
 	if n.progress() {
-		n.bell.Ring()
+		n.doorbell.Ring()
 	}
 }
 
@@ -78,7 +83,7 @@ func (l *link) Reserve(size int) (transport.Slot, bool) {
 			return transport.Slot{}, false
 		}
 	}
-	if slot, ok := n.slab.take(size, keptBack); ok {
+	if slot, ok := n.slab.take(size, reservedBuffers); ok {
 		return slot, true
 	}
 	return transport.NewHeapSlot(size), true
@@ -87,11 +92,12 @@ func (l *link) Reserve(size int) (transport.Slot, bool) {
 func (l *link) Send(h transport.Header, slot transport.Slot, size int) {
 	l.network.mu.Lock()
 	defer l.network.mu.Unlock()
-	if l.flying == 0 && len(l.queue) == 0 {
+	if l.inFlight == 0 && len(l.queue) == 0 {
 		l.movedAt = clock.Now()
 	}
 	*prefixOf(slot) = prefix{header: h, kind: frameData, length: uint32(size), number: l.numbered}
-	l.queue, l.numbered = append(l.queue, slot), l.numbered+1
+	l.queue = append(l.queue, slot)
+	l.numbered++
 	l.pumpAndWake()
 }
 
@@ -104,12 +110,13 @@ func (l *link) SendFrom(h transport.Header, slot transport.Slot, from unsafe.Poi
 func (l *link) Flush() {
 	l.network.mu.Lock()
 	defer l.network.mu.Unlock()
-	if l.flying > 0 || len(l.queue) > 0 {
+	if l.inFlight > 0 || len(l.queue) > 0 {
 		l.poll()
 	}
 }
 
-// pumpAndWake is pump for the user, who may not come back: the background must then know of what is left.
+// pumpAndWake is pump for the link's user, who may not call again. If frames are left over, it wakes the background goroutine
+// to post them.
 func (l *link) pumpAndWake() {
 	wasStuck := len(l.network.stuck) > 0
 	l.pump()
@@ -118,63 +125,69 @@ func (l *link) pumpAndWake() {
 	}
 }
 
-// pump posts what it can. A link that only waits for a completion or a receipt is pumped when that comes.
+// pump posts as many queued frames as it can. A link that waits for a completion or an acknowledgement is pumped again when
+// that comes. One that waits for anything else is listed in network.stuck.
 func (l *link) pump() {
 	if l.failure != nil {
 		return
 	}
-	stuck := len(l.queue) > 0 && l.held == ticket{} && l.users > 0
+	stuck := len(l.queue) > 0 && l.held == token{} && l.users > 0
 	if stuck {
-		l.askForTicket()
+		l.requestToken()
 	}
-	for len(l.signals) > 0 && l.flying < mostFlying {
-		if !l.post(l.signals[0], flight{link: l, kind: prefixOf(l.signals[0]).kind}) {
+	for len(l.controlQueue) > 0 && l.inFlight < mostInFlight {
+		if !l.post(l.controlQueue[0], sendOp{link: l, kind: prefixOf(l.controlQueue[0]).kind}) {
 			stuck = true
 			break
 		}
-		l.signals = slices.Delete(l.signals, 0, 1)
+		l.controlQueue = slices.Delete(l.controlQueue, 0, 1)
 	}
-	for !stuck && len(l.queue) > 0 && l.flying < mostFlying && l.held != (ticket{}) {
+	for !stuck && len(l.queue) > 0 && l.inFlight < mostInFlight && l.held != (token{}) {
 		p := prefixOf(l.queue[0])
 		number, price := p.number, cost(p.length)
 		if l.spent-l.confirmed+price > window {
 			break
 		}
-		p.ticket, p.taken = l.held, l.taken
-		stuck = !l.post(l.queue[0], flight{l, frameData, number})
+		p.token, p.taken = l.held, l.taken
+		stuck = !l.post(l.queue[0], sendOp{l, frameData, number})
 		if !stuck {
 			if len(l.unfinished) == 0 {
 				l.movedAt = clock.Now()
 			}
-			l.queue, l.unfinished = slices.Delete(l.queue, 0, 1), append(l.unfinished, number)
-			l.spent, l.told = l.spent+price, l.taken
+			l.queue = slices.Delete(l.queue, 0, 1)
+			l.unfinished = append(l.unfinished, number)
+			l.spent += price
+			l.acked = l.taken
 		}
 	}
 	if stuck && !l.listed {
-		l.listed, l.network.stuck = true, append(l.network.stuck, l)
+		l.listed = true
+		l.network.stuck = append(l.network.stuck, l)
 	}
 }
 
-func (l *link) completed(f flight, err error) {
-	l.flying--
+func (l *link) completed(f sendOp, err error) {
+	l.inFlight--
 	if err != nil {
 		l.refused(f, err)
 	} else if f.kind == frameData {
 		i := slices.Index(l.unfinished, f.number)
-		l.unfinished, l.movedAt = slices.Delete(l.unfinished, i, i+1), clock.Now()
+		l.unfinished = slices.Delete(l.unfinished, i, i+1)
+		l.movedAt = clock.Now()
 	}
 	l.pump()
 }
 
-// refused ends the link if data is lost, or a receipt, without which the peer would stop sending. A greeting will be tried
+// refused ends the link if data is lost, or an acknowledgement, without which the peer would stop sending. A hello will be tried
 // again, and a round trip has a time limit.
-func (l *link) refused(f flight, err error) {
-	l.trouble = err
-	if f.kind == frameData || f.kind == frameReceipt {
+func (l *link) refused(f sendOp, err error) {
+	l.lastErr = err
+	if f.kind == frameData || f.kind == frameAck {
 		l.failure = err
 	}
 }
 
+// confirm takes in the peer's acknowledgement, which frees room in the window.
 func (l *link) confirm(taken uint32) {
 	if int32(taken-l.confirmed) > 0 {
 		l.confirmed, l.movedAt = taken, clock.Now()
@@ -182,13 +195,13 @@ func (l *link) confirm(taken uint32) {
 	}
 }
 
-func (l *link) file(slot transport.Slot) {
+func (l *link) addToInbox(slot transport.Slot) {
 	if l.inbox == nil {
 		l.inbox = map[uint32]transport.Slot{}
 	}
 	number := prefixOf(slot).number
 	l.network.slab.free(l.inbox[number]) // only a peer at fault repeats a number
-	l.inbox[number], l.heardAt = slot, clock.Now()
+	l.inbox[number], l.receivedAt = slot, clock.Now()
 }
 
 func (l *link) Receive(f *transport.Frame) bool {
@@ -205,17 +218,19 @@ func (l *link) Receive(f *transport.Frame) bool {
 	}
 	delete(l.inbox, l.received)
 	p := prefixOf(slot)
-	l.received, l.taken = l.received+1, l.taken+cost(p.length)
+	l.received++
+	l.taken += cost(p.length)
 	f.Header, f.Len, f.Slot = p.header, int(p.length), slot
 	if f.Len <= transport.InlineSize {
-		copy(f.Inline[:], whole(slot)[prefixSize:])
+		copy(f.Inline[:], frameBytes(slot)[prefixSize:])
 		n.slab.free(slot)
 		f.Slot = transport.Slot{}
 	}
-	if l.taken-l.told >= window/4 {
-		receipt := transport.NewHeapSlot(0)
-		*prefixOf(receipt) = prefix{ticket: l.issued, kind: frameReceipt, taken: l.taken}
-		l.signals, l.told = append(l.signals, receipt), l.taken
+	if l.taken-l.acked >= window/4 {
+		ack := transport.NewHeapSlot(0)
+		*prefixOf(ack) = prefix{token: l.issued, kind: frameAck, taken: l.taken}
+		l.controlQueue = append(l.controlQueue, ack)
+		l.acked = l.taken
 		l.pumpAndWake()
 	}
 	return true
@@ -239,28 +254,30 @@ func (l *link) Pending() int {
 func (l *link) Err() error {
 	defer l.lock()()
 	n := l.network
-	// Frames that wait for a receipt wait for the peer's user, who may take any time.
+	// Frames that wait for an acknowledgement wait for the peer's user, who may take any time.
 	owed := len(l.unfinished) > 0 || l.listed
 	if err := cmp.Or(l.lost, l.failure, n.broken); err != nil {
 		return errors.Wrapf(err, "%v", n)
-	} else if owed && n.patience > 0 && clock.Since(l.movedAt) > n.patience {
-		return errors.Errorf("%v: %v; NCCL_NET=Socket uses TCP instead", n, l.noAnswer(n.patience))
+	}
+	if owed && n.timeout > 0 && clock.Since(l.movedAt) > n.timeout {
+		return errors.Errorf("%v: %v; NCCL_NET=Socket uses TCP instead", n, l.noAnswer(n.timeout))
 	}
 	return nil
 }
 
 func (l *link) noAnswer(waited time.Duration) error {
-	return errors.Errorf("no answer for %v (%v)", waited, cmp.Or(l.trouble, errors.New("the provider gives no reason")))
+	return errors.Errorf("no answer for %v (%v)", waited, cmp.Or(l.lastErr, errors.New("the provider gives no reason")))
 }
 
-// Inbound has no end of a stream to go by. But a frame leaves only once this endpoint has it, so little can be late.
+// Inbound guesses from the time of the last arrival, since there is no stream whose end would tell. A frame counts as sent
+// only once this endpoint has it, so little can be late.
 func (l *link) Inbound() bool {
 	const lateBy = 100 * time.Millisecond
 	defer l.lock()()
-	return clock.Since(l.heardAt) < lateBy
+	return clock.Since(l.receivedAt) < lateBy
 }
 
-// Dead is never known.
+// Dead is always false, because the provider does not say when a peer's process ends.
 func (l *link) Dead() bool { return false }
 
 // Close keeps a link that has been used for as long as the network, so that its two ends never disagree about numbers.
@@ -273,7 +290,7 @@ func (l *link) Close() {
 	}
 	evict := func(slot transport.Slot) transport.Slot {
 		defer n.slab.free(slot)
-		return moved(slot, transport.NewHeapSlot(int(prefixOf(slot).length)))
+		return copyFrame(slot, transport.NewHeapSlot(int(prefixOf(slot).length)))
 	}
 	for i, slot := range l.queue {
 		l.queue[i] = evict(slot)
@@ -281,8 +298,8 @@ func (l *link) Close() {
 	for number, slot := range l.inbox {
 		l.inbox[number] = evict(slot)
 	}
-	if l.issued == (ticket{}) && l.held == (ticket{}) {
-		l.signals, l.queue = nil, nil
+	if l.issued == (token{}) && l.held == (token{}) {
+		l.controlQueue, l.queue = nil, nil
 		delete(n.links, l.peer)
 	}
 }

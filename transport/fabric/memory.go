@@ -12,15 +12,15 @@ import (
 // All that the provider touches lies in one slab, which is registered once. Frames are written and read there in place
 // while it has buffers to spare. After that they take heap slots, and are copied at the last moment.
 const (
-	contextSize = 64 // the provider's own, while it has the buffer
+	contextSize = 64 // scratch space for the provider, while it has the buffer
 
 	smallPayload = 2 << 10
 	largeSize    = prefixSize + transport.SlotSize
 
-	smallBuffers = 128
-	largeBuffers = 48
-	posted       = 16 // large buffers that wait for messages
-	keptBack     = 8  // of each size, for those copies
+	smallBuffers    = 128
+	largeBuffers    = 48
+	posted          = 16 // large buffers that wait for messages
+	reservedBuffers = 8  // of each size, kept for copying heap slots at the last moment
 
 	smallStride = contextSize + prefixSize + smallPayload
 	largeStride = contextSize + largeSize
@@ -87,16 +87,16 @@ func (s *slab) owner(context unsafe.Pointer) (transport.Slot, bool) {
 
 // take returns a buffer for n bytes, unless that would leave fewer than spare.
 func (s *slab) take(n, spare int) (transport.Slot, bool) {
-	stock := &s.large
+	freeIDs := &s.large
 	if n <= smallPayload {
-		stock = &s.small
+		freeIDs = &s.small
 	}
-	last := len(*stock) - 1
+	last := len(*freeIDs) - 1
 	if last < spare {
 		return transport.Slot{}, false
 	}
-	slot := s.slot((*stock)[last])
-	*stock = (*stock)[:last]
+	slot := s.slot((*freeIDs)[last])
+	*freeIDs = (*freeIDs)[:last]
 	return slot, true
 }
 

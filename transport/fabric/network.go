@@ -1,5 +1,3 @@
-// Package fabric links endpoints through libfabric's reliable, connectionless endpoints: InfiniBand, RoCE, EFA and
-// others. The library is loaded at run time.
 package fabric
 
 // #include <stdlib.h>
@@ -36,34 +34,34 @@ type Options struct {
 	Patience time.Duration
 }
 
-// An address is a dialect, which tells providers apart; an endpoint's random id; and the provider's name for it.
-const dialectSize, idSize, maxName = 8, 16, 256
+// An address has three parts: an id of the provider, the endpoint's random id, and the provider's name for the endpoint.
+const providerIDSize, idSize, maxName = 8, 16, 256
 
 type endpointID [idSize]byte
 
 // Network implements transport.Network.
 type Network struct {
-	patience  time.Duration
+	timeout   time.Duration
 	start     func() error
 	offer     offer
 	checksums bool
 	speed     float64
 	id        endpointID
 	address   []byte
-	bell      transport.Bell
+	doorbell  transport.Bell
 	keys      handshake.Keyring
-	alarm     fork.File     // an eventfd that wakes the background
+	wakeFile  fork.File     // an eventfd that wakes the background goroutine
 	stopped   chan struct{} // nil unless the network has started
 
 	mu       sync.Mutex // guards the rest, the links, and every call of the provider
-	station  *C.Station
+	endpoint *C.Endpoint
 	slab     *slab
 	links    map[endpointID]*link
 	silent   map[endpointID]error // peers to which a round trip took too long
-	inward   map[ticket]*link     // by the tickets that this end has issued
-	outward  map[ticket]*link     // and that it holds
-	stuck    []*link              // those that wait for the provider, a buffer or a welcome
-	flights  [largeBuffers + smallBuffers]flight
+	inward   map[token]*link      // by the tokens that this end has issued
+	outward  map[token]*link      // by the tokens that this end holds
+	stuck    []*link              // the links that wait for the provider, a buffer or a welcome
+	sends    [largeBuffers + smallBuffers]sendOp
 	unposted []transport.Slot // receive buffers that the provider has yet to take
 	done     [16]C.Completion
 
@@ -71,17 +69,17 @@ type Network struct {
 	broken                  error
 }
 
-// flight is a send that the provider has. That of a receive is zero.
-type flight struct {
+// sendOp describes a send that the provider has. It is zero for a buffer that is free or receiving.
+type sendOp struct {
 	link   *link
 	kind   frameKind
 	number uint32 // of a data frame
 }
 
 // New returns a network that can admit secrets and be closed, and costs nothing. All else needs Start.
-func New(bell transport.Bell, o Options) *Network {
-	n := &Network{patience: o.Patience, bell: bell, links: map[endpointID]*link{}, silent: map[endpointID]error{},
-		inward: map[ticket]*link{}, outward: map[ticket]*link{}}
+func New(doorbell transport.Bell, o Options) *Network {
+	n := &Network{timeout: o.Patience, doorbell: doorbell, links: map[endpointID]*link{}, silent: map[endpointID]error{},
+		inward: map[token]*link{}, outward: map[token]*link{}}
 	n.start = sync.OnceValue(func() error { return n.startWith(o) })
 	return n
 }
@@ -106,32 +104,33 @@ func (n *Network) startWith(o Options) error {
 }
 
 func (n *Network) open(info *C.Info, chosen offer) (err error) {
-	if n.slab, err = newSlab(); err != nil {
+	n.slab, err = newSlab()
+	if err != nil {
 		return err
 	}
 	n.checksums = chosen.mayUseTCP() && chosen.domain != "lo"
-	n.offer, n.station = chosen, (*C.Station)(C.calloc(1, C.sizeof_Station))
-	code := C.ofiOpen(n.station, info, C.size_t(4*len(n.flights)), unsafe.Pointer(&n.slab.memory[0]), C.size_t(slabSize))
+	n.offer, n.endpoint = chosen, (*C.Endpoint)(C.calloc(1, C.sizeof_Endpoint))
+	code := C.ofiOpen(n.endpoint, info, C.size_t(4*len(n.sends)), unsafe.Pointer(&n.slab.memory[0]), C.size_t(slabSize))
 	if code != 0 {
-		err = failure(C.GoString(n.station.step), C.ssize_t(code))
+		err = failure(C.GoString(n.endpoint.step), C.ssize_t(code))
 		if code == -C.int(unix.ENOMEM) {
 			err = lockedLimit(err)
 		}
 		return errors.Wrapf(err, "%v", n)
 	}
 	name, length := make([]byte, maxName), C.size_t(maxName)
-	if code := C.ofiName(n.station, unsafe.Pointer(&name[0]), &length); code != 0 {
+	if code := C.ofiName(n.endpoint, unsafe.Pointer(&name[0]), &length); code != 0 {
 		return failure("fi_getname", C.ssize_t(code))
 	}
 	if info.adapter != nil && info.adapter.link != nil {
 		n.speed = float64(info.adapter.link.bitsPerSecond) / 8
 	}
 	_, _ = rand.Read(n.id[:]) // documented never to fail
-	dialect := sha256.Sum256(fmt.Append(nil, chosen.provider, info.addressFormat, info.endpoint.protocol, n.checksums))
-	n.address = slices.Concat(dialect[:dialectSize], n.id[:], name[:length])
-	alarm, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	providerID := sha256.Sum256(fmt.Append(nil, chosen.provider, info.addressFormat, info.endpoint.protocol, n.checksums))
+	n.address = slices.Concat(providerID[:providerIDSize], n.id[:], name[:length])
+	wakeFile, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	if err == nil {
-		n.alarm = fork.Adopt(alarm)
+		n.wakeFile = fork.Adopt(wakeFile)
 	}
 	return errors.Wrap(err, "making an eventfd")
 }
@@ -148,21 +147,21 @@ func (n *Network) Address() []byte { return n.address }
 
 // CanTalk reports whether two addresses are of one provider.
 func CanTalk(a, b []byte) bool {
-	return min(len(a), len(b)) > dialectSize+idSize && bytes.Equal(a[:dialectSize], b[:dialectSize])
+	return min(len(a), len(b)) > providerIDSize+idSize && bytes.Equal(a[:providerIDSize], b[:providerIDSize])
 }
 
 func (n *Network) Admit(secret handshake.Secret) (stop func()) { return n.keys.Add(secret) }
 
 func (n *Network) Connect(peer []byte, secret handshake.Name) (transport.Remote, error) {
-	if !CanTalk(n.address, peer) || len(peer) > dialectSize+idSize+maxName {
+	if !CanTalk(n.address, peer) || len(peer) > providerIDSize+idSize+maxName {
 		return nil, errors.New("it has no address of this libfabric provider")
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	id := endpointID(peer[dialectSize:])
+	id := endpointID(peer[providerIDSize:])
 	l := n.links[id]
 	if l == nil {
-		l = &link{network: n, peer: id, name: peer[dialectSize+idSize:]}
+		l = &link{network: n, peer: id, name: peer[providerIDSize+idSize:]}
 		n.links[id] = l
 	}
 	l.users++
@@ -180,8 +179,9 @@ func (n *Network) Watch() {
 	}
 }
 
-// wake fails only if the alarm's count is full, and it is then awake already.
-func (n *Network) wake() { _, _ = unix.Write(n.alarm.FD, []byte{1, 0, 0, 0, 0, 0, 0, 0}) }
+// wake wakes the background goroutine. The write fails only if the eventfd's count is full, and the goroutine is then awake
+// already.
+func (n *Network) wake() { _, _ = unix.Write(n.wakeFile.FD, []byte{1, 0, 0, 0, 0, 0, 0, 0}) }
 
 func (n *Network) Close() {
 	if n.stopped == nil {
@@ -196,12 +196,12 @@ func (n *Network) Close() {
 }
 
 func (n *Network) release() {
-	if n.station != nil {
-		C.ofiClose(n.station)
-		C.free(unsafe.Pointer(n.station))
+	if n.endpoint != nil {
+		C.ofiClose(n.endpoint)
+		C.free(unsafe.Pointer(n.endpoint))
 	}
 	if n.slab != nil {
 		n.slab.unmap()
 	}
-	n.alarm.Close()
+	n.wakeFile.Close()
 }

@@ -52,7 +52,7 @@ func failure(call string, code C.ssize_t) error {
 	return errors.Errorf("%s: %s", call, C.GoString(C.ofiDescribe(C.int(-code))))
 }
 
-// offer is one way to open an endpoint.
+// offer is a provider and a domain on which libfabric offers to open an endpoint.
 type offer struct{ provider, domain string }
 
 // core is the provider's name without those of the layers over it.
@@ -61,7 +61,7 @@ func (f offer) core() string {
 	return name
 }
 
-// mayUseTCP counts psm3, which falls back to sockets by itself.
+// mayUseTCP is also true of psm3, which falls back to sockets by itself.
 func (f offer) mayUseTCP() bool { return slices.Contains(software, f.core()) || f.core() == "psm3" }
 
 // domainSuffix is what libfabric may have after an adapter's name.
@@ -123,10 +123,12 @@ func (o *Options) withProvider(use func(*C.Info, offer) error) error {
 	i, err := o.choose(offers)
 	if err != nil {
 		return err
-	} else if i < 0 && !o.Asked {
+	}
+	if i < 0 && !o.Asked {
 		return errors.Wrapf(ErrAbsent, "without NCCL_NET=Libfabric only %s are used, on the adapters of NCCL_IB_HCA; this host has %v",
 			strings.Join(byDefault, " and "), slices.Compact(offers))
-	} else if i < 0 {
+	}
+	if i < 0 {
 		return errors.Wrapf(ErrAbsent, "the settings allow none of %v", slices.Compact(offers))
 	}
 	return use(infos[i], offers[i])

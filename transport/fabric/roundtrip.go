@@ -49,8 +49,8 @@ func (l *link) advanceRoundTrip(waited, limit time.Duration) (done bool, err err
 	if err := n.silent[l.peer]; err != nil {
 		return true, err
 	}
-	if l.held == (ticket{}) {
-		l.askForTicket()
+	if l.held == (token{}) {
+		l.requestToken()
 	} else if !l.probed {
 		l.probed = true
 		l.queueProbe(frameProbe, l.held)
@@ -59,21 +59,21 @@ func (l *link) advanceRoundTrip(waited, limit time.Duration) (done bool, err err
 	return false, nil
 }
 
-func (l *link) queueProbe(kind frameKind, t ticket) {
+func (l *link) queueProbe(kind frameKind, t token) {
 	slot := transport.NewHeapSlot(transport.SlotSize)
-	*prefixOf(slot) = prefix{ticket: t, kind: kind, length: transport.SlotSize}
-	copy(whole(slot)[prefixSize:], probePayload())
-	l.signals = append(l.signals, slot)
+	*prefixOf(slot) = prefix{token: t, kind: kind, length: transport.SlotSize}
+	copy(frameBytes(slot)[prefixSize:], probePayload())
+	l.controlQueue = append(l.controlQueue, slot)
 }
 
 // probeArrived answers the peer's probe, or notes the echo of ours.
 func (l *link) probeArrived(slot transport.Slot) {
 	switch {
-	case !bytes.Equal(whole(slot)[prefixSize:], probePayload()):
+	case !bytes.Equal(frameBytes(slot)[prefixSize:], probePayload()):
 		l.lost = errors.Wrap(transport.ErrDamaged, "a test frame changed")
 	case prefixOf(slot).kind == frameEcho:
 		l.echoed = true
-	case len(l.signals) < mostFlying:
+	case len(l.controlQueue) < mostInFlight:
 		l.queueProbe(frameEcho, l.issued)
 		l.pump()
 	}

@@ -63,75 +63,75 @@ int ofiList(Info** list) {
 
 #define TRY(name, call)        \
   do {                         \
-    s->step = name;            \
+    e->step = name;            \
     const int result = (call); \
     if (result) return result; \
   } while (0)
 
-static int openQueue(Station* s, size_t size) {
+static int openQueue(Endpoint* e, size_t size) {
   QueueAttributes attributes = {.size = size, .format = OFI_CQ_FORMAT_MSG, .wait = OFI_WAIT_FD};
-  if (s->domain->domain->openQueue(s->domain, &attributes, &s->queue, NULL) == 0) {
-    if (s->queue->common->control(s->queue, OFI_GETWAIT, &s->waitFd) != 0) s->waitFd = -1;
+  if (e->domain->domain->openQueue(e->domain, &attributes, &e->queue, NULL) == 0) {
+    if (e->queue->common->control(e->queue, OFI_GETWAIT, &e->waitFd) != 0) e->waitFd = -1;
     return 0;
   }
-  s->queue = NULL;
+  e->queue = NULL;
   attributes.wait = 0;
-  return s->domain->domain->openQueue(s->domain, &attributes, &s->queue, NULL);
+  return e->domain->domain->openQueue(e->domain, &attributes, &e->queue, NULL);
 }
 
-int ofiOpen(Station* s, Info* info, size_t queueSize, void* memory, size_t bytes) {
+int ofiOpen(Endpoint* e, Info* info, size_t queueSize, void* memory, size_t bytes) {
   VectorAttributes vector = {.type = info->domain->addressVector};
-  s->waitFd = -1;
-  TRY("fi_fabric", openFabric(info->fabric, &s->fabric, NULL));
-  TRY("fi_domain", s->fabric->fabric->openDomain(s->fabric, info, &s->domain, NULL));
-  TRY("fi_av_open", s->domain->domain->openVector(s->domain, &vector, &s->vector, NULL));
-  TRY("fi_cq_open", openQueue(s, queueSize));
-  TRY("fi_endpoint", s->domain->domain->openEndpoint(s->domain, info, &s->endpoint, NULL));
-  TRY("fi_ep_bind", s->endpoint->common->bind(s->endpoint, s->vector, 0));
-  TRY("fi_ep_bind", s->endpoint->common->bind(s->endpoint, s->queue, OFI_SEND | OFI_RECV));
-  TRY("fi_enable", s->endpoint->common->control(s->endpoint, OFI_ENABLE, NULL));
+  e->waitFd = -1;
+  TRY("fi_fabric", openFabric(info->fabric, &e->fabric, NULL));
+  TRY("fi_domain", e->fabric->fabric->openDomain(e->fabric, info, &e->domain, NULL));
+  TRY("fi_av_open", e->domain->domain->openVector(e->domain, &vector, &e->vector, NULL));
+  TRY("fi_cq_open", openQueue(e, queueSize));
+  TRY("fi_endpoint", e->domain->domain->openEndpoint(e->domain, info, &e->endpoint, NULL));
+  TRY("fi_ep_bind", e->endpoint->common->bind(e->endpoint, e->vector, 0));
+  TRY("fi_ep_bind", e->endpoint->common->bind(e->endpoint, e->queue, OFI_SEND | OFI_RECV));
+  TRY("fi_enable", e->endpoint->common->control(e->endpoint, OFI_ENABLE, NULL));
   /* No remote access is granted: peers can only send messages. */
   TRY("fi_mr_reg",
-      s->domain->registration->add(s->domain, memory, bytes, OFI_SEND | OFI_RECV, 0, 1, 0, &s->registration, NULL));
+      e->domain->registration->add(e->domain, memory, bytes, OFI_SEND | OFI_RECV, 0, 1, 0, &e->registration, NULL));
   if (info->domain->registration & OFI_MR_ENDPOINT) {
-    TRY("fi_mr_bind", s->registration->common->bind(s->registration, s->endpoint, 0));
-    TRY("fi_mr_enable", s->registration->common->control(s->registration, OFI_ENABLE, NULL));
+    TRY("fi_mr_bind", e->registration->common->bind(e->registration, e->endpoint, 0));
+    TRY("fi_mr_enable", e->registration->common->control(e->registration, OFI_ENABLE, NULL));
   }
-  s->descriptor = s->registration->descriptor;
+  e->descriptor = e->registration->descriptor;
   return 0;
 }
 
 /* The endpoint goes first, which ends the operations that use the registration. */
-void ofiClose(Station* s) {
-  Object* objects[] = {s->endpoint, s->registration, s->queue, s->vector, s->domain, s->fabric};
+void ofiClose(Endpoint* e) {
+  Object* objects[] = {e->endpoint, e->registration, e->queue, e->vector, e->domain, e->fabric};
   for (size_t i = 0; i < sizeof objects / sizeof *objects; i++) {
     if (objects[i]) objects[i]->common->close(objects[i]);
   }
 }
 
-int ofiName(Station* s, void* name, size_t* length) { return s->endpoint->names->getName(s->endpoint, name, length); }
+int ofiName(Endpoint* e, void* name, size_t* length) { return e->endpoint->names->getName(e->endpoint, name, length); }
 
-int ofiInsert(Station* s, const void* name, uint64_t* address) {
-  const int inserted = s->vector->vector->insert(s->vector, name, 1, address, 0, NULL);
+int ofiInsert(Endpoint* e, const void* name, uint64_t* address) {
+  const int inserted = e->vector->vector->insert(e->vector, name, 1, address, 0, NULL);
   return inserted == 1 ? 0 : inserted < 0 ? inserted : -EADDRNOTAVAIL;
 }
 
-ssize_t ofiSend(Station* s, uintptr_t data, size_t length, uint64_t to, uintptr_t context) {
-  return s->endpoint->messages->send(s->endpoint, (void*)data, length, s->descriptor, to, (void*)context);
+ssize_t ofiSend(Endpoint* e, uintptr_t data, size_t length, uint64_t to, uintptr_t context) {
+  return e->endpoint->messages->send(e->endpoint, (void*)data, length, e->descriptor, to, (void*)context);
 }
 
-ssize_t ofiReceive(Station* s, uintptr_t data, size_t length, uintptr_t context) {
-  return s->endpoint->messages->receive(s->endpoint, (void*)data, length, s->descriptor, OFI_ANY_ADDRESS,
+ssize_t ofiReceive(Endpoint* e, uintptr_t data, size_t length, uintptr_t context) {
+  return e->endpoint->messages->receive(e->endpoint, (void*)data, length, e->descriptor, OFI_ANY_ADDRESS,
                                         (void*)context);
 }
 
-ssize_t ofiRead(Station* s, Completion* completions, size_t count) {
-  return s->queue->queue->read(s->queue, completions, count);
+ssize_t ofiRead(Endpoint* e, Completion* completions, size_t count) {
+  return e->queue->queue->read(e->queue, completions, count);
 }
 
-ssize_t ofiReadFailure(Station* s, Failure* failure) {
+ssize_t ofiReadFailure(Endpoint* e, Failure* failure) {
   *failure = (Failure){0};
-  return s->queue->queue->readFailure(s->queue, failure, 0);
+  return e->queue->queue->readFailure(e->queue, failure, 0);
 }
 
-int ofiMayWait(Station* s) { return s->waitFd < 0 ? 0 : s->fabric->fabric->tryWait(s->fabric, &s->queue, 1); }
+int ofiMayWait(Endpoint* e) { return e->waitFd < 0 ? 0 : e->fabric->fabric->tryWait(e->fabric, &e->queue, 1); }

@@ -9,7 +9,7 @@ typedef struct {
   void* descriptor;
   int waitFd;       /* -1 if the provider has none */
   const char* step; /* the call that failed */
-} Station;
+} Endpoint;
 
 /* Returns NULL, or why the library cannot be used. */
 const char* ofiLoad(void);
@@ -18,17 +18,17 @@ int ofiList(Info** list);
 void ofiFree(Info* list);
 
 /* Call ofiClose whether or not it succeeds. */
-int ofiOpen(Station* s, Info* info, size_t queueSize, void* memory, size_t bytes);
-void ofiClose(Station* s);
-int ofiName(Station* s, void* name, size_t* length);
-int ofiInsert(Station* s, const void* name, uint64_t* address);
+int ofiOpen(Endpoint* e, Info* info, size_t queueSize, void* memory, size_t bytes);
+void ofiClose(Endpoint* e);
+int ofiName(Endpoint* e, void* name, size_t* length);
+int ofiInsert(Endpoint* e, const void* name, uint64_t* address);
 
-ssize_t ofiSend(Station* s, uintptr_t data, size_t length, uint64_t to, uintptr_t context);
-ssize_t ofiReceive(Station* s, uintptr_t data, size_t length, uintptr_t context);
-ssize_t ofiRead(Station* s, Completion* completions, size_t count);
-ssize_t ofiReadFailure(Station* s, Failure* failure);
+ssize_t ofiSend(Endpoint* e, uintptr_t data, size_t length, uint64_t to, uintptr_t context);
+ssize_t ofiReceive(Endpoint* e, uintptr_t data, size_t length, uintptr_t context);
+ssize_t ofiRead(Endpoint* e, Completion* completions, size_t count);
+ssize_t ofiReadFailure(Endpoint* e, Failure* failure);
 
 /* Returns 0 if waitFd will tell of the next completion. */
-int ofiMayWait(Station* s);
+int ofiMayWait(Endpoint* e);
 
 #endif

@@ -1,4 +1,3 @@
-// Package linktest is the conformance suite that every kind of link passes.
 package linktest
 
 import (
@@ -19,8 +18,8 @@ type End struct {
 	Network transport.Network // if the link is a Remote
 }
 
-// patience bounds a wait that a working link ends at once.
-const patience = 30 * time.Second
+// waitLimit bounds a wait that a working link ends at once.
+const waitLimit = 30 * time.Second
 
 // Run tests links from connect, which arranges its own clean-up.
 func Run(t *testing.T, connect func(t *testing.T) (a, b End)) {
@@ -48,15 +47,15 @@ func pattern(number uint64, n int) []byte {
 
 // await sleeps on the bell alone, so a link that forgets to ring it fails.
 func (e End) await(t *testing.T, ready func() bool) bool {
-	for deadline := time.Now().Add(patience); ; {
-		ticket := e.Bell.Arm()
+	for deadline := time.Now().Add(waitLimit); ; {
+		token := e.Bell.Arm()
 		if ready() {
 			return true
 		}
 		if e.Network != nil {
 			e.Network.Watch()
 		}
-		e.Bell.Wait(ticket, time.Until(deadline))
+		e.Bell.Wait(token, time.Until(deadline))
 		if !time.Now().Before(deadline) {
 			t.Error("the link stopped, or did not ring")
 			return false

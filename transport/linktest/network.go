@@ -25,11 +25,11 @@ func (b *Bell) Arm() uint32 {
 	return b.rings
 }
 
-func (b *Bell) Wait(ticket uint32, limit time.Duration) {
+func (b *Bell) Wait(token uint32, limit time.Duration) {
 	b.mu.Lock()
 	rings, rung := b.rings, b.rung
 	b.mu.Unlock()
-	if rings == ticket {
+	if rings == token {
 		select {
 		case <-rung:
 		case <-time.After(limit):
@@ -117,23 +117,23 @@ func latePeer(t *testing.T, a, b Station) {
 }
 
 func successiveUsers(t *testing.T, a, b Station) {
-	var lingering transport.Remote // b is a step behind a in letting go
+	var previous transport.Remote // b is a step behind a in letting go
 	for number := range uint64(4) {
 		secret := handshake.Secret{byte(number)}
 		from, sender := a.Reach(t, b, secret)
 		to, receiver := b.Reach(t, a, secret)
-		if lingering != nil {
-			if lingering != receiver {
+		if previous != nil {
+			if previous != receiver {
 				t.Error("two users got different links")
 			}
-			lingering.Close()
+			previous.Close()
 		}
 		from.send(t, number, 300)
 		to.release(to.receive(t, number, 300))
 		to.send(t, number, 30)
 		from.receive(t, number, 30)
 		sender.Close()
-		lingering = receiver
+		previous = receiver
 	}
 }
 

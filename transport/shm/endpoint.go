@@ -1,5 +1,3 @@
-// Package shm links processes on one host through shared memory: memfds, passed over a Unix socket that is closed as
-// soon as they have arrived.
 package shm
 
 import (
@@ -26,14 +24,14 @@ func (a Address) socket() *net.UnixAddr {
 	return &net.UnixAddr{Net: "unix", Name: "@goccl-shm-" + hex.EncodeToString(a[:])}
 }
 
-// Endpoint is one party to links. Its methods are safe for concurrent use.
+// Endpoint is this process's end of its shared-memory links. Its methods are safe for concurrent use.
 type Endpoint struct {
 	address        Address
-	home           *home
-	homeMemory     Memory
-	homeFile       fork.File
-	cannotShare    error // if it is set, there is no homeFile
-	sentinel       sentinel
+	page           *endpointPage
+	pageMemory     Memory
+	pageFile       fork.File
+	cannotShare    error // if it is set, there is no pageFile
+	watcher        watcher
 	listener       *net.UnixListener
 	disownListener func()
 	keys           handshake.Keyring
@@ -42,38 +40,39 @@ type Endpoint struct {
 
 	mu      sync.Mutex
 	links   map[Address]*link // nil while this endpoint is dialling
-	boards  map[handshake.Name]*inbox
+	inboxes map[handshake.Name]*inbox
 	changed chan struct{} // closed and replaced at each change of the maps
 }
 
-// inbox is where a communicator's board arrives.
+// inbox is where a communicator's control block arrives.
 type inbox struct {
 	size  int
-	board Memory
+	block Memory
 }
 
 // Open makes an endpoint with a new address. It may call onDeath, which must not block, as soon as a link is Dead.
 func Open(onDeath func()) (*Endpoint, error) {
-	e := &Endpoint{links: map[Address]*link{}, boards: map[handshake.Name]*inbox{}, changed: make(chan struct{})}
+	e := &Endpoint{links: map[Address]*link{}, inboxes: map[handshake.Name]*inbox{}, changed: make(chan struct{})}
 	_, _ = rand.Read(e.address[:]) // documented never to fail
 	var err error
 	e.cannotShare = memfile.Fits(int64(segmentSize))
 	if e.cannotShare == nil {
-		e.homeMemory, e.homeFile, err = create("goccl-home", homeSize)
+		e.pageMemory, e.pageFile, err = create("goccl-endpoint", pageSize)
 	} else {
-		e.homeMemory, err = createUnshared(homeSize)
+		e.pageMemory, err = createUnshared(pageSize)
 	}
 	if err != nil {
 		return nil, err
 	}
-	if e.listener, err = net.ListenUnix("unix", e.address.socket()); err != nil {
-		e.homeMemory.Unmap()
-		e.homeFile.Close()
+	e.listener, err = net.ListenUnix("unix", e.address.socket())
+	if err != nil {
+		e.pageMemory.Unmap()
+		e.pageFile.Close()
 		return nil, errors.Wrap(err, "listening for shared memory")
 	}
 	e.disownListener = fork.OwnSocket(e.listener)
-	e.home = (*home)(e.homeMemory.addr())
-	e.startSentinel(onDeath)
+	e.page = (*endpointPage)(e.pageMemory.addr())
+	e.startWatcher(onDeath)
 	ctx, stop := context.WithCancel(context.Background())
 	e.stopServing = stop
 	e.serving.Go(func() { e.serve(ctx) })
@@ -89,7 +88,7 @@ func (e *Endpoint) CannotShare() error {
 }
 
 // Bell rings for all of the endpoint's links.
-func (e *Endpoint) Bell() transport.Bell { return &e.home.bell }
+func (e *Endpoint) Bell() transport.Bell { return &e.page.doorbell }
 
 // Close frees the endpoint and its links, which nobody may still use. Peers can read what was sent.
 func (e *Endpoint) Close() {
@@ -97,27 +96,27 @@ func (e *Endpoint) Close() {
 	e.disownListener()
 	_ = e.listener.Close()
 	e.serving.Wait()
-	e.home.closed.Store(true)
-	e.sentinel.stop()
+	e.page.closed.Store(true)
+	e.watcher.stop()
 	for _, l := range e.links {
 		l.unmap()
 	}
-	e.homeMemory.Unmap()
-	e.homeFile.Close()
+	e.pageMemory.Unmap()
+	e.pageFile.Close()
 }
 
-// Admit accepts links, and one board of the given size, from peers that know secret, until stop is called. Call it
+// Admit accepts links, and one control block of the given size, from peers that know secret, until stop is called. Call it
 // before they can learn the address.
-func (e *Endpoint) Admit(secret handshake.Secret, boardSize int) (stop func()) {
-	name, box := secret.Name(), &inbox{size: boardSize}
-	e.update(func() { e.boards[name] = box })
+func (e *Endpoint) Admit(secret handshake.Secret, blockSize int) (stop func()) {
+	name, box := secret.Name(), &inbox{size: blockSize}
+	e.update(func() { e.inboxes[name] = box })
 	remove := e.keys.Add(secret)
 	return func() {
 		remove()
 		e.update(func() {
-			delete(e.boards, name)
-			if box.board != nil {
-				box.board.Unmap()
+			delete(e.inboxes, name)
+			if box.block != nil {
+				box.block.Unmap()
 			}
 		})
 	}
@@ -154,20 +153,20 @@ func (e *Endpoint) Connect(ctx context.Context, peer Address, secret handshake.S
 	}
 	l.users = 1
 	e.update(func() { e.links[peer] = l })
-	e.sentinel.relist()
+	e.watcher.peersChanged()
 	return l, nil
 }
 
-// AwaitBoard returns the board that a peer sends with ShareBoard. The caller unmaps it.
-func (e *Endpoint) AwaitBoard(ctx context.Context, secret handshake.Secret) (board Memory, err error) {
+// AwaitBoard returns the control block that a peer sends with ShareBoard. The caller unmaps it.
+func (e *Endpoint) AwaitBoard(ctx context.Context, secret handshake.Secret) (block Memory, err error) {
 	name := secret.Name()
 	err = e.await(ctx, func() bool {
-		if box := e.boards[name]; box != nil {
-			board, box.board = box.board, nil
+		if box := e.inboxes[name]; box != nil {
+			block, box.block = box.block, nil
 		}
-		return board != nil
+		return block != nil
 	})
-	return board, err
+	return block, err
 }
 
 // release drops a user of l, and frees every unused link whose peer will not come back. While peers are admitted, an
@@ -176,7 +175,7 @@ func (e *Endpoint) release(l *link) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	l.users--
-	if l.users > 0 && l.peer != e.home || len(e.boards) > 0 {
+	if l.users > 0 && l.peer != e.page || len(e.inboxes) > 0 {
 		return
 	}
 	for address, other := range e.links {
@@ -187,13 +186,14 @@ func (e *Endpoint) release(l *link) {
 	}
 }
 
+// update changes the maps under the lock, and wakes those who wait for a change.
 func (e *Endpoint) update(change func()) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	links := len(e.links)
 	change()
 	if len(e.links) != links {
-		e.sentinel.relist()
+		e.watcher.peersChanged()
 	}
 	close(e.changed)
 	e.changed = make(chan struct{})

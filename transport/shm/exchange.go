@@ -16,23 +16,24 @@ import (
 	"goccl/internal/handshake"
 )
 
-// After the handshake the dialer sends one offer, and the listener answers with one that carries its home page.
+// After the handshake the dialer sends one offer, and the listener answers with one that carries its endpoint page.
 //
 //	version, what is offered, the sender's address; descriptors alongside
 const (
-	version   = 1 // of this exchange, and of the layouts of home and segment
+	version   = 1 // of this exchange, and of the layouts of endpointPage and segment
 	offerSize = 2 + len(Address{})
 
-	offersLink  = 'L' // the dialer's home and a segment
-	offersBoard = 'B'
-	offersHome  = 'H'
+	offersLink  = 'L' // the dialer's page and a segment
+	offersBlock = 'B'
+	offersPage  = 'H'
 
-	maxFiles    = 2
-	maxVisitors = 256 // connections being served; more wait in the listen queue
-	visitLimit  = time.Minute
-	retryAfter  = 5 * time.Millisecond
+	maxFiles       = 2
+	maxConnections = 256 // connections being served; more wait in the listen queue
+	exchangeLimit  = time.Minute
+	retryAfter     = 5 * time.Millisecond
 )
 
+// offer is one message of the exchange.
 type offer struct {
 	kind  byte
 	from  Address
@@ -89,10 +90,11 @@ func read(conn *net.UnixConn) (offer, error) {
 	return offer{}, err
 }
 
-// visit ties conn's life to ctx and checks who is at the other end. Call leave in any case.
-func visit(ctx context.Context, conn *net.UnixConn) (leave func(), err error) {
+// beginExchange ties conn's life to ctx, and checks that the other end is this user's. The caller must call end, even after an
+// error.
+func beginExchange(ctx context.Context, conn *net.UnixConn) (end func(), err error) {
 	disown := fork.OwnSocket(conn)
-	// Unlike a deadline, this leaves an answer readable: a peer may give it, finish, and by leaving end ctx.
+	// Unlike a deadline, this leaves readable an answer that has arrived. A peer may answer and exit, and its exit may end ctx.
 	stop := context.AfterFunc(ctx, func() { _ = conn.CloseRead() })
 	return func() {
 		stop()
@@ -101,8 +103,8 @@ func visit(ctx context.Context, conn *net.UnixConn) (leave func(), err error) {
 	}, handshake.CheckUser(conn, os.Geteuid())
 }
 
-// deliver makes one offer and returns the answer.
-func (e *Endpoint) deliver(
+// exchange connects to a peer, sends it one offer, and returns its answer.
+func (e *Endpoint) exchange(
 	ctx context.Context, to Address, secret handshake.Secret, kind byte, files ...fork.File,
 ) (_ offer, err error) {
 	defer func() {
@@ -118,8 +120,8 @@ func (e *Endpoint) deliver(
 	if err != nil {
 		return offer{}, errors.WithStack(err)
 	}
-	leave, err := visit(ctx, conn)
-	defer leave()
+	end, err := beginExchange(ctx, conn)
+	defer end()
 	if err != nil {
 		return offer{}, err
 	}
@@ -136,13 +138,14 @@ func (e *Endpoint) deliver(
 	return answer, err
 }
 
+// offerLink makes a link's memory and sends it to the peer.
 func (e *Endpoint) offerLink(ctx context.Context, peer Address, secret handshake.Secret) (*link, error) {
 	if peer == e.address {
 		own, err := createUnshared(segmentSize)
 		if err != nil {
 			return nil, err
 		}
-		return newLink(e, own, loopback, e.home), nil
+		return newLink(e, own, loopback, e.page), nil
 	}
 	if err := e.CannotShare(); err != nil {
 		return nil, err
@@ -152,7 +155,7 @@ func (e *Endpoint) offerLink(ctx context.Context, peer Address, secret handshake
 		return nil, err
 	}
 	defer file.Close()
-	answer, err := e.deliver(ctx, peer, secret, offersLink, e.homeFile, file)
+	answer, err := e.exchange(ctx, peer, secret, offersLink, e.pageFile, file)
 	if err != nil {
 		shared.Unmap()
 		return nil, err
@@ -161,24 +164,24 @@ func (e *Endpoint) offerLink(ctx context.Context, peer Address, secret handshake
 	return e.assemble(shared, 0, answer.files[0])
 }
 
-// assemble takes over shared, also when it fails.
-func (e *Endpoint) assemble(shared Memory, side int, peerHome fork.File) (*link, error) {
-	page, err := attach(peerHome, homeSize)
+// assemble makes a link from its memory and the peer's page. It owns shared from now on, and unmaps it if it fails.
+func (e *Endpoint) assemble(shared Memory, side int, peerPage fork.File) (*link, error) {
+	mapping, err := attach(peerPage, pageSize)
 	if err != nil {
 		shared.Unmap()
 		return nil, err
 	}
-	l := newLink(e, shared, side, (*home)(page.addr()))
-	l.mappings = append(l.mappings, page)
+	l := newLink(e, shared, side, (*endpointPage)(mapping.addr()))
+	l.mappings = append(l.mappings, mapping)
 	return l, nil
 }
 
-// ShareBoard makes zeroed memory and gives it to every peer, which takes it with AwaitBoard. The caller unmaps it. On
-// failure it also returns the index of the peer at fault, or -1.
+// ShareBoard makes a communicator's control block: zeroed memory that it gives to every peer, which takes it with AwaitBoard.
+// The caller unmaps it. On failure it also returns the index of the peer at fault, or -1.
 func (e *Endpoint) ShareBoard(
 	ctx context.Context, peers []Address, secret handshake.Secret, size int,
 ) (Memory, int, error) {
-	board, file, err := create("goccl-board", size)
+	block, file, err := create("goccl-control", size)
 	if err != nil {
 		return nil, -1, err
 	}
@@ -187,23 +190,23 @@ func (e *Endpoint) ShareBoard(
 		if peer == e.address {
 			continue
 		}
-		answer, err := e.deliver(ctx, peer, secret, offersBoard, file)
+		answer, err := e.exchange(ctx, peer, secret, offersBlock, file)
 		if err != nil {
-			board.Unmap()
+			block.Unmap()
 			return nil, i, err
 		}
 		answer.close()
 	}
-	return board, -1, nil
+	return block, -1, nil
 }
 
 func (e *Endpoint) serve(ctx context.Context) {
-	seats := make(chan struct{}, maxVisitors)
+	connections := make(chan struct{}, maxConnections)
 	for ctx.Err() == nil {
-		seats <- struct{}{}
+		connections <- struct{}{}
 		conn, err := e.listener.AcceptUnix()
 		if err != nil { // closed, or out of descriptors for now
-			<-seats
+			<-connections
 			if ctx.Err() == nil {
 				time.Sleep(retryAfter)
 			}
@@ -211,7 +214,7 @@ func (e *Endpoint) serve(ctx context.Context) {
 		}
 		e.serving.Go(func() {
 			defer func() {
-				<-seats
+				<-connections
 				_ = recover() // the dialer sees the connection close, and reports that
 			}()
 			e.accept(ctx, conn)
@@ -219,11 +222,11 @@ func (e *Endpoint) serve(ctx context.Context) {
 	}
 }
 
-// accept takes one offer. A stranger, or any failure, just gets the connection closed.
+// accept takes one offer. After any failure, including a wrong secret, it just closes the connection.
 func (e *Endpoint) accept(ctx context.Context, conn *net.UnixConn) {
-	defer clock.LimitIO(conn, visitLimit)()
-	leave, err := visit(ctx, conn)
-	defer leave()
+	defer clock.LimitIO(conn, exchangeLimit)()
+	end, err := beginExchange(ctx, conn)
+	defer end()
 	if err != nil {
 		return
 	}
@@ -236,11 +239,18 @@ func (e *Endpoint) accept(ctx context.Context, conn *net.UnixConn) {
 		return
 	}
 	defer o.close()
-	// Answering under the lock makes it one event with the arrival: neither end can finish and leave before the other
-	// has what it needs.
+	// The answer is sent under the lock, so that this end's Connect cannot return, and its process exit, before the dialer has
+	// been answered.
 	e.update(func() {
-		if o.kind == offersLink && e.takeLink(o) || o.kind == offersBoard && e.takeBoard(o, name) {
-			_ = e.write(conn, offersHome, e.homeFile) // without it the dialer fails, and that ends the communicator
+		taken := false
+		switch o.kind {
+		case offersLink:
+			taken = e.takeLink(o)
+		case offersBlock:
+			taken = e.takeBlock(o, name)
+		}
+		if taken {
+			_ = e.write(conn, offersPage, e.pageFile) // without it the dialer fails, and that ends the communicator
 		}
 	})
 }
@@ -265,12 +275,12 @@ func (e *Endpoint) takeLink(o offer) bool {
 	return true
 }
 
-func (e *Endpoint) takeBoard(o offer, name handshake.Name) bool {
-	box := e.boards[name]
-	if box == nil || box.board != nil {
+func (e *Endpoint) takeBlock(o offer, name handshake.Name) bool {
+	box := e.inboxes[name]
+	if box == nil || box.block != nil {
 		return false
 	}
 	var err error
-	box.board, err = attach(o.files[0], box.size)
+	box.block, err = attach(o.files[0], box.size)
 	return err == nil
 }

@@ -9,9 +9,9 @@ import (
 	"goccl/transport"
 )
 
-// A link's slots are not tied to a direction. An end keeps the slots that it receives and sends in them next, so their
-// cache lines move between cores once a message, not twice, and an exchange returns nothing. Only an end that has more
-// than its share hands slots back.
+// A link's slots are not tied to a direction. An end keeps the slots that it receives, and sends in them next. So their cache
+// lines move between cores once a message, not twice, and two ends that exchange messages never have to hand a slot back. Only
+// an end that has more than its share does that.
 const (
 	lineSize = 128 // two cache lines, which Intel cores fetch together
 
@@ -21,50 +21,51 @@ const (
 	smallSlots = 2 * smallShare
 	slots      = smallSlots + 2*largeShare
 
-	cells        = 128
-	inlineCells  = cells - slots // the rest are kept for frames with slots, so that Send always has a cell
-	receiptEvery = 32
+	cells       = 128
+	inlineCells = cells - slots // the rest are kept for frames with slots, so that Send always has a cell
+	ackEvery    = 32            // a receiver publishes its count once in so many frames
 
 	noSlot    = 0xff
 	firstLine = 32
 
-	// So much of a payload crosses from the sender's cache while its frame finds its call.
+	// Receive prefetches this much of a payload, which then crosses from the sender's cache while the frame is matched to its
+	// call.
 	prefetchBytes = 1024
 )
 
-// cell is a pair of cache lines. A payload of up to firstLine bytes costs a single transfer.
+// cell is one entry of the ring of frames, and fills a pair of cache lines. A payload of up to firstLine bytes fits the first.
 type cell struct {
-	stamp  atomic.Uint32 // the frame's number from 1, written last
-	info   uint32        // length<<8 | slot
-	header transport.Header
-	inline [transport.InlineSize]byte
+	sequence atomic.Uint32 // the frame's number from 1, written last
+	info     uint32        // length<<8 | slot
+	header   transport.Header
+	inline   [transport.InlineSize]byte
 }
 
-// outlet is everything that one end writes.
-type outlet struct {
+// outbox is everything that one end writes, apart from the slots.
+type outbox struct {
 	cells    [cells]cell
-	received atomic.Uint32 // frames taken from the other outlet, rounded down
+	received atomic.Uint32 // frames taken from the other end's outbox, rounded down to ackEvery
 	returned atomic.Uint32 // bit i flips each time slot i is handed back
 	_        [lineSize - 8]byte
 }
 
 // segment is the memory that a link's two ends share.
 type segment struct {
-	outlets [2]outlet
-	small   [smallSlots][smallSize]byte
-	large   [slots - smallSlots][transport.SlotSize]byte
+	outboxes [2]outbox
+	small    [smallSlots][smallSize]byte
+	large    [slots - smallSlots][transport.SlotSize]byte
 }
 
 const segmentSize = int(unsafe.Sizeof(segment{}))
 
-// stock is one end's free slots of one size, most recently used last.
-type stock struct {
+// freeList is one end's free slots of one size, most recently used last.
+type freeList struct {
 	ids   [smallSlots]uint8
 	count int
 	share int
 }
 
-func (s *stock) push(id int) {
+func (s *freeList) push(id int) {
 	s.ids[s.count] = uint8(id)
 	s.count++
 }
@@ -72,42 +73,42 @@ func (s *stock) push(id int) {
 // link implements transport.Link.
 type link struct {
 	segment  *segment
-	out, in  *outlet
-	peer     *home
+	out, in  *outbox
+	peer     *endpointPage
 	sent     uint32
-	taken    uint32 // the last value seen of in.received
+	acked    uint32 // the last value seen of in.received
 	received uint32
-	regained uint32 // the last value seen of in.returned
-	small    stock
-	large    stock
-	staging  [transport.InlineSize]byte // the peer polls the next cell, so that is written all at once
+	returned uint32 // the last value seen of in.returned
+	small    freeList
+	large    freeList
+	staging  [transport.InlineSize]byte // where an inline payload is built; the peer polls the next cell, so that cell is written all at once
 
-	endpoint *Endpoint
-	mappings []Memory
-	users    int  // guarded by endpoint.mu
-	mourned  bool // likewise
+	endpoint      *Endpoint
+	mappings      []Memory
+	users         int  // guarded by endpoint.mu
+	deathReported bool // guarded by endpoint.mu
 }
 
-// The side of a link whose two ends are one.
+// loopback is the side of a link from an endpoint to itself. The two ends of any other link are sides 0 and 1.
 const loopback = -1
 
-func newLink(e *Endpoint, shared Memory, side int, peer *home) *link {
+func newLink(e *Endpoint, shared Memory, side int, peer *endpointPage) *link {
 	l := &link{segment: (*segment)(shared.addr()), peer: peer, endpoint: e, mappings: []Memory{shared}}
 	if side == loopback {
-		l.out, l.in = &l.segment.outlets[0], &l.segment.outlets[0]
+		l.out, l.in = &l.segment.outboxes[0], &l.segment.outboxes[0]
 	} else {
-		l.out, l.in = &l.segment.outlets[side], &l.segment.outlets[1-side]
+		l.out, l.in = &l.segment.outboxes[side], &l.segment.outboxes[1-side]
 	}
 	for id := range slots {
 		if side == loopback || id%2 == side {
-			l.stockOf(id).push(id)
+			l.freeListOf(id).push(id)
 		}
 	}
 	l.small.share, l.large.share = l.small.count, l.large.count
 	return l
 }
 
-func (l *link) stockOf(id int) *stock {
+func (l *link) freeListOf(id int) *freeList {
 	if id < smallSlots {
 		return &l.small
 	}
@@ -123,17 +124,17 @@ func (l *link) slot(id int) transport.Slot {
 
 func (l *link) Reserve(n int) (transport.Slot, bool) {
 	if n <= transport.InlineSize {
-		if l.sent-l.taken >= inlineCells {
-			l.taken = l.in.received.Load()
+		if l.sent-l.acked >= inlineCells {
+			l.acked = l.in.received.Load()
 		}
-		return transport.Slot{Addr: unsafe.Pointer(&l.staging), ID: noSlot}, l.sent-l.taken < inlineCells
+		return transport.Slot{Addr: unsafe.Pointer(&l.staging), ID: noSlot}, l.sent-l.acked < inlineCells
 	}
 	free := &l.small
 	if n > smallSize {
 		free = &l.large
 	}
 	if free.count == 0 {
-		l.regain()
+		l.collectReturned()
 		if free.count == 0 {
 			return transport.Slot{}, false
 		}
@@ -142,13 +143,13 @@ func (l *link) Reserve(n int) (transport.Slot, bool) {
 	return l.slot(int(free.ids[free.count])), true
 }
 
-// regain collects the slots that the peer has handed back.
-func (l *link) regain() {
+// collectReturned collects the slots that the peer has handed back.
+func (l *link) collectReturned() {
 	now := l.in.returned.Load()
-	flipped := now ^ l.regained
-	l.regained = now
+	flipped := now ^ l.returned
+	l.returned = now
 	for ; flipped != 0; flipped &= flipped - 1 {
-		l.shelve(bits.TrailingZeros32(flipped))
+		l.keepOrReturn(bits.TrailingZeros32(flipped))
 	}
 }
 
@@ -159,8 +160,8 @@ func (l *link) Send(h transport.Header, s transport.Slot, n int) {
 	if s.ID == noSlot {
 		copyInline(&c.inline, &l.staging, n)
 	}
-	c.stamp.Store(l.sent)
-	l.peer.bell.Ring()
+	c.sequence.Store(l.sent)
+	l.peer.doorbell.Ring()
 	cpu.Prefetch(unsafe.Pointer(&l.out.cells[l.sent%cells]), 1) // so that the next frame need not wait for it
 }
 
@@ -174,7 +175,7 @@ func copyInline(to, from *[transport.InlineSize]byte, n int) {
 
 func (l *link) Receive(f *transport.Frame) bool {
 	c := &l.in.cells[l.received%cells]
-	if c.stamp.Load() != l.received+1 {
+	if c.sequence.Load() != l.received+1 {
 		return false
 	}
 	f.Header, f.Len = c.header, int(c.info>>8)
@@ -186,28 +187,28 @@ func (l *link) Receive(f *transport.Frame) bool {
 		cpu.Prefetch(f.Slot.Addr, min(f.Len, prefetchBytes))
 	}
 	l.received++
-	if l.received%receiptEvery == 0 {
+	if l.received%ackEvery == 0 {
 		l.out.received.Store(l.received)
-		l.peer.bell.Ring()
+		l.peer.doorbell.Ring()
 	}
 	return true
 }
 
 func (l *link) Release(s transport.Slot) {
 	if s.ID != noSlot {
-		l.regain() // those count towards the share, or this end could come to own every slot
-		l.shelve(s.ID)
+		l.collectReturned() // returned slots count towards the share; otherwise this end could come to own every slot
+		l.keepOrReturn(s.ID)
 	}
 }
 
-// shelve keeps a free slot, or hands it back if this end has its share.
-func (l *link) shelve(id int) {
-	if free := l.stockOf(id); free.count < free.share {
+// keepOrReturn keeps a free slot, or hands it back if this end has its share.
+func (l *link) keepOrReturn(id int) {
+	if free := l.freeListOf(id); free.count < free.share {
 		free.push(id)
 		return
 	}
 	l.out.returned.Store(l.out.returned.Load() ^ 1<<id)
-	l.peer.bell.Ring()
+	l.peer.doorbell.Ring()
 }
 
 func (l *link) Dead() bool { return l.peer.dead() }

@@ -30,53 +30,55 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// home is the page that an endpoint shows to all its peers.
-type home struct {
-	bell   bell
-	_      [lineSize - unsafe.Sizeof(bell{})]byte
-	closed atomic.Bool
+// endpointPage is the shared memory that an endpoint shows to all its peers.
+type endpointPage struct {
+	doorbell doorbell
+	_        [lineSize - unsafe.Sizeof(doorbell{})]byte
+	closed   atomic.Bool
 
-	// The kernel marks a robust mutex as soon as its owner starts to die. Sockets close only after the process's
-	// memory is freed, which takes a large trainer seconds.
-	lifeline C.pthread_mutex_t
+	// liveness is a robust mutex that the endpoint holds while it lives. The kernel marks it as soon as its owner starts to
+	// die. Sockets close only after the process's memory is freed, which takes a large trainer seconds.
+	liveness C.pthread_mutex_t
 }
 
-const homeSize = int(unsafe.Sizeof(home{}))
+const pageSize = int(unsafe.Sizeof(endpointPage{}))
 
-// word is the lifeline as a futex.
-func (h *home) word() *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Pointer(&h.lifeline)) }
+// word is the liveness mutex as a futex.
+func (p *endpointPage) word() *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Pointer(&p.liveness)) }
 
-// hold locks the lifeline to the calling thread. Where the system has no robust mutexes, peers simply never see it break.
-func (h *home) hold() (release func()) {
-	if C.hold(&h.lifeline) != 0 {
+// hold locks the liveness mutex on the calling thread. Where the system has no robust mutexes it does nothing, and peers learn
+// of a death from the sockets.
+func (p *endpointPage) hold() (release func()) {
+	if C.hold(&p.liveness) != 0 {
 		return func() {}
 	}
-	h.word().Or(C.FUTEX_WAITERS) // or the kernel would wake nobody
-	return func() { C.pthread_mutex_unlock(&h.lifeline) }
+	p.word().Or(C.FUTEX_WAITERS) // or the kernel would wake nobody
+	return func() { C.pthread_mutex_unlock(&p.liveness) }
 }
 
-func (h *home) dead() bool { return C.orphaned(&h.lifeline) != 0 }
+func (p *endpointPage) dead() bool { return C.orphaned(&p.liveness) != 0 }
 
-// bell is a futex shared between processes. Its low bit says that somebody is armed; ringing adds one.
-type bell struct{ word atomic.Uint32 }
+// doorbell is a futex shared between processes. Its low bit says that somebody is armed. Ringing adds one, which clears that
+// bit.
+type doorbell struct{ word atomic.Uint32 }
 
 const futexWait, futexWake = 0, 1
 
-func (b *bell) Arm() uint32 { return b.word.Or(1) | 1 }
+func (b *doorbell) Arm() uint32 { return b.word.Or(1) | 1 }
 
-func (b *bell) Wait(ticket uint32, limit time.Duration) {
+func (b *doorbell) Wait(token uint32, limit time.Duration) {
 	timeout := unix.NsecToTimespec(max(limit, 0).Nanoseconds())
-	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&b.word)), futexWait, uintptr(ticket),
+	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&b.word)), futexWait, uintptr(token),
 		uintptr(unsafe.Pointer(&timeout)), 0, 0)
 }
 
-func (b *bell) Ring() {
+func (b *doorbell) Ring() {
 	if word := b.word.Load(); word&1 != 0 {
 		b.wake(word)
 	}
 }
 
-func (b *bell) wake(word uint32) {
+func (b *doorbell) wake(word uint32) {
 	if b.word.CompareAndSwap(word, word+1) {
 		wakeAll(&b.word)
 	}

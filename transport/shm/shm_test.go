@@ -47,11 +47,11 @@ func TestConformance(t *testing.T) {
 		fromA, fromB := link2(t, a, b)
 		// Start just short of the counters' end, so that every test crosses it.
 		for _, l := range []*link{fromA.(*link), fromB.(*link)} {
-			const start = math.MaxUint32 - receiptEvery + 1
-			l.sent, l.taken, l.received = start, start, start
+			const start = math.MaxUint32 - ackEvery + 1
+			l.sent, l.acked, l.received = start, start, start
 			l.out.received.Store(start)
 			for i := range l.out.cells {
-				l.out.cells[i].stamp.Store(start)
+				l.out.cells[i].sequence.Store(start)
 			}
 		}
 		return linktest.End{Link: fromA, Bell: a.Bell()}, linktest.End{Link: fromB, Bell: b.Bell()}
@@ -67,7 +67,7 @@ func TestTwoEndpointsHaveOneLink(t *testing.T) {
 	}
 }
 
-func TestBoardIsShared(t *testing.T) {
+func TestAControlBlockIsShared(t *testing.T) {
 	a, b := open(t), open(t)
 	ours, _, err := a.ShareBoard(t.Context(), []Address{a.Address(), b.Address()}, secret, 4096)
 	if err != nil {
@@ -81,7 +81,7 @@ func TestBoardIsShared(t *testing.T) {
 	defer theirs.Unmap()
 	ours[4095] = 9
 	if theirs[4095] != 9 {
-		t.Error("the boards differ")
+		t.Error("the blocks differ")
 	}
 }
 

@@ -21,8 +21,8 @@ import (
 	"goccl/internal/netif"
 )
 
-// After the handshake a dialer sends a hello. The listener answers whether it is ready, and the dialer confirms, since it
-// may have been answered at several addresses. The listener's last byte says that it now reads frames.
+// hello is what a dialer sends after the handshake. The listener answers whether it is ready. The dialer then confirms, since
+// it may have been answered at several addresses and uses only one. The listener's last byte says that it now reads frames.
 type hello struct {
 	Version        uint8
 	From, To       endpointID
@@ -33,7 +33,8 @@ type hello struct {
 const (
 	version = 1
 
-	// refusalGrace is how long every address must refuse before that counts: the peer may only be a step behind.
+	// refusalGrace is how long every address must refuse connections before the link fails. The peer may only be a step
+	// behind.
 	refusalGrace = 5 * time.Second
 )
 
@@ -48,7 +49,7 @@ var (
 func (l *link) dial() {
 	n := l.network
 	routes := l.address.Routes(n.address)
-	var doubted clock.Time // when a route last failed in a way that may pass
+	var transientAt clock.Time // when a route last failed in a way that may not last
 	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
 		l.mu.Lock()
 		secrets, closed := slices.Clone(l.secrets), l.closed
@@ -62,13 +63,13 @@ func (l *link) dial() {
 			l.connected(pipes)
 			return
 		}
-		if slices.ContainsFunc(failures, mayPass) {
-			doubted = clock.Now()
+		if slices.ContainsFunc(failures, isTransient) {
+			transientAt = clock.Now()
 		}
 		l.mu.Lock()
-		l.trouble = describeFailures(routes, failures)
-		if clock.Since(l.dialingSince) > refusalGrace && clock.Since(doubted) > refusalGrace {
-			l.failure = l.trouble
+		l.dialErr = describeFailures(routes, failures)
+		if clock.Since(l.dialingSince) > refusalGrace && clock.Since(transientAt) > refusalGrace {
+			l.failure = l.dialErr
 		}
 		l.mu.Unlock()
 		select {
@@ -79,7 +80,8 @@ func (l *link) dial() {
 	}
 }
 
-func mayPass(err error) bool {
+// isTransient is false for the errors which say that nobody listens at an address.
+func isTransient(err error) bool {
 	return !errors.Is(err, syscall.ECONNREFUSED) && !errors.Is(err, syscall.EADDRNOTAVAIL)
 }
 
@@ -111,18 +113,18 @@ type connection struct {
 	route    netip.AddrPort // if this end dialed
 }
 
-// hangUp says nothing to the peer's TLS, so it cannot block.
-func (c *connection) hangUp() { _ = c.wire.Close() }
+// abort closes the socket. It sends no TLS alert, so it cannot block.
+func (c *connection) abort() { _ = c.wire.Close() }
 
-// during runs a step that blocks on the connection, and hangs up if it fails or ctx ends first.
+// during runs a step that blocks on the connection, and closes the connection if the step fails or ctx ends first.
 func (c *connection) during(ctx context.Context, step func() error) error {
-	stop := context.AfterFunc(ctx, c.hangUp)
+	stop := context.AfterFunc(ctx, c.abort)
 	err := step()
 	if stillOpen := stop(); !stillOpen && err == nil {
 		err = errors.WithStack(ctx.Err())
 	}
 	if err != nil {
-		c.hangUp()
+		c.abort()
 	}
 	return err
 }
@@ -146,7 +148,7 @@ func (n *Network) dialSet(routes []netip.AddrPort, secrets []handshake.Name, gre
 		}
 		return c, err
 	}
-	c, failures := netif.Race(ctx, routes, try, (*connection).hangUp)
+	c, failures := netif.Race(ctx, routes, try, (*connection).abort)
 	for c != nil {
 		route := c.route
 		p, err := c.confirm(ctx)
@@ -175,11 +177,12 @@ func (n *Network) dialRoute(ctx context.Context, route netip.AddrPort, secret ha
 	}
 	c := &connection{wire: &wire{Conn: fork.Conn(socket)}, socket: socket, route: route}
 	err = c.during(ctx, func() (err error) {
-		if c.Conn, err = handshake.DialRemote(c.wire, secret, n.TLS); err != nil {
+		c.Conn, err = handshake.DialRemote(c.wire, secret, n.TLS)
+		if err != nil {
 			return err
 		}
 		message, _ := binary.Append(nil, binary.LittleEndian, h) // its size is fixed
-		return converse(c, message)
+		return request(c, message)
 	})
 	if err != nil {
 		return nil, err
@@ -187,8 +190,8 @@ func (n *Network) dialRoute(ctx context.Context, route netip.AddrPort, secret ha
 	return c, nil
 }
 
-// converse sends a message, and waits for the byte that answers it.
-func converse(conn net.Conn, message []byte) error {
+// request sends a message, and waits for the byte that answers it.
+func request(conn net.Conn, message []byte) error {
 	_, err := conn.Write(message)
 	answer := make([]byte, 1)
 	if err == nil {
@@ -196,21 +199,23 @@ func converse(conn net.Conn, message []byte) error {
 	}
 	if errors.Is(err, io.EOF) {
 		return errHungUp
-	} else if err == nil && answer[0] != agreed {
+	}
+	if err == nil && answer[0] != agreed {
 		return errNotExpected
 	}
 	return errors.WithStack(err)
 }
 
+// confirm tells the listener that this connection is the one to use, and turns it into a pipe.
 func (c *connection) confirm(ctx context.Context) (*pipe, error) {
-	if err := c.during(ctx, func() error { return converse(c, []byte{agreed}) }); err != nil {
+	if err := c.during(ctx, func() error { return request(c, []byte{agreed}) }); err != nil {
 		return nil, err
 	}
 	return newPipe(c)
 }
 
-// accept takes one stream. A stranger, or any failure, just gets the connection closed. The dialer has sent no frame by
-// then, and tries again.
+// accept takes one stream. After any failure, including a wrong secret, it just closes the connection. The dialer has sent no
+// frame by then, and tries again.
 func (n *Network) accept(v *handshake.Visitor) {
 	ctx, cancel := clock.WithTimeout(n.ctx, handshake.Timeout)
 	defer cancel()
@@ -251,10 +256,11 @@ func (n *Network) answerHello(conn net.Conn, proved handshake.Name) (*link, hell
 		_, err := conn.Write([]byte{notYet})
 		return nil, h, cmp.Or(err, errNotExpected)
 	}
-	return l, h, converse(conn, []byte{agreed})
+	return l, h, request(conn, []byte{agreed})
 }
 
-// expects reports whether the link's peer should know the secret. Else any rank of any job here could pose as it.
+// expects reports whether the link's peer is meant to know the secret. Without this check, a rank of any other job in this
+// process could pose as the peer.
 func (l *link) expects(name handshake.Name) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -23,10 +23,10 @@ type link struct {
 	address netif.Address
 	users   int // guarded by network.mu
 
-	pending atomic.Int32 // len(queue)
-	hearing atomic.Bool  // there are inward streams, and they have not ended
+	pending   atomic.Int32 // len(queue)
+	receiving atomic.Bool  // all inward streams are connected, and have not ended
 
-	mu      sync.Mutex // the link's user shares it with the poller and with those who connect it
+	mu      sync.Mutex // shared by the link's user, the poller, and the goroutines that connect it
 	secrets []handshake.Name
 	closed  bool
 	failure error
@@ -36,7 +36,7 @@ type link struct {
 
 func (l *link) Release(s transport.Slot) { transport.FreeHeapSlot(s) }
 
-// Dead is never known: a connection can end while its process lives.
+// Dead is always false, because a connection can end while its process lives.
 func (l *link) Dead() bool { return false }
 
 func (l *link) Close() { l.network.release(l) }
@@ -46,35 +46,35 @@ func (l *link) Pending() int { return int(l.pending.Load()) }
 func (l *link) Inbound() bool {
 	l.mu.Lock() // a stream that has been answered may be about to be added
 	defer l.mu.Unlock()
-	return l.hearing.Load()
+	return l.receiving.Load()
 }
 
 func (l *link) Err() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if errors.Is(l.lost, transport.ErrDamaged) {
-		return l.lost // any other trouble follows from it
+	if errors.Is(l.receiveErr, transport.ErrDamaged) {
+		return l.receiveErr // any other trouble follows from it
 	}
 	if broken := l.network.broken.Load(); broken != nil {
 		return *broken
 	}
-	switch patience := l.network.Patience; {
-	case l.failure != nil || patience == 0:
-	case l.dialing && clock.Since(l.dialingSince) > patience:
-		if l.trouble == nil {
+	switch timeout := l.network.Patience; {
+	case l.failure != nil || timeout == 0:
+	case l.dialing && clock.Since(l.dialingSince) > timeout:
+		if l.dialErr == nil {
 			routes := l.address.Routes(l.network.address)
 			return describeFailures(routes, make([]error, len(routes)))
 		}
-		return l.trouble
-	case l.unanswered() > patience:
-		return errors.Errorf("nothing sent to %v has been acknowledged for %v", l.address.IPs(), patience)
+		return l.dialErr
+	case l.unacknowledgedFor() > timeout:
+		return errors.Errorf("nothing sent to %v has been acknowledged for %v", l.address.IPs(), timeout)
 	}
-	return cmp.Or(l.failure, l.lost)
+	return cmp.Or(l.failure, l.receiveErr)
 }
 
-// unanswered is how long the kernel has been seen to retransmit in vain. TCP_USER_TIMEOUT would also end a connection
-// whose reader is merely busy.
-func (l *link) unanswered() time.Duration {
+// unacknowledgedFor is how long the kernel has been seen to retransmit with no acknowledgement. TCP_USER_TIMEOUT would not do:
+// it also ends a connection whose reader is merely busy.
+func (l *link) unacknowledgedFor() time.Duration {
 	var acknowledged uint64
 	retrying := false
 	for _, p := range l.out {
@@ -88,10 +88,10 @@ func (l *link) unanswered() time.Duration {
 	return clock.Since(l.answeredAt)
 }
 
-// deserted reports whether a link that has no user here can go: the peer has closed its end, or has never seen it.
-func (l *link) deserted() bool {
+// isAbandoned reports whether a link that has no user here can be dropped: the peer has closed its end, or has never seen it.
+func (l *link) isAbandoned() bool {
 	pipes := slices.Concat(l.out, l.inward())
-	return len(pipes) == 0 && (!l.dialing || l.trouble != nil) || slices.ContainsFunc(pipes, (*pipe).hungUp)
+	return len(pipes) == 0 && (!l.dialing || l.dialErr != nil) || slices.ContainsFunc(pipes, (*pipe).hungUp)
 }
 
 func (l *link) shut() {

@@ -1,10 +1,3 @@
-// Package tcp links endpoints over TCP.
-//
-// Each direction of a link has connections of its own, which its sender dials when it first has a frame. A socket that
-// is closed with unread data resets its connection and loses what it had yet to send; one that is only written to
-// delivers it, even after its process has ended.
-//
-// A connection that leaves the machine has the checksums and the TLS of package handshake under its frames.
 package tcp
 
 import (
@@ -41,32 +34,32 @@ type endpointID [16]byte
 // Network implements transport.Network.
 type Network struct {
 	Options
-	id      endpointID
-	address netif.Address
-	speed   float64
-	bell    transport.Bell
-	keys    handshake.Keyring
-	gate    *handshake.Gate
-	ctx     context.Context // ends at Close
-	cancel  context.CancelFunc
-	workers sync.WaitGroup
+	id       endpointID
+	address  netif.Address
+	speed    float64
+	doorbell transport.Bell
+	keys     handshake.Keyring
+	gate     *handshake.Gate
+	ctx      context.Context // ends at Close
+	cancel   context.CancelFunc
+	workers  sync.WaitGroup
 
 	attempts atomic.Uint64         // counts the sets of streams that were dialed
-	broken   atomic.Pointer[error] // see breakDown
+	broken   atomic.Pointer[error] // see failAllLinks
 
 	mu     sync.Mutex // taken before a link's
 	poller *poller    // nil until the first link
 	links  map[endpointID]*link
-	unused map[*link]bool // connected, and kept for the peer's sake
+	unused map[*link]bool // links that have no user here, and are kept because the peer may still use them
 }
 
 // Open starts to listen.
-func Open(bell transport.Bell, o Options) (*Network, error) {
+func Open(doorbell transport.Bell, o Options) (*Network, error) {
 	listener, address, err := o.Sockets.Listen()
 	if err != nil {
 		return nil, err
 	}
-	n := &Network{Options: o, address: address, bell: bell, gate: handshake.NewGate(listener),
+	n := &Network{Options: o, address: address, doorbell: doorbell, gate: handshake.NewGate(listener),
 		links: map[endpointID]*link{}, unused: map[*link]bool{}}
 	if offers := o.Sockets.Offers(); len(offers) > 0 {
 		n.speed = offers[0].Speed
@@ -82,15 +75,15 @@ func (n *Network) spawn(f func()) {
 	n.workers.Go(func() {
 		defer func() {
 			if value := recover(); value != nil {
-				n.breakDown(errors.Errorf("internal error, please report it: %v", value))
+				n.failAllLinks(errors.Errorf("internal error, please report it: %v", value))
 			}
 		}()
 		f()
 	})
 }
 
-// breakDown makes every link report err, after the end of a goroutine that any of them may be waiting for.
-func (n *Network) breakDown(err error) { n.broken.CompareAndSwap(nil, &err) }
+// failAllLinks makes every link report err. It is called when a goroutine has ended that any of them may be waiting for.
+func (n *Network) failAllLinks(err error) { n.broken.CompareAndSwap(nil, &err) }
 
 // Speed is that of the fastest allowed interface, in bytes a second, or 0 if it is unknown.
 func (n *Network) Speed() float64 { return n.speed }
@@ -106,7 +99,7 @@ func (n *Network) Admit(secret handshake.Secret) (stop func()) {
 		n.mu.Lock()
 		defer n.mu.Unlock()
 		for l := range n.unused {
-			n.dropIfDeserted(l)
+			n.dropIfAbandoned(l)
 		}
 	}
 }
@@ -119,14 +112,14 @@ func (n *Network) Connect(peer []byte, secret handshake.Name) (transport.Remote,
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.poller == nil {
-		p, err := newPoller(n.bell)
+		p, err := newPoller(n.doorbell)
 		if err != nil {
 			return nil, err
 		}
 		n.poller = p
 		n.spawn(func() {
 			if err := p.run(); err != nil {
-				n.breakDown(err)
+				n.failAllLinks(err)
 			}
 		})
 	}
@@ -154,14 +147,14 @@ func (n *Network) release(l *link) {
 	l.users--
 	if l.users == 0 {
 		n.unused[l] = true
-		n.dropIfDeserted(l)
+		n.dropIfAbandoned(l)
 	}
 }
 
-func (n *Network) dropIfDeserted(l *link) {
+func (n *Network) dropIfAbandoned(l *link) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.deserted() {
+	if l.isAbandoned() {
 		l.shut()
 		delete(n.links, l.peer)
 		delete(n.unused, l)
@@ -191,8 +184,8 @@ func (n *Network) Close() {
 	}
 }
 
-// streamsTo is more than one where a single flow is known to fall short: above 10 Gbit/s, and in clouds, whose
-// interfaces tell no speed.
+// streamsTo is the number of connections to a peer. It is more than one where a single flow is known to fall short: above 10
+// Gbit/s, and in clouds, whose interfaces report no speed.
 func (n *Network) streamsTo(peer netif.Address) int {
 	switch {
 	case n.Streams > 0:
@@ -209,7 +202,8 @@ func (n *Network) serve() {
 		conn, err := n.gate.Accept()
 		if errors.Is(err, net.ErrClosed) {
 			return
-		} else if err != nil { // out of descriptors, for now
+		}
+		if err != nil { // out of descriptors, for now
 			time.Sleep(10 * time.Millisecond)
 			continue
 		}

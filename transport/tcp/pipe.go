@@ -25,7 +25,7 @@ type pipe struct {
 func newPipe(c *connection) (*pipe, error) {
 	p := new(pipe)
 	if err := p.takeSocket(c); err != nil {
-		c.hangUp()
+		c.abort()
 		return nil, errors.Wrap(err, "keeping a socket")
 	}
 	if c.Conn != net.Conn(c.wire) {
@@ -35,8 +35,8 @@ func newPipe(c *connection) (*pipe, error) {
 	return p, nil
 }
 
-// takeSocket moves the socket to a descriptor that Go's poller does not know, or every packet would wake a thread. If
-// the process has none to spare, the pipe uses the one that it has, and is only slower.
+// takeSocket moves the socket to a descriptor that Go's poller does not know, because otherwise every packet would wake a
+// thread. If the process has no descriptor to spare, the pipe keeps the old one, and is only slower.
 func (p *pipe) takeSocket(c *connection) error {
 	raw, err := c.socket.(syscall.Conn).SyscallConn()
 	if err != nil {
@@ -45,10 +45,10 @@ func (p *pipe) takeSocket(c *connection) error {
 	if err := raw.Control(func(fd uintptr) { p.fd = int(fd) }); err != nil {
 		return errors.WithStack(err)
 	}
-	p.close = c.hangUp
+	p.close = c.abort
 	if duplicate, err := unix.FcntlInt(uintptr(p.fd), unix.F_DUPFD_CLOEXEC, 0); err == nil {
 		p.fd, p.close = duplicate, fork.Adopt(duplicate).Close
-		c.hangUp()
+		c.abort()
 	}
 	return nil
 }
@@ -64,7 +64,7 @@ type direction struct{ single, several uintptr }
 
 var inward, outward = direction{unix.SYS_RECVFROM, unix.SYS_RECVMSG}, direction{unix.SYS_SENDTO, unix.SYS_SENDMSG}
 
-// transfer returns 0 and no error if it would have to wait.
+// transfer reads or writes without blocking. It returns 0 and no error if it would have to wait.
 func (p *pipe) transfer(d direction, parts ...[]byte) (int, error) {
 	const flags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
 	var n uintptr

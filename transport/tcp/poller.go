@@ -11,19 +11,20 @@ import (
 	"goccl/transport"
 )
 
-// poller is a thread that sleeps unless a driver does, or a socket was full.
+// poller is a thread that waits on sockets for others. It rings the doorbell when a frame arrives while the links' user
+// sleeps, and resumes sending when a full socket has room.
 type poller struct {
-	bell     transport.Bell
-	events   int // an epoll of the next two, and of sockets that were full
+	doorbell transport.Bell
+	events   int // an epoll of arrivals, stopper, and the sockets that were full
 	arrivals int // an epoll of the inward sockets
-	stopper  int
+	stopper  int // an eventfd that ends run
 	files    []fork.File
 	watching atomic.Bool
 	full     sync.Map // of *link, by descriptor
 }
 
-func newPoller(bell transport.Bell) (_ *poller, err error) {
-	p := &poller{bell: bell}
+func newPoller(doorbell transport.Bell) (_ *poller, err error) {
+	p := &poller{doorbell: doorbell}
 	own := func(fd int, failed error) int {
 		if failed != nil {
 			err = failed
@@ -52,10 +53,12 @@ func register(epoll, fd int, events uint32) error {
 	return unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, fd, &event)
 }
 
-// addInward is edge-triggered: data that nobody wants yet must not keep a driver awake.
+// addInward watches a socket for frames. It is edge-triggered, because data that nobody wants yet must not keep the links'
+// user awake.
 func (p *poller) addInward(fd int) error { return register(p.arrivals, fd, unix.EPOLLIN|unix.EPOLLET) }
 
-// watchArrivals may fail for want of memory. A driver's sleep has a limit, and it asks again.
+// watchArrivals asks for one ring when a frame next arrives. It ignores a failure, because the caller's sleep has a limit,
+// after which it asks again.
 func (p *poller) watchArrivals() {
 	if !p.watching.Swap(true) && register(p.events, p.arrivals, unix.EPOLLIN|unix.EPOLLONESHOT) != nil {
 		p.watching.Store(false)
@@ -95,7 +98,7 @@ func (p *poller) run() error {
 				}
 			}
 		}
-		p.bell.Ring()
+		p.doorbell.Ring()
 	}
 }
 

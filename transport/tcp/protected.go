@@ -16,8 +16,8 @@ import (
 type protected struct {
 	conn    net.Conn // the top layer
 	wire    *wire
-	starved bool // the layers have used up all that had arrived
-	encoded int  // how many of the user's bytes the wire's outbox stands for
+	drained bool // the layers have used up all that had arrived
+	encoded int  // how many of the user's bytes are in the wire's outbox, encoded
 }
 
 // outbox holds one write until the kernel has taken all of it. Outboxes are pooled, so that an idle pipe has none.
@@ -36,19 +36,19 @@ var errWouldWait error = unix.EAGAIN
 
 // read returns 0 and no error if it would have to wait.
 func (p *protected) read(b []byte) (int, error) {
-	if p.starved && p.wire.pipe.wouldWait() {
+	if p.drained && p.wire.pipe.wouldWait() {
 		return 0, nil // an idle link is polled often, and TLS allocates at each attempt
 	}
 	n, err := p.conn.Read(b)
-	p.starved = n == 0 && errors.Is(err, errWouldWait)
-	if n > 0 || p.starved {
+	p.drained = n == 0 && errors.Is(err, errWouldWait)
+	if n > 0 || p.drained {
 		return n, nil // the layers repeat an error that lasts
 	}
 	return 0, err
 }
 
-// write counts all of the parts at once, when the kernel has taken the last byte that stands for them. Until then it
-// returns 0, and later calls go on with the same parts, whatever they are given.
+// write encodes the parts, and sends what the kernel takes. It returns 0 until the kernel has taken everything, and then the
+// length of all the parts. While it returns 0, later calls go on with the same data and ignore their argument.
 func (p *protected) write(parts [][]byte) (int, error) {
 	if p.encoded == 0 {
 		if err := p.encode(parts); err != nil {
@@ -89,7 +89,7 @@ type wire struct {
 	outbox *outbox // nil unless a write is under way
 }
 
-// NetConn lets the handshake find the gate that a connection came through.
+// NetConn lets package handshake find the listener that accepted the connection.
 func (w *wire) NetConn() net.Conn { return w.Conn }
 
 func (w *wire) Read(b []byte) (int, error) {

@@ -15,10 +15,10 @@ const stagingSize = 8<<10 + 2*prefixSize
 
 // receiver is a link's inward half.
 type receiver struct {
-	in      []*stream
-	attempt uint64 // of the dialer, which made them
-	reading int    // the stream that has the next frame
-	lost    error  // why they ended
+	in         []*stream
+	attempt    uint64 // the dialer's number for the set of streams in in
+	reading    int    // the stream that has the next frame
+	receiveErr error  // why the streams ended
 }
 
 // source is where a stream's bytes come from. It returns 0 and no error if there are none yet.
@@ -51,7 +51,7 @@ func (l *link) inward() (pipes []*pipe) {
 // set. The hello of an attempt that the dialer has given up may arrive after that of the next.
 func (l *link) takesStream(h hello) bool {
 	if h.Index == 0 {
-		return len(l.in) == 0 || h.Attempt > l.attempt && (!l.hearing.Load() || l.in[0].frames == 0)
+		return len(l.in) == 0 || h.Attempt > l.attempt && (!l.receiving.Load() || l.in[0].frames == 0)
 	}
 	return h.Attempt == l.attempt && int(h.Index) == len(l.in)
 }
@@ -65,7 +65,7 @@ func (l *link) addStream(p *pipe, h hello) bool {
 		return false
 	}
 	if err := l.network.poller.addInward(p.fd); err != nil {
-		l.lost = errors.Wrapf(err, "cannot watch the connection from %v", l.address.IPs())
+		l.receiveErr = errors.Wrapf(err, "cannot watch the connection from %v", l.address.IPs())
 		return false
 	}
 	if n, err := p.write([][]byte{{agreed}}); n == 0 || err != nil {
@@ -74,33 +74,35 @@ func (l *link) addStream(p *pipe, h hello) bool {
 	if h.Index == 0 {
 		l.dropStreams()
 	}
-	l.in, l.attempt, l.lost = append(l.in, &stream{source: p, pipe: p}), h.Attempt, nil
-	l.hearing.Store(len(l.in) == int(h.Streams))
-	l.network.bell.Ring()
+	l.in = append(l.in, &stream{source: p, pipe: p})
+	l.attempt = h.Attempt
+	l.receiveErr = nil
+	l.receiving.Store(len(l.in) == int(h.Streams))
+	l.network.doorbell.Ring()
 	return true
 }
 
 func (l *link) dropStreams() {
 	closeAll(l.inward())
 	l.receiver = receiver{}
-	l.hearing.Store(false)
+	l.receiving.Store(false)
 }
 
 func (l *link) Receive(f *transport.Frame) bool {
-	if !l.hearing.Load() {
+	if !l.receiving.Load() {
 		return false
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if !l.hearing.Load() {
+	if !l.receiving.Load() {
 		return false
 	}
 	s := l.in[l.reading]
 	ok, err := s.next(f, len(l.in))
 	if err != nil {
-		l.hearing.Store(false)
+		l.receiving.Store(false)
 		if s.frames > 0 || !errors.Is(err, io.EOF) { // else the dialer is trying again
-			l.lost = errors.Wrapf(err, "the connection from %v ended", l.address.IPs())
+			l.receiveErr = errors.Wrapf(err, "the connection from %v ended", l.address.IPs())
 		}
 	} else if ok {
 		l.reading = int(s.prefix.next)
@@ -111,8 +113,8 @@ func (l *link) Receive(f *transport.Frame) bool {
 	return ok
 }
 
-// With no data going back to carry them, the kernel would acknowledge every frame with a packet of its own. It forgets
-// being told otherwise whenever the connection idles.
+// delayAcksEvery is how often, in frames, the kernel is told to delay its acknowledgements. No data goes back to carry them,
+// so it would otherwise send a packet for every frame. It forgets the option whenever the connection idles.
 const delayAcksEvery = 32
 
 // next fills f if a whole frame has arrived.
@@ -145,7 +147,8 @@ func (s *stream) next(f *transport.Frame, streams int) (bool, error) {
 // stage reads until staging holds n unread bytes.
 func (s *stream) stage(n int) (bool, error) {
 	for s.end-s.start < n {
-		s.start, s.end = 0, copy(s.staging[:], s.staging[s.start:s.end])
+		s.end = copy(s.staging[:], s.staging[s.start:s.end])
+		s.start = 0
 		got, err := s.read(s.staging[s.end:], nil)
 		s.end += got
 		if got == 0 {
@@ -161,7 +164,8 @@ func (s *stream) fillSlot(n int) (bool, error) {
 	}
 	payload := unsafe.Slice((*byte)(s.slot.Addr), n)
 	staged := copy(payload[s.filled:], s.staging[s.start:s.end])
-	s.start, s.filled = s.start+staged, s.filled+staged
+	s.start += staged
+	s.filled += staged
 	for s.filled < n {
 		got, err := s.read(payload[s.filled:], s.staging[:prefixSize]) // the next frame is probably large too
 		if got == 0 {

@@ -11,12 +11,12 @@ import (
 )
 
 const (
-	// Reserve refuses once this much waits for the kernel.
+	// Reserve refuses once this much is queued for the kernel.
 	queueBytes, queueFrames = 2 * transport.SlotSize, 256
 
-	batchBytes = 32 << 10 // so much is worth a system call without waiting for Flush
-	batchParts = 64
-	turnBytes  = 64 << 10 // a stream takes frames until it has had so much
+	batchBytes = 32 << 10 // this much is worth a system call without waiting for Flush
+	batchParts = 64       // the most frames in one system call
+	turnBytes  = 64 << 10 // a stream takes frames until it has had this much, and then the next one does
 )
 
 // sender is a link's outward half. Frames leave strictly in order, and each names the stream of the next.
@@ -24,16 +24,17 @@ type sender struct {
 	out     []*pipe
 	queue   []transport.Slot
 	queued  int  // bytes
-	written int  // of the first frame
-	blocked bool // the poller goes on when there is room
+	written int  // bytes of the first frame that the kernel has taken
+	blocked bool // the socket is full, and the poller resumes sending when it has room
 	parts   [][]byte
 
-	writing      int // the stream of the first frame
-	filling, had int // the stream of the next frame to be queued, and its bytes in this turn
+	writing  int // the stream of the first frame
+	filling  int // the stream of the next frame to be queued
+	turnUsed int // the bytes that this stream has had in its turn
 
 	dialing      bool
 	dialingSince clock.Time
-	trouble      error // why the last attempt failed
+	dialErr      error // why the last attempt failed
 
 	acknowledged uint64
 	answeredAt   clock.Time
@@ -90,12 +91,13 @@ func (l *link) SendFrom(h transport.Header, s transport.Slot, from unsafe.Pointe
 }
 
 func (l *link) enqueue(h transport.Header, s transport.Slot, n int) {
-	l.had += n
-	if l.had >= turnBytes {
-		l.filling, l.had = (l.filling+1)%l.network.streamsTo(l.address), 0
+	l.turnUsed += n
+	if l.turnUsed >= turnBytes {
+		l.filling, l.turnUsed = (l.filling+1)%l.network.streamsTo(l.address), 0
 	}
 	*prefixOf(s) = prefix{h, uint32(n), uint32(l.filling)}
-	l.queue, l.queued = append(l.queue, s), l.queued+prefixSize+n
+	l.queue = append(l.queue, s)
+	l.queued += prefixSize + n
 	l.pending.Add(1)
 }
 
@@ -107,7 +109,7 @@ func (l *link) Flush() {
 	}
 }
 
-// resume is called by the poller.
+// resume is called by the poller when a full socket has room.
 func (l *link) resume() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -116,17 +118,21 @@ func (l *link) resume() {
 }
 
 func (l *link) connected(pipes []*pipe) {
-	defer l.network.bell.Ring()
+	defer l.network.doorbell.Ring()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.closed {
 		closeAll(pipes)
 		return
 	}
-	l.out, l.dialing, l.failure, l.answeredAt = pipes, false, nil, clock.Now()
+	l.out = pipes
+	l.dialing = false
+	l.failure = nil
+	l.answeredAt = clock.Now()
 	l.flush()
 }
 
+// flush writes queued frames until the socket is full. The first flush starts to dial.
 func (l *link) flush() {
 	if l.out == nil && !l.dialing && !l.closed {
 		l.dialing, l.dialingSince = true, clock.Now()
@@ -152,7 +158,7 @@ func (l *link) write(p *pipe, parts [][]byte) int {
 	return taken
 }
 
-// batch is the first frames, as far as they are for one stream.
+// batch returns the unwritten bytes of the first frames, as far as they go to one stream.
 func (l *link) batch() [][]byte {
 	l.parts = l.parts[:0]
 	for _, s := range l.queue[:min(len(l.queue), batchParts)] {
@@ -165,12 +171,15 @@ func (l *link) batch() [][]byte {
 	return l.parts
 }
 
-// advance frees the frames that n more bytes complete.
+// advance records that the kernel has taken n more bytes, and frees the frames that are now complete.
 func (l *link) advance(n int) {
 	left := 0
-	for l.written += n; left < len(l.queue) && l.written >= len(onWire(l.queue[left])); left++ {
+	l.written += n
+	for ; left < len(l.queue) && l.written >= len(onWire(l.queue[left])); left++ {
 		s := l.queue[left]
-		l.written, l.queued, l.writing = l.written-len(onWire(s)), l.queued-len(onWire(s)), int(prefixOf(s).next)
+		l.written -= len(onWire(s))
+		l.queued -= len(onWire(s))
+		l.writing = int(prefixOf(s).next)
 		transport.FreeHeapSlot(s)
 	}
 	l.queue = slices.Delete(l.queue, 0, left)

@@ -21,8 +21,8 @@ import (
 )
 
 func opener(o Options) linktest.Opener {
-	return func(t *testing.T, bell transport.Bell) transport.Network {
-		n, err := Open(bell, o)
+	return func(t *testing.T, doorbell transport.Bell) transport.Network {
+		n, err := Open(doorbell, o)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -177,9 +177,11 @@ func FuzzStream(f *testing.F) {
 		var again []byte
 		for {
 			var frame transport.Frame
-			if ok, err := s.next(&frame, 2); err != nil {
+			ok, err := s.next(&frame, 2)
+			if err != nil {
 				break
-			} else if ok {
+			}
+			if ok {
 				again = append(again, wire(s.prefix, unsafe.Slice((*byte)(frame.Payload()), frame.Len))...)
 				transport.FreeHeapSlot(frame.Slot)
 			}
