@@ -75,15 +75,17 @@ func Doctor(ctx context.Context, out io.Writer, python, address string, format F
 func writeFindings(out io.Writer, found findings) {
 	var rows [][]string
 	for _, f := range found {
-		lead := []string{map[bool]string{true: "ok", false: "PROBLEM"}[f.Remedy == ""], f.Check}
+		lead := []string{"ok", f.Check}
 		if f.Ranks != nil {
 			f.Text = listRanks(f.Ranks) + ": " + f.Text
 		}
 		if f.Remedy != "" {
+			lead[0] = "PROBLEM"
 			f.Text += "\n-> " + f.Remedy
 		}
 		for line := range strings.SplitSeq(f.Text, "\n") {
-			rows, lead = append(rows, append(lead, line)), []string{"", ""}
+			rows = append(rows, append(lead, line))
+			lead = []string{"", ""}
 		}
 	}
 	writeTable(out, "", rows)
@@ -94,7 +96,8 @@ func listRanks(ranks []int) string {
 	var runs []string
 	for i := 0; i < len(ranks); {
 		first := i
-		for i++; i < len(ranks) && ranks[i] == ranks[i-1]+1; {
+		i++
+		for i < len(ranks) && ranks[i] == ranks[i-1]+1 {
 			i++
 		}
 		runs = append(runs, fmt.Sprint(ranks[first]))
@@ -102,5 +105,8 @@ func listRanks(ranks []int) string {
 			runs[len(runs)-1] += fmt.Sprint("-", ranks[i-1])
 		}
 	}
-	return map[bool]string{true: "rank ", false: "ranks "}[len(ranks) == 1] + strings.Join(runs, ", ")
+	if len(ranks) == 1 {
+		return "rank " + runs[0]
+	}
+	return "ranks " + strings.Join(runs, ", ")
 }

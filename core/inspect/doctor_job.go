@@ -21,8 +21,8 @@ type job struct {
 	world      *core.Comm
 }
 
-// dossier is what each rank tells the others.
-type dossier struct {
+// rankReport is what each rank tells the others.
+type rankReport struct {
 	Host, Name string
 	Settings   map[string]string
 	Found      findings
@@ -31,10 +31,11 @@ type dossier struct {
 const networkRemedy = "Open the ports between those hosts (GOCCL_PORT_RANGE keeps goccl to a few), or choose a network that " +
 	"they share with NCCL_SOCKET_IFNAME."
 
-// examine returns the job's findings on rank 0, and its own on a rank that cannot hear from the rest. Any other rank gets
-// only the number of problems.
+// examine checks the job. Rank 0 returns the findings of all ranks, and the others return only the number of problems. A rank
+// that cannot reach the rest returns its own findings.
 func (j *job) examine(ctx context.Context, own findings, settings map[string]string) (findings, int) {
-	// Ranks that differ in the first two could not even meet. The last makes a dead link show soon.
+	// Ranks that differ in NCCL_ALGO or GOCCL_REPRODUCIBLE could not even form a communicator, so all get the same values. The
+	// short heartbeat makes a dead link show soon.
 	for name, value := range map[string]string{"NCCL_ALGO": "^nvls", "GOCCL_REPRODUCIBLE": "1", "GOCCL_STALL_WARNING": "0", "GOCCL_TIMEOUT": "0",
 		"GOCCL_HEARTBEAT_TIMEOUT": "15"} {
 		_ = os.Setenv(name, value)
@@ -47,13 +48,14 @@ func (j *job) examine(ctx context.Context, own findings, settings map[string]str
 	}
 	defer j.world.Destroy() //nolint:errcheck // a failure has been reported
 	name, _ := os.Hostname()
-	mine := dossier{Host: fmt.Sprint(netif.LocalNetwork(), settings["NCCL_HOSTID"]), Name: name, Settings: settings, Found: own}
-	all, err := j.share(ctx, &mine)
+	mine := rankReport{Host: fmt.Sprint(netif.LocalNetwork(), settings["NCCL_HOSTID"]), Name: name, Settings: settings, Found: own}
+	all, err := j.allGatherReports(ctx, &mine)
 	if err == nil {
 		mine.Found = j.probeLinks(ctx, all)
-		var links []dossier
-		if links, err = j.share(ctx, &dossier{Found: mine.Found}); err == nil {
-			return j.conclude(all, links)
+		var links []rankReport
+		links, err = j.allGatherReports(ctx, &rankReport{Found: mine.Found})
+		if err == nil {
+			return j.mergeReports(all, links)
 		}
 		own = append(own, mine.Found...)
 	}
@@ -61,14 +63,14 @@ func (j *job) examine(ctx context.Context, own findings, settings map[string]str
 	return own, 0
 }
 
-func (j *job) share(ctx context.Context, own *dossier) ([]dossier, error) {
+func (j *job) allGatherReports(ctx context.Context, own *rankReport) ([]rankReport, error) {
 	text, _ := json.Marshal(own)
 	lengths := make([]int64, j.size)
 	if err := j.world.Do(ctx, &core.Call{Kind: core.AllGather, Send: core.Slice([]int64{int64(len(text))}), Recv: core.Slice(lengths)}); err != nil {
 		return nil, err
 	}
 	room := int(slices.Max(lengths))
-	texts, all := make([]uint8, room*j.size), make([]dossier, j.size)
+	texts, all := make([]uint8, room*j.size), make([]rankReport, j.size)
 	copy(texts[j.rank*room:], text)
 	err := j.world.Do(ctx, &core.Call{Kind: core.AllGather, Send: core.Slice(texts[j.rank*room:][:room]), Recv: core.Slice(texts)})
 	for rank := 0; err == nil && rank < j.size; rank++ {
@@ -77,26 +79,30 @@ func (j *job) share(ctx context.Context, own *dossier) ([]dossier, error) {
 	return all, err
 }
 
-// probeLinks has the first ranks of each two hosts time their link. In a round, every host has at most one partner.
-func (j *job) probeLinks(ctx context.Context, all []dossier) (f findings) {
-	var firsts []int
+// probeLinks times the link between each two hosts, using the first rank of each. In a round, every host has at most one
+// partner.
+func (j *job) probeLinks(ctx context.Context, all []rankReport) (f findings) {
+	var leaders []int
 	seen := map[string]bool{}
 	for rank, d := range all {
 		if !seen[d.Host] {
-			seen[d.Host], firsts = true, append(firsts, rank)
+			seen[d.Host] = true
+			leaders = append(leaders, rank)
 		}
 	}
-	own := slices.Index(firsts, j.rank)
-	for round := 0; own >= 0 && round < len(firsts); round++ {
-		partner := firsts[(round-own+len(firsts))%len(firsts)]
+	own := slices.Index(leaders, j.rank)
+	for round := 0; own >= 0 && round < len(leaders); round++ {
+		partner := leaders[(round-own+len(leaders))%len(leaders)]
 		if partner == j.rank {
 			continue
 		}
 		pair := []int{min(j.rank, partner), max(j.rank, partner)}
 		names := fmt.Sprintf("%s (rank %d) and %s (rank %d)", all[pair[0]].Name, pair[0], all[pair[1]].Name, pair[1])
-		if trip, speed, err := j.timeLink(ctx, pair); j.rank != pair[0] {
+		trip, speed, err := j.timeLink(ctx, pair)
+		if j.rank != pair[0] { // the lower rank reports for both
 			continue
-		} else if err != nil {
+		}
+		if err != nil {
 			f.problem("links", networkRemedy, "%s: %s", names, reason(err))
 		} else {
 			f = append(f, finding{Check: "links", Text: fmt.Sprintf("%s: a round trip of %s%s each way", names, brief(trip), atSpeed(speed)), Speed: speed})
@@ -105,6 +111,7 @@ func (j *job) probeLinks(ctx context.Context, all []dossier) (f findings) {
 	return f
 }
 
+// timeLink measures the round trip and the speed between two ranks, both of which call it.
 func (j *job) timeLink(ctx context.Context, pair []int) (trip time.Duration, speed float64, err error) {
 	c, err := j.world.Subgroup(ctx, pair, core.Config{})
 	if err != nil {
@@ -132,13 +139,15 @@ func (j *job) timeLink(ctx context.Context, pair []int) (trip time.Duration, spe
 	return trip, speed, err
 }
 
-func (j *job) conclude(all, links []dossier) (f findings, problems int) {
+// mergeReports joins equal findings of different ranks, compares the ranks' settings, and adds the timed links.
+func (j *job) mergeReports(all, links []rankReport) (f findings, problems int) {
 	places := map[[3]string]int{}
 	for rank, d := range all {
 		for _, one := range d.Found {
 			key := [3]string{one.Check, one.Text, one.Remedy}
 			if _, seen := places[key]; !seen {
-				places[key], f = len(f), append(f, one)
+				places[key] = len(f)
+				f = append(f, one)
 			}
 			f[places[key]].Ranks = append(f[places[key]].Ranks, rank)
 		}
@@ -164,7 +173,7 @@ var mayDiffer = strings.Fields(`NCCL_HOSTID NCCL_SOCKET_IFNAME NCCL_IB_HCA GOCCL
 	NCCL_DEBUG_SUBSYS NCCL_DEBUG_FILE NCCL_TOPO_FILE NCCL_TOPO_DUMP_FILE GOCCL_CACHE_DIR GOCCL_PYTHON GOCCL_SHARE_GPU GOCCL_LOCAL_RANK
 	GOCCL_TRACE GOCCL_DUMP_DIR`)
 
-func (f *findings) compareSettings(all []dossier) {
+func (f *findings) compareSettings(all []rankReport) {
 	before := len(*f)
 	for _, name := range slices.Sorted(maps.Keys(all[0].Settings)) {
 		holders := map[string][]int{}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/pkg/errors"
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"goccl/core"
@@ -20,14 +21,13 @@ import (
 	"goccl/transport/shm"
 )
 
-// examineMachine also returns the settings' texts, unless they cannot be read.
+// examineMachine checks this machine. It also returns the value of each setting, or nil if the settings cannot be read.
 func examineMachine(ctx context.Context, python string) (f findings, texts map[string]string) {
 	f.note("goccl", "version %s", core.Version)
 	settings, err := config.Load()
-	for err != nil { // go on without it, so that the other ranks do not wait in vain
+	for err != nil { // go on without the bad value, so that the other ranks do not wait in vain
 		f.problem("settings", "Correct it or unset it.", "%s", reason(err))
-		name, _, _ := strings.Cut(reason(err), "=")
-		if _, set := os.LookupEnv(name); !set || os.Unsetenv(name) != nil {
+		if !unsetRefused(err) {
 			break
 		}
 		settings, err = config.Load()
@@ -51,6 +51,18 @@ func examineMachine(ctx context.Context, python string) (f findings, texts map[s
 	}
 	f.checkTorch(ctx, python)
 	return f, settings.Texts
+}
+
+// unsetRefused removes from the environment the setting whose value config.Load refused, and reports whether it was there.
+func unsetRefused(err error) bool {
+	var refused *config.ValueError
+	if !errors.As(err, &refused) {
+		return false
+	}
+	if _, set := os.LookupEnv(refused.Name); !set {
+		return false
+	}
+	return os.Unsetenv(refused.Name) == nil
 }
 
 func (f *findings) checkInterfaces(settings *config.Settings) {
@@ -83,28 +95,32 @@ func (f *findings) checkSharedMemory(ctx context.Context, a *shm.Endpoint) {
 		f.problem("shared memory", "Raise `ulimit -f`.", "ranks of this host would fall back to TCP: %v", err)
 		return
 	}
+	if err := linkToNewEndpoint(ctx, a); err != nil {
+		f.problem("shared memory", sandboxRemedy, "%v", err)
+		return
+	}
+	f.note("shared memory", "works")
+}
+
+func linkToNewEndpoint(ctx context.Context, a *shm.Endpoint) error {
 	ctx, cancel := clock.WithTimeout(ctx, handshake.Timeout)
 	defer cancel()
 	b, err := shm.Open(func() {})
-	if err == nil {
-		defer b.Close()
-		secret, other := handshake.Secret([]byte(rand.Text()+rand.Text())), make(chan error)
-		defer a.Admit(secret, 0)()
-		defer b.Admit(secret, 0)()
-		go func() {
-			_, err := b.Connect(ctx, a.Address(), secret)
-			other <- err
-		}()
-		_, err = a.Connect(ctx, b.Address(), secret)
-		if theirs := <-other; err == nil {
-			err = theirs
-		}
-	}
 	if err != nil {
-		f.problem("shared memory", sandboxRemedy, "%v", err)
-	} else {
-		f.note("shared memory", "works")
+		return err
 	}
+	defer b.Close()
+	secret := handshake.Secret([]byte(rand.Text() + rand.Text()))
+	defer a.Admit(secret, 0)()
+	defer b.Admit(secret, 0)()
+	var ends errgroup.Group
+	for _, pair := range [][2]*shm.Endpoint{{a, b}, {b, a}} {
+		ends.Go(func() error {
+			_, err := pair[0].Connect(ctx, pair[1].Address(), secret)
+			return err
+		})
+	}
+	return ends.Wait()
 }
 
 func (f *findings) checkFabric(endpoint *shm.Endpoint, settings *config.Settings) {
@@ -155,17 +171,21 @@ except Exception as error:
     sys.exit(1)
 `
 
+// torchRemedies is by the step at which torchProbe failed.
+var torchRemedies = map[string]string{
+	"torch":   "Install torch again.",
+	"package": "Install goccl with that interpreter's pip.",
+	"backend": "It needs torch 2.11 or later, g++, Python's headers, and a writable GOCCL_CACHE_DIR.",
+}
+
 func (f *findings) checkTorch(ctx context.Context, python string) {
 	command := exec.CommandContext(ctx, python, "-W", "ignore", "-c", torchProbe)
-	var complaint strings.Builder
-	command.Stderr = &complaint
+	var stderr strings.Builder
+	command.Stderr = &stderr
 	output, err := command.Output()
 	lines := strings.Split(strings.TrimSpace(string(output)), "\n")
 	step := lines[len(lines)-1]
-	switch remedy := map[string]string{
-		"torch": "Install torch again.", "package": "Install goccl with that interpreter's pip.",
-		"backend": "It needs torch 2.11 or later, g++, Python's headers, and a writable GOCCL_CACHE_DIR.",
-	}[step]; {
+	switch remedy := torchRemedies[step]; {
 	case errors.Is(err, exec.ErrNotFound) && python == "python3", step == "none":
 		f.note("torch", "%s has none", python)
 	case err == nil:
@@ -173,6 +193,6 @@ func (f *findings) checkTorch(ctx context.Context, python string) {
 	case remedy == "":
 		f.problem("torch", "Name a working interpreter with --python.", "%s: %v", python, err)
 	default:
-		f.problem("torch", remedy, "%s: %s", python, strings.TrimSpace(complaint.String()))
+		f.problem("torch", remedy, "%s: %s", python, strings.TrimSpace(stderr.String()))
 	}
 }

@@ -56,7 +56,7 @@ func printable(text string) string {
 	return text
 }
 
-// size counts in powers of 1024.
+// size writes a number of bytes, in powers of 1024.
 func size(bytes uint64) string {
 	value, units := float64(bytes), strings.Fields("B KiB MiB GiB TiB PiB EiB")
 	for ; value >= 1024; value /= 1024 {
@@ -72,7 +72,7 @@ func atSpeed(bytes float64) string {
 	return fmt.Sprintf(", %.3g Gbit/s", bytes*8/1e9)
 }
 
-// brief keeps three digits.
+// brief writes a time with three significant digits.
 func brief(d time.Duration) string { return threeDigits(d).String() }
 
 func threeDigits(d time.Duration) time.Duration {

@@ -35,7 +35,8 @@ func Route(file string, hosts int) (*Routes, error) {
 		rules.PeerLevel = config.LOC
 	}
 	r := &Routes{GPUs: len(m.Devices(topo.GPU))}
-	if r.Channels, err = m.Route(hosts, rules); err != nil {
+	r.Channels, err = m.Route(hosts, rules)
+	if err != nil {
 		return nil, errors.Wrap(err, file)
 	}
 	r.Obstacle = obstacle(m.Devices(topo.GPU), rules.PeerLevel)
@@ -47,6 +48,7 @@ func Route(file string, hosts int) (*Routes, error) {
 	return r, nil
 }
 
+// obstacle says why a job could not use peer memory between these GPUs, or returns "".
 func obstacle(gpus topo.GPUs, allowed config.Level) string {
 	if len(gpus) > kernels.MaxPeers {
 		return fmt.Sprintf("a host has over %d GPUs", kernels.MaxPeers)
@@ -64,17 +66,23 @@ func obstacle(gpus topo.GPUs, allowed config.Level) string {
 func (r *Routes) String() string {
 	var text strings.Builder
 	rows := [][]string{{"channel", "ring"}}
-	note := func(text string, holds bool) string { return map[bool]string{true: ", " + text}[holds] }
+	note := func(text string, holds bool) string {
+		if holds {
+			return ", " + text
+		}
+		return ""
+	}
 	legend := "A channel's tree takes the GPUs in the same order.\n"
 	for i, c := range r.Channels {
-		way := c.Ring[0]
+		path := c.Ring[0]
 		for _, hop := range c.Hops {
-			way += fmt.Sprintf(" (%s%s) %s", hop.Path, note("host", !hop.Peer), hop.To)
+			path += fmt.Sprintf(" (%s%s) %s", hop.Path, note("host", !hop.Peer), hop.To)
 		}
 		if n := c.Network; n != nil {
-			way, legend = fmt.Sprintf("%s (%s%s%s) %s", n.Adapter, n.Path, note("GDR", n.GPUDirect), note("PXN", n.PXN), way), networkLegend
+			path = fmt.Sprintf("%s (%s%s%s) %s", n.Adapter, n.Path, note("GDR", n.GPUDirect), note("PXN", n.PXN), path)
+			legend = networkLegend
 		}
-		rows = append(rows, []string{fmt.Sprint(i), way})
+		rows = append(rows, []string{fmt.Sprint(i), path})
 	}
 	writeTable(&text, "", rows)
 	text.WriteString("\n" + legend + "host: too far for NCCL_P2P_LEVEL.\n")

@@ -14,7 +14,7 @@ import (
 
 // Status describes this user's jobs on this host or, given an address, the jobs that met at a `goccl serve`.
 func Status(ctx context.Context, out io.Writer, server string, format Format) error {
-	parts, silent, err := survey(ctx, server)
+	parts, silent, err := collectStatus(ctx, server)
 	if err != nil {
 		return err
 	}
@@ -42,7 +42,7 @@ func Status(ctx context.Context, out io.Writer, server string, format Format) er
 	return nil
 }
 
-func survey(ctx context.Context, server string) (parts []status.Comm, silent []int, err error) {
+func collectStatus(ctx context.Context, server string) (parts []status.Comm, silent []int, err error) {
 	if server == "" {
 		return status.Find(ctx)
 	}

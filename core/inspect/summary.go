@@ -85,7 +85,7 @@ func (s *summary) sweep(now int64) {
 }
 
 func (s *summary) count(call *trace.Event) {
-	class := callClass{op: call.Op + remark(call)}
+	class := callClass{op: call.Op + suffixOf(call)}
 	if call.Bytes > 0 {
 		class.bytes = 1 << bits.Len(uint(call.Bytes-1))
 	}
@@ -95,7 +95,7 @@ func (s *summary) count(call *trace.Event) {
 	s.times[class].add(time.Duration(call.End - call.Start))
 }
 
-func remark(e *trace.Event) (text string) {
+func suffixOf(e *trace.Event) (text string) {
 	if e.Captured {
 		return " (captured)"
 	}

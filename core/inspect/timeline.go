@@ -71,7 +71,10 @@ func describe(e *trace.Event) (name string, args map[string]any) {
 	case trace.Run:
 		return cmp.Or(e.Algorithm, "message"), args
 	case trace.Network:
-		return fmt.Sprint(map[bool]string{true: "to", false: "from"}[e.Sends], " rank ", e.Index), args
+		if e.Sends {
+			return fmt.Sprint("to rank ", e.Index), args
+		}
+		return fmt.Sprint("from rank ", e.Index), args
 	case trace.Channel, trace.Step:
 		return fmt.Sprint(e.Kind, " ", e.Index), args
 	default:
@@ -79,8 +82,8 @@ func describe(e *trace.Event) (name string, args map[string]any) {
 	}
 }
 
-// layout deals one communicator's events to tracks. The format wants those of a track to nest, so an event that overlaps a
-// sibling goes beside it.
+// layout assigns one communicator's events to tracks. The format needs the events of a track to nest, so an event that
+// overlaps a sibling goes on another track.
 type layout struct {
 	tracks  []*track
 	trackOf map[uint64]*track // of the events that are open on a track
@@ -105,26 +108,32 @@ func (l *layout) top(t *track, at int64) *trace.Event {
 	return nil
 }
 
+// place puts an event on its parent's track if the parent is the innermost open event there, and otherwise on a free track.
 func (l *layout) place(e *trace.Event) *track {
-	const looks = 64
 	t := l.trackOf[e.Parent]
 	if t == nil || l.top(t, e.Start) == nil || l.top(t, e.Start).ID != e.Parent {
-		t = nil
-		for i := 0; t == nil && i < min(len(l.tracks), 2*looks); i++ {
-			t = l.tracks[i]
-			if i >= looks { // the first few keep their places; the rest take turns
-				l.next++
-				t = l.tracks[looks+l.next%(len(l.tracks)-looks)]
-			}
-			if l.top(t, e.Start) != nil {
-				t = nil
-			}
+		t = l.freeTrack(e.Start)
+	}
+	t.open = append(t.open, e)
+	l.trackOf[e.ID] = t
+	return t
+}
+
+// freeTrack returns a track that has no open event at a time, or a new one. To bound the search, it tries the first few tracks, and
+// then a few of the rest in rotation.
+func (l *layout) freeTrack(at int64) *track {
+	const few = 64
+	for i := range min(len(l.tracks), 2*few) {
+		t := l.tracks[i]
+		if i >= few {
+			l.next++
+			t = l.tracks[few+l.next%(len(l.tracks)-few)]
+		}
+		if l.top(t, at) == nil {
+			return t
 		}
 	}
-	if t == nil {
-		t = new(track)
-		l.tracks = append(l.tracks, t)
-	}
-	t.open, l.trackOf[e.ID] = append(t.open, e), t
+	t := new(track)
+	l.tracks = append(l.tracks, t)
 	return t
 }

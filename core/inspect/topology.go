@@ -83,7 +83,8 @@ func writeHosts(out io.Writer, hosts []*topo.Machine) {
 	}
 }
 
-// askNVML returns none if the helper is missing, fails or hangs, as NVML does on a GPU that has fallen off its bus.
+// askNVML runs the helper program goccl-nvml. It returns no GPUs if that is missing, fails or hangs, as NVML does on a GPU
+// that has fallen off its bus.
 func askNVML(helper string) (cards []topo.Card) {
 	ctx, cancel := clock.WithTimeout(context.Background(), time.Minute)
 	defer cancel()

@@ -41,7 +41,8 @@ func writeTrace(t *testing.T, calls int) (directory string, took []time.Duration
 		end := turn + 1 + rng.Int64N(1<<rng.IntN(24)+1)
 		write(trace.Event{ID: 2*i + 3, Parent: 2*i + 2, Kind: trace.Run, Start: turn, End: end})
 		write(trace.Event{ID: 2*i + 2, Kind: trace.Call, Op: "AllReduce", Bytes: 1000, CUDA: true, Start: now + 1, End: end})
-		took, now = append(took, time.Duration(end-turn)), end
+		took = append(took, time.Duration(end-turn))
+		now = end
 	}
 	write(trace.Event{ID: 1, Kind: trace.Call, Op: "Recv", Start: origin, End: now})
 	if err := errors.Join(out.Flush(), file.Close()); err != nil {

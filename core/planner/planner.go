@@ -1,4 +1,3 @@
-// Package planner shows what goccl's cost model makes of a collective on a cluster that need not exist.
 package planner
 
 import (
@@ -85,7 +84,10 @@ func (q *Question) cluster() plan.Cluster {
 	c := plan.Cluster{Hosts: make([]int32, q.Ranks), Network: plan.TCP(q.Link), Memory: plan.MemorySpeed}
 	c.Network.Latency = q.Latency
 	if !q.TCP {
-		c.Network.Speed, c.Network.Copying, c.Memory, c.Ideal = q.Link, 0, 0, true
+		c.Network.Speed = q.Link
+		c.Network.Copying = 0
+		c.Memory = 0
+		c.Ideal = true
 	}
 	hosts := (q.Ranks + q.RanksPerHost - 1) / q.RanksPerHost
 	for rank := range c.Hosts {

@@ -1,8 +1,3 @@
-// Package server is goccl's control server alone: a place where the ranks of many jobs meet. It carries no tensor data,
-// and a job that has met no longer needs it.
-//
-// One port speaks three protocols. Ranks prove GOCCL_TOKEN before anything else; with no token, they must be the server's
-// own user. gRPC's health and reflection services, and Prometheus metrics at /metrics, are open to all, and tell only counts.
 package server
 
 import (
@@ -46,16 +41,16 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 		return errors.WithStack(err)
 	}
 	gate := handshake.NewGate(socket)
-	ranks, probes, web := newQueue(socket.Addr()), newQueue(socket.Addr()), newQueue(socket.Addr())
+	ranks, probes, web := newConnQueue(socket.Addr()), newConnQueue(socket.Addr()), newConnQueue(socket.Addr())
 
-	meetings := control.Serve(ranks, settings)
-	defer meetings.Stop()
+	rendezvous := control.Serve(ranks, settings)
+	defer rendezvous.Stop()
 	public := grpc.NewServer(grpc.MaxRecvMsgSize(16<<10), grpc.MaxConcurrentStreams(16),
 		grpc.ConnectionTimeout(handshake.Timeout), grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: handshake.Timeout}))
 	grpc_health_v1.RegisterHealthServer(public, health.NewServer())
 	reflection.Register(public)
 	defer public.Stop()
-	pages := &http.Server{Handler: metrics(meetings), ReadTimeout: handshake.Timeout, WriteTimeout: handshake.Timeout,
+	pages := &http.Server{Handler: metrics(rendezvous), ReadTimeout: handshake.Timeout, WriteTimeout: handshake.Timeout,
 		MaxHeaderBytes: 16 << 10, ErrorLog: log.New(io.Discard, "", 0)}
 	defer pages.Close()
 	go func() { _ = public.Serve(probes) }() // these end only when they are stopped
@@ -65,7 +60,7 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 	ready(socket.Addr())
 	for ctx.Err() == nil {
 		if conn, err := gate.Accept(); err == nil {
-			go sort(conn.(*handshake.Visitor), ranks, probes, web)
+			go routeConn(conn.(*handshake.Visitor), ranks, probes, web)
 		} else if ctx.Err() == nil { // out of descriptors, for now
 			time.Sleep(10 * time.Millisecond)
 		}
@@ -73,8 +68,8 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 	return nil
 }
 
-// sort hands a connection on by its first bytes. One that proves nothing stays among the gate's strangers.
-func sort(v *handshake.Visitor, ranks, probes, web *queue) {
+// routeConn passes a connection to the right server, by its first bytes.
+func routeConn(v *handshake.Visitor, ranks, probes, web *connQueue) {
 	first := make([]byte, 3)
 	lift := clock.LimitIO(v, handshake.Timeout)
 	_, err := io.ReadFull(v, first)
@@ -82,36 +77,38 @@ func sort(v *handshake.Visitor, ranks, probes, web *queue) {
 	v.Rewind(first)
 	switch {
 	case err != nil:
-		_ = stranger{v}.Close()
+		_ = publicConn{v}.Close()
 	case bytes.HasPrefix([]byte(handshake.Magic), first):
 		ranks.put(v)
 	case string(first) == "PRI": // HTTP/2's preface
-		probes.put(stranger{v})
+		probes.put(publicConn{v})
 	default:
-		web.put(stranger{v})
+		web.put(publicConn{v})
 	}
 }
 
-type stranger struct{ *handshake.Visitor }
+// publicConn is a connection that will prove no secret. It counts against the listener's limit on unauthenticated connections
+// until it is closed.
+type publicConn struct{ *handshake.Visitor }
 
-func (s stranger) Close() error {
+func (s publicConn) Close() error {
 	handshake.Dismiss(s.Visitor)
 	return s.Visitor.Close()
 }
 
-// queue is a listener whose connections were accepted elsewhere.
-type queue struct {
+// connQueue is a listener whose connections were accepted elsewhere.
+type connQueue struct {
 	address net.Addr
 	conns   chan net.Conn
 	closed  chan struct{}
 	closing sync.Once
 }
 
-func newQueue(address net.Addr) *queue {
-	return &queue{address: address, conns: make(chan net.Conn), closed: make(chan struct{})}
+func newConnQueue(address net.Addr) *connQueue {
+	return &connQueue{address: address, conns: make(chan net.Conn), closed: make(chan struct{})}
 }
 
-func (q *queue) put(conn net.Conn) {
+func (q *connQueue) put(conn net.Conn) {
 	select {
 	case q.conns <- conn:
 	case <-q.closed:
@@ -119,7 +116,7 @@ func (q *queue) put(conn net.Conn) {
 	}
 }
 
-func (q *queue) Accept() (net.Conn, error) {
+func (q *connQueue) Accept() (net.Conn, error) {
 	select {
 	case conn := <-q.conns:
 		return conn, nil
@@ -128,9 +125,9 @@ func (q *queue) Accept() (net.Conn, error) {
 	}
 }
 
-func (q *queue) Addr() net.Addr { return q.address }
+func (q *connQueue) Addr() net.Addr { return q.address }
 
-func (q *queue) Close() error {
+func (q *connQueue) Close() error {
 	q.closing.Do(func() { close(q.closed) })
 	return nil
 }

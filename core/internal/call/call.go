@@ -1,5 +1,3 @@
-// Package call describes one communication call, checked and ready to run, in the terms that the host and GPU paths
-// share.
 package call
 
 import (
@@ -54,10 +52,10 @@ func PointToPoint(k Kind) bool { return k >= Send }
 // OneSided reports whether k needs no matching call of its peer's.
 func OneSided(k Kind) bool { return k >= Put }
 
-// Delivers reports whether k takes something to its peer.
+// Delivers reports whether k sends data or a signal to one peer.
 func Delivers(k Kind) bool { return k >= Send && k != Recv && k != WaitSignal }
 
-// Answers reports whether a call of one kind can end the wait of its peer's, or the other way round.
+// Answers reports whether calls of the two kinds, in either order, can match: a Send and a Recv, or a signal and a WaitSignal.
 func Answers(a, b Kind) bool {
 	a, b = min(a, b), max(a, b)
 	return a == Send && b == Recv || b == WaitSignal && (a == PutSignal || a == Signal)
@@ -139,8 +137,8 @@ type Call struct {
 	ScaleAddr unsafe.Pointer // if not nil, CUDA memory with the factor as one Type, read when the kernel runs
 	Stream    uintptr        // a CUstream
 
-	Window uint32 // where a put goes
-	Offset int
+	Window uint32 // the id of the window that a put writes to
+	Offset int    // and the offset in it, in bytes
 
 	Views []View // to pack when the call's turn comes, and to unpack before it is complete
 
@@ -166,7 +164,8 @@ func (c *Call) NewList(n int) []Block {
 	return c.lists[len(c.lists)-n:]
 }
 
-// A communicator's CUDA calls are numbered in several series. These keep them apart in a [Waiting]'s ID.
+// A communicator numbers its CUDA calls in several series. A [Waiting]'s ID has one of these in its top bits, so that no two
+// calls share an ID.
 const (
 	BoardIDs uint64 = iota << 60
 	FirstCallIDs
@@ -179,7 +178,7 @@ const (
 // Waiting is an unfinished call, as the watchdog sees it.
 type Waiting struct {
 	Record
-	ID      uint64 // tells it from every other call of this rank on its path
+	ID      uint64 // unique among this rank's calls on the same kind of memory
 	Timeout time.Duration
 
 	// Peers are the ranks without which the call cannot finish, given everything that has arrived. It is empty for a
@@ -195,7 +194,7 @@ type Waiting struct {
 	// Queued marks a call on CUDA memory that its stream has not reached.
 	Queued bool
 
-	// Granted marks a receive that has met its message, and has asked for the rest.
+	// Granted marks a receive that has matched a large message, and has asked for its body.
 	Granted bool
 
 	// Alone marks a message on CUDA memory for which its peer has made no call.

@@ -7,23 +7,27 @@ import (
 
 const recordsKept, leadsKept = 64, 256
 
-// Journal is what a rank remembers of its calls on one kind of memory. Its size is fixed, and its owner guards it.
+// Journal is what a rank remembers of its calls on one kind of memory, for dumps and for goccl status. Its size is fixed. It
+// has no lock, so its owner must guard it.
 type Journal struct {
 	calls, bytes uint64
 	byKind       [EndKind]uint64
 	records      [recordsKept]Record
 
-	leads     []Lead // a ring, once it is full
-	oldest    int
-	forgotten uint64 // the last sequence number to leave it
+	leads       []Lead // a ring buffer, once it is full
+	oldest      int    // the index of the oldest lead
+	droppedUpTo uint64 // the sequence number of the last lead that was overwritten
 }
 
-// Lead is how early a rank came to a collective. Only its differences from other ranks' leads mean anything.
+// Lead is how early a rank came to a collective. It has a meaning only when compared with the other ranks' leads for that
+// collective.
 type Lead struct {
 	Seq uint64
-	By  time.Duration // how long it waited; if negative, minus the time at which it came
+	// By is how long the rank waited. A GPU's ranks do not wait on the host, so they give the negative of their time of
+	// arrival instead.
+	By time.Duration
 
-	// In a collective with a root, a rank may not wait though it is early.
+	// Kind and Root are needed because, in a collective with a root, a rank that only sends does not wait even if it is early.
 	Kind Kind
 	Root int32
 }
@@ -34,13 +38,13 @@ type History struct {
 	Sends, Receives uint64
 	Recent          []Record // oldest first
 
-	// Leads has the collectives after From and up to Until. One that all ranks
-	// leave out went smoothly; one that only some do had a lead of zero there.
+	// Leads covers the collectives after From and up to Until. A collective that is not listed had a lead of zero on this
+	// rank.
 	Leads       []Lead
 	From, Until uint64
 }
 
-// Add returns the call's record, which lasts until the next Add.
+// Add records a call. The caller may fill in the returned record until the next Add.
 func (j *Journal) Add(c *Call, rank, ranks int) *Record {
 	j.calls++
 	j.byKind[c.Kind]++
@@ -51,26 +55,26 @@ func (j *Journal) Add(c *Call, rank, ranks int) *Record {
 	return r
 }
 
-// Last is zero before the first call.
+// Last returns the latest call, or the zero Record before the first.
 func (j *Journal) Last() Record { return j.records[j.calls%recordsKept] }
 
-// AddLead takes leads in the order of their collectives.
+// AddLead records a lead. Leads must be added in the order of their collectives.
 func (j *Journal) AddLead(lead Lead) {
-	switch {
-	case len(j.leads) < leadsKept:
-		if j.leads == nil {
-			j.leads = make([]Lead, 0, leadsKept)
-		}
-		j.leads = append(j.leads, lead)
-	default:
-		j.forgotten, j.leads[j.oldest] = j.leads[j.oldest].Seq, lead
-		j.oldest = (j.oldest + 1) % leadsKept
+	if j.leads == nil {
+		j.leads = make([]Lead, 0, leadsKept)
 	}
+	if len(j.leads) < leadsKept {
+		j.leads = append(j.leads, lead)
+		return
+	}
+	j.droppedUpTo = j.leads[j.oldest].Seq
+	j.leads[j.oldest] = lead
+	j.oldest = (j.oldest + 1) % leadsKept
 }
 
-// History takes the last collective whose lead is known.
+// History copies the journal. until is the sequence number of the last collective whose lead is known.
 func (j *Journal) History(until uint64) History {
-	h := History{Calls: j.calls, Bytes: j.bytes, Sends: j.byKind[Send], Receives: j.byKind[Recv], From: j.forgotten, Until: until,
+	h := History{Calls: j.calls, Bytes: j.bytes, Sends: j.byKind[Send], Receives: j.byKind[Recv], From: j.droppedUpTo, Until: until,
 		Leads: slices.Concat(j.leads[j.oldest:], j.leads[:j.oldest])}
 	for i := j.calls - min(j.calls, recordsKept) + 1; i <= j.calls; i++ {
 		h.Recent = append(h.Recent, j.records[i%recordsKept])

@@ -84,7 +84,7 @@ type Record struct {
 	Seq  uint64 // counts a communicator's collectives on one kind of memory from 1; zero for Send and Recv
 }
 
-// number is what the user would count.
+// number is the collective's sequence number as the user would count it. A part of a relayed collective has that in its Tag.
 func (r Record) number() uint64 { return cmp.Or(uint64(uint32(r.Tag)), r.Seq) }
 
 func (r Record) String() string {
@@ -108,7 +108,8 @@ func Mismatch(a, b Record) error {
 	if b.Rank < a.Rank {
 		a, b = b, a
 	}
-	where := fmt.Sprintf("at call %d", min(a.number(), b.number())) // A frame has only the part's, which is never less.
+	// A record made from a frame has only the sequence number of a part, which is never less than the user's number.
+	where := fmt.Sprintf("at call %d", min(a.number(), b.number()))
 	if PointToPoint(a.Kind) {
 		where = "of a message"
 	}
@@ -116,7 +117,8 @@ func Mismatch(a, b Record) error {
 		cmp.Or(Difference(a.Signature, b.Signature), "the counts"), where, a.Rank, a.Signature, b.Rank, b.Signature)
 }
 
-// Unmatched is the error for a collective to which another rank made no matching call that it can still show.
+// Unmatched is the error for a collective for which another rank has no matching call to show. instead says what that rank
+// did.
 func Unmatched(made Record, other int, instead string) error {
 	return fault.New(fault.Mismatch, "ranks disagree at call %d\n  rank %d: %v\n  rank %d: %s\n"+advice,
 		made.number(), made.Rank, made.Signature, other, instead)

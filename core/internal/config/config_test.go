@@ -100,6 +100,9 @@ func TestABadValueNamesItsVariable(t *testing.T) {
 		name, text, _ := strings.Cut(entry, "=")
 		_, err := loadWith(t, "", "", entry)
 		wantRefusal(t, err, fmt.Sprintf("%s=%q", name, text))
+		if refused := (*ValueError)(nil); !errors.As(err, &refused) || refused.Name != name {
+			t.Errorf("%s gave %#v, which is no ValueError with that name", entry, err)
+		}
 	}
 }
 

@@ -34,13 +34,13 @@ func (v *Verbosity) parse(text string) error {
 // Subsystems is a set of logger names. The zero value holds them all.
 type Subsystems struct {
 	names []string
-	only  bool // the set is names, rather than everything else
+	only  bool // the set holds only names; otherwise it holds everything else
 }
 
 // Has reports whether the set holds the upper-case name.
 func (s Subsystems) Has(name string) bool { return slices.Contains(s.names, name) == s.only }
 
-// Any name is accepted, since each release of NCCL has more of them.
+// parse accepts any well-formed name, since each release of NCCL adds subsystems.
 func (s *Subsystems) parse(text string) error {
 	names, negated := splitList(strings.ToUpper(text))
 	for _, name := range names {

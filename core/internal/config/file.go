@@ -19,7 +19,8 @@ import (
 
 const maxFileSize = 1 << 20
 
-// ReadText returns a file's text with "\n" ending each line. It is UTF-8, unless a byte-order mark says that it is UTF-16.
+// ReadText returns a file's text with "\n" ending each line. The file is UTF-8, unless a byte-order mark says that it is
+// UTF-16. A file that has NUL bytes inside is refused.
 func ReadText(path string) (string, error) {
 	file, err := os.Open(path) //nolint:gosec // the user names their own file
 	if err != nil {
@@ -80,7 +81,8 @@ func parseFile(path, text string) (map[string]value, []Note, error) {
 		if mentionsSetting(line, "GOCCL_") {
 			return nil, nil, fault.New(fault.InvalidArgument, "%s", problem)
 		}
-		if len(notes) < 10 || mentionsSetting(line, "NCCL_") { // with many more, it is the wrong file altogether
+		// A file with many bad lines is the wrong file altogether, so only the first few are reported.
+		if len(notes) < 10 || mentionsSetting(line, "NCCL_") {
 			notes = append(notes, Note{true, problem + "; the line is skipped"})
 		}
 	}
@@ -93,7 +95,8 @@ func mentionsSetting(line, prefix string) bool {
 	return slices.ContainsFunc(declared, func(d setting) bool { return strings.HasPrefix(d.name, prefix) && strings.Contains(line, d.name) })
 }
 
-// fileValue takes the quotes and the comment off what follows "=". It refuses a quote that is not closed last.
+// fileValue takes the quotes and the comment off the text that follows "=". It reports false if a quote is not closed, or
+// anything but a comment follows it.
 func fileValue(text string) (string, bool) {
 	for opening, closing := range quotes {
 		if rest, quoted := strings.CutPrefix(trim(text), opening); quoted {

@@ -21,8 +21,8 @@ const (
 	FabricNet            // libfabric, with any provider
 )
 
-// parseNet takes any name, since each cluster has a plugin of its own for NCCL.
-func (s *Settings) parseNet(text string) {
+// parseNet refuses no name, since many clusters set NCCL_NET to a plugin of their own for NCCL.
+func (s *Settings) parseNet(text string) error {
 	switch word := strings.ToLower(text); {
 	case word == "auto":
 	case slices.Contains([]string{"socket", "sockets", "tcp"}, word):
@@ -32,6 +32,7 @@ func (s *Settings) parseNet(text string) {
 	default:
 		s.Notes = append(s.Notes, Note{true, fmt.Sprintf("NCCL_NET=%q is not Socket, IB or Libfabric, so goccl chooses the link", text)})
 	}
+	return nil
 }
 
 // longestHostID is how much of NCCL_HOSTID NCCL reads.

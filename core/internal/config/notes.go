@@ -7,17 +7,17 @@ import (
 	"strings"
 )
 
-func find(name string) int {
+func indexOf(name string) int {
 	return slices.IndexFunc(declared, func(d setting) bool { return d.name == name })
 }
 
-func isDeclared(name string) bool { return find(name) >= 0 }
+func isDeclared(name string) bool { return indexOf(name) >= 0 }
 
-// remarks says what becomes of each variable that the user set.
-func remarks(given map[string]value) (notes []Note) {
+// describeGiven makes a note for each variable that the user set, which says whether goccl uses it.
+func describeGiven(given map[string]value) (notes []Note) {
 	for _, name := range slices.Sorted(maps.Keys(given)) {
 		v := given[name]
-		switch i := find(name); {
+		switch i := indexOf(name); {
 		case i >= 0 && declared[i].parse == nil && v.line != "":
 			notes = append(notes, Note{true, name + v.where() + " is ignored: it works only in the environment"})
 		case name == token:
@@ -35,13 +35,14 @@ func remarks(given map[string]value) (notes []Note) {
 	return notes
 }
 
+// nearest returns the setting whose name is most like a misspelt one.
 func nearest(name string) string {
 	name = strings.ToUpper(name)
-	return slices.MinFunc(declared, func(a, b setting) int { return edits(name, a.name) - edits(name, b.name) }).name
+	return slices.MinFunc(declared, func(a, b setting) int { return editDistance(name, a.name) - editDistance(name, b.name) }).name
 }
 
-// edits is the Levenshtein distance.
-func edits(a, b string) int {
+// editDistance is the Levenshtein distance.
+func editDistance(a, b string) int {
 	row := make([]int, len(b)+1)
 	for j := range row {
 		row[j] = j

@@ -45,7 +45,7 @@ func (p *Proto) parse(text string) error {
 	})
 }
 
-// parseChannels takes 0 and less for no bound.
+// parseChannels reads a number of channels. Zero or less means no bound.
 func parseChannels(into *int, text string) error {
 	count, err := strconv.ParseInt(text, 0, 32)
 	if err != nil {

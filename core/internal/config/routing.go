@@ -28,18 +28,26 @@ func (l Level) String() string { return levelNames[l] }
 // levelOfNumber reads NCCL's old way to write a level.
 func levelOfNumber(number uint64) Level { return []Level{LOC, PIX, PXB, PHB, SYS}[min(number, 4)] }
 
-// parse also takes NCCL's old numbers, and rounds down its levels that lie between these.
+// otherLevels has NCCL's other ways to write a level. Its levels that lie between goccl's are rounded down, and -1 and -2 ask
+// for the default.
+var otherLevels = map[string]Level{"NVB": NVL, "C2C": NVL, "P2C": PXB, "PXN": PXB, "NET": SYS, "DIS": SYS, "-1": PXB, "-2": PXB}
+
+// parse takes a level's name, one of NCCL's old numbers, or one of otherLevels.
 func (l *Level) parse(text string) error {
 	word := strings.ToUpper(text)
 	if number, err := strconv.ParseUint(word, 10, 16); err == nil {
 		*l = levelOfNumber(number)
-	} else if word == "-1" || word == "-2" { // NCCL's ways to ask for the default
-		*l = PXB
-	} else if i := slices.Index(levelNames, word); i >= 0 {
+		return nil
+	}
+	if i := slices.Index(levelNames, word); i >= 0 {
 		*l = Level(i)
-	} else if *l = map[string]Level{"NVB": NVL, "C2C": NVL, "P2C": PXB, "PXN": PXB, "NET": SYS, "DIS": SYS}[word]; *l == LOC {
+		return nil
+	}
+	level, known := otherLevels[word]
+	if !known {
 		return errors.New("expected one of " + strings.Join(levelNames, ", "))
 	}
+	*l = level
 	return nil
 }
 

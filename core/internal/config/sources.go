@@ -55,8 +55,9 @@ func isOurs(name string) bool {
 	return strings.HasPrefix(name, "NCCL_") || strings.HasPrefix(name, "GOCCL_")
 }
 
-// gather returns the winning value of every NCCL_* and GOCCL_* variable. An empty one in the environment is unset.
-func gather(systemFile string) (map[string]value, []Note, error) {
+// readSources returns the value of every NCCL_* and GOCCL_* variable, from the first source that has it. An empty value counts
+// as unset.
+func readSources(systemFile string) (map[string]value, []Note, error) {
 	env := environment()
 	given := map[string]value{}
 	for name, text := range env {

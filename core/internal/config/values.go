@@ -44,6 +44,11 @@ func parseSeconds(into *time.Duration, text string) error {
 	return nil
 }
 
+func (s *Settings) parseTimeout(text string) error {
+	s.TimeoutSet = true
+	return parseSeconds(&s.Timeout, text)
+}
+
 func parsePositiveSeconds(into *time.Duration, text string) error {
 	if err := parseSeconds(into, text); err != nil {
 		return err
@@ -52,6 +57,14 @@ func parsePositiveSeconds(into *time.Duration, text string) error {
 		return errors.New("this limit cannot be turned off; give a number of seconds above 0")
 	}
 	return nil
+}
+
+// verbatim returns the parser of a setting that takes any text.
+func verbatim(field func(*Settings) *string) func(*Settings, string) error {
+	return func(s *Settings, text string) error {
+		*field(s) = text
+		return nil
+	}
 }
 
 // splitList reads "[^]a,b".

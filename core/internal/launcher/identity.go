@@ -6,7 +6,7 @@ import (
 	"strings"
 )
 
-// longestValue bounds what a variable adds to a rank's claim.
+// longestValue bounds each value of an identity, which a rank sends when it joins.
 const longestValue = 100
 
 // Identity returns the variables that tell this process's job from others, for a rank of a communicator. Each has one value
@@ -33,7 +33,7 @@ func Identity(getenv func(string) string, rank, size int) map[string]string {
 	return identity
 }
 
-// slurmIdentity names Slurm's variables, unless its job is too small to hold all ranks.
+// slurmIdentity names the Slurm variables that identify the job. It names none if Slurm's job is too small to hold all ranks.
 func slurmIdentity(getenv func(string) string, size int) []string {
 	if getenv("SLURM_HET_SIZE") != "" { // each component has a job id of its own
 		return []string{"SLURM_JOB_ID_HET_GROUP_0"}

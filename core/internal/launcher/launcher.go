@@ -1,4 +1,3 @@
-// Package launcher reads what torchrun, mpirun and Slurm tell the processes that they start.
 package launcher
 
 import (
@@ -17,28 +16,29 @@ import (
 // Place is a process's place in a job.
 type Place struct {
 	Rank, Size int
-	Job        string // if all ranks are on this host, what tells their job from others there
-	Address    string // otherwise a host:port of rank 0's, if the launcher says enough
+	Job        string // set if all ranks are on this host: it tells their job from the others there
+	Address    string // set otherwise, if the launcher says enough: a host:port at which rank 0 can listen
 }
 
-// In order, since torchrun or mpirun may run inside a Slurm job.
-var launchers = []struct{ rank, size, onHost string }{
-	{"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"},
-	{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
-	{"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"},
-	{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"},
+// launchers has each launcher's variables: a process's rank, the number of ranks, the number on this host, and a name for the
+// job. Slurm names a job with two numbers instead. It comes last, since torchrun or mpirun may run inside a Slurm job.
+var launchers = []struct{ rank, size, onHost, job string }{
+	{"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT"},
+	{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"},
+	{"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "PMI_PORT"},
+	{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE", ""},
 }
 
 // firstNode matches the start of a list such as "gpu[07-09,12],login".
 var firstNode = regexp.MustCompile(`^([^\[,]*)(?:\[(\d+)[^\]]*\]([^\[,]*))?`)
 
-// Find returns the only rank of a job if no launcher has spoken.
+// Find reads this process's place from its environment. With no launcher, the process is the only rank of its job.
 func Find(getenv func(string) string) (Place, error) {
 	number := func(name string) (int, bool) {
 		value, err := strconv.Atoi(strings.Trim(getenv(name), " \t\r\n\"'"))
 		return value, err == nil
 	}
-	for i, names := range launchers {
+	for _, names := range launchers {
 		rank, hasRank := number(names.rank)
 		size, hasSize := number(names.size)
 		switch {
@@ -67,8 +67,11 @@ func Find(getenv func(string) string) (Place, error) {
 					proxy = int(maker.Pid)
 				}
 			}
-			p.Job = cmp.Or([]string{getenv("MASTER_PORT"), getenv("PMIX_NAMESPACE"), getenv("PMI_PORT"), fmt.Sprint(slurmJob, ".", slurmStep)}[i],
-				fmt.Sprint("process ", proxy))
+			job := fmt.Sprint(slurmJob, ".", slurmStep)
+			if names.job != "" {
+				job = getenv(names.job)
+			}
+			p.Job = cmp.Or(job, fmt.Sprint("process ", proxy))
 		case onHost == 0 && slurmTasks == size && slurmTasksOnHost == size:
 			// srun --mpi=pmi2, and scripts that copy Slurm's variables to RANK and WORLD_SIZE, do not count a host's ranks.
 			p.Job = fmt.Sprint(slurmJob, ".", slurmStep, " ", getenv("MASTER_PORT"))

@@ -1,5 +1,3 @@
-// Package logs makes goccl's loggers. A logger's name is its subsystem, as NCCL_DEBUG_SUBSYS spells it:
-// log.Named("INIT"). Warnings and errors always reach standard error; Info needs NCCL_DEBUG=INFO, and Debug, TRACE.
 package logs
 
 import (
@@ -21,7 +19,7 @@ var levels = map[config.Verbosity]zapcore.Level{
 	config.Warn: zapcore.WarnLevel, config.Info: zapcore.InfoLevel, config.Trace: zapcore.DebugLevel,
 }
 
-// hostName is not kept, since a checkpoint may be restored on another host.
+// hostName asks the system each time, since a checkpoint may be restored on another host.
 func hostName() string {
 	name, _ := os.Hostname() // the line is still useful without it
 	name, _, _ = strings.Cut(name, ".")
@@ -38,7 +36,8 @@ func New(s config.Settings) *zap.Logger {
 	if s.DebugFile != "" {
 		path := strings.NewReplacer("%%", "%", "%h", hostName(), "%p", strconv.Itoa(os.Getpid())).Replace(s.DebugFile)
 		var err error
-		if c.file, err = logFile(path); err != nil {
+		c.file, err = logFile(path)
+		if err != nil {
 			text := fmt.Sprintf("NCCL_DEBUG_FILE=%q is ignored: %q", s.DebugFile, err)
 			s.Notes = append(slices.Clip(s.Notes), config.Note{Warning: true, Text: text})
 		}

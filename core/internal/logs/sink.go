@@ -80,7 +80,8 @@ func (s *sink) isSameFile(other *sink) bool {
 	return known && a == b
 }
 
-// standardError points the process's one duplicate at what standard error is now.
+// standardError returns the sink for standard error. The process keeps one duplicate of descriptor 2, which each call points
+// at what that descriptor is now.
 func standardError() *sink {
 	stderr.mu.Lock()
 	defer stderr.mu.Unlock()

@@ -26,11 +26,11 @@ func Check(shape Shape, schedules []*Schedule) (ordered bool, err error) {
 	}
 	ordered = true
 	for _, inPlace := range []bool{false, true} {
-		w := newWorld(shape, schedules, inPlace)
-		if err := w.run(); err != nil {
+		sim := newSimulation(shape, schedules, inPlace)
+		if err := sim.run(); err != nil {
 			return false, err
 		}
-		kept, err := w.verify()
+		kept, err := sim.verify()
 		if err != nil {
 			return false, errors.Wrapf(err, "in place: %t", inPlace)
 		}
@@ -39,7 +39,7 @@ func Check(shape Shape, schedules []*Schedule) (ordered bool, err error) {
 	return ordered, nil
 }
 
-// value is a slice, symbolically.
+// value stands for the contents of a block: which inputs it holds, and how they were combined.
 type value struct {
 	part    part
 	ranks   []int  // whose inputs it holds, sorted
@@ -56,7 +56,8 @@ type location struct {
 	index int
 }
 
-type world struct {
+// simulation runs every rank's schedule on symbolic values.
+type simulation struct {
 	Shape
 	kind      call.Kind
 	schedules []*Schedule
@@ -65,19 +66,19 @@ type world struct {
 	links     map[[2]int][]value // by sender and receiver
 }
 
-func newWorld(shape Shape, schedules []*Schedule, inPlace bool) *world {
-	w := &world{Shape: shape, kind: shape.Algorithm.Kind, schedules: schedules, inPlace: inPlace,
+func newSimulation(shape Shape, schedules []*Schedule, inPlace bool) *simulation {
+	sim := &simulation{Shape: shape, kind: shape.Algorithm.Kind, schedules: schedules, inPlace: inPlace,
 		memory: map[location]value{}, links: map[[2]int][]value{}}
 	for rank := range schedules {
-		for block := range w.blocks(rank, Input) {
-			v := leaf(rank, w.partOf(rank, in(block)))
+		for block := range sim.blocks(rank, Input) {
+			v := leaf(rank, sim.partOf(rank, in(block)))
 			if shape.Summed {
 				v.madeBy = Accumulate
 			}
-			w.memory[w.locate(rank, in(block))] = v
+			sim.memory[sim.locate(rank, in(block))] = v
 		}
 	}
-	return w
+	return sim
 }
 
 func leaf(rank int, p part) value {
@@ -85,24 +86,24 @@ func leaf(rank int, p part) value {
 }
 
 // blocks is how many blocks a rank's input or output has.
-func (w *world) blocks(rank int, place Place) int {
+func (sim *simulation) blocks(rank int, place Place) int {
 	switch {
-	case place == Input && !call.HasInput(w.kind, rank == int(w.Root)),
-		place == Output && !call.HasOutput(w.kind, rank == int(w.Root)):
+	case place == Input && !call.HasInput(sim.kind, rank == int(sim.Root)),
+		place == Output && !call.HasOutput(sim.kind, rank == int(sim.Root)):
 		return 0
-	case place == Input && call.SplitsInput(w.kind), place == Output && call.SplitsOutput(w.kind):
-		return len(w.schedules)
+	case place == Input && call.SplitsInput(sim.kind), place == Output && call.SplitsOutput(sim.kind):
+		return len(sim.schedules)
 	default:
-		return max(w.schedules[rank].Pieces, 1)
+		return max(sim.schedules[rank].Pieces, 1)
 	}
 }
 
-func (w *world) partOf(rank int, o Operand) part {
+func (sim *simulation) partOf(rank int, o Operand) part {
 	from, to := rank, o.Index
 	if o.Place == Output {
 		from, to = o.Index, rank
 	}
-	switch splitsIn, splitsOut := call.SplitsInput(w.kind), call.SplitsOutput(w.kind); {
+	switch splitsIn, splitsOut := call.SplitsInput(sim.kind), call.SplitsOutput(sim.kind); {
 	case splitsIn && splitsOut:
 		return part{from, to}
 	case splitsIn:
@@ -115,24 +116,24 @@ func (w *world) partOf(rank int, o Operand) part {
 }
 
 // locate lays the output over the input, as NCCL's in-place forms do.
-func (w *world) locate(rank int, o Operand) location {
-	if !w.inPlace || o.Place == Scratch {
+func (sim *simulation) locate(rank int, o Operand) location {
+	if !sim.inPlace || o.Place == Scratch {
 		return location{rank, o.Place, o.Index}
 	}
-	splitsIn, splitsOut := call.SplitsInput(w.kind), call.SplitsOutput(w.kind)
+	splitsIn, splitsOut := call.SplitsInput(sim.kind), call.SplitsOutput(sim.kind)
 	if o.Place == Input && splitsOut && !splitsIn || o.Place == Output && splitsIn && !splitsOut {
 		return location{rank, Input, rank}
 	}
 	return location{rank, Input, o.Index}
 }
 
-func (w *world) run() error {
-	next := make([]int, len(w.schedules))
+func (sim *simulation) run() error {
+	next := make([]int, len(sim.schedules))
 	for moved := true; moved; {
 		moved = false
-		for rank, s := range w.schedules {
-			for ; next[rank] < len(s.Steps) && w.ready(rank, s.Steps[next[rank]]); next[rank]++ {
-				if err := w.perform(rank, s.Steps[next[rank]]); err != nil {
+		for rank, s := range sim.schedules {
+			for ; next[rank] < len(s.Steps) && sim.ready(rank, s.Steps[next[rank]]); next[rank]++ {
+				if err := sim.perform(rank, s.Steps[next[rank]]); err != nil {
 					return errors.Wrapf(err, "rank %d, step %q", rank, s.Steps[next[rank]])
 				}
 				moved = true
@@ -140,7 +141,7 @@ func (w *world) run() error {
 		}
 	}
 	var stuck []string
-	for rank, s := range w.schedules {
+	for rank, s := range sim.schedules {
 		if next[rank] < len(s.Steps) {
 			stuck = append(stuck, fmt.Sprintf("rank %d waits at %q", rank, s.Steps[next[rank]]))
 		}
@@ -148,7 +149,7 @@ func (w *world) run() error {
 	if stuck != nil {
 		return errors.Errorf("deadlock: %s", strings.Join(stuck, "; "))
 	}
-	for ends, queue := range w.links {
+	for ends, queue := range sim.links {
 		if len(queue) > 0 {
 			return errors.Errorf("rank %d never receives a message from rank %d", ends[1], ends[0])
 		}
@@ -156,10 +157,10 @@ func (w *world) run() error {
 	return nil
 }
 
-func (w *world) ready(rank int, step Step) bool {
-	empty := func(o Operand) bool { return o.Place == Peer && len(w.links[[2]int{o.Index, rank}]) == 0 }
+func (sim *simulation) ready(rank int, step Step) bool {
+	empty := func(o Operand) bool { return o.Place == Peer && len(sim.links[[2]int{o.Index, rank}]) == 0 }
 	full := func(o Operand) bool {
-		return o.Place == Peer && len(w.links[[2]int{rank, o.Index}]) == w.schedules[rank].Depth
+		return o.Place == Peer && len(sim.links[[2]int{rank, o.Index}]) == sim.schedules[rank].Depth
 	}
 	return !slices.ContainsFunc(step.From, empty) && !slices.ContainsFunc(step.To, full)
 }
@@ -178,22 +179,22 @@ func repeatsPeer(operands []Operand) bool {
 	return false
 }
 
-func (w *world) exists(rank int, o Operand) bool {
-	return o.Place <= Output && o.Index >= 0 && o.Index < w.blocks(rank, o.Place)
+func (sim *simulation) exists(rank int, o Operand) bool {
+	return o.Place <= Output && o.Index >= 0 && o.Index < sim.blocks(rank, o.Place)
 }
 
-func (w *world) perform(rank int, step Step) error {
-	if !w.exists(rank, step.Like) || len(step.From) == 0 || step.Action == Copy && len(step.From) > 1 ||
+func (sim *simulation) perform(rank int, step Step) error {
+	if !sim.exists(rank, step.Like) || len(step.From) == 0 || step.Action == Copy && len(step.From) > 1 ||
 		repeatsPeer(step.From) || repeatsPeer(step.To) {
 		return errors.New("malformed step")
 	}
 	sources := make([]value, len(step.From))
 	for i, o := range step.From {
-		v, err := w.read(rank, o, step.Action)
+		v, err := sim.read(rank, o, step.Action)
 		if err != nil {
 			return err
 		}
-		if v.part != w.partOf(rank, step.Like) {
+		if v.part != sim.partOf(rank, step.Like) {
 			return errors.Errorf("%v is another part of the buffer than %v", o, step.Like)
 		}
 		sources[i] = v
@@ -203,57 +204,58 @@ func (w *world) perform(rank int, step Step) error {
 		result.madeBy = step.Action
 	}
 	for _, o := range step.To {
-		if err := w.write(rank, o, result); err != nil {
+		if err := sim.write(rank, o, result); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (w *world) read(rank int, o Operand, action Action) (value, error) {
+func (sim *simulation) read(rank int, o Operand, action Action) (value, error) {
 	var v value
 	var ok bool
 	if o.Place == Peer {
 		ends := [2]int{o.Index, rank}
-		v, ok, w.links[ends] = w.links[ends][0], true, w.links[ends][1:]
+		v, ok = sim.links[ends][0], true
+		sim.links[ends] = sim.links[ends][1:]
 	} else {
-		v, ok = w.memory[w.locate(rank, o)]
+		v, ok = sim.memory[sim.locate(rank, o)]
 	}
 	switch {
 	case !ok:
 		return v, errors.Errorf("%v holds nothing", o)
 	case o.Partial != (v.madeBy == Accumulate) || o.Partial && action == Copy:
 		return v, errors.Errorf("%v is read as the wrong type", o)
-	case action != Copy && v.madeBy == Finish && !w.Rounded:
+	case action != Copy && v.madeBy == Finish && !sim.Rounded:
 		return v, errors.Errorf("%v was rounded already", o)
 	case action != Copy && v.madeBy == Finish:
 		v.formula = "round" + v.formula
-	case action != Copy && v.madeBy == Copy && w.Prescaled && v.ranks[0] != rank:
+	case action != Copy && v.madeBy == Copy && sim.Prescaled && v.ranks[0] != rank:
 		return v, errors.Errorf("%v would be scaled by another rank's factor", o)
 	}
 	return v, nil
 }
 
-func (w *world) write(rank int, o Operand, v value) error {
+func (sim *simulation) write(rank int, o Operand, v value) error {
 	switch o.Place {
 	case Peer:
-		if o.Index == rank || o.Index < 0 || o.Index >= len(w.schedules) {
+		if o.Index == rank || o.Index < 0 || o.Index >= len(sim.schedules) {
 			return errors.Errorf("cannot send to %v", o)
 		}
 		ends := [2]int{rank, o.Index}
-		w.links[ends] = append(w.links[ends], v)
+		sim.links[ends] = append(sim.links[ends], v)
 	case Scratch:
-		if o.Index < 0 || o.Index >= w.schedules[rank].Cells {
+		if o.Index < 0 || o.Index >= sim.schedules[rank].Cells {
 			return errors.Errorf("there is no %v", o)
 		}
-		w.memory[location{rank, Scratch, o.Index}] = v
+		sim.memory[location{rank, Scratch, o.Index}] = v
 	default:
-		if o.Place == Input || !w.exists(rank, o) || v.madeBy == Accumulate || v.part != w.partOf(rank, o) {
+		if o.Place == Input || !sim.exists(rank, o) || v.madeBy == Accumulate || v.part != sim.partOf(rank, o) {
 			return errors.Errorf("cannot write this to %v", o)
 		}
-		w.memory[w.locate(rank, o)] = v
+		sim.memory[sim.locate(rank, o)] = v
 	}
-	if v.madeBy == Accumulate && !w.schedules[rank].Wide {
+	if v.madeBy == Accumulate && !sim.schedules[rank].Wide {
 		return errors.New("accumulators in a schedule that is not Wide")
 	}
 	return nil
@@ -275,13 +277,13 @@ func combine(values []value) value {
 	return value{part: left.part, ranks: ranks, formula: "(" + left.formula + "+" + right.formula + ")"}
 }
 
-func (w *world) verify() (ordered bool, err error) {
+func (sim *simulation) verify() (ordered bool, err error) {
 	ordered = true
 	seen := map[part]string{}
-	for rank := range w.schedules {
-		for block := range w.blocks(rank, Output) {
-			p := w.partOf(rank, out(block))
-			got, want := w.memory[w.locate(rank, out(block))], w.expected(p)
+	for rank := range sim.schedules {
+		for block := range sim.blocks(rank, Output) {
+			p := sim.partOf(rank, out(block))
+			got, want := sim.memory[sim.locate(rank, out(block))], sim.expected(p)
 			if got.part != p || got.madeBy != want.madeBy || !slices.Equal(got.ranks, want.ranks) {
 				return false, errors.Errorf("wrong result: rank %d has %q in %v, not %q",
 					rank, got.formula, out(block), want.formula)
@@ -296,10 +298,10 @@ func (w *world) verify() (ordered bool, err error) {
 	return ordered, nil
 }
 
-func (w *world) expected(p part) value {
+func (sim *simulation) expected(p part) value {
 	switch {
-	case call.Reduces(w.kind):
-		inputs := make([]value, len(w.schedules))
+	case call.Reduces(sim.kind):
+		inputs := make([]value, len(sim.schedules))
 		for rank := range inputs {
 			inputs[rank] = leaf(rank, p)
 		}
@@ -309,6 +311,6 @@ func (w *world) expected(p part) value {
 	case p.from >= 0:
 		return leaf(p.from, p)
 	default:
-		return leaf(int(w.Root), p)
+		return leaf(int(sim.Root), p)
 	}
 }

@@ -30,7 +30,7 @@ func RulesOf(banned Banned, reproducible bool) Rules {
 // another order. NCCL_ALGO never does, since programs name NCCL's tree in order to get reproducible results.
 func (r *Rules) permitsOrder(a *Algorithm) bool { return a.Ordered() || r.AnyOrder }
 
-// OnlyRoutes reports whether the rules leave a collective a ring or a tree, and nothing else.
+// OnlyRoutes reports whether the rules leave a collective at least one algorithm, and only rings and trees.
 func (r *Rules) OnlyRoutes(kind call.Kind) bool {
 	found := false
 	for _, a := range algorithms {
@@ -55,7 +55,8 @@ type Planner struct {
 	teams   [Rail + 1]*Planner
 }
 
-// NewPlanner does little: a collective's candidates are weighed when it is first asked for.
+// NewPlanner is cheap. The planner works out the costs of a collective's algorithms when it is first asked for that
+// collective.
 func NewPlanner(cluster Cluster, rules Rules) *Planner {
 	return &Planner{Cluster: cluster, rules: rules, byHost: byHost(cluster.Hosts), known: map[Shape]*profile{}}
 }
@@ -68,7 +69,8 @@ func (p *Planner) Lanes() int {
 	return Lanes
 }
 
-// shapes lists a collective's algorithms, in each form that the cluster gives a meaning.
+// shapes lists a collective's algorithms. One that has a hierarchical form is listed in both forms if the cluster has several
+// hosts, and some host has several ranks.
 func (p *Planner) shapes(kind call.Kind) (shapes []Shape) {
 	if kind == call.Barrier {
 		kind = call.AllReduce
@@ -87,8 +89,8 @@ func (p *Planner) shapes(kind call.Kind) (shapes []Shape) {
 	return shapes
 }
 
-// narrow keeps the items that pass, unless none does.
-func narrow[T any](items []T, passes func(T) bool) []T {
+// prefer keeps the items that pass, or all of them if none does.
+func prefer[T any](items []T, passes func(T) bool) []T {
 	if !slices.ContainsFunc(items, passes) {
 		return items
 	}
@@ -111,22 +113,23 @@ func (p *Planner) candidates(kind call.Kind) []*profile {
 	}
 	banned := p.rules.Banned[kind]
 	shapes := slices.DeleteFunc(p.shapes(kind), func(s Shape) bool { return !p.rules.permitsOrder(s.Algorithm) })
-	shapes = narrow(shapes, func(s Shape) bool { return !banned.Has(s.Algorithm.Name) })
-	shapes = narrow(shapes, func(s Shape) bool {
+	shapes = prefer(shapes, func(s Shape) bool { return !banned.Has(s.Algorithm.Name) })
+	shapes = prefer(shapes, func(s Shape) bool {
 		return s.Hierarchical && !banned.Has(HierarchicalForm) || !s.Hierarchical && !banned.Has(FlatForm)
 	})
 	var profiles []*profile
 	for _, shape := range shapes {
 		profiles = append(profiles, p.measure(shape))
 	}
-	p.choices[kind] = narrow(profiles, func(c *profile) bool { return c.connections <= MostConnections(len(p.Hosts)) })
+	p.choices[kind] = prefer(profiles, func(c *profile) bool { return c.connections <= MostConnections(len(p.Hosts)) })
 	return p.choices[kind]
 }
 
-// MostConnections is how many ranks on other hosts a chosen schedule has one rank talk to, if any can do with so few.
+// MostConnections is the limit on how many ranks of other hosts one rank talks to. A schedule that needs more is chosen only
+// if every candidate does.
 func MostConnections(ranks int) int { return radix * bits.Len(uint(ranks-1)) }
 
-// nominalBlock stands in for a size that ranks need not agree on.
+// nominalBlock is the size that Choose assumes when the ranks' blocks may differ, since all ranks must choose alike.
 const nominalBlock = 256 << 10
 
 // Choose picks the schedule for a call. It looks only at what all ranks agree on, and allocates only at a collective's
@@ -147,6 +150,7 @@ func (p *Planner) Choose(s *call.Signature) Shape {
 	return best
 }
 
+// shapeFor completes the profile's shape with what depends on the call.
 func (c *profile) shapeFor(s *call.Signature) Shape {
 	shape := c.Shape
 	shape.Root, shape.Prescaled = s.Root, s.Op == reduce.PreMulSum
@@ -171,12 +175,12 @@ type Estimate struct {
 	Crossing    float64 // bytes into or out of the busiest host
 	Rounds      int
 	Connections int  // to other hosts, of the rank that has most
-	Named       bool // NCCL_ALGO leaves its algorithm in
+	Named       bool // NCCL_ALGO allows its algorithm
 	Permitted   bool // GOCCL_REPRODUCIBLE accepts its order of reduction
 	Candidate   bool // Choose considers it
 }
 
-// Estimates weighs every algorithm of a call, whatever the rules allow.
+// Estimates predicts the cost of every algorithm for a call, including those that the rules leave out.
 func (p *Planner) Estimates(s *call.Signature) (all []Estimate) {
 	candidates := p.candidates(s.Kind)
 	for _, shape := range p.shapes(s.Kind) {

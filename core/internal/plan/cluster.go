@@ -45,7 +45,8 @@ func TCP(speed float64) Link {
 // Loopback is TCP inside one machine.
 var Loopback = Link{Latency: 3e-6, Overhead: 6e-6, Copying: 6e9}
 
-// RDMA is a network of adapters with the given speed, or 0 if it is unknown. Its figures are data sheets'.
+// RDMA is a network of adapters with the given speed, or 0 if it is unknown. Its figures come from data sheets, and were not
+// measured.
 func RDMA(speed float64) Link {
 	if speed == 0 {
 		speed = 100e9 / 8
@@ -59,7 +60,7 @@ func OneHost(ranks int) Cluster { return Cluster{Hosts: make([]int32, ranks), Me
 // grouping sorts ranks into teams, each of which acts as one towards the others.
 type grouping struct {
 	teams       [][]int
-	team, place []int // by rank
+	team, place []int // by rank: its team, and its index in that team
 }
 
 func newGrouping(teams [][]int) *grouping {
@@ -81,11 +82,12 @@ func byHost(hosts []int32) *grouping {
 	return newGrouping(teams)
 }
 
-// singly makes a team of each rank, in the given order.
-func singly(order []int) *grouping { return newGrouping(slices.Collect(slices.Chunk(order, 1))) }
+// singletons makes a team of each rank, in the given order.
+func singletons(order []int) *grouping { return newGrouping(slices.Collect(slices.Chunk(order, 1))) }
 
-// agent is the member of a team that handles what owner owns. Each owner of a host thus has a rail of its own.
-func (g *grouping) agent(team, owner int) int {
+// delegate is the member of a team that handles the pieces which the rank owner owns. It has the same index in its team as
+// owner, so the traffic between hosts is spread over their ranks.
+func (g *grouping) delegate(team, owner int) int {
 	members := g.teams[team]
 	return members[g.place[owner]%len(members)]
 }

@@ -7,7 +7,8 @@ import (
 	"goccl/core/internal/call"
 )
 
-// volume is an amount of data in blocks, for partial results of 1, 2 and 4 times the size of elements.
+// volume is an amount of data, counted in blocks. It has three figures, for accumulators that are 1, 2 and 4 times the size of
+// elements.
 type volume [3]float64
 
 func (v *volume) add(partial bool, blocks float64) {
@@ -19,6 +20,7 @@ func (v *volume) add(partial bool, blocks float64) {
 	}
 }
 
+// raise keeps the larger of each pair of figures.
 func (v *volume) raise(other volume) {
 	for i := range v {
 		v[i] = max(v[i], other[i])
@@ -32,27 +34,28 @@ type profile struct {
 	pieces, tileBytes, hops, localHops int
 	wide                               bool
 
-	busiest, mean effort
+	busiest, mean rankLoad
 	sent          volume // by a rank, to any other
 	crossing      volume // into or out of a host
 	connections   int
 }
 
-// effort is a rank's own work.
-type effort struct {
-	touched, copied volume  // in memory; to and from other hosts
-	local, remote   float64 // messages that it sends and receives for each tile
+// rankLoad is the work that a schedule gives one rank.
+type rankLoad struct {
+	touched, copied volume  // data read or written in memory; data sent to or received from other hosts
+	local, remote   float64 // messages sent and received for each tile: inside its host, and with other hosts
 }
 
 // merge applies f to each pair of figures.
-func (e *effort) merge(other *effort, f func(own, other float64) float64) {
+func (e *rankLoad) merge(other *rankLoad, f func(own, other float64) float64) {
 	for i := range e.touched {
 		e.touched[i], e.copied[i] = f(e.touched[i], other.touched[i]), f(e.copied[i], other.copied[i])
 	}
 	e.local, e.remote = f(e.local, other.local), f(e.remote, other.remote)
 }
 
-// sample lists the ranks that stand for the rest, host by host. Roots, ragged ends and the tops of trees are among them.
+// sample lists, host by host, the few ranks whose schedules the cost model counts. They include the first and last ranks and
+// hosts, where roots and short subtrees lie.
 func (p *Planner) sample() (teams [][]int) {
 	const fromEachEnd = 4
 	all := p.byHost.teams
@@ -69,11 +72,12 @@ func (p *Planner) sample() (teams [][]int) {
 	return teams
 }
 
+// measure counts what a shape costs, and remembers the result.
 func (p *Planner) measure(shape Shape) *profile {
 	if c := p.known[shape]; c != nil {
 		return c
 	}
-	c, d := &profile{Shape: shape}, p.drafter(shape)
+	c, d := &profile{Shape: shape}, p.builder(shape)
 	p.known[shape] = c
 	sample := p.sample()
 	sampled := float64(len(slices.Concat(sample...)))
@@ -96,13 +100,14 @@ func (p *Planner) measure(shape Shape) *profile {
 	return c
 }
 
-// count takes in one rank's schedule, and adds its traffic with other hosts, share times over, to its host's.
-func (c *profile) count(d *drafter, rank int, share float64, inward, outward *volume) (*Schedule, *effort) {
+// count adds one rank's schedule to the profile. It adds the rank's traffic with other hosts to inward and outward, times
+// share, which is how many of its host's ranks it stands for.
+func (c *profile) count(d *builder, rank int, share float64, inward, outward *volume) (*Schedule, *rankLoad) {
 	var sent volume
-	var e effort
+	var e rankLoad
 	connections := 0
 	connected := make([]bool, d.n)
-	note := func(o Operand, partial bool, host *volume) {
+	countOperand := func(o Operand, partial bool, host *volume) {
 		e.touched.add(partial, 1)
 		switch {
 		case o.Place != Peer:
@@ -111,37 +116,38 @@ func (c *profile) count(d *drafter, rank int, share float64, inward, outward *vo
 		default:
 			e.remote++
 			if !connected[o.Index] {
-				connected[o.Index], connections = true, connections+1
+				connected[o.Index] = true
+				connections++
 			}
 			e.copied.add(partial, 1)
 			host.add(partial, share)
 		}
 	}
-	tally := func(step Step) {
+	countStep := func(step Step) {
 		for _, o := range step.From {
-			note(o, o.Partial, inward)
+			countOperand(o, o.Partial, inward)
 		}
 		for _, o := range step.To {
-			note(o, step.Action == Accumulate, outward)
+			countOperand(o, step.Action == Accumulate, outward)
 			if o.Place == Peer {
 				sent.add(step.Action == Accumulate, 1)
 			}
 		}
 	}
-	s := d.schedule(rank, tally)
+	s := d.schedule(rank, countStep)
 	for _, step := range s.Steps {
-		tally(step)
+		countStep(step)
 	}
 	c.sent.raise(sent)
 	c.connections = max(c.connections, connections)
 	return s, &e
 }
 
-// block is the bytes in a block, given those of the call's count.
+// block is the bytes in one block or piece, for a call whose count covers so many bytes.
 func (c *profile) block(bytes float64) float64 { return bytes / float64(max(c.pieces, 1)) }
 
-// per is the time for an amount at a speed that may be no limit.
-func per(amount, speed float64) float64 {
+// timeFor is how long an amount takes at a speed. A speed of 0 is no limit.
+func timeFor(amount, speed float64) float64 {
 	if speed == 0 {
 		return 0
 	}
@@ -163,11 +169,11 @@ func (p *Planner) predict(c *profile, bytes float64, wide int) float64 {
 	if p.Ideal {
 		rounds = 1
 	}
-	work := func(e *effort) float64 {
+	work := func(e *rankLoad) float64 {
 		return times(rounds, float64(e.local*sharedOverhead)+float64(e.remote*net.Overhead)) +
-			per(block*e.touched[wide], p.Memory) + per(block*e.copied[wide], net.Copying)
+			timeFor(block*e.touched[wide], p.Memory) + timeFor(block*e.copied[wide], net.Copying)
 	}
-	own, wire := max(work(&c.busiest), float64(p.Crowding*work(&c.mean))), per(block*c.crossing[wide], net.Speed)
+	own, wire := max(work(&c.busiest), float64(p.Crowding*work(&c.mean))), timeFor(block*c.crossing[wide], net.Speed)
 	busy := max(own, wire)
 	time := busy + min(own, wire)/float64(tiles) // they overlap, but for one tile
 	latency := times(c.hops, net.Latency) + times(c.localHops, sharedLatency)
@@ -175,8 +181,8 @@ func (p *Planner) predict(c *profile, bytes float64, wide int) float64 {
 	// A tile is stored at each hop. While it fills a chain or a tree, some ranks are idle; round a ring, none is.
 	const touches = 3 // of a tile, at a hop inside a host
 	tile := block / float64(tiles)
-	stored := times(c.hops, max(per(tile, net.Speed), per(2*tile, net.Copying))) +
-		times(touches*c.localHops, per(tile, p.Memory))
+	stored := times(c.hops, max(timeFor(tile, net.Speed), timeFor(2*tile, net.Copying))) +
+		times(touches*c.localHops, timeFor(tile, p.Memory))
 	time += latency + max(stored-busy/float64(tiles), 0)
 	if !call.Rooted(c.Algorithm.Kind) { // a lane starts its next tile only when the last has come back
 		time = max(time, times((rounds+p.Lanes()-1)/p.Lanes(), latency+stored))

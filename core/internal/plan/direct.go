@@ -5,7 +5,8 @@ import (
 	"slices"
 )
 
-// Costs below are for n ranks and a buffer of B bytes: rounds of messages, and bytes that the busiest rank sends.
+// This file has the algorithms in which a rank sends straight to the ranks that need its data. Costs are for n ranks and a
+// buffer of B bytes. They give the rounds of messages, and the bytes that the busiest rank sends.
 
 // others yields every other rank, stepping up (+1) or down (-1) from this one, so that no two ranks start with the same
 // peer. A rank that sends upwards is heard in order by ranks that receive downwards.
@@ -26,8 +27,8 @@ func (m member) peers() (list []Operand) {
 	return list
 }
 
-// everyone is one operand a rank, in rank order, with own in this rank's place.
-func (m member) everyone(own Operand) []Operand {
+// allRanks has an operand for each rank, in rank order: a peer for every other rank, and own for this one.
+func (m member) allRanks(own Operand) []Operand {
 	list := make([]Operand, m.n)
 	for r := range list {
 		list[r] = peer(r)
@@ -36,26 +37,26 @@ func (m member) everyone(own Operand) []Operand {
 	return list
 }
 
-// deal sends each other rank its block of the input.
-func (m member) deal(s *Schedule) {
+// scatterBlocks sends each other rank its block of the input.
+func (m member) scatterBlocks(s *Schedule) {
 	for r := range m.others(+1) {
 		s.send(in(r), peer(r))
 	}
 }
 
-// collect receives each other rank's block of the output.
-func (m member) collect(s *Schedule) {
+// gatherBlocks receives each other rank's block of the output.
+func (m member) gatherBlocks(s *Schedule) {
 	for r := range m.others(-1) {
 		s.receive(r, out(r))
 	}
 }
 
-// allReduce has each rank reduce one piece and answer everyone: 2 rounds, 2B(n-1)/n.
+// allReduce has each rank reduce one piece and send the result to all: 2 rounds, 2B(n-1)/n.
 func (m member) allReduce(s *Schedule) {
 	s.Pieces, s.Hops = m.n, 2
-	m.deal(s)
-	s.add(Finish, in(m.rank), m.everyone(in(m.rank)), m.everyone(out(m.rank))...)
-	m.collect(s)
+	m.scatterBlocks(s)
+	s.add(Finish, in(m.rank), m.allRanks(in(m.rank)), m.allRanks(out(m.rank))...)
+	m.gatherBlocks(s)
 }
 
 // radix is how many subtrees of the fixed order most algorithms join in one round. It must be a power of two.
@@ -64,9 +65,12 @@ const radix = 8
 // butterfly has every rank reduce everything: log n rounds of (radix-1)B. Each round joins up to radix neighbouring
 // subtrees, whose ranks all hold their subtree's sum. The last subtree may be short; its ranks then serve several.
 func (m member) butterfly(s *Schedule, radix int) {
-	s.Pieces, s.Wide, s.Cells, s.Width = 1, m.n > radix, 1, min(m.n, radix)
+	s.Pieces = 1
+	s.Wide = m.n > radix
+	s.Cells = 1
+	s.Width = min(m.n, radix)
 	own := in(0)
-	s.tally = nil // each round adds to the step before it
+	s.countStep = nil // each round adds to the step before it
 	s.send(own)
 	for width := 1; width == 1 || width < m.n; width *= radix {
 		first, place := m.rank-m.rank%(width*radix), m.rank%width
@@ -84,22 +88,23 @@ func (m member) butterfly(s *Schedule, radix int) {
 			}
 		}
 		s.add(Accumulate, in(0), from, scratch)
-		own, s.Hops = scratch.partial(), s.Hops+1
+		own = scratch.partial()
+		s.Hops++
 	}
 	last := &s.Steps[len(s.Steps)-1]
 	last.Action, last.To = Finish, []Operand{out(0)}
 	s.Steps = slices.DeleteFunc(s.Steps, func(step Step) bool { return len(step.To) == 0 })
 }
 
-// reduce shares the arithmetic out: 2 rounds, B, and the root reads 2B rather than nB.
+// reduce has each rank reduce one piece and send the result to the root: 2 rounds, B. The root reads 2B rather than nB.
 func (m member) reduce(s *Schedule) {
 	s.Pieces, s.Hops = m.n, 2
-	m.deal(s)
+	m.scatterBlocks(s)
 	if m.rank == m.root {
-		s.add(Finish, in(m.rank), m.everyone(in(m.rank)), out(m.rank))
-		m.collect(s)
+		s.add(Finish, in(m.rank), m.allRanks(in(m.rank)), out(m.rank))
+		m.gatherBlocks(s)
 	} else {
-		s.add(Finish, in(m.rank), m.everyone(in(m.rank)), peer(m.root))
+		s.add(Finish, in(m.rank), m.allRanks(in(m.rank)), peer(m.root))
 	}
 }
 
@@ -108,20 +113,20 @@ func (m member) reduce(s *Schedule) {
 func (m member) allGather(s *Schedule) {
 	s.Hops = 1
 	s.send(in(0), append(m.peers(), out(m.rank))...)
-	m.collect(s)
+	m.gatherBlocks(s)
 }
 
 func (m member) reduceScatter(s *Schedule) {
 	s.Hops = 1
-	m.deal(s)
-	s.add(Finish, out(0), m.everyone(in(m.rank)), out(0))
+	m.scatterBlocks(s)
+	s.add(Finish, out(0), m.allRanks(in(m.rank)), out(0))
 }
 
 func (m member) allToAll(s *Schedule) {
 	s.Hops = 1
-	m.deal(s)
+	m.scatterBlocks(s)
 	s.send(in(m.rank), out(m.rank))
-	m.collect(s)
+	m.gatherBlocks(s)
 }
 
 // allToAllPairwise swaps blocks with one partner a round, and sends a few rounds ahead. So no rank is flooded, and tiles
@@ -134,9 +139,10 @@ func (m member) allToAllPairwise(s *Schedule) {
 		if round >= 0 && partner(round) != m.rank {
 			s.receive(partner(round), out(partner(round)))
 		}
-		if to := partner(round + ahead); round+ahead >= m.n {
+		if round+ahead >= m.n {
 			continue
-		} else if to == m.rank {
+		}
+		if to := partner(round + ahead); to == m.rank {
 			s.send(in(to), out(to))
 		} else {
 			s.send(in(to), peer(to))
@@ -148,7 +154,7 @@ func (m member) gather(s *Schedule) {
 	s.Hops = 1
 	if m.rank == m.root {
 		s.send(in(0), out(m.rank))
-		m.collect(s)
+		m.gatherBlocks(s)
 	} else {
 		s.send(in(0), peer(m.root))
 	}
@@ -157,7 +163,7 @@ func (m member) gather(s *Schedule) {
 func (m member) scatter(s *Schedule) {
 	s.Hops = 1
 	if m.rank == m.root {
-		m.deal(s)
+		m.scatterBlocks(s)
 		s.send(in(m.rank), out(0))
 	} else {
 		s.receive(m.root, out(0))

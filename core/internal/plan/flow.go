@@ -5,11 +5,12 @@ import (
 	"slices"
 )
 
-// flow collects a rank's steps piece by piece, and then puts them in the order of time. Every message is received one
-// tick after it is sent, so both ends of a link agree on its order, and the earliest step anywhere can always run.
+// flow collects a rank's steps piece by piece, each with a logical time, and then sorts them by that time. Every message is
+// received one tick after it is sent. So both ends of a link agree on the order of its messages, and the earliest step of any
+// rank can always run.
 type flow struct {
 	member
-	batch int // so many pieces travel together; it bounds the scratch memory and the unread messages
+	batch int // how many pieces travel together; it bounds the scratch memory and the unread messages
 	steps []timed
 	cells int // of scratch memory, before they are reused
 }
@@ -19,22 +20,25 @@ type timed struct {
 	piece, time int
 }
 
-// piece is data that is reduced towards its owner at time 0, or spreads from it after that.
+// piece is one part of the buffer. Its reduction ends at its owner at time 0, and its broadcast starts there at time 0.
 type piece struct {
 	index, owner int
 	in, out      Operand
 }
 
 func (f *flow) add(p piece, time int, action Action, like Operand, from []Operand, to ...Operand) {
-	if len(to) > 0 && f.tally != nil {
-		f.tally(Step{Action: action, From: from, To: to})
-	} else if len(to) > 0 {
+	if len(to) == 0 {
+		return
+	}
+	if f.countStep != nil {
+		f.countStep(Step{Action: action, From: from, To: to})
+	} else {
 		f.steps = append(f.steps, timed{Step{Action: action, From: from, To: to, Like: like}, p.index, time})
 	}
 }
 
-// gatherUp adds the steps that reduce p. The owner's last step gives the result to the given places.
-func (f *flow) gatherUp(t *tree, p piece, result ...Operand) {
+// reduceOnTree adds this rank's steps in reducing p up a tree. The owner's last step writes to result.
+func (f *flow) reduceOnTree(t *tree, p piece, result ...Operand) {
 	kept := map[*node]Operand{}
 	cell := func(n *node) Operand {
 		if _, ok := kept[n]; !ok {
@@ -43,7 +47,7 @@ func (f *flow) gatherUp(t *tree, p piece, result ...Operand) {
 		}
 		return kept[n]
 	}
-	for n := range t.nodesNear(f.rank) {
+	for n := range t.nodesOf(f.rank) {
 		if n.holder(p.owner) != f.rank {
 			continue
 		}
@@ -73,8 +77,8 @@ func (f *flow) gatherUp(t *tree, p piece, result ...Operand) {
 	}
 }
 
-// heirs lists the other ranks that hold a node's children.
-func (f *flow) heirs(n *node, p piece) (to []Operand) {
+// childPeers lists the other ranks that hold a node's children.
+func (f *flow) childPeers(n *node, p piece) (to []Operand) {
 	for _, child := range n.children {
 		if holder := child.holder(p.owner); holder != f.rank {
 			to = append(to, peer(holder))
@@ -83,13 +87,14 @@ func (f *flow) heirs(n *node, p piece) (to []Operand) {
 	return to
 }
 
-// spreadDown adds the steps that take p to every rank. It returns where the owner must put p at time 0.
-func (f *flow) spreadDown(t *tree, p piece) (first []Operand) {
-	for n := range t.nodesNear(f.rank) {
+// broadcastOnTree adds this rank's steps in taking p down a tree to every rank. On the owner it returns the destinations of
+// the step at time 0, which the caller adds.
+func (f *flow) broadcastOnTree(t *tree, p piece) (first []Operand) {
+	for n := range t.nodesOf(f.rank) {
 		if n.holder(p.owner) != f.rank {
 			continue
 		}
-		to := f.heirs(n, p)
+		to := f.childPeers(n, p)
 		if n.parent == nil {
 			first = append(to, p.out)
 		} else if above := n.parent.holder(p.owner); above == f.rank {
@@ -101,18 +106,19 @@ func (f *flow) spreadDown(t *tree, p piece) (first []Operand) {
 	return first
 }
 
-// lapUp is gatherUp round a ring of teams, which ends at the owner's.
-func (f *flow) lapUp(g *grouping, p piece, result ...Operand) {
+// reduceOnRing adds this rank's steps in reducing p round a ring of teams that ends at the owner's team. The owner's last step
+// writes to result.
+func (f *flow) reduceOnRing(g *grouping, p piece, result ...Operand) {
 	count, team := len(g.teams), g.team[f.rank]
 	time := -((g.team[p.owner] - team + count) % count)
-	if agent := g.agent(team, p.owner); agent != f.rank {
-		f.add(p, time-1, Copy, p.in, []Operand{p.in}, peer(agent))
+	if delegate := g.delegate(team, p.owner); delegate != f.rank {
+		f.add(p, time-1, Copy, p.in, []Operand{p.in}, peer(delegate))
 		return
 	}
 	var from []Operand
 	if previous := (team + count - 1) % count; time > 1-count {
 		reduced := time > 2-count || len(g.teams[previous]) > 1
-		from = append(from, Operand{Place: Peer, Index: g.agent(previous, p.owner), Partial: reduced})
+		from = append(from, Operand{Place: Peer, Index: g.delegate(previous, p.owner), Partial: reduced})
 	}
 	for _, rank := range g.teams[team] {
 		from = append(from, peer(rank))
@@ -120,7 +126,7 @@ func (f *flow) lapUp(g *grouping, p piece, result ...Operand) {
 			from[len(from)-1] = p.in
 		}
 	}
-	switch next := peer(g.agent((team+1)%count, p.owner)); {
+	switch next := peer(g.delegate((team+1)%count, p.owner)); {
 	case time == 0:
 		f.add(p, time, Finish, p.in, from, result...)
 	case len(from) == 1:
@@ -130,17 +136,18 @@ func (f *flow) lapUp(g *grouping, p piece, result ...Operand) {
 	}
 }
 
-// lapDown is spreadDown round a ring of teams, which starts at the owner's.
-func (f *flow) lapDown(g *grouping, p piece) (first []Operand) {
+// broadcastOnRing adds this rank's steps in taking p round a ring of teams that starts at the owner's team. On the owner it
+// returns the destinations of the step at time 0, which the caller adds.
+func (f *flow) broadcastOnRing(g *grouping, p piece) (first []Operand) {
 	count, team := len(g.teams), g.team[f.rank]
 	time := (team - g.team[p.owner] + count) % count
-	if agent := g.agent(team, p.owner); agent != f.rank {
-		f.add(p, time+1, Copy, p.out, []Operand{peer(agent)}, p.out)
+	if delegate := g.delegate(team, p.owner); delegate != f.rank {
+		f.add(p, time+1, Copy, p.out, []Operand{peer(delegate)}, p.out)
 		return nil
 	}
 	var to []Operand
 	if time < count-1 {
-		to = append(to, peer(g.agent((team+1)%count, p.owner)))
+		to = append(to, peer(g.delegate((team+1)%count, p.owner)))
 	}
 	for _, rank := range g.teams[team] {
 		if rank != f.rank {
@@ -151,7 +158,7 @@ func (f *flow) lapDown(g *grouping, p piece) (first []Operand) {
 	if time == 0 {
 		return to
 	}
-	f.add(p, time, Copy, p.out, []Operand{peer(g.agent((team+count-1)%count, p.owner))}, to...)
+	f.add(p, time, Copy, p.out, []Operand{peer(g.delegate((team+count-1)%count, p.owner))}, to...)
 	return nil
 }
 
@@ -168,14 +175,16 @@ func (f *flow) finish(s *Schedule) {
 				continue
 			}
 			if len(free) == 0 {
-				free, s.Cells = append(free, s.Cells), s.Cells+1
+				free = append(free, s.Cells)
+				s.Cells++
 			}
 			renamed[o.Index], free = free[len(free)-1], free[:len(free)-1]
 			step.To[i].Index = renamed[o.Index]
 		}
 		for i, o := range step.From {
 			if o.Place == Scratch {
-				step.From[i].Index, free = renamed[o.Index], append(free, renamed[o.Index])
+				step.From[i].Index = renamed[o.Index]
+				free = append(free, renamed[o.Index])
 			}
 		}
 		s.Steps = append(s.Steps, step.Step)

@@ -2,23 +2,24 @@ package plan
 
 import "goccl/core/internal/call"
 
-// The algorithms here move each piece along a tree or round a ring. One description serves every collective: a
-// reduce-scatter is the way up, an all-gather the way down, and an all-reduce both. In a hierarchical shape the ranks
-// of a host are a team; otherwise each rank is its own.
+// The algorithms in this file move each piece along a tree or round a ring. One description serves every collective: a
+// reduce-scatter is the way up, an all-gather is the way down, and an all-reduce is both. In a hierarchical shape the ranks of
+// a host are a team. Otherwise each rank is a team by itself.
 
 const (
 	mostPieces       = 64
-	mostReducePieces = 16 // the root has a link to each one's owner
+	mostReducePieces = 16 // fewer, because the root needs a link to the owner of each
 )
 
-// route is the two ways of a piece.
+// route adds the steps of one piece: up reduces it to its owner, and down broadcasts it from there.
 type route struct {
 	up   func(p piece, result ...Operand)
 	down func(p piece) []Operand
 }
 
-// move has the collective's pieces take their routes. owners is by piece, and is not used if the blocks are the ranks'.
-func (f *flow) move(s *Schedule, owners []int, r route) {
+// routePieces fills s by sending each of the collective's pieces along r. owners gives each piece's owner. An all-gather and a
+// reduce-scatter ignore it, because their blocks belong to the ranks.
+func (f *flow) routePieces(s *Schedule, owners []int, r route) {
 	kind, count := f.Algorithm.Kind, f.n
 	if kind != call.AllGather && kind != call.ReduceScatter {
 		s.Pieces, count = len(owners), len(owners)
@@ -38,7 +39,7 @@ func (f *flow) move(s *Schedule, owners []int, r route) {
 		case call.Broadcast:
 			f.add(p, 0, Copy, p.out, []Operand{p.in}, r.down(p)...)
 		default:
-			f.deliver(p, r)
+			f.reduceToRoot(p, r)
 		}
 	}
 	s.Wide = call.Reduces(kind)
@@ -46,7 +47,7 @@ func (f *flow) move(s *Schedule, owners []int, r route) {
 }
 
 // deliver reduces a piece and takes it to the root.
-func (f *flow) deliver(p piece, r route) {
+func (f *flow) reduceToRoot(p piece, r route) {
 	switch {
 	case f.rank != f.root:
 		r.up(p, peer(f.root))
@@ -58,18 +59,19 @@ func (f *flow) deliver(p piece, r route) {
 	}
 }
 
-// alongTrees counts the hops, and returns the route. A collective does not use the tree of a way that it does not go.
+// alongTrees returns the route that reduces on the tree from up, and broadcasts on the tree from down. It adds to s the hops
+// of the directions that the collective uses.
 func (f *flow) alongTrees(s *Schedule, up, down func(piece) *tree) route {
 	kind := f.Algorithm.Kind
 	if call.Reduces(kind) {
-		s.travel(up(piece{}).root.hops, f.Hierarchical)
+		s.addHops(up(piece{}).root.hops, f.Hierarchical)
 	}
 	if kind != call.Reduce && kind != call.ReduceScatter {
-		s.travel(down(piece{}).root.hops, f.Hierarchical)
+		s.addHops(down(piece{}).root.hops, f.Hierarchical)
 	}
 	return route{
-		func(p piece, result ...Operand) { f.gatherUp(up(p), p, result...) },
-		func(p piece) []Operand { return f.spreadDown(down(p), p) },
+		func(p piece, result ...Operand) { f.reduceOnTree(up(p), p, result...) },
+		func(p piece) []Operand { return f.broadcastOnTree(down(p), p) },
 	}
 }
 
@@ -84,7 +86,7 @@ func (m member) halve(s *Schedule, radix int) {
 	pieces := min(m.n, mostPieces)
 	if m.Algorithm.Kind == call.Reduce {
 		pieces = min(m.n, mostReducePieces)
-		s.travel(1, false)
+		s.addHops(1, false)
 	}
 	owners := make([]int, pieces)
 	for i := range owners { // their low bits share out the first rounds, and their high bits the last
@@ -92,7 +94,7 @@ func (m member) halve(s *Schedule, radix int) {
 	}
 	f := &flow{member: m, batch: pieces}
 	s.Width, s.Depth = pieces, max(pieces, leastDepth)
-	f.move(s, owners, f.alongTries(s, radix))
+	f.routePieces(s, owners, f.alongTries(s, radix))
 	s.Wide = s.Wide && m.trie(radix, !m.Loose).isDeep()
 }
 
@@ -100,7 +102,7 @@ func (m member) halve(s *Schedule, radix int) {
 func (m member) binomial(s *Schedule) {
 	f := &flow{member: m, batch: 1}
 	s.Width = radix
-	f.move(s, []int{m.root}, f.alongTries(s, radix))
+	f.routePieces(s, []int{m.root}, f.alongTries(s, radix))
 	s.Wide = s.Wide && m.trie(radix, !m.Loose).isDeep()
 }
 
@@ -111,10 +113,10 @@ func (m member) doubleTree(s *Schedule) {
 	s.Width, s.Depth = 4, 2*leastDepth
 	trees := func(p piece) *tree {
 		return m.cached(treeKey{rail: p.index}, func() *tree {
-			return rooted(m.teams(), m.root, p.index, inBinaryTree(p.index == 1))
+			return rootedTree(m.teams(), m.root, p.index, inBinaryTree(p.index == 1))
 		})
 	}
-	f.move(s, []int{m.root, m.root}, f.alongTrees(s, trees, trees))
+	f.routePieces(s, []int{m.root, m.root}, f.alongTrees(s, trees, trees))
 }
 
 // chain moves the buffer from team to team: n-1 rounds, which tiles overlap, of B in all.
@@ -122,9 +124,9 @@ func (m member) chain(s *Schedule) {
 	f := &flow{member: m, batch: 1}
 	s.Width = 1
 	line := func(piece) *tree {
-		return m.cached(treeKey{}, func() *tree { return rooted(m.teams(), m.root, 0, inChain) })
+		return m.cached(treeKey{}, func() *tree { return rootedTree(m.teams(), m.root, 0, inChain) })
 	}
-	f.move(s, []int{m.root}, f.alongTrees(s, line, line))
+	f.routePieces(s, []int{m.root}, f.alongTrees(s, line, line))
 }
 
 // ring passes each rank's piece round the teams: n-1 rounds each way, of B(n-1)/n in all.
@@ -132,12 +134,12 @@ func (m member) ring(s *Schedule) {
 	f, g := &flow{member: m, batch: m.n}, m.teams()
 	least, most := g.sizes()
 	s.Width, s.Depth = most, leastDepth*((most+least-1)/least)
-	s.travel(len(g.teams)-1, m.Hierarchical)
+	s.addHops(len(g.teams)-1, m.Hierarchical)
 	if m.Algorithm.Kind == call.AllReduce {
-		s.travel(len(g.teams)-1, m.Hierarchical)
+		s.addHops(len(g.teams)-1, m.Hierarchical)
 	}
-	f.move(s, m.inOrder(), route{
-		func(p piece, result ...Operand) { f.lapUp(g, p, result...) },
-		func(p piece) []Operand { return f.lapDown(g, p) },
+	f.routePieces(s, m.inOrder(), route{
+		func(p piece, result ...Operand) { f.reduceOnRing(g, p, result...) },
+		func(p piece) []Operand { return f.broadcastOnRing(g, p) },
 	})
 }

@@ -42,7 +42,7 @@ func placements(ranks int) map[string][]int32 {
 }
 
 func (p *Planner) schedules(shape Shape) []*Schedule {
-	all, d := make([]*Schedule, len(p.Hosts)), p.drafter(shape)
+	all, d := make([]*Schedule, len(p.Hosts)), p.builder(shape)
 	for rank := range all {
 		all[rank] = d.schedule(rank, nil)
 	}
@@ -138,7 +138,7 @@ func TestTheCheckerSeesAnotherOrder(t *testing.T) {
 
 func TestTheOrderOfFiveRanks(t *testing.T) {
 	shape := named(call.AllReduce, "direct")
-	if got := newWorld(shape, schedules(shape, 5), false).expected(part{}).formula; got != "(((0+1)+(2+3))+4)" {
+	if got := newSimulation(shape, schedules(shape, 5), false).expected(part{}).formula; got != "(((0+1)+(2+3))+4)" {
 		t.Error(got)
 	}
 }

@@ -1,8 +1,3 @@
-// Package plan turns a collective into a schedule, as data, and proves schedules right. It does no I/O.
-//
-// A schedule does not depend on the count. Its runner cuts every block into tiles that fit a link's slots, and runs all
-// the steps on the first tile of each block, then on the second, and so on. It may work on several tiles at once, if
-// each has links and scratch memory of its own.
 package plan
 
 import (
@@ -85,15 +80,16 @@ type Schedule struct {
 	Depth int // how many unread messages from one rank to another the runner must allow
 	Cells int // of scratch memory; unlike the rest, it differs between ranks
 
-	Hops, LocalHops int // on the longest path: those that may cross hosts, and those that never do
+	// Hops and LocalHops count the messages on the longest path: those that may cross hosts, and those that never do.
+	Hops, LocalHops int
 
-	tally func(Step) // as a member's
+	countStep func(Step) // if set, it gets each step in place of Steps; see member.countStep
 }
 
 const leastDepth = 2
 
-// travel counts one way along a tree or a ring.
-func (s *Schedule) travel(hops int, hierarchical bool) {
+// addHops counts one trip up or down a tree, or round a ring. A hierarchical trip also has a hop inside a host.
+func (s *Schedule) addHops(hops int, hierarchical bool) {
 	s.Hops += hops
 	if hierarchical {
 		s.LocalHops++
@@ -109,8 +105,8 @@ func (s *Schedule) String() string {
 }
 
 func (s *Schedule) add(action Action, like Operand, from []Operand, to ...Operand) {
-	if step := (Step{Action: action, From: from, To: to, Like: like}); s.tally != nil {
-		s.tally(step)
+	if step := (Step{Action: action, From: from, To: to, Like: like}); s.countStep != nil {
+		s.countStep(step)
 	} else {
 		s.Steps = append(s.Steps, step)
 	}
@@ -122,7 +118,8 @@ func (s *Schedule) send(block Operand, to ...Operand) { s.add(Copy, block, []Ope
 // receive copies a message into an output block.
 func (s *Schedule) receive(from int, block Operand) { s.add(Copy, block, []Operand{peer(from)}, block) }
 
-// prescale rewrites a reduction for PreMulSum. Only a rank knows its own factor, so its input leaves as accumulators.
+// prescale rewrites a reduction for PreMulSum. Each rank knows only its own factor, so it scales its input before sending it,
+// and sends accumulators.
 func (s *Schedule) prescale() {
 	s.Wide = true
 	for i := range s.Steps {

@@ -10,10 +10,10 @@ type Shape struct {
 	Algorithm    *Algorithm
 	Root         int32
 	Hierarchical bool // the ranks of a host act as one towards other hosts
-	Loose        bool // it need not keep the fixed order
-	Rounded      bool // and it rounds at each hop, so that no accumulators travel
+	Loose        bool // it need not keep the fixed order of reduction
+	Rounded      bool // it is Loose, and rounds to elements at each hop, so that no accumulators travel
 	Prescaled    bool // each rank scales its own input: PreMulSum
-	Summed       bool // its inputs are accumulators
+	Summed       bool // its inputs are accumulators: partial results from inside each host
 	Team         Team
 }
 
@@ -33,8 +33,8 @@ func (shape Shape) Number() int32 {
 	return number
 }
 
-// drafter makes the schedules of one shape. What does not depend on the rank is worked out once.
-type drafter struct {
+// builder makes the schedules of one shape. What does not depend on the rank is worked out once.
+type builder struct {
 	Shape
 	hosts   []int32
 	byHost  *grouping
@@ -48,17 +48,18 @@ type treeKey struct {
 	ordered bool
 }
 
-// member is the rank whose schedule is being made.
+// member is the rank whose schedule is being made. Every algorithm is one of its methods.
 type member struct {
-	*drafter
+	*builder
 	rank int
 
-	// tally, if set, may be given steps in any order, in place of the schedule. A large one is slow to keep.
-	tally func(Step)
+	// countStep is set when only the cost is wanted. An algorithm may then give it the steps, in any order, and leave them out
+	// of the schedule. That is much faster for a large schedule.
+	countStep func(Step)
 }
 
-func (p *Planner) drafter(shape Shape) *drafter {
-	return &drafter{Shape: shape, hosts: p.Hosts, byHost: p.byHost, n: len(p.Hosts), root: int(shape.Root),
+func (p *Planner) builder(shape Shape) *builder {
+	return &builder{Shape: shape, hosts: p.Hosts, byHost: p.byHost, n: len(p.Hosts), root: int(shape.Root),
 		trees: map[treeKey]*tree{}}
 }
 
@@ -67,12 +68,13 @@ func (p *Planner) Schedule(shape Shape, rank int) *Schedule {
 	if shape.Team != Everyone {
 		return p.teamSchedule(shape, rank)
 	}
-	return p.drafter(shape).schedule(rank, nil)
+	return p.builder(shape).schedule(rank, nil)
 }
 
-func (d *drafter) schedule(rank int, tally func(Step)) *Schedule {
-	s := &Schedule{Width: d.n, Depth: leastDepth, tally: tally}
-	d.Algorithm.build(member{d, rank, tally}, s)
+// schedule runs the algorithm for one rank, and then adapts its steps to the shape's kind of reduction.
+func (d *builder) schedule(rank int, countStep func(Step)) *Schedule {
+	s := &Schedule{Width: d.n, Depth: leastDepth, countStep: countStep}
+	d.Algorithm.build(member{d, rank, countStep}, s)
 	if len(d.byHost.teams) == 1 {
 		s.Width = d.n
 	}
@@ -82,12 +84,13 @@ func (d *drafter) schedule(rank int, tally func(Step)) *Schedule {
 		s.round()
 	}
 	if d.Summed {
-		s.takeSums(d.Rounded)
+		s.takeAccumulators(d.Rounded)
 	}
 	return s
 }
 
-func (d *drafter) inOrder() []int {
+// inOrder lists all ranks from 0 up.
+func (d *builder) inOrder() []int {
 	ranks := make([]int, d.n)
 	for rank := range ranks {
 		ranks[rank] = rank
@@ -95,37 +98,40 @@ func (d *drafter) inOrder() []int {
 	return ranks
 }
 
-// teams is the grouping for work whose order is free. Without a hierarchy, the ranks of a host are still neighbours.
-func (d *drafter) teams() *grouping {
+// teams groups the ranks for work whose order is free: by host if the shape is hierarchical, and otherwise one rank to a team.
+// The ranks of a host are neighbours either way.
+func (d *builder) teams() *grouping {
 	if d.Hierarchical {
 		return d.byHost
 	}
 	if d.singles == nil {
-		d.singles = singly(slices.Concat(d.byHost.teams...))
+		d.singles = singletons(slices.Concat(d.byHost.teams...))
 	}
 	return d.singles
 }
 
-func (d *drafter) cached(key treeKey, build func() *tree) *tree {
+func (d *builder) cached(key treeKey, build func() *tree) *tree {
 	if d.trees[key] == nil {
 		d.trees[key] = build()
 	}
 	return d.trees[key]
 }
 
-// trie is the shape's tree of the fixed order: over the ranks themselves if ordered, or else over its teams.
-func (d *drafter) trie(radix int, ordered bool) *tree {
+// trie returns the tree that follows the fixed order of reduction. Its leaves are the ranks in order if ordered is set, and
+// otherwise the teams.
+func (d *builder) trie(radix int, ordered bool) *tree {
 	return d.cached(treeKey{ordered: ordered}, func() *tree {
 		if !ordered {
 			return newTrie(d.teams(), radix, func(int, int) bool { return false })
 		}
-		return newTrie(singly(d.inOrder()), radix, func(lo, hi int) bool {
+		return newTrie(singletons(d.inOrder()), radix, func(lo, hi int) bool {
 			return d.Hierarchical && !slices.ContainsFunc(d.hosts[lo:hi], func(host int32) bool { return host != d.hosts[lo] })
 		})
 	})
 }
 
-// TileBytes keeps the tiles that a rank has in flight, one or two for each of so many, within a core's own cache.
+// TileBytes is the size of a tile for a schedule of the given Width. It keeps all the tiles that a rank has in flight within
+// its core's own cache.
 func TileBytes(width int) int {
 	const budget, least, most = 1 << 20, 16 << 10, 128 << 10
 	return min(max(budget>>bits.Len(uint(width-1)), least), most)

@@ -1,7 +1,7 @@
 package plan
 
-// Where every host has as many ranks, in a row, a call may involve only some of them. GPUs use that to do a collective's work
-// inside a host themselves, and leave to the network what must cross it.
+// This file plans calls that involve only some ranks. That needs every host to have the same number of consecutive ranks. GPUs
+// use it to do a collective's work inside a host themselves, and leave to the network only what must cross it.
 
 import (
 	"slices"
@@ -17,10 +17,11 @@ type Team uint8
 const (
 	Everyone Team = iota
 	Host          // the ranks of one host
-	Rail          // the rank at one place in each host. A reduction's inputs are the hosts' partial results
+	Rail          // the ranks with the same index on each host; a reduction's inputs are the hosts' partial results
 )
 
-// RanksInARow is the number of ranks on each host, or zero unless all hosts have as many and they are neighbours.
+// RanksInARow is the number of ranks on each host. It is zero unless all hosts have the same number, and each host's ranks are
+// consecutive.
 func (c *Cluster) RanksInARow() int {
 	each := len(c.Hosts) / int(slices.Max(c.Hosts)+1)
 	for rank, host := range c.Hosts {
@@ -31,8 +32,8 @@ func (c *Cluster) RanksInARow() int {
 	return each
 }
 
-// within returns the planner of a team, whose ranks are its members' places.
-func (p *Planner) within(team Team) *Planner {
+// plannerFor returns the planner of a team. Its ranks are the members' indexes in the team.
+func (p *Planner) plannerFor(team Team) *Planner {
 	if p.teams[team] == nil {
 		cluster, each := p.Cluster, p.RanksInARow()
 		cluster.Hosts = make([]int32, each)
@@ -52,19 +53,20 @@ func (p *Planner) ChooseFor(team Team, s *call.Signature) Shape {
 	if team == Everyone {
 		return p.Choose(s)
 	}
-	shape := p.within(team).Choose(s)
+	shape := p.plannerFor(team).Choose(s)
 	shape.Team, shape.Summed = team, team == Rail && call.Reduces(s.Kind) && s.Type != reduce.Accumulator(s.Type)
 	return shape
 }
 
-// teamSchedule is that of a rank's place in its team, with the communicator's ranks as peers. Blocks stay the team's.
+// teamSchedule makes a rank's schedule within its team, and then renumbers the peers as ranks of the communicator. Blocks keep
+// the team's numbers.
 func (p *Planner) teamSchedule(shape Shape, rank int) *Schedule {
 	each := p.RanksInARow()
 	place, stride := rank%each, 1
 	if shape.Team == Rail {
 		place, stride = rank/each, each
 	}
-	s := p.within(shape.Team).drafter(shape).schedule(place, nil)
+	s := p.plannerFor(shape.Team).builder(shape).schedule(place, nil)
 	rename := func(operands []Operand) []Operand {
 		operands = slices.Clone(operands) // steps may share a list
 		for i, o := range operands {
@@ -80,8 +82,8 @@ func (p *Planner) teamSchedule(shape Shape, rank int) *Schedule {
 	return s
 }
 
-// takeSums rewrites a reduction whose inputs are accumulators.
-func (s *Schedule) takeSums(rounded bool) {
+// takeAccumulators rewrites a reduction whose inputs are accumulators.
+func (s *Schedule) takeAccumulators(rounded bool) {
 	if !rounded {
 		s.prescale()
 	}

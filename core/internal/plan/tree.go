@@ -9,10 +9,11 @@ import (
 type node struct {
 	parent   *node
 	children []*node // in the order in which they are combined
-	holder   func(owner int) int
-	depth    int
-	hops     int  // between hosts, on the longest way down
-	relay    bool // its holder is none of its leaves
+	// holder returns the rank that computes or keeps this node's value, for a piece with the given owner.
+	holder func(owner int) int
+	depth  int
+	hops   int  // between hosts, on the longest way down
+	relay  bool // it only forwards, and its holder is not one of its own leaves
 }
 
 // tree says how values flow between all ranks and an owner. Who holds a node may depend on the owner, so that many
@@ -49,13 +50,15 @@ func join(holder func(int) int, local bool, children ...*node) *node {
 	return n
 }
 
-func (t *tree) plant(root *node) *tree {
+// setRoot finishes the tree, and gives each node its depth.
+func (t *tree) setRoot(root *node) *tree {
 	if root.children == nil {
 		root = join(root.holder, true, root)
 	}
 	for pending := []*node{root}; len(pending) > 0; pending = pending[1:] {
 		for _, child := range pending[0].children {
-			child.depth, pending = pending[0].depth+1, append(pending, child)
+			child.depth = pending[0].depth + 1
+			pending = append(pending, child)
 		}
 	}
 	t.root = root
@@ -67,8 +70,8 @@ func (t *tree) isDeep() bool {
 	return slices.ContainsFunc(t.root.children, func(n *node) bool { return n.children != nil })
 }
 
-// nodesNear yields the only nodes that rank can hold.
-func (t *tree) nodesNear(rank int) func(func(*node) bool) {
+// nodesOf yields the only nodes that rank can hold: those above its leaf, and the relays.
+func (t *tree) nodesOf(rank int) func(func(*node) bool) {
 	return func(yield func(*node) bool) {
 		for n := t.leaves[rank]; n != nil; n = n.parent {
 			if !n.relay && !yield(n) {
@@ -83,8 +86,8 @@ func (t *tree) nodesNear(rank int) func(func(*node) bool) {
 	}
 }
 
-// span is the least power of two that is not below n.
-func span(n int) int { return 1 << bits.Len(uint(n-1)) }
+// ceilPow2 is the least power of two that is not below n.
+func ceilPow2(n int) int { return 1 << bits.Len(uint(n-1)) }
 
 // trie is the tree of the fixed order over a grouping's teams, with up to radix of its subtrees joined at once. A
 // subtree is held by the team whose number ends in the same bits as the owner's, so partners are a power of two apart.
@@ -97,29 +100,33 @@ type trie struct {
 
 func newTrie(g *grouping, radix int, together func(lo, hi int) bool) *tree {
 	t := trie{newTree(len(g.team)), g, radix, together}
-	return t.plant(t.subtree(0, len(g.teams)))
+	return t.setRoot(t.subtree(0, len(g.teams)))
 }
 
 func (t trie) holder(lo, hi int) func(int) int {
-	size, whole := hi-lo, span(hi-lo)
+	size, whole := hi-lo, ceilPow2(hi-lo)
 	return func(owner int) int {
 		offset := t.team[owner] & (whole - 1)
 		if offset >= size {
 			offset -= whole / 2
 		}
-		return t.agent(lo+offset, owner)
+		return t.delegate(lo+offset, owner)
 	}
 }
 
-// relay is the holder's neighbour, since a step cannot take two messages from one rank.
+// relay returns the holder of a relay node. That is the neighbour of the rank that would otherwise hold it, because a step
+// cannot take two messages from one rank.
 func (t trie) relay(lo, reach int) func(int) int {
-	return func(owner int) int { return t.agent(lo+(t.team[owner]&(reach-1)^1), owner) }
+	return func(owner int) int { return t.delegate(lo+(t.team[owner]&(reach-1)^1), owner) }
 }
 
+// subtree builds the node over the teams from lo up to hi.
 func (t trie) subtree(lo, hi int) *node {
-	if members := t.teams[lo]; hi-lo == 1 && len(members) == 1 {
-		return t.leaf(members[0])
-	} else if hi-lo == 1 {
+	if hi-lo == 1 {
+		members := t.teams[lo]
+		if len(members) == 1 {
+			return t.leaf(members[0])
+		}
 		return join(t.holder(lo, hi), true, t.leavesOf(members)...)
 	}
 	local, width := t.together(lo, hi), 1
@@ -130,21 +137,24 @@ func (t trie) subtree(lo, hi int) *node {
 	for start := lo; start < hi; start += width {
 		end := min(start+width, hi)
 		child := t.subtree(start, end)
-		// A short last subtree would talk to nearly everyone. Its values fan out through the first instead.
-		for reach := span(end - start); !local && span(hi-lo) > 2*radix*reach; {
+		// The few ranks of a short last subtree would have to talk to nearly every other rank. Its values fan out through
+		// relays in the first subtree instead.
+		for reach := ceilPow2(end - start); !local && ceilPow2(hi-lo) > 2*radix*reach; {
 			reach *= radix
 			child = join(t.relay(lo, reach), false, child)
-			child.relay, t.relays = true, append(t.relays, child)
+			child.relay = true
+			t.relays = append(t.relays, child)
 		}
 		children = append(children, child)
 	}
 	return join(t.holder(lo, hi), local, children...)
 }
 
-// width is that of a subtree's children. None may cut through a subtree that one host could reduce by itself.
+// width is how many teams each child of a subtree covers. No child may split a run of teams that one host could reduce by
+// itself.
 func (t trie) width(lo, hi int) int {
-	width := span(hi-lo) / 2
-	for ; width > max(span(hi-lo)/t.radix, 1); width /= 2 {
+	width := ceilPow2(hi-lo) / 2
+	for ; width > max(ceilPow2(hi-lo)/t.radix, 1); width /= 2 {
 		for start := lo; start < hi; start += width {
 			if end := min(start+width, hi); end-start > width/2 && t.together(start, end) {
 				return width
@@ -154,9 +164,9 @@ func (t trie) width(lo, hi int) int {
 	return width
 }
 
-// rooted hangs a grouping's other teams below the root's. arrange is given their number, and says for each position
-// from 1 which is its parent; 0 is the root's team. Each team acts through its member for rail.
-func rooted(g *grouping, root, rail int, arrange func(others int) (parents []int)) *tree {
+// rootedTree builds a tree of teams, with the root's team on top. arrange is given the number of other teams, and returns the
+// parent of each position; position 0 is the root's team. Each other team acts through the member with index rail.
+func rootedTree(g *grouping, root, rail int, arrange func(others int) (parents []int)) *tree {
 	t, count := newTree(len(g.team)), len(g.teams)
 	below := make([][]int, count)
 	for position, parent := range arrange(count - 1) {
@@ -167,9 +177,9 @@ func rooted(g *grouping, root, rail int, arrange func(others int) (parents []int
 	var build func(position int) *node
 	build = func(position int) *node {
 		members := g.teams[(g.team[root]+position)%count]
-		agent, children := members[rail%len(members)], t.leavesOf(members)
+		delegate, children := members[rail%len(members)], t.leavesOf(members)
 		if position == 0 {
-			agent = root
+			delegate = root
 		}
 		for _, child := range below[position] {
 			children = append(children, build(child))
@@ -177,9 +187,9 @@ func rooted(g *grouping, root, rail int, arrange func(others int) (parents []int
 		if len(children) == 1 {
 			return children[0]
 		}
-		return join(func(int) int { return agent }, below[position] == nil, children...)
+		return join(func(int) int { return delegate }, below[position] == nil, children...)
 	}
-	return t.plant(build(0))
+	return t.setRoot(build(0))
 }
 
 func inChain(others int) []int {
@@ -208,7 +218,7 @@ func inBinaryTree(second bool) func(int) []int {
 		var place func(lo, hi, parent int)
 		place = func(lo, hi, parent int) { // the positions above lo and below hi
 			if hi-lo > 1 {
-				middle := lo + span(hi-lo)/2
+				middle := lo + ceilPow2(hi-lo)/2
 				parents[moved(middle)] = moved(parent)
 				place(lo, middle, middle)
 				place(middle, hi, middle)

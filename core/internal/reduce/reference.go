@@ -39,7 +39,7 @@ func widen(t Type, value uint64) uint64 {
 	}
 }
 
-// fold is the fixed order.
+// fold combines the operands in the fixed order.
 func fold(t Type, op Op, operands []uint64) uint64 {
 	if len(operands) == 1 {
 		return operands[0]

@@ -30,7 +30,8 @@ func (s instructionSet) String() string { return C.GoString(C.goccl_reduce_name(
 // otherwise nothing is written.
 func (j *Job) Run() { j.run(setFor(j.Count * j.Type.Size())) }
 
-// setFor keeps small jobs off the wide units: using those lowers the core's clock, which costs more than they save.
+// setFor chooses the instruction set for a job of so many bytes. It keeps small jobs off the wide vector units, which lower
+// the core's clock by more than they save.
 func setFor(bytes int) instructionSet {
 	switch {
 	case bytes <= 128:
@@ -47,7 +48,10 @@ func (j *Job) run(set instructionSet) {
 		return
 	}
 	var r C.struct_request // a literal would be written in pieces and then copied, which stalls
-	r.set, r._type, r.op, r.final = C.uint8_t(set), C.uint8_t(j.Type), C.uint8_t(j.Op), C.bool(j.Final)
+	r.set = C.uint8_t(set)
+	r._type = C.uint8_t(j.Type)
+	r.op = C.uint8_t(j.Op)
+	r.final = C.bool(j.Final)
 	r.bytes, r.ranks, r.scale = C.size_t(j.Count*j.Type.Size()), C.int64_t(j.Ranks), C.uint64_t(j.Scale)
 	r.sources, r.source_count = (*C.struct_source)(unsafe.Pointer(&j.Sources[0])), C.size_t(len(j.Sources))
 	r.destinations, r.destination_count = (*C.uintptr_t)(unsafe.Pointer(&j.Destinations[0])), C.size_t(len(j.Destinations))
@@ -65,8 +69,8 @@ const shortJob = 16 << 10
 
 var requestFunction = C.goccl_reduce_request_address()
 
-// Copy moves n bytes between places that do not overlap, whose cache lines another core may own. There it beats the
-// built-in copy. The caller keeps the memory alive, and off goroutine stacks.
+// Copy moves n bytes between places that do not overlap. It is faster than the built-in copy when another core owns their
+// cache lines, as in shared memory. The caller keeps the memory alive, and off goroutine stacks.
 func Copy(to, from unsafe.Pointer, n int) { setFor(n).copy(to, from, n, toAnywhere) }
 
 // CopyToCached is Copy for a destination whose lines this core most likely owns already.

@@ -266,7 +266,9 @@ func TestEveryTripleOfSpecialValues(t *testing.T) {
 		specials := reducetest.Specials(part)
 		var a, b, c []uint64
 		for i, n := 0, len(specials); i < n*n*n; i++ {
-			a, b, c = append(a, specials[i%n]), append(b, specials[i/n%n]), append(c, specials[i/n/n])
+			a = append(a, specials[i%n])
+			b = append(b, specials[i/n%n])
+			c = append(c, specials[i/n/n])
 		}
 		p := randomProblem(rng, typ, op, 0, 0)
 		for _, values := range [][]uint64{a, b, c} {

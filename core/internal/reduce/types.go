@@ -1,4 +1,3 @@
-// Package reduce defines element types and operators, and computes reductions in goccl's fixed order.
 package reduce
 
 import "fmt"

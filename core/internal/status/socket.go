@@ -26,7 +26,7 @@ import (
 // Request lists, by communicator, the other ranks that a process should ask. If it is empty the process describes its own.
 type Request map[string][]int
 
-// A process answers for itself at once, but may have to wait for other ranks.
+// How long to wait for an answer. A process describes its own ranks at once, but may have to wait for other ranks.
 const ownLimit, othersLimit = time.Second, 4 * time.Second
 
 func socketPrefix() string { return fmt.Sprintf("@goccl-status-%d-", os.Geteuid()) }
@@ -39,12 +39,14 @@ func Serve(describe func(Request) []Comm, report func(error)) (stop func(), err 
 	}
 	fault.Go(report, func() {
 		for {
-			if conn, err := gate.Accept(); err == nil {
-				fault.Go(report, func() { answer(conn, describe) })
-			} else if errors.Is(err, net.ErrClosed) {
+			conn, err := gate.Accept()
+			switch {
+			case errors.Is(err, net.ErrClosed):
 				return
-			} else { // out of descriptors, for now
+			case err != nil: // out of descriptors, for now
 				time.Sleep(100 * time.Millisecond)
+			default:
+				fault.Go(report, func() { answer(conn, describe) })
 			}
 		}
 	})
@@ -62,18 +64,20 @@ func answer(conn net.Conn, describe func(Request) []Comm) {
 	}
 }
 
-// Encode makes an Answer.
+// Encode returns the JSON of an Answer.
 func Encode(comms []Comm) []byte {
 	text, _ := json.Marshal(Answer{Version, comms})
 	return text
 }
 
-// Decode is the reverse.
+// Decode reads what Encode wrote.
 func Decode(text []byte) ([]Comm, error) {
 	var a Answer
-	if err := json.Unmarshal(text, &a); a.Version > Version {
+	err := json.Unmarshal(text, &a)
+	if a.Version > Version { // that would also explain an error
 		return nil, errors.New("a job runs a newer goccl than this command")
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, errors.WithStack(err)
 	}
 	return a.Comms, nil
@@ -111,46 +115,68 @@ func Find(ctx context.Context) (parts []Comm, silent []int, err error) {
 			requests[word] = nil
 		}
 	}
-	var mu sync.Mutex
-	askers, heard := map[string]string{}, map[string]map[int]bool{} // by communicator
-	askAll := func(limit time.Duration) {
-		var asking sync.WaitGroup
-		for socket, request := range requests {
-			asking.Go(func() {
-				comms, err := ask(ctx, socket, request, limit)
-				mu.Lock()
-				defer mu.Unlock()
-				var pid int
-				_, _ = fmt.Sscanf(socket, socketPrefix()+"%d", &pid)
-				if errors.Is(err, os.ErrDeadlineExceeded) {
-					silent = append(silent, pid)
-				}
-				for _, c := range comms {
-					parts, askers[c.ID] = append(parts, c), socket
-					if heard[c.ID] == nil {
-						heard[c.ID] = map[int]bool{}
-					}
-					for _, r := range c.Ranks {
-						heard[c.ID][r.Rank] = true
-					}
-				}
-			})
-		}
-		asking.Wait()
+	s := &survey{sockets: map[string]string{}, covered: map[string]map[int]bool{}}
+	s.askAll(ctx, requests, ownLimit)
+	s.askAll(ctx, s.requestsForMissingRanks(), othersLimit)
+	return s.parts, slices.Sorted(slices.Values(s.silent)), nil
+}
+
+// survey collects the answers of this host's processes.
+type survey struct {
+	mu      sync.Mutex // guards the rest during askAll
+	parts   []Comm
+	silent  []int                   // the ids of processes that did not answer in time
+	sockets map[string]string       // by communicator: the socket of one process that is in it
+	covered map[string]map[int]bool // by communicator: the ranks that have been described or asked for
+}
+
+// askAll sends each socket its request, all at once.
+func (s *survey) askAll(ctx context.Context, requests map[string]Request, limit time.Duration) {
+	var asking sync.WaitGroup
+	for socket, request := range requests {
+		asking.Go(func() {
+			comms, err := ask(ctx, socket, request, limit)
+			s.record(socket, comms, err)
+		})
 	}
-	askAll(ownLimit)
-	clear(requests)
-	for _, c := range parts {
-		for rank := 0; rank < c.Size && len(heard[c.ID]) < c.Size; rank++ {
-			if socket := askers[c.ID]; !heard[c.ID][rank] {
-				heard[c.ID][rank] = true
-				if requests[socket] == nil {
-					requests[socket] = Request{}
-				}
-				requests[socket][c.ID] = append(requests[socket][c.ID], rank)
+	asking.Wait()
+}
+
+func (s *survey) record(socket string, comms []Comm, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		var pid int
+		_, _ = fmt.Sscanf(socket, socketPrefix()+"%d", &pid)
+		s.silent = append(s.silent, pid)
+	}
+	for _, c := range comms {
+		s.parts = append(s.parts, c)
+		s.sockets[c.ID] = socket
+		if s.covered[c.ID] == nil {
+			s.covered[c.ID] = map[int]bool{}
+		}
+		for _, r := range c.Ranks {
+			s.covered[c.ID][r.Rank] = true
+		}
+	}
+}
+
+// requestsForMissingRanks has one process of each communicator ask the ranks that have not answered on this host.
+func (s *survey) requestsForMissingRanks() map[string]Request {
+	requests := map[string]Request{}
+	for _, c := range s.parts {
+		socket, covered := s.sockets[c.ID], s.covered[c.ID]
+		for rank := 0; rank < c.Size && len(covered) < c.Size; rank++ {
+			if covered[rank] {
+				continue
 			}
+			covered[rank] = true
+			if requests[socket] == nil {
+				requests[socket] = Request{}
+			}
+			requests[socket][c.ID] = append(requests[socket][c.ID], rank)
 		}
 	}
-	askAll(othersLimit)
-	return parts, slices.Sorted(slices.Values(silent)), nil
+	return requests
 }

@@ -1,5 +1,3 @@
-// Package status is what ranks say of themselves to `goccl status`, the socket on which they say it, and who among them
-// is a straggler.
 package status
 
 import (
@@ -12,7 +10,7 @@ import (
 // Version changes when a field is removed or changes its meaning.
 const Version = 1
 
-// Answer is what a process says.
+// Answer is a process's reply to a Request.
 type Answer struct {
 	Version int
 	Comms   []Comm
@@ -67,29 +65,42 @@ type Leads struct {
 
 func (r *Rank) answered() bool { return r.State != Stopped && r.State != Gone }
 
-// Merge joins the parts of each communicator, believing a rank that answered over one that did not.
+// Merge joins the parts of each communicator, and finds its stragglers. Where a rank is described twice, its own answer wins
+// over a report that it is stopped or gone.
 func Merge(parts []Comm) []Comm {
 	merged, places := []Comm{}, map[string]int{}
 	for _, part := range parts {
 		if i, seen := places[part.ID]; seen {
 			merged[i].Ranks = append(merged[i].Ranks, part.Ranks...)
 		} else {
-			places[part.ID], merged = len(merged), append(merged, part)
+			places[part.ID] = len(merged)
+			merged = append(merged, part)
 		}
 	}
-	doubt := map[bool]int{false: 1}
 	for i := range merged {
 		c := &merged[i]
-		slices.SortStableFunc(c.Ranks, func(a, b Rank) int { return cmp.Or(a.Rank-b.Rank, doubt[a.answered()]-doubt[b.answered()]) })
+		slices.SortStableFunc(c.Ranks, func(a, b Rank) int { return cmp.Or(a.Rank-b.Rank, trueFirst(a.answered(), b.answered())) })
 		c.Ranks = slices.CompactFunc(c.Ranks, func(a, b Rank) bool { return a.Rank == b.Rank })
 		c.Stragglers = stragglers(c.Ranks)
 		for j := range c.Ranks {
 			c.Ranks[j].Leads = nil
 		}
 	}
-	child := func(c Comm) int { return doubt[c.ID == c.Job] }
 	slices.SortFunc(merged, func(a, b Comm) int {
-		return cmp.Or(cmp.Compare(a.Job, b.Job), child(a)-child(b), b.Size-a.Size, cmp.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID))
+		return cmp.Or(cmp.Compare(a.Job, b.Job), trueFirst(a.ID == a.Job, b.ID == b.Job), b.Size-a.Size,
+			cmp.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID))
 	})
 	return merged
+}
+
+// trueFirst compares two booleans for sorting.
+func trueFirst(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case a:
+		return -1
+	default:
+		return 1
+	}
 }

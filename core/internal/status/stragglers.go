@@ -9,8 +9,9 @@ import (
 	"goccl/core/internal/call"
 )
 
-// A rank is late to a collective if the others wait so long on average, and a straggler if that adds up to so much.
-const noticeable, costly = time.Millisecond, 50 * time.Millisecond
+// A rank is late to a collective if the others wait at least minWait on average. It is a straggler if those waits add up to
+// minCost.
+const minWait, minCost = time.Millisecond, 50 * time.Millisecond
 
 // Straggler is a rank that came last to some of the recent collectives.
 type Straggler struct {
@@ -20,14 +21,14 @@ type Straggler struct {
 	Cost  float64 `json:"seconds_lost"` // by each of the others, on average
 }
 
-// collective is one call's leads, by place in a list of ranks.
+// collective holds one call's leads, in the order of a list of ranks.
 type collective struct {
 	kind  call.Kind
-	root  int // its place, or -1
+	root  int // the root's index in that list, or -1
 	leads []time.Duration
 }
 
-// stragglers lists the costliest first.
+// stragglers compares the ranks' leads, and lists those that made the others wait, the costliest first.
 func stragglers(all []Rank) []Straggler {
 	ranks := slices.DeleteFunc(slices.Clone(all), func(r Rank) bool { return r.Leads == nil })
 	found, total := make([]Straggler, len(ranks)), 0
@@ -36,7 +37,9 @@ func stragglers(all []Rank) []Straggler {
 		total += known
 		var began time.Duration
 		for _, c := range collectives {
-			// A GPU's ranks give arrivals. Their hosts do not wait, so one delay must not count for each call of a burst.
+			// Negative leads are the times at which a GPU's ranks arrived, and are turned into waits here. Those ranks' hosts
+			// run ahead, so a wait is counted only from the previous call's last arrival. Otherwise one delay would count for
+			// every call of a burst.
 			if last := -slices.Min(c.leads); last > 0 {
 				for i, lead := range c.leads {
 					c.leads[i] = last - max(-lead, began)
@@ -49,12 +52,13 @@ func stragglers(all []Rank) []Straggler {
 	for i := range found {
 		found[i].Rank, found[i].Of = ranks[i].Rank, total
 	}
-	found = slices.DeleteFunc(found, func(s Straggler) bool { return s.Cost < costly.Seconds() })
+	found = slices.DeleteFunc(found, func(s Straggler) bool { return s.Cost < minCost.Seconds() })
 	slices.SortStableFunc(found, func(a, b Straggler) int { return cmp.Compare(b.Cost, a.Cost) })
 	return found
 }
 
-// collate returns, in order, the collectives for which some rank has a lead; and how many all ranks still know of.
+// collate returns, in order, the collectives for which some rank has a lead. It also returns how many collectives all ranks
+// still remember.
 func collate(ranks []Rank, memory int) (collectives []*collective, known int) {
 	from, until := uint64(0), ranks[0].Leads[memory].Until
 	for _, r := range ranks {
@@ -80,7 +84,7 @@ func collate(ranks []Rank, memory int) (collectives []*collective, known int) {
 }
 
 // blame shares the cost among the ranks that came last.
-func (c *collective) blame(tally []Straggler) {
+func (c *collective) blame(found []Straggler) {
 	var (
 		last   []int
 		waited time.Duration
@@ -94,13 +98,13 @@ func (c *collective) blame(tally []Straggler) {
 	}
 	if (c.kind == call.Broadcast || c.kind == call.Scatter) && slices.Contains(last, c.root) {
 		last = []int{c.root}
-	} else if call.Rooted(c.kind) && len(last) > 1 { // those that only give do not wait, early or late
+	} else if call.Rooted(c.kind) && len(last) > 1 { // ranks that only send never wait, so the late one cannot be told
 		return
 	}
-	if mean := waited / time.Duration(max(len(c.leads)-len(last), 1)); mean >= noticeable {
+	if mean := waited / time.Duration(max(len(c.leads)-len(last), 1)); mean >= minWait {
 		for _, i := range last {
-			tally[i].Times++
-			tally[i].Cost += mean.Seconds() / float64(len(last))
+			found[i].Times++
+			found[i].Cost += mean.Seconds() / float64(len(last))
 		}
 	}
 }

@@ -1,4 +1,3 @@
-// Package thread tells which thread of a C or Python program is calling goccl, and whether one is getting anywhere.
 package thread
 
 /*
@@ -64,11 +63,11 @@ func Exists(id int32) bool { return id > 0 && unix.Tgkill(os.Getpid(), int(id), 
 // Observer finds threads that are parked: asleep with no timeout on a condition variable or the like, as in the wait for one of
 // torch's futures. Its zero value is ready. It is not safe for concurrent use.
 type Observer struct {
-	parked map[int32]sighting
+	parked map[int32]observation
 }
 
-// sighting is when a thread was first seen in its present wait.
-type sighting struct {
+// observation is when a thread was first seen in its present wait.
+type observation struct {
 	switches string // its counts of context switches, which change whenever it runs
 	at       clock.Time
 }
@@ -87,14 +86,14 @@ func (o *Observer) ParkedFor(id int32) time.Duration {
 		return clock.Since(before.at)
 	}
 	if o.parked == nil {
-		o.parked = map[int32]sighting{}
+		o.parked = map[int32]observation{}
 	}
 	for other := range o.parked {
 		if !Exists(other) {
 			delete(o.parked, other)
 		}
 	}
-	o.parked[id] = sighting{switches, clock.Now()}
+	o.parked[id] = observation{switches, clock.Now()}
 	return 0
 }
 

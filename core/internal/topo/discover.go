@@ -23,14 +23,14 @@ func Discover(file string, cards []Card) (*Machine, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := mostLike(hosts, found)
+	m := bestMatch(hosts, found)
 	m.Overlay(found)
 	return m, nil
 }
 
-// mostLike picks the first of the hosts that have the most of this machine's devices. A host_hash is no guide, since
-// NCCL makes it from the boot id.
-func mostLike(hosts []*Machine, found *Machine) *Machine {
+// bestMatch picks the first of the hosts that have the most of this machine's devices. A host_hash is no guide, since NCCL
+// makes it from the boot id.
+func bestMatch(hosts []*Machine, found *Machine) *Machine {
 	devices := found.Devices(GPU, NIC)
 	shared := func(host *Machine) (count int) {
 		for _, d := range devices {
@@ -52,7 +52,8 @@ func Merge(cards []Card, devices []cuda.Device) []Card {
 			i = slices.IndexFunc(cards, func(c Card) bool { return c.BusID == BusID(d.BusID) })
 		}
 		if i < 0 {
-			i, cards = len(cards), append(cards, Card{UUID: d.Name(), Model: d.Model, BusID: BusID(d.BusID), SM: d.SM})
+			i = len(cards)
+			cards = append(cards, Card{UUID: d.Name(), Model: d.Model, BusID: BusID(d.BusID), SM: d.SM})
 		}
 		cards[i].Ordinals = append(cards[i].Ordinals, ordinal)
 	}

@@ -18,8 +18,8 @@ func TestADumpOfTwoHostsWithSharedGPUs(t *testing.T) {
 	}
 	for busID, want := range map[string]int{"0000:3a:00.0": 1, "0000:2a:00.0": 0, "0000:18:00.0": 0, "0000:77:00.0": 0} {
 		found := new(Machine)
-		found.cpu(0).adopt(&Node{Kind: GPU, BusID: busID})
-		if mostLike(hosts, found) != hosts[want] {
+		found.cpu(0).addChild(&Node{Kind: GPU, BusID: busID})
+		if bestMatch(hosts, found) != hosts[want] {
 			t.Errorf("a machine with a GPU at %s should take host %d", busID, want)
 		}
 	}

@@ -7,16 +7,17 @@ import (
 	"goccl/core/internal/config"
 )
 
-// GPUs are some of a machine's. Routes name them by their places.
+// GPUs are some of a machine's GPUs. Rings and chains name them by their indexes here.
 type GPUs []Device
 
-// Among finds a job's GPUs. A job has no NVML, so if no file lists NVLinks it believes linked, which is the driver's word.
+// Among finds a job's GPUs by their bus ids. A job cannot ask NVML, so unless a file lists NVLinks it takes them from linked,
+// which asks the driver.
 func (m *Machine) Among(busIDs []string, linked func(a, b int) bool) GPUs {
 	gpus := make(GPUs, len(busIDs))
 	for i, id := range busIDs {
 		gpus[i].Node = m.at(BusID(id))
 		if gpus[i].Node == nil {
-			gpus[i].Node = m.cpu(0).adopt(&Node{Kind: GPU, BusID: BusID(id)})
+			gpus[i].Node = m.cpu(0).addChild(&Node{Kind: GPU, BusID: BusID(id)})
 		}
 	}
 	if !slices.ContainsFunc(gpus, func(d Device) bool { return d.NVLinks != nil }) {
@@ -34,7 +35,7 @@ func (m *Machine) Among(busIDs []string, linked func(a, b int) bool) GPUs {
 // Level is how far apart two of them are.
 func (g GPUs) Level(a, b int) config.Level { return Between(g[a].Node, g[b].Node).Level }
 
-// Rings returns at least one. They take NVLinks if linked allows it.
+// Rings returns from one to most rings through all the GPUs. They follow NVLinks if linked is set and the links make a ring.
 func (g GPUs) Rings(linked bool, most int) [][]int {
 	if linked && len(g) > 1 {
 		if rings := nvlinkRings(g, most); rings != nil {
@@ -44,7 +45,8 @@ func (g GPUs) Rings(linked bool, most int) [][]int {
 	return [][]int{nearestRing(g, 0)}
 }
 
-// Chains returns a path from each GPU through all the others, up to the limit on channels. They take the rings in turn.
+// Chains returns, for each GPU up to the limit on channels, a path from it through all the others. The paths are spread over
+// the NVLink rings, if there are any.
 func (g GPUs) Chains(linked bool) (chains [][]int) {
 	var rings [][]int
 	linked = linked && len(g) > 1

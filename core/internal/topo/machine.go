@@ -1,4 +1,3 @@
-// Package topo describes a machine's GPUs, network adapters and the wires between them, and plans routes over those.
 package topo
 
 import (
@@ -18,7 +17,7 @@ type Machine struct {
 // Kind is what a Node is.
 type Kind uint8
 
-// The kinds, with devices in the order of their rows.
+// The kinds. Devices are in the order in which goccl topo lists them.
 const (
 	GPU Kind = iota + 1
 	NIC
@@ -86,8 +85,9 @@ func kindOf(class uint32) Kind {
 	}
 }
 
-func (n *Node) adopt(child *Node) *Node {
-	child.Parent, n.Children = n, append(n.Children, child)
+func (n *Node) addChild(child *Node) *Node {
+	child.Parent = n
+	n.Children = append(n.Children, child)
 	return child
 }
 
@@ -145,6 +145,7 @@ func (m *Machine) find(match func(*Node) bool) *Node {
 	return nil
 }
 
+// at returns the node with a bus id, or nil.
 func (m *Machine) at(busID string) *Node {
 	return m.find(func(n *Node) bool { return n.BusID == busID && busID != "" })
 }
@@ -160,7 +161,8 @@ func (m *Machine) Devices(kinds ...Kind) (devices []Device) {
 	for _, kind := range kinds {
 		nodes := slices.DeleteFunc(m.Nodes(), func(n *Node) bool { return n.Kind != kind })
 		slices.SortStableFunc(nodes, func(a, b *Node) int {
-			x, y := cmp.Or(a.BusID, "~~~~~~~~~~~~~~~~~"), cmp.Or(b.BusID, "~~~~~~~~~~~~~~~~~")
+			const last = "~~~~~~~~~~~~~~~~~" // longer than any bus id
+			x, y := cmp.Or(a.BusID, last), cmp.Or(b.BusID, last)
 			return cmp.Or(len(x)-len(y), cmp.Compare(x, y))
 		})
 		for i, n := range nodes {
@@ -184,17 +186,19 @@ type Path struct {
 func (p Path) String() string {
 	if p.NVLinks > 0 {
 		return fmt.Sprint("NV", p.NVLinks)
-	} else if p.Level == config.LOC {
+	}
+	if p.Level == config.LOC {
 		return "X"
 	}
 	return p.Level.String()
 }
 
-// Between finds the path.
+// Between returns the best path between two devices.
 func Between(a, b *Node) Path {
 	if a == b {
 		return Path{Level: config.LOC}
-	} else if links := directLinks(a, b) + min(a.switchLinks(), b.switchLinks()); links > 0 {
+	}
+	if links := directLinks(a, b) + min(a.switchLinks(), b.switchLinks()); links > 0 {
 		return Path{config.NVL, links}
 	}
 	shared := a.Parent
@@ -224,7 +228,8 @@ func (n *Node) countLinks(match func(NVLink) bool) (count int) {
 
 func (n *Node) switchLinks() int { return n.countLinks(func(l NVLink) bool { return l.Switch }) }
 
-// directLinks believes either end: a file may list a link at only one.
+// directLinks counts the NVLinks between two GPUs. It takes the larger of the two ends' counts, because a file may list a link
+// at only one.
 func directLinks(a, b *Node) int {
 	from := func(a, b *Node) int {
 		return a.countLinks(func(l NVLink) bool { return !l.Switch && b.Kind == GPU && l.Target == b.BusID })
@@ -235,16 +240,19 @@ func directLinks(a, b *Node) int {
 // NearestAdapters gives each GPU its adapter, by index, or -1. GPUs share one only if no other is as good.
 func NearestAdapters(gpus, adapters []Device) []int {
 	chosen, users := make([]int, len(gpus)), make([]int, len(adapters))
-	rank := map[bool]int{true: 1}
 	for g, gpu := range gpus {
+		// An adapter is better if it is nearer, then if it has RDMA, then if it is faster, then if fewer GPUs use it.
+		compare := func(i, j int) int {
+			a, b := adapters[i], adapters[j]
+			return cmp.Or(cmp.Compare(Between(gpu.Node, a.Node).Level, Between(gpu.Node, b.Node).Level),
+				oneIf(b.RDMA())-oneIf(a.RDMA()), cmp.Compare(b.Speed(), a.Speed()), users[i]-users[j])
+		}
 		best := -1
 		for i, a := range adapters {
 			if a.Absent && !gpu.Absent {
 				continue
 			}
-			if b := adapters[max(best, 0)]; best < 0 || cmp.Or(
-				cmp.Compare(Between(gpu.Node, a.Node).Level, Between(gpu.Node, b.Node).Level),
-				rank[b.RDMA()]-rank[a.RDMA()], cmp.Compare(b.Speed(), a.Speed()), users[i]-users[best]) < 0 {
+			if best < 0 || compare(i, best) < 0 {
 				best = i
 			}
 		}
@@ -254,4 +262,11 @@ func NearestAdapters(gpus, adapters []Device) []int {
 		}
 	}
 	return chosen
+}
+
+func oneIf(condition bool) int {
+	if condition {
+		return 1
+	}
+	return 0
 }

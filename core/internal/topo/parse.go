@@ -15,7 +15,7 @@ import (
 	"goccl/core/internal/fault"
 )
 
-// Limits on a file, whose size config.ReadText limits.
+// Limits on a file's contents. config.ReadText limits its size.
 const maxDepth, maxElements, maxDevices = 32, 1 << 14, 1024
 
 // ReadHosts parses a file in the format of NCCL_TOPO_FILE. It returns at least one host, and several for NCCL's dump of
@@ -52,6 +52,7 @@ var comment = regexp.MustCompile(`(?s)<!--.*?-->`)
 func ParseHosts(text string) ([]*Machine, error) {
 	text = comment.ReplaceAllStringFunc(text, func(c string) string { return strings.Repeat("\n", strings.Count(c, "\n")) })
 	p := &parser{Decoder: xml.NewDecoder(strings.NewReader(strings.ToValidUTF8(text, "?"))), lines: map[busAddress]int{}}
+	// The text has been decoded already, whatever encoding its declaration names.
 	p.CharsetReader = func(_ string, decoded io.Reader) (io.Reader, error) { return decoded, nil }
 	for p.problem == nil {
 		p.line, _ = p.InputPos()
@@ -90,8 +91,8 @@ type parser struct {
 	lines             map[busAddress]int // where each was seen
 	elements, devices int
 	line              int
-	attributes        map[string]string // of the element in hand
-	problem           error             // the first
+	attributes        map[string]string // of the element that is being read
+	problem           error             // the first error
 }
 
 // busAddress identifies a device: a bus id is unique only within its host.
@@ -181,7 +182,8 @@ func (p *parser) enter(name string, parent element) element {
 	n := parent.node
 	if parents[name] == nil || parent.name == "" {
 		return element{}
-	} else if !slices.Contains(parents[name], parent.name) {
+	}
+	if !slices.Contains(parents[name], parent.name) {
 		p.refuse("<%s> is inside <%s>, but belongs in <%s>", name, parent.name, strings.Join(parents[name], "> or <"))
 		return element{}
 	}
@@ -195,14 +197,14 @@ func (p *parser) enter(name string, parent element) element {
 		n = p.machine.cpu(p.number("numaid", unused))
 		n.Affinity = p.attributes["affinity"]
 	case "pci":
-		n = n.adopt(p.pci())
+		n = n.addChild(p.pci())
 	case "gpu":
 		n.Kind, n.SM, n.UUID = GPU, p.number("sm", 0), p.attributes["uuid"]
 	case "nvlink":
 		p.nvlink()
 	case "nic":
 		if parent.name == "cpu" {
-			n = n.adopt(new(Node))
+			n = n.addChild(new(Node))
 		}
 		n.Kind = NIC
 	case "net":

@@ -24,7 +24,11 @@ func Probe(root string, cards []Card) *Machine {
 	for _, card := range cards {
 		n := s.place(card.BusID)
 		n.Kind, n.Class = GPU, cmp.Or(n.Class, gpuClass)
-		n.UUID, n.Model, n.SM, n.Ordinals, n.NVLinks = card.UUID, card.Model, card.SM, card.Ordinals, card.NVLinks
+		n.UUID = card.UUID
+		n.Model = card.Model
+		n.SM = card.SM
+		n.Ordinals = card.Ordinals
+		n.NVLinks = card.NVLinks
 	}
 	if !s.addAdapters("infiniband") {
 		s.addAdapters("net")
@@ -62,7 +66,7 @@ func (s sysfs) place(busID string) *Node {
 	}
 	directory, err := filepath.EvalSymlinks(filepath.Join(s.root, "bus/pci/devices", busID))
 	if err != nil || busID == "" {
-		return s.cpu(0).adopt(&Node{BusID: busID})
+		return s.cpu(0).addChild(&Node{BusID: busID})
 	}
 	n := &Node{Kind: Bridge, BusID: busID}
 	n.Class, _ = parseClass(readLine(directory, "class"))
@@ -72,9 +76,9 @@ func (s sysfs) place(busID string) *Node {
 		n.LaneRate, n.Lanes = min(n.LaneRate, rate), min(n.Lanes, lanes)
 	}
 	if upper := BusID(filepath.Base(filepath.Dir(port))); upper != "" && BusID(filepath.Base(port)) != "" {
-		return s.place(upper).adopt(n)
+		return s.place(upper).addChild(n)
 	}
-	return s.cpuOf(directory).adopt(n)
+	return s.cpuOf(directory).addChild(n)
 }
 
 // addAdapters reports whether the class has any. Interfaces with no device, such as loopback and bridges, are not adapters.
@@ -96,23 +100,28 @@ func (s sysfs) addAdapters(class string) (found bool) {
 		if busID := cmp.Or(BusID(filepath.Base(device)), BusID(filepath.Base(filepath.Dir(device)))); busID != "" {
 			n = s.place(busID)
 		} else {
-			n = s.cpuOf(device).adopt(new(Node))
+			n = s.cpuOf(device).addChild(new(Node))
 		}
-		n.Kind, n.Ports, found = NIC, append(n.Ports, port), true
+		n.Kind = NIC
+		n.Ports = append(n.Ports, port)
+		found = true
 	}
 	return found
 }
 
-// Overlay completes a file's machine with what was found. The file's tree and figures stand, since it is there to correct
-// what a virtual machine shows; devices that it lacks are added where they were found.
+// Overlay completes a machine from a file with what was found. The file's tree and figures win, since its purpose is to
+// correct what a virtual machine shows. Devices that it lacks are added where they were found.
 func (m *Machine) Overlay(found *Machine) {
 	for _, d := range m.Devices(GPU, NIC, Unknown) {
 		d.Absent = true
 	}
 	for _, d := range found.Devices(GPU, NIC) {
-		n := m.graft(d.Node)
+		n := m.findOrAdd(d.Node)
 		n.Kind, n.Absent, n.Class = d.Kind, false, cmp.Or(n.Class, d.Class)
-		n.UUID, n.Model, n.SM, n.Ordinals = d.UUID, d.Model, cmp.Or(n.SM, d.SM), d.Ordinals
+		n.UUID = d.UUID
+		n.Model = d.Model
+		n.SM = cmp.Or(n.SM, d.SM)
+		n.Ordinals = d.Ordinals
 		if n.NVLinks == nil {
 			n.NVLinks = d.NVLinks
 		}
@@ -122,8 +131,8 @@ func (m *Machine) Overlay(found *Machine) {
 	}
 }
 
-// graft returns the node that stands for one of another machine, and adds it if there is none.
-func (m *Machine) graft(other *Node) *Node {
+// findOrAdd returns m's node for a node of another machine. If m has none, it adds one, with its ancestors.
+func (m *Machine) findOrAdd(other *Node) *Node {
 	if other.Kind == CPU {
 		cpu := m.cpu(other.NUMA)
 		cpu.Affinity = cmp.Or(cpu.Affinity, other.Affinity)
@@ -137,6 +146,6 @@ func (m *Machine) graft(other *Node) *Node {
 	if n := cmp.Or(m.at(other.BusID), m.find(sharesPort)); n != nil {
 		return n
 	}
-	return m.graft(other.Parent).adopt(&Node{Kind: other.Kind, BusID: other.BusID, Class: other.Class,
+	return m.findOrAdd(other.Parent).addChild(&Node{Kind: other.Kind, BusID: other.BusID, Class: other.Class,
 		LaneRate: other.LaneRate, Lanes: other.Lanes})
 }

@@ -8,9 +8,9 @@ type ringSearch struct {
 	direct   [][]int // links left, by sender and receiver
 	up, down []int   // links left to and from the switches
 
-	open         bool
-	steps, most  int
-	rings, found [][]int
+	open         bool    // look for one path, which need not close
+	steps, most  int     // steps left; the most rings to look for
+	rings, found [][]int // the rings so far; the best set so far
 }
 
 const ringSteps = 200_000
@@ -27,14 +27,16 @@ func search(gpus []Device, s *ringSearch, first int) [][]int {
 	s.steps = ringSteps
 	for _, a := range gpus {
 		row, degree := make([]int, len(gpus)), a.switchLinks()
-		s.up, s.down = append(s.up, degree), append(s.down, degree)
+		s.up = append(s.up, degree)
+		s.down = append(s.down, degree)
 		for i, b := range gpus {
 			if a.Node != b.Node {
 				row[i] = directLinks(a.Node, b.Node)
 				degree += row[i]
 			}
 		}
-		s.direct, s.most = append(s.direct, row), min(s.most, degree)
+		s.direct = append(s.direct, row)
+		s.most = min(s.most, degree)
 	}
 	if s.most > 0 {
 		s.extend([]int{first})
@@ -42,7 +44,7 @@ func search(gpus []Device, s *ringSearch, first int) [][]int {
 	return s.found
 }
 
-// extend reports whether the search is over.
+// extend tries every way to continue a path, and reports whether the search is over.
 func (s *ringSearch) extend(path []int) bool {
 	s.steps--
 	if s.steps < 0 {
@@ -52,7 +54,8 @@ func (s *ringSearch) extend(path []int) bool {
 	if len(path) == len(s.direct) && s.open {
 		s.found = [][]int{path}
 		return true
-	} else if len(path) == len(s.direct) {
+	}
+	if len(path) == len(s.direct) {
 		return s.hop(last, 0, func() bool {
 			s.rings = append(s.rings, slices.Clone(path))
 			defer func() { s.rings = s.rings[:len(s.rings)-1] }()
@@ -70,7 +73,7 @@ func (s *ringSearch) extend(path []int) bool {
 	return false
 }
 
-// hop takes a link, if one is left, for as long as then runs.
+// hop takes a link between two GPUs, if one is left, calls then, and puts the link back. It returns then's result, or false.
 func (s *ringSearch) hop(from, to int, then func() bool) bool {
 	taken := []*int{&s.direct[from][to]}
 	if *taken[0] == 0 {
@@ -102,7 +105,8 @@ func nearestRing(gpus []Device, first int) []int {
 		next := slices.MinFunc(left, func(a, b int) int {
 			return int(Between(from, gpus[a].Node).Level) - int(Between(from, gpus[b].Node).Level)
 		})
-		ring, left = append(ring, next), slices.DeleteFunc(left, func(g int) bool { return g == next })
+		ring = append(ring, next)
+		left = slices.DeleteFunc(left, func(g int) bool { return g == next })
 	}
 	return ring
 }

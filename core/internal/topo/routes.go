@@ -8,7 +8,7 @@ import (
 
 const maxChannels, maxRouted = 32, 128
 
-// Channel is one ring and one tree. Every host is like this one.
+// Channel is one ring and one tree through a host's GPUs. All hosts are taken to be alike.
 type Channel struct {
 	// Ring lists the host's GPUs. In a job on one host, the last sends to the first. Otherwise they are a chain, whose
 	// first stands for the host in the ring, or the double binary tree, of hosts.

@@ -23,7 +23,7 @@ type writer struct {
 	depth int
 }
 
-// element takes names and values by turns, and leaves out values that are not known.
+// element writes an element. attributes has names and values in turn, and those whose value is empty or 0 are left out.
 func (w *writer) element(name string, content func(), attributes ...any) {
 	indent := strings.Repeat("  ", w.depth)
 	fmt.Fprintf(w, "%s<%s", indent, name)
@@ -74,7 +74,10 @@ func (w *writer) device(n *Node) {
 	if n.Kind == GPU {
 		w.element("gpu", func() {
 			for _, link := range n.NVLinks {
-				class := map[bool]int{false: gpuClass, true: switchClass}[link.Switch]
+				class := gpuClass
+				if link.Switch {
+					class = switchClass
+				}
 				w.element("nvlink", nil, "target", cmp.Or(link.Target, hiddenSwitch), "count", fmt.Sprint(link.Count),
 					"tclass", fmt.Sprintf("0x%06x", class))
 			}
@@ -82,7 +85,7 @@ func (w *writer) device(n *Node) {
 	} else if n.Kind == NIC {
 		w.element("nic", func() {
 			for _, port := range n.Ports {
-				w.element("net", nil, "name", port.Name, "speed", int(port.Speed*8/1e6), "gdr", map[bool]int{true: 1}[port.RDMA])
+				w.element("net", nil, "name", port.Name, "speed", int(port.Speed*8/1e6), "gdr", oneIf(port.RDMA))
 			}
 		})
 	}

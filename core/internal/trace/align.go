@@ -5,15 +5,15 @@ import (
 	"slices"
 )
 
-// conversion takes a time to the common clock.
+// conversion takes a time on one process's clock to the common clock, to within maxError.
 type conversion struct {
-	convert func(int64) int64
-	doubt   int64
+	convert  func(int64) int64
+	maxError int64
 }
 
 // align gives each process the conversion from its clock to a common one, which starts at zero. It returns how far apart
 // that may leave two clocks, or -1 if some had to be aligned by the time of day.
-func align(all []*Process) (doubt int64) {
+func align(all []*Process) (maxError int64) {
 	compared := map[string]map[string][]Comparison{} // by the two clocks, either way round
 	add := func(from string, c Comparison) {
 		if compared[from] == nil {
@@ -35,13 +35,14 @@ func align(all []*Process) (doubt int64) {
 			for queue := []string{clock}; len(queue) > 0; queue = queue[1:] {
 				for other := range compared[queue[0]] {
 					if known[other].convert == nil {
-						known[other], queue = through(compared[other][queue[0]], known[queue[0]]), append(queue, other)
+						known[other] = chainConversion(compared[other][queue[0]], known[queue[0]])
+						queue = append(queue, other)
 					}
 				}
 			}
 		}
 		c := known[p.header.Clock]
-		doubt = max(doubt, c.doubt)
+		maxError = max(maxError, c.maxError)
 		if len(p.runs) > 0 {
 			first = min(first, c.convert(p.firstStart))
 		}
@@ -53,11 +54,12 @@ func align(all []*Process) (doubt int64) {
 	if guessed {
 		return -1
 	}
-	return doubt
+	return maxError
 }
 
-// through follows a clock's drift from one comparison to the next. Of those made close together, it takes the best.
-func through(all []Comparison, next conversion) conversion {
+// chainConversion returns the conversion of a clock that was compared with another, whose conversion is next. It interpolates
+// between the comparisons to follow the drift. Of those made close together, it keeps the most exact.
+func chainConversion(all []Comparison, next conversion) conversion {
 	const apart = 5e9
 	slices.SortFunc(all, func(a, b Comparison) int { return cmp.Compare(a.At, b.At) })
 	var kept []Comparison
@@ -69,7 +71,7 @@ func through(all []Comparison, next conversion) conversion {
 		}
 	}
 	worst := slices.MaxFunc(kept, func(a, b Comparison) int { return cmp.Compare(a.Error, b.Error) })
-	return conversion{doubt: next.doubt + worst.Error, convert: func(t int64) int64 {
+	return conversion{maxError: next.maxError + worst.Error, convert: func(t int64) int64 {
 		i, _ := slices.BinarySearchFunc(kept, t, func(c Comparison, t int64) int { return cmp.Compare(c.At, t) })
 		before, after := kept[max(i-1, 0)], kept[min(i, len(kept)-1)]
 		drift := float64(after.Offset-before.Offset) * float64(t-before.At) / float64(max(after.At-before.At, 1))

@@ -53,9 +53,10 @@ func ClockID() string {
 	return netif.KernelID() + " " + space
 }
 
-// Go reads the same clock faster, but hides its origin.
+// startTime and startTicks are one moment on Go's clock and on CLOCK_MONOTONIC. Go reads that same clock faster than a system
+// call does, but hides its origin.
 var startTime, startTicks = func() (at time.Time, ticks int64) {
-	for range 10 { // until nothing has come between the two readings
+	for range 10 { // try again if the thread was interrupted between the two readings
 		var now unix.Timespec
 		at = time.Now()
 		_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &now) // it exists on every Linux
@@ -73,7 +74,7 @@ type file struct {
 	log       *zap.Logger
 
 	mu           sync.Mutex
-	out          *os.File // nil after trouble
+	out          *os.File // nil after an error
 	pending      bytes.Buffer
 	size         int
 	users, comms int
@@ -111,7 +112,7 @@ func openFile(directory string, comm *Communicator, log *zap.Logger) (*file, err
 	return f, nil
 }
 
-// write holds a line back unless told to flush. What has been flushed survives kill -9.
+// write buffers a line, and writes the buffer if it is full or flush is set. What has been written survives kill -9.
 func (f *file) write(l *line, flush bool) {
 	if f == nil {
 		return

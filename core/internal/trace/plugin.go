@@ -28,21 +28,21 @@ type plugin struct {
 	library *C.Plugin
 	context C.uintptr_t
 	name    *C.char
-	old     bool // version 4, which knows no API events
+	isV4    bool // version 4, which knows no API events
 }
 
-type loaded struct {
+type loadResult struct {
 	library *C.Plugin
 	err     error
 }
 
 var (
-	pluginsMu sync.Mutex // also keeps inits apart, which some plugins cannot bear
-	plugins   = map[string]loaded{}
+	pluginsMu sync.Mutex // guards plugins, and serialises their init and finalize, which some plugins need
+	plugins   = map[string]loadResult{}
 	pluginLog atomic.Pointer[zap.Logger]
 )
 
-// load finds a plugin as NCCL does. With no name, having none is no error.
+// load finds a plugin as NCCL does. If no name is given, it is no error to find none.
 func load(name string) (*C.Plugin, error) {
 	runtime.LockOSThread() // dlerror's text is the thread's
 	defer runtime.UnlockOSThread()
@@ -110,10 +110,10 @@ func (p *plugin) close() {
 	}
 }
 
-// Plugins keep the names that they are given, so those are never freed.
+// names holds the C strings that plugins have been given. Plugins keep those pointers, so they are never freed.
 var names sync.Map
 
-func lasting(name string) C.uintptr_t {
+func internName(name string) C.uintptr_t {
 	text, ok := names.Load(name)
 	if !ok {
 		text, _ = names.LoadOrStore(name, C.uintptr_t(uintptr(unsafe.Pointer(C.CString(name)))))
@@ -130,16 +130,18 @@ const (
 	underGroup   = C.eventColl | C.eventP2p | underRun
 )
 
-// pluginChannels is as many as NVIDIA's example has room for. It does not check.
+// pluginChannels is the most channels that a plugin is told of. NVIDIA's example plugin has room for no more, and does not
+// check.
 const pluginChannels = 32
 
+// start tells the plugin that a span has begun, if its mask asks for that event or one below it.
 func (p *plugin) start(s *Span, seq uint64) {
 	if p == nil || s.Kind == Channel && s.Index >= pluginChannels {
 		return
 	}
 	mask, d := C.gocclPluginMask(p.library), C.Description{rank: C.int(s.recorder.Rank), index: C.int(s.Index), parts: C.int(s.count)}
 	start := func(event, descendants C.int, parent uintptr) uintptr {
-		if mask&(event|descendants) == 0 || p.old && event >= C.eventGroupApi || parent == 0 && s.Kind != Group {
+		if mask&(event|descendants) == 0 || p.isV4 && event >= C.eventGroupApi || parent == 0 && s.Kind != Group {
 			return 0
 		}
 		d._type, d.parent = event, C.uintptr_t(parent)
@@ -155,30 +157,41 @@ func (p *plugin) start(s *Span, seq uint64) {
 	switch s.Kind {
 	case Group:
 		s.handle = start(C.eventGroupApi, C.eventGroup|C.eventCollApi|C.eventP2pApi|C.eventKernelLaunch|underGroup, 0)
-		s.legacy = start(C.eventGroup, underGroup, 0)
+		s.groupHandle = start(C.eventGroup, underGroup, 0)
 	case Call:
 		s.handle = start(api, run|underRun, s.parent.handle)
 	case Run:
-		group := s.parent.parent.legacy
-		d.seq, d.algorithm, d.group = C.uint64_t(seq), lasting(strings.ToUpper(s.Algorithm)), C.uintptr_t(group)
-		d.protocol, d.parts = lasting(strings.ToUpper(s.Protocol)), min(d.parts, pluginChannels)
-		s.handle = start(run, underRun, map[bool]uintptr{false: s.parent.handle, true: group}[p.old])
+		group := s.parent.parent.groupHandle
+		d.seq, d.algorithm, d.group = C.uint64_t(seq), internName(strings.ToUpper(s.Algorithm)), C.uintptr_t(group)
+		d.protocol, d.parts = internName(strings.ToUpper(s.Protocol)), min(d.parts, pluginChannels)
+		parent := s.parent.handle
+		if p.isV4 {
+			parent = group
+		}
+		s.handle = start(run, underRun, parent)
 	case Channel:
 		d.time = C.uint64_t(s.Start)
 		s.handle = start(C.eventKernelCh, 0, s.parent.handle)
 	case Network:
-		d.channel, d.count, d.sends = C.int(s.parent.Index), C.uint64_t(s.Bytes), map[bool]C.int{true: 1}[s.Sends]
+		d.channel, d.count = C.int(s.parent.Index), C.uint64_t(s.Bytes)
+		if s.Sends {
+			d.sends = 1
+		}
 		s.handle = start(C.eventProxyOp, underProxyOp, s.parent.parent.handle)
 		p.state(s, C.stateInProgress, 0)
 	case Step:
 		s.handle = start(C.eventProxyStep, C.eventNetPlugin, s.parent.handle)
-		p.state(s, map[bool]C.int{true: C.stateSendWait, false: C.stateRecvWait}[s.Sends], int64(s.Bytes))
+		wait := C.int(C.stateRecvWait)
+		if s.Sends {
+			wait = C.stateSendWait
+		}
+		p.state(s, wait, int64(s.Bytes))
 	}
 }
 
 func describeCall(d *C.Description, c *call.Call) {
 	datatype := spellings.Replace(c.Type.String())
-	d.operation, d.datatype = lasting(spellings.Replace(c.Kind.String())), lasting("nccl"+strings.ToUpper(datatype[:1])+datatype[1:])
+	d.operation, d.datatype = internName(spellings.Replace(c.Kind.String())), internName("nccl"+strings.ToUpper(datatype[:1])+datatype[1:])
 	d.send, d.recv = C.uintptr_t(uintptr(c.In.First.Addr)), C.uintptr_t(uintptr(c.Out.First.Addr))
 	d.count, d.root, d.stream = C.uint64_t(cmp.Or(max(c.Count, 0), int64(c.In.Longest()))), C.int(c.Root), C.uintptr_t(c.Stream)
 }
@@ -196,7 +209,7 @@ func (p *plugin) stop(s *Span) {
 	if s.Kind == Channel {
 		p.state(s, C.stateKernelChStop, s.Event.End)
 	}
-	for _, handle := range []uintptr{s.legacy, s.handle} {
+	for _, handle := range []uintptr{s.groupHandle, s.handle} {
 		if handle != 0 {
 			C.gocclStopEvent(p.library, C.uintptr_t(handle))
 		}

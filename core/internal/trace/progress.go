@@ -1,8 +1,9 @@
 package trace
 
-// Course is a call's events on the host path. It serves one goroutine at a time.
+// Course holds the open events of a call that the host engine is running. One goroutine at a time may use it.
 type Course struct {
-	// A call on CUDA memory that is relayed goes in so many parts, which share its run, channels and network operations.
+	// A call on CUDA memory that is relayed through host memory runs as several parts, which share its run, channels and
+	// network operations. These three fields are set only for such a call.
 	Parts int
 	Seq   uint64
 	Via   string // precedes the name of the parts' algorithm
@@ -11,11 +12,11 @@ type Course struct {
 	lanes     []*Lane
 }
 
-// Lane is a channel's open events.
+// Lane holds the open events of one of the engine's lanes, which a trace shows as a channel.
 type Lane struct {
 	channel  *Span
 	networks map[Direction]*network
-	steps    []*Span // of the step that it is at
+	steps    []*Span // one for each frame of the step that the lane is at
 }
 
 // Direction names one of a lane's network operations.
@@ -53,21 +54,21 @@ func (c *Course) Begin(seq uint64, algorithm string, lanes int) {
 // Lane returns one that has begun.
 func (c *Course) Lane(index int) *Lane { return c.lanes[index] }
 
-// LeaveLane follows a lane's last step of a part.
+// LeaveLane is called after a lane's last step of a part. If the call has no other parts, it ends the lane's events.
 func (c *Course) LeaveLane(index int) {
 	if c.Parts == 0 {
 		c.lanes[index].end()
 	}
 }
 
-// Leave follows a part. It ends a call that has no others.
+// Leave is called when a part has ended. If the call has no other parts, it ends the call.
 func (c *Course) Leave(err error) {
 	if c.Parts == 0 {
 		c.End(err)
 	}
 }
 
-// End may be called once.
+// End ends all of the call's events. It may be called once.
 func (c *Course) End(err error) {
 	if c == nil {
 		return
@@ -79,10 +80,11 @@ func (c *Course) End(err error) {
 	c.call.EndWith(err)
 }
 
-// Stepping reports whether a step is open.
+// Stepping reports whether a step has begun and not ended.
 func (l *Lane) Stepping() bool { return len(l.steps) > 0 }
 
-// BeginStep begins a frame. Only before the first in a direction does it ask for their number, and the most bytes in one.
+// BeginStep begins the event of one frame. For the first frame in a direction it also begins the network operation, and calls
+// expect for the number of frames and the most bytes in one.
 func (l *Lane) BeginStep(d Direction, bytes int, expect func() (steps, most int)) {
 	n := l.networks[d]
 	if n == nil {

@@ -87,7 +87,7 @@ func (p *Process) EachEvent(ctx context.Context, visit func(*Event)) error {
 	})
 }
 
-// readFile forgives a last line that was cut short.
+// readFile gives a file's events to the sorter. It accepts a last line that was cut short, as by a kill.
 func readFile(ctx context.Context, path string, sorter *sorter) (*Process, error) {
 	in, err := os.Open(path) //nolint:gosec // the user names the directory
 	if err != nil {

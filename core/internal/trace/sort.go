@@ -136,7 +136,8 @@ func (c *cursors) pushNext(decoder *gob.Decoder) error {
 	err := decoder.Decode(e)
 	if errors.Is(err, io.EOF) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return errors.Wrap(err, "reading the sorted events")
 	}
 	heap.Push(c, cursor{decoder, e})

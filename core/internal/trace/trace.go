@@ -1,7 +1,3 @@
-// Package trace records the events of calls, for three readers: files that `goccl trace` merges, NCCL profiler plugins,
-// and NVTX tools. Events nest as in NCCL: group, call, collective or message, channel, network operation, step.
-//
-// A nil Recorder makes nil Spans, which make no children and have nothing to end. That is all that tracing costs while it is off.
 package trace
 
 import (
@@ -80,11 +76,13 @@ func Open(comm Communicator, directory, pluginName string, log *zap.Logger) *Rec
 	r := &Recorder{Communicator: comm, nvtx: hasNVTX(), open: map[*Span]bool{}}
 	var err error
 	if directory != "" {
-		if r.file, err = openFile(directory, &r.Communicator, log); err != nil {
+		r.file, err = openFile(directory, &r.Communicator, log)
+		if err != nil {
 			log.Sugar().Warnf("GOCCL_TRACE: nothing will be recorded: %v", err)
 		}
 	}
-	if r.plugin, err = openPlugin(pluginName, &comm, log); err != nil {
+	r.plugin, err = openPlugin(pluginName, &comm, log)
+	if err != nil {
 		log.Sugar().Warnf("NCCL_PROFILER_PLUGIN: %v", err)
 	}
 	if r.file == nil && r.plugin == nil && !r.nvtx {
@@ -110,7 +108,7 @@ func (r *Recorder) Close() {
 	r.file, r.plugin = nil, nil
 }
 
-// HasFile reports whether clocks are worth comparing.
+// HasFile reports whether events go to a file. Only then are the ranks' clocks worth comparing.
 func (r *Recorder) HasFile() bool {
 	if r == nil {
 		return false
@@ -120,7 +118,7 @@ func (r *Recorder) HasFile() bool {
 	return r.file != nil
 }
 
-// Compared records a comparison with another clock.
+// Compared records how this process's clock compares with another's, so that a reader can align them.
 func (r *Recorder) Compared(c Comparison) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -148,12 +146,13 @@ type Span struct {
 	Event
 	recorder *Recorder
 	parent   *Span
-	open     int
+	open     int        // how many calls of End and children it still waits for
 	call     *call.Call // valid while its children begin
 	count    int        // a run's channels, or a network operation's steps
 
-	handle, legacy uintptr // the plugin's; a group is two events to it
-	nvtxRange      uint64
+	handle      uintptr // the plugin's name for the event
+	groupHandle uintptr // a plugin sees a group as two events: handle is the API event, and this is the other
+	nvtxRange   uint64
 }
 
 // Group begins the outermost event.
@@ -176,7 +175,7 @@ func (s *Span) Call(c *call.Call) *Span {
 		Kind: Call, Op: c.Kind.String(), Signature: c.String(), Bytes: c.Bytes(s.recorder.Size), CUDA: c.CUDA}})
 }
 
-// Hold asks for one more End.
+// Hold keeps the span open until End has been called once more.
 func (s *Span) Hold() *Span {
 	s.recorder.mu.Lock()
 	defer s.recorder.mu.Unlock()
@@ -191,7 +190,7 @@ type Choice struct {
 	Channels            int
 }
 
-// Simple is the protocol of all but some kernels over peer memory.
+// Simple is the protocol of every call, except some that a kernel runs over other GPUs' memory.
 const Simple = "Simple"
 
 // Run begins a call's child, at a time that may be past.
@@ -213,7 +212,7 @@ func (s *Span) Channel(index int, start int64) *Span {
 	return s.recorder.begin(&Span{parent: s, Event: Event{Kind: Channel, Start: start, Index: index}})
 }
 
-// network begins a channel's child, which has so many steps of up to so many bytes.
+// network begins a channel's child, which will have the given number of steps, each of at most the given bytes.
 func (s *Span) network(d Direction, steps, bytes int) *Span {
 	return s.recorder.begin(&Span{parent: s, count: steps, Event: Event{Kind: Network, Index: d.Peer, Sends: d.Sends, Bytes: bytes}})
 }
@@ -226,18 +225,22 @@ func (r *Recorder) begin(s *Span) *Span {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.lastID++
-	s.recorder, s.open, s.Comm, s.ID, s.Start = r, 1, r.Key, r.lastID, cmp.Or(s.Start, Now())
+	s.recorder = r
+	s.open = 1
+	s.Comm = r.Key
+	s.ID = r.lastID
+	s.Start = cmp.Or(s.Start, Now())
 	if s.parent != nil {
 		s.Parent, s.Start = s.parent.ID, max(s.Start, s.parent.Start)
 		s.parent.open++
 	}
 	r.open[s] = true
-	var ofItsKind uint64
+	var seqOfKind uint64
 	if s.Kind == Run && !call.PointToPoint(s.call.Kind) {
-		ofItsKind = r.collectives[s.call.Kind]
+		seqOfKind = r.collectives[s.call.Kind]
 		r.collectives[s.call.Kind]++
 	}
-	r.plugin.start(s, ofItsKind)
+	r.plugin.start(s, seqOfKind)
 	if r.nvtx && s.Kind == Call {
 		s.nvtxRange = startRange("goccl " + s.Signature)
 	}
@@ -258,9 +261,11 @@ func (s *Span) EndAt(end int64, err error) {
 	r := s.recorder
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for s.Failed = s.Failed || err != nil; s != nil; s = s.parent {
+	s.Failed = s.Failed || err != nil
+	for ; s != nil; s = s.parent {
 		end = max(end, s.Start, s.Event.End)
-		s.Event.End, s.open = end, s.open-1
+		s.Event.End = end
+		s.open--
 		if s.open > 0 || !r.open[s] {
 			return
 		}

@@ -1,4 +1,3 @@
-// Package reducetest makes inputs, and hostile surroundings, for tests of reductions.
 package reducetest
 
 import (

@@ -1,7 +1,3 @@
-// Command nvml, installed as goccl-nvml, prints what NVML knows of this machine's GPUs, as JSON.
-//
-// It is a program of its own because go-nvml leaves its symbols undefined, and whatever links it cannot be loaded under
-// LD_BIND_NOW.
 package main
 
 import (
@@ -71,7 +67,8 @@ func addLink(card *topo.Card, device nvml.Device, index int, knowsTypes bool) {
 	}
 	i := slices.IndexFunc(card.NVLinks, func(l topo.NVLink) bool { return l.Target == link.Target && l.Switch == link.Switch })
 	if i < 0 {
-		i, card.NVLinks = len(card.NVLinks), append(card.NVLinks, link)
+		i = len(card.NVLinks)
+		card.NVLinks = append(card.NVLinks, link)
 	}
 	card.NVLinks[i].Count++
 }

@@ -22,7 +22,8 @@ func dgx() *server.Server {
 		device.GetNvLinkStateFunc = func(link int) (nvml.EnableState, nvml.Return) {
 			if link >= 18 {
 				return 0, nvml.ERROR_INVALID_ARGUMENT
-			} else if i == 7 && link < 2 {
+			}
+			if i == 7 && link < 2 {
 				return nvml.FEATURE_DISABLED, nvml.SUCCESS
 			}
 			return nvml.FEATURE_ENABLED, nvml.SUCCESS
