@@ -4,7 +4,7 @@ import (
 	"reflect"
 	"unsafe"
 
-	"goccl/core/internal/gpu/shared"
+	"goccl/core/internal/gpu"
 )
 
 // Buffer is memory that a call reads or writes. The zero value has no elements.
@@ -52,7 +52,7 @@ func CUDAMemory(addr unsafe.Pointer, count int, t Type) Buffer {
 }
 
 // IsCUDA reports whether the CUDA driver is loaded in this process and knows addr.
-func IsCUDA(addr unsafe.Pointer) bool { return shared.Knows(addr) }
+func IsCUDA(addr unsafe.Pointer) bool { return gpu.Knows(addr) }
 
 // Blocks is a list of separate buffers, one for each rank, whose lengths may differ. It can stand wherever an operation
 // splits a buffer among the ranks.

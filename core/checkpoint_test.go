@@ -35,7 +35,7 @@ func suspendAndResume(t *testing.T, comms []*Comm) {
 		t.Error(comms[0].Err())
 	}
 	each(t, comms, func(c *Comm) (err error) {
-		comms[c.rank], err = c.Resume(ctx)
+		comms[c.Rank()], err = c.Resume(ctx)
 		return err
 	})
 }
@@ -78,7 +78,7 @@ func checkSum(t *testing.T, comms []*Comm) {
 	t.Helper()
 	each(t, comms, func(c *Comm) error {
 		data := slices.Repeat([]int32{1}, 50_000)
-		if err := c.Do(ctx, sum(Slice(data))); err != nil || int(data[49_999]) != c.size {
+		if err := c.Do(ctx, sum(Slice(data))); err != nil || int(data[49_999]) != c.Size() {
 			return fmt.Errorf("%d, %w", data[49_999], err)
 		}
 		return nil
@@ -105,10 +105,10 @@ func TestAPauseLosesNothing(t *testing.T) {
 					large, sums := bytes.Repeat([]byte{round + 1}, 1<<20), make([][]int32, 3)
 					each(t, comms, func(c *Comm) error { // none of these is waited for
 						var g Group
-						sums[c.rank] = slices.Repeat([]int32{1}, 1<<20)
-						err := errors.Join(g.Add(c, sum(Slice(sums[c.rank]))), g.Add(c, put(PutSignal, large, (c.rank+1)%3, windows[c.rank], 0)))
+						sums[c.Rank()] = slices.Repeat([]int32{1}, 1<<20)
+						err := errors.Join(g.Add(c, sum(Slice(sums[c.Rank()]))), g.Add(c, put(PutSignal, large, (c.Rank()+1)%3, windows[c.Rank()], 0)))
 						for n := range 300 {
-							err = errors.Join(err, g.Add(c, send(Slice(large[:n]), (c.rank+1)%3, n%2)))
+							err = errors.Join(err, g.Add(c, send(Slice(large[:n]), (c.Rank()+1)%3, n%2)))
 						}
 						_, started := g.Start()
 						return errors.Join(err, started)
@@ -116,7 +116,7 @@ func TestAPauseLosesNothing(t *testing.T) {
 					pause(t, comms)
 					pause(t, comms)
 					each(t, comms, func(c *Comm) error {
-						from := (c.rank + 2) % 3
+						from := (c.Rank() + 2) % 3
 						err := c.Do(ctx, waitSignal(from, 1))
 						for n := 0; n < 300 && err == nil; n++ {
 							got := make([]byte, n^1)
@@ -125,7 +125,7 @@ func TestAPauseLosesNothing(t *testing.T) {
 								return fmt.Errorf("message %d: %w", n, err)
 							}
 						}
-						if !bytes.Equal(memory[c.rank], large) || slices.Min(sums[c.rank]) != 3 {
+						if !bytes.Equal(memory[c.Rank()], large) || slices.Min(sums[c.Rank()]) != 3 {
 							return errors.New("a put or a sum was lost")
 						}
 						return err
@@ -199,41 +199,6 @@ func TestARefusalReachesEveryProcessThatPairsConnect(t *testing.T) {
 		}
 		if err := errors.Join(slices.Concat(parallel(size, prepare), parallel(size, func(p int) error { return tryRestore(held[p]) }))...); err != nil {
 			t.Fatal(err)
-		}
-	}
-}
-
-func TestElectionsEndInOneRoundAfterNewsCouldCrossAnyGraph(t *testing.T) {
-	for seed := range uint64(2000) {
-		random := rand.New(rand.NewPCG(seed, 1))
-		size := 1 + random.IntN(30)
-		var edges [][2]int
-		for p := 1; p < size; p++ {
-			for range 1 + random.IntN(5)/4 {
-				edges = append(edges, [2]int{p, p - 1 - random.IntN(min(p, 1+int(seed%4)))})
-			}
-		}
-		names, states, heard := random.Perm(size), make([]election, size), make([]uint32, size)
-		for p := range states {
-			states[p].Leader, heard[p] = uint64(names[p]), 1<<p
-		}
-		for round, ended := uint32(1), 0; ended == 0; round++ {
-			before, heardBefore := slices.Clone(states), slices.Clone(heard)
-			for _, e := range edges {
-				for side, p := range e {
-					states[p].learn(before[e[1-side]], round)
-					heard[p] |= heardBefore[e[1-side]]
-				}
-			}
-			for p := range states {
-				states[p].decide(uint64(names[p]), round)
-				if states[p].Last == round && heard[p] == 1<<size-1 {
-					ended++
-				}
-			}
-			if ended%size != 0 || round > uint32(3*size) {
-				t.Fatalf("seed %d: %d of %d end in round %d", seed, ended, size, round)
-			}
 		}
 	}
 }
@@ -377,7 +342,7 @@ func TestRedisHoldsNoSecretAndAStaleNoticeDoesNoHarm(t *testing.T) {
 	meetAt(t, server)
 	client, comms := redis.NewClient(&redis.Options{Addr: server}), connect(t, 2)
 	defer client.Close()
-	reunion := comms[0].group.Load().Reunion()
+	reconnection := comms[0].control.Reconnection()
 	mustPrepare(t, comms)
 
 	first, giveUp := context.WithCancel(ctx)
@@ -386,11 +351,11 @@ func TestRedisHoldsNoSecretAndAStaleNoticeDoesNoHarm(t *testing.T) {
 		_, err := RestoreCheckpoint(first, comms[0])
 		ended <- err
 	}()
-	key, notice := "goccl:restore:"+reunion.Key(), ""
+	key, notice := "goccl:restore:"+reconnection.Key(), ""
 	for deadline := time.Now().Add(time.Minute); notice == "" && time.Now().Before(deadline); time.Sleep(time.Millisecond) {
 		notice = client.Get(ctx, key).Val()
 	}
-	if m, err := reunion.Meeting(notice); err != nil || strings.Contains(key+notice, fmt.Sprintf("%x", m.Secret[:8])) {
+	if m, err := reconnection.Open(notice); err != nil || strings.Contains(key+notice, fmt.Sprintf("%x", m.Secret[:8])) {
 		t.Error(notice, err)
 	}
 	giveUp()
@@ -398,8 +363,8 @@ func TestRedisHoldsNoSecretAndAStaleNoticeDoesNoHarm(t *testing.T) {
 
 	client.Set(ctx, key, notice, 0)
 	each(t, comms, func(c *Comm) error {
-		time.Sleep(time.Duration(1-c.rank) * 300 * time.Millisecond)
-		return tryRestore(comms[c.rank:][:1])
+		time.Sleep(time.Duration(1-c.Rank()) * 300 * time.Millisecond)
+		return tryRestore(comms[c.Rank():][:1])
 	})
 	checkSum(t, comms)
 	if client.DBSize(ctx).Val() != 0 {
@@ -412,7 +377,7 @@ func TestManyGroupsAreRestored(t *testing.T) {
 	var byRank [2][]*Comm
 	for i, group := range subgroups(t, connect(t, 2), slices.Repeat([][]int{{0, 1}, {1, 0}}, 40)...) {
 		byRank[0], byRank[1] = append(byRank[0], group[0]), slices.Insert(byRank[1], 0, group[1])
-		group[0].name = fmt.Sprint(i)
+		group[0].spec.config.Name = fmt.Sprint(i)
 	}
 	endLater(t, byRank[0])
 	endLater(t, byRank[1])
@@ -423,8 +388,8 @@ func TestManyGroupsAreRestored(t *testing.T) {
 	}
 	for i, c := range byRank[0] {
 		checkSum(t, []*Comm{c, byRank[1][79-i]})
-		if c.rank != i%2 || c.name != fmt.Sprint(i) || c.timeout != time.Minute {
-			t.Errorf("group %d is rank %d of %q", i, c.rank, c.name)
+		if c.Rank() != i%2 || c.members.Name != fmt.Sprint(i) || c.checker.timeout != time.Minute {
+			t.Errorf("group %d is rank %d of %q", i, c.Rank(), c.members.Name)
 		}
 	}
 }
@@ -447,7 +412,7 @@ func TestASuspensionGivesBackAllThatTheDriverGave(t *testing.T) {
 					}
 					next, err := c.Resume(ctx)
 					if err == nil {
-						cards[c.rank].Comm = next
+						cards[c.Rank()].Comm = next
 					}
 					return err
 				})
@@ -455,7 +420,7 @@ func TestASuspensionGivesBackAllThatTheDriverGave(t *testing.T) {
 			eachCard(t, cards, func(c onCard) error {
 				_, buffer := c.ints(4, 1)
 				var err error
-				if c.rank == 0 {
+				if c.Rank() == 0 {
 					_, err = c.Start(c.on(send(buffer, 1, 0)))
 				}
 				if refusal := c.Suspend(ctx); !errors.Is(refusal, ErrInvalidUsage) {
@@ -477,18 +442,18 @@ func TestAPauseKeepsTheWaitForLateRanks(t *testing.T) {
 	comms := []*Comm{c}
 	endLater(t, comms)
 	suspendAndResume(t, comms)
-	if comms[0].initTimeout != time.Hour {
-		t.Errorf("it is %v after a suspension", comms[0].initTimeout)
+	if comms[0].members.InitTimeout != time.Hour {
+		t.Errorf("it is %v after a suspension", comms[0].members.InitTimeout)
 	}
 	mustPrepare(t, comms)
 	mustRestore(t, comms)
-	if comms[0].initTimeout != time.Hour {
-		t.Errorf("it is %v after a checkpoint", comms[0].initTimeout)
+	if comms[0].members.InitTimeout != time.Hour {
+		t.Errorf("it is %v after a checkpoint", comms[0].members.InitTimeout)
 	}
 	mustPrepare(t, comms)
 	t.Setenv("GOCCL_INIT_TIMEOUT", "60")
 	mustRestore(t, comms)
-	if comms[0].initTimeout != time.Minute {
-		t.Errorf("it is %v after the setting has changed", comms[0].initTimeout)
+	if comms[0].members.InitTimeout != time.Minute {
+		t.Errorf("it is %v after the setting has changed", comms[0].members.InitTimeout)
 	}
 }

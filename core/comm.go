@@ -1,210 +1,124 @@
 package core
 
 import (
-	"context"
-	"fmt"
-	"strconv"
 	"sync"
 	"sync/atomic"
-	"time"
-
-	"go.uber.org/zap"
 
 	"goccl/core/internal/control"
+	"goccl/core/internal/exec"
 	"goccl/core/internal/fault"
-	"goccl/core/internal/gpu/rma"
-	"goccl/core/internal/gpu/shared"
+	"goccl/core/internal/gpu"
 	"goccl/core/internal/host"
+	"goccl/core/internal/member"
+	"goccl/core/internal/mesh"
+	"goccl/core/internal/monitor"
+	"goccl/core/internal/recovery"
 	"goccl/core/internal/trace"
-	"goccl/internal/handshake"
-	"goccl/transport"
 )
 
-// Comm is one rank's end of a communicator. Its methods are safe for concurrent use, though collectives that are made
-// concurrently have no order on which the ranks could agree.
+// Comm is one rank's end of a communicator. Its methods are safe for concurrent use, though collectives that are made concurrently have
+// no order on which the ranks could agree.
 //
 // Its first failure is final: every unfinished and later call returns it, on every rank.
 type Comm struct {
-	rank, size int
-	id, name   string
-	lineage
-	dumpDir      string
-	tracer       *trace.Recorder // nil if nobody reads events
-	timeout      time.Duration
-	stallWarning time.Duration
-	heartbeat    time.Duration
-	initTimeout  time.Duration
-	holdTimeout  time.Duration
-	log          *zap.Logger
+	spec    spec // what it was made from
+	checker checker
 
-	minChannels, maxChannels int
+	control *control.Group // where its ranks meet to make another communicator
+	members *member.View
+	mesh    *mesh.Mesh
+	host    *host.Comm
+	gpu     *gpu.Comm
+	monitor *monitor.Monitor
+	voter   *recovery.Voter
+	pause   *recovery.Pause
+	tracer  *trace.Recorder // nil if nobody reads events
 
-	secretName handshake.Name
-	endpoint   *endpoint
-	dismiss    func()           // stops the networks from admitting the secret
-	links      []transport.Link // by rank
-	linksMu    sync.RWMutex     // closing them excludes an answer that is under way
-	unlinked   bool
-	nearby     []int   // the other ranks that share memory with this one
-	actors     []actor // by rank
-	host       *host.Comm
-	relay      *host.Comm                // runs the parts of CUDA calls that go through host memory
-	relays     atomic.Bool               // there may be some
-	spare      atomic.Pointer[host.Task] // Do's, kept so that it allocates nothing
-	sidedLast  atomic.Bool               // the latest call on CUDA memory was one-sided
-	windows    *windows
-	registry   *shared.Registry
-	knocks     sync.Map // the ranks that are being asked to take in this one's puts
+	// Do keeps these, so that it allocates nothing.
+	spareTask  atomic.Pointer[host.Task]
+	spareGroup atomic.Pointer[Group]
 
-	// These are set during Init, when news of other ranks can already arrive.
-	group    atomic.Pointer[control.Group]
-	gpu      atomic.Pointer[shared.Comm]
-	oneSided atomic.Pointer[rma.Comm] // set before gpu
-
-	failure   fault.Latch
-	idleAbort atomic.Pointer[fault.Error] // an abort with no call pending is not spread: a peer may still be finishing the last one
-	failedAt  atomic.Pointer[time.Time]
-	spreads   sync.Once
-	reported  atomic.Bool // the user has been given the failure
-	life      context.Context
-	end       context.CancelCauseFunc // ends life, with the failure
-
-	departures departures
-	watchdog   watchdog
-	closing    atomic.Bool
-	pause
-	left      atomic.Bool
-	leaves    sync.Once
-	meetings  sync.Map // of *meeting
-	ballots   ballots
-	connected atomic.Bool // all of the above is set
+	releases sync.Once
 }
 
 // Rank is this rank's number, from 0.
-func (c *Comm) Rank() int { return c.rank }
+func (c *Comm) Rank() int { return c.checker.rank }
 
 // Size is the number of ranks.
-func (c *Comm) Size() int { return c.size }
+func (c *Comm) Size() int { return c.checker.size }
+
+// executor returns the one for a kind of memory.
+func (c *Comm) executor(cuda bool) exec.Executor {
+	if cuda {
+		return c.gpu
+	}
+	return c.host
+}
 
 // Err is the failure that ended the communicator, or nil.
 func (c *Comm) Err() error {
-	if g := c.gpu.Load(); g != nil && c.failure.Err() == nil {
-		g.Check()
-		c.oneSided.Load().Check()
+	if c.members.Failure() == nil {
+		c.gpu.Check()
 	}
-	return c.result(c.failure.Err())
+	return c.members.Err()
 }
 
-// Abort fails every unfinished and later call, and wakes their waiters and releases their streams. Other ranks fail once they need
-// this one. The communicator must still be destroyed.
+// Abort fails every unfinished and later call, wakes their waiters, and releases their streams. Other ranks fail once they need this
+// one. The communicator must still be destroyed.
 func (c *Comm) Abort() {
-	c.abort(fault.New(fault.Aborted, "rank %d aborted the communicator", c.rank))
+	c.members.Abort(fault.New(fault.Aborted, "rank %d aborted the communicator", c.Rank()))
 	c.ReleaseStreams()
 }
 
-// Revoke is Abort, but this rank stays a member: [Comm.FailedRanks], [Comm.Shrink] and the like still work, as they do
-// after any failure that the rank did not ask for.
+// Revoke is Abort, but this rank stays a member: [Comm.FailedRanks], [Comm.Shrink] and the like still work, as they do after any
+// failure that the rank did not ask for.
 func (c *Comm) Revoke() {
-	c.stop(fault.New(fault.InvalidUsage, "rank %d revoked the communicator", c.rank))
+	c.members.Revoke(fault.New(fault.InvalidUsage, "rank %d revoked the communicator", c.Rank()))
 	c.ReleaseStreams()
 }
 
-func (c *Comm) abort(cause *fault.Error) {
-	c.stop(cause)
-	c.leave()
-}
-
-// stop fails the communicator at this rank's own wish.
-func (c *Comm) stop(cause *fault.Error) {
-	cause.Message += c.firstCauseOf(c.rank)
-	if len(c.waiting(nil)) == 0 {
-		c.idleAbort.CompareAndSwap(nil, cause)
+// Destroy waits for unfinished calls, checks that the ranks agreed on the last ones, and frees the communicator whatever the result. It
+// returns a failure only if no other method has. A receive into host memory that meets no message within a second is cancelled.
+//
+// Beyond that, it waits for another rank only if this one's last collective had a root, or if one of its messages has not been
+// received: until that rank makes the matching call, or for 30 seconds at most.
+func (c *Comm) Destroy() (err error) {
+	if !c.members.BeginClose() {
+		return fault.ErrDestroyed
 	}
-	c.failure.Set(cause)
-	_ = c.Err()
-}
-
-// fail ends the communicator on every rank, unless it has ended already.
-func (c *Comm) fail(err error) {
-	if c.failure.Set(err) {
-		c.spread(true)
+	if !c.pause.Released() {
+		c.monitor.Drain()
 	}
+	if !c.members.Reported() {
+		err = c.Err()
+	}
+	c.close()
+	return err
 }
 
-// spread logs the failure, which must be set, and wakes every waiter. If it is ours, and not news from another rank, it
-// tells the others too. All this happens once, and before any caller returns.
-func (c *Comm) spread(ours bool) {
-	c.spreads.Do(func() {
-		err := fault.From(c.failure.Err())
-		c.failedAt.Store(new(time.Now()))
-		if group := c.group.Load(); group != nil && ours && err != c.idleAbort.Load() {
-			group.Fail(err)
-		}
-		if !ours || err.Code != fault.Aborted && err != c.idleAbort.Load() {
-			c.log.Error(err.Message)
-		}
-		c.release()
-		if c.connected.Load() {
-			c.warnFamily(err)
-			if c.dumpDir != "" && err != c.idleAbort.Load() {
-				c.leaveEvidence()
-			}
-		}
+// close frees the communicator without waiting for its calls.
+func (c *Comm) close() {
+	c.members.Leave()
+	c.unregister()
+	c.members.Close()
+	c.ReleaseStreams()
+	c.release()
+}
+
+// release gives up all but the rank's place in the control plane.
+func (c *Comm) release() {
+	c.releases.Do(func() {
+		c.unregister()
+		c.monitor.Stop()
+		c.executor(false).Close()
+		c.executor(true).Close()
+		c.tracer.Close()
+		c.mesh.Close()
 	})
 }
 
-// release wakes everything that waits. The streams of failed calls stay held.
-func (c *Comm) release() {
-	c.end(c.failure.Err())
-	c.host.Abort()
-	c.relay.Abort()
-	if g := c.gpu.Load(); g != nil {
-		c.oneSided.Load().Abort()
-		g.Abort(c.departures.exited)
-	}
-}
-
-// result prepares a call's error for the user, who may exit at once: by then the other ranks must know the cause, or
-// they would blame the exit.
-func (c *Comm) result(err error) error {
-	if err == nil {
-		return nil
-	}
-	first := c.failure.Err()
-	if first == nil {
-		return err
-	}
-	if !c.reported.Load() {
-		c.spread(true)
-		c.flushFamily()
-		c.reported.Store(true)
-	}
-	return first
-}
-
-func (c *Comm) logPanic(err error) { c.log.Error(err.Error()) }
-
-// describe adds the rank's number in the whole job, where that differs.
-func (c *Comm) describe(rank int) string {
-	member := c.group.Load().Member(rank)
-	if theirs, ok := decodeCard(member.Card); ok && int(theirs.JobRank) != rank {
-		member.Host += fmt.Sprint(", job rank ", theirs.JobRank)
-	}
-	return fmt.Sprintf("rank %d (host %s, pid %d)", rank, member.Host, member.PID)
-}
-
-// label names the communicator in a message.
-func (c *Comm) label() string {
-	if c.name == "" {
-		return c.id
-	}
-	return strconv.Quote(c.name)
-}
-
-func (c *Comm) everyone() []int {
-	ranks := make([]int, c.size)
-	for rank := range ranks {
-		ranks[rank] = rank
-	}
-	return ranks
+func (c *Comm) unregister() {
+	c.monitor.Unregister()
+	c.voter.Unregister()
+	c.members.Unregister()
 }

@@ -16,7 +16,7 @@ import (
 const crowd = 40
 
 func crowdOfGroups(t *testing.T, comms []*Comm) []map[int]*Comm {
-	return subgroups(t, comms, slices.Repeat([][]int{comms[0].everyone()}, crowd)...)
+	return subgroups(t, comms, slices.Repeat([][]int{comms[0].members.AllRanks()}, crowd)...)
 }
 
 func wantFilled(data []int32, want int) error {
@@ -61,14 +61,14 @@ func TestACrowdOfGroupsInAnyOrder(t *testing.T) {
 		// Rank 0 starts them all, rank 1 has a goroutine for each, and rank 2 finishes one before it starts the next.
 		for seed := range uint64(3) {
 			each(t, comms, func(c *Comm) (err error) {
-				order := rand.New(rand.NewPCG(seed, uint64(c.rank))).Perm(crowd)
-				if c.rank == 1 {
+				order := rand.New(rand.NewPCG(seed, uint64(c.Rank()))).Perm(crowd)
+				if c.Rank() == 1 {
 					return errors.Join(parallel(crowd, func(i int) error { return finish(1, i)() })...)
 				}
 				var waits []func() error
 				for _, i := range order {
-					waits = append(waits, finish(c.rank, i))
-					if c.rank == 2 {
+					waits = append(waits, finish(c.Rank(), i))
+					if c.Rank() == 2 {
 						err = errors.Join(err, waits[len(waits)-1]())
 					}
 				}
@@ -125,7 +125,7 @@ func TestACrowdOfMessagesInReverseOrder(t *testing.T) {
 					for i := range tags * repeats {
 						tag, turn := i%tags, i/tags
 						call := send(Slice(slices.Repeat([]int32{int32(i)}, count)), 1, tag)
-						if c.rank == 1 {
+						if c.Rank() == 1 {
 							data := make([]int32, count)
 							call = receive(Slice(data), from, tags-1-tag)
 							checks = append(checks, func() error { return wantFilled(data, turn*tags+tags-1-tag) })
@@ -134,7 +134,7 @@ func TestACrowdOfMessagesInReverseOrder(t *testing.T) {
 							return err
 						}
 					}
-					if c.rank != early {
+					if c.Rank() != early {
 						time.Sleep(20 * time.Millisecond)
 					}
 					err := g.Do(ctx)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/monitor"
 )
 
 // briefCycleLimit is how long a cycle stands in these tests.
@@ -16,9 +17,7 @@ const briefCycleLimit = 200 * time.Millisecond
 // would miss at that pace.
 func hasten(comms ...*Comm) {
 	for _, c := range comms {
-		c.watchdog.mu.Lock()
-		c.heartbeat, c.stallWarning = briefCycleLimit/cycleHeartbeats, 0
-		c.watchdog.mu.Unlock()
+		c.monitor.Limits = monitor.Limits{Heartbeat: briefCycleLimit / monitor.CycleHeartbeats}
 	}
 }
 
@@ -110,7 +109,7 @@ func (c onCard) await(comm *Comm, call *Call) error {
 // awaitFailure returns nil if none comes.
 func awaitFailure(c *Comm) error {
 	select {
-	case <-c.life.Done():
+	case <-c.members.Life().Done():
 	case <-time.After(time.Minute):
 	}
 	return c.Err()
@@ -175,13 +174,13 @@ func TestACycleOfStreamsFails(t *testing.T) {
 }
 
 // outlast waits until a cycle that began now would have failed.
-func outlast() { time.Sleep(2*briefCycleLimit + relaxAfter) }
+func outlast() { time.Sleep(2*briefCycleLimit + monitor.RelaxedInterval) }
 
 func TestListenersOutlastTheLimitOnCycles(t *testing.T) {
 	comms := connect(t, 3)
 	hasten(comms...)
 	each(t, comms, func(c *Comm) error {
-		from, to := (c.rank+2)%3, (c.rank+1)%3
+		from, to := (c.Rank()+2)%3, (c.Rank()+1)%3
 		return errors.Join(parallel(4, func(goroutine int) error {
 			switch goroutine {
 			case 0:
@@ -191,7 +190,7 @@ func TestListenersOutlastTheLimitOnCycles(t *testing.T) {
 			case 2:
 				return c.Do(ctx, receive(floats(1), AnyRank, 2))
 			}
-			if c.rank == 0 {
+			if c.Rank() == 0 {
 				outlast()
 			}
 			return doAll(c, sum(floats(1<<18)), send(floats(1<<16), to, 0), send(floats(0), to, 1), send(floats(1), to, 2))
@@ -203,12 +202,12 @@ func TestStartedCallsInOppositeOrderOutlastTheLimitOnCycles(t *testing.T) {
 	comms := connect(t, 2)
 	groups := hastyGroups(t, comms, []int{0, 1}, []int{0, 1})
 	each(t, comms, func(c *Comm) error {
-		work, err := groups[c.rank][c.rank].Start(sum(floats(4)))
+		work, err := groups[c.Rank()][c.Rank()].Start(sum(floats(4)))
 		if err != nil {
 			return err
 		}
 		outlast()
-		return errors.Join(groups[1-c.rank][c.rank].Do(ctx, sum(floats(4))), work.Wait(ctx))
+		return errors.Join(groups[1-c.Rank()][c.Rank()].Do(ctx, sum(floats(4))), work.Wait(ctx))
 	})
 }
 

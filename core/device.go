@@ -27,14 +27,15 @@ func FreeCUDA(addr unsafe.Pointer) error { return cuda.Release(cuda.Ptr(uintptr(
 // Team tells of the consecutive ranks, on this host, whose symmetric windows this one's kernels can address: its own place
 // among them, and their number. That is the same for every team.
 func (c *Comm) Team() (rank, size int) {
-	team := c.oneSided.Load().Team
-	return c.rank - team.First, team.Size
+	team := c.gpu.RMA().Team
+	return c.Rank() - team.First, team.Size
 }
 
 func (w *Window) onGPU() (*rma.Window, error) {
 	if w.closed.Load() {
 		return nil, fault.New(fault.InvalidArgument, "the window has been deregistered")
-	} else if w.cuda == nil {
+	}
+	if w.cuda == nil {
 		return nil, fault.New(fault.InvalidArgument, "the window is not CUDA memory")
 	}
 	return w.cuda, nil
@@ -49,7 +50,8 @@ func (w *Window) Pointer(teamRank, offset int) (unsafe.Pointer, error) {
 	addr, err := window.Pointer(teamRank)
 	if err != nil {
 		return nil, err
-	} else if size := w.sizes[w.teamFirst+teamRank]; offset < 0 || offset >= size {
+	}
+	if size := w.sizes[w.teamFirst+teamRank]; offset < 0 || offset >= size {
 		return nil, fault.New(fault.InvalidArgument, "offset %d is outside the window, which has %d bytes on rank %d", offset, size, w.teamFirst+teamRank)
 	}
 	return unsafe.Pointer(uintptr(addr) + uintptr(offset)), nil
@@ -87,15 +89,15 @@ type DeviceComm struct{ device *rma.DeviceComm }
 
 // NewDeviceComm must be called by every rank, in one order with its windows.
 func (c *Comm) NewDeviceComm(ctx context.Context, r DeviceRequirements) (*DeviceComm, error) {
-	if err := c.admits(); err != nil {
+	if err := c.pause.Admit(); err != nil {
 		return nil, err
 	}
-	device, err := c.oneSided.Load().NewDeviceComm(ctx, rma.Requirements{
+	device, err := c.gpu.RMA().NewDeviceComm(ctx, rma.Requirements{
 		Barriers: int64(r.Barriers), Exchanges: int64(r.Exchanges), Slots: int64(r.Slots), NCCLBytes: int64(r.NCCLBytes),
 		Contexts: int64(r.Contexts), Signals: int64(r.Signals), Counters: int64(r.Counters),
 	}, r.GPU)
 	if err != nil {
-		return nil, c.result(err)
+		return nil, c.members.Result(err)
 	}
 	return &DeviceComm{device}, nil
 }

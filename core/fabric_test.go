@@ -2,18 +2,18 @@ package core
 
 import (
 	"bytes"
-	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"testing"
+
+	"goccl/core/internal/gpu"
+	"goccl/core/internal/mesh"
 )
 
 // The ranks believe that they have adapters, and libfabric has no provider for those. So a rank that loads it must say so.
 func TestLibfabricIsTriedOnlyBetweenHosts(t *testing.T) {
-	realHas := hasAdapters
-	t.Cleanup(func() { hasAdapters = realHas; lastNearby.Store("") })
-	hasAdapters = func() bool { return true }
+	machine := mesh.NewMachine(mesh.Hardware{HasAdapters: func() bool { return true }})
+	runOn(t, func(int) platform { return platform{machine, gpu.ThisProcess} })
 	for name, c := range map[string]struct {
 		host    func(rank int) int
 		setting [2]string
@@ -38,23 +38,9 @@ func TestLibfabricIsTriedOnlyBetweenHosts(t *testing.T) {
 			if bytes.Contains(text, []byte("cannot use libfabric")) != c.tried {
 				t.Errorf("want tried %t, in:\n%s", c.tried, text)
 			}
-			if kind := fmt.Sprintf("%T", comms[0].links[1]); kind == "*fabric.link" {
+			if kind := linkType(comms[0], 1); kind == "*fabric.link" {
 				t.Error("libfabric is used")
 			}
 		})
-	}
-}
-
-func TestTrialsReachEveryRankOnAndAcrossRails(t *testing.T) {
-	hosts := []int32{0, 0, 0, 1, 1, 1, 2, 2, 2}
-	want := [][]int{{3, 4}, {4, 5}, {5, 3}, {6, 7}, {7, 8}, {8, 6}, {0, 1}, {1, 2}, {2, 0}}
-	for own := range hosts {
-		peers := slices.DeleteFunc([]int{0, 1, 2, 3, 4, 5, 6, 7, 8}, func(rank int) bool { return hosts[rank] == hosts[own] })
-		if got := trialPartners(own, peers, hosts); !slices.Equal(got, want[own]) {
-			t.Errorf("rank %d tries %v, want %v", own, got, want[own])
-		}
-	}
-	if got := trialPartners(1, []int{0}, []int32{0, 1}); !slices.Equal(got, []int{0}) {
-		t.Errorf("one of two ranks tries %v", got)
 	}
 }

@@ -236,7 +236,7 @@ func TestDestroyCancelsReceivesFromARankThatLeft(t *testing.T) {
 	_, _ = comms[0].Start(receive(floats(4), 1, 0))
 	_, _ = comms[0].Start(receive(floats(4), AnyRank, 0))
 	each(t, comms, func(c *Comm) error {
-		for c.Rank() == 1 && !comms[0].closing.Load() { // any sooner, its leaving would rightly fail the receives
+		for c.Rank() == 1 && !comms[0].members.Closing() { // any sooner, its leaving would rightly fail the receives
 			time.Sleep(time.Millisecond)
 		}
 		return c.Destroy()

@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"goccl/core/internal/gpu/shared"
+	"goccl/core/internal/gpu"
 )
 
 // The limit holds only while the ranks connect, because the double of the driver keeps GPU memory in files.
@@ -18,7 +18,7 @@ func TestCUDACallsWorkUnderALimitOnFiles(t *testing.T) {
 	for name, c := range map[string]struct {
 		limit        int
 		sharesMemory bool
-	}{"too low for a link": {1 << 20, false}, "too low for the board": {shared.BoardSize(2) - 1, true}} {
+	}{"too low for a link": {1 << 20, false}, "too low for the control block": {gpu.ControlBlockSize(2) - 1, true}} {
 		t.Run(name, func(t *testing.T) {
 			cards := func() []onCard {
 				if err := unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: uint64(c.limit), Max: usual.Max}); err != nil {
@@ -27,7 +27,7 @@ func TestCUDACallsWorkUnderALimitOnFiles(t *testing.T) {
 				defer func() { _ = unix.Setrlimit(unix.RLIMIT_FSIZE, &usual) }() // a soft limit may always be raised again
 				return connectCards(t, 0, 0)
 			}()
-			if shares := cards[0].Comm.remote(1) == nil; shares != c.sharesMemory {
+			if shares := !cards[0].mesh.IsRemote(1); shares != c.sharesMemory {
 				t.Errorf("the ranks share memory: %t", shares)
 			}
 			eachCard(t, cards, func(card onCard) error {

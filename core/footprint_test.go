@@ -13,7 +13,7 @@ func TestSteadyCallsAllocateNothing(t *testing.T) {
 	const batches, runs = 10, 20
 	comms := connect(t, 2)
 	for _, c := range comms { // on a busy machine calls wait, and the watchdog's rounds would be counted as theirs
-		c.watchdog.armed.Store(true)
+		c.monitor.Stop()
 	}
 	for name, calls := range map[string]func(other int) []*Call{
 		"small all-reduce": func(int) []*Call { return []*Call{sum(floats(2))} },

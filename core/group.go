@@ -3,119 +3,93 @@ package core
 import (
 	"context"
 
-	"goccl/core/internal/gpu/shared"
-	"goccl/core/internal/host"
+	"goccl/core/internal/exec"
 )
 
-// Group is calls that advance together, so that a rank can both send and receive, or one goroutine can stand for
-// several ranks. Do and Start empty it for another use. The zero value is an empty group.
+// Group is calls that advance together, so that a rank can both send and receive, or one goroutine can stand for several ranks. Do and
+// Start empty it for another use. The zero value is an empty group.
 type Group struct {
-	hostComms, gpuComms []*Comm // of each call
-	hostTasks           []*host.Task
-	gpuRequests         []shared.Request
-	sided               []sidedCall
-	tasks               []*host.Task // hold the calls; those beyond the length are kept for reuse
-	traced              bool
+	calls  []*groupCall // those beyond the length are kept for reuse
+	traced bool         // some call's communicator has a tracer
+}
+
+type groupCall struct {
+	exec.Request
+	comm *Comm
 }
 
 // Add checks a call and adds it. The group keeps a copy, and is unchanged on an error.
 func (g *Group) Add(c *Comm, call *Call) error {
-	n := len(g.tasks)
-	if n == cap(g.tasks) {
-		g.tasks = append(g.tasks, nil)
+	n := len(g.calls)
+	if n == cap(g.calls) {
+		g.calls = append(g.calls, nil)[:n]
 	}
-	g.tasks = g.tasks[:n+1]
-	if g.tasks[n] == nil {
-		g.tasks[n] = new(host.Task)
+	extended := g.calls[:n+1]
+	if extended[n] == nil {
+		extended[n] = new(groupCall)
 	}
-	task := g.tasks[n]
-	if err := c.prepare(call, task); err != nil {
-		g.tasks = g.tasks[:n]
+	added := extended[n]
+	if err := c.prepare(call, &added.Call); err != nil {
 		return err
 	}
-	g.traced = g.traced || c.tracer != nil
-	if task.CUDA && task.Kind >= Put {
-		g.sided = append(g.sided, sidedCall{comm: c, call: &task.Call})
-	} else if task.CUDA {
-		g.gpuComms = append(g.gpuComms, c)
-		g.gpuRequests = append(g.gpuRequests, shared.Request{Comm: c.gpu.Load(), Call: &task.Call})
-	} else {
-		g.hostComms, g.hostTasks = append(g.hostComms, c), append(g.hostTasks, task)
-	}
+	added.comm, added.Span = c, nil
+	g.calls, g.traced = extended, g.traced || c.tracer != nil
 	return nil
 }
 
 // Reset drops the group's calls without running them.
-func (g *Group) Reset() {
-	*g = Group{g.hostComms[:0], g.gpuComms[:0], g.hostTasks[:0], g.gpuRequests[:0], g.sided[:0], g.tasks[:0], false}
-}
+func (g *Group) Reset() { *g = Group{calls: g.calls[:0]} }
 
-// Do runs the calls as [Comm.Do] runs one, and returns the first error. If a communicator's calls name several streams,
-// they run as one operation on all of them.
+// Do runs the calls as [Comm.Do] runs one, and returns the first error. If a communicator's calls name several streams, they run as one
+// operation on all of them.
 func (g *Group) Do(ctx context.Context) error {
 	defer g.Reset()
-	err := g.enqueue(func() error { return runOnGPU(ctx, g.gpuComms, g.gpuRequests) })
-	for i := 0; i < len(g.sided) && err == nil; i++ {
-		err = g.sided[i].join(ctx, g.sided[i].call.Stream)
+	started, err := g.launch(ctx, true)
+	if err != nil || started.onHost == nil {
+		return err
 	}
-	if err != nil {
-		g.holdStreams(nil)
-	} else if len(g.hostTasks) > 0 {
-		return runOnHost(ctx, g.hostComms, g.hostTasks)
-	}
-	for _, task := range g.hostTasks { // they will not run
-		task.Course.End(err)
-		task.Course = nil
-	}
-	return err
+	return started.onHost.Finish(ctx)
 }
 
 // Start begins the calls as [Comm.Start] begins one.
 func (g *Group) Start() (*Work, error) {
-	w := &Work{calls: *g}
-	*g = Group{}
-	if err := w.calls.enqueue(func() (err error) {
-		watchAll(w.calls.gpuComms)
-		w.ticket, err = shared.Enqueue(context.Background(), w.calls.gpuRequests)
-		return enqueued(w.calls.gpuComms, err)
-	}); err != nil {
-		w.calls.holdStreams(nil)
+	started, err := g.launch(context.Background(), false)
+	calls := g.calls
+	*g = Group{} // the executors now use the calls, so they cannot be kept for reuse
+	if err != nil {
 		return nil, err
 	}
-	host.Start(w.calls.hostTasks)
-	return w, nil
+	return &Work{calls: calls, ops: started}, nil
 }
 
-// enqueue begins the calls' events, and calls onGPU if any is on CUDA memory.
-func (g *Group) enqueue(onGPU func() error) (err error) {
+// ops stands for a group's calls on each kind of memory. One is nil if there are none.
+type ops struct{ onHost, onGPU exec.Op }
+
+// launch posts every call to its executor, and then starts them. Those on CUDA memory go first, and if the group blocks they are also
+// finished here: that only enqueues work, while a call on host memory would keep the thread.
+func (g *Group) launch(ctx context.Context, blocking bool) (started ops, err error) {
 	if g.traced {
-		enqueued := g.beginSpans()
-		defer func() { enqueued(err) }()
+		g.beginSpans()
+		defer func() { g.endSpans(err) }()
 	}
-	if len(g.sided) > 0 {
-		return g.startOnGPU(onGPU)
-	} else if len(g.gpuRequests) == 0 {
-		return nil
-	}
-	return onGPU()
-}
-
-func runOnHost(ctx context.Context, comms []*Comm, tasks []*host.Task) error {
-	if err := host.Run(ctx, tasks); err != nil {
-		for i, c := range comms {
-			if !tasks[i].Done() {
-				c.interrupt(err)
-			}
+	for _, c := range g.calls {
+		op := &started.onHost
+		if c.CUDA {
+			op = &started.onGPU
+		}
+		c.Blocking = blocking
+		if *op, err = c.comm.executor(c.CUDA).Post(&c.Request, *op); err != nil {
+			return ops{}, err
 		}
 	}
-	return hostResult(comms, tasks)
-}
-
-func hostResult(comms []*Comm, tasks []*host.Task) error {
-	for i, task := range tasks {
-		if err := task.Err(); err != nil {
-			return comms[i].result(err)
+	if started.onGPU != nil {
+		err = started.onGPU.Launch(ctx)
+		if err == nil && blocking {
+			err = started.onGPU.Finish(ctx)
 		}
 	}
-	return nil
+	if err == nil && started.onHost != nil {
+		err = started.onHost.Launch(ctx)
+	}
+	return started, err
 }

@@ -10,7 +10,10 @@ import (
 	"time"
 	"unsafe"
 
+	"goccl/core/internal/call"
 	"goccl/core/internal/config"
+	"goccl/core/internal/member"
+	"goccl/transport"
 )
 
 var ctx = context.Background()
@@ -24,6 +27,28 @@ func place(t testing.TB, placement func(rank int) int) {
 	t.Cleanup(func() { hostOf = before })
 }
 
+// platformOf is what the ranks that connect makes run on.
+var platformOf = func(int) platform { return realPlatform() }
+
+func runOn(t testing.TB, platforms func(rank int) platform) {
+	before := platformOf
+	platformOf = platforms
+	t.Cleanup(func() { platformOf = before })
+}
+
+func initWith(id UniqueID, rank, size int, cfg Config, settings config.Settings) (*Comm, error) {
+	return platformOf(rank).init(ctx, id, rank, size, cfg, &settings, member.Lineage{})
+}
+
+// linkType names the Go type of the link to a rank.
+func linkType(c *Comm, rank int) (name string) {
+	c.mesh.WithLinks(func(links []transport.Link) { name = fmt.Sprintf("%T", links[rank]) })
+	return name
+}
+
+// unfinished lists a rank's calls, as its monitor sees them.
+func unfinished(c *Comm) []call.Waiting { return c.monitor.Calls.Waiting(nil) }
+
 func defaultSettings(t testing.TB) config.Settings {
 	settings, err := config.Load()
 	if err != nil {
@@ -35,7 +60,7 @@ func defaultSettings(t testing.TB) config.Settings {
 func initAt(t testing.TB, id UniqueID, rank, size int) (*Comm, error) {
 	settings := defaultSettings(t)
 	settings.HostID = fmt.Sprint(hostOf(rank))
-	return initWith(ctx, id, rank, size, Config{Timeout: time.Minute}, settings, lineage{})
+	return initWith(id, rank, size, Config{Timeout: time.Minute}, settings)
 }
 
 // connect makes a communicator whose ranks all live in this process. A call that hangs fails with a timeout.

@@ -3,11 +3,7 @@ package core
 // A failed call on CUDA memory holds its stream, so that the work behind it cannot run on its output. This file has the ways in
 // which a program ends that.
 
-import (
-	"time"
-
-	"goccl/core/internal/call"
-)
+import "time"
 
 // ReleaseStreams lets the streams of a failed communicator go on past its failed calls, whose outputs then hold anything.
 // [Comm.Abort], [Comm.Revoke], [Comm.Shrink] and [Comm.Destroy] do this too. It does nothing unless the communicator has failed.
@@ -15,21 +11,21 @@ import (
 // A stream that is not released within GOCCL_HEARTBEAT_TIMEOUT faults the CUDA context. So does a graph that is launched after the
 // release, since its calls can no longer run.
 func (c *Comm) ReleaseStreams() {
-	if g := c.gpu.Load(); g != nil && c.failure.Err() != nil {
-		c.spread(true)
-		g.ReleaseStreams()
+	if c.members.Failure() != nil {
+		c.members.Spread()
+		c.gpu.ReleaseStreams()
 	}
 }
 
 // SetHoldTimeout replaces GOCCL_HEARTBEAT_TIMEOUT as the time for which a failed call holds its stream. Call it before the
 // communicator is used.
 func (c *Comm) SetHoldTimeout(limit time.Duration) {
-	c.holdTimeout = limit
-	c.gpu.Load().Holds().SetLimit(limit)
+	c.spec.holdTimeout = limit
+	c.gpu.SetHoldTimeout(limit)
 }
 
 // CUDACalls counts the calls on CUDA memory so far, for [Comm.TrapOnFailure].
-func (c *Comm) CUDACalls() uint64 { return c.gpu.Load().Holds().Calls() }
+func (c *Comm) CUDACalls() uint64 { return c.gpu.Calls() }
 
 // TrapOnFailure has the first so many calls on CUDA memory fault the CUDA context as soon as they fail, instead of holding their
 // streams. It is for a framework whose users cannot take back the work that they have enqueued behind those calls. Releasing
@@ -37,7 +33,7 @@ func (c *Comm) CUDACalls() uint64 { return c.gpu.Load().Holds().Calls() }
 //
 // If the streams have been released already, it returns the communicator's failure.
 func (c *Comm) TrapOnFailure(calls uint64) error {
-	if !c.gpu.Load().Holds().TrapFirst(calls) {
+	if !c.gpu.TrapFirst(calls) {
 		return c.Err()
 	}
 	return nil
@@ -45,32 +41,7 @@ func (c *Comm) TrapOnFailure(calls uint64) error {
 
 // CancelTraps undoes [Comm.TrapOnFailure], unless the communicator has failed. It comes before an abort that the user asks for.
 func (c *Comm) CancelTraps() {
-	if c.failure.Err() == nil {
-		c.gpu.Load().Holds().CancelTraps()
-	}
-}
-
-// holdStream follows a call that returned an error. If that is the communicator's failure, the stream is held as if the call had
-// failed on the GPU, so that a program which ignores the error does not go on either.
-func (c *Comm) holdStream(failed *call.Call, stream uintptr) {
-	if failed.CUDA && c.failure.Err() != nil && !c.dormant.Load() {
-		c.gpu.Load().HoldStream(failed, stream)
-	}
-}
-
-// holdStreams is holdStream for each of a group's calls. If joined is not nil, it replaces their own streams.
-func (g *Group) holdStreams(joined *uintptr) {
-	hold := func(c *Comm, failed *call.Call) {
-		if joined != nil {
-			c.holdStream(failed, *joined)
-		} else {
-			c.holdStream(failed, failed.Stream)
-		}
-	}
-	for i, request := range g.gpuRequests {
-		hold(g.gpuComms[i], request.Call)
-	}
-	for _, s := range g.sided {
-		hold(s.comm, s.call)
+	if c.members.Failure() == nil {
+		c.gpu.CancelTraps()
 	}
 }

@@ -2,7 +2,6 @@ package core
 
 import (
 	"bytes"
-	"fmt"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -13,8 +12,8 @@ import (
 	"strings"
 	"testing"
 
-	"goccl/core/internal/host"
 	"goccl/core/internal/reduce"
+	"goccl/transport/fabric"
 )
 
 func alone(rank int) int { return rank }
@@ -25,11 +24,17 @@ func useFabric(t *testing.T) {
 	t.Setenv("NCCL_IB_DISABLE", "1")
 	t.Setenv("NCCL_SOCKET_IFNAME", "lo")
 	for _, c := range connect(t, 2) {
-		if err := c.endpoint.fabric.Start(); err != nil && os.Getenv("CI") == "" {
-			t.Skip(err)
-		} else if kind := fmt.Sprintf("%T", c.links[1-c.rank]); kind != "*fabric.link" {
-			t.Fatalf("the link is a %s; %v", kind, err)
+		kind := linkType(c, 1-c.Rank())
+		if kind == "*fabric.link" {
+			continue
 		}
+		probe := fabric.New(nil, fabric.Options{Sockets: defaultSettings(t).Sockets, Asked: true, NoRDMA: true})
+		err := probe.Start()
+		probe.Close()
+		if err != nil && os.Getenv("CI") == "" {
+			t.Skip(err)
+		}
+		t.Fatalf("the link is a %s; %v", kind, err)
 	}
 }
 
@@ -167,19 +172,9 @@ func TestRanksMustAgreeOnTheRules(t *testing.T) {
 	for _, err := range parallel(2, func(rank int) error {
 		settings := defaultSettings(t)
 		settings.Reproducible = rank == 0
-		_, err := initWith(ctx, id, rank, 2, Config{}, settings, lineage{})
+		_, err := initWith(id, rank, 2, Config{}, settings)
 		return err
 	}) {
 		wantError(t, err, ErrMismatch, "GOCCL_REPRODUCIBLE")
 	}
-}
-
-func FuzzCard(f *testing.F) {
-	f.Add((&card{facts: facts{Protocol: host.Protocol}, tcp: []byte("abc")}).encode())
-	f.Fuzz(func(t *testing.T, text []byte) {
-		read, ok := decodeCard(text)
-		if again, _ := decodeCard(read.encode()); ok && !bytes.Equal(again.tcp, read.tcp) {
-			t.Errorf("%+v became %+v", read, again)
-		}
-	})
 }

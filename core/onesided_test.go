@@ -38,8 +38,8 @@ func (c onCard) memory(kind, bytes int) []byte {
 func cardWindows(t *testing.T, cards []onCard, kind, bytes int) ([]*Window, [][]byte) {
 	windows, memory := make([]*Window, len(cards)), make([][]byte, len(cards))
 	eachCard(t, cards, func(c onCard) (err error) {
-		memory[c.rank] = c.memory(kind, bytes)
-		windows[c.rank], err = c.RegisterWindow(ctx, cudaBytes(memory[c.rank]))
+		memory[c.Rank()] = c.memory(kind, bytes)
+		windows[c.Rank()], err = c.RegisterWindow(ctx, cudaBytes(memory[c.Rank()]))
 		return err
 	})
 	return windows, memory
@@ -65,7 +65,7 @@ func (c onCard) sees(memory, want []byte) error {
 	c.Process.Do(c.stream, func() { equal = bytes.Equal(memory, want) })
 	c.Finish(c.stream)
 	if !equal {
-		return fmt.Errorf("rank %d has other data than was put; %w", c.rank, c.Err())
+		return fmt.Errorf("rank %d has other data than was put; %w", c.Rank(), c.Err())
 	}
 	return c.Err()
 }
@@ -120,12 +120,12 @@ func TestACUDASignalFollowsEveryEarlierPut(t *testing.T) {
 						}
 					}
 					eachCard(t, cards, func(c onCard) error {
-						err := []func(*Comm, ...*Call) error{doAll, doGroup}[(round+c.rank)%2](c.Comm, calls[c.rank]...)
-						return errors.Join(err, c.sees(memory[c.rank], want[c.rank]))
+						err := []func(*Comm, ...*Call) error{doAll, doGroup}[(round+c.Rank())%2](c.Comm, calls[c.Rank()]...)
+						return errors.Join(err, c.sees(memory[c.Rank()], want[c.Rank()]))
 					})
 				}
 				if kind != exportable { // The communicator frees that one.
-					eachCard(t, cards, func(c onCard) error { windows[c.rank].Deregister(); return nil })
+					eachCard(t, cards, func(c onCard) error { windows[c.Rank()].Deregister(); return nil })
 				}
 			}
 			eachCard(t, cards, func(c onCard) error { return c.Destroy() })
@@ -157,19 +157,19 @@ func TestAStartedCUDAWaitHoldsNoStreamUntilItIsJoined(t *testing.T) {
 	onOneCardAndTwoHosts(t, func(t *testing.T, cards []onCard) {
 		windows, memory := cardWindows(t, cards, exportable, 3)
 		eachCard(t, cards, func(c onCard) error {
-			waiting, err := c.Start(c.wait(1-c.rank, 1))
+			waiting, err := c.Start(c.wait(1-c.Rank(), 1))
 			if err != nil {
 				return err
 			}
-			putting, err := c.Start(c.put(PutSignal, []byte{1, 2, 3}, 1-c.rank, windows[c.rank], 0))
+			putting, err := c.Start(c.put(PutSignal, []byte{1, 2, 3}, 1-c.Rank(), windows[c.Rank()], 0))
 			if err != nil {
 				return err
-			} else if c.rank == 0 {
+			} else if c.Rank() == 0 {
 				err = waiting.Wait(ctx)
 			} else {
 				err = waiting.Join(uintptr(c.stream))
 			}
-			return errors.Join(err, c.sees(memory[c.rank], []byte{1, 2, 3}), putting.Join(uintptr(c.Stream())), putting.Wait(ctx))
+			return errors.Join(err, c.sees(memory[c.Rank()], []byte{1, 2, 3}), putting.Join(uintptr(c.Stream())), putting.Wait(ctx))
 		})
 	})
 }
@@ -243,7 +243,7 @@ func TestDeregisteringKeepsAPutThatHasArrivedUnlessItAborts(t *testing.T) {
 		if err := errors.Join(from.Comm.Do(ctx, from.put(PutSignal, data, 1, windows[0], 0)), to.Comm.Do(ctx, to.wait(0, 1))); err != nil {
 			t.Fatal(err)
 		}
-		for to.waiting(nil)[0].Alone { // until the signal has come
+		for unfinished(to.Comm)[0].Alone { // until the signal has come
 			time.Sleep(time.Millisecond)
 		}
 		if aborts {
@@ -302,14 +302,14 @@ func TestAPauseIsRefusedWhileACUDAWindowOrSignalIsLeft(t *testing.T) {
 		eachCard(t, cards, func(c onCard) error {
 			err := c.Suspend(ctx)
 			if err == nil {
-				cards[c.rank].Comm, err = c.Resume(ctx)
+				cards[c.Rank()].Comm, err = c.Resume(ctx)
 			}
 			return err
 		})
 		windows, memory := cardWindows(t, cards, symmetric, 1)
 		eachCard(t, cards, func(c onCard) error {
-			return errors.Join(doAll(c.Comm, c.put(PutSignal, []byte{5}, 1-c.rank, windows[c.rank], 0), c.wait(1-c.rank, 1)),
-				c.sees(memory[c.rank], []byte{5}), c.Destroy())
+			return errors.Join(doAll(c.Comm, c.put(PutSignal, []byte{5}, 1-c.Rank(), windows[c.Rank()], 0), c.wait(1-c.Rank(), 1)),
+				c.sees(memory[c.Rank()], []byte{5}), c.Destroy())
 		})
 	})
 }
@@ -342,9 +342,9 @@ func TestSymmetricWindowsShareAFlatRangeAndAreFreed(t *testing.T) {
 		whole := c.MallocVirtual(3 * cuda.Granule)
 		for round := range 6 {
 			// Offsets may differ by whole granules, and by nothing else.
-			skew := round % 2 * c.rank
-			own := whole[c.rank*cuda.Granule+4096+skew:][:100]
-			own[7] = byte(c.rank + round)
+			skew := round % 2 * c.Rank()
+			own := whole[c.Rank()*cuda.Granule+4096+skew:][:100]
+			own[7] = byte(c.Rank() + round)
 			w, err := c.RegisterWindow(ctx, cudaBytes(own))
 			if err != nil {
 				return err
@@ -388,7 +388,7 @@ func newTrials(t *testing.T, cards []onCard, r DeviceRequirements) []kernelTrial
 	trials := make([]kernelTrial, len(cards))
 	eachCard(t, cards, func(c onCard) error {
 		device, err := c.NewDeviceComm(ctx, r)
-		trials[c.rank] = kernelTrial{c, device, windows[c.rank], memory[c.rank], c.Malloc(8, true)}
+		trials[c.Rank()] = kernelTrial{c, device, windows[c.Rank()], memory[c.Rank()], c.Malloc(8, true)}
 		return err
 	})
 	return trials
@@ -441,7 +441,7 @@ func TestKernelsReduceAsCollectivesDo(t *testing.T) {
 			want[rank] = slices.Clone(tr.memory[:count*typ.Size()])
 		}
 		eachCard(t, cards, func(c onCard) error {
-			return c.Comm.Do(ctx, &Call{Kind: AllReduce, Op: op, Send: typed(want[c.rank], typ), Recv: typed(want[c.rank], typ)})
+			return c.Comm.Do(ctx, &Call{Kind: AllReduce, Op: op, Send: typed(want[c.Rank()], typ), Recv: typed(want[c.Rank()], typ)})
 		})
 		runTrials(t, trials, name, count, uint64(i/2))
 		for rank, tr := range trials {
@@ -495,7 +495,7 @@ func TestAKernelsWaitFailsIfAnAbortDroppedItsData(t *testing.T) {
 	resume := tr.Hold(tr.stream)
 	tr.launch("awaitPut", 0, 0)
 	from.launch("putAround", 5, 1)
-	for len(from.waiting(nil)) == 0 {
+	for len(unfinished(from.Comm)) == 0 {
 		time.Sleep(time.Millisecond)
 	}
 	time.Sleep(200 * time.Millisecond) // for its puts and signals to arrive
@@ -516,7 +516,7 @@ func TestNothingIsFreedWhileAKernelWaitsForAnotherProcess(t *testing.T) {
 	trials := newTrials(t, cards, everything)
 	windows, _ := cardWindows(t, cards, exportable, 8)
 	trials[0].launch("passAround", 5, 1)
-	for len(c.waiting(nil)) == 0 {
+	for len(unfinished(c.Comm)) == 0 {
 		time.Sleep(time.Millisecond)
 	}
 	windows[0].Deregister()
@@ -538,7 +538,7 @@ func TestAKernelsBadPutFailsTheCommunicator(t *testing.T) {
 			trials := newTrials(t, connectCards(t, 0, 1), r)
 			tr := trials[0]
 			eachCard(t, []onCard{tr.onCard, trials[1].onCard}, func(c onCard) (err error) {
-				trials[c.rank].window, err = c.RegisterWindow(ctx, cudaBytes(trials[c.rank].memory[:1000>>c.rank]))
+				trials[c.Rank()].window, err = c.RegisterWindow(ctx, cudaBytes(trials[c.Rank()].memory[:1000>>c.Rank()]))
 				return err
 			})
 			tr.window = trials[0].window

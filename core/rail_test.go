@@ -221,9 +221,9 @@ func TestAnAbortSpoilsNoCallThatSucceeds(t *testing.T) {
 				enqueue(c)
 			}
 			time.Sleep(30 * time.Millisecond)
-			cards[0].failure.Set(errors.New("aborted")) // as Abort does, while its news is still on the way
-			cards[0].release()
-			cards[0].gpu.Load().ReleaseStreams()
+			cards[0].members.Latch().Set(errors.New("aborted")) // as Abort does, while its news is still on the way
+			cards[0].hooks().Abort()
+			cards[0].gpu.ReleaseStreams()
 			cards[0].Finish(cards[0].stream)
 			(<-cards[1].resume)()
 			time.AfterFunc(50*time.Millisecond, cards[0].Abort)

@@ -9,7 +9,7 @@ import (
 	"time"
 )
 
-// Ranks leave at random moments, the chair among them, and those who have a verdict leave at once too.
+// Ranks leave at random moments, the coordinator among them, and those who have a decision leave at once too.
 func TestSurvivorsAgreeOnWhoFailed(t *testing.T) {
 	for seed := range uint64(40) {
 		random := rand.New(rand.NewPCG(seed, 0))

@@ -13,8 +13,9 @@ import (
 func (c *Comm) Register(b Buffer) (deregister func(), err error) {
 	if b.list {
 		return nil, fault.New(fault.InvalidArgument, "a list of blocks cannot be registered; register each of them")
-	} else if !b.cuda || b.count == 0 {
+	}
+	if !b.cuda || b.count == 0 {
 		return func() {}, nil
 	}
-	return c.gpu.Load().Register(cuda.Ptr(uintptr(b.addr)))
+	return c.gpu.Register(cuda.Ptr(uintptr(b.addr)))
 }

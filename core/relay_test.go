@@ -12,8 +12,10 @@ import (
 
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/cuda/cudatest"
+	"goccl/core/internal/gpu"
 	"goccl/core/internal/gpu/kernels/simulate"
 	"goccl/core/internal/gpu/shared"
+	"goccl/core/internal/mesh"
 )
 
 // These tests run the real host path under a double of the CUDA driver. They show order and logic, not that a GPU agrees.
@@ -50,28 +52,23 @@ func connectCards(t *testing.T, hosts ...int) []onCard { return connectGPUs(t, h
 // the rank before.
 func connectGPUs(t *testing.T, hosts []int, gpus []byte, threads ...int) []onCard {
 	board := cudatest.New(uint64(len(hosts)), simulate.Kernels(), func(problem string) { t.Error(problem) })
-	cards, libraries := make([]onCard, len(hosts)), map[*lateGPU]func(shared.Params) *shared.Comm{}
+	cards, libraries := make([]onCard, len(hosts)), map[*lateGPU]*gpu.Process{}
 	for rank := range cards {
 		c := &cards[rank]
 		if slices.Contains(threads, rank) {
 			c.lateGPU = cards[rank-1].lateGPU
 		} else {
 			c.lateGPU = &lateGPU{Process: board.NewProcess(), resume: make(chan func(), 1)}
-			libraries[c.lateGPU] = shared.NewOver(c.lateGPU)
+			libraries[c.lateGPU] = gpu.NewProcess(c.lateGPU)
 		}
 		c.OneQueue, c.stream = true, c.Stream()
 		if gpus != nil {
 			c.UUID, c.Others = gpus[rank], 7
 		}
 	}
-	realNew, realMay := newGPU, mayHaveGPU
-	newGPU, mayHaveGPU = func(p shared.Params) *shared.Comm {
-		p.Local = func(rank int) bool { return cards[rank].lateGPU == cards[p.Rank].lateGPU }
-		return libraries[cards[p.Rank].lateGPU](p)
-	}, func() bool { return true }
+	runOn(t, func(rank int) platform { return platform{mesh.ThisMachine, libraries[cards[rank].lateGPU]} })
 	t.Cleanup(func() { // after the communicators are destroyed
 		defer board.Stop()
-		newGPU, mayHaveGPU = realNew, realMay
 		for deadline := time.Now().Add(30 * time.Second); !t.Failed() && slices.ContainsFunc(cards, func(c onCard) bool { return c.Objects() > 0 }); {
 			time.Sleep(time.Millisecond)
 			if time.Now().After(deadline) {
@@ -344,7 +341,7 @@ func TestRanksFindOutWhetherTheyShareAGPU(t *testing.T) {
 				data, buffer := c.ints(1000, 1)
 				time.Sleep(time.Duration(c.Rank()) * 5 * time.Millisecond)
 				err := errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.wantAll(data, int32(c.Size())))
-				if c.relays.Load() != job.relayed {
+				if c.gpu.UsesLinks() != job.relayed {
 					t.Errorf("rank %d went the wrong way", c.Rank())
 				}
 				return err

@@ -100,7 +100,7 @@ func TestJobsTakeTheExpectedRoutes(t *testing.T) {
 			}
 			cards, log := connectBox(t, job.box, job.reach, job.hosts, job.gpus)
 			tryCollectives(t, cards)
-			if cards[0].relays.Load() != job.relayed || strings.Contains(log(), "use kernels over peer memory") == job.relayed {
+			if cards[0].gpu.UsesLinks() != job.relayed || strings.Contains(log(), "use kernels over peer memory") == job.relayed {
 				t.Errorf("it went the wrong way:\n%s", log())
 			}
 			for _, want := range job.log {
@@ -161,7 +161,7 @@ func TestAFailedSelfTestFallsBackToHostMemory(t *testing.T) {
 	cards, log := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 0}, []byte{0, 1, 2})
 	cards[1].LosesStores = true
 	tryCollectives(t, cards)
-	if !cards[0].relays.Load() || !strings.Contains(log(), "WARN CUDA calls will go through host memory: the self-test") {
+	if !cards[0].gpu.UsesLinks() || !strings.Contains(log(), "WARN CUDA calls will go through host memory: the self-test") {
 		t.Errorf("it did not fall back with a warning:\n%s", log())
 	}
 }

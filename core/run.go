@@ -3,43 +3,47 @@ package core
 import (
 	"context"
 
-	"github.com/pkg/errors"
-
-	"goccl/core/internal/fault"
-	"goccl/core/internal/gpu/shared"
+	"goccl/core/internal/call"
 	"goccl/core/internal/host"
+	"goccl/core/internal/thread"
 )
 
-// Do runs a call. On return, one on host memory is complete, and one on CUDA memory is enqueued on its stream. If ctx
-// ends first the communicator is aborted, since the call cannot be taken back from the other ranks. That does not release
-// its streams: see [Comm.ReleaseStreams].
+// Do runs a call. On return, one on host memory is complete, and one on CUDA memory is enqueued on its stream. If ctx ends first the
+// communicator is aborted, since the call cannot be taken back from the other ranks. That does not release its streams: see
+// [Comm.ReleaseStreams].
 func (c *Comm) Do(ctx context.Context, call *Call) error {
-	if c.tracer != nil || call.Kind >= Put && call.Send.cuda {
-		var g Group
-		if err := g.Add(c, call); err != nil {
-			return err
-		}
-		return g.Do(ctx)
+	if call.Send.cuda || call.Recv.cuda || c.tracer != nil {
+		return c.doAsGroup(ctx, call)
 	}
-	task := c.spare.Swap(nil)
+	// A call on host memory can take less than a microsecond, so it skips the group and goes straight to its executor.
+	task := c.spareTask.Swap(nil)
 	if task == nil {
 		task = new(host.Task)
 	}
-	err := c.prepare(call, task)
+	err := c.prepare(call, &task.Call)
 	if err == nil {
-		if task.CUDA {
-			err = runOnGPU(ctx, []*Comm{c}, []shared.Request{{Comm: c.gpu.Load(), Call: &task.Call}})
-			if err != nil {
-				c.holdStream(&task.Call, task.Stream)
-			}
-		} else {
-			if err := c.host.Run(ctx, task); err != nil && !task.Done() {
-				c.interrupt(err)
-			}
-			err = c.result(task.Err())
+		task.Bind(c.host)
+		if err := c.host.Run(ctx, task); err != nil && !task.Done() {
+			c.members.Interrupt(err)
+		}
+		if err = task.Err(); err != nil {
+			err = c.members.Result(err)
 		}
 	}
-	c.spare.Store(task)
+	c.spareTask.Store(task)
+	return err
+}
+
+func (c *Comm) doAsGroup(ctx context.Context, call *Call) error {
+	g := c.spareGroup.Swap(nil)
+	if g == nil {
+		g = new(Group)
+	}
+	err := g.Add(c, call)
+	if err == nil {
+		err = g.Do(ctx)
+	}
+	c.spareGroup.Store(g)
 	return err
 }
 
@@ -52,60 +56,20 @@ func (c *Comm) Start(call *Call) (*Work, error) {
 	return g.Start()
 }
 
-func (c *Comm) prepare(call *Call, task *host.Task) error {
-	if err := c.translate(call, &task.Call); err != nil {
+// prepare checks a user's call, describes it in out, and returns an error if the communicator cannot take it now.
+func (c *Comm) prepare(in *Call, out *call.Call) error {
+	if err := c.checker.check(in, out); err != nil {
 		return err
 	}
-	err := c.admits()
-	if err == nil && c.departures.any.Load() {
-		err = c.checkRecipients(&task.Signature)
+	if thread.Known {
+		c.monitor.NoteCaller(&out.Signature)
 	}
-	if err != nil {
-		c.holdStream(&task.Call, task.Stream)
-		return err
+	err := c.pause.Admit()
+	if err == nil && c.members.AnyGone() {
+		err = c.monitor.CheckRecipients(&out.Signature)
 	}
-	task.Bind(c.host)
-	if task.CUDA && c.sidedLast.Load() != (task.Kind >= Put) {
-		c.sidedLast.Store(task.Kind >= Put)
+	if err != nil && out.CUDA {
+		c.gpu.HoldStream(out, out.Stream)
 	}
-	return nil
-}
-
-// interrupt aborts the communicator because a call's context ended.
-func (c *Comm) interrupt(cause error) {
-	code := fault.Aborted
-	if errors.Is(cause, context.DeadlineExceeded) {
-		code = fault.Timeout
-	}
-	c.abort(fault.Wrap(code, cause, "rank %d stopped waiting for a call, which aborted the communicator", c.rank))
-}
-
-func runOnGPU(ctx context.Context, comms []*Comm, requests []shared.Request) error {
-	watchAll(comms) // enqueueing may have to wait
-	return enqueued(comms, shared.RunFused(ctx, requests))
-}
-
-func watchAll(comms []*Comm) {
-	for _, c := range comms {
-		c.watchdog.arm()
-	}
-}
-
-// enqueued deals with the result of enqueueing. After most errors, part of the group may be on its streams.
-func enqueued(comms []*Comm, err error) error {
-	switch {
-	case err == nil:
-		watchAll(comms)
-		return nil
-	case errors.Is(err, fault.InvalidArgument) || errors.Is(err, fault.InvalidUsage):
-		return err
-	}
-	for _, c := range comms {
-		if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
-			c.interrupt(err)
-		} else {
-			c.fail(err)
-		}
-	}
-	return comms[0].Err()
+	return err
 }

@@ -27,7 +27,7 @@ func TestSmallCallsOfDriftingRanksMatchTheModel(t *testing.T) {
 				}
 			}
 			each(t, comms, func(c *Comm) error {
-				pace, right, left := rand.New(rand.NewPCG(uint64(seed), uint64(c.rank))), (c.rank+1)%size, (c.rank+size-1)%size
+				pace, right, left := rand.New(rand.NewPCG(uint64(seed), uint64(c.Rank()))), (c.Rank()+1)%size, (c.Rank()+size-1)%size
 				for i, tr := range trials {
 					if pace.IntN(30) == 0 {
 						time.Sleep(time.Millisecond)

@@ -115,7 +115,7 @@ func TestACycleOfCallsThatAreWaitedForInSlices(t *testing.T) {
 	wantOneReport(t, warnings(t, func() (blocked []func() error) {
 		for _, c := range connect(t, 2) {
 			blocked = append(blocked, func() error {
-				work, err := c.Start(send(floats(1<<20), 1-c.rank, 0))
+				work, err := c.Start(send(floats(1<<20), 1-c.Rank(), 0))
 				for err == nil && !work.Done() {
 					slice, cancel := context.WithTimeout(ctx, 100*time.Microsecond)
 					_ = work.Wait(slice)
@@ -206,7 +206,7 @@ func TestAFailureLeavesTheLastCalls(t *testing.T) {
 
 func wantStraggler(t *testing.T, c *Comm, rank int) {
 	t.Helper()
-	found := status.Merge([]status.Comm{c.statusOf(c.everyone())})[0].Stragglers
+	found := status.Merge([]status.Comm{c.monitor.Status(c.members.AllRanks())})[0].Stragglers
 	t.Logf("%+v", found)
 	if len(found) == 0 || found[0].Rank != rank || found[0].Times < 10 || found[0].Cost < 0.2 {
 		t.Errorf("want rank %d", rank)
@@ -290,7 +290,7 @@ func TestOneDelayCountsOnceForCallsThatOverlap(t *testing.T) {
 		return doGroup(c, sum(floats(4)), sum(floats(4)), sum(floats(1<<16)), sum(floats(4)))
 	})
 	took := time.Since(start)
-	if found := status.Merge([]status.Comm{comms[0].statusOf([]int{0, 1})})[0].Stragglers; len(found) == 0 || found[0].Cost > took.Seconds() {
+	if found := status.Merge([]status.Comm{comms[0].monitor.Status([]int{0, 1})})[0].Stragglers; len(found) == 0 || found[0].Cost > took.Seconds() {
 		t.Errorf("%+v in %v", found, took)
 	}
 }

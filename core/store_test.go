@@ -12,8 +12,11 @@ import (
 	"testing"
 	"time"
 
+	"goccl/core/internal/bootstrap"
 	"goccl/core/internal/config"
 	"goccl/core/internal/control"
+	"goccl/core/internal/control/idstore"
+	"goccl/core/internal/member"
 	"goccl/internal/handshake"
 )
 
@@ -57,8 +60,8 @@ func (s *memoryStore) Add(key string, amount int64) (int64, error) {
 	return sum + amount, s.broken
 }
 
-// meetInStore forms a communicator, checks that it works, and returns the name of its secret.
-func meetInStore(t *testing.T, store Store, size int) (name handshake.Name) {
+// meetInStore forms a communicator, checks that it works, and returns its id, which is the start of its secret's name.
+func meetInStore(t *testing.T, store Store, size int) (name string) {
 	t.Helper()
 	if err := errors.Join(parallel(size, func(rank int) error {
 		c, err := InitWithStore(ctx, store, rank, size, Config{Timeout: time.Minute})
@@ -66,7 +69,7 @@ func meetInStore(t *testing.T, store Store, size int) (name handshake.Name) {
 			return err
 		}
 		if rank == 0 {
-			name = c.secretName
+			name = c.members.ID
 		}
 		return errors.Join(c.Do(ctx, sum(floats(4))), c.Destroy())
 	})...); err != nil {
@@ -76,11 +79,11 @@ func meetInStore(t *testing.T, store Store, size int) (name handshake.Name) {
 }
 
 // holdsSecret searches text, as it is and as hexadecimal, for the secret that has the name.
-func holdsSecret(text []byte, name handshake.Name) bool {
+func holdsSecret(text []byte, name string) bool {
 	decoded, _ := hex.AppendDecode(nil, text)
 	for _, data := range [][]byte{text, decoded} {
 		for ; len(data) >= len(handshake.Secret{}); data = data[1:] {
-			if handshake.Secret(data).Name() == name {
+			if found := handshake.Secret(data).Name(); strings.HasPrefix(hex.EncodeToString(found[:]), name) {
 				return true
 			}
 		}
@@ -93,7 +96,7 @@ func TestAReaderOfTheStoreFindsNoSecret(t *testing.T) {
 	// First show that the search would find the secret of an id that was stored as it is.
 	id, _ := NewUniqueID()
 	c, err := Init(ctx, id, 0, 1, Config{})
-	if err != nil || !holdsSecret(id[:], c.secretName) || !holdsSecret(hex.AppendEncode(nil, id[:]), c.secretName) {
+	if err != nil || !holdsSecret(id[:], c.members.ID) || !holdsSecret(hex.AppendEncode(nil, id[:]), c.members.ID) {
 		t.Fatal("the search finds nothing", err)
 	}
 	_ = c.Destroy()
@@ -124,12 +127,12 @@ func TestAWriterOfTheStoreCannotJoinWithoutTheToken(t *testing.T) {
 	if err := errors.Join(parallel(2, func(rank int) error {
 		if rank == 1 {
 			// The writer is answered like any rank, and so has the id.
-			id, err := fetchFromStore(ctx, store, new(defaultSettings(t)))
+			id, err := idstore.Fetch(ctx, store)
 			if err != nil {
 				return err
 			}
 			for _, token := range []config.Secret{"", "a guess"} {
-				_, err = initWith(ctx, id, 1, 2, Config{}, withToken(t, token), lineage{})
+				_, err = initWith(UniqueID(id), 1, 2, Config{}, withToken(t, token))
 				if !errors.Is(err, ErrInvalidUsage) || !strings.Contains(err.Error(), "GOCCL_TOKEN") {
 					t.Errorf("with the token %q the writer got: %v", string(token), err)
 				}
@@ -152,7 +155,11 @@ func TestAWriterOfTheStoreCannotPoseAsRankZero(t *testing.T) {
 		posing, stop := context.WithCancel(ctx)
 		errs := parallel(2, func(rank int) (err error) {
 			if rank == 0 {
-				_, err = initAndShareID(posing, store, 2, Config{}, withToken(t, token))
+				settings := withToken(t, token)
+				err = bootstrap.FromStore(posing, store, 0, 2, &settings, func(id control.ID, rank, size int) error {
+					_, err := realPlatform().init(posing, UniqueID(id), rank, size, Config{}, &settings, member.Lineage{})
+					return err
+				})
 			} else {
 				_, err = InitWithStore(ctx, store, 1, 2, Config{})
 				stop()
@@ -163,7 +170,7 @@ func TestAWriterOfTheStoreCannotPoseAsRankZero(t *testing.T) {
 		wantError(t, errs[0], ErrAborted)
 		wantError(t, errs[1], ErrInvalidUsage, "GOCCL_TOKEN")
 	}
-	control.Retire(0) // the failed meetings would be remembered for latecomers
+	control.CloseIdle(0) // the failed rendezvous would be remembered for latecomers
 }
 
 // This is what the drop-in relies on, since its clients store the id as it is.
@@ -175,7 +182,7 @@ func TestWithATokenAnIDDoesNotHoldTheSecret(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer c.Destroy() //nolint:errcheck // it has made no call
-	if holdsSecret(id[:], c.secretName) {
+	if holdsSecret(id[:], c.members.ID) {
 		t.Error("it does")
 	}
 }
@@ -228,5 +235,5 @@ func TestABadStoreIsNamed(t *testing.T) {
 	})
 	stop()
 	wantError(t, errs[1], ErrSystem, "something else has written")
-	control.Retire(0)
+	control.CloseIdle(0)
 }

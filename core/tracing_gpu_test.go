@@ -164,7 +164,7 @@ func TestEventsOfCUDAMessagesPutsCapturesAndFailures(t *testing.T) {
 		eachCard(t, cards, func(c onCard) (err error) {
 			_, small := c.ints(10, 1)
 			_, large := c.ints(300_000, 1)
-			if other := 1 - c.rank; c.rank == 0 {
+			if other := 1 - c.Rank(); c.Rank() == 0 {
 				err = doAll(c.Comm, c.on(send(small, other, 0)), c.on(send(large, other, 0)), c.put(PutSignal, []byte{1}, other, windows[0], 0))
 			} else {
 				err = doAll(c.Comm, c.on(receive(small, other, 0)), c.on(receive(large, other, 0)),

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"testing"
 	"time"
+
+	"goccl/core/internal/monitor"
 )
 
 func TestDestroyEndsCUDAMessagesThatNobodyMatches(t *testing.T) {
@@ -33,7 +35,7 @@ func TestDestroyWaitsForMatchedCUDAMessages(t *testing.T) {
 		t.Run(fmt.Sprint("host ", hosts[1]), func(t *testing.T) {
 			eachCard(t, connectCards(t, hosts...), func(c onCard) error {
 				if c.Rank() == 0 {
-					c.Process.Do(c.stream, func() { time.Sleep(receiveWithin + 3*watchEvery) })
+					c.Process.Do(c.stream, func() { time.Sleep(monitor.ReceiveWithin + 3*monitor.Interval) })
 				}
 				values, data := c.ints(1<<18, int32(c.Rank()))
 				_, err := c.Start(c.on(&Call{Kind: []Kind{Send, Recv}[c.Rank()], Send: data, Recv: data, Root: 1 - c.Rank()}))

@@ -3,12 +3,10 @@ package core
 import (
 	"context"
 	"encoding/binary"
-	"math"
 	"sync"
 	"sync/atomic"
 	"unsafe"
 
-	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/rma"
@@ -29,7 +27,7 @@ type Window struct {
 	closed     atomic.Bool
 }
 
-// windows is a communicator's. It passes to the one that resumes it.
+// windows is the table of a communicator's open windows. It passes to the communicator that resumes that one.
 type windows struct {
 	mu   sync.Mutex
 	host *host.Comm
@@ -47,17 +45,18 @@ func (c *Comm) RegisterWindow(ctx context.Context, b Buffer) (*Window, error) {
 	bytes := b.count * b.typ.Size()
 	if b.list || b.count < 0 || b.count > maxBytes || bytes > maxBytes || b.addr == nil && b.count > 0 {
 		return nil, fault.New(fault.InvalidArgument, "a window must be one buffer, which is not NULL and has from 0 to %d bytes", maxBytes)
-	} else if err := c.admits(); err != nil {
+	}
+	if err := c.pause.Admit(); err != nil {
 		return nil, err
 	}
-	w, size := &Window{table: c.windows, start: uintptr(b.addr)}, bytes
+	w, size := &Window{table: c.spec.windows, start: uintptr(b.addr)}, bytes
 	if b.cuda {
-		size = ^bytes
+		size = ^bytes // a negative size tells the other ranks that this is CUDA memory
 	} else {
 		w.memory = unsafe.Slice((*byte)(b.addr), bytes)
 	}
 	w.table.add(w) // first, since a rank that has the sizes may put at once
-	notes, err := c.confer(ctx, "window registration", binary.AppendVarint(nil, int64(size)))
+	notes, err := c.members.AllGather(ctx, "window registration", binary.AppendVarint(nil, int64(size)))
 	if err != nil {
 		w.Deregister()
 		return nil, err
@@ -66,19 +65,19 @@ func (c *Comm) RegisterWindow(ctx context.Context, b Buffer) (*Window, error) {
 		size, _ := binary.Varint(note)
 		w.sizes = append(w.sizes, int(max(size, ^size)))
 		if size < 0 != b.cuda && err == nil {
-			err = fault.New(fault.InvalidArgument, "a window must be CUDA memory on every rank or on none; ranks %d and %d differ", c.rank, rank)
+			err = fault.New(fault.InvalidArgument, "a window must be CUDA memory on every rank or on none; ranks %d and %d differ", c.Rank(), rank)
 		}
 	}
-	if sided := c.oneSided.Load(); err == nil && b.cuda {
-		w.teamFirst = sided.Team.First
-		w.cuda, err = sided.Register(ctx, w.id, cuda.Ptr(uintptr(b.addr)), bytes)
+	if gpuWindows := c.gpu.RMA(); err == nil && b.cuda {
+		w.teamFirst = gpuWindows.Team.First
+		w.cuda, err = gpuWindows.Register(ctx, w.id, cuda.Ptr(uintptr(b.addr)), bytes)
 	}
 	if err == nil {
 		w.deregister, err = c.Register(b)
 	}
 	if err != nil {
 		w.Deregister()
-		return nil, c.result(err)
+		return nil, c.members.Result(err)
 	}
 	return w, nil
 }
@@ -115,52 +114,4 @@ func (w *Window) Deregister() {
 	w.closed.Store(true)
 	delete(t.open, w)
 	t.host.CloseWindow(w.id)
-}
-
-func (c *Comm) translateOneSided(in *Call, out *call.Call) error {
-	out.CUDA = in.Send.cuda
-	switch in.Kind {
-	case Signal:
-		out.Type = Uint8
-		return nil
-	case WaitSignal:
-		if in.Signals < 0 || in.Signals > math.MaxInt32 {
-			return in.invalid("%d is not a number of signals", in.Signals)
-		}
-		out.Type, out.Count = Uint8, int64(max(in.Signals, 1))
-		return nil
-	default:
-	}
-	if err := c.translateBuffers(in, out); err != nil {
-		return err
-	}
-	w, bytes := in.Window, int(out.Count)*out.Type.Size()
-	switch {
-	case w == nil || w.table != c.windows:
-		return in.invalid("the window is not one of this communicator's")
-	case w.closed.Load():
-		return in.invalid("the window has been deregistered")
-	case (w.cuda != nil) != out.CUDA:
-		return in.invalid("the send buffer and the window must both be CUDA memory, or both host memory")
-	case in.Offset < 0 || in.Offset > w.sizes[in.Root]-bytes:
-		return in.invalid("%d bytes at offset %d are outside the window, which has %d bytes on rank %d",
-			bytes, in.Offset, w.sizes[in.Root], in.Root)
-	case in.Root == c.rank && shifted(uintptr(in.Send.addr), w.start+uintptr(in.Offset), bytes):
-		return in.invalid("the send buffer overlaps its target in this rank's own window, but is not at the same place")
-	}
-	out.Window, out.Offset = w.id, in.Offset
-	return nil
-}
-
-// shifted reports whether two spans of one length share some of their bytes, but not all.
-func shifted(a, b uintptr, bytes int) bool { return a != b && max(a, b)-min(a, b) < uintptr(bytes) }
-
-// knock has a rank take in this one's puts. It does not block.
-func (c *Comm) knock(rank int) {
-	if _, asking := c.knocks.LoadOrStore(rank, nil); !asking {
-		fault.Go(c.fail, func() {
-			defer c.knocks.Delete(rank)
-			c.ask(c.life, rank, question{Knock: true})
-		})
-	}
 }

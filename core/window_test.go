@@ -23,8 +23,8 @@ func onOneHostAndMany(t *testing.T, test func(t *testing.T)) {
 func windowsOf(t testing.TB, comms []*Comm, size func(rank int) int) ([]*Window, [][]byte) {
 	windows, memory := make([]*Window, len(comms)), make([][]byte, len(comms))
 	each(t, comms, func(c *Comm) (err error) {
-		memory[c.rank] = make([]byte, size(c.rank))
-		windows[c.rank], err = c.RegisterWindow(ctx, Slice(memory[c.rank]))
+		memory[c.Rank()] = make([]byte, size(c.Rank()))
+		windows[c.Rank()], err = c.RegisterWindow(ctx, Slice(memory[c.Rank()]))
 		return err
 	})
 	return windows, memory
@@ -62,11 +62,11 @@ func TestASignalFollowsEveryEarlierPut(t *testing.T) {
 				}
 			}
 			each(t, comms, func(c *Comm) error {
-				err := []func(*Comm, ...*Call) error{doAll, doGroup}[(round+c.rank)%2](c, calls[c.rank]...)
-				if err == nil && !bytes.Equal(memory[c.rank], want[c.rank][:]) {
+				err := []func(*Comm, ...*Call) error{doAll, doGroup}[(round+c.Rank())%2](c, calls[c.Rank()]...)
+				if err == nil && !bytes.Equal(memory[c.Rank()], want[c.Rank()][:]) {
 					err = fmt.Errorf("round %d is wrong", round)
 				}
-				c.waiting(nil) // takes the engine's lock: the race detector cannot see that TCP orders the next puts after this read
+				unfinished(c) // takes the engine's lock: the race detector cannot see that TCP orders the next puts after this read
 				return err
 			})
 		}
@@ -188,17 +188,17 @@ func BenchmarkPutBesideSend(b *testing.B) {
 	windows, memory := windowsOf(b, comms, func(int) int { return 16 })
 	var took [2][2]time.Duration // by rank and way
 	each(b, comms, func(c *Comm) (err error) {
-		own, peer := memory[c.rank], 1-c.rank
+		own, peer := memory[c.Rank()], 1-c.Rank()
 		ways := [2][2]*Call{
 			{send(Slice(own[8:]), peer, 0), receive(Slice(own[:8]), peer, 0)},
-			{put(PutSignal, own[8:], peer, windows[c.rank], 0), waitSignal(peer, 1)},
+			{put(PutSignal, own[8:], peer, windows[c.Rank()], 0), waitSignal(peer, 1)},
 		}
 		for turn := range 2 * b.N {
 			start, calls := time.Now(), ways[turn%2]
 			for i := 0; i < 100 && err == nil; i++ {
-				err = doAll(c, calls[c.rank], calls[peer])
+				err = doAll(c, calls[c.Rank()], calls[peer])
 			}
-			took[c.rank][turn%2] += time.Since(start)
+			took[c.Rank()][turn%2] += time.Since(start)
 		}
 		return err
 	})

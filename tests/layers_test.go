@@ -19,10 +19,14 @@ var layers = [][]string{
 	{"capi", "cmd/goccl"},
 	{"core/inspect"},
 	{"core", "core/planner", "core/server"},
+	{"core/internal/recovery", "core/internal/bootstrap"},
+	{"core/internal/monitor"},
+	{"core/internal/member"},
+	{"core/internal/mesh"},
 	{"core/internal/gpu"},
 	{"core/internal/host"},
 	{"core/internal/exec"},
-	{"core/internal/control", "core/internal/bulletin", "core/internal/status", "core/internal/trace"},
+	{"core/internal/control", "core/internal/redisstore", "core/internal/status", "core/internal/trace"},
 	{"core/internal/topo"},
 	{"core/internal/cuda"},
 	{"core/internal/logs"},
@@ -30,7 +34,7 @@ var layers = [][]string{
 	{"core/internal/plan"},
 	{"core/internal/call", "core/internal/thread"},
 	{"core/internal/reduce"},
-	{"core/internal/fault", "core/internal/launcher"},
+	{"core/internal/backoff", "core/internal/fault", "core/internal/launcher"},
 	{"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest"},
 	{"transport", "internal/fdpass"},
 	{"internal/handshake", "internal/memfile"},
@@ -41,10 +45,11 @@ var layers = [][]string{
 // confined lists imports that only some layers may have.
 var confined = map[string][]string{
 	"github.com/NVIDIA/go-nvml": {"core/internal/topo"},
-	"github.com/redis/go-redis": {"core/internal/bulletin"},
+	"github.com/redis/go-redis": {"core/internal/redisstore"},
 	"google.golang.org/grpc":    {"core/internal/control", "core/server"},
 	"goccl/transport": {
-		"core", "core/inspect", "core/internal/gpu", "core/internal/host", "transport/shm", "transport/tcp", "transport/fabric", "transport/linktest",
+		"core", "core/inspect", "core/internal/monitor", "core/internal/mesh", "core/internal/gpu", "core/internal/host",
+		"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest",
 	},
 }
 

@@ -21,7 +21,7 @@ type collector struct{ *control.Server }
 func (c collector) Describe(out chan<- *prometheus.Desc) { prometheus.DescribeByCollect(c, out) }
 
 func (c collector) Collect(out chan<- prometheus.Metric) {
-	t := c.Tally()
+	t := c.Stats()
 	out <- prometheus.MustNewConstMetric(waitingJobs, prometheus.GaugeValue, float64(t.WaitingJobs))
 	out <- prometheus.MustNewConstMetric(waitingRanks, prometheus.GaugeValue, float64(t.WaitingRanks))
 	for outcome, count := range map[string]uint64{"formed": t.Formed, "failed": t.Failed, "abandoned": t.Abandoned} {

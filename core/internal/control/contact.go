@@ -75,12 +75,12 @@ func parseContact(rank int, text string) (ID, error) {
 	return ID{}, fault.New(fault.InvalidArgument, "rank %d's contact is damaged, or was not made by this release of goccl", rank)
 }
 
-// OpenContacts returns the meeting of the ranks that made these contacts, in this order. Any rank but 0 waits for rank 0.
-func OpenContacts(ctx context.Context, contacts []string, rank int, settings config.Settings) (*Meeting, error) {
+// OpenContacts returns the rendezvous of the ranks that made these contacts, in this order. Any rank but 0 waits for rank 0.
+func OpenContacts(ctx context.Context, contacts []string, rank int, settings config.Settings) (*Rendezvous, error) {
 	return thisProcess.openContacts(ctx, contacts, rank, settings)
 }
 
-func (p *process) openContacts(ctx context.Context, contacts []string, rank int, settings config.Settings) (*Meeting, error) {
+func (p *process) openContacts(ctx context.Context, contacts []string, rank int, settings config.Settings) (*Rendezvous, error) {
 	all := make([]ID, len(contacts))
 	for i, text := range contacts {
 		var err error
@@ -95,9 +95,9 @@ func (p *process) openContacts(ctx context.Context, contacts []string, rank int,
 	}
 	discard := func() {
 		n.locked(func() { n.forget(j) })
-		n.settle()
+		n.awaitStopped()
 	}
-	m := &Meeting{at: all[0].endpoint()}
+	m := &Rendezvous{at: all[0].endpoint()}
 	var err error
 	if rank == 0 {
 		m.Secret = j.secret
@@ -189,7 +189,7 @@ func (n *node) dropContact(own *ownContact) {
 // GetSecret serves a rank that has proved a pair secret.
 func (s service) GetSecret(ctx context.Context, _ *wire.SecretRequest) (answer *wire.MaskedSecret, err error) {
 	n := s.node
-	defer n.rescue(&err)
+	defer n.recoverPanic(&err)
 	var p *pair
 	n.locked(func() { p = n.pairs[callerOf(ctx).proved] })
 	if p == nil {

@@ -12,8 +12,8 @@ import (
 
 func mustContacts(t *testing.T, homes []*process) (contacts []string) {
 	t.Helper()
-	for _, home := range homes {
-		contact, err := home.newContact(testSettings)
+	for _, location := range homes {
+		contact, err := location.newContact(testSettings)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -22,15 +22,15 @@ func mustContacts(t *testing.T, homes []*process) (contacts []string) {
 	return contacts
 }
 
-func joinByContacts(t *testing.T, home *process, contacts []string, rank int, token config.Secret, limit time.Duration) (*Group, error) {
+func joinByContacts(t *testing.T, location *process, contacts []string, rank int, token config.Secret, limit time.Duration) (*Group, error) {
 	p := params(rank, len(contacts))
 	p.Settings.Token, p.Settings.InitTimeout = token, limit
-	m, err := home.openContacts(t.Context(), contacts, rank, p.Settings)
+	m, err := location.openContacts(t.Context(), contacts, rank, p.Settings)
 	if err != nil {
 		return nil, err
 	}
 	defer m.Close()
-	return home.attend(t.Context(), m, p)
+	return location.joinAt(t.Context(), m, p)
 }
 
 // brief is the init timeout of a rank that is expected to be refused.
@@ -50,7 +50,7 @@ func TestOnlyTheMakersOfTheContactsJoin(t *testing.T) {
 				t.Error(err)
 				return
 			}
-			if string(g.Member(1-rank).Card) != string(params(1-rank, 2).Card) {
+			if string(g.Member(1-rank).PeerInfo) != string(params(1-rank, 2).PeerInfo) {
 				t.Errorf("rank %d met %+v", rank, g.Member(1-rank))
 			}
 			_, err = joinByContacts(t, homes[rank], contacts, rank, token, patience)
@@ -103,7 +103,7 @@ func TestBadContacts(t *testing.T) {
 		wantError(t, err, fault.InvalidArgument, "rank 0's contact")
 	}
 	abandon(homes[0])
-	homes[0].allNodes()[0].settle()
+	homes[0].allNodes()[0].awaitStopped()
 	_, err := joinByContacts(t, homes[1], contacts, 1, "", patience)
 	wantError(t, err, fault.RankLost, "nothing serves rank 0's contact")
 }

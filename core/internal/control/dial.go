@@ -23,7 +23,7 @@ import (
 // errNoListener means that the node has stopped. handshake.ErrRefused means that it has forgotten one secret.
 var errNoListener = errors.New("nothing listens there")
 
-// client is a gRPC connection that never reconnects: its end is news.
+// client is a gRPC connection that never reconnects, since its end tells us something.
 type client struct {
 	*grpc.ClientConn
 	socket net.Conn
@@ -69,18 +69,18 @@ func (n *node) dial(ctx context.Context, routes []route, secret handshake.Secret
 		return winner, nil
 	}
 	var doubt, refusal error
-	verdict := errors.New("no address has a route")
+	fallback := errors.New("no address has a route")
 	for _, err := range failures {
 		switch {
 		case errors.Is(err, syscall.ECONNREFUSED):
-			verdict = errNoListener
+			fallback = errNoListener
 		case errors.Is(err, handshake.ErrRefused):
 			refusal = err
 		case !errors.Is(err, syscall.ENETUNREACH) && !errors.Is(err, syscall.EADDRNOTAVAIL):
 			doubt = err
 		}
 	}
-	return nil, cmp.Or(doubt, refusal, verdict)
+	return nil, cmp.Or(doubt, refusal, fallback)
 }
 
 func dialRoute(ctx context.Context, r route, creds *secretCredentials) (*client, error) {

@@ -1,5 +1,3 @@
-// Package control forms communicators and tells their ranks of each other's failures and departures. It carries no
-// tensor data. docs/internals/control-plane.md describes the protocol.
 package control
 
 import (
@@ -22,10 +20,10 @@ const (
 
 // Member is a rank as the others see it.
 type Member struct {
-	Host   string // for messages
-	HostID string // NCCL_HOSTID, else what identifies the kernel
-	PID    int
-	Card   []byte // read only
+	Host     string // for messages
+	HostID   string // NCCL_HOSTID, else what identifies the kernel
+	PID      int
+	PeerInfo []byte // read only
 }
 
 // Handler hears of a communicator's other ranks. Calls come one at a time, causes before effects, and may begin before
@@ -36,8 +34,8 @@ type Handler interface {
 	// the one that is unresponsive or out of reach.
 	Failed(origin int, err *fault.Error)
 	// Gone is called once for each rank: with what it gave Leave, or with nil if its process ended without leaving.
-	// A rank that gives up late in Join fails the communicator, and leaves with an empty farewell.
-	Gone(rank int, farewell []byte)
+	// A rank that gives up late in Join fails the communicator, and leaves with an empty final status.
+	Gone(rank int, finalStatus []byte)
 	// Answer serves Ask. It may get a question twice.
 	Answer(from int, question []byte) []byte
 }
@@ -47,58 +45,58 @@ type Group struct {
 	node    *node
 	job     *job
 	rank    int
-	seats   []seat
+	members []memberEntry
 	timeout time.Duration // for heartbeats
 	log     *zap.Logger
 	owner   Handler
 
 	// The node's lock guards these.
-	overlay    *overlay
-	handler    Handler // nil after Leave
-	calls      []func(Handler)
-	calling    bool // a goroutine is making those calls
-	reported   bool // the first failure is known
-	questions  map[uint64]*question
-	lastSerial uint64
-	meetings   map[handshake.Name]*meeting // that this rank chairs
-	convened   map[handshake.Secret]uint64 // how many of each kind it has attended
-	verifying  map[int]bool                // ranks whose absence is being checked
-	fresh      bool                        // there are facts to spread
-	urgent     bool                        // and not just the farewells of others
-	resting    bool                        // after spreading some
-	closed     bool
-	troubles   []Trouble // only appended to
+	overlay      *overlay
+	handler      Handler // nil after Leave
+	calls        []func(Handler)
+	calling      bool // a goroutine is making those calls
+	reported     bool // the first failure is known
+	questions    map[uint64]*question
+	lastSerial   uint64
+	coordinating map[handshake.Name]*subRendezvous // that this rank coordinates
+	attended     map[handshake.Secret]uint64       // how many of each kind it has attended
+	verifying    map[int]bool                      // ranks whose absence is being checked
+	fresh        bool                              // there are events to spread
+	urgent       bool                              // and not just the final statuses of others
+	resting      bool                              // after spreading some
+	closed       bool
+	related      []RelatedFailure // only appended to
 }
 
-// seat is small because a process may hold thousands of tables that list the same few processes.
-type seat struct {
-	home unique.Handle[home]
-	card []byte
+// memberEntry is one rank in the table of members. It is small because a process may hold thousands of tables that list the same few processes.
+type memberEntry struct {
+	location unique.Handle[location]
+	peerInfo []byte
 }
 
-type home struct {
+type location struct {
 	host, hostID string
 	pid          int
 	endpoint     endpoint
 }
 
 type question struct {
-	rank    int
-	text    []byte
-	meeting []byte
-	overdue bool // its chair has gone
-	done    bool
-	answer  []byte
-	err     error
+	rank       int
+	text       []byte
+	rendezvous []byte
+	overdue    bool // its coordinator has gone
+	done       bool
+	answer     []byte
+	err        error
 }
 
 // Member describes a rank. It returns the zero Member for one that does not exist.
 func (g *Group) Member(rank int) Member {
-	if rank < 0 || rank >= len(g.seats) {
+	if rank < 0 || rank >= len(g.members) {
 		return Member{}
 	}
-	h := g.seats[rank].home.Value()
-	return Member{Host: h.host, HostID: h.hostID, PID: h.pid, Card: g.seats[rank].card}
+	h := g.members[rank].location.Value()
+	return Member{Host: h.host, HostID: h.hostID, PID: h.pid, PeerInfo: g.members[rank].peerInfo}
 }
 
 // Fail tells every rank of err, unless an earlier failure is on its way to them. It does not block.
@@ -106,39 +104,41 @@ func (g *Group) Fail(err *fault.Error) {
 	g.node.locked(func() {
 		if g.handler != nil {
 			g.reported = true
-			g.overlay.announce(&wire.Fact{Kind: wire.Fact_FAILED, Rank: uint32(g.rank), Failure: encodeFailure(err)})
+			g.overlay.announce(&wire.Event{Kind: wire.Event_FAILED, Rank: uint32(g.rank), Failure: wire.FailureOf(err)})
 			g.progress()
 		}
 	})
 }
 
-// Trouble is a failure in another communicator, which may be why one of its ranks is about to go.
-type Trouble struct {
-	Message   string
-	Concerned []byte // opaque, as is Calls
-	Calls     uint64
-	Learned   time.Time
+// RelatedFailure is a failure in another communicator, which may be why a rank of this one is about to go.
+type RelatedFailure struct {
+	Err          *fault.Error
+	Participants []uint64  // those in the communicator that failed
+	Collectives  uint64    // how many the reporting rank had made in this one
+	Learned      time.Time // set on arrival
 }
 
-// Mention tells every rank, unless another has mentioned the same.
-func (g *Group) Mention(t Trouble) {
-	g.announce(&wire.Fact{Kind: wire.Fact_TROUBLED, Rank: uint32(g.rank), Failure: &wire.Failure{Message: []byte(t.Message)},
-		Concerned: t.Concerned, Calls: t.Calls})
+// ShareRelatedFailure tells every rank, unless another has shared the same.
+func (g *Group) ShareRelatedFailure(f RelatedFailure) {
+	g.announce(&wire.Event{Kind: wire.Event_RELATED_FAILURE, Rank: uint32(g.rank), Failure: wire.FailureOf(f.Err),
+		Participants: f.Participants, Collectives: f.Collectives})
 }
 
-// Troubles lists what has been mentioned, oldest first.
-func (g *Group) Troubles() (all []Trouble) {
-	g.node.locked(func() { all = g.troubles })
+// RelatedFailures lists those that have been shared, oldest first.
+func (g *Group) RelatedFailures() (all []RelatedFailure) {
+	g.node.locked(func() { all = g.related })
 	return all
 }
 
 // Exited tells every rank that one's process is ending, though its sockets may still be open.
-func (g *Group) Exited(rank int) { g.announce(&wire.Fact{Kind: wire.Fact_EXITED, Rank: uint32(rank)}) }
+func (g *Group) Exited(rank int) {
+	g.announce(&wire.Event{Kind: wire.Event_EXITED, Rank: uint32(rank)})
+}
 
-func (g *Group) announce(fact *wire.Fact) {
+func (g *Group) announce(event *wire.Event) {
 	g.node.locked(func() {
 		if g.handler != nil {
-			g.overlay.announce(fact)
+			g.overlay.announce(event)
 			g.progress()
 		}
 	})
@@ -153,19 +153,19 @@ func (g *Group) Unresponsive(rank int) (is bool) {
 // Ask returns what rank's Handler answers. It fails with RankLost if that rank is gone or unresponsive, and treats ctx
 // as Join does.
 func (g *Group) Ask(ctx context.Context, rank int, text []byte) ([]byte, error) {
-	if rank < 0 || rank >= len(g.seats) {
-		return nil, fault.New(fault.InvalidArgument, "rank %d is not between 0 and %d", rank, len(g.seats)-1)
+	if rank < 0 || rank >= len(g.members) {
+		return nil, fault.New(fault.InvalidArgument, "rank %d is not between 0 and %d", rank, len(g.members)-1)
 	}
 	q := &question{rank: rank, text: bytes.Clone(text)}
-	defer g.pose(q)()
+	defer g.sendQuestion(q)()
 	if err := g.node.await(ctx, &g.job.changed, nil, func() bool { return q.done }); err != nil {
 		return nil, interrupted(err, "waiting for an answer from "+g.describe(rank))
 	}
 	return q.answer, q.err
 }
 
-// pose sends q, and again after a link is lost, until it is withdrawn.
-func (g *Group) pose(q *question) (withdraw func()) {
+// sendQuestion sends q, and sends it again after a link is lost, until it is withdrawn.
+func (g *Group) sendQuestion(q *question) (withdraw func()) {
 	n := g.node
 	var serial uint64
 	n.locked(func() {
@@ -206,28 +206,28 @@ func Unflushed() map[*Group]Handler {
 func (g *Group) Flush() {
 	var version uint32
 	g.node.locked(func() { version = g.overlay.version() })
-	g.node.briefly(&g.job.changed, flushLimit, func() bool { return g.closed || g.overlay.confirmed(version) })
+	g.node.awaitAtMost(&g.job.changed, flushLimit, func() bool { return g.closed || g.overlay.confirmed(version) })
 }
 
-// Leave gives every rank the farewell and frees the group. If a neighbour has not confirmed it within half a second,
+// Leave gives every rank the final status and frees the group. If a neighbour has not confirmed it within half a second,
 // Leave returns, and the rest happens when that neighbour answers or is found unresponsive.
-func (g *Group) Leave(farewell []byte) {
+func (g *Group) Leave(finalStatus []byte) {
 	n := g.node
 	n.locked(func() {
 		if g.handler != nil {
 			g.handler, g.calls = nil, nil
-			g.overlay.leave(bytes.Clone(farewell))
+			g.overlay.leave(bytes.Clone(finalStatus))
 			g.progress()
 		}
 	})
-	n.briefly(&g.job.changed, leaveLimit, func() bool { return g.closed })
-	n.settle()
+	n.awaitAtMost(&g.job.changed, leaveLimit, func() bool { return g.closed })
+	n.awaitStopped()
 }
 
-func (g *Group) endpoint(rank int) endpoint { return g.seats[rank].home.Value().endpoint }
+func (g *Group) endpoint(rank int) endpoint { return g.members[rank].location.Value().endpoint }
 
 func (g *Group) livesAt(rank int, id nodeID) bool {
-	return rank < len(g.seats) && g.endpoint(rank).node == id
+	return rank < len(g.members) && g.endpoint(rank).node == id
 }
 
 func (g *Group) describe(rank int) string {
@@ -242,14 +242,14 @@ func (g *Group) reachedBy(rank int) string {
 		return ""
 	}
 	text := "; " + g.describe(g.rank) + " cannot reach it at " + describeRoutes(at.routes(n.self.Address))
-	if p := n.peers[at.node]; p != nil && p.trouble != nil {
-		text += ": " + p.trouble.Error()
+	if p := n.peers[at.node]; p != nil && p.lastErr != nil {
+		text += ": " + p.lastErr.Error()
 	}
 	return text
 }
 
-// laggard names a rank that Join is still waiting for.
-func (g *Group) laggard() (name, reachedBy string) {
+// unstartedRank names a rank that Join is still waiting for.
+func (g *Group) unstartedRank() (name, reachedBy string) {
 	name = "a rank"
 	g.node.locked(func() {
 		for rank, e := range g.overlay.edges {

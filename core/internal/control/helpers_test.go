@@ -41,11 +41,11 @@ func (r *transcript) Failed(origin int, err *fault.Error) {
 	r.add("failed %d: %v: %s", origin, err.Code, err.Message)
 }
 
-func (r *transcript) Gone(rank int, farewell []byte) {
-	if farewell == nil {
+func (r *transcript) Gone(rank int, finalStatus []byte) {
+	if finalStatus == nil {
 		r.add("exited %d.", rank)
 	} else {
-		r.add("left %d: %s", rank, farewell)
+		r.add("left %d: %s", rank, finalStatus)
 	}
 }
 
@@ -118,7 +118,7 @@ func mustID(t testing.TB, p *process) ID {
 
 func params(rank, size int) Params {
 	return Params{
-		Rank: rank, Size: size, Card: fmt.Appendf(nil, "card %d", rank), Release: "1.0", Settings: testSettings,
+		Rank: rank, Size: size, PeerInfo: fmt.Appendf(nil, "card %d", rank), Release: "1.0", Settings: testSettings,
 		Handler: &transcript{rank: rank},
 	}
 }
@@ -207,5 +207,5 @@ func (p *process) join(ctx context.Context, id ID, params Params) (*Group, error
 		return nil, err
 	}
 	defer m.Close()
-	return p.attend(ctx, m, params)
+	return p.joinAt(ctx, m, params)
 }

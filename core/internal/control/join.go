@@ -3,6 +3,7 @@ package control
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -23,19 +24,19 @@ import (
 
 // Limits on Params.
 const (
-	MaxRanks = 1 << 16
-	MaxCard  = 1 << 10
+	MaxRanks    = 1 << 16
+	MaxPeerInfo = 1 << 10
 
 	maxHostID = 1 << 10
 )
 
-// verdictLimit is how long a rank whose init timeout has passed waits to be told who is missing.
-const verdictLimit = 2 * time.Second
+// outcomeLimit is how long a rank whose init timeout has passed waits to be told who is missing.
+const outcomeLimit = 2 * time.Second
 
 // Params is what a rank brings to Join.
 type Params struct {
 	Rank, Size int
-	Card       []byte // opaque, for the other ranks
+	PeerInfo   []byte // opaque, for the other ranks
 	Release    string // goccl's version; ranks that differ in it are refused
 	Settings   config.Settings
 	Log        *zap.Logger
@@ -48,8 +49,8 @@ func (p *Params) check() error {
 		return fault.New(fault.InvalidArgument, "a communicator has 1 to %d ranks, not %d", MaxRanks, p.Size)
 	case p.Rank < 0 || p.Rank >= p.Size:
 		return fault.New(fault.InvalidArgument, "rank %d is not between 0 and %d", p.Rank, p.Size-1)
-	case len(p.Card) > MaxCard:
-		return fault.New(fault.InvalidArgument, "a rank's card has at most %d bytes, not %d", MaxCard, len(p.Card))
+	case len(p.PeerInfo) > MaxPeerInfo:
+		return fault.New(fault.InvalidArgument, "a rank's card has at most %d bytes, not %d", MaxPeerInfo, len(p.PeerInfo))
 	case len(p.Settings.HostID) > maxHostID:
 		return fault.New(fault.InvalidArgument, "NCCL_HOSTID has at most %d bytes, not %d", maxHostID, len(p.Settings.HostID))
 	case p.Handler == nil:
@@ -58,11 +59,12 @@ func (p *Params) check() error {
 	return nil
 }
 
-// Meeting is where the ranks of a communicator are about to meet. It serves one Join.
-type Meeting struct {
+// Rendezvous is where the ranks of a communicator are about to meet. It serves one Join.
+type Rendezvous struct {
 	Secret  handshake.Secret  // what the communicator's connections must prove
 	Served  Served            // zero unless it is at a `goccl serve`
 	Launch  map[string]string // the launcher's variables that tell this rank's job from others, if those could come here too
+	Purpose Purpose           // words the advice after a timeout
 	Reached bool              // Join found the rendezvous
 
 	at     endpoint // the rendezvous of an id
@@ -72,8 +74,29 @@ type Meeting struct {
 	done   func()
 }
 
-// Open returns id's meeting. For a served id it waits for the server, and honours ctx as Join does.
-func (id ID) Open(ctx context.Context, rank int, settings config.Settings) (*Meeting, error) {
+// Purpose is what the ranks of a rendezvous have come for, in the words of the advice that follows a timeout. The zero value is for
+// ranks that start with a unique id.
+type Purpose struct {
+	Action  string // completes "Check that every rank"
+	Setting string // the one that limits the wait
+}
+
+var sameCall = Purpose{Action: "makes this call"}
+
+// TimeoutSetting names the setting that limits the wait.
+func (p Purpose) TimeoutSetting() string { return cmp.Or(p.Setting, "GOCCL_INIT_TIMEOUT") }
+
+// explain returns the error of an outcome that has a failure.
+func (p Purpose) explain(outcome *wire.Outcome) *fault.Error {
+	err := outcome.GetFailure().Decode()
+	if outcome.GetRanksMissing() {
+		err.Message += fmt.Sprintf(" Check that every rank %s, or raise %s.", cmp.Or(p.Action, "starts with the same unique id"), p.TimeoutSetting())
+	}
+	return err
+}
+
+// Open returns id's rendezvous. For a served id it waits for the server, and honours ctx as Join does.
+func (id ID) Open(ctx context.Context, rank int, settings config.Settings) (*Rendezvous, error) {
 	if err := id.Check(); err != nil {
 		return nil, err
 	}
@@ -83,11 +106,11 @@ func (id ID) Open(ctx context.Context, rank int, settings config.Settings) (*Mee
 	if err := id.checkToken(settings.Token); err != nil {
 		return nil, err
 	}
-	return &Meeting{Secret: secretOf(id.random(), settings.Token), at: id.endpoint()}, nil
+	return &Rendezvous{Secret: secretOf(id.random(), settings.Token), at: id.endpoint()}, nil
 }
 
 // Close follows Open, whether or not Join does.
-func (m *Meeting) Close() {
+func (m *Rendezvous) Close() {
 	if m.done != nil {
 		m.done()
 	}
@@ -95,16 +118,16 @@ func (m *Meeting) Close() {
 
 // Join returns when all ranks have joined. It honours ctx.Done, and also calls ctx.Err every 100 ms, on the calling
 // goroutine only. The caller must Leave the group.
-func (m *Meeting) Join(ctx context.Context, p Params) (*Group, error) {
-	return thisProcess.attend(ctx, m, p)
+func (m *Rendezvous) Join(ctx context.Context, p Params) (*Group, error) {
+	return thisProcess.joinAt(ctx, m, p)
 }
 
-func (p *process) attend(ctx context.Context, m *Meeting, params Params) (*Group, error) {
+func (p *process) joinAt(ctx context.Context, m *Rendezvous, params Params) (*Group, error) {
 	if err := params.check(); err != nil {
 		return nil, err
 	}
 	params.Log = cmp.Or(params.Log, zap.NewNop())
-	v := &visit{Meeting: m, Params: params, budget: cmp.Or(params.Settings.InitTimeout, math.MaxInt64)}
+	v := &joiner{Rendezvous: m, Params: params, budget: cmp.Or(params.Settings.InitTimeout, math.MaxInt64)}
 	if err := p.withNode(params.Settings, func(n *node) {
 		v.node, v.job = n, n.job(m.Secret)
 		v.job.joining++
@@ -112,7 +135,7 @@ func (p *process) attend(ctx context.Context, m *Meeting, params Params) (*Group
 		return nil, err
 	}
 	n := v.node
-	members, err := v.meet(ctx)
+	members, err := v.fetchMembers(ctx)
 	if err != nil {
 		v.letOthersHear(err)
 	}
@@ -122,7 +145,7 @@ func (p *process) attend(ctx context.Context, m *Meeting, params Params) (*Group
 			g, err = newGroup(n, v.job, params, members)
 		}
 		if err == nil {
-			g.overlay.seated = m.parent != nil
+			g.overlay.allPresent = m.parent != nil
 		}
 		m.Reached = v.stream != nil
 		early := v.job.early
@@ -134,19 +157,19 @@ func (p *process) attend(ctx context.Context, m *Meeting, params Params) (*Group
 		n.release(v.job)
 	})
 	if err != nil {
-		n.settle()
+		n.awaitStopped()
 		return nil, err
 	}
-	if err := v.takeSeat(ctx, g); err != nil {
+	if err := v.awaitStart(ctx, g); err != nil {
 		return nil, err
 	}
 	params.Log.Debug("joined a communicator", zap.Int("rank", params.Rank), zap.Int("size", params.Size))
 	return g, nil
 }
 
-// visit is one rank's call on a rendezvous.
-type visit struct {
-	*Meeting
+// joiner is one rank's call on a rendezvous.
+type joiner struct {
+	*Rendezvous
 	Params
 	node   *node
 	job    *job
@@ -158,14 +181,14 @@ type visit struct {
 	stream  wire.Control_JoinClient // set once the claim is sent
 	outcome *wire.Outcome
 	host    *wire.Claim // a rank in the rendezvous's process, if we know of one
-	trouble error       // why there is no connection to the rendezvous
+	lastErr error       // why there is no connection to the rendezvous
 }
 
-// meet returns the table of members.
-func (v *visit) meet(ctx context.Context) ([]*wire.Member, error) {
+// fetchMembers returns the table of members.
+func (v *joiner) fetchMembers(ctx context.Context) ([]*wire.Member, error) {
 	n := v.node
 	if v.parent != nil {
-		return v.parent.convene(ctx, v.job.name, v.ranks, v.claim(), &v.budget)
+		return v.parent.joinSubRendezvous(ctx, v.job.name, v.ranks, v.claim(), &v.budget)
 	}
 	call, hangUp := context.WithCancel(n.ctx)
 	defer hangUp()
@@ -180,32 +203,32 @@ func (v *visit) meet(ctx context.Context) ([]*wire.Member, error) {
 	decided := func() bool { return v.outcome != nil }
 	err := n.await(ctx, &v.job.changed, &v.budget, decided)
 	if errors.Is(err, errExpired) && v.tell(&wire.JoinRequest{Step: &wire.JoinRequest_Expired{Expired: true}}) {
-		v.budget = verdictLimit
+		v.budget = outcomeLimit
 		err = n.await(ctx, &v.job.changed, &v.budget, decided)
 	}
 	switch {
 	case errors.Is(err, errExpired):
 		silence := fault.New(fault.Timeout, "%s did not answer within %s at %s",
-			v.maker(), seconds(v.Settings.InitTimeout), v.routes())
+			v.maker(), seconds(v.Settings.InitTimeout), v.address())
 		n.locked(func() {
-			if v.trouble != nil {
-				silence.Message += ": " + v.trouble.Error()
+			if v.lastErr != nil {
+				silence.Message += ": " + v.lastErr.Error()
 			}
 		})
 		return nil, silence
 	case err != nil:
 		if v.tell(&wire.JoinRequest{Step: &wire.JoinRequest_Withdrawn{Withdrawn: true}}) {
-			n.briefly(&v.job.changed, flushLimit, decided)
+			n.awaitAtMost(&v.job.changed, flushLimit, decided)
 		}
 		return nil, interrupted(err, "waiting for the other ranks to join")
 	case v.outcome.GetFailure() != nil:
-		return nil, decodeFailure(v.outcome.GetFailure())
+		return nil, v.Purpose.explain(v.outcome)
 	}
 	return v.outcome.GetMembers(), nil
 }
 
 // tell reports whether the rendezvous has our claim and may get the request.
-func (v *visit) tell(request *wire.JoinRequest) bool {
+func (v *joiner) tell(request *wire.JoinRequest) bool {
 	var stream wire.Control_JoinClient
 	v.node.locked(func() { stream = v.stream })
 	if stream != nil {
@@ -218,23 +241,23 @@ func (v *visit) tell(request *wire.JoinRequest) bool {
 
 // call takes this rank's claim to the rendezvous, and returns the outcome. A connection that breaks says nothing about the
 // process at its other end, so the rank connects again. Only the answer to that can show that the process is gone.
-func (v *visit) call(ctx context.Context) *wire.Outcome {
+func (v *joiner) call(ctx context.Context) *wire.Outcome {
 	n := v.node
-	if len(v.ways()) == 0 {
-		return refusal(fault.New(fault.System, "the unique id was made on %s", v.routes()))
+	if len(v.routes()) == 0 {
+		return refusal(fault.New(fault.System, "the unique id was made on %s", v.address()))
 	}
-	visit := rand.Uint64() //nolint:gosec // it is no secret
+	id := rand.Uint64() //nolint:gosec // it is no secret
 	pause := time.Millisecond
 	for attempt := uint32(0); ; attempt++ {
-		c, err := n.reach(ctx, v.ways(), v.job.secret, func(err error) bool {
-			n.locked(func() { v.trouble = err })
+		c, err := n.reach(ctx, v.routes(), v.job.secret, func(err error) bool {
+			n.locked(func() { v.lastErr = err })
 			return true
 		})
 		if err != nil {
 			return refusal(v.unreachable(err, attempt > 0))
 		}
 		claim := v.claim()
-		claim.Visit, claim.Attempt = visit, attempt
+		claim.Joiner, claim.Attempt = id, attempt
 		outcome, err := v.submit(ctx, c, claim)
 		c.close()
 		if err == nil {
@@ -244,20 +267,20 @@ func (v *visit) call(ctx context.Context) *wire.Outcome {
 			return refusal(fault.Wrap(fault.Internal, err, "the rendezvous cannot take this rank's claim"))
 		}
 		v.Log.Debug("lost the connection to the rendezvous", zap.Error(err))
-		n.locked(func() { v.trouble = errors.Wrap(err, "the connection broke") })
+		n.locked(func() { v.lastErr = errors.Wrap(err, "the connection broke") })
 		sleep(ctx, pause) // if ctx has ended, the next dial says so
 		pause = min(2*pause, time.Second)
 	}
 }
 
 // submit sends a claim over one connection, and waits for the outcome.
-func (v *visit) submit(ctx context.Context, c *client, claim *wire.Claim) (*wire.Outcome, error) {
+func (v *joiner) submit(ctx context.Context, c *client, claim *wire.Claim) (*wire.Outcome, error) {
 	stream, err := wire.NewControlClient(c).Join(ctx)
 	if err != nil {
 		return nil, err
 	}
 	_ = stream.Send(&wire.JoinRequest{Step: &wire.JoinRequest_Claim{Claim: claim}}) // Recv reports failure
-	v.node.locked(func() { v.stream, v.trouble = stream, nil })
+	v.node.locked(func() { v.stream, v.lastErr = stream, nil })
 	for {
 		outcome, err := stream.Recv()
 		if err != nil {
@@ -272,7 +295,7 @@ func (v *visit) submit(ctx context.Context, c *client, claim *wire.Claim) (*wire
 }
 
 // confirm tells the rendezvous that the outcome has arrived, so that it does not wait for this rank to connect again.
-func (v *visit) confirm(c *client, stream wire.Control_JoinClient) {
+func (v *joiner) confirm(c *client, stream wire.Control_JoinClient) {
 	if !canBreak(c.socket) {
 		return
 	}
@@ -285,14 +308,14 @@ func (v *visit) confirm(c *client, stream wire.Control_JoinClient) {
 }
 
 // unreachable explains an error from reach. wasConnected says that an earlier connection to the rendezvous has broken.
-func (v *visit) unreachable(err error, wasConnected bool) *fault.Error {
+func (v *joiner) unreachable(err error, wasConnected bool) *fault.Error {
 	stopped, refused := errors.Is(err, errNoListener), errors.Is(err, handshake.ErrRefused)
 	switch {
 	case stopped && wasConnected:
 		return fault.New(fault.RankLost, "%s exited before all ranks had joined", v.maker())
 	case refused && wasConnected:
 		return fault.New(fault.RankLost, "the connection to the rendezvous at %s broke, and %s no longer serves it",
-			v.routes(), v.maker())
+			v.address(), v.maker())
 	case v.server != "":
 		return fault.Wrap(fault.RankLost, err, "the server at %s has stopped, or has forgotten the job", v.server)
 	case refused && v.Settings.Token != "":
@@ -302,25 +325,25 @@ func (v *visit) unreachable(err error, wasConnected bool) *fault.Error {
 		return idSpent()
 	case stopped:
 		return fault.New(fault.RankLost, "nothing serves the unique id at %s: "+
-			"the process that made it has exited, or the id has been used already", v.routes())
+			"the process that made it has exited, or the id has been used already", v.address())
 	default:
 		return fault.Wrap(fault.System, err, "cannot reach the process that made the unique id")
 	}
 }
 
-func (v *visit) claim() *wire.Claim {
+func (v *joiner) claim() *wire.Claim {
 	n := v.node
 	return &wire.Claim{
 		Protocol: protocol, Release: strings.ToValidUTF8(v.Release, "?"), Rank: uint32(v.Rank), Size: uint32(v.Size),
 		TimeoutNs: int64(v.Settings.InitTimeout), Launch: v.Launch,
 		Member: &wire.Member{
 			Host: []byte(n.hostName), HostId: []byte(cmp.Or(v.Settings.HostID, n.kernel)), Pid: int64(os.Getpid()),
-			Endpoint: n.self.marshal(math.MaxInt), Card: v.Card,
+			Endpoint: n.self.marshal(math.MaxInt), PeerInfo: v.PeerInfo,
 		},
 	}
 }
 
-func (v *visit) maker() (name string) {
+func (v *joiner) maker() (name string) {
 	if v.server != "" {
 		return "the server"
 	}
@@ -333,46 +356,46 @@ func (v *visit) maker() (name string) {
 	return name
 }
 
-func (v *visit) ways() []route {
+func (v *joiner) routes() []route {
 	if v.server != "" {
 		return []route{{network: "tcp", address: v.server}}
 	}
 	return v.at.routes(v.node.self.Address)
 }
 
-func (v *visit) routes() string { return describeRoutes(v.ways()) }
+func (v *joiner) address() string { return describeRoutes(v.routes()) }
 
 // letOthersHear delays a failed Join in the process that serves the rendezvous, since that process may be about to
 // exit. A mismatch is found as soon as two ranks have come, so then it also waits a little for the rest.
-func (v *visit) letOthersHear(err error) {
-	// A chair that dies may have given some ranks the table. They should hear of that before they find this one absent.
+func (v *joiner) letOthersHear(err error) {
+	// A coordinator that dies may have given some ranks the table. They should hear of that before they find this one absent.
 	if v.parent != nil && errors.Is(err, fault.RankLost) {
-		time.Sleep(2 * farewellGrace)
+		time.Sleep(2 * finalStatusGrace)
 	}
 	limit, mismatch := flushLimit, errors.Is(err, fault.Mismatch)
 	if mismatch {
 		limit = time.Second
 	}
-	v.node.briefly(&v.job.changed, limit, func() bool {
+	v.node.awaitAtMost(&v.job.changed, limit, func() bool {
 		r := v.job.rendezvous
 		return r == nil || r.present == 0 && !mismatch
 	})
 }
 
-// takeSeat waits until this process could exit without anyone mistaking why: its neighbours have heard from it, and
+// awaitStart waits until this process could exit without anyone mistaking why: its neighbours have heard from it, and
 // its rendezvous, if it serves one, is not needed any more. If that fails, g is left.
-func (v *visit) takeSeat(ctx context.Context, g *Group) error {
+func (v *joiner) awaitStart(ctx context.Context, g *Group) error {
 	n := v.node
-	v.budget = max(v.budget, verdictLimit)
+	v.budget = max(v.budget, outcomeLimit)
 	err := n.await(ctx, &v.job.changed, &v.budget, func() bool {
-		return g.overlay.failed || g.overlay.seated || v.job.rendezvous == nil && g.overlay.confirmed(1)
+		return g.overlay.failed || g.overlay.allPresent || v.job.rendezvous == nil && g.overlay.confirmed(1)
 	})
 	if err == nil {
 		return nil
 	}
 	cause := interrupted(err, "waiting for the other ranks to start")
 	if errors.Is(err, errExpired) {
-		name, reachedBy := g.laggard()
+		name, reachedBy := g.unstartedRank()
 		cause = fault.New(fault.Timeout, "%s joined, but did not start within %s%s",
 			name, seconds(v.Settings.InitTimeout), reachedBy)
 	}

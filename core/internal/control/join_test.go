@@ -189,7 +189,7 @@ func TestBadArguments(t *testing.T) {
 	noLeaks(t)
 	id := makeID(plainVersion, handshake.Secret{1}, endpoint{})
 	large, future, damaged := params(0, 1), id, id
-	large.Card = make([]byte, MaxCard+1)
+	large.PeerInfo = make([]byte, MaxPeerInfo+1)
 	future[versionAt] = 9
 	damaged[secretAt+9]++
 	for want, c := range map[string]struct {
@@ -237,7 +237,7 @@ func TestRosterOfTheLargestCommunicator(t *testing.T) {
 	}
 	for rank, m := range r.outcome.GetMembers() {
 		if m.GetPid() != int64(rank) {
-			t.Fatalf("seat %d has %v", rank, m)
+			t.Fatalf("memberEntry %d has %v", rank, m)
 		}
 	}
 	if r.admit(claims[0]).GetFailure() == nil {
@@ -259,16 +259,16 @@ func TestRosterMessages(t *testing.T) {
 	claim := &wire.Claim{Protocol: protocol, Rank: 1, Size: 100, TimeoutNs: int64(300 * time.Second)}
 	crowd.admit(claim)
 	crowd.expire(claim)
-	wantError(t, decodeFailure(crowd.outcome.GetFailure()), fault.Timeout,
+	wantError(t, crowd.outcome.GetFailure().Decode(), fault.Timeout,
 		"rank 0, rank 2, ", "rank 16 and 83 more did not join within 300s (1 of 100 ranks did)")
 	future.admit(&wire.Claim{Protocol: 99, Size: 1})
-	wantError(t, decodeFailure(future.outcome.GetFailure()), fault.Mismatch, "protocol 3", "protocol 99")
+	wantError(t, future.outcome.GetFailure().Decode(), fault.Mismatch, "protocol 4", "protocol 99")
 }
 
 func TestAwaitSpendsItsBudgetButNotOnASuspension(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		start, budget, calls := time.Now(), 300*time.Second, 0
-		err := new(node).await(t.Context(), &event{}, &budget, func() bool {
+		err := new(node).await(t.Context(), &condition{}, &budget, func() bool {
 			calls++
 			if calls == 5 {
 				time.Sleep(time.Hour)

@@ -39,7 +39,7 @@ type stream interface {
 func (l *link) pending() *wire.Batch {
 	if l.outbox == nil {
 		l.outbox = &wire.Batch{}
-		nudge(l.wake)
+		notify(l.wake)
 	}
 	return l.outbox
 }
@@ -98,15 +98,15 @@ func newLink(dialed bool, ours, theirs []byte) *link {
 	}
 }
 
-// Link serves a link or a sentinel that another node dialed.
+// Link serves a link or an exit watch that another node dialed.
 func (s service) Link(stream wire.Control_LinkServer) (err error) {
 	n, c := s.node, callerOf(stream.Context())
-	defer n.rescue(&err)
+	defer n.recoverPanic(&err)
 	theirs, err := n.receiveHello(stream)
 	if err != nil {
 		return err
 	}
-	if theirs.GetSentinel() {
+	if theirs.GetExitWatch() {
 		c.resetOnClose() // before the dialer has our hello, and so begins to watch
 	}
 	ours, other := n.hello(), nodeID(theirs.GetNode())
@@ -116,8 +116,8 @@ func (s service) Link(stream wire.Control_LinkServer) (err error) {
 	ctx, cancel := context.WithCancel(n.ctx)
 	defer cancel()
 	context.AfterFunc(ctx, func() { _ = c.Close() })
-	if theirs.GetSentinel() {
-		n.keepSentinel(other, false, c, stream, cancel)
+	if theirs.GetExitWatch() {
+		n.keepExitWatch(other, false, c, stream, cancel)
 		return nil
 	}
 	defer c.steps.Store(0)
@@ -227,6 +227,7 @@ func (n *node) receive(l *link, batch *wire.Batch) {
 	}
 }
 
+// dispatch gives a frame to its group, keeps it for a rank that is still joining, or answers that the rank is absent.
 func (n *node) dispatch(l *link, f *wire.Frame) {
 	if len(f.GetJob()) != len(handshake.Name{}) || n.stopping() {
 		return

@@ -20,9 +20,9 @@ import (
 const (
 	bufferSize = 4 << 10   // gRPC's 32 KiB each way would be most of a connection's memory
 	windowSize = 1 << 20   // a fixed window also turns off gRPC's bandwidth probes
-	maxRequest = 256 << 20 // a rank's whole log of facts can travel as one message
-	maxTable   = MaxRanks * (MaxCard + maxMember)
-	maxMember  = 2 << 10 // bytes of a claim, apart from its card
+	maxRequest = 256 << 20 // a rank's whole log of events can travel as one message
+	maxTable   = MaxRanks * (MaxPeerInfo + maxMember)
+	maxMember  = 2 << 10 // bytes of a claim, apart from its peer info
 )
 
 // gRPC's default logger writes to stderr, which is the host program's, and kills it if that is a closed pipe.
@@ -43,7 +43,7 @@ type caller struct {
 	// It is 0 if there is no link.
 	steps atomic.Uint64
 
-	// For a sentinel.
+	// For an exit watch.
 	socket       net.Conn // as the kernel gave it
 	owner        net.Conn // closes the socket, beneath any encryption
 	resets       atomic.Bool
@@ -63,7 +63,7 @@ func callerOf(ctx context.Context) *caller {
 func (*caller) AuthType() string { return "goccl" }
 
 // Read holds back the end of the connection until its link has gone quiet. A gRPC server that sees the end drops the
-// messages which it has read but not yet delivered, and the last of them may be a farewell.
+// messages which it has read but not yet delivered, and the last of them may be a final status.
 func (c *caller) Read(b []byte) (int, error) {
 	const pause, patience = 3 * time.Millisecond, 100
 	n, err := c.Conn.Read(b)

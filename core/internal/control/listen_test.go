@@ -110,7 +110,7 @@ func TestALinkNeedsEachCommunicatorsSecret(t *testing.T) {
 	homes := processes(2)
 	members := form(t, homes...)
 	g := members[1].Group
-	news := &wire.News{Facts: []*wire.Fact{{Kind: wire.Fact_FAILED, Rank: 1}}}
+	update := &wire.LogUpdate{Events: []*wire.Event{{Kind: wire.Event_FAILED, Rank: 1}}}
 	if !eventually(func() (posted bool) {
 		inspect(homes[1], func(n *node) {
 			l := n.linkTo(g.endpoint(0).node, 0)
@@ -121,11 +121,11 @@ func TestALinkNeedsEachCommunicatorsSecret(t *testing.T) {
 			wrongSecret, wrongWay := prove(handshake.Secret{1}, l.ourToken), prove(g.job.secret, l.theirToken)
 			absent := &wire.Frame_Absent{Absent: true}
 			for _, proof := range [][]byte{nil, wrongSecret, wrongWay} {
-				l.post(nil, &wire.Frame{Job: g.job.name[:], Proof: proof, From: 1, Body: &wire.Frame_News{News: news}})
+				l.post(nil, &wire.Frame{Job: g.job.name[:], Proof: proof, From: 1, Body: &wire.Frame_Update{Update: update}})
 				l.post(nil, &wire.Frame{Job: g.job.name[:], Proof: proof, From: 1, Body: absent})
 			}
 			l.post(nil, &wire.Frame{Job: []byte("short")})
-			l.post(g.job, &wire.Frame{From: 7, Body: &wire.Frame_News{News: news}})
+			l.post(g.job, &wire.Frame{From: 7, Body: &wire.Frame_Update{Update: update}})
 		})
 		return posted
 	}) {
@@ -155,10 +155,10 @@ func TestAnAbsenceWithoutProofIsChecked(t *testing.T) {
 		p, heard := params(rank, 2), &transcript{}
 		p.Handler = heard
 		if rank == 1 {
-			v := &visit{Params: p, node: homes[1].nodes[options{}], job: &job{secret: id.random()},
-				Meeting: &Meeting{at: id.endpoint()}}
+			v := &joiner{Params: p, node: homes[1].nodes[options{}], job: &job{secret: id.random()},
+				Rendezvous: &Rendezvous{at: id.endpoint()}}
 			v.budget = patience
-			if _, err := v.meet(t.Context()); err != nil {
+			if _, err := v.fetchMembers(t.Context()); err != nil {
 				t.Error(err)
 			}
 		} else if g, err := homes[0].join(t.Context(), id, p); err != nil {

@@ -92,11 +92,11 @@ type node struct {
 	jobs      map[handshake.Name]*job
 	unusedIDs list.List // of *job, oldest first
 	peers     map[nodeID]*peer
-	unflushed map[*Group]bool // those with facts that a neighbour has yet to confirm
-	pulse     *time.Timer
-	interval  time.Duration // between pulses
+	unflushed map[*Group]bool // those with events that a neighbour has yet to confirm
+	heartbeat *time.Timer
+	interval  time.Duration // between heartbeats
 	sweeper   *time.Timer
-	desk      *desk // nil unless the node is a Server
+	serving   *serverState // nil unless the node is a Server
 
 	unusedContacts map[ID]*job
 	pairs          map[handshake.Name]*pair // by the name of their secret
@@ -107,11 +107,11 @@ type job struct {
 	secret     handshake.Secret
 	name       handshake.Name
 	revoke     func()
-	rendezvous *rendezvous
+	rendezvous *hostedRendezvous
 	groups     map[int]*Group // by rank
 	joining    int            // calls of Join that wait for the rendezvous
 	early      []arrival      // frames that one of those may turn out to own
-	changed    event          // the rendezvous, or a visit to it
+	changed    condition      // the rendezvous, or a rank's wait at it
 }
 
 // service is the gRPC face of a node.
@@ -182,7 +182,7 @@ func (n *node) release(j *job) {
 		return
 	}
 	n.cancel()
-	for _, timer := range []*time.Timer{n.pulse, n.sweeper} {
+	for _, timer := range []*time.Timer{n.heartbeat, n.sweeper} {
 		if timer != nil {
 			timer.Stop()
 		}
@@ -196,8 +196,8 @@ func (n *node) release(j *job) {
 
 func (n *node) stopping() bool { return n.ctx.Err() != nil }
 
-// settle waits for the node's resources to be freed, if it has no job left.
-func (n *node) settle() {
+// awaitStopped waits for the node's resources to be freed, if it has no job left.
+func (n *node) awaitStopped() {
 	if n.stopping() {
 		limit := clock.NewTimer(flushLimit)
 		defer limit.Stop()
@@ -245,7 +245,7 @@ func (n *node) afterTimeout(d time.Duration, f func()) *clock.Timer {
 
 func (n *node) whileRunning(f func()) func() {
 	return func() {
-		defer n.rescue(new(error))
+		defer n.recoverPanic(new(error))
 		n.locked(func() {
 			if !n.stopping() {
 				f()
@@ -254,8 +254,8 @@ func (n *node) whileRunning(f func()) func() {
 	}
 }
 
-// rescue, when deferred, does for a goroutine that gRPC or a timer started what fault.Go does for ours.
-func (n *node) rescue(err *error) {
+// recoverPanic, when deferred, does for a goroutine that gRPC or a timer started what fault.Go does for ours.
+func (n *node) recoverPanic(err *error) {
 	if value := recover(); value != nil {
 		*err = fault.Panicked(value)
 		n.crash(*err)
@@ -267,7 +267,7 @@ func (n *node) crash(err error) {
 	defer func() { _ = recover() }() // nobody is left to tell
 	n.locked(func() {
 		for g := range n.groups {
-			g.breakDown(fault.From(err))
+			g.failEverywhere(fault.From(err))
 		}
 	})
 }

@@ -15,34 +15,34 @@ import (
 type world struct {
 	random   *rand.Rand
 	ranks    []*actor
-	channels map[[2]int][]*wire.News // by sender and receiver
-	suspects [][2]int                // by whom, and who
+	channels map[[2]int][]*wire.LogUpdate // by sender and receiver
+	suspects [][2]int                     // by whom, and who
 }
 
 type actor struct {
 	*overlay
 	world  *world
 	killed bool
-	heard  []*wire.Fact
+	heard  []*wire.Event
 }
 
-func (a *actor) send(to int, news *wire.News) {
+func (a *actor) send(to int, update *wire.LogUpdate) {
 	key := [2]int{a.self, to}
-	a.world.channels[key] = append(a.world.channels[key], news)
+	a.world.channels[key] = append(a.world.channels[key], update)
 }
-func (a *actor) learned(fact *wire.Fact)        { a.heard = append(a.heard, fact) }
+func (a *actor) learned(event *wire.Event)      { a.heard = append(a.heard, event) }
 func (a *actor) suspect(rank int)               { a.world.suspects = append(a.world.suspects, [2]int{a.self, rank}) }
 func (a *actor) neverStarted(int) *wire.Failure { return &wire.Failure{} }
 func (a *actor) leftUnheard(int) *wire.Failure  { return &wire.Failure{} }
 func (a *actor) isLocal(int) bool               { return false }
 func (a *actor) vanished() bool                 { return a.killed || a.handedOver() }
 
-func (a *actor) when(kind wire.Fact_Kind, rank int) int {
-	return slices.IndexFunc(a.heard, func(f *wire.Fact) bool { return f.GetKind() == kind && int(f.GetRank()) == rank })
+func (a *actor) when(kind wire.Event_Kind, rank int) int {
+	return slices.IndexFunc(a.heard, func(f *wire.Event) bool { return f.GetKind() == kind && int(f.GetRank()) == rank })
 }
 
 func newWorld(size int, seed uint64) *world {
-	w := &world{random: rand.New(rand.NewPCG(seed, 0)), channels: map[[2]int][]*wire.News{}}
+	w := &world{random: rand.New(rand.NewPCG(seed, 0)), channels: map[[2]int][]*wire.LogUpdate{}}
 	for rank := range size {
 		a := &actor{world: w}
 		a.overlay = newOverlay(rank, size, a)
@@ -54,7 +54,7 @@ func newWorld(size int, seed uint64) *world {
 }
 
 // step does one of the things that can happen next, and reports whether there was any. If patient, a suspect is
-// convicted only when nothing else can happen: that is, the grace is long enough.
+// stillMissing only when nothing else can happen: that is, the grace is long enough.
 func (w *world) step(patient bool) bool {
 	var options []func()
 	for _, a := range w.ranks {
@@ -78,7 +78,7 @@ func (w *world) step(patient bool) bool {
 	if len(w.suspects) > 0 && (!patient || len(options) == 0) {
 		options = append(options, func() {
 			if a := w.ranks[w.suspects[0][0]]; !a.vanished() {
-				a.convict(w.suspects[0][1])
+				a.confirmMissing(w.suspects[0][1])
 			}
 			w.suspects = w.suspects[1:]
 		})
@@ -128,8 +128,8 @@ func forManyWorlds(t *testing.T, test func(w *world) error) {
 	}
 }
 
-// With no deaths, the order of facts is enough: this holds however short the grace is.
-func TestEveryFarewellArrives(t *testing.T) {
+// With no deaths, the order of events is enough: this holds however short the grace is.
+func TestEveryFinalStatusArrives(t *testing.T) {
 	forManyWorlds(t, func(w *world) error {
 		survivors := w.play(false, func(a *actor) { a.leave([]byte{1}) })
 		for _, other := range w.ranks {
@@ -140,7 +140,7 @@ func TestEveryFarewellArrives(t *testing.T) {
 				return fmt.Errorf("rank %d could not leave", other.self)
 			}
 			for _, a := range survivors {
-				if a.when(wire.Fact_LEFT, other.self) < 0 {
+				if a.when(wire.Event_LEFT, other.self) < 0 {
 					return fmt.Errorf("rank %d missed the farewell of %d: %v", a.self, other.self, a.heard)
 				}
 			}
@@ -159,8 +159,8 @@ func TestSurvivorsLearnOfEveryEnd(t *testing.T) {
 		})
 		for _, a := range survivors {
 			for _, other := range w.ranks {
-				exited, left := a.when(wire.Fact_EXITED, other.self) >= 0, a.when(wire.Fact_LEFT, other.self) >= 0
-				// A farewell can die with the ranks that held it, so one who left may pass for exited.
+				exited, left := a.when(wire.Event_EXITED, other.self) >= 0, a.when(wire.Event_LEFT, other.self) >= 0
+				// A final status can die with the ranks that held it, so one who left may pass for exited.
 				if (exited || left) != other.vanished() || exited && left || left && other.killed || a.failed {
 					return fmt.Errorf("rank %d is wrong about %d: %v", a.self, other.self, a.heard)
 				}
@@ -173,13 +173,13 @@ func TestSurvivorsLearnOfEveryEnd(t *testing.T) {
 func TestAFailureComesBeforeTheExitsThatItCauses(t *testing.T) {
 	forManyWorlds(t, func(w *world) error {
 		origin, witness := w.ranks[0], w.ranks[len(w.ranks)/2]
-		origin.announce(&wire.Fact{Kind: wire.Fact_FAILED})
+		origin.announce(&wire.Event{Kind: wire.Event_FAILED})
 		for more := true; more; more = w.step(false) {
 			for _, a := range w.ranks { // all but one flush and exit as soon as they hear
 				a.killed = a.killed || a != witness && a.failed && a.confirmed(2)
 			}
 		}
-		if witness.when(wire.Fact_FAILED, 0) != 0 || len(witness.heard) != len(w.ranks) {
+		if witness.when(wire.Event_FAILED, 0) != 0 || len(witness.heard) != len(w.ranks) {
 			return fmt.Errorf("rank %d heard %v", witness.self, witness.heard)
 		}
 		return nil
@@ -202,12 +202,12 @@ func TestEdgesAreFewAndMutual(t *testing.T) {
 	}
 }
 
-// Nobody waits to say farewell to a rank that was unresponsive.
+// Nobody waits to say final status to a rank that was unresponsive.
 func TestARankThatWasLostAccusesNobody(t *testing.T) {
 	a := newWorld(3, 0).ranks[0]
-	a.receive(1, &wire.News{Facts: []*wire.Fact{{Kind: wire.Fact_LOST, Rank: 0}}, Version: 2})
+	a.receive(1, &wire.LogUpdate{Events: []*wire.Event{{Kind: wire.Event_LOST, Rank: 0}}, Version: 2})
 	a.absent(1)
-	a.convict(1)
+	a.confirmMissing(1)
 	if len(a.heard) != 1 {
 		t.Errorf("heard %v", a.heard)
 	}
@@ -217,7 +217,7 @@ func TestARankThatNeverSpokeIsNotSaidToHaveExited(t *testing.T) {
 	a := &actor{}
 	a.overlay = newOverlay(0, 2, a)
 	a.absent(1)
-	if len(a.heard) != 1 || a.when(wire.Fact_LOST, 1) != 0 {
+	if len(a.heard) != 1 || a.when(wire.Event_LOST, 1) != 0 {
 		t.Errorf("heard %v", a.heard)
 	}
 }

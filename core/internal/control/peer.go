@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	// beatsPerTimeout pulses without a word make a peer unresponsive: within the timeout, and an eighth sooner at most.
+	// beatsPerTimeout unanswered heartbeats make a peer unresponsive: within the timeout, and an eighth sooner at most.
 	beatsPerTimeout = 8
 	// idleLimit is how long a link that no communicator uses is kept; half of it at least. That half outlasts the 3 s
 	// between a waiting rank's questions, which would otherwise each pay for a new connection.
@@ -24,16 +24,16 @@ type peer struct {
 	id      nodeID
 	link    *link
 	dialing bool
-	trouble error         // why the last dial failed
+	lastErr error         // why the last dial failed
 	busy    bool          // it has sent a frame since the last sweep
-	silence time.Duration // counted in pulses, so time during which we were suspended is not held against it
+	silence time.Duration // counted in heartbeats, so time during which we were suspended is not held against it
 
-	sentinels map[bool]*sentinel // by whether we dialed
+	exitWatches map[bool]*exitWatch // by whether we dialed
 }
 
 func (n *node) peer(id nodeID) *peer {
 	if n.peers[id] == nil {
-		n.peers[id] = &peer{id: id, sentinels: map[bool]*sentinel{}}
+		n.peers[id] = &peer{id: id, exitWatches: map[bool]*exitWatch{}}
 	}
 	return n.peers[id]
 }
@@ -83,7 +83,7 @@ func (n *node) connect(p *peer, delay time.Duration) {
 			delay = 0
 		}
 		n.locked(func() {
-			if p.link != nil { // it may hold last words; its end, or its answers, will tell
+			if p.link != nil { // the link may still bring a final status, so wait for its end
 				return
 			}
 			for g := range n.groups {
@@ -102,11 +102,11 @@ func (n *node) connect(p *peer, delay time.Duration) {
 	}
 }
 
-// dialPeer opens a link. Over a network it opens a sentinel first, so that no link is without one.
+// dialPeer opens a link. Over a network it opens an exit watch first, so that no link is without one.
 func (n *node) dialPeer(p *peer, j *job, at endpoint) error {
 	reach := func() (*client, error) {
 		return n.reach(n.ctx, at.routes(n.self.Address), j.secret, func(err error) (needed bool) {
-			n.locked(func() { p.trouble, needed = err, p.link == nil && n.jobs[j.name] == j })
+			n.locked(func() { p.lastErr, needed = err, p.link == nil && n.jobs[j.name] == j })
 			return needed
 		})
 	}
@@ -115,7 +115,7 @@ func (n *node) dialPeer(p *peer, j *job, at endpoint) error {
 		if err != nil {
 			return err
 		}
-		if err := n.openSentinel(c, p); err != nil {
+		if err := n.openExitWatch(c, p); err != nil {
 			return err
 		}
 	}
@@ -148,7 +148,7 @@ func (n *node) linkUp(p *peer, l *link) {
 		}
 		old.close()
 	}
-	p.link, p.silence, p.busy, p.trouble = l, 0, true, nil
+	p.link, p.silence, p.busy, p.lastErr = l, 0, true, nil
 	n.sweepSoon()
 	for g := range n.groups {
 		for _, rank := range g.contactsAt(p.id) {
@@ -170,7 +170,7 @@ func (n *node) linkDown(l *link) {
 	}
 }
 
-// verifyAbsence checks a word of absence that came without proof, by asking rank's own address for g's secret.
+// verifyAbsence checks a report of absence that came without proof, by asking rank's own address for g's secret.
 func (n *node) verifyAbsence(g *Group, rank int) {
 	if !g.needs(rank) {
 		if g.overlay.marks[rank]&gone != 0 {
@@ -201,23 +201,23 @@ func (n *node) verifyAbsence(g *Group, rank int) {
 	})
 }
 
-// watch makes pulses frequent enough for a communicator's heartbeat timeout.
+// watch makes heartbeats frequent enough for a communicator's heartbeat timeout.
 func (n *node) watch(timeout time.Duration) {
 	interval := max(timeout/beatsPerTimeout, time.Millisecond)
-	if timeout <= 0 || n.pulse != nil && n.interval <= interval {
+	if timeout <= 0 || n.heartbeat != nil && n.interval <= interval {
 		return
 	}
 	n.interval = interval
-	if n.pulse == nil {
-		n.pulse = n.after(interval, n.beat)
+	if n.heartbeat == nil {
+		n.heartbeat = n.after(interval, n.beat)
 	} else {
-		n.pulse.Reset(interval)
+		n.heartbeat.Reset(interval)
 	}
 }
 
 // beat pings every peer. Each node asks for its own answers, so their timeouts need not agree.
 func (n *node) beat() {
-	n.pulse.Reset(n.interval)
+	n.heartbeat.Reset(n.interval)
 	for _, p := range n.peers {
 		if p.id == n.self.node {
 			continue
@@ -262,7 +262,7 @@ func (n *node) sweep() {
 				p.link.close()
 				p.link = nil
 			}
-			p.resetSentinels()
+			p.resetExitWatches()
 			delete(n.peers, id)
 		}
 	}

@@ -249,7 +249,7 @@ func TestARankThatDiesWithItsRendezvousIsNamed(t *testing.T) {
 	maker.expect(t, "id ")
 	id, _ := hex.DecodeString(strings.Fields(maker.read()[0])[1])
 	maker.tell("join %x 0 3", id)
-	v := &visit{Params: params(1, 3), job: &job{secret: ID(id).random()}, Meeting: &Meeting{at: ID(id).endpoint()}, budget: patience}
+	v := &joiner{Params: params(1, 3), job: &job{secret: ID(id).random()}, Rendezvous: &Rendezvous{at: ID(id).endpoint()}, budget: patience}
 	anchor := form(t, p)
 	defer leaveAll(anchor)
 	v.node, v.Log = p.nodes[options{}], anchor[0].log
@@ -257,7 +257,7 @@ func TestARankThatDiesWithItsRendezvousIsNamed(t *testing.T) {
 		eventually(func() bool { return strings.HasPrefix(v.maker(), "rank") })
 		maker.signal(syscall.SIGKILL)
 	}()
-	_, err := v.meet(t.Context())
+	_, err := v.fetchMembers(t.Context())
 	wantError(t, err, fault.RankLost, "rank 0 (",
 		fmt.Sprintf("pid %d), which made the unique id, exited", maker.cmd.Process.Pid))
 }

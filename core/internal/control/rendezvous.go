@@ -20,14 +20,14 @@ import (
 const maxUnusedIDs = 16384
 
 // reconnectGrace is how long a rendezvous waits for a rank whose connection has broken. It is short, since the rank may have
-// exited, and the others are promised that news within a second.
+// exited, and the others are promised to hear of an exit within a second.
 const reconnectGrace = 500 * time.Millisecond
 
 // canBreak reports whether a connection can end while both of its ends still want it.
 func canBreak(conn net.Conn) bool { return conn.LocalAddr().Network() != "unix" }
 
-// rendezvous serves one id's roster. The node's lock guards it.
-type rendezvous struct {
+// hostedRendezvous serves one id's roster. The node's lock guards it.
+type hostedRendezvous struct {
 	roster
 	decided chan struct{} // closed once the roster has an outcome
 	hosted  chan struct{} // closed once host is set
@@ -38,8 +38,9 @@ type rendezvous struct {
 	contact *ownContact // set if a contact announces it, and not an id
 }
 
+// host opens a rendezvous for a job. linger is how long a failure is kept for ranks that come late.
 func (n *node) host(j *job, linger time.Duration) {
-	j.rendezvous = &rendezvous{
+	j.rendezvous = &hostedRendezvous{
 		decided: make(chan struct{}), hosted: make(chan struct{}), unused: n.unusedIDs.PushBack(j), linger: linger,
 	}
 	if n.unusedIDs.Len() > maxUnusedIDs {
@@ -49,6 +50,7 @@ func (n *node) host(j *job, linger time.Duration) {
 	}
 }
 
+// forget closes a job's rendezvous, if it has one.
 func (n *node) forget(j *job) {
 	r := j.rendezvous
 	if r == nil {
@@ -61,18 +63,18 @@ func (n *node) forget(j *job) {
 	if r.contact != nil {
 		n.dropContact(r.contact)
 	}
-	n.vacate(j)
+	n.dropReservation(j)
 	j.rendezvous = nil
 	j.changed.signal()
 	n.release(j)
 }
 
 // decide changes r's roster and acts on the result.
-func (n *node) decide(j *job, r *rendezvous, change func()) {
+func (n *node) decide(j *job, r *hostedRendezvous, change func()) {
 	change()
 	if r.outcome != nil && r.expiry == nil {
 		close(r.decided)
-		n.desk.count(r)
+		n.serving.count(r)
 		r.expiry = n.after(r.linger, func() {
 			if !r.succeeded() {
 				n.forget(j)
@@ -88,16 +90,16 @@ func (n *node) decide(j *job, r *rendezvous, change func()) {
 // Join serves one rank's wait.
 func (s service) Join(stream wire.Control_JoinServer) (err error) {
 	n := s.node
-	defer n.rescue(&err)
+	defer n.recoverPanic(&err)
 	request, err := stream.Recv()
 	claim := request.GetClaim()
 	if err != nil || claim.GetRank() >= claim.GetSize() || claim.GetSize() > MaxRanks ||
-		proto.Size(claim) > MaxCard+maxMember {
+		proto.Size(claim) > MaxPeerInfo+maxMember {
 		return status.Error(codes.InvalidArgument, "expected a claim to a rank")
 	}
 	var (
 		j       *job
-		r       *rendezvous
+		r       *hostedRendezvous
 		outcome *wire.Outcome
 	)
 	n.locked(func() {
@@ -121,7 +123,7 @@ func (s service) Join(stream wire.Control_JoinServer) (err error) {
 	hungUp := make(chan struct{})
 	n.spawn(func() {
 		defer close(hungUp)
-		n.attend(stream, j, r, claim)
+		n.followClaimant(stream, j, r, claim)
 	})
 	if outcome == nil {
 		select {
@@ -159,8 +161,8 @@ func (n *node) takeTurn(hungUp <-chan struct{}) {
 	}
 }
 
-// attend follows a claimant until it hangs up.
-func (n *node) attend(stream wire.Control_JoinServer, j *job, r *rendezvous, claim *wire.Claim) {
+// followClaimant follows a claimant until it hangs up.
+func (n *node) followClaimant(stream wire.Control_JoinServer, j *job, r *hostedRendezvous, claim *wire.Claim) {
 	for {
 		request, err := stream.Recv()
 		confirmed := errors.Is(err, io.EOF)
@@ -203,7 +205,7 @@ func tooLate(j *job, claim *wire.Claim) *fault.Error {
 	}
 	if j != nil {
 		for _, g := range j.groups {
-			if rank := int(claim.GetRank()); rank < len(g.seats) {
+			if rank := int(claim.GetRank()); rank < len(g.members) {
 				return claimedTwice(g.describe(rank), claim)
 			}
 		}

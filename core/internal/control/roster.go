@@ -13,7 +13,7 @@ import (
 )
 
 // protocol changes whenever control.proto's meaning does.
-const protocol = 3
+const protocol = 4
 
 // roster decides a rendezvous. It has no socket, clock or lock.
 type roster struct {
@@ -31,7 +31,7 @@ func (r *roster) admit(c *wire.Claim) *wire.Outcome {
 		r.first, r.claims, r.setters = c, map[uint32]*wire.Claim{}, map[string]*wire.Claim{}
 	}
 	r.present++
-	if earlier := r.claims[c.GetRank()]; sameVisit(earlier, c) {
+	if earlier := r.claims[c.GetRank()]; sameJoiner(earlier, c) {
 		if c.GetAttempt() > earlier.GetAttempt() {
 			r.claims[c.GetRank()] = c
 		}
@@ -61,9 +61,9 @@ func (r *roster) admit(c *wire.Claim) *wire.Outcome {
 	return nil
 }
 
-// sameVisit reports whether one rank sent both claims, over different connections.
-func sameVisit(a, b *wire.Claim) bool {
-	return a != nil && a.GetVisit() == b.GetVisit() && a.GetAttempt() != b.GetAttempt()
+// sameJoiner reports whether one rank sent both claims, over different connections.
+func sameJoiner(a, b *wire.Claim) bool {
+	return a != nil && a.GetJoiner() == b.GetJoiner() && a.GetAttempt() != b.GetAttempt()
 }
 
 func (r *roster) conflict(c *wire.Claim) *fault.Error {
@@ -108,9 +108,6 @@ func claimedTwice(holder string, c *wire.Claim) *fault.Error {
 		"Give each process its own rank, and each communicator its own unique id.", c.GetRank(), holder, claimant(c))
 }
 
-// SameID is part of the advice after a timeout. A caller whose meeting has no id replaces it.
-const SameID = "starts with the same unique id"
-
 // expire says that c's init timeout has passed.
 func (r *roster) expire(c *wire.Claim) {
 	const shown = 16
@@ -124,9 +121,11 @@ func (r *roster) expire(c *wire.Claim) {
 	if more := r.size - len(r.claims) - len(names); more > 0 {
 		list += fmt.Sprintf(" and %d more", more)
 	}
-	r.fail(fault.New(fault.Timeout, "%s did not join within %s (%d of %d ranks did). "+
-		"Check that every rank "+SameID+", or raise GOCCL_INIT_TIMEOUT.",
-		list, seconds(time.Duration(c.GetTimeoutNs())), len(r.claims), r.size))
+	if r.outcome == nil {
+		r.outcome = refusal(fault.New(fault.Timeout, "%s did not join within %s (%d of %d ranks did).",
+			list, seconds(time.Duration(c.GetTimeoutNs())), len(r.claims), r.size))
+		r.outcome.RanksMissing = true
+	}
 }
 
 func (r *roster) withdraw(c *wire.Claim) {
@@ -148,7 +147,8 @@ func (r *roster) hangUp(c *wire.Claim) {
 		return
 	}
 	r.claims[c.GetRank()] = c // it has come, so nobody need remember the failure for it
-	r.fail(fault.New(fault.RankLost, "%s exited, or lost its connection, while waiting for the other ranks to join", claimant(c)))
+	r.fail(fault.New(fault.RankLost, "%s exited, or lost its connection, while waiting for the other ranks to join", claimant(c)).
+		WithExitOf(int(c.GetMember().GetPid())))
 }
 
 func (r *roster) fail(err *fault.Error) {
@@ -162,15 +162,7 @@ func (r *roster) succeeded() bool { return len(r.outcome.GetMembers()) > 0 }
 // served reports whether every rank has had the outcome.
 func (r *roster) served() bool { return r.outcome != nil && r.present == 0 && len(r.claims) == r.size }
 
-func refusal(err *fault.Error) *wire.Outcome { return &wire.Outcome{Failure: encodeFailure(err)} }
-
-func encodeFailure(err *fault.Error) *wire.Failure {
-	return &wire.Failure{Code: uint32(err.Code), Message: []byte(err.Message)}
-}
-
-func decodeFailure(f *wire.Failure) *fault.Error {
-	return fault.New(fault.Code(f.GetCode()), "%s", f.GetMessage())
-}
+func refusal(err *fault.Error) *wire.Outcome { return &wire.Outcome{Failure: wire.FailureOf(err)} }
 
 func claimant(c *wire.Claim) string {
 	return describe(int(c.GetRank()), string(c.GetMember().GetHost()), int(c.GetMember().GetPid()))

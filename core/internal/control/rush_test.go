@@ -125,9 +125,9 @@ const oneWay = 140 * time.Millisecond
 
 func TestARushOfDistantRanksJoins(t *testing.T) {
 	id, _ := behindProxy(t, &process{}, oneWay, math.MaxInt64)
-	home, homes := &process{}, make([]*process, 2*handshake.MaxStrangers)
+	location, homes := &process{}, make([]*process, 2*handshake.MaxStrangers)
 	for rank := range homes {
-		homes[rank] = home
+		homes[rank] = location
 	}
 	leaveAll(formWith(t, id, homes...))
 }
@@ -150,7 +150,7 @@ func TestARushOfJobsMeetsAtAServer(t *testing.T) {
 		}
 		g.Leave([]byte("bye"))
 	})
-	if tally := server.Tally(); tally.Formed != jobs || tally.Failed != 0 {
+	if tally := server.Stats(); tally.Formed != jobs || tally.Failed != 0 {
 		t.Errorf("%+v", tally)
 	}
 }

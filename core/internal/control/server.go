@@ -31,19 +31,19 @@ type Server struct {
 	own  *job // the token's, which keeps the node running
 }
 
-// Tally is what a Server has done and is doing.
-type Tally struct {
+// Stats is what a Server has done and is doing.
+type Stats struct {
 	WaitingJobs, WaitingRanks int
 	Formed, Failed, Abandoned uint64
 }
 
-// desk is a server's reservations. The node's lock guards it.
-type desk struct {
+// serverState is a server's reservations. The node's lock guards it.
+type serverState struct {
 	key    handshake.Secret
 	oneJob bool // it takes no more reservations once a job is decided
 	open   map[jobName]*reservation
 	byJob  map[*job]*reservation
-	Tally
+	Stats
 
 	watchers map[*watcher]bool
 }
@@ -71,7 +71,7 @@ func serve(l net.Listener, settings config.Settings, oneJob bool) *Server {
 	key := tokenKey(settings.Token)
 	s := &Server{node: newNode(options{TLS: settings.TLS}, settings.Token == "")}
 	n := s.node
-	n.desk = &desk{key: key, oneJob: oneJob, watchers: map[*watcher]bool{},
+	n.serving = &serverState{key: key, oneJob: oneJob, watchers: map[*watcher]bool{},
 		open: map[jobName]*reservation{}, byJob: map[*job]*reservation{}}
 	s.own = n.job(key)
 	s.own.joining++
@@ -79,11 +79,11 @@ func serve(l net.Listener, settings config.Settings, oneJob bool) *Server {
 	return s
 }
 
-// Tally counts.
-func (s *Server) Tally() (t Tally) {
+// Stats counts the server's jobs.
+func (s *Server) Stats() (t Stats) {
 	s.node.locked(func() {
-		t = s.node.desk.Tally
-		for j := range s.node.desk.byJob {
+		t = s.node.serving.Stats
+		for j := range s.node.serving.byJob {
 			if r := j.rendezvous; r.outcome == nil {
 				t.WaitingJobs, t.WaitingRanks = t.WaitingJobs+1, t.WaitingRanks+len(r.claims)
 			}
@@ -95,8 +95,8 @@ func (s *Server) Tally() (t Tally) {
 // Stop lets ranks that are being answered hear the answer. Those that still wait fail; running jobs do not need it.
 func (s *Server) Stop() {
 	n := s.node
-	n.briefly(&s.own.changed, verdictLimit, func() bool {
-		for j := range n.desk.byJob {
+	n.awaitAtMost(&s.own.changed, outcomeLimit, func() bool {
+		for j := range n.serving.byJob {
 			if r := j.rendezvous; r.outcome != nil && r.present > 0 {
 				return false
 			}
@@ -104,7 +104,7 @@ func (s *Server) Stop() {
 		return true
 	})
 	n.locked(func() {
-		for j := range n.desk.byJob {
+		for j := range n.serving.byJob {
 			n.forget(j)
 		}
 		s.own.joining--
@@ -116,9 +116,9 @@ func (s *Server) Stop() {
 // Reserve serves a rank that looks for its job.
 func (s service) Reserve(ctx context.Context, request *wire.Job) (answer *wire.Reservation, err error) {
 	n := s.node
-	defer n.rescue(&err)
+	defer n.recoverPanic(&err)
 	n.locked(func() {
-		switch d := n.desk; {
+		switch d := n.serving; {
 		case d == nil || callerOf(ctx).proved != d.key.Name() || len(request.GetName()) != jobNameSize:
 			err = status.Error(codes.InvalidArgument, "expected a job's name, at a server")
 		case n.stopping() || d.oneJob && d.Formed+d.Failed > 0:
@@ -132,7 +132,7 @@ func (s service) Reserve(ctx context.Context, request *wire.Job) (answer *wire.R
 
 // reserve finds or opens the job's undecided rendezvous, so a name serves one job after another.
 func (n *node) reserve(name jobName) *reservation {
-	d := n.desk
+	d := n.serving
 	if r := d.open[name]; r != nil && r.job.rendezvous.outcome == nil {
 		r.expiry.Reset(reservedFor)
 		return r
@@ -149,7 +149,7 @@ func (n *node) reserve(name jobName) *reservation {
 	return r
 }
 
-func (d *desk) count(decided *rendezvous) {
+func (d *serverState) count(decided *hostedRendezvous) {
 	if d != nil && decided.succeeded() {
 		d.Formed++
 	} else if d != nil {
@@ -157,8 +157,8 @@ func (d *desk) count(decided *rendezvous) {
 	}
 }
 
-func (n *node) vacate(j *job) {
-	d := n.desk
+func (n *node) dropReservation(j *job) {
+	d := n.serving
 	if d == nil {
 		return
 	}

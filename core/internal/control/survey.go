@@ -77,9 +77,11 @@ func Survey(ctx context.Context, address string, settings config.Settings) (text
 	c, err := servedAt(id.server(), settings).dial(ctx)
 	if errors.Is(err, handshake.ErrRefused) {
 		return nil, fault.New(fault.InvalidUsage, "the server at %s has another GOCCL_TOKEN, or is not goccl", address)
-	} else if errors.Is(err, fault.InvalidUsage) {
+	}
+	if errors.Is(err, fault.InvalidUsage) {
 		return nil, err
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fault.Wrap(fault.System, err, "no server answers at %s", address)
 	}
 	defer c.close()
@@ -105,7 +107,7 @@ type watcher struct {
 
 // checkToken refuses a caller that has not proved the token of a lasting server.
 func (s service) checkToken(ctx context.Context) error {
-	if d := s.node.desk; d == nil || d.oneJob || callerOf(ctx).proved != d.key.Name() {
+	if d := s.node.serving; d == nil || d.oneJob || callerOf(ctx).proved != d.key.Name() {
 		return status.Error(codes.InvalidArgument, "expected the token, at a server")
 	}
 	return nil
@@ -114,13 +116,13 @@ func (s service) checkToken(ctx context.Context) error {
 // Watch serves a rank of a running job.
 func (s service) Watch(stream wire.Control_WatchServer) (err error) {
 	n := s.node
-	defer n.rescue(&err)
+	defer n.recoverPanic(&err)
 	w := &watcher{requests: make(chan chan []byte)}
 	if err := s.checkToken(stream.Context()); err != nil {
 		return err
 	}
-	n.locked(func() { n.desk.watchers[w] = true })
-	defer n.locked(func() { delete(n.desk.watchers, w) })
+	n.locked(func() { n.serving.watchers[w] = true })
+	defer n.locked(func() { delete(n.serving.watchers, w) })
 	for err == nil {
 		select {
 		case <-stream.Context().Done():
@@ -139,7 +141,7 @@ func (s service) Watch(stream wire.Control_WatchServer) (err error) {
 // Survey serves `goccl status`.
 func (s service) Survey(_ *wire.Status, stream wire.Control_SurveyServer) (err error) {
 	n := s.node
-	defer n.rescue(&err)
+	defer n.recoverPanic(&err)
 	if err := s.checkToken(stream.Context()); err != nil {
 		return err
 	}
@@ -157,14 +159,14 @@ func (s service) Survey(_ *wire.Status, stream wire.Control_SurveyServer) (err e
 			case text := <-answers:
 				sending.Lock()
 				defer sending.Unlock()
-				_ = stream.Send(&wire.Status{Text: text}) // the asker sees the trouble too
+				_ = stream.Send(&wire.Status{Text: text}) // the asker sees the error too
 			case <-ctx.Done():
 			}
 			return
 		}
 	}
 	n.locked(func() {
-		for w := range n.desk.watchers {
+		for w := range n.serving.watchers {
 			asking.Go(func() { ask(w) })
 		}
 	})

@@ -12,10 +12,10 @@ const pollInterval = 100 * time.Millisecond
 
 var errExpired = errors.New("time is up")
 
-// event wakes those who wait for a change in state that the node's lock guards. The zero value is ready.
-type event struct{ next chan struct{} }
+// condition wakes those who wait for a change in state that the node's lock guards. The zero value is ready.
+type condition struct{ next chan struct{} }
 
-func (e *event) signal() {
+func (e *condition) signal() {
 	if e.next != nil {
 		close(e.next)
 		e.next = nil
@@ -25,7 +25,7 @@ func (e *event) signal() {
 // await waits until done, which it calls under the node's lock, is true. It fails with ctx.Err(), which it calls only
 // on this goroutine, or with errExpired once it has spent all of *budget. A nil budget has no end. Time during which
 // the process was suspended costs little, so that a suspended job can resume.
-func (n *node) await(ctx context.Context, e *event, budget *time.Duration, done func() bool) error {
+func (n *node) await(ctx context.Context, e *condition, budget *time.Duration, done func() bool) error {
 	poll := time.NewTicker(pollInterval)
 	defer poll.Stop()
 	for last := time.Now(); ; {
@@ -62,8 +62,8 @@ func (n *node) await(ctx context.Context, e *event, budget *time.Duration, done 
 	}
 }
 
-// briefly is await for a short time that nothing can cut shorter.
-func (n *node) briefly(e *event, limit time.Duration, done func() bool) {
+// awaitAtMost is await for a short time that nothing can cut shorter.
+func (n *node) awaitAtMost(e *condition, limit time.Duration, done func() bool) {
 	_ = n.await(context.Background(), e, &limit, done) // callers go on either way
 }
 
@@ -77,8 +77,8 @@ func sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
-// nudge leaves a token in a channel of capacity one.
-func nudge(c chan struct{}) {
+// notify leaves a token in a channel of capacity one.
+func notify(c chan struct{}) {
 	select {
 	case c <- struct{}{}:
 	default:

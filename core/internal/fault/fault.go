@@ -1,4 +1,3 @@
-// Package fault classifies goccl's errors, so that every front end and every rank reports one cause the same way.
 package fault
 
 import (
@@ -44,7 +43,11 @@ func (c Code) Error() string {
 type Error struct {
 	Code    Code
 	Message string // without the "goccl: " prefix
-	cause   error
+
+	Exited     []int  // the process ids of the ranks whose exit the message reports
+	FirstCause *Error // an earlier failure in another communicator, which the message quotes; or nil
+
+	cause error
 }
 
 func (e *Error) Error() string { return "goccl: " + e.Message }
@@ -59,13 +62,29 @@ func New(code Code, format string, args ...any) *Error {
 	return &Error{Code: code, Message: fmt.Sprintf(format, args...)}
 }
 
-// Wrap says what was being done when cause happened. A cause that is classified already keeps its Code.
-func Wrap(code Code, cause error, format string, args ...any) *Error {
-	detail := cause.Error()
-	if inner := (*Error)(nil); errors.As(cause, &inner) {
-		code, detail = inner.Code, inner.Message
+// WithExitOf records that the message reports the exit of a process. It returns e.
+func (e *Error) WithExitOf(pid int) *Error {
+	e.Exited = append(e.Exited, pid)
+	return e
+}
+
+// WithFirstCause quotes an earlier failure, whose message starts with its communicator's name. It returns e, unchanged if first is nil.
+func (e *Error) WithFirstCause(first *Error) *Error {
+	if first != nil {
+		e.FirstCause = first
+		e.Message += "\n  The first cause was in communicator " + first.Message
 	}
-	return &Error{Code: code, Message: fmt.Sprintf(format, args...) + ": " + detail, cause: cause}
+	return e
+}
+
+// Wrap says what was being done when cause happened. A cause that is classified already keeps its Code and its fields.
+func Wrap(code Code, cause error, format string, args ...any) *Error {
+	wrapped := Error{Code: code, Message: cause.Error()}
+	if inner := (*Error)(nil); errors.As(cause, &inner) {
+		wrapped = *inner
+	}
+	wrapped.Message, wrapped.cause = fmt.Sprintf(format, args...)+": "+wrapped.Message, cause
+	return &wrapped
 }
 
 // From classifies err. One that nobody classified is Internal.
@@ -94,6 +113,18 @@ func Go(report func(error), f func()) {
 		}()
 		f()
 	}()
+}
+
+// Guard returns f with a panic turned into its error, for an errgroup.
+func Guard(f func() error) func() error {
+	return func() (err error) {
+		defer func() {
+			if value := recover(); value != nil {
+				err = Panicked(value)
+			}
+		}()
+		return f()
+	}
 }
 
 // VerdictDelay is how long a symptom waits for its cause to arrive over the control plane.

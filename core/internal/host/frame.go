@@ -11,8 +11,8 @@ import (
 	"goccl/transport"
 )
 
-// Protocol is the version of the frames below and of the schedules. Ranks must agree on it.
-const Protocol = 3
+// Protocol is the version of the frames below, of the schedules, and of what ranks tell each other at the rendezvous. Ranks must agree on it.
+const Protocol = 4
 
 type frameKind uint8
 

@@ -23,64 +23,64 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-type Fact_Kind int32
+type Event_Kind int32
 
 const (
-	Fact_UNKNOWN   Fact_Kind = 0
-	Fact_FAILED    Fact_Kind = 1 // the rank failed the communicator
-	Fact_LOST      Fact_Kind = 2 // it does not answer, though it may be alive
-	Fact_LEFT      Fact_Kind = 3
-	Fact_EXITED    Fact_Kind = 4 // its process ended without leaving
-	Fact_TROUBLED  Fact_Kind = 5 // another of the rank's communicators has failed
-	Fact_WITNESSED Fact_Kind = 6 // its exit is certain: it was seen on its own host, or by a sentinel
+	Event_UNKNOWN         Event_Kind = 0
+	Event_FAILED          Event_Kind = 1 // the rank failed the communicator
+	Event_LOST            Event_Kind = 2 // it does not answer, though it may be alive
+	Event_LEFT            Event_Kind = 3
+	Event_EXITED          Event_Kind = 4 // its process ended without leaving
+	Event_RELATED_FAILURE Event_Kind = 5 // another of the rank's communicators has failed
+	Event_EXIT_CONFIRMED  Event_Kind = 6 // its exit is certain: it was seen on its own host, or by an exit watch
 )
 
-// Enum value maps for Fact_Kind.
+// Enum value maps for Event_Kind.
 var (
-	Fact_Kind_name = map[int32]string{
+	Event_Kind_name = map[int32]string{
 		0: "UNKNOWN",
 		1: "FAILED",
 		2: "LOST",
 		3: "LEFT",
 		4: "EXITED",
-		5: "TROUBLED",
-		6: "WITNESSED",
+		5: "RELATED_FAILURE",
+		6: "EXIT_CONFIRMED",
 	}
-	Fact_Kind_value = map[string]int32{
-		"UNKNOWN":   0,
-		"FAILED":    1,
-		"LOST":      2,
-		"LEFT":      3,
-		"EXITED":    4,
-		"TROUBLED":  5,
-		"WITNESSED": 6,
+	Event_Kind_value = map[string]int32{
+		"UNKNOWN":         0,
+		"FAILED":          1,
+		"LOST":            2,
+		"LEFT":            3,
+		"EXITED":          4,
+		"RELATED_FAILURE": 5,
+		"EXIT_CONFIRMED":  6,
 	}
 )
 
-func (x Fact_Kind) Enum() *Fact_Kind {
-	p := new(Fact_Kind)
+func (x Event_Kind) Enum() *Event_Kind {
+	p := new(Event_Kind)
 	*p = x
 	return p
 }
 
-func (x Fact_Kind) String() string {
+func (x Event_Kind) String() string {
 	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
 }
 
-func (Fact_Kind) Descriptor() protoreflect.EnumDescriptor {
+func (Event_Kind) Descriptor() protoreflect.EnumDescriptor {
 	return file_control_proto_enumTypes[0].Descriptor()
 }
 
-func (Fact_Kind) Type() protoreflect.EnumType {
+func (Event_Kind) Type() protoreflect.EnumType {
 	return &file_control_proto_enumTypes[0]
 }
 
-func (x Fact_Kind) Number() protoreflect.EnumNumber {
+func (x Event_Kind) Number() protoreflect.EnumNumber {
 	return protoreflect.EnumNumber(x)
 }
 
-// Deprecated: Use Fact_Kind.Descriptor instead.
-func (Fact_Kind) EnumDescriptor() ([]byte, []int) {
+// Deprecated: Use Event_Kind.Descriptor instead.
+func (Event_Kind) EnumDescriptor() ([]byte, []int) {
 	return file_control_proto_rawDescGZIP(), []int{14, 0}
 }
 
@@ -255,7 +255,7 @@ func (x *Job) GetName() []byte {
 type Reservation struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Salt          []byte                 `protobuf:"bytes,1,opt,name=salt,proto3" json:"salt,omitempty"`        // the rendezvous's secret follows from this and the token
-	Lasting       bool                   `protobuf:"varint,2,opt,name=lasting,proto3" json:"lasting,omitempty"` // the server is not a rank's own, and outlasts the meeting
+	Lasting       bool                   `protobuf:"varint,2,opt,name=lasting,proto3" json:"lasting,omitempty"` // the server is not a rank's own, and outlasts the rendezvous
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -410,8 +410,8 @@ type Claim struct {
 	Size      uint32                 `protobuf:"varint,4,opt,name=size,proto3" json:"size,omitempty"`
 	Member    *Member                `protobuf:"bytes,5,opt,name=member,proto3" json:"member,omitempty"`
 	TimeoutNs int64                  `protobuf:"varint,6,opt,name=timeout_ns,json=timeoutNs,proto3" json:"timeout_ns,omitempty"`
-	// A rank whose connection breaks sends its claim again, with the same random visit and a higher attempt.
-	Visit   uint64 `protobuf:"fixed64,7,opt,name=visit,proto3" json:"visit,omitempty"`
+	// A rank whose connection breaks sends its claim again, with the same random joiner and a higher attempt.
+	Joiner  uint64 `protobuf:"fixed64,7,opt,name=joiner,proto3" json:"joiner,omitempty"`
 	Attempt uint32 `protobuf:"varint,8,opt,name=attempt,proto3" json:"attempt,omitempty"`
 	// The launcher's variables that tell the rank's job from others. Ranks that both have one must agree on it.
 	Launch        map[string]string `protobuf:"bytes,9,rep,name=launch,proto3" json:"launch,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -491,9 +491,9 @@ func (x *Claim) GetTimeoutNs() int64 {
 	return 0
 }
 
-func (x *Claim) GetVisit() uint64 {
+func (x *Claim) GetJoiner() uint64 {
 	if x != nil {
-		return x.Visit
+		return x.Joiner
 	}
 	return 0
 }
@@ -519,7 +519,7 @@ type Member struct {
 	HostId        []byte                 `protobuf:"bytes,2,opt,name=host_id,json=hostId,proto3" json:"host_id,omitempty"`
 	Pid           int64                  `protobuf:"varint,3,opt,name=pid,proto3" json:"pid,omitempty"`
 	Endpoint      []byte                 `protobuf:"bytes,4,opt,name=endpoint,proto3" json:"endpoint,omitempty"`
-	Card          []byte                 `protobuf:"bytes,5,opt,name=card,proto3" json:"card,omitempty"`
+	PeerInfo      []byte                 `protobuf:"bytes,5,opt,name=peer_info,json=peerInfo,proto3" json:"peer_info,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -582,9 +582,9 @@ func (x *Member) GetEndpoint() []byte {
 	return nil
 }
 
-func (x *Member) GetCard() []byte {
+func (x *Member) GetPeerInfo() []byte {
 	if x != nil {
-		return x.Card
+		return x.PeerInfo
 	}
 	return nil
 }
@@ -596,6 +596,7 @@ type Outcome struct {
 	// If set, this is not the outcome yet. It names a rank in the rendezvous's own process, whose death nobody else
 	// could report.
 	Host          *Claim `protobuf:"bytes,3,opt,name=host,proto3" json:"host,omitempty"`
+	RanksMissing  bool   `protobuf:"varint,4,opt,name=ranks_missing,json=ranksMissing,proto3" json:"ranks_missing,omitempty"` // the failure is a timeout, to which each rank adds the advice that fits its purpose
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -651,10 +652,19 @@ func (x *Outcome) GetHost() *Claim {
 	return nil
 }
 
+func (x *Outcome) GetRanksMissing() bool {
+	if x != nil {
+		return x.RanksMissing
+	}
+	return false
+}
+
 type Failure struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Code          uint32                 `protobuf:"varint,1,opt,name=code,proto3" json:"code,omitempty"`
 	Message       []byte                 `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	Exited        []int32                `protobuf:"varint,3,rep,packed,name=exited,proto3" json:"exited,omitempty"`                   // the process ids of the ranks whose exit the message reports
+	FirstCause    *Failure               `protobuf:"bytes,4,opt,name=first_cause,json=firstCause,proto3" json:"first_cause,omitempty"` // an earlier failure in another communicator, which the message quotes
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -699,6 +709,20 @@ func (x *Failure) GetCode() uint32 {
 func (x *Failure) GetMessage() []byte {
 	if x != nil {
 		return x.Message
+	}
+	return nil
+}
+
+func (x *Failure) GetExited() []int32 {
+	if x != nil {
+		return x.Exited
+	}
+	return nil
+}
+
+func (x *Failure) GetFirstCause() *Failure {
+	if x != nil {
+		return x.FirstCause
 	}
 	return nil
 }
@@ -767,7 +791,7 @@ type Hello struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Node          []byte                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	Nonce         []byte                 `protobuf:"bytes,2,opt,name=nonce,proto3" json:"nonce,omitempty"`
-	Sentinel      bool                   `protobuf:"varint,3,opt,name=sentinel,proto3" json:"sentinel,omitempty"` // set by a dialer: nothing follows the hellos, and only the way that the connection ends matters
+	ExitWatch     bool                   `protobuf:"varint,3,opt,name=exit_watch,json=exitWatch,proto3" json:"exit_watch,omitempty"` // set by a dialer: nothing follows the hellos, and only the way that the connection ends matters
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -816,9 +840,9 @@ func (x *Hello) GetNonce() []byte {
 	return nil
 }
 
-func (x *Hello) GetSentinel() bool {
+func (x *Hello) GetExitWatch() bool {
 	if x != nil {
-		return x.Sentinel
+		return x.ExitWatch
 	}
 	return false
 }
@@ -832,7 +856,7 @@ type Frame struct {
 	To    uint32                 `protobuf:"varint,4,opt,name=to,proto3" json:"to,omitempty"`
 	// Types that are valid to be assigned to Body:
 	//
-	//	*Frame_News
+	//	*Frame_Update
 	//	*Frame_Question
 	//	*Frame_Answer
 	//	*Frame_Absent
@@ -906,10 +930,10 @@ func (x *Frame) GetBody() isFrame_Body {
 	return nil
 }
 
-func (x *Frame) GetNews() *News {
+func (x *Frame) GetUpdate() *LogUpdate {
 	if x != nil {
-		if x, ok := x.Body.(*Frame_News); ok {
-			return x.News
+		if x, ok := x.Body.(*Frame_Update); ok {
+			return x.Update
 		}
 	}
 	return nil
@@ -946,8 +970,8 @@ type isFrame_Body interface {
 	isFrame_Body()
 }
 
-type Frame_News struct {
-	News *News `protobuf:"bytes,5,opt,name=news,proto3,oneof"`
+type Frame_Update struct {
+	Update *LogUpdate `protobuf:"bytes,5,opt,name=update,proto3,oneof"`
 }
 
 type Frame_Question struct {
@@ -962,7 +986,7 @@ type Frame_Absent struct {
 	Absent bool `protobuf:"varint,8,opt,name=absent,proto3,oneof"` // rank `from` is not in this process. It has no proof if the process has forgotten the secret
 }
 
-func (*Frame_News) isFrame_Body() {}
+func (*Frame_Update) isFrame_Body() {}
 
 func (*Frame_Question) isFrame_Body() {}
 
@@ -970,30 +994,30 @@ func (*Frame_Answer) isFrame_Body() {}
 
 func (*Frame_Absent) isFrame_Body() {}
 
-// News continues the sender's log of facts. A log's version is one more than its length, so 0 means "nothing heard".
-type News struct {
+// LogUpdate continues the sender's log of events. A log's version is one more than its length, so 0 means "nothing heard".
+type LogUpdate struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Facts         []*Fact                `protobuf:"bytes,1,rep,name=facts,proto3" json:"facts,omitempty"`
-	Version       uint32                 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"` // of the sender's log, with these facts
+	Events        []*Event               `protobuf:"bytes,1,rep,name=events,proto3" json:"events,omitempty"`
+	Version       uint32                 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"` // of the sender's log, with these events
 	Heard         uint32                 `protobuf:"varint,3,opt,name=heard,proto3" json:"heard,omitempty"`     // the version of the receiver's log that the sender has
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *News) Reset() {
-	*x = News{}
+func (x *LogUpdate) Reset() {
+	*x = LogUpdate{}
 	mi := &file_control_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *News) String() string {
+func (x *LogUpdate) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*News) ProtoMessage() {}
+func (*LogUpdate) ProtoMessage() {}
 
-func (x *News) ProtoReflect() protoreflect.Message {
+func (x *LogUpdate) ProtoReflect() protoreflect.Message {
 	mi := &file_control_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -1005,58 +1029,58 @@ func (x *News) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use News.ProtoReflect.Descriptor instead.
-func (*News) Descriptor() ([]byte, []int) {
+// Deprecated: Use LogUpdate.ProtoReflect.Descriptor instead.
+func (*LogUpdate) Descriptor() ([]byte, []int) {
 	return file_control_proto_rawDescGZIP(), []int{13}
 }
 
-func (x *News) GetFacts() []*Fact {
+func (x *LogUpdate) GetEvents() []*Event {
 	if x != nil {
-		return x.Facts
+		return x.Events
 	}
 	return nil
 }
 
-func (x *News) GetVersion() uint32 {
+func (x *LogUpdate) GetVersion() uint32 {
 	if x != nil {
 		return x.Version
 	}
 	return 0
 }
 
-func (x *News) GetHeard() uint32 {
+func (x *LogUpdate) GetHeard() uint32 {
 	if x != nil {
 		return x.Heard
 	}
 	return 0
 }
 
-type Fact struct {
+type Event struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Kind          Fact_Kind              `protobuf:"varint,1,opt,name=kind,proto3,enum=goccl.control.Fact_Kind" json:"kind,omitempty"`
+	Kind          Event_Kind             `protobuf:"varint,1,opt,name=kind,proto3,enum=goccl.control.Event_Kind" json:"kind,omitempty"`
 	Rank          uint32                 `protobuf:"varint,2,opt,name=rank,proto3" json:"rank,omitempty"`
-	Failure       *Failure               `protobuf:"bytes,3,opt,name=failure,proto3" json:"failure,omitempty"`     // for FAILED, LOST and TROUBLED
-	Farewell      []byte                 `protobuf:"bytes,4,opt,name=farewell,proto3" json:"farewell,omitempty"`   // for LEFT
-	Concerned     []byte                 `protobuf:"bytes,5,opt,name=concerned,proto3" json:"concerned,omitempty"` // for TROUBLED: who is in that communicator
-	Calls         uint64                 `protobuf:"varint,6,opt,name=calls,proto3" json:"calls,omitempty"`        // and how far this one had come
+	Failure       *Failure               `protobuf:"bytes,3,opt,name=failure,proto3" json:"failure,omitempty"`                            // for FAILED, LOST and RELATED_FAILURE
+	FinalStatus   []byte                 `protobuf:"bytes,4,opt,name=final_status,json=finalStatus,proto3" json:"final_status,omitempty"` // for LEFT
+	Participants  []uint64               `protobuf:"fixed64,5,rep,packed,name=participants,proto3" json:"participants,omitempty"`         // for RELATED_FAILURE: who is in that communicator,
+	Collectives   uint64                 `protobuf:"varint,6,opt,name=collectives,proto3" json:"collectives,omitempty"`                   // and how many collectives this one had made
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Fact) Reset() {
-	*x = Fact{}
+func (x *Event) Reset() {
+	*x = Event{}
 	mi := &file_control_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Fact) String() string {
+func (x *Event) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Fact) ProtoMessage() {}
+func (*Event) ProtoMessage() {}
 
-func (x *Fact) ProtoReflect() protoreflect.Message {
+func (x *Event) ProtoReflect() protoreflect.Message {
 	mi := &file_control_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -1068,49 +1092,49 @@ func (x *Fact) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Fact.ProtoReflect.Descriptor instead.
-func (*Fact) Descriptor() ([]byte, []int) {
+// Deprecated: Use Event.ProtoReflect.Descriptor instead.
+func (*Event) Descriptor() ([]byte, []int) {
 	return file_control_proto_rawDescGZIP(), []int{14}
 }
 
-func (x *Fact) GetKind() Fact_Kind {
+func (x *Event) GetKind() Event_Kind {
 	if x != nil {
 		return x.Kind
 	}
-	return Fact_UNKNOWN
+	return Event_UNKNOWN
 }
 
-func (x *Fact) GetRank() uint32 {
+func (x *Event) GetRank() uint32 {
 	if x != nil {
 		return x.Rank
 	}
 	return 0
 }
 
-func (x *Fact) GetFailure() *Failure {
+func (x *Event) GetFailure() *Failure {
 	if x != nil {
 		return x.Failure
 	}
 	return nil
 }
 
-func (x *Fact) GetFarewell() []byte {
+func (x *Event) GetFinalStatus() []byte {
 	if x != nil {
-		return x.Farewell
+		return x.FinalStatus
 	}
 	return nil
 }
 
-func (x *Fact) GetConcerned() []byte {
+func (x *Event) GetParticipants() []uint64 {
 	if x != nil {
-		return x.Concerned
+		return x.Participants
 	}
 	return nil
 }
 
-func (x *Fact) GetCalls() uint64 {
+func (x *Event) GetCollectives() uint64 {
 	if x != nil {
-		return x.Calls
+		return x.Collectives
 	}
 	return 0
 }
@@ -1119,8 +1143,8 @@ type Text struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Serial uint64                 `protobuf:"varint,1,opt,name=serial,proto3" json:"serial,omitempty"`
 	Text   []byte                 `protobuf:"bytes,2,opt,name=text,proto3" json:"text,omitempty"`
-	// If set, the question is a JoinRequest for the meeting of this name, and its answer will be an Outcome.
-	Meeting       []byte `protobuf:"bytes,3,opt,name=meeting,proto3" json:"meeting,omitempty"`
+	// If set, the question is a JoinRequest for the rendezvous of this name, and its answer will be an Outcome.
+	Rendezvous    []byte `protobuf:"bytes,3,opt,name=rendezvous,proto3" json:"rendezvous,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1169,9 +1193,9 @@ func (x *Text) GetText() []byte {
 	return nil
 }
 
-func (x *Text) GetMeeting() []byte {
+func (x *Text) GetRendezvous() []byte {
 	if x != nil {
-		return x.Meeting
+		return x.Rendezvous
 	}
 	return nil
 }
@@ -1195,7 +1219,7 @@ const file_control_proto_rawDesc = "" +
 	"\x05claim\x18\x01 \x01(\v2\x14.goccl.control.ClaimH\x00R\x05claim\x12\x1a\n" +
 	"\aexpired\x18\x02 \x01(\bH\x00R\aexpired\x12\x1e\n" +
 	"\twithdrawn\x18\x03 \x01(\bH\x00R\twithdrawnB\x06\n" +
-	"\x04step\"\xd8\x02\n" +
+	"\x04step\"\xda\x02\n" +
 	"\x05Claim\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\rR\bprotocol\x12\x18\n" +
 	"\arelease\x18\x02 \x01(\tR\arelease\x12\x12\n" +
@@ -1203,55 +1227,60 @@ const file_control_proto_rawDesc = "" +
 	"\x04size\x18\x04 \x01(\rR\x04size\x12-\n" +
 	"\x06member\x18\x05 \x01(\v2\x15.goccl.control.MemberR\x06member\x12\x1d\n" +
 	"\n" +
-	"timeout_ns\x18\x06 \x01(\x03R\ttimeoutNs\x12\x14\n" +
-	"\x05visit\x18\a \x01(\x06R\x05visit\x12\x18\n" +
+	"timeout_ns\x18\x06 \x01(\x03R\ttimeoutNs\x12\x16\n" +
+	"\x06joiner\x18\a \x01(\x06R\x06joiner\x12\x18\n" +
 	"\aattempt\x18\b \x01(\rR\aattempt\x128\n" +
 	"\x06launch\x18\t \x03(\v2 .goccl.control.Claim.LaunchEntryR\x06launch\x1a9\n" +
 	"\vLaunchEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"w\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x80\x01\n" +
 	"\x06Member\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\fR\x04host\x12\x17\n" +
 	"\ahost_id\x18\x02 \x01(\fR\x06hostId\x12\x10\n" +
 	"\x03pid\x18\x03 \x01(\x03R\x03pid\x12\x1a\n" +
-	"\bendpoint\x18\x04 \x01(\fR\bendpoint\x12\x12\n" +
-	"\x04card\x18\x05 \x01(\fR\x04card\"\x96\x01\n" +
+	"\bendpoint\x18\x04 \x01(\fR\bendpoint\x12\x1b\n" +
+	"\tpeer_info\x18\x05 \x01(\fR\bpeerInfo\"\xbb\x01\n" +
 	"\aOutcome\x120\n" +
 	"\afailure\x18\x01 \x01(\v2\x16.goccl.control.FailureR\afailure\x12/\n" +
 	"\amembers\x18\x02 \x03(\v2\x15.goccl.control.MemberR\amembers\x12(\n" +
-	"\x04host\x18\x03 \x01(\v2\x14.goccl.control.ClaimR\x04host\"7\n" +
+	"\x04host\x18\x03 \x01(\v2\x14.goccl.control.ClaimR\x04host\x12#\n" +
+	"\rranks_missing\x18\x04 \x01(\bR\franksMissing\"\x88\x01\n" +
 	"\aFailure\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\rR\x04code\x12\x18\n" +
-	"\amessage\x18\x02 \x01(\fR\amessage\"u\n" +
+	"\amessage\x18\x02 \x01(\fR\amessage\x12\x16\n" +
+	"\x06exited\x18\x03 \x03(\x05R\x06exited\x127\n" +
+	"\vfirst_cause\x18\x04 \x01(\v2\x16.goccl.control.FailureR\n" +
+	"firstCause\"u\n" +
 	"\x05Batch\x12*\n" +
 	"\x05hello\x18\x01 \x01(\v2\x14.goccl.control.HelloR\x05hello\x12\x12\n" +
 	"\x04ping\x18\x02 \x01(\bR\x04ping\x12,\n" +
-	"\x06frames\x18\x03 \x03(\v2\x14.goccl.control.FrameR\x06frames\"M\n" +
+	"\x06frames\x18\x03 \x03(\v2\x14.goccl.control.FrameR\x06frames\"P\n" +
 	"\x05Hello\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\fR\x04node\x12\x14\n" +
-	"\x05nonce\x18\x02 \x01(\fR\x05nonce\x12\x1a\n" +
-	"\bsentinel\x18\x03 \x01(\bR\bsentinel\"\x82\x02\n" +
+	"\x05nonce\x18\x02 \x01(\fR\x05nonce\x12\x1d\n" +
+	"\n" +
+	"exit_watch\x18\x03 \x01(\bR\texitWatch\"\x8b\x02\n" +
 	"\x05Frame\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\fR\x03job\x12\x14\n" +
 	"\x05proof\x18\x02 \x01(\fR\x05proof\x12\x12\n" +
 	"\x04from\x18\x03 \x01(\rR\x04from\x12\x0e\n" +
-	"\x02to\x18\x04 \x01(\rR\x02to\x12)\n" +
-	"\x04news\x18\x05 \x01(\v2\x13.goccl.control.NewsH\x00R\x04news\x121\n" +
+	"\x02to\x18\x04 \x01(\rR\x02to\x122\n" +
+	"\x06update\x18\x05 \x01(\v2\x18.goccl.control.LogUpdateH\x00R\x06update\x121\n" +
 	"\bquestion\x18\x06 \x01(\v2\x13.goccl.control.TextH\x00R\bquestion\x12-\n" +
 	"\x06answer\x18\a \x01(\v2\x13.goccl.control.TextH\x00R\x06answer\x12\x18\n" +
 	"\x06absent\x18\b \x01(\bH\x00R\x06absentB\x06\n" +
-	"\x04body\"a\n" +
-	"\x04News\x12)\n" +
-	"\x05facts\x18\x01 \x03(\v2\x13.goccl.control.FactR\x05facts\x12\x18\n" +
+	"\x04body\"i\n" +
+	"\tLogUpdate\x12,\n" +
+	"\x06events\x18\x01 \x03(\v2\x14.goccl.control.EventR\x06events\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\rR\aversion\x12\x14\n" +
-	"\x05heard\x18\x03 \x01(\rR\x05heard\"\xa8\x02\n" +
-	"\x04Fact\x12,\n" +
-	"\x04kind\x18\x01 \x01(\x0e2\x18.goccl.control.Fact.KindR\x04kind\x12\x12\n" +
+	"\x05heard\x18\x03 \x01(\rR\x05heard\"\xcf\x02\n" +
+	"\x05Event\x12-\n" +
+	"\x04kind\x18\x01 \x01(\x0e2\x19.goccl.control.Event.KindR\x04kind\x12\x12\n" +
 	"\x04rank\x18\x02 \x01(\rR\x04rank\x120\n" +
-	"\afailure\x18\x03 \x01(\v2\x16.goccl.control.FailureR\afailure\x12\x1a\n" +
-	"\bfarewell\x18\x04 \x01(\fR\bfarewell\x12\x1c\n" +
-	"\tconcerned\x18\x05 \x01(\fR\tconcerned\x12\x14\n" +
-	"\x05calls\x18\x06 \x01(\x04R\x05calls\"\\\n" +
+	"\afailure\x18\x03 \x01(\v2\x16.goccl.control.FailureR\afailure\x12!\n" +
+	"\ffinal_status\x18\x04 \x01(\fR\vfinalStatus\x12\"\n" +
+	"\fparticipants\x18\x05 \x03(\x06R\fparticipants\x12 \n" +
+	"\vcollectives\x18\x06 \x01(\x04R\vcollectives\"h\n" +
 	"\x04Kind\x12\v\n" +
 	"\aUNKNOWN\x10\x00\x12\n" +
 	"\n" +
@@ -1259,13 +1288,15 @@ const file_control_proto_rawDesc = "" +
 	"\x04LOST\x10\x02\x12\b\n" +
 	"\x04LEFT\x10\x03\x12\n" +
 	"\n" +
-	"\x06EXITED\x10\x04\x12\f\n" +
-	"\bTROUBLED\x10\x05\x12\r\n" +
-	"\tWITNESSED\x10\x06\"L\n" +
+	"\x06EXITED\x10\x04\x12\x13\n" +
+	"\x0fRELATED_FAILURE\x10\x05\x12\x12\n" +
+	"\x0eEXIT_CONFIRMED\x10\x06\"R\n" +
 	"\x04Text\x12\x16\n" +
 	"\x06serial\x18\x01 \x01(\x04R\x06serial\x12\x12\n" +
-	"\x04text\x18\x02 \x01(\fR\x04text\x12\x18\n" +
-	"\ameeting\x18\x03 \x01(\fR\ameeting2\xf9\x02\n" +
+	"\x04text\x18\x02 \x01(\fR\x04text\x12\x1e\n" +
+	"\n" +
+	"rendezvous\x18\x03 \x01(\fR\n" +
+	"rendezvous2\xf9\x02\n" +
 	"\aControl\x12>\n" +
 	"\x04Join\x12\x1a.goccl.control.JoinRequest\x1a\x16.goccl.control.Outcome(\x010\x01\x126\n" +
 	"\x04Link\x12\x14.goccl.control.Batch\x1a\x14.goccl.control.Batch(\x010\x01\x129\n" +
@@ -1289,7 +1320,7 @@ func file_control_proto_rawDescGZIP() []byte {
 var file_control_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
 var file_control_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_control_proto_goTypes = []any{
-	(Fact_Kind)(0),        // 0: goccl.control.Fact.Kind
+	(Event_Kind)(0),       // 0: goccl.control.Event.Kind
 	(*SecretRequest)(nil), // 1: goccl.control.SecretRequest
 	(*MaskedSecret)(nil),  // 2: goccl.control.MaskedSecret
 	(*Status)(nil),        // 3: goccl.control.Status
@@ -1303,8 +1334,8 @@ var file_control_proto_goTypes = []any{
 	(*Batch)(nil),         // 11: goccl.control.Batch
 	(*Hello)(nil),         // 12: goccl.control.Hello
 	(*Frame)(nil),         // 13: goccl.control.Frame
-	(*News)(nil),          // 14: goccl.control.News
-	(*Fact)(nil),          // 15: goccl.control.Fact
+	(*LogUpdate)(nil),     // 14: goccl.control.LogUpdate
+	(*Event)(nil),         // 15: goccl.control.Event
 	(*Text)(nil),          // 16: goccl.control.Text
 	nil,                   // 17: goccl.control.Claim.LaunchEntry
 }
@@ -1315,31 +1346,32 @@ var file_control_proto_depIdxs = []int32{
 	10, // 3: goccl.control.Outcome.failure:type_name -> goccl.control.Failure
 	8,  // 4: goccl.control.Outcome.members:type_name -> goccl.control.Member
 	7,  // 5: goccl.control.Outcome.host:type_name -> goccl.control.Claim
-	12, // 6: goccl.control.Batch.hello:type_name -> goccl.control.Hello
-	13, // 7: goccl.control.Batch.frames:type_name -> goccl.control.Frame
-	14, // 8: goccl.control.Frame.news:type_name -> goccl.control.News
-	16, // 9: goccl.control.Frame.question:type_name -> goccl.control.Text
-	16, // 10: goccl.control.Frame.answer:type_name -> goccl.control.Text
-	15, // 11: goccl.control.News.facts:type_name -> goccl.control.Fact
-	0,  // 12: goccl.control.Fact.kind:type_name -> goccl.control.Fact.Kind
-	10, // 13: goccl.control.Fact.failure:type_name -> goccl.control.Failure
-	6,  // 14: goccl.control.Control.Join:input_type -> goccl.control.JoinRequest
-	11, // 15: goccl.control.Control.Link:input_type -> goccl.control.Batch
-	4,  // 16: goccl.control.Control.Reserve:input_type -> goccl.control.Job
-	3,  // 17: goccl.control.Control.Watch:input_type -> goccl.control.Status
-	3,  // 18: goccl.control.Control.Survey:input_type -> goccl.control.Status
-	1,  // 19: goccl.control.Control.GetSecret:input_type -> goccl.control.SecretRequest
-	9,  // 20: goccl.control.Control.Join:output_type -> goccl.control.Outcome
-	11, // 21: goccl.control.Control.Link:output_type -> goccl.control.Batch
-	5,  // 22: goccl.control.Control.Reserve:output_type -> goccl.control.Reservation
-	3,  // 23: goccl.control.Control.Watch:output_type -> goccl.control.Status
-	3,  // 24: goccl.control.Control.Survey:output_type -> goccl.control.Status
-	2,  // 25: goccl.control.Control.GetSecret:output_type -> goccl.control.MaskedSecret
-	20, // [20:26] is the sub-list for method output_type
-	14, // [14:20] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	10, // 6: goccl.control.Failure.first_cause:type_name -> goccl.control.Failure
+	12, // 7: goccl.control.Batch.hello:type_name -> goccl.control.Hello
+	13, // 8: goccl.control.Batch.frames:type_name -> goccl.control.Frame
+	14, // 9: goccl.control.Frame.update:type_name -> goccl.control.LogUpdate
+	16, // 10: goccl.control.Frame.question:type_name -> goccl.control.Text
+	16, // 11: goccl.control.Frame.answer:type_name -> goccl.control.Text
+	15, // 12: goccl.control.LogUpdate.events:type_name -> goccl.control.Event
+	0,  // 13: goccl.control.Event.kind:type_name -> goccl.control.Event.Kind
+	10, // 14: goccl.control.Event.failure:type_name -> goccl.control.Failure
+	6,  // 15: goccl.control.Control.Join:input_type -> goccl.control.JoinRequest
+	11, // 16: goccl.control.Control.Link:input_type -> goccl.control.Batch
+	4,  // 17: goccl.control.Control.Reserve:input_type -> goccl.control.Job
+	3,  // 18: goccl.control.Control.Watch:input_type -> goccl.control.Status
+	3,  // 19: goccl.control.Control.Survey:input_type -> goccl.control.Status
+	1,  // 20: goccl.control.Control.GetSecret:input_type -> goccl.control.SecretRequest
+	9,  // 21: goccl.control.Control.Join:output_type -> goccl.control.Outcome
+	11, // 22: goccl.control.Control.Link:output_type -> goccl.control.Batch
+	5,  // 23: goccl.control.Control.Reserve:output_type -> goccl.control.Reservation
+	3,  // 24: goccl.control.Control.Watch:output_type -> goccl.control.Status
+	3,  // 25: goccl.control.Control.Survey:output_type -> goccl.control.Status
+	2,  // 26: goccl.control.Control.GetSecret:output_type -> goccl.control.MaskedSecret
+	21, // [21:27] is the sub-list for method output_type
+	15, // [15:21] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_control_proto_init() }
@@ -1353,7 +1385,7 @@ func file_control_proto_init() {
 		(*JoinRequest_Withdrawn)(nil),
 	}
 	file_control_proto_msgTypes[12].OneofWrappers = []any{
-		(*Frame_News)(nil),
+		(*Frame_Update)(nil),
 		(*Frame_Question)(nil),
 		(*Frame_Answer)(nil),
 		(*Frame_Absent)(nil),

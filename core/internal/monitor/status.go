@@ -1,0 +1,93 @@
+package monitor
+
+// This file describes a communicator's ranks for `goccl status`.
+
+import (
+	"context"
+	"strings"
+	"time"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/control/wire"
+	"goccl/core/internal/fault"
+	"goccl/core/internal/status"
+)
+
+// Status asks some ranks about themselves. The list may include this one.
+func (m *Monitor) Status(ranks []int) status.Comm {
+	v := m.View
+	ranks = filter(ranks, func(rank int) bool { return rank >= 0 && rank < v.Size })
+	described := status.Comm{Job: v.Job, ID: v.ID, Name: v.Name, Size: v.Size, Ranks: make([]status.Rank, len(ranks))}
+	q := &wire.Question{Kind: &wire.Question_Status{Status: new(wire.Empty)}}
+	for i, reply := range v.AskAll(context.Background(), ranks, q) {
+		switch theirs := reply.Answer.GetStatus(); {
+		case theirs != nil:
+			described.Ranks[i] = decodeRank(theirs)
+		case v.HasGone(ranks[i]):
+			described.Ranks[i] = m.rankIn(status.Gone, ranks[i])
+		default:
+			described.Ranks[i] = m.rankIn(status.Stopped, ranks[i])
+		}
+	}
+	return described
+}
+
+func (m *Monitor) rankIn(state string, rank int) status.Rank {
+	who := m.View.Member(rank)
+	return status.Rank{Rank: rank, Host: who.Host, PID: who.PID, State: state}
+}
+
+func (m *Monitor) ownStatus() status.Rank {
+	r := m.rankIn(status.Busy, m.View.Rank)
+	var last []string
+	for _, h := range m.Calls.Histories() {
+		r.Calls, r.Bytes = r.Calls+h.Calls, r.Bytes+h.Bytes
+		r.Leads = append(r.Leads, status.Leads{Leads: h.Leads, From: h.From, Until: h.Until})
+		if h.Calls > 0 {
+			last = append(last, h.Recent[len(h.Recent)-1].String())
+		}
+	}
+	r.Last = strings.Join(last, " and ")
+	for _, w := range m.waits() {
+		r.State = status.Waiting
+		r.Current = append(r.Current, status.Call{Call: w.String(), Age: w.age.Seconds(), WaitsFor: w.peers})
+	}
+	if err := m.View.Failure(); err != nil {
+		r.State, r.Failure = status.Failed, fault.From(err).Message
+	}
+	return r
+}
+
+func encodeRank(r status.Rank) *wire.RankStatus {
+	encodeCall := func(c status.Call) *wire.CurrentCall {
+		return &wire.CurrentCall{Call: c.Call, AgeSeconds: c.Age, WaitsFor: wire.Int32s(c.WaitsFor)}
+	}
+	encodeLead := func(l call.Lead) *wire.Lead {
+		return &wire.Lead{Seq: l.Seq, ByNs: int64(l.By), Kind: uint32(l.Kind), Root: l.Root}
+	}
+	encodeLeads := func(l status.Leads) *wire.Leads {
+		return &wire.Leads{Leads: wire.Map(l.Leads, encodeLead), From: l.From, Until: l.Until}
+	}
+	return &wire.RankStatus{
+		Rank: int32(r.Rank), Host: []byte(r.Host), Pid: int64(r.PID), State: r.State, Failure: []byte(r.Failure), Calls: r.Calls,
+		Bytes: r.Bytes, LastCall: r.Last, Current: wire.Map(r.Current, encodeCall), Leads: wire.Map(r.Leads, encodeLeads),
+	}
+}
+
+func decodeRank(r *wire.RankStatus) status.Rank {
+	decodeCall := func(c *wire.CurrentCall) status.Call {
+		waitsFor := append([]int{}, wire.Ints(c.GetWaitsFor())...) // the JSON has an empty list, never null
+		return status.Call{Call: c.GetCall(), Age: c.GetAgeSeconds(), WaitsFor: waitsFor}
+	}
+	decodeLead := func(l *wire.Lead) call.Lead {
+		return call.Lead{Seq: l.GetSeq(), By: time.Duration(l.GetByNs()), Kind: call.Kind(l.GetKind()), Root: l.GetRoot()}
+	}
+	decodeLeads := func(l *wire.Leads) status.Leads {
+		return status.Leads{Leads: wire.Map(l.GetLeads(), decodeLead), From: l.GetFrom(), Until: l.GetUntil()}
+	}
+	return status.Rank{
+		Rank: int(r.GetRank()), Host: string(r.GetHost()), PID: int(r.GetPid()), State: r.GetState(), Failure: string(r.GetFailure()),
+		Calls: r.GetCalls(), Bytes: r.GetBytes(), Last: r.GetLastCall(),
+		Current: wire.Map(r.GetCurrent(), decodeCall), Leads: wire.Map(r.GetLeads(), decodeLeads),
+	}
+}
