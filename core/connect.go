@@ -63,7 +63,7 @@ func (s spec) build(id string, links *mesh.Mesh, settings *config.Settings) *Com
 	watch := func() { c.monitor.Arm() }
 	c.host = c.newHostComm(false, watch)
 	s.windows.moveTo(c.host)
-	c.host.Deliver(s.mail)
+	c.host.RestoreUnexpected(s.mail)
 	c.spec.mail = nil
 	c.gpu = s.gpus.NewComm(gpu.Params{
 		Rank: s.rank, Size: s.size, Log: s.log, Members: c.members, Registry: s.registry, Timeout: s.config.Timeout,
@@ -89,7 +89,7 @@ func (c *Comm) newHostComm(cuda bool, stalled func()) *host.Comm {
 	members := c.members
 	return c.mesh.Engine().NewComm(host.Params{
 		Rank: members.Rank, Size: members.Size, CUDA: cuda, Log: members.Log, Owner: members, Failure: members.Latch(),
-		Failed: func() { members.Go(members.Spread) }, Stalled: stalled, Knock: members.Wake,
+		Failed: func() { members.Go(members.Spread) }, Stalled: stalled, WakeTarget: members.Wake,
 	})
 }
 

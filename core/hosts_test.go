@@ -28,7 +28,7 @@ func useFabric(t *testing.T) {
 		if kind == "*fabric.link" {
 			continue
 		}
-		probe := fabric.New(nil, fabric.Options{Sockets: defaultSettings(t).Sockets, Asked: true, NoRDMA: true})
+		probe := fabric.New(nil, fabric.Options{Sockets: defaultSettings(t).Sockets, Requested: true, NoRDMA: true})
 		err := probe.Start()
 		probe.Close()
 		if err != nil && os.Getenv("CI") == "" {

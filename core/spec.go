@@ -37,7 +37,7 @@ type spec struct {
 	holdTimeout time.Duration
 	windows     *windows
 	registry    *gpu.Registry
-	mail        host.Mail
+	mail        host.Unexpected
 }
 
 // newSpec checks a Config, and starts the communicator's log.

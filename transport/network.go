@@ -23,7 +23,7 @@ type Network interface {
 	// end. It fails only for an address that this network can never use.
 	Connect(peer []byte, secret handshake.Name) (Remote, error)
 
-	// Watch makes the network ring its bell when a frame can next be received. A driver calls it between arming the bell
+	// Watch makes the network ring its doorbell when a frame can next be received. A driver calls it between arming the doorbell
 	// and waiting for it, so that one that is awake shares its core with no poller.
 	Watch()
 
@@ -38,7 +38,7 @@ type Remote interface {
 	// SendFrom is Send for n bytes that lie elsewhere. They are copied to s only if they cannot leave at once.
 	SendFrom(h Header, s Slot, from unsafe.Pointer, n int)
 
-	// Flush lets every frame go. Those that cannot leave at once do so by themselves, and ring the bell.
+	// Flush lets every frame go. Those that cannot leave at once do so by themselves, and ring the doorbell.
 	Flush()
 
 	// Pending is how many of the latest frames that were sent have not left. One that has left arrives even if this

@@ -43,7 +43,7 @@ func (f *Frame) Payload() unsafe.Pointer {
 }
 
 // Link is one end of a connection. No method blocks, and one goroutine at a time may use it. When a frame arrives or
-// room returns, the link rings its endpoint's Bell.
+// room returns, the link rings its endpoint's Doorbell.
 type Link interface {
 	// Reserve returns room for n bytes, or false if the link is full. Send or release it before reserving again.
 	Reserve(n int) (Slot, bool)
@@ -65,13 +65,13 @@ type Link interface {
 	Close()
 }
 
-// Bell wakes the goroutines that wait on an endpoint's links. To sleep without missing an event: Arm, look for work
+// Doorbell wakes the goroutines that wait on an endpoint's links. To sleep without missing an event: Arm, look for work
 // once more, then Wait.
-type Bell interface {
+type Doorbell interface {
 	// Arm announces that the caller is about to wait. It returns the token to pass to Wait.
 	Arm() (token uint32)
 
-	// Wait returns once the bell has rung since Arm or the limit has passed, and sometimes sooner.
+	// Wait returns once the doorbell has rung since Arm or the limit has passed, and sometimes sooner.
 	Wait(token uint32, limit time.Duration)
 
 	// Ring costs one load when nobody is armed.

@@ -129,8 +129,8 @@ func (f *findings) checkFabric(endpoint *shm.Endpoint, settings *config.Settings
 		return
 	}
 	demanded := settings.Net == config.FabricNet
-	network := fabric.New(endpoint.Bell(), fabric.Options{Adapters: settings.Adapters, Sockets: settings.Sockets,
-		Asked: demanded, NoRDMA: settings.NoRDMA, Patience: time.Second})
+	network := fabric.New(endpoint.Doorbell(), fabric.Options{Adapters: settings.Adapters, Sockets: settings.Sockets,
+		Requested: demanded, NoRDMA: settings.NoRDMA, Timeout: time.Second})
 	defer network.Close()
 	err := network.Start()
 	adapters := topo.Probe("/sys", nil).Devices(topo.NIC)

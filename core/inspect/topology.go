@@ -85,16 +85,16 @@ func writeHosts(out io.Writer, hosts []*topo.Machine) {
 
 // askNVML runs the helper program goccl-nvml. It returns no GPUs if that is missing, fails or hangs, as NVML does on a GPU
 // that has fallen off its bus.
-func askNVML(helper string) (cards []topo.Card) {
+func askNVML(helper string) (gpus []topo.GPUInfo) {
 	ctx, cancel := clock.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	command := exec.CommandContext(ctx, helper)
 	command.Env = append(os.Environ(), "LD_BIND_NOW=")
 	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL} // a helper that hangs must not outlive an interrupted command
-	if text, err := command.Output(); err != nil || json.Unmarshal(text, &cards) != nil {
+	if text, err := command.Output(); err != nil || json.Unmarshal(text, &gpus) != nil {
 		return nil
 	}
-	return cards
+	return gpus
 }
 
 type row struct {

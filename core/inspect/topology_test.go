@@ -73,7 +73,7 @@ func TestTheHelpersGPUsAreShown(t *testing.T) {
 		t.Fatal(err)
 	}
 	t.Setenv("LD_BIND_NOW", "1")
-	if cards := askNVML(helper); len(cards) != 1 || cards[0].NVLinks[0].Count != 3 || askNVML(helper+"?") != nil {
-		t.Errorf("%+v", cards)
+	if gpus := askNVML(helper); len(gpus) != 1 || gpus[0].NVLinks[0].Count != 3 || askNVML(helper+"?") != nil {
+		t.Errorf("%+v", gpus)
 	}
 }

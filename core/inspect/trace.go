@@ -30,10 +30,10 @@ func Trace(ctx context.Context, out io.Writer, directory, output string) error {
 		return err
 	}
 	clocks := "They share a clock."
-	if recording.Doubt < 0 {
+	if recording.ClockError < 0 {
 		clocks = "Some clocks were never compared, and are aligned by the time of day."
-	} else if recording.Doubt > 0 {
-		clocks = fmt.Sprintf("Their clocks are aligned to within %v.", time.Duration(recording.Doubt))
+	} else if recording.ClockError > 0 {
+		clocks = fmt.Sprintf("Their clocks are aligned to within %v.", time.Duration(recording.ClockError))
 	}
 	_, err = fmt.Fprintf(out, "\n%d processes. %s\n", len(recording.Processes), clocks)
 	return errors.WithStack(err)

@@ -40,7 +40,7 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 	if err != nil {
 		return errors.WithStack(err)
 	}
-	gate := handshake.NewGate(socket)
+	listener := handshake.NewListener(socket)
 	ranks, probes, web := newConnQueue(socket.Addr()), newConnQueue(socket.Addr()), newConnQueue(socket.Addr())
 
 	rendezvous := control.Serve(ranks, settings)
@@ -56,11 +56,11 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 	go func() { _ = public.Serve(probes) }() // these end only when they are stopped
 	go func() { _ = pages.Serve(web) }()
 
-	defer context.AfterFunc(ctx, func() { _ = gate.Close() })()
+	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
 	ready(socket.Addr())
 	for ctx.Err() == nil {
-		if conn, err := gate.Accept(); err == nil {
-			go routeConn(conn.(*handshake.Visitor), ranks, probes, web)
+		if conn, err := listener.Accept(); err == nil {
+			go routeConn(conn.(*handshake.Conn), ranks, probes, web)
 		} else if ctx.Err() == nil { // out of descriptors, for now
 			time.Sleep(10 * time.Millisecond)
 		}
@@ -69,31 +69,31 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 }
 
 // routeConn passes a connection to the right server, by its first bytes.
-func routeConn(v *handshake.Visitor, ranks, probes, web *connQueue) {
+func routeConn(accepted *handshake.Conn, ranks, probes, web *connQueue) {
 	first := make([]byte, 3)
-	lift := clock.LimitIO(v, handshake.Timeout)
-	_, err := io.ReadFull(v, first)
+	lift := clock.LimitIO(accepted, handshake.Timeout)
+	_, err := io.ReadFull(accepted, first)
 	lift()
-	v.Rewind(first)
+	accepted.Rewind(first)
 	switch {
 	case err != nil:
-		_ = publicConn{v}.Close()
+		_ = publicConn{accepted}.Close()
 	case bytes.HasPrefix([]byte(handshake.Magic), first):
-		ranks.put(v)
+		ranks.put(accepted)
 	case string(first) == "PRI": // HTTP/2's preface
-		probes.put(publicConn{v})
+		probes.put(publicConn{accepted})
 	default:
-		web.put(publicConn{v})
+		web.put(publicConn{accepted})
 	}
 }
 
 // publicConn is a connection that will prove no secret. It counts against the listener's limit on unauthenticated connections
 // until it is closed.
-type publicConn struct{ *handshake.Visitor }
+type publicConn struct{ *handshake.Conn }
 
 func (s publicConn) Close() error {
-	handshake.Dismiss(s.Visitor)
-	return s.Visitor.Close()
+	handshake.Done(s.Conn)
+	return s.Conn.Close()
 }
 
 // connQueue is a listener whose connections were accepted elsewhere.

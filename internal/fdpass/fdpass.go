@@ -1,5 +1,3 @@
-// Package fdpass lends open files to the user's other processes on this host. The process listens on an abstract Unix socket
-// only while it has something on loan.
 package fdpass
 
 import (
@@ -18,66 +16,67 @@ import (
 	"goccl/internal/handshake"
 )
 
-// Ticket names a loan. It is a secret: any process of this user that has it gets the file.
-type Ticket struct{ Desk, Loan [16]byte }
+// Handle names an exported file. It is a secret: any process of this user that has it can import the file.
+type Handle struct{ Server, Key [16]byte }
 
-func (t Ticket) socket() string { return "@goccl-loans-" + hex.EncodeToString(t.Desk[:]) }
+func (h Handle) socket() string { return "@goccl-files-" + hex.EncodeToString(h.Server[:]) }
 
-var desk struct {
+// server holds this process's exported files.
+var server struct {
 	sync.Mutex
-	name  [16]byte
-	gate  *handshake.Gate // nil while there are no loans
-	loans map[Ticket]fork.File
+	name     [16]byte
+	listener *handshake.Listener // nil while no file is exported
+	files    map[Handle]fork.File
 }
 
-// Lend offers a file, which must stay open until Recall.
-func Lend(f fork.File) (t Ticket, err error) {
-	desk.Lock()
-	defer desk.Unlock()
-	if desk.gate == nil {
-		_, _ = rand.Read(desk.name[:]) // documented never to fail
-		desk.gate, err = handshake.ListenLocally(Ticket{Desk: desk.name}.socket())
+// Export offers a file, which must stay open until Revoke.
+func Export(f fork.File) (h Handle, err error) {
+	server.Lock()
+	defer server.Unlock()
+	if server.listener == nil {
+		_, _ = rand.Read(server.name[:]) // documented never to fail
+		server.listener, err = handshake.ListenLocally(Handle{Server: server.name}.socket())
 		if err != nil {
-			return t, err
+			return h, err
 		}
-		desk.loans = map[Ticket]fork.File{}
-		go desk.gate.Serve(answer)
+		server.files = map[Handle]fork.File{}
+		go server.listener.Serve(answer)
 	}
-	t.Desk = desk.name
-	_, _ = rand.Read(t.Loan[:])
-	desk.loans[t] = f
-	return t, nil
+	h.Server = server.name
+	_, _ = rand.Read(h.Key[:])
+	server.files[h] = f
+	return h, nil
 }
 
-// Recall ends a loan. Those who have borrowed the file keep it.
-func Recall(t Ticket) {
-	desk.Lock()
-	defer desk.Unlock()
-	delete(desk.loans, t)
-	if len(desk.loans) == 0 && desk.gate != nil {
-		_ = desk.gate.Close()
-		desk.gate = nil
+// Revoke ends the offer of a file. Those who have imported it keep it.
+func Revoke(h Handle) {
+	server.Lock()
+	defer server.Unlock()
+	delete(server.files, h)
+	if len(server.files) == 0 && server.listener != nil {
+		_ = server.listener.Close()
+		server.listener = nil
 	}
 }
 
-// answer hangs up on a ticket that is not good.
-func answer(v *handshake.Visitor) {
-	defer clock.LimitIO(v, handshake.Timeout)()
-	var t Ticket
-	if _, err := io.ReadFull(v, t.Loan[:]); err != nil {
+// answer sends the file whose key the peer gives. For an unknown key it sends nothing.
+func answer(conn *handshake.Conn) {
+	defer clock.LimitIO(conn, handshake.Timeout)()
+	var h Handle
+	if _, err := io.ReadFull(conn, h.Key[:]); err != nil {
 		return
 	}
-	desk.Lock()
-	defer desk.Unlock()
-	t.Desk = desk.name
-	if f, ok := desk.loans[t]; ok {
-		_, _, _ = v.Socket.(*net.UnixConn).WriteMsgUnix([]byte{1}, unix.UnixRights(f.FD), nil) // if it fails, so does Borrow
+	server.Lock()
+	defer server.Unlock()
+	h.Server = server.name
+	if f, ok := server.files[h]; ok {
+		_, _, _ = conn.Socket.(*net.UnixConn).WriteMsgUnix([]byte{1}, unix.UnixRights(f.FD), nil) // if it fails, so does Import
 	}
 }
 
-// Borrow fetches a file. It gives a stopped lender handshake.Timeout.
-func Borrow(t Ticket) (fork.File, error) {
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: t.socket()})
+// Import fetches a file. It waits up to handshake.Timeout for an exporter that is stopped.
+func Import(h Handle) (fork.File, error) {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: h.socket()})
 	if err != nil {
 		return fork.File{}, errors.Wrap(err, "its process offers it no longer")
 	}
@@ -85,7 +84,7 @@ func Borrow(t Ticket) (fork.File, error) {
 	defer fork.OwnSocket(conn)()
 	defer clock.LimitIO(conn, handshake.Timeout)()
 	if err = handshake.CheckUser(conn, os.Geteuid()); err == nil {
-		_, err = conn.Write(t.Loan[:])
+		_, err = conn.Write(h.Key[:])
 	}
 	control, length := make([]byte, unix.CmsgSpace(4)), 0
 	if err == nil {

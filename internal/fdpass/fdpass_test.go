@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func TestOnlyAGoodTicketGetsTheFile(t *testing.T) {
+func TestOnlyAValidHandleGetsTheFile(t *testing.T) {
 	fd, err := unix.MemfdCreate("test", 0)
 	if err != nil {
 		t.Fatal(err)
@@ -17,28 +17,28 @@ func TestOnlyAGoodTicketGetsTheFile(t *testing.T) {
 	file := fork.Adopt(fd)
 	defer file.Close()
 	_, _ = unix.Write(fd, []byte("lent"))
-	first, _ := Lend(file)
-	second, err := Lend(file)
+	first, _ := Export(file)
+	second, err := Export(file)
 	if err != nil {
 		t.Fatal(err)
 	}
-	Recall(first)
-	for _, bad := range []Ticket{first, {Desk: second.Desk}} {
-		if _, err := Borrow(bad); err == nil {
+	Revoke(first)
+	for _, bad := range []Handle{first, {Server: second.Server}} {
+		if _, err := Import(bad); err == nil {
 			t.Errorf("%x was honoured", bad)
 		}
 	}
-	borrowed, err := Borrow(second)
+	borrowed, err := Import(second)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer borrowed.Close()
-	Recall(second)
+	Revoke(second)
 	text := make([]byte, 4)
 	if _, err := unix.Pread(borrowed.FD, text, 0); err != nil || string(text) != "lent" {
 		t.Errorf("read %q, %v", text, err)
 	}
 	if _, err := net.Dial("unix", second.socket()); err == nil {
-		t.Error("the socket outlives the last loan")
+		t.Error("the socket outlives the last exported file")
 	}
 }

@@ -8,7 +8,7 @@
 // checksums and TLS. The listener adds its own wishes, and its nonce ends with the result. The caller sets the
 // connection's deadline.
 //
-// A [Keyring] holds the secrets that a listener accepts, and a [Gate] bounds the connections that have yet to prove one. The
+// A [Keyring] holds the secrets that a listener accepts, and a [Listener] bounds the connections that have yet to prove one. The
 // package keeps no other state but a pool of buffers. Start reading at handshake.go. encryption.go decides which connections
 // get the layers in checksum.go and tls.go, and user.go checks who is at the other end of a Unix socket.
 package handshake

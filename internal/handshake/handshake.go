@@ -157,8 +157,8 @@ func (k *Keyring) accept(conn io.ReadWriter, wanted protection) (_ Secret, agree
 	if !ok {
 		return Secret{}, 0, ErrRefused
 	}
-	if v := visitorOf(conn); v != nil {
-		v.gate.promote(v)
+	if v := unwrap(conn); v != nil {
+		v.listener.promote(v)
 	}
 	theirs := hello[len(Magic)+hashSize:]
 	agreed = wanted | protectionIn(theirs)

@@ -31,12 +31,12 @@ func (l ownUser) SyscallConn() (syscall.RawConn, error) {
 }
 
 // ListenLocally listens on a Unix socket, for this user alone.
-func ListenLocally(address string) (*Gate, error) {
+func ListenLocally(address string) (*Listener, error) {
 	l, err := new(net.ListenConfig).Listen(context.Background(), "unix", address)
 	if err != nil {
 		return nil, errors.WithStack(err)
 	}
-	return NewGate(ownUser{l}), nil
+	return NewListener(ownUser{l}), nil
 }
 
 // CheckUser refuses a Unix socket whose other end is not uid's. Abstract sockets have no permissions of their own.

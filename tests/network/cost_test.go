@@ -67,7 +67,7 @@ func median(values []float64) float64 { return slices.Sorted(slices.Values(value
 type linkEnd struct {
 	network  *tcp.Network
 	link     transport.Remote
-	doorbell linktest.Bell
+	doorbell linktest.Doorbell
 	tensor   []byte // what a sender sends from, again and again; larger than a core's own caches
 }
 

@@ -25,14 +25,14 @@ func missing(t testing.TB, why any) {
 }
 
 func onLoopback(t testing.TB) Options {
-	o := Options{Asked: true, NoRDMA: true}
+	o := Options{Requested: true, NoRDMA: true}
 	if err := o.Sockets.Interfaces.Parse("=lo"); err != nil {
 		t.Fatal(err)
 	}
 	return o
 }
 
-func open(t *testing.T, doorbell transport.Bell) transport.Network {
+func open(t *testing.T, doorbell transport.Doorbell) transport.Network {
 	n := New(doorbell, onLoopback(t))
 	err := n.Start()
 	if errors.Is(err, ErrAbsent) {
@@ -48,13 +48,13 @@ func open(t *testing.T, doorbell transport.Bell) transport.Network {
 // libfabric reads FI_PROVIDER once, so each provider has a process of its own.
 func TestConformance(t *testing.T) {
 	if provider := os.Getenv("GOCCL_TEST_PROVIDER"); provider != "" {
-		if got := linktest.NewStation(t, open).Network.(*Network).offer.provider; !strings.HasPrefix(got, provider) {
+		if got := linktest.NewEndpoint(t, open).Network.(*Network).offer.provider; !strings.HasPrefix(got, provider) {
 			t.Fatalf("the provider is %s", got)
 		}
 		linktest.RunNetwork(t, open)
 		return
 	}
-	linktest.NewStation(t, open)
+	linktest.NewEndpoint(t, open)
 	for _, provider := range []string{"tcp", "sockets"} {
 		t.Run(provider, func(t *testing.T) {
 			child := exec.Command(os.Args[0], "-test.run=^TestConformance$")
@@ -101,9 +101,9 @@ func TestOtherProvidersMustBeAskedFor(t *testing.T) {
 		"verbs;ofi_rxm": true, "efa": true, "verbs;ofi_rxd": false, "verbs": false, "cxi": false, "opx": false, "psm3": false,
 		"psm2": false, "tcp;ofi_rxm": false, "sockets": false, "udp;ofi_rxd": false,
 	} {
-		for _, o := range []Options{{}, {Asked: true}} {
-			if got, err := o.choose([]offer{{provider, "device0"}}); (got == 0) != (unasked || o.Asked) || err != nil {
-				t.Errorf("%s, asked for %t: got %d, %v", provider, o.Asked, got, err)
+		for _, o := range []Options{{}, {Requested: true}} {
+			if got, err := o.choose([]offer{{provider, "device0"}}); (got == 0) != (unasked || o.Requested) || err != nil {
+				t.Errorf("%s, asked for %t: got %d, %v", provider, o.Requested, got, err)
 			}
 		}
 	}

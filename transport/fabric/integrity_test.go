@@ -46,7 +46,7 @@ func TestAFailedReceiveFailsItsLink(t *testing.T) {
 }
 
 func TestARoundTripNeedsAPeerAndIsNotSeenByIt(t *testing.T) {
-	a, b, silent := linktest.NewStation(t, open), linktest.NewStation(t, open), linktest.NewStation(t, open)
+	a, b, silent := linktest.NewEndpoint(t, open), linktest.NewEndpoint(t, open), linktest.NewEndpoint(t, open)
 	network := a.Network.(*Network)
 	_, toB := a.Reach(t, b, handshake.Secret{1})
 	_, toA := b.Reach(t, a, handshake.Secret{1})

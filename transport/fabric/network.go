@@ -26,12 +26,12 @@ import (
 
 // Options are what the user's settings ask for.
 type Options struct {
-	Adapters string // as NCCL_IB_HCA writes them
-	Nearby   string // adapters to try first, in order and between commas
-	NoRDMA   bool
-	Asked    bool         // the user asked for libfabric, so any provider will do
-	Sockets  netif.Choice // for a provider that needs no adapter
-	Patience time.Duration
+	Adapters  string // as NCCL_IB_HCA writes them
+	Nearby    string // adapters to try first, in order and between commas
+	NoRDMA    bool
+	Requested bool         // the user asked for libfabric, so any provider will do
+	Sockets   netif.Choice // for a provider that needs no adapter
+	Timeout   time.Duration
 }
 
 // An address has three parts: an id of the provider, the endpoint's random id, and the provider's name for the endpoint.
@@ -48,7 +48,7 @@ type Network struct {
 	speed     float64
 	id        endpointID
 	address   []byte
-	doorbell  transport.Bell
+	doorbell  transport.Doorbell
 	keys      handshake.Keyring
 	wakeFile  fork.File     // an eventfd that wakes the background goroutine
 	stopped   chan struct{} // nil unless the network has started
@@ -77,8 +77,8 @@ type sendOp struct {
 }
 
 // New returns a network that can admit secrets and be closed, and costs nothing. All else needs Start.
-func New(doorbell transport.Bell, o Options) *Network {
-	n := &Network{timeout: o.Patience, doorbell: doorbell, links: map[endpointID]*link{}, silent: map[endpointID]error{},
+func New(doorbell transport.Doorbell, o Options) *Network {
+	n := &Network{timeout: o.Timeout, doorbell: doorbell, links: map[endpointID]*link{}, silent: map[endpointID]error{},
 		inward: map[token]*link{}, outward: map[token]*link{}}
 	n.start = sync.OnceValue(func() error { return n.startWith(o) })
 	return n

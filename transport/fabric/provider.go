@@ -77,7 +77,7 @@ func (o *Options) choose(offers []offer) (int, error) {
 	}
 	among := func(providers []string, allowed func(domain string) bool) int {
 		return slices.IndexFunc(offers, func(f offer) bool {
-			permitted := o.Asked || slices.Contains(byDefault, f.provider)
+			permitted := o.Requested || slices.Contains(byDefault, f.provider)
 			return permitted && slices.Contains(providers, f.core()) && allowed(domainSuffix.ReplaceAllString(f.domain, ""))
 		})
 	}
@@ -98,7 +98,7 @@ func (o *Options) choose(offers []offer) (int, error) {
 // withProvider calls use with the chosen provider's description.
 func (o *Options) withProvider(use func(*C.Info, offer) error) error {
 	switch {
-	case o.Asked:
+	case o.Requested:
 	case o.NoRDMA:
 		return errors.Wrap(ErrAbsent, "NCCL_IB_DISABLE is set")
 	case !HasAdapters():
@@ -124,7 +124,7 @@ func (o *Options) withProvider(use func(*C.Info, offer) error) error {
 	if err != nil {
 		return err
 	}
-	if i < 0 && !o.Asked {
+	if i < 0 && !o.Requested {
 		return errors.Wrapf(ErrAbsent, "without NCCL_NET=Libfabric only %s are used, on the adapters of NCCL_IB_HCA; this host has %v",
 			strings.Join(byDefault, " and "), slices.Compact(offers))
 	}

@@ -11,11 +11,11 @@ import (
 	"goccl/transport"
 )
 
-// End is one end of a link, with the bell that it rings.
+// End is one end of a link, with the doorbell that it rings.
 type End struct {
 	transport.Link
-	Bell    transport.Bell
-	Network transport.Network // if the link is a Remote
+	Doorbell transport.Doorbell
+	Network  transport.Network // if the link is a Remote
 }
 
 // waitLimit bounds a wait that a working link ends at once.
@@ -45,17 +45,17 @@ func pattern(number uint64, n int) []byte {
 	return bytes.Repeat([]byte{byte(number), byte(number >> 8), byte(n)}, n/3+1)[:n]
 }
 
-// await sleeps on the bell alone, so a link that forgets to ring it fails.
+// await sleeps on the doorbell alone, so a link that forgets to ring it fails.
 func (e End) await(t *testing.T, ready func() bool) bool {
 	for deadline := time.Now().Add(waitLimit); ; {
-		token := e.Bell.Arm()
+		token := e.Doorbell.Arm()
 		if ready() {
 			return true
 		}
 		if e.Network != nil {
 			e.Network.Watch()
 		}
-		e.Bell.Wait(token, time.Until(deadline))
+		e.Doorbell.Wait(token, time.Until(deadline))
 		if !time.Now().Before(deadline) {
 			t.Error("the link stopped, or did not ring")
 			return false

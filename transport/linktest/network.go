@@ -9,14 +9,14 @@ import (
 	"goccl/transport"
 )
 
-// Bell is a transport.Bell within one process.
-type Bell struct {
+// Doorbell is a transport.Doorbell within one process.
+type Doorbell struct {
 	mu    sync.Mutex
 	rings uint32
 	rung  chan struct{}
 }
 
-func (b *Bell) Arm() uint32 {
+func (b *Doorbell) Arm() uint32 {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.rung == nil {
@@ -25,7 +25,7 @@ func (b *Bell) Arm() uint32 {
 	return b.rings
 }
 
-func (b *Bell) Wait(token uint32, limit time.Duration) {
+func (b *Doorbell) Wait(token uint32, limit time.Duration) {
 	b.mu.Lock()
 	rings, rung := b.rings, b.rung
 	b.mu.Unlock()
@@ -37,7 +37,7 @@ func (b *Bell) Wait(token uint32, limit time.Duration) {
 	}
 }
 
-func (b *Bell) Ring() {
+func (b *Doorbell) Ring() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.rung != nil {
@@ -47,53 +47,53 @@ func (b *Bell) Ring() {
 }
 
 // Opener makes a network on loopback, which the suite closes.
-type Opener func(t *testing.T, bell transport.Bell) transport.Network
+type Opener func(t *testing.T, doorbell transport.Doorbell) transport.Network
 
-// Station is a network and its bell.
-type Station struct {
+// Endpoint is a network and its doorbell.
+type Endpoint struct {
 	transport.Network
-	Bell  transport.Bell
-	Close func() // may be called before the test ends
+	Doorbell transport.Doorbell
+	Close    func() // may be called before the test ends
 }
 
-// NewStation opens a network.
-func NewStation(t *testing.T, open Opener) Station {
-	bell := new(Bell)
-	network := open(t, bell)
-	s := Station{network, bell, sync.OnceFunc(network.Close)}
+// NewEndpoint opens a network.
+func NewEndpoint(t *testing.T, open Opener) Endpoint {
+	doorbell := new(Doorbell)
+	network := open(t, doorbell)
+	s := Endpoint{network, doorbell, sync.OnceFunc(network.Close)}
 	t.Cleanup(s.Close)
 	return s
 }
 
 // Reach admits secret, and connects to peer with it.
-func (s Station) Reach(t *testing.T, peer Station, secret handshake.Secret) (End, transport.Remote) {
+func (s Endpoint) Reach(t *testing.T, peer Endpoint, secret handshake.Secret) (End, transport.Remote) {
 	s.Admit(secret)
 	link, err := s.Connect(peer.Address(), secret.Name())
 	if err != nil {
 		t.Fatal(err)
 	}
-	return End{link, s.Bell, s.Network}, link
+	return End{link, s.Doorbell, s.Network}, link
 }
 
 // RunNetwork is Run, and what a Network promises beyond that.
 func RunNetwork(t *testing.T, open Opener) {
 	Run(t, func(t *testing.T) (a, b End) {
-		first, second := NewStation(t, open), NewStation(t, open)
+		first, second := NewEndpoint(t, open), NewEndpoint(t, open)
 		a, _ = first.Reach(t, second, handshake.Secret{1})
 		b, _ = second.Reach(t, first, handshake.Secret{1})
 		return a, b
 	})
-	for name, test := range map[string]func(t *testing.T, a, b Station){
+	for name, test := range map[string]func(t *testing.T, a, b Endpoint){
 		"frames that have left outlive their sender": framesOutliveTheSender,
 		"frames wait for a peer that connects late":  latePeer,
 		"one link serves one user after another":     successiveUsers,
 		"another job's frames are not believed":      otherSecret,
 	} {
-		t.Run(name, func(t *testing.T) { test(t, NewStation(t, open), NewStation(t, open)) })
+		t.Run(name, func(t *testing.T) { test(t, NewEndpoint(t, open), NewEndpoint(t, open)) })
 	}
 }
 
-func framesOutliveTheSender(t *testing.T, a, b Station) {
+func framesOutliveTheSender(t *testing.T, a, b Endpoint) {
 	const frames, n = 6, 5000
 	from, sender := a.Reach(t, b, handshake.Secret{1})
 	to, _ := b.Reach(t, a, handshake.Secret{1})
@@ -108,7 +108,7 @@ func framesOutliveTheSender(t *testing.T, a, b Station) {
 	}
 }
 
-func latePeer(t *testing.T, a, b Station) {
+func latePeer(t *testing.T, a, b Endpoint) {
 	from, _ := a.Reach(t, b, handshake.Secret{1})
 	from.send(t, 7, 200)
 	time.Sleep(20 * time.Millisecond)
@@ -116,7 +116,7 @@ func latePeer(t *testing.T, a, b Station) {
 	to.receive(t, 7, 200)
 }
 
-func successiveUsers(t *testing.T, a, b Station) {
+func successiveUsers(t *testing.T, a, b Endpoint) {
 	var previous transport.Remote // b is a step behind a in letting go
 	for number := range uint64(4) {
 		secret := handshake.Secret{byte(number)}
@@ -137,7 +137,7 @@ func successiveUsers(t *testing.T, a, b Station) {
 	}
 }
 
-func otherSecret(t *testing.T, a, b Station) {
+func otherSecret(t *testing.T, a, b Endpoint) {
 	from, _ := a.Reach(t, b, handshake.Secret{1})
 	to, _ := b.Reach(t, a, handshake.Secret{2})
 	b.Admit(handshake.Secret{1}) // for a communicator that a is not in

@@ -87,8 +87,8 @@ func (e *Endpoint) CannotShare() error {
 	return cmp.Or(e.cannotShare, memfile.Fits(int64(segmentSize))) // the limit may have been lowered since Open
 }
 
-// Bell rings for all of the endpoint's links.
-func (e *Endpoint) Bell() transport.Bell { return &e.page.doorbell }
+// Doorbell rings for all of the endpoint's links.
+func (e *Endpoint) Doorbell() transport.Doorbell { return &e.page.doorbell }
 
 // Close frees the endpoint and its links, which nobody may still use. Peers can read what was sent.
 func (e *Endpoint) Close() {
@@ -157,8 +157,8 @@ func (e *Endpoint) Connect(ctx context.Context, peer Address, secret handshake.S
 	return l, nil
 }
 
-// AwaitBoard returns the control block that a peer sends with ShareBoard. The caller unmaps it.
-func (e *Endpoint) AwaitBoard(ctx context.Context, secret handshake.Secret) (block Memory, err error) {
+// AwaitControlBlock returns the control block that a peer sends with ShareControlBlock. The caller unmaps it.
+func (e *Endpoint) AwaitControlBlock(ctx context.Context, secret handshake.Secret) (block Memory, err error) {
 	name := secret.Name()
 	err = e.await(ctx, func() bool {
 		if box := e.inboxes[name]; box != nil {

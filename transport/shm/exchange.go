@@ -176,9 +176,9 @@ func (e *Endpoint) assemble(shared Memory, side int, peerPage fork.File) (*link,
 	return l, nil
 }
 
-// ShareBoard makes a communicator's control block: zeroed memory that it gives to every peer, which takes it with AwaitBoard.
+// ShareControlBlock makes a communicator's control block: zeroed memory that it gives to every peer, which takes it with AwaitControlBlock.
 // The caller unmaps it. On failure it also returns the index of the peer at fault, or -1.
-func (e *Endpoint) ShareBoard(
+func (e *Endpoint) ShareControlBlock(
 	ctx context.Context, peers []Address, secret handshake.Secret, size int,
 ) (Memory, int, error) {
 	block, file, err := create("goccl-control", size)

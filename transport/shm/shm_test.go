@@ -54,7 +54,7 @@ func TestConformance(t *testing.T) {
 				l.out.cells[i].sequence.Store(start)
 			}
 		}
-		return linktest.End{Link: fromA, Bell: a.Bell()}, linktest.End{Link: fromB, Bell: b.Bell()}
+		return linktest.End{Link: fromA, Doorbell: a.Doorbell()}, linktest.End{Link: fromB, Doorbell: b.Doorbell()}
 	})
 }
 
@@ -69,12 +69,12 @@ func TestTwoEndpointsHaveOneLink(t *testing.T) {
 
 func TestAControlBlockIsShared(t *testing.T) {
 	a, b := open(t), open(t)
-	ours, _, err := a.ShareBoard(t.Context(), []Address{a.Address(), b.Address()}, secret, 4096)
+	ours, _, err := a.ShareControlBlock(t.Context(), []Address{a.Address(), b.Address()}, secret, 4096)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer ours.Unmap()
-	theirs, err := b.AwaitBoard(t.Context(), secret)
+	theirs, err := b.AwaitControlBlock(t.Context(), secret)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -95,7 +95,7 @@ func TestStrangersAreRefusedAndHarmless(t *testing.T) {
 		defer func() { _ = conn.Close() }()
 		_, _ = conn.Write([]byte(greeting))
 	}
-	_, _, err := a.ShareBoard(t.Context(), []Address{b.Address()}, handshake.Secret{2}, 4096)
+	_, _, err := a.ShareControlBlock(t.Context(), []Address{b.Address()}, handshake.Secret{2}, 4096)
 	if !errors.Is(err, handshake.ErrRefused) {
 		t.Errorf("a wrong secret gave %v", err)
 	}

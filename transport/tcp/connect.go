@@ -216,16 +216,16 @@ func (c *connection) confirm(ctx context.Context) (*pipe, error) {
 
 // accept takes one stream. After any failure, including a wrong secret, it just closes the connection. The dialer has sent no
 // frame by then, and tries again.
-func (n *Network) accept(v *handshake.Visitor) {
+func (n *Network) accept(accepted *handshake.Conn) {
 	ctx, cancel := clock.WithTimeout(n.ctx, handshake.Timeout)
 	defer cancel()
-	c := &connection{wire: &wire{Conn: v}, socket: v.Socket}
+	c := &connection{wire: &wire{Conn: accepted}, socket: accepted.Socket}
 	var l *link
 	var h hello
 	err := c.during(ctx, func() (err error) {
 		var name handshake.Name
 		c.Conn, name, err = n.keys.AcceptRemote(c.wire, n.TLS)
-		handshake.Dismiss(v)
+		handshake.Done(accepted)
 		if err == nil {
 			l, h, err = n.answerHello(c, name)
 		}

@@ -58,7 +58,7 @@ func (l *link) Err() error {
 	if broken := l.network.broken.Load(); broken != nil {
 		return *broken
 	}
-	switch timeout := l.network.Patience; {
+	switch timeout := l.network.Timeout; {
 	case l.failure != nil || timeout == 0:
 	case l.dialing && clock.Since(l.dialingSince) > timeout:
 		if l.dialErr == nil {

@@ -22,10 +22,10 @@ const MaxStreams = 16
 
 // Options are what the user's settings ask for.
 type Options struct {
-	Sockets  netif.Choice
-	TLS      handshake.Encryption
-	Streams  int           // to another host; 0 chooses by the network's speed
-	Patience time.Duration // how long a peer may be out of reach
+	Sockets netif.Choice
+	TLS     handshake.Encryption
+	Streams int           // to another host; 0 chooses by the network's speed
+	Timeout time.Duration // how long a peer may be out of reach
 }
 
 // endpointID is random, so that an endpoint is not mistaken for an earlier one at its port.
@@ -37,9 +37,9 @@ type Network struct {
 	id       endpointID
 	address  netif.Address
 	speed    float64
-	doorbell transport.Bell
+	doorbell transport.Doorbell
 	keys     handshake.Keyring
-	gate     *handshake.Gate
+	listener *handshake.Listener
 	ctx      context.Context // ends at Close
 	cancel   context.CancelFunc
 	workers  sync.WaitGroup
@@ -54,12 +54,12 @@ type Network struct {
 }
 
 // Open starts to listen.
-func Open(doorbell transport.Bell, o Options) (*Network, error) {
-	listener, address, err := o.Sockets.Listen()
+func Open(doorbell transport.Doorbell, o Options) (*Network, error) {
+	socket, address, err := o.Sockets.Listen()
 	if err != nil {
 		return nil, err
 	}
-	n := &Network{Options: o, address: address, doorbell: doorbell, gate: handshake.NewGate(listener),
+	n := &Network{Options: o, address: address, doorbell: doorbell, listener: handshake.NewListener(socket),
 		links: map[endpointID]*link{}, unused: map[*link]bool{}}
 	if offers := o.Sockets.Offers(); len(offers) > 0 {
 		n.speed = offers[0].Speed
@@ -171,7 +171,7 @@ func (n *Network) Watch() {
 
 func (n *Network) Close() {
 	n.cancel()
-	_ = n.gate.Close()
+	_ = n.listener.Close()
 	if n.poller != nil {
 		n.poller.stop()
 	}
@@ -199,7 +199,7 @@ func (n *Network) streamsTo(peer netif.Address) int {
 
 func (n *Network) serve() {
 	for n.ctx.Err() == nil {
-		conn, err := n.gate.Accept()
+		conn, err := n.listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		}
@@ -207,6 +207,6 @@ func (n *Network) serve() {
 			time.Sleep(10 * time.Millisecond)
 			continue
 		}
-		n.spawn(func() { n.accept(conn.(*handshake.Visitor)) })
+		n.spawn(func() { n.accept(conn.(*handshake.Conn)) })
 	}
 }

@@ -14,7 +14,7 @@ import (
 // poller is a thread that waits on sockets for others. It rings the doorbell when a frame arrives while the links' user
 // sleeps, and resumes sending when a full socket has room.
 type poller struct {
-	doorbell transport.Bell
+	doorbell transport.Doorbell
 	events   int // an epoll of arrivals, stopper, and the sockets that were full
 	arrivals int // an epoll of the inward sockets
 	stopper  int // an eventfd that ends run
@@ -23,7 +23,7 @@ type poller struct {
 	full     sync.Map // of *link, by descriptor
 }
 
-func newPoller(doorbell transport.Bell) (_ *poller, err error) {
+func newPoller(doorbell transport.Doorbell) (_ *poller, err error) {
 	p := &poller{doorbell: doorbell}
 	own := func(fd int, failed error) int {
 		if failed != nil {

@@ -21,7 +21,7 @@ import (
 )
 
 func opener(o Options) linktest.Opener {
-	return func(t *testing.T, doorbell transport.Bell) transport.Network {
+	return func(t *testing.T, doorbell transport.Doorbell) transport.Network {
 		n, err := Open(doorbell, o)
 		if err != nil {
 			t.Fatal(err)
@@ -58,7 +58,7 @@ func descriptors() int {
 }
 
 func TestALinkCostsNothingUntilUsedAndGoesWithItsPeer(t *testing.T) {
-	a, b := linktest.NewStation(t, opener(Options{})), linktest.NewStation(t, opener(Options{}))
+	a, b := linktest.NewEndpoint(t, opener(Options{})), linktest.NewEndpoint(t, opener(Options{}))
 	from, sender := a.Reach(t, b, handshake.Secret{1})
 	to, receiver := b.Reach(t, a, handshake.Secret{1})
 	before := descriptors()
@@ -78,7 +78,7 @@ func TestALinkCostsNothingUntilUsedAndGoesWithItsPeer(t *testing.T) {
 }
 
 func TestEitherEndCanAskForTLS(t *testing.T) {
-	a, b := linktest.NewStation(t, opener(Options{TLS: handshake.EncryptAll})), linktest.NewStation(t, opener(Options{}))
+	a, b := linktest.NewEndpoint(t, opener(Options{TLS: handshake.EncryptAll})), linktest.NewEndpoint(t, opener(Options{}))
 	first, _ := a.Reach(t, b, handshake.Secret{1})
 	second, _ := b.Reach(t, a, handshake.Secret{1})
 	for _, ends := range [][2]linktest.End{{first, second}, {second, first}} {
@@ -91,7 +91,7 @@ func TestEitherEndCanAskForTLS(t *testing.T) {
 }
 
 func TestAPeerOutOfReachIsDescribed(t *testing.T) {
-	a, b := linktest.NewStation(t, opener(Options{Patience: 50 * time.Millisecond})), linktest.NewStation(t, opener(Options{}))
+	a, b := linktest.NewEndpoint(t, opener(Options{Timeout: 50 * time.Millisecond})), linktest.NewEndpoint(t, opener(Options{}))
 	from, sender := a.Reach(t, b, handshake.Secret{1})
 	b.Close()
 	post(from, 8)
@@ -105,11 +105,11 @@ func TestAPeerOutOfReachIsDescribed(t *testing.T) {
 }
 
 func TestProbesAreHarmless(t *testing.T) {
-	a, b := linktest.NewStation(t, opener(Options{})), linktest.NewStation(t, opener(Options{}))
+	a, b := linktest.NewEndpoint(t, opener(Options{})), linktest.NewEndpoint(t, opener(Options{}))
 	from, _ := a.Reach(t, b, handshake.Secret{1})
 	to, _ := b.Reach(t, a, handshake.Secret{1})
 	address := b.Network.(*Network).address
-	probes := make([]net.Conn, handshake.MaxStrangers+5)
+	probes := make([]net.Conn, handshake.MaxUnauthenticated+5)
 	for i := range probes {
 		conn, err := net.Dial("tcp", address.Routes(address)[0].String())
 		if err != nil {
@@ -131,8 +131,8 @@ func TestProbesAreHarmless(t *testing.T) {
 }
 
 func TestAFullPortRangeIsNamed(t *testing.T) {
-	taken := linktest.NewStation(t, opener(Options{})).Network.(*Network).address.Port
-	_, err := Open(new(linktest.Bell), Options{Sockets: netif.Choice{Ports: netif.Ports{First: taken, Last: taken}}})
+	taken := linktest.NewEndpoint(t, opener(Options{})).Network.(*Network).address.Port
+	_, err := Open(new(linktest.Doorbell), Options{Sockets: netif.Choice{Ports: netif.Ports{First: taken, Last: taken}}})
 	if err == nil || !strings.Contains(err.Error(), "GOCCL_PORT_RANGE") {
 		t.Errorf("got %v", err)
 	}
@@ -194,7 +194,7 @@ func FuzzStream(f *testing.F) {
 
 func TestALatePeerIsStillReachedByItsFirstAddress(t *testing.T) {
 	for delay := range 30 {
-		a, b := linktest.NewStation(t, opener(Options{})), linktest.NewStation(t, opener(Options{}))
+		a, b := linktest.NewEndpoint(t, opener(Options{})), linktest.NewEndpoint(t, opener(Options{}))
 		peer := b.Network.(*Network)
 		peer.address = netif.MakeAddress(netif.NetworkID{9}, peer.address.Port,
 			netip.MustParseAddr("127.0.0.2"), netip.MustParseAddr("127.0.0.3"), netip.MustParseAddr("127.0.0.4"))

@@ -44,13 +44,13 @@ func FromLauncher(ctx context.Context, settings *config.Settings, join Join) err
 	case place.Rank != 0:
 		id, err = fetchFromSocket(ctx, socket, settings)
 	default:
-		var gate *handshake.Gate
+		var gate *handshake.Listener
 		if gate, err = handshake.ListenLocally(socket); err != nil {
 			return fault.Wrap(fault.System, err, "cannot offer the unique id; is another process rank 0 too?")
 		}
 		defer gate.Close()
 		id, err = control.NewID(*settings)
-		go gate.Serve(func(v *handshake.Visitor) { _, _ = v.Write(id[:]) }) // if that fails, the other end tries again
+		go gate.Serve(func(v *handshake.Conn) { _, _ = v.Write(id[:]) }) // if that fails, the other end tries again
 	}
 	if err != nil {
 		return err

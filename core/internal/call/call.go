@@ -167,7 +167,7 @@ func (c *Call) NewList(n int) []Block {
 // A communicator numbers its CUDA calls in several series. A [Waiting]'s ID has one of these in its top bits, so that no two
 // calls share an ID.
 const (
-	BoardIDs uint64 = iota << 60
+	SharedGPUIDs uint64 = iota << 60
 	FirstCallIDs
 	RelayedIDs
 	PeerIDs

@@ -12,8 +12,8 @@ const (
 	RestoreTimeout = "NCCL_CHECKPOINT_KVS_TIMEOUT"
 )
 
-// RestorePlace reads the address at which restored ranks meet. It is empty if no file is named.
-func (s *Settings) RestorePlace() (string, error) {
+// RestoreAddress reads the address at which restored ranks meet. It is empty if no file is named.
+func (s *Settings) RestoreAddress() (string, error) {
 	if s.RestoreFile == "" {
 		return "", nil
 	}

@@ -119,7 +119,7 @@ func dialRoute(ctx context.Context, r route, creds *secretCredentials) (*client,
 	conn.Connect()
 	select {
 	case err = <-creds.result:
-		if errors.Is(err, handshake.ErrRefused) && time.Since(start) >= handshake.StrangerGrace {
+		if errors.Is(err, handshake.ErrRefused) && time.Since(start) >= handshake.UnauthenticatedGrace {
 			err = errors.New("the listener hung up, perhaps because we were slow")
 		}
 	case <-ctx.Done():

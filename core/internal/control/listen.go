@@ -95,7 +95,7 @@ type secretCredentials struct {
 }
 
 func (s *secretCredentials) ServerHandshake(conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	defer handshake.Dismiss(conn)
+	defer handshake.Done(conn)
 	secured, name, err := s.keys.AcceptRemote(conn, s.encrypt)
 	if err == nil && s.sameUser {
 		err = checkSameUser(conn)
@@ -105,7 +105,7 @@ func (s *secretCredentials) ServerHandshake(conn net.Conn) (net.Conn, credential
 		_, _ = io.CopyN(io.Discard, conn, 1)
 	}
 	c := &caller{Conn: secured, proved: name, owner: conn}
-	if visitor, ok := conn.(*handshake.Visitor); ok {
+	if visitor, ok := conn.(*handshake.Conn); ok {
 		c.socket = visitor.Socket
 	}
 	return c, c, err

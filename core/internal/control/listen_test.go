@@ -48,7 +48,7 @@ func TestProbesAreHarmless(t *testing.T) {
 		if err := handshake.Dial(connectTo(t, r), handshake.Secret{1}); !errors.Is(err, handshake.ErrRefused) {
 			t.Errorf("another job's secret: %v", err)
 		}
-		silent := make([]net.Conn, handshake.MaxStrangers+5)
+		silent := make([]net.Conn, handshake.MaxUnauthenticated+5)
 		for i := range silent {
 			silent[i] = connectTo(t, r)
 		}

@@ -149,7 +149,7 @@ func startNode(o options, adjust func(*endpoint)) (*node, error) {
 	}
 	n.serve(local)
 	if err == nil {
-		n.serve(handshake.NewGate(remote))
+		n.serve(handshake.NewListener(remote))
 	}
 	return n, nil
 }

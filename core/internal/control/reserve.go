@@ -137,6 +137,6 @@ func (b *reserver) host(at *net.TCPAddr) {
 		l, err = net.ListenTCP("tcp", &net.TCPAddr{Port: at.Port})
 	}
 	if err == nil {
-		b.server = serve(handshake.NewGate(l), b.settings, true)
+		b.server = serve(handshake.NewListener(l), b.settings, true)
 	}
 }

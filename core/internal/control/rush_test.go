@@ -125,7 +125,7 @@ const oneWay = 140 * time.Millisecond
 
 func TestARushOfDistantRanksJoins(t *testing.T) {
 	id, _ := behindProxy(t, &process{}, oneWay, math.MaxInt64)
-	location, homes := &process{}, make([]*process, 2*handshake.MaxStrangers)
+	location, homes := &process{}, make([]*process, 2*handshake.MaxUnauthenticated)
 	for rank := range homes {
 		homes[rank] = location
 	}
@@ -138,7 +138,7 @@ func TestARushOfJobsMeetsAtAServer(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	server := Serve(handshake.NewGate(l), testSettings)
+	server := Serve(handshake.NewListener(l), testSettings)
 	defer server.Stop()
 	front, homes := startProxy(t, l.Addr().String(), oneWay, math.MaxInt64), processes(2)
 	each(2*jobs, func(i int) {

@@ -53,7 +53,7 @@ func TestAServerWithNoTokenHangsUpOnAnotherUser(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer Serve(handshake.NewGate(l), testSettings).Stop()
+	defer Serve(handshake.NewListener(l), testSettings).Stop()
 	for _, user := range []int{os.Geteuid(), os.Geteuid() + 1} {
 		conn := connectAs(t, user, l.Addr().String())
 		if err := handshake.Dial(conn, tokenKey("")); err != nil {

@@ -64,7 +64,7 @@ func CheckExposure(address *net.TCPAddr, settings config.Settings) error {
 	return nil
 }
 
-// Serve takes over l, whose connections must come from a handshake.Gate. With no token it admits only this user.
+// Serve takes over l, whose connections must come from a handshake.Listener. With no token it admits only this user.
 func Serve(l net.Listener, settings config.Settings) *Server { return serve(l, settings, false) }
 
 func serve(l net.Listener, settings config.Settings, oneJob bool) *Server {

@@ -20,7 +20,7 @@ const pinnedOnDevice, asFile, onDevice, readWrite = 1, 1, 1, 3
 // voucher is the contents of a Handle. The driver's own begin with an address, which cannot be the mark.
 type voucher struct {
 	mark   [8]byte
-	ticket fdpass.Ticket
+	ticket fdpass.Handle
 	size   [8]byte
 }
 
@@ -33,8 +33,8 @@ var virtual = struct {
 	sync.RWMutex
 	made        uint64
 	allocations map[Ptr]*allocation
-	loans       map[fdpass.Ticket]loan
-}{allocations: map[Ptr]*allocation{}, loans: map[fdpass.Ticket]loan{}}
+	loans       map[fdpass.Handle]loan
+}{allocations: map[Ptr]*allocation{}, loans: map[fdpass.Handle]loan{}}
 
 // allocation is from AllocVirtual.
 type allocation struct {
@@ -167,7 +167,7 @@ func (c *context) Lend(addr Ptr) (l Loan, err error) {
 		return l, err
 	}
 	file, v := fork.Adopt(int(fd)), voucherOf(&l.Handle)
-	if v.ticket, err = fdpass.Lend(file); err != nil {
+	if v.ticket, err = fdpass.Export(file); err != nil {
 		file.Close()
 		C.gocclMemRelease(memory)
 		return l, err
@@ -187,7 +187,7 @@ func (c *context) Recall(l *Loan) {
 	delete(virtual.loans, ticket)
 	virtual.Unlock()
 	if ok {
-		fdpass.Recall(ticket)
+		fdpass.Revoke(ticket)
 		lent.file.Close()
 		C.gocclMemRelease(lent.memory)
 	}
@@ -201,7 +201,7 @@ func (c *context) Map(at Ptr, l *Loan) error {
 	if own {
 		return c.place(at, l.Size, lent.memory)
 	}
-	file, err := fdpass.Borrow(ticket)
+	file, err := fdpass.Import(ticket)
 	if err != nil {
 		return err
 	}

@@ -123,7 +123,7 @@ func (c *Comm) sharedParams(to Connection) shared.Params {
 
 func (c *Comm) carry(leg *shared.Leg) error {
 	c.relays.Store(true)
-	task := &host.Task{Call: leg.Call, Length: leg.Length, Team: leg.Team, Meets: leg.Meets, Course: leg.Course}
+	task := &host.Task{Call: leg.Call, Length: leg.Length, Team: leg.Team, BarrierOnly: leg.BarrierOnly, Progress: leg.Progress}
 	task.Bind(c.relay)
 	return runTasks(task)
 }

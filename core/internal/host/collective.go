@@ -68,8 +68,8 @@ func (c *Comm) begin(t *Task) {
 		l.step = 0
 		l.checked = 0
 	}
-	if t.Course != nil {
-		t.Course.Begin(c.completed+1, c.shape.String(), c.running)
+	if t.Progress != nil {
+		t.Progress.Begin(c.completed+1, c.shape.String(), c.running)
 	}
 }
 
@@ -78,7 +78,7 @@ func (c *Comm) cutIntoTiles(t *Task) {
 	c.tiled = t.Signature
 	c.size, c.wideSize = t.Type.Size(), reduce.Accumulator(t.Type).Size()
 	part := t.Signature
-	if t.Meets {
+	if t.BarrierOnly {
 		part = call.Signature{Kind: call.Barrier}
 	} else if t.Count != call.Uneven {
 		part.Count = int64(t.length())
@@ -187,7 +187,7 @@ func (c *Comm) advanceLane(l *lane) (moved bool) {
 	c.header.frame = frameTile + frameKind(l.index)
 	for steps := c.program.steps; l.step < len(steps); l.step++ {
 		var done bool
-		if c.task.Course == nil {
+		if c.task.Progress == nil {
 			done = c.perform(l, &steps[l.step])
 		} else {
 			done = c.performTraced(l, &steps[l.step])

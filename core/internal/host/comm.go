@@ -24,7 +24,7 @@ type Params struct {
 	Failure    *fault.Latch
 	Failed     func()         // called when this Comm has set Failure
 	Stalled    func()         // called when a call may wait for long, so that the monitor starts to poll Waiting
-	Knock      func(rank int) // asks that rank to call Serve, because a put to it does not move
+	WakeTarget func(rank int) // asks that rank to call Serve, because a put to it does not move
 }
 
 // Comm is one rank's calls on host memory. Its methods are safe for concurrent use.
@@ -153,8 +153,8 @@ func (c *Comm) submit(t *Task) {
 	if t.Views != nil && call.PointToPoint(t.Kind) { // a collective packs them when its turn comes
 		call.PackInputs(t.Views)
 	}
-	if t.Course != nil && call.PointToPoint(t.Kind) {
-		t.Course.Begin(0, "", 1)
+	if t.Progress != nil && call.PointToPoint(t.Kind) {
+		t.Progress.Begin(0, "", 1)
 	}
 	switch t.Kind {
 	case call.Send:
@@ -191,9 +191,9 @@ func (c *Comm) finish(t *Task, err error) {
 	}
 	c.unfinished--
 	t.err = err
-	if t.Course != nil {
-		t.Course.Leave(err)
-		t.Course = nil
+	if t.Progress != nil {
+		t.Progress.Leave(err)
+		t.Progress = nil
 	}
 	followers := t.followers // once it is done, its owner may reuse it
 	atomic.StoreUint32(&t.done, 1)

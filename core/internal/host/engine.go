@@ -13,7 +13,7 @@ import (
 
 // Engine moves the data of one endpoint: of all the communicators that share its links.
 type Engine struct {
-	doorbell transport.Bell
+	doorbell transport.Doorbell
 	wake     chan struct{} // to the background driver; closed by Close
 	stopped  chan struct{}
 	wanted   atomic.Int32 // goroutines queueing for mu, to which a spinning driver must yield it
@@ -80,7 +80,7 @@ func (e *Engine) flush() {
 }
 
 // NewEngine starts an engine. Its links must all ring the given doorbell, and be in shared memory or on the given networks.
-func NewEngine(doorbell transport.Bell, networks ...transport.Network) *Engine {
+func NewEngine(doorbell transport.Doorbell, networks ...transport.Network) *Engine {
 	e := &Engine{yieldLimit: yieldFor, doorbell: doorbell, networks: networks, wake: make(chan struct{}, 1), stopped: make(chan struct{}),
 		channels: map[uint32]*channel{}, portOf: map[transport.Link]*port{}}
 	processors.Store(int32(runtime.GOMAXPROCS(0)))

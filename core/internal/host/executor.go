@@ -76,7 +76,7 @@ func (g *group) addTask() *Task {
 // Launch leaves a blocking group to Finish, which runs it on the caller's thread with no hand-over to the background.
 func (g *group) Launch(context.Context) error {
 	for _, s := range g.spans {
-		s.task.Course = s.Course()
+		s.task.Progress = s.Progress()
 	}
 	g.spans = nil
 	if !g.blocking {

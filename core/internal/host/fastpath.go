@@ -82,7 +82,7 @@ func (c *Comm) Run(ctx context.Context, t *Task) error {
 
 // fitsFastPath reports whether the task is small and plain enough to try the fast path.
 func (t *Task) fitsFastPath() bool {
-	return t.small() && t.In.List == nil && t.Out.List == nil && t.Views == nil && t.Course == nil && t.Root != call.AnyRank
+	return t.small() && t.In.List == nil && t.Out.List == nil && t.Views == nil && t.Progress == nil && t.Root != call.AnyRank
 }
 
 // runMessagesFast tries the fast path for a group that has only small messages, and reports whether all are done. Sends come

@@ -133,13 +133,13 @@ func (c *Comm) wakeStuckTargets(idle bool) {
 	for _, ch := range c.busy {
 		last := ch.stages[flushing].first()
 		if (ch.stages[putting].len() > 0 || last != nil && last.Kind != call.Send) && (idle || !ch.putMoved) {
-			c.Knock(ch.rank)
+			c.WakeTarget(ch.rank)
 		}
 		ch.putMoved = false
 	}
 }
 
-// Serve takes in puts for as long as they keep coming. A rank calls it when a peer asks through Params.Knock.
+// Serve takes in puts for as long as they keep coming. A rank calls it when a peer asks through Params.WakeTarget.
 func (c *Comm) Serve() {
 	d := c.enterPassively()
 	defer d.leave()

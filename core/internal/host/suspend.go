@@ -10,8 +10,8 @@ import (
 	"goccl/core/internal/reduce"
 )
 
-// Mail is the small messages and the signals that have arrived, and that no call has asked for.
-type Mail map[int]savedChannel // by rank
+// Unexpected holds the small messages and the signals that have arrived before any call asked for them.
+type Unexpected map[int]savedChannel // by rank
 
 // savedChannel is what one channel keeps across a suspension.
 type savedChannel struct {
@@ -50,11 +50,11 @@ func (c *Comm) Unmatched() *call.Record {
 	return nil
 }
 
-// Mail copies it. Nothing may be Unmatched.
-func (c *Comm) Mail() Mail {
+// SaveUnexpected copies the unexpected messages and signals. Unmatched must have returned nil.
+func (c *Comm) SaveUnexpected() Unexpected {
 	c.engine.lock()
 	defer c.engine.mu.Unlock()
-	saved := Mail{}
+	saved := Unexpected{}
 	for rank := range c.channels {
 		ch := &c.channels[rank]
 		b := savedChannel{signals: ch.signals.clone(), sent: ch.sent, matched: ch.matched}
@@ -68,8 +68,8 @@ func (c *Comm) Mail() Mail {
 	return saved
 }
 
-// Deliver must come before any rank knows the Comm's Name.
-func (c *Comm) Deliver(saved Mail) {
+// RestoreUnexpected gives a new Comm what another has saved. It must be called before any rank knows the Comm's Name.
+func (c *Comm) RestoreUnexpected(saved Unexpected) {
 	c.engine.lock()
 	defer c.engine.mu.Unlock()
 	for rank, b := range saved {

@@ -17,13 +17,13 @@ type Task struct {
 	// block, while Count still describes the whole.
 	Length int
 
-	// Team is the ranks that run such a part, which has one block for each of them. If Meets is set, they move no data: they
+	// Team is the ranks that run such a part, which has one block for each of them. If BarrierOnly is set, they move no data: they
 	// only wait for each other, and compare their calls.
-	Team  plan.Team
-	Meets bool
+	Team        plan.Team
+	BarrierOnly bool
 
-	// Course is nil unless the call is traced. The engine ends its events and clears it when the task is done.
-	Course *trace.Course
+	// Progress is nil unless the call is traced. The engine ends its events and clears it when the task is done.
+	Progress *trace.Progress
 
 	comm      *Comm
 	done      uint32 // atomic while the task is started

@@ -1,6 +1,6 @@
 package host
 
-// This file makes a task's trace events. None of it runs unless the task has a Course.
+// This file makes a task's trace events. None of it runs unless the task has a Progress.
 
 import (
 	"goccl/core/internal/call"
@@ -12,8 +12,8 @@ import (
 // performTraced calls perform, and records the step's events. They begin at the first attempt, so they show what the step
 // waited for.
 func (c *Comm) performTraced(l *lane, s *step) bool {
-	course := c.task.Course
-	open := course.Lane(l.index)
+	progress := c.task.Progress
+	open := progress.Lane(l.index)
 	if n := min(c.block(s.Like).Count-l.tile*c.tileLen, c.tileLen); !open.Stepping() && (n > 0 || l.tile == 0) {
 		for _, from := range s.receives {
 			c.beginStep(l, from, false, n, from.partial)
@@ -27,7 +27,7 @@ func (c *Comm) performTraced(l *lane, s *step) bool {
 	}
 	open.EndStep()
 	if l.step == len(c.program.steps)-1 && l.tile+len(c.lanes) >= c.tiles {
-		course.LeaveLane(l.index)
+		progress.LeaveLane(l.index)
 	}
 	return true
 }
@@ -37,11 +37,11 @@ func (c *Comm) beginStep(l *lane, peer peerOperand, sends bool, n int, wide bool
 	if peer.port.remote == nil {
 		return
 	}
-	course, size := c.task.Course, c.size
+	progress, size := c.task.Progress, c.size
 	if wide {
 		size = c.wideSize
 	}
-	course.Lane(l.index).BeginStep(trace.Direction{Peer: peer.rank, Sends: sends}, n*size, func() (steps, most int) {
+	progress.Lane(l.index).BeginStep(trace.Direction{Peer: peer.rank, Sends: sends}, n*size, func() (steps, most int) {
 		for i := range c.program.steps {
 			operands := c.program.steps[i].receives
 			if sends {
@@ -54,19 +54,19 @@ func (c *Comm) beginStep(l *lane, peer peerOperand, sends bool, n int, wide bool
 			}
 		}
 		tiles := (c.tiles - l.index + len(c.lanes) - 1) / len(c.lanes)
-		return steps * tiles * max(course.Parts, 1), c.tileLen * size
+		return steps * tiles * max(progress.Parts, 1), c.tileLen * size
 	})
 }
 
 // traceFrame ends the event of a message's frame, and begins that of the next.
 func (ch *channel) traceFrame(t *Task, bytes int) {
-	if t.Course == nil || ch.port.remote == nil {
+	if t.Progress == nil || ch.port.remote == nil {
 		return
 	}
-	open, left := t.Course.Lane(0), t.bytes()-t.moved-bytes
+	open, left := t.Progress.Lane(0), t.bytes()-t.moved-bytes
 	begin := func(bytes int) {
 		open.BeginStep(trace.Direction{Peer: ch.rank, Sends: t.Kind != call.Recv}, bytes, func() (steps, most int) {
-			return max((t.bytes()+bodyBytes-1)/bodyBytes, 1) * max(t.Course.Parts, 1), transport.SlotSize
+			return max((t.bytes()+bodyBytes-1)/bodyBytes, 1) * max(t.Progress.Parts, 1), transport.SlotSize
 		})
 	}
 	if !open.Stepping() {

@@ -105,7 +105,7 @@ func (m *Mesh) linkByNetworks(ctx context.Context, l *layout) (name string, cost
 // ShareMemory gives every rank the same zeroed memory, which rank 0 makes. They must all be in one domain, and all call it.
 func (m *Mesh) ShareMemory(ctx context.Context) (memory []byte, unmap func(), err error) {
 	if m.rank == 0 {
-		shared, culprit, err := m.endpoint.ShareBoard(ctx, m.addresses, m.secret, m.sharedBytes)
+		shared, culprit, err := m.endpoint.ShareControlBlock(ctx, m.addresses, m.secret, m.sharedBytes)
 		if err != nil {
 			return nil, nil, m.cannotShare(max(culprit, 0), err)
 		}
@@ -113,7 +113,7 @@ func (m *Mesh) ShareMemory(ctx context.Context) (memory []byte, unmap func(), er
 	}
 	ctx, cancel := m.ranks.UntilGone(ctx, 0)
 	defer cancel()
-	shared, err := m.endpoint.AwaitBoard(ctx, m.secret)
+	shared, err := m.endpoint.AwaitControlBlock(ctx, m.secret)
 	if err != nil {
 		return nil, nil, m.cannotShare(0, err)
 	}

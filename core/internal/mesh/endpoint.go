@@ -39,10 +39,10 @@ type options struct {
 
 func (mc *Machine) optionsOf(s *config.Settings) options {
 	o := options{
-		tcp: tcp.Options{Sockets: s.Sockets, TLS: s.TLS, Streams: s.Streams(), Patience: s.HeartbeatTimeout},
+		tcp: tcp.Options{Sockets: s.Sockets, TLS: s.TLS, Streams: s.Streams(), Timeout: s.HeartbeatTimeout},
 		fabric: fabric.Options{
-			Adapters: s.Adapters, Sockets: s.Sockets, Asked: s.Net == config.FabricNet, NoRDMA: s.NoRDMA,
-			Patience: s.HeartbeatTimeout,
+			Adapters: s.Adapters, Sockets: s.Sockets, Requested: s.Net == config.FabricNet, NoRDMA: s.NoRDMA,
+			Timeout: s.HeartbeatTimeout,
 		},
 		fabricUse: mc.fabricUseOf(s),
 	}
@@ -79,14 +79,14 @@ func (e *endpoint) open(kinds []networkKind, log *zap.Logger) (err error) {
 		return fault.Wrap(fault.System, err, "cannot set up shared memory")
 	}
 	for _, kind := range kinds {
-		n, err := kind.open(e.Bell(), &e.options)
+		n, err := kind.open(e.Doorbell(), &e.options)
 		if err != nil {
 			n = nil
 			log.Named("NET").Info("cannot listen for other hosts", zap.String("because", err.Error()))
 		}
 		e.networks = append(e.networks, openNetwork{kind, n, err})
 	}
-	e.engine = host.NewEngine(e.Bell(), e.opened()...)
+	e.engine = host.NewEngine(e.Doorbell(), e.opened()...)
 	return nil
 }
 

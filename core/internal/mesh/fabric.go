@@ -53,7 +53,7 @@ func (mc *Machine) fabricUseOf(s *config.Settings) fabricUse {
 const roundTripLimit = 10 * time.Second
 
 // openFabric does not load the library. The first communicator that needs it does.
-func openFabric(b transport.Bell, o *options) (network, error) {
+func openFabric(b transport.Doorbell, o *options) (network, error) {
 	if o.fabricUse == fabricNowhere {
 		return nil, nil
 	}

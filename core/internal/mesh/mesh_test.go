@@ -55,7 +55,7 @@ func (pretendNetwork) Connect(address []byte, _ handshake.Name) (transport.Remot
 
 // pretendKind is the one line of wiring that a network needs.
 func pretendKind(name string, works bool) networkKind {
-	return networkKind{name: name, open: func(transport.Bell, *options) (network, error) {
+	return networkKind{name: name, open: func(transport.Doorbell, *options) (network, error) {
 		if !works {
 			return nil, errors.New("no cable")
 		}

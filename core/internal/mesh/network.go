@@ -13,7 +13,7 @@ import (
 // networkKinds are the ways to reach a rank that shares no memory with this one, best first.
 var networkKinds = []networkKind{
 	{name: "libfabric", open: openFabric, connect: (*Mesh).connectFabric},
-	{name: "TCP", open: func(b transport.Bell, o *options) (network, error) { return tcp.Open(b, o.tcp) }},
+	{name: "TCP", open: func(b transport.Doorbell, o *options) (network, error) { return tcp.Open(b, o.tcp) }},
 }
 
 // networkKind is one transport between hosts.
@@ -21,7 +21,7 @@ type networkKind struct {
 	name string
 
 	// open is called once for each endpoint. It returns nil, with or without an error, if this process cannot use the network.
-	open func(transport.Bell, *options) (network, error)
+	open func(transport.Doorbell, *options) (network, error)
 
 	// connect is nil for most networks, whose addresses travel in the peer infos: see connectByAddress.
 	connect func(*Mesh, context.Context, openNetwork, *layout) (remoteLinks, error)

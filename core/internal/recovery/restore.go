@@ -85,7 +85,7 @@ type restorer struct {
 }
 
 func (r *restorer) findPlace() error {
-	place, err := r.settings.RestorePlace()
+	place, err := r.settings.RestoreAddress()
 	if strings.HasPrefix(place, "goccl://") {
 		r.server = place
 	} else if place != "" {

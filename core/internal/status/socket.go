@@ -33,13 +33,13 @@ func socketPrefix() string { return fmt.Sprintf("@goccl-status-%d-", os.Geteuid(
 
 // Serve answers requests until stop is called.
 func Serve(describe func(Request) []Comm, report func(error)) (stop func(), err error) {
-	gate, err := handshake.ListenLocally(fmt.Sprint(socketPrefix(), os.Getpid(), "-", rand.Text()[:8]))
+	listener, err := handshake.ListenLocally(fmt.Sprint(socketPrefix(), os.Getpid(), "-", rand.Text()[:8]))
 	if err != nil {
 		return nil, err
 	}
 	fault.Go(report, func() {
 		for {
-			conn, err := gate.Accept()
+			conn, err := listener.Accept()
 			switch {
 			case errors.Is(err, net.ErrClosed):
 				return
@@ -50,12 +50,12 @@ func Serve(describe func(Request) []Comm, report func(error)) (stop func(), err 
 			}
 		}
 	})
-	return func() { _ = gate.Close() }, nil
+	return func() { _ = listener.Close() }, nil
 }
 
 func answer(conn net.Conn, describe func(Request) []Comm) {
 	defer conn.Close()
-	defer handshake.Dismiss(conn)
+	defer handshake.Done(conn)
 	lift := clock.LimitIO(conn, handshake.Timeout)
 	defer lift()
 	var request Request

@@ -11,8 +11,8 @@ import (
 const virtualTopology = "/var/run/nvidia-topologyd/virtualTopology.xml"
 
 // Discover describes this machine, with a file laid over it if one is named or the daemon has written one.
-func Discover(file string, cards []Card) (*Machine, error) {
-	found := Probe("/sys", cards)
+func Discover(file string, gpus []GPUInfo) (*Machine, error) {
+	found := Probe("/sys", gpus)
 	if file == "" {
 		if _, err := os.Stat(virtualTopology); err != nil {
 			return found, nil //nolint:nilerr // most machines have none
@@ -45,17 +45,17 @@ func bestMatch(hosts []*Machine, found *Machine) *Machine {
 
 // Merge adds what the driver knows to what NVML does. Their orders differ, and the driver shows only the visible GPUs. A
 // MIG instance has a UUID of its own, and its GPU's bus id.
-func Merge(cards []Card, devices []cuda.Device) []Card {
+func Merge(gpus []GPUInfo, devices []cuda.Device) []GPUInfo {
 	for ordinal, d := range devices {
-		i := slices.IndexFunc(cards, func(c Card) bool { return c.UUID == d.Name() })
+		i := slices.IndexFunc(gpus, func(c GPUInfo) bool { return c.UUID == d.Name() })
 		if i < 0 {
-			i = slices.IndexFunc(cards, func(c Card) bool { return c.BusID == BusID(d.BusID) })
+			i = slices.IndexFunc(gpus, func(c GPUInfo) bool { return c.BusID == BusID(d.BusID) })
 		}
 		if i < 0 {
-			i = len(cards)
-			cards = append(cards, Card{UUID: d.Name(), Model: d.Model, BusID: BusID(d.BusID), SM: d.SM})
+			i = len(gpus)
+			gpus = append(gpus, GPUInfo{UUID: d.Name(), Model: d.Model, BusID: BusID(d.BusID), SM: d.SM})
 		}
-		cards[i].Ordinals = append(cards[i].Ordinals, ordinal)
+		gpus[i].Ordinals = append(gpus[i].Ordinals, ordinal)
 	}
-	return cards
+	return gpus
 }

@@ -9,8 +9,8 @@ import (
 	"strings"
 )
 
-// Card is a GPU as NVML or the driver knows it.
-type Card struct {
+// GPUInfo is a GPU as NVML or the driver knows it.
+type GPUInfo struct {
 	UUID, Model, BusID string
 	SM                 int
 	Ordinals           []int
@@ -19,16 +19,16 @@ type Card struct {
 
 // Probe describes the machine whose sysfs is at root, with the given GPUs. A container's sysfs shows GPUs that it cannot
 // use, so none is taken from there. If there are RDMA adapters, the others are left out.
-func Probe(root string, cards []Card) *Machine {
+func Probe(root string, gpus []GPUInfo) *Machine {
 	s := sysfs{root: root, Machine: new(Machine)}
-	for _, card := range cards {
-		n := s.place(card.BusID)
+	for _, gpu := range gpus {
+		n := s.place(gpu.BusID)
 		n.Kind, n.Class = GPU, cmp.Or(n.Class, gpuClass)
-		n.UUID = card.UUID
-		n.Model = card.Model
-		n.SM = card.SM
-		n.Ordinals = card.Ordinals
-		n.NVLinks = card.NVLinks
+		n.UUID = gpu.UUID
+		n.Model = gpu.Model
+		n.SM = gpu.SM
+		n.Ordinals = gpu.Ordinals
+		n.NVLinks = gpu.NVLinks
 	}
 	if !s.addAdapters("infiniband") {
 		s.addAdapters("net")

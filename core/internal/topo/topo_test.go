@@ -171,7 +171,7 @@ func fakeSysfs(t *testing.T) string {
 	return root
 }
 
-var cards = []Card{
+var fakeGPUs = []GPUInfo{
 	{UUID: "GPU-c", BusID: "0000:81:00.0"},
 	{UUID: "GPU-a", BusID: "0000:03:00.0", NVLinks: []NVLink{{Target: "0000:81:00.0", Count: 4}}},
 	{UUID: "GPU-b", BusID: "0000:04:00.0"},
@@ -179,7 +179,7 @@ var cards = []Card{
 
 func TestProbing(t *testing.T) {
 	root := fakeSysfs(t)
-	m := Probe(root, cards)
+	m := Probe(root, fakeGPUs)
 	wantEqual(t, matrix(m), "\nGPU0: X PIX NV4 PIX\nGPU1: PIX X SYS PIX\nGPU2: NV4 SYS X SYS\nNIC0: PIX PIX SYS X")
 	wantEqual(t, m.Devices(NIC)[0].Ports, []Port{{"mlx5_0", 50e9, true}})
 	last := m.Devices(GPU)[2]
@@ -188,16 +188,16 @@ func TestProbing(t *testing.T) {
 	if err := os.RemoveAll(root + "/class/infiniband"); err != nil {
 		t.Fatal(err)
 	}
-	m = Probe(root, cards[:1]) // as in a container
+	m = Probe(root, fakeGPUs[:1]) // as in a container
 	wantEqual(t, matrix(m), "\nGPU0: X SYS\nNIC0: SYS X")
 	wantEqual(t, m.Devices(NIC)[0].Ports, []Port{{"eno1", 125e6, false}})
-	wantEqual(t, matrix(Probe(root+"/none", cards[1:])), "\nGPU0: X PHB\nGPU1: PHB X")
+	wantEqual(t, matrix(Probe(root+"/none", fakeGPUs[1:])), "\nGPU0: X PHB\nGPU1: PHB X")
 }
 
 func TestAFileIsLaidOverWhatIsFound(t *testing.T) {
 	m := parse(t, `<system><cpu numaid="1"><pci busid="ffff:ff:01.0">
 		<pci busid="0000:81:00.0"/><pci busid="0000:05:00.0"/><pci busid="0000:01:01.0" class="0x0207"/></pci></cpu></system>`)
-	m.Overlay(Probe(fakeSysfs(t), cards))
+	m.Overlay(Probe(fakeSysfs(t), fakeGPUs))
 	wantEqual(t, matrix(m), `
 GPU0: X PIX NV4 SYS SYS
 GPU1: PIX X SYS SYS SYS

@@ -1,7 +1,7 @@
 package trace
 
-// Course holds the open events of a call that the host engine is running. One goroutine at a time may use it.
-type Course struct {
+// Progress holds the open events of a call that the host engine is running. One goroutine at a time may use it.
+type Progress struct {
 	// A call on CUDA memory that is relayed through host memory runs as several parts, which share its run, channels and
 	// network operations. These three fields are set only for such a call.
 	Parts int
@@ -30,54 +30,54 @@ type network struct {
 	steps int
 }
 
-// Course keeps a call's event open until it ends.
-func (s *Span) Course() *Course {
+// Progress returns the tracker of a call's events, which keeps the span open until the call ends.
+func (s *Span) Progress() *Progress {
 	if s == nil {
 		return nil
 	}
-	return &Course{call: s.Hold()}
+	return &Progress{call: s.Hold()}
 }
 
 // Begin starts the run, or its next part.
-func (c *Course) Begin(seq uint64, algorithm string, lanes int) {
-	if c.Parts > 0 {
-		seq = c.Seq
+func (p *Progress) Begin(seq uint64, algorithm string, lanes int) {
+	if p.Parts > 0 {
+		seq = p.Seq
 	}
-	if c.run == nil {
-		c.run = c.call.Run(Choice{seq, c.Via + algorithm, Simple, lanes}, Now())
+	if p.run == nil {
+		p.run = p.call.Run(Choice{seq, p.Via + algorithm, Simple, lanes}, Now())
 	}
-	for i := len(c.lanes); i < lanes; i++ {
-		c.lanes = append(c.lanes, &Lane{channel: c.run.Channel(i, Now()), networks: map[Direction]*network{}})
+	for i := len(p.lanes); i < lanes; i++ {
+		p.lanes = append(p.lanes, &Lane{channel: p.run.Channel(i, Now()), networks: map[Direction]*network{}})
 	}
 }
 
 // Lane returns one that has begun.
-func (c *Course) Lane(index int) *Lane { return c.lanes[index] }
+func (p *Progress) Lane(index int) *Lane { return p.lanes[index] }
 
 // LeaveLane is called after a lane's last step of a part. If the call has no other parts, it ends the lane's events.
-func (c *Course) LeaveLane(index int) {
-	if c.Parts == 0 {
-		c.lanes[index].end()
+func (p *Progress) LeaveLane(index int) {
+	if p.Parts == 0 {
+		p.lanes[index].end()
 	}
 }
 
 // Leave is called when a part has ended. If the call has no other parts, it ends the call.
-func (c *Course) Leave(err error) {
-	if c.Parts == 0 {
-		c.End(err)
+func (p *Progress) Leave(err error) {
+	if p.Parts == 0 {
+		p.End(err)
 	}
 }
 
 // End ends all of the call's events. It may be called once.
-func (c *Course) End(err error) {
-	if c == nil {
+func (p *Progress) End(err error) {
+	if p == nil {
 		return
 	}
-	for _, l := range c.lanes {
+	for _, l := range p.lanes {
 		l.end()
 	}
-	c.run.EndWith(err)
-	c.call.EndWith(err)
+	p.run.EndWith(err)
+	p.call.EndWith(err)
 }
 
 // Stepping reports whether a step has begun and not ended.

@@ -17,9 +17,9 @@ import (
 type Recording struct {
 	Processes []*Process // by rank
 
-	// Doubt is how far apart the common clock may leave two processes, in nanoseconds. It is negative if some clocks could
-	// be aligned only by the time of day.
-	Doubt int64
+	// ClockError is how far apart the common clock may leave two processes, in nanoseconds. It is negative if some clocks
+	// could be aligned only by the time of day.
+	ClockError int64
 
 	sorter *sorter
 }
@@ -66,7 +66,7 @@ func Load(ctx context.Context, directory string) (*Recording, error) {
 		return nil, errors.Errorf("%s has no trace; run the job with GOCCL_TRACE=%[1]s", directory)
 	}
 	slices.SortStableFunc(r.Processes, func(a, b *Process) int { return a.Comms[1].Rank - b.Comms[1].Rank })
-	r.Doubt = align(r.Processes)
+	r.ClockError = align(r.Processes)
 	return r, nil
 }
 

@@ -111,11 +111,11 @@ func (c *Comm) newPage(g cuda.Context) (*page, error) {
 }
 
 // attach maps the page of a member of the team, if need be.
-func (c *Comm) attach(g cuda.Context, member int, ticket fdpass.Ticket) error {
+func (c *Comm) attach(g cuda.Context, member int, ticket fdpass.Handle) error {
 	if c.pages[member] != nil {
 		return nil
 	}
-	file, err := fdpass.Borrow(ticket)
+	file, err := fdpass.Import(ticket)
 	if err != nil {
 		return fault.Wrap(fault.System, err, "cannot share memory with rank %d", c.Team.First+member)
 	}

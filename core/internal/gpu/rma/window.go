@@ -48,7 +48,7 @@ const (
 
 // offer is what a rank tells the others of its memory.
 type offer struct {
-	Page  fdpass.Ticket
+	Page  fdpass.Handle
 	GPU   [16]byte
 	Slot  uint32
 	Addr  cuda.Ptr
@@ -123,7 +123,7 @@ func (w *Window) describe(g cuda.Context, o *offer) (err error) {
 	}
 	if c.Team.Size == 1 {
 		return nil
-	} else if o.Page, err = fdpass.Lend(c.own.file); err != nil {
+	} else if o.Page, err = fdpass.Export(c.own.file); err != nil {
 		return fault.Wrap(fault.System, err, "cannot share memory")
 	} else if !memory.Resident {
 		return nil
@@ -145,8 +145,8 @@ func (w *Window) describe(g cuda.Context, o *offer) (err error) {
 }
 
 func (c *Comm) withdraw(o *offer) {
-	if o.Page != (fdpass.Ticket{}) {
-		fdpass.Recall(o.Page)
+	if o.Page != (fdpass.Handle{}) {
+		fdpass.Revoke(o.Page)
 	}
 	if o.Way == lent { // It fails only if the communicator has been destroyed meanwhile, and Collect then does it.
 		_ = c.lease.Do(false, func(g cuda.Context) error {

@@ -78,9 +78,9 @@ func (r *route) ring(i int) []uint8 { return r.rings[i][:r.size] }
 func busID(gpu *cuda.Properties) string { return string(bytes.TrimRight(gpu.BusID[:], "\x00")) }
 
 func discover(file string, ranks []Facts) *topo.Machine {
-	var cards []topo.Card
+	var cards []topo.GPUInfo
 	for i := range ranks {
-		cards = append(cards, topo.Card{BusID: topo.BusID(busID(&ranks[i].GPU))})
+		cards = append(cards, topo.GPUInfo{BusID: topo.BusID(busID(&ranks[i].GPU))})
 	}
 	m, err := topo.Discover(file, cards)
 	if err != nil { // A broken file had its warning when the communicator was made.

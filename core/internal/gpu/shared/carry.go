@@ -39,7 +39,7 @@ func (t *transfer) carry(i int) (err error) {
 }
 
 func (t *transfer) carryData(p *part) error {
-	p.Course = t.course
+	p.Progress = t.course
 	if t.course != nil {
 		t.course.Parts, t.course.Seq = t.parts, t.record.Seq
 		if j := t.journey; j != nil {
@@ -78,7 +78,7 @@ func (t *transfer) carryByRail(i int) error {
 }
 
 func (t *transfer) meet(team hostplan.Team) error {
-	return t.comm.params.Carry(&Leg{Call: call.Call{Signature: t.Signature, Timeout: t.Timeout}, Team: team, Meets: true})
+	return t.comm.params.Carry(&Leg{Call: call.Call{Signature: t.Signature, Timeout: t.Timeout}, Team: team, BarrierOnly: true})
 }
 
 // confer runs a call of goccl's own, among ranks that are known to agree on the user's.

@@ -25,10 +25,10 @@ import (
 // Leg is a call on host memory that stands for a part of a call on CUDA memory, whose signature it has.
 type Leg struct {
 	call.Call
-	Length int           // of its blocks, if not zero
-	Team   hostplan.Team // the ranks that run it
-	Meets  bool          // they only wait for each other
-	Course *trace.Course // the whole call's, if that is traced and this moves its data
+	Length      int             // of its blocks, if not zero
+	Team        hostplan.Team   // the ranks that run it
+	BarrierOnly bool            // they only wait for each other
+	Progress    *trace.Progress // the whole call's, if that is traced and this moves its data
 }
 
 // Carrier runs a leg, and returns when it has ended.

@@ -20,7 +20,7 @@ type transfer struct {
 	device   *device
 	record   call.Record
 	id       uint64
-	course   *trace.Course // or nil
+	course   *trace.Progress // or nil
 	buffers  [2]pinned
 	borrowed pinned     // by a message
 	enqueued bool       // its caller has enqueued the copies
@@ -74,7 +74,7 @@ func (c *Comm) startTransfer(d *device, it *item, atOnce bool) (_ *transfer, err
 		d.relaying++
 	}
 
-	t.course = it.span.Course()
+	t.course = it.span.Progress()
 	t.busy.Store(true)
 	c.mu.Lock()
 	r := c.relay

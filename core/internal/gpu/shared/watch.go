@@ -33,7 +33,7 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 			c.ids++
 			o.watchID = c.ids
 		}
-		out = append(out, call.Waiting{Record: o.entry.Record, ID: call.BoardIDs | o.watchID, Timeout: o.timeout, Peers: ranksIn(peers),
+		out = append(out, call.Waiting{Record: o.entry.Record, ID: call.SharedGPUIDs | o.watchID, Timeout: o.timeout, Peers: ranksIn(peers),
 			Queued: !c.board.ready(o.name), Alone: o.posted && o.mailbox == 0 && o.entry.leader.Load() == 0})
 	}
 	for _, o := range c.live {

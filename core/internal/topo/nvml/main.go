@@ -12,13 +12,13 @@ import (
 )
 
 func main() {
-	if json.NewEncoder(os.Stdout).Encode(nvmlCards(nvml.New())) != nil {
+	if json.NewEncoder(os.Stdout).Encode(queryGPUs(nvml.New())) != nil {
 		os.Exit(1)
 	}
 }
 
-// nvmlCards returns none if there is no NVML. It leaves out GPUs that this process may not open.
-func nvmlCards(library nvml.Interface) (cards []topo.Card) {
+// queryGPUs returns none if there is no NVML. It leaves out GPUs that this process may not open.
+func queryGPUs(library nvml.Interface) (gpus []topo.GPUInfo) {
 	if library.Init() != nvml.SUCCESS {
 		return nil
 	}
@@ -31,17 +31,17 @@ func nvmlCards(library nvml.Interface) (cards []topo.Card) {
 		if result != nvml.SUCCESS {
 			continue
 		}
-		var card topo.Card
-		card.UUID, _ = device.GetUUID()
-		card.Model, _ = device.GetName()
+		var gpu topo.GPUInfo
+		gpu.UUID, _ = device.GetUUID()
+		gpu.Model, _ = device.GetName()
 		major, minor, _ := device.GetCudaComputeCapability()
-		card.SM, card.BusID = 10*major+minor, busIDOf(device.GetPciInfo())
+		gpu.SM, gpu.BusID = 10*major+minor, busIDOf(device.GetPciInfo())
 		for link := range nvml.NVLINK_MAX_LINKS {
-			addLink(&card, device, link, knowsTypes)
+			addLink(&gpu, device, link, knowsTypes)
 		}
-		cards = append(cards, card)
+		gpus = append(gpus, gpu)
 	}
-	return cards
+	return gpus
 }
 
 func busIDOf(info nvml.PciInfo, result nvml.Return) string {
@@ -51,7 +51,7 @@ func busIDOf(info nvml.PciInfo, result nvml.Return) string {
 	return topo.BusID(fmt.Sprintf("%x:%x:%x.0", info.Domain, info.Bus, info.Device))
 }
 
-func addLink(card *topo.Card, device nvml.Device, index int, knowsTypes bool) {
+func addLink(gpu *topo.GPUInfo, device nvml.Device, index int, knowsTypes bool) {
 	if state, result := device.GetNvLinkState(index); result != nvml.SUCCESS || state != nvml.FEATURE_ENABLED {
 		return
 	}
@@ -65,10 +65,10 @@ func addLink(card *topo.Card, device nvml.Device, index int, knowsTypes bool) {
 	if link.Target == "" && !link.Switch {
 		return
 	}
-	i := slices.IndexFunc(card.NVLinks, func(l topo.NVLink) bool { return l.Target == link.Target && l.Switch == link.Switch })
+	i := slices.IndexFunc(gpu.NVLinks, func(l topo.NVLink) bool { return l.Target == link.Target && l.Switch == link.Switch })
 	if i < 0 {
-		i = len(card.NVLinks)
-		card.NVLinks = append(card.NVLinks, link)
+		i = len(gpu.NVLinks)
+		gpu.NVLinks = append(gpu.NVLinks, link)
 	}
-	card.NVLinks[i].Count++
+	gpu.NVLinks[i].Count++
 }

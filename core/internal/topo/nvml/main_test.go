@@ -38,7 +38,7 @@ func dgx() *server.Server {
 
 // describe lists each GPU's UUID, its CUDA devices, and its path to the last GPU.
 func describe(t *testing.T, library nvml.Interface, visible ...cuda.Device) (text string) {
-	gpus := topo.Probe(t.TempDir(), topo.Merge(nvmlCards(library), visible)).Devices(topo.GPU)
+	gpus := topo.Probe(t.TempDir(), topo.Merge(queryGPUs(library), visible)).Devices(topo.GPU)
 	for _, gpu := range gpus {
 		text += fmt.Sprint(gpu.UUID[4:6], gpu.Ordinals, topo.Between(gpu.Node, gpus[len(gpus)-1].Node).String(), " ")
 	}

@@ -24,15 +24,15 @@ func (l *exhausted) Accept() (net.Conn, error) {
 }
 
 func TestServeOutlastsFailedAcceptsAndPanics(t *testing.T) {
-	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	socket, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	if err != nil {
 		t.Fatal(err)
 	}
-	gate, ended := NewGate(&exhausted{listener, 3}), make(chan struct{})
+	listener, ended := NewListener(&exhausted{socket, 3}), make(chan struct{})
 	var visits atomic.Int32
 	go func() {
 		defer close(ended)
-		gate.Serve(func(v *Visitor) {
+		listener.Serve(func(v *Conn) {
 			if visits.Add(1) == 1 {
 				panic("a bug")
 			}
@@ -40,7 +40,7 @@ func TestServeOutlastsFailedAcceptsAndPanics(t *testing.T) {
 		})
 	}()
 	for _, want := range []string{"", "answer"} {
-		conn, err := net.Dial("tcp", listener.Addr().String())
+		conn, err := net.Dial("tcp", socket.Addr().String())
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -50,7 +50,7 @@ func TestServeOutlastsFailedAcceptsAndPanics(t *testing.T) {
 		}
 		_ = conn.Close()
 	}
-	_ = gate.Close()
+	_ = listener.Close()
 	<-ended
 }
 
@@ -72,22 +72,22 @@ func (s *stalling) Write(b []byte) (int, error) {
 }
 
 func TestARushOfSlowRanksIsNotDropped(t *testing.T) {
-	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	socket, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	if err != nil {
 		t.Fatal(err)
 	}
 	var keys Keyring
 	keys.Add(Secret{1})
-	gate := NewGate(listener)
-	defer gate.Close()
-	const ranks = 2 * MaxStrangers
+	listener := NewListener(socket)
+	defer listener.Close()
+	const ranks = 2 * MaxUnauthenticated
 	results, waiting, resume := make(chan error, 2*ranks), make(chan struct{}), make(chan struct{})
-	go gate.Serve(func(v *Visitor) {
+	go listener.Serve(func(v *Conn) {
 		_, _, err := keys.AcceptRemote(v, EncryptRemote)
 		results <- err
 	})
 	for range ranks {
-		conn, err := net.Dial("tcp", listener.Addr().String())
+		conn, err := net.Dial("tcp", socket.Addr().String())
 		if err != nil {
 			t.Fatal(err)
 		}
