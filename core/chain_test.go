@@ -22,7 +22,6 @@ func forceAlgorithm(t *testing.T, algo string) {
 
 // The deterministic modes of vLLM and SGLang set NCCL_ALGO=allreduce:tree. The trials compare with the fixed order bit for bit.
 func TestNamingARingOrATreeKeepsTheBitsOnEveryPath(t *testing.T) {
-	railsFrom(t, 1)
 	floatTrials := func(ranks int) (trials []*trial) {
 		rng := rand.New(rand.NewPCG(4, uint64(ranks)))
 		for _, kind := range []Kind{AllReduce, ReduceScatter, Reduce} {
@@ -55,9 +54,9 @@ func TestNamingARingOrATreeKeepsTheBitsOnEveryPath(t *testing.T) {
 		} {
 			t.Run(algo+"/"+path, func(t *testing.T) {
 				t.Setenv("NCCL_ALGO", algo)
-				cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, job.hosts, job.gpus)
+				gpuRanks, _ := connectBoxWith(t, alwaysRails, nvswitchBox, cuda.ByNVLink, job.hosts, job.gpus)
 				for i, tr := range floatTrials(len(job.hosts)) {
-					tr.onCards(t, cards, i)
+					tr.onGPUs(t, gpuRanks, i)
 				}
 			})
 		}
@@ -65,7 +64,6 @@ func TestNamingARingOrATreeKeepsTheBitsOnEveryPath(t *testing.T) {
 }
 
 func TestChainsGiveRightResults(t *testing.T) {
-	railsFrom(t, 1)
 	for _, job := range []struct {
 		algorithm string
 		hosts     []int
@@ -79,15 +77,15 @@ func TestChainsGiveRightResults(t *testing.T) {
 		t.Run(fmt.Sprint(job), func(t *testing.T) {
 			forceAlgorithm(t, job.algorithm)
 			n := len(job.hosts)
-			cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, job.hosts, job.gpus)
+			gpuRanks, log := connectBoxWith(t, alwaysRails, nvswitchBox, cuda.ByNVLink, job.hosts, job.gpus)
 			rng := rand.New(rand.NewPCG(uint64(n), uint64(job.gpus[2])))
 			for i := 0; i < 18; {
 				tr := railTrial(rng, railKinds[i%3], n, rng.IntN(1<<rng.IntN(16)))
 				if tr.op != PreMulSum && (tr.kind == AllGather || exactInAnyOrder(tr)) {
 					before := strings.Count(log(), "along a rail")
-					tr.onCards(t, cards, i)
+					tr.onGPUs(t, gpuRanks, i)
 					if i < 3 && strings.Count(log(), "along a rail") == before {
-						t.Errorf("%v went the wrong way:\n%s", tr, log())
+						t.Errorf("%v took the wrong path:\n%s", tr, log())
 					}
 					i++
 				}
@@ -98,21 +96,19 @@ func TestChainsGiveRightResults(t *testing.T) {
 
 // These have more stretches than a box has slots, and the last is short.
 func TestLongCallsByChain(t *testing.T) {
-	railsFrom(t, 1)
 	forceAlgorithm(t, "ring")
-	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0, 1, 1, 1}, []byte{0, 1, 2, 1, 2, 3})
+	gpuRanks, _ := connectBoxWith(t, alwaysRails, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0, 1, 1, 1}, []byte{0, 1, 2, 1, 2, 3})
 	rng := rand.New(rand.NewPCG(7, 7))
 	for i, count := range []int{13<<17 + 77, 9<<16 + 77, 9<<16 + 77} {
 		tr := &trial{kind: railKinds[i], typ: Int64, op: Average, inPlace: i != 1}
 		tr.fill(rng, 6, slices.Repeat([]int{count}, 36))
-		tr.onCards(t, cards, i)
+		tr.onGPUs(t, gpuRanks, i)
 	}
 }
 
 // A float32 sum shows its order: 1 survives only if the two large values have cancelled before it comes. Each rail's
 // inputs are laid along its planned chain.
 func TestAJobOnTwoHostsFollowsThePlannedChains(t *testing.T) {
-	railsFrom(t, 1)
 	forceAlgorithm(t, "ring")
 	box := strings.Replace(pcieBox, "</cpu>", `<nic><net name="eth"/></nic></cpu>`, 1)
 	m, err := topo.Parse(box)
@@ -123,9 +119,9 @@ func TestAJobOnTwoHostsFollowsThePlannedChains(t *testing.T) {
 	if err != nil || fmt.Sprint(channels[0].Ring) != "[GPU0 GPU3 GPU1 GPU2]" {
 		t.Fatal(channels, err)
 	}
-	cards, _ := connectBox(t, box, cuda.ByBus, []int{0, 0, 0, 0, 1, 1, 1, 1}, []byte{0, 1, 2, 3, 0, 1, 2, 3})
+	gpuRanks, _ := connectBoxWith(t, alwaysRails, box, cuda.ByBus, []int{0, 0, 0, 0, 1, 1, 1, 1}, []byte{0, 1, 2, 3, 0, 1, 2, 3})
 	const share = 16
-	eachCard(t, cards, func(c onCard) error {
+	eachGPURank(t, gpuRanks, func(c gpuRank) error {
 		values := unsafe.Slice((*float32)(unsafe.Pointer(&c.Malloc(4*4*share, true)[0])), 4*share)
 		for i := range values {
 			depth := slices.Index(channels[i/share].Ring, fmt.Sprint("GPU", c.Rank()%4))
@@ -142,11 +138,10 @@ func TestAJobOnTwoHostsFollowsThePlannedChains(t *testing.T) {
 
 // Only the last hop inside a host gives accumulators. An average must not overflow on the way.
 func TestChainsOfNarrowFloats(t *testing.T) {
-	railsFrom(t, 1)
 	forceAlgorithm(t, "ring")
-	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0, 0, 1, 1, 1, 1}, []byte{0, 1, 2, 3, 0, 1, 2, 3})
+	gpuRanks, _ := connectBoxWith(t, alwaysRails, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0, 0, 1, 1, 1, 1}, []byte{0, 1, 2, 3, 0, 1, 2, 3})
 	const one, eight, largest = 0x3c00, 0x4800, 0x7bff
-	eachCard(t, cards, func(c onCard) (err error) {
+	eachGPURank(t, gpuRanks, func(c gpuRank) (err error) {
 		for _, made := range []struct {
 			op       Op
 			in, want uint16

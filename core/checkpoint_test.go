@@ -397,10 +397,10 @@ func TestManyGroupsAreRestored(t *testing.T) {
 func TestASuspensionGivesBackAllThatTheDriverGave(t *testing.T) {
 	for _, hosts := range [][]int{{0, 0}, {0, 1}} {
 		t.Run(fmt.Sprint(hosts), func(t *testing.T) {
-			cards := connectCards(t, hosts...)
-			t.Cleanup(func() { parallel(2, func(rank int) error { cards[rank].Abort(); return cards[rank].Destroy() }) })
+			gpuRanks := connectGPURanks(t, hosts...)
+			t.Cleanup(func() { parallel(2, func(rank int) error { gpuRanks[rank].Abort(); return gpuRanks[rank].Destroy() }) })
 			for range 2 {
-				eachCard(t, cards, func(c onCard) error {
+				eachGPURank(t, gpuRanks, func(c gpuRank) error {
 					data, buffer := c.ints(1000, 1)
 					if err := errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.Suspend(ctx), c.wantAll(data, 2)); err != nil {
 						return err
@@ -412,12 +412,12 @@ func TestASuspensionGivesBackAllThatTheDriverGave(t *testing.T) {
 					}
 					next, err := c.Resume(ctx)
 					if err == nil {
-						cards[c.Rank()].Comm = next
+						gpuRanks[c.Rank()].Comm = next
 					}
 					return err
 				})
 			}
-			eachCard(t, cards, func(c onCard) error {
+			eachGPURank(t, gpuRanks, func(c gpuRank) error {
 				_, buffer := c.ints(4, 1)
 				var err error
 				if c.Rank() == 0 {

@@ -87,18 +87,18 @@ func TestACycleFailsThroughAnEarlierCallThatNobodyWaitsFor(t *testing.T) {
 }
 
 // eachCUDAPath runs a test on two ranks, for each way that their CUDA calls can go.
-func eachCUDAPath(t *testing.T, test func(t *testing.T, cards []onCard)) {
-	t.Run("shared", func(t *testing.T) { test(t, connectCards(t, 0, 0)) })
+func eachCUDAPath(t *testing.T, test func(t *testing.T, gpuRanks []gpuRank)) {
+	t.Run("shared", func(t *testing.T) { test(t, connectGPURanks(t, 0, 0)) })
 	for name, hosts := range map[string][]int{"one each": {0, 0}, "relayed": {0, 1}} {
 		t.Run(name, func(t *testing.T) {
-			cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, hosts, []byte{0, 1})
-			test(t, cards)
+			gpuRanks, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, hosts, []byte{0, 1})
+			test(t, gpuRanks)
 		})
 	}
 }
 
 // await runs a call on CUDA memory, and waits for it on the host.
-func (c onCard) await(comm *Comm, call *Call) error {
+func (c gpuRank) await(comm *Comm, call *Call) error {
 	work, err := comm.Start(c.on(call))
 	if err != nil {
 		return err
@@ -115,7 +115,7 @@ func awaitFailure(c *Comm) error {
 	return c.Err()
 }
 
-func (c onCard) someInts(count int) Buffer {
+func (c gpuRank) someInts(count int) Buffer {
 	_, buffer := c.ints(count, 1)
 	return buffer
 }
@@ -123,24 +123,24 @@ func (c onCard) someInts(count int) Buffer {
 func TestHostMemoryAgainstCUDAMemoryFails(t *testing.T) {
 	for name, calls := range map[string]struct {
 		onHost func() *Call
-		onGPU  func(c onCard) *Call
+		onGPU  func(c gpuRank) *Call
 		words  string
 	}{
-		"collective": {func() *Call { return sum(Slice(make([]int32, 4))) }, func(c onCard) *Call { return sum(c.someInts(4)) }, "kind of memory"},
-		"empty":      {func() *Call { return sum(Slice([]int32{})) }, func(c onCard) *Call { return sum(c.someInts(4)) }, "no elements"},
+		"collective": {func() *Call { return sum(Slice(make([]int32, 4))) }, func(c gpuRank) *Call { return sum(c.someInts(4)) }, "kind of memory"},
+		"empty":      {func() *Call { return sum(Slice([]int32{})) }, func(c gpuRank) *Call { return sum(c.someInts(4)) }, "no elements"},
 		"send from the host": {func() *Call { return send(Slice([]int32{}), 1, 3) },
-			func(c onCard) *Call { return receive(c.someInts(4), 0, 3) }, "kind of memory"},
+			func(c gpuRank) *Call { return receive(c.someInts(4), 0, 3) }, "kind of memory"},
 		"send from the GPU": {func() *Call { return receive(Slice(make([]int32, 4)), AnyRank, 3) },
-			func(c onCard) *Call { return send(c.someInts(4), 0, 3) }, "kind of memory"},
+			func(c gpuRank) *Call { return send(c.someInts(4), 0, 3) }, "kind of memory"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			eachCUDAPath(t, func(t *testing.T, cards []onCard) {
-				hasten(cards[0].Comm, cards[1].Comm)
+			eachCUDAPath(t, func(t *testing.T, gpuRanks []gpuRank) {
+				hasten(gpuRanks[0].Comm, gpuRanks[1].Comm)
 				if name != "empty" { // which is a mistake only as a first call
-					eachCard(t, cards, func(c onCard) error { return c.await(c.Comm, sum(c.someInts(4))) })
+					eachGPURank(t, gpuRanks, func(c gpuRank) error { return c.await(c.Comm, sum(c.someInts(4))) })
 				}
 				wantFailure(t, 2, func(rank int) (err error) {
-					c := cards[rank]
+					c := gpuRanks[rank]
 					if rank == 0 {
 						err = c.Comm.Do(ctx, calls.onHost())
 					} else {
@@ -158,13 +158,13 @@ func TestHostMemoryAgainstCUDAMemoryFails(t *testing.T) {
 
 // The hosts make every call here. It is the streams that wait.
 func TestACycleOfStreamsFails(t *testing.T) {
-	eachCUDAPath(t, func(t *testing.T, cards []onCard) {
-		groups := hastyGroups(t, []*Comm{cards[0].Comm, cards[1].Comm}, []int{0, 1}, []int{0, 1})
+	eachCUDAPath(t, func(t *testing.T, gpuRanks []gpuRank) {
+		groups := hastyGroups(t, []*Comm{gpuRanks[0].Comm, gpuRanks[1].Comm}, []int{0, 1}, []int{0, 1})
 		for _, group := range groups {
-			eachCard(t, cards, func(c onCard) error { return c.await(group[c.Rank()], sum(c.someInts(4))) })
+			eachGPURank(t, gpuRanks, func(c gpuRank) error { return c.await(group[c.Rank()], sum(c.someInts(4))) })
 		}
 		wantFailure(t, 2, func(rank int) error {
-			c, first, second := cards[rank], groups[rank][rank], groups[1-rank][rank]
+			c, first, second := gpuRanks[rank], groups[rank][rank], groups[1-rank][rank]
 			_ = first.Do(ctx, c.on(sum(c.someInts(4)))) // either may have to wait for the failure
 			_ = second.Do(ctx, c.on(sum(c.someInts(4))))
 			defer first.Abort()
@@ -213,20 +213,20 @@ func TestStartedCallsInOppositeOrderOutlastTheLimitOnCycles(t *testing.T) {
 
 // Each of the two early ranks has two calls in its stream, and each call needs the other rank too.
 func TestStreamsThatWaitForALateRankOutlastTheLimitOnCycles(t *testing.T) {
-	connections := map[string]func(t *testing.T) []onCard{
-		"shared": func(t *testing.T) []onCard { return connectCards(t, 0, 0, 0) },
-		"one each": func(t *testing.T) []onCard {
-			cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0}, []byte{0, 1, 2})
-			return cards
+	connections := map[string]func(t *testing.T) []gpuRank{
+		"shared": func(t *testing.T) []gpuRank { return connectGPURanks(t, 0, 0, 0) },
+		"one each": func(t *testing.T) []gpuRank {
+			gpuRanks, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0}, []byte{0, 1, 2})
+			return gpuRanks
 		},
-		"relayed": func(t *testing.T) []onCard { return connectCards(t, 0, 1, 2) },
+		"relayed": func(t *testing.T) []gpuRank { return connectGPURanks(t, 0, 1, 2) },
 	}
 	for name, connect := range connections {
 		t.Run(name, func(t *testing.T) {
-			cards := connect(t)
-			groups := hastyGroups(t, []*Comm{cards[0].Comm, cards[1].Comm, cards[2].Comm}, []int{0, 1, 2}, []int{0, 1, 2})
+			gpuRanks := connect(t)
+			groups := hastyGroups(t, []*Comm{gpuRanks[0].Comm, gpuRanks[1].Comm, gpuRanks[2].Comm}, []int{0, 1, 2}, []int{0, 1, 2})
 			for _, late := range []int{-1, 2} {
-				eachCard(t, cards, func(c onCard) error {
+				eachGPURank(t, gpuRanks, func(c gpuRank) error {
 					if c.Rank() == late {
 						outlast()
 					}

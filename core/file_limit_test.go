@@ -20,19 +20,19 @@ func TestCUDACallsWorkUnderALimitOnFiles(t *testing.T) {
 		sharesMemory bool
 	}{"too low for a link": {1 << 20, false}, "too low for the control block": {gpu.ControlBlockSize(2) - 1, true}} {
 		t.Run(name, func(t *testing.T) {
-			cards := func() []onCard {
+			gpuRanks := func() []gpuRank {
 				if err := unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: uint64(c.limit), Max: usual.Max}); err != nil {
 					t.Fatal(err)
 				}
 				defer func() { _ = unix.Setrlimit(unix.RLIMIT_FSIZE, &usual) }() // a soft limit may always be raised again
-				return connectCards(t, 0, 0)
+				return connectGPURanks(t, 0, 0)
 			}()
-			if shares := !cards[0].mesh.IsRemote(1); shares != c.sharesMemory {
+			if shares := !gpuRanks[0].mesh.IsRemote(1); shares != c.sharesMemory {
 				t.Errorf("the ranks share memory: %t", shares)
 			}
-			eachCard(t, cards, func(card onCard) error {
-				data, buffer := card.ints(1000, 1)
-				return errors.Join(card.Comm.Do(ctx, card.on(sum(buffer))), card.wantAll(data, 2))
+			eachGPURank(t, gpuRanks, func(onGPU gpuRank) error {
+				data, buffer := onGPU.ints(1000, 1)
+				return errors.Join(onGPU.Comm.Do(ctx, onGPU.on(sum(buffer))), onGPU.wantAll(data, 2))
 			})
 		})
 	}

@@ -9,8 +9,8 @@ import (
 // Each stream prepares, and then reads, the buffer of the call on the other stream.
 func TestAGroupIsOneOperationOnAllItsStreams(t *testing.T) {
 	for _, hosts := range [][]int{{0, 0}, {0, 1}} {
-		t.Run(map[int]string{0: "board", 1: "relay"}[hosts[1]], func(t *testing.T) {
-			eachCard(t, connectCards(t, hosts...), func(c onCard) error {
+		t.Run(map[int]string{0: "shared GPU", 1: "relay"}[hosts[1]], func(t *testing.T) {
+			eachGPURank(t, connectGPURanks(t, hosts...), func(c gpuRank) error {
 				c.OneQueue = false
 				other := c
 				other.stream = c.Stream()

@@ -13,23 +13,23 @@ import (
 
 // stranded returns rank 0 with a failed call on its stream, and behind that work which sets ran. Rank 1 has aborted. The function
 // before comes between the call and its failure.
-func stranded(t *testing.T, hosts []int, before func(onCard)) (c onCard, ran *atomic.Bool) {
-	cards := connectCards(t, hosts...)
-	c, ran = cards[0], new(atomic.Bool)
+func stranded(t *testing.T, hosts []int, before func(gpuRank)) (c gpuRank, ran *atomic.Bool) {
+	gpuRanks := connectGPURanks(t, hosts...)
+	c, ran = gpuRanks[0], new(atomic.Bool)
 	_, buffer := c.ints(1000, 1)
 	if err := c.Comm.Do(ctx, c.on(sum(buffer))); err != nil {
 		t.Fatal(err)
 	}
 	c.Process.Do(c.stream, func() { ran.Store(true) })
 	before(c)
-	cards[1].Abort()
+	gpuRanks[1].Abort()
 	if failureOf(c.Comm) == nil {
 		t.Fatal("the communicator did not fail")
 	}
 	return c, ran
 }
 
-func (c onCard) wantFault(t *testing.T, ran *atomic.Bool) {
+func (c gpuRank) wantFault(t *testing.T, ran *atomic.Bool) {
 	t.Helper()
 	c.Finish(c.stream)
 	if !c.Faulted() || ran.Load() {
@@ -37,7 +37,7 @@ func (c onCard) wantFault(t *testing.T, ran *atomic.Bool) {
 	}
 }
 
-func (c onCard) wantRelease(t *testing.T, ran *atomic.Bool) {
+func (c gpuRank) wantRelease(t *testing.T, ran *atomic.Bool) {
 	t.Helper()
 	c.Finish(c.stream)
 	if c.Faulted() || !ran.Load() {
@@ -63,7 +63,7 @@ func TestWhatReleasesAHeldStream(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			onEachPath(t, func(t *testing.T, hosts []int) {
-				c, ran := stranded(t, hosts, func(onCard) {})
+				c, ran := stranded(t, hosts, func(gpuRank) {})
 				time.Sleep(30 * time.Millisecond)
 				if ran.Load() {
 					t.Fatal("reporting the error released the stream")
@@ -78,26 +78,26 @@ func TestWhatReleasesAHeldStream(t *testing.T) {
 func TestAHeldStreamTrapsAfterTheHeartbeatTimeout(t *testing.T) {
 	t.Setenv("GOCCL_HEARTBEAT_TIMEOUT", "1")
 	onEachPath(t, func(t *testing.T, hosts []int) {
-		c, ran := stranded(t, hosts, func(onCard) {})
+		c, ran := stranded(t, hosts, func(gpuRank) {})
 		c.wantFault(t, ran)
 	})
 }
 
 func TestAKernelThatIgnoresALostPeerTraps(t *testing.T) {
 	t.Setenv("GOCCL_HEARTBEAT_TIMEOUT", "1")
-	trials := newTrials(t, connectCards(t, 0, 0), everything)
+	trials := newTrials(t, connectGPURanks(t, 0, 0), everything)
 	tr, ran := trials[0], new(atomic.Bool)
 	tr.launch("passAround", 5, 1)
 	tr.Process.Do(tr.stream, func() { ran.Store(true) })
 	trials[1].Abort()
 	tr.wantFault(t, ran)
-	if tr.verdict[4] != 0 {
+	if tr.failures[4] != 0 {
 		t.Error("the kernel went on past its barrier")
 	}
 }
 
 func TestATrapCanBeCancelledOnlyBeforeTheFailure(t *testing.T) {
-	trap := func(c onCard) {
+	trap := func(c gpuRank) {
 		if err := c.TrapOnFailure(c.CUDACalls()); err != nil {
 			t.Error(err)
 		}
@@ -109,7 +109,7 @@ func TestATrapCanBeCancelledOnlyBeforeTheFailure(t *testing.T) {
 		c.wantFault(t, ran)
 	})
 	onEachPath(t, func(t *testing.T, hosts []int) {
-		c, ran := stranded(t, hosts, func(c onCard) {
+		c, ran := stranded(t, hosts, func(c gpuRank) {
 			trap(c)
 			c.CancelTraps()
 			c.Abort()
@@ -120,10 +120,10 @@ func TestATrapCanBeCancelledOnlyBeforeTheFailure(t *testing.T) {
 }
 
 func TestACallThatReturnsTheFailureHoldsItsStream(t *testing.T) {
-	for name, attempt := range map[string]func(c onCard, call *Call) error{
-		"Do":    func(c onCard, call *Call) error { return c.Comm.Do(ctx, call) },
-		"group": func(c onCard, call *Call) error { return doGroup(c.Comm, call) },
-		"Start": func(c onCard, call *Call) error {
+	for name, attempt := range map[string]func(c gpuRank, call *Call) error{
+		"Do":    func(c gpuRank, call *Call) error { return c.Comm.Do(ctx, call) },
+		"group": func(c gpuRank, call *Call) error { return doGroup(c.Comm, call) },
+		"Start": func(c gpuRank, call *Call) error {
 			work, err := c.Start(call)
 			if err != nil {
 				return err
@@ -134,9 +134,9 @@ func TestACallThatReturnsTheFailureHoldsItsStream(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			onEachPath(t, func(t *testing.T, hosts []int) {
-				cards := connectCards(t, hosts...)
-				c := cards[0]
-				cards[1].Abort()
+				gpuRanks := connectGPURanks(t, hosts...)
+				c := gpuRanks[0]
+				gpuRanks[1].Abort()
 				_, buffer := c.ints(1000, 1)
 				_ = attempt(c, c.on(sum(buffer)))
 				wantError(t, c.heldFailure(), ErrRankLost, "rank 1")
@@ -147,7 +147,7 @@ func TestACallThatReturnsTheFailureHoldsItsStream(t *testing.T) {
 
 // Ending a context says nothing of the work that is already behind earlier calls.
 func TestAnInterruptedCallReleasesNothing(t *testing.T) {
-	c := connectCards(t, 0, 0)[0]
+	c := connectGPURanks(t, 0, 0)[0]
 	_, buffer := c.ints(1000, 1)
 	if err := c.Comm.Do(ctx, c.on(sum(buffer))); err != nil {
 		t.Fatal(err)
@@ -160,7 +160,7 @@ func TestAnInterruptedCallReleasesNothing(t *testing.T) {
 
 // Otherwise the replay would count as that of an orphaned graph, and trap if its peer were late.
 func TestDestroyWaitsForALaunchedReplay(t *testing.T) {
-	eachCard(t, connectCards(t, 0, 0), func(c onCard) (err error) {
+	eachGPURank(t, connectGPURanks(t, 0, 0), func(c gpuRank) (err error) {
 		data, buffer := c.ints(100, 1)
 		graph := c.Capture(c.stream, func() { err = c.Comm.Do(ctx, c.on(sum(buffer))) })
 		defer graph.Destroy()

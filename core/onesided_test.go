@@ -28,16 +28,16 @@ func cudaBytes(memory []byte) Buffer {
 	return CUDAMemory(unsafe.Pointer(unsafe.SliceData(memory)), len(memory), Uint8)
 }
 
-func (c onCard) memory(kind, bytes int) []byte {
+func (c gpuRank) memory(kind, bytes int) []byte {
 	if kind == symmetric {
 		return c.MallocVirtual(bytes)
 	}
 	return c.Malloc(bytes, kind == unexportable)
 }
 
-func cardWindows(t *testing.T, cards []onCard, kind, bytes int) ([]*Window, [][]byte) {
-	windows, memory := make([]*Window, len(cards)), make([][]byte, len(cards))
-	eachCard(t, cards, func(c onCard) (err error) {
+func gpuWindows(t *testing.T, gpuRanks []gpuRank, kind, bytes int) ([]*Window, [][]byte) {
+	windows, memory := make([]*Window, len(gpuRanks)), make([][]byte, len(gpuRanks))
+	eachGPURank(t, gpuRanks, func(c gpuRank) (err error) {
 		memory[c.Rank()] = c.memory(kind, bytes)
 		windows[c.Rank()], err = c.RegisterWindow(ctx, cudaBytes(memory[c.Rank()]))
 		return err
@@ -45,22 +45,22 @@ func cardWindows(t *testing.T, cards []onCard, kind, bytes int) ([]*Window, [][]
 	return windows, memory
 }
 
-func (c onCard) put(kind Kind, data []byte, to int, w *Window, offset int) *Call {
+func (c gpuRank) put(kind Kind, data []byte, to int, w *Window, offset int) *Call {
 	source := c.Malloc(len(data)+1, true)[1:]
 	c.Process.Do(c.stream, func() { copy(source, data) })
 	return c.on(&Call{Kind: kind, Send: cudaBytes(source), Root: to, Window: w, Offset: offset})
 }
 
-func (c onCard) signal(to int) *Call {
+func (c gpuRank) signal(to int) *Call {
 	return c.on(&Call{Kind: Signal, Send: cudaBytes(nil), Root: to})
 }
 
-func (c onCard) wait(from, count int) *Call {
+func (c gpuRank) wait(from, count int) *Call {
 	return c.on(&Call{Kind: WaitSignal, Send: cudaBytes(nil), Root: from, Signals: count})
 }
 
 // sees checks memory in the order of the stream.
-func (c onCard) sees(memory, want []byte) error {
+func (c gpuRank) sees(memory, want []byte) error {
 	equal := false
 	c.Process.Do(c.stream, func() { equal = bytes.Equal(memory, want) })
 	c.Finish(c.stream)
@@ -86,15 +86,15 @@ func TestACUDASignalFollowsEveryEarlierPut(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			threads := map[string][]int{"threads": {1, 2}, "hosts": {3}}[name]
 			const part = 300_000
-			cards, size := connectGPUs(t, layout.hosts, layout.gpus, threads...), len(layout.hosts)
-			for _, c := range cards {
+			gpuRanks, size := connectGPUs(t, layout.hosts, layout.gpus, threads...), len(layout.hosts)
+			for _, c := range gpuRanks {
 				c.MapsNothing = name == "no peer access"
 				if !c.MapsNothing {
 					c.Reaches = cuda.ByNVLink
 				}
 			}
 			for kind := range 3 {
-				windows, memory := cardWindows(t, cards, kind, size*part)
+				windows, memory := gpuWindows(t, gpuRanks, kind, size*part)
 				if _, err := windows[0].Pointer(1, 0); (err == nil) != (kind == symmetric && name != "no peer access") {
 					t.Errorf("kind %d: a peer's pointer gives %v", kind, err)
 				}
@@ -104,7 +104,7 @@ func TestACUDASignalFollowsEveryEarlierPut(t *testing.T) {
 				}
 				for round := range 3 {
 					calls, rng := make([][]*Call, size), rand.NewChaCha8([32]byte{byte(round), byte(kind)})
-					for from, c := range cards {
+					for from, c := range gpuRanks {
 						for random := rand.New(rng); len(calls[from]) < 8; {
 							data, to := make([]byte, random.IntN(part>>random.IntN(12)+1)), random.IntN(size)
 							offset := from*part + random.IntN(part-len(data)+1)
@@ -119,30 +119,30 @@ func TestACUDASignalFollowsEveryEarlierPut(t *testing.T) {
 							calls[from] = append(calls[from], c.wait(peer, 2))
 						}
 					}
-					eachCard(t, cards, func(c onCard) error {
+					eachGPURank(t, gpuRanks, func(c gpuRank) error {
 						err := []func(*Comm, ...*Call) error{doAll, doGroup}[(round+c.Rank())%2](c.Comm, calls[c.Rank()]...)
 						return errors.Join(err, c.sees(memory[c.Rank()], want[c.Rank()]))
 					})
 				}
 				if kind != exportable { // The communicator frees that one.
-					eachCard(t, cards, func(c onCard) error { windows[c.Rank()].Deregister(); return nil })
+					eachGPURank(t, gpuRanks, func(c gpuRank) error { windows[c.Rank()].Deregister(); return nil })
 				}
 			}
-			eachCard(t, cards, func(c onCard) error { return c.Destroy() })
+			eachGPURank(t, gpuRanks, func(c gpuRank) error { return c.Destroy() })
 		})
 	}
 }
 
-func onOneCardAndTwoHosts(t *testing.T, test func(t *testing.T, cards []onCard)) {
+func onOneGPUAndTwoHosts(t *testing.T, test func(t *testing.T, gpuRanks []gpuRank)) {
 	for name, hosts := range map[string][]int{"one host": {0, 0}, "hosts": {0, 1}} {
-		t.Run(name, func(t *testing.T) { test(t, connectCards(t, hosts...)) })
+		t.Run(name, func(t *testing.T) { test(t, connectGPURanks(t, hosts...)) })
 	}
 }
 
 func TestALargeCUDAPutNeedsNothingOfItsTargetsGPU(t *testing.T) {
-	onOneCardAndTwoHosts(t, func(t *testing.T, cards []onCard) {
-		data, from, to := bytes.Repeat([]byte{1, 2, 3}, 7<<20), cards[0], cards[1]
-		windows, memory := cardWindows(t, cards, symmetric, len(data))
+	onOneGPUAndTwoHosts(t, func(t *testing.T, gpuRanks []gpuRank) {
+		data, from, to := bytes.Repeat([]byte{1, 2, 3}, 7<<20), gpuRanks[0], gpuRanks[1]
+		windows, memory := gpuWindows(t, gpuRanks, symmetric, len(data))
 		resume := to.Hold(to.stream) // and with it the whole queue
 		err := from.Comm.Do(ctx, from.put(PutSignal, data, 1, windows[0], 0))
 		from.Finish(from.stream)
@@ -154,9 +154,9 @@ func TestALargeCUDAPutNeedsNothingOfItsTargetsGPU(t *testing.T) {
 }
 
 func TestAStartedCUDAWaitHoldsNoStreamUntilItIsJoined(t *testing.T) {
-	onOneCardAndTwoHosts(t, func(t *testing.T, cards []onCard) {
-		windows, memory := cardWindows(t, cards, exportable, 3)
-		eachCard(t, cards, func(c onCard) error {
+	onOneGPUAndTwoHosts(t, func(t *testing.T, gpuRanks []gpuRank) {
+		windows, memory := gpuWindows(t, gpuRanks, exportable, 3)
+		eachGPURank(t, gpuRanks, func(c gpuRank) error {
 			waiting, err := c.Start(c.wait(1-c.Rank(), 1))
 			if err != nil {
 				return err
@@ -175,10 +175,10 @@ func TestAStartedCUDAWaitHoldsNoStreamUntilItIsJoined(t *testing.T) {
 }
 
 func TestACUDASignalFollowsAPutOnAnotherStream(t *testing.T) {
-	cards := connectCards(t, 0, 0)
-	from, to := cards[0], cards[1]
+	gpuRanks := connectGPURanks(t, 0, 0)
+	from, to := gpuRanks[0], gpuRanks[1]
 	from.OneQueue = false
-	windows, memory := cardWindows(t, cards, symmetric, 1)
+	windows, memory := gpuWindows(t, gpuRanks, symmetric, 1)
 	resume, signal := from.Hold(from.stream), from.signal(1)
 	signal.Stream = uintptr(from.Stream())
 	err := errors.Join(doAll(from.Comm, from.put(Put, []byte{9}, 1, windows[0], 0), signal), to.Comm.Do(ctx, to.wait(0, 1)))
@@ -189,18 +189,18 @@ func TestACUDASignalFollowsAPutOnAnotherStream(t *testing.T) {
 }
 
 func TestBadCUDAPutsAndWindowsAreRefused(t *testing.T) {
-	cards := connectCards(t, 0, 0)
-	c, host := cards[0], make([]byte, 8)
+	gpuRanks := connectGPURanks(t, 0, 0)
+	c, host := gpuRanks[0], make([]byte, 8)
 	wantError(t, c.Comm.Do(ctx, c.signal(1)), ErrInvalidUsage, "window of CUDA memory")
 	for want, second := range map[string]Buffer{"on every rank or on none": Slice(host), "rank 1: the window, at": cudaBytes(host)} {
 		for _, err := range parallel(2, func(rank int) error {
-			_, err := cards[rank].RegisterWindow(ctx, []Buffer{cudaBytes(c.Malloc(8, false)), second}[rank])
+			_, err := gpuRanks[rank].RegisterWindow(ctx, []Buffer{cudaBytes(c.Malloc(8, false)), second}[rank])
 			return err
 		}) {
 			wantError(t, err, ErrInvalidArgument, want)
 		}
 	}
-	windows, memory := cardWindows(t, cards, symmetric, 8)
+	windows, memory := gpuWindows(t, gpuRanks, symmetric, 8)
 	tagged := c.signal(1)
 	tagged.Tag = 256
 	for want, bad := range map[string]*Call{
@@ -213,17 +213,17 @@ func TestBadCUDAPutsAndWindowsAreRefused(t *testing.T) {
 	_, err := windows[0].Pointer(1, 8)
 	wantError(t, err, ErrInvalidArgument, "outside the window")
 	if err := errors.Join(c.Comm.Do(ctx, c.put(PutSignal, []byte("12345678"), 1, windows[0], 0)),
-		cards[1].Comm.Do(ctx, cards[1].wait(0, 1)), cards[1].sees(memory[1], []byte("12345678"))); err != nil {
+		gpuRanks[1].Comm.Do(ctx, gpuRanks[1].wait(0, 1)), gpuRanks[1].sees(memory[1], []byte("12345678"))); err != nil {
 		t.Error(err)
 	}
 }
 
 func TestAPutAfterDeregistrationWritesNothing(t *testing.T) {
-	onOneCardAndTwoHosts(t, func(t *testing.T, cards []onCard) {
-		windows, memory := cardWindows(t, cards, exportable, 2)
+	onOneGPUAndTwoHosts(t, func(t *testing.T, gpuRanks []gpuRank) {
+		windows, memory := gpuWindows(t, gpuRanks, exportable, 2)
 		windows[1].Deregister()
-		_ = cards[0].Comm.Do(ctx, cards[0].put(PutSignal, []byte{1, 2}, 1, windows[0], 0))
-		for _, c := range cards {
+		_ = gpuRanks[0].Comm.Do(ctx, gpuRanks[0].put(PutSignal, []byte{1, 2}, 1, windows[0], 0))
+		for _, c := range gpuRanks {
 			wantError(t, failureOf(c.Comm), ErrMismatch, "rank 0 put data", "deregistered")
 			c.Revoke()
 			c.Finish(c.stream)
@@ -236,9 +236,9 @@ func TestAPutAfterDeregistrationWritesNothing(t *testing.T) {
 
 func TestDeregisteringKeepsAPutThatHasArrivedUnlessItAborts(t *testing.T) {
 	for _, aborts := range []bool{false, true} {
-		cards := connectCards(t, 0, 1)
-		data, from, to := bytes.Repeat([]byte{1, 2, 3}, 1<<20), cards[0], cards[1] // more than the inbox holds
-		windows, memory := cardWindows(t, cards, symmetric, len(data))
+		gpuRanks := connectGPURanks(t, 0, 1)
+		data, from, to := bytes.Repeat([]byte{1, 2, 3}, 1<<20), gpuRanks[0], gpuRanks[1] // more than the inbox holds
+		windows, memory := gpuWindows(t, gpuRanks, symmetric, len(data))
 		resume := to.Hold(to.stream)
 		if err := errors.Join(from.Comm.Do(ctx, from.put(PutSignal, data, 1, windows[0], 0)), to.Comm.Do(ctx, to.wait(0, 1))); err != nil {
 			t.Fatal(err)
@@ -262,17 +262,17 @@ func TestDeregisteringKeepsAPutThatHasArrivedUnlessItAborts(t *testing.T) {
 }
 
 func TestAnAbortOrALostPeerEndsACUDAWait(t *testing.T) {
-	for want, end := range map[string]func([]onCard){
-		"rank 0 aborted": func(cards []onCard) { cards[0].Abort() },
-		"destroyed":      func(cards []onCard) { _ = cards[1].Destroy() },
+	for want, end := range map[string]func([]gpuRank){
+		"rank 0 aborted": func(gpuRanks []gpuRank) { gpuRanks[0].Abort() },
+		"destroyed":      func(gpuRanks []gpuRank) { _ = gpuRanks[1].Destroy() },
 	} {
-		onOneCardAndTwoHosts(t, func(t *testing.T, cards []onCard) {
-			c := cards[0]
-			cardWindows(t, cards, symmetric, 8)
+		onOneGPUAndTwoHosts(t, func(t *testing.T, gpuRanks []gpuRank) {
+			c := gpuRanks[0]
+			gpuWindows(t, gpuRanks, symmetric, 8)
 			if err := c.Comm.Do(ctx, c.wait(1, 1)); err != nil || c.Idle(c.stream) {
 				t.Fatal("the stream does not wait, or", err)
 			}
-			end(cards)
+			end(gpuRanks)
 			if want == "destroyed" {
 				wantError(t, c.heldFailure(), ErrRankLost, want)
 			} else {
@@ -284,30 +284,30 @@ func TestAnAbortOrALostPeerEndsACUDAWait(t *testing.T) {
 }
 
 func TestAPauseIsRefusedWhileACUDAWindowOrSignalIsLeft(t *testing.T) {
-	onOneCardAndTwoHosts(t, func(t *testing.T, cards []onCard) {
+	onOneGPUAndTwoHosts(t, func(t *testing.T, gpuRanks []gpuRank) {
 		refused := func(words string) {
-			for _, err := range parallel(2, func(rank int) error { return cards[rank].Suspend(ctx) }) {
+			for _, err := range parallel(2, func(rank int) error { return gpuRanks[rank].Suspend(ctx) }) {
 				wantError(t, err, ErrInvalidUsage, words)
 			}
 		}
-		windows, _ := cardWindows(t, cards, symmetric, 8)
-		err := cards[0].Comm.Do(ctx, cards[0].signal(1))
+		windows, _ := gpuWindows(t, gpuRanks, symmetric, 8)
+		err := gpuRanks[0].Comm.Do(ctx, gpuRanks[0].signal(1))
 		windows[0].Deregister()
 		refused("rank 1 has a window of CUDA memory")
 		windows[1].Deregister()
 		refused("unmatched")
-		if err := errors.Join(err, cards[1].Comm.Do(ctx, cards[1].wait(0, 1))); err != nil {
+		if err := errors.Join(err, gpuRanks[1].Comm.Do(ctx, gpuRanks[1].wait(0, 1))); err != nil {
 			t.Fatal(err)
 		}
-		eachCard(t, cards, func(c onCard) error {
+		eachGPURank(t, gpuRanks, func(c gpuRank) error {
 			err := c.Suspend(ctx)
 			if err == nil {
-				cards[c.Rank()].Comm, err = c.Resume(ctx)
+				gpuRanks[c.Rank()].Comm, err = c.Resume(ctx)
 			}
 			return err
 		})
-		windows, memory := cardWindows(t, cards, symmetric, 1)
-		eachCard(t, cards, func(c onCard) error {
+		windows, memory := gpuWindows(t, gpuRanks, symmetric, 1)
+		eachGPURank(t, gpuRanks, func(c gpuRank) error {
 			return errors.Join(doAll(c.Comm, c.put(PutSignal, []byte{5}, 1-c.Rank(), windows[c.Rank()], 0), c.wait(1-c.Rank(), 1)),
 				c.sees(memory[c.Rank()], []byte{5}), c.Destroy())
 		})
@@ -315,30 +315,30 @@ func TestAPauseIsRefusedWhileACUDAWindowOrSignalIsLeft(t *testing.T) {
 }
 
 func TestAPauseIsRefusedIfASignalAndAWaitMissEachOther(t *testing.T) {
-	cards := connectCards(t, 0, 0)
-	windows, _ := cardWindows(t, cards, symmetric, 8)
-	otherTag := cards[1].wait(0, 1)
+	gpuRanks := connectGPURanks(t, 0, 0)
+	windows, _ := gpuWindows(t, gpuRanks, symmetric, 8)
+	otherTag := gpuRanks[1].wait(0, 1)
 	otherTag.Tag = 1
-	_, err := cards[1].Start(otherTag)
-	if err := errors.Join(err, cards[0].Comm.Do(ctx, cards[0].signal(1))); err != nil {
+	_, err := gpuRanks[1].Start(otherTag)
+	if err := errors.Join(err, gpuRanks[0].Comm.Do(ctx, gpuRanks[0].signal(1))); err != nil {
 		t.Fatal(err)
 	}
 	limited, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
 	for _, err := range parallel(2, func(rank int) error {
 		windows[rank].Deregister()
-		return cards[rank].Suspend(limited)
+		return gpuRanks[rank].Suspend(limited)
 	}) {
 		wantError(t, err, ErrInvalidUsage, "unmatched")
 	}
-	cards[1].Abort()
+	gpuRanks[1].Abort()
 }
 
 func TestSymmetricWindowsShareAFlatRangeAndAreFreed(t *testing.T) {
-	cards := connectCards(t, 0, 0, 0)
-	cardWindows(t, cards, symmetric, 8)
-	before := cards[0].Objects()
-	eachCard(t, cards, func(c onCard) error {
+	gpuRanks := connectGPURanks(t, 0, 0, 0)
+	gpuWindows(t, gpuRanks, symmetric, 8)
+	before := gpuRanks[0].Objects()
+	eachGPURank(t, gpuRanks, func(c gpuRank) error {
 		whole := c.MallocVirtual(3 * cuda.Granule)
 		for round := range 6 {
 			// Offsets may differ by whole granules, and by nothing else.
@@ -365,7 +365,7 @@ func TestSymmetricWindowsShareAFlatRangeAndAreFreed(t *testing.T) {
 		}
 		return nil
 	})
-	for start := time.Now(); cards[0].Objects() > before; time.Sleep(time.Millisecond) {
+	for start := time.Now(); gpuRanks[0].Objects() > before; time.Sleep(time.Millisecond) {
 		if time.Since(start) > 20*time.Second {
 			t.Fatal("the mappings of closed windows stay")
 		}
@@ -374,19 +374,19 @@ func TestSymmetricWindowsShareAFlatRangeAndAreFreed(t *testing.T) {
 
 // kernelTrial runs the kernels of tests/gpu/testdata/device.cu.
 type kernelTrial struct {
-	onCard
-	device  *DeviceComm
-	window  *Window
-	memory  []byte
-	verdict []byte
+	gpuRank
+	device   *DeviceComm
+	window   *Window
+	memory   []byte
+	failures []byte
 }
 
 const trialBlocks = 2
 
-func newTrials(t *testing.T, cards []onCard, r DeviceRequirements) []kernelTrial {
-	windows, memory := cardWindows(t, cards, symmetric, 2<<20)
-	trials := make([]kernelTrial, len(cards))
-	eachCard(t, cards, func(c onCard) error {
+func newTrials(t *testing.T, gpuRanks []gpuRank, r DeviceRequirements) []kernelTrial {
+	windows, memory := gpuWindows(t, gpuRanks, symmetric, 2<<20)
+	trials := make([]kernelTrial, len(gpuRanks))
+	eachGPURank(t, gpuRanks, func(c gpuRank) error {
 		device, err := c.NewDeviceComm(ctx, r)
 		trials[c.Rank()] = kernelTrial{c, device, windows[c.Rank()], memory[c.Rank()], c.Malloc(8, true)}
 		return err
@@ -396,7 +396,7 @@ func newTrials(t *testing.T, cards []onCard, r DeviceRequirements) []kernelTrial
 
 func (tr kernelTrial) launch(name string, count, rounds uint64) {
 	window, _ := tr.window.KernelArgument()
-	rest := [3]uint64{count, rounds, uint64(cudatest.Addr(tr.verdict))}
+	rest := [3]uint64{count, rounds, uint64(cudatest.Addr(tr.failures))}
 	tr.Run(tr.stream, name, trialBlocks, slices.Concat(tr.device.KernelArgument(), window, (*[24]byte)(unsafe.Pointer(&rest))[:]))
 }
 
@@ -406,8 +406,8 @@ func runTrials(t *testing.T, trials []kernelTrial, name string, count, rounds ui
 		tr.launch(name, count, rounds)
 	}
 	for _, tr := range trials {
-		if err := tr.sees(tr.verdict, make([]byte, 8)); err != nil {
-			t.Fatalf("%s: wrong values and failed waits are %v: %v", name, tr.verdict, err)
+		if err := tr.sees(tr.failures, make([]byte, 8)); err != nil {
+			t.Fatalf("%s: wrong values and failed waits are %v: %v", name, tr.failures, err)
 		}
 	}
 }
@@ -417,7 +417,7 @@ var everything = DeviceRequirements{Barriers: trialBlocks, Exchanges: trialBlock
 func TestKernelsCommunicate(t *testing.T) {
 	for _, hosts := range [][]int{{0}, {0, 0, 0}, {0, 0, 1, 1}, {0, 1, 0}} {
 		t.Run(fmt.Sprint(hosts), func(t *testing.T) {
-			trials := newTrials(t, connectCards(t, hosts...), everything)
+			trials := newTrials(t, connectGPURanks(t, hosts...), everything)
 			runTrials(t, trials, "passAround", 100, 9)
 			runTrials(t, trials, "exchange", 7, 5)
 			runTrials(t, trials, "ageExchange", 0, 0)
@@ -431,8 +431,8 @@ func TestKernelsCommunicate(t *testing.T) {
 
 func TestKernelsReduceAsCollectivesDo(t *testing.T) {
 	const count = 5003
-	cards := connectCards(t, 0, 0, 0, 0, 0)
-	trials, rng := newTrials(t, cards, everything), rand.NewChaCha8([32]byte{})
+	gpuRanks := connectGPURanks(t, 0, 0, 0, 0, 0)
+	trials, rng := newTrials(t, gpuRanks, everything), rand.NewChaCha8([32]byte{})
 	for i, name := range []string{"sumBFloat16", "maxInt32", "sumBFloat16", "maxInt32"} {
 		typ, op := []Type{BFloat16, Int32}[i%2], []Op{Sum, Max}[i%2]
 		want := make([][]byte, len(trials))
@@ -440,7 +440,7 @@ func TestKernelsReduceAsCollectivesDo(t *testing.T) {
 			_, _ = rng.Read(tr.memory[:count*typ.Size()])
 			want[rank] = slices.Clone(tr.memory[:count*typ.Size()])
 		}
-		eachCard(t, cards, func(c onCard) error {
+		eachGPURank(t, gpuRanks, func(c gpuRank) error {
 			return c.Comm.Do(ctx, &Call{Kind: AllReduce, Op: op, Send: typed(want[c.Rank()], typ), Recv: typed(want[c.Rank()], typ)})
 		})
 		runTrials(t, trials, name, count, uint64(i/2))
@@ -455,12 +455,12 @@ func TestKernelsReduceAsCollectivesDo(t *testing.T) {
 func TestALostPeerEndsAKernelsWait(t *testing.T) {
 	for _, name := range []string{"passAround", "exchange", "putAround"} {
 		t.Run(name, func(t *testing.T) {
-			trials := newTrials(t, connectCards(t, 0, 0), everything)
+			trials := newTrials(t, connectGPURanks(t, 0, 0), everything)
 			tr := trials[0]
 			tr.launch(name, 5, 1)
 			trials[1].Abort()
 			wantError(t, tr.heldFailure(), ErrRankLost, "rank 1")
-			if tr.verdict[4] == 0 {
+			if tr.failures[4] == 0 {
 				t.Error("no wait gave up")
 			}
 			tr.device.Destroy()
@@ -470,19 +470,19 @@ func TestALostPeerEndsAKernelsWait(t *testing.T) {
 
 // Kernels of NCCL's headers poll that memory, and have no other way out of a wait.
 func TestALostPeerUnmapsWhatNCCLsKernelsPoll(t *testing.T) {
-	cards := connectCards(t, 0, 0)
-	eachCard(t, cards, func(c onCard) error {
+	gpuRanks := connectGPURanks(t, 0, 0)
+	eachGPURank(t, gpuRanks, func(c gpuRank) error {
 		c.SetHoldTimeout(time.Millisecond)
 		_, err := c.NewDeviceComm(ctx, DeviceRequirements{NCCLBytes: 4096})
 		return err
 	})
-	before := cards[0].Objects()
+	before := gpuRanks[0].Objects()
 	time.Sleep(600 * time.Millisecond)
-	if cards[0].Objects() != before {
+	if gpuRanks[0].Objects() != before {
 		t.Fatal("something was unmapped while the team was whole")
 	}
-	cards[1].Abort()
-	for start := time.Now(); cards[0].Objects() != before-1; time.Sleep(time.Millisecond) {
+	gpuRanks[1].Abort()
+	for start := time.Now(); gpuRanks[0].Objects() != before-1; time.Sleep(time.Millisecond) {
 		if time.Since(start) > 20*time.Second {
 			t.Fatal("the memory stays mapped")
 		}
@@ -490,7 +490,7 @@ func TestALostPeerUnmapsWhatNCCLsKernelsPoll(t *testing.T) {
 }
 
 func TestAKernelsWaitFailsIfAnAbortDroppedItsData(t *testing.T) {
-	trials := newTrials(t, connectCards(t, 0, 1), everything)
+	trials := newTrials(t, connectGPURanks(t, 0, 1), everything)
 	tr, from := trials[0], trials[1]
 	resume := tr.Hold(tr.stream)
 	tr.launch("awaitPut", 0, 0)
@@ -502,31 +502,31 @@ func TestAKernelsWaitFailsIfAnAbortDroppedItsData(t *testing.T) {
 	tr.Abort()
 	resume()
 	tr.Finish(tr.stream)
-	if tr.verdict[4] != trialBlocks*3 { // the double's blocks have three threads
-		t.Errorf("%d threads gave up, though the window holds %v", tr.verdict[4], tr.memory[20:24])
+	if tr.failures[4] != trialBlocks*3 { // the double's blocks have three threads
+		t.Errorf("%d threads gave up, though the window holds %v", tr.failures[4], tr.memory[20:24])
 	}
 	from.Abort()
 	from.Finish(from.stream)
 }
 
 func TestNothingIsFreedWhileAKernelWaitsForAnotherProcess(t *testing.T) {
-	cards := connectCards(t, 0, 0)
-	c := cards[0]
+	gpuRanks := connectGPURanks(t, 0, 0)
+	c := gpuRanks[0]
 	c.OneQueue = false
-	trials := newTrials(t, cards, everything)
-	windows, _ := cardWindows(t, cards, exportable, 8)
+	trials := newTrials(t, gpuRanks, everything)
+	windows, _ := gpuWindows(t, gpuRanks, exportable, 8)
 	trials[0].launch("passAround", 5, 1)
 	for len(unfinished(c.Comm)) == 0 {
 		time.Sleep(time.Millisecond)
 	}
 	windows[0].Deregister()
 	time.Sleep(500 * time.Millisecond)
-	if c.Waits() > 0 { // some of the janitor's sweeps
-		t.Error("the janitor waits for the kernel, and so would any call that its peer needs first")
+	if c.Waits() > 0 { // some of the reclaimer's sweeps
+		t.Error("the reclaimer waits for the kernel, and so would any call that its peer needs first")
 	}
 	trials[1].launch("passAround", 5, 1)
 	for _, tr := range trials {
-		if err := tr.sees(tr.verdict, make([]byte, 8)); err != nil {
+		if err := tr.sees(tr.failures, make([]byte, 8)); err != nil {
 			t.Error(err)
 		}
 	}
@@ -535,9 +535,9 @@ func TestNothingIsFreedWhileAKernelWaitsForAnotherProcess(t *testing.T) {
 func TestAKernelsBadPutFailsTheCommunicator(t *testing.T) {
 	for want, r := range map[string]DeviceRequirements{"which has 500 bytes": everything, "a signal or a counter": {Barriers: 2, Contexts: 2}} {
 		t.Run(want, func(t *testing.T) {
-			trials := newTrials(t, connectCards(t, 0, 1), r)
+			trials := newTrials(t, connectGPURanks(t, 0, 1), r)
 			tr := trials[0]
-			eachCard(t, []onCard{tr.onCard, trials[1].onCard}, func(c onCard) (err error) {
+			eachGPURank(t, []gpuRank{tr.gpuRank, trials[1].gpuRank}, func(c gpuRank) (err error) {
 				trials[c.Rank()].window, err = c.RegisterWindow(ctx, cudaBytes(trials[c.Rank()].memory[:1000>>c.Rank()]))
 				return err
 			})
@@ -551,19 +551,19 @@ func TestAKernelsBadPutFailsTheCommunicator(t *testing.T) {
 }
 
 func TestDeviceRequirementsAreChecked(t *testing.T) {
-	cards := connectCards(t, 0, 0)
+	gpuRanks := connectGPURanks(t, 0, 0)
 	for want, second := range map[string]DeviceRequirements{"ranks disagree": {Barriers: 1}, "rank 1: signals and counters need": {Signals: 1},
 		"cannot have -1": {Barriers: -1}, "needs a slot": {Exchanges: 1}, "GiB": {Exchanges: 1 << 20, Slots: 1 << 20}} {
 		for _, err := range parallel(2, func(rank int) error {
-			_, err := cards[rank].NewDeviceComm(ctx, []DeviceRequirements{{}, second}[rank])
+			_, err := gpuRanks[rank].NewDeviceComm(ctx, []DeviceRequirements{{}, second}[rank])
 			return err
 		}) {
 			wantError(t, err, ErrInvalidArgument, want)
 		}
 	}
-	cards[1].MapsNothing = true
+	gpuRanks[1].MapsNothing = true
 	for _, err := range parallel(2, func(rank int) error {
-		_, err := cards[rank].NewDeviceComm(ctx, DeviceRequirements{})
+		_, err := gpuRanks[rank].NewDeviceComm(ctx, DeviceRequirements{})
 		return err
 	}) {
 		wantError(t, err, ErrInvalidUsage, "rank 1: its GPU cannot map", "NCCL_P2P_DISABLE")

@@ -11,8 +11,7 @@ import (
 	"time"
 
 	"goccl/core/internal/cuda"
-	"goccl/core/internal/gpu/sched"
-	"goccl/core/internal/gpu/shared"
+	"goccl/core/internal/gpu"
 )
 
 var railKinds = []Kind{AllReduce, ReduceScatter, AllGather, AllToAll}
@@ -28,22 +27,18 @@ func railTrial(rng *rand.Rand, kind Kind, n, bytes int) *trial {
 	return tr
 }
 
-func (tr *trial) onCards(t *testing.T, cards []onCard, seed int) {
+func (tr *trial) onGPUs(t *testing.T, gpuRanks []gpuRank, seed int) {
 	t.Helper()
-	eachCard(t, cards, func(c onCard) error {
+	eachGPURank(t, gpuRanks, func(c gpuRank) error {
 		made, memory, check := tr.lay(c.Rank())
-		return errors.Join(c.moveToCard(made, memory, (seed+c.Rank())%3 == 0), check())
+		return errors.Join(c.moveToGPU(made, memory, (seed+c.Rank())%3 == 0), check())
 	})
 }
 
-func railsFrom(t *testing.T, bytes int) {
-	before := shared.RailBytes
-	shared.RailBytes = bytes
-	t.Cleanup(func() { shared.RailBytes = before })
-}
+// alwaysRails has calls of any size go by rail.
+var alwaysRails = gpu.Limits{RailBytes: 1}
 
 func TestRailsHaveTheHostsBits(t *testing.T) {
-	railsFrom(t, 1)
 	for _, job := range []struct {
 		hosts   []int
 		gpus    []byte
@@ -57,13 +52,13 @@ func TestRailsHaveTheHostsBits(t *testing.T) {
 	} {
 		t.Run(fmt.Sprint(job), func(t *testing.T) {
 			n := len(job.hosts)
-			cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, job.hosts, job.gpus, job.threads...)
+			gpuRanks, log := connectBoxWith(t, alwaysRails, nvswitchBox, cuda.ByNVLink, job.hosts, job.gpus, job.threads...)
 			rng := rand.New(rand.NewPCG(uint64(n), uint64(job.gpus[2])))
 			for i := range 40 {
-				railTrial(rng, railKinds[i%len(railKinds)], n, rng.IntN(1<<rng.IntN(16))).onCards(t, cards, i)
+				railTrial(rng, railKinds[i%len(railKinds)], n, rng.IntN(1<<rng.IntN(16))).onGPUs(t, gpuRanks, i)
 			}
 			if !strings.Contains(log(), "go by rail") {
-				t.Errorf("it went the wrong way:\n%s", log())
+				t.Errorf("it took the wrong path:\n%s", log())
 			}
 		})
 	}
@@ -71,8 +66,7 @@ func TestRailsHaveTheHostsBits(t *testing.T) {
 
 // These have more stretches than a box has slots.
 func TestLongCallsByRail(t *testing.T) {
-	railsFrom(t, 1)
-	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 1, 1}, []byte{0, 1, 2, 3})
+	gpuRanks, _ := connectBoxWith(t, alwaysRails, nvswitchBox, cuda.ByNVLink, []int{0, 0, 1, 1}, []byte{0, 1, 2, 3})
 	rng := rand.New(rand.NewPCG(7, 7))
 	for i, kind := range railKinds {
 		tr, count := &trial{kind: kind, typ: BFloat16, op: Average, inPlace: i%2 == 1}, 5<<20+77
@@ -83,7 +77,7 @@ func TestLongCallsByRail(t *testing.T) {
 			count *= 2
 		}
 		tr.fill(rng, 4, slices.Repeat([]int{count}, 16))
-		tr.onCards(t, cards, i)
+		tr.onGPUs(t, gpuRanks, i)
 	}
 }
 
@@ -106,11 +100,10 @@ func TestJobsOnSeveralHostsTakeTheExpectedRoutes(t *testing.T) {
 		"interleaved":    {nvswitchBox, "", cuda.ByNVLink, []int{0, 1, 0, 1}, nil, ""},
 	} {
 		t.Run(name, func(t *testing.T) {
-			railsFrom(t, 1)
 			if variable, value, ok := strings.Cut(job.setting, "="); ok {
 				t.Setenv(variable, value)
 			}
-			cards, log := connectBox(t, job.box, job.reach, job.hosts, gpus)
+			gpuRanks, log := connectBoxWith(t, alwaysRails, job.box, job.reach, job.hosts, gpus)
 			for i, kind := range railKinds {
 				tr, count := &trial{kind: kind, typ: Int64}, 999
 				if kind == AllToAll { // whose first part goes straight
@@ -118,9 +111,9 @@ func TestJobsOnSeveralHostsTakeTheExpectedRoutes(t *testing.T) {
 				}
 				tr.fill(rand.New(rand.NewPCG(1, 2)), 4, slices.Repeat([]int{count}, 16))
 				before := strings.Count(log(), "along a rail")
-				tr.onCards(t, cards, i)
+				tr.onGPUs(t, gpuRanks, i)
 				if strings.Count(log(), "along a rail") > before != slices.Contains(job.railed, kind) {
-					t.Errorf("%v went the wrong way", kind)
+					t.Errorf("%v took the wrong path", kind)
 				}
 			}
 			if !strings.Contains(log(), job.log) {
@@ -132,33 +125,31 @@ func TestJobsOnSeveralHostsTakeTheExpectedRoutes(t *testing.T) {
 
 // Rank 0 alone cannot tell that the others' blocks are uneven.
 func TestAnAllToAllThatIsEvenOnOneRank(t *testing.T) {
-	railsFrom(t, 1)
-	cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 1, 1}, []byte{0, 1, 2, 3})
+	gpuRanks, log := connectBoxWith(t, alwaysRails, nvswitchBox, cuda.ByNVLink, []int{0, 0, 1, 1}, []byte{0, 1, 2, 3})
 	tr, counts := &trial{kind: AllToAll, typ: Int64, uneven: true}, slices.Repeat([]int{140_000}, 16)
 	counts[1*4+2] = 5
 	tr.fill(rand.New(rand.NewPCG(1, 2)), 4, counts)
-	tr.onCards(t, cards, 1)
+	tr.onGPUs(t, gpuRanks, 1)
 	if strings.Contains(log(), "by rail") {
 		t.Error("it went by rail")
 	}
 }
 
-func connectRails(t *testing.T) []onCard {
-	railsFrom(t, 1<<10)
-	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 1, 1}, []byte{0, 1, 2, 3})
-	eachCard(t, cards, func(c onCard) error {
+func connectRails(t *testing.T) []gpuRank {
+	gpuRanks, _ := connectBoxWith(t, gpu.Limits{RailBytes: 1 << 10}, nvswitchBox, cuda.ByNVLink, []int{0, 0, 1, 1}, []byte{0, 1, 2, 3})
+	eachGPURank(t, gpuRanks, func(c gpuRank) error {
 		data, buffer := c.ints(1000, 1)
 		return errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.wantAll(data, 4))
 	})
-	return cards
+	return gpuRanks
 }
 
 // One rank at a time is late, so that the others get as far ahead as they can.
 func TestCallsByRailDoNotWaitOnTheHost(t *testing.T) {
-	cards := connectRails(t)
+	gpuRanks := connectRails(t)
 	var results [4][][]int32
 	for i := range 4 {
-		for rank, c := range cards {
+		for rank, c := range gpuRanks {
 			if rank == i {
 				time.AfterFunc(time.Duration(i+1)*10*time.Millisecond, c.Hold(c.stream))
 			}
@@ -169,7 +160,7 @@ func TestCallsByRailDoNotWaitOnTheHost(t *testing.T) {
 			}
 		}
 	}
-	eachCard(t, cards, func(c onCard) (err error) {
+	eachGPURank(t, gpuRanks, func(c gpuRank) (err error) {
 		for i, data := range results[c.Rank()] {
 			err = errors.Join(err, c.wantAll(data, int32(4*(i+1))))
 		}
@@ -180,9 +171,9 @@ func TestCallsByRailDoNotWaitOnTheHost(t *testing.T) {
 func TestCallsByRailThatDisagree(t *testing.T) {
 	for _, other := range []int{8, 2000} { // The first does not go by rail.
 		t.Run(fmt.Sprint(other), func(t *testing.T) {
-			cards := connectRails(t)
+			gpuRanks := connectRails(t)
 			for _, err := range parallel(4, func(rank int) error {
-				c := cards[rank]
+				c := gpuRanks[rank]
 				_, buffer := c.ints([]int{1000, other}[rank/2], 1)
 				_ = c.Comm.Do(ctx, c.on(sum(buffer)))
 				return c.heldFailure()
@@ -194,13 +185,13 @@ func TestCallsByRailThatDisagree(t *testing.T) {
 }
 
 func TestALostRankHoldsAStreamOnRails(t *testing.T) {
-	cards := connectRails(t)
-	c := cards[0]
+	gpuRanks := connectRails(t)
+	c := gpuRanks[0]
 	_, buffer := c.ints(1000, 1)
 	if err := c.Comm.Do(ctx, c.on(sum(buffer))); err != nil || c.Idle(c.stream) {
 		t.Fatal("the call ended by itself: ", err)
 	}
-	cards[1].Abort()
+	gpuRanks[1].Abort()
 	wantError(t, c.heldFailure(), ErrRankLost, "rank 1 (host", "needs it for call 2, AllReduce")
 }
 
@@ -208,27 +199,27 @@ func TestALostRankHoldsAStreamOnRails(t *testing.T) {
 func TestAnAbortSpoilsNoCallThatSucceeds(t *testing.T) {
 	for kind, counts := range map[Kind][2]int{ReduceScatter: {4000, 1000}, AllGather: {1000, 4000}} {
 		t.Run(kind.String(), func(t *testing.T) {
-			cards := connectRails(t)
-			enqueue := func(c onCard) {
+			gpuRanks := connectRails(t)
+			enqueue := func(c gpuRank) {
 				_, in := c.ints(counts[0], 1)
 				_, out := c.ints(counts[1], 0)
 				if err := c.Comm.Do(ctx, c.on(&Call{Kind: kind, Send: in, Recv: out})); err != nil {
 					t.Fatal(err)
 				}
 			}
-			cards[1].countdown.Store(2)
-			for _, c := range cards {
+			gpuRanks[1].countdown.Store(2)
+			for _, c := range gpuRanks {
 				enqueue(c)
 			}
 			time.Sleep(30 * time.Millisecond)
-			cards[0].members.Latch().Set(errors.New("aborted")) // as Abort does, while its news is still on the way
-			cards[0].hooks().Abort()
-			cards[0].gpu.ReleaseStreams()
-			cards[0].Finish(cards[0].stream)
-			(<-cards[1].resume)()
-			time.AfterFunc(50*time.Millisecond, cards[0].Abort)
-			wantError(t, cards[1].heldFailure(), ErrInternal, "aborted")
-			for _, c := range cards {
+			gpuRanks[0].members.Latch().Set(errors.New("aborted")) // as Abort does, before the other ranks have heard of it
+			gpuRanks[0].hooks().Abort()
+			gpuRanks[0].gpu.ReleaseStreams()
+			gpuRanks[0].Finish(gpuRanks[0].stream)
+			(<-gpuRanks[1].resume)()
+			time.AfterFunc(50*time.Millisecond, gpuRanks[0].Abort)
+			wantError(t, gpuRanks[1].heldFailure(), ErrInternal, "aborted")
+			for _, c := range gpuRanks {
 				c.Abort()
 			}
 		})
@@ -236,13 +227,12 @@ func TestAnAbortSpoilsNoCallThatSucceeds(t *testing.T) {
 }
 
 func TestAnAbortWhileThreadsSetUpRails(t *testing.T) {
-	railsFrom(t, 1)
 	for i := range 8 {
 		t.Run(fmt.Sprint(i), func(t *testing.T) { // The clean-up checks that all is given back.
-			cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 1, 1}, []byte{0, 0, 1, 1}, 1, 3)
-			time.AfterFunc(time.Duration(i*i)*500*time.Microsecond, cards[i%4].Abort)
+			gpuRanks, _ := connectBoxWith(t, alwaysRails, nvswitchBox, cuda.ByNVLink, []int{0, 0, 1, 1}, []byte{0, 0, 1, 1}, 1, 3)
+			time.AfterFunc(time.Duration(i*i)*500*time.Microsecond, gpuRanks[i%4].Abort)
 			parallel(4, func(rank int) (err error) {
-				c := cards[rank]
+				c := gpuRanks[rank]
 				defer c.Abort()
 				for _, buffer := c.ints(1000, 0); err == nil; {
 					err = c.Comm.Do(ctx, c.on(sum(buffer)))
@@ -254,31 +244,32 @@ func TestAnAbortWhileThreadsSetUpRails(t *testing.T) {
 }
 
 func TestRailsThatFailTheirTestAreGivenUp(t *testing.T) {
-	defer func(limit time.Duration) { sched.SelfTestLimit = limit }(sched.SelfTestLimit)
-	railsFrom(t, 1)
 	for _, fault := range []string{"gave wrong data", "did not end"} {
 		t.Run(fault, func(t *testing.T) {
-			cards, log := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 1, 1}, []byte{0, 3, 1, 2})
-			cards[2].ReadsZeros = fault == "gave wrong data"
-			if !cards[2].ReadsZeros {
-				sched.SelfTestLimit = 100 * time.Millisecond
-				cards[2].countdown.Store(1)
+			limits := alwaysRails
+			if fault == "did not end" {
+				limits.SelfTest = 100 * time.Millisecond
+			}
+			gpuRanks, log := connectBoxWith(t, limits, pcieBox, cuda.ByBus, []int{0, 0, 1, 1}, []byte{0, 3, 1, 2})
+			gpuRanks[2].ReadsZeros = fault == "gave wrong data"
+			if !gpuRanks[2].ReadsZeros {
+				gpuRanks[2].countdown.Store(1)
 				go func() {
 					for !strings.Contains(log(), fault) && t.Context().Err() == nil {
 						time.Sleep(5 * time.Millisecond)
 					}
 					select {
-					case resume := <-cards[2].resume:
+					case resume := <-gpuRanks[2].resume:
 						resume()
 					case <-t.Context().Done(): // A slow machine was late before the probe.
 					}
 				}()
 			}
-			railTrial(rand.New(rand.NewPCG(1, 2)), AllGather, 4, 1000).onCards(t, cards, 0)
+			railTrial(rand.New(rand.NewPCG(1, 2)), AllGather, 4, 1000).onGPUs(t, gpuRanks, 0)
 			if text := log(); strings.Contains(text, "along a rail") || !regexp.MustCompile("WARN each GPU will send its own data.*"+fault).MatchString(text) {
 				t.Errorf("it did not fall back with a warning:\n%s", text)
 			}
-			for start := time.Now(); cards[0].GPUMemory() > 0; time.Sleep(5 * time.Millisecond) {
+			for start := time.Now(); gpuRanks[0].GPUMemory() > 0; time.Sleep(5 * time.Millisecond) {
 				if time.Since(start) > 30*time.Second {
 					t.Fatal("the rails' memory was kept")
 				}

@@ -14,14 +14,13 @@ import (
 	"goccl/core/internal/cuda/cudatest"
 	"goccl/core/internal/gpu"
 	"goccl/core/internal/gpu/kernels/simulate"
-	"goccl/core/internal/gpu/shared"
 	"goccl/core/internal/mesh"
 )
 
 // These tests run the real host path under a double of the CUDA driver. They show order and logic, not that a GPU agrees.
 
-// onCard is one rank's pretend process. All of its streams share a queue, which is the harder case.
-type onCard struct {
+// gpuRank is one rank's pretend process. All of its streams share a queue, which is the harder case.
+type gpuRank struct {
 	*Comm
 	*lateGPU
 	stream cuda.Stream
@@ -46,30 +45,34 @@ func (g *lateGPU) Launch(s cuda.Stream, f cuda.Function, grid cuda.Grid, argumen
 	return g.Process.Launch(s, f, grid, argument)
 }
 
-func connectCards(t *testing.T, hosts ...int) []onCard { return connectGPUs(t, hosts, nil) }
+func connectGPURanks(t *testing.T, hosts ...int) []gpuRank { return connectGPUs(t, hosts, nil) }
 
 // connectGPUs puts each rank on one of eight GPUs that all can see, if gpus is not nil. The ranks in threads share the process of
 // the rank before.
-func connectGPUs(t *testing.T, hosts []int, gpus []byte, threads ...int) []onCard {
-	board := cudatest.New(uint64(len(hosts)), simulate.Kernels(), func(problem string) { t.Error(problem) })
-	cards, libraries := make([]onCard, len(hosts)), map[*lateGPU]*gpu.Process{}
-	for rank := range cards {
-		c := &cards[rank]
+func connectGPUs(t *testing.T, hosts []int, gpus []byte, threads ...int) []gpuRank {
+	return connectGPUsWith(t, gpu.Limits{}, hosts, gpus, threads...)
+}
+
+func connectGPUsWith(t *testing.T, limits gpu.Limits, hosts []int, gpus []byte, threads ...int) []gpuRank {
+	double := cudatest.New(uint64(len(hosts)), simulate.Kernels(), func(problem string) { t.Error(problem) })
+	gpuRanks, libraries := make([]gpuRank, len(hosts)), map[*lateGPU]*gpu.Process{}
+	for rank := range gpuRanks {
+		c := &gpuRanks[rank]
 		if slices.Contains(threads, rank) {
-			c.lateGPU = cards[rank-1].lateGPU
+			c.lateGPU = gpuRanks[rank-1].lateGPU
 		} else {
-			c.lateGPU = &lateGPU{Process: board.NewProcess(), resume: make(chan func(), 1)}
-			libraries[c.lateGPU] = gpu.NewProcess(c.lateGPU)
+			c.lateGPU = &lateGPU{Process: double.NewProcess(), resume: make(chan func(), 1)}
+			libraries[c.lateGPU] = gpu.NewProcess(c.lateGPU, limits)
 		}
 		c.OneQueue, c.stream = true, c.Stream()
 		if gpus != nil {
 			c.UUID, c.Others = gpus[rank], 7
 		}
 	}
-	runOn(t, func(rank int) platform { return platform{mesh.ThisMachine, libraries[cards[rank].lateGPU]} })
+	runOn(t, func(rank int) platform { return platform{mesh.ThisMachine, libraries[gpuRanks[rank].lateGPU]} })
 	t.Cleanup(func() { // after the communicators are destroyed
-		defer board.Stop()
-		for deadline := time.Now().Add(30 * time.Second); !t.Failed() && slices.ContainsFunc(cards, func(c onCard) bool { return c.Objects() > 0 }); {
+		defer double.Stop()
+		for deadline := time.Now().Add(30 * time.Second); !t.Failed() && slices.ContainsFunc(gpuRanks, func(c gpuRank) bool { return c.Objects() > 0 }); {
 			time.Sleep(time.Millisecond)
 			if time.Now().After(deadline) {
 				t.Error("the driver's objects were not given back")
@@ -78,19 +81,19 @@ func connectGPUs(t *testing.T, hosts []int, gpus []byte, threads ...int) []onCar
 	})
 	place(t, func(rank int) int { return hosts[rank] })
 	for rank, c := range connect(t, len(hosts)) {
-		cards[rank].Comm = c
+		gpuRanks[rank].Comm = c
 	}
-	return cards
+	return gpuRanks
 }
 
-func eachCard(t *testing.T, cards []onCard, f func(c onCard) error) {
+func eachGPURank(t *testing.T, gpuRanks []gpuRank, f func(c gpuRank) error) {
 	t.Helper()
-	if err := errors.Join(parallel(len(cards), func(rank int) error { return f(cards[rank]) })...); err != nil {
+	if err := errors.Join(parallel(len(gpuRanks), func(rank int) error { return f(gpuRanks[rank]) })...); err != nil {
 		t.Fatal(err)
 	}
 }
 
-func (c onCard) ints(count int, value int32) ([]int32, Buffer) {
+func (c gpuRank) ints(count int, value int32) ([]int32, Buffer) {
 	memory := c.Malloc(4*count, true)
 	data := unsafe.Slice((*int32)(unsafe.Pointer(&memory[0])), count)
 	c.Process.Do(c.stream, func() {
@@ -101,12 +104,12 @@ func (c onCard) ints(count int, value int32) ([]int32, Buffer) {
 	return data, CUDAMemory(unsafe.Pointer(&memory[0]), count, Int32)
 }
 
-func (c onCard) on(call *Call) *Call {
+func (c gpuRank) on(call *Call) *Call {
 	call.Stream = uintptr(c.stream)
 	return call
 }
 
-func (c onCard) wantAll(data []int32, want int32) error {
+func (c gpuRank) wantAll(data []int32, want int32) error {
 	c.Finish(c.stream)
 	if slices.Min(data) != want || slices.Max(data) != want {
 		return fmt.Errorf("rank %d has %d to %d, want %d", c.Rank(), slices.Min(data), slices.Max(data), want)
@@ -115,7 +118,7 @@ func (c onCard) wantAll(data []int32, want int32) error {
 }
 
 // heldFailure waits for the communicator's failure, and checks that the stream goes on only after a revocation.
-func (c onCard) heldFailure() error {
+func (c gpuRank) heldFailure() error {
 	var ran atomic.Bool
 	c.Process.Do(c.stream, func() { ran.Store(true) })
 	failure := failureOf(c.Comm)
@@ -131,8 +134,8 @@ func (c onCard) heldFailure() error {
 	return failure
 }
 
-// moveToCard runs a call of host memory on a copy that is on the card, and then copies that back.
-func (c onCard) moveToCard(call *Call, memory []byte, async bool) error {
+// moveToGPU runs a call of host memory on a copy that is on the GPU, and then copies that back.
+func (c gpuRank) moveToGPU(call *Call, memory []byte, async bool) error {
 	device := c.Malloc(len(memory), true)
 	defer c.Release(device)
 	move := func(b Buffer) Buffer {
@@ -165,12 +168,12 @@ func (c onCard) moveToCard(call *Call, memory []byte, async bool) error {
 func TestRelayedCollectivesHaveTheHostsBits(t *testing.T) {
 	for _, hosts := range [][]int{{0, 1}, {0, 0, 1}, {0, 1, 2, 0, 1}} {
 		t.Run(fmt.Sprint(hosts), func(t *testing.T) {
-			cards, rng := connectCards(t, hosts...), rand.New(rand.NewPCG(uint64(len(hosts)), 9))
+			gpuRanks, rng := connectGPURanks(t, hosts...), rand.New(rand.NewPCG(uint64(len(hosts)), 9))
 			for i := range 60 / len(hosts) {
 				tr := randomTrial(rng, len(hosts), 12<<20)
-				eachCard(t, cards, func(c onCard) error {
+				eachGPURank(t, gpuRanks, func(c gpuRank) error {
 					made, memory, check := tr.lay(c.Rank())
-					if err := c.moveToCard(made, memory, (i+c.Rank())%3 == 0); err != nil {
+					if err := c.moveToGPU(made, memory, (i+c.Rank())%3 == 0); err != nil {
 						return fmt.Errorf("%v: %w", tr, err)
 					}
 					return check()
@@ -181,12 +184,12 @@ func TestRelayedCollectivesHaveTheHostsBits(t *testing.T) {
 }
 
 func TestARelayedCollectiveDoesNotWaitOnTheHost(t *testing.T) {
-	cards := connectCards(t, 0, 1)
+	gpuRanks := connectGPURanks(t, 0, 1)
 	var results [2][2][]int32
-	for rank, c := range cards { // one after the other, and the second call on a stream that could overtake the first
-		other := onCard{c.Comm, c.lateGPU, c.Stream()}
+	for rank, c := range gpuRanks { // one after the other, and the second call on a stream that could overtake the first
+		other := gpuRank{c.Comm, c.lateGPU, c.Stream()}
 		time.AfterFunc(20*time.Millisecond, c.Hold(c.stream))
-		for i, c := range []onCard{c, other} {
+		for i, c := range []gpuRank{c, other} {
 			data, buffer := c.ints(3<<20/2, int32(1+i))
 			results[rank][i] = data
 			if c.Comm.Do(ctx, c.on(sum(buffer))) != nil {
@@ -194,7 +197,7 @@ func TestARelayedCollectiveDoesNotWaitOnTheHost(t *testing.T) {
 			}
 		}
 	}
-	eachCard(t, cards, func(c onCard) error {
+	eachGPURank(t, gpuRanks, func(c gpuRank) error {
 		c.Synchronize()
 		return errors.Join(c.wantAll(results[c.Rank()][0], 2), c.wantAll(results[c.Rank()][1], 4))
 	})
@@ -202,7 +205,7 @@ func TestARelayedCollectiveDoesNotWaitOnTheHost(t *testing.T) {
 
 func TestRelayedMessagesInAnyOrder(t *testing.T) {
 	const count = 1 << 19
-	eachCard(t, connectCards(t, 0, 1), func(c onCard) error {
+	eachGPURank(t, connectGPURanks(t, 0, 1), func(c gpuRank) error {
 		other := 1 - c.Rank()
 		var works []*Work
 		var got [][]int32
@@ -234,7 +237,7 @@ func TestRelayedMessagesInAnyOrder(t *testing.T) {
 
 // Rank 0's group can finish only if its two messages advance apart.
 func TestARelayedGroupsMessagesAdvanceApart(t *testing.T) {
-	eachCard(t, connectCards(t, 0, 1, 2), func(c onCard) error {
+	eachGPURank(t, connectGPURanks(t, 0, 1, 2), func(c gpuRank) error {
 		data, buffer := c.ints(1<<20, int32(5-c.Rank()))
 		if c.Rank() > 0 {
 			return doAll(c.Comm, c.on(receive(buffer, c.Rank()-1, 0)), c.on(send(buffer, (c.Rank()+1)%3, 0)))
@@ -246,7 +249,7 @@ func TestARelayedGroupsMessagesAdvanceApart(t *testing.T) {
 
 func TestARelayedScaleIsReadOnTheStream(t *testing.T) {
 	t.Setenv("NCCL_P2P_DISABLE", "1")
-	eachCard(t, connectCards(t, 0, 0), func(c onCard) error {
+	eachGPURank(t, connectGPURanks(t, 0, 0), func(c gpuRank) error {
 		data, buffer := c.ints(3<<19, 2)
 		call := c.on(sum(buffer))
 		_, call.Scale = c.ints(1, int32(3+c.Rank()))
@@ -258,27 +261,27 @@ func TestARelayedScaleIsReadOnTheStream(t *testing.T) {
 func TestRelayedCallsThatDisagree(t *testing.T) {
 	const part = 2 << 20 / 4
 	for name, c := range map[string]struct {
-		call  func(c onCard) *Call
+		call  func(c gpuRank) *Call
 		words []string
 	}{
-		"counts of whole parts": {func(c onCard) *Call {
+		"counts of whole parts": {func(c gpuRank) *Call {
 			_, buffer := c.ints(part<<c.Rank(), 1)
 			return sum(buffer)
 		}, []string{"count=524288", "count=1048576", "memory=cuda"}},
-		"the other is the root": {func(c onCard) *Call {
+		"the other is the root": {func(c gpuRank) *Call {
 			_, buffer := c.ints(4, 1)
 			return broadcast(buffer, 1-c.Rank())
 		}, []string{"root=0", "root=1"}},
-		"messages": {func(c onCard) *Call {
+		"messages": {func(c gpuRank) *Call {
 			_, buffer := c.ints(part<<c.Rank(), 1)
 			return map[int]*Call{0: send(buffer, 1, 0), 1: receive(buffer, 0, 0)}[c.Rank()]
 		}, []string{"count=524288", "count=1048576"}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			cards := connectCards(t, 0, 1)
+			gpuRanks := connectGPURanks(t, 0, 1)
 			for _, err := range parallel(2, func(rank int) error {
-				_ = cards[rank].Comm.Do(ctx, cards[rank].on(c.call(cards[rank])))
-				return cards[rank].heldFailure()
+				_ = gpuRanks[rank].Comm.Do(ctx, gpuRanks[rank].on(c.call(gpuRanks[rank])))
+				return gpuRanks[rank].heldFailure()
 			}) {
 				wantError(t, err, ErrMismatch, c.words...)
 			}
@@ -287,18 +290,18 @@ func TestRelayedCallsThatDisagree(t *testing.T) {
 }
 
 func TestALostRankHoldsARelayedStream(t *testing.T) {
-	cards := connectCards(t, 0, 1)
-	c := cards[0]
+	gpuRanks := connectGPURanks(t, 0, 1)
+	c := gpuRanks[0]
 	_, buffer := c.ints(3<<20, 1)
 	if err := c.Comm.Do(ctx, c.on(sum(buffer))); err != nil || c.Idle(c.stream) {
 		t.Fatal("the call ended by itself: ", err)
 	}
-	cards[1].Abort()
+	gpuRanks[1].Abort()
 	wantError(t, c.heldFailure(), ErrRankLost, "rank 1 (host", "memory=cuda")
 }
 
 func TestARelayedCallCannotBeCaptured(t *testing.T) {
-	eachCard(t, connectCards(t, 0, 1), func(c onCard) (err error) {
+	eachGPURank(t, connectGPURanks(t, 0, 1), func(c gpuRank) (err error) {
 		data, buffer := c.ints(4, 1)
 		c.Capture(c.stream, func() { err = c.Comm.Do(ctx, c.on(sum(buffer))) }).Destroy()
 		if !errors.Is(err, ErrInvalidUsage) {
@@ -313,9 +316,9 @@ func TestDestroyFindsRelayedCallsThatNobodyMatched(t *testing.T) {
 		"sends": func(b Buffer, rank int) *Call { return send(b, 1-rank, 0) }, "each is the root": broadcast,
 	} {
 		t.Run(name, func(t *testing.T) {
-			cards := connectCards(t, 0, 1)
+			gpuRanks := connectGPURanks(t, 0, 1)
 			for _, err := range parallel(2, func(rank int) error {
-				c := cards[rank]
+				c := gpuRanks[rank]
 				_, buffer := c.ints(1<<14, 1)
 				time.Sleep(time.Duration(rank) * 50 * time.Millisecond)
 				_, err := c.Start(c.on(made(buffer, rank)))
@@ -337,12 +340,12 @@ func TestRanksFindOutWhetherTheyShareAGPU(t *testing.T) {
 		{[]int{0, 0, 0}, []byte{0, 0, 1}, true}, {[]int{0, 0, 0, 1}, []byte{0, 0, 1, 2}, true},
 	} {
 		t.Run(fmt.Sprint(job), func(t *testing.T) {
-			eachCard(t, connectGPUs(t, job.hosts, job.gpus), func(c onCard) error {
+			eachGPURank(t, connectGPUs(t, job.hosts, job.gpus), func(c gpuRank) error {
 				data, buffer := c.ints(1000, 1)
 				time.Sleep(time.Duration(c.Rank()) * 5 * time.Millisecond)
 				err := errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.wantAll(data, int32(c.Size())))
 				if c.gpu.UsesLinks() != job.relayed {
-					t.Errorf("rank %d went the wrong way", c.Rank())
+					t.Errorf("rank %d took the wrong path", c.Rank())
 				}
 				return err
 			})
@@ -350,23 +353,17 @@ func TestRanksFindOutWhetherTheyShareAGPU(t *testing.T) {
 	}
 }
 
-func firstMessagesWait(t *testing.T, limit time.Duration) {
-	before := shared.FirstMessageWait
-	shared.FirstMessageWait = limit
-	t.Cleanup(func() { shared.FirstMessageWait = before })
-}
-
-func TestAFirstMessageGivesUpOnBystanders(t *testing.T) {
-	firstMessagesWait(t, 20*time.Millisecond)
-	eachCard(t, connectGPUs(t, []int{0, 0, 0}, []byte{0, 1, 2})[:2], func(c onCard) error {
+func TestAFirstMessageGivesUpOnRanksThatMakeNoCall(t *testing.T) {
+	limits := gpu.Limits{FirstMessageWait: 20 * time.Millisecond}
+	eachGPURank(t, connectGPUsWith(t, limits, []int{0, 0, 0}, []byte{0, 1, 2})[:2], func(c gpuRank) error {
 		data, buffer := c.ints(1000, int32(7-c.Rank()))
 		return errors.Join(c.Comm.Do(ctx, c.on([]*Call{send(buffer, 1, 0), receive(buffer, 0, 0)}[c.Rank()])), c.wantAll(data, 7))
 	})
 }
 
 func TestAFirstCallNamesARankThatWillNotCome(t *testing.T) {
-	cards := connectGPUs(t, []int{0, 0}, []byte{0, 1})
-	time.AfterFunc(20*time.Millisecond, cards[1].Abort)
-	_, buffer := cards[0].ints(4, 1)
-	wantError(t, cards[0].Comm.Do(ctx, cards[0].on(sum(buffer))), ErrRankLost, "rank 1 (host")
+	gpuRanks := connectGPUs(t, []int{0, 0}, []byte{0, 1})
+	time.AfterFunc(20*time.Millisecond, gpuRanks[1].Abort)
+	_, buffer := gpuRanks[0].ints(4, 1)
+	wantError(t, gpuRanks[0].Comm.Do(ctx, gpuRanks[0].on(sum(buffer))), ErrRankLost, "rank 1 (host")
 }

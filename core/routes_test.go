@@ -13,7 +13,7 @@ import (
 	"unsafe"
 
 	"goccl/core/internal/cuda"
-	"goccl/core/internal/gpu/sched"
+	"goccl/core/internal/gpu"
 )
 
 // These are whole jobs on described machines, under the driver's double.
@@ -42,7 +42,13 @@ var (
 )
 
 // connectBox returns the ranks, and their log so far.
-func connectBox(t *testing.T, box string, reach cuda.Reach, hosts []int, gpus []byte, threads ...int) ([]onCard, func() string) {
+func connectBox(t *testing.T, box string, reach cuda.Reach, hosts []int, gpus []byte, threads ...int) ([]gpuRank, func() string) {
+	return connectBoxWith(t, gpu.Limits{}, box, reach, hosts, gpus, threads...)
+}
+
+func connectBoxWith(
+	t *testing.T, limits gpu.Limits, box string, reach cuda.Reach, hosts []int, gpus []byte, threads ...int,
+) ([]gpuRank, func() string) {
 	file, log := filepath.Join(t.TempDir(), "box.xml"), filepath.Join(t.TempDir(), "log")
 	if err := os.WriteFile(file, []byte(box), 0o600); err != nil {
 		t.Fatal(err)
@@ -50,23 +56,23 @@ func connectBox(t *testing.T, box string, reach cuda.Reach, hosts []int, gpus []
 	t.Setenv("NCCL_TOPO_FILE", file)
 	t.Setenv("NCCL_DEBUG", "TRACE")
 	t.Setenv("NCCL_DEBUG_FILE", log)
-	cards := connectGPUs(t, hosts, gpus, threads...)
-	for _, c := range cards {
+	gpuRanks := connectGPUsWith(t, limits, hosts, gpus, threads...)
+	for _, c := range gpuRanks {
 		c.Reaches, c.BusID, c.Multiprocessors = reach, fmt.Sprintf("00FF:%02X:00.0", c.UUID), 8
 	}
-	return cards, func() string {
+	return gpuRanks, func() string {
 		text, _ := os.ReadFile(log) // if it is missing, so is what the test looks for
 		return string(text)
 	}
 }
 
-func tryCollectives(t *testing.T, cards []onCard) {
+func tryCollectives(t *testing.T, gpuRanks []gpuRank) {
 	rng := rand.New(rand.NewPCG(4, 6))
 	for i := range 6 {
-		tr := randomTrial(rng, len(cards), 64<<10)
-		eachCard(t, cards, func(c onCard) error {
+		tr := randomTrial(rng, len(gpuRanks), 64<<10)
+		eachGPURank(t, gpuRanks, func(c gpuRank) error {
 			made, memory, check := tr.lay(c.Rank())
-			return errors.Join(c.moveToCard(made, memory, i%2 == 0), check())
+			return errors.Join(c.moveToGPU(made, memory, i%2 == 0), check())
 		})
 	}
 }
@@ -98,10 +104,10 @@ func TestJobsTakeTheExpectedRoutes(t *testing.T) {
 			if variable, value, ok := strings.Cut(job.setting, "="); ok {
 				t.Setenv(variable, value)
 			}
-			cards, log := connectBox(t, job.box, job.reach, job.hosts, job.gpus)
-			tryCollectives(t, cards)
-			if cards[0].gpu.UsesLinks() != job.relayed || strings.Contains(log(), "use kernels over peer memory") == job.relayed {
-				t.Errorf("it went the wrong way:\n%s", log())
+			gpuRanks, log := connectBox(t, job.box, job.reach, job.hosts, job.gpus)
+			tryCollectives(t, gpuRanks)
+			if gpuRanks[0].gpu.UsesLinks() != job.relayed || strings.Contains(log(), "use kernels over peer memory") == job.relayed {
+				t.Errorf("it took the wrong path:\n%s", log())
 			}
 			for _, want := range job.log {
 				if !strings.Contains(log(), want) {
@@ -113,9 +119,8 @@ func TestJobsTakeTheExpectedRoutes(t *testing.T) {
 }
 
 func TestAPipelineThatStartsWithMessagesUsesPeerMemory(t *testing.T) {
-	firstMessagesWait(t, time.Hour)
-	cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0}, []byte{0, 1, 2})
-	eachCard(t, cards, func(c onCard) (err error) {
+	gpuRanks, log := connectBoxWith(t, gpu.Limits{FirstMessageWait: time.Hour}, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0}, []byte{0, 1, 2})
+	eachGPURank(t, gpuRanks, func(c gpuRank) (err error) {
 		time.Sleep(time.Duration(c.Rank()) * 10 * time.Millisecond)
 		data, buffer := c.ints(10_000, int32(7-c.Rank()))
 		if c.Rank() > 0 {
@@ -127,15 +132,15 @@ func TestAPipelineThatStartsWithMessagesUsesPeerMemory(t *testing.T) {
 		return errors.Join(err, c.wantAll(data, 7))
 	})
 	if strings.Count(log(), "use kernels over peer memory") != 3 {
-		t.Errorf("it went the wrong way:\n%s", log())
+		t.Errorf("it took the wrong path:\n%s", log())
 	}
 }
 
 // Round the ring 0 3 1 2, the two large values meet first. In the order of ranks, they would swallow the small one.
 func TestARingFollowsItsRoute(t *testing.T) {
 	forceAlgorithm(t, "ring")
-	cards, _ := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 0, 0}, []byte{0, 1, 2, 3})
-	eachCard(t, cards, func(c onCard) error {
+	gpuRanks, _ := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 0, 0}, []byte{0, 1, 2, 3})
+	eachGPURank(t, gpuRanks, func(c gpuRank) error {
 		value := (*float32)(unsafe.Pointer(&c.Malloc(4, true)[0]))
 		*value = []float32{0, 1e8, 1, -1e8}[c.Rank()]
 		err := c.Comm.Do(ctx, c.on(sum(CUDAMemory(unsafe.Pointer(value), 1, Float32))))
@@ -148,44 +153,42 @@ func TestARingFollowsItsRoute(t *testing.T) {
 	for kind := AllReduce; kind <= ReduceScatter; kind++ {
 		tr := &trial{kind: kind, typ: Int32, root: 2}
 		tr.fill(rand.New(rand.NewPCG(1, 1)), 4, []int{999, 999, 999, 999})
-		eachCard(t, cards, func(c onCard) error {
+		eachGPURank(t, gpuRanks, func(c gpuRank) error {
 			made, memory, check := tr.lay(c.Rank())
-			return errors.Join(c.moveToCard(made, memory, false), check())
+			return errors.Join(c.moveToGPU(made, memory, false), check())
 		})
 	}
 }
 
 func TestAFailedSelfTestFallsBackToHostMemory(t *testing.T) {
-	defer func(limit time.Duration) { sched.SelfTestLimit = limit }(sched.SelfTestLimit)
-	sched.SelfTestLimit = 200 * time.Millisecond
-	cards, log := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 0}, []byte{0, 1, 2})
-	cards[1].LosesStores = true
-	tryCollectives(t, cards)
-	if !cards[0].gpu.UsesLinks() || !strings.Contains(log(), "WARN CUDA calls will go through host memory: the self-test") {
+	gpuRanks, log := connectBoxWith(t, gpu.Limits{SelfTest: 200 * time.Millisecond}, pcieBox, cuda.ByBus, []int{0, 0, 0}, []byte{0, 1, 2})
+	gpuRanks[1].LosesStores = true
+	tryCollectives(t, gpuRanks)
+	if !gpuRanks[0].gpu.UsesLinks() || !strings.Contains(log(), "WARN CUDA calls will go through host memory: the self-test") {
 		t.Errorf("it did not fall back with a warning:\n%s", log())
 	}
 }
 
 func TestALostRankFailsAKernelThatWaitsForIt(t *testing.T) {
-	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
-	tryCollectives(t, cards)
-	c := cards[0]
+	gpuRanks, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
+	tryCollectives(t, gpuRanks)
+	c := gpuRanks[0]
 	_, buffer := c.ints(1000, 1)
 	if err := c.Comm.Do(ctx, c.on(sum(buffer))); err != nil || c.Idle(c.stream) {
 		t.Fatal("the call ended by itself: ", err)
 	}
-	cards[1].Abort()
+	gpuRanks[1].Abort()
 	wantError(t, c.heldFailure(), ErrRankLost, "rank 1 (host", "memory=cuda")
 }
 
 func TestDestroyFindsAPeerThatNeverTookABroadcast(t *testing.T) {
-	cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
-	tryCollectives(t, cards)
-	root := cards[0]
+	gpuRanks, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
+	tryCollectives(t, gpuRanks)
+	root := gpuRanks[0]
 	_, buffer := root.ints(10, 1)
 	err := root.Comm.Do(ctx, root.on(broadcast(buffer, 0)))
 	root.Finish(root.stream)
-	if errors.Join(err, cards[1].Destroy()) != nil {
+	if errors.Join(err, gpuRanks[1].Destroy()) != nil {
 		t.Fatal("it failed too soon: ", err)
 	}
 	wantError(t, root.Destroy(), ErrRankLost, "rank 1 (host", "Broadcast")
@@ -194,9 +197,9 @@ func TestDestroyFindsAPeerThatNeverTookABroadcast(t *testing.T) {
 func TestInfoLogsEachScheduleAndProtocolOnce(t *testing.T) {
 	t.Setenv("NCCL_ALGO", "direct")
 	t.Setenv("NCCL_PROTO", "LL")
-	cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
+	gpuRanks, log := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
 	for range 3 {
-		eachCard(t, cards, func(c onCard) error {
+		eachGPURank(t, gpuRanks, func(c gpuRank) error {
 			data, buffer := c.ints(1000, 1)
 			return errors.Join(c.Comm.Do(ctx, c.on(sum(buffer))), c.wantAll(data, 2))
 		})
@@ -207,8 +210,8 @@ func TestInfoLogsEachScheduleAndProtocolOnce(t *testing.T) {
 }
 
 func TestAConfigBoundsTheChannels(t *testing.T) {
-	cards, log := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
-	eachCard(t, cards, func(c onCard) (err error) {
+	gpuRanks, log := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
+	eachGPURank(t, gpuRanks, func(c gpuRank) (err error) {
 		if c.Comm, err = c.Subgroup(ctx, []int{0, 1}, Config{MinChannels: 7, MaxChannels: 6 - c.Rank()}); err != nil {
 			return err
 		}

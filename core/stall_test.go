@@ -235,17 +235,17 @@ func TestALateRankIsTheStraggler(t *testing.T) {
 }
 
 func TestALateRankIsTheStragglerOnAGPU(t *testing.T) {
-	t.Run("shared", func(t *testing.T) { wantStragglerOnCards(t, connectCards(t, 0, 0, 0)) })
+	t.Run("shared", func(t *testing.T) { wantStragglerOnGPUs(t, connectGPURanks(t, 0, 0, 0)) })
 	for name, hosts := range map[string][]int{"one each": {0, 0, 0}, "relayed": {0, 1, 2}} {
 		t.Run(name, func(t *testing.T) {
-			cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, hosts, []byte{0, 1, 2})
-			wantStragglerOnCards(t, cards)
+			gpuRanks, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, hosts, []byte{0, 1, 2})
+			wantStragglerOnGPUs(t, gpuRanks)
 		})
 	}
 }
 
-func wantStragglerOnCards(t *testing.T, cards []onCard) {
-	eachCard(t, cards, func(c onCard) (err error) {
+func wantStragglerOnGPUs(t *testing.T, gpuRanks []gpuRank) {
+	eachGPURank(t, gpuRanks, func(c gpuRank) (err error) {
 		data, buffer := c.ints(4, 0)
 		for step := 0; step < 20 && err == nil; step++ {
 			if c.Rank() == 1 {
@@ -255,7 +255,7 @@ func wantStragglerOnCards(t *testing.T, cards []onCard) {
 		}
 		return err
 	})
-	wantStraggler(t, cards[0].Comm, 1)
+	wantStraggler(t, gpuRanks[0].Comm, 1)
 }
 
 func TestTimeoutsInACycleOfGroupsAllShowIt(t *testing.T) {

@@ -50,7 +50,7 @@ func (p pausable) Unmatched() *call.Record { return p.host.Unmatched() }
 
 func (p pausable) GPUState() recovery.GPUState {
 	s := recovery.GPUState{Graphs: p.gpu.Captured()}
-	s.Windows, s.Signals = p.gpu.RMA().Rest()
+	s.Windows, s.Signals = p.gpu.RMA().Outstanding()
 	return s
 }
 

@@ -74,7 +74,7 @@ func TestCUDACallsHaveEventsUntilTheyAreComplete(t *testing.T) {
 		gpus                      []byte
 		count, sent               int
 	}{
-		{"board", "shared GPU", "Simple", []int{0, 0}, nil, 1000, 0},
+		{"shared", "shared GPU", "Simple", []int{0, 0}, nil, 1000, 0},
 		{"peers, small", "", "LL", []int{0, 0}, []byte{0, 1}, 10, 0},
 		{"peers, large", "in place", "Simple", []int{0, 0}, []byte{0, 1}, 300_000, 0},
 		{"relay", "", "Simple", []int{0, 1}, nil, 1_500_000, 6_000_000},
@@ -87,8 +87,8 @@ func TestCUDACallsHaveEventsUntilTheyAreComplete(t *testing.T) {
 			t.Setenv("NCCL_PROFILER_PLUGIN", library)
 			t.Setenv("GOCCL_TEST_MASK", "4095")
 			t.Setenv("NCCL_PROTO", path.protocol)
-			cards, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, path.hosts, path.gpus)
-			eachCard(t, cards, func(c onCard) error {
+			gpuRanks, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, path.hosts, path.gpus)
+			eachGPURank(t, gpuRanks, func(c gpuRank) error {
 				c.Multiprocessors = 132
 				memory := c.Malloc(4*path.count, false)
 				made := c.on(sum(CUDAMemory(unsafe.Pointer(&memory[0]), path.count, Int32)))
@@ -111,7 +111,7 @@ func TestCUDACallsHaveEventsUntilTheyAreComplete(t *testing.T) {
 				return errors.Join(work.Wait(ctx), c.Destroy())
 			})
 			tr, channels := readTree(t, directory), 0
-			for rank := range cards {
+			for rank := range gpuRanks {
 				calls := tr.calls(rank)
 				for i, made := range calls {
 					runs := tr.under(made)
@@ -126,7 +126,7 @@ func TestCUDACallsHaveEventsUntilTheyAreComplete(t *testing.T) {
 					}
 				}
 			}
-			runs := (warmUps + 1) * len(cards)
+			runs := (warmUps + 1) * len(gpuRanks)
 			wantCounts(t, told(), map[string]int{"start Coll in CollApi": runs, " in " + strings.ToUpper(path.protocol) + " on": runs,
 				"start KernelCh in Coll": channels, "stop ": strings.Count(told(), "start ")})
 		})
@@ -139,8 +139,8 @@ func TestACallThatHasHungKeepsItsEvents(t *testing.T) {
 	t.Setenv("GOCCL_TRACE", directory)
 	t.Setenv("NCCL_PROFILER_PLUGIN", library)
 	t.Setenv("GOCCL_TEST_MASK", "4095")
-	cards := connectCards(t, 0, 1)
-	c := cards[0]
+	gpuRanks := connectGPURanks(t, 0, 1)
+	c := gpuRanks[0]
 	defer c.Hold(c.stream)()
 	_, buffer := c.ints(10, 1)
 	if _, err := c.Start(c.on(sum(buffer))); err != nil {
@@ -148,7 +148,7 @@ func TestACallThatHasHungKeepsItsEvents(t *testing.T) {
 	}
 	time.Sleep(1500 * time.Millisecond) // its goroutine now sleeps for longer than Destroy waits
 	c.Abort()
-	eachCard(t, cards, func(c onCard) error { _ = c.Destroy(); return nil })
+	eachGPURank(t, gpuRanks, func(c gpuRank) error { _ = c.Destroy(); return nil })
 	if calls := readTree(t, directory).calls(0); len(calls) != 1 || !calls[0].Failed {
 		t.Errorf("%+v", calls)
 	}
@@ -159,9 +159,9 @@ func TestEventsOfCUDAMessagesPutsCapturesAndFailures(t *testing.T) {
 	for _, hosts := range [][]int{{0, 0}, {0, 1}} {
 		directory := t.TempDir()
 		t.Setenv("GOCCL_TRACE", directory)
-		cards := connectCards(t, hosts...)
-		windows, _ := cardWindows(t, cards, exportable, 8)
-		eachCard(t, cards, func(c onCard) (err error) {
+		gpuRanks := connectGPURanks(t, hosts...)
+		windows, _ := gpuWindows(t, gpuRanks, exportable, 8)
+		eachGPURank(t, gpuRanks, func(c gpuRank) (err error) {
 			_, small := c.ints(10, 1)
 			_, large := c.ints(300_000, 1)
 			if other := 1 - c.Rank(); c.Rank() == 0 {
@@ -176,12 +176,12 @@ func TestEventsOfCUDAMessagesPutsCapturesAndFailures(t *testing.T) {
 			}
 			return err
 		})
-		_, lone := cards[0].ints(10, 1)
-		if _, err := cards[0].Start(cards[0].on(receive(lone, 1, 7))); err != nil {
+		_, lone := gpuRanks[0].ints(10, 1)
+		if _, err := gpuRanks[0].Start(gpuRanks[0].on(receive(lone, 1, 7))); err != nil {
 			t.Fatal(err)
 		}
-		cards[0].Abort()
-		eachCard(t, cards, func(c onCard) error { _ = c.Destroy(); return nil })
+		gpuRanks[0].Abort()
+		eachGPURank(t, gpuRanks, func(c gpuRank) error { _ = c.Destroy(); return nil })
 
 		tr := readTree(t, directory)
 		calls := tr.calls(0)

@@ -97,7 +97,7 @@ func TestNVTXToolsGetARangeForEachCall(t *testing.T) {
 func TestATraceHasFailedAndCUDACallsAndKeepsNames(t *testing.T) {
 	directory, name := t.TempDir(), "a \"name\"\n\\ with text"
 	t.Setenv("GOCCL_TRACE", directory)
-	eachCard(t, connectCards(t, 0, 0), func(c onCard) error {
+	eachGPURank(t, connectGPURanks(t, 0, 0), func(c gpuRank) error {
 		child, err := c.Subgroup(ctx, []int{0, 1}, Config{Name: name})
 		if err != nil {
 			return err

@@ -14,7 +14,7 @@ func TestDestroyEndsCUDAMessagesThatNobodyMatches(t *testing.T) {
 	for _, hosts := range [][]int{{0, 0}, {0, 1}} {
 		for _, kind := range []Kind{Send, Recv} {
 			t.Run(fmt.Sprint(kind, " to host ", hosts[1]), func(t *testing.T) {
-				eachCard(t, connectCards(t, hosts...), func(c onCard) error {
+				eachGPURank(t, connectGPURanks(t, hosts...), func(c gpuRank) error {
 					_, data := c.ints(1<<20, 1)
 					if _, err := c.Start(c.on(&Call{Kind: kind, Send: data, Recv: data, Root: 1 - c.Rank()})); err != nil {
 						return err
@@ -33,7 +33,7 @@ func TestDestroyEndsCUDAMessagesThatNobodyMatches(t *testing.T) {
 func TestDestroyWaitsForMatchedCUDAMessages(t *testing.T) {
 	for _, hosts := range [][]int{{0, 0}, {0, 1}} {
 		t.Run(fmt.Sprint("host ", hosts[1]), func(t *testing.T) {
-			eachCard(t, connectCards(t, hosts...), func(c onCard) error {
+			eachGPURank(t, connectGPURanks(t, hosts...), func(c gpuRank) error {
 				if c.Rank() == 0 {
 					c.Process.Do(c.stream, func() { time.Sleep(monitor.ReceiveWithin + 3*monitor.Interval) })
 				}

@@ -5,11 +5,12 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"time"
 
 	"goccl/core/internal/config"
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/gpu"
 	"goccl/core/internal/gpu/sched"
-	"goccl/core/internal/gpu/shared"
 )
 
 const oldestDriver, oldestGPU = 12000, 70
@@ -19,14 +20,14 @@ func (f *findings) examineGPUs(ctx context.Context, settings *config.Settings) {
 	_ = os.Unsetenv("CUDA_LAUNCH_BLOCKING")
 	_ = os.Unsetenv("CUDA_DEVICE_MAX_CONNECTIONS")
 	devices, err := cuda.Devices()
-	f.checkGPUs(shared.Possible(), cuda.Version(), devices, err)
+	f.checkGPUs(gpu.Possible(), cuda.Version(), devices, err)
 	if len(devices) == 0 || cuda.Version() < oldestDriver {
 		return
 	}
 	if driver, err := cuda.Load(); err != nil {
 		f.problem("driver", "Install NVIDIA's driver again.", "%s", reason(err))
 	} else {
-		f.tryGPUs(ctx, driver, devices, settings)
+		f.tryGPUs(ctx, driver, devices, settings, selfTestLimits{sched.DefaultSelfTestLimit, sched.DefaultSelfTestLimit})
 	}
 }
 
@@ -58,8 +59,11 @@ func (f *findings) checkGPUs(hasDeviceFiles bool, version int, devices []cuda.De
 	}
 }
 
+// selfTestLimits are the times that a self-test may take on one GPU, and between two.
+type selfTestLimits struct{ alone, paired time.Duration }
+
 // tryGPUs runs a job's self-test on each GPU, and then between each two that have passed.
-func (f *findings) tryGPUs(ctx context.Context, driver cuda.Driver, devices []cuda.Device, settings *config.Settings) {
+func (f *findings) tryGPUs(ctx context.Context, driver cuda.Driver, devices []cuda.Device, settings *config.Settings, limits selfTestLimits) {
 	sound := make([]*sched.Candidate, len(devices))
 	for i, d := range devices {
 		if d.SM < oldestGPU || ctx.Err() != nil {
@@ -68,7 +72,7 @@ func (f *findings) tryGPUs(ctx context.Context, driver cuda.Driver, devices []cu
 		g, err := sched.NewCandidate(driver, i)
 		if err == nil {
 			defer g.Close()
-			_, err = sched.Try(g, g, config.SYS, "")
+			_, err = sched.Try(g, g, config.SYS, "", limits.alone)
 		}
 		if err != nil {
 			f.problem("GPUs", "See in nvidia-smi that it has free memory, no errors, and a compute mode that admits this process.",
@@ -88,7 +92,8 @@ func (f *findings) tryGPUs(ctx context.Context, driver cuda.Driver, devices []cu
 			if sound[a] == nil || sound[b] == nil {
 				continue
 			}
-			switch usable, err := sched.Try(sound[a], sound[b], settings.Routing.PeerLevel, settings.TopologyFile); {
+			usable, err := sched.Try(sound[a], sound[b], settings.Routing.PeerLevel, settings.TopologyFile, limits.paired)
+			switch {
 			case err != nil:
 				f.problem("peer access", "Turn off PCIe access control (ACS) and boot with iommu=pt, or set NCCL_P2P_DISABLE=1.",
 					"GPUs %d and %d claim it, but as ranks 0 and 1 they fail: %s", a, b, reason(err))

@@ -12,7 +12,6 @@ import (
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/cuda/cudatest"
 	"goccl/core/internal/gpu/kernels/simulate"
-	"goccl/core/internal/gpu/sched"
 )
 
 func TestDoctorFindsProblemsAndTheirRemedies(t *testing.T) {
@@ -80,9 +79,9 @@ type mute struct {
 	hasPeer bool
 }
 
-func (m *mute) Befriend(uuid [16]byte) error {
-	m.hasPeer, sched.SelfTestLimit = true, 200*time.Millisecond
-	return m.Context.Befriend(uuid)
+func (m *mute) EnablePeerAccess(uuid [16]byte) error {
+	m.hasPeer = true
+	return m.Context.EnablePeerAccess(uuid)
 }
 
 func (m *mute) Launch(s cuda.Stream, f cuda.Function, grid cuda.Grid, argument []byte) error {
@@ -93,7 +92,6 @@ func (m *mute) Launch(s cuda.Stream, f cuda.Function, grid cuda.Grid, argument [
 }
 
 func TestDoctorTriesPeerAccess(t *testing.T) {
-	defer func(limit time.Duration) { sched.SelfTestLimit = limit }(sched.SelfTestLimit)
 	for name, c := range map[string]struct {
 		spoil    func(*doubles, []*cudatest.Process, *config.Settings)
 		problems int
@@ -109,7 +107,10 @@ func TestDoctorTriesPeerAccess(t *testing.T) {
 			1, "PROBLEM peer access GPUs 0 and 1 claim it, but as ranks 0 and 1 they fail: the self-test"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			sched.SelfTestLimit = time.Minute
+			limits := selfTestLimits{alone: time.Minute, paired: time.Minute}
+			if name == "mute" { // Its test must run out of time.
+				limits.paired = 200 * time.Millisecond
+			}
 			double := cudatest.New(1, simulate.Kernels(), func(problem string) { t.Error(problem) })
 			defer double.Stop()
 			gpus := []*cudatest.Process{double.NewProcess(), double.NewProcess()}
@@ -122,7 +123,7 @@ func TestDoctorTriesPeerAccess(t *testing.T) {
 			c.spoil(&m, gpus, &settings)
 
 			var f findings
-			f.tryGPUs(t.Context(), m, []cuda.Device{{SM: 90}, {SM: 90}}, &settings)
+			f.tryGPUs(t.Context(), m, []cuda.Device{{SM: 90}, {SM: 90}}, &settings, limits)
 			var out strings.Builder
 			writeFindings(&out, f)
 			wantParts(t, out.String(), "ok GPUs GPU 0 runs goccl's kernels", c.want)

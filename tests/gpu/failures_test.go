@@ -86,17 +86,17 @@ func TestAbort(t *testing.T) {
 			r.finish()
 			if r.rank == 0 {
 				work := r.start(v.sum())
-				r.meet()
-				r.meet()
+				r.barrier()
+				r.barrier()
 				r.Abort()
 				if err := work.Wait(r.Context()); !errors.Is(err, core.ErrAborted) {
 					r.Errorf("an aborted call gave %v", err)
 				}
 			} else {
-				r.meet()
+				r.barrier()
 				r.delay(400 * time.Millisecond)
 				work := r.start(v.sum())
-				r.meet()
+				r.barrier()
 				if work.Wait(r.Context()) == nil {
 					r.Error("a call that a peer aborted succeeded")
 				}
@@ -108,7 +108,7 @@ func TestAbort(t *testing.T) {
 
 			// Replays, before and after.
 			g := r.capture(func() { r.do(v.sum()) })
-			r.meet()
+			r.barrier()
 			if r.rank == 0 {
 				g.replay(r.stream)
 				time.AfterFunc(100*time.Millisecond, r.Abort)
@@ -138,7 +138,7 @@ func TestKill(t *testing.T) {
 					step = func() { g.replay(r.stream) }
 				}
 				r.finish()
-				r.meet()
+				r.barrier()
 				start := time.Now()
 				if r.rank == c.victim {
 					time.AfterFunc(after, die)
@@ -149,7 +149,7 @@ func TestKill(t *testing.T) {
 				for i := 0; r.Err() == nil; i++ {
 					v.fill(i)
 					step()
-					if r.settle() {
+					if r.finishStream() {
 						v.part(v.count-10, 10).is(3 * i)
 					}
 				}

@@ -149,20 +149,20 @@ func (r *rank) connect() *core.Comm {
 
 // reconnect replaces a communicator that has failed.
 func (r *rank) reconnect() {
-	r.meet()
+	r.barrier()
 	_ = r.Destroy()
 	r.Comm = r.connect()
 }
 
-// meet is a barrier of the hosts.
-func (r *rank) meet() { r.must(r.control.Do(r.Context(), &core.Call{Kind: core.Barrier})) }
+// barrier waits on the host for every rank.
+func (r *rank) barrier() { r.must(r.control.Do(r.Context(), &core.Call{Kind: core.Barrier})) }
 
 // doTogether keeps threads from waiting for a stream while another has yet to launch: compute-sanitizer can hold up a
 // launch until that wait ends, which is never.
 func (r *rank) doTogether(c *core.Call) {
 	if *sanitizer != "" {
-		r.meet()
-		defer r.meet()
+		r.barrier()
+		defer r.barrier()
 	}
 	r.do(c)
 }
@@ -210,8 +210,8 @@ func (r *rank) wantFailure(kind error, parts ...string) {
 	}
 }
 
-// settle waits for the stream, and reports whether its calls have succeeded. If not, it may still be held.
-func (r *rank) settle() bool {
+// finishStream waits for the stream, and reports whether its calls have succeeded. If not, it may still be held.
+func (r *rank) finishStream() bool {
 	for !r.idle() && r.Err() == nil {
 		time.Sleep(100 * time.Microsecond)
 	}
@@ -221,7 +221,7 @@ func (r *rank) settle() bool {
 // wantHeld checks that a failed call keeps its stream from going on until the communicator is revoked.
 func (r *rank) wantHeld() {
 	r.Helper()
-	if r.settle() {
+	if r.finishStream() {
 		r.Errorf("rank %d's calls have succeeded", r.rank)
 	}
 	time.Sleep(30 * time.Millisecond)

@@ -77,7 +77,7 @@ func TestAProgramThatChecksNothingGetsAFault(t *testing.T) {
 						step = func() { g.replay(r.stream) }
 					}
 					r.finish()
-					r.meet()
+					r.barrier()
 					if r.rank == 1 {
 						time.Sleep(50 * time.Millisecond)
 						die()
@@ -98,7 +98,7 @@ func TestAReplayAfterAnAbortGetsAFault(t *testing.T) {
 				r.do(v.sum())
 				g := r.capture(func() { r.do(v.sum()) })
 				r.finish()
-				r.meet()
+				r.barrier()
 				if r.rank == 0 {
 					g.replay(r.stream)
 					g.replay(r.stream)
@@ -106,7 +106,7 @@ func TestAReplayAfterAnAbortGetsAFault(t *testing.T) {
 					v.is(2)
 					r.wantTrap(func() { g.replay(r.stream) })
 				}
-				r.meet()
+				r.barrier()
 				r.Abort()
 			})
 		})

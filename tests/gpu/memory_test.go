@@ -14,8 +14,8 @@ import (
 // settledMiB is the GPU's used memory while no rank is doing anything.
 func (r *rank) settledMiB() int {
 	r.finish()
-	r.meet()
-	defer r.meet()
+	r.barrier()
+	defer r.barrier()
 	return usedMiB()
 }
 
@@ -58,7 +58,7 @@ func TestFreedMemoryIsFreeAtOnce(t *testing.T) {
 						const allocated = 4 << 10
 						v := r.vector(plain, allocated*mib, 0)
 						step := func() {
-							r.meet()
+							r.barrier()
 							time.Sleep(time.Duration(r.rank) * 10 * time.Millisecond)
 							r.do(v.part(0, c.mib*mib).call(kinds[r.rank], peer, 0))
 						}
@@ -74,7 +74,7 @@ func TestFreedMemoryIsFreeAtOnce(t *testing.T) {
 						if r.rank == 1 {
 							r.do(token.sum())
 						}
-						r.meet()
+						r.barrier()
 						if r.rank == 0 {
 							if c.captured {
 								g.destroy()
@@ -93,7 +93,7 @@ func TestFreedMemoryIsFreeAtOnce(t *testing.T) {
 							}
 							v.free()
 						}
-						r.meet()
+						r.barrier()
 						time.Sleep(150 * time.Millisecond) // for goccl to notice that the graphs are gone
 					}
 				}
@@ -119,7 +119,7 @@ func TestMemoryAddedToAProcess(t *testing.T) {
 					for _, v := range vectors {
 						// Only a leader has pools, so some ranks take turns at being last.
 						late := func() {
-							r.meet()
+							r.barrier()
 							if r.rank == i%n && i < 2 {
 								time.Sleep(100 * time.Millisecond)
 							}
@@ -166,7 +166,7 @@ func TestDestroyGivesMemoryBack(t *testing.T) {
 		}
 		r.note("each later one took %v", time.Since(start)/20)
 		r.eventually("the memory is free", 5*time.Second, func() bool { return usedMiB()-before <= 16 })
-		r.meet()
+		r.barrier()
 	})
 }
 
@@ -197,7 +197,7 @@ func TestAWaitingRankSleeps(t *testing.T) {
 				v := r.vector(m, large, 1)
 				r.do(v.sum())
 				v.is(2)
-				r.meet()
+				r.barrier()
 				time.Sleep(time.Duration(r.rank) * wait)
 				before := used()
 				r.must(r.start(v.sum()).Wait(r.Context()))

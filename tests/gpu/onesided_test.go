@@ -74,7 +74,7 @@ func (r *rank) putEverywhere(addr uintptr, part int, source uintptr, data []byte
 		if !bytes.Equal(r.download(addr, len(want)), want) {
 			r.Errorf("rank %d has other data than was put in round %d", r.rank, round)
 		}
-		r.meet()
+		r.barrier()
 	}
 }
 
@@ -146,7 +146,7 @@ func TestADeadPeerOrAnAbortEndsAWaitForASignal(t *testing.T) {
 		if r.rank == 1 {
 			w.Deregister()
 		}
-		r.meet()
+		r.barrier()
 		if r.rank == 0 {
 			r.do(&core.Call{Kind: core.Put, Send: r.vector(plain, 16, 7).buffer(), Root: 1, Window: w})
 		}
@@ -156,7 +156,7 @@ func TestADeadPeerOrAnAbortEndsAWaitForASignal(t *testing.T) {
 
 		r.window(v.addr, 64)
 		r.do(signalling(core.WaitSignal, 1-r.rank, 1))
-		r.meet()
+		r.barrier()
 		if r.rank == 0 {
 			r.Abort()
 		}
@@ -193,7 +193,7 @@ type kernelTrial struct {
 	device   *core.DeviceComm
 	window   *core.Window
 	addr     uintptr
-	verdict  vector
+	failures vector
 	function map[string]uintptr
 }
 
@@ -202,7 +202,7 @@ const trialBlocks = 4
 func (r *rank) newTrial() kernelTrial {
 	const bytes = 16 << 20
 	text := func(s string) *byte { return &[]byte(s + "\x00")[0] }
-	tr := kernelTrial{rank: r, verdict: r.vector(plain, 2, 0), function: map[string]uintptr{}}
+	tr := kernelTrial{rank: r, failures: r.vector(plain, 2, 0), function: map[string]uintptr{}}
 	module := get("cuModuleLoadData", uintptr(unsafe.Pointer(text(trialPTX))))
 	for _, name := range []string{"passAround", "exchange", "ageExchange", "sumBFloat16", "maxInt32", "putAround"} {
 		tr.function[name] = get("cuModuleGetFunction", module, uintptr(unsafe.Pointer(text(name))))
@@ -219,7 +219,7 @@ func (r *rank) newTrial() kernelTrial {
 func (tr kernelTrial) enqueue(name string, count, rounds int) {
 	window, err := tr.window.KernelArgument()
 	tr.must(err)
-	rest := [3]int{count, rounds, int(tr.verdict.addr)}
+	rest := [3]int{count, rounds, int(tr.failures.addr)}
 	argument := &slices.Concat(tr.device.KernelArgument(), window, (*[24]byte)(unsafe.Pointer(&rest))[:])[0]
 	var pinner runtime.Pinner
 	defer pinner.Unpin()
@@ -228,8 +228,8 @@ func (tr kernelTrial) enqueue(name string, count, rounds int) {
 }
 
 func (tr kernelTrial) outcome() (wrong, gaveUp byte) {
-	verdict := tr.download(tr.verdict.addr, 8)
-	return slices.Max(verdict[:4]), slices.Max(verdict[4:])
+	failures := tr.download(tr.failures.addr, 8)
+	return slices.Max(failures[:4]), slices.Max(failures[4:])
 }
 
 func (tr kernelTrial) pass(name string, count, rounds int) {
@@ -237,7 +237,7 @@ func (tr kernelTrial) pass(name string, count, rounds int) {
 	if wrong, gaveUp := tr.outcome(); wrong != 0 || gaveUp != 0 {
 		tr.must(fmt.Errorf("%s: wrong values: %v; a wait gave up: %v; %w", name, wrong != 0, gaveUp != 0, tr.Err()))
 	}
-	tr.meet()
+	tr.barrier()
 }
 
 // reducesAsTheHost compares with a call on host memory, among the team.
@@ -255,7 +255,7 @@ func (tr kernelTrial) reducesAsTheHost(name string, typ core.Type, op core.Op, c
 	if !bytes.Equal(tr.download(tr.addr, len(want)), want) {
 		tr.Errorf("%s of %d elements differs from the host's on rank %d", name, count, tr.rank.rank)
 	}
-	tr.meet()
+	tr.barrier()
 }
 
 func TestKernelsCommunicate(t *testing.T) {
@@ -272,7 +272,7 @@ func TestKernelsCommunicate(t *testing.T) {
 }
 
 func (tr kernelTrial) passAll(rounds int) {
-	tr.meet()
+	tr.barrier()
 	tr.pass("passAround", 3001, rounds)
 	tr.pass("exchange", 300, rounds)
 	tr.pass("ageExchange", 0, 0)

@@ -31,7 +31,7 @@ func hostsDoNotWait(t *testing.T, registered bool) {
 	eitherQueue(t, 2, func(r *rank) {
 		v, got, peer := r.vector(plain, large, 1), r.vector(plain, large, 0), 1-r.rank
 		if r.rank == 1 {
-			r.meet()
+			r.barrier()
 		}
 		for range 10 {
 			r.do(v.sum())
@@ -46,7 +46,7 @@ func hostsDoNotWait(t *testing.T, registered bool) {
 			if r.idle() {
 				r.Error("the stream did not wait for the other rank")
 			}
-			r.meet()
+			r.barrier()
 		}
 		got.is(1 << 20)
 	})
@@ -65,20 +65,20 @@ func TestFirstUsesDoNotWait(t *testing.T) {
 				r.do(v.part(1+i, 1).sum())
 			}
 			r.do(v.part(1, 1).send(1, 0))
-			r.meet()
-			r.meet()
+			r.barrier()
+			r.barrier()
 			r.start(fresh.recv(1, 1))
 			work := r.start(staged.recv(1, 2))
 			time.Sleep(100 * time.Millisecond)
-			r.meet()
+			r.barrier()
 			r.joinAll(work)
 		} else {
-			r.meet()
+			r.barrier()
 			r.Comm = second
 			r.start(fresh.send(0, 1))
 			work := r.start(staged.send(0, 2))
-			r.meet()
-			r.meet()
+			r.barrier()
+			r.barrier()
 			r.must(first.Do(r.Context(), r.onStream(v.part(0, 1).sum())))
 			for i := range 300 {
 				r.do(v.part(1+i, 1).sum())
@@ -132,7 +132,7 @@ func TestMessages(t *testing.T) {
 				}
 				a.is(70)
 				b.is(30)
-				r.meet()
+				r.barrier()
 
 				var group core.Group
 				r.must(group.Add(r.Comm, r.onStream(a.send(r.rank, 0))))
@@ -217,13 +217,13 @@ func TestCleaningUpLeavesACaptureAlone(t *testing.T) {
 		r.must(brief.Do(r.Context(), r.onStream(v.sum())))
 		old.is(2)
 		if r.rank == 0 {
-			r.meet()
+			r.barrier()
 			old.free()
 		}
 		g := r.capture(func() {
 			v.fill(3)
 			if r.rank == 1 {
-				r.meet()
+				r.barrier()
 			}
 			time.Sleep(500 * time.Millisecond)
 			r.must(brief.Destroy())

@@ -48,7 +48,7 @@ func (j job) overPeers(t *testing.T, body func(*rank)) {
 	j.onEveryGPU(t, func(r *rank) {
 		body(r)
 		if r.logged("use kernels over peer memory") == 0 || r.logged("use (pinned|stream)") != 0 {
-			t.Error("the calls went another way")
+			t.Error("the calls took another path")
 		}
 	})
 }
@@ -63,14 +63,14 @@ func (r *rank) logged(pattern string) int {
 // with replaces the communicator by one that has the settings, given as names and values.
 func (r *rank) with(settings ...string) {
 	r.finish()
-	r.meet()
+	r.barrier()
 	r.must(r.Destroy())
 	for pair := range slices.Chunk(settings, 2) {
 		if os.Getenv(pair[0]) != pair[1] {
 			r.must(os.Setenv(pair[0], pair[1]))
 		}
 	}
-	r.meet()
+	r.barrier()
 	r.Comm = r.connect()
 }
 
@@ -88,7 +88,7 @@ var reductions = []reduction{
 const inAnyOrder = 4
 
 // collective compares one with the host's. Its buffers are so many bytes off a boundary.
-func (w *twin) collective(kind core.Kind, how reduction, count, root, skew int) {
+func (w *mirrored) collective(kind core.Kind, how reduction, count, root, skew int) {
 	in, out := count, count
 	if kind == core.ReduceScatter || kind == core.AllToAll || kind == core.Scatter {
 		in *= w.r.size
@@ -107,7 +107,7 @@ func (w *twin) collective(kind core.Kind, how reduction, count, root, skew int) 
 }
 
 // everyCollective uses odd counts, on aligned buffers and on others.
-func (w *twin) everyCollective(shared *rand.Rand, ordered bool, counts ...int) (calls int) {
+func (w *mirrored) everyCollective(shared *rand.Rand, ordered bool, counts ...int) (calls int) {
 	usable := reductions
 	if !ordered {
 		usable = reductions[:inAnyOrder]
@@ -132,7 +132,7 @@ func TestPeersEveryCollectiveProtocolAndAlgorithm(t *testing.T) {
 		t.Run(fmt.Sprint(n), func(t *testing.T) {
 			job{processes: 1, threads: n}.overPeers(t, func(r *rank) {
 				const longest = 300_001
-				w, shared, calls := r.twin(plain, 16*longest+256), rand.New(rand.NewPCG(3, uint64(n))), 0
+				w, shared, calls := r.mirrored(plain, 16*longest+256), rand.New(rand.NewPCG(3, uint64(n))), 0
 				try := func(protocol, algorithm, inPlace string) {
 					fixedOrder := algorithm != "ring" && algorithm != "tree"
 					r.with("NCCL_PROTO", protocol, "NCCL_ALGO", algorithm, "NCCL_LOCAL_REGISTER", inPlace, "GOCCL_REPRODUCIBLE", fmt.Sprint(fixedOrder))
@@ -158,7 +158,7 @@ func TestPeersBriefly(t *testing.T) {
 	for name, j := range map[string]job{"threads": {processes: 1, threads: 3}, "processes": {processes: 2}} {
 		t.Run(name, func(t *testing.T) {
 			j.overPeers(t, func(r *rank) {
-				w, shared := r.twin(plain, 1<<20), rand.New(rand.NewPCG(9, 0))
+				w, shared := r.mirrored(plain, 1<<20), rand.New(rand.NewPCG(9, 0))
 				for _, settings := range [][3]string{
 					{"LL", "0", "butterfly"}, {"LL", "0", "direct"}, {"LL128", "0", "direct"}, {"Simple", "0", "butterfly"}, {"Simple", "1", "direct"},
 				} {
@@ -172,7 +172,7 @@ func TestPeersBriefly(t *testing.T) {
 
 func TestPeersEveryTypeAndOperator(t *testing.T) {
 	job{processes: 1, threads: 5}.overPeers(t, func(r *rank) {
-		w := r.twin(plain, 2<<20)
+		w := r.mirrored(plain, 2<<20)
 		for _, settings := range [][2]string{{"Simple", "direct"}, {"LL", "direct"}, {"LL", "butterfly"}} {
 			r.with("NCCL_PROTO", settings[0], "NCCL_ALGO", settings[1])
 			for typ := range core.Complex128 + 1 {
@@ -195,7 +195,7 @@ func TestPeersEveryTypeAndOperator(t *testing.T) {
 func TestPeersRandomCollectives(t *testing.T) {
 	job{processes: 1, threads: 3}.overPeers(t, func(r *rank) {
 		const longest = 24 << 20
-		w := r.twin(plain, 2*r.size*longest+256)
+		w := r.mirrored(plain, 2*r.size*longest+256)
 		shared, own := rand.New(rand.NewPCG(1, 3)), rand.New(rand.NewPCG(2, uint64(r.rank)))
 		for _, inPlace := range []string{"1", "0"} {
 			r.with("NCCL_LOCAL_REGISTER", inPlace)
@@ -213,7 +213,7 @@ func TestPeersBetweenProcesses(t *testing.T) {
 	job{processes: min(max(countGPUs(), 2), 16)}.overPeers(t, func(r *rank) {
 		shared := rand.New(rand.NewPCG(5, 0))
 		for _, m := range []memory{pooled, plain} {
-			w := r.twin(m, 16*r.size*50_001+256)
+			w := r.mirrored(m, 16*r.size*50_001+256)
 			for _, protocol := range []string{"LL", "LL128", "Simple"} {
 				r.with("NCCL_PROTO", protocol, "NCCL_DEBUG", "TRACE")
 				w.everyCollective(shared, true, 50_001)
@@ -267,12 +267,12 @@ func TestPeersInGraphs(t *testing.T) {
 	job{processes: 1, threads: 3}.overPeers(t, func(r *rank) {
 		small, large, eager := r.vector(plain, 100, 0), r.vector(plain, 1<<20, 0), r.vector(plain, 5000, 0)
 		other := r.another()
-		r.meet()
+		r.barrier()
 		r.do(eager.sum())
 		r.finish()
 		var g graph
 		for turn := range r.size { // A capture forbids some calls to every thread.
-			r.meet()
+			r.barrier()
 			if turn == r.rank {
 				g = r.capture(func() {
 					r.do(small.sum())
@@ -280,7 +280,7 @@ func TestPeersInGraphs(t *testing.T) {
 				})
 			}
 		}
-		r.meet()
+		r.barrier()
 		for turn := range 200 {
 			small.fill(turn)
 			large.fill(turn + r.rank)
@@ -294,7 +294,7 @@ func TestPeersInGraphs(t *testing.T) {
 			large.part(turn*5000, 5000).is(3*turn + 3)
 		}
 		other.finish()
-		r.meet()
+		r.barrier()
 		g.destroy()
 	})
 }
@@ -358,7 +358,7 @@ func TestPeersAbortAndDisagreement(t *testing.T) {
 						t.Error("a call ended without rank 2")
 					}
 				}
-				r.meet()
+				r.barrier()
 				if r.rank == 2 && aborter != 0 {
 					_ = r.Do(r.Context(), r.onStream(v.part(0, 5).sum()))
 				} else if r.rank == 0 && aborter == 0 {
@@ -403,7 +403,7 @@ func TestPeersThatCannotMeetFallBack(t *testing.T) {
 	job{processes: 1, threads: 2, oneQueue: true}.run(t, func(r *rank) {
 		v := r.vector(plain, 1<<20, r.rank+1)
 		r.finish()
-		r.meet()
+		r.barrier()
 		r.do(v.sum())
 		v.is(3)
 		if r.logged("through host memory: the self-test .* did not end") == 0 {
@@ -415,7 +415,7 @@ func TestPeersThatCannotMeetFallBack(t *testing.T) {
 // Nothing forces the choice here. Ranks that have a GPU each must use peer memory if they have access to it.
 func TestPeersAreChosenByDefault(t *testing.T) {
 	job{processes: 2}.onEveryGPU(t, func(r *rank) {
-		r.twin(plain, 1<<20).everyCollective(rand.New(rand.NewPCG(1, 2)), true, 4099)
+		r.mirrored(plain, 1<<20).everyCollective(rand.New(rand.NewPCG(1, 2)), true, 4099)
 		want := "use kernels over peer memory|has no access"
 		if countGPUs() == 1 {
 			want = "use stream flags"

@@ -31,7 +31,7 @@ func TestRails(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			c.onHosts(t, c.each, func(r *rank) {
 				const least, most = 4 << 20, 44 << 20 // The second has more stretches than a box has slots.
-				w, shared := r.twin(memory(r.rank%int(memories)), 2*most+1<<16), rand.New(rand.NewPCG(1, 2))
+				w, shared := r.mirrored(memory(r.rank%int(memories)), 2*most+1<<16), rand.New(rand.NewPCG(1, 2))
 				for _, kind := range []core.Kind{core.AllReduce, core.ReduceScatter, core.AllGather, core.AllToAll} {
 					for i, how := range reductions {
 						count, skew := least/how.t.Size()+shared.IntN(999), []int{0, how.t.Size(), 1 + r.rank}[i%3]
@@ -46,7 +46,7 @@ func TestRails(t *testing.T) {
 						w.collective(kind, how, count, 0, skew)
 					}
 					if r.logged(fmt.Sprintf(`collective=%v .*along a rail`, kind)) == 0 && (kind != core.AllToAll || r.logged("PXN=false") == 0) {
-						t.Errorf("%v went another way", kind)
+						t.Errorf("%v took another path", kind)
 					}
 				}
 			})
@@ -61,7 +61,7 @@ func TestRailsByChain(t *testing.T) {
 			t.Setenv("GOCCL_REPRODUCIBLE", "0")
 			job{processes: 2 * each, oneQueue: true}.onHosts(t, each, func(r *rank) {
 				const least, most = 4 << 20, 44 << 20
-				w := r.twin(memory(r.rank%int(memories)), 2*most+1<<16)
+				w := r.mirrored(memory(r.rank%int(memories)), 2*most+1<<16)
 				for _, kind := range []core.Kind{core.AllReduce, core.ReduceScatter, core.AllGather} {
 					for i, how := range []reduction{{core.Int32, core.Sum}, {core.BFloat16, core.Max}, {core.Int8, core.Average}} {
 						count := []int{least, most, least}[i]/how.t.Size() + 999
@@ -71,7 +71,7 @@ func TestRailsByChain(t *testing.T) {
 						w.collective(kind, how, count, 0, []int{0, how.t.Size(), 1 + r.rank}[i])
 					}
 					if r.logged(fmt.Sprintf(`collective=%v .*along a rail`, kind)) == 0 {
-						t.Errorf("%v went another way", kind)
+						t.Errorf("%v took another path", kind)
 					}
 				}
 			})
@@ -87,7 +87,7 @@ func TestRailsKill(t *testing.T) {
 			if i == 2 && r.rank == 1 { // while the others' kernels read its memory
 				die()
 			}
-			r.settle()
+			r.finishStream()
 		}
 		r.wantFailure(core.ErrRankLost, "rank 1 (host")
 		r.wantHeld()

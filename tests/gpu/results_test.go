@@ -65,23 +65,23 @@ func TestNumbers(t *testing.T) {
 	}
 }
 
-// twin is the same bytes on the host and on the GPU. The host path, which is tested against the plain reference, says
+// mirrored is the same bytes on the host and on the GPU. The host path, which is tested against the plain reference, says
 // what a call must do to them.
-type twin struct {
+type mirrored struct {
 	r      *rank
 	host   []byte
 	addr   uintptr
 	random *rand.ChaCha8
 }
 
-func (r *rank) twin(m memory, bytes int) *twin {
+func (r *rank) mirrored(m memory, bytes int) *mirrored {
 	addr, _ := r.allocate(m, bytes)
-	return &twin{r, make([]byte, bytes), addr, rand.NewChaCha8([32]byte{byte(r.rank), byte(m)})}
+	return &mirrored{r, make([]byte, bytes), addr, rand.NewChaCha8([32]byte{byte(r.rank), byte(m)})}
 }
 
 // scramble gives every bit pattern a chance. If tame, it clears the high bits of floating-point exponents, so that
 // magnitudes are close and the order of a sum shows.
-func (w *twin) scramble(bytes int, tame bool) {
+func (w *mirrored) scramble(bytes int, tame bool) {
 	data := w.host[:bytes]
 	_, _ = w.random.Read(data)
 	for i := 0; tame && i < bytes; i++ {
@@ -92,7 +92,7 @@ func (w *twin) scramble(bytes int, tame bool) {
 type view func(at, count int, t core.Type) core.Buffer
 
 // compare runs a call on both, and reports whether the host path knows it.
-func (w *twin) compare(size int, build func(view) *core.Call) bool {
+func (w *mirrored) compare(size int, build func(view) *core.Call) bool {
 	r := w.r
 	r.upload(w.addr, w.host[:size])
 	model := build(func(at, count int, t core.Type) core.Buffer {
@@ -119,7 +119,7 @@ func TestEveryTypeAndOperator(t *testing.T) {
 		t.Run(fmt.Sprint(n), func(t *testing.T) {
 			job{processes: n}.run(t, func(r *rank) {
 				const count, scaleAt = 70_001, 3 << 19
-				w, known := r.twin(plain, 2<<20), 0
+				w, known := r.mirrored(plain, 2<<20), 0
 				for typ := range core.Complex128 + 1 {
 					for op := range core.PreMulSum + 1 {
 						for _, tame := range []bool{false, true} {
@@ -142,7 +142,7 @@ func TestEveryTypeAndOperator(t *testing.T) {
 }
 
 // randomCollective makes a call that all ranks agree on through shared; own decides what is private to this rank.
-func (w *twin) randomCollective(shared, own *rand.Rand, longest int) {
+func (w *mirrored) randomCollective(shared, own *rand.Rand, longest int) {
 	r := w.r
 	kind, typ := core.Kind(1+shared.IntN(int(core.Scatter))), core.Type(shared.IntN(int(core.Complex128)+1))
 	op, root := []core.Op{core.Sum, core.Max, core.Average, core.PreMulSum}[shared.IntN(4)], shared.IntN(r.size)
@@ -213,13 +213,13 @@ func TestRandomCollectives(t *testing.T) {
 	} {
 		t.Run(fmt.Sprintf("%dx%d", c.processes, max(c.threads, 1)), func(t *testing.T) {
 			c.run(t, func(r *rank) {
-				var twins []*twin
+				var mirrors []*mirrored
 				for m := range memories {
-					twins = append(twins, r.twin(m, 2*r.size*c.longest+256))
+					mirrors = append(mirrors, r.mirrored(m, 2*r.size*c.longest+256))
 				}
 				shared, own := rand.New(rand.NewPCG(1, uint64(r.size))), rand.New(rand.NewPCG(2, uint64(r.rank)))
 				for range c.trials {
-					twins[shared.IntN(2)*own.IntN(len(twins))].randomCollective(shared, own, c.longest)
+					mirrors[shared.IntN(2)*own.IntN(len(mirrors))].randomCollective(shared, own, c.longest)
 					r.do(&core.Call{Kind: core.Barrier, Send: onGPU(0, 0, core.Uint8)})
 				}
 			})

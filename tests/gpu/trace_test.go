@@ -59,7 +59,7 @@ func TestEventsFollowTheGPU(t *testing.T) {
 		networks                  bool
 		run                       func(*testing.T, func(*rank))
 	}{
-		{"board", "shared GPU", "Simple", 1 << 24, false, job{processes: 2}.run},
+		{"shared", "shared GPU", "Simple", 1 << 24, false, job{processes: 2}.run},
 		{"peers small", "", "LL", 16, false, job{processes: 1, threads: 2}.overPeers},
 		{"peers large", "in place", "Simple", 1 << 24, false, job{processes: 1, threads: 2}.overPeers},
 		{"relay", "", "Simple", 1 << 21, true, func(t *testing.T, body func(*rank)) { job{processes: 2}.onHosts(t, 1, body) }},
@@ -70,7 +70,7 @@ func TestEventsFollowTheGPU(t *testing.T) {
 			path.run(t, func(r *rank) {
 				v := r.vector(0, path.count, 0)
 				for i := range calls {
-					r.meet()
+					r.barrier()
 					if i == calls-1 && r.rank == 0 {
 						r.delay(late)
 					}

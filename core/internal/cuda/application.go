@@ -11,8 +11,8 @@ import (
 	"goccl/core/internal/fault"
 )
 
-// given has the context that each such allocation retains.
-var given sync.Map
+// allocationContexts has the context that each such allocation retains, by its address.
+var allocationContexts sync.Map
 
 // CurrentDevice is the GPU of the calling thread's context, or else the first.
 func CurrentDevice() (int, error) {
@@ -43,13 +43,13 @@ func Allocate(bytes int) (Ptr, error) {
 		c.Close()
 		return 0, err
 	}
-	given.Store(at, c)
+	allocationContexts.Store(at, c)
 	return at, nil
 }
 
 // Release waits for the process's work on that GPU, as cudaFree does, and frees what Allocate returned.
 func Release(at Ptr) error {
-	found, ok := given.LoadAndDelete(at)
+	found, ok := allocationContexts.LoadAndDelete(at)
 	if !ok {
 		return fault.New(fault.InvalidArgument, "%#x is not memory that goccl has allocated, or it has been freed", at)
 	}

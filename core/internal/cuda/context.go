@@ -19,12 +19,12 @@ type context struct {
 	device     C.int
 	handle     C.Object
 	properties Properties
-	friends    []C.int // devices whose contexts it retains
+	peers      []C.int // the GPUs to which it has enabled access, and whose contexts it therefore retains
 
 	// These belong to the goroutine between Enter and Leave.
 	mode, background C.int
 	ops              []C.MemOp
-	imported         map[Ptr]uint64 // the sizes of those that are virtual memory
+	imported         map[Ptr]uint64 // the sizes of the imports that are virtual memory
 }
 
 func (c *context) Properties() Properties { return c.properties }
@@ -47,7 +47,7 @@ func (c *context) Leave() {
 
 func (c *context) Close() {
 	c.recallExports()
-	for _, device := range append(c.friends, c.device) {
+	for _, device := range append(c.peers, c.device) {
 		C.gocclDevicePrimaryCtxRelease(device)
 	}
 }
@@ -139,7 +139,7 @@ func (c *context) Export(base Ptr) (h Handle, _ error) {
 
 func (c *context) Import(h *Handle) (Ptr, error) {
 	const lazyPeerAccess = 1
-	if voucherOf(h).mark == voucherMark {
+	if virtualHandleOf(h).mark == virtualMark {
 		return c.importVirtual(h)
 	}
 	var at C.uint64_t

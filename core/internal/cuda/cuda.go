@@ -1,5 +1,3 @@
-// Package cuda is the part of NVIDIA's driver that goccl uses. The driver is loaded at run time, so building needs no
-// CUDA toolkit. Package cudatest has a double for tests.
 package cuda
 
 // Handles of the driver's objects.
@@ -34,7 +32,7 @@ type Memory struct {
 	ID         uint64 // never reused in this process, unlike Base
 }
 
-// Loan is one piece of virtual memory, which other processes can map at addresses of their choice.
+// Loan is one piece of virtual memory that has been exported, so that other processes can map it at addresses of their choice.
 type Loan struct {
 	Handle Handle
 	Base   Ptr // in the lender's process
@@ -72,10 +70,10 @@ type Properties struct {
 	BusID           [32]byte // text, padded with zeros
 }
 
-// Reach is what the driver says of the way from one GPU to another.
+// Reach is what the driver says of the path from one GPU to another.
 type Reach uint8
 
-// The ways.
+// The kinds of path.
 const (
 	NoReach Reach = iota
 	Hidden        // this process cannot see the other GPU, but may still be able to import its memory
@@ -112,6 +110,7 @@ type Context interface {
 	Launch(s Stream, f Function, grid Grid, argument []byte) error
 	// LaunchAlone is Launch for a goroutine that has not entered, and may overlap any method but Close.
 	LaunchAlone(s Stream, f Function, grid Grid, argument []byte) error
+	// Flags enqueues waits and writes, in order.
 	Flags(s Stream, ops []FlagOp) error
 	// AwaitCount holds a stream until a word in pinned memory is at least count.
 	AwaitCount(s Stream, word Ptr, count uint64) error
@@ -119,12 +118,14 @@ type Context interface {
 	Copy(s Stream, to, from Ptr, bytes int) error
 	Zero(s Stream, at Ptr, bytes int) error
 
+	// Reach asks about the path from this GPU to another.
 	Reach(uuid [16]byte) (Reach, error)
-	// Befriend lets kernels touch the exportable memory that this process has on another GPU. It is never undone, since
-	// the application may count on it too.
-	Befriend(uuid [16]byte) error
+	// EnablePeerAccess lets kernels touch the exportable memory that this process has on another GPU. It is never
+	// undone, since the application may count on it too.
+	EnablePeerAccess(uuid [16]byte) error
 
 	Alloc(bytes int) (Ptr, error)
+	// Export gives the handle with which another process can Import an allocation.
 	Export(base Ptr) (Handle, error)
 	Import(h *Handle) (Ptr, error)
 	// Pin lets the GPU reach host memory that is outside Go's heap.
@@ -135,6 +136,7 @@ type Context interface {
 	// Lend offers the piece of virtual memory that holds addr, until Recall.
 	Lend(addr Ptr) (Loan, error)
 	Recall(*Loan)
+	// Reserve takes addresses that have no memory behind them.
 	Reserve(bytes uint64) (Ptr, error)
 	// Map puts a loan in reserved addresses. The mapping outlives the loan.
 	Map(at Ptr, l *Loan) error
@@ -157,6 +159,7 @@ type Context interface {
 	// Record and Await make an edge inside a capture, unless external is set: then they act at every replay.
 	Record(s Stream, e Event, external bool) error
 	Await(s Stream, e Event, external bool) error
+	// Reached reports, without waiting, whether the work before an event has run.
 	Reached(Event) (bool, error)
 
 	Capturing(Stream) (Capture, error)

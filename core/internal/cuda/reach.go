@@ -10,7 +10,7 @@ import (
 	"goccl/core/internal/fault"
 )
 
-func deviceNamed(uuid [16]byte) (device C.int, visible bool) {
+func deviceByUUID(uuid [16]byte) (device C.int, visible bool) {
 	for ordinal := range (driver{}).Count() {
 		var found [16]byte
 		if C.gocclDeviceGet(&device, C.int(ordinal)) == 0 && C.gocclDeviceGetUuid(unsafe.Pointer(&found), device) == 0 && found == uuid {
@@ -22,7 +22,7 @@ func deviceNamed(uuid [16]byte) (device C.int, visible bool) {
 
 func (c *context) Reach(uuid [16]byte) (Reach, error) {
 	const nativeAtomics = 3
-	peer, visible := deviceNamed(uuid)
+	peer, visible := deviceByUUID(uuid)
 	if !visible {
 		return Hidden, nil
 	}
@@ -36,12 +36,13 @@ func (c *context) Reach(uuid [16]byte) (Reach, error) {
 	return ByBus, nil
 }
 
-func (c *context) Befriend(uuid [16]byte) error {
+func (c *context) EnablePeerAccess(uuid [16]byte) error {
 	const enabledAlready = 704
-	peer, visible := deviceNamed(uuid)
+	peer, visible := deviceByUUID(uuid)
 	if !visible {
 		return fault.New(fault.CUDA, "this process cannot see the GPU of one of its own ranks")
-	} else if slices.Contains(c.friends, peer) {
+	}
+	if slices.Contains(c.peers, peer) {
 		return nil
 	}
 	var handle C.Object
@@ -52,6 +53,6 @@ func (c *context) Befriend(uuid [16]byte) error {
 		C.gocclDevicePrimaryCtxRelease(peer)
 		return check("cuCtxEnablePeerAccess", result)
 	}
-	c.friends = append(c.friends, peer)
+	c.peers = append(c.peers, peer)
 	return nil
 }

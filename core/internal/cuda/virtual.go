@@ -1,6 +1,6 @@
 package cuda
 
-// Virtual memory. The driver shares it as a file descriptor, so its Handle is a voucher with which to fetch that.
+// Virtual memory. The driver shares it as a file descriptor, so its Handle says where to fetch that.
 
 // #include "shim.h"
 import "C"
@@ -17,16 +17,17 @@ import (
 
 const pinnedOnDevice, asFile, onDevice, readWrite = 1, 1, 1, 3
 
-// voucher is the contents of a Handle. The driver's own begin with an address, which cannot be the mark.
-type voucher struct {
+// virtualHandle is the contents of a Handle of virtual memory. The driver's own handles begin with an address, which cannot equal
+// the mark.
+type virtualHandle struct {
 	mark   [8]byte
-	ticket fdpass.Handle
+	passed fdpass.Handle
 	size   [8]byte
 }
 
-var voucherMark = [8]byte([]byte("goccl vm"))
+var virtualMark = [8]byte([]byte("goccl vm"))
 
-func voucherOf(h *Handle) *voucher { return (*voucher)(unsafe.Pointer(h)) }
+func virtualHandleOf(h *Handle) *virtualHandle { return (*virtualHandle)(unsafe.Pointer(h)) }
 
 // virtual is the process's state. No driver call is made under its lock.
 var virtual = struct {
@@ -47,7 +48,7 @@ type loan struct {
 	file   fork.File
 }
 
-// findVirtual returns no id if base is not the start of an allocation.
+// findVirtual returns a zero id if base is not the start of an allocation.
 func findVirtual(base Ptr) (id, size uint64) {
 	virtual.RLock()
 	defer virtual.RUnlock()
@@ -96,7 +97,7 @@ func (c *context) AllocVirtual(bytes int) (Ptr, error) {
 	return at, nil
 }
 
-// openToPeers does for virtual memory what Befriend does for plain.
+// openToPeers does for virtual memory what EnablePeerAccess does for plain.
 func (c *context) openToPeers(at Ptr, size uint64) {
 	for ordinal := range (driver{}).Count() {
 		var peer, can C.int
@@ -126,7 +127,8 @@ func (c *context) reserveFor(size uint64, fill func(Ptr) error) (Ptr, error) {
 	at, err := c.Reserve(size)
 	if err != nil {
 		return 0, err
-	} else if err := fill(at); err != nil {
+	}
+	if err := fill(at); err != nil {
 		_ = c.Unreserve(at, size)
 		return 0, err
 	}
@@ -160,48 +162,50 @@ func (c *context) Lend(addr Ptr) (l Loan, err error) {
 	)
 	if err := check("cuMemGetAddressRange", C.gocclMemGetAddressRange(&base, &size, C.uint64_t(addr))); err != nil {
 		return l, err
-	} else if err := check("cuMemRetainAllocationHandle", C.gocclMemRetainAllocationHandle(&memory, C.uint64_t(addr))); err != nil {
+	}
+	if err := check("cuMemRetainAllocationHandle", C.gocclMemRetainAllocationHandle(&memory, C.uint64_t(addr))); err != nil {
 		return l, err
-	} else if err := check("cuMemExportToShareableHandle", C.gocclMemExportToShareableHandle(&fd, memory, asFile, 0)); err != nil {
+	}
+	if err := check("cuMemExportToShareableHandle", C.gocclMemExportToShareableHandle(&fd, memory, asFile, 0)); err != nil {
 		C.gocclMemRelease(memory)
 		return l, err
 	}
-	file, v := fork.Adopt(int(fd)), voucherOf(&l.Handle)
-	if v.ticket, err = fdpass.Export(file); err != nil {
+	file, v := fork.Adopt(int(fd)), virtualHandleOf(&l.Handle)
+	if v.passed, err = fdpass.Export(file); err != nil {
 		file.Close()
 		C.gocclMemRelease(memory)
 		return l, err
 	}
-	l.Base, l.Size, v.mark = Ptr(base), uint64(size), voucherMark
+	l.Base, l.Size, v.mark = Ptr(base), uint64(size), virtualMark
 	binary.LittleEndian.PutUint64(v.size[:], l.Size)
 	virtual.Lock()
 	defer virtual.Unlock()
-	virtual.loans[v.ticket] = loan{memory, file}
+	virtual.loans[v.passed] = loan{memory, file}
 	return l, nil
 }
 
 func (c *context) Recall(l *Loan) {
-	ticket := voucherOf(&l.Handle).ticket
+	passed := virtualHandleOf(&l.Handle).passed
 	virtual.Lock()
-	lent, ok := virtual.loans[ticket]
-	delete(virtual.loans, ticket)
+	lent, ok := virtual.loans[passed]
+	delete(virtual.loans, passed)
 	virtual.Unlock()
 	if ok {
-		fdpass.Revoke(ticket)
+		fdpass.Revoke(passed)
 		lent.file.Close()
 		C.gocclMemRelease(lent.memory)
 	}
 }
 
 func (c *context) Map(at Ptr, l *Loan) error {
-	ticket := voucherOf(&l.Handle).ticket
+	passed := virtualHandleOf(&l.Handle).passed
 	virtual.RLock()
-	lent, own := virtual.loans[ticket]
+	lent, own := virtual.loans[passed]
 	virtual.RUnlock()
 	if own {
 		return c.place(at, l.Size, lent.memory)
 	}
-	file, err := fdpass.Import(ticket)
+	file, err := fdpass.Import(passed)
 	if err != nil {
 		return err
 	}
@@ -214,7 +218,7 @@ func (c *context) Map(at Ptr, l *Loan) error {
 	return c.place(at, l.Size, memory)
 }
 
-// exportVirtual lends at once, so that answering an importer needs no driver call.
+// exportVirtual gets the file descriptor at once, so that the goroutine which later hands it to an importer makes no driver call.
 func (c *context) exportVirtual(base Ptr) (Handle, error) {
 	l, err := c.Lend(base)
 	if err != nil {
@@ -250,7 +254,7 @@ func (c *context) recallExports() {
 }
 
 func (c *context) importVirtual(h *Handle) (Ptr, error) {
-	l := Loan{Handle: *h, Size: binary.LittleEndian.Uint64(voucherOf(h).size[:])}
+	l := Loan{Handle: *h, Size: binary.LittleEndian.Uint64(virtualHandleOf(h).size[:])}
 	at, err := c.reserveFor(l.Size, func(at Ptr) error { return c.Map(at, &l) })
 	if err == nil {
 		c.imported[at] = l.Size

@@ -12,6 +12,9 @@ type Request struct {
 	call.Call
 	Span     *trace.Span // the call's event, or nil. An executor that needs it after Launch must hold it.
 	Blocking bool        // the caller will call Finish straight after Launch. It is the same for all of a group.
+
+	// Prepared is nil, unless one executor hands the call on to another. It is then what the first has learned about the call.
+	Prepared any
 }
 
 // Executor runs one rank's calls in one communicator. Its methods are safe for concurrent use.

@@ -10,8 +10,9 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/exec"
+	"goccl/core/internal/gpu/device"
+	"goccl/core/internal/gpu/relay"
 	"goccl/core/internal/gpu/rma"
-	"goccl/core/internal/gpu/shared"
 	"goccl/core/internal/host"
 	"goccl/internal/clock"
 )
@@ -36,7 +37,7 @@ type Members interface {
 }
 
 // Registry is the allocations that a program has registered with a communicator. It passes to the one that resumes it.
-type Registry = shared.Registry
+type Registry = device.Registry
 
 // Params is what a Comm needs from its communicator before the ranks have met.
 type Params struct {
@@ -60,94 +61,85 @@ type Comm struct {
 	params  Params
 	process *Process
 
-	relay       *host.Comm  // runs the parts of calls that go through host memory
-	relays      atomic.Bool // there may be some
-	rmaWasLast  atomic.Bool // the latest call was one-sided
-	connectedTo atomic.Pointer[executors]
-}
-
-// executors exist once the ranks have connected.
-type executors struct {
-	shared *shared.Comm
-	rma    *rma.Comm
+	channel         *relay.Channel            // runs the parts of calls that go through host memory
+	executors       atomic.Pointer[executors] // nil until the ranks have connected
+	lastWasOneSided atomic.Bool
 }
 
 // NewComm makes no driver call: the first call on CUDA memory binds a GPU.
 func (p *Process) NewComm(params Params) *Comm {
-	return &Comm{params: params, process: p, relay: params.NewHostComm(params.Watch)}
+	return &Comm{params: params, process: p, channel: &relay.Channel{Comm: params.NewHostComm(params.Watch)}}
 }
 
-func (c *Comm) shared() *shared.Comm { return c.connectedTo.Load().shared }
+func (c *Comm) device() *device.Comm { return c.executors.Load().Comm }
 
 // RMA has the communicator's windows and device communicators.
-func (c *Comm) RMA() *rma.Comm { return c.connectedTo.Load().rma }
+func (c *Comm) RMA() *rma.Comm { return c.executors.Load().oneSided }
 
 // Register lets other processes keep the allocation that holds addr mapped, until deregister is called.
 func (c *Comm) Register(addr cuda.Ptr) (deregister func(), err error) {
-	return c.shared().Register(addr)
+	return c.device().Register(addr)
 }
 
 // Check fails the communicator if a kernel has seen a failure before the host has heard of it.
 func (c *Comm) Check() {
-	if e := c.connectedTo.Load(); e != nil {
-		e.shared.Check()
-		e.rma.Check()
+	if e := c.executors.Load(); e != nil {
+		e.check()
+		e.oneSided.Check()
 	}
 }
 
 // Abort wakes everything that waits. The streams of failed calls stay held.
 func (c *Comm) Abort() {
-	c.relay.Abort()
-	if e := c.connectedTo.Load(); e != nil {
-		e.rma.Abort()
-		e.shared.Abort(c.params.Members.Exited)
+	c.channel.Abort()
+	if e := c.executors.Load(); e != nil {
+		e.oneSided.Abort()
+		e.AbortAll()
 	}
 }
 
 // Close releases the streams. What the GPU or a graph may still use is freed in the background.
 func (c *Comm) Close() {
-	c.relay.Close()
-	if e := c.connectedTo.Load(); e != nil {
-		e.rma.Close()
-		e.shared.Close()
+	c.channel.Close()
+	if e := c.executors.Load(); e != nil {
+		e.oneSided.Close()
+		e.Destroy()
 	}
 }
 
 // Freed reports whether a closed Comm holds nothing any more.
-func (c *Comm) Freed() bool { return c.shared().Freed() }
+func (c *Comm) Freed() bool { return c.device().Freed() }
 
 // Allocated is the bytes that goccl has allocated on the communicator's GPU.
-func (c *Comm) Allocated() int { return c.shared().Allocated() + c.RMA().Allocated() }
+func (c *Comm) Allocated() int { return c.device().TotalAllocated() }
 
 // Captured reports whether a CUDA graph has one of its calls.
-func (c *Comm) Captured() bool { return c.shared().Captured() }
+func (c *Comm) Captured() bool { return c.device().Captured() }
 
 // ReplaysQueued reports whether a graph has been launched whose calls have yet to end.
-func (c *Comm) ReplaysQueued() bool { return c.shared().ReplaysQueued() }
+func (c *Comm) ReplaysQueued() bool { return c.device().ReplaysQueued() }
 
 // ReleaseStreams lets the streams of a failed communicator go on.
 func (c *Comm) ReleaseStreams() {
-	if e := c.connectedTo.Load(); e != nil {
-		e.shared.ReleaseStreams()
+	if e := c.executors.Load(); e != nil {
+		e.ReleaseStreams()
 	}
 }
 
 // SetHoldTimeout replaces Params.HoldTimeout.
-func (c *Comm) SetHoldTimeout(limit time.Duration) { c.shared().Holds().SetLimit(limit) }
+func (c *Comm) SetHoldTimeout(limit time.Duration) { c.device().Holds.SetLimit(limit) }
 
 // Calls counts the calls so far, for TrapFirst.
-func (c *Comm) Calls() uint64 { return c.shared().Holds().Calls() }
+func (c *Comm) Calls() uint64 { return c.device().Holds.Calls() }
 
 // TrapFirst has the first so many calls trap as soon as they fail. It is false if the streams have been released already.
-func (c *Comm) TrapFirst(calls uint64) bool { return c.shared().Holds().TrapFirst(calls) }
+func (c *Comm) TrapFirst(calls uint64) bool { return c.device().Holds.TrapFirst(calls) }
 
 // CancelTraps undoes TrapFirst.
-func (c *Comm) CancelTraps() { c.shared().Holds().CancelTraps() }
+func (c *Comm) CancelTraps() { c.device().Holds.CancelTraps() }
 
 // HoldStream follows a call that returned an error. If that is the communicator's failure, the stream is held as if the call had
 // failed on the GPU, so that a program which ignores the error does not go on either.
 func (c *Comm) HoldStream(failed *call.Call, stream uintptr) {
-	if c.params.Members.Failure() != nil {
-		c.shared().HoldStream(failed, stream)
-	}
+	c.device().HoldStream(failed, cuda.Stream(stream))
 }

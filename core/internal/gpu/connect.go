@@ -7,11 +7,11 @@ import (
 	"slices"
 
 	"goccl/core/internal/config"
-	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/device"
+	"goccl/core/internal/gpu/relay"
 	"goccl/core/internal/gpu/rma"
 	"goccl/core/internal/gpu/sched"
 	"goccl/core/internal/gpu/shared"
-	"goccl/core/internal/host"
 	"goccl/core/internal/plan"
 	"goccl/internal/memfile"
 	"goccl/transport"
@@ -22,7 +22,7 @@ type PeerInfo struct {
 	Process    uint64
 	Visible    uint64 // equal for ranks that see the same GPUs
 	FileLimit  int64  // on the size of a file, which the control block is
-	RelayName  uint32
+	RelayName  uint32 // of its relay.Channel
 	MayHaveGPU bool
 	NoP2P      bool
 }
@@ -30,13 +30,10 @@ type PeerInfo struct {
 // PeerInfo describes this rank.
 func (c *Comm) PeerInfo(settings *config.Settings) PeerInfo {
 	return PeerInfo{
-		Process: c.process.id, Visible: c.process.visibleGPUs(), FileLimit: memfile.Limit(), RelayName: c.relay.Name(),
+		Process: c.process.id, Visible: c.process.visibleGPUs(), FileLimit: memfile.Limit(), RelayName: c.channel.Name(),
 		MayHaveGPU: c.process.mayHaveGPU(), NoP2P: settings.NoP2P,
 	}
 }
-
-// ControlBlockSize is the bytes that a communicator asks of Mesh.ShareMemory.
-func ControlBlockSize(ranks int) int { return shared.BoardSize(ranks) }
 
 // Mesh is what a Comm needs from its communicator's links.
 type Mesh interface {
@@ -64,25 +61,27 @@ type Connection struct {
 // Connect is called by every rank. Ranks of one host get their control block now, so that the first call need not wait for it.
 func (c *Comm) Connect(ctx context.Context, to Connection) error {
 	noP2P := c.rulesOutP2P(to)
-	p := c.sharedParams(to)
-	if !noP2P {
-		p.RanksInARow, p.NoPXN = to.Planner.RanksInARow(), to.Settings.Routing.NoPXN
-	}
+	p := c.deviceParams(to)
+	var controlBlock []byte
 	mayHaveGPU := slices.ContainsFunc(to.Peers, func(other PeerInfo) bool { return other.MayHaveGPU })
-	if !noP2P && mayHaveGPU && onOneHost(to.Planner) && c.params.Size <= shared.MaxBoardRanks {
+	if !noP2P && mayHaveGPU && onOneHost(to.Planner) && p.Size <= device.MaxRanks {
 		var err error
-		if p.Board, p.Unmap, err = to.Mesh.ShareMemory(ctx); err != nil {
+		if controlBlock, p.Unmap, err = to.Mesh.ShareMemory(ctx); err != nil {
 			return err
 		}
+		p.Directory = shared.Directory(controlBlock, p.Size)
 	}
 	names := make([]uint32, len(to.Peers))
 	for rank, info := range to.Peers {
 		names[rank] = info.RelayName
 	}
-	to.Mesh.WithLinks(func(links []transport.Link) { c.relay.Connect(links, names, to.Planner) })
-	e := &executors{shared: c.process.newComm(p)}
-	e.rma = c.newRMA(e.shared, to.Mesh, to.Planner, noP2P)
-	c.connectedTo.Store(e)
+	to.Mesh.WithLinks(func(links []transport.Link) { c.channel.Connect(links, names, to.Planner) })
+	e := newExecutors(&wiring{
+		comm: c.process.devices.NewComm(p), controlBlock: controlBlock, sched: c.schedConfig(to), relay: c.relayConfig(to, noP2P),
+		firstMessageWait: c.process.limits.FirstMessageWait,
+	})
+	e.oneSided = c.newRMA(e.Comm, to.Mesh, to.Planner, noP2P)
+	c.executors.Store(e)
 	return nil
 }
 
@@ -102,57 +101,51 @@ func (c *Comm) rulesOutP2P(to Connection) bool {
 	return true
 }
 
-func (c *Comm) sharedParams(to Connection) shared.Params {
+func (c *Comm) deviceParams(to Connection) device.Params {
 	local := make([]bool, len(to.Peers))
 	for rank, info := range to.Peers {
 		local[rank] = info.Process == c.process.id
 	}
-	settings := to.Settings
-	p := shared.Params{
-		Rank: c.params.Rank, Size: c.params.Size, Log: c.params.Log, Fail: c.params.Members.Fail, Err: c.params.Members.Failure,
-		Unmap: func() {}, Local: func(rank int) bool { return local[rank] }, Carry: c.carry,
-		HoldLimit: c.params.HoldTimeout, Registry: c.params.Registry, RegisterAll: settings.RegisterAll,
-		Peers:        sched.Options{Peers: settings.Peers, Level: settings.Routing.PeerLevel, Rules: to.Rules},
-		TopologyFile: settings.TopologyFile,
-		ViewsDiffer:  slices.ContainsFunc(to.Peers, func(other PeerInfo) bool { return other.Visible != to.Peers[0].Visible }),
+	p := c.params
+	return device.Params{
+		Rank: p.Rank, Size: p.Size, Log: p.Log, Owner: p.Members, Watch: p.Watch,
+		Local: func(rank int) bool { return local[rank] }, Exited: p.Members.Exited, Unmap: func() {},
+		ViewsDiffer: slices.ContainsFunc(to.Peers, func(other PeerInfo) bool { return other.Visible != to.Peers[0].Visible }),
+		HoldLimit:   p.HoldTimeout, Registry: p.Registry, RegisterAll: to.Settings.RegisterAll,
 	}
-	p.Peers.MinChannels = cmp.Or(p.Peers.MinChannels, to.MinChannels)
-	p.Peers.MaxChannels = cmp.Or(p.Peers.MaxChannels, to.MaxChannels)
-	return p
 }
 
-func (c *Comm) carry(leg *shared.Leg) error {
-	c.relays.Store(true)
-	task := &host.Task{Call: leg.Call, Length: leg.Length, Team: leg.Team, BarrierOnly: leg.BarrierOnly, Progress: leg.Progress}
-	task.Bind(c.relay)
-	return runTasks(task)
+func (c *Comm) schedConfig(to Connection) sched.Config {
+	options := sched.Options{Peers: to.Settings.Peers, Level: to.Settings.Routing.PeerLevel, Rules: to.Rules}
+	options.MinChannels = cmp.Or(options.MinChannels, to.MinChannels)
+	options.MaxChannels = cmp.Or(options.MaxChannels, to.MaxChannels)
+	return sched.Config{Options: options, TopologyFile: to.Settings.TopologyFile, SelfTestLimit: c.process.limits.SelfTest}
 }
 
-func runTasks(tasks ...*host.Task) error {
-	_ = host.Run(context.Background(), tasks) // only its context could make it fail
-	return tasks[len(tasks)-1].Err()          // a failure ends them all
+func (c *Comm) relayConfig(to Connection, noP2P bool) relay.Config {
+	config := relay.Config{Channel: c.channel, Peers: c.schedConfig(to), RailBytes: c.process.limits.RailBytes}
+	if !noP2P {
+		config.RanksInARow, config.NoPXN = to.Planner.RanksInARow(), to.Settings.Routing.NoPXN
+	}
+	return config
 }
 
-func (c *Comm) newRMA(g *shared.Comm, mesh Mesh, planner *plan.Planner, noP2P bool) *rma.Comm {
-	p, members := c.params, c.params.Members
-	team := rma.TeamOf(p.Rank, planner.Hosts)
+func (c *Comm) newRMA(comm *device.Comm, mesh Mesh, planner *plan.Planner, noP2P bool) *rma.Comm {
+	members := c.params.Members
+	team := rma.TeamOf(comm.Rank, planner.Hosts)
 	if noP2P {
-		team = rma.Team{First: p.Rank, Size: 1}
+		team = rma.Team{First: comm.Rank, Size: 1}
 	}
 	return rma.New(rma.Params{
-		Rank: p.Rank, Size: p.Size, Team: team, GPU: g, Timeout: p.Timeout, Watch: p.Watch, Fail: members.Fail, Err: members.Failure,
-		Orderly: func() bool {
-			err := members.Failure()
-			return err == nil || err == fault.ErrDestroyed //nolint:errorlint // errors.Is would match every error of its code
-		},
-		Warn: func(message string) { p.Log.Warn(message) },
-		Confer: func(ctx context.Context, note []byte) ([][]byte, error) {
-			return members.AllGather(ctx, "sharing of CUDA memory", note)
-		},
-		Connect: func(ctx context.Context) (rma.Wire, error) { return c.connectWire(ctx, mesh, planner) },
+		GPU: comm, Team: team, Timeout: c.params.Timeout, AllGather: c.allGatherForRMA,
+		Connect: func(ctx context.Context) (rma.HostChannel, error) { return c.connectHostChannel(ctx, mesh, planner) },
 		Departed: func(rank int) rma.Departure {
 			at, orderly := members.DepartedAt(rank)
 			return rma.Departure{Learned: at, Orderly: orderly}
 		},
 	})
+}
+
+func (c *Comm) allGatherForRMA(ctx context.Context, note []byte) ([][]byte, error) {
+	return c.params.Members.AllGather(ctx, "sharing of CUDA memory", note)
 }

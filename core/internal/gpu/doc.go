@@ -1,4 +1,35 @@
-// Package gpu runs calls on CUDA memory. It chooses an executor for each call, and orders the calls of a group.
+// Package gpu runs calls on CUDA memory. It chooses an executor for each communicator, and orders the calls of a group. Package core
+// uses only this package, whose [Comm] is an exec.Executor that hands each call on.
 //
-// Start reading at group.go.
+// The packages below it are:
+//
+//	shared   the executor for ranks that share one GPU: stream waits, and one kernel for all ranks
+//	sched    the executor for ranks of one host with a GPU each: a kernel per rank that runs a schedule
+//	relay    the executor for any other ranks: it copies the data through host memory
+//	rma      windows, one-sided calls, and the device communicators of users' kernels
+//	device   what they all share: the GPU's context and lock, graphs, pinned and mapped memory, and the freeing of all that
+//	hold     what becomes of a stream whose call has failed
+//	kernels  the CUDA kernels and their arguments
+//	poll     the one polling loop
+//
+// # One all-reduce
+//
+// Suppose that two processes share a GPU, and each makes a blocking all-reduce.
+//
+//  1. Package core calls [Comm.Post], which only adds the call to a group, and then the group's Launch (group.go).
+//  2. enqueue (enqueue.go) drives all the rest on the caller's thread. On a communicator's first call, it finds the rank's GPU, and the
+//     ranks choose one of the candidates in executors.go (choose.go). Here that is package shared.
+//  3. enqueue takes the GPU's lock and context (device/session.go), and calls the executor's Post (shared/group.go). That checks the
+//     buffers, and exports them to the other process (device/memory.go).
+//  4. The executor's Launch writes the call in the control block, which is host memory that the ranks share, and has the stream raise
+//     a ready flag there (shared/post.go). The rank that comes last compares the calls, and leads (shared/match.go).
+//  5. The leader maps the other rank's buffers. Its stream waits for both ready flags, runs one kernel that reduces into both ranks'
+//     outputs, and raises their done flags (shared/launch.go, kernels/kernels.cu).
+//  6. The executor's Finish has the other rank's stream wait for its done flag (shared/join.go). The call then returns, usually
+//     before the GPU has run any of this.
+//
+// If each rank has its own GPU, steps 4 to 6 are package sched's instead. Each rank compares its call with those already posted, picks
+// a schedule, and launches its own kernel (sched/op.go, kernels/peer.cu).
+//
+// A Comm owns its executors (comm.go, connect.go). Start reading at enqueue.go.
 package gpu

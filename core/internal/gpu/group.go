@@ -2,199 +2,167 @@ package gpu
 
 import (
 	"context"
+	"slices"
 	"sync"
-
-	"github.com/pkg/errors"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/exec"
 	"goccl/core/internal/fault"
-	"goccl/core/internal/gpu/rma"
-	"goccl/core/internal/gpu/shared"
 )
 
-// group is an exec.Op.
+var _ exec.Op = (*group)(nil)
+
+// group is the calls on CUDA memory that a program has made together. It reports their errors to their communicators.
 type group struct {
-	comms    []*Comm // of each request
-	requests []shared.Request
-	oneSided []oneSidedCall
 	blocking bool
-	ticket   shared.Ticket
+
+	calls []groupCall
+	first [1]groupCall // backs calls, since most groups have one
+	ops   ops
+
+	// One-sided calls need no choice of executor, and are not fused with the others.
+	oneSided   []groupCall
+	oneSidedOp exec.Op
 }
 
-type oneSidedCall struct {
-	comm    *Comm
-	request *exec.Request
-	op      *rma.Op
+var blockingGroups = sync.Pool{New: func() any { return newGroup(true) }}
+
+func newGroup(blocking bool) *group {
+	g := &group{blocking: blocking}
+	g.calls = g.first[:0]
+	return g
 }
 
-var blockingGroups = sync.Pool{New: func() any { return &group{blocking: true} }}
-
-// Post never fails: Launch checks the calls' memory.
+// Post never fails: Launch checks the calls, once it knows their executors.
 func (c *Comm) Post(r *exec.Request, op exec.Op) (exec.Op, error) {
 	g, _ := op.(*group)
 	if g == nil && r.Blocking {
 		g = blockingGroups.Get().(*group)
 	} else if g == nil {
-		g = new(group)
+		g = newGroup(false)
 	}
 	oneSided := call.OneSided(r.Kind)
-	if c.rmaWasLast.Load() != oneSided {
-		c.rmaWasLast.Store(oneSided)
+	if c.lastWasOneSided.Load() != oneSided {
+		c.lastWasOneSided.Store(oneSided)
 	}
+	made := groupCall{c.executors.Load(), r}
 	if oneSided {
-		g.oneSided = append(g.oneSided, oneSidedCall{comm: c, request: r})
-		return g, nil
+		g.oneSided = append(g.oneSided, made)
+	} else {
+		g.calls = append(g.calls, made)
 	}
-	g.comms = append(g.comms, c)
-	g.requests = append(g.requests, shared.Request{Comm: c.shared(), Call: &r.Call, Span: r.Span})
 	return g, nil
 }
 
+// Launch starts the one-sided calls first, since puts must precede whatever waits.
 func (g *group) Launch(ctx context.Context) error {
-	err := g.launch(ctx)
+	err := g.launchOneSided(ctx)
+	if err == nil {
+		err = g.launchOthers(ctx)
+	}
 	if err != nil {
-		g.holdStreams(nil)
+		g.holdOwnStreams()
 	}
 	return err
 }
 
-// launch starts the one-sided calls first, since puts must precede whatever waits.
-func (g *group) launch(ctx context.Context) error {
-	for _, s := range g.oneSided {
-		if err := s.comm.RMA().Admit(&s.request.Call); err != nil {
-			return enqueued(err, s.comm)
-		}
+func (g *group) launchOneSided(ctx context.Context) (err error) {
+	if len(g.oneSided) == 0 {
+		return nil
 	}
-	for i := range g.oneSided {
-		s := &g.oneSided[i]
-		var err error
-		s.op, err = s.comm.RMA().Start(&s.request.Call)
-		if err := enqueued(err, s.comm); err != nil {
+	for _, c := range g.oneSided {
+		if g.oneSidedOp, err = c.executors.oneSided.Post(c.request, g.oneSidedOp); err != nil {
 			return err
 		}
-		s.comm.shared().Witness(s.request.Span, s.op.Outcome)
 	}
-	if len(g.requests) == 0 {
+	return g.oneSidedOp.Launch(ctx)
+}
+
+func (g *group) launchOthers(ctx context.Context) (err error) {
+	if len(g.calls) == 0 {
 		return nil
 	}
-	watchAll(g.comms) // enqueueing may have to wait
-	var err error
+	for _, c := range g.calls {
+		c.executors.Watch() // Enqueueing may have to wait for other ranks.
+	}
 	if g.blocking {
-		err = shared.RunFused(ctx, g.requests)
+		err = enqueueFused(ctx, g.calls)
 	} else {
-		g.ticket, err = shared.Enqueue(ctx, g.requests)
+		g.ops, err = enqueue(ctx, g.calls, false)
 	}
-	err = enqueued(err, g.comms...)
-	if err == nil {
+	if err = g.enqueued(err); err == nil {
 		return nil
 	}
-	for _, s := range g.oneSided { // they cannot be taken back
-		s.comm.params.Members.Fail(fault.New(fault.CUDA,
+	for _, c := range g.oneSided { // They cannot be taken back.
+		c.executors.Fail(fault.New(fault.CUDA,
 			"a group's one-sided calls had begun when another of its calls failed: %s", fault.From(err).Message))
 	}
 	return err
 }
 
+// enqueued reports the result of enqueueing g.calls to their communicators, and returns the error for the user.
+func (g *group) enqueued(err error) error {
+	failed := false
+	for _, c := range g.calls {
+		failed = c.executors.Enqueued(err)
+	}
+	if failed {
+		return g.calls[0].executors.Owner.Result(err)
+	}
+	return err
+}
+
+// Finish has only the one-sided calls left to join. Launch has joined the others, while it held their GPU's lock.
 func (g *group) Finish(ctx context.Context) error {
-	for _, s := range g.oneSided {
-		if err := s.join(ctx, s.request.Stream); err != nil {
-			g.holdStreams(nil)
+	if len(g.oneSided) > 0 {
+		if err := g.oneSidedOp.Finish(ctx); err != nil {
+			g.holdOwnStreams()
 			return err
 		}
 	}
-	clear(g.comms)
-	clear(g.requests)
-	g.comms, g.requests, g.oneSided = g.comms[:0], g.requests[:0], nil
+	clear(g.calls)
+	*g = group{blocking: true, calls: g.calls[:0]}
 	blockingGroups.Put(g)
 	return nil
 }
 
 func (g *group) Join(stream uintptr) error {
-	var err error
-	if len(g.requests) > 0 {
-		err = enqueued(g.ticket.Join(stream), g.comms...)
-	}
-	for i := 0; i < len(g.oneSided) && err == nil; i++ {
-		err = g.oneSided[i].join(context.Background(), stream)
+	err := g.enqueued(g.ops.Join(stream))
+	if err == nil && len(g.oneSided) > 0 {
+		err = g.oneSidedOp.Join(stream)
 	}
 	if err != nil {
-		g.holdStreams(&stream)
+		for _, c := range slices.Concat(g.calls, g.oneSided) {
+			c.executors.HoldStream(&c.request.Call, cuda.Stream(stream))
+		}
 	}
 	return err
 }
 
-func (s oneSidedCall) join(ctx context.Context, stream uintptr) error {
-	return enqueued(s.op.Join(ctx, cuda.Stream(stream)), s.comm)
-}
-
-func (g *group) Done() bool {
-	for _, s := range g.oneSided {
-		if !s.op.Done() {
-			return false
-		}
-	}
-	return g.ticket.Done()
-}
+func (g *group) Done() bool { return (len(g.oneSided) == 0 || g.oneSidedOp.Done()) && g.ops.Done() }
 
 func (g *group) Wait(ctx context.Context) error {
-	for _, s := range g.oneSided {
-		if err := s.op.Wait(ctx); err != nil {
-			return s.comm.params.Members.Result(err)
+	if len(g.oneSided) > 0 {
+		if err := g.oneSidedOp.Wait(ctx); err != nil {
+			return err
 		}
 	}
-	err := g.ticket.Wait(ctx)
+	err := g.ops.Wait(ctx)
 	if err == nil {
 		return nil
 	}
-	for _, c := range g.comms {
-		if members := c.params.Members; members.Failure() != nil {
-			return members.Result(err)
+	for _, c := range g.calls {
+		if c.executors.Err() != nil {
+			return c.executors.Owner.Result(err)
 		}
 	}
 	return err
 }
 
-// holdStreams is HoldStream for each call. If joined is not nil, it replaces their own streams.
-func (g *group) holdStreams(joined *uintptr) {
-	hold := func(c *Comm, failed *call.Call) {
-		if joined != nil {
-			c.HoldStream(failed, *joined)
-		} else {
-			c.HoldStream(failed, failed.Stream)
-		}
+// holdOwnStreams holds the stream of each call whose communicator has failed.
+func (g *group) holdOwnStreams() {
+	for _, c := range slices.Concat(g.calls, g.oneSided) {
+		c.executors.HoldStream(&c.request.Call, cuda.Stream(c.request.Stream))
 	}
-	for i, request := range g.requests {
-		hold(g.comms[i], request.Call)
-	}
-	for _, s := range g.oneSided {
-		hold(s.comm, &s.request.Call)
-	}
-}
-
-func watchAll(comms []*Comm) {
-	for _, c := range comms {
-		c.params.Watch()
-	}
-}
-
-// enqueued deals with the result of enqueueing. After most errors part of the group may be on its streams, so they fail the
-// communicators.
-func enqueued(err error, comms ...*Comm) error {
-	switch {
-	case err == nil:
-		watchAll(comms)
-		return nil
-	case errors.Is(err, fault.InvalidArgument) || errors.Is(err, fault.InvalidUsage):
-		return err
-	}
-	for _, c := range comms {
-		if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
-			c.params.Members.Interrupt(err)
-		} else {
-			c.params.Members.Fail(err)
-		}
-	}
-	return comms[0].params.Members.Result(err)
 }

@@ -54,7 +54,7 @@ func (p *Process) reachable(addr cuda.Ptr, bytes uint64) bool {
 	r := p.find(addr)
 	for _, sibling := range p.Siblings {
 		if theirs := sibling.find(addr); theirs != nil && theirs.allocation != nil && !theirs.allocation.private &&
-			theirs.allocation.owner == sibling && slices.Contains(p.friends, sibling.UUID) {
+			theirs.allocation.owner == sibling && slices.Contains(p.peers, sibling.UUID) {
 			r = theirs
 		}
 	}

@@ -38,7 +38,7 @@ type Process struct {
 	graphs     map[cuda.Graph]*Graph
 	functions  []Kernel
 	modules    [][]cuda.Function
-	friends    []byte
+	peers      []byte
 	objects    int
 	waits      int
 }
@@ -128,9 +128,9 @@ func (p *Process) Properties() cuda.Properties {
 
 func (p *Process) Reach([16]byte) (cuda.Reach, error) { return p.Reaches, nil }
 
-func (p *Process) Befriend(uuid [16]byte) error {
+func (p *Process) EnablePeerAccess(uuid [16]byte) error {
 	defer p.call(0)()
-	p.friends = append(p.friends, uuid[0])
+	p.peers = append(p.peers, uuid[0])
 	return nil
 }
 

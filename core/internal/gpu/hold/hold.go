@@ -1,16 +1,7 @@
-// Package hold decides what becomes of a CUDA stream whose call has failed.
-//
-// A program enqueues work behind a call long before the call runs, and that work must not run on a failed call's output. So on
-// every path, the last kernel of a failed call waits in holdStream (kernels/hold.h) until the host gives one of two answers:
-//
-//   - Release. The program has dealt with the failure, so its stream goes on and the GPU stays usable.
-//   - Trap. The kernel faults the CUDA context, so that nothing behind it runs and the next synchronisation fails.
-//
-// The answers travel through pinned memory. This package makes no driver call, since the driver may block every thread while a
-// stream is held.
 package hold
 
 import (
+	"context"
 	"math"
 	"sync"
 	"sync/atomic"
@@ -22,6 +13,7 @@ import (
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/gpu/poll"
 	"goccl/internal/clock"
 )
 
@@ -230,14 +222,12 @@ func (c *Controller) holding() bool {
 func (c *Controller) watch() {
 	const slowest = 100 * time.Millisecond
 	var heldSince clock.Time
-	for interval := time.Millisecond; c.poll(&heldSince); interval = min(interval+interval/4, slowest) {
-		time.Sleep(interval)
-	}
+	_ = poll.Until(context.Background(), slowest, func() bool { return !c.check(&heldSince) }) // only its context could make it fail
 }
 
-// poll reports whether to go on watching. The limit runs from when a stream is first held, not from the failure: a program that
+// check reports whether to go on watching. The limit runs from when a stream is first held, not from the failure: a program that
 // learns of an old failure from a new call must still get its time to abort.
-func (c *Controller) poll(heldSince *clock.Time) bool {
+func (c *Controller) check(heldSince *clock.Time) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.pinned == nil {

@@ -1,4 +1,4 @@
-// The kernels of the path for ranks that share a GPU. `make kernels` compiles them to kernels.ptx; kernels.go mirrors
+// The kernels of the executor for ranks sharing a GPU. `make kernels` compiles them to kernels.ptx; kernels.go mirrors
 // their arguments. They include no header of the toolkit, and use no local memory, which the driver would reserve for
 // every thread that the GPU can hold. The operator is a run-time value: memory is the limit, and a small module
 // compiles quickly.
@@ -59,7 +59,7 @@ INLINE bool refused(volatile u32* active, const volatile u32* failed) {
   return *failed;
 }
 
-// This follows it. After a failure it raises no flag: each rank ends its own streams' waits, once its error is set.
+// This follows such work. After a failure it raises no flag: each rank ends its own streams' waits itself.
 template <int Most>
 INLINE void raiseAll(const Signal<Most>& s) {
   *s.active = 0;

@@ -1,5 +1,6 @@
-// Package kernels embeds the compiled forms of the .cu files, and mirrors the arguments that they declare.
 package kernels
+
+// These mirror kernels.cu.
 
 import (
 	_ "embed"
@@ -82,7 +83,7 @@ var reductions = [reduce.NumTypes]struct {
 // Work is a table of jobs of one shape, one for each row of the grid. A job is its length in bytes, the addresses of
 // its sources, and those of its destinations. For PreMulSum, the table ends with a factor for each source.
 type Work struct {
-	Verdict         cuda.Ptr // the kernel does nothing if this word holds Refusal
+	Decision        cuda.Ptr // verdict in kernels.cu; the kernel does nothing if this word holds Refusal
 	Refusal         uint64
 	FactorIsAddress uint64 // a bit for each source
 	Sources         uint8
@@ -122,10 +123,10 @@ func operator(t reduce.Type, op reduce.Op) reduce.Op {
 	return op
 }
 
-// Gate sets *Active, and then stores Refusal at Verdict if *Failed is set.
+// Gate sets *Active, and then stores Refusal at Decision if *Failed is set.
 type Gate struct {
-	Active, Failed, Verdict cuda.Ptr
-	Refusal                 uint64
+	Active, Failed, Decision cuda.Ptr
+	Refusal                  uint64
 }
 
 // Signal clears *Active, and then raises Count flags in order. If *Failed is set it holds its stream instead.
@@ -181,6 +182,6 @@ func (s *Stamp) Read() Times {
 }
 
 // Bytes is the memory of a kernel's argument.
-func Bytes[T Work | Gate | Signal | Guard | Stamps | Call | Put | Land | DeviceWindow | DeviceComm](argument *T) []byte {
+func Bytes[T Work | Gate | Signal | Guard | Stamps | Call | Put | Delivery | DeviceWindow | DeviceComm](argument *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(argument)), unsafe.Sizeof(*argument))
 }

@@ -182,7 +182,7 @@ struct Fold {
     u32 stride = Loads * m.threads * Bytes;
 #pragma unroll 1
     for (u64 at = begin + threadIdx.x * Bytes; at < end;) {
-      Vector total = {}, spare = {};  // the third four sources, or the second stretch
+      Vector total = {}, spare = {};  // the third four sources, or the second run
 #pragma unroll 1
       for (u32 first = 0; first < m.sources; first += 4) {
         Pack packs[4][Loads] = {};

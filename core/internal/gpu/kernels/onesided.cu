@@ -61,7 +61,7 @@ ONE_SIDED putDirectly(const __grid_constant__ Put p) {
   }
 }
 
-// The last parcel has no data, so that its ticket follows every block's.
+// The last chunk has no data, so that its place in the queue follows every block's.
 ONE_SIDED putThroughHost(const __grid_constant__ Put p) {
   for (u64 at = (u64)blockIdx.x * parcelBytes; at < p.label.bytes; at += (u64)gridDim.x * parcelBytes) {
     const u64 bytes = p.label.bytes - at < parcelBytes ? p.label.bytes - at : (u64)parcelBytes;
@@ -73,7 +73,7 @@ ONE_SIDED putThroughHost(const __grid_constant__ Put p) {
   }
 }
 
-// A failure ends the wait that this follows, and empties the parcels that had not landed.
+// A failure ends the wait that this follows, and empties the chunks that had not been delivered.
 ONE_SIDED land(const __grid_constant__ Land l) {
   drain(l.status, l.drain);
   if (threadIdx.x == 0 && l.status->failed) holdStream(l.hold);

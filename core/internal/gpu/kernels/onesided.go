@@ -1,6 +1,6 @@
 package kernels
 
-// These mirror onesided.cu, goccl_device.h and goccl/detail.h.
+// These mirror onesided.cu, goccl_device.h and goccl/detail.h. There a chunk is called a parcel, and a Delivery is a Land.
 
 import (
 	_ "embed"
@@ -14,19 +14,19 @@ import (
 //go:embed onesided.ptx
 var OneSidedPTX string
 
-// OneSidedNames are the entry points. The first two take a Put, and the last a Land.
+// OneSidedNames are the entry points. The first two take a Put, and the last a Delivery.
 var OneSidedNames = []string{"putDirectly", "putThroughHost", "land"}
 
 // Indexes of OneSidedNames.
-const PutDirectly, PutThroughHost, LandParcels = 0, 1, 2
+const PutDirectly, PutThroughHost, DeliverChunks = 0, 1, 2
 
 // The shape of a Queue.
-const ParcelBytes, QueueDepth = 128 << 10, 16
+const ChunkBytes, QueueDepth = 128 << 10, 16
 
 // None is no signal, or no counter.
 const None = -1
 
-// Label says what to do with a parcel.
+// Label says what to do with a chunk.
 type Label struct {
 	Offset          uint64
 	Bytes           uint64
@@ -35,17 +35,17 @@ type Label struct {
 	Signal, Counter int32
 }
 
-// Queue carries parcels from kernels to their host, or back.
+// Queue carries chunks from kernels to their host, or back.
 type Queue struct {
-	Taken   atomic.Uint64
-	_       [56]byte
-	Parcels [QueueDepth]struct {
+	Taken  atomic.Uint64
+	_      [56]byte
+	Chunks [QueueDepth]struct {
 		Ready atomic.Uint64
 		Label
 		_ [16]byte
 	}
 	_        [4096 - 64*(1+QueueDepth)]byte
-	Payloads [QueueDepth][ParcelBytes]byte
+	Payloads [QueueDepth][ChunkBytes]byte
 }
 
 // RankStatus is what a rank's host and its kernels tell each other.
@@ -67,8 +67,8 @@ type Put struct {
 	Number                   uint64
 }
 
-// Land moves the parcels that have reached the host into their windows.
-type Land struct {
+// Delivery moves the chunks that have reached the host into their windows.
+type Delivery struct {
 	Status, Drain cuda.Ptr
 	Hold          Hold
 }

@@ -81,7 +81,7 @@ struct Greeting {
 struct alignas(128) Link {
   // The peer writes these.
   u32 consumed, ready[slots];
-  Greeting greetings[2];  // a rank can be one greeting ahead
+  Greeting greetings[2];  // two, since a peer may begin the next handshake before this rank has read the last
 
   alignas(128) u32 sent;
   u32 received, greeted;
@@ -320,7 +320,7 @@ struct Channel {
     return lines && step.from != 0 && meetWorkers(unpack(protocol, __popc(step.from), (m.bytes + 7) / 8));
   }
 
-  // Everything after it.
+  // Everything in a step after its Move.
   METHOD void deliver(const Step& step, u32 protocol, u64 offset, u32 bytes) const {
     bool packs = protocol != simple && step.to != 0, narrows = step.output != none && c.widening != 0;
     if (packs || narrows) meetWorkers(false);
@@ -350,7 +350,7 @@ struct Channel {
     if (frees) poke(&theirs()->consumed, received + 1);
   }
 
-  // Greeting: the ranks tell each other where their buffers are. Returns whether the host said to stop.
+  // The handshake: the ranks tell each other where their buffers are. Returns whether the host said to stop.
   METHOD bool greet(u32 count, bool& declined) const {
     Offer offer = c.offers[peer()];
     if (hasPeer()) {

@@ -62,7 +62,9 @@ type Offer struct{ In, Out cuda.Ptr }
 type Share struct {
 	InOffset, OutOffset, Bytes, Stride uint64
 	From, To                           uint16
-	Reduces, Greets, Offers            bool
+	Reduces                            bool
+	Handshake                          bool // greets in peer.cu: the ranks first tell each other whether they offer their buffers
+	Offers                             bool
 }
 
 // Status is what the kernel and the host tell each other.
@@ -74,10 +76,10 @@ type Status struct {
 // ChannelStamp is what a block of a traced call tells the host.
 type ChannelStamp struct {
 	Stamp
-	Way atomic.Uint64 // zero until it is known
+	Mode atomic.Uint64 // way in peer.cu; zero until it is known
 }
 
-// InPlace is the Way of a call whose ranks have all offered their buffers.
+// InPlace is the Mode of a call whose ranks have all offered their buffers.
 const InPlace = 2
 
 // Layout is where a link's slots lie in an arena.

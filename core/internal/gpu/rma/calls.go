@@ -10,13 +10,13 @@ import (
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
-	"goccl/core/internal/gpu/shared"
+	"goccl/core/internal/gpu/poll"
 )
 
 // calls is guarded by the Comm's mu.
 type calls struct {
 	peers     map[int]*peer
-	live      []*Op
+	live      []*op
 	last      call.Record
 	reapAt    int
 	ids       uint64
@@ -27,7 +27,7 @@ type calls struct {
 type peer struct {
 	awaited map[int32]uint64 // by tag; guarded by mu
 
-	// The lease guards the rest.
+	// The device's lock guards the rest.
 	signalled map[int32]uint64
 	puts      uint64
 	tail      cuda.Event // follows the last put, which the next must follow
@@ -35,24 +35,24 @@ type peer struct {
 	relayed   bool // a put has gone through the hosts, so signals must too
 }
 
-// Op is a call that has been started.
-type Op struct {
+// op is a call that has been started.
+type op struct {
 	comm    *Comm
 	record  call.Record
 	timeout time.Duration
 	stream  cuda.Stream
 	id      uint64
 	number  uint64 // of a put among those to its peer; for a wait, the count that ends it
-	relayed bool
+	relayed bool   // it goes through the hosts
 	hold    kernels.Hold
 
 	// The Comm's mu guards these.
 	arrived bool
-	parcels uint64 // that had reached the host when the signal was seen
+	chunks  uint64 // that had reached the host when the signal was seen
 	done    bool
 }
 
-func (o *Op) waits() bool { return o.record.Kind == call.WaitSignal }
+func (o *op) waits() bool { return o.record.Kind == call.WaitSignal }
 
 var errCaptured = fault.New(fault.InvalidUsage, "a one-sided call cannot be captured in a CUDA graph")
 
@@ -64,33 +64,35 @@ func refuseCapture(g cuda.Context, s cuda.Stream) error {
 	return err
 }
 
-// Admit checks a call, and enqueues nothing.
-func (c *Comm) Admit(in *call.Call) error {
+// check validates a call, and enqueues nothing.
+func (c *Comm) check(in *call.Call) error {
 	c.mu.Lock()
 	ready := c.ready
 	c.mu.Unlock()
 	if !ready {
 		return fault.New(fault.InvalidUsage, "%v: a signal on a CUDA stream needs a window of CUDA memory to have been registered", in.Kind)
-	} else if in.Tag >= Tags {
+	}
+	if in.Tag >= Tags {
 		return fault.New(fault.InvalidArgument, "%v: on a CUDA stream, tag %d is not from 0 to %d", in.Kind, in.Tag, Tags-1)
-	} else if c.lease.Foreign(cuda.Stream(in.Stream)) {
+	}
+	if c.GPU.Device().Foreign(cuda.Stream(in.Stream)) {
 		return fault.New(fault.InvalidArgument, "%v: the stream is not on the communicator's GPU", in.Kind)
 	}
 	if bytes := putBytes(in); bytes > 0 {
-		if _, err := c.lease.Inspect("the send buffer", cuda.Ptr(uintptr(in.In.First.Addr)), bytes); err != nil {
+		if _, err := c.GPU.Device().Inspect("the send buffer", cuda.Ptr(uintptr(in.In.First.Addr)), bytes, false); err != nil {
 			return err
 		}
 	}
-	return c.lease.Do(false, func(g cuda.Context) error { return refuseCapture(g, cuda.Stream(in.Stream)) })
+	return c.GPU.Do(false, func(g cuda.Context) error { return refuseCapture(g, cuda.Stream(in.Stream)) })
 }
 
 func putBytes(in *call.Call) int { return in.In.First.Count * in.Type.Size() }
 
-// Start enqueues a put or a signal that has been admitted. A wait takes its signals, and is enqueued by Join.
-func (c *Comm) Start(in *call.Call) (o *Op, err error) {
-	o = &Op{comm: c, record: call.Record{Signature: in.Signature, Rank: c.Rank}, timeout: in.Timeout, stream: cuda.Stream(in.Stream)}
+// start enqueues a put or a signal that has been checked. A wait only claims its signals, and is enqueued by join.
+func (c *Comm) start(in *call.Call) (o *op, err error) {
+	o = &op{comm: c, record: call.Record{Signature: in.Signature, Rank: c.Rank}, timeout: in.Timeout, stream: cuda.Stream(in.Stream)}
 	if o.waits() {
-		holds := c.GPU.Holds()
+		holds := c.GPU.Holds
 		o.hold = holds.Argument(holds.Number(), false)
 		c.mu.Lock()
 		defer c.mu.Unlock()
@@ -99,10 +101,11 @@ func (c *Comm) Start(in *call.Call) (o *Op, err error) {
 		o.number, c.unmatched = p.awaited[in.Tag], c.unmatched-in.Count*weight(int(in.Root), c.Rank, in.Tag)
 		return o, c.list(o)
 	}
-	return o, c.lease.Do(false, func(g cuda.Context) error { return c.put(g, in, o) })
+	return o, c.GPU.Do(false, func(g cuda.Context) error { return c.put(g, in, o) })
 }
 
-// weight is a hash, so that in a sum a signal is cancelled only by a wait that would take it.
+// weight is a hash of a signal. Senders add it and waiters subtract it, so in a sum over all ranks a signal is cancelled only by a
+// wait that would take it.
 func weight(from, to int, tag int32) int64 {
 	return int64(rand.NewPCG(uint64(from)<<32|uint64(to), uint64(tag)).Uint64() | 1)
 }
@@ -115,8 +118,8 @@ func (c *Comm) peerOf(rank int) *peer {
 	return c.peers[rank]
 }
 
-// list needs mu.
-func (c *Comm) list(o *Op) error {
+// list adds a call to the unfinished ones. It needs mu.
+func (c *Comm) list(o *op) error {
 	if c.stopped {
 		return c.whyStopped()
 	}
@@ -129,13 +132,13 @@ func (c *Comm) list(o *Op) error {
 	return nil
 }
 
-func (c *Comm) put(g cuda.Context, in *call.Call, o *Op) (err error) {
+func (c *Comm) put(g cuda.Context, in *call.Call, o *op) (err error) {
 	rank, bytes := int(in.Root), putBytes(in)
-	member, ledger := rank-c.Team.First, &c.own.ledgers[rank]
-	put := kernels.Put{Status: onGPU(c.own.pinned, &c.own.status), BlocksDone: c.table + blocksDoneAt + cuda.Ptr(4*rank),
+	member, counters := rank-c.Team.First, &c.own.counters[rank]
+	put := kernels.Put{Status: onGPU(c.own.Pinned, &c.own.status), BlocksDone: c.table + blocksDoneAt + cuda.Ptr(4*rank),
 		From: cuda.Ptr(uintptr(in.In.First.Addr)), Key: present,
 		Label: kernels.Label{Offset: uint64(in.Offset), Bytes: uint64(bytes), Rank: uint32(rank), Window: in.Window, Signal: kernels.None}}
-	p, to, err := c.number(in, o)
+	p, to, err := c.route(in, o)
 	if err != nil {
 		return err
 	}
@@ -144,7 +147,7 @@ func (c *Comm) put(g cuda.Context, in *call.Call, o *Op) (err error) {
 		p.signalled[in.Tag]++
 		put.Label.Signal, put.Value = in.Tag, p.signalled[in.Tag]
 	}
-	kernel, blocks := kernels.PutThroughHost, min(bytes/kernels.ParcelBytes+1, kernels.QueueDepth/2)
+	kernel, blocks := kernels.PutThroughHost, min(bytes/kernels.ChunkBytes+1, kernels.QueueDepth/2)
 	if o.relayed {
 		put.Queue, put.Tickets = c.callQueue, c.table+ticketsAt
 	} else {
@@ -155,14 +158,14 @@ func (c *Comm) put(g cuda.Context, in *call.Call, o *Op) (err error) {
 		if bytes > 0 {
 			put.Key = uint64(in.Window)
 		}
-		put.Gate, put.Active = onGPU(theirs.pinned, &theirs.gates[to.slot]), onGPU(theirs.pinned, &theirs.active[c.Rank-c.Team.First])
-		put.Finished = onGPU(c.own.pinned, &ledger.copied)
+		put.Gate, put.Active = onGPU(theirs.Pinned, &theirs.gates[to.slot]), onGPU(theirs.Pinned, &theirs.active[c.Rank-c.Team.First])
+		put.Finished = onGPU(c.own.Pinned, &counters.copied)
 		if in.Kind != call.Put {
-			put.Signal = onGPU(theirs.pinned, &theirs.ledgers[c.Rank].signals[in.Tag].arrived)
+			put.Signal = onGPU(theirs.Pinned, &theirs.counters[c.Rank].signals[in.Tag].arrived)
 		}
 	}
 
-	c.lease.Mark(o.stream)
+	c.mark(o.stream)
 	if p.tail == 0 {
 		p.tail, err = c.newEvent(g)
 	} else if !p.stream.Same(o.stream) {
@@ -173,20 +176,21 @@ func (c *Comm) put(g cuda.Context, in *call.Call, o *Op) (err error) {
 		err = g.Launch(o.stream, c.functions[kernel], cuda.Grid{X: blocks, Y: 1, Threads: kernels.Threads}, kernels.Bytes(&put))
 	}
 	if err == nil && o.relayed { // A process may exit once its stream has finished.
-		c.rouse()
-		err = g.AwaitCount(o.stream, onGPU(c.own.pinned, &ledger.sent), o.number)
+		c.wakeSender()
+		err = g.AwaitCount(o.stream, onGPU(c.own.Pinned, &counters.sent), o.number)
 	}
 	if err != nil {
 		return err
 	}
 	if in.Kind != call.Put && c.Team.has(rank) {
-		c.pages[member].ledgers[c.Rank].signals[in.Tag].issued.Store(put.Value)
+		c.pages[member].counters[c.Rank].signals[in.Tag].issued.Store(put.Value)
 	}
 	return g.Record(o.stream, p.tail, false)
 }
 
-// number chooses a put's way, and lists it. With no data, its target is the gate of signals.
-func (c *Comm) number(in *call.Call, o *Op) (p *peer, to target, err error) {
+// route decides whether a put goes through the hosts, numbers it, and lists it. A put with no data gets the zero target, whose gate
+// is the one that guards the signals.
+func (c *Comm) route(in *call.Call, o *op) (p *peer, to target, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	rank := int(in.Root)
@@ -201,7 +205,7 @@ func (c *Comm) number(in *call.Call, o *Op) (p *peer, to target, err error) {
 		to = w.targets[rank-c.Team.First]
 		o.relayed = to.addr == 0
 	}
-	// Parcels are in order only among themselves, and a later put must not be overwritten by an earlier one.
+	// Chunks are in order only among themselves, and a later put must not be overwritten by an earlier one.
 	p.relayed = p.relayed || o.relayed
 	p.puts++
 	o.relayed, o.number = p.relayed, p.puts
@@ -211,45 +215,48 @@ func (c *Comm) number(in *call.Call, o *Op) (p *peer, to target, err error) {
 	return p, to, c.list(o)
 }
 
-// Join has later work on a stream follow the call.
-func (o *Op) Join(ctx context.Context, s cuda.Stream) error {
+// join has later work on a stream follow the call.
+func (o *op) join(ctx context.Context, s cuda.Stream) error {
 	c := o.comm
 	if !o.waits() && s.Same(o.stream) {
 		return nil
-	} else if c.lease.Foreign(s) {
-		return o.Wait(ctx)
+	}
+	if c.GPU.Device().Foreign(s) {
+		return o.wait(ctx)
 	}
 	over, err := false, error(nil)
-	if stopped := shared.Poll(ctx, slowest, func() bool {
-		over, err = o.Outcome()
+	stopped := poll.Until(ctx, slowest, func() bool {
+		over, err = o.outcome()
 		return over || o.mayHoldStream()
-	}); stopped != nil {
+	})
+	if stopped != nil {
 		return stopped
-	} else if over {
+	}
+	if over {
 		return err
 	}
-	return c.lease.Do(false, func(g cuda.Context) error {
+	return c.GPU.Do(false, func(g cuda.Context) error {
 		if err := refuseCapture(g, s); err != nil {
 			return err
 		}
-		c.lease.Mark(s)
+		c.mark(s)
 		if !o.waits() {
 			c.mu.Lock()
 			tail := c.peers[int(o.record.Root)].tail
 			c.mu.Unlock()
 			return g.Await(s, tail, false)
 		}
-		signal := &c.own.ledgers[o.record.Root].signals[o.record.Tag]
-		if err := g.AwaitCount(s, onGPU(c.own.pinned, &signal.arrived), o.number); err != nil {
+		signal := &c.own.counters[o.record.Root].signals[o.record.Tag]
+		if err := g.AwaitCount(s, onGPU(c.own.Pinned, &signal.arrived), o.number); err != nil {
 			return err
 		}
-		return c.land(g, s, o.hold)
+		return c.deliver(g, s, o.hold)
 	})
 }
 
 // mayHoldStream reports whether a stream's wait could hold up nothing that this process has yet to enqueue. The driver may
 // put all of its streams in one queue.
-func (o *Op) mayHoldStream() bool {
+func (o *op) mayHoldStream() bool {
 	c := o.comm
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -258,37 +265,37 @@ func (o *Op) mayHoldStream() bool {
 		return false
 	case !o.waits() || o.arrived:
 		return true
-	case c.lease.Owes():
+	case c.GPU.Device().HasPending():
 		return false
 	case rank == c.Rank || c.GPU.Local(rank):
-		return c.own.ledgers[rank].signals[o.record.Tag].issued.Load() >= o.number
+		return c.own.counters[rank].signals[o.record.Tag].issued.Load() >= o.number
 	default:
-		return !c.hasLocalPeer
+		return !c.GPU.HasLocalPeer
 	}
 }
 
 // finished needs mu, and a communicator that has not stopped.
-func (o *Op) finished() bool {
+func (o *op) finished() bool {
 	c := o.comm
-	switch ledger := &c.own.ledgers[o.record.Root]; {
+	switch counters := &c.own.counters[o.record.Root]; {
 	case o.done:
 	case o.waits():
-		if !o.arrived && ledger.signals[o.record.Tag].arrived.Load() >= o.number {
-			o.arrived, o.parcels = true, c.own.status.Accepted.Load()
+		if !o.arrived && counters.signals[o.record.Tag].arrived.Load() >= o.number {
+			o.arrived, o.chunks = true, c.own.status.Accepted.Load()
 		}
-		o.done = o.arrived && (o.parcels == 0 || c.inbox.Taken.Load() >= o.parcels)
+		o.done = o.arrived && (o.chunks == 0 || c.receiveQueue.Taken.Load() >= o.chunks)
 	case o.relayed:
-		o.done = ledger.sent.Load() >= o.number
+		o.done = counters.sent.Load() >= o.number
 	default:
-		o.done = ledger.copied.Load() >= o.number && c.own.status.Refused.Load() == 0
+		o.done = counters.copied.Load() >= o.number && c.own.status.Refused.Load() == 0
 	}
 	return o.done
 }
 
-func (c *Comm) reap() { c.live = slices.DeleteFunc(c.live, (*Op).finished) }
+func (c *Comm) reap() { c.live = slices.DeleteFunc(c.live, (*op).finished) }
 
-// Outcome reports whether the call has finished, and its error.
-func (o *Op) Outcome() (over bool, err error) {
+// outcome reports whether the call has finished, and its error.
+func (o *op) outcome() (over bool, err error) {
 	c := o.comm
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -303,18 +310,13 @@ func (o *Op) Outcome() (over bool, err error) {
 	}
 }
 
-// Done reports whether the call has finished, well or not.
-func (o *Op) Done() bool {
-	over, _ := o.Outcome()
-	return over
-}
-
-// Wait sleeps until the call is Done and returns its error, or returns the context's.
-func (o *Op) Wait(ctx context.Context) (err error) {
-	if shared.Poll(ctx, slowest, func() (over bool) {
-		over, err = o.Outcome()
+// wait sleeps until the call is over and returns its error, or returns the context's.
+func (o *op) wait(ctx context.Context) (err error) {
+	stopped := poll.Until(ctx, slowest, func() (over bool) {
+		over, err = o.outcome()
 		return over
-	}) != nil {
+	})
+	if stopped != nil {
 		if err = ctx.Err(); err == nil { // A deadline can pass before its context says so.
 			err = context.DeadlineExceeded
 		}

@@ -8,27 +8,28 @@ import (
 	"time"
 
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/exec"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
-	"goccl/core/internal/gpu/shared"
+	"goccl/core/internal/gpu/poll"
 	"goccl/internal/clock"
+)
+
+var (
+	_ exec.Executor = (*Comm)(nil)
+	_ device.Client = (*Comm)(nil)
 )
 
 // Params is what a Comm needs from its communicator.
 type Params struct {
-	Rank, Size int
-	Team       Team
-	GPU        *shared.Comm
-	Timeout    time.Duration // for waits that are not calls
+	GPU     *device.Comm
+	Team    Team
+	Timeout time.Duration // for waits that are not calls
 
-	Confer   func(ctx context.Context, note []byte) ([][]byte, error) // gives every rank a note from each
-	Connect  func(context.Context) (Wire, error)                      // every rank calls it
-	Departed func(rank int) Departure
-	Watch    func()      // Waiting should be polled
-	Fail     func(error) // sets the communicator's error unless it has one, and calls Abort
-	Err      func() error
-	Orderly  func() bool // Err is nil, or says only that this rank has destroyed the communicator
-	Warn     func(message string)
+	AllGather func(ctx context.Context, note []byte) ([][]byte, error) // gives every rank a note from each
+	Connect   func(context.Context) (HostChannel, error)               // every rank calls it
+	Departed  func(rank int) Departure
 }
 
 // Team is the consecutive ranks that may map each other's memory. All of a communicator's are of one size.
@@ -57,45 +58,46 @@ type Departure struct {
 	Orderly bool // it destroyed the communicator
 }
 
-// Wire carries messages between the ranks' hosts. One goroutine sends and another receives.
-type Wire interface {
+// HostChannel carries messages between the ranks' hosts. One goroutine sends and another receives.
+type HostChannel interface {
 	Send(rank int, envelope, payload []byte) error
 	ReceiveEnvelope(into []byte) (rank int, err error)
 	ReceivePayload(rank int, into []byte) error
 	Close() // ends the calls above
 }
 
-// Comm is one rank's end.
+// Comm is one rank's windows, device communicators and one-sided calls.
 type Comm struct {
 	Params
-	hasLocalPeer bool
-	life         context.Context
-	end          context.CancelFunc
-	workers      sync.WaitGroup // added to under mu, unless stopped
-	released     chan struct{}  // closed after stopped is set, once no stream is held
+	device.IdleClient
+	Rank, Size int
+	life       context.Context
+	end        context.CancelFunc
+	workers    sync.WaitGroup // added to under mu, unless stopped
+	released   chan struct{}  // closed after stopped is set, once no stream is held
 
 	// setup is held to make a window or a device communicator. The first of those sets these, for good.
 	setup      sync.Mutex
-	lease      *shared.Lease
+	bound      bool // it is a client of the GPU
 	functions  []cuda.Function
 	side       cuda.Stream
 	uploaded   cuda.Event
 	table      cuda.Ptr
-	lastDevice uint32
+	lastDevice uint32 // the number of the latest device communicator
 
-	// The lease guards these.
-	spans  []*span
+	// The device's lock guards these.
+	ranges []*addressRange
 	onLoan *cuda.Loan // while a window is being made
 
-	// mu is never held across a driver call. Pinned memory may be touched by a worker, inside the lease, or under mu unless closed.
+	// mu is never held across a driver call. Pinned memory may be touched by a worker, in a session, or under mu unless closed.
 	mu      sync.Mutex
 	own     *page
 	pages   []*page // by member of the team
 	ready   bool    // a window has been made
 	stopped bool
 	closed  bool
-	undo    undo // at the end
-	garbage undo
+	undo    undo // to run when the communicator is freed
+	garbage undo // to run as soon as the GPU is quiescent
 	windows map[uint32]*Window
 	slots   []bool // of gates and descriptors: whether each is taken
 	devices map[uint32]*DeviceComm
@@ -104,47 +106,45 @@ type Comm struct {
 	network
 }
 
-// undo is what frees some resources, in the order in which they were got.
+// undo lists functions that free resources. They are run from last to first.
 type undo []func(cuda.Context)
 
 func (u *undo) add(f func(cuda.Context)) { *u = append(*u, f) }
 
 // New makes no driver call.
 func New(p Params) *Comm {
-	c := &Comm{Params: p, released: make(chan struct{}), pages: make([]*page, p.Team.Size), slots: []bool{true},
+	c := &Comm{Params: p, Rank: p.GPU.Rank, Size: p.GPU.Size, released: make(chan struct{}), pages: make([]*page, p.Team.Size), slots: []bool{true},
 		windows: map[uint32]*Window{}, devices: map[uint32]*DeviceComm{}}
 	c.life, c.end = context.WithCancel(context.Background())
-	c.peers, c.roused, c.arrivals = map[int]*peer{}, make(chan struct{}, 1), make(chan struct{}, 1)
-	for rank := range p.Size {
-		c.hasLocalPeer = c.hasLocalPeer || rank != p.Rank && p.GPU.Local(rank)
-	}
+	c.peers, c.senderWakeup, c.arrivals = map[int]*peer{}, make(chan struct{}, 1), make(chan struct{}, 1)
 	return c
 }
 
-// keep has something freed at the end. It is called inside the lease.
+// keep has something freed at the end. It is called in a session.
 func (c *Comm) keep(free func(cuda.Context)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.undo.add(free)
 }
 
-// start gets what is missing of the things that every window needs.
-func (c *Comm) start(ctx context.Context, locate func(cuda.Driver) (int, error)) (err error) {
-	if c.lease == nil {
-		if c.lease, err = c.GPU.Lease(c, locate); err != nil {
+// setUp gets what every window needs, unless an earlier one has.
+func (c *Comm) setUp(ctx context.Context, locate device.Locator) error {
+	if !c.bound {
+		if err := c.GPU.BindClient(c, locate); err != nil {
 			return err
 		}
+		c.bound = true
 	}
 	if c.own != nil {
 		return nil
 	}
-	if err := c.lease.Do(false, c.equip); err != nil {
+	if err := c.GPU.Do(false, c.allocateResources); err != nil {
 		return err
 	}
 	return c.awaitSide(ctx)
 }
 
-func (c *Comm) equip(g cuda.Context) error {
+func (c *Comm) allocateResources(g cuda.Context) error {
 	module, functions, err := g.Load(kernels.OneSidedPTX, kernels.OneSidedNames)
 	if err != nil {
 		return err
@@ -167,7 +167,7 @@ func (c *Comm) equip(g cuda.Context) error {
 		return err
 	}
 	c.table = table
-	c.lease.Mark(side)
+	c.mark(side)
 	if err := g.Zero(side, table, c.tableBytes()); err != nil {
 		return err
 	}
@@ -177,11 +177,14 @@ func (c *Comm) equip(g cuda.Context) error {
 		return c.whyStopped()
 	}
 	own.gates[presence].Store(present)
-	own.status.HoldState.Store(uint64(c.GPU.Holds().Argument(0, false).State))
+	own.status.HoldState.Store(uint64(c.GPU.Holds.Argument(0, false).State))
 	c.functions, c.side, c.own, c.pages[c.Rank-c.Team.First] = functions, side, own, own
 	c.bytes += c.tableBytes()
 	return nil
 }
+
+// mark keeps the GPU from counting as quiescent until a stream has done its present work. It is called in a session.
+func (c *Comm) mark(s cuda.Stream) { c.GPU.Device().Mark(c.GPU, s) }
 
 func (c *Comm) newEvent(g cuda.Context) (cuda.Event, error) {
 	e, err := g.NewEvent()
@@ -197,7 +200,7 @@ const (
 	ticketsAt     = 64
 	descriptorsAt = 128
 	directoryAt   = descriptorsAt + maxWindows*descriptorBytes
-	blocksDoneAt  = directoryAt + maxWindows/entriesPerChunk*chunkBytes // a word for each rank
+	blocksDoneAt  = directoryAt + maxWindows/entriesPerBlock*directoryBlockBytes // a word for each rank
 )
 
 func (c *Comm) tableBytes() int { return blocksDoneAt + 4*c.Size }
@@ -207,12 +210,13 @@ func (c *Comm) awaitSide(ctx context.Context) error {
 	return c.finish(ctx, false, c.uploaded)
 }
 
+// finish waits for the work on the side stream, by recording an event there and polling it.
 func (c *Comm) finish(ctx context.Context, background bool, e cuda.Event) error {
-	err := c.lease.Do(background, func(g cuda.Context) error { return g.Record(c.side, e, false) })
+	err := c.GPU.Do(background, func(g cuda.Context) error { return g.Record(c.side, e, false) })
 	done := false
-	stopped := shared.Poll(ctx, slowest, func() bool {
+	stopped := poll.Until(ctx, slowest, func() bool {
 		if err == nil {
-			err = c.lease.Do(background, func(g cuda.Context) (err error) {
+			err = c.GPU.Do(background, func(g cuda.Context) (err error) {
 				done, err = g.Reached(e)
 				return err
 			})
@@ -232,20 +236,22 @@ func (c *Comm) finish(ctx context.Context, background bool, e cuda.Event) error 
 // slowest is the interval of a poll that has gone on for long.
 const slowest = 100 * time.Millisecond
 
-// agree gives every rank a value from each, or the first rank's problem.
-func agree[T any](ctx context.Context, c *Comm, own T, problem error) ([]T, error) {
+// allGather gives every rank a value from each. If any rank has a problem, all get the first one's instead.
+func allGather[T any](ctx context.Context, c *Comm, own T, problem error) ([]T, error) {
 	const longest = 600
 	note, _ := binary.Append(nil, binary.LittleEndian, own) // its size is fixed
 	if problem != nil {
 		f := fault.From(problem)
 		note = append(append(note, byte(f.Code)), f.Message[:min(len(f.Message), longest)]...)
 	}
-	notes, err := c.Confer(ctx, note)
+	notes, err := c.AllGather(ctx, note)
 	all := make([]T, len(notes))
 	for rank, note := range notes {
-		if n, err := binary.Decode(note, binary.LittleEndian, &all[rank]); err != nil {
+		n, err := binary.Decode(note, binary.LittleEndian, &all[rank])
+		if err != nil {
 			return nil, errOutOfStep
-		} else if n < len(note) {
+		}
+		if n < len(note) {
 			return nil, fault.New(fault.Code(note[n]), "rank %d: %s", rank, note[n+1:])
 		}
 	}
@@ -254,14 +260,17 @@ func agree[T any](ctx context.Context, c *Comm, own T, problem error) ([]T, erro
 
 var errOutOfStep = fault.New(fault.InvalidUsage, "the ranks did not make their CUDA windows and device communicators in one order")
 
-// Busy is the janitor's question. A kernel that waits for another process may need this one's next call just as well.
+func (c *Comm) ServesUserKernels() bool { return true }
+
+// Busy reports whether a user's kernel may be waiting. If another rank is in this process, it must assume so. A kernel that says
+// that it waits for another process counts too, since that process may in turn need this one's next call.
 func (c *Comm) Busy() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return len(c.devices) > 0 && !c.closed && (c.hasLocalPeer || !c.stopped && c.own.status.Awaited.Load() != 0)
+	return len(c.devices) > 0 && !c.closed && (c.GPU.HasLocalPeer || !c.stopped && c.own.status.Awaited.Load() != 0)
 }
 
-// HasGarbage is the janitor's question.
+// HasGarbage reports whether closed windows have left anything to free.
 func (c *Comm) HasGarbage() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -269,11 +278,11 @@ func (c *Comm) HasGarbage() bool {
 }
 
 // Collect ignores errors: they mean that the context is lost, and with it what was to be freed.
-func (c *Comm) Collect(g cuda.Context, all bool) {
+func (c *Comm) Collect(g cuda.Context, final bool) {
 	c.mu.Lock()
 	work := c.garbage
 	c.garbage = nil
-	if all {
+	if final {
 		for _, w := range c.windows {
 			work = append(work, w.undo...)
 		}
@@ -281,7 +290,7 @@ func (c *Comm) Collect(g cuda.Context, all bool) {
 		c.undo, c.windows = nil, nil
 	}
 	c.mu.Unlock()
-	if all && c.table != 0 { // Freeing it waits for the users' kernels, which unmapping and unpinning do not.
+	if final && c.table != 0 { // Freeing it waits for the users' kernels, which unmapping and unpinning do not.
 		c.recall(g)
 		c.endNCCLWaits(g)
 		_ = g.Free(c.table)

@@ -8,6 +8,7 @@ import (
 
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/internal/align"
 )
@@ -45,7 +46,7 @@ type DeviceComm struct {
 	resources *Window // which frees all of its memory
 	argument  kernels.DeviceComm
 
-	outboxes          []*outbox
+	sendQueues        []*sendQueue
 	signals, counters []atomic.Uint64 // the barriers' signals come after the user's
 }
 
@@ -54,10 +55,11 @@ func (c *Comm) NewDeviceComm(ctx context.Context, r Requirements, ordinal int) (
 	c.setup.Lock()
 	defer c.setup.Unlock()
 	c.lastDevice++
-	all, err := agree(ctx, c, r, r.check(c.Team.Size))
+	all, err := allGather(ctx, c, r, r.check(c.Team.Size))
 	if err != nil {
 		return nil, err
-	} else if rank := slices.IndexFunc(all, func(other Requirements) bool { return other != all[0] }); rank >= 0 {
+	}
+	if rank := slices.IndexFunc(all, func(other Requirements) bool { return other != all[0] }); rank >= 0 {
 		return nil, fault.New(fault.InvalidArgument, "ranks disagree on the device communicator\n  rank 0: %+v\n  rank %d: %+v", all[0], rank, all[rank])
 	}
 	d := &DeviceComm{Requirements: r, resources: &Window{comm: c, id: 1<<31 | c.lastDevice}}
@@ -66,9 +68,9 @@ func (c *Comm) NewDeviceComm(ctx context.Context, r Requirements, ordinal int) (
 			d.Destroy()
 		}
 	}()
-	problem := c.start(ctx, func(cuda.Driver) (int, error) { return ordinal, nil })
+	problem := c.setUp(ctx, func(cuda.Driver) (int, error) { return ordinal, nil })
 	if problem == nil {
-		problem = c.lease.Do(false, d.allocate)
+		problem = c.GPU.Do(false, d.allocate)
 	}
 	if err := c.share(ctx, d.resources, problem, r.Contexts > 0); err != nil {
 		return nil, err
@@ -80,15 +82,15 @@ func (c *Comm) NewDeviceComm(ctx context.Context, r Requirements, ordinal int) (
 	d.argument.Team, d.argument.Stride = d.resources.flat, d.resources.stride
 	c.mu.Lock()
 	if !c.closed {
-		c.devices[d.resources.id], c.outboxes = d, slices.Concat(c.outboxes, d.outboxes)
+		c.devices[d.resources.id], c.sendQueues = d, slices.Concat(c.sendQueues, d.sendQueues)
 	}
 	c.mu.Unlock()
-	if _, err := agree(ctx, c, false, problem); err != nil {
+	if _, err := allGather(ctx, c, false, problem); err != nil {
 		return nil, err
 	}
-	c.rouse()
+	c.wakeSender()
 	if d.servesNCCLKernels() {
-		fault.Go(c.Fail, d.limitNCCLWaits)
+		fault.Go(c.GPU.Fail, d.limitNCCLWaits)
 	}
 	return d, nil
 }
@@ -108,7 +110,7 @@ func (d *DeviceComm) allocate(g cuda.Context) (err error) {
 		Contexts: uint32(d.Contexts), Signals: uint32(d.Signals), Counters: uint32(d.Counters),
 		BarriersAt:  next(d.Barriers * int64(kernels.BarrierBytes(c.Team.Size))),
 		ExchangesAt: next(d.Exchanges * int64(kernels.ExchangeBytes(c.Team.Size, int(d.Slots)))),
-		Status:      onGPU(c.own.pinned, &c.own.status), Drain: c.table + drainAt,
+		Status:      onGPU(c.own.Pinned, &c.own.status), Drain: c.table + drainAt,
 	}
 	tickets := next(8 * max(d.Contexts, 1))
 	allocate := g.AllocVirtual
@@ -124,7 +126,7 @@ func (d *DeviceComm) allocate(g cuda.Context) (err error) {
 		_ = g.Free(w.addr)
 		c.account(-bytes)
 	})
-	c.lease.Mark(c.side)
+	c.mark(c.side)
 	if err := g.Zero(c.side, w.addr, bytes); err != nil || d.Contexts == 0 { // publishing the window waits for it
 		return err
 	}
@@ -140,16 +142,16 @@ func (c *Comm) account(bytes int) {
 func (d *DeviceComm) pinQueues(g cuda.Context) error {
 	signals := int(d.Signals + 2*d.Barriers)
 	countsAt, words := int(d.Contexts)*queueBytes, signals+int(d.Counters)
-	memory, err := pin(g, -1, countsAt+8*(words+1))
+	memory, err := pin(g, device.NoFile, countsAt+8*(words+1))
 	if err != nil {
 		return err
 	}
-	d.resources.undo.add(memory.free)
-	counts := unsafe.Slice((*atomic.Uint64)(unsafe.Pointer(&memory.memory[countsAt])), words)
+	d.resources.undo.add(memory.Free)
+	counts := unsafe.Slice((*atomic.Uint64)(unsafe.Pointer(&memory.Memory[countsAt])), words)
 	d.signals, d.counters = counts[:signals], counts[signals:]
-	d.argument.Queues, d.argument.Counts = memory.addr, memory.addr+cuda.Ptr(countsAt)
+	d.argument.Queues, d.argument.Counts = memory.Addr, memory.Addr+cuda.Ptr(countsAt)
 	for i := range int(d.Contexts) {
-		d.outboxes = append(d.outboxes, &outbox{queueAt(memory, i), d})
+		d.sendQueues = append(d.sendQueues, &sendQueue{queueAt(memory, i), d})
 	}
 	return nil
 }
@@ -160,12 +162,12 @@ func (d *DeviceComm) Argument() []byte { return kernels.Bytes(new(d.argument)) }
 // Destroy sends what finished kernels have put. No kernel may still use it.
 func (d *DeviceComm) Destroy() {
 	c := d.resources.comm
-	c.flush(d.outboxes)
+	c.flush(d.sendQueues)
 	c.sending.Lock()
 	c.mu.Lock()
 	delete(c.devices, d.resources.id)
-	c.outboxes = slices.DeleteFunc(slices.Clone(c.outboxes), func(o *outbox) bool { return o.device == d })
-	d.outboxes = nil
+	c.sendQueues = slices.DeleteFunc(slices.Clone(c.sendQueues), func(o *sendQueue) bool { return o.device == d })
+	d.sendQueues = nil
 	c.mu.Unlock()
 	c.sending.Unlock()
 	d.resources.Close()

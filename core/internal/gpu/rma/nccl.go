@@ -20,7 +20,7 @@ type descriptor struct {
 	_              [11]uint32 // multimem and GIN
 }
 
-// entry is in the directory, a list of chunks that a kernel searches for the window of an address.
+// entry is in the directory, a list of blocks that a kernel searches for the window of an address.
 type entry struct {
 	addr       cuda.Ptr
 	bytes      uint64
@@ -28,10 +28,10 @@ type entry struct {
 }
 
 const (
-	descriptorBytes = 128
-	entriesPerChunk = 32
-	entryBytes      = 24
-	chunkBytes      = entriesPerChunk*entryBytes + 8 // which point to the next
+	descriptorBytes     = 128
+	entriesPerBlock     = 32
+	entryBytes          = 24
+	directoryBlockBytes = entriesPerBlock*entryBytes + 8 // the last 8 point to the next
 )
 
 // ncclComm is an ncclDevComm.
@@ -61,28 +61,30 @@ func (w *Window) descriptor() descriptor {
 	return descriptor{flat: w.flat, teamRank: int32(c.Rank - c.Team.First), rank: int32(c.Rank), strideUnits: uint32(w.stride / strideUnit)}
 }
 
-func (w *Window) chunk() cuda.Ptr {
-	return w.comm.table + directoryAt + cuda.Ptr(w.slot/entriesPerChunk*chunkBytes)
+func (w *Window) directoryBlock() cuda.Ptr {
+	return w.comm.table + directoryAt + cuda.Ptr(w.slot/entriesPerBlock*directoryBlockBytes)
 }
 
-func (w *Window) entry() cuda.Ptr { return w.chunk() + cuda.Ptr(w.slot%entriesPerChunk*entryBytes) }
+func (w *Window) entry() cuda.Ptr {
+	return w.directoryBlock() + cuda.Ptr(w.slot%entriesPerBlock*entryBytes)
+}
 
 func (w *Window) publish(ctx context.Context) error {
 	c := w.comm
-	err := c.lease.Do(false, func(g cuda.Context) (err error) {
-		c.lease.Mark(c.side)
+	err := c.GPU.Do(false, func(g cuda.Context) (err error) {
+		c.mark(c.side)
 		room := c.own.upload[:]
 		upload := func(to cuda.Ptr, data []byte) {
 			copy(room, data)
 			if err == nil {
-				err = g.Copy(c.side, to, onGPU(c.own.pinned, &room[0]), len(data))
+				err = g.Copy(c.side, to, onGPU(c.own.Pinned, &room[0]), len(data))
 			}
 			room = room[len(data):]
 		}
 		upload(w.NCCLHandle(), bytesOf(new(w.descriptor())))
 		upload(w.entry(), bytesOf(&entry{w.addr, w.bytes, w.NCCLHandle()}))
-		if w.slot >= entriesPerChunk {
-			upload(w.chunk()-8, bytesOf(new(w.chunk())))
+		if w.slot >= entriesPerBlock {
+			upload(w.directoryBlock()-8, bytesOf(new(w.directoryBlock())))
 		}
 		return err
 	})
@@ -94,7 +96,7 @@ func (w *Window) publish(ctx context.Context) error {
 
 // unpublish need not wait: a later window at the same address is published behind it.
 func (w *Window) unpublish(g cuda.Context) {
-	w.comm.lease.Mark(w.comm.side)
+	w.comm.mark(w.comm.side)
 	_ = g.Zero(w.comm.side, w.entry(), entryBytes) // it fails only if the context is lost
 }
 

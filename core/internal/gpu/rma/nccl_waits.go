@@ -1,7 +1,8 @@
 package rma
 
 // A kernel that was compiled with NCCL 2.28.9's headers cannot leave a wait, and does not say that it waits. But each of its waits
-// polls this rank's part of the device communicator's resources. Unmapping that faults the kernel, and harms nothing if there is none.
+// polls this rank's part of the device communicator's resources. Unmapping that faults the kernel, and harms nothing if there is
+// none.
 
 import (
 	"fmt"
@@ -11,6 +12,7 @@ import (
 
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/poll"
 	"goccl/internal/clock"
 )
 
@@ -24,22 +26,26 @@ func (d *DeviceComm) limitNCCLWaits() {
 	const interval = 250 * time.Millisecond
 	c := d.resources.comm
 	var since clock.Time
-	for ; d.exists(); time.Sleep(interval) {
+	poll.Every(interval, func() (done bool) {
+		if !d.exists() {
+			return true
+		}
 		cause := c.whyTeamIsIncomplete(true)
 		switch {
 		case cause == "":
 		case since.IsZero():
 			since = clock.Now()
-		case clock.Since(since) >= c.GPU.Holds().Limit():
-			c.Warn("withdrawing a device communicator. A kernel that still uses it would wait for ever, and now faults the CUDA " +
+		case clock.Since(since) >= c.GPU.Holds.Limit():
+			c.GPU.Log.Warn("withdrawing a device communicator. A kernel that still uses it would wait for ever, and now faults the CUDA " +
 				"context instead.\n  The cause: " + cause)
-			_ = c.lease.Do(true, func(g cuda.Context) error { // If it fails, the communicator is being freed, and Collect does this.
+			_ = c.GPU.Do(true, func(g cuda.Context) error { // If it fails, the communicator is being freed, and Collect does this.
 				d.resources.unmapOwn(g)
 				return nil
 			})
-			return
+			return true
 		}
-	}
+		return false
+	})
 }
 
 func (d *DeviceComm) exists() bool {
@@ -52,8 +58,8 @@ func (d *DeviceComm) exists() bool {
 // whyTeamIsIncomplete is empty while the communicator works and no member has gone. A member that has destroyed the communicator
 // counts only if orderlyToo is set.
 func (c *Comm) whyTeamIsIncomplete(orderlyToo bool) string {
-	if !c.Orderly() {
-		return fault.From(c.Err()).Message
+	if err := c.GPU.Err(); err != nil && err != fault.ErrDestroyed { //nolint:errorlint // errors.Is would match every error of its code
+		return fault.From(err).Message
 	}
 	for member := range c.Team.Size {
 		rank := c.Team.First + member

@@ -4,10 +4,9 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"golang.org/x/sys/unix"
-
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/internal/align"
 	"goccl/internal/fdpass"
@@ -20,50 +19,28 @@ const (
 	Tags       = 256
 	maxTeam    = 64
 	maxWindows = 4096
-	// Gate number presence holds present until the rank stops. It guards the signals.
+	// A put's kernel writes only if a gate holds the key that it expects. Signals have the gate numbered presence, which holds the
+	// key present until the rank stops.
 	presence, present = 0, 1
 )
 
-// pinned is host memory that the GPU can reach.
-type pinned struct {
-	memory []byte
-	addr   cuda.Ptr
-}
-
 // onGPU translates the address of something in pinned memory.
-func onGPU[T any](p pinned, field *T) cuda.Ptr {
-	return p.addr + cuda.Ptr(uintptr(unsafe.Pointer(field))-uintptr(unsafe.Pointer(&p.memory[0])))
+func onGPU[T any](p device.Pinned, field *T) cuda.Ptr {
+	return p.Addr + cuda.Ptr(uintptr(unsafe.Pointer(field))-uintptr(unsafe.Pointer(&p.Memory[0])))
 }
 
-// pin maps a file, or new memory if fd is -1.
-func pin(g cuda.Context, fd, bytes int) (p pinned, err error) {
-	sharing := unix.MAP_SHARED
-	if fd < 0 {
-		sharing = unix.MAP_PRIVATE | unix.MAP_ANONYMOUS
-	}
-	if p.memory, err = unix.Mmap(fd, 0, wholePages(bytes), unix.PROT_READ|unix.PROT_WRITE, sharing); err != nil {
-		return p, fault.Wrap(fault.System, err, "cannot map %d bytes of host memory", bytes)
-	}
-	_ = unix.Madvise(p.memory, unix.MADV_DONTFORK) // or a fork could move the pages from under the GPU
-	if p.addr, err = g.Pin(p.memory); err != nil {
-		_ = unix.Munmap(p.memory)
-	}
-	return p, err
+func pin(g cuda.Context, fd, bytes int) (device.Pinned, error) {
+	return device.Pin(g, fd, wholePages(bytes))
 }
 
-func (p pinned) free(g cuda.Context) {
-	_ = g.Unpin(p.memory)
-	_ = unix.Munmap(p.memory)
-}
-
-func wholePages(bytes int) int { return align.Up(bytes, unix.Getpagesize()) }
+func wholePages(bytes int) int { return align.Up(bytes, device.PageSize) }
 
 // page is a rank's pinned memory, which its team shares.
 type page struct {
-	pinned
+	device.Pinned
 	*head
-	ledgers []ledger  // by rank
-	file    fork.File // of this rank's own
+	counters []peerCounters // by rank
+	file     fork.File      // only in this rank's own page
 }
 
 type head struct {
@@ -73,8 +50,8 @@ type head struct {
 	upload [descriptorBytes]byte
 }
 
-// ledger is a rank's dealings with one other. Counts only grow, until the rank stops.
-type ledger struct {
+// peerCounters are a rank's counts of the puts and signals between it and one other. They only grow, until the rank stops.
+type peerCounters struct {
 	copied, sent atomic.Uint64 // the last of its own puts to finish: directly, and through the host
 	signals      [Tags]struct {
 		arrived atomic.Uint64
@@ -83,7 +60,7 @@ type ledger struct {
 }
 
 func (c *Comm) pageBytes() int {
-	return int(unsafe.Sizeof(head{})) + c.Size*int(unsafe.Sizeof(ledger{}))
+	return int(unsafe.Sizeof(head{})) + c.Size*int(unsafe.Sizeof(peerCounters{}))
 }
 
 func (c *Comm) mapPage(g cuda.Context, file fork.File) (*page, error) {
@@ -91,9 +68,9 @@ func (c *Comm) mapPage(g cuda.Context, file fork.File) (*page, error) {
 	if err != nil {
 		return nil, err
 	}
-	c.keep(memory.free)
-	return &page{pinned: memory, head: (*head)(unsafe.Pointer(&memory.memory[0])),
-		ledgers: unsafe.Slice((*ledger)(unsafe.Pointer(&memory.memory[unsafe.Sizeof(head{})])), c.Size)}, nil
+	c.keep(memory.Free)
+	return &page{Pinned: memory, head: (*head)(unsafe.Pointer(&memory.Memory[0])),
+		counters: unsafe.Slice((*peerCounters)(unsafe.Pointer(&memory.Memory[unsafe.Sizeof(head{})])), c.Size)}, nil
 }
 
 func (c *Comm) newPage(g cuda.Context) (*page, error) {
@@ -111,11 +88,11 @@ func (c *Comm) newPage(g cuda.Context) (*page, error) {
 }
 
 // attach maps the page of a member of the team, if need be.
-func (c *Comm) attach(g cuda.Context, member int, ticket fdpass.Handle) error {
+func (c *Comm) attach(g cuda.Context, member int, handle fdpass.Handle) error {
 	if c.pages[member] != nil {
 		return nil
 	}
-	file, err := fdpass.Import(ticket)
+	file, err := fdpass.Import(handle)
 	if err != nil {
 		return fault.Wrap(fault.System, err, "cannot share memory with rank %d", c.Team.First+member)
 	}

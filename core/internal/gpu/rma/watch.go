@@ -9,14 +9,14 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
-	"goccl/core/internal/gpu/shared"
+	"goccl/core/internal/gpu/poll"
 	"goccl/internal/clock"
 )
 
-// lastWords is how long what a departed rank sent may take to be seen, by a goroutine or by a kernel that awaits its turn.
-const lastWords = 200 * time.Millisecond
+// departureGrace is how long what a departed rank sent may take to be seen, by a goroutine or by a kernel that awaits its turn.
+const departureGrace = 200 * time.Millisecond
 
-// Waiting appends this rank's unfinished calls, parcels and kernels. It makes no driver call.
+// Waiting appends this rank's unfinished calls, chunks and kernels. It makes no driver call.
 func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -24,23 +24,24 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 		return out
 	}
 	if c.own.status.Refused.Load() != 0 {
-		fault.Go(c.Fail, c.Check)
+		fault.Go(c.GPU.Fail, c.Check)
 	}
 	c.reap()
 	for _, o := range c.live {
 		w := call.Waiting{Record: o.record, ID: call.OneSidedIDs | o.id, Timeout: o.timeout}
 		w.Alone = o.waits() && !o.arrived
 		if w.Alone {
-			w.Peers = c.ifSilent(nil, int(o.record.Root))
+			w.Peers = c.appendAwaited(nil, int(o.record.Root))
 		}
 		out = append(out, w)
 	}
-	return c.waitingKernel(c.waitingParcels(out))
+	return c.waitingKernel(c.waitingChunks(out))
 }
 
-// ifSilent appends a rank, unless it has only just gone.
-func (c *Comm) ifSilent(ranks []int, rank int) []int {
-	if gone := c.Departed(rank).Learned; !gone.IsZero() && clock.Since(gone) < lastWords {
+// appendAwaited appends a rank that a call waits for. It leaves out one that has only just gone, since what that rank sent may
+// still arrive.
+func (c *Comm) appendAwaited(ranks []int, rank int) []int {
+	if gone := c.Departed(rank).Learned; !gone.IsZero() && clock.Since(gone) < departureGrace {
 		return ranks
 	}
 	return append(ranks, rank)
@@ -48,7 +49,8 @@ func (c *Comm) ifSilent(ranks []int, rank int) []int {
 
 // waitingKernel lists a user's kernel that says that it has waited long. It cannot say from whom a signal is due.
 func (c *Comm) waitingKernel(out []call.Waiting) []call.Waiting {
-	if c.own.status.Resumed.Swap(0) != 0 || c.kernelID == 0 {
+	resumed := c.own.status.Resumed.Swap(0) != 0
+	if resumed || c.kernelID == 0 {
 		c.ids++
 		c.kernelID = c.ids
 	}
@@ -60,22 +62,22 @@ func (c *Comm) waitingKernel(out []call.Waiting) []call.Waiting {
 	w := call.Waiting{ID: call.OneSidedIDs | c.kernelID, Timeout: c.Timeout, Record: call.Record{Rank: c.Rank,
 		Signature: call.Signature{Kind: call.WaitSignal, Count: 1, Root: int32(rank), CUDA: true}}}
 	if awaited != kernels.AwaitedAny {
-		w.Peers = c.ifSilent(nil, rank)
+		w.Peers = c.appendAwaited(nil, rank)
 		return append(out, w)
 	}
 	for other := range c.Size {
 		if other != c.Rank && !c.Departed(other).Orderly {
-			w.Peers = c.ifSilent(w.Peers, other)
+			w.Peers = c.appendAwaited(w.Peers, other)
 		}
 	}
 	if w.Peers == nil && c.Size > 1 && c.Departed((c.Rank+1)%c.Size).Orderly { // All the others have left.
-		w.Peers = c.ifSilent(nil, (c.Rank+1)%c.Size)
+		w.Peers = c.appendAwaited(nil, (c.Rank+1)%c.Size)
 	}
 	return append(out, w)
 }
 
-// Watched reports whether Waiting may grow with no further call.
-func (c *Comm) Watched() bool {
+// Active reports whether Waiting may grow with no further call.
+func (c *Comm) Active() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, d := range c.devices {
@@ -101,10 +103,10 @@ func (c *Comm) Check() {
 	c.mu.Unlock()
 	if ended {
 		start := clock.Now()
-		_ = shared.Poll(context.Background(), slowest, func() bool { return c.Err() != nil || clock.Since(start) > fault.VerdictDelay })
-		c.Fail(fault.New(fault.RankLost, "rank %d put data to rank %d, which had aborted or destroyed the communicator", c.Rank, rank))
+		_ = poll.Until(context.Background(), slowest, func() bool { return c.GPU.Err() != nil || clock.Since(start) > fault.VerdictDelay })
+		c.GPU.Fail(fault.New(fault.RankLost, "rank %d put data to rank %d, which had aborted or destroyed the communicator", c.Rank, rank))
 	} else if refused != 0 {
-		c.Fail(errLatePut(c.Rank, uint32(refused), rank))
+		c.GPU.Fail(errLatePut(c.Rank, uint32(refused), rank))
 	}
 }
 
@@ -120,8 +122,9 @@ func (c *Comm) Last() call.Record {
 	return c.last
 }
 
-// Rest tells what would be lost in a pause. The ranks' unmatchedSignals add up to zero if each signal has its wait.
-func (c *Comm) Rest() (windows int, unmatchedSignals int64) {
+// Outstanding tells what would be lost if the communicator were suspended. The ranks' unmatchedSignals add up to zero if each signal
+// has its wait.
+func (c *Comm) Outstanding() (windows int, unmatchedSignals int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return len(c.windows), c.unmatched
@@ -129,7 +132,7 @@ func (c *Comm) Rest() (windows int, unmatchedSignals int64) {
 
 var errClosed error = fault.New(fault.InvalidUsage, "the communicator has been destroyed or suspended")
 
-func (c *Comm) whyStopped() error { return cmp.Or(c.Err(), errClosed) }
+func (c *Comm) whyStopped() error { return cmp.Or(c.GPU.Err(), errClosed) }
 
 // Abort ends the waits of this rank's streams and kernels, for good, once no put can touch its memory. It does not block. The
 // communicator's error must be set.
@@ -150,23 +153,23 @@ func (c *Comm) Abort() {
 	for slot := range c.slots {
 		c.own.gates[slot].Store(0)
 	}
-	c.cancelParcels()
-	wire := c.wire
-	fault.Go(c.Fail, func() {
+	c.cancelChunks()
+	channel := c.channel
+	fault.Go(c.GPU.Fail, func() {
 		defer c.release()
-		if wire != nil {
-			wire.Close()
+		if channel != nil {
+			channel.Close()
 		}
 		c.awaitKernels()
 	})
 }
 
-// awaitKernels returns when those that may have passed a gate before it was closed have ended.
+// awaitKernels returns when the kernels that may have passed a gate before it was closed have ended.
 func (c *Comm) awaitKernels() {
 	start := clock.Now()
 	await := func(rank int, word *atomic.Uint64) {
 		var first uint64
-		_ = shared.Poll(context.Background(), slowest, func() bool {
+		_ = poll.Until(context.Background(), slowest, func() bool {
 			c.mu.Lock()
 			defer c.mu.Unlock()
 			if c.closed {
@@ -174,7 +177,7 @@ func (c *Comm) awaitKernels() {
 			}
 			now, gone := word.Load(), c.Departed(rank).Learned
 			first = cmp.Or(first, now)
-			return now == 0 || now != first || !gone.IsZero() && clock.Since(gone) > lastWords || clock.Since(start) > kernels.Longest
+			return now == 0 || now != first || !gone.IsZero() && clock.Since(gone) > departureGrace || clock.Since(start) > kernels.Longest
 		})
 	}
 	for member := range c.Team.Size {
@@ -183,21 +186,22 @@ func (c *Comm) awaitKernels() {
 	await(c.Rank, &c.own.status.Draining)
 }
 
+// release ends every wait of this rank's streams.
 func (c *Comm) release() {
 	const beyondAny = 1 << 62
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for rank, p := range c.peers {
-		ledger := &c.own.ledgers[rank]
-		ledger.sent.Store(beyondAny)
+		counters := &c.own.counters[rank]
+		counters.sent.Store(beyondAny)
 		for tag := range p.awaited {
-			ledger.signals[tag].arrived.Store(beyondAny)
+			counters.signals[tag].arrived.Store(beyondAny)
 		}
 	}
 	close(c.released)
 }
 
-// Close precedes that of Params.GPU, whose janitor then frees everything.
+// Close precedes the Destroy of Params.GPU, whose reclaimer then frees everything.
 func (c *Comm) Close() {
 	c.Abort()
 	<-c.released

@@ -6,6 +6,7 @@ import (
 
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/internal/align"
 	"goccl/internal/fdpass"
@@ -23,14 +24,13 @@ type Window struct {
 	flat    cuda.Ptr // the first member's memory, if the window is symmetric
 	stride  uint64
 
-	// The lease guards these.
-	undo         undo
-	ownLane      cuda.Ptr // where this rank's own memory is mapped among the team's, or zero
-	ownLaneBytes uint64
+	// The device's lock guards these.
+	undo    undo
+	ownLane device.Mapping // of this rank's own memory, among the team's
 
 	// The Comm's mu guards these.
-	closed  bool
-	parcels uint64 // that had reached the host with its last
+	closed bool
+	chunks uint64 // how many had reached the host, with the last one for this window
 }
 
 // target is a member's part of a window.
@@ -48,25 +48,27 @@ const (
 
 // offer is what a rank tells the others of its memory.
 type offer struct {
-	Page  fdpass.Handle
-	GPU   [16]byte
-	Slot  uint32
-	Addr  cuda.Ptr
-	Bytes uint64
-	Way   uint8
-	Loan  cuda.Loan // of the allocation, however it is shared
+	Page    fdpass.Handle
+	GPU     [16]byte
+	Slot    uint32
+	Addr    cuda.Ptr
+	Bytes   uint64
+	Sharing uint8
+	Loan    cuda.Loan // of the allocation, however it is shared
 }
 
+// lead is the bytes of the allocation that come before the window.
 func (o *offer) lead() uint64 { return uint64(o.Addr - o.Loan.Base) }
 
 // Register makes a window. Every rank calls it, with one id. After an error that names a rank, all have that error.
 func (c *Comm) Register(ctx context.Context, id uint32, addr cuda.Ptr, bytes int) (*Window, error) {
 	c.setup.Lock()
 	defer c.setup.Unlock()
-	problem := c.start(ctx, func(driver cuda.Driver) (int, error) {
+	problem := c.setUp(ctx, func(driver cuda.Driver) (int, error) {
 		if bytes == 0 {
 			return 0, fault.New(fault.InvalidArgument, "an empty window does not tell which GPU is meant; make another CUDA call first")
-		} else if memory, err := driver.Inspect(addr); err != nil || memory.Resident {
+		}
+		if memory, err := driver.Inspect(addr); err != nil || memory.Resident {
 			return memory.Device, err
 		}
 		return driver.DeviceOf(0)
@@ -79,26 +81,26 @@ func (c *Comm) Register(ctx context.Context, id uint32, addr cuda.Ptr, bytes int
 	return w, nil
 }
 
-// share takes every rank through the same meetings, whatever goes wrong on one.
+// share takes every rank through the same all-gathers, whatever goes wrong on one.
 func (c *Comm) share(ctx context.Context, w *Window, problem error, needsNetwork bool) error {
 	var own offer
 	if problem == nil {
-		problem = c.lease.Do(false, func(g cuda.Context) error { return w.describe(g, &own) })
+		problem = c.GPU.Do(false, func(g cuda.Context) error { return w.describe(g, &own) })
 		defer c.withdraw(&own)
 	}
-	offers, err := agree(ctx, c, own, problem)
+	offers, err := allGather(ctx, c, own, problem)
 	if err != nil {
 		return err
 	}
 	team := offers[c.Team.First:][:c.Team.Size]
-	problem = c.lease.Do(false, func(g cuda.Context) error { return w.mapTeam(g, team) })
+	problem = c.GPU.Do(false, func(g cuda.Context) error { return w.mapTeam(g, team) })
 	if problem == nil {
 		problem = w.publish(ctx)
 	}
 	for member, t := range w.targets {
 		needsNetwork = needsNetwork || t.addr == 0 && team[member].Bytes > 0
 	}
-	needs, err := agree(ctx, c, needsNetwork || c.Team.Size < c.Size, problem)
+	needs, err := allGather(ctx, c, needsNetwork || c.Team.Size < c.Size, problem)
 	if err == nil && slices.Contains(needs, true) {
 		err = c.connect(ctx)
 	}
@@ -117,39 +119,45 @@ func (w *Window) describe(g cuda.Context, o *offer) (err error) {
 	o.GPU, o.Slot, o.Addr, o.Bytes = g.Properties().UUID, uint32(w.slot), w.addr, w.bytes
 	var memory cuda.Memory
 	if w.bytes > 0 {
-		if memory, err = c.lease.Inspect("the window", w.addr, int(w.bytes)); err != nil {
+		if memory, err = c.GPU.Device().Inspect("the window", w.addr, int(w.bytes), false); err != nil {
 			return err
 		}
 	}
 	if c.Team.Size == 1 {
 		return nil
-	} else if o.Page, err = fdpass.Export(c.own.file); err != nil {
+	}
+	if o.Page, err = fdpass.Export(c.own.file); err != nil {
 		return fault.Wrap(fault.System, err, "cannot share memory")
-	} else if !memory.Resident {
+	}
+	if !memory.Resident {
 		return nil
 	}
 	if o.Loan, err = g.Lend(w.addr); err == nil {
-		o.Way = lent
+		o.Sharing = lent
 		if o.lead()+w.bytes > o.Loan.Size { // It lies in several pieces.
 			g.Recall(&o.Loan)
-			o.Way = private
+			o.Sharing = private
 		} else {
 			c.onLoan = &o.Loan
 		}
-	} else if o.Loan.Base = memory.Base; memory.Exportable {
+		return nil
+	}
+	o.Loan.Base = memory.Base
+	if memory.Exportable {
 		if o.Loan.Handle, err = g.Export(memory.Base); err == nil {
-			o.Way = exported
+			o.Sharing = exported
 		}
 	}
 	return nil
 }
 
+// withdraw takes back what describe has lent, once every rank has had the chance to map it.
 func (c *Comm) withdraw(o *offer) {
 	if o.Page != (fdpass.Handle{}) {
 		fdpass.Revoke(o.Page)
 	}
-	if o.Way == lent { // It fails only if the communicator has been destroyed meanwhile, and Collect then does it.
-		_ = c.lease.Do(false, func(g cuda.Context) error {
+	if o.Sharing == lent { // It fails only if the communicator has been destroyed meanwhile, and Collect then does it.
+		_ = c.GPU.Do(false, func(g cuda.Context) error {
 			c.recall(g)
 			return nil
 		})
@@ -163,6 +171,7 @@ func (c *Comm) recall(g cuda.Context) {
 	}
 }
 
+// open takes a slot for the window, and opens that slot's gate to puts.
 func (w *Window) open() error {
 	c := w.comm
 	c.mu.Lock()
@@ -189,7 +198,8 @@ func (w *Window) mapTeam(g cuda.Context, team []offer) (err error) {
 	for member := range team {
 		if err := c.attach(g, member, team[member].Page); err != nil {
 			return err
-		} else if o := &team[member]; o.Way == lent {
+		}
+		if o := &team[member]; o.Sharing == lent {
 			lead, rest = max(lead, o.lead()), max(rest, o.Loan.Size-o.lead())
 		}
 	}
@@ -202,14 +212,14 @@ func (w *Window) mapTeam(g cuda.Context, team []offer) (err error) {
 	}
 	for member := range team {
 		o, addr := &team[member], cuda.Ptr(0)
-		if o.Way == lent {
+		if o.Sharing == lent {
 			at := lane + cuda.Ptr(uint64(member)*w.stride+(lead-o.lead())/cuda.Granule*cuda.Granule)
-			if size := o.Loan.Size; g.Map(at, &o.Loan) == nil {
+			if mapping, err := device.MapLoan(g, at, &o.Loan); err == nil {
 				if c.Team.First+member == c.Rank {
-					w.ownLane, w.ownLaneBytes = at, size
+					w.ownLane = mapping
 					w.undo.add(w.unmapOwn)
 				} else {
-					w.undo.add(func(g cuda.Context) { _ = g.Unmap(at, size) })
+					w.undo.add(func(g cuda.Context) { _ = mapping.Close(g) })
 				}
 				addr = at + cuda.Ptr(o.lead())
 			}
@@ -217,7 +227,7 @@ func (w *Window) mapTeam(g cuda.Context, team []offer) (err error) {
 		if o.Bytes > 0 && addr != w.flat+cuda.Ptr(uint64(member)*w.stride) {
 			w.flat = 0
 		}
-		if rank := c.Team.First + member; rank == c.Rank || o.Way != lent {
+		if rank := c.Team.First + member; rank == c.Rank || o.Sharing != lent {
 			addr = w.reach(g, rank, o)
 		}
 		w.targets = append(w.targets, target{addr, int(o.Slot)})
@@ -229,10 +239,7 @@ func (w *Window) mapTeam(g cuda.Context, team []offer) (err error) {
 }
 
 func (w *Window) unmapOwn(g cuda.Context) {
-	if w.ownLane != 0 {
-		_ = g.Unmap(w.ownLane, w.ownLaneBytes) // It fails only if the context is lost.
-		w.ownLane = 0
-	}
+	_ = w.ownLane.Close(g) // It fails only if the context is lost.
 }
 
 // reach returns the address here of memory that is not lent, or zero.
@@ -240,27 +247,23 @@ func (w *Window) reach(g cuda.Context, rank int, o *offer) cuda.Ptr {
 	local, near := w.comm.GPU.Local(rank), o.GPU == g.Properties().UUID
 	if rank == w.comm.Rank || local && near {
 		return o.Addr
-	} else if o.Way != exported {
-		return 0
-	} else if way, _ := g.Reach(o.GPU); !near && way == cuda.NoReach {
+	}
+	if o.Sharing != exported {
 		return 0
 	}
-	if local {
-		if g.Befriend(o.GPU) != nil {
-			return 0
-		}
-		return o.Addr
+	if path, _ := g.Reach(o.GPU); !near && path == cuda.NoReach {
+		return 0
 	}
-	base, err := g.Import(&o.Loan.Handle)
+	mapping, err := device.Map(g, device.PeerMemory{Local: local, Base: o.Loan.Base, GPU: o.GPU, Handle: o.Loan.Handle})
 	if err != nil {
 		return 0
 	}
-	w.undo.add(func(g cuda.Context) { _ = g.Unimport(base) })
-	return base + cuda.Ptr(o.lead())
+	w.undo.add(func(g cuda.Context) { _ = mapping.Close(g) })
+	return mapping.Addr + cuda.Ptr(o.lead())
 }
 
 // Close returns once what has arrived is in this rank's memory, and no kernel of goccl's can touch that. Its mappings of the
-// others' go in the background.
+// other ranks' memory are closed in the background.
 func (w *Window) Close() {
 	c := w.comm
 	c.mu.Lock()
@@ -271,12 +274,12 @@ func (w *Window) Close() {
 	}
 	c.mu.Unlock()
 	if open {
-		w.awaitParcels()
+		w.awaitChunks()
 		c.awaitKernels()
-	} else if w.slot != 0 || c.lease == nil {
+	} else if w.slot != 0 || !c.bound {
 		return
 	}
-	_ = c.lease.Do(false, func(g cuda.Context) error { // If it fails, Collect frees everything.
+	_ = c.GPU.Do(false, func(g cuda.Context) error { // If it fails, Collect frees everything.
 		if open {
 			w.unpublish(g)
 		}
@@ -295,7 +298,8 @@ func (w *Window) Close() {
 func (w *Window) Pointer(member int) (cuda.Ptr, error) {
 	if member < 0 || member >= w.comm.Team.Size {
 		return 0, fault.New(fault.InvalidArgument, "%d is not a rank of the team, which has %d", member, w.comm.Team.Size)
-	} else if w.flat == 0 {
+	}
+	if w.flat == 0 {
 		return 0, errAsymmetric
 	}
 	return w.flat + cuda.Ptr(uint64(member)*w.stride), nil

@@ -33,8 +33,9 @@ var (
 	oneShotCost = channelCost{step: 0.6, hop: 0.3, speed: 40e3, inflation: 2, grain: 4 << 10}
 )
 
-// greetingCost is above what one GPU showed, since between two a call in place crosses the link four times.
-const greetingCost = 6.5
+// handshakeCost is for exchanging addresses. It is above what one GPU showed,
+// since between two a call in place crosses the link four times.
+const handshakeCost = 6.5
 
 // linkSpeed is a guess from data sheets, but for one GPU's own memory.
 func (r *route) linkSpeed() float64 {
@@ -48,8 +49,8 @@ func (r *route) linkSpeed() float64 {
 	}
 }
 
-// allowed is never empty: LL stands in for LL128 where that is not safe.
-func (c *Comm) allowed(kind call.Kind) protocols {
+// allowed is the protocols for a kind of call. It is never empty: LL stands in for LL128 where that is not safe.
+func (c *endpoint) allowed(kind call.Kind) protocols {
 	set := ^protocols(c.banned[kind]) & (1<<kernels.Protocols - 1)
 	if !c.route.wholeLines {
 		set &^= 1 << kernels.LL128
@@ -75,12 +76,12 @@ type cut struct {
 	time     float64
 }
 
-func (c *Comm) channelsFor(bytes, grain uint64) uint64 {
+func (c *endpoint) channelsFor(bytes, grain uint64) uint64 {
 	return min(max(align.Units(bytes, grain), uint64(c.route.fewest)), uint64(c.route.most))
 }
 
-// cutFor depends on no other block's length, since only two ranks may know this one's.
-func (c *Comm) cutFor(p *program, t reduce.Type, bytes uint64, set protocols) cut {
+// cutFor finds the fastest way to send a block. It looks at no other block's length, since only two ranks may know this one's.
+func (c *endpoint) cutFor(p *program, t reduce.Type, bytes uint64, set protocols) cut {
 	l, widening := &c.argument.Layout, p.widening(t)
 	best := cut{time: math.Inf(1)}
 	for protocol := range kernels.Protocols {
@@ -122,7 +123,7 @@ func pieceBytes(bytes uint64, pieces int) uint64 {
 }
 
 // choose returns the best schedule, and whether the call should try to run in place instead.
-func (c *Comm) choose(made *call.Call, set protocols) (best *program, inPlace bool) {
+func (c *endpoint) choose(made *call.Call, set protocols) (best *program, inPlace bool) {
 	longest := uint64(max(made.In.Longest(), made.Out.Longest()) * made.Type.Size())
 	least, direct := math.Inf(1), false
 	for _, p := range c.candidates(&made.Signature) {
@@ -136,6 +137,6 @@ func (c *Comm) choose(made *call.Call, set protocols) (best *program, inPlace bo
 	}
 	share := c.shareBytes(made)
 	stride := float64(align.Units(share, c.channelsFor(share, costs[kernels.Simple].grain)))
-	time := greetingCost + float64(2*c.size)*stride/costs[kernels.Simple].speed + float64(c.size-1)*float64(share)/c.route.linkSpeed()
+	time := handshakeCost + float64(2*c.size)*stride/costs[kernels.Simple].speed + float64(c.size-1)*float64(share)/c.route.linkSpeed()
 	return best, time < least || set == 1<<kernels.Simple
 }

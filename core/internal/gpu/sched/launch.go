@@ -8,40 +8,41 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/internal/align"
 )
 
-// flight is a call that has been launched.
-type flight struct {
+// launchRecord is a call that has been launched.
+type launchRecord struct {
 	call.Record
 	timeout time.Duration
 }
 
-// Request is a posted call. Its memory has been checked.
-type Request struct {
+// request is a posted call. Its memory has been checked.
+type request struct {
 	*call.Call
 	Seq      uint64
-	In, Out  Export
+	In, Out  device.Block
 	Hold     kernels.Hold
 	Captured bool
-	Leads    bool     // it is the first launch in its graph
+	First    bool     // it is the first launch in its graph
 	Stamps   cuda.Ptr // zero, or pinned memory with a kernels.ChannelStamp for each of Channels
 }
 
 // Launch enqueues a call's kernel, after those of all earlier calls and replays: they share the queues. It may leave
-// the last step to Finish.
-func (c *Comm) Launch(r *Request) (unfinished bool, err error) {
-	c.grantWishes()
+// the driver call itself to Finish, and then says so.
+func (c *endpoint) Launch(r *request) (unfinished bool, err error) {
+	c.mapRequested()
 	a, grid, stream := &c.argument, 1, cuda.Stream(r.Stream)
 	a.Seq, a.Eager, a.Stamps, a.Hold = r.Seq, !r.Captured, r.Stamps, r.Hold
 	if r.Kind == call.Barrier {
 		a.OneShot, c.chosen = false, nil
-		a.Tiles, a.Share, a.Blocks, a.Offers = 0, kernels.Share{Greets: true}, [len(a.Blocks)]kernels.Block{}, [MaxRanks]kernels.Offer{}
+		a.Tiles, a.Share, a.Blocks, a.Offers = 0, kernels.Share{Handshake: true}, [len(a.Blocks)]kernels.Block{}, [MaxRanks]kernels.Offer{}
 	} else {
 		set := c.allowed(r.Kind)
 		p, inPlace := c.choose(r.Call, set)
-		grid = c.lay(r.Call, p, set)
+		grid = c.fillArgument(r.Call, p, set)
 		if inPlace {
 			grid = max(grid, c.divide(r.Call))
 			c.offer(r.Call, r.In, r.Out)
@@ -53,41 +54,41 @@ func (c *Comm) Launch(r *Request) (unfinished bool, err error) {
 	if err := c.follow(r); err != nil {
 		return false, err
 	}
-	c.enlist(r)
+	c.record(r)
 	if !r.Captured && len(c.captured) == 0 {
 		return true, nil
 	}
-	if err := c.launchedOr(c.GPU.Launch(stream, c.kernel, c.grid, kernels.Bytes(a))); err != nil {
+	if err := c.noteLaunch(c.GPU.Launch(stream, c.kernel, c.grid, kernels.Bytes(a))); err != nil {
 		return false, err
 	}
 	return false, c.GPU.Record(stream, c.tail, r.Captured)
 }
 
-// Choice is how a kernel runs, unless all ranks offer their buffers.
-type Choice struct {
+// choice is how a kernel runs, unless all ranks offer their buffers.
+type choice struct {
 	Algorithm string
 	Protocol  kernels.Protocol
 	Channels  int
 }
 
 // Choice is that of the last Launch.
-func (c *Comm) Choice() Choice {
+func (c *endpoint) Choice() choice {
 	if c.chosen == nil {
-		return Choice{"greetings", kernels.Simple, c.grid.X}
+		return choice{"greetings", kernels.Simple, c.grid.X}
 	}
-	return Choice{c.chosen.Shape.String(), c.protocol(), c.grid.X}
+	return choice{c.chosen.Shape.String(), c.protocol(), c.grid.X}
 }
 
 // Channels is the most in a kernel.
-func (c *Comm) Channels() int { return c.route.most }
+func (c *endpoint) Channels() int { return c.route.most }
 
 // protocol is that of the last launch's first step.
-func (c *Comm) protocol() kernels.Protocol {
+func (c *endpoint) protocol() kernels.Protocol {
 	return kernels.Protocol(c.argument.Cuts[c.chosen.versions[0][0].Like] % 16)
 }
 
 // logChoice logs every launch at TRACE, and at INFO the first of each schedule and protocol.
-func (c *Comm) logChoice(made *call.Call, p *program, grid int) {
+func (c *endpoint) logChoice(made *call.Call, p *program, grid int) {
 	protocol := c.protocol()
 	if bit := uint16(1) << protocol; p.logged&bit == 0 {
 		p.logged |= bit
@@ -99,12 +100,14 @@ func (c *Comm) logChoice(made *call.Call, p *program, grid int) {
 	}
 }
 
-// Finish needs no context, and may overlap other methods. The launch is most of a small call's time on the host.
-func (c *Comm) Finish() error {
-	return c.launchedOr(c.GPU.LaunchAlone(c.last, c.kernel, c.grid, kernels.Bytes(&c.argument)))
+// Finish launches the kernel that Launch has prepared. That is most of a small call's time on the host, so it needs no context, and
+// other threads may use the device meanwhile.
+func (c *endpoint) Finish() error {
+	return c.noteLaunch(c.GPU.LaunchAlone(c.last, c.kernel, c.grid, kernels.Bytes(&c.argument)))
 }
 
-func (c *Comm) launchedOr(err error) error {
+// noteLaunch takes the driver's answer to a launch, and forgets the call if that failed.
+func (c *endpoint) noteLaunch(err error) error {
 	if err == nil {
 		c.launched.Store(c.argument.Seq)
 	} else if c.argument.Eager {
@@ -116,46 +119,48 @@ func (c *Comm) launchedOr(err error) error {
 	return err
 }
 
-// follow puts a call behind the others. Eager ones are known by their count, which costs nothing while they keep to one
+// follow orders a call after the earlier ones. It waits for eager ones by their count, which costs nothing while they keep to one
 // stream. Replays come at times that no host knows, so while there are graphs an event follows every launch.
-func (c *Comm) follow(r *Request) error {
+func (c *endpoint) follow(r *request) error {
 	stream := cuda.Stream(r.Stream)
-	if r.Leads || !r.Captured && len(c.captured) > 0 {
+	if r.First || !r.Captured && len(c.captured) > 0 {
 		if err := c.GPU.Await(stream, c.tail, r.Captured); err != nil {
 			return err
 		}
 	}
-	if c.issued > 0 && (r.Leads || !r.Captured && !stream.Same(c.last)) {
-		return c.Join(c.flights[(c.issued-1)%inFlight].Seq, stream)
+	if c.issued > 0 && (r.First || !r.Captured && !stream.Same(c.last)) {
+		return c.Join(c.launches[(c.issued-1)%inFlight].Seq, stream)
 	}
 	return nil
 }
 
-func (c *Comm) enlist(r *Request) {
+func (c *endpoint) record(r *request) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	f := flight{call.Record{Signature: r.Signature, Rank: c.Rank, Seq: r.Seq}, r.Timeout}
+	f := launchRecord{call.Record{Signature: r.Signature, Rank: c.Rank, Seq: r.Seq}, r.Timeout}
 	if r.Captured {
 		c.captured[uint32(r.Seq)] = f
 	} else {
-		c.flights[c.issued%inFlight], c.last = f, cuda.Stream(r.Stream)
+		c.launches[c.issued%inFlight], c.last = f, cuda.Stream(r.Stream)
 		c.issued++
 	}
 }
 
 // FinishedAt is where the GPU finds the number of the last eager call that ended well.
-func (c *Comm) FinishedAt() cuda.Ptr { return c.pinned + cuda.Ptr(unsafe.Offsetof(c.status.Finished)) }
+func (c *endpoint) FinishedAt() cuda.Ptr {
+	return c.pinned + cuda.Ptr(unsafe.Offsetof(c.status.Finished))
+}
 
 // Join has later work on a stream follow an eager call, whether or not that ends well.
-func (c *Comm) Join(seq uint64, stream cuda.Stream) error {
+func (c *endpoint) Join(seq uint64, stream cuda.Stream) error {
 	if c.status.Ended.Load() >= seq {
 		return nil
 	}
 	return c.GPU.AwaitCount(stream, c.pinned+cuda.Ptr(unsafe.Offsetof(c.status.Ended)), seq)
 }
 
-// lay fills the argument for a call that goes through the queues, and returns the channels that have work.
-func (c *Comm) lay(made *call.Call, p *program, set protocols) (grid int) {
+// fillArgument fills the argument for a call that goes through the queues, and returns the channels that have work.
+func (c *endpoint) fillArgument(made *call.Call, p *program, set protocols) (grid int) {
 	a, size := &c.argument, made.Type.Size()
 	if c.loaded != p {
 		c.loaded, a.Programs = p, uint8(len(p.versions))

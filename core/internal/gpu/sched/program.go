@@ -32,7 +32,7 @@ type programKey struct {
 
 // candidates are the schedules that the user allows and the kernel can run. If there are none, they are those that keep
 // the fixed order.
-func (c *Comm) candidates(s *call.Signature) []*program {
+func (c *endpoint) candidates(s *call.Signature) []*program {
 	key := programKey{s.Kind, s.Root, s.Type != reduce.Accumulator(s.Type), s.Op == reduce.Average, s.Op == reduce.PreMulSum}
 	if known := c.programs[key]; known != nil {
 		return known
@@ -57,13 +57,13 @@ func (c *Comm) candidates(s *call.Signature) []*program {
 	return allowed
 }
 
-func (c *Comm) shapeNamed(s *call.Signature, name string) plan.Shape {
+func (c *endpoint) shapeNamed(s *call.Signature, name string) plan.Shape {
 	all := c.planner.Estimates(s)
 	return all[slices.IndexFunc(all, func(e plan.Estimate) bool { return e.Algorithm.Name == name })].Shape
 }
 
 // compile returns nil, on every rank, for a shape that some rank's kernel could not run.
-func (c *Comm) compile(shape plan.Shape) *program {
+func (c *endpoint) compile(shape plan.Shape) *program {
 	p := &program{Shape: shape}
 	var inOrder []uint8
 	for rank := range c.size {

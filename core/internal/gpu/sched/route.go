@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/pkg/errors"
 
@@ -15,7 +16,14 @@ import (
 	"goccl/internal/align"
 )
 
-// Options are the user's settings. Rank 0's hold, but for the bounds on channels and on distance, where the tightest do.
+// Config is what an executor needs beside its Comm.
+type Config struct {
+	Options
+	TopologyFile  string
+	SelfTestLimit time.Duration // from when all ranks are ready to launch the self-test
+}
+
+// Options are the user's settings. Rank 0's apply, except that the tightest of all ranks' bounds on channels and on distance do.
 type Options struct {
 	config.Peers
 	Level    config.Level
@@ -25,15 +33,15 @@ type Options struct {
 
 const usualChannels, mostChannels = 36, 64
 
-// Facts are what routes need to know of a rank. They hold no pointer.
-type Facts struct {
+// PeerInfo is what the choice of routes needs to know of a rank. It holds no pointer, so ranks can share it.
+type PeerInfo struct {
 	Options
 	GPU     cuda.Properties
 	reaches [MaxRanks]cuda.Reach
 }
 
-// Survey asks the driver about the ways to all ranks' GPUs.
-func (f *Facts) Survey(own cuda.Context, gpus [][16]byte) (err error) {
+// QueryPeerAccess asks the driver about the paths to all ranks' GPUs.
+func (f *PeerInfo) QueryPeerAccess(own cuda.Context, gpus [][16]byte) (err error) {
 	for rank, gpu := range gpus {
 		if gpu != f.GPU.UUID && err == nil {
 			f.reaches[rank], err = own.Reach(gpu)
@@ -47,7 +55,7 @@ type Chains [MaxRanks][MaxRanks]uint8
 
 // Rails returns the longest path between the GPUs of some ranks in a row, and their chains. It fails unless every pair may
 // reach each other's memory.
-func Rails(topologyFile string, ranks []Facts, firstRank int) (farthest config.Level, chains Chains, _ error) {
+func Rails(topologyFile string, ranks []PeerInfo, firstRank int) (farthest config.Level, chains Chains, _ error) {
 	gpus := among(topologyFile, ranks)
 	r, err := findRoute(gpus, ranks, firstRank)
 	if err == nil {
@@ -77,19 +85,19 @@ func (r *route) ring(i int) []uint8 { return r.rings[i][:r.size] }
 
 func busID(gpu *cuda.Properties) string { return string(bytes.TrimRight(gpu.BusID[:], "\x00")) }
 
-func discover(file string, ranks []Facts) *topo.Machine {
-	var cards []topo.GPUInfo
+func discover(file string, ranks []PeerInfo) *topo.Machine {
+	var gpus []topo.GPUInfo
 	for i := range ranks {
-		cards = append(cards, topo.GPUInfo{BusID: topo.BusID(busID(&ranks[i].GPU))})
+		gpus = append(gpus, topo.GPUInfo{BusID: topo.BusID(busID(&ranks[i].GPU))})
 	}
-	m, err := topo.Discover(file, cards)
+	m, err := topo.Discover(file, gpus)
 	if err != nil { // A broken file had its warning when the communicator was made.
-		return topo.Probe("/sys", cards)
+		return topo.Probe("/sys", gpus)
 	}
 	return m
 }
 
-func among(file string, ranks []Facts) topo.GPUs {
+func among(file string, ranks []PeerInfo) topo.GPUs {
 	var busIDs []string
 	for i := range ranks {
 		busIDs = append(busIDs, busID(&ranks[i].GPU))
@@ -98,7 +106,7 @@ func among(file string, ranks []Facts) topo.GPUs {
 }
 
 // findRoute fails unless every pair of ranks may reach each other's memory.
-func findRoute(gpus topo.GPUs, ranks []Facts, firstRank int) (route, error) {
+func findRoute(gpus topo.GPUs, ranks []PeerInfo, firstRank int) (route, error) {
 	allowed := config.SYS
 	for i := range ranks {
 		allowed = min(allowed, ranks[i].Level)
@@ -128,11 +136,11 @@ func findRoute(gpus topo.GPUs, ranks []Facts, firstRank int) (route, error) {
 
 // countChannels leaves two thirds of a GPU to compute, unless the user asks for more. A block fills a multiprocessor,
 // and all of a call's blocks must be able to run at once.
-func countChannels(ranks []Facts) (fewest, most int) {
+func countChannels(ranks []PeerInfo) (fewest, most int) {
 	usual, limit := usualChannels, mostChannels
 	for i := range ranks {
 		own := &ranks[i]
-		sharers := len(slices.DeleteFunc(slices.Clone(ranks), func(f Facts) bool { return f.GPU.UUID != own.GPU.UUID }))
+		sharers := len(slices.DeleteFunc(slices.Clone(ranks), func(f PeerInfo) bool { return f.GPU.UUID != own.GPU.UUID }))
 		usual, fewest = min(usual, own.GPU.Multiprocessors/3), max(fewest, own.MinChannels)
 		limit = min(limit, own.GPU.Multiprocessors/sharers, cmp.Or(own.MaxChannels, limit))
 	}

@@ -20,11 +20,11 @@ const (
 	probeWords  = 3 << 10
 	probeBytes  = probeRounds * probeWords * 4
 
+	// DefaultSelfTestLimit is far more than a self-test takes on GPUs that work.
+	DefaultSelfTestLimit = 5 * time.Second
+
 	advice = "PCIe access control (ACS) or the IOMMU may be in the way; NCCL_P2P_DISABLE=1 skips this test"
 )
-
-// SelfTestLimit starts when all ranks are ready to launch. Tests change it.
-var SelfTestLimit = 5 * time.Second
 
 // Pattern is a word of a self-test's data.
 func Pattern(rank, round, word int) uint32 {
@@ -33,30 +33,31 @@ func Pattern(rank, round, word int) uint32 {
 }
 
 // NoEnd is the error of a self-test that is past its limit.
-func NoEnd(rank int) error {
-	return fault.New(fault.CUDA, "the self-test between rank %d's GPU and its peers did not end within %v. %s", rank, SelfTestLimit, advice)
+func NoEnd(rank int, limit time.Duration) error {
+	return fault.New(fault.CUDA, "the self-test between rank %d's GPU and its peers did not end within %v. %s", rank, limit, advice)
 }
 
-// WrongData is the error of a self-test that ended.
+// WrongData is the error of a self-test whose result is wrong.
 func WrongData(rank int) error {
 	return fault.New(fault.CUDA, "the self-test between rank %d's GPU and its peers gave wrong data. %s", rank, advice)
 }
 
-func (c *Comm) testQueues() (bool, error) { return c.selfTest(0, probeRounds-1) }
+func (c *endpoint) testQueues() (bool, error) { return c.selfTest(0, probeRounds-1) }
 
-// testInPlace follows addresses that have crossed the links, so it waits until those are known to carry data whole.
-func (c *Comm) testInPlace() (bool, error) { return c.selfTest(probeRounds-1, probeRounds) }
+// testInPlace comes last: its kernel uses addresses that have crossed the links, so those must be known to carry data intact.
+func (c *endpoint) testInPlace() (bool, error) { return c.selfTest(probeRounds-1, probeRounds) }
 
-func (c *Comm) selfTest(first, end int) (bool, error) {
+func (c *endpoint) selfTest(first, end int) (bool, error) {
 	if !c.busySide {
-		c.deadline = clock.Now().Add(SelfTestLimit)
+		c.deadline = clock.Now().Add(c.SelfTestLimit)
 		return false, c.launchProbes(first, end)
 	}
-	switch finished, err := c.sideFinished(); {
+	finished, err := c.sideFinished()
+	switch {
 	case err != nil:
 		return false, err
 	case !finished && clock.Now().After(c.deadline):
-		return false, NoEnd(c.Rank)
+		return false, NoEnd(c.Rank, c.SelfTestLimit)
 	case !finished || c.own.pinned.status.Stop.Load() != 0:
 		return false, nil
 	}
@@ -73,7 +74,7 @@ func (c *Comm) selfTest(first, end int) (bool, error) {
 	return true, nil
 }
 
-func (c *Comm) launchProbes(first, end int) error {
+func (c *endpoint) launchProbes(first, end int) error {
 	for round := range probeRounds {
 		for word := range probeWords {
 			c.own.pinned.probe[round][word] = Pattern(c.Rank, round, word)
@@ -90,13 +91,13 @@ func (c *Comm) launchProbes(first, end int) error {
 			protocol = kernels.LL
 		}
 		algorithm := "direct"
-		if protocol == kernels.LL && c.size <= kernels.MostHeld { // which has code of its own
+		if protocol == kernels.LL && c.size <= kernels.MostHeld { // The kernel fuses its steps, in code that needs testing too.
 			algorithm = "butterfly"
 		}
-		grid := c.lay(probe, c.compile(c.shapeNamed(&probe.Signature, algorithm)), 1<<protocol)
+		grid := c.fillArgument(probe, c.compile(c.shapeNamed(&probe.Signature, algorithm)), 1<<protocol)
 		if round == probeRounds-1 {
 			grid = max(grid, c.divide(probe))
-			for rank, s := range c.seats {
+			for rank, s := range c.ranks {
 				c.argument.Offers[rank] = kernels.Offer{In: s.arenas[c.Rank] + at, Out: s.arenas[c.Rank] + at}
 			}
 			c.argument.Share.Offers = true

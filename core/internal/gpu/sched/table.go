@@ -6,13 +6,13 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
 )
 
-// Limits of this path.
+// Limits of this executor.
 const (
-	MaxRanks   = kernels.MaxPeers
-	MaxExports = 1 << 12
+	MaxRanks = kernels.MaxPeers
 
 	postsKept = 1 << 10 // collectives that a rank may be ahead of another
 	inFlight  = 1 << 8  // unfinished calls: with more, a launch could block inside the driver, where no abort reaches
@@ -20,15 +20,15 @@ const (
 	page = 64 << 10 // a multiple of every page size
 )
 
-// table is followed by a seat for each rank.
+// table is the start of this package's part of the control block. A rankState for each rank follows it.
 type table struct {
-	refused atomic.Bool // some rank has given this path up
+	refused atomic.Bool // some rank has given this executor up
 	routed  atomic.Bool
 	route   route
 }
 
-// seat is written by one rank, apart from the mappings of its wishes.
-type seat struct {
+// rankState is written by one rank, apart from the answers to its requests for mappings.
+type rankState struct {
 	pinned struct {
 		status kernels.Status
 		probe  [probeRounds][probeWords]uint32
@@ -37,7 +37,7 @@ type seat struct {
 
 	stage   atomic.Uint32
 	retired atomic.Bool // its kernels will never touch an arena again
-	Facts
+	PeerInfo
 	arena  cuda.Ptr
 	handle cuda.Handle
 	arenas [MaxRanks]cuda.Ptr // as mapped in its process
@@ -47,8 +47,8 @@ type seat struct {
 	cleared atomic.Uint64 // its last call that no wait of its process can hold up
 	posts   [postsKept]post
 
-	wishesMade, wishesUsed atomic.Uint32
-	wishes                 [MaxExports]wish
+	requestsMade, requestsUsed atomic.Uint32
+	requests                   [device.MaxExports]mapRequest
 }
 
 // post is a call, as other ranks check it.
@@ -58,8 +58,8 @@ type post struct {
 	in, out  [MaxRanks]int64 // counts, if they are uneven
 }
 
-// wish asks the other processes to map one of a rank's exports.
-type wish struct {
+// mapRequest asks the other processes to map one of a rank's exports.
+type mapRequest struct {
 	allocation atomic.Uint64
 	mappings   [MaxRanks]struct {
 		allocation atomic.Uint64
@@ -67,22 +67,22 @@ type wish struct {
 	}
 }
 
-const seatBytes = (int(unsafe.Sizeof(seat{})) + page - 1) / page * page
+const rankStateBytes = (int(unsafe.Sizeof(rankState{})) + page - 1) / page * page
 
-// TableSize is the bytes that the ranks must share. Few of its pages are ever touched.
-func TableSize(ranks int) int {
+// ControlBytes is the size of this package's part of the control block. Few of its pages are ever touched.
+func ControlBytes(ranks int) int {
 	if ranks > MaxRanks {
 		return 0
 	}
-	return page + ranks*seatBytes
+	return page + ranks*rankStateBytes
 }
 
-func layOut(memory []byte, ranks int) (*table, []*seat) {
-	seats := make([]*seat, ranks)
-	for rank := range seats {
-		seats[rank] = (*seat)(unsafe.Pointer(&memory[page+rank*seatBytes]))
+func layOut(memory []byte, size int) (*table, []*rankState) {
+	ranks := make([]*rankState, size)
+	for rank := range ranks {
+		ranks[rank] = (*rankState)(unsafe.Pointer(&memory[page+rank*rankStateBytes]))
 	}
-	return (*table)(unsafe.Pointer(&memory[0])), seats
+	return (*table)(unsafe.Pointer(&memory[0])), ranks
 }
 
-func (s *seat) pinnedPage() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(s)), page) }
+func (s *rankState) pinnedPage() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(s)), page) }

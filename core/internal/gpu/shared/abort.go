@@ -1,63 +1,47 @@
 package shared
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"time"
 
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/gpu/poll"
 	"goccl/internal/clock"
 )
 
-// exitGrace is how long a process's kernels may outlive the news of its exit.
-const exitGrace = 100 * time.Millisecond
-
-// Abort ends the waits of this rank's streams, for good, once no kernel of any rank can touch its buffers. The streams of failed
-// calls are then held (guard.go). It does not block. The communicator's error must be set. Gone tells whether a rank's process
-// has exited.
-func (c *Comm) Abort(gone func(rank int) bool) {
-	c.holds.Fail(cmp.Or(c.params.Err(), errDestroyed))
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.unused() || c.aborted.Swap(true) {
-		return
+// Abort ends the waits of this rank's streams once no kernel of any rank can touch its buffers.
+func (c *Comm) Abort() {
+	c.Header.Doorbell.Ring()
+	if len(c.captured) == 0 && !slices.ContainsFunc(c.live, (*op).unfinished) {
+		return // Peers may still be finishing this rank's last call, so their kernels must not be stopped.
 	}
-	if c.params.Board != nil {
-		c.board.header().bell.ring()
+	c.control.failed().CompareAndSwap(0, uint32(c.Rank+1))
+	for n := range c.control.slots(c.Rank) {
+		c.control.cell(n).stopped.Store(1)
 	}
-	c.relay.release()
-	if c.peers != nil {
-		c.peers.Stop(gone, exitGrace, kernels.Longest)
-	}
-	if len(c.captured) == 0 && !slices.ContainsFunc(c.live, (*op).unfinished) { // Peers may be finishing its last call.
-		c.released.Store(true)
-		return
-	}
-	c.board.failed().CompareAndSwap(0, uint32(c.params.Rank+1))
-	for n := range c.board.slots(c.params.Rank) {
-		c.board.cell(n).stopped.Store(1)
-	}
-	fault.Go(c.params.Fail, func() {
+	c.ProlongAbort()
+	fault.Go(c.Fail, func() {
 		defer c.release()
-		c.awaitKernels(gone)
+		c.awaitKernels()
 	})
 }
 
-// awaitKernels returns when the kernels that began before the board's failed word was set have ended. Later ones do
+// awaitKernels returns when the kernels that began before the control block's failed word was set have ended. Later ones do
 // nothing.
-func (c *Comm) awaitKernels(gone func(rank int) bool) {
+func (c *Comm) awaitKernels() {
 	limit := clock.Now().Add(kernels.Longest) // for a host that stopped between launches
-	for rank := range c.params.Size {
+	for rank := range c.Size {
 		deadline := limit
-		for n := range c.board.slots(rank) {
-			pause := newPause(context.Background())
-			for c.board.cell(n).active.Load() != 0 && clock.Now().Before(deadline) {
-				if deadline == limit && gone(rank) {
-					deadline = clock.Now().Add(exitGrace)
+		for n := range c.control.slots(rank) {
+			backoff := poll.New(context.Background())
+			for c.control.cell(n).active.Load() != 0 && clock.Now().Before(deadline) {
+				if deadline == limit && c.Gone(rank) {
+					deadline = clock.Now().Add(device.ExitGrace)
 				}
-				_ = pause.wait()
+				_ = backoff.Wait()
 			}
 		}
 	}
@@ -66,51 +50,55 @@ func (c *Comm) awaitKernels(gone func(rank int) bool) {
 // release opens every flag that this rank's streams may wait on. It leaves other ranks' done flags alone: each must
 // have its error set before its streams go on.
 func (c *Comm) release() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for rank := range c.params.Size {
-		for n := range c.board.slots(rank) {
-			cell := c.board.cell(n)
+	c.Mu.Lock()
+	defer c.Mu.Unlock()
+	for rank := range c.Size {
+		for n := range c.control.slots(rank) {
+			cell := c.control.cell(n)
 			cell.ready.released.Store(1)
 			cell.filled.released.Store(1)
-			if rank == c.params.Rank {
+			if rank == c.Rank {
 				cell.served.released.Store(1)
 				cell.done.released.Store(1)
 				cell.delivered.released.Store(1)
 			}
 		}
 	}
-	c.released.Store(true)
+	c.FinishAbort()
 }
 
-// noticeAbort fails the communicator if another rank has aborted on the board and no word of it has come.
+// noticeAbort fails the communicator if another rank has aborted in the control block, and the control plane has not
+// reported that in good time. It needs Mu.
 func (c *Comm) noticeAbort() {
-	switch rank := c.board.failed().Load(); {
+	switch rank := c.control.failed().Load(); {
 	case rank == 0:
 	case c.noticed.IsZero():
 		c.noticed = clock.Now()
 	case clock.Since(c.noticed) > fault.VerdictDelay:
-		fault.Go(c.params.Fail, func() { c.params.Fail(abortedBy(rank)) })
+		fault.Go(c.Fail, func() { c.Fail(abortedBy(rank)) })
 	}
 }
 
 // Check fails the communicator if another rank's abort has stopped one of this rank's calls. The kernels see that
-// before the news comes.
+// before the control plane reports it.
 func (c *Comm) Check() {
-	if !c.chosen.Load() || c.relay != nil {
+	if !c.started.Load() {
 		return
 	}
 	var aborter uint32
-	c.mu.Lock()
-	if !c.freed && c.board.failed().Load() != 0 &&
-		(slices.ContainsFunc(c.live, func(o *op) bool { return o.unfinished() && !o.done() }) || c.replaying()) {
-		aborter = c.board.failed().Load()
+	c.Mu.Lock()
+	if !c.freed && c.control.failed().Load() != 0 &&
+		(slices.ContainsFunc(c.live, func(o *op) bool { return o.unfinished() && !o.done() }) || c.Busy()) {
+		aborter = c.control.failed().Load()
 	}
-	c.mu.Unlock()
-	for start := clock.Now(); aborter != 0 && c.params.Err() == nil; time.Sleep(time.Millisecond) {
-		if clock.Since(start) > fault.VerdictDelay {
-			c.params.Fail(abortedBy(aborter))
-		}
+	c.Mu.Unlock()
+	if aborter == 0 {
+		return
+	}
+	start := clock.Now() // The control plane's report has the cause, so it gets time to come first.
+	poll.Every(time.Millisecond, func() bool { return c.Err() != nil || clock.Since(start) > fault.VerdictDelay })
+	if c.Err() == nil {
+		c.Fail(abortedBy(aborter))
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/internal/align"
 )
@@ -23,7 +24,7 @@ type bounceBuffer struct {
 	regions []region // in the order of their addresses
 }
 
-// region is a part of the bounce buffer, and the latest call to use it.
+// region is a part of the bounce buffer, with the latest call that uses it.
 type region struct {
 	start, end int
 	call       ref
@@ -35,23 +36,24 @@ func (r region) vacant() bool {
 	switch {
 	case o == nil:
 		return true
-	case o.capture != nil:
+	case o.graph != nil:
 		return o.orphan
 	default: // A failed call's copies may still be queued.
-		return o.ended() || o.comm.released.Load() && o.comm.idle
+		return o.ended() || o.comm.AbortFinished() && o.comm.Idle()
 	}
 }
 
 // precedes reports whether all use of the region comes before a new call's first copy.
 func (r region) precedes(next *op) bool {
 	o := r.call.op
-	if next.capture != nil { // A communicator's nodes in a graph form one chain.
-		return o.capture == next.capture && o.isSettled
+	if next.graph != nil { // A communicator's nodes in a graph form one chain.
+		return o.graph == next.graph && o.joined
 	}
 	return o.precedes(next.stream)
 }
 
-// take finds the lowest free offset from first up to end. A stream's calls reuse one region, without waiting on the host.
+// take finds the lowest free offset from first up to end, and gives it to a call. A stream's calls reuse one region, without
+// waiting on the host.
 func (b *bounceBuffer) take(o *op, bytes, first, end int) (offset int, ok bool) {
 	b.regions = slices.DeleteFunc(b.regions, region.vacant)
 	offset = first
@@ -89,15 +91,15 @@ type blockUse struct {
 }
 
 // eachBlock visits each block of a call that this rank reads or writes, inputs first. They lie in the given buffers and lists,
-// which are the item's own or their copies on the board.
-func (it *item) eachBlock(in *buffers, lists []block, visit func(*block, blockUse)) {
-	size, isRoot := it.comm.params.Size, int(it.Root) == it.comm.params.Rank
-	one := func(b *block, count int, output bool) {
-		if b.count > 0 {
-			visit(b, blockUse{count * b.count * it.Type.Size(), output})
+// which are the call's own or their copies in the control block.
+func eachBlock(it *device.Call, in *device.Buffers, lists []device.Block, visit func(*device.Block, blockUse)) {
+	size, isRoot := it.Comm.Size, int(it.Root) == it.Comm.Rank
+	one := func(b *device.Block, count int, output bool) {
+		if b.Count > 0 {
+			visit(b, blockUse{count * b.Count * it.Type.Size(), output})
 		}
 	}
-	side := func(first *block, isList, splits, output bool, listAt int) {
+	side := func(first *device.Block, isList, splits, output bool, listAt int) {
 		switch {
 		case isList:
 			for i := range size {
@@ -110,42 +112,44 @@ func (it *item) eachBlock(in *buffers, lists []block, visit func(*block, blockUs
 		}
 	}
 	if call.HasInput(it.Kind, isRoot) {
-		side(&in.in, in.listsIn, call.SplitsInput(it.Kind), false, 0)
+		side(&in.In, in.ListsIn, call.SplitsInput(it.Kind), false, 0)
 	}
-	one(&in.scale, 1, false)
+	one(&in.Scale, 1, false)
 	if call.HasOutput(it.Kind, isRoot) {
-		side(&in.out, in.listsOut, call.SplitsOutput(it.Kind), true, size)
+		side(&in.Out, in.ListsOut, call.SplitsOutput(it.Kind), true, size)
 	}
 }
 
 // extent is memory that one call of a group uses.
 type extent struct {
 	start, end cuda.Ptr
-	item       int
+	call       int // its index in the group
 }
 
 // independent reports whether no two of a group's collectives share memory. A group's outputs are delivered only after all of its
 // inputs are copied in, so with a bounce buffer one call would not see what an earlier one wrote.
 func (g *group) independent() bool {
-	if len(g.items) == 1 {
+	calls := g.whole.Calls
+	if len(calls) == 1 {
 		return true
 	}
 	g.extents = g.extents[:0]
-	for i := range g.items {
-		it := &g.items[i]
+	for i := range calls {
+		it := &calls[i]
 		if call.PointToPoint(it.Kind) {
 			continue
 		}
-		it.eachBlock(&it.buffers, it.lists, func(b *block, use blockUse) {
-			g.extents = append(g.extents, extent{b.addr, b.addr + cuda.Ptr(use.bytes), i})
+		eachBlock(it, &it.Buffers, it.Lists, func(b *device.Block, use blockUse) {
+			g.extents = append(g.extents, extent{b.Addr, b.Addr + cuda.Ptr(use.bytes), i})
 		})
 	}
 	slices.SortFunc(g.extents, func(a, b extent) int { return cmp.Compare(a.start, b.start) })
 	var farthest extent
 	for _, e := range g.extents {
-		if e.start < farthest.end && e.item != farthest.item {
+		if e.start < farthest.end && e.call != farthest.call {
 			return false
-		} else if e.end > farthest.end {
+		}
+		if e.end > farthest.end {
 			farthest = e
 		}
 	}
@@ -154,29 +158,30 @@ func (g *group) independent() bool {
 
 // mayBounce reports whether a call needs the bounce buffer, and its copies can keep the order of collectives.
 func (c *Comm) mayBounce(o *op, it *item) bool {
-	if !it.staged || o.mailbox != 0 {
+	if !it.Staged || o.inline != 0 {
 		return false
-	} else if call.PointToPoint(it.Kind) {
+	}
+	if call.PointToPoint(it.Kind) {
 		return true
 	}
-	m, _, _ := c.board.meeting(o.entry.Seq)
-	if m.arrived.Load()|1<<c.params.Rank == c.everyone { // It will lead, and so reach its own memory.
+	m, _, _ := c.control.rendezvous(o.entry.Seq)
+	if m.arrived.Load()|1<<c.Rank == c.Everyone { // It will lead, and so reach its own memory.
 		return false
 	}
 	// The copy of the input must follow all earlier collectives, and only a join may wait for one of those.
-	started := o.order().started.current()
-	return it.blocking && it.independent && (started == nil || started.isSettled || started.capture == nil && started.ended())
+	started := o.order.started.current()
+	return it.Group.Blocking && it.independent && (started == nil || started.joined || started.graph == nil && started.ended())
 }
 
 // bounce moves a call's entry to the bounce buffer if there is room, and lists the copies in o.
-func (c *Comm) bounce(d *device, o *op, it *item) {
+func (c *Comm) bounce(d *engine, o *op, it *item) {
 	// The leader reads an element from every rank before it writes it to any, so these calls need only one region.
 	inPlace := it.Kind == call.AllReduce || it.Kind == call.Reduce || it.Kind == call.Broadcast
 	reusesInput := func(use blockUse) bool {
-		return inPlace && use.output && call.HasInput(it.Kind, int(it.Root) == c.params.Rank)
+		return inPlace && use.output && call.HasInput(it.Kind, int(it.Root) == c.Rank)
 	}
 	bytes := 0
-	it.eachBlock(&it.buffers, it.lists, func(_ *block, use blockUse) {
+	eachBlock(it.Call, &it.Buffers, it.Lists, func(_ *device.Block, use blockUse) {
 		if !reusesInput(use) {
 			bytes += align.Up(use.bytes, regionAlignment)
 		}
@@ -185,53 +190,53 @@ func (c *Comm) bounce(d *device, o *op, it *item) {
 	if !ok {
 		return
 	}
-	next := region.addr
-	it.eachBlock(&o.entry.buffers, c.board.lists(o.name), func(b *block, use blockUse) {
-		at := region.addr
+	next := region.Addr
+	eachBlock(it.Call, &o.entry.Buffers, c.control.lists(o.slot), func(b *device.Block, use blockUse) {
+		at := region.Addr
 		if !reusesInput(use) {
 			at, next = next, next+cuda.Ptr(align.Up(use.bytes, regionAlignment))
 		}
 		if !use.output {
-			o.copiesIn = append(o.copiesIn, byteCopy{b.addr, at, use.bytes})
-		} else if it.Kind != call.Broadcast || !reusesInput(use) || b.addr != it.in.addr { // A root in place has its result.
-			o.copiesOut = append(o.copiesOut, byteCopy{at, b.addr, use.bytes})
+			o.copiesIn = append(o.copiesIn, byteCopy{b.Addr, at, use.bytes})
+		} else if it.Kind != call.Broadcast || !reusesInput(use) || b.Addr != it.Buffers.In.Addr { // else it is a root in place
+			o.copiesOut = append(o.copiesOut, byteCopy{at, b.Addr, use.bytes})
 		}
-		*b = block{addr: at, count: b.count, allocation: region.allocation, export: region.export}
+		*b = device.Block{Addr: at, Count: b.Count, Allocation: region.Allocation, Export: region.Export}
 	})
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	c.Mu.Lock()
+	defer c.Mu.Unlock()
 	o.bounced, o.delivers, o.undelivered = true, len(o.copiesOut) > 0, len(o.copiesOut) > 0
 }
 
 // takeBounceRegion fails if the buffer is full, or cannot be allocated or shared. The call can then still take another path.
-func (c *Comm) takeBounceRegion(d *device, o *op, bytes int) (region block, ok bool) {
-	first, end := 0, d.sizes.bounce
-	if o.capture != nil {
-		first, end = end, end+d.sizes.graphBounce
+func (c *Comm) takeBounceRegion(d *engine, o *op, bytes int) (region device.Block, ok bool) {
+	first, end := 0, d.limits.Bounce
+	if o.graph != nil {
+		first, end = end, end+d.limits.GraphBounce
 	}
 	if bytes == 0 || bytes > end-first {
-		return block{}, false
+		return device.Block{}, false
 	}
 	var err error
 	if d.bounce.addr == 0 {
-		if d.bounce.addr, err = d.Alloc(d.sizes.bounce + d.sizes.graphBounce); err != nil {
-			return block{}, false
+		if d.bounce.addr, err = d.Alloc(d.limits.Bounce + d.limits.GraphBounce); err != nil {
+			return device.Block{}, false
 		}
 	}
-	if region, err = c.describeOwn(d, d.bounce.addr); err != nil {
-		return block{}, false
+	if region, err = c.DescribeOwn(d.bounce.addr); err != nil {
+		return device.Block{}, false
 	}
 	offset, ok := d.bounce.take(o, bytes, first, end)
-	region.addr += cuda.Ptr(offset)
+	region.Addr += cuda.Ptr(offset)
 	return region, ok
 }
 
 // unbounce gives a call its own buffers back, because it has turned out to lead.
 func (c *Comm) unbounce(o *op, it *item) {
-	o.entry.buffers = it.buffers
-	copy(c.board.lists(o.name), it.lists)
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	o.entry.Buffers = it.Buffers
+	copy(c.control.lists(o.slot), it.Lists)
+	c.Mu.Lock()
+	defer c.Mu.Unlock()
 	o.delivers, o.undelivered = false, false
 }
 
@@ -245,54 +250,54 @@ type byteCopy struct {
 func fitSolo(copies []byteCopy) bool { return len(copies) == 1 && copies[0].bytes <= soloBytes }
 
 // launchCopies runs copies on the batch that has been started.
-func (d *device) launchCopies(copies []byteCopy) error {
+func (d *engine) launchCopies(copies []byteCopy) error {
 	for _, c := range copies {
-		d.batch.add(kernels.Copy, uint64(c.bytes), 1, c.from, c.to)
+		d.Batch.Add(kernels.Copy, uint64(c.bytes), 1, c.from, c.to)
 	}
-	return d.batch.flush()
+	return d.Batch.Flush()
 }
 
 // deliver has a stream wait for a call, copy its output out of the bounce buffer, and raise the delivered flag.
 //
 // The copy is behind a gate, as a leader's kernel is, so that nothing is written once a failure has been reported. But this gate
 // closes only on this rank's own failure: a peer that aborts after the call is done must not undo it.
-func (d *device) deliver(o *op, stream cuda.Stream) error {
-	c, flags := o.comm, o.comm.flags(o.name)
-	if err := c.begin(d, o.capture, stream); err != nil {
+func (d *engine) deliver(o *op, stream cuda.Stream) error {
+	c, flags := o.comm, o.comm.flags(o.slot)
+	if err := c.Begin(o.graph, stream); err != nil {
 		return err
 	}
-	d.wait(flags+doneAt, o.value)
-	if err := d.flush(stream); err != nil {
+	d.AddWait(flags+doneAt, o.value)
+	if err := d.Flush(stream); err != nil {
 		return err
 	}
 	d.signal.Reset()
 	d.signal.Active, d.signal.Failed, d.signal.Hold = flags+activeAt, flags+stoppedAt, o.holdOn(d, stream)
 	d.signal.Add(flags+deliveredAt, o.value)
-	d.gate = kernels.Gate{Active: d.signal.Active, Failed: d.signal.Failed, Verdict: c.verdict + deliveryVerdictAt, Refusal: c.refusal}
-	d.batch.start(d, c, stream)
-	d.batch.work.Verdict = d.gate.Verdict
+	gate := c.gate.Second()
+	d.gate = kernels.Gate{Active: d.signal.Active, Failed: d.signal.Failed, Decision: gate.Decision, Refusal: gate.Refusal}
+	d.Batch.Start(stream, gate)
 
 	var err error
 	if fitSolo(o.copiesOut) {
-		d.batch.work.Solo = d.signal.Solo()
+		d.Batch.Work.Solo = d.signal.Solo()
 		err = d.launchCopies(o.copiesOut)
 	} else {
 		err = cmp.Or(
-			d.Launch(stream, d.functions[kernels.OpenGate], oneThread, kernels.Bytes(&d.gate)),
+			d.LaunchOne(stream, kernels.OpenGate, kernels.Bytes(&d.gate)),
 			d.launchCopies(o.copiesOut),
-			d.Launch(stream, d.functions[kernels.RaiseFlags], oneThread, kernels.Bytes(&d.signal)))
+			d.LaunchOne(stream, kernels.RaiseFlags, kernels.Bytes(&d.signal)))
 	}
 	if err != nil {
 		return err
 	}
 	o.undelivered = false
-	o.settleOn(stream)
+	o.markJoined(stream)
 	d.settle(o)
-	return o.capture.end(d, stream)
+	return o.graph.End(d.Device, stream)
 }
 
 // deliverUnjoined is the one step of a started call that has an output to deliver. A join that comes first takes it over.
-func (d *device) deliverUnjoined(o *op) (moved bool, err error) {
+func (d *engine) deliverUnjoined(o *op) (moved bool, err error) {
 	if !o.launched() {
 		return false, nil
 	}

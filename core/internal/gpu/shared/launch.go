@@ -7,28 +7,29 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/reduce"
 	"goccl/internal/clock"
 )
 
-// launch is a leader's first step, and its only one unless some member stages.
-func (d *device) launch(o *op, stream cuda.Stream) (bool, error) {
+// launch is a leader's first step, and its only one unless some member stages. It reports whether it enqueued anything.
+func (d *engine) launch(o *op, stream cuda.Stream) (bool, error) {
 	c := o.comm
-	members := c.board.members(o.name, o.entry.Kind)
+	members := c.control.members(o.slot, o.entry.Kind)
 	due := o.due(members)
 	if o.checked && !due {
 		return false, nil
 	}
 	for _, n := range members {
-		if err := c.board.agree(o.name, n); err != nil {
+		if err := c.agree(o.slot, n); err != nil {
 			return false, err
 		}
 		if err := c.pinCell(d, n); err != nil {
 			return false, err
 		}
 	}
-	if err := d.plan.build(&c.board, members); err != nil {
+	if err := d.plan.build(&c.control, members); err != nil {
 		return false, err
 	}
 	o.checked = true
@@ -38,10 +39,11 @@ func (d *device) launch(o *op, stream cuda.Stream) (bool, error) {
 	if stagers := c.stagers(&d.plan); stagers != 0 {
 		return d.launchOutOfReach(o, members, stagers)
 	}
-	if ok, err := d.reachAll(o, stream, 0); !ok {
+	reached, err := d.reachAll(o, stream, 0)
+	if !reached {
 		return false, err
 	}
-	if err := c.begin(d, o.capture, stream); err != nil {
+	if err := c.Begin(o.graph, stream); err != nil {
 		return false, err
 	}
 	if err := d.awaitMembers(o, members, stream); err != nil {
@@ -49,7 +51,8 @@ func (d *device) launch(o *op, stream cuda.Stream) (bool, error) {
 	}
 	if d.plan.fitsSolo() {
 		return true, d.launchSolo(o, members, stream)
-	} else if len(d.plan.jobs) > 0 {
+	}
+	if len(d.plan.jobs) > 0 {
 		if err := d.compute(o, stream, round{}); err != nil {
 			return false, err
 		}
@@ -58,92 +61,94 @@ func (d *device) launch(o *op, stream cuda.Stream) (bool, error) {
 }
 
 // launchOutOfReach is launch for a call in which some members' memory cannot stay mapped.
-func (d *device) launchOutOfReach(o *op, members []name, stagers uint64) (bool, error) {
+func (d *engine) launchOutOfReach(o *op, members []slotID, stagers uint64) (bool, error) {
 	if !d.mayMapTransiently(o, members) || o.comm.stagingIsFaster(&d.plan) {
 		return d.beginStaging(o, members, stagers)
 	}
 	if o.dueSince.IsZero() {
 		o.dueSince = clock.Now()
 	}
-	if c := o.comm; d.nothingWaits(o) && (c.streamsKeepUp || c.board.allReady(members)) {
+	if c := o.comm; d.nothingWaits(o) && (c.streamsKeepUp || c.control.allReady(members)) {
 		return d.launchTransient(o, members)
-	} else if clock.Since(o.dueSince) < transientWithin {
+	}
+	if clock.Since(o.dueSince) < transientWithin {
 		return false, nil
 	}
 	return d.beginStaging(o, members, stagers)
 }
 
-// soloBytes is the most in a call that takes one kernel rather than three. That kernel is one block, since each block would have to
-// read host memory, and those reads take turns.
+// soloBytes is the size up to which one kernel opens the gate, does the work and raises the flags, rather than three. That kernel
+// is one block, since each block would have to read host memory, and those reads take turns.
 const soloBytes = 16 << 10
 
 func (p *plan) fitsSolo() bool {
 	return len(p.jobs) == 1 && p.jobs[0].bytes <= soloBytes && len(p.members) <= kernels.SoloRanks &&
-		!slices.ContainsFunc(p.members, func(n name) bool { return p.board.entry(n).traced })
+		!slices.ContainsFunc(p.members, func(n slotID) bool { return p.control.entry(n).traced })
 }
 
-func (d *device) launchSolo(o *op, members []name, stream cuda.Stream) error {
+func (d *engine) launchSolo(o *op, members []slotID, stream cuda.Stream) error {
 	return d.finishWith(o, members, stream, func() error {
-		d.batch.work.Solo = d.signalFor(o).Solo()
-		return cmp.Or(d.runJobs(o, round{}), o.capture.end(d, stream))
+		d.Batch.Work.Solo = d.signalFor(o).Solo()
+		return cmp.Or(d.runJobs(o, round{}), o.graph.End(d.Device, stream))
 	})
 }
 
-// due reports whether a leader may enqueue its waits.
-func (o *op) due(members []name) bool {
+// due reports whether a leader may enqueue its waits for the members without breaking the deadlock rule.
+func (o *op) due(members []slotID) bool {
 	if p := o.previous.current(); p != nil && !p.launched() {
 		return false
 	}
 	for _, n := range members {
-		// In a graph, a wait must not precede a collective that the awaited flag follows.
-		if !o.comm.board.unobstructed(n) || o.capture != nil && o.comm.board.entry(n).flown > o.comm.flown() {
+		// In a graph, a member's ready flag may follow a collective of package sched's that this rank has yet to capture.
+		if !o.comm.control.unobstructed(n) || o.graph != nil && o.comm.control.entry(n).spinningLaunches > o.comm.AllSpinningLaunches() {
 			return false
 		}
 	}
 	return true
 }
 
-// reachAll finds the plan's places in this process, and starts a batch that has PreMulSum's factors.
-func (d *device) reachAll(o *op, stream cuda.Stream, stagers uint64) (ok bool, err error) {
-	c, p, w := o.comm, &d.plan, &d.batch.work
+// reachAll finds the addresses in this process of the plan's places, and starts a batch that has PreMulSum's factors. If it cannot
+// yet, it returns false and no error.
+func (d *engine) reachAll(o *op, stream cuda.Stream, stagers uint64) (ok bool, err error) {
+	c, p, w := o.comm, &d.plan, &d.Batch.Work
 	for i := range p.places {
 		if at := &p.places[i]; !at.staged(stagers) {
-			if at.local, err = c.reach(d, at.rank(), at.block, o.capture); err != nil {
+			if at.local, err = c.reach(at.rank(), at.Block, o.graph); err != nil {
 				return false, o.unreachable(at.rank(), err)
 			}
 		}
 	}
-	d.batch.start(d, c, stream)
+	d.Batch.Start(stream, c.gate)
 	if !call.Reduces(o.entry.Kind) || o.entry.Op != reduce.PreMulSum || len(p.jobs) == 0 {
 		return true, nil
 	}
-	d.batch.room -= len(p.members)
+	d.Batch.Room -= len(p.members)
 	for rank, n := range p.members {
-		e := c.board.entry(n)
+		e := c.control.entry(n)
 		factor := e.factor
-		if scale := (place{block: e.scale, member: n}); scale.count > 0 {
+		if scale := (place{Block: e.Scale, member: n}); scale.Count > 0 {
 			scale.local = stagedScale(d.poolOf(o).addr, rank)
 			if !scale.staged(stagers) {
-				if scale.local, err = c.reach(d, rank, scale.block, o.capture); err != nil {
+				if scale.local, err = c.reach(rank, scale.Block, o.graph); err != nil {
 					return false, o.unreachable(rank, err)
 				}
 			}
 			factor = uint64(scale.local)
 			w.FactorIsAddress |= 1 << rank
 		}
-		w.Table[d.batch.room+rank] = factor
+		w.Table[d.Batch.Room+rank] = factor
 	}
 	return true, nil
 }
 
 // unreachable keeps a call pending for a moment after a rank's memory could not be mapped. Most likely that rank has
-// exited, and the watchdog is about to say so.
+// exited, and the monitor is about to say so.
 func (o *op) unreachable(rank int, err error) error {
 	if o.giveUp.IsZero() {
 		o.giveUp = clock.Now().Add(fault.VerdictDelay)
-		o.comm.mu.Lock()
-		o.suspect = 1 << rank
-		o.comm.mu.Unlock()
+		o.comm.Mu.Lock()
+		o.unmappable = 1 << rank
+		o.comm.Mu.Unlock()
 	}
 	if clock.Now().Before(o.giveUp) {
 		return nil
@@ -152,110 +157,109 @@ func (o *op) unreachable(rank int, err error) error {
 }
 
 // awaitMembers enqueues the waits that start a call.
-func (d *device) awaitMembers(o *op, members []name, stream cuda.Stream) error {
+func (d *engine) awaitMembers(o *op, members []slotID, stream cuda.Stream) error {
 	c := o.comm
-	eager := o.capture == nil
+	eager := o.graph == nil
 	if p := o.previous.current(); p != nil && !o.follows && (!eager || !p.done()) {
-		d.wait(c.flags(p.name)+doneAt, p.value)
+		d.AddWait(c.flags(p.slot)+doneAt, p.value)
 	}
 	for _, n := range members {
-		if known := n == o.name && stream.Same(o.stream) || eager && c.board.ready(n); !known {
-			d.wait(c.flags(n)+readyAt, c.board.entry(n).value)
+		if known := n == o.slot && stream.Same(o.stream) || eager && c.control.ready(n); !known {
+			d.AddWait(c.flags(n)+readyAt, c.control.entry(n).value)
 		}
 	}
 	for _, n := range members {
 		if !eager {
-			d.write(c.flags(n)+readyAt, c.board.entry(n).value-1)
+			d.AddWrite(c.flags(n)+readyAt, c.control.entry(n).value-1)
 		}
 	}
-	if err := d.flush(stream); err != nil {
+	if err := d.Flush(stream); err != nil {
 		return err
 	}
 	return d.stamp(c, members, beganAt, stream)
 }
 
 // compute runs the next round of the plan on the batch that reachAll started.
-func (d *device) compute(o *op, stream cuda.Stream, r round) error {
+func (d *engine) compute(o *op, stream cuda.Stream, r round) error {
 	if err := d.openGate(o, stream); err != nil {
 		return err
 	}
 	return d.runJobs(o, r)
 }
 
-func (d *device) runJobs(o *op, r round) error {
-	b := &d.batch
+func (d *engine) runJobs(o *op, r round) error {
+	b := &d.Batch
 	kernelOf := [...]kernels.Kernel{copies: kernels.Copy, swaps: kernels.Swap}
 	for piece := range d.plan.pieces(&o.fill, r) {
-		b.addrs = b.addrs[:0]
+		d.addrs = d.addrs[:0]
 		for place, pooled := range piece.places {
 			if pooled == 0 {
 				pooled = place.local + cuda.Ptr(piece.offset)
 			}
-			b.addrs = append(b.addrs, pooled)
+			d.addrs = append(d.addrs, pooled)
 		}
 		if piece.action == reduces {
-			b.add(b.work.Reduction(o.entry.Type, o.entry.Op), piece.length, piece.sources, b.addrs...)
+			b.Add(b.Work.Reduction(o.entry.Type, o.entry.Op), piece.length, piece.sources, d.addrs...)
 		} else {
-			b.add(kernelOf[piece.action], piece.length, piece.sources, b.addrs...)
+			b.Add(kernelOf[piece.action], piece.length, piece.sources, d.addrs...)
 		}
 	}
-	return b.flush()
+	return b.Flush()
 }
 
 // finish raises every member's done flag, the leader's last.
-func (d *device) finish(o *op, members []name, stream cuda.Stream) error {
+func (d *engine) finish(o *op, members []slotID, stream cuda.Stream) error {
 	if err := d.stamp(o.comm, members, endedAt, stream); err != nil {
 		return err
 	}
 	return d.finishWith(o, members, stream, func() error { return d.raiseFlags(o, stream) })
 }
 
-// finishWith takes what launches the kernel that raises d.signal's flags.
-func (d *device) finishWith(o *op, members []name, stream cuda.Stream, launch func() error) error {
+// finishWith puts the done flags in d.signal, calls launch to enqueue the kernel that raises them, and tells the members.
+func (d *engine) finishWith(o *op, members []slotID, stream cuda.Stream, launch func() error) error {
 	c := o.comm
 	// Once the flags are up, members reuse their entries. So copy what is needed of them first.
-	var order [maxRanks]name
+	var order [device.MaxRanks]slotID
 	d.signal.Reset()
 	d.signal.Hold = o.holdOn(d, stream)
-	add := func(n name) {
+	add := func(n slotID) {
 		order[d.signal.Count] = n
-		d.signal.Add(c.flags(n)+doneAt, c.board.entry(n).value)
+		d.signal.Add(c.flags(n)+doneAt, c.control.entry(n).value)
 	}
 	for _, n := range members {
-		if n != o.name {
+		if n != o.slot {
 			add(n)
 		}
 	}
-	add(o.name)
+	add(o.slot)
 	if err := launch(); err != nil {
 		return err
 	}
 	for i, value := range d.signal.Values[:d.signal.Count] {
-		c.board.entry(order[i]).launched.CompareAndSwap(value-1, value)
+		c.control.entry(order[i]).launched.CompareAndSwap(value-1, value)
 	}
-	o.settleOn(stream)
+	o.markJoined(stream)
 	d.settle(o)
 	return nil
 }
 
-var oneThread = cuda.Grid{X: 1, Y: 1, Threads: 1}
-
-func (d *device) openGate(o *op, stream cuda.Stream) error {
+// openGate marks the call's kernels as active, and has the kernels of its batch do nothing if any rank has aborted.
+func (d *engine) openGate(o *op, stream cuda.Stream) error {
 	c := o.comm
-	d.gate = kernels.Gate{Active: c.flags(o.name) + activeAt, Failed: c.flags(0) + failedAt, Verdict: c.verdict,
-		Refusal: c.refusal}
-	return d.Launch(stream, d.functions[kernels.OpenGate], oneThread, kernels.Bytes(&d.gate))
+	d.gate = kernels.Gate{Active: c.flags(o.slot) + activeAt, Failed: c.flags(0) + failedAt, Decision: c.gate.Decision,
+		Refusal: c.gate.Refusal}
+	return d.LaunchOne(stream, kernels.OpenGate, kernels.Bytes(&d.gate))
 }
 
 // raiseFlags ends a step, with the flags in d.signal.
-func (d *device) raiseFlags(o *op, stream cuda.Stream) error {
-	if err := d.Launch(stream, d.functions[kernels.RaiseFlags], oneThread, kernels.Bytes(d.signalFor(o))); err != nil {
+func (d *engine) raiseFlags(o *op, stream cuda.Stream) error {
+	if err := d.LaunchOne(stream, kernels.RaiseFlags, kernels.Bytes(d.signalFor(o))); err != nil {
 		return err
 	}
-	return o.capture.end(d, stream)
+	return o.graph.End(d.Device, stream)
 }
 
-func (d *device) signalFor(o *op) *kernels.Signal {
-	d.signal.Active, d.signal.Failed = o.comm.flags(o.name)+activeAt, o.comm.flags(0)+failedAt
+func (d *engine) signalFor(o *op) *kernels.Signal {
+	d.signal.Active, d.signal.Failed = o.comm.flags(o.slot)+activeAt, o.comm.flags(0)+failedAt
 	return &d.signal
 }

@@ -5,21 +5,26 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/gpu/device"
 )
 
 // order is what a collective must follow, whatever its stream. A communicator has one for its eager calls, and one in each graph.
 type order struct {
 	previous  ref // the latest collective
 	started   ref // the latest whose caller did not join it at once
-	settled   ref // the latest that some stream follows
+	joined    ref // the latest that some stream follows
 	delivered ref // the latest whose output a stream copies out of the bounce buffer
 }
 
-func (o *op) order() *order {
-	if o.capture != nil {
-		return &o.capture.order
+// orderOf needs the device's lock.
+func (c *Comm) orderOf(graph *device.Graph) *order {
+	if graph == nil {
+		return &c.eagerOrder
 	}
-	return &o.comm.order
+	if c.graphOrders[graph] == nil {
+		c.graphOrders[graph] = new(order)
+	}
+	return c.graphOrders[graph]
 }
 
 // add makes a collective the latest.
@@ -32,15 +37,15 @@ func (ord *order) add(o *op, blocking bool) {
 	}
 }
 
-// settleOn notes that later work on a stream follows the call.
-func (o *op) settleOn(stream cuda.Stream) {
-	o.settled, o.isSettled = stream, true
+// markJoined notes that later work on a stream follows the call.
+func (o *op) markJoined(stream cuda.Stream) {
+	o.joinedOn, o.joined = stream, true
 	if call.PointToPoint(o.entry.Kind) {
 		return
 	}
-	ord := o.order()
-	if latest := ord.settled.current(); latest == nil || latest.entry.Seq < o.entry.Seq {
-		ord.settled = o.ref()
+	ord := o.order
+	if latest := ord.joined.current(); latest == nil || latest.entry.Seq < o.entry.Seq {
+		ord.joined = o.ref()
 	}
 	if o.delivers {
 		if latest := ord.delivered.current(); latest == nil || latest.entry.Seq < o.entry.Seq {
@@ -52,12 +57,12 @@ func (o *op) settleOn(stream cuda.Stream) {
 // earlierReceive is the latest receive before o, with its stream, peer and tag, whose output is still in the bounce buffer and which
 // the given stream does not follow. Such receives are matched in order, so a program may wait for the last one alone.
 func (o *op) earlierReceive(stream cuda.Stream) *op {
-	if o.entry.Kind != call.Recv || o.capture != nil {
+	if o.entry.Kind != call.Recv || o.graph != nil {
 		return nil
 	}
 	c := o.comm
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	c.Mu.Lock()
+	defer c.Mu.Unlock()
 	for _, other := range slices.Backward(c.live) {
 		if other.delivers && other.number < o.number && other.entry.Kind == call.Recv && other.stream.Same(o.stream) &&
 			other.entry.Root == o.entry.Root && other.entry.Tag == o.entry.Tag && !other.ended() && !other.precedes(stream) {
@@ -69,18 +74,18 @@ func (o *op) earlierReceive(stream cuda.Stream) *op {
 
 // awaitEarlier has an eager collective's stream wait for earlier ones on other streams. The leader orders its own kernels, but not
 // the copies into and out of a bounce buffer. A graph needs none of this, since a communicator's nodes in it form one chain.
-func (d *device) awaitEarlier(o *op) error {
-	if o.capture != nil || call.PointToPoint(o.entry.Kind) {
+func (d *engine) awaitEarlier(o *op) error {
+	if o.graph != nil || call.PointToPoint(o.entry.Kind) {
 		return nil
 	}
 	await := func(earlier ref) {
 		if p := earlier.current(); p != nil && !p.precedes(o.stream) && !p.ended() {
-			d.wait(o.comm.flags(p.name)+p.lastFlag(), p.value)
+			d.AddWait(o.comm.flags(p.slot)+p.lastFlag(), p.value)
 		}
 	}
-	await(o.comm.order.delivered)
+	await(o.order.delivered)
 	if o.bounced {
-		await(o.comm.order.settled)
+		await(o.order.joined)
 	}
-	return d.flush(o.stream)
+	return d.Flush(o.stream)
 }

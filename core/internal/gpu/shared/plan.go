@@ -3,6 +3,7 @@ package shared
 import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/gpu/device"
 )
 
 // plan is a call as jobs over its members' blocks. Every member that builds it gets the same one.
@@ -10,8 +11,8 @@ type plan struct {
 	jobs   []job
 	places []place
 
-	board   *board
-	members []name
+	control *controlBlock
+	members []slotID
 	size    int // of an element
 	err     error
 }
@@ -34,17 +35,17 @@ type job struct {
 
 // place is a block of a member.
 type place struct {
-	block
-	member name
+	device.Block
+	member slotID
 	local  cuda.Ptr // its address in this process, once that is known
 }
 
 func (p *place) rank() int { return p.member.rank() }
 
 // build fails if the members disagree on the length of a block.
-func (p *plan) build(b *board, members []name) error {
+func (p *plan) build(b *controlBlock, members []slotID) error {
 	first := b.entry(members[0])
-	*p = plan{jobs: p.jobs[:0], places: p.places[:0], board: b, members: members, size: first.Type.Size()}
+	*p = plan{jobs: p.jobs[:0], places: p.places[:0], control: b, members: members, size: first.Type.Size()}
 	n, root := len(members), int(first.Root)
 	switch first.Kind {
 	case call.AllReduce:
@@ -90,8 +91,8 @@ func (p *plan) build(b *board, members []name) error {
 
 func (p *plan) allToAll() {
 	inPlace := func(i, j int) bool {
-		in, out := p.board.block(p.members[i], false, j), p.board.block(p.members[i], true, j)
-		return in.addr == out.addr && in.count > 0 && out.count > 0
+		in, out := p.control.block(p.members[i], false, j), p.control.block(p.members[i], true, j)
+		return in.Addr == out.Addr && in.Count > 0 && out.Count > 0
 	}
 	for i := range p.members {
 		for j := range i {
@@ -133,11 +134,11 @@ func (p *plan) outputs(i int) {
 	}
 }
 
-func (p *plan) place(n name, output bool, i int) {
-	p.places = append(p.places, place{block: p.board.block(n, output, i), member: n})
+func (p *plan) place(n slotID, output bool, i int) {
+	p.places = append(p.places, place{Block: p.control.block(n, output, i), member: n})
 }
 
-// add makes a job of the places since the last one, unless it has nothing to do.
+// add makes a job of the places since the last one, unless it has nothing to do. It leaves out a copy of a block onto itself.
 func (p *plan) add(a action, sources int) {
 	first := 0
 	if len(p.jobs) > 0 {
@@ -145,20 +146,20 @@ func (p *plan) add(a action, sources int) {
 	}
 	source, end := p.places[first], first+1
 	for _, other := range p.places[first+1:] {
-		if other.count != source.count && p.err == nil {
-			x, y := p.board.entry(source.member).Record, p.board.entry(other.member).Record
-			x.Count, y.Count = int64(source.count), int64(other.count)
+		if other.Count != source.Count && p.err == nil {
+			x, y := p.control.entry(source.member).Record, p.control.entry(other.member).Record
+			x.Count, y.Count = int64(source.Count), int64(other.Count)
 			p.err = call.Mismatch(x, y)
 		}
-		if a != copies || other.block != source.block || other.member != source.member {
+		if a != copies || other.Block != source.Block || other.member != source.member {
 			p.places[end] = other
 			end++
 		}
 	}
-	if source.count == 0 || end-first == sources {
+	if source.Count == 0 || end-first == sources {
 		end = first
 	} else {
-		p.jobs = append(p.jobs, job{a, uint64(source.count * p.size), sources, first, end})
+		p.jobs = append(p.jobs, job{a, uint64(source.Count * p.size), sources, first, end})
 	}
 	p.places = p.places[:end]
 }

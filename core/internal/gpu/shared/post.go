@@ -2,31 +2,29 @@ package shared
 
 import (
 	"math/bits"
-	"math/rand/v2"
 	"slices"
-	"time"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
-	"goccl/core/internal/trace"
 )
 
 // post publishes a call and sets it.ref, or does nothing if this rank is too far ahead.
-func (c *Comm) post(s *session, it *item) error {
-	d := s.device
-	if c.aborted.Load() {
-		return c.params.Err()
+func (c *Comm) post(it *item) error {
+	d := c.engine()
+	if c.Aborted() {
+		return c.Err()
 	}
 	collective := !call.PointToPoint(it.Kind)
-	if m, _, turn := c.board.meeting(c.seq + 1); collective && m.turn.Load() != turn {
+	if m, _, turn := c.control.rendezvous(c.seq + 1); collective && m.turn.Load() != turn {
 		return nil
 	}
 	if err := c.setUp(d); err != nil {
 		return err
 	}
-	graph, err := c.captureOf(d, it.capture)
+	graph, err := c.GraphOf(it.Capture)
 	if err != nil {
 		return err
 	}
@@ -34,24 +32,24 @@ func (c *Comm) post(s *session, it *item) error {
 	if o == nil {
 		return err
 	}
-	it.ref = o.ref()
-	if it.span != nil {
-		c.witnessOp(o, it.span)
+	it.ref, it.Group.Started = o.ref(), true
+	if it.Span != nil {
+		c.trace(o, it.Span)
 	}
 	if c.mayBounce(o, it) {
 		c.bounce(d, o, it)
 	}
 	if collective {
-		o.order().add(o, it.blocking)
+		o.order.add(o, it.Group.Blocking)
 	}
 	// The signal comes first: whoever sees the post may wait for it.
 	if err := c.signalReady(d, o, it); err != nil {
 		return err
 	}
 	if collective {
-		err = c.meet(o)
+		err = c.matchCollective(o)
 	} else {
-		err = c.pairUp(o)
+		err = c.matchMessage(o)
 	}
 	if err != nil {
 		return err
@@ -59,42 +57,35 @@ func (c *Comm) post(s *session, it *item) error {
 	if o.leads() && o.bounced {
 		c.unbounce(o, it)
 	}
-	mayStage := it.staged && o.mailbox == 0 && !o.bounced
-	if o.leads() || mayStage || o.undelivered && !it.blocking {
+	mayStage := it.Staged && o.inline == 0 && !o.bounced
+	if o.leads() || mayStage || o.undelivered && !it.Group.Blocking {
 		o.pending = true
 		d.pending = append(d.pending, o)
 	}
 	return nil
 }
 
-func (c *Comm) setUp(d *device) error {
+func (c *Comm) setUp(d *engine) error {
 	if err := c.pinCell(d, 0); err != nil {
 		return err
 	}
-	return c.allocateVerdict(d)
+	return c.gate.Allocate(d.Device)
 }
 
-const deliveryVerdictAt = 8
-
-func (c *Comm) allocateVerdict(d *device) (err error) {
-	if c.verdict == 0 {
-		c.verdict, err = d.Alloc(deliveryVerdictAt + 8)
-		c.refusal = rand.Uint64() // Unlike whatever the new word holds, so it needs no clearing.
+// occupy puts a call in a slot. It returns no op and no error if the call must wait for one.
+func (c *Comm) occupy(d *engine, it *item, graph *device.Graph) (*op, error) {
+	behind, behindOther := d.JoinsAhead(c.Comm, graph != nil)
+	c.Mu.Lock()
+	defer c.Mu.Unlock()
+	if c.Aborted() { // Abort releases only the calls that it finds.
+		return nil, c.Err()
 	}
-	return err
-}
-
-// occupy puts a call in a slot, if one is free.
-func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
-	behind, behindOther := d.joinsAhead(c, graph != nil)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.aborted.Load() { // Abort releases only the calls that it finds.
-		return nil, c.params.Err()
-	}
-	small := graph == nil && it.Kind == call.Send && it.in.count*it.Type.Size() <= mailboxBytes
-	if small && c.mailboxDue() {
-		return nil, nil
+	small := graph == nil && it.Kind == call.Send && it.Buffers.In.Count*it.Type.Size() <= InlineBytes
+	if small {
+		due := c.inlineBufferDue()
+		if due {
+			return nil, nil
+		}
 	}
 	o := c.takeSlot()
 	switch {
@@ -103,21 +94,23 @@ func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
 	case o == nil:
 		return nil, nil
 	}
-	c.ids++
-	record := c.journal.Add(&it.Call, c.params.Rank, c.params.Size)
+	id, seq := c.NextID(), uint64(0)
 	if !call.PointToPoint(it.Kind) {
 		c.seq++
-		record.Seq, c.led = c.seq, c.seq
-		c.journal.AddLead(call.Lead{Seq: c.seq, By: -time.Duration(trace.Now())}) // ranks of a board share a clock
+		seq = c.seq
 	}
-	o.use = use{stream: cuda.Stream(it.Stream), timeout: it.Timeout, number: it.number, capture: graph, watchID: c.ids}
+	record := c.AddToJournal(&it.Request.Call, seq)
+	if seq != 0 {
+		c.AddLead(seq)
+	}
+	o.use = use{stream: cuda.Stream(it.Stream), timeout: it.Timeout, number: it.Number, graph: graph, order: c.orderOf(graph), watchID: id}
 	o.copiesIn, o.copiesOut = o.copiesIn[:0], o.copiesOut[:0]
 	e := o.entry
 	e.joinedAt.Store(0)
-	e.Record, e.buffers, e.factor, e.id, e.value = *record, it.buffers, it.Scale, c.ids, o.value
+	e.Record, e.Buffers, e.factor, e.id, e.value = *record, it.Buffers, it.Scale, id, o.value
 	e.captured, e.behind, e.behindOther = graph != nil, behind, behindOther
-	e.flown = c.flown()
-	e.traced = it.span != nil && graph == nil
+	e.spinningLaunches = c.AllSpinningLaunches()
+	e.traced = it.Span != nil && graph == nil
 	if e.traced {
 		o.times, o.cell.stamp = new(stamped), kernels.Stamp{}
 	}
@@ -126,86 +119,68 @@ func (c *Comm) occupy(d *device, it *item, graph *capture) (*op, error) {
 	e.granted.Store(0)
 	e.steps.Store(0)
 	e.stagers.Store(0)
-	copy(c.board.lists(o.name), it.lists)
+	copy(c.control.lists(o.slot), it.Lists)
 	if graph != nil {
 		o.cell.done.value.Store(o.value) // as between replays
 		c.captured = append(c.captured, o)
 		return o, nil
 	}
-	if box := bits.TrailingZeros32(^c.mailUsed); small && box < mailboxes {
-		o.mailbox, e.traced = 1<<box, false // it ends before the leader's kernel begins
-		c.mailUsed |= o.mailbox
-		e.in = block{addr: cuda.Ptr(box * mailboxBytes), count: it.in.count, export: mail}
+	if buffer := bits.TrailingZeros32(^c.inlineUsed); small && buffer < InlineBuffers {
+		o.inline, e.traced = 1<<buffer, false // it ends before the leader's kernel begins
+		c.inlineUsed |= o.inline
+		e.In = device.Block{Addr: cuda.Ptr(buffer * InlineBytes), Count: it.Buffers.In.Count, Export: inlined}
 	}
 	c.live = append(c.live, o)
 	return o, nil
 }
 
-// mailboxDue reports whether all mailboxes are full, but one only until the GPU catches up. A send must wait for that
-// one: two ranks that each send and then receive would deadlock without. It needs both locks.
-func (c *Comm) mailboxDue() bool {
-	if bits.OnesCount32(c.mailUsed) == mailboxes {
+// inlineBufferDue reports whether all inline buffers are full, but one will be free as soon as the GPU catches up. A small send must
+// wait for that one, or two ranks that each send and then receive could deadlock. It needs both locks.
+func (c *Comm) inlineBufferDue() bool {
+	if bits.OnesCount32(c.inlineUsed) == InlineBuffers {
 		c.reap()
 	}
-	return bits.OnesCount32(c.mailUsed) == mailboxes &&
-		slices.ContainsFunc(c.live, func(o *op) bool { return o.mailbox != 0 && o.launched() })
+	return bits.OnesCount32(c.inlineUsed) == InlineBuffers &&
+		slices.ContainsFunc(c.live, func(o *op) bool { return o.inline != 0 && o.launched() })
 }
 
-// signalReady has the call's stream raise its ready flag, after copying its input to a mailbox or the bounce buffer if need be.
-func (c *Comm) signalReady(d *device, o *op, it *item) error {
-	if err := c.pinCell(d, o.name); err != nil {
+// signalReady has the call's stream raise its ready flag, after copying its input to an inline buffer or the bounce buffer if need
+// be.
+func (c *Comm) signalReady(d *engine, o *op, it *item) error {
+	if err := c.pinCell(d, o.slot); err != nil {
 		return err
 	}
-	if err := c.begin(d, o.capture, o.stream); err != nil {
+	if err := c.Begin(o.graph, o.stream); err != nil {
 		return err
 	}
-	if o.mailbox != 0 && it.in.count > 0 {
-		box, err := c.reach(d, c.params.Rank, o.entry.in, nil)
+	if o.inline != 0 && it.Buffers.In.Count > 0 {
+		buffer, err := c.reach(c.Rank, o.entry.In, nil)
 		if err != nil {
 			return err
 		}
-		o.copiesIn = append(o.copiesIn, byteCopy{it.in.addr, box, it.in.count * it.Type.Size()})
+		o.copiesIn = append(o.copiesIn, byteCopy{it.Buffers.In.Addr, buffer, it.Buffers.In.Count * it.Type.Size()})
 	}
 	if err := d.awaitEarlier(o); err != nil {
 		return err
 	}
-	d.batch.start(d, c, o.stream)
-	flags := c.flags(o.name)
-	if o.bounced && o.capture == nil && fitSolo(o.copiesIn) { // One entry less in the driver's queue lets a host run further ahead.
+	d.Batch.Start(o.stream, c.gate)
+	flags := c.flags(o.slot)
+	if o.bounced && o.graph == nil && fitSolo(o.copiesIn) { // One entry less in the driver's queue lets a host run further ahead.
 		d.signal.Reset()
 		d.signal.Add(flags+readyAt, o.value)
-		d.batch.work.Solo = d.signalFor(o).Solo()
+		d.Batch.Work.Solo = d.signalFor(o).Solo()
 		return d.launchCopies(o.copiesIn)
 	}
 	if err := d.launchCopies(o.copiesIn); err != nil {
 		return err
 	}
-	if o.capture != nil {
-		d.write(flags+replayedAt, 1)
-		d.write(flags+doneAt, o.value-1)
+	if o.graph != nil {
+		d.AddWrite(flags+replayedAt, 1)
+		d.AddWrite(flags+doneAt, o.value-1)
 	}
-	d.write(flags+readyAt, o.value)
-	if err := d.flush(o.stream); err != nil {
+	d.AddWrite(flags+readyAt, o.value)
+	if err := d.Flush(o.stream); err != nil {
 		return err
 	}
-	return o.capture.end(d, o.stream)
-}
-
-// joinsAhead reports whether this process has enqueued a wait for a call that is still not launched: on c, or on
-// another communicator. Waits in a graph hold up only what is captured.
-func (d *device) joinsAhead(c *Comm, captured bool) (here, elsewhere bool) {
-	over := func(r ref) bool { return r.current() == nil || r.op.comm.released.Load() || r.op.launched() }
-	first := 0
-	for first < len(d.joins) && over(d.joins[first]) {
-		first++
-	}
-	d.joins = d.joins[:copy(d.joins, d.joins[first:])]
-	for _, r := range d.joins {
-		found := &elsewhere
-		if r.op.comm == c {
-			found = &here
-		}
-		*found = *found || !over(r) && (r.op.capture != nil) == captured
-	}
-	return here, !captured && (elsewhere || d.flying())
+	return o.graph.End(d.Device, o.stream)
 }

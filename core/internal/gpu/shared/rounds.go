@@ -4,10 +4,11 @@ import (
 	"iter"
 
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/gpu/device"
 	"goccl/internal/align"
 )
 
-// round is the part of a plan that fits in some memory of the pool. The zero value is a whole plan with no staging.
+// round is the part of a plan that fits in some memory of the staging pool. The zero value is a whole plan with no staging.
 type round struct {
 	stagers uint64
 	memory  cuda.Ptr
@@ -16,7 +17,7 @@ type round struct {
 
 const (
 	regionAlignment = 256
-	scalesBytes     = 16 * maxRanks // at the start of a pool
+	scalesBytes     = 16 * device.MaxRanks // at the start of a pool
 )
 
 func stagedScale(pool cuda.Ptr, rank int) cuda.Ptr { return pool + cuda.Ptr(16*rank) }
@@ -33,7 +34,7 @@ type cursor struct {
 	offset uint64
 }
 
-func (p *place) staged(stagers uint64) bool { return !p.staysMapped() && stagers>>p.rank()&1 != 0 }
+func (p *place) staged(stagers uint64) bool { return !p.StaysMapped() && stagers>>p.rank()&1 != 0 }
 
 // piece is a job's part in a round. It has a region of the pool for each staged source. A result takes the place of
 // the first, and all of its staged destinations share it.

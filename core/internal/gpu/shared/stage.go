@@ -1,20 +1,23 @@
 package shared
 
 import (
+	"iter"
+
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
 )
 
-// Staging moves memory that the leader cannot map through the leader's pool, in rounds. Leader and stagers take turns,
-// on their hosts as on the GPU, so that each enqueues waits only for steps that are enqueued already:
+// Staging moves memory that the leader cannot map through the leader's pool, in rounds. A member with such memory is a stager.
+// Leader and stagers take turns, on their hosts as on the GPU, so that each enqueues waits only for steps that are enqueued already:
 //
 //	leader, step 0:    wait for every ready flag                        served = 1
 //	stager, step k:    wait for served > k; drain round k-1, fill k     filled = k+1
 //	leader, step k+1:  wait for filled > k; compute round k             served = k+2
 //	leader, last step: wait for the last drains                         done
 
-// pool serves one call at a time. Eager calls take turns on the side stream, and captured ones through the events.
+// pool is a device's staging pool. It serves one call at a time. Eager calls take turns on the side stream, and captured ones
+// through the events.
 type pool struct {
 	addr   cuda.Ptr
 	bytes  int
@@ -22,18 +25,18 @@ type pool struct {
 
 	replayed cuda.Event // follows the last use in any graph that has been launched
 	captured cuda.Event // follows the last use in capture
-	capture  uint64
+	graphID  uint64     // of that capture
 }
 
-func (d *device) poolOf(o *op) *pool {
-	if o.capture != nil {
+func (d *engine) poolOf(o *op) *pool {
+	if o.graph != nil {
 		return &d.graphPool
 	}
 	return &d.pool
 }
 
 // allocate settles for less if memory is short: a caching allocator may hold nearly all.
-func (p *pool) allocate(d *device, bytes int) (err error) {
+func (p *pool) allocate(d *engine, bytes int) (err error) {
 	const least = 2 << 20
 	for p.addr == 0 {
 		p.addr, err = d.Alloc(bytes)
@@ -52,7 +55,7 @@ func (p *pool) allocate(d *device, bytes int) (err error) {
 	return nil
 }
 
-func (p *pool) free(d *device) {
+func (p *pool) free(d *engine) {
 	if p.addr != 0 {
 		_ = d.Free(p.addr)
 	}
@@ -63,7 +66,8 @@ func (p *pool) free(d *device) {
 	}
 }
 
-func (d *device) freePools() {
+// FreeBuffers frees the pools and the bounce buffer.
+func (d *engine) FreeBuffers() {
 	d.pool.free(d)
 	d.graphPool.free(d)
 	if d.bounce.addr != 0 {
@@ -75,48 +79,48 @@ func (d *device) freePools() {
 // stagers has a bit for each member with memory in the plan that this process cannot reach, or may not keep mapped.
 func (c *Comm) stagers(p *plan) (ranks uint64) {
 	for i := range p.places {
-		ranks |= c.outOfReach(p.places[i].block) & (1 << p.places[i].rank())
+		ranks |= c.OutOfReach(p.places[i].Block) & (1 << p.places[i].rank())
 	}
 	for _, n := range p.members {
 		if len(p.jobs) > 0 {
-			ranks |= c.outOfReach(c.board.entry(n).scale) & (1 << n.rank())
+			ranks |= c.OutOfReach(c.control.entry(n).Scale) & (1 << n.rank())
 		}
 	}
 	return ranks
 }
 
-func (d *device) stagingStream(o *op) cuda.Stream {
-	if o.capture != nil {
+func (d *engine) stagingStream(o *op) cuda.Stream {
+	if o.graph != nil {
 		return o.stream
 	}
-	return d.side
+	return d.Side
 }
 
 // beginStaging is the leader's step 0.
-func (d *device) beginStaging(o *op, members []name, stagers uint64) (bool, error) {
+func (d *engine) beginStaging(o *op, members []slotID, stagers uint64) (bool, error) {
 	c, p, stream := o.comm, d.poolOf(o), d.stagingStream(o)
 	if p.holder != nil {
 		return false, nil
 	}
-	bytes := d.sizes.pool
-	if o.capture != nil {
-		bytes = d.sizes.graphPool
+	bytes := d.limits.Pool
+	if o.graph != nil {
+		bytes = d.limits.GraphPool
 	}
 	err := p.allocate(d, bytes)
 	if err != nil {
 		return false, err
 	}
-	if o.entry.pool, err = c.describeOwn(d, p.addr); err != nil {
+	if o.entry.pool, err = c.DescribeOwn(p.addr); err != nil {
 		return false, err
 	}
-	o.entry.pool.count = p.bytes
+	o.entry.pool.Count = p.bytes
 	p.holder = o
 	o.entry.stagers.Store(stagers)
-	if err := c.begin(d, o.capture, stream); err != nil {
+	if err := c.Begin(o.graph, stream); err != nil {
 		return false, err
 	}
-	if o.capture != nil {
-		event, external := p.replayed, p.capture != o.capture.id
+	if o.graph != nil {
+		event, external := p.replayed, p.graphID != o.graph.ID
 		if !external {
 			event = p.captured
 		}
@@ -131,7 +135,7 @@ func (d *device) beginStaging(o *op, members []name, stagers uint64) (bool, erro
 }
 
 // grant ends a step of the leader, and lets the stagers take their next.
-func (d *device) grant(o *op, members []name, stream cuda.Stream) error {
+func (d *engine) grant(o *op, members []slotID, stream cuda.Stream) error {
 	c := o.comm
 	o.steps++
 	d.signal.Reset()
@@ -142,13 +146,13 @@ func (d *device) grant(o *op, members []name, stream cuda.Stream) error {
 		return err
 	}
 	for n := range o.stagersOf(members) {
-		c.board.entry(n).granted.Store(o.steps)
+		c.control.entry(n).granted.Store(o.steps)
 	}
 	return nil
 }
 
-func (o *op) stagersOf(members []name) func(func(name) bool) {
-	return func(yield func(name) bool) {
+func (o *op) stagersOf(members []slotID) iter.Seq[slotID] {
+	return func(yield func(slotID) bool) {
 		for _, n := range members {
 			if o.entry.stagers.Load()>>n.rank()&1 != 0 && !yield(n) {
 				return
@@ -158,32 +162,33 @@ func (o *op) stagersOf(members []name) func(func(name) bool) {
 }
 
 // serve is a later step of the leader.
-func (d *device) serve(o *op) (bool, error) {
+func (d *engine) serve(o *op) (bool, error) {
 	c, p, stream := o.comm, d.poolOf(o), d.stagingStream(o)
-	members, stagers := c.board.members(o.name, o.entry.Kind), o.entry.stagers.Load()
+	members, stagers := c.control.members(o.slot, o.entry.Kind), o.entry.stagers.Load()
 	for n := range o.stagersOf(members) {
-		if c.board.entry(n).steps.Load() < o.steps {
+		if c.control.entry(n).steps.Load() < o.steps {
 			return false, nil
 		}
 	}
-	if err := d.plan.build(&c.board, members); err != nil {
+	if err := d.plan.build(&c.control, members); err != nil {
 		return false, err
 	}
-	if ok, err := d.reachAll(o, stream, stagers); !ok {
+	reached, err := d.reachAll(o, stream, stagers)
+	if !reached {
 		return false, err
 	}
-	if err := c.begin(d, o.capture, stream); err != nil {
+	if err := c.Begin(o.graph, stream); err != nil {
 		return false, err
 	}
 	last := o.fill.job == len(d.plan.jobs)
 	for n := range o.stagersOf(members) {
-		d.wait(c.flags(n)+filledAt, o.steps)
+		d.AddWait(c.flags(n)+filledAt, o.steps)
 		if last {
-			d.write(c.flags(n)+filledAt, 0)
-			d.write(c.flags(n)+servedAt, 0)
+			d.AddWrite(c.flags(n)+filledAt, 0)
+			d.AddWrite(c.flags(n)+servedAt, 0)
 		}
 	}
-	if err := d.flush(stream); err != nil {
+	if err := d.Flush(stream); err != nil {
 		return false, err
 	}
 	if !last {
@@ -192,61 +197,61 @@ func (d *device) serve(o *op) (bool, error) {
 		}
 		return true, d.grant(o, members, stream)
 	}
-	if o.capture != nil {
+	if o.graph != nil {
 		if err := d.Record(stream, p.replayed, true); err != nil {
 			return false, err
 		}
 		if err := d.Record(stream, p.captured, false); err != nil {
 			return false, err
 		}
-		p.capture = o.capture.id
+		p.graphID = o.graph.ID
 	}
 	return true, d.finish(o, members, stream)
 }
 
 // stage is a step of a member whose memory the leader may be unable to reach.
-func (d *device) stage(o *op) (bool, error) {
+func (d *engine) stage(o *op) (bool, error) {
 	c, stream := o.comm, d.stagingStream(o)
-	if o.launched() { // It could reach it after all.
+	if o.launched() { // The leader could reach its memory after all.
 		d.settle(o)
 		return true, nil
 	}
 	if o.entry.granted.Load() == o.steps {
 		return false, nil
 	}
-	leader := name(o.entry.leader.Load())
-	shared, stagers := c.board.entry(leader).pool, c.board.entry(leader).stagers.Load()
-	pool, err := c.reach(d, leader.rank(), shared, o.capture)
+	leader := slotID(o.entry.leader.Load())
+	leadersPool, stagers := c.control.entry(leader).pool, c.control.entry(leader).stagers.Load()
+	pool, err := c.reach(leader.rank(), leadersPool, o.graph)
 	if err != nil {
 		return false, o.unreachable(leader.rank(), err)
 	}
-	if err := d.plan.build(&c.board, c.board.members(leader, o.entry.Kind)); err != nil {
+	if err := d.plan.build(&c.control, c.control.members(leader, o.entry.Kind)); err != nil {
 		return false, err
 	}
-	if err := c.begin(d, o.capture, stream); err != nil {
+	if err := c.Begin(o.graph, stream); err != nil {
 		return false, err
 	}
-	d.wait(c.flags(o.name)+servedAt, o.steps+1)
-	if err := d.flush(stream); err != nil {
+	d.AddWait(c.flags(o.slot)+servedAt, o.steps+1)
+	if err := d.Flush(stream); err != nil {
 		return false, err
 	}
 	if err := d.openGate(o, stream); err != nil {
 		return false, err
 	}
 	last := o.fill.job == len(d.plan.jobs)
-	d.batch.start(d, c, stream)
-	if scale := o.entry.scale; o.steps > 0 {
-		d.copyRound(o, &o.drain, roundIn(pool, shared.count, stagers, o.steps-1), false)
-	} else if !scale.staysMapped() {
-		d.batch.add(kernels.Copy, uint64(d.plan.size), 1, scale.addr, stagedScale(pool, o.name.rank()))
+	d.Batch.Start(stream, c.gate)
+	if scale := o.entry.Scale; o.steps > 0 {
+		d.copyRound(o, &o.drain, roundIn(pool, leadersPool.Count, stagers, o.steps-1), false)
+	} else if !scale.StaysMapped() {
+		d.Batch.Add(kernels.Copy, uint64(d.plan.size), 1, scale.Addr, stagedScale(pool, o.slot.rank()))
 	}
-	d.copyRound(o, &o.fill, roundIn(pool, shared.count, stagers, o.steps), true)
-	if err := d.batch.flush(); err != nil {
+	d.copyRound(o, &o.fill, roundIn(pool, leadersPool.Count, stagers, o.steps), true)
+	if err := d.Batch.Flush(); err != nil {
 		return false, err
 	}
 	o.steps++
 	d.signal.Reset()
-	d.signal.Add(c.flags(o.name)+filledAt, o.steps)
+	d.signal.Add(c.flags(o.slot)+filledAt, o.steps)
 	if err := d.raiseFlags(o, stream); err != nil {
 		return false, err
 	}
@@ -258,18 +263,18 @@ func (d *device) stage(o *op) (bool, error) {
 }
 
 // copyRound adds this rank's copies of a round to the batch: its sources into the pool, or its results out.
-func (d *device) copyRound(o *op, at *cursor, r round, fill bool) {
+func (d *engine) copyRound(o *op, at *cursor, r round, fill bool) {
 	for piece := range d.plan.pieces(at, r) {
 		i := 0
 		for place, region := range piece.places {
-			own, isSource := place.addr+cuda.Ptr(piece.offset), i < piece.sources
+			own, isSource := place.Addr+cuda.Ptr(piece.offset), i < piece.sources
 			i++
 			switch {
-			case region == 0 || place.member != o.name || isSource != fill:
+			case region == 0 || place.member != o.slot || isSource != fill:
 			case fill:
-				d.batch.add(kernels.Copy, piece.length, 1, own, region)
+				d.Batch.Add(kernels.Copy, piece.length, 1, own, region)
 			default:
-				d.batch.add(kernels.Copy, piece.length, 1, region, own)
+				d.Batch.Add(kernels.Copy, piece.length, 1, region, own)
 			}
 		}
 	}

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/gpu/device"
+	"goccl/core/internal/gpu/poll"
 	"goccl/internal/clock"
 )
 
@@ -24,15 +26,13 @@ const (
 	keepUpWithin = 2 * time.Millisecond
 )
 
-// mayMapTransiently reports whether the plan's memory can be mapped, and goccl knows of all that could make this process wait. It
-// cannot see replays of graphs or users' kernels, and closing a mapping waits for the process's other GPUs too.
-func (d *device) mayMapTransiently(o *op, members []name) bool {
+// mayMapTransiently reports whether the plan's memory can be mapped, and goccl knows of all that could make this process wait.
+func (d *engine) mayMapTransiently(o *op, members []slotID) bool {
 	c := o.comm
-	unmappable := func(b block, n name) bool { return b.export == private && c.near>>n.rank()&1 == 0 }
-	return o.capture == nil && len(d.others()) == 0 &&
-		!slices.ContainsFunc(d.comms, func(other *Comm) bool { return len(other.captures) > 0 || other.tenant != nil }) &&
-		!slices.ContainsFunc(d.plan.places, func(p place) bool { return unmappable(p.block, p.member) }) &&
-		!slices.ContainsFunc(members, func(n name) bool { return unmappable(c.board.entry(n).scale, n) })
+	unmappable := func(b device.Block, n slotID) bool { return b.Export == device.Private && c.NearRanks>>n.rank()&1 == 0 }
+	return o.graph == nil && d.KnowsAllWaits() &&
+		!slices.ContainsFunc(d.plan.places, func(p place) bool { return unmappable(p.Block, p.member) }) &&
+		!slices.ContainsFunc(members, func(n slotID) bool { return unmappable(c.control.entry(n).Scale, n) })
 }
 
 // stagingIsFaster reports whether the call uses a small part of an allocation that is slow to map. On an H200, mapping an allocation
@@ -45,29 +45,29 @@ func (c *Comm) stagingIsFaster(p *plan) bool {
 		limit += stagingPerMapping * j.bytes
 	}
 	return slices.ContainsFunc(p.places, func(at place) bool {
-		if !at.unregistered || c.isLocal(at.rank()) {
+		if !at.Unregistered || c.IsLocal(at.rank()) {
 			return false
 		}
-		bytes := p.board.export(at.rank(), at.export).bytes
+		bytes := c.AllocationBytes(at.rank(), at.Block)
 		return bytes%cuda.Granule != 0 && bytes > limit
 	})
 }
 
 // nothingWaits reports whether the call has its turn, and nothing that goccl has enqueued can be waiting for another rank.
-func (d *device) nothingWaits(o *op) bool {
+func (d *engine) nothingWaits(o *op) bool {
 	previous := o.previous.current()
-	return (previous == nil || previous.done()) && !d.flying() && !slices.ContainsFunc(d.comms, (*Comm).mayHoldAStream)
+	return (previous == nil || previous.done()) && !d.MayWait()
 }
 
-func (b *board) allReady(members []name) bool {
-	return !slices.ContainsFunc(members, func(n name) bool { return !b.ready(n) })
+func (b *controlBlock) allReady(members []slotID) bool {
+	return !slices.ContainsFunc(members, func(n slotID) bool { return !b.ready(n) })
 }
 
 // awaitReady reports whether the members' streams reach the call within keepUpWithin, and notes that for the next call.
-func (o *op) awaitReady(members []name) bool {
+func (o *op) awaitReady(members []slotID) bool {
 	c := o.comm
-	for pause := newPause(context.Background()); ; _ = pause.wait() { // Its context never ends.
-		ready := c.board.allReady(members)
+	for backoff := poll.New(context.Background()); ; _ = backoff.Wait() { // Its context never ends.
+		ready := c.control.allReady(members)
 		c.streamsKeepUp = clock.Since(o.dueSince) < keepUpWithin
 		if ready || !c.streamsKeepUp {
 			return ready
@@ -75,33 +75,22 @@ func (o *op) awaitReady(members []name) bool {
 	}
 }
 
-// mayHoldAStream reports whether a stream may be waiting for one of the communicator's eager calls. It needs the device's mu.
-func (c *Comm) mayHoldAStream() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.aborted.Load() {
-		return !c.released.Load() || !c.holds.Released()
-	}
-	return c.relay != nil && len(c.relay.transfers) > 0 ||
-		slices.ContainsFunc(c.live, func(o *op) bool { return (o.isSettled || o.steps > 0) && !o.ended() })
-}
-
 // launchTransient runs a call on mappings that last only until it is done, and returns once it is. It does nothing if the
 // members' streams are late.
-func (d *device) launchTransient(o *op, members []name) (moved bool, err error) {
+func (d *engine) launchTransient(o *op, members []slotID) (moved bool, err error) {
 	c := o.comm
 	moved, err = d.runToEnd(o, members)
-	if err := cmp.Or(err, c.imports.closeTransient(d)); err != nil || !moved {
+	if err := cmp.Or(err, c.CloseTransient()); err != nil || !moved {
 		return false, err
 	}
 	d.settle(o)
-	if c.board.failed().Load() != 0 { // The kernel may have been refused.
+	if c.control.failed().Load() != 0 { // The kernel may have been refused.
 		return true, nil
 	}
 	// The leader's own flag is the last: once that is up, it may reuse the list of members.
 	for _, n := range members {
-		if n != o.name {
-			c.board.cell(n).done.value.Store(c.board.entry(n).value)
+		if n != o.slot {
+			c.control.cell(n).done.value.Store(c.control.entry(n).value)
 		}
 	}
 	o.cell.done.value.Store(o.value)
@@ -109,30 +98,25 @@ func (d *device) launchTransient(o *op, members []name) (moved bool, err error) 
 }
 
 // runToEnd launches the call's kernels on the side stream, and waits for them. They raise no flag.
-func (d *device) runToEnd(o *op, members []name) (launched bool, err error) {
+func (d *engine) runToEnd(o *op, members []slotID) (launched bool, err error) {
 	c := o.comm
-	if ok, err := d.reachAll(o, d.side, 0); !ok || !o.awaitReady(members) {
+	reached, err := d.reachAll(o, d.Side, 0)
+	if !reached {
 		return false, err
 	}
-	d.mark(c, d.side)
+	ready := o.awaitReady(members)
+	if !ready {
+		return false, nil
+	}
+	d.Mark(c.Comm, d.Side)
 	d.signal.Reset()
-	err = cmp.Or(d.awaitMembers(o, members, d.side), d.compute(o, d.side, round{}), d.stamp(c, members, endedAt, d.side),
-		d.raiseFlags(o, d.side))
+	err = cmp.Or(d.awaitMembers(o, members, d.Side), d.compute(o, d.Side, round{}), d.stamp(c, members, endedAt, d.Side),
+		d.raiseFlags(o, d.Side))
 	if err == nil { // The members may now enqueue their waits, and more work behind those.
 		for _, n := range members {
-			e := c.board.entry(n)
+			e := c.control.entry(n)
 			e.launched.Store(e.value)
 		}
 	}
-	return true, cmp.Or(err, d.SynchronizeStream(d.side))
-}
-
-// closeTransient closes the mappings of unregistered memory. It waits for all of the process's GPU work.
-func (m *imports) closeTransient(d cuda.Context) (err error) {
-	for _, key := range m.transient {
-		err = cmp.Or(d.Unimport(m.open[key].addr), err)
-		delete(m.open, key)
-	}
-	m.transient = m.transient[:0]
-	return err
+	return true, cmp.Or(err, d.SynchronizeStream(d.Side))
 }

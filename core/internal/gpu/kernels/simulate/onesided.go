@@ -20,7 +20,7 @@ import (
 // sees their changes.
 var TrialNames = []string{"passAround", "exchange", "ageExchange", "sumBFloat16", "maxInt32", "putAround", "awaitPut"}
 
-// addOneSided checks the memory that a put's argument names, though not that of parcels or of trials.
+// addOneSided checks the memory that a put's argument names, though not that of chunks or of the tests' kernels.
 func addOneSided(all map[string]cudatest.Kernel) {
 	for i, name := range slices.Concat(kernels.OneSidedNames, TrialNames) {
 		text := (*C.char)(unsafe.Pointer(&[]byte(name + "\x00")[0]))

@@ -1,4 +1,3 @@
-// Package simulate runs the source of the GPU's kernels on the CPU, for tests with the driver's double.
 package simulate
 
 /*
@@ -59,7 +58,7 @@ func inBounds(
 		needUnlessZero(g.Flag, g.Hold.State)
 	case kernels.OpenGate:
 		g := (*kernels.Gate)(argument)
-		need(4, g.Active, g.Failed, g.Verdict)
+		need(4, g.Active, g.Failed, g.Decision)
 	case kernels.RaiseFlags:
 		s := (*kernels.Signal)(argument)
 		need(4, s.Active, s.Failed)
@@ -77,7 +76,7 @@ func inBounds(
 			if !ok || atomic.LoadUint32((*uint32)(unsafe.Pointer(uintptr(s.Failed)))) != 0 {
 				break
 			}
-		} else if need(8, w.Verdict); !ok || *(*uint64)(unsafe.Pointer(uintptr(w.Verdict))) == w.Refusal {
+		} else if need(8, w.Decision); !ok || *(*uint64)(unsafe.Pointer(uintptr(w.Decision))) == w.Refusal {
 			break
 		}
 		words := 1 + int(w.Sources) + int(w.Destinations)

@@ -1,0 +1,136 @@
+package device
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"goccl/core/internal/cuda"
+	"goccl/core/internal/gpu/kernels"
+)
+
+// Device is what a process's communicators on one GPU share. It lives while any of them does. Unless a method says otherwise,
+// it must be called inside a Session.
+type Device struct {
+	cuda.Context
+	Driver  cuda.Driver
+	Ordinal int
+	UUID    [16]byte
+	Side    cuda.Stream // goccl's own, for steps that are enqueued after their call has returned
+	Engine  Engine
+
+	// Contended is set once several ranks of a communicator are threads on this GPU.
+	Contended atomic.Bool
+
+	multiprocessors int
+	users           int // the Process's mu guards this
+	others          atomic.Pointer[[]*Device]
+	hasPending      atomic.Bool // written under mu
+	reclaimer       reclaimer
+
+	// mu is held by a Session, across driver calls, but never while sleeping. It guards the rest.
+	mu        sync.Mutex
+	closed    bool
+	module    cuda.Module
+	functions []cuda.Function
+	comms     []*Comm
+	marks     []mark
+
+	// BackgroundCalls counts the calls whose own goroutines have work to enqueue.
+	BackgroundCalls int
+
+	peerModule cuda.Module // loaded when a communicator first needs it
+	peerKernel cuda.Function
+
+	// Scratch space, so that a call allocates nothing.
+	Batch   Batch
+	flagOps []cuda.FlagOp
+	guard   kernels.Guard
+}
+
+func open(driver cuda.Driver, ordinal int, newEngine func(*Device) Engine) (*Device, error) {
+	context, err := driver.Open(ordinal)
+	if err != nil {
+		return nil, err
+	}
+	properties := context.Properties()
+	d := &Device{Context: context, Driver: driver, Ordinal: ordinal, UUID: properties.UUID, multiprocessors: properties.Multiprocessors,
+		reclaimer: reclaimer{requests: make(chan chan struct{}), stopped: make(chan struct{})}}
+	d.Engine, d.Batch.device = newEngine(d), d
+	if err = d.Enter(false); err == nil {
+		if d.module, d.functions, err = d.Load(kernels.PTX, kernels.Names); err == nil {
+			d.Side, err = d.NewStream()
+		}
+		d.Leave()
+	}
+	if err != nil {
+		d.close()
+		return nil, err
+	}
+	return d, nil
+}
+
+// close ignores errors: they mean that the context is lost, and with it what was to be freed.
+func (d *Device) close() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.closed = true
+	if err := d.Enter(true); err != nil {
+		return
+	}
+	defer d.Leave()
+	defer d.Close()
+	d.Engine.FreeBuffers()
+	if d.Side != 0 {
+		_ = d.DestroyStream(d.Side)
+	}
+	for _, module := range []cuda.Module{d.module, d.peerModule} {
+		if module != 0 {
+			_ = d.Unload(module)
+		}
+	}
+}
+
+// FailAll fails every communicator on the GPU, after a panic in a goroutine that serves them all. It is called outside a Session.
+func (d *Device) FailAll(err error) {
+	d.mu.Lock()
+	comms := slices.Clone(d.comms)
+	d.mu.Unlock()
+	for _, c := range comms {
+		c.Fail(err)
+	}
+}
+
+// LaunchOne runs one of the kernels of kernels.Names on a single thread.
+func (d *Device) LaunchOne(s cuda.Stream, kernel kernels.Kernel, argument []byte) error {
+	return d.Launch(s, d.functions[kernel], cuda.Grid{X: 1, Y: 1, Threads: 1}, argument)
+}
+
+// PeerKernel loads the kernel of kernels/peer.cu, if need be. It is large, and ranks that share a GPU never need it.
+func (d *Device) PeerKernel() (cuda.Function, error) {
+	if d.peerModule == 0 {
+		module, functions, err := d.Load(kernels.PeerPTX, []string{kernels.PeerName})
+		if err != nil {
+			return 0, err
+		}
+		d.peerModule, d.peerKernel = module, functions[0]
+	}
+	return d.peerKernel, nil
+}
+
+// AddWait collects a stream's wait until a flag reaches a value. Flush enqueues it.
+func (d *Device) AddWait(flag cuda.Ptr, value uint32) {
+	d.flagOps = append(d.flagOps, cuda.FlagOp{Addr: flag, Value: value, Wait: true})
+}
+
+// AddWrite collects a stream's write to a flag. Flush enqueues it.
+func (d *Device) AddWrite(flag cuda.Ptr, value uint32) {
+	d.flagOps = append(d.flagOps, cuda.FlagOp{Addr: flag, Value: value})
+}
+
+// Flush enqueues the collected waits and writes, in one driver call.
+func (d *Device) Flush(s cuda.Stream) error {
+	ops := d.flagOps
+	d.flagOps = d.flagOps[:0]
+	return d.Flags(s, ops)
+}
