@@ -141,5 +141,7 @@ func (c *Comm) CancelTraps() { c.device().Holds.CancelTraps() }
 // HoldStream follows a call that returned an error. If that is the communicator's failure, the stream is held as if the call had
 // failed on the GPU, so that a program which ignores the error does not go on either.
 func (c *Comm) HoldStream(failed *call.Call, stream uintptr) {
-	c.device().HoldStream(failed, cuda.Stream(stream))
+	if e := c.executors.Load(); e != nil {
+		e.HoldStream(failed, cuda.Stream(stream))
+	}
 }

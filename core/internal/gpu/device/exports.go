@@ -49,7 +49,7 @@ func (c *Comm) export(d *Device, memory cuda.Memory) int {
 		index, x.free = x.free[last], x.free[:last]
 	}
 	e := c.exportOf(c.Rank, index)
-	e.base, e.bytes, e.handle = memory.Base, uint64(memory.Size), handle
+	e.base, e.bytes, e.handle = memory.Base, memory.Size, handle
 	e.allocation.Store(memory.ID)
 	x.index[memory.ID] = index
 	return index

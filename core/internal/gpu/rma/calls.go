@@ -13,7 +13,7 @@ import (
 	"goccl/core/internal/gpu/poll"
 )
 
-// calls is guarded by the Comm's mu.
+// calls is the one-sided calls of a Comm. It is guarded by the Comm's mu.
 type calls struct {
 	peers     map[int]*peer
 	live      []*op
@@ -23,7 +23,7 @@ type calls struct {
 	unmatched int64 // the weights of the signals sent, less those waited for
 }
 
-// peer is this rank's calls with one other.
+// peer is the state of the calls between this rank and one other.
 type peer struct {
 	awaited map[int32]uint64 // by tag; guarded by mu
 

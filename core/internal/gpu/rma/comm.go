@@ -76,7 +76,7 @@ type Comm struct {
 	workers    sync.WaitGroup // added to under mu, unless stopped
 	released   chan struct{}  // closed after stopped is set, once no stream is held
 
-	// setup is held to make a window or a device communicator. The first of those sets these, for good.
+	// setup is held to make a window or a device communicator. The first one that is made sets these fields, for good.
 	setup      sync.Mutex
 	bound      bool // it is a client of the GPU
 	functions  []cuda.Function
@@ -120,7 +120,7 @@ func New(p Params) *Comm {
 	return c
 }
 
-// keep has something freed at the end. It is called in a session.
+// keep notes something to free with the communicator. It is called in a session.
 func (c *Comm) keep(free func(cuda.Context)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -35,7 +35,7 @@ type transit struct {
 	bytes uint64
 }
 
-// sendQueue is one context's queue, or that of the calls on streams.
+// sendQueue holds chunks that kernels have put. Each context of a device communicator has one, and the calls on streams share one.
 type sendQueue struct {
 	*kernels.Queue
 	device *DeviceComm
@@ -55,7 +55,7 @@ func (o *sendQueue) hasChunk() bool {
 // envelope goes before each payload. host.Protocol covers its format.
 type envelope struct {
 	offset, bytes  uint64
-	value          uint64 // a call's signal takes it, and a kernel's adds it
+	value          uint64 // the signal's new count if a call sent it; what to add if a user's kernel did
 	window, device uint32
 	signal         int64
 }

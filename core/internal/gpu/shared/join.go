@@ -94,7 +94,7 @@ func (r ref) mayJoin() bool {
 	return r.current() == nil || c.AbortFinished() || r.op.launched() || r.op.graph != nil || !r.op.hasLocalMember()
 }
 
-// hasLocalMember reports whether the call has another rank in this process. A message to self has its other half.
+// hasLocalMember reports whether the call has another rank in this process. A message from a rank to itself counts as such.
 func (o *op) hasLocalMember() bool {
 	others := o.needs() &^ (1 << o.slot.rank())
 	return others&o.comm.LocalRanks != 0 || others == 0
@@ -167,7 +167,7 @@ func (c *Comm) errIfAbortFinished() error {
 	return nil
 }
 
-// enqueueJoin takes the graph that the stream is being captured into, or nil.
+// enqueueJoin has a stream wait for the call's last flag. The graph is the one that the stream is being captured into, or nil.
 func (d *engine) enqueueJoin(o *op, stream cuda.Stream, graph *device.Graph) error {
 	c := o.comm
 	if err := c.Begin(graph, stream); err != nil {

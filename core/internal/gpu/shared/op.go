@@ -20,7 +20,7 @@ type op struct {
 	cell  *cell
 	entry *entry
 
-	handedOver atomic.Bool // the call is pending, and the background polls for it
+	handedOver atomic.Bool // the call is pending, and the background goroutine polls for it
 
 	// These are written with both the device's lock and the communicator's Mu, and read with either.
 	value uint32 // grows when the slot is freed
@@ -50,11 +50,11 @@ type use struct {
 
 	// The device's lock alone guards the rest.
 	pending     bool       // this rank has, or may get, steps to enqueue
-	undelivered bool       // that copy has yet to be enqueued
+	undelivered bool       // the copy out of the bounce buffer has yet to be enqueued
 	checked     bool       // the leader has compared the members' calls
 	dueSince    clock.Time // when a leader first could have launched, but for unregistered memory
 	previous    ref        // the collective that must finish first
-	follows     bool       // the ready flag already follows previous
+	follows     bool       // the stream raises the ready flag only after that collective
 	joinedOn    cuda.Stream
 	joined      bool       // later work on joinedOn follows this call
 	steps       uint32     // of staging, that have been enqueued

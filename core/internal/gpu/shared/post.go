@@ -126,7 +126,7 @@ func (c *Comm) occupy(d *engine, it *item, graph *device.Graph) (*op, error) {
 		return o, nil
 	}
 	if buffer := bits.TrailingZeros32(^c.inlineUsed); small && buffer < InlineBuffers {
-		o.inline, e.traced = 1<<buffer, false // it ends before the leader's kernel begins
+		o.inline, e.traced = 1<<buffer, false // The send ends before the leader's kernel begins, so it needs no stamps.
 		c.inlineUsed |= o.inline
 		e.In = device.Block{Addr: cuda.Ptr(buffer * InlineBytes), Count: it.Buffers.In.Count, Export: inlined}
 	}
@@ -144,8 +144,8 @@ func (c *Comm) inlineBufferDue() bool {
 		slices.ContainsFunc(c.live, func(o *op) bool { return o.inline != 0 && o.launched() })
 }
 
-// signalReady has the call's stream raise its ready flag, after copying its input to an inline buffer or the bounce buffer if need
-// be.
+// signalReady has the call's stream raise its ready flag. If the call has an inline buffer or a region of the bounce buffer, the
+// stream first copies the input there.
 func (c *Comm) signalReady(d *engine, o *op, it *item) error {
 	if err := c.pinCell(d, o.slot); err != nil {
 		return err

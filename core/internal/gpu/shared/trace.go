@@ -20,7 +20,8 @@ func (o *op) stamped() stamped {
 	return stamped{o.cell.stamp.Read(), slotID(o.entry.leader.Load()).rank()}
 }
 
-// trace follows a call that has just got its slot. Its run begins with its ready flag, and its channel is the leader's kernels.
+// trace gives the completion tracker a call that has just got its slot. In the trace, the call begins to run when its ready flag
+// rises, and it has one channel, which shows the leader's kernels.
 func (c *Comm) trace(o *op, span *trace.Span) {
 	r, kept, collective := o.ref(), o.times, !call.PointToPoint(o.entry.Kind)
 	choice := trace.Choice{Seq: o.entry.Seq, Protocol: trace.Simple, Channels: 1}

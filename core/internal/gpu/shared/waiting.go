@@ -25,8 +25,9 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 				o.watchID = c.NextID()
 			}
 		}
-		out = append(out, call.Waiting{Record: o.entry.Record, ID: call.SharedGPUIDs | o.watchID, Timeout: o.timeout, Peers: device.RanksIn(peers),
-			Queued: !c.control.ready(o.slot), Alone: o.posted && o.inline == 0 && o.entry.leader.Load() == 0})
+		out = append(out, call.Waiting{Record: o.entry.Record, ID: call.SharedGPUIDs | o.watchID, Timeout: o.timeout,
+			Peers: device.RanksIn(peers), Queued: !c.control.ready(o.slot),
+			Alone: o.posted && o.inline == 0 && o.entry.leader.Load() == 0})
 	}
 	for _, o := range c.live {
 		add(o, (*op).unfinished)
