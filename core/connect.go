@@ -63,8 +63,8 @@ func (s spec) build(id string, links *mesh.Mesh, settings *config.Settings) *Com
 	watch := func() { c.monitor.Arm() }
 	c.host = c.newHostComm(false, watch)
 	s.windows.moveTo(c.host)
-	c.host.RestoreUnexpected(s.mail)
-	c.spec.mail = nil
+	c.host.RestoreUnexpected(s.unexpected)
+	c.spec.unexpected = nil
 	c.gpu = s.gpus.NewComm(gpu.Params{
 		Rank: s.rank, Size: s.size, Log: s.log, Members: c.members, Registry: s.registry, Timeout: s.config.Timeout,
 		HoldTimeout: s.holdTimeout, Watch: watch, NewHostComm: func(stalled func()) *host.Comm { return c.newHostComm(true, stalled) },

@@ -37,7 +37,7 @@ type spec struct {
 	holdTimeout time.Duration
 	windows     *windows
 	registry    *gpu.Registry
-	mail        host.Unexpected
+	unexpected  host.Unexpected // messages that had arrived before their receives
 }
 
 // newSpec checks a Config, and starts the communicator's log.
@@ -66,7 +66,7 @@ func (c *Comm) successorSpec(settings config.Settings) (spec, error) {
 	}
 	next, err := newSpec(old.platform, old.rank, old.size, old.config, &settings)
 	next.lineage, next.holdTimeout = c.members.Lineage, old.holdTimeout
-	next.windows, next.registry, next.mail = old.windows, old.registry, old.mail
+	next.windows, next.registry, next.unexpected = old.windows, old.registry, old.unexpected
 	return next, err
 }
 

@@ -55,7 +55,7 @@ func (p pausable) GPUState() recovery.GPUState {
 }
 
 func (p pausable) Release() {
-	p.spec.mail = p.host.SaveUnexpected()
+	p.spec.unexpected = p.host.SaveUnexpected()
 	p.release()
 }
 

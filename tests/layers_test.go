@@ -1,4 +1,3 @@
-// Package tests holds the checks that span packages.
 package tests
 
 import (

@@ -44,13 +44,13 @@ func FromLauncher(ctx context.Context, settings *config.Settings, join Join) err
 	case place.Rank != 0:
 		id, err = fetchFromSocket(ctx, socket, settings)
 	default:
-		var gate *handshake.Listener
-		if gate, err = handshake.ListenLocally(socket); err != nil {
+		var listener *handshake.Listener
+		if listener, err = handshake.ListenLocally(socket); err != nil {
 			return fault.Wrap(fault.System, err, "cannot offer the unique id; is another process rank 0 too?")
 		}
-		defer gate.Close()
+		defer listener.Close()
 		id, err = control.NewID(*settings)
-		go gate.Serve(func(v *handshake.Conn) { _, _ = v.Write(id[:]) }) // if that fails, the other end tries again
+		go listener.Serve(func(conn *handshake.Conn) { _, _ = conn.Write(id[:]) }) // if that fails, the other end tries again
 	}
 	if err != nil {
 		return err

@@ -105,8 +105,8 @@ func (s *secretCredentials) ServerHandshake(conn net.Conn) (net.Conn, credential
 		_, _ = io.CopyN(io.Discard, conn, 1)
 	}
 	c := &caller{Conn: secured, proved: name, owner: conn}
-	if visitor, ok := conn.(*handshake.Conn); ok {
-		c.socket = visitor.Socket
+	if accepted, ok := conn.(*handshake.Conn); ok {
+		c.socket = accepted.Socket
 	}
 	return c, c, err
 }
