@@ -60,7 +60,7 @@ func TestSurvivorsCarryOnWithoutRankZero(t *testing.T) {
 }
 
 func TestASubgroupNamesARankThatCannotCome(t *testing.T) {
-	for lost := range 2 { // the chair, or another
+	for lost := range 2 { // the coordinator, or another
 		comms := connect(t, 3)
 		time.AfterFunc(20*time.Millisecond, comms[lost].Abort)
 		for rank, err := range parallel(3, func(rank int) (err error) {

@@ -104,7 +104,7 @@ func TestAgreeingCallsARankOutOfAMeeting(t *testing.T) {
 			if c.Rank() != waiter {
 				c.Revoke()
 			} else if _, err := c.Subgroup(ctx, []int{0, 1}, Config{}); !errors.Is(err, ErrInvalidUsage) {
-				return fmt.Errorf("the meeting ended with %w", err)
+				return fmt.Errorf("the rendezvous ended with %w", err)
 			}
 			_, err := c.FailedRanks(ctx)
 			return err

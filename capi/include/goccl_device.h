@@ -217,8 +217,8 @@ class Network {
                       unsigned long long bytes, int signal = none, int counter = none) {
     unsigned long long done = 0;
     do {
-      const bool last = bytes - done <= detail::parcelBytes;
-      const unsigned long long length = last ? bytes - done : (unsigned long long)detail::parcelBytes;
+      const bool last = bytes - done <= detail::chunkBytes;
+      const unsigned long long length = last ? bytes - done : (unsigned long long)detail::chunkBytes;
       if (!post({offset + done, length, 1, (unsigned)rank, (unsigned)window.id_, last ? own(signal) : none,
                  last ? counter : none},
                 (const char*)from + done)) {

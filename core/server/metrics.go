@@ -11,9 +11,9 @@ import (
 )
 
 var (
-	waitingJobs  = prometheus.NewDesc("goccl_waiting_jobs", "Jobs whose ranks are meeting.", nil, nil)
+	waitingJobs  = prometheus.NewDesc("goccl_waiting_jobs", "Jobs whose ranks are at the rendezvous.", nil, nil)
 	waitingRanks = prometheus.NewDesc("goccl_waiting_ranks", "Ranks that wait for the rest of their job.", nil, nil)
-	endedJobs    = prometheus.NewDesc("goccl_jobs_total", "Meetings that have ended.", []string{"outcome"}, nil)
+	endedJobs    = prometheus.NewDesc("goccl_jobs_total", "Jobs whose rendezvous has ended.", []string{"outcome"}, nil)
 )
 
 type collector struct{ *control.Server }

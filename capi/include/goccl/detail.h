@@ -49,7 +49,7 @@ inline void storeLine(Line* at, Line l) { *at = l; }
 inline Line loadLine(const Line* at) { return *at; }
 #endif
 
-enum { parcelBytes = 128 << 10, queueDepth = 16 };
+enum { chunkBytes = 128 << 10, queueDepth = 16 };
 
 // Label says what to do with a chunk. In the inbox, offset is an address.
 struct Label {
@@ -64,8 +64,8 @@ struct Queue {
   struct alignas(64) {
     volatile u64 ready;
     Label label;
-  } parcels[queueDepth];
-  alignas(4096) u8 payloads[queueDepth][parcelBytes];
+  } chunks[queueDepth];
+  alignas(4096) u8 payloads[queueDepth][chunkBytes];
 };
 
 // Status is what a rank's kernels and its host tell each other. It is in pinned memory.
@@ -139,9 +139,9 @@ GOCCL_INLINE bool post(Status* status, Queue* queue, u64* tickets, const Label& 
   copyBytes((u64)queue->payloads[place], (u64)from, label.bytes);
   __syncthreads();
   if (threadIdx.x == 0) {
-    queue->parcels[place].label = label;
+    queue->chunks[place].label = label;
     __threadfence_system();
-    queue->parcels[place].ready = ready;
+    queue->chunks[place].ready = ready;
   }
   return true;
 }
@@ -158,7 +158,7 @@ GOCCL_INLINE bool drain(Status* status, Drain* d) {
         if (d->taken >= goal) return found = finished, true;
         if (atomicCAS(&d->lock, 0u, 1u) != 0) return false;
         __threadfence();
-        if (status->inbox->parcels[d->taken % queueDepth].ready == d->taken + 1) return found = locked, true;
+        if (status->inbox->chunks[d->taken % queueDepth].ready == d->taken + 1) return found = locked, true;
         atomicExch(&d->lock, 0u);
         return false;
       });
@@ -170,7 +170,7 @@ GOCCL_INLINE bool drain(Status* status, Drain* d) {
     if (state != locked) return state == finished;
     Queue* inbox = status->inbox;
     const u64 number = d->taken;
-    const volatile Label& label = inbox->parcels[number % queueDepth].label;
+    const volatile Label& label = inbox->chunks[number % queueDepth].label;
     const u64 bytes = firstThread([&] { return label.bytes; }), to = firstThread([&] { return label.offset; });
     copyBytes(to, (u64)inbox->payloads[number % queueDepth], bytes);
     __syncthreads();
@@ -184,12 +184,12 @@ GOCCL_INLINE bool drain(Status* status, Drain* d) {
 }
 
 GOCCL_INLINE bool awaitSignal(Status* status, Drain* d, const volatile u64* signal, u64 value) {
-  enum { gaveUp, arrived, hasParcels };
+  enum { gaveUp, arrived, hasChunks };
   for (;;) {
     const u64 state = firstThread([&] {
       u64 found = gaveUp;
       await(status, anyRank, [&] {
-        found = *signal >= value ? arrived : status->accepted > d->taken ? hasParcels : gaveUp;
+        found = *signal >= value ? arrived : status->accepted > d->taken ? hasChunks : gaveUp;
         return found != gaveUp;
       });
       __threadfence_system();

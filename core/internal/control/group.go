@@ -59,7 +59,7 @@ type Group struct {
 	questions    map[uint64]*question
 	lastSerial   uint64
 	coordinating map[handshake.Name]*subRendezvous // that this rank coordinates
-	attended     map[handshake.Secret]uint64       // how many of each kind it has attended
+	joined       map[handshake.Secret]uint64       // how many of each kind it has joined
 	verifying    map[int]bool                      // ranks whose absence is being checked
 	fresh        bool                              // there are events to spread
 	urgent       bool                              // and not just the final statuses of others

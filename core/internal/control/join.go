@@ -50,7 +50,7 @@ func (p *Params) check() error {
 	case p.Rank < 0 || p.Rank >= p.Size:
 		return fault.New(fault.InvalidArgument, "rank %d is not between 0 and %d", p.Rank, p.Size-1)
 	case len(p.PeerInfo) > MaxPeerInfo:
-		return fault.New(fault.InvalidArgument, "a rank's card has at most %d bytes, not %d", MaxPeerInfo, len(p.PeerInfo))
+		return fault.New(fault.InvalidArgument, "a rank's peer info has at most %d bytes, not %d", MaxPeerInfo, len(p.PeerInfo))
 	case len(p.Settings.HostID) > maxHostID:
 		return fault.New(fault.InvalidArgument, "NCCL_HOSTID has at most %d bytes, not %d", maxHostID, len(p.Settings.HostID))
 	case p.Handler == nil:

@@ -14,37 +14,39 @@ import (
 // world runs overlays over ordered channels, in a random order of events.
 type world struct {
 	random   *rand.Rand
-	ranks    []*actor
+	ranks    []*simulatedRank
 	channels map[[2]int][]*wire.LogUpdate // by sender and receiver
 	suspects [][2]int                     // by whom, and who
 }
 
-type actor struct {
+type simulatedRank struct {
 	*overlay
 	world  *world
 	killed bool
 	heard  []*wire.Event
 }
 
-func (a *actor) send(to int, update *wire.LogUpdate) {
+func (a *simulatedRank) send(to int, update *wire.LogUpdate) {
 	key := [2]int{a.self, to}
 	a.world.channels[key] = append(a.world.channels[key], update)
 }
-func (a *actor) learned(event *wire.Event)      { a.heard = append(a.heard, event) }
-func (a *actor) suspect(rank int)               { a.world.suspects = append(a.world.suspects, [2]int{a.self, rank}) }
-func (a *actor) neverStarted(int) *wire.Failure { return &wire.Failure{} }
-func (a *actor) leftUnheard(int) *wire.Failure  { return &wire.Failure{} }
-func (a *actor) isLocal(int) bool               { return false }
-func (a *actor) vanished() bool                 { return a.killed || a.handedOver() }
+func (a *simulatedRank) learned(event *wire.Event) { a.heard = append(a.heard, event) }
+func (a *simulatedRank) suspect(rank int) {
+	a.world.suspects = append(a.world.suspects, [2]int{a.self, rank})
+}
+func (a *simulatedRank) neverStarted(int) *wire.Failure { return &wire.Failure{} }
+func (a *simulatedRank) leftUnheard(int) *wire.Failure  { return &wire.Failure{} }
+func (a *simulatedRank) isLocal(int) bool               { return false }
+func (a *simulatedRank) vanished() bool                 { return a.killed || a.handedOver() }
 
-func (a *actor) when(kind wire.Event_Kind, rank int) int {
+func (a *simulatedRank) when(kind wire.Event_Kind, rank int) int {
 	return slices.IndexFunc(a.heard, func(f *wire.Event) bool { return f.GetKind() == kind && int(f.GetRank()) == rank })
 }
 
 func newWorld(size int, seed uint64) *world {
 	w := &world{random: rand.New(rand.NewPCG(seed, 0)), channels: map[[2]int][]*wire.LogUpdate{}}
 	for rank := range size {
-		a := &actor{world: w}
+		a := &simulatedRank{world: w}
 		a.overlay = newOverlay(rank, size, a)
 		w.ranks = append(w.ranks, a)
 	}
@@ -90,7 +92,7 @@ func (w *world) step(patient bool) bool {
 }
 
 // cut loses what is in flight between two ranks, as a broken link does.
-func (w *world) cut(a, b *actor) {
+func (w *world) cut(a, b *simulatedRank) {
 	if a != b && !a.vanished() && !b.vanished() {
 		delete(w.channels, [2]int{a.self, b.self})
 		delete(w.channels, [2]int{b.self, a.self})
@@ -100,7 +102,7 @@ func (w *world) cut(a, b *actor) {
 }
 
 // play has all but a few ranks do act, at random moments, and returns those few when all is quiet.
-func (w *world) play(patient bool, act func(*actor)) (survivors []*actor) {
+func (w *world) play(patient bool, act func(*simulatedRank)) (survivors []*simulatedRank) {
 	size := len(w.ranks)
 	stay, haste := w.random.IntN(min(size, 4)), 1+w.random.IntN(30)
 	for i, rank := range w.random.Perm(size) {
@@ -131,7 +133,7 @@ func forManyWorlds(t *testing.T, test func(w *world) error) {
 // With no deaths, the order of events is enough: this holds however short the grace is.
 func TestEveryFinalStatusArrives(t *testing.T) {
 	forManyWorlds(t, func(w *world) error {
-		survivors := w.play(false, func(a *actor) { a.leave([]byte{1}) })
+		survivors := w.play(false, func(a *simulatedRank) { a.leave([]byte{1}) })
 		for _, other := range w.ranks {
 			if slices.Contains(survivors, other) {
 				continue
@@ -151,7 +153,7 @@ func TestEveryFinalStatusArrives(t *testing.T) {
 
 func TestSurvivorsLearnOfEveryEnd(t *testing.T) {
 	forManyWorlds(t, func(w *world) error {
-		survivors := w.play(true, func(a *actor) {
+		survivors := w.play(true, func(a *simulatedRank) {
 			a.killed = w.random.IntN(3) > 0
 			if !a.killed {
 				a.leave([]byte{1})
@@ -214,7 +216,7 @@ func TestARankThatWasLostAccusesNobody(t *testing.T) {
 }
 
 func TestARankThatNeverSpokeIsNotSaidToHaveExited(t *testing.T) {
-	a := &actor{}
+	a := &simulatedRank{}
 	a.overlay = newOverlay(0, 2, a)
 	a.absent(1)
 	if len(a.heard) != 1 || a.when(wire.Event_LOST, 1) != 0 {

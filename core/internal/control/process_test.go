@@ -279,8 +279,8 @@ func TestTheMakerOfTheIDStopsOrDies(t *testing.T) {
 	wantError(t, err, fault.RankLost, "made", "exited")
 }
 
-// BenchmarkNewsOfAnExit times from kill -9 of rank 0 until the last survivor has said so.
-func BenchmarkNewsOfAnExit(b *testing.B) {
+// BenchmarkReportOfAnExit times from kill -9 of rank 0 until the last survivor has said so.
+func BenchmarkReportOfAnExit(b *testing.B) {
 	for _, size := range []int{2, 8, 40} {
 		b.Run(fmt.Sprint(size, " ranks"), func(b *testing.B) {
 			for b.Loop() {

@@ -41,11 +41,11 @@ func (g *Group) nextSecret(purpose string, ranks []int) (secret handshake.Secret
 	}
 	series := g.job.secret.Derive(purpose, list)
 	g.node.locked(func() {
-		if g.attended == nil {
-			g.attended = map[handshake.Secret]uint64{}
+		if g.joined == nil {
+			g.joined = map[handshake.Secret]uint64{}
 		}
-		g.attended[series]++
-		secret = series.Derive("meeting", binary.AppendUvarint(nil, g.attended[series]))
+		g.joined[series]++
+		secret = series.Derive("meeting", binary.AppendUvarint(nil, g.joined[series]))
 	})
 	return secret
 }

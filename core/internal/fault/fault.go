@@ -127,8 +127,8 @@ func Guard(f func() error) func() error {
 	}
 }
 
-// VerdictDelay is how long a symptom waits for its cause to arrive over the control plane.
-const VerdictDelay = 500 * time.Millisecond
+// CauseDelay is how long a symptom waits for its cause to arrive over the control plane.
+const CauseDelay = 500 * time.Millisecond
 
 // Latch holds a communicator's first failure. The zero value has none.
 type Latch struct{ first atomic.Pointer[Error] }

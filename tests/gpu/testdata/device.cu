@@ -6,17 +6,17 @@ struct Trial {
   gocclDeviceComm comm;
   gocclDeviceWindow window;
   unsigned long long count, rounds;
-  unsigned* verdict;  // wrong values, and waits that gave up
+  unsigned* decision;  // wrong values, and waits that gave up
 };
 
 #define TRIAL extern "C" __global__ void __launch_bounds__(256)
 
 GOCCL_INLINE void expect(const Trial& t, bool right) {
-  if (!right) atomicAdd(t.verdict, 1u);
+  if (!right) atomicAdd(t.decision, 1u);
 }
 
 GOCCL_INLINE bool waited(const Trial& t, bool ok) {
-  if (!ok) atomicAdd(t.verdict + 1, 1u);
+  if (!ok) atomicAdd(t.decision + 1, 1u);
   return ok;
 }
 

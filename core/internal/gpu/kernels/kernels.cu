@@ -21,7 +21,7 @@ struct Signal {
 // Work is a table of jobs of one shape, one for each blockIdx.y. A job is its length in bytes, the addresses of its
 // sources, and those of its destinations. For preMulSum, the table ends with a factor for each source.
 struct Work {
-  const u64* verdict;  // Do nothing if it holds `refusal`.
+  const u64* decision;  // Do nothing if it holds `refusal`.
   u64 refusal;
   u64 factorIsAddress;  // a bit for each source
   u8 sources, destinations, op, flavor;
@@ -34,7 +34,7 @@ struct Work {
 struct Gate {
   volatile u32* active;
   const volatile u32* failed;
-  u64* verdict;
+  u64* decision;
   u64 refusal;
 };
 
@@ -73,7 +73,7 @@ INLINE void raiseAll(const Signal<Most>& s) {
 }
 
 KERNEL openGate(const __grid_constant__ Gate g) {
-  if (refused(g.active, g.failed)) *g.verdict = g.refusal;
+  if (refused(g.active, g.failed)) *g.decision = g.refusal;
 }
 
 KERNEL raiseFlags(const __grid_constant__ Signal<maxRanks> s) { raiseAll(s); }
@@ -145,7 +145,7 @@ INLINE void store(u64 at, u32 length, Chunk<Bytes> c) {
 template <int Bytes, int ElementSize, typename Body>
 INLINE void forChunks(const Work& w, Body body) {
   bool solo = w.solo.count != 0, leads = threadIdx.x == 0;
-  bool idle = solo ? __syncthreads_or(leads && refused(w.solo.active, w.solo.failed)) : *w.verdict == w.refusal;
+  bool idle = solo ? __syncthreads_or(leads && refused(w.solo.active, w.solo.failed)) : *w.decision == w.refusal;
   u32 job = blockIdx.y * (1 + w.sources + w.destinations) + 1;
   u64 anchor = w.table[job + w.sources];
   u64 skew = anchor % ElementSize == 0 ? anchor % Bytes : 0;

@@ -83,7 +83,7 @@ var reductions = [reduce.NumTypes]struct {
 // Work is a table of jobs of one shape, one for each row of the grid. A job is its length in bytes, the addresses of
 // its sources, and those of its destinations. For PreMulSum, the table ends with a factor for each source.
 type Work struct {
-	Decision        cuda.Ptr // verdict in kernels.cu; the kernel does nothing if this word holds Refusal
+	Decision        cuda.Ptr // the kernel does nothing if this word holds Refusal
 	Refusal         uint64
 	FactorIsAddress uint64 // a bit for each source
 	Sources         uint8

@@ -63,8 +63,8 @@ ONE_SIDED putDirectly(const __grid_constant__ Put p) {
 
 // The last chunk has no data, so that its place in the queue follows every block's.
 ONE_SIDED putThroughHost(const __grid_constant__ Put p) {
-  for (u64 at = (u64)blockIdx.x * parcelBytes; at < p.label.bytes; at += (u64)gridDim.x * parcelBytes) {
-    const u64 bytes = p.label.bytes - at < parcelBytes ? p.label.bytes - at : (u64)parcelBytes;
+  for (u64 at = (u64)blockIdx.x * chunkBytes; at < p.label.bytes; at += (u64)gridDim.x * chunkBytes) {
+    const u64 bytes = p.label.bytes - at < chunkBytes ? p.label.bytes - at : (u64)chunkBytes;
     const Label part = {p.label.offset + at, bytes, 0, p.label.rank, p.label.window, goccl::none, goccl::none};
     if (!post(p.status, p.queue, p.tickets, part, (const void*)(p.from + at))) break;
   }

@@ -1,6 +1,6 @@
 package kernels
 
-// These mirror onesided.cu, goccl_device.h and goccl/detail.h. There a chunk is called a parcel, and a Delivery is a Land.
+// These mirror onesided.cu, goccl_device.h and goccl/detail.h. There a Delivery is a Land.
 
 import (
 	_ "embed"

@@ -33,7 +33,7 @@ struct Offer {
 struct Share {
   u64 inOffset, outOffset, bytes, stride;  // a channel takes `stride` bytes
   u16 from, to;                            // a bit for each rank, this one included
-  u8 reduces, greets, offers;
+  u8 reduces, startsWithHandshake, offers;
 };
 
 // Status is in pinned host memory.
@@ -48,7 +48,7 @@ struct Status {
 // ChannelStamp is in pinned host memory too.
 struct ChannelStamp {
   u64 began, ended;
-  u64 way;  // 1 through the queues, 2 in place
+  u64 path;  // 1 through the queues, 2 in place
 };
 
 struct Call {
@@ -72,7 +72,7 @@ struct Call {
   Step steps[maxSteps];
 };
 
-struct Greeting {
+struct Handshake {
   Offer offer;
   u32 arrived, offered, closed;
 };
@@ -81,10 +81,10 @@ struct Greeting {
 struct alignas(128) Link {
   // The peer writes these.
   u32 consumed, ready[slots];
-  Greeting greetings[2];  // two, since a peer may begin the next handshake before this rank has read the last
+  Handshake handshakes[2];  // two, since a peer may begin the next handshake before this rank has read the last
 
   alignas(128) u32 sent;
-  u32 received, greeted;
+  u32 received, handshakeCount;
 };
 
 // Arena is followed by the links, and from queuesAt by their slots.
@@ -351,10 +351,10 @@ struct Channel {
   }
 
   // The handshake: the ranks tell each other where their buffers are. Returns whether the host said to stop.
-  METHOD bool greet(u32 count, bool& declined) const {
+  METHOD bool shakeHands(u32 count, bool& declined) const {
     Offer offer = c.offers[peer()];
     if (hasPeer()) {
-      Greeting *out = &theirs()->greetings[count % 2], *in = &ours()->greetings[count % 2];
+      Handshake *out = &theirs()->handshakes[count % 2], *in = &ours()->handshakes[count % 2];
       poke(&out->offer.in, offer.in), poke(&out->offer.out, offer.out), poke(&out->arrived, flag(count));
       fenceInOrder();
       poke(&out->offered, flag(count));
@@ -372,7 +372,7 @@ struct Channel {
   // takes its offer back and then looks for the peer, which did the reverse: so the peer never sees the offer, or is
   // waited for.
   METHOD bool part(u32 count, bool worked, bool quit) const {
-    Greeting *out = &theirs()->greetings[count % 2], *in = &ours()->greetings[count % 2];
+    Handshake *out = &theirs()->handshakes[count % 2], *in = &ours()->handshakes[count % 2];
     if (worked) fenceSystem();
     poke(&out->closed, worked ? flag(count) : flag(count) ^ flagBit);
     if (worked) quit = await([&] { return acquire(&in->closed) == flag(count); });
@@ -414,23 +414,24 @@ struct Channel {
   }
 
   METHOD void stampWay(bool inPlace) const {
-    if (c.stamps && threadIdx.x == 0) poke(&c.stamps[blockIdx.x].way, (u64)1 + inPlace);
+    if (c.stamps && threadIdx.x == 0) poke(&c.stamps[blockIdx.x].path, (u64)1 + inPlace);
   }
 
   // One loop serves both a share and steps, so that the kernel has one copy of the arithmetic.
   METHOD void run() {
     bool first = threadIdx.x < warp, signals = threadIdx.x >= workers();
-    u32 greeted = 0, runs = first ? peek(&arena()->runs) : 0;
+    u32 handshakeCount = 0, runs = first ? peek(&arena()->runs) : 0;
     if ((first || signals) && hasPeer()) {
-      sent = ours()->sent, received = ours()->received, greeted = ours()->greeted + c.share.greets;
+      sent = ours()->sent, received = ours()->received,
+      handshakeCount = ours()->handshakeCount + c.share.startsWithHandshake;
       if (first) consumed = acquire(&ours()->consumed);
     }
     bool quit = meetAll(signals && peek(&arena()->dead) != 0), inPlace = false;
-    if (c.share.greets && !quit) {
+    if (c.share.startsWithHandshake && !quit) {
       bool declined = false;
-      quit = meetAll(first && peer() < c.ranks && greet(greeted, declined));
+      quit = meetAll(first && peer() < c.ranks && shakeHands(handshakeCount, declined));
       inPlace = !meetAll(declined) && !quit;
-      if (!inPlace && first && hasPeer()) part(greeted, false, quit);
+      if (!inPlace && first && hasPeer()) part(handshakeCount, false, quit);
     }
     stampWay(inPlace);
     u32 program = blockIdx.x % c.programs, begin = c.starts[program], end = c.starts[program + 1];
@@ -455,13 +456,13 @@ struct Channel {
       }
       quit = meetAll(quit);
       if (inPlace) {
-        quit = meetAll(first && hasPeer() && part(greeted, true, false));
+        quit = meetAll(first && hasPeer() && part(handshakeCount, true, false));
         break;
       }
       if (signals && !quit) signal(isIn(step.to), isIn(step.from), protocol);
       sent += isIn(step.to), received += isIn(step.from);
     }
-    if (signals && hasPeer()) ours()->sent = sent, ours()->received = received, ours()->greeted = greeted;
+    if (signals && hasPeer()) ours()->sent = sent, ours()->received = received, ours()->handshakeCount = handshakeCount;
     meetAll(false);
     if (threadIdx.x == 0) report(quit, runs);
   }

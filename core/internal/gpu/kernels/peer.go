@@ -63,7 +63,7 @@ type Share struct {
 	InOffset, OutOffset, Bytes, Stride uint64
 	From, To                           uint16
 	Reduces                            bool
-	Handshake                          bool // greets in peer.cu: the ranks first tell each other whether they offer their buffers
+	Handshake                          bool // the ranks first tell each other whether they offer their buffers
 	Offers                             bool
 }
 
@@ -76,7 +76,7 @@ type Status struct {
 // ChannelStamp is what a block of a traced call tells the host.
 type ChannelStamp struct {
 	Stamp
-	Mode atomic.Uint64 // way in peer.cu; zero until it is known
+	Mode atomic.Uint64 // path in peer.cu; zero until it is known
 }
 
 // InPlace is the Mode of a call whose ranks have all offered their buffers.

@@ -103,7 +103,7 @@ func (c *Comm) Check() {
 	c.mu.Unlock()
 	if ended {
 		start := clock.Now()
-		_ = poll.Until(context.Background(), slowest, func() bool { return c.GPU.Err() != nil || clock.Since(start) > fault.VerdictDelay })
+		_ = poll.Until(context.Background(), slowest, func() bool { return c.GPU.Err() != nil || clock.Since(start) > fault.CauseDelay })
 		c.GPU.Fail(fault.New(fault.RankLost, "rank %d put data to rank %d, which had aborted or destroyed the communicator", c.Rank, rank))
 	} else if refused != 0 {
 		c.GPU.Fail(errLatePut(c.Rank, uint32(refused), rank))

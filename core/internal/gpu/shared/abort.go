@@ -74,7 +74,7 @@ func (c *Comm) noticeAbort() {
 	case rank == 0:
 	case c.noticed.IsZero():
 		c.noticed = clock.Now()
-	case clock.Since(c.noticed) > fault.VerdictDelay:
+	case clock.Since(c.noticed) > fault.CauseDelay:
 		fault.Go(c.Fail, func() { c.Fail(abortedBy(rank)) })
 	}
 }
@@ -96,7 +96,7 @@ func (c *Comm) Check() {
 		return
 	}
 	start := clock.Now() // The control plane's report has the cause, so it gets time to come first.
-	poll.Every(time.Millisecond, func() bool { return c.Err() != nil || clock.Since(start) > fault.VerdictDelay })
+	poll.Every(time.Millisecond, func() bool { return c.Err() != nil || clock.Since(start) > fault.CauseDelay })
 	if c.Err() == nil {
 		c.Fail(abortedBy(aborter))
 	}

@@ -145,7 +145,7 @@ func (d *engine) reachAll(o *op, stream cuda.Stream, stagers uint64) (ok bool, e
 // exited, and the monitor is about to say so.
 func (o *op) unreachable(rank int, err error) error {
 	if o.giveUp.IsZero() {
-		o.giveUp = clock.Now().Add(fault.VerdictDelay)
+		o.giveUp = clock.Now().Add(fault.CauseDelay)
 		o.comm.Mu.Lock()
 		o.unmappable = 1 << rank
 		o.comm.Mu.Unlock()

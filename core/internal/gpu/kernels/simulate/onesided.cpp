@@ -88,7 +88,7 @@ __attribute__((noinline)) void start(Thread& t) {
 #include "onesided.h"
 #include "trials.h"
 
-static_assert(sizeof(Queue) == 4096 + queueDepth * parcelBytes && sizeof(Drain) == 16);
+static_assert(sizeof(Queue) == 4096 + queueDepth * chunkBytes && sizeof(Drain) == 16);
 
 // Returns NULL if the name or the argument's size is wrong.
 extern "C" void* beginOneSided(const char* name, unsigned blocks, const void* argument, unsigned size) {

@@ -76,8 +76,11 @@ func inBounds(
 			if !ok || atomic.LoadUint32((*uint32)(unsafe.Pointer(uintptr(s.Failed)))) != 0 {
 				break
 			}
-		} else if need(8, w.Decision); !ok || *(*uint64)(unsafe.Pointer(uintptr(w.Decision))) == w.Refusal {
-			break
+		} else {
+			need(8, w.Decision)
+			if !ok || *(*uint64)(unsafe.Pointer(uintptr(w.Decision))) == w.Refusal {
+				break
+			}
 		}
 		words := 1 + int(w.Sources) + int(w.Destinations)
 		for i := range grid.Y * words {
