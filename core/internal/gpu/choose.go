@@ -20,7 +20,7 @@ import (
 // undecided is the control block's choice at first. Later that is a candidate's index plus one.
 const undecided = 0
 
-// chooseExecutors returns once each communicator of a group has its routes. It binds all of them to their GPUs before any waits, and
+// chooseExecutors returns once each communicator of a group has its executors. It binds all of them to their GPUs before any waits, and
 // then has them take turns, since they may be each other's peers.
 func chooseExecutors(ctx context.Context, calls []groupCall) error {
 	for _, c := range calls {
@@ -28,8 +28,8 @@ func chooseExecutors(ctx context.Context, calls []groupCall) error {
 			return err
 		}
 	}
-	open := func(c groupCall) bool { return c.executors.routes.Load() == nil }
-	if !slices.ContainsFunc(calls, open) {
+	needsChoice := func(c groupCall) bool { return c.executors.byKind.Load() == nil }
+	if !slices.ContainsFunc(calls, needsChoice) {
 		return nil
 	}
 	defer func() {
@@ -39,14 +39,14 @@ func chooseExecutors(ctx context.Context, calls []groupCall) error {
 	}()
 	for backoff, start := poll.New(ctx), clock.Now(); ; {
 		for _, c := range calls {
-			if !open(c) {
+			if !needsChoice(c) {
 				continue
 			}
 			if err := c.executors.choose(&c.request.Call, clock.Since(start)); err != nil {
 				return err
 			}
 		}
-		if !slices.ContainsFunc(calls, open) {
+		if !slices.ContainsFunc(calls, needsChoice) {
 			return nil
 		}
 		if err := backoff.Wait(); err != nil {
@@ -55,16 +55,18 @@ func chooseExecutors(ctx context.Context, calls []groupCall) error {
 	}
 }
 
-// choose sets the routes, unless it must wait for other ranks. A collective waits for as long as that takes. A send or a receive
+// choose sets byKind, unless it must wait for other ranks. A collective waits for as long as that takes. A send or a receive
 // does not, since ranks that take no part in it may never make a call.
 func (e *executors) choose(first *call.Call, waited time.Duration) (err error) {
-	choice := uint32(e.lastResort() + 1)
+	var choice uint32
 	if e.HasControlBlock() {
 		impatient := call.PointToPoint(first.Kind) && waited >= e.firstMessageWait
 		e.Header.Choice.CompareAndSwap(undecided, e.decide(e.Placement(), impatient))
 		choice = e.Header.Choice.Load()
+	} else {
+		choice = e.decideAlone()
 	}
-	var r *routes
+	var r *executorByKind
 	if choice != undecided {
 		r, err = e.start(int(choice - 1))
 	}
@@ -76,8 +78,8 @@ func (e *executors) choose(first *call.Call, waited time.Duration) (err error) {
 	e.Mu.Lock()
 	defer e.Mu.Unlock()
 	e.firstCall = nil
-	if e.routes.Load() == nil { // Another thread may have chosen meanwhile.
-		e.routes.Store(r)
+	if e.byKind.Load() == nil { // Another thread may have chosen meanwhile.
+		e.byKind.Store(r)
 		how, details := e.all[r[call.AllReduce]].Describe()
 		e.Log.Info("CUDA calls use "+how, append([]zap.Field{zap.Int("gpu", e.Device().Ordinal)}, details...)...)
 	}
@@ -104,6 +106,15 @@ func (e *executors) decide(p device.Placement, impatient bool) uint32 {
 	return undecided
 }
 
+// decideAlone is for ranks that have no control block, as when they are on several hosts. They never learn each other's GPUs, so each
+// takes the first candidate that fits whatever those are.
+func (e *executors) decideAlone() uint32 {
+	return 1 + uint32(slices.IndexFunc(e.all[:], func(executor device.Executor) bool {
+		fit := executor.Fit(device.Placement{Ranks: e.Size})
+		return fit == device.Fits || fit == device.LastResort
+	}))
+}
+
 // lastResort is the index of the executor that serves any ranks.
 func (e *executors) lastResort() int {
 	return slices.IndexFunc(e.all[:], func(executor device.Executor) bool {
@@ -112,8 +123,8 @@ func (e *executors) lastResort() int {
 }
 
 // start starts the chosen executor, and those that take the kinds of call that it does not. It returns nil until they are ready.
-func (e *executors) start(chosen int) (*routes, error) {
-	var r routes
+func (e *executors) start(chosen int) (*executorByKind, error) {
+	var r executorByKind
 	for kind := range call.EndKind {
 		r[kind] = chosen + slices.IndexFunc(e.all[chosen:], func(executor device.Executor) bool { return executor.Takes(kind) })
 	}

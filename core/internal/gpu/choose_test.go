@@ -39,3 +39,23 @@ func TestTheChoiceOfExecutor(t *testing.T) {
 		}
 	}
 }
+
+// fitsAnywhere stands for an executor that works between hosts.
+type fitsAnywhere struct{ device.Executor }
+
+func (fitsAnywhere) Fit(device.Placement) device.Fit { return device.Fits }
+
+func TestRanksWithNoControlBlockTakeTheFirstExecutorThatNeedsNone(t *testing.T) {
+	for _, forced := range []bool{false, true} {
+		w := wiring{comm: new(device.Process).NewComm(device.Params{Size: 4, Local: func(int) bool { return false }})}
+		w.sched.Forced = forced
+		e := newExecutors(&w)
+		if got := fmt.Sprintf("%T", e.all[e.decideAlone()-1]); got != "*relay.Comm" {
+			t.Errorf("the choice is %s", got)
+		}
+		e.all[1] = fitsAnywhere{}
+		if choice := e.decideAlone(); choice != 2 {
+			t.Errorf("with a better executor in the second place, the choice is %d", choice)
+		}
+	}
+}

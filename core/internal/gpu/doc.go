@@ -18,17 +18,21 @@
 //
 //  1. Package core calls [Comm.Post], which only adds the call to a group, and then the group's Launch (group.go).
 //  2. enqueue (enqueue.go) drives all the rest on the caller's thread. On a communicator's first call, it finds the rank's GPU, and the
-//     ranks choose one of the candidates in executors.go (choose.go). Here that is package shared.
+//     ranks choose one of the candidates in executors.go (choose.go). Here that is package shared. That first call waits on the host
+//     for every rank's first call, unless all of them see one and the same GPU and no other.
 //  3. enqueue takes the GPU's lock and context (device/session.go), and calls the executor's Post (shared/group.go). That checks the
-//     buffers, and exports them to the other process (device/memory.go).
-//  4. The executor's Launch writes the call in the control block, which is host memory that the ranks share, and has the stream raise
-//     a ready flag there (shared/post.go). The rank that comes last compares the calls, and leads (shared/match.go).
-//  5. The leader maps the other rank's buffers. Its stream waits for both ready flags, runs one kernel that reduces into both ranks'
-//     outputs, and raises their done flags (shared/launch.go, kernels/kernels.cu).
-//  6. The executor's Finish has the other rank's stream wait for its done flag (shared/join.go). The call then returns, usually
-//     before the GPU has run any of this.
+//     buffers (device/memory.go).
+//  4. The executor's Launch publishes the call in the control block, which is host memory that the ranks share, and has the stream
+//     raise a ready flag there (shared/publish.go). The rank that comes last compares the calls, and leads (shared/match.go).
+//  5. The leader must reach the other rank's buffers. It keeps registered memory mapped. Memory that is not registered, such as an
+//     ordinary torch tensor, has been copied to its rank's bounce buffer in step 4 (shared/bounce.go). If it was too large for that,
+//     the leader maps it for this call alone (shared/transient.go), or it goes through a staging pool (shared/stage.go).
+//  6. The leader's stream waits for both ready flags, runs one kernel that reduces into both ranks' outputs, and raises their done
+//     flags (shared/launch.go, kernels/kernels.cu).
+//  7. The executor's Finish has the other rank's stream wait for its done flag, and copy the result out of its bounce buffer
+//     (shared/join.go). The call then returns, usually before the GPU has run any of this.
 //
-// If each rank has its own GPU, steps 4 to 6 are package sched's instead. Each rank compares its call with those already posted, picks
+// If each rank has its own GPU, steps 4 to 7 are package sched's instead. Each rank compares its call with those already posted, picks
 // a schedule, and launches its own kernel (sched/op.go, kernels/peer.cu).
 //
 // A Comm owns its executors (comm.go, connect.go). Start reading at enqueue.go.

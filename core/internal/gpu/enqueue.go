@@ -56,7 +56,7 @@ func post(ctx context.Context, g *device.Group, calls []groupCall) (posted ops, 
 		if err := made.Prepare(); err != nil {
 			return posted, err
 		}
-		index := c.executors.routes.Load()[made.Kind]
+		index := c.executors.byKind.Load()[made.Kind]
 		if posted[index], err = c.executors.all[index].Post(&made.Request, posted[index]); err != nil {
 			return posted, err
 		}

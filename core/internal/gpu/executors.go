@@ -60,12 +60,12 @@ type executors struct {
 	oneSided *rma.Comm
 
 	firstMessageWait time.Duration
-	routes           atomic.Pointer[routes] // nil until the ranks have chosen
-	firstCall        *call.Waiting          // while it waits for that choice; guarded by Mu
+	byKind           atomic.Pointer[executorByKind] // nil until the ranks have chosen
+	firstCall        *call.Waiting                  // while it waits for that choice; guarded by Mu
 }
 
-// routes gives each kind of call the index of its executor.
-type routes [call.EndKind]int
+// executorByKind gives each kind of call the index of its executor.
+type executorByKind [call.EndKind]int
 
 func newExecutors(w *wiring) *executors {
 	e := &executors{Comm: w.comm, firstMessageWait: w.firstMessageWait}

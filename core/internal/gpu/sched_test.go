@@ -55,7 +55,7 @@ func (b *box) start() *box {
 	b.each(b.ranks, func(r *rank) {
 		r.run(&call.Call{Signature: call.Signature{Kind: call.Barrier}})
 		r.Finish(r.stream)
-		if _, ok := r.all[r.routes.Load()[call.Barrier]].(*sched.Comm); !ok {
+		if _, ok := r.all[r.byKind.Load()[call.Barrier]].(*sched.Comm); !ok {
 			b.Errorf("rank %d has another executor: %v", r.rank, b.logs.All())
 		}
 	})

@@ -57,7 +57,7 @@ func (c *Comm) begin(t *Task) {
 	c.task = t
 	call.PackInputs(t.Views)
 	if t.Signature != c.tiled || t.Count == call.Uneven || c.CUDA {
-		c.cutIntoTiles(t)
+		c.planCollective(t)
 	}
 	c.header.seq, c.job.Scale = uint32(c.completed+1), t.Scale
 	c.running = min(c.tiles, len(c.lanes))
@@ -73,8 +73,8 @@ func (c *Comm) begin(t *Task) {
 	}
 }
 
-// cutIntoTiles chooses the schedule, and works out everything else that depends only on the call's signature.
-func (c *Comm) cutIntoTiles(t *Task) {
+// planCollective chooses the schedule, and works out everything else that depends only on the call's signature.
+func (c *Comm) planCollective(t *Task) {
 	c.tiled = t.Signature
 	c.size, c.wideSize = t.Type.Size(), reduce.Accumulator(t.Type).Size()
 	part := t.Signature

@@ -19,7 +19,7 @@
 //   - A blocking group comes to [Comm.Post] in executor.go. Its Finish then calls [Run] in driver.go.
 //   - An asynchronous call comes to Post too. Its Launch calls [Start], and a later Wait calls [Wait].
 //
-// Comm.Run first tries the fast path, which is for a small call whose ranks all share memory. runCollectiveFast runs the
+// Comm.Run first tries the fast path, which is for a call of up to 8 KiB whose ranks all share memory. runCollectiveFast runs the
 // schedule's steps one after another, and takes each frame straight from its link. If every frame comes within a short spin,
 // the call is done and has touched no queue. Otherwise it is submitted, and the engine goes on from the step that had to wait.
 //
@@ -33,7 +33,8 @@
 //     A tile fits one frame, so memory does not grow with the size of the call.
 //  4. Comm.advanceLane runs the schedule's steps on one tile after another. Between hosts, several lanes each work on a tile.
 //  5. Comm.perform runs one step. It checks that the tiles from its peers have arrived, and reserves a slot on each link that
-//     it sends on. It then copies or reduces straight from the incoming slots into the outgoing ones, and sends those.
+//     it sends on. It then copies or reduces straight from the incoming slots into the outgoing ones, and sends those. The sum itself
+//     is in reduceTile, which calls reduce.Job.Run.
 //  6. After the last tile, Comm.finish (comm.go) marks the task as done and wakes its waiters.
 //
 // On the receiving side, Engine.poll takes a frame from a link, and channel.accept (channel.go) queues it for its lane. Every

@@ -185,7 +185,7 @@ func (e *Engine) fastPathPolls() int {
 // goes on from that step, and returns false.
 func (c *Comm) runCollectiveFast(t *Task) bool {
 	if t.Signature != c.tiled {
-		c.cutIntoTiles(t)
+		c.planCollective(t)
 	}
 	if len(c.fastSteps) == 0 {
 		return false

@@ -28,7 +28,7 @@ func (v *volume) raise(other volume) {
 }
 
 // profile is what a shape asks of the busiest rank and host, counted from its schedules. So an algorithm is described
-// once, and its cost cannot fall out of step with it.
+// once. The exception is its latency, which comes from the Hops that the algorithm states.
 type profile struct {
 	Shape
 	pieces, tileBytes, hops, localHops int

@@ -23,7 +23,7 @@ type Batch struct {
 // Start begins a batch, whose kernels do nothing if the gate is closed when they run.
 func (b *Batch) Start(s cuda.Stream, gate Gate) {
 	b.stream, b.Room, b.err = s, kernels.TableWords, nil
-	b.Work.Decision, b.Work.Refusal, b.Work.FactorIsAddress, b.Work.Solo.Count = gate.Decision, gate.Refusal, 0, 0
+	b.Work.Decision, b.Work.Refusal, b.Work.FactorIsAddress, b.Work.SingleBlock.Count = gate.Decision, gate.Refusal, 0, 0
 }
 
 // Add appends a job on so many bytes of each address. The first addresses are its sources, and the rest its destinations.
@@ -49,7 +49,7 @@ func (b *Batch) Flush() error {
 	)
 	if d := b.device; b.jobs > 0 && b.err == nil {
 		limit := d.multiprocessors * max(waves/b.jobs, 3)
-		if b.Work.Solo.Count > 0 {
+		if b.Work.SingleBlock.Count > 0 {
 			limit = 1
 		}
 		blocks := min((b.longest+blockBytes-1)/blockBytes, uint64(limit))

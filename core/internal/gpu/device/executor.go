@@ -37,7 +37,8 @@ type Executor interface {
 	Describe() (how string, details []zap.Field)
 }
 
-// Placement is what is known so far of the ranks' GPUs. A rank's GPU is not known before its first call.
+// Placement is what is known so far of the ranks' GPUs. A rank's GPU is not known before its first call. Ranks that have no
+// control block, such as those on several hosts, never learn any: for them Known stays zero.
 type Placement struct {
 	Ranks int // in the communicator
 	Known int // ranks whose GPU is known

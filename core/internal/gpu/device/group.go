@@ -32,9 +32,9 @@ type Call struct {
 	Capture cuda.Capture
 
 	// CheckMemory sets these.
-	Buffers Buffers
-	Lists   []Block // if a side has a list: Size input blocks, and then Size output blocks
-	Staged  bool    // another process could not use some block where it lies
+	Buffers       Buffers
+	Lists         []Block // if a side has a list: Size input blocks, and then Size output blocks
+	PeerCannotMap bool    // another process could not use some block where it lies
 
 	through bool // InOrder has finished with it
 }

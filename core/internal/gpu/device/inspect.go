@@ -25,9 +25,9 @@ func (c *Comm) AddToJournal(made *call.Call, seq uint64) *call.Record {
 	return record
 }
 
-// AddLead notes when this rank made a collective. Ranks that share a control block share a clock, so their times can be compared.
+// RecordCallTime notes when this rank made a collective. Ranks that share a control block share a clock, so their times can be compared.
 // It needs Mu.
-func (c *Comm) AddLead(seq uint64) {
+func (c *Comm) RecordCallTime(seq uint64) {
 	c.lastLead = seq
 	c.journal.AddLead(call.Lead{Seq: seq, By: -time.Duration(trace.Now())})
 }

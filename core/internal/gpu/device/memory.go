@@ -35,7 +35,7 @@ type Buffers struct {
 	ListsIn, ListsOut bool  // that side has a list of blocks instead
 }
 
-// CheckMemory checks the call's memory, exports what it can, and fills in Buffers, Lists and Staged.
+// CheckMemory checks the call's memory, exports what it can, and fills in Buffers, Lists and PeerCannotMap.
 func (c *Call) CheckMemory() error {
 	comm, d := c.Comm, c.Comm.Device()
 	if c.In.List != nil || c.Out.List != nil {
@@ -59,7 +59,7 @@ func (c *Call) describeBuffers(d *Device) error {
 		}
 		described, err = c.Comm.describe(d, what, Address(b.Addr), b.Count*blocks*c.Type.Size(), c.Captured())
 		described.Count = b.Count
-		c.Staged = c.Staged || c.Comm.OutOfReach(described) != 0
+		c.PeerCannotMap = c.PeerCannotMap || c.Comm.OutOfReach(described) != 0
 		return described
 	}
 	side := func(what string, s *call.Side, split bool, list int) Block {

@@ -6,7 +6,7 @@
 #include "formats.h"
 #include "hold.h"
 
-enum { maxRanks = 64, soloRanks = 8, tableWords = 240, threads = 256 };
+enum { maxRanks = 64, singleBlockRanks = 8, tableWords = 240, threads = 256 };
 
 template <int Most>
 struct Signal {
@@ -27,7 +27,7 @@ struct Work {
   u8 sources, destinations, op, flavor;
   u8 widening;  // If it is not zero, a reduction writes float32 accumulators, to one destination.
   // If it has flags, the launch is one block and a whole call, which opens its own gate and raises them.
-  Signal<soloRanks> solo;
+  Signal<singleBlockRanks> singleBlock;
   u64 table[tableWords];
 };
 
@@ -144,8 +144,9 @@ INLINE void store(u64 at, u32 length, Chunk<Bytes> c) {
 // are aligned with the first destination, if whole elements allow it.
 template <int Bytes, int ElementSize, typename Body>
 INLINE void forChunks(const Work& w, Body body) {
-  bool solo = w.solo.count != 0, leads = threadIdx.x == 0;
-  bool idle = solo ? __syncthreads_or(leads && refused(w.solo.active, w.solo.failed)) : *w.decision == w.refusal;
+  bool singleBlock = w.singleBlock.count != 0, leads = threadIdx.x == 0;
+  bool idle = singleBlock ? __syncthreads_or(leads && refused(w.singleBlock.active, w.singleBlock.failed))
+                          : *w.decision == w.refusal;
   u32 job = blockIdx.y * (1 + w.sources + w.destinations) + 1;
   u64 anchor = w.table[job + w.sources];
   u64 skew = anchor % ElementSize == 0 ? anchor % Bytes : 0;
@@ -155,11 +156,11 @@ INLINE void forChunks(const Work& w, Body body) {
     u64 first = at < skew ? skew : at, last = at + Bytes < end ? at + Bytes : end;
     body(job, first - skew, (u32)(last - first));
   }
-  if (!solo) return;
+  if (!singleBlock) return;
   __syncthreads();
   if (!leads) return;
   __threadfence_system();
-  raiseAll(w.solo);
+  raiseAll(w.singleBlock);
 }
 
 KERNEL copyBytes(const __grid_constant__ Work w) {

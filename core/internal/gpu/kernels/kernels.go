@@ -20,10 +20,10 @@ var PTX string
 
 // Limits that the kernels are compiled with.
 const (
-	MaxRanks   = 64
-	SoloRanks  = 8
-	TableWords = 240
-	Threads    = 256
+	MaxRanks         = 64
+	SingleBlockRanks = 8
+	TableWords       = 240
+	Threads          = 256
 )
 
 // Longest is more than any kernel runs for, unless it waits.
@@ -90,8 +90,8 @@ type Work struct {
 	Destinations    uint8
 	Op              reduce.Op
 	Flavor          Flavor
-	Widening        uint8 // not zero if a reduction writes accumulators
-	Solo            Solo  // if it has flags, the launch is one block that also does the work of OpenGate and RaiseFlags
+	Widening        uint8       // not zero if a reduction writes accumulators
+	SingleBlock     SingleBlock // if it has flags, the launch is one block that also does the work of OpenGate and RaiseFlags
 	Table           [TableWords]uint64
 }
 
@@ -138,18 +138,18 @@ type Signal struct {
 	Values         [MaxRanks]uint32
 }
 
-// Solo is a short Signal.
-type Solo struct {
+// SingleBlock is a short Signal.
+type SingleBlock struct {
 	Active, Failed cuda.Ptr
 	Hold           Hold
 	Count          uint64
-	Flags          [SoloRanks]cuda.Ptr
-	Values         [SoloRanks]uint32
+	Flags          [SingleBlockRanks]cuda.Ptr
+	Values         [SingleBlockRanks]uint32
 }
 
-// Solo drops the flags that do not fit.
-func (s *Signal) Solo() Solo {
-	return Solo{s.Active, s.Failed, s.Hold, s.Count, [SoloRanks]cuda.Ptr(s.Flags[:]), [SoloRanks]uint32(s.Values[:])}
+// SingleBlock drops the flags that do not fit.
+func (s *Signal) SingleBlock() SingleBlock {
+	return SingleBlock{s.Active, s.Failed, s.Hold, s.Count, [SingleBlockRanks]cuda.Ptr(s.Flags[:]), [SingleBlockRanks]uint32(s.Values[:])}
 }
 
 // Reset drops the flags and the hold.

@@ -35,7 +35,7 @@ func (o *op) advance(made *device.Call) (err error) {
 		}
 		c.Mu.Lock()
 		c.AddToJournal(&made.Call, o.seq)
-		c.AddLead(o.seq)
+		c.RecordCallTime(o.seq)
 		c.Mu.Unlock()
 	}
 	if c.end.Launched()+1 != o.seq {

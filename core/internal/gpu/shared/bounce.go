@@ -2,8 +2,8 @@ package shared
 
 // A call on memory that other processes may not keep mapped goes through its rank's bounce buffer, which they do keep mapped.
 // The rank's stream copies the input in before it raises the ready flag, and copies the output out ("delivers" it) after the done
-// flag. The leader sees only the bounce buffer. Both copies fall in turns on the GPU that the rank's own work needs anyway, and no
-// host waits for another.
+// flag. The leader sees only the bounce buffer. Both copies run in the rank's own time slice on the GPU, so they add no switch
+// between processes, and no host waits for another.
 //
 // A call that does not fit is mapped for its duration (transient.go), or staged in rounds (stage.go).
 
@@ -158,7 +158,7 @@ func (g *group) independent() bool {
 
 // mayBounce reports whether a call needs the bounce buffer, and its copies can keep the order of collectives.
 func (c *Comm) mayBounce(o *op, it *item) bool {
-	if !it.Staged || o.inline != 0 {
+	if !it.PeerCannotMap || o.inline != 0 {
 		return false
 	}
 	if call.PointToPoint(it.Kind) {
@@ -246,8 +246,10 @@ type byteCopy struct {
 	bytes    int
 }
 
-// fitSolo reports whether one block can make the copies, and so raise a flag after them.
-func fitSolo(copies []byteCopy) bool { return len(copies) == 1 && copies[0].bytes <= soloBytes }
+// fitSingleBlock reports whether one block can make the copies, and so raise a flag after them.
+func fitSingleBlock(copies []byteCopy) bool {
+	return len(copies) == 1 && copies[0].bytes <= singleBlockBytes
+}
 
 // launchCopies runs copies on the batch that has been started.
 func (d *engine) launchCopies(copies []byteCopy) error {
@@ -278,8 +280,8 @@ func (d *engine) deliver(o *op, stream cuda.Stream) error {
 	d.Batch.Start(stream, gate)
 
 	var err error
-	if fitSolo(o.copiesOut) {
-		d.Batch.Work.Solo = d.signal.Solo()
+	if fitSingleBlock(o.copiesOut) {
+		d.Batch.Work.SingleBlock = d.signal.SingleBlock()
 		err = d.launchCopies(o.copiesOut)
 	} else {
 		err = cmp.Or(

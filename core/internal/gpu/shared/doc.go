@@ -2,11 +2,11 @@
 // since it matches tags in any order.
 //
 // Processes take turns on a GPU, so no kernel here waits unless its call has failed. Streams wait instead, on flags in pinned host
-// memory. A call goes through these stages, which group.go drives:
+// memory. A call goes through these stages, all of them inside the Launch and Finish of group.go:
 //
-//   - Post (post.go). The rank describes its buffers in a slot of the control block, the memory that all ranks share (control.go),
+//   - Publish (publish.go). The rank describes its buffers in a slot of the control block, the memory that all ranks share (control.go),
 //     and has its stream raise the slot's ready flag.
-//   - Match (match.go). The last rank to post has seen every address and signature, and becomes the call's leader. The slots that
+//   - Match (match.go). The last rank to publish has seen every address and signature, and becomes the call's leader. The slots that
 //     make up the call are its members.
 //   - Launch (plan.go, launch.go). The leader's stream waits for the ready flags, runs one kernel over everyone's buffers, and
 //     raises the done flags. It keeps only registered memory mapped. Other memory goes through its rank's bounce buffer

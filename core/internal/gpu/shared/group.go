@@ -47,7 +47,7 @@ func (g *group) Launch(ctx context.Context) error {
 	post := func(i int) (posted bool, err error) {
 		it := &g.items[i]
 		it.independent = independent
-		err = it.comm.post(it)
+		err = it.comm.publish(it)
 		return it.ref.op != nil, err
 	}
 	if err := g.whole.InOrder(ctx, len(g.items), func(i int) *device.Call { return g.items[i].Call }, post); err != nil {

@@ -147,7 +147,7 @@ func (d *engine) tryJoin(r ref, stream cuda.Stream) (bool, error) {
 		graph.Thread = unix.Gettid()
 		return false, nil
 	case graph == nil && (d.Owes(false) || !launched && o.hasLocalMember()):
-		return false, nil
+		return false, nil // Not yet: the wait could hold up work that this process must still enqueue.
 	case !launched && o.entry.joinedAt.Load() == 0:
 		c.Mu.Lock()
 		o.entry.joinedAt.Store(c.LastID() + 1)

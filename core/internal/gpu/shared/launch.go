@@ -49,8 +49,8 @@ func (d *engine) launch(o *op, stream cuda.Stream) (bool, error) {
 	if err := d.awaitMembers(o, members, stream); err != nil {
 		return false, err
 	}
-	if d.plan.fitsSolo() {
-		return true, d.launchSolo(o, members, stream)
+	if d.plan.fitsSingleBlock() {
+		return true, d.launchSingleBlock(o, members, stream)
 	}
 	if len(d.plan.jobs) > 0 {
 		if err := d.compute(o, stream, round{}); err != nil {
@@ -77,18 +77,18 @@ func (d *engine) launchOutOfReach(o *op, members []slotID, stagers uint64) (bool
 	return d.beginStaging(o, members, stagers)
 }
 
-// soloBytes is the size up to which one kernel opens the gate, does the work and raises the flags, rather than three. That kernel
+// singleBlockBytes is the size up to which one kernel opens the gate, does the work and raises the flags, rather than three. That kernel
 // is one block, since each block would have to read host memory, and those reads take turns.
-const soloBytes = 16 << 10
+const singleBlockBytes = 16 << 10
 
-func (p *plan) fitsSolo() bool {
-	return len(p.jobs) == 1 && p.jobs[0].bytes <= soloBytes && len(p.members) <= kernels.SoloRanks &&
+func (p *plan) fitsSingleBlock() bool {
+	return len(p.jobs) == 1 && p.jobs[0].bytes <= singleBlockBytes && len(p.members) <= kernels.SingleBlockRanks &&
 		!slices.ContainsFunc(p.members, func(n slotID) bool { return p.control.entry(n).traced })
 }
 
-func (d *engine) launchSolo(o *op, members []slotID, stream cuda.Stream) error {
+func (d *engine) launchSingleBlock(o *op, members []slotID, stream cuda.Stream) error {
 	return d.finishWith(o, members, stream, func() error {
-		d.Batch.Work.Solo = d.signalFor(o).Solo()
+		d.Batch.Work.SingleBlock = d.signalFor(o).SingleBlock()
 		return cmp.Or(d.runJobs(o, round{}), o.graph.End(d.Device, stream))
 	})
 }

@@ -69,7 +69,7 @@ func inBounds(
 		need(8, s.At[:s.Count]...)
 	default:
 		w := (*kernels.Work)(argument)
-		if s := &w.Solo; s.Count > 0 {
+		if s := &w.SingleBlock; s.Count > 0 {
 			need(4, s.Active, s.Failed)
 			needUnlessZero(s.Hold.State)
 			need(4, s.Flags[:s.Count]...)

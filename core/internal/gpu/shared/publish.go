@@ -11,15 +11,15 @@ import (
 	"goccl/core/internal/gpu/kernels"
 )
 
-// post publishes a call and sets it.ref, or does nothing if this rank is too far ahead.
-func (c *Comm) post(it *item) error {
+// publish shows a call in the control block and sets it.ref, or does nothing if this rank is too far ahead.
+func (c *Comm) publish(it *item) error {
 	d := c.engine()
 	if c.Aborted() {
 		return c.Err()
 	}
 	collective := !call.PointToPoint(it.Kind)
 	if m, _, turn := c.control.rendezvous(c.seq + 1); collective && m.turn.Load() != turn {
-		return nil
+		return nil // The rendezvous slot still belongs to an earlier collective, so the caller tries again.
 	}
 	if err := c.setUp(d); err != nil {
 		return err
@@ -57,7 +57,7 @@ func (c *Comm) post(it *item) error {
 	if o.leads() && o.bounced {
 		c.unbounce(o, it)
 	}
-	mayStage := it.Staged && o.inline == 0 && !o.bounced
+	mayStage := it.PeerCannotMap && o.inline == 0 && !o.bounced
 	if o.leads() || mayStage || o.undelivered && !it.Group.Blocking {
 		o.pending = true
 		d.pending = append(d.pending, o)
@@ -101,7 +101,7 @@ func (c *Comm) occupy(d *engine, it *item, graph *device.Graph) (*op, error) {
 	}
 	record := c.AddToJournal(&it.Request.Call, seq)
 	if seq != 0 {
-		c.AddLead(seq)
+		c.RecordCallTime(seq)
 	}
 	o.use = use{stream: cuda.Stream(it.Stream), timeout: it.Timeout, number: it.Number, graph: graph, order: c.orderOf(graph), watchID: id}
 	o.copiesIn, o.copiesOut = o.copiesIn[:0], o.copiesOut[:0]
@@ -165,10 +165,10 @@ func (c *Comm) signalReady(d *engine, o *op, it *item) error {
 	}
 	d.Batch.Start(o.stream, c.gate)
 	flags := c.flags(o.slot)
-	if o.bounced && o.graph == nil && fitSolo(o.copiesIn) { // One entry less in the driver's queue lets a host run further ahead.
+	if o.bounced && o.graph == nil && fitSingleBlock(o.copiesIn) { // One entry less in the driver's queue lets a host run further ahead.
 		d.signal.Reset()
 		d.signal.Add(flags+readyAt, o.value)
-		d.Batch.Work.Solo = d.signalFor(o).Solo()
+		d.Batch.Work.SingleBlock = d.signalFor(o).SingleBlock()
 		return d.launchCopies(o.copiesIn)
 	}
 	if err := d.launchCopies(o.copiesIn); err != nil {
