@@ -38,7 +38,7 @@ var layers = [][]string{
 	{"transport", "internal/fdpass"},
 	{"internal/handshake", "internal/memfile"},
 	{"internal/align", "internal/cpu", "internal/fork", "internal/netif", "internal/netns", "internal/redistest"},
-	{"internal/clock", "internal/threads"},
+	{"internal/clock", "internal/random", "internal/threads"},
 }
 
 // confined lists imports that only some layers may have.

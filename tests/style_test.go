@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 )
@@ -87,6 +88,16 @@ func TestNoHeaderHidesAnAction(t *testing.T) {
 	for _, path := range goFiles(t) {
 		for _, at := range hiddenActions(t, path, nil) {
 			t.Errorf("%v: give the action a line of its own", at)
+		}
+	}
+}
+
+// Ranks that are forks of one process draw the same numbers from math/rand. See package internal/random.
+func TestNoIdentityComesFromMathRand(t *testing.T) {
+	draws := regexp.MustCompile(`\brand\.(Uint64|Uint32|Uint|Int64|Int32|Int)\(\)`)
+	for _, path := range goFiles(t) {
+		if found := draws.FindString(read(t, path)); found != "" && !strings.HasSuffix(path, "_test.go") {
+			t.Errorf("%s has %s: use random.Uint64", path, found)
 		}
 	}
 }

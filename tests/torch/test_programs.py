@@ -43,6 +43,24 @@ def test_make_demo(device):
     assert "weights are identical" in output
 
 
+FORKED_RANKS = """
+import sys, torch, torch.distributed as dist, goccl
+
+def main(rank, store, device):
+    dist.init_process_group("goccl", init_method="file://" + store, rank=rank, world_size=3)
+    tensor = torch.full((1000,), rank + 1.0, device=device)
+    dist.all_reduce(tensor)
+    assert tensor.tolist() == [6.0] * 1000
+    dist.destroy_process_group()
+
+torch.multiprocessing.start_processes(main, tuple(sys.argv[1:]), nprocs=3, start_method="fork")
+"""
+
+
+def test_ranks_that_are_forks_of_one_process_tell_each_other_apart(tmp_path, device):
+    python("-c", FORKED_RANKS, tmp_path / "store", device)
+
+
 def test_ranks_exit_with_their_own_status(tmp_path):
     assert json.loads(python(exits.__file__, tmp_path)) == {job.__name__: [40, 41] for job in exits.JOBS}
 

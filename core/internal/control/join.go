@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"math"
-	"math/rand/v2"
 	"os"
 	"strings"
 	"sync"
@@ -20,6 +19,7 @@ import (
 	"goccl/core/internal/control/wire"
 	"goccl/core/internal/fault"
 	"goccl/internal/handshake"
+	"goccl/internal/random"
 )
 
 // Limits on Params.
@@ -246,7 +246,7 @@ func (v *joiner) call(ctx context.Context) *wire.Outcome {
 	if len(v.routes()) == 0 {
 		return refusal(fault.New(fault.System, "the unique id was made on %s", v.address()))
 	}
-	id := rand.Uint64() //nolint:gosec // it is no secret
+	id := random.Uint64()
 	pause := time.Millisecond
 	for attempt := uint32(0); ; attempt++ {
 		c, err := n.reach(ctx, v.routes(), v.job.secret, func(err error) bool {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"encoding/binary"
-	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -21,6 +20,7 @@ import (
 	"goccl/core/internal/gpu/relay"
 	"goccl/core/internal/gpu/sched"
 	"goccl/core/internal/gpu/shared"
+	"goccl/internal/random"
 )
 
 // Process is the GPUs of one process, which its communicators share.
@@ -57,7 +57,7 @@ func newProcess(load func() (cuda.Driver, error), mayHaveGPU func() bool, limits
 	limits.SelfTest = cmp.Or(limits.SelfTest, sched.DefaultSelfTestLimit)
 	limits.RailBytes = cmp.Or(limits.RailBytes, relay.DefaultRailBytes)
 	devices := &device.Process{Load: load, NewEngine: shared.DefaultLimits().NewEngine}
-	return &Process{id: rand.Uint64(), mayHaveGPU: mayHaveGPU, limits: limits, devices: devices}
+	return &Process{id: random.Uint64(), mayHaveGPU: mayHaveGPU, limits: limits, devices: devices}
 }
 
 // Possible is false if this machine certainly has no NVIDIA GPU: it lacks the device files of Linux, WSL and Jetson.

@@ -26,6 +26,7 @@ import (
 	"goccl/core/internal/fault"
 	"goccl/core/internal/thread"
 	"goccl/internal/clock"
+	"goccl/internal/random"
 )
 
 const (
@@ -63,7 +64,7 @@ func (s *searches) start(pause time.Duration) (own search, started bool) {
 	}
 	s.startedAt = clock.Now()
 	if s.origin == 0 {
-		s.origin = rand.Uint64() | 1
+		s.origin = random.Uint64() | 1
 	}
 	own = search{origin: s.origin, serial: s.latest[s.origin] + 1}
 	s.record(own)

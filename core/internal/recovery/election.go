@@ -6,12 +6,12 @@ package recovery
 
 import (
 	"context"
-	"math/rand/v2"
 
 	"google.golang.org/protobuf/proto"
 
 	"goccl/core/internal/control/wire"
 	"goccl/core/internal/fault"
+	"goccl/internal/random"
 )
 
 // election is what a process knows of it after a round.
@@ -53,7 +53,7 @@ func (e *election) learnAll(notes [][]byte, round uint32) (objection string) {
 
 // decideTogether returns nil only if no connected process has an error. Otherwise it returns this one's, or else another's objection.
 func decideTogether(ctx context.Context, pauses []*Pause, result error) error {
-	name, objection := rand.Uint64(), "" //nolint:gosec // it is no secret
+	name, objection := random.Uint64(), ""
 	own := election{leader: name}
 	for round := uint32(1); len(pauses) > 0 && (own.lastRound == 0 || round <= own.lastRound); round++ {
 		if result != nil && objection == "" {

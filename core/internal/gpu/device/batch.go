@@ -1,10 +1,9 @@
 package device
 
 import (
-	"math/rand/v2"
-
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/internal/random"
 )
 
 // Batch packs jobs, such as copies and reductions, into as few launches as it can. A launch takes jobs of one shape.
@@ -71,7 +70,7 @@ type Gate struct {
 func (g *Gate) Allocate(d *Device) (err error) {
 	if g.Decision == 0 {
 		g.Decision, err = d.Alloc(16)
-		g.Refusal = rand.Uint64() // It is unlike whatever the new words hold, so they need no clearing.
+		g.Refusal = random.Uint64() // It is unlike whatever the new words hold, so they need no clearing.
 	}
 	return err
 }
