@@ -15,7 +15,8 @@ type Group struct {
 
 type groupCall struct {
 	exec.Request
-	comm *Comm
+	comm      *Comm
+	spanEnded bool
 }
 
 // Add checks a call and adds it. The group keeps a copy, and is unchanged on an error.
@@ -32,7 +33,7 @@ func (g *Group) Add(c *Comm, call *Call) error {
 	if err := c.prepare(call, &added.Call); err != nil {
 		return err
 	}
-	added.comm, added.Span = c, nil
+	added.comm, added.Span, added.spanEnded = c, nil, false
 	g.calls, g.traced = extended, g.traced || c.tracer != nil
 	return nil
 }
@@ -70,7 +71,7 @@ type ops struct{ onHost, onGPU exec.Op }
 func (g *Group) launch(ctx context.Context, blocking bool) (started ops, err error) {
 	if g.traced {
 		g.beginSpans()
-		defer func() { g.endSpans(err) }()
+		defer func() { g.endSpans(err, false) }()
 	}
 	for _, c := range g.calls {
 		op := &started.onHost
@@ -84,6 +85,7 @@ func (g *Group) launch(ctx context.Context, blocking bool) (started ops, err err
 	}
 	if started.onGPU != nil {
 		err = started.onGPU.Launch(ctx)
+		g.endSpans(err, true)
 		if err == nil && blocking {
 			err = started.onGPU.Finish(ctx)
 		}

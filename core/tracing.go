@@ -16,9 +16,13 @@ func (g *Group) beginSpans() {
 	}
 }
 
-// endSpans follows the launch. An executor that has started a call holds its event open until that call ends.
-func (g *Group) endSpans(err error) {
+// endSpans follows a launch, and ends the events that are still open: only those on CUDA memory, or all. An executor that has started a
+// call holds its event open until that call ends.
+func (g *Group) endSpans(err error, onlyCUDA bool) {
 	for _, c := range g.calls {
-		c.Span.EndWith(err)
+		if c.Span != nil && !c.spanEnded && (c.CUDA || !onlyCUDA) {
+			c.Span.EndWith(err)
+			c.spanEnded = true
+		}
 	}
 }

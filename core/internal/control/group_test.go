@@ -44,7 +44,7 @@ func TestLifeOfACommunicator(t *testing.T) {
 			for from, m := range members {
 				for to := range members {
 					got := m.Member(to)
-					if string(got.PeerInfo) != fmt.Sprint("card ", to) || got.PID != os.Getpid() || got.HostID == "" {
+					if string(got.PeerInfo) != fmt.Sprint("peer info ", to) || got.PID != os.Getpid() || got.HostID == "" {
 						t.Errorf("rank %d sees rank %d as %+v", from, to, got)
 					}
 					answer, err := m.Ask(t.Context(), to, []byte("well?"))

@@ -118,7 +118,7 @@ func mustID(t testing.TB, p *process) ID {
 
 func params(rank, size int) Params {
 	return Params{
-		Rank: rank, Size: size, PeerInfo: fmt.Appendf(nil, "card %d", rank), Release: "1.0", Settings: testSettings,
+		Rank: rank, Size: size, PeerInfo: fmt.Appendf(nil, "peer info %d", rank), Release: "1.0", Settings: testSettings,
 		Handler: &transcript{rank: rank},
 	}
 }

@@ -143,7 +143,7 @@ func TestEveryFinalStatusArrives(t *testing.T) {
 			}
 			for _, a := range survivors {
 				if a.when(wire.Event_LEFT, other.self) < 0 {
-					return fmt.Errorf("rank %d missed the farewell of %d: %v", a.self, other.self, a.heard)
+					return fmt.Errorf("rank %d missed the final status of %d: %v", a.self, other.self, a.heard)
 				}
 			}
 		}
@@ -174,15 +174,15 @@ func TestSurvivorsLearnOfEveryEnd(t *testing.T) {
 
 func TestAFailureComesBeforeTheExitsThatItCauses(t *testing.T) {
 	forManyWorlds(t, func(w *world) error {
-		origin, witness := w.ranks[0], w.ranks[len(w.ranks)/2]
+		origin, observer := w.ranks[0], w.ranks[len(w.ranks)/2]
 		origin.announce(&wire.Event{Kind: wire.Event_FAILED})
 		for more := true; more; more = w.step(false) {
 			for _, a := range w.ranks { // all but one flush and exit as soon as they hear
-				a.killed = a.killed || a != witness && a.failed && a.confirmed(2)
+				a.killed = a.killed || a != observer && a.failed && a.confirmed(2)
 			}
 		}
-		if witness.when(wire.Event_FAILED, 0) != 0 || len(witness.heard) != len(w.ranks) {
-			return fmt.Errorf("rank %d heard %v", witness.self, witness.heard)
+		if observer.when(wire.Event_FAILED, 0) != 0 || len(observer.heard) != len(w.ranks) {
+			return fmt.Errorf("rank %d heard %v", observer.self, observer.heard)
 		}
 		return nil
 	})

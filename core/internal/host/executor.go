@@ -97,9 +97,24 @@ func (g *group) Finish(ctx context.Context) error {
 	if err := g.result(); err != nil {
 		return err
 	}
-	g.tasks = g.tasks[:0]
-	g.first.comm.spareGroup.Store(g)
+	g.recycle()
 	return nil
+}
+
+// maxSpareTasks bounds the memory that one large group can leave with a communicator.
+const maxSpareTasks = 1024
+
+// recycle keeps a finished group for the next blocking one. It must not keep other communicators or the user's buffers alive.
+func (g *group) recycle() {
+	if len(g.tasks) > maxSpareTasks {
+		return
+	}
+	owner := g.first.comm
+	for _, t := range g.tasks {
+		t.Call, t.comm = call.Call{}, nil
+	}
+	g.tasks = g.tasks[:0]
+	owner.spareGroup.Store(g)
 }
 
 func (g *group) Join(uintptr) error { return nil }

@@ -24,12 +24,18 @@ const (
 	followsRoutes                    // ranks talk only to their neighbours in an order that the runner may choose
 )
 
+// The names of the algorithms for which the GPU kernel has code of its own.
+const (
+	Butterfly = "butterfly"
+	Direct    = "direct"
+)
+
 // algorithms is the only list of algorithms. NCCL_ALGO, the cost model, the checker's tests and the executors all read it.
 // Of two that cost the same, the earlier is chosen. A barrier is an all-reduce of nothing.
 var algorithms = []*Algorithm{
-	{call.AllReduce, "butterfly", fixedOrder | onGPU, withRadix(member.butterfly, radix)},
+	{call.AllReduce, Butterfly, fixedOrder | onGPU, withRadix(member.butterfly, radix)},
 	{call.AllReduce, "doubling", fixedOrder, withRadix(member.butterfly, 2)},
-	{call.AllReduce, "direct", fixedOrder | onGPU, member.allReduce},
+	{call.AllReduce, Direct, fixedOrder | onGPU, member.allReduce},
 	{call.AllReduce, "binomial", fixedOrder | hierarchical | onGPU, member.binomial},
 	{call.AllReduce, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
 	{call.AllReduce, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
@@ -41,26 +47,26 @@ var algorithms = []*Algorithm{
 	{call.Broadcast, "tree", fixedOrder | hierarchical | onGPU | followsRoutes, member.doubleTree},
 
 	{call.Reduce, "binomial", fixedOrder | hierarchical | onGPU, member.binomial},
-	{call.Reduce, "direct", fixedOrder | onGPU, member.reduce},
+	{call.Reduce, Direct, fixedOrder | onGPU, member.reduce},
 	{call.Reduce, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
 	{call.Reduce, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
 	{call.Reduce, "ring", hierarchical | onGPU | followsRoutes, member.chain},
 	{call.Reduce, "tree", hierarchical | onGPU | followsRoutes, member.doubleTree},
 
-	{call.AllGather, "direct", fixedOrder | onGPU, member.allGather},
+	{call.AllGather, Direct, fixedOrder | onGPU, member.allGather},
 	{call.AllGather, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
 	{call.AllGather, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
 	{call.AllGather, "ring", fixedOrder | hierarchical | onGPU | followsRoutes, member.ring},
 
-	{call.ReduceScatter, "direct", fixedOrder | onGPU, member.reduceScatter},
+	{call.ReduceScatter, Direct, fixedOrder | onGPU, member.reduceScatter},
 	{call.ReduceScatter, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
 	{call.ReduceScatter, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
 	{call.ReduceScatter, "ring", hierarchical | onGPU | followsRoutes, member.ring},
 
-	{call.AllToAll, "direct", fixedOrder | onGPU, member.allToAll},
+	{call.AllToAll, Direct, fixedOrder | onGPU, member.allToAll},
 	{call.AllToAll, "pairwise", fixedOrder, member.allToAllPairwise},
-	{call.Gather, "direct", fixedOrder | onGPU, member.gather},
-	{call.Scatter, "direct", fixedOrder | onGPU, member.scatter},
+	{call.Gather, Direct, fixedOrder | onGPU, member.gather},
+	{call.Scatter, Direct, fixedOrder | onGPU, member.scatter},
 }
 
 func withRadix(build func(member, *Schedule, int), radix int) func(member, *Schedule) {

@@ -86,7 +86,7 @@ func (c *endpoint) compile(shape plan.Shape) *program {
 		p.pieces, p.wide, p.hops = s.Pieces, s.Wide, s.Hops
 		p.steps, p.operands, p.sends = max(p.steps, len(s.Steps)), max(p.operands, operands), max(p.sends, sends)
 	}
-	p.oneShot = shape.Algorithm.Name == "butterfly" && c.size <= kernels.MostHeld && !p.wide
+	p.oneShot = shape.Algorithm.Name == plan.Butterfly && c.size <= kernels.MostHeld && !p.wide
 	orders := [][]uint8{inOrder}
 	if shape.Algorithm.FollowsRoutes() {
 		orders = nil

@@ -11,6 +11,7 @@ import (
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/plan"
 	"goccl/core/internal/reduce"
 	"goccl/internal/clock"
 )
@@ -90,9 +91,9 @@ func (c *endpoint) launchProbes(first, end int) error {
 		if protocol == kernels.LL128 && !c.route.wholeLines {
 			protocol = kernels.LL
 		}
-		algorithm := "direct"
+		algorithm := plan.Direct
 		if protocol == kernels.LL && c.size <= kernels.MostHeld { // The kernel fuses its steps, in code that needs testing too.
-			algorithm = "butterfly"
+			algorithm = plan.Butterfly
 		}
 		grid := c.fillArgument(probe, c.compile(c.shapeNamed(&probe.Signature, algorithm)), 1<<protocol)
 		if round == probeRounds-1 {
