@@ -61,7 +61,7 @@ func (v *View) Fail(err error) {
 
 // Revoke fails the communicator at this rank's own wish. The rank stays a member.
 func (v *View) Revoke(cause *fault.Error) {
-	cause.WithFirstCause(v.FirstCauseOf(v.Rank))
+	cause = cause.WithFirstCause(v.FirstCauseOf(v.Rank))
 	if v.hooks.Idle() {
 		v.failure.idleAbort.CompareAndSwap(nil, cause)
 	}

@@ -89,14 +89,14 @@ func (m *Monitor) lost(made call.Record, d *member.Departure) error {
 	}
 	err := fault.New(fault.RankLost, "%s %s; rank %d needs it for %v", v.Describe(d.Rank), what, v.Rank, made)
 	if d.Final == nil {
-		err.WithExitOf(v.Member(d.Rank).PID)
+		err = err.WithExitOf(v.Member(d.Rank).PID)
 	}
 	if v.IsPart {
 		err.Message += " of communicator " + v.Label()
 	}
 	if first := v.Departures().FirstExit(); first != nil && first.LearnedAt.Before(d.LearnedAt) && first.Rank != d.Rank {
 		err.Message += "\n  Before that, " + v.Describe(first.Rank) + " exited."
-		err.WithExitOf(v.Member(first.Rank).PID)
+		err = err.WithExitOf(v.Member(first.Rank).PID)
 	}
 	return err.WithFirstCause(v.FirstCauseOf(d.Rank))
 }
