@@ -50,6 +50,14 @@ def test_every_block_has_a_test():
     assert [str(each) for each in BLOCKS if not each.is_shell and each not in covered] == []
 
 
+@example(("internals/architecture.md", "FRONT ENDS"))
+def test_the_diagram_has_every_executor_and_part(text):
+    sources = (ROOT / "core/internal").glob("**/*.go")
+    executors = {path.parent.name for path in sources if re.search(r"_ \w+\.Executor +=", path.read_text())}
+    assert {"host", "shared", "sched"} <= executors
+    assert {*executors, "recovery", "monitor", "member", "mesh"} <= set(re.findall(r"\w+", text))
+
+
 def evaluate(text, **names):
     """Runs an example that takes these names for granted, and returns all that it then has."""
     names.update(goccl=goccl, torch=torch, dist=dist)
