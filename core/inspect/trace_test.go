@@ -148,3 +148,16 @@ func TestAnInterruptedTraceLeavesNoTimeline(t *testing.T) {
 		t.Errorf("the directory holds %v", left)
 	}
 }
+
+// Release 0.1.0 wrote this trace, and printed this summary of it.
+func TestATraceOfTheFirstReleaseOpens(t *testing.T) {
+	const directory = "testdata/release-0.1.0"
+	want, err := os.ReadFile(directory + "/summary.txt")
+	if err != nil {
+		t.Fatal(err)
+	}
+	var summary strings.Builder
+	if err := Trace(t.Context(), &summary, directory, ""); err != nil || summary.String() != string(want) {
+		t.Errorf("got %v, with:\n%s\nwant:\n%s", err, &summary, want)
+	}
+}
