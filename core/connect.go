@@ -128,7 +128,7 @@ func (c *Comm) hooks() member.Hooks {
 
 // connect exchanges peer infos at the rendezvous, and then links the ranks. If linking fails here, it fails on every rank.
 func (c *Comm) connect(ctx context.Context, at *control.Rendezvous, settings *config.Settings) (err error) {
-	own := mesh.Upper{
+	own := mesh.CommInfo{
 		Participant: uint64(c.members.Participant), JobRank: c.members.JobRank, HostCommName: c.host.Name(), GPU: c.gpu.PeerInfo(settings),
 	}
 	copy(own.Job[:], c.members.Job)

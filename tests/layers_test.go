@@ -37,7 +37,7 @@ var layers = [][]string{
 	{"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest"},
 	{"transport", "internal/fdpass"},
 	{"internal/handshake", "internal/memfile"},
-	{"internal/align", "internal/cpu", "internal/fork", "internal/netif", "internal/netns", "internal/redistest"},
+	{"internal/align", "internal/compare", "internal/cpu", "internal/fork", "internal/netif", "internal/netns", "internal/redistest"},
 	{"internal/clock", "internal/random", "internal/threads"},
 }
 

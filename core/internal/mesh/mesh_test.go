@@ -88,7 +88,7 @@ func connectAll(t *testing.T, hosts []string, adjust func(rank int, mc *Machine,
 			m.Close()
 		})
 		all[rank].Mesh = m
-		peers[rank], _ = DecodePeerInfo(m.PeerInfo(Upper{}))
+		peers[rank], _ = DecodePeerInfo(m.PeerInfo(CommInfo{}))
 	}
 	var connecting sync.WaitGroup
 	for rank := range all {
@@ -161,7 +161,7 @@ func TestRanksOfOneDomainGetTheSameMemory(t *testing.T) {
 
 func TestAPeerInfoOfAnotherVersionIsRefused(t *testing.T) {
 	c := connectAll(t, []string{"a"}, func(int, *Machine, *config.Settings) {})[0]
-	text := c.PeerInfo(Upper{JobRank: 5})
+	text := c.PeerInfo(CommInfo{JobRank: 5})
 	own, ok := DecodePeerInfo(text)
 	if !ok || own.JobRank != 5 || c.checkPeers([]PeerInfo{own, own}) != nil {
 		t.Fatalf("its own is not accepted: %+v", own)

@@ -23,8 +23,8 @@ type PeerInfo struct {
 	networks []networkInfo // in the order of the list of networks
 }
 
-// Upper is the part of a PeerInfo that the mesh only carries.
-type Upper struct {
+// CommInfo is the part of a PeerInfo that the rest of the communicator fills in and reads. The mesh only carries it.
+type CommInfo struct {
 	Participant  uint64
 	JobRank      int32
 	Job          [16]byte // empty unless it is inherited
@@ -34,7 +34,7 @@ type Upper struct {
 
 type fixedInfo struct {
 	Protocol uint32
-	Upper
+	CommInfo
 	Rules   plan.Rules
 	Address shm.Address
 
@@ -60,10 +60,10 @@ type networkHead struct {
 }
 
 // PeerInfo returns this rank's, encoded.
-func (m *Mesh) PeerInfo(upper Upper) []byte {
+func (m *Mesh) PeerInfo(comm CommInfo) []byte {
 	settings, e := m.settings, m.endpoint
 	own := PeerInfo{fixedInfo: fixedInfo{
-		Protocol: host.Protocol, Upper: upper, Rules: plan.RulesOf(settings.Algo, settings.Reproducible), Address: e.Address(),
+		Protocol: host.Protocol, CommInfo: comm, Rules: plan.RulesOf(settings.Algo, settings.Reproducible), Address: e.Address(),
 		Machine: machine(), Cores: allowedCores(), Namespace: netif.LocalNetwork(), User: uint32(os.Geteuid()),
 		NoSharedMemory: settings.NoSharedMemory, NoRoomToShare: e.CannotShare() != nil, Fabric: e.options.fabricUse,
 	}}

@@ -12,6 +12,7 @@ import (
 	"goccl/core/internal/fault"
 	"goccl/core/internal/member"
 	"goccl/internal/clock"
+	"goccl/internal/compare"
 )
 
 // These bound the size of an activity.
@@ -75,7 +76,7 @@ func (m *Monitor) waits() (all []*wait) {
 		calls = append(calls, agedCall{&unfinished[i], age})
 	}
 	slices.SortFunc(calls, func(a, b agedCall) int {
-		return cmp.Or(trueFirst(a.Blocks, b.Blocks), cmp.Compare(b.age, a.age), cmp.Compare(a.ID, b.ID))
+		return cmp.Or(compare.TrueFirst(a.Blocks, b.Blocks), cmp.Compare(b.age, a.age), cmp.Compare(a.ID, b.ID))
 	})
 	for _, c := range calls[:min(len(calls), maxCallsInComm)] {
 		all = append(all, m.describeCall(*c.Waiting, c.age))
@@ -112,7 +113,7 @@ func (m *Monitor) activity() *activity {
 	}
 	if len(a.waits) > maxWaitsInActivity {
 		slices.SortStableFunc(a.waits, func(x, y *wait) int {
-			return cmp.Or(trueFirst(x.comm == m.View.ID, y.comm == m.View.ID), trueFirst(x.blocks, y.blocks))
+			return cmp.Or(compare.TrueFirst(x.comm == m.View.ID, y.comm == m.View.ID), compare.TrueFirst(x.blocks, y.blocks))
 		})
 		a.waits = a.waits[:maxWaitsInActivity]
 	}

@@ -10,6 +10,7 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/internal/clock"
+	"goccl/internal/compare"
 )
 
 const maxObstacles = 8 // that one probe is passed through
@@ -105,7 +106,7 @@ func confirmed(calls []stalledCall) (still []stalledCall) {
 		return mayBeInCycle(s.Waiting) && now.Sub(s.blockedSince) >= s.monitor.cycleLimit()
 	})
 	slices.SortFunc(calls, func(a, b stalledCall) int {
-		reached := trueFirst(!a.Queued, !b.Queued) // a stream waits for the call that it has reached
+		reached := compare.TrueFirst(!a.Queued, !b.Queued) // a stream waits for the call that it has reached
 		return cmp.Or(reached, cmp.Compare(a.blockedSince.Sub(b.blockedSince), 0),
 			cmp.Compare(a.monitor.View.ID, b.monitor.View.ID), cmp.Compare(a.ID, b.ID))
 	})

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"goccl/core/internal/call"
+	"goccl/internal/compare"
 )
 
 // Version changes when a field is removed or changes its meaning.
@@ -79,7 +80,7 @@ func Merge(parts []Comm) []Comm {
 	}
 	for i := range merged {
 		c := &merged[i]
-		slices.SortStableFunc(c.Ranks, func(a, b Rank) int { return cmp.Or(a.Rank-b.Rank, trueFirst(a.answered(), b.answered())) })
+		slices.SortStableFunc(c.Ranks, func(a, b Rank) int { return cmp.Or(a.Rank-b.Rank, compare.TrueFirst(a.answered(), b.answered())) })
 		c.Ranks = slices.CompactFunc(c.Ranks, func(a, b Rank) bool { return a.Rank == b.Rank })
 		c.Stragglers = stragglers(c.Ranks)
 		for j := range c.Ranks {
@@ -87,20 +88,8 @@ func Merge(parts []Comm) []Comm {
 		}
 	}
 	slices.SortFunc(merged, func(a, b Comm) int {
-		return cmp.Or(cmp.Compare(a.Job, b.Job), trueFirst(a.ID == a.Job, b.ID == b.Job), b.Size-a.Size,
+		return cmp.Or(cmp.Compare(a.Job, b.Job), compare.TrueFirst(a.ID == a.Job, b.ID == b.Job), b.Size-a.Size,
 			cmp.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID))
 	})
 	return merged
-}
-
-// trueFirst compares two booleans for sorting.
-func trueFirst(a, b bool) int {
-	switch {
-	case a == b:
-		return 0
-	case a:
-		return -1
-	default:
-		return 1
-	}
 }
