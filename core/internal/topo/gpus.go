@@ -10,8 +10,8 @@ import (
 // GPUs are some of a machine's GPUs. Rings and chains name them by their indexes here.
 type GPUs []Device
 
-// Among finds a job's GPUs by their bus ids. A job cannot ask NVML, so unless a file lists NVLinks it takes them from linked,
-// which asks the driver.
+// Among finds a job's GPUs by their bus ids. If neither NVML nor a file has given any of them an NVLink, it takes the links
+// from linked, which asks the driver.
 func (m *Machine) Among(busIDs []string, linked func(a, b int) bool) GPUs {
 	gpus := make(GPUs, len(busIDs))
 	for i, id := range busIDs {

@@ -2,9 +2,7 @@ package main
 
 import (
 	"encoding/json"
-	"fmt"
 	"os"
-	"slices"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
@@ -36,9 +34,7 @@ func queryGPUs(library nvml.Interface) (gpus []topo.GPUInfo) {
 		gpu.Model, _ = device.GetName()
 		major, minor, _ := device.GetCudaComputeCapability()
 		gpu.SM, gpu.BusID = 10*major+minor, busIDOf(device.GetPciInfo())
-		for link := range nvml.NVLINK_MAX_LINKS {
-			addLink(&gpu, device, link, knowsTypes)
-		}
+		gpu.NVLinks = topo.CountLinks(func(link int) topo.LinkState { return linkState(device, link, knowsTypes) })
 		gpus = append(gpus, gpu)
 	}
 	return gpus
@@ -48,27 +44,18 @@ func busIDOf(info nvml.PciInfo, result nvml.Return) string {
 	if result != nvml.SUCCESS {
 		return ""
 	}
-	return topo.BusID(fmt.Sprintf("%x:%x:%x.0", info.Domain, info.Bus, info.Device))
+	return topo.PCIAddress(info.Domain, info.Bus, info.Device)
 }
 
-func addLink(gpu *topo.GPUInfo, device nvml.Device, index int, knowsTypes bool) {
-	if state, result := device.GetNvLinkState(index); result != nvml.SUCCESS || state != nvml.FEATURE_ENABLED {
-		return
+func linkState(device nvml.Device, index int, knowsTypes bool) topo.LinkState {
+	enabled, result := device.GetNvLinkState(index)
+	if result != nvml.SUCCESS || enabled != nvml.FEATURE_ENABLED {
+		return topo.LinkState{}
 	}
-	link := topo.NVLink{Target: busIDOf(device.GetNvLinkRemotePciInfo(index))}
-	link.Switch = link.Target == ""
-	if knowsTypes { // a virtual machine hides its switches
-		if kind, result := device.GetNvLinkRemoteDeviceType(index); result == nvml.SUCCESS {
-			link.Switch = kind == nvml.NVLINK_DEVICE_TYPE_SWITCH
-		}
+	state := topo.LinkState{Active: true, Remote: busIDOf(device.GetNvLinkRemotePciInfo(index))}
+	if knowsTypes {
+		kind, result := device.GetNvLinkRemoteDeviceType(index)
+		state.TypeIsKnown, state.IsSwitch = result == nvml.SUCCESS, kind == nvml.NVLINK_DEVICE_TYPE_SWITCH
 	}
-	if link.Target == "" && !link.Switch {
-		return
-	}
-	i := slices.IndexFunc(gpu.NVLinks, func(l topo.NVLink) bool { return l.Target == link.Target && l.Switch == link.Switch })
-	if i < 0 {
-		i = len(gpu.NVLinks)
-		gpu.NVLinks = append(gpu.NVLinks, link)
-	}
-	gpu.NVLinks[i].Count++
+	return state
 }
