@@ -1,5 +1,6 @@
-# make kernels            compiles the CUDA kernels to the PTX that is embedded
-# make check-kernels      fails if that PTX is stale
+# make kernels            compiles the CUDA kernels to the PTX and the machine code that are embedded
+#                         KERNEL_ARCHS=90 assembles for that architecture alone, and KERNEL_ARCHS= for none
+# make check-kernels      fails if either is stale
 # make gpu-test-binaries  builds the Go tests that need a GPU, for a machine that has no Go
 # make test-gpu-go        runs them, on every GPU that they find
 # make sanitize-gpu       runs the kernels over peer memory under compute-sanitizer
@@ -13,16 +14,32 @@ NVRTC_HOME ?= $(HOME)/.cache/goccl/nvrtc-$(NVRTC_VERSION)
 nvrtc_libraries := $(NVRTC_HOME)/nvidia/cuda_nvrtc/lib
 kernels_dir := core/internal/gpu/kernels
 
+# Machine code for an architecture serves every GPU of that major version. Each is assembled by the oldest release that
+# knows it, so that the oldest driver for such a GPU loads it.
+all_kernel_archs := 80 90 100 120
+KERNEL_ARCHS ?= $(all_kernel_archs)
+ptxas_version_80 := 12.0.140
+ptxas_version_90 := 12.0.140
+ptxas_version_100 := 12.8.93
+ptxas_version_120 := 12.8.93
+ptxas_for = $(HOME)/.cache/goccl/ptxas-$(or $(ptxas_version_$1),$(error KERNEL_ARCHS takes $(all_kernel_archs), not $1))/nvidia/cuda_nvcc/bin/ptxas
+
 GPU_TEST ?= build/test/gpu.test
 GPU_TEST_ARGS ?=
 
 .PHONY: kernels check-kernels gpu-test-binaries test-gpu-go sanitize-gpu bench-peers
 
-$(nvrtc_libraries)/libnvrtc.so.12:
-	$$(test -x .venv/bin/python && echo .venv/bin/python || echo python3) -m pip install --quiet --no-deps \
-		--disable-pip-version-check --target $(NVRTC_HOME) nvidia-cuda-nvrtc-cu12==$(NVRTC_VERSION)
+install_compiler = $$(test -x .venv/bin/python && echo .venv/bin/python || echo python3) -m pip install --quiet --no-deps \
+	--disable-pip-version-check
 
-embedded_kernels := $(addprefix $(kernels_dir)/,kernels.ptx peer.ptx onesided.ptx) tests/gpu/testdata/device.ptx
+$(nvrtc_libraries)/libnvrtc.so.12:
+	$(install_compiler) --target $(NVRTC_HOME) nvidia-cuda-nvrtc-cu12==$(NVRTC_VERSION)
+
+$(HOME)/.cache/goccl/ptxas-%/nvidia/cuda_nvcc/bin/ptxas:
+	$(install_compiler) --target $(abspath $(@D)/../../..) nvidia-cuda-nvcc-cu12==$*
+
+shipped_kernels := $(addprefix $(kernels_dir)/,kernels.ptx peer.ptx onesided.ptx)
+embedded_kernels := $(shipped_kernels) tests/gpu/testdata/device.ptx
 compiled_kernels := $(addprefix build/ptx/,$(embedded_kernels))
 device_headers := capi/include/goccl_device.h $(wildcard capi/include/goccl/*.h)
 
@@ -31,12 +48,14 @@ $(compiled_kernels): build/ptx/%.ptx: %.cu $(wildcard $(kernels_dir)/*.h) $(devi
 	@mkdir -p $(@D)
 	python3 $(kernels_dir)/compile.py $(nvrtc_libraries) $< $@ capi/include
 
-kernels: $(compiled_kernels)
+kernels: $(compiled_kernels) $(foreach arch,$(KERNEL_ARCHS),$(call ptxas_for,$(arch)))
 	@for file in $(embedded_kernels); do cp build/ptx/$$file $$file; done
+	python3 $(kernels_dir)/assemble.py $(shipped_kernels) $(foreach arch,$(KERNEL_ARCHS),--arch $(arch) $(call ptxas_for,$(arch)))
 
 check-kernels: $(compiled_kernels)
 	@for file in $(embedded_kernels); do cmp -s build/ptx/$$file $$file || \
 		{ echo "$$file is stale: run make kernels" >&2; exit 1; }; done
+	@python3 $(kernels_dir)/assemble.py $(shipped_kernels) --check $(all_kernel_archs)
 
 gpu-test-binaries:
 	CGO_ENABLED=1 $(GO) test -c -tags gpu -buildvcs=false -ldflags='-s -w' -o $(GPU_TEST) ./tests/gpu

@@ -52,8 +52,26 @@ func (c *context) Close() {
 	}
 }
 
-func (c *context) Load(ptx string, names []string) (Module, []Function, error) {
-	image := C.CString(ptx)
+func (c *context) Load(image Image, names []string) (Module, []Function, error) {
+	return image.load(c.properties.SM, func(code string) (Module, []Function, error) { return loadModule(code, names) })
+}
+
+// load tries the machine code, and then the PTX. Any error is a reason to go on, since drivers refuse a cubin with many
+// different codes. One that has nothing to do with the cubin comes again from the PTX.
+func (i Image) load(sm int, try func(code string) (Module, []Function, error)) (Module, []Function, error) {
+	cubin := i.Cubin(sm)
+	if cubin != nil {
+		module, functions, err := try(string(cubin))
+		if err == nil {
+			return module, functions, nil
+		}
+	}
+	return try(i.PTX)
+}
+
+// loadModule takes PTX or a cubin. The driver tells them apart.
+func loadModule(code string, names []string) (Module, []Function, error) {
+	image := C.CString(code) // copies a cubin's zero bytes too
 	defer C.free(unsafe.Pointer(image))
 	var module C.Object
 	if err := check("cuModuleLoadData", C.gocclModuleLoadData(&module, image)); err != nil {

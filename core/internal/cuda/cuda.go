@@ -53,6 +53,13 @@ type FlagOp struct {
 // MaxFlagOps is the most operations in one batch.
 const MaxFlagOps = 255
 
+// Image is a module's code.
+type Image struct {
+	PTX string
+	// Cubin returns the same code assembled for a compute capability, times ten, or nil if there is none.
+	Cubin func(sm int) []byte
+}
+
 // Grid is the shape of a launch.
 type Grid struct{ X, Y, Threads int }
 
@@ -104,8 +111,9 @@ type Context interface {
 	Leave()
 	Close()
 
-	// Load compiles PTX and loads the named kernels at once: a lazy load would wait for the whole GPU.
-	Load(ptx string, names []string) (Module, []Function, error)
+	// Load loads the named kernels at once: a lazy load would wait for the whole GPU. It takes the image's machine code
+	// if it can, and otherwise has the driver compile the PTX, which can take seconds.
+	Load(image Image, names []string) (Module, []Function, error)
 	// Launch runs a kernel that takes one structure, whose bytes are copied before it returns.
 	Launch(s Stream, f Function, grid Grid, argument []byte) error
 	// LaunchAlone is Launch for a goroutine that has not entered, and may overlap any method but Close.

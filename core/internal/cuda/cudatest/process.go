@@ -150,7 +150,7 @@ func (p *Process) Leave() {
 	p.thread = 0
 }
 
-func (p *Process) Load(_ string, names []string) (cuda.Module, []cuda.Function, error) {
+func (p *Process) Load(_ cuda.Image, names []string) (cuda.Module, []cuda.Function, error) {
 	defer p.call(1)()
 	var functions []cuda.Function
 	for _, name := range names {

@@ -58,7 +58,7 @@ func open(driver cuda.Driver, ordinal int, newEngine func(*Device) Engine) (*Dev
 		reclaimer: reclaimer{requests: make(chan chan struct{}), stopped: make(chan struct{})}}
 	d.Engine, d.Batch.device = newEngine(d), d
 	if err = d.Enter(false); err == nil {
-		if d.module, d.functions, err = d.Load(kernels.PTX, kernels.Names); err == nil {
+		if d.module, d.functions, err = d.Load(kernels.Image, kernels.Names); err == nil {
 			d.Side, err = d.NewStream()
 		}
 		d.Leave()
@@ -109,7 +109,7 @@ func (d *Device) LaunchOne(s cuda.Stream, kernel kernels.Kernel, argument []byte
 // PeerKernel loads the kernel of kernels/peer.cu, if need be. It is large, and ranks that share a GPU never need it.
 func (d *Device) PeerKernel() (cuda.Function, error) {
 	if d.peerModule == 0 {
-		module, functions, err := d.Load(kernels.PeerPTX, []string{kernels.PeerName})
+		module, functions, err := d.Load(kernels.PeerImage, []string{kernels.PeerName})
 		if err != nil {
 			return 0, err
 		}

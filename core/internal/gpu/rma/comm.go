@@ -145,7 +145,7 @@ func (c *Comm) setUp(ctx context.Context, locate device.Locator) error {
 }
 
 func (c *Comm) allocateResources(g cuda.Context) error {
-	module, functions, err := g.Load(kernels.OneSidedPTX, kernels.OneSidedNames)
+	module, functions, err := g.Load(kernels.OneSidedImage, kernels.OneSidedNames)
 	if err != nil {
 		return err
 	}

@@ -31,7 +31,7 @@ func NewCandidate(driver cuda.Driver, ordinal int) (*Candidate, error) {
 	g := &Candidate{Context: context}
 	if err := g.within(func() (err error) {
 		var functions []cuda.Function
-		if g.module, functions, err = g.Load(kernels.PeerPTX, []string{kernels.PeerName}); err == nil {
+		if g.module, functions, err = g.Load(kernels.PeerImage, []string{kernels.PeerName}); err == nil {
 			g.kernel = functions[0]
 		}
 		return err
