@@ -69,6 +69,7 @@ func (s spec) build(id string, links *mesh.Mesh, settings *config.Settings) *Com
 		Rank: s.rank, Size: s.size, Log: s.log, Members: c.members, Registry: s.registry, Timeout: s.config.Timeout,
 		HoldTimeout: s.holdTimeout, Watch: watch, NewHostComm: func(stalled func()) *host.Comm { return c.newHostComm(true, stalled) },
 	})
+	links.ListenForNotes(c.gpu.DeliverNote)
 
 	calls := exec.Inspectors{Host: c.host, CUDA: c.gpu}
 	c.monitor = monitor.New(monitor.Params{

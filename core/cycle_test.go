@@ -89,7 +89,7 @@ func TestACycleFailsThroughAnEarlierCallThatNobodyWaitsFor(t *testing.T) {
 // eachCUDAPath runs a test on two ranks, for each way that their CUDA calls can go.
 func eachCUDAPath(t *testing.T, test func(t *testing.T, gpuRanks []gpuRank)) {
 	t.Run("shared", func(t *testing.T) { test(t, connectGPURanks(t, 0, 0)) })
-	for name, hosts := range map[string][]int{"one each": {0, 0}, "relayed": {0, 1}} {
+	for name, hosts := range map[string][]int{"one each": {0, 0}, "on hosts": {0, 1}} {
 		t.Run(name, func(t *testing.T) {
 			gpuRanks, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, hosts, []byte{0, 1})
 			test(t, gpuRanks)
@@ -219,7 +219,7 @@ func TestStreamsThatWaitForALateRankOutlastTheLimitOnCycles(t *testing.T) {
 			gpuRanks, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0}, []byte{0, 1, 2})
 			return gpuRanks
 		},
-		"relayed": func(t *testing.T) []gpuRank { return connectGPURanks(t, 0, 1, 2) },
+		"on hosts": func(t *testing.T) []gpuRank { return connectGPURanks(t, 0, 1, 2) },
 	}
 	for name, connect := range connections {
 		t.Run(name, func(t *testing.T) {

@@ -9,7 +9,7 @@ import (
 // Each stream prepares, and then reads, the buffer of the call on the other stream.
 func TestAGroupIsOneOperationOnAllItsStreams(t *testing.T) {
 	for _, hosts := range [][]int{{0, 0}, {0, 1}} {
-		t.Run(map[int]string{0: "shared GPU", 1: "relay"}[hosts[1]], func(t *testing.T) {
+		t.Run(map[int]string{0: "shared GPU", 1: "two hosts"}[hosts[1]], func(t *testing.T) {
 			eachGPURank(t, connectGPURanks(t, hosts...), func(c gpuRank) error {
 				c.OneQueue = false
 				other := c

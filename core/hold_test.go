@@ -14,7 +14,7 @@ import (
 // stranded returns rank 0 with a failed call on its stream, and behind that work which sets ran. Rank 1 has aborted. The function
 // before comes between the call and its failure.
 func stranded(t *testing.T, hosts []int, before func(gpuRank)) (c gpuRank, ran *atomic.Bool) {
-	gpuRanks := connectGPURanks(t, hosts...)
+	gpuRanks := warmed(t, connectGPURanks(t, hosts...), 1000)
 	c, ran = gpuRanks[0], new(atomic.Bool)
 	_, buffer := c.ints(1000, 1)
 	if err := c.Comm.Do(ctx, c.on(sum(buffer))); err != nil {

@@ -13,7 +13,6 @@ import (
 	"unsafe"
 
 	"goccl/core/internal/cuda"
-	"goccl/core/internal/gpu"
 )
 
 // These are whole jobs on described machines, under the driver's double.
@@ -43,12 +42,6 @@ var (
 
 // connectBox returns the ranks, and their log so far.
 func connectBox(t *testing.T, box string, reach cuda.Reach, hosts []int, gpus []byte, threads ...int) ([]gpuRank, func() string) {
-	return connectBoxWith(t, gpu.Limits{}, box, reach, hosts, gpus, threads...)
-}
-
-func connectBoxWith(
-	t *testing.T, limits gpu.Limits, box string, reach cuda.Reach, hosts []int, gpus []byte, threads ...int,
-) ([]gpuRank, func() string) {
 	file, log := filepath.Join(t.TempDir(), "box.xml"), filepath.Join(t.TempDir(), "log")
 	if err := os.WriteFile(file, []byte(box), 0o600); err != nil {
 		t.Fatal(err)
@@ -56,7 +49,7 @@ func connectBoxWith(
 	t.Setenv("NCCL_TOPO_FILE", file)
 	t.Setenv("NCCL_DEBUG", "TRACE")
 	t.Setenv("NCCL_DEBUG_FILE", log)
-	gpuRanks := connectGPUsWith(t, limits, hosts, gpus, threads...)
+	gpuRanks := connectGPUs(t, hosts, gpus, threads...)
 	for _, c := range gpuRanks {
 		c.Reaches, c.BusID, c.Multiprocessors = reach, fmt.Sprintf("00FF:%02X:00.0", c.UUID), 8
 	}
@@ -78,27 +71,31 @@ func tryCollectives(t *testing.T, gpuRanks []gpuRank) {
 }
 
 func TestJobsTakeTheExpectedRoutes(t *testing.T) {
-	oneHost, own := []int{0, 0, 0, 0}, []byte{0, 1, 2, 3}
+	const inPeer, inHost = `path="peer memory"`, `path="host memory"`
+	oneHost, inRows, own := []int{0, 0, 0, 0}, []int{0, 0, 1, 1}, []byte{0, 1, 2, 3}
 	for name, job := range map[string]struct {
 		box, setting string
 		reach        cuda.Reach
 		hosts        []int
 		gpus         []byte
-		relayed      bool
 		log          []string
 	}{
-		"NVSwitch":                 {nvswitchBox, "", cuda.ByNVLink, oneHost, own, false, []string{"ring 3: [0 1 2 3]", "peer=NVL", "LL128=true"}},
-		"NVLink by the driver":     {twoSockets, "", cuda.ByNVLink, oneHost, own, false, []string{"ring 1: ", "peer=NVL"}},
-		"each sees only its own":   {nvswitchBox, "", cuda.Hidden, oneHost, own, false, []string{"peer=NVL"}},
-		"PCIe":                     {pcieBox, "NCCL_PROTO=LL128", cuda.ByBus, oneHost, own, false, []string{"ring 0: [0 3 1 2]", "peer=PXB", "protocol=LL "}},
-		"PCIe, too far":            {pcieBox, "NCCL_P2P_LEVEL=PIX", cuda.ByBus, oneHost, own, true, []string{"is PXB, and NCCL_P2P_LEVEL is PIX"}},
-		"two sockets":              {twoSockets, "", cuda.ByBus, oneHost, own, true, []string{"is SYS, and NCCL_P2P_LEVEL is PXB"}},
-		"two sockets, allowed":     {twoSockets, "NCCL_P2P_LEVEL=SYS", cuda.ByBus, oneHost, own, false, []string{"peer=SYS", "LL128=false"}},
-		"no peer access":           {pcieBox, "", cuda.NoReach, oneHost, own, true, []string{"has no access"}},
-		"disabled":                 {nvswitchBox, "NCCL_P2P_DISABLE=1", cuda.ByNVLink, oneHost, own, true, nil},
-		"some share a GPU":         {nvswitchBox, "", cuda.ByNVLink, oneHost, []byte{0, 1, 1, 2}, true, nil},
-		"some share a GPU, forced": {nvswitchBox, "GOCCL_PEER_KERNELS=1", cuda.ByNVLink, oneHost, []byte{0, 1, 1, 2}, false, nil},
-		"two hosts":                {nvswitchBox, "", cuda.ByNVLink, []int{0, 0, 1, 1}, own, true, nil},
+		"NVSwitch":               {nvswitchBox, "", cuda.ByNVLink, oneHost, own, []string{inPeer, "ring 1: [0 1 2 3]", "peer=NVL", "LL128=true"}},
+		"NVLink by the driver":   {twoSockets, "", cuda.ByNVLink, oneHost, own, []string{inPeer, "ring 1: ", "peer=NVL", "LL128=false"}},
+		"each sees only its own": {nvswitchBox, "", cuda.Hidden, oneHost, own, []string{inPeer, "peer=NVL", "LL128=true"}},
+		"PCIe":                   {pcieBox, "NCCL_PROTO=LL128", cuda.ByBus, oneHost, own, []string{inPeer, "ring 0: [0 3 1 2]", "peer=PXB", "protocol=LL "}},
+		"PCIe, too far":          {pcieBox, "NCCL_P2P_LEVEL=PIX", cuda.ByBus, oneHost, own, []string{inHost, "is PXB, and NCCL_P2P_LEVEL is PIX", "3 in peer memory"}},
+		"two sockets":            {twoSockets, "", cuda.ByBus, oneHost, own, []string{inHost, "is SYS, and NCCL_P2P_LEVEL is PXB", "3 in peer memory"}},
+		"two sockets, allowed":   {twoSockets, "NCCL_P2P_LEVEL=SYS", cuda.ByBus, oneHost, own, []string{inPeer, "peer=SYS", "LL128=false"}},
+		"no peer access":         {pcieBox, "", cuda.NoReach, oneHost, own, []string{inHost, "has no access"}},
+		"NVLink that is denied":  {nvswitchBox, "", cuda.NoReach, oneHost, own, []string{inHost, "WARN CUDA calls between some ranks go through host memory"}},
+		"disabled":               {nvswitchBox, "NCCL_P2P_DISABLE=1", cuda.ByNVLink, oneHost, own, []string{inHost}},
+		"some share a GPU":       {nvswitchBox, "", cuda.ByNVLink, oneHost, []byte{0, 1, 1, 2}, []string{inPeer}},
+		"all share one, forced":  {nvswitchBox, "GOCCL_PEER_KERNELS=1", cuda.ByNVLink, oneHost, []byte{1, 1, 1, 1}, []string{inPeer}},
+		"two hosts":              {nvswitchBox, "", cuda.ByNVLink, inRows, own, []string{"path=proxy", "1 in peer memory", "PXN=true"}},
+		"two hosts, no PXN":      {nvswitchBox, "NCCL_PXN_DISABLE=1", cuda.ByNVLink, inRows, own, []string{"path=proxy", "PXN=false"}},
+		"two hosts of PCIe":      {pcieBox, "", cuda.ByBus, inRows, own, []string{"path=proxy", "PXN=false"}},
+		"two hosts, interleaved": {nvswitchBox, "", cuda.ByNVLink, []int{0, 1, 0, 1}, own, []string{"path=proxy", "2 in peer memory"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			if variable, value, ok := strings.Cut(job.setting, "="); ok {
@@ -106,9 +103,6 @@ func TestJobsTakeTheExpectedRoutes(t *testing.T) {
 			}
 			gpuRanks, log := connectBox(t, job.box, job.reach, job.hosts, job.gpus)
 			tryCollectives(t, gpuRanks)
-			if gpuRanks[0].gpu.UsesLinks() != job.relayed || strings.Contains(log(), "use kernels over peer memory") == job.relayed {
-				t.Errorf("it took the wrong path:\n%s", log())
-			}
 			for _, want := range job.log {
 				if !strings.Contains(log(), want) {
 					t.Errorf("%q is missing from:\n%s", want, log())
@@ -119,7 +113,7 @@ func TestJobsTakeTheExpectedRoutes(t *testing.T) {
 }
 
 func TestAPipelineThatStartsWithMessagesUsesPeerMemory(t *testing.T) {
-	gpuRanks, log := connectBoxWith(t, gpu.Limits{FirstMessageWait: time.Hour}, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0}, []byte{0, 1, 2})
+	gpuRanks, log := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0, 0}, []byte{0, 1, 2})
 	eachGPURank(t, gpuRanks, func(c gpuRank) (err error) {
 		time.Sleep(time.Duration(c.Rank()) * 10 * time.Millisecond)
 		data, buffer := c.ints(10_000, int32(7-c.Rank()))
@@ -131,7 +125,7 @@ func TestAPipelineThatStartsWithMessagesUsesPeerMemory(t *testing.T) {
 		}
 		return errors.Join(err, c.wantAll(data, 7))
 	})
-	if strings.Count(log(), "use kernels over peer memory") != 3 {
+	if strings.Count(log(), "in peer memory") != 4 {
 		t.Errorf("it took the wrong path:\n%s", log())
 	}
 }
@@ -161,18 +155,17 @@ func TestARingFollowsItsRoute(t *testing.T) {
 }
 
 func TestAFailedSelfTestFallsBackToHostMemory(t *testing.T) {
-	gpuRanks, log := connectBoxWith(t, gpu.Limits{SelfTest: 200 * time.Millisecond}, pcieBox, cuda.ByBus, []int{0, 0, 0}, []byte{0, 1, 2})
+	gpuRanks, log := connectBox(t, pcieBox, cuda.ByBus, []int{0, 0, 0}, []byte{0, 1, 2})
 	gpuRanks[1].LosesStores = true
 	tryCollectives(t, gpuRanks)
-	if !gpuRanks[0].gpu.UsesLinks() || !strings.Contains(log(), "WARN CUDA calls will go through host memory: the self-test") {
+	if !strings.Contains(log(), "WARN CUDA calls between some ranks go through host memory, which is slower than their GPUs allow: the self-test") {
 		t.Errorf("it did not fall back with a warning:\n%s", log())
 	}
 }
 
 func TestALostRankFailsAKernelThatWaitsForIt(t *testing.T) {
 	gpuRanks, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, []int{0, 0}, []byte{0, 1})
-	tryCollectives(t, gpuRanks)
-	c := gpuRanks[0]
+	c := warmed(t, gpuRanks, 1000)[0]
 	_, buffer := c.ints(1000, 1)
 	if err := c.Comm.Do(ctx, c.on(sum(buffer))); err != nil || c.Idle(c.stream) {
 		t.Fatal("the call ended by itself: ", err)
@@ -191,7 +184,7 @@ func TestDestroyFindsAPeerThatNeverTookABroadcast(t *testing.T) {
 	if errors.Join(err, gpuRanks[1].Destroy()) != nil {
 		t.Fatal("it failed too soon: ", err)
 	}
-	wantError(t, root.Destroy(), ErrRankLost, "rank 1 (host", "Broadcast")
+	wantError(t, root.Destroy(), ErrMismatch, "rank 1: destroyed the communicator without making that call", "Broadcast")
 }
 
 func TestInfoLogsEachScheduleAndProtocolOnce(t *testing.T) {

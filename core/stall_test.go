@@ -236,7 +236,7 @@ func TestALateRankIsTheStraggler(t *testing.T) {
 
 func TestALateRankIsTheStragglerOnAGPU(t *testing.T) {
 	t.Run("shared", func(t *testing.T) { wantStragglerOnGPUs(t, connectGPURanks(t, 0, 0, 0)) })
-	for name, hosts := range map[string][]int{"one each": {0, 0, 0}, "relayed": {0, 1, 2}} {
+	for name, hosts := range map[string][]int{"one each": {0, 0, 0}, "on hosts": {0, 1, 2}} {
 		t.Run(name, func(t *testing.T) {
 			gpuRanks, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, hosts, []byte{0, 1, 2})
 			wantStragglerOnGPUs(t, gpuRanks)

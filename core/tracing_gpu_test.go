@@ -77,8 +77,8 @@ func TestCUDACallsHaveEventsUntilTheyAreComplete(t *testing.T) {
 		{"shared", "shared GPU", "Simple", []int{0, 0}, nil, 1000, 0},
 		{"peers, small", "", "LL", []int{0, 0}, []byte{0, 1}, 10, 0},
 		{"peers, large", "in place", "Simple", []int{0, 0}, []byte{0, 1}, 300_000, 0},
-		{"relay", "", "Simple", []int{0, 1}, nil, 1_500_000, 6_000_000},
-		{"rails", "rails, ", "Simple", []int{0, 0, 1, 1}, nil, 1 << 21, 1 << 22},
+		{"two hosts", "", "Simple", []int{0, 1}, nil, 1_500_000, 6_000_000},
+		{"two hosts of two", "", "Simple", []int{0, 0, 1, 1}, nil, 1 << 21, 1 << 22},
 	} {
 		t.Run(path.name, func(t *testing.T) {
 			directory := t.TempDir()
@@ -139,7 +139,7 @@ func TestACallThatHasHungKeepsItsEvents(t *testing.T) {
 	t.Setenv("GOCCL_TRACE", directory)
 	t.Setenv("NCCL_PROFILER_PLUGIN", library)
 	t.Setenv("GOCCL_TEST_MASK", "4095")
-	gpuRanks := connectGPURanks(t, 0, 1)
+	gpuRanks := warmed(t, connectGPURanks(t, 0, 1), 10)
 	c := gpuRanks[0]
 	defer c.Hold(c.stream)()
 	_, buffer := c.ints(10, 1)
@@ -149,10 +149,10 @@ func TestACallThatHasHungKeepsItsEvents(t *testing.T) {
 	time.Sleep(1500 * time.Millisecond) // its goroutine now sleeps for longer than Destroy waits
 	c.Abort()
 	eachGPURank(t, gpuRanks, func(c gpuRank) error { _ = c.Destroy(); return nil })
-	if calls := readTree(t, directory).calls(0); len(calls) != 1 || !calls[0].Failed {
+	if calls := readTree(t, directory).calls(0); len(calls) != 2 || !calls[1].Failed {
 		t.Errorf("%+v", calls)
 	}
-	wantCounts(t, told(), map[string]int{"start ": 3, "stop ": 3})
+	wantCounts(t, told(), map[string]int{"start CollApi": 3, "stop ": strings.Count(told(), "start ")})
 }
 
 func TestEventsOfCUDAMessagesPutsCapturesAndFailures(t *testing.T) {
@@ -171,9 +171,7 @@ func TestEventsOfCUDAMessagesPutsCapturesAndFailures(t *testing.T) {
 					c.wait(other, 1))
 			}
 			c.Finish(c.stream)
-			if hosts[1] == 0 {
-				c.Capture(c.stream, func() { err = errors.Join(err, c.Comm.Do(ctx, c.on(sum(small)))) }).Destroy()
-			}
+			c.Capture(c.stream, func() { err = errors.Join(err, c.Comm.Do(ctx, c.on(sum(small)))) }).Destroy()
 			return err
 		})
 		_, lone := gpuRanks[0].ints(10, 1)
@@ -193,7 +191,7 @@ func TestEventsOfCUDAMessagesPutsCapturesAndFailures(t *testing.T) {
 		if got := tr.sent(calls[1]); got != hosts[1]*1_200_000 {
 			t.Errorf("hosts %v: the large message's steps have %d bytes", hosts, got)
 		}
-		if last := calls[len(calls)-1]; !last.Failed || last.Op != "Recv" || calls[3].Captured != (hosts[1] == 0) {
+		if last := calls[len(calls)-1]; !last.Failed || last.Op != "Recv" || !calls[3].Captured {
 			t.Errorf("hosts %v: %+v", hosts, calls[3:])
 		}
 	}

@@ -3,22 +3,16 @@ package inspect
 import (
 	"context"
 	"fmt"
-	"os"
 	"strings"
-	"time"
 
 	"goccl/core/internal/config"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/gpu"
-	"goccl/core/internal/gpu/sched"
 )
 
 const oldestDriver, oldestGPU = 12000, 70
 
 func (f *findings) examineGPUs(ctx context.Context, settings *config.Settings) {
-	// One thread launches kernels that wait for each other, so they must be able to overlap.
-	_ = os.Unsetenv("CUDA_LAUNCH_BLOCKING")
-	_ = os.Unsetenv("CUDA_DEVICE_MAX_CONNECTIONS")
 	devices, err := cuda.Devices()
 	f.checkGPUs(gpu.Possible(), cuda.Version(), devices, err)
 	if len(devices) == 0 || cuda.Version() < oldestDriver {
@@ -27,7 +21,7 @@ func (f *findings) examineGPUs(ctx context.Context, settings *config.Settings) {
 	if driver, err := cuda.Load(); err != nil {
 		f.problem("driver", "Install NVIDIA's driver again.", "%s", reason(err))
 	} else {
-		f.tryGPUs(ctx, driver, devices, settings, selfTestLimits{sched.DefaultSelfTestLimit, sched.DefaultSelfTestLimit})
+		f.tryGPUs(ctx, driver, devices, settings)
 	}
 }
 
@@ -59,26 +53,19 @@ func (f *findings) checkGPUs(hasDeviceFiles bool, version int, devices []cuda.De
 	}
 }
 
-// selfTestLimits are the times that a self-test may take on one GPU, and between two.
-type selfTestLimits struct{ alone, paired time.Duration }
-
 // tryGPUs runs a job's self-test on each GPU, and then between each two that have passed.
-func (f *findings) tryGPUs(ctx context.Context, driver cuda.Driver, devices []cuda.Device, settings *config.Settings, limits selfTestLimits) {
-	sound := make([]*sched.Candidate, len(devices))
+func (f *findings) tryGPUs(ctx context.Context, driver cuda.Driver, devices []cuda.Device, settings *config.Settings) {
+	sound := make([]bool, len(devices))
 	for i, d := range devices {
 		if d.SM < oldestGPU || ctx.Err() != nil {
 			continue
 		}
-		g, err := sched.NewCandidate(driver, i)
-		if err == nil {
-			defer g.Close()
-			_, err = sched.Try(g, g, config.SYS, "", limits.alone)
-		}
-		if err != nil {
+		trial, err := gpu.Try(ctx, driver, [2]int{i, i}, config.SYS, "")
+		if why := failureIn(trial, err); why != "" {
 			f.problem("GPUs", "See in nvidia-smi that it has free memory, no errors, and a compute mode that admits this process.",
-				"GPU %d cannot run goccl's kernels: %s", i, reason(err))
+				"GPU %d cannot run goccl's kernels: %s", i, why)
 		} else {
-			sound[i] = g
+			sound[i] = true
 			f.note("GPUs", "GPU %d runs goccl's kernels", i)
 		}
 	}
@@ -89,15 +76,15 @@ func (f *findings) tryGPUs(ctx context.Context, driver cuda.Driver, devices []cu
 	var passed, denied []string
 	for a := range sound {
 		for b := a + 1; b < len(sound) && ctx.Err() == nil; b++ {
-			if sound[a] == nil || sound[b] == nil {
+			if !sound[a] || !sound[b] {
 				continue
 			}
-			usable, err := sched.Try(sound[a], sound[b], settings.Routing.PeerLevel, settings.TopologyFile, limits.paired)
-			switch {
-			case err != nil:
+			trial, err := gpu.Try(ctx, driver, [2]int{a, b}, settings.Routing.PeerLevel, settings.TopologyFile)
+			switch why := failureIn(trial, err); {
+			case why != "":
 				f.problem("peer access", "Turn off PCIe access control (ACS) and boot with iommu=pt, or set NCCL_P2P_DISABLE=1.",
-					"GPUs %d and %d claim it, but as ranks 0 and 1 they fail: %s", a, b, reason(err))
-			case usable:
+					"GPUs %d and %d claim it, but as ranks 0 and 1 they fail: %s", a, b, why)
+			case trial.Refusal == "":
 				passed = append(passed, fmt.Sprint(a, "-", b))
 			default:
 				denied = append(denied, fmt.Sprint(a, "-", b))
@@ -109,5 +96,17 @@ func (f *findings) tryGPUs(ctx context.Context, driver cuda.Driver, devices []cu
 	}
 	if denied != nil {
 		f.note("peer access", "denied by the driver or NCCL_P2P_LEVEL, so host memory is used, between GPUs %s", strings.Join(denied, " "))
+	}
+}
+
+// failureIn is empty if the GPUs have done all that their hardware and the settings allow.
+func failureIn(trial gpu.Trial, err error) string {
+	switch {
+	case err != nil:
+		return reason(err)
+	case trial.Unexpected:
+		return trial.Refusal
+	default:
+		return ""
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"os"
 	"strings"
 	"testing"
-	"time"
 
 	"goccl/core/internal/config"
 	"goccl/core/internal/cuda"
@@ -66,6 +65,8 @@ type doubles struct {
 	gpus []cuda.Context
 }
 
+func (m doubles) Count() int { return len(m.gpus) }
+
 func (m doubles) Open(ordinal int) (cuda.Context, error) {
 	if m.gpus[ordinal] == nil {
 		return nil, errors.New("the device is busy")
@@ -107,10 +108,6 @@ func TestDoctorTriesPeerAccess(t *testing.T) {
 			1, "PROBLEM peer access GPUs 0 and 1 claim it, but as ranks 0 and 1 they fail: the self-test"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			limits := selfTestLimits{alone: time.Minute, paired: time.Minute}
-			if name == "mute" { // Its test must run out of time.
-				limits.paired = 200 * time.Millisecond
-			}
 			double := cudatest.New(1, simulate.Kernels(), func(problem string) { t.Error(problem) })
 			defer double.Stop()
 			gpus := []*cudatest.Process{double.NewProcess(), double.NewProcess()}
@@ -123,7 +120,7 @@ func TestDoctorTriesPeerAccess(t *testing.T) {
 			c.spoil(&m, gpus, &settings)
 
 			var f findings
-			f.tryGPUs(t.Context(), m, []cuda.Device{{SM: 90}, {SM: 90}}, &settings, limits)
+			f.tryGPUs(t.Context(), m, []cuda.Device{{SM: 90}, {SM: 90}}, &settings)
 			var out strings.Builder
 			writeFindings(&out, f)
 			wantParts(t, out.String(), "ok GPUs GPU 0 runs goccl's kernels", c.want)

@@ -8,7 +8,6 @@ import (
 	"github.com/pkg/errors"
 
 	"goccl/core/internal/config"
-	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/topo"
 )
 
@@ -17,7 +16,7 @@ type Routes struct {
 	GPUs     int            `json:"gpus_per_host"`
 	Speed    float64        `json:"bytes_per_second"` // of the adapters in use together; 0 if the file does not say
 	Channels []topo.Channel `json:"channels"`
-	Obstacle string         `json:"obstacle,omitempty"` // why a job would use host memory in place of the hops
+	Obstacle string         `json:"obstacle,omitempty"` // names a pair of GPUs that would use host memory
 }
 
 // Route plans for hosts that a topology file describes, by NCCL_P2P_LEVEL and the other settings that bear on routes.
@@ -48,11 +47,8 @@ func Route(file string, hosts int) (*Routes, error) {
 	return r, nil
 }
 
-// obstacle says why a job could not use peer memory between these GPUs, or returns "".
+// obstacle says why some pair of these GPUs could not use peer memory, or returns "".
 func obstacle(gpus topo.GPUs, allowed config.Level) string {
-	if len(gpus) > kernels.MaxPeers {
-		return fmt.Sprintf("a host has over %d GPUs", kernels.MaxPeers)
-	}
 	for b := range gpus {
 		for a := range b {
 			if level := gpus.Level(a, b); level > allowed {
@@ -87,7 +83,7 @@ func (r *Routes) String() string {
 	writeTable(&text, "", rows)
 	text.WriteString("\n" + legend + "host: too far for NCCL_P2P_LEVEL.\n")
 	if r.Obstacle != "" {
-		fmt.Fprintf(&text, "A job would make every hop through host memory: %s.\n", r.Obstacle)
+		fmt.Fprintf(&text, "Some pairs of GPUs would use host memory: %s.\n", r.Obstacle)
 	}
 	return text.String()
 }

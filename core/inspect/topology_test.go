@@ -54,7 +54,7 @@ func TestRoutesFollowTheSettings(t *testing.T) {
 		return r.String()
 	}
 	wantParts(t, routes(), "0 NIC0 (PIX, GDR) GPU0 (NV2) GPU3 (SYS, host) GPU1 (NV5) GPU2", "2 NIC0 (PXB, GDR) GPU2 (NV5) GPU1")
-	wantParts(t, routes(), "every hop through host memory: GPU1 to GPU3 is SYS, and peer memory is allowed up to PXB")
+	wantParts(t, routes(), "would use host memory: GPU1 to GPU3 is SYS, and peer memory is allowed up to PXB")
 	t.Setenv("NCCL_P2P_LEVEL", "sys")
 	if strings.Contains(routes(), "every hop") {
 		t.Errorf("the routes are:\n%s", routes())

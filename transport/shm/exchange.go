@@ -26,6 +26,7 @@ const (
 	offersLink  = 'L' // the dialer's page and a segment
 	offersBlock = 'B'
 	offersPage  = 'H'
+	offersNote = 'N' // with one file or none; the note follows
 
 	maxFiles       = 2
 	maxConnections = 256 // connections being served; more wait in the listen queue
@@ -51,7 +52,11 @@ func (e *Endpoint) write(conn *net.UnixConn, kind byte, files ...fork.File) erro
 	for i, f := range files {
 		fds[i] = f.FD
 	}
-	_, _, err := conn.WriteMsgUnix(append([]byte{version, kind}, e.address[:]...), unix.UnixRights(fds...), nil)
+	var rights []byte
+	if len(fds) > 0 {
+		rights = unix.UnixRights(fds...)
+	}
+	_, _, err := conn.WriteMsgUnix(append([]byte{version, kind}, e.address[:]...), rights, nil)
 	return errors.Wrap(err, "sending shared memory")
 }
 
@@ -81,7 +86,7 @@ func read(conn *net.UnixConn) (offer, error) {
 	switch {
 	case n != offerSize || message[0] != version:
 		err = errors.New("the peer's shared memory has another version")
-	case len(o.files) != want:
+	case len(o.files) != want && o.kind != offersNote:
 		err = errors.New("the peer's shared memory did not arrive; is the limit on open files (ulimit -n) reached?")
 	default:
 		return o, nil
@@ -105,7 +110,7 @@ func beginExchange(ctx context.Context, conn *net.UnixConn) (end func(), err err
 
 // exchange connects to a peer, sends it one offer, and returns its answer.
 func (e *Endpoint) exchange(
-	ctx context.Context, to Address, secret handshake.Secret, kind byte, files ...fork.File,
+	ctx context.Context, to Address, secret handshake.Secret, kind byte, body []byte, files ...fork.File,
 ) (_ offer, err error) {
 	defer func() {
 		if err != nil && ctx.Err() != nil {
@@ -131,6 +136,11 @@ func (e *Endpoint) exchange(
 	if err := e.write(conn, kind, files...); err != nil {
 		return offer{}, err
 	}
+	if len(body) > 0 {
+		if _, err := conn.Write(body); err != nil {
+			return offer{}, errors.WithStack(err)
+		}
+	}
 	answer, err := read(conn)
 	if errors.Is(err, io.EOF) {
 		err = errors.New("it did not take the memory; has it exited, or reached its limit on open files (ulimit -n) or on address space (ulimit -v)?")
@@ -155,7 +165,7 @@ func (e *Endpoint) offerLink(ctx context.Context, peer Address, secret handshake
 		return nil, err
 	}
 	defer file.Close()
-	answer, err := e.exchange(ctx, peer, secret, offersLink, e.pageFile, file)
+	answer, err := e.exchange(ctx, peer, secret, offersLink, nil, e.pageFile, file)
 	if err != nil {
 		shared.Unmap()
 		return nil, err
@@ -190,7 +200,7 @@ func (e *Endpoint) ShareControlBlock(
 		if peer == e.address {
 			continue
 		}
-		answer, err := e.exchange(ctx, peer, secret, offersBlock, file)
+		answer, err := e.exchange(ctx, peer, secret, offersBlock, nil, file)
 		if err != nil {
 			block.Unmap()
 			return nil, i, err
@@ -239,6 +249,10 @@ func (e *Endpoint) accept(ctx context.Context, conn *net.UnixConn) {
 		return
 	}
 	defer o.close()
+	if o.kind == offersNote {
+		e.takeNote(conn, o, name)
+		return
+	}
 	// The answer is sent under the lock, so that this end's Connect cannot return, and its process exit, before the dialer has
 	// been answered.
 	e.update(func() {

@@ -169,7 +169,7 @@ func (c *Call) NewList(n int) []Block {
 const (
 	SharedGPUIDs uint64 = iota << 60
 	FirstCallIDs
-	RelayedIDs
+	MessageIDs
 	PeerIDs
 	PeerReplayIDs
 	OneSidedIDs
@@ -197,9 +197,6 @@ type Waiting struct {
 	// Granted marks a receive that has matched a large message, and has asked for its body.
 	Granted bool
 
-	// Alone marks a message on CUDA memory for which its peer has made no call.
+	// Alone marks a message on CUDA memory that has seen no sign of a matching call.
 	Alone bool
-
-	// Relayed marks a call that waits only for its own parts on the host path, or for its stream.
-	Relayed bool
 }

@@ -18,7 +18,7 @@ const Uneven = -1
 type Signature struct {
 	Count int64 // elements in one block, or Uneven; the signals of a WaitSignal
 	Root  int32 // the root, or the peer of a Send or Recv
-	Tag   int32 // of a message; in a part of a relayed collective, the low bits of that collective's sequence number
+	Tag   int32 // of a message
 	Kind  Kind
 	Type  reduce.Type
 	Op    reduce.Op
@@ -84,14 +84,11 @@ type Record struct {
 	Seq  uint64 // counts a communicator's collectives on one kind of memory from 1; zero for Send and Recv
 }
 
-// number is the collective's sequence number as the user would count it. A part of a relayed collective has that in its Tag.
-func (r Record) number() uint64 { return cmp.Or(uint64(uint32(r.Tag)), r.Seq) }
-
 func (r Record) String() string {
 	if r.Seq == 0 {
 		return r.Signature.String()
 	}
-	return fmt.Sprintf("call %d, %v", r.number(), r.Signature)
+	return fmt.Sprintf("call %d, %v", r.Seq, r.Signature)
 }
 
 // Agree reports whether two ranks' calls can be parts of one. In a gather or a scatter, only the root knows the length
@@ -108,8 +105,7 @@ func Mismatch(a, b Record) error {
 	if b.Rank < a.Rank {
 		a, b = b, a
 	}
-	// A record made from a frame has only the sequence number of a part, which is never less than the user's number.
-	where := fmt.Sprintf("at call %d", min(a.number(), b.number()))
+	where := fmt.Sprintf("at call %d", min(a.Seq, b.Seq))
 	if PointToPoint(a.Kind) {
 		where = "of a message"
 	}
@@ -121,7 +117,7 @@ func Mismatch(a, b Record) error {
 // did.
 func Unmatched(made Record, other int, instead string) error {
 	return fault.New(fault.Mismatch, "ranks disagree at call %d\n  rank %d: %v\n  rank %d: %s\n"+advice,
-		made.number(), made.Rank, made.Signature, other, instead)
+		made.Seq, made.Rank, made.Signature, other, instead)
 }
 
 const advice = "This communicator has failed. Make these calls match on every rank."

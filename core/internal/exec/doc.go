@@ -1,7 +1,7 @@
 // Package exec is the interface between a communicator and the code that runs its calls. It holds types only.
 //
-// An [Executor] runs calls. There is one for host memory (package host), one for ranks that share a GPU (gpu/shared), and one for
-// ranks that have a GPU each (gpu/sched). Package gpu is an Executor too: it hands each call on CUDA memory to the right one.
+// An [Executor] runs calls. There is one for host memory (package host), one for ranks that share a GPU (gpu/shared), and two for
+// any other ranks (gpu/sched and gpu/message). Package gpu is an Executor too: it hands each call on CUDA memory to the right one.
 //
 // Calls reach an executor in groups, and a single call is a group of one. A group goes through these steps:
 //

@@ -20,8 +20,8 @@ type Inspector interface {
 	// Unreceived returns a message from a rank, with the tag, for which this rank has made no receive.
 	Unreceived(rank int, tag int32) (sent call.Record, found bool)
 
-	// UsesLinks reports whether the calls travel over the communicator's links. If not, the methods below have nothing to
-	// say: the executor compares the ranks' calls by itself.
+	// UsesLinks reports whether the calls travel over links or connections, so that a rank sees only what is sent to it. If not,
+	// the methods below have nothing to say: the executor compares the ranks' calls by itself.
 	UsesLinks() bool
 
 	// Compare returns the first disagreement between another rank's status and this rank's calls.
@@ -50,9 +50,14 @@ type Status struct {
 	Arrived   uint64        // messages from the peer
 	Matched   uint64        // those of them that have met their receive
 
-	// A call on CUDA memory reaches the links only when its stream gets to it, so the counts above may still grow.
-	PendingSends  bool // there are such sends, puts or signals
-	PendingOthers bool // there are other such calls
+	// A message on CUDA memory counts as sent or matched only when it is over, so the counts above may still grow.
+	Messages      []call.Record // one for each kind and tag of those with the peer that are not over, or are in a graph
+	PendingSends  bool          // there may be more messages than those, or puts or signals
+	PendingOthers bool          // there are receives that are not yet known to be unmatched
+
+	// Running is zero unless a kernel has waited long in a collective. Its high half then counts the collectives that have run, with
+	// replays, and its low half has the low bits of that one's sequence number.
+	Running uint64
 }
 
 // Inspectors covers all of a rank's calls in one communicator.

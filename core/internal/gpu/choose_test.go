@@ -4,58 +4,40 @@ import (
 	"fmt"
 	"testing"
 
+	"goccl/core/internal/call"
 	"goccl/core/internal/gpu/device"
 )
 
-func TestTheChoiceOfExecutor(t *testing.T) {
-	const none, onOneGPU, onPeers, relayed = "", "*shared.Comm", "*sched.Comm", "*relay.Comm"
+func TestTheChoiceOfExecutors(t *testing.T) {
+	const none, onOneGPU, schedules, messages = "", "*shared.Comm", "*sched.Comm", "*message.Comm"
 	for _, c := range []struct {
-		name              string
-		placement         device.Placement
-		forced, impatient bool
-		want              string
+		name                  string
+		placement             device.Placement
+		forced, apart         bool
+		collectives, messages string
 	}{
-		{name: "one rank", placement: device.Placement{Ranks: 1, Known: 1, GPUs: 1}, want: onOneGPU},
-		{name: "all share a GPU", placement: device.Placement{Ranks: 4, Known: 4, GPUs: 1}, want: onOneGPU},
-		{name: "there is no other GPU", placement: device.Placement{Ranks: 4, Known: 1, GPUs: 1, OnlyOneGPU: true}, want: onOneGPU},
-		{name: "a GPU each", placement: device.Placement{Ranks: 4, Known: 4, GPUs: 4}, want: onPeers},
-		{name: "too many for kernels", placement: device.Placement{Ranks: 17, Known: 2, GPUs: 2}, want: relayed},
-		{name: "some share a GPU", placement: device.Placement{Ranks: 4, Known: 3, GPUs: 2}, want: relayed},
-		{name: "all may yet share", placement: device.Placement{Ranks: 4, Known: 2, GPUs: 1}, want: none},
-		{name: "each may yet have one", placement: device.Placement{Ranks: 4, Known: 2, GPUs: 2}, want: none},
-		{name: "a message has waited", placement: device.Placement{Ranks: 4, Known: 2, GPUs: 2}, impatient: true, want: relayed},
-		{name: "kernels are forced", placement: device.Placement{Ranks: 4, Known: 4, GPUs: 1}, forced: true, want: onPeers},
-		{name: "forced kernels need all", placement: device.Placement{Ranks: 4, Known: 1, GPUs: 1, OnlyOneGPU: true},
-			forced: true, impatient: true, want: none},
+		{"one rank", device.Placement{Ranks: 1, Known: 1, GPUs: 1}, false, false, onOneGPU, onOneGPU},
+		{"all share one of several GPUs", device.Placement{Ranks: 4, Known: 4, GPUs: 1}, false, false, onOneGPU, messages},
+		{"there is no other GPU", device.Placement{Ranks: 4, Known: 1, GPUs: 1, OnlyOneGPU: true}, false, false, onOneGPU, onOneGPU},
+		{"a GPU each", device.Placement{Ranks: 4, Known: 4, GPUs: 4}, false, false, schedules, messages},
+		{"some share a GPU", device.Placement{Ranks: 4, Known: 3, GPUs: 2}, false, false, schedules, messages},
+		{"all may yet share", device.Placement{Ranks: 4, Known: 2, GPUs: 1}, false, false, none, messages},
+		{"kernels are forced", device.Placement{Ranks: 4, Known: 1, GPUs: 1, OnlyOneGPU: true}, true, false, schedules, messages},
+		{"there is no control block", device.Placement{Ranks: 100}, false, true, schedules, messages},
 	} {
 		w := wiring{comm: new(device.Process).NewComm(device.Params{Size: 1})}
-		w.sched.Forced = c.forced
-		e, got := newExecutors(&w), none
-		if choice := e.decide(c.placement, c.impatient); choice != undecided {
-			got = fmt.Sprintf("%T", e.all[choice-1])
+		if w.sched.Forced = c.forced; !c.apart {
+			w.controlBlock = []byte{}
 		}
-		if got != c.want {
-			t.Errorf("%s: the choice is %q, want %q", c.name, got, c.want)
-		}
-	}
-}
-
-// fitsAnywhere stands for an executor that works between hosts.
-type fitsAnywhere struct{ device.Executor }
-
-func (fitsAnywhere) Fit(device.Placement) device.Fit { return device.Fits }
-
-func TestRanksWithNoControlBlockTakeTheFirstExecutorThatNeedsNone(t *testing.T) {
-	for _, forced := range []bool{false, true} {
-		w := wiring{comm: new(device.Process).NewComm(device.Params{Size: 4, Local: func(int) bool { return false }})}
-		w.sched.Forced = forced
 		e := newExecutors(&w)
-		if got := fmt.Sprintf("%T", e.all[e.decideAlone()-1]); got != "*relay.Comm" {
-			t.Errorf("the choice is %s", got)
-		}
-		e.all[1] = fitsAnywhere{}
-		if choice := e.decideAlone(); choice != 2 {
-			t.Errorf("with a better executor in the second place, the choice is %d", choice)
+		for kind, want := range map[call.Kind]string{call.AllReduce: c.collectives, call.Send: c.messages} {
+			got := none
+			if choice := e.decide(c.placement, kind); choice != undecided {
+				got = fmt.Sprintf("%T", e.all[choice-1])
+			}
+			if got != want {
+				t.Errorf("%s: the choice for %v is %q, want %q", c.name, kind, got, want)
+			}
 		}
 	}
 }

@@ -10,8 +10,9 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/exec"
+	"goccl/core/internal/gpu/conn"
 	"goccl/core/internal/gpu/device"
-	"goccl/core/internal/gpu/relay"
+	"goccl/core/internal/gpu/proxy"
 	"goccl/core/internal/gpu/rma"
 	"goccl/core/internal/host"
 	"goccl/internal/clock"
@@ -51,25 +52,32 @@ type Params struct {
 	// Watch asks the monitor to poll Waiting. It never blocks.
 	Watch func()
 
-	// NewHostComm makes a channel for data that goes through host memory. It calls stalled when one of its calls may wait for long.
+	// NewHostComm makes a channel over the links. It calls stalled when one of its calls may wait for long.
 	NewHostComm func(stalled func()) *host.Comm
 }
 
-// Comm is one rank's calls on CUDA memory. Only PeerInfo, Abort, ReleaseStreams, Close and the methods of exec.Inspector may be
+// Comm is one rank's calls on CUDA memory. Only PeerInfo, DeliverNote, Abort, ReleaseStreams, Close and the methods of exec.Inspector may be
 // used before Connect has succeeded.
 type Comm struct {
 	params  Params
 	process *Process
 
-	channel         *relay.Channel            // runs the parts of calls that go through host memory
+	host            *host.Comm // carries the proxy's frames, and what the ranks exchange at their first collective
+	proxy           *proxy.Proxy
+	inbox           conn.Inbox
 	executors       atomic.Pointer[executors] // nil until the ranks have connected
 	lastWasOneSided atomic.Bool
 }
 
 // NewComm makes no driver call: the first call on CUDA memory binds a GPU.
 func (p *Process) NewComm(params Params) *Comm {
-	return &Comm{params: params, process: p, channel: &relay.Channel{Comm: params.NewHostComm(params.Watch)}}
+	c := &Comm{params: params, process: p, host: params.NewHostComm(params.Watch)}
+	c.proxy = proxy.New(c.host, func(err error) { go params.Members.Fail(err) })
+	return c
 }
+
+// DeliverNote takes a note from a rank of this host, and takes over its memory. It does not block.
+func (c *Comm) DeliverNote(note, memory []byte) { c.inbox.Deliver(note, memory) }
 
 func (c *Comm) device() *device.Comm { return c.executors.Load().Comm }
 
@@ -91,7 +99,7 @@ func (c *Comm) Check() {
 
 // Abort wakes everything that waits. The streams of failed calls stay held.
 func (c *Comm) Abort() {
-	c.channel.Abort()
+	c.host.Abort()
 	if e := c.executors.Load(); e != nil {
 		e.oneSided.Abort()
 		e.AbortAll()
@@ -100,7 +108,9 @@ func (c *Comm) Abort() {
 
 // Close releases the streams. What the GPU or a graph may still use is freed in the background.
 func (c *Comm) Close() {
-	c.channel.Close()
+	c.host.Close()
+	c.proxy.Close()
+	c.inbox.Close()
 	if e := c.executors.Load(); e != nil {
 		e.oneSided.Close()
 		e.Destroy()

@@ -7,12 +7,13 @@ import (
 	"slices"
 
 	"goccl/core/internal/config"
+	"goccl/core/internal/gpu/conn"
 	"goccl/core/internal/gpu/device"
-	"goccl/core/internal/gpu/relay"
 	"goccl/core/internal/gpu/rma"
 	"goccl/core/internal/gpu/sched"
 	"goccl/core/internal/gpu/shared"
 	"goccl/core/internal/plan"
+	"goccl/internal/fork"
 	"goccl/internal/memfile"
 	"goccl/transport"
 )
@@ -22,16 +23,17 @@ type PeerInfo struct {
 	Process    uint64
 	Visible    uint64 // equal for ranks that see the same GPUs
 	FileLimit  int64  // on the size of a file, which the control block is
-	RelayName  uint32 // of its relay.Channel
+	HostName   uint32 // of the host.Comm that serves its calls on CUDA memory
 	MayHaveGPU bool
 	NoP2P      bool
+	Forced     bool // it wants a kernel for each rank, even on one GPU
 }
 
 // PeerInfo describes this rank.
 func (c *Comm) PeerInfo(settings *config.Settings) PeerInfo {
 	return PeerInfo{
-		Process: c.process.id, Visible: c.process.visibleGPUs(), FileLimit: memfile.Limit(), RelayName: c.channel.Name(),
-		MayHaveGPU: c.process.mayHaveGPU(), NoP2P: settings.NoP2P,
+		Process: c.process.id, Visible: c.process.visibleGPUs(), FileLimit: memfile.Limit(), HostName: c.host.Name(),
+		MayHaveGPU: c.process.mayHaveGPU(), NoP2P: settings.NoP2P, Forced: settings.Peers.Forced,
 	}
 }
 
@@ -42,6 +44,9 @@ type Mesh interface {
 
 	// ShareMemory gives every rank the same zeroed memory. They must all be on one host, and all call it.
 	ShareMemory(ctx context.Context) (memory []byte, unmap func(), err error)
+
+	// SendNote returns once a rank of this host has the note, with the file's memory if there is one.
+	SendNote(rank int, note []byte, file ...fork.File) error
 
 	// WarnOnce warns of something that the process's other communicators are likely to meet too.
 	WarnOnce(subject, text string)
@@ -73,13 +78,15 @@ func (c *Comm) Connect(ctx context.Context, to Connection) error {
 	}
 	names := make([]uint32, len(to.Peers))
 	for rank, info := range to.Peers {
-		names[rank] = info.RelayName
+		names[rank] = info.HostName
 	}
-	to.Mesh.WithLinks(func(links []transport.Link) { c.channel.Connect(links, names, to.Planner) })
-	e := newExecutors(&wiring{
-		comm: c.process.devices.NewComm(p), controlBlock: controlBlock, sched: c.schedConfig(to), relay: c.relayConfig(to, noP2P),
-		firstMessageWait: c.process.limits.FirstMessageWait,
-	})
+	to.Mesh.WithLinks(func(links []transport.Link) { c.host.Connect(links, names, to.Planner) })
+	comm := c.process.devices.NewComm(p)
+	w := &wiring{comm: comm, controlBlock: controlBlock, sched: c.schedConfig(comm, to)}
+	if p.Size > 1 && (w.sharedGPUBlock() == nil || p.ViewsDiffer) {
+		c.process.devices.NeedsPeerKernels.Store(true)
+	}
+	e := newExecutors(w)
 	e.oneSided = c.newRMA(e.Comm, to.Mesh, to.Planner, noP2P)
 	c.executors.Store(e)
 	return nil
@@ -87,15 +94,15 @@ func (c *Comm) Connect(ctx context.Context, to Connection) error {
 
 func onOneHost(planner *plan.Planner) bool { return slices.Max(planner.Hosts) == 0 }
 
-// rulesOutP2P reports whether the ranks must keep out of each other's GPU memory. Rank 0 makes the control block, so its limit on a
-// file's size can have the effect of NCCL_P2P_DISABLE.
+// rulesOutP2P reports whether the ranks must keep out of each other's buffers and windows. Rank 0 makes the control block, so its limit
+// on a file's size can have that effect too.
 func (c *Comm) rulesOutP2P(to Connection) bool {
 	size, limit := int64(ControlBlockSize(c.params.Size)), to.Peers[0].FileLimit
 	if !onOneHost(to.Planner) || size <= limit {
 		return slices.ContainsFunc(to.Peers, func(other PeerInfo) bool { return other.NoP2P })
 	}
 	if c.params.Size > 1 && to.Peers[c.params.Rank].MayHaveGPU {
-		to.Mesh.WarnOnce("control block", fmt.Sprintf("CUDA calls go through host memory: direct ones need a file of %d KiB, "+
+		to.Mesh.WarnOnce("control block", fmt.Sprintf("CUDA calls are slower than they could be: the fastest ones need a file of %d KiB, "+
 			"and rank 0's limit on a file's size (ulimit -f) is %d KiB", size>>10, limit>>10))
 	}
 	return true
@@ -115,19 +122,24 @@ func (c *Comm) deviceParams(to Connection) device.Params {
 	}
 }
 
-func (c *Comm) schedConfig(to Connection) sched.Config {
-	options := sched.Options{Peers: to.Settings.Peers, Level: to.Settings.Routing.PeerLevel, Rules: to.Rules}
+func (c *Comm) schedConfig(comm *device.Comm, to Connection) sched.Config {
+	s := to.Settings
+	options := sched.Options{Peers: s.Peers, NoPXN: s.Routing.NoPXN}
 	options.MinChannels = cmp.Or(options.MinChannels, to.MinChannels)
 	options.MaxChannels = cmp.Or(options.MaxChannels, to.MaxChannels)
-	return sched.Config{Options: options, TopologyFile: to.Settings.TopologyFile, SelfTestLimit: c.process.limits.SelfTest}
-}
-
-func (c *Comm) relayConfig(to Connection, noP2P bool) relay.Config {
-	config := relay.Config{Channel: c.channel, Peers: c.schedConfig(to), RailBytes: c.process.limits.RailBytes}
-	if !noP2P {
-		config.RanksInARow, config.NoPXN = to.Planner.RanksInARow(), to.Settings.Routing.NoPXN
-	}
-	return config
+	options.Forced = slices.ContainsFunc(to.Peers, func(other PeerInfo) bool { return other.Forced })
+	connections := conn.New(comm, conn.Params{
+		Options: conn.Options{
+			Level: s.Routing.PeerLevel, NoP2P: s.NoP2P, Spins: options.Forced, TopologyFile: s.TopologyFile,
+			OneQueue: config.Getenv("CUDA_DEVICE_MAX_CONNECTIONS") == "1",
+		},
+		Hosts: to.Planner.Hosts, Proxy: c.proxy, Inbox: &c.inbox, SendNote: to.Mesh.SendNote, WarnOnce: to.Mesh.WarnOnce,
+		Departed: func(rank int) bool {
+			at, _ := c.params.Members.DepartedAt(rank)
+			return !at.IsZero()
+		},
+	})
+	return sched.Config{Options: options, Connections: connections, Cluster: to.Planner.Cluster, Rules: to.Rules, Host: c.host}
 }
 
 func (c *Comm) newRMA(comm *device.Comm, mesh Mesh, planner *plan.Planner, noP2P bool) *rma.Comm {

@@ -3,7 +3,6 @@ package gpu
 import (
 	"cmp"
 	"context"
-	"slices"
 
 	"goccl/core/internal/exec"
 	"goccl/core/internal/gpu/device"
@@ -56,7 +55,7 @@ func post(ctx context.Context, g *device.Group, calls []groupCall) (posted ops, 
 		if err := made.Prepare(); err != nil {
 			return posted, err
 		}
-		index := c.executors.byKind.Load()[made.Kind]
+		index := c.executors.choiceFor(made.Kind).Load() - 1
 		if posted[index], err = c.executors.all[index].Post(&made.Request, posted[index]); err != nil {
 			return posted, err
 		}
@@ -66,7 +65,7 @@ func post(ctx context.Context, g *device.Group, calls []groupCall) (posted ops, 
 
 // all yields the Ops in the order in which they are launched.
 func (o *ops) all(yield func(exec.Op) bool) {
-	for _, op := range slices.Backward(o[:]) {
+	for _, op := range o {
 		if op != nil && !yield(op) {
 			return
 		}

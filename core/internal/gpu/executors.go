@@ -2,11 +2,12 @@ package gpu
 
 import (
 	"sync/atomic"
-	"time"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/exec"
+	"goccl/core/internal/gpu/conn"
 	"goccl/core/internal/gpu/device"
-	"goccl/core/internal/gpu/relay"
+	"goccl/core/internal/gpu/message"
 	"goccl/core/internal/gpu/rma"
 	"goccl/core/internal/gpu/sched"
 	"goccl/core/internal/gpu/shared"
@@ -14,12 +15,12 @@ import (
 
 // candidates are the executors among which a communicator chooses, in order of preference. To add one, add its line here.
 //
-// A group launches them in the opposite order, because the deadlock rule (device/doc.go) lets an executor wait on the GPU only when
-// nothing is left to enqueue. So those that leave work to goroutines go first, and those whose kernels wait go last.
+// A group launches them in this order too, because the deadlock rule (device/doc.go) lets an executor wait on the GPU only when
+// nothing is left to enqueue. So those that can leave their waits for later go first.
 var candidates = [...]candidate{
+	{noControlBytes, func(w *wiring, _ []byte) device.Executor { return shared.New(w.comm, w.sharedGPUBlock()) }},
+	{noControlBytes, func(w *wiring, _ []byte) device.Executor { return message.New(w.comm, w.sched.Connections) }},
 	{sched.ControlBytes, func(w *wiring, own []byte) device.Executor { return sched.New(w.comm, own, w.sched) }},
-	{noControlBytes, func(w *wiring, _ []byte) device.Executor { return shared.New(w.comm, w.controlBlock) }},
-	{noControlBytes, func(w *wiring, _ []byte) device.Executor { return relay.New(w.comm, w.relay) }},
 }
 
 // candidate is a kind of executor.
@@ -39,9 +40,14 @@ type wiring struct {
 	comm         *device.Comm
 	controlBlock []byte // or nil
 	sched        sched.Config
-	relay        relay.Config
+}
 
-	firstMessageWait time.Duration
+// sharedGPUBlock is nil if the user wants a kernel for each rank, even on one GPU.
+func (w *wiring) sharedGPUBlock() []byte {
+	if w.sched.Forced {
+		return nil
+	}
+	return w.controlBlock
 }
 
 // ControlBlockSize is the bytes that a communicator asks of Mesh.ShareMemory.
@@ -56,19 +62,23 @@ func ControlBlockSize(ranks int) int {
 // executors is one rank's executors in one communicator.
 type executors struct {
 	*device.Comm
-	all      [len(candidates)]device.Executor
-	oneSided *rma.Comm
+	all         [len(candidates)]device.Executor
+	connections *conn.Set
+	oneSided    *rma.Comm
 
-	firstMessageWait time.Duration
-	byKind           atomic.Pointer[executorByKind] // nil until the ranks have chosen
-	firstCall        *call.Waiting                  // while it waits for that choice; guarded by Mu
+	choices   [2]atomic.Uint32 // for collectives and for messages; see undecided
+	firstCall *call.Waiting    // while the first collective waits for its choice; guarded by Mu
 }
 
-// executorByKind gives each kind of call the index of its executor.
-type executorByKind [call.EndKind]int
+func (e *executors) choiceFor(kind call.Kind) *atomic.Uint32 {
+	if call.PointToPoint(kind) {
+		return &e.choices[1]
+	}
+	return &e.choices[0]
+}
 
 func newExecutors(w *wiring) *executors {
-	e := &executors{Comm: w.comm, firstMessageWait: w.firstMessageWait}
+	e := &executors{Comm: w.comm, connections: w.sched.Connections}
 	offset := shared.ControlBytes(e.Size)
 	for i, kind := range candidates {
 		var own []byte
@@ -85,11 +95,11 @@ func newExecutors(w *wiring) *executors {
 func (e *executors) waiting(out []call.Waiting) []call.Waiting {
 	e.Mu.Lock()
 	defer e.Mu.Unlock()
-	switch {
-	case e.Unmapped() || e.Aborted():
+	if e.Unmapped() || e.Aborted() {
 		return out
-	case e.firstCall != nil:
-		return append(out, e.waitingToChoose())
+	}
+	if e.firstCall != nil {
+		out = append(out, e.waitingToChoose())
 	}
 	for executor := range e.Executors {
 		out = executor.Waiting(out)
@@ -104,6 +114,18 @@ type (
 
 	// checker fails the communicator if one of its kernels has seen a failure before the host has heard of it.
 	checker interface{ Check() }
+
+	// reporter runs calls over connections, so that a rank sees only what is sent to it. It adds them to a status for a peer, with the
+	// collectives up to number seq.
+	reporter interface {
+		Report(s *exec.Status, peer int, seq uint64)
+	}
+
+	// comparer returns the first disagreement between another rank's status and its calls.
+	comparer interface{ Compare(*exec.Status) error }
+
+	// sender lists the ranks that it has given a message.
+	sender interface{ Correspondents() []int }
 
 	// matcher returns a message from a rank, with the tag, for which this rank has made no receive.
 	matcher interface {
@@ -126,4 +148,42 @@ func (e *executors) unreceived(rank int, tag int32) (sent call.Record, found boo
 		}
 	}
 	return sent, found
+}
+
+func (e *executors) usesConnections() bool {
+	for executor := range e.Executors {
+		if _, ok := executor.(reporter); ok {
+			return true
+		}
+	}
+	return false
+}
+
+func (e *executors) status(peer int, seq uint64) (s exec.Status) {
+	s.Last, s.Issued = e.Last()
+	s.Idle = e.usesConnections()
+	for executor := range e.Executors {
+		if r, ok := executor.(reporter); ok {
+			r.Report(&s, peer, seq)
+		}
+	}
+	return s
+}
+
+func (e *executors) compare(theirs *exec.Status) (err error) {
+	for executor := range e.Executors {
+		if c, ok := executor.(comparer); ok && err == nil {
+			err = c.Compare(theirs)
+		}
+	}
+	return err
+}
+
+func (e *executors) correspondents() (ranks []int) {
+	for executor := range e.Executors {
+		if s, ok := executor.(sender); ok {
+			ranks = append(ranks, s.Correspondents()...)
+		}
+	}
+	return ranks
 }

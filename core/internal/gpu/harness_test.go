@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -18,11 +19,19 @@ import (
 	"goccl/core/internal/cuda/cudatest"
 	"goccl/core/internal/exec"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/conn"
 	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels/simulate"
+	"goccl/core/internal/gpu/proxy"
 	"goccl/core/internal/gpu/sched"
 	"goccl/core/internal/gpu/shared"
+	"goccl/core/internal/host"
+	"goccl/core/internal/plan"
 	"goccl/core/internal/reduce"
+	"goccl/internal/fork"
+	"goccl/internal/handshake"
+	"goccl/transport"
+	"goccl/transport/shm"
 )
 
 // Small pools give small calls several rounds, and a vector of large elements does not fit the bounce buffer. Only the doorbell ends
@@ -41,6 +50,14 @@ type world struct {
 	// These are for the next communicator.
 	log     *zap.Logger
 	options sched.Options
+	paths   conn.Options
+	rules   plan.Rules
+	hosts   []int32 // by process; all are on one if it is nil
+	denied  []int   // the processes that have NCCL_P2P_DISABLE
+
+	threads bool // the processes stand for the GPUs of one
+	engine  *host.Engine
+	link    transport.Link // carries every rank's frames
 }
 
 type app struct {
@@ -56,11 +73,15 @@ type rank struct {
 	w        *world
 	rank     int
 	peers    []*rank
+	host     *host.Comm
+	proxy    *proxy.Proxy
+	inbox    conn.Inbox
 	stream   cuda.Stream
 	failure  fault.Latch
 	deaf     atomic.Bool // it does not hear of other ranks' failures
 	unmapped atomic.Bool
 
+	closeOnce    sync.Once
 	keepsHolding atomic.Bool // its program never looks for a failure
 }
 
@@ -77,6 +98,12 @@ func newWorld(t *testing.T, processes int, oneQueue bool) *world {
 		library := &device.Process{Load: func() (cuda.Driver, error) { return p, nil }, NewEngine: smallLimits.NewEngine}
 		w.apps = append(w.apps, &app{Process: p, library: library})
 	}
+	endpoint, err := shm.Open(func() {})
+	w.must(err)
+	defer endpoint.Admit(handshake.Secret{}, 0)()
+	w.link, err = endpoint.Connect(t.Context(), endpoint.Address(), handshake.Secret{})
+	w.must(err)
+	w.engine = host.NewEngine(endpoint.Doorbell())
 	t.Cleanup(func() {
 		defer w.gpu.Stop()
 		if t.Failed() {
@@ -90,6 +117,9 @@ func newWorld(t *testing.T, processes int, oneQueue bool) *world {
 		for _, a := range w.apps {
 			w.eventually("the driver's objects are given back", func() bool { return a.Objects() == 0 })
 		}
+		w.engine.Close()
+		w.link.Close()
+		endpoint.Close()
 	})
 	return w
 }
@@ -107,14 +137,18 @@ func (w *world) connect(processes ...int) []*rank {
 	w.must(err)
 	defer unix.Close(fd)
 	w.must(unix.Ftruncate(fd, int64(size)))
-	ranks := make([]*rank, len(processes))
+	ranks, names := make([]*rank, len(processes)), make([]uint32, len(processes))
+	cluster := plan.OneHost(len(processes))
+	for i := 0; w.hosts != nil && i < len(processes); i++ {
+		cluster.Hosts[i], cluster.Network = w.hosts[processes[i]], plan.Loopback
+	}
 	for i, process := range processes {
 		memory, err := unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 		w.must(err)
 		r := &rank{app: w.apps[process], w: w, rank: i, peers: ranks, stream: w.apps[process].Stream()}
-		comm := r.library.NewComm(device.Params{
+		params := device.Params{
 			Rank: i, Size: len(ranks), Log: w.log, Owner: owner{r}, Watch: func() {},
-			Local:     func(other int) bool { return processes[other] == process },
+			Local:     func(other int) bool { return processes[other] == process || w.threads },
 			Exited:    func(other int) bool { return ranks[other].killed.Load() },
 			Directory: shared.Directory(memory, len(ranks)), HoldLimit: patience, Registry: new(Registry),
 			RegisterAll: !strings.Contains(w.Name(), "unregistered"),
@@ -122,14 +156,63 @@ func (w *world) connect(processes ...int) []*rank {
 				w.must(unix.Munmap(memory))
 				r.unmapped.Store(true)
 			},
-		})
-		// A busy CPU is slow at playing sixteen GPUs, so the self-test gets long.
-		r.executors = newExecutors(&wiring{comm: comm, controlBlock: memory, firstMessageWait: 3 * time.Second,
-			sched: sched.Config{Options: w.options, SelfTestLimit: patience}})
-		ranks[i] = r
+		}
+		if w.denied != nil || slices.Max(cluster.Hosts) > 0 {
+			params.Directory = device.Directory{}
+		}
+		r.wire(r.library.NewComm(params), memory, cluster, slices.Contains(w.denied, process))
+		ranks[i], names[i] = r, r.host.Name()
+	}
+	for _, r := range ranks {
+		r.host.Connect(slices.Repeat([]transport.Link{w.link}, len(ranks)), names, plan.NewPlanner(plan.OneHost(len(ranks)), plan.Rules{}))
 	}
 	w.ranks = append(w.ranks, ranks...)
 	return ranks
+}
+
+func (r *rank) wire(comm *device.Comm, controlBlock []byte, cluster plan.Cluster, denied bool) {
+	w, options := r.w, r.w.paths
+	r.host = w.engine.NewComm(host.Params{
+		Rank: r.rank, Size: comm.Size, CUDA: true, Log: w.log, Failure: &r.failure, Failed: func() {}, Stalled: func() {},
+	})
+	r.proxy = proxy.New(r.host, func(err error) { w.must(err) })
+	options.NoP2P, options.Spins = denied, w.options.Forced
+	connections := conn.New(comm, conn.Params{
+		Options: options, Hosts: cluster.Hosts, Proxy: r.proxy, Inbox: &r.inbox, WarnOnce: func(_, text string) { w.log.Warn(text) },
+		SendNote: func(to int, note []byte, file ...fork.File) error { return deliver(&r.peers[to].inbox, note, file...) },
+		Departed: func(other int) bool { return r.peers[other].killed.Load() },
+	})
+	if !comm.HasControlBlock() {
+		controlBlock = nil
+	}
+	r.executors = newExecutors(&wiring{comm: comm, controlBlock: controlBlock,
+		sched: sched.Config{Options: w.options, Connections: connections, Cluster: cluster, Rules: w.rules, Host: r.host}})
+}
+
+// Destroy closes the links' channel first, as Comm.Close does.
+func (r *rank) Destroy() {
+	r.closeOnce.Do(func() {
+		r.host.Close()
+		r.proxy.Close()
+		r.inbox.Close()
+	})
+	r.executors.Destroy()
+}
+
+// watch plays the monitor until the rank has failed: it lists the waiting calls, and compares them with the other ranks'.
+func (r *rank) watch() error {
+	r.w.eventually("the rank fails", func() bool {
+		for _, waiting := range r.waiting(nil) {
+			for _, peer := range waiting.Peers {
+				theirs := r.peers[peer].status(r.rank, waiting.Seq)
+				if err := r.compare(&theirs); err != nil {
+					r.fail(err)
+				}
+			}
+		}
+		return r.failure.Err() != nil
+	})
+	return r.failure.Err()
 }
 
 // owner is a rank as its executors see it.
@@ -152,6 +235,7 @@ func (r *rank) fail(err error) {
 
 func (r *rank) failAlone(err error) {
 	r.failure.Set(err)
+	r.host.Abort()
 	r.AbortAll()
 	if !r.keepsHolding.Load() {
 		r.ReleaseStreams()

@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"cmp"
 	"crypto/sha256"
 	"encoding/binary"
 	"os"
@@ -9,7 +8,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -17,8 +15,6 @@ import (
 	"goccl/core/internal/config"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/gpu/device"
-	"goccl/core/internal/gpu/relay"
-	"goccl/core/internal/gpu/sched"
 	"goccl/core/internal/gpu/shared"
 	"goccl/internal/random"
 )
@@ -27,37 +23,20 @@ import (
 type Process struct {
 	id         uint64 // tells it from other processes; process ids could not, since containers reuse them
 	mayHaveGPU func() bool
-	limits     Limits
 	devices    *device.Process
 }
 
-// Limits are a process's thresholds. A zero field stands for the default. All ranks of a communicator must have the same RailBytes.
-type Limits struct {
-	// FirstMessageWait is how long a first send or receive waits to learn the other ranks' GPUs. The stages of a pipeline all make
-	// a call at about the same time, but a rank outside it may never make one.
-	FirstMessageWait time.Duration
-
-	// SelfTest is how long the test of the paths between GPUs may take.
-	SelfTest time.Duration
-
-	// RailBytes is the size from which a relayed call goes by rail.
-	RailBytes int
-}
-
 // ThisProcess uses NVIDIA's driver.
-var ThisProcess = newProcess(cuda.Load, Possible, Limits{})
+var ThisProcess = newProcess(cuda.Load, Possible)
 
 // NewProcess returns a process of its own, whose driver is a double.
-func NewProcess(driver cuda.Driver, limits Limits) *Process {
-	return newProcess(func() (cuda.Driver, error) { return driver, nil }, func() bool { return true }, limits)
+func NewProcess(driver cuda.Driver) *Process {
+	return newProcess(func() (cuda.Driver, error) { return driver, nil }, func() bool { return true })
 }
 
-func newProcess(load func() (cuda.Driver, error), mayHaveGPU func() bool, limits Limits) *Process {
-	limits.FirstMessageWait = cmp.Or(limits.FirstMessageWait, 3*time.Second)
-	limits.SelfTest = cmp.Or(limits.SelfTest, sched.DefaultSelfTestLimit)
-	limits.RailBytes = cmp.Or(limits.RailBytes, relay.DefaultRailBytes)
+func newProcess(load func() (cuda.Driver, error), mayHaveGPU func() bool) *Process {
 	devices := &device.Process{Load: load, NewEngine: shared.DefaultLimits().NewEngine}
-	return &Process{id: random.Uint64(), mayHaveGPU: mayHaveGPU, limits: limits, devices: devices}
+	return &Process{id: random.Uint64(), mayHaveGPU: mayHaveGPU, devices: devices}
 }
 
 // Possible is false if this machine certainly has no NVIDIA GPU: it lacks the device files of Linux, WSL and Jetson.

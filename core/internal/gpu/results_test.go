@@ -34,6 +34,9 @@ func randomShape(rng *rand.Rand, ranks, longest int) shape {
 	s := shape{uneven: rng.IntN(2) == 0, inPlace: rng.IntN(2) == 0, privateOdds: rng.IntN(3)}
 	s.Kind, s.Type = call.Kind(1+rng.IntN(int(call.Barrier))), reduce.Type(rng.IntN(int(reduce.NumTypes)))
 	s.Count = int64(rng.IntN(1 + longest>>rng.IntN(8)/s.Type.Size()))
+	if s.Kind == call.Barrier {
+		s.Count = 0
+	}
 	if call.Rooted(s.Kind) {
 		s.Root = int32(rng.IntN(ranks))
 	}

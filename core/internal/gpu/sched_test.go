@@ -3,6 +3,8 @@ package gpu
 import (
 	"fmt"
 	"math/rand/v2"
+	"os"
+	"path/filepath"
 	"slices"
 	"testing"
 	"time"
@@ -29,14 +31,23 @@ type box struct {
 
 // newBox takes settings as names and values. Each GPU has one queue, which is the harder case.
 func newBox(t *testing.T, size int, settings ...string) *box {
+	b := newUnconnectedBox(t, size, settings...)
+	b.ranks = b.connectPeers()
+	return b
+}
+
+func newUnconnectedBox(t *testing.T, size int, settings ...string) *box {
 	for pair := range slices.Chunk(settings, 2) {
 		t.Setenv(pair[0], pair[1])
 	}
-	b := &box{world: newWorld(t, size, true)}
+	b, described := &box{world: newWorld(t, size, true)}, ""
 	for i, a := range b.apps {
+		described += fmt.Sprintf(`<pci busid="00ff:%02x:00.0" class="0x030200"><gpu>`+
+			`<nvlink target="fffffff:ffff:ff" count="12" tclass="0x068000"/></gpu></pci>`, i)
 		a.UUID, a.Others, a.Reaches, a.Multiprocessors, a.BusID = byte(i), size, cuda.ByNVLink, 8, fmt.Sprintf("00ff:%02x:00.0", i)
 	}
-	b.ranks = b.connectPeers()
+	b.paths.TopologyFile = filepath.Join(t.TempDir(), "box.xml")
+	b.must(os.WriteFile(b.paths.TopologyFile, []byte(`<system version="1"><cpu numaid="0">`+described+"</cpu></system>"), 0o600))
 	return b
 }
 
@@ -44,7 +55,8 @@ func (b *box) connectPeers(processes ...int) []*rank {
 	s, err := config.Load()
 	b.must(err)
 	core, logs := observer.New(zap.DebugLevel)
-	b.options = sched.Options{Peers: s.Peers, Level: s.Routing.PeerLevel, Rules: plan.RulesOf(s.Algo, s.Reproducible), FlagBits: 5}
+	b.options, b.rules = sched.Options{Peers: s.Peers, NoPXN: s.Routing.NoPXN, FlagBits: 5}, plan.RulesOf(s.Algo, s.Reproducible)
+	b.paths.Level = s.Routing.PeerLevel
 	b.log, b.logs = zap.New(core), logs
 	return b.connect(processes...)
 }
@@ -55,7 +67,7 @@ func (b *box) start() *box {
 	b.each(b.ranks, func(r *rank) {
 		r.run(&call.Call{Signature: call.Signature{Kind: call.Barrier}})
 		r.Finish(r.stream)
-		if _, ok := r.all[r.byKind.Load()[call.Barrier]].(*sched.Comm); !ok {
+		if _, ok := r.all[r.choiceFor(call.Barrier).Load()-1].(*sched.Comm); !ok {
 			b.Errorf("rank %d has another executor: %v", r.rank, b.logs.All())
 		}
 	})
@@ -74,6 +86,7 @@ func (b *box) launches(key string, value any) (count int) {
 }
 
 func (b *box) oneProcess() *box {
+	b.threads = true
 	for _, r := range b.ranks {
 		r.LocalRanks, r.NearRanks, r.HasLocalPeer = r.Everyone, r.Everyone, true
 		for _, other := range b.apps {
@@ -383,9 +396,11 @@ func TestPeersThatDisagree(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			b := newBox(t, 2).start()
-			b.ranks[0].run(made(b.ranks[0]))
-			b.wantError(b.ranks[1].tryRun(made(b.ranks[1])), fault.Mismatch, "disagree on "+name+" at call 2")
-			b.each(b.ranks, func(r *rank) { r.Finish(r.stream) })
+			b.each(b.ranks, func(r *rank) {
+				_ = r.tryRun(made(r), r.vector(1, true, 0).sum()) // Two roots notice only at their next call.
+				b.wantError(r.watch(), fault.Mismatch, "disagree on "+name+" at call 2")
+				r.Finish(r.stream)
+			})
 		})
 	}
 }
@@ -401,9 +416,8 @@ func TestPeersThatReplayDifferentGraphs(t *testing.T) {
 				graph.Replay(r.stream)
 			}
 		}
-		b.eventually("the failure shows", func() bool { r.waiting(nil); return r.failure.Err() != nil })
-		b.wantError(r.failure.Err(), fault.Mismatch, "replay")
-		r.expect(v, 1)
+		b.wantError(r.watch(), fault.Mismatch, "replay")
+		r.Finish(r.stream)
 	})
 }
 
@@ -473,8 +487,8 @@ func TestAGraphThatOutlivesItsPeers(t *testing.T) {
 	})
 }
 
-// In one process, nothing but goccl keeps an arena for the peers that still store to it.
-func TestAnArenaOutlivesTheCallsOfItsProcess(t *testing.T) {
+// In one process, nothing but goccl keeps the connections for the peers that still store to it.
+func TestAConnectionOutlivesTheCallsOfItsProcess(t *testing.T) {
 	b := newBox(t, 2).oneProcess().start()
 	root, late := b.ranks[0], b.ranks[1]
 	root.run(root.vector(10, true, 7).call(call.Broadcast, 0, 0))

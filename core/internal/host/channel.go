@@ -57,6 +57,8 @@ func (ch *channel) accept(a *arrival) {
 	case h.frame == frameCredit && uint32(h.root) < accounts:
 		ch.spent[h.root] -= int32(h.count)
 		ch.comm.engine.discard(a)
+	case h.frame == frameRaw:
+		ch.takeRaw(a)
 	case h.frame == framePut:
 		ch.applyPut(a)
 	default:

@@ -20,7 +20,6 @@ type runner struct {
 	header  header // what every frame of this collective carries
 
 	size, wideSize int  // bytes in an element, and in an accumulator
-	inSize         int  // bytes in an element of the input, which may hold accumulators
 	tileLen        int  // elements in a tile
 	pieceLen       int  // elements in the longest block or piece
 	tiles          int  // tiles in that block
@@ -56,7 +55,7 @@ const pieceAlignment = 64
 func (c *Comm) begin(t *Task) {
 	c.task = t
 	call.PackInputs(t.Views)
-	if t.Signature != c.tiled || t.Count == call.Uneven || c.CUDA {
+	if t.Signature != c.tiled || t.Count == call.Uneven {
 		c.planCollective(t)
 	}
 	c.header.seq, c.job.Scale = uint32(c.completed+1), t.Scale
@@ -77,19 +76,9 @@ func (c *Comm) begin(t *Task) {
 func (c *Comm) planCollective(t *Task) {
 	c.tiled = t.Signature
 	c.size, c.wideSize = t.Type.Size(), reduce.Accumulator(t.Type).Size()
-	part := t.Signature
-	if t.BarrierOnly {
-		part = call.Signature{Kind: call.Barrier}
-	} else if t.Count != call.Uneven {
-		part.Count = int64(t.length())
-	}
-	count := int(part.Count)
-	if shape := c.planner.ChooseFor(t.Team, &part); shape != c.shape {
+	count := int(t.Count)
+	if shape := c.planner.Choose(&t.Signature); shape != c.shape {
 		c.shape, c.program, c.number = shape, c.programFor(shape), shape.Number()
-	}
-	c.inSize = c.size
-	if c.shape.Summed {
-		c.inSize = c.wideSize
 	}
 	c.header = header{count: t.Count, root: t.Root, kind: t.Kind, typ: t.Type, op: t.Op}
 	// Without a root, the field carries the schedule's number. That exposes ranks which chose different schedules because only
@@ -114,7 +103,7 @@ func (c *Comm) planCollective(t *Task) {
 		longest = max(t.In.Longest(), t.Out.Longest())
 	}
 	c.pieceLen, c.tiles = longest, c.tilesIn(longest)
-	c.bypassCache = !c.CUDA && t.Bytes(c.Size) >= bypassCacheBytes
+	c.bypassCache = t.Bytes(c.Size) >= bypassCacheBytes
 	c.prepareFastPath(t)
 }
 
@@ -204,17 +193,12 @@ func (c *Comm) advanceLane(l *lane) (moved bool) {
 	return true
 }
 
-// side returns where an Input or Output operand lies, and the size of its elements.
-func (c *Comm) side(o plan.Operand) (*call.Side, int) {
-	if o.Place == plan.Output {
-		return &c.task.Out, c.size
-	}
-	return &c.task.In, c.inSize
-}
-
 // block returns the memory of an Input or Output operand: one of the caller's blocks, or a piece of its only block.
 func (c *Comm) block(o plan.Operand) call.Block {
-	side, size := c.side(o)
+	side, size := &c.task.In, c.size
+	if o.Place == plan.Output {
+		side = &c.task.Out
+	}
 	if c.program.Pieces == 0 {
 		return side.Block(o.Index, size)
 	}
@@ -228,8 +212,7 @@ func (c *Comm) block(o plan.Operand) call.Block {
 // local finds the lane's tile of an operand that is not a peer. The tile must not be empty.
 func (c *Comm) local(l *lane, o plan.Operand) unsafe.Pointer {
 	if o.Place != plan.Scratch {
-		_, size := c.side(o)
-		return unsafe.Add(c.block(o).Addr, l.tile*c.tileLen*size)
+		return unsafe.Add(c.block(o).Addr, l.tile*c.tileLen*c.size)
 	}
 	return unsafe.Add(c.scratch(l), o.Index*c.program.tileBytes)
 }

@@ -18,7 +18,7 @@ import (
 // Params is what a Comm needs from its communicator. The functions are called under the engine's lock, and must not block.
 type Params struct {
 	Rank, Size int
-	CUDA       bool // its calls are the parts into which calls on CUDA memory are cut, to be staged through host memory
+	CUDA       bool // it serves calls on CUDA memory
 	Log        *zap.Logger
 	Owner      exec.Owner // needed only by calls that come through Post, and never called under the lock
 	Failure    *fault.Latch
@@ -66,6 +66,8 @@ type Comm struct {
 	windows  map[uint32][]byte // the memory that other ranks may put into, by window id
 	longPuts []*channel        // the channels that have brought a put of several frames
 	serving  bool              // a thread is in Serve
+
+	acceptRaw func(from int, h RawHeader, payload []byte) // see raw.go
 }
 
 // NewComm makes a communicator. It keeps the frames that arrive for it from now on, but can run no call before Connect.
@@ -192,7 +194,7 @@ func (c *Comm) finish(t *Task, err error) {
 	c.unfinished--
 	t.err = err
 	if t.Progress != nil {
-		t.Progress.Leave(err)
+		t.Progress.End(err)
 		t.Progress = nil
 	}
 	followers := t.followers // once it is done, its owner may reuse it

@@ -44,6 +44,7 @@
 //
 //   - message.go and match.go: sends and receives, and matching them by tag.
 //   - onesided.go: windows, puts and signals.
+//   - raw.go: frames that another package sends on the same links, as the GPUs' proxy does.
 //   - program.go: a schedule, prepared for running.
 //   - park.go and follow.go: keeping calls cheap among thousands of waiting communicators or threads.
 //   - status.go, stragglers.go and tracing.go: what the monitor, goccl status and traces see.

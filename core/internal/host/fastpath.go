@@ -40,7 +40,7 @@ func (c *Comm) prepareFastPath(t *Task) {
 	switch {
 	case c.tiles > 1, pieceBytes > fastPathBytes: // too large
 		return
-	case len(c.lanes) > 1, c.CUDA: // some rank is on another host, or the call is part of a larger one
+	case len(c.lanes) > 1: // some rank is on another host
 		return
 	case t.Count == call.Uneven, p.Wide && c.wideSize != c.size: // the size of a frame does not follow from the count
 		return

@@ -12,7 +12,7 @@ import (
 )
 
 // Protocol is the version of the frames below, of the schedules, and of what ranks tell each other at the rendezvous. Ranks must agree on it.
-const Protocol = 4
+const Protocol = 5
 
 type frameKind uint8
 
@@ -25,6 +25,7 @@ const (
 	frameBody                                 // part of a granted message
 	frameCredit                               // returns credit: count is the amount, and root is the account
 	framePut                                  // part of a put: seq is the window, and count is the offset in it
+	frameRaw                                  // the rest of the header is a RawHeader
 )
 
 // header is this package's layout of a transport.Header. Every frame of a call carries that call's signature, which is how a

@@ -31,7 +31,6 @@ func (c *Comm) handleWrongTile(ch *channel, h *header) {
 	switch seq := c.widen(h.seq); {
 	case seq == c.completed+1:
 		ours := c.header.signature(c)
-		ours.Tag = c.tiled.Tag
 		c.fail(call.Mismatch(call.Record{Signature: ours, Rank: c.Rank, Seq: seq}, call.Record{Signature: h.signature(c), Rank: ch.rank, Seq: seq}))
 	case seq <= c.completed:
 		c.auditChannel(ch)

@@ -5,22 +5,12 @@ import (
 	"time"
 
 	"goccl/core/internal/call"
-	"goccl/core/internal/plan"
 	"goccl/core/internal/trace"
 )
 
 // Task is one call on its way through the engine. Its owner fills in Call, and may reuse it once it is Done.
 type Task struct {
 	call.Call
-
-	// Length is zero for a whole call. For one part of a larger call, it is the number of elements in the part's longest
-	// block, while Count still describes the whole.
-	Length int
-
-	// Team is the ranks that run such a part, which has one block for each of them. If BarrierOnly is set, they move no data: they
-	// only wait for each other, and compare their calls.
-	Team        plan.Team
-	BarrierOnly bool
 
 	// Progress is nil unless the call is traced. The engine ends its events and clears it when the task is done.
 	Progress *trace.Progress
@@ -72,14 +62,6 @@ func (t *Task) Err() error { return t.err }
 // Source is the rank whose message a finished receive has matched.
 func (t *Task) Source() int { return t.source }
 
-// length is the number of elements in the task's longest block.
-func (t *Task) length() int {
-	if t.Length != 0 {
-		return t.Length
-	}
-	return int(t.Count)
-}
-
-func (t *Task) bytes() int { return t.length() * t.Type.Size() }
+func (t *Task) bytes() int { return int(t.Count) * t.Type.Size() }
 
 func (t *Task) small() bool { return t.Count != call.Uneven && t.bytes() <= eagerLimit }

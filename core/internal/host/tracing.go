@@ -54,7 +54,7 @@ func (c *Comm) beginStep(l *lane, peer peerOperand, sends bool, n int, wide bool
 			}
 		}
 		tiles := (c.tiles - l.index + len(c.lanes) - 1) / len(c.lanes)
-		return steps * tiles * max(progress.Parts, 1), c.tileLen * size
+		return steps * tiles, c.tileLen * size
 	})
 }
 
@@ -66,7 +66,7 @@ func (ch *channel) traceFrame(t *Task, bytes int) {
 	open, left := t.Progress.Lane(0), t.bytes()-t.moved-bytes
 	begin := func(bytes int) {
 		open.BeginStep(trace.Direction{Peer: ch.rank, Sends: t.Kind != call.Recv}, bytes, func() (steps, most int) {
-			return max((t.bytes()+bodyBytes-1)/bodyBytes, 1) * max(t.Progress.Parts, 1), transport.SlotSize
+			return max((t.bytes()+bodyBytes-1)/bodyBytes, 1), transport.SlotSize
 		})
 	}
 	if !open.Stepping() {

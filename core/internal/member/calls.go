@@ -72,7 +72,7 @@ func encodeProgress(s *exec.Status) *wire.Progress {
 	p := &wire.Progress{
 		Issued: s.Issued, Last: wire.RecordOf(s.Last), Completed: s.Completed, Recent: wire.Map(s.Recent, wire.RecordOf), Idle: s.Idle,
 		Tiles: s.Tiles, Sent: s.Sent, Queued: int64(s.Queued), Arrived: s.Arrived, Matched: s.Matched,
-		PendingSends: s.PendingSends, PendingOthers: s.PendingOthers,
+		PendingSends: s.PendingSends, PendingOthers: s.PendingOthers, Running: s.Running, Messages: wire.Map(s.Messages, wire.RecordOf),
 	}
 	if s.Unmatched != nil {
 		p.Unmatched = wire.RecordOf(*s.Unmatched)
@@ -85,7 +85,8 @@ func decodeProgress(p *wire.Progress) exec.Status {
 		Issued: p.GetIssued(), Last: p.GetLast().Decode(), Completed: p.GetCompleted(), Idle: p.GetIdle(),
 		Recent: wire.Map(p.GetRecent(), (*wire.Record).Decode),
 		Tiles:  p.GetTiles(), Sent: p.GetSent(), Queued: int(p.GetQueued()), Arrived: p.GetArrived(), Matched: p.GetMatched(),
-		PendingSends: p.GetPendingSends(), PendingOthers: p.GetPendingOthers(),
+		PendingSends: p.GetPendingSends(), PendingOthers: p.GetPendingOthers(), Running: p.GetRunning(),
+		Messages: wire.Map(p.GetMessages(), (*wire.Record).Decode),
 	}
 	if p.GetUnmatched() != nil {
 		s.Unmatched = new(p.GetUnmatched().Decode())

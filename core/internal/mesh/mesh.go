@@ -49,8 +49,10 @@ type Mesh struct {
 	log      *zap.Logger
 	ranks    Ranks
 	nearby   []int // the other ranks that share memory with this one
+	addresses   []shm.Address // by rank
 
 	stopAdmitting func() // the secret, on the networks
+	stopListening func() // for notes; nil before ListenForNotes
 	*startUp             // nil after EndStartUp
 
 	mu     sync.RWMutex     // closing the links excludes any use of them
@@ -62,7 +64,6 @@ type Mesh struct {
 type startUp struct {
 	settings    *config.Settings
 	sharedBytes int
-	addresses   []shm.Address // by rank
 	stopSharing func()        // makes the endpoint refuse further shared memory under this secret
 }
 
@@ -155,5 +156,8 @@ func (m *Mesh) Close() {
 		}
 	}
 	m.stopAdmitting()
+	if m.stopListening != nil {
+		m.stopListening()
+	}
 	m.machine.release(m.endpoint, m.secret.Name())
 }

@@ -64,11 +64,8 @@ func (m *Monitor) waits() (all []*wait) {
 	}
 	var calls []agedCall
 	unfinished := m.waiting()
-	cudaPart, now := hasCUDAPart(unfinished), clock.Now()
+	now := clock.Now()
 	for i, w := range unfinished {
-		if w.Relayed && cudaPart {
-			continue
-		}
 		var age time.Duration
 		if state := m.stateOf(w); state != nil {
 			age = max(now.Sub(state.since), 0)

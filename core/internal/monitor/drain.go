@@ -44,8 +44,7 @@ func (m *Monitor) finishCalls() {
 		m.Arm()
 		if clock.Since(start) > ReceiveWithin {
 			m.CancelReceives(func(int) bool { return true })
-			m.checkUnmatchedSend(false)
-			m.checkUnmatchedSend(true)
+			m.checkUnmatchedSend()
 			m.checkUnmatchedCUDAMessage(waiting)
 		}
 	}
@@ -60,16 +59,16 @@ func (m *Monitor) askCallsBriefly(rank int) *member.CallStatus {
 	return m.View.AskCalls(ctx, rank, 0)
 }
 
-// checkUnmatchedSend fails the communicator if a send waits for a rank that is destroying it too.
-func (m *Monitor) checkUnmatchedSend(cuda bool) {
-	v, calls := m.View, m.Calls.Of(cuda)
+// checkUnmatchedSend fails the communicator if a send of host memory waits for a rank that is destroying it too.
+func (m *Monitor) checkUnmatchedSend() {
+	v, calls := m.View, m.Calls.Host
 	unmatched := calls.Status(v.Rank, 0).Unmatched
 	if unmatched == nil || unmatched.Kind != call.Send {
 		return
 	}
 	peer := int(unmatched.Root)
 	sent := calls.Status(peer, 0).Sent
-	if theirs := m.askCallsBriefly(peer); theirs != nil && makesNoMore(theirs, cuda) && !theirs.Left && theirs.Of(cuda).Matched < sent {
+	if theirs := m.askCallsBriefly(peer); theirs != nil && theirs.Closing && !theirs.Left && theirs.Host.Matched < sent {
 		v.Fail(fault.New(fault.Mismatch, "rank %d is destroying the communicator without having received rank %d's %v",
 			peer, v.Rank, unmatched).WithFirstCause(v.FirstCauseOf(peer)))
 	}
@@ -79,24 +78,22 @@ func (m *Monitor) checkUnmatchedSend(cuda bool) {
 // may be waiting for that message, so it cannot be cancelled as a receive on the host is.
 func (m *Monitor) checkUnmatchedCUDAMessage(waiting []call.Waiting) {
 	v := m.View
-	overLinks := func(w call.Waiting) bool {
-		return w.CUDA && w.Kind == call.Recv && m.Calls.CUDA.UsesLinks() && !w.Relayed && !w.Granted
-	}
-	unmatched := func(w call.Waiting) bool { return w.Alone || overLinks(w) && len(w.Peers) > 0 }
-	first := slices.IndexFunc(waiting, unmatched)
+	first := slices.IndexFunc(waiting, func(w call.Waiting) bool { return w.Alone })
 	if first < 0 {
 		return
 	}
 	made, peer := waiting[first], int(waiting[first].Root)
-	theirs := m.askCallsBriefly(peer)
-	if theirs == nil || !theirs.Closing || theirs.Left || theirs.CUDA.PendingSends {
+	status := m.askCallsBriefly(peer)
+	if status == nil || !status.Closing || status.Left || status.CUDA.PendingSends {
 		return
 	}
-	if overLinks(made) && m.Calls.CUDA.Status(peer, 0).Matched < theirs.CUDA.Sent { // its message may be on the way
+	own, theirs := m.Calls.CUDA.Status(peer, 0), &status.CUDA
+	matches := func(r call.Record) bool { return call.Answers(r.Kind, made.Kind) && r.Tag == made.Tag }
+	endedThere := made.Kind == call.Recv && theirs.Sent > own.Matched || made.Kind == call.Send && theirs.Matched > own.Sent
+	if endedThere || slices.ContainsFunc(theirs.Messages, matches) {
 		return
 	}
-	stillUnmatched := func(w call.Waiting) bool { return w.ID == made.ID && unmatched(w) }
-	if slices.ContainsFunc(m.waiting(), stillUnmatched) {
+	if slices.ContainsFunc(m.waiting(), func(w call.Waiting) bool { return w.ID == made.ID && w.Alone }) {
 		v.Fail(fault.New(fault.Mismatch, "rank %d is destroying the communicator without having matched rank %d's %v",
 			peer, v.Rank, made.Record).WithFirstCause(v.FirstCauseOf(peer)))
 	}

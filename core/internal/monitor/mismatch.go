@@ -61,7 +61,8 @@ func (m *Monitor) compareWith(ctx context.Context, rank int, made call.Record) e
 		return m.unreachable(rank, m.View.Rank, made, status.LinkError)
 	}
 	stillNeedsIt := func(w call.Waiting) bool { return w.Seq == made.Seq && slices.Contains(w.Peers, rank) }
-	if made.Seq > 0 && allArrived && theirs.Completed >= made.Seq && slices.ContainsFunc(ours.Waiting(nil), stillNeedsIt) {
+	// Only a kernel knows what has arrived for it, and it reports data of another call by itself.
+	if !made.CUDA && made.Seq > 0 && allArrived && theirs.Completed >= made.Seq && slices.ContainsFunc(ours.Waiting(nil), stillNeedsIt) {
 		return call.Unmatched(made, rank, "made another call, which needed nothing from this one; "+status.LastCall())
 	}
 	return nil

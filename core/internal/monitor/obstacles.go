@@ -48,7 +48,7 @@ func (m *Monitor) stalledInParticipant() (calls []stalledCall) {
 // first, which may be its part in that very call, or it has obstacles.
 func (m *Monitor) whyAwaited(needs call.Record) (part *call.Waiting, obstacles []stalledCall) {
 	parts := m.partsIn(needs)
-	running := filter(parts, func(w call.Waiting) bool { return !w.Queued && !w.Relayed })
+	running := filter(parts, func(w call.Waiting) bool { return !w.Queued })
 	switch {
 	case len(running) > 0 && needs.Seq > 0:
 		return &running[0], nil
@@ -56,7 +56,7 @@ func (m *Monitor) whyAwaited(needs call.Record) (part *call.Waiting, obstacles [
 		return nil, nil // the message is on its way
 	case len(parts) > 0: // its stream has not reached it, and may be waiting for another call
 		obstacles = filter(m.stalledInParticipant(), func(s stalledCall) bool { return s.CUDA && !s.Queued })
-	case m.Calls.Of(needs.CUDA).UsesLinks() && m.hasIssued(needs):
+	case !needs.CUDA && m.hasIssued(needs):
 		return nil, nil // it has just finished here
 	default: // it has not been made or, if it is in a graph, not been replayed
 		obstacles = m.callers.obstacles(roleOf(counterpart(needs.Kind), needs.CUDA), m.stalledInParticipant(), m.cycleLimit()/4)
@@ -91,8 +91,6 @@ func (m *Monitor) partsIn(needs call.Record) []call.Waiting {
 			return false
 		case needs.Seq == 0:
 			return w.Kind == counterpart(needs.Kind) && w.Tag == needs.Tag && (int(w.Root) == needs.Rank || w.Root == call.AnyRank)
-		case w.Relayed: // the host numbers the parts of such calls, and has the call's own number as their tag
-			return w.Seq > 0 && int32(w.Seq) == needs.Tag
 		default:
 			return w.Seq == needs.Seq || made && w.Seq > 0 && w.Seq < needs.Seq
 		}

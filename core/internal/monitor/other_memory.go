@@ -4,6 +4,9 @@ package monitor
 // file fails such a receive only when the message has lain unreceived for as long as a cycle may stand (cycle.go).
 
 import (
+	"context"
+	"slices"
+	"sync/atomic"
 	"time"
 
 	"goccl/core/internal/call"
@@ -16,6 +19,9 @@ type strayMessage struct {
 	nextLook time.Duration // by the receive's age
 	since    clock.Time    // when it was first seen; zero if there is none
 	receives uint64        // made on its kind of memory by then; a later one may have taken it
+
+	reported atomic.Pointer[call.Record] // by its sender, at the last look
+	asks     int
 }
 
 func (m *Monitor) checkOtherMemory(c *watchedCall) error {
@@ -25,6 +31,16 @@ func (m *Monitor) checkOtherMemory(c *watchedCall) error {
 	}
 	stray.nextLook = c.age + m.Heartbeat
 	sent, found := m.unreceived(int(c.Root), c.Tag, !c.CUDA)
+	if !found && !c.CUDA {
+		rank, reported := int(c.Root), stray.reported.Load()
+		if reported != nil {
+			sent, found, rank = *reported, true, reported.Rank
+		} else if rank == call.AnyRank { // The ranks take turns.
+			stray.asks++
+			rank = (m.View.Rank + stray.asks) % m.View.Size
+		}
+		m.askForCUDASend(stray, rank, c.Tag)
+	}
 	if !found {
 		stray.since = clock.Time{}
 		return nil
@@ -61,4 +77,24 @@ func (m *Monitor) unreceived(from int, tag int32, cuda bool) (call.Record, bool)
 		}
 	}
 	return call.Record{}, false
+}
+
+// askForCUDASend has the answer ready for the next look. A message that goes over a connection is known only to its sender's host.
+func (m *Monitor) askForCUDASend(stray *strayMessage, rank int, tag int32) {
+	m.View.Go(func() {
+		m.askInTurn(func(ctx context.Context) {
+			var found *call.Record
+			if status := m.View.AskCalls(ctx, rank, 0); status != nil {
+				sends := status.CUDA.Messages
+				if status.CUDA.Sent > m.Calls.CUDA.Status(rank, 0).Matched { // A small send is over without its receive.
+					sends = append(sends, status.CUDA.Last)
+				}
+				i := slices.IndexFunc(sends, func(r call.Record) bool { return r.Kind == call.Send && r.Tag == tag && int(r.Root) == m.View.Rank })
+				if i >= 0 {
+					found = &sends[i]
+				}
+			}
+			stray.reported.Store(found)
+		})
+	})
 }

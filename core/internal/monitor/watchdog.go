@@ -2,7 +2,6 @@ package monitor
 
 import (
 	"cmp"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -79,10 +78,9 @@ func (w *watchedCall) timeLeft() time.Duration {
 
 // round is what one look at the waiting calls knows about all of them.
 type round struct {
-	gone     member.Departures
-	inbound  map[int]bool // those of them whose frames may still be on their way
-	broken   []int        // the awaited ranks whose links have failed
-	cudaPart bool         // see hasCUDAPart
+	gone    member.Departures
+	inbound map[int]bool // those of them whose frames may still be on their way
+	broken  []int        // the awaited ranks whose links have failed
 
 	warned        bool         // one report a round is enough
 	asked, probed map[int]bool // and one message of each kind to a rank, about sends and receives
@@ -189,14 +187,7 @@ func (m *Monitor) beginRound() *round {
 		w.calls = append([]call.Waiting(nil), w.calls...)
 	}
 	r.broken = m.brokenLinks(w.calls)
-	r.cudaPart = hasCUDAPart(w.calls)
 	return r
-}
-
-// hasCUDAPart reports whether some call on CUDA memory can say for whom it waits. A relayed call cannot, but its part on the host can,
-// and then stands for it.
-func hasCUDAPart(calls []call.Waiting) bool {
-	return slices.ContainsFunc(calls, func(w call.Waiting) bool { return w.CUDA && !w.Relayed })
 }
 
 // track joins a call to what earlier rounds know of it.
@@ -225,9 +216,6 @@ func (m *Monitor) inspect(r *round, c *watchedCall) error {
 	if err := cmp.Or(m.damagedLink(r, c), m.lostPeer(r, c), m.brokenLink(r, c)); err != nil {
 		return err
 	}
-	if c.Relayed && r.cudaPart {
-		return nil
-	}
 	if c.Timeout > 0 && c.timeLeft() <= 0 {
 		return m.timedOut(m.describeCall(c.Waiting, c.age), c.Timeout)
 	}
@@ -241,6 +229,8 @@ func (m *Monitor) inspect(r *round, c *watchedCall) error {
 func (r *round) nextLook(c *watchedCall) time.Duration {
 	switch {
 	case c.age < RelaxedInterval || len(r.inbound) > 0 || !c.linkBrokenSince.IsZero():
+		return Interval
+	case c.CUDA && len(r.gone) > 0: // Its kernel says only between two rounds whether it still needs those ranks.
 		return Interval
 	case c.Timeout > 0:
 		return max(Interval, min(c.age, c.timeLeft()))

@@ -20,53 +20,55 @@ type traits uint8
 const (
 	fixedOrder    traits = 1 << iota // it can keep the fixed order of reduction; the checker proves this
 	hierarchical                     // it has a second form, in which the ranks of a host act as one
-	onGPU                            // ranks with a GPU each may run it
+	forwards                         // ranks pass on blocks whose lengths they do not know, which only GPUs can do
 	followsRoutes                    // ranks talk only to their neighbours in an order that the runner may choose
 )
 
-// The names of the algorithms for which the GPU kernel has code of its own.
+// The names of the algorithms that the GPUs' executor treats specially.
 const (
 	Butterfly = "butterfly"
 	Direct    = "direct"
+	PXN       = "pxn"
 )
 
 // algorithms is the only list of algorithms. NCCL_ALGO, the cost model, the checker's tests and the executors all read it.
 // Of two that cost the same, the earlier is chosen. A barrier is an all-reduce of nothing.
 var algorithms = []*Algorithm{
-	{call.AllReduce, Butterfly, fixedOrder | onGPU, withRadix(member.butterfly, radix)},
+	{call.AllReduce, Butterfly, fixedOrder, withRadix(member.butterfly, radix)},
 	{call.AllReduce, "doubling", fixedOrder, withRadix(member.butterfly, 2)},
-	{call.AllReduce, Direct, fixedOrder | onGPU, member.allReduce},
-	{call.AllReduce, "binomial", fixedOrder | hierarchical | onGPU, member.binomial},
+	{call.AllReduce, Direct, fixedOrder, member.allReduce},
+	{call.AllReduce, "binomial", fixedOrder | hierarchical, member.binomial},
 	{call.AllReduce, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
 	{call.AllReduce, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
-	{call.AllReduce, "ring", hierarchical | onGPU | followsRoutes, member.ring},
-	{call.AllReduce, "tree", hierarchical | onGPU | followsRoutes, member.doubleTree},
+	{call.AllReduce, "ring", hierarchical | followsRoutes, member.ring},
+	{call.AllReduce, "tree", hierarchical | followsRoutes, member.doubleTree},
 
-	{call.Broadcast, "binomial", fixedOrder | hierarchical | onGPU, member.binomial},
-	{call.Broadcast, "ring", fixedOrder | hierarchical | onGPU | followsRoutes, member.chain},
-	{call.Broadcast, "tree", fixedOrder | hierarchical | onGPU | followsRoutes, member.doubleTree},
+	{call.Broadcast, "binomial", fixedOrder | hierarchical, member.binomial},
+	{call.Broadcast, "ring", fixedOrder | hierarchical | followsRoutes, member.chain},
+	{call.Broadcast, "tree", fixedOrder | hierarchical | followsRoutes, member.doubleTree},
 
-	{call.Reduce, "binomial", fixedOrder | hierarchical | onGPU, member.binomial},
-	{call.Reduce, Direct, fixedOrder | onGPU, member.reduce},
+	{call.Reduce, "binomial", fixedOrder | hierarchical, member.binomial},
+	{call.Reduce, Direct, fixedOrder, member.reduce},
 	{call.Reduce, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
 	{call.Reduce, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
-	{call.Reduce, "ring", hierarchical | onGPU | followsRoutes, member.chain},
-	{call.Reduce, "tree", hierarchical | onGPU | followsRoutes, member.doubleTree},
+	{call.Reduce, "ring", hierarchical | followsRoutes, member.chain},
+	{call.Reduce, "tree", hierarchical | followsRoutes, member.doubleTree},
 
-	{call.AllGather, Direct, fixedOrder | onGPU, member.allGather},
+	{call.AllGather, Direct, fixedOrder, member.allGather},
 	{call.AllGather, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
 	{call.AllGather, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
-	{call.AllGather, "ring", fixedOrder | hierarchical | onGPU | followsRoutes, member.ring},
+	{call.AllGather, "ring", fixedOrder | hierarchical | followsRoutes, member.ring},
 
-	{call.ReduceScatter, Direct, fixedOrder | onGPU, member.reduceScatter},
+	{call.ReduceScatter, Direct, fixedOrder, member.reduceScatter},
 	{call.ReduceScatter, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
 	{call.ReduceScatter, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
-	{call.ReduceScatter, "ring", hierarchical | onGPU | followsRoutes, member.ring},
+	{call.ReduceScatter, "ring", hierarchical | followsRoutes, member.ring},
 
-	{call.AllToAll, Direct, fixedOrder | onGPU, member.allToAll},
+	{call.AllToAll, Direct, fixedOrder, member.allToAll},
 	{call.AllToAll, "pairwise", fixedOrder, member.allToAllPairwise},
-	{call.Gather, Direct, fixedOrder | onGPU, member.gather},
-	{call.Scatter, Direct, fixedOrder | onGPU, member.scatter},
+	{call.Gather, Direct, fixedOrder, member.gather},
+	{call.Scatter, Direct, fixedOrder, member.scatter},
+	{call.AllToAll, PXN, fixedOrder | forwards, member.allToAllPXN},
 }
 
 func withRadix(build func(member, *Schedule, int), radix int) func(member, *Schedule) {
@@ -75,9 +77,6 @@ func withRadix(build func(member, *Schedule, int), radix int) func(member, *Sche
 
 // Ordered reports whether the algorithm can keep the fixed order of reduction.
 func (a *Algorithm) Ordered() bool { return a.traits&fixedOrder != 0 }
-
-// OnGPU reports whether ranks with a GPU each may run the algorithm.
-func (a *Algorithm) OnGPU() bool { return a.traits&onGPU != 0 }
 
 // FollowsRoutes reports whether the algorithm is faster when GPUs with a good link are neighbours, as in a ring or a tree.
 // The other algorithms use every link anyway.

@@ -45,6 +45,8 @@ type value struct {
 	ranks   []int  // whose inputs it holds, sorted
 	formula string // and how they were combined, such as "((0+1)+2)"
 	madeBy  Action // Copy for an input as it was given
+
+	forwarded bool // as a message, it is for its receiver to pass on
 }
 
 // part identifies data of one length: a piece, or a block from one rank or to one rank. An unused field is -1.
@@ -71,11 +73,7 @@ func newSimulation(shape Shape, schedules []*Schedule, inPlace bool) *simulation
 		memory: map[location]value{}, links: map[[2]int][]value{}}
 	for rank := range schedules {
 		for block := range sim.blocks(rank, Input) {
-			v := leaf(rank, sim.partOf(rank, in(block)))
-			if shape.Summed {
-				v.madeBy = Accumulate
-			}
-			sim.memory[sim.locate(rank, in(block))] = v
+			sim.memory[sim.locate(rank, in(block))] = leaf(rank, sim.partOf(rank, in(block)))
 		}
 	}
 	return sim
@@ -184,9 +182,12 @@ func (sim *simulation) exists(rank int, o Operand) bool {
 }
 
 func (sim *simulation) perform(rank int, step Step) error {
-	if !sim.exists(rank, step.Like) || len(step.From) == 0 || step.Action == Copy && len(step.From) > 1 ||
-		repeatsPeer(step.From) || repeatsPeer(step.To) {
+	if len(step.From) == 0 || step.Action == Copy && len(step.From) > 1 || repeatsPeer(step.From) || repeatsPeer(step.To) {
 		return errors.New("malformed step")
+	}
+	forwards := step.Like.Place == Peer
+	if forwards != step.From[0].Forwarded || forwards && step.Action != Copy || !forwards && !sim.exists(rank, step.Like) {
+		return errors.New("the step's length is not known")
 	}
 	sources := make([]value, len(step.From))
 	for i, o := range step.From {
@@ -194,7 +195,7 @@ func (sim *simulation) perform(rank int, step Step) error {
 		if err != nil {
 			return err
 		}
-		if v.part != sim.partOf(rank, step.Like) {
+		if !forwards && v.part != sim.partOf(rank, step.Like) {
 			return errors.Errorf("%v is another part of the buffer than %v", o, step.Like)
 		}
 		sources[i] = v
@@ -224,6 +225,8 @@ func (sim *simulation) read(rank int, o Operand, action Action) (value, error) {
 	switch {
 	case !ok:
 		return v, errors.Errorf("%v holds nothing", o)
+	case o.Place == Peer && o.Forwarded != v.forwarded:
+		return v, errors.Errorf("the two ends of %v disagree on whether it is passed on", o)
 	case o.Partial != (v.madeBy == Accumulate) || o.Partial && action == Copy:
 		return v, errors.Errorf("%v is read as the wrong type", o)
 	case action != Copy && v.madeBy == Finish && !sim.Rounded:
@@ -243,6 +246,7 @@ func (sim *simulation) write(rank int, o Operand, v value) error {
 			return errors.Errorf("cannot send to %v", o)
 		}
 		ends := [2]int{rank, o.Index}
+		v.forwarded = o.Forwarded
 		sim.links[ends] = append(sim.links[ends], v)
 	case Scratch:
 		if o.Index < 0 || o.Index >= sim.schedules[rank].Cells {

@@ -52,7 +52,6 @@ type Planner struct {
 	byHost  *grouping
 	choices [call.EndKind][]*profile
 	known   map[Shape]*profile
-	teams   [Rail + 1]*Planner
 }
 
 // NewPlanner is cheap. The planner works out the costs of a collective's algorithms when it is first asked for that
@@ -76,7 +75,7 @@ func (p *Planner) shapes(kind call.Kind) (shapes []Shape) {
 		kind = call.AllReduce
 	}
 	for _, a := range algorithms {
-		if a.Kind != kind {
+		if a.Kind != kind || a.traits&forwards != 0 && !p.Forwards {
 			continue
 		}
 		shape := Shape{Algorithm: a, Loose: call.Reduces(kind) && (!a.Ordered() || p.rules.AnyOrder && a.hasHierarchicalForm())}

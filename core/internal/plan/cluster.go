@@ -16,6 +16,9 @@ type Cluster struct {
 
 	// Ideal leaves out what the host engine's tiles cost, as for a link that a GPU keeps full.
 	Ideal bool
+
+	// Forwards says that a rank can cheaply pass on its neighbours' blocks, as GPUs with NVLink can.
+	Forwards bool
 }
 
 // Link is how hosts talk. Times are seconds.

@@ -43,6 +43,7 @@ type profile struct {
 // rankLoad is the work that a schedule gives one rank.
 type rankLoad struct {
 	touched, copied volume  // data read or written in memory; data sent to or received from other hosts
+	steps           float64 // for each tile
 	local, remote   float64 // messages sent and received for each tile: inside its host, and with other hosts
 }
 
@@ -51,6 +52,7 @@ func (e *rankLoad) merge(other *rankLoad, f func(own, other float64) float64) {
 	for i := range e.touched {
 		e.touched[i], e.copied[i] = f(e.touched[i], other.touched[i]), f(e.copied[i], other.copied[i])
 	}
+	e.steps = f(e.steps, other.steps)
 	e.local, e.remote = f(e.local, other.local), f(e.remote, other.remote)
 }
 
@@ -124,6 +126,7 @@ func (c *profile) count(d *builder, rank int, share float64, inward, outward *vo
 		}
 	}
 	countStep := func(step Step) {
+		e.steps++
 		for _, o := range step.From {
 			countOperand(o, o.Partial, inward)
 		}

@@ -76,10 +76,6 @@ func variants(a *Algorithm, hosts []int32, thorough bool) (shapes []Shape) {
 			if thorough && other != shape {
 				shapes = append(shapes, other)
 			}
-			if thorough && call.Reduces(a.Kind) && !call.Rooted(a.Kind) && slices.Max(hosts) == 0 { // as along a rail
-				other.Prescaled, other.Summed = false, true
-				shapes = append(shapes, other)
-			}
 			if thorough && call.Rooted(a.Kind) {
 				other.Root, other.Prescaled, other.Rounded = ranks-1, call.Reduces(a.Kind), false
 				shapes = append(shapes, other)

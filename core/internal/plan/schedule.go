@@ -21,6 +21,9 @@ type Operand struct {
 	Place   Place
 	Partial bool // as a source, it holds accumulators and not elements
 	Index   int
+
+	// Forwarded marks, at both of its ends, a message that its receiver only passes on. That rank does not know its length.
+	Forwarded bool
 }
 
 var scratch = Operand{Place: Scratch}
@@ -57,7 +60,10 @@ const (
 type Step struct {
 	Action   Action
 	From, To []Operand
-	Like     Operand // an Input or Output block that is as long as the operands
+
+	// Like is an Input or Output block that is as long as the operands. In a step whose source is Forwarded, its Place is Peer,
+	// and its Index counts such steps.
+	Like Operand
 }
 
 func (s Step) String() string {

@@ -13,15 +13,13 @@ type Shape struct {
 	Loose        bool // it need not keep the fixed order of reduction
 	Rounded      bool // it is Loose, and rounds to elements at each hop, so that no accumulators travel
 	Prescaled    bool // each rank scales its own input: PreMulSum
-	Summed       bool // its inputs are accumulators: partial results from inside each host
-	Team         Team
 }
 
 func (shape Shape) String() string {
 	if shape.Hierarchical {
 		return "hierarchical " + shape.Algorithm.Name
 	}
-	return shape.Algorithm.Name + [...]string{Host: " in a host", Rail: " along a rail"}[shape.Team]
+	return shape.Algorithm.Name
 }
 
 // Number tells apart the shapes that one collective can take. It is never zero.
@@ -65,9 +63,6 @@ func (p *Planner) builder(shape Shape) *builder {
 
 // Schedule makes one rank's schedule.
 func (p *Planner) Schedule(shape Shape, rank int) *Schedule {
-	if shape.Team != Everyone {
-		return p.teamSchedule(shape, rank)
-	}
 	return p.builder(shape).schedule(rank, nil)
 }
 
@@ -82,9 +77,6 @@ func (d *builder) schedule(rank int, countStep func(Step)) *Schedule {
 		s.prescale()
 	} else if d.Rounded {
 		s.round()
-	}
-	if d.Summed {
-		s.takeAccumulators(d.Rounded)
 	}
 	return s
 }

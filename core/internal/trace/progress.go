@@ -2,12 +2,6 @@ package trace
 
 // Progress holds the open events of a call that the host engine is running. One goroutine at a time may use it.
 type Progress struct {
-	// A call on CUDA memory that is relayed through host memory runs as several parts, which share its run, channels and
-	// network operations. These three fields are set only for such a call.
-	Parts int
-	Seq   uint64
-	Via   string // precedes the name of the parts' algorithm
-
 	call, run *Span
 	lanes     []*Lane
 }
@@ -38,15 +32,10 @@ func (s *Span) Progress() *Progress {
 	return &Progress{call: s.Hold()}
 }
 
-// Begin starts the run, or its next part.
+// Begin starts the run.
 func (p *Progress) Begin(seq uint64, algorithm string, lanes int) {
-	if p.Parts > 0 {
-		seq = p.Seq
-	}
-	if p.run == nil {
-		p.run = p.call.Run(Choice{seq, p.Via + algorithm, Simple, lanes}, Now())
-	}
-	for i := len(p.lanes); i < lanes; i++ {
+	p.run = p.call.Run(Choice{seq, algorithm, Simple, lanes}, Now())
+	for i := range lanes {
 		p.lanes = append(p.lanes, &Lane{channel: p.run.Channel(i, Now()), networks: map[Direction]*network{}})
 	}
 }
@@ -54,19 +43,8 @@ func (p *Progress) Begin(seq uint64, algorithm string, lanes int) {
 // Lane returns one that has begun.
 func (p *Progress) Lane(index int) *Lane { return p.lanes[index] }
 
-// LeaveLane is called after a lane's last step of a part. If the call has no other parts, it ends the lane's events.
-func (p *Progress) LeaveLane(index int) {
-	if p.Parts == 0 {
-		p.lanes[index].end()
-	}
-}
-
-// Leave is called when a part has ended. If the call has no other parts, it ends the call.
-func (p *Progress) Leave(err error) {
-	if p.Parts == 0 {
-		p.End(err)
-	}
-}
+// LeaveLane ends a lane's events, after its last step.
+func (p *Progress) LeaveLane(index int) { p.lanes[index].end() }
 
 // End ends all of the call's events. It may be called once.
 func (p *Progress) End(err error) {
@@ -80,6 +58,34 @@ func (p *Progress) End(err error) {
 	p.call.EndWith(err)
 }
 
+// Frame is one that a GPU's proxy has sent or received.
+type Frame struct {
+	Direction
+	Bytes      int
+	Start, End int64
+}
+
+// AddFrames gives a channel that is still open a network operation for each direction, with a step for each frame.
+func (s *Span) AddFrames(frames []Frame) {
+	for len(frames) > 0 {
+		var same, rest []Frame
+		most := 0
+		for _, f := range frames {
+			if f.Direction == frames[0].Direction {
+				same, most = append(same, f), max(most, f.Bytes)
+			} else {
+				rest = append(rest, f)
+			}
+		}
+		n := s.network(same[0].Direction, len(same), most, same[0].Start)
+		for i, f := range same {
+			n.step(i, f.Bytes, f.Start).EndAt(f.End, nil)
+		}
+		n.EndAt(0, nil)
+		frames = rest
+	}
+}
+
 // Stepping reports whether a step has begun and not ended.
 func (l *Lane) Stepping() bool { return len(l.steps) > 0 }
 
@@ -89,10 +95,10 @@ func (l *Lane) BeginStep(d Direction, bytes int, expect func() (steps, most int)
 	n := l.networks[d]
 	if n == nil {
 		steps, most := expect()
-		n = &network{Span: l.channel.network(d, steps, most)}
+		n = &network{Span: l.channel.network(d, steps, most, Now())}
 		l.networks[d] = n
 	}
-	l.steps = append(l.steps, n.step(n.steps, bytes))
+	l.steps = append(l.steps, n.step(n.steps, bytes, Now()))
 	n.steps++
 }
 

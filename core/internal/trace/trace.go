@@ -213,12 +213,12 @@ func (s *Span) Channel(index int, start int64) *Span {
 }
 
 // network begins a channel's child, which will have the given number of steps, each of at most the given bytes.
-func (s *Span) network(d Direction, steps, bytes int) *Span {
-	return s.recorder.begin(&Span{parent: s, count: steps, Event: Event{Kind: Network, Index: d.Peer, Sends: d.Sends, Bytes: bytes}})
+func (s *Span) network(d Direction, steps, bytes int, start int64) *Span {
+	return s.recorder.begin(&Span{parent: s, count: steps, Event: Event{Kind: Network, Start: start, Index: d.Peer, Sends: d.Sends, Bytes: bytes}})
 }
 
-func (s *Span) step(index, bytes int) *Span {
-	return s.recorder.begin(&Span{parent: s, Event: Event{Kind: Step, Index: index, Sends: s.Sends, Bytes: bytes}})
+func (s *Span) step(index, bytes int, start int64) *Span {
+	return s.recorder.begin(&Span{parent: s, Event: Event{Kind: Step, Start: start, Index: index, Sends: s.Sends, Bytes: bytes}})
 }
 
 func (r *Recorder) begin(s *Span) *Span {

@@ -656,6 +656,8 @@ type Progress struct {
 	Matched       uint64                 `protobuf:"varint,11,opt,name=matched,proto3" json:"matched,omitempty"`
 	PendingSends  bool                   `protobuf:"varint,12,opt,name=pending_sends,json=pendingSends,proto3" json:"pending_sends,omitempty"`
 	PendingOthers bool                   `protobuf:"varint,13,opt,name=pending_others,json=pendingOthers,proto3" json:"pending_others,omitempty"`
+	Running       uint64                 `protobuf:"varint,14,opt,name=running,proto3" json:"running,omitempty"`
+	Messages      []*Record              `protobuf:"bytes,15,rep,name=messages,proto3" json:"messages,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -779,6 +781,20 @@ func (x *Progress) GetPendingOthers() bool {
 		return x.PendingOthers
 	}
 	return false
+}
+
+func (x *Progress) GetRunning() uint64 {
+	if x != nil {
+		return x.Running
+	}
+	return 0
+}
+
+func (x *Progress) GetMessages() []*Record {
+	if x != nil {
+		return x.Messages
+	}
+	return nil
 }
 
 type CallStatus struct {
@@ -2211,7 +2227,7 @@ const file_questions_proto_rawDesc = "" +
 	"\x04root\x18\x06 \x01(\x11R\x04root\x12\x10\n" +
 	"\x03tag\x18\a \x01(\x11R\x03tag\x12\x12\n" +
 	"\x04rank\x18\b \x01(\x05R\x04rank\x12\x10\n" +
-	"\x03seq\x18\t \x01(\x04R\x03seq\"\xa5\x03\n" +
+	"\x03seq\x18\t \x01(\x04R\x03seq\"\xf2\x03\n" +
 	"\bProgress\x12\x16\n" +
 	"\x06issued\x18\x01 \x01(\x04R\x06issued\x12)\n" +
 	"\x04last\x18\x02 \x01(\v2\x15.goccl.control.RecordR\x04last\x12\x1c\n" +
@@ -2226,7 +2242,9 @@ const file_questions_proto_rawDesc = "" +
 	" \x01(\x04R\aarrived\x12\x18\n" +
 	"\amatched\x18\v \x01(\x04R\amatched\x12#\n" +
 	"\rpending_sends\x18\f \x01(\bR\fpendingSends\x12%\n" +
-	"\x0epending_others\x18\r \x01(\bR\rpendingOthers\"\xd1\x01\n" +
+	"\x0epending_others\x18\r \x01(\bR\rpendingOthers\x12\x18\n" +
+	"\arunning\x18\x0e \x01(\x04R\arunning\x121\n" +
+	"\bmessages\x18\x0f \x03(\v2\x15.goccl.control.RecordR\bmessages\"\xd1\x01\n" +
 	"\n" +
 	"CallStatus\x12+\n" +
 	"\x04host\x18\x01 \x01(\v2\x17.goccl.control.ProgressR\x04host\x12+\n" +
@@ -2409,28 +2427,29 @@ var file_questions_proto_depIdxs = []int32{
 	5,  // 18: goccl.control.Progress.last:type_name -> goccl.control.Record
 	5,  // 19: goccl.control.Progress.recent:type_name -> goccl.control.Record
 	5,  // 20: goccl.control.Progress.unmatched:type_name -> goccl.control.Record
-	6,  // 21: goccl.control.CallStatus.host:type_name -> goccl.control.Progress
-	6,  // 22: goccl.control.CallStatus.cuda:type_name -> goccl.control.Progress
-	28, // 23: goccl.control.CallStatus.failure:type_name -> goccl.control.Failure
-	9,  // 24: goccl.control.Activity.waits:type_name -> goccl.control.Wait
-	7,  // 25: goccl.control.Activity.calls:type_name -> goccl.control.CallStatus
-	5,  // 26: goccl.control.Wait.call:type_name -> goccl.control.Record
-	5,  // 27: goccl.control.Probe.needs:type_name -> goccl.control.Record
-	12, // 28: goccl.control.Probe.path:type_name -> goccl.control.CycleCall
-	5,  // 29: goccl.control.CycleCall.call:type_name -> goccl.control.Record
-	12, // 30: goccl.control.CycleDecision.path:type_name -> goccl.control.CycleCall
-	15, // 31: goccl.control.RankStatus.current:type_name -> goccl.control.CurrentCall
-	16, // 32: goccl.control.RankStatus.leads:type_name -> goccl.control.Leads
-	17, // 33: goccl.control.Leads.leads:type_name -> goccl.control.Lead
-	21, // 34: goccl.control.Vote.decision:type_name -> goccl.control.Decision
-	22, // 35: goccl.control.Decision.minority:type_name -> goccl.control.Sides
-	5,  // 36: goccl.control.PauseNote.last:type_name -> goccl.control.Record
-	20, // 37: goccl.control.FinalStatus.VotesEntry.value:type_name -> goccl.control.Vote
-	38, // [38:38] is the sub-list for method output_type
-	38, // [38:38] is the sub-list for method input_type
-	38, // [38:38] is the sub-list for extension type_name
-	38, // [38:38] is the sub-list for extension extendee
-	0,  // [0:38] is the sub-list for field type_name
+	5,  // 21: goccl.control.Progress.messages:type_name -> goccl.control.Record
+	6,  // 22: goccl.control.CallStatus.host:type_name -> goccl.control.Progress
+	6,  // 23: goccl.control.CallStatus.cuda:type_name -> goccl.control.Progress
+	28, // 24: goccl.control.CallStatus.failure:type_name -> goccl.control.Failure
+	9,  // 25: goccl.control.Activity.waits:type_name -> goccl.control.Wait
+	7,  // 26: goccl.control.Activity.calls:type_name -> goccl.control.CallStatus
+	5,  // 27: goccl.control.Wait.call:type_name -> goccl.control.Record
+	5,  // 28: goccl.control.Probe.needs:type_name -> goccl.control.Record
+	12, // 29: goccl.control.Probe.path:type_name -> goccl.control.CycleCall
+	5,  // 30: goccl.control.CycleCall.call:type_name -> goccl.control.Record
+	12, // 31: goccl.control.CycleDecision.path:type_name -> goccl.control.CycleCall
+	15, // 32: goccl.control.RankStatus.current:type_name -> goccl.control.CurrentCall
+	16, // 33: goccl.control.RankStatus.leads:type_name -> goccl.control.Leads
+	17, // 34: goccl.control.Leads.leads:type_name -> goccl.control.Lead
+	21, // 35: goccl.control.Vote.decision:type_name -> goccl.control.Decision
+	22, // 36: goccl.control.Decision.minority:type_name -> goccl.control.Sides
+	5,  // 37: goccl.control.PauseNote.last:type_name -> goccl.control.Record
+	20, // 38: goccl.control.FinalStatus.VotesEntry.value:type_name -> goccl.control.Vote
+	39, // [39:39] is the sub-list for method output_type
+	39, // [39:39] is the sub-list for method input_type
+	39, // [39:39] is the sub-list for extension type_name
+	39, // [39:39] is the sub-list for extension extendee
+	0,  // [0:39] is the sub-list for field type_name
 }
 
 func init() { file_questions_proto_init() }

@@ -41,6 +41,7 @@ type Process struct {
 	peers      []byte
 	objects    int
 	waits      int
+	launches   int
 }
 
 // NewProcess adds a process.
@@ -179,6 +180,7 @@ func (p *Process) LaunchAlone(s cuda.Stream, f cuda.Function, grid cuda.Grid, ar
 	if grid.X < 1 || grid.Y < 1 || grid.Y > 65535 || len(argument) > 4096 {
 		return p.gpu.complain("a launch of %v with %d bytes of arguments", grid, len(argument))
 	}
+	p.launches++
 	argument = slices.Clone(argument)
 	var resume func() Progress
 	return p.enqueue(s, func() bool {
@@ -195,6 +197,12 @@ func (p *Process) LaunchAlone(s cuda.Stream, f cuda.Function, grid cuda.Grid, ar
 		resume = nil // a graph may run it again
 		return true
 	})
+}
+
+// Launches counts the kernels that have been launched.
+func (p *Process) Launches() int {
+	defer p.gpu.lock()()
+	return p.launches
 }
 
 // Run launches one of the GPU's kernels for the application.

@@ -47,7 +47,7 @@ func (b *Batch) Flush() error {
 		waves      = 24 // blocks for a multiprocessor: a multiple of the 3, 4 or 8 that one holds at a time
 	)
 	if d := b.device; b.jobs > 0 && b.err == nil {
-		limit := d.multiprocessors * max(waves/b.jobs, 3)
+		limit := d.Multiprocessors * max(waves/b.jobs, 3)
 		if b.Work.SingleBlock.Count > 0 {
 			limit = 1
 		}

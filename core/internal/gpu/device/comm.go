@@ -49,8 +49,8 @@ type Comm struct {
 	LocalRanks uint64 // those in this process
 	NearRanks  uint64 // those of them that can reach all of its memory: the ones on its GPU
 
-	// PeerKernels is set once the ranks have begun to set up kernels that reach into each other's GPUs.
-	PeerKernels atomic.Bool
+	// OffersBuffers is set if the ranks' kernels may tell each other of buffers to work on in place.
+	OffersBuffers atomic.Bool
 
 	process  *Process
 	tracker  tracker
@@ -77,7 +77,8 @@ type Comm struct {
 	markers    map[cuda.Stream]cuda.Event // each follows all eager work of this communicator on its stream
 	idle       bool                       // every marker has been seen reached
 	graphs     map[uint64]*Graph          // by the id of their capture
-	pins       Pins                       // for stamps and holds
+	pins       Pins                       // freed last of all
+	sparePins  map[int][]Pinned           // by size
 	exports    exports
 	imports    imports
 	stuckSince clock.Time // since when a replay has been waiting, after Destroy

@@ -16,17 +16,20 @@ type Device struct {
 	Driver  cuda.Driver
 	Ordinal int
 	UUID    [16]byte
-	Side    cuda.Stream // goccl's own, for steps that are enqueued after their call has returned
-	Engine  Engine
+
+	Multiprocessors int
+
+	Side   cuda.Stream // goccl's own, for steps that are enqueued after their call has returned
+	Engine Engine
 
 	// Contended is set once several ranks of a communicator are threads on this GPU.
 	Contended atomic.Bool
 
-	multiprocessors int
-	users           int // the Process's mu guards this
-	others          atomic.Pointer[[]*Device]
-	hasPending      atomic.Bool // written under mu
-	reclaimer       reclaimer
+	users      int // the Process's mu guards this
+	others     atomic.Pointer[[]*Device]
+	hasPending atomic.Bool // written under mu
+	reclaimer  reclaimer
+	states     sync.Map // see StateOf
 
 	// mu is held by a Session, across driver calls, but never while sleeping. It guards the rest.
 	mu        sync.Mutex
@@ -36,11 +39,12 @@ type Device struct {
 	comms     []*Comm
 	marks     []mark
 
-	// BackgroundCalls counts the calls whose own goroutines have work to enqueue.
+	// BackgroundCalls counts the started calls that need kernels which no stream has been given yet.
 	BackgroundCalls int
 
-	peerModule cuda.Module // loaded when a communicator first needs it
-	peerKernel cuda.Function
+	peerModule    cuda.Module // loaded when a communicator first needs it
+	peerFunctions []cuda.Function
+	shortStream   cuda.Stream
 
 	// Scratch space, so that a call allocates nothing.
 	Batch   Batch
@@ -48,18 +52,21 @@ type Device struct {
 	guard   kernels.Guard
 }
 
-func open(driver cuda.Driver, ordinal int, newEngine func(*Device) Engine) (*Device, error) {
+func (p *Process) open(driver cuda.Driver, ordinal int) (*Device, error) {
 	context, err := driver.Open(ordinal)
 	if err != nil {
 		return nil, err
 	}
 	properties := context.Properties()
-	d := &Device{Context: context, Driver: driver, Ordinal: ordinal, UUID: properties.UUID, multiprocessors: properties.Multiprocessors,
+	d := &Device{Context: context, Driver: driver, Ordinal: ordinal, UUID: properties.UUID, Multiprocessors: properties.Multiprocessors,
 		reclaimer: reclaimer{requests: make(chan chan struct{}), stopped: make(chan struct{})}}
-	d.Engine, d.Batch.device = newEngine(d), d
+	d.Engine, d.Batch.device = p.NewEngine(d), d
 	if err = d.Enter(false); err == nil {
 		if d.module, d.functions, err = d.Load(kernels.Image, kernels.Names); err == nil {
 			d.Side, err = d.NewStream()
+		}
+		if err == nil && (p.NeedsPeerKernels.Load() || driver.Count() > 1) {
+			err = d.LoadPeerKernels()
 		}
 		d.Leave()
 	}
@@ -81,8 +88,10 @@ func (d *Device) close() {
 	defer d.Leave()
 	defer d.Close()
 	d.Engine.FreeBuffers()
-	if d.Side != 0 {
-		_ = d.DestroyStream(d.Side)
+	for _, stream := range []cuda.Stream{d.Side, d.shortStream} {
+		if stream != 0 {
+			_ = d.DestroyStream(stream)
+		}
 	}
 	for _, module := range []cuda.Module{d.module, d.peerModule} {
 		if module != 0 {
@@ -106,16 +115,34 @@ func (d *Device) LaunchOne(s cuda.Stream, kernel kernels.Kernel, argument []byte
 	return d.Launch(s, d.functions[kernel], cuda.Grid{X: 1, Y: 1, Threads: 1}, argument)
 }
 
-// PeerKernel loads the kernel of kernels/peer.cu, if need be. It is large, and ranks that share a GPU never need it.
-func (d *Device) PeerKernel() (cuda.Function, error) {
+// LoadPeerKernels loads those of kernels/peer.cu, if need be. Ranks that all share a GPU never need them. Loading waits for the
+// process's GPU work.
+func (d *Device) LoadPeerKernels() (err error) {
 	if d.peerModule == 0 {
-		module, functions, err := d.Load(kernels.PeerImage, []string{kernels.PeerName})
-		if err != nil {
-			return 0, err
-		}
-		d.peerModule, d.peerKernel = module, functions[0]
+		d.peerModule, d.peerFunctions, err = d.Load(kernels.PeerImage, kernels.PeerNames)
 	}
-	return d.peerKernel, nil
+	return err
+}
+
+// PeerKernel must follow LoadPeerKernels. It needs no Session.
+func (d *Device) PeerKernel(kernel kernels.PeerKernel) cuda.Function { return d.peerFunctions[kernel] }
+
+// ShortStream is goccl's own, for work that never waits for another rank.
+func (d *Device) ShortStream() (_ cuda.Stream, err error) {
+	if d.shortStream == 0 {
+		d.shortStream, err = d.NewStream()
+	}
+	return d.shortStream, err
+}
+
+// StateOf returns the device's one value of a type, for a package whose state spans communicators. It starts as the zero value, and
+// must hold nothing that needs freeing. It needs no Session.
+func StateOf[T any](d *Device) *T {
+	state, found := d.states.Load((*T)(nil))
+	if !found {
+		state, _ = d.states.LoadOrStore((*T)(nil), new(T))
+	}
+	return state.(*T)
 }
 
 // AddWait collects a stream's wait until a flag reaches a value. Flush enqueues it.

@@ -49,16 +49,11 @@ func (d *Device) JoinsAhead(c *Comm, captured bool) (here, elsewhere bool) {
 
 // spinning reports whether some kernel of goccl's on this GPU may be waiting for another rank.
 func (d *Device) spinning() bool {
-	return slices.ContainsFunc(d.comms, func(c *Comm) bool { return c.anyClient(Client.Spinning) })
+	return slices.ContainsFunc(d.comms, (*Comm).KernelsMayRun)
 }
 
-// AllSpinningLaunches counts the communicator's collectives so far whose kernels wait for other ranks. It needs no lock.
-func (c *Comm) AllSpinningLaunches() (count uint64) {
-	for _, client := range c.Clients() {
-		count += client.SpinningLaunches()
-	}
-	return count
-}
+// KernelsMayRun reports whether one of the communicator's kernels may be waiting for another rank, or has yet to run. It needs no lock.
+func (c *Comm) KernelsMayRun() bool { return c.anyClient(Client.Spinning) }
 
 // KnowsAllWaits reports whether goccl knows of everything that could keep this process's GPU work waiting. It cannot see replays of
 // graphs or users' kernels, and a driver call that waits for one GPU may wait for the process's others too.

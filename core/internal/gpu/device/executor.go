@@ -23,15 +23,13 @@ type Executor interface {
 	exec.Executor
 	Client
 
-	// Fit says whether it suits ranks that are placed so.
-	Fit(Placement) Fit
-
-	// Takes reports whether it runs calls of a kind. Those that it does not run go to the next executor in order of preference.
-	Takes(call.Kind) bool
+	// Fit says whether it suits a kind of call, on ranks that are placed so. It is asked only about Send and AllReduce, which stand
+	// for all messages and all collectives.
+	Fit(Placement, call.Kind) Fit
 
 	// Start attaches the executor to its Comm, and takes its set-up as far as it can without waiting for another rank. It is
-	// called outside a Session, until it stops saying Starting. Every rank must get the same answer in the end.
-	Start() (Readiness, error)
+	// called outside a Session, until it is ready.
+	Start() (ready bool, err error)
 
 	// Describe says how it moves data, for the log.
 	Describe() (how string, details []zap.Field)
@@ -52,30 +50,16 @@ type Fit uint8
 
 // The answers.
 const (
-	Unfit      Fit = iota
-	MayFit         // it depends on the ranks whose GPUs are not yet known
-	Demanded       // the settings demand this executor, so the choice must wait for it
-	Fits           // it can serve these ranks
-	LastResort     // it serves any ranks, but only where no other executor does
-)
-
-// Readiness is how far an executor's set-up has come.
-type Readiness uint8
-
-// The states of a set-up.
-const (
-	Starting Readiness = iota
-	Ready
-	Refused // the ranks cannot use this executor after all
+	Unfit  Fit = iota
+	MayFit     // it depends on the ranks whose GPUs are not yet known
+	Fits
 )
 
 // Client has work or memory on a Comm's GPU. The reclaimer and the deadlock rule learn about those through it. Unless a method
 // says otherwise, it is called with the device's lock. Embed IdleClient for the methods that do not apply.
 type Client interface {
-	// Spinning reports whether one of its kernels may be waiting for another rank.
+	// Spinning reports whether one of its kernels may be waiting for another rank. It may be called with no lock.
 	Spinning() bool
-	// SpinningLaunches counts its launches of such kernels. It may be called with no lock.
-	SpinningLaunches() uint64
 	// MayHoldAStream reports whether a stream may be waiting for one of its eager calls. Comm.Mu is held too.
 	MayHoldAStream() bool
 	// ServesUserKernels reports whether kernels that goccl did not launch may wait for other ranks through it.
@@ -103,7 +87,6 @@ type Client interface {
 type IdleClient struct{}
 
 func (IdleClient) Spinning() bool             { return false }
-func (IdleClient) SpinningLaunches() uint64   { return 0 }
 func (IdleClient) MayHoldAStream() bool       { return false }
 func (IdleClient) ServesUserKernels() bool    { return false }
 func (IdleClient) Busy() bool                 { return false }

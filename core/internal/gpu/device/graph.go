@@ -70,7 +70,8 @@ func (c *Comm) GraphOn(s cuda.Stream) (*Graph, error) {
 // GraphCount is the number of graphs that have the communicator's calls. It needs Mu.
 func (c *Comm) GraphCount() int { return c.graphCount }
 
-func (c *Comm) hasGraphs() bool {
+// HasGraphs reports whether any graph has the communicator's calls. It takes Mu.
+func (c *Comm) HasGraphs() bool {
 	c.Mu.Lock()
 	defer c.Mu.Unlock()
 	return c.graphCount > 0
@@ -96,6 +97,14 @@ func (c *Comm) Begin(graph *Graph, s cuda.Stream) error {
 		return d.Await(s, graph.tail, false)
 	}
 	return nil
+}
+
+// BeginIfCaptured is Begin for work that says by itself when it has ended, and so needs no marker.
+func (c *Comm) BeginIfCaptured(graph *Graph, s cuda.Stream) error {
+	if graph == nil {
+		return nil
+	}
+	return c.Begin(graph, s)
 }
 
 // End makes the work since Begin the end of the graph's chain. It does nothing for a nil graph.

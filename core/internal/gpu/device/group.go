@@ -87,6 +87,9 @@ func (g *Group) newLists(blocks int) []Block {
 // InOrder tries each of count calls, on its GPU, until try says that it is through. It keeps the order of each communicator's calls.
 // A call that must wait, as when it is too far ahead of its peers, lets other communicators' calls go on: they may be those peers.
 func (g *Group) InOrder(ctx context.Context, count int, at func(i int) *Call, try func(i int) (through bool, err error)) error {
+	for i := range count {
+		at(i).through = false
+	}
 	for backoff := poll.New(ctx); ; {
 		g.stalled = g.stalled[:0]
 		for i := range count {
@@ -102,12 +105,12 @@ func (g *Group) InOrder(ctx context.Context, count int, at func(i int) *Call, tr
 			if c.through, err = try(i); err != nil {
 				return err
 			}
-			moved := c.through
 			if !c.through {
 				g.stalled = append(g.stalled, c.Comm)
-				moved = d.Engine.Advance(true)
+				g.Moved = d.Engine.Advance(true) || g.Moved
 			}
-			if moved {
+			if c.through || g.Moved {
+				g.Moved = false
 				backoff.Reset()
 			}
 		}

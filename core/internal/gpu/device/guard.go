@@ -76,7 +76,7 @@ func (c *Comm) ReleaseStreams() {
 	if !released {
 		return
 	}
-	if !c.hasGraphs() {
+	if !c.HasGraphs() {
 		c.Holds.TrapReplays()
 		return
 	}

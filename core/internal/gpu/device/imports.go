@@ -80,7 +80,7 @@ func (m *imports) sweep(c *Comm) (closable int) {
 		return 0
 	}
 	// After an abort no kernel touches the peers' memory, except that a replayed peer kernel could still be offered it.
-	dropAll := c.AbortFinished() && !c.PeerKernels.Load()
+	dropAll := c.AbortFinished() && !c.OffersBuffers.Load()
 	if now := c.Header.Retracted.Load(); now != m.retracted || dropAll {
 		m.retracted = now
 		maps.DeleteFunc(m.open, func(key importKey, mapped *imported) bool {

@@ -56,7 +56,7 @@ func (c *Comm) Active() bool {
 // ReplaysQueued reports whether a graph has been launched whose calls have yet to end. An executor's Waiting lists those only once
 // their stream has reached them.
 func (c *Comm) ReplaysQueued() bool {
-	if !c.hasGraphs() || c.Aborted() {
+	if !c.HasGraphs() || c.Aborted() {
 		return false
 	}
 	d := c.Device()
@@ -78,7 +78,7 @@ func (c *Comm) Captured() bool {
 	if d := c.Device(); d != nil {
 		d.SweepNow() // notices graphs that have been destroyed
 	}
-	return c.hasGraphs()
+	return c.HasGraphs()
 }
 
 // Freed reports whether a destroyed Comm holds nothing any more, nor its GPU if it was the last there.

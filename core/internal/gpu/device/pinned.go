@@ -1,7 +1,9 @@
 package device
 
 import (
+	"math/bits"
 	"os"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -40,6 +42,9 @@ func Pin(gpu cuda.Context, fd, bytes int) (Pinned, error) {
 	return Pinned{memory, addr}, nil
 }
 
+// At returns the structure that starts some pinned memory.
+func At[T any](p Pinned) *T { return (*T)(unsafe.Pointer(&p.Memory[0])) }
+
 // Free undoes Pin. It may wait for the whole GPU.
 func (p Pinned) Free(gpu cuda.Context) {
 	_ = gpu.Unpin(p.Memory) // It fails only if the context is lost.
@@ -68,4 +73,44 @@ func (all Pins) Free(gpu cuda.Context) {
 	for _, p := range all {
 		p.Free(gpu)
 	}
+}
+
+// TakePinned returns at least so many bytes of zeroed pinned memory, which last until ReturnPinned or until the communicator is
+// freed. It needs a Session.
+func (c *Comm) TakePinned(bytes int) (Pinned, error) {
+	const least, atOnce = 64, 32 << 10
+	size := 1 << bits.Len(uint(max(bytes, least)-1))
+	if len(c.sparePins[size]) == 0 {
+		slab, err := c.pins.Add(c.Device().Context, max(size, atOnce))
+		if err != nil {
+			return Pinned{}, err
+		}
+		for offset := 0; offset < len(slab.Memory); offset += size {
+			c.ReturnPinned(slab.Cut(offset, size))
+		}
+	}
+	spare := c.sparePins[size]
+	p := spare[len(spare)-1]
+	c.sparePins[size] = spare[:len(spare)-1]
+	clear(p.Memory)
+	return p, nil
+}
+
+// ReturnPinned takes back what no kernel uses any more. It ignores the zero value, and needs the device's lock.
+func (c *Comm) ReturnPinned(p Pinned) {
+	if c.sparePins == nil {
+		c.sparePins = map[int][]Pinned{}
+	}
+	if size := len(p.Memory); size > 0 {
+		c.sparePins[size] = append(c.sparePins[size], p)
+	}
+}
+
+// CopyToPinned is TakePinned for a copy of a list, which is how a kernel gets one that is too long for its argument.
+func CopyToPinned[T any](c *Comm, list []T) (Pinned, error) {
+	p, err := c.TakePinned(len(list) * int(unsafe.Sizeof(list[0])))
+	if err == nil {
+		copy(unsafe.Slice(At[T](p), len(list)), list)
+	}
+	return p, err
 }

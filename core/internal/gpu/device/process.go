@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
@@ -13,6 +14,10 @@ import (
 type Process struct {
 	Load      func() (cuda.Driver, error)
 	NewEngine func(*Device) Engine
+
+	// NeedsPeerKernels has each GPU load them when it is opened, as it does if the process sees several. Later, a stream may be waiting
+	// for the very call that loads them.
+	NeedsPeerKernels atomic.Bool
 
 	mu      sync.Mutex
 	devices map[int]*Device // by ordinal
@@ -35,7 +40,7 @@ func (p *Process) acquire(locate Locator) (*Device, error) {
 	defer p.mu.Unlock()
 	d := p.devices[ordinal]
 	if d == nil {
-		if d, err = open(driver, ordinal, p.NewEngine); err != nil {
+		if d, err = p.open(driver, ordinal); err != nil {
 			return nil, fault.Wrap(fault.CUDA, err, "cannot use GPU %d", ordinal)
 		}
 		if p.devices == nil {

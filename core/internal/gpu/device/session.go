@@ -13,6 +13,7 @@ import (
 type Session struct {
 	Device     *Device // the one that is held, or nil
 	Background bool    // the goroutine is goccl's own, and so is refused once the process has begun to exit
+	Moved      bool    // a call that waits on the host has made progress, so its caller should poll often again
 }
 
 var errClosed error = fault.New(fault.Internal, "the GPU was used after its last communicator was freed")

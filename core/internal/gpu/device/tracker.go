@@ -20,9 +20,13 @@ import (
 type Observation struct {
 	trace.Choice
 	Begun, Over bool
+	Proxied     bool            // it may have Frames
 	Stamps      []kernels.Times // by channel; a channel that has none is timed by the observations
 	StampedBy   int             // the rank whose GPU made them
 	Err         error
+
+	// Frames are those that a proxy has moved for a call that is Over, by channel.
+	Frames map[int][]trace.Frame
 }
 
 // tracker is a communicator's completion tracker.
@@ -160,9 +164,10 @@ func (c *trackedCall) record(seen *Observation, gpu *gpuClock) {
 		} else if ch.Span == nil && seen.Over && seen.Err == nil {
 			ch.Span = c.run.Channel(i, c.run.Start)
 		}
-		if ch.Span == nil || ch.ended || stamp.Ended == 0 && !seen.Over {
+		if ch.Span == nil || ch.ended || (stamp.Ended == 0 || seen.Proxied) && !seen.Over {
 			continue
 		}
+		ch.AddFrames(seen.Frames[i])
 		if stamp.Ended != 0 {
 			end = min(ch.Start+stamp.Ended-stamp.Began, now)
 		}

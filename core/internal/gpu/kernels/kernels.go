@@ -182,6 +182,8 @@ func (s *Stamp) Read() Times {
 }
 
 // Bytes is the memory of a kernel's argument.
-func Bytes[T Work | Gate | Signal | Guard | Stamps | Call | Put | Delivery | DeviceWindow | DeviceComm](argument *T) []byte {
+func Bytes[T Work | Gate | Signal | Guard | Stamps | Call | OneShotCall | MessageCall | Put | Delivery | DeviceWindow | DeviceComm](
+	argument *T,
+) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(argument)), unsafe.Sizeof(*argument))
 }

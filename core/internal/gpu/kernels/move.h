@@ -85,20 +85,31 @@ INLINE void withFormat(u32 format, Body body) {
 
 #define EACH_LOAD _Pragma("unroll") for (int load = 0; load < Loads; load++)
 
-template <typename Unit>
-INLINE void copyRange(const Move& m, u64 begin, u64 end) {
-  enum { Loads = 4 };
-  u64 from = m.from[0], stride = m.threads * sizeof(Unit);
+template <typename Unit, int Loads>
+INLINE void copyRange(u64 from, const u64* destinations, u32 count, u64 begin, u64 end, u32 thread, u32 threads) {
+  u64 stride = threads * sizeof(Unit);
 #pragma unroll 1
-  for (u64 at = begin + threadIdx.x * sizeof(Unit); at < end; at += Loads * stride) {
+  for (u64 at = begin + thread * sizeof(Unit); at < end; at += Loads * stride) {
     Unit units[Loads] = {};
     EACH_LOAD if (at + load * stride < end) units[load] = *(const Unit*)(from + at + load * stride);
 #pragma unroll 1
-    for (u32 i = 0; i < m.destinations; i++) {
-      u64 to = m.to[i];
+    for (u32 i = 0; i < count; i++) {
+      u64 to = destinations[i];
       EACH_LOAD if (to != from && at + load * stride < end) * (Unit*)(to + at + load * stride) = units[load];
     }
   }
+}
+
+// So many threads call this together. Each has Loads loads in flight.
+template <int Loads>
+INLINE void copyBytes(u64 from, const u64* destinations, u32 count, u64 bytes, u32 thread, u32 threads) {
+  u32 bits = from;
+#pragma unroll 1
+  for (u32 i = 0; i < count; i++) bits |= (u32)destinations[i];
+  u64 packed = bits % 16 == 0 ? bytes / 16 * 16 : 0, whole = bits % 4 == 0 ? bytes / 4 * 4 : 0;
+  copyRange<Pack, Loads>(from, destinations, count, 0, packed, thread, threads);
+  copyRange<u32, Loads>(from, destinations, count, packed, whole, thread, threads);
+  copyRange<u8, Loads>(from, destinations, count, whole, bytes, thread, threads);
 }
 
 // Fold reduces up to 16 sources in the fixed order. Few blocks must keep a whole link busy, so a thread has Loads runs
@@ -219,18 +230,19 @@ static __device__ __noinline__ void reduce(Move m, u64 packed) {
   Fold<F, size, 1>::run(m, packed, m.bytes);
 }
 
-INLINE void move(const Move& m, bool reduces, u32 format) {
+INLINE bool allAligned(const Move& m) {
   u32 bits = 0;
 #pragma unroll 1
   for (u32 i = 0; i < m.sources; i++) bits |= (u32)m.from[i];
 #pragma unroll 1
   for (u32 i = 0; i < m.destinations; i++) bits |= (u32)m.to[i];
-  u64 packed = bits % 16 == 0 ? m.bytes / 16 * 16 : 0;
-  if (reduces) return withFormat(format, [&](auto f) { reduce<decltype(f)>(m, packed); });
-  u64 whole = bits % 4 == 0 ? m.bytes / 4 * 4 : 0;
-  copyRange<Pack>(m, 0, packed);
-  copyRange<u32>(m, packed, whole);
-  copyRange<u8>(m, whole, m.bytes);
+  return bits % 16 == 0;
+}
+
+INLINE void move(const Move& m, bool reduces, u32 format) {
+  if (!reduces) return copyBytes<10>(m.from[0], m.to, m.destinations, m.bytes, threadIdx.x, m.threads);
+  u64 packed = allAligned(m) ? m.bytes / 16 * 16 : 0;
+  withFormat(format, [&](auto f) { reduce<decltype(f)>(m, packed); });
 }
 
 #endif

@@ -1,5 +1,7 @@
 package kernels
 
+// These mirror collective.h, channel.h, inplace.h and oneshot.h, which explain them.
+
 import (
 	_ "embed"
 	"sync/atomic"
@@ -8,112 +10,146 @@ import (
 	"goccl/core/internal/reduce"
 )
 
-// PeerPTX is peer.cu, whose one kernel is PeerName and takes a Call. Only ranks that have a GPU each load it.
+// PeerPTX is peer.cu. Ranks that all share one GPU never load it.
 //
 //go:embed peer.ptx
 var PeerPTX string
 
-// What peer.cu is compiled with. It explains these and the structures below.
+// PeerKernel indexes PeerNames.
+type PeerKernel uint8
+
+// The kernels of peer.cu. They take a Call, a OneShotCall and a MessageCall.
 const (
-	PeerName     = "runChannels"
+	RunChannels PeerKernel = iota
+	RunOneShot
+	RunMessages
+)
+
+// PeerNames are the entry points.
+var PeerNames = []string{"runChannels", "runOneShot", "runMessages"}
+
+// What peer.cu is compiled with.
+const (
 	PeerThreads  = 512
-	MaxPeers     = 16
+	MaxChannels  = 64
+	MaxOperands  = 16
+	MaxVersions  = 8
+	MaxInPlace   = 16
 	MostHeld     = 8
-	MaxSteps     = 64
-	MaxPrograms  = 4
-	Slots        = 4
 	StagingBytes = 44 << 10
-	ArenaBytes   = 256
-	LinkBytes    = 256
-	NoBlock      = 0xff
-	StopBit      = 1 << 31
+	InlineBytes  = 2304
 )
 
-// Protocol is how a tile crosses to a peer.
-type Protocol uint32
-
-// The protocols.
-const (
-	Simple Protocol = iota
-	LL
-	LL128
-	Protocols
-)
-
-func (p Protocol) String() string { return [...]string{"Simple", "LL", "LL128"}[p] }
-
-// Step is a plan.Step.
-type Step struct {
-	Order                       uint64
-	From, To                    uint16
-	Action, Like, Input, Output uint8
-}
-
-// Block is one of a call's inputs or outputs.
-type Block struct {
-	Addr  cuda.Ptr
-	Bytes uint64
-}
-
-// Offer is where a peer finds this rank's buffers.
-type Offer struct{ In, Out cuda.Ptr }
-
-// Share is this rank's part of a call that runs on every rank's own buffers.
-type Share struct {
-	InOffset, OutOffset, Bytes, Stride uint64
-	From, To                           uint16
-	Reduces                            bool
-	Handshake                          bool // the ranks first tell each other whether they offer their buffers
-	Offers                             bool
-}
-
-// Status is what the kernel and the host tell each other.
-type Status struct {
-	Stop, EndedRuns, FinishedRuns, Quit atomic.Uint32
-	Waiting, Ended, Finished            atomic.Uint64
+// Runs is a communicator's state on its GPU.
+type Runs struct {
+	_ [4 + 4*MaxChannels]uint32
 }
 
 // ChannelStamp is what a block of a traced call tells the host.
 type ChannelStamp struct {
 	Stamp
-	Mode atomic.Uint64 // path in peer.cu; zero until it is known
+	Mode atomic.Uint64 // path in collective.h; zero until it is known
 }
 
 // InPlace is the Mode of a call whose ranks have all offered their buffers.
 const InPlace = 2
 
-// Layout is where a link's slots lie in an arena.
-type Layout struct {
-	SlotBytes, SlotsAt              [Protocols]uint32
-	QueueBytes, QueuesAt, CellBytes uint32
-}
-
-// Call is one rank's part in a collective.
-type Call struct {
-	Arenas         [MaxPeers]cuda.Ptr
-	Status, Stamps cuda.Ptr
-	Hold           Hold
-	Seq, Scale     uint64
-	Layout
-	Lap, Tiles            uint32
-	Rank, Ranks, Channels uint8
-	Eager                 bool
-	format                uint8
-	Op                    reduce.Op
-	flavor                Flavor
-	ScaleIsAddress        bool
-	Widening              uint8
-	OneShot               bool
-	Programs              uint8
-	Starts                [MaxPrograms + 1]uint8
-	Share                 Share
-	Cuts                  [2 * MaxPeers]uint32
-	Blocks                [2 * MaxPeers]Block
-	Offers                [MaxPeers]Offer
-	Steps                 [MaxSteps]Step
+// Collective is what both kernels for collectives need.
+type Collective struct {
+	Status, Runs, Stamps cuda.Ptr
+	Hold                 Hold
+	Seq                  uint64
+	Stamp, Tiles, Lap    uint32
+	LinesAt              [Protocols]uint32
+	Rank, Ranks          uint32
+	Channels             uint8
+	Eager                bool
+	format               uint8
+	Op                   reduce.Op
+	flavor               Flavor
 }
 
 // SetReduction says how the call's elements combine.
-func (c *Call) SetReduction(t reduce.Type, op reduce.Op) {
+func (c *Collective) SetReduction(t reduce.Type, op reduce.Op) {
 	c.format, c.Op, c.flavor = uint8(reductions[t].kernel-reduceInt8), operator(t, op), reductions[t].flavor
+}
+
+// OneShotCall is the argument of RunOneShot.
+type OneShotCall struct {
+	Collective
+	In, Out     cuda.Ptr
+	Bytes       uint64
+	TileBytes   uint32
+	Connections [2 * MostHeld]Connection
+}
+
+// Scale is an action beyond those of package plan. It multiplies by PreMulSum's factor.
+const Scale = 3
+
+// The flags of an Operand.
+const (
+	Partial = 1 << iota
+	SharesSlot
+	EveryChannel
+)
+
+// Operand is a plan.Operand.
+type Operand struct {
+	Index        uint16
+	Place, Flags uint8
+}
+
+// Step is a plan.Step.
+type Step struct {
+	Operands                         uint32
+	Like                             Operand
+	Sources, Destinations, Action, _ uint8
+}
+
+// Block is one of a call's inputs or outputs.
+type Block struct {
+	Addr       cuda.Ptr
+	Bytes, Cut uint64
+}
+
+// Side is all of them.
+type Side struct {
+	First Block
+	Bytes uint64
+	List  cuda.Ptr
+}
+
+// Offer is where a peer finds this rank's buffers.
+type Offer struct{ In, Out cuda.Ptr }
+
+// Handshakes is one channel's memory for one peer's offers.
+type Handshakes struct{ _ [128]byte }
+
+// Share is this rank's part of a call that runs on every rank's own buffers.
+type Share struct {
+	Handshakes                         [MaxInPlace]cuda.Ptr
+	Offers                             [MaxInPlace]Offer
+	InOffset, OutOffset, Bytes, Stride uint64
+	From, To                           uint16
+	Reduces                            bool
+	Handshake                          bool // the ranks first tell each other whether they offer their buffers
+	OffersBuffers                      bool
+}
+
+// Call is the argument of RunChannels.
+type Call struct {
+	Collective
+	Round                                  Round
+	Sides                                  [2]Side
+	Scale                                  uint64
+	Scratch                                cuda.Ptr
+	ScratchBytes, ScratchCell, StagingCell uint32
+	ScaleIsAddress                         bool
+	Widening, Blocks, Versions             uint8
+	Starts                                 [MaxVersions + 1]uint32
+	Proxied, StepsAt, OperandsAt           uint32
+	Spilled, Messages                      cuda.Ptr
+	MessageCount                           uint32
+	Share                                  Share
+	Program                                [InlineBytes]byte
 }

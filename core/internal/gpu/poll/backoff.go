@@ -69,14 +69,22 @@ func (b *Backoff) Wait() error {
 	}
 	switch {
 	case spent < YieldFor && b.shortest == 0:
-		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-	case sleep < 2*time.Millisecond: // time.Sleep would round up to a millisecond.
-		duration := unix.NsecToTimespec(int64(sleep))
-		_ = unix.Nanosleep(&duration, nil)
+		Yield()
+	case sleep < 2*time.Millisecond:
+		Sleep(sleep)
 	default: // A system call would keep the runtime's monitor awake.
 		time.Sleep(sleep)
 	}
 	return nil
+}
+
+// Yield offers the core to other threads.
+func Yield() { _, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+
+// Sleep is for times below a millisecond, which time.Sleep would round up.
+func Sleep(length time.Duration) {
+	duration := unix.NsecToTimespec(int64(length))
+	_ = unix.Nanosleep(&duration, nil)
 }
 
 func (b *Backoff) until(done func() bool) error {

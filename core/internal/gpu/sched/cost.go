@@ -1,72 +1,84 @@
 package sched
 
-// The cost model. Both ends of a transfer must choose alike, so it looks only at what they agree on. Times are
-// microseconds, and speeds are bytes a microsecond.
+// The cost model. Both ends of a transfer must choose alike, so it looks only at what they agree on. Times are microseconds, and speeds
+// are bytes a microsecond. Every product is rounded by a conversion: fused with an addition, as on arm64, it could tip a choice.
 
 import (
 	"math"
+	"slices"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/config"
+	"goccl/core/internal/gpu/conn"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/plan"
 	"goccl/core/internal/reduce"
 	"goccl/internal/align"
 )
 
-// protocols is a set, with a bit for each.
-type protocols uint8
-
 type channelCost struct {
 	step, hop float64
 	speed     float64 // of reading or writing an operand
-	inflation float64 // bytes on the wire for each of data
 	grain     uint64  // a smaller tile is not worth a channel
 }
 
-// These are fitted to threads on one H200.
+// These are by the slowest path, and are fitted to threads on one H200.
 var (
-	costs = [kernels.Protocols]channelCost{
-		kernels.Simple: {step: 2.8, hop: 1.2, speed: 54e3, inflation: 1, grain: 8 << 10},
-		kernels.LL:     {step: 2.8, hop: 0.3, speed: 14e3, inflation: 2, grain: 2 << 10},
-		kernels.LL128:  {step: 2.8, hop: 0.4, speed: 26e3, inflation: 128.0 / 120, grain: 4 << 10},
+	costs = [...][kernels.Protocols]channelCost{
+		conn.Peer: {
+			kernels.Simple: {step: 1.5, hop: 2.5, speed: 54e3, grain: 8 << 10},
+			kernels.LL:     {step: 1.5, hop: 0.5, speed: 14e3, grain: 2 << 10},
+			kernels.LL128:  {step: 1.5, hop: 0.6, speed: 26e3, grain: 4 << 10},
+		},
+		conn.Host: {
+			kernels.Simple: {step: 2.5, hop: 5, speed: 15e3, grain: 4 << 10},
+			kernels.LL:     {step: 2.5, hop: 1.5, speed: 3e3, grain: 1 << 10},
+		},
+		conn.Proxy: {
+			kernels.Simple: {step: 2.5, hop: 5, speed: 15e3, grain: 64 << 10},
+			kernels.LL:     {step: 2.5, hop: 1.5, speed: 3e3, grain: 4 << 10},
+		},
 	}
-	oneShotCost = channelCost{step: 0.6, hop: 0.3, speed: 40e3, inflation: 2, grain: 4 << 10}
+	inflation = [kernels.Protocols]float64{kernels.Simple: 1, kernels.LL: 2, kernels.LL128: 128.0 / 120}
 )
 
-// handshakeCost is for exchanging addresses. It is above what one GPU showed,
-// since between two a call in place crosses the link four times.
-const handshakeCost = 6.5
+const (
+	// handshakeCost is for exchanging addresses. It is above what one GPU showed, since between two a call in place crosses the link
+	// four times.
+	handshakeCost = 6.5
 
-// linkSpeed is a guess from data sheets, but for one GPU's own memory.
-func (r *route) linkSpeed() float64 {
-	switch r.farthest {
-	case config.LOC:
-		return 1e6
-	case config.NVL:
+	// fusedStep replaces a step's cost in the one-shot kernel.
+	fusedStep = 0.3
+
+	// nominalBlock stands for the length of a block where the ranks may not all know it.
+	nominalBlock = 256 << 10
+)
+
+// linkSpeed is inside a host. It is a guess from data sheets, but for one GPU's own memory.
+func (t *terms) linkSpeed() float64 {
+	switch {
+	case t.farthest > config.NVL || slices.ContainsFunc(t.byHost, func(ranks []int) bool { return t.infos[ranks[0]].slowest != conn.Peer }):
+		return 20e3
+	case t.farthest == config.NVL:
 		return 200e3
 	default:
-		return 20e3
+		return 1e6
 	}
 }
 
+// protocols is a set, with a bit for each.
+type protocols uint8
+
 // allowed is the protocols for a kind of call. It is never empty: LL stands in for LL128 where that is not safe.
-func (c *endpoint) allowed(kind call.Kind) protocols {
-	set := ^protocols(c.banned[kind]) & (1<<kernels.Protocols - 1)
-	if !c.route.wholeLines {
+func (t *terms) allowed(kind call.Kind) protocols {
+	set := ^protocols(t.infos[0].banned[kind]) & (1<<kernels.Protocols - 1)
+	if !t.wholeLines {
 		set &^= 1 << kernels.LL128
 	}
 	if set == 0 {
 		return 1 << kernels.LL
 	}
 	return set
-}
-
-// widening is the base-2 logarithm of how much larger than its elements a call's messages are.
-func (p *program) widening(t reduce.Type) uint8 {
-	if !p.wide {
-		return 0
-	}
-	return kernels.Widening(t)
 }
 
 // cut is how one block travels.
@@ -76,42 +88,76 @@ type cut struct {
 	time     float64
 }
 
-func (c *endpoint) channelsFor(bytes, grain uint64) uint64 {
-	return min(max(align.Units(bytes, grain), uint64(c.route.fewest)), uint64(c.route.most))
+// word is a kernels.Block's Cut.
+func (c cut) word() uint64 { return c.tile + uint64(c.protocol) }
+
+// lanesFor gives an all-to-all of very many ranks fewer, since each rank has a connection to all others.
+func (t *terms) lanesFor(kind call.Kind) int {
+	if len(t.infos) > 64 && (kind == call.AllToAll || kind == call.Gather || kind == call.Scatter) {
+		return min(t.most, 4)
+	}
+	return t.most
+}
+
+func (t *terms) channelsFor(kind call.Kind, bytes, grain uint64) uint64 {
+	return min(max(align.Units(bytes, grain), uint64(t.fewest)), uint64(t.lanesFor(kind)))
+}
+
+// fuses reports whether the one-shot kernel can run a schedule in LL.
+func (t *terms) fuses(l *plan.Load) bool {
+	return l.Algorithm.Name == plan.Butterfly && len(t.infos) <= kernels.MostHeld && !l.Wide
 }
 
 // cutFor finds the fastest way to send a block. It looks at no other block's length, since only two ranks may know this one's.
-func (c *endpoint) cutFor(p *program, t reduce.Type, bytes uint64, set protocols) cut {
-	l, widening := &c.argument.Layout, p.widening(t)
+func (t *terms) cutFor(l *plan.Load, element reduce.Type, bytes uint64) cut {
+	kind := l.Algorithm.Kind
+	if l.Algorithm.Name == plan.PXN { // A rank that forwards a block must know its cut before its length.
+		return cut{kernels.Simple, uint64(t.tileBytes[kernels.Simple]), 0}
+	}
+	var widening uint8
+	if l.Wide {
+		widening = kernels.Widening(element)
+	}
 	best := cut{time: math.Inf(1)}
 	for protocol := range kernels.Protocols {
-		if set>>protocol&1 == 0 {
+		if t.allowed(kind)>>protocol&1 == 0 {
 			continue
 		}
-		cost, room := &costs[protocol], l.SlotBytes[protocol]
-		if protocol == kernels.LL {
-			room /= 2
-			if p.oneShot {
-				cost = &oneShotCost
-			}
-		} else if protocol == kernels.LL128 || widening > 0 || p.Prescaled {
-			room = l.CellBytes
+		channels := t.channelsFor(kind, bytes<<widening, costs[t.slowest][protocol].grain)
+		turns := max(align.Units(bytes, channels*uint64(t.tileBytes[protocol]>>widening&^15)), 1)
+		tile := max(align.Up(align.Units(bytes, channels*turns), 16), 16)
+		if protocol == kernels.Simple && tile > 1<<10 { // Tiles then start at whole lines of the cache.
+			tile = min(align.Up(tile, 128), uint64(t.tileBytes[protocol]>>widening&^15))
 		}
-		channels := c.channelsFor(bytes<<widening, cost.grain)
-		rounds := max(align.Units(bytes, channels*uint64(room>>widening)), 1)
-		tile := max(align.Up(align.Units(bytes, channels*rounds), 16), 16)
-		waits := 1.0 // tiles that go one way follow each other down the path
-		if p.Algorithm.Kind != call.Broadcast && p.Algorithm.Kind != call.Reduce {
-			waits = float64(rounds)
-		}
-		time := waits*float64(p.hops)*cost.hop +
-			float64(rounds)*(float64(p.steps)*cost.step+float64(p.operands)*float64(tile<<widening)/cost.speed) +
-			float64(p.sends)*float64(bytes<<widening)*cost.inflation/c.route.linkSpeed()
-		if time < best.time {
+		if time := t.predict(l, protocol, bytes, tile, turns); time < best.time {
 			best = cut{protocol, tile, time}
 		}
 	}
 	return best
+}
+
+// predict is the time for a block of which each channel takes so many tiles in turn.
+func (t *terms) predict(l *plan.Load, protocol kernels.Protocol, bytes, tile, turns uint64) float64 {
+	const second = 1e6
+	times := func(a, b float64) float64 { return float64(a * b) }
+	over := func(amount, perSecond float64) float64 {
+		if perSecond == 0 {
+			return 0
+		}
+		return amount * second / perSecond
+	}
+	cost, net := costs[t.slowest][protocol], &t.planner.Network
+	if protocol == kernels.LL && t.fuses(l) {
+		cost.step, cost.speed = fusedStep, 2*cost.speed
+	}
+	latency := times(float64(l.Hops+l.LocalHops), cost.hop) + times(float64(l.Hops), times(net.Latency, second))
+	if !call.Rooted(l.Algorithm.Kind) { // Tiles that go one way follow each other down the path.
+		latency = times(latency, float64(turns))
+	}
+	work := times(float64(turns), times(l.Steps, cost.step)+l.Touched*float64(tile)/cost.speed)
+	wire, tiles := times(float64(bytes), inflation[protocol]), float64(max(align.Units(bytes, tile), 1))
+	proxy := times(times(l.Frames, tiles), times(net.Overhead, second)) + over(l.Copied*wire, net.Copying)
+	return latency + work + l.Sent*wire/t.linkSpeed() + max(proxy, over(l.Crossing*wire, net.Speed))
 }
 
 // pieceBytes is the length of all but the last piece of a buffer.
@@ -122,21 +168,67 @@ func pieceBytes(bytes uint64, pieces int) uint64 {
 	return min(align.Up(align.Units(bytes, uint64(pieces)), 128), bytes)
 }
 
-// choose returns the best schedule, and whether the call should try to run in place instead.
-func (c *endpoint) choose(made *call.Call, set protocols) (best *program, inPlace bool) {
-	longest := uint64(max(made.In.Longest(), made.Out.Longest()) * made.Type.Size())
-	least, direct := math.Inf(1), false
-	for _, p := range c.candidates(&made.Signature) {
-		if time := c.cutFor(p, made.Type, pieceBytes(longest, p.pieces), set).time; time < least {
-			best, least = p, time
-		}
-		direct = direct || !p.Algorithm.FollowsRoutes()
+// decision is how all ranks run the calls with one signature.
+type decision struct {
+	program *program
+	cut     cut  // of every block, if they are even
+	inPlace bool // the ranks first try that
+}
+
+// countIsAgreed reports whether every rank knows that all blocks have the signature's count.
+func countIsAgreed(s *call.Signature) bool {
+	return s.Count != call.Uneven && s.Kind <= call.ReduceScatter
+}
+
+// candidates narrows the planner's. PXN keeps traffic on its rail, which the model does not know of. A flat ring or tree follows the
+// GPUs' links inside each host, which is what naming one asks for.
+func (t *terms) candidates(s *call.Signature) []plan.Load {
+	all := t.planner.Loads(s)
+	preferred := slices.DeleteFunc(slices.Clone(all), func(l plan.Load) bool {
+		return l.Algorithm.Name != plan.PXN && (l.Hierarchical || !t.rules.OnlyRoutes(s.Kind))
+	})
+	if len(preferred) > 0 {
+		return preferred
 	}
-	if !direct || !c.rules.InPlace || set>>kernels.Simple&1 == 0 || !canShare(&made.Signature) {
+	return all
+}
+
+func (t *terms) choose(s *call.Signature) (best plan.Load, inPlace bool) {
+	bytes := uint64(nominalBlock)
+	if countIsAgreed(s) || s.Kind == call.Barrier {
+		bytes = uint64(s.Count) * uint64(s.Type.Size())
+	}
+	least, direct := math.Inf(1), false
+	for _, l := range t.candidates(s) {
+		if time := t.cutFor(&l, s.Type, pieceBytes(bytes, l.Pieces)).time; time < least {
+			best, least = l, time
+		}
+		direct = direct || !l.Algorithm.FollowsRoutes()
+	}
+	set := t.allowed(s.Kind)
+	if !direct || !t.inPlace || set>>kernels.Simple&1 == 0 || !canShare(s) {
 		return best, false
 	}
-	share := c.shareBytes(made)
-	stride := float64(align.Units(share, c.channelsFor(share, costs[kernels.Simple].grain)))
-	time := handshakeCost + float64(2*c.size)*stride/costs[kernels.Simple].speed + float64(c.size-1)*float64(share)/c.route.linkSpeed()
+	share, ranks := t.shareBytes(s), len(t.infos)
+	stride := float64(align.Units(share, t.shareChannels(s)))
+	time := handshakeCost + float64(2*ranks)*stride/costs[conn.Peer][kernels.Simple].speed + float64(ranks-1)*float64(share)/t.linkSpeed()
 	return best, time < least || set == 1<<kernels.Simple
+}
+
+// decide remembers its latest answers. It needs the device's lock.
+func (c *Comm) decide(s *call.Signature) decision {
+	const remembered = 1024
+	if known, found := c.decisions[*s]; found {
+		return known
+	}
+	load, inPlace := c.terms.choose(s)
+	d := decision{inPlace: inPlace}
+	d.cut = c.terms.cutFor(&load, s.Type, pieceBytes(uint64(max(s.Count, 0))*uint64(s.Type.Size()), load.Pieces))
+	multicast := countIsAgreed(s) && d.cut.protocol == kernels.Simple && !load.Algorithm.FollowsRoutes()
+	d.program = c.programFor(&load, s.Type, multicast && slices.ContainsFunc(c.terms.infos, func(i rankInfo) bool { return i.inHost != 0 }))
+	if len(c.decisions) == remembered {
+		clear(c.decisions)
+	}
+	c.decisions[*s] = d
+	return d
 }

@@ -1,18 +1,16 @@
-// Package sched is the executor of collectives for ranks of one host that have a GPU each. Every rank launches one kernel a call
-// (kernels/peer.cu), which runs one of package plan's schedules. It stores into its peers' memory, and waits for their stores.
+// Package sched is the executor of collectives for ranks that do not all share one GPU. Every rank launches one kernel a call
+// (kernels/channel.h), which runs one of package plan's schedules over the connections of package conn.
 //
-//   - Start (endpoint.go). The ranks agree on routes (route.go). Each allocates an arena, the GPU memory that holds the queues into
-//     which its peers store. They map each other's arenas and test them (selftest.go). If any rank has a doubt, all give up.
-//   - Post (post.go). A rank shows its call in the table, which is this package's part of the control block (table.go), and compares
-//     it with those that are there. Of two ranks that disagree, at least one launches nothing.
-//   - Launch (launch.go). The cost model (cost.go) picks a schedule (program.go) and a protocol. A large call also offers its
-//     buffers (inplace.go), and runs on them in place if every rank does.
+//   - Start (start.go). At their first collective, the ranks tell each other of their GPUs, paths and settings. From that they all
+//     work out the same terms (terms.go): channels, tile sizes, and the order of their rings.
+//   - Choice (cost.go). The cost model picks a schedule and a protocol for a call.
+//   - Program (program.go, encode.go). A schedule's first use turns it into a program for the kernel, and makes its connections.
+//   - Launch (op.go, launch.go, argument.go). A large call on one host also offers its buffers, and runs on them in place if every
+//     rank does (inplace.go).
 //   - Status (status.go). The kernel reports to the host, and is stopped by it, through pinned memory.
 //
-// A host never waits for another to make the same call. But the kernel does wait for ranks that may not have called yet, so for the
-// deadlock rule of package device it counts as a join.
+// Once its connections exist, a call waits for no other rank on the host. Its kernel does, so for the deadlock rule of package device it
+// counts as a join. Every tile bears a stamp of its call, so ranks that disagree take nothing from each other.
 //
-// A Comm (executor.go) ties a rank's endpoint to its device. Try (try.go) uses two endpoints alone, to test GPUs outside any job.
-//
-// Start reading at group.go.
+// Start reading at op.go.
 package sched

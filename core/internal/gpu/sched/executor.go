@@ -1,126 +1,100 @@
 package sched
 
 import (
+	"sync"
+
 	"go.uber.org/zap"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/config"
 	"goccl/core/internal/cuda"
-	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/conn"
 	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/gpu/rounds"
+	"goccl/core/internal/host"
+	"goccl/core/internal/plan"
 )
 
 var _ device.Executor = (*Comm)(nil)
+
+// Options are the user's settings. Rank 0's apply, except that the tightest of all ranks' bounds on channels do.
+type Options struct {
+	config.Peers
+	NoPXN    bool
+	FlagBits int // that count tiles in a line's flag; 16 if zero. Tests take fewer, so that flags wrap around soon.
+}
+
+// Config is what an executor needs beside its Comm.
+type Config struct {
+	Options
+	Connections *conn.Set
+	Cluster     plan.Cluster
+	Rules       plan.Rules
+	Host        *host.Comm // for the one exchange at the start
+}
 
 // Comm is one rank's executor in one communicator.
 type Comm struct {
 	*device.Comm
 	device.IdleClient
-	config Config
-	table  []byte
-	end    *endpoint // nil until Start sets it, with both the device's lock and Mu
+	config      Config
+	connections *conn.Set
+	tuning      *zap.Logger
+
+	// The device's lock guards these.
+	start     start
+	terms     *terms // nil until the start is over
+	decisions map[call.Signature]decision
+	programs  map[programKey]*program
+	requests  requests
+	runs      device.Region // a kernels.Runs
+	scratch   device.Region
+	scratched int         // its bytes
+	paced     rounds.Wake // of the call for which the host waits
+	tail      cuda.Event  // while there are graphs, follows the last launch or replay
+	last      cuda.Stream // of the last eager call
+
+	// The call whose turn it is owns these, even after it has left its session.
+	arguments arguments
+
+	// mu nests inside Mu, and is never held across a driver call.
+	mu sync.Mutex
+	history
+	status *kernels.Status // nil before the start; a copy, once closed
+	closed bool
 }
 
 // New takes ControlBytes of the control block, or nil if there is none. It makes no driver call and touches none of that memory.
 func New(comm *device.Comm, table []byte, config Config) *Comm {
-	return &Comm{Comm: comm, table: table, config: config}
+	return &Comm{Comm: comm, config: config, connections: config.Connections, requests: requests{table: table}}
 }
 
-// Fit needs a GPU for each rank. Kernels that wait for each other are slow on one GPU, since processes take turns on it.
-func (c *Comm) Fit(p device.Placement) device.Fit {
-	apart := p.GPUs == p.Known
-	switch {
-	case p.Ranks < 2 || p.Ranks > MaxRanks || !apart && !c.config.Forced:
+// Fit takes any collectives.
+func (c *Comm) Fit(_ device.Placement, kind call.Kind) device.Fit {
+	if call.PointToPoint(kind) {
 		return device.Unfit
-	case p.Known == p.Ranks:
-		return device.Fits
-	case c.config.Forced:
-		return device.Demanded
-	default:
-		return device.MayFit
 	}
+	return device.Fits
 }
 
-// Takes leaves out sends and receives, which may be matched in any order. The queues between kernels have only one.
-func (c *Comm) Takes(kind call.Kind) bool { return !call.PointToPoint(kind) }
-
-// Start is refused if the GPUs cannot reach each other's memory, or the self-test fails.
-func (c *Comm) Start() (device.Readiness, error) {
-	d := c.Device()
-	var s device.Session
-	defer s.Leave()
-	if err := s.Enter(d); err != nil {
-		return device.Starting, err
-	}
-	if c.end == nil {
-		c.attach(d)
-	}
-	if c.Aborted() {
-		return device.Starting, c.Err()
-	}
-	over, usable := c.end.Start()
-	switch {
-	case usable:
-		for rank, gpu := range c.end.GPUs {
-			if gpu != d.UUID {
-				c.NearRanks &^= 1 << rank
-			}
-		}
-		return device.Ready, nil
-	case over:
-		return device.Refused, nil
-	default:
-		return device.Starting, nil
-	}
+func (c *Comm) Describe() (string, []zap.Field) {
+	t := c.terms
+	return conn.Description, []zap.Field{zap.Int("channels", t.most), zap.Stringer("slowest path", t.slowest),
+		zap.Stringer("farthest peer", t.farthest), zap.Bool("LL128", t.wholeLines), zap.Bool("PXN", t.planner.Forwards)}
 }
 
-// attach makes the endpoint, unless an abort has come first and so would never stop it.
-func (c *Comm) attach(d *device.Device) {
-	c.Mu.Lock()
-	defer c.Mu.Unlock()
-	if c.Aborted() {
-		return
+// Close ignores errors: they mean that the context is lost, and with it what was to be freed.
+func (c *Comm) Close() {
+	c.mu.Lock()
+	last := new(kernels.Status)
+	if c.status != nil {
+		last.Ended.Store(c.status.Ended.Load())
+		last.Finished.Store(c.status.Finished.Load())
 	}
-	var gpus [][16]byte
-	for rank := range c.Size {
-		gpus = append(gpus, c.Header.Ranks[rank].GPU)
-	}
-	c.end = newEndpoint(endpointParams{
-		Config: c.config, Rank: c.Rank, GPUs: gpus, Local: c.LocalRanks, Table: c.table, GPU: d.Context, Kernel: d.PeerKernel, Log: c.Log,
-		Map: func(rank int, b device.Block) (cuda.Ptr, error) { return c.Reach(rank, b, nil) },
-	})
-	c.PeerKernels.Store(true)
-	c.Attach(c)
-}
-
-// Starting lists the ranks for which Start still waits.
-func (c *Comm) Starting() []int { return c.end.Starting() }
-
-func (c *Comm) Describe() (string, []zap.Field) { return "kernels over peer memory", c.end.Describe() }
-
-// Waiting also fails the communicator if it finds that ranks replay different graphs.
-func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
-	out, err := c.end.Waiting(out)
-	if err != nil {
-		fault.Go(c.Fail, func() { c.Fail(err) }) // Fail needs Mu, which is held.
-	}
-	return out
-}
-
-func (c *Comm) Abort() { c.end.Stop(c.Gone, device.ExitGrace, kernels.Longest) }
-func (c *Comm) Close() { c.end.Close() }
-
-func (c *Comm) Spinning() bool           { return c.end.Busy() }
-func (c *Comm) SpinningLaunches() uint64 { return c.end.Launched() }
-func (c *Comm) Stuck() bool              { return c.end.Stuck() }
-func (c *Comm) InUse() bool              { return c.end.InUse() }
-func (c *Comm) Allocated() int           { return c.end.Allocated() }
-
-func (c *Comm) Poll() {
-	c.Mu.Lock()
-	graphs, more := c.GraphCount() > 0, !c.Unused()
-	c.Mu.Unlock()
-	if err := c.end.Poll(graphs, more); err != nil {
-		c.Fail(fault.Wrap(fault.CUDA, err, "the GPU has failed"))
+	c.status, c.closed = last, true
+	c.mu.Unlock()
+	if c.tail != 0 {
+		_ = c.Device().DestroyEvent(c.tail)
 	}
 }

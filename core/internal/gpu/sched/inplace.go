@@ -1,38 +1,76 @@
 package sched
 
-// A call in place has each rank read and write all ranks' own buffers, for its share of the result. The host that launches
-// it does not know where the others' are, so the kernels tell each other. A rank can offer an allocation only when every
-// other process has mapped it. It asks them to, for registered memory only, and they do so at their next call.
+// A call in place has each rank read and write all ranks' own buffers, for its share of the result. The host that launches it does not
+// know where the others' are, so the kernels tell each other. A rank can offer an allocation only when every other process has mapped
+// it. It asks them to through the control block, for registered memory only, and they do so at their next such call.
 
 import (
+	"sync/atomic"
+	"unsafe"
+
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/gpu/conn"
 	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/reduce"
 	"goccl/internal/align"
 )
 
-// canShare reports whether a call can run in place. That rules out the collectives in which not every rank knows whether the
-// counts are even.
-func canShare(s *call.Signature) bool {
-	return s.Kind <= call.ReduceScatter && s.Count > 0 && s.Op != reduce.PreMulSum
+// rankRequests is a rank's part of the control block. It is written by that rank, apart from the answers.
+type rankRequests struct {
+	made, used atomic.Uint32
+	byExport   [device.MaxExports]mapRequest
 }
 
-func (c *endpoint) shareBytes(made *call.Call) uint64 {
-	bytes := uint64(made.Count) * uint64(made.Type.Size())
-	if made.Kind == call.AllGather || made.Kind == call.ReduceScatter {
+// mapRequest asks the other processes to map one of a rank's exports.
+type mapRequest struct {
+	allocation atomic.Uint64
+	answers    [kernels.MaxInPlace]struct {
+		allocation atomic.Uint64
+		shift      cuda.Ptr // from the owner's addresses to that rank's
+	}
+}
+
+// ControlBytes is the size of this package's part of the control block. Few of its pages are ever touched.
+func ControlBytes(ranks int) int {
+	if ranks > kernels.MaxInPlace {
+		return 0
+	}
+	return align.Up(ranks*int(unsafe.Sizeof(rankRequests{})), 64<<10)
+}
+
+type requests struct {
+	table []byte
+	seen  [kernels.MaxInPlace]uint32 // each rank's count, when they were last answered
+}
+
+func (r *requests) of(rank int) *rankRequests {
+	return (*rankRequests)(unsafe.Pointer(&r.table[rank*int(unsafe.Sizeof(rankRequests{}))]))
+}
+
+// canShare reports whether a call can run in place.
+func canShare(s *call.Signature) bool {
+	return countIsAgreed(s) && s.Count > 0 && s.Op != reduce.PreMulSum
+}
+
+func (t *terms) shareBytes(s *call.Signature) uint64 {
+	bytes := uint64(s.Count) * uint64(s.Type.Size())
+	if s.Kind == call.AllGather || s.Kind == call.ReduceScatter {
 		return bytes
 	}
-	return pieceBytes(bytes, c.size)
+	return pieceBytes(bytes, len(t.infos))
 }
 
-// divide sets this rank's share of a call in place, and returns the channels that all ranks use.
-func (c *endpoint) divide(made *call.Call) int {
-	c.argument.OneShot = false
-	each, everyone := c.shareBytes(made), uint16(1<<c.size-1)
-	channels, offset := c.channelsFor(each, costs[kernels.Simple].grain), each*uint64(c.Rank)
-	s := kernels.Share{Bytes: each, Stride: align.Up(align.Units(each, channels), 128), From: everyone, To: everyone,
+func (t *terms) shareChannels(s *call.Signature) uint64 {
+	return t.channelsFor(s.Kind, t.shareBytes(s), costs[conn.Peer][kernels.Simple].grain)
+}
+
+// divide sets this rank's share of a call in place, with no offers, and returns the channels that all ranks use.
+func (c *Comm) divide(made *call.Signature) uint8 {
+	s, each, channels := &c.arguments.Share, c.terms.shareBytes(made), c.terms.shareChannels(made)
+	everyone, offset := uint16(1<<c.Size-1), each*uint64(c.Rank)
+	*s = kernels.Share{Handshakes: s.Handshakes, Bytes: each, Stride: align.Up(align.Units(each, channels), 128), From: everyone, To: everyone,
 		Reduces: call.Reduces(made.Kind), Handshake: true}
 	switch made.Kind {
 	case call.AllGather:
@@ -48,65 +86,63 @@ func (c *endpoint) divide(made *call.Call) int {
 			s.To = 1 << made.Root
 		}
 	}
-	c.argument.Share = s
-	return int(channels)
+	return uint8(channels)
 }
 
 // offer fills in the offers if it can make one to every rank.
-func (c *endpoint) offer(made *call.Call, in, out device.Block) {
-	a := &c.argument
-	ok := made.In.List == nil && made.Out.List == nil
-	for rank := range c.size {
-		var found [2]bool
-		a.Offers[rank].In, found[0] = c.addressFor(rank, made.In.First, in)
-		a.Offers[rank].Out, found[1] = c.addressFor(rank, made.Out.First, out)
-		ok = ok && found[0] && found[1]
+func (c *Comm) offer(made *device.Call) {
+	s := &c.arguments.Share
+	s.OffersBuffers = made.In.List == nil && made.Out.List == nil
+	for rank := range c.Size {
+		in, hasIn := c.addressFor(rank, made.Buffers.In)
+		out, hasOut := c.addressFor(rank, made.Buffers.Out)
+		s.Offers[rank], s.OffersBuffers = kernels.Offer{In: in, Out: out}, s.OffersBuffers && hasIn && hasOut
 	}
-	a.Share.Offers = ok
-	if !ok {
-		clear(a.Offers[:])
+	if !s.OffersBuffers {
+		clear(s.Offers[:])
 	}
 }
 
 // addressFor returns where a rank finds one of this rank's buffers. If that rank has not mapped it, it asks it to, and fails.
-func (c *endpoint) addressFor(rank int, b call.Block, e device.Block) (cuda.Ptr, bool) {
-	addr := cuda.Ptr(uintptr(b.Addr))
+func (c *Comm) addressFor(rank int, b device.Block) (cuda.Ptr, bool) {
 	switch {
 	case b.Count == 0:
 		return 0, true
-	case c.isLocal(rank):
-		return addr, e.Export >= 0 || c.GPUs[rank] == c.GPUs[c.Rank]
-	case e.Export < 0 || e.Unregistered:
+	case c.OutOfReach(b)>>rank&1 != 0:
 		return 0, false
+	case c.IsLocal(rank):
+		return b.Addr, true
 	}
-	w := &c.own.requests[e.Export]
-	requested := w.allocation.Swap(e.Allocation)
-	if requested != e.Allocation {
-		c.own.requestsUsed.Store(max(c.own.requestsUsed.Load(), uint32(e.Export+1)))
-		c.own.requestsMade.Add(1)
+	own := c.requests.of(c.Rank)
+	request := &own.byExport[b.Export]
+	requested := request.allocation.Swap(b.Allocation)
+	if requested != b.Allocation {
+		own.used.Store(max(own.used.Load(), uint32(b.Export+1)))
+		own.made.Add(1)
 	}
-	if m := &w.mappings[rank]; m.allocation.Load() == e.Allocation {
-		return addr + m.shift, true
+	if answer := &request.answers[rank]; answer.allocation.Load() == b.Allocation {
+		return b.Addr + answer.shift, true
 	}
 	return 0, false
 }
 
-// mapRequested maps what other processes have asked for. What it cannot map is never offered.
-func (c *endpoint) mapRequested() {
-	for rank, s := range c.ranks {
-		made := s.requestsMade.Load()
-		if made == c.requestsSeen[rank] || c.isLocal(rank) {
+// mapRequested maps what other processes have asked for. What it cannot map is never offered. It needs a Session.
+func (c *Comm) mapRequested() {
+	for rank := range c.Size {
+		theirs := c.requests.of(rank)
+		made := theirs.made.Load()
+		if made == c.requests.seen[rank] || c.IsLocal(rank) {
 			continue
 		}
-		c.requestsSeen[rank] = made
-		for index := range int(s.requestsUsed.Load()) {
-			allocation, m := s.requests[index].allocation.Load(), &s.requests[index].mappings[c.Rank]
-			if allocation == m.allocation.Load() {
+		c.requests.seen[rank] = made
+		for index := range int(theirs.used.Load()) {
+			allocation, answer := theirs.byExport[index].allocation.Load(), &theirs.byExport[index].answers[c.Rank]
+			if allocation == answer.allocation.Load() {
 				continue
 			}
-			if shift, err := c.Map(rank, device.Block{Export: index, Allocation: allocation}); err == nil {
-				m.shift = shift
-				m.allocation.Store(allocation)
+			if shift, err := c.Reach(rank, device.Block{Export: index, Allocation: allocation}, nil); err == nil {
+				answer.shift = shift
+				answer.allocation.Store(allocation)
 			}
 		}
 	}

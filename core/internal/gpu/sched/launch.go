@@ -1,7 +1,7 @@
 package sched
 
 import (
-	"time"
+	"cmp"
 	"unsafe"
 
 	"go.uber.org/zap"
@@ -10,200 +10,227 @@ import (
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/gpu/message"
+	"goccl/core/internal/gpu/proxy"
+	"goccl/core/internal/gpu/rounds"
+	"goccl/core/internal/plan"
+	"goccl/core/internal/trace"
 	"goccl/internal/align"
 )
 
-// launchRecord is a call that has been launched.
-type launchRecord struct {
-	call.Record
-	timeout time.Duration
+// Offsets in a kernels.Status.
+const (
+	endedAt    = unsafe.Offsetof(kernels.Status{}.Ended)
+	finishedAt = unsafe.Offsetof(kernels.Status{}.Finished)
+	wakeAt     = unsafe.Offsetof(kernels.Status{}.Wake)
+)
+
+func (c *Comm) statusWord(offset uintptr) cuda.Ptr {
+	return c.connections.StatusAddr + cuda.Ptr(offset)
 }
 
-// request is a posted call. Its memory has been checked.
-type request struct {
-	*call.Call
-	Seq      uint64
-	In, Out  device.Block
-	Hold     kernels.Hold
-	Captured bool
-	First    bool     // it is the first launch in its graph
-	Stamps   cuda.Ptr // zero, or pinned memory with a kernels.ChannelStamp for each of Channels
+// awaitEnd has later work on a stream follow an eager call, whether or not that ends well.
+func (c *Comm) awaitEnd(d *device.Device, seq uint64, stream cuda.Stream) error {
+	if c.status.Ended.Load() >= seq {
+		return nil
+	}
+	return d.AwaitCount(stream, c.statusWord(endedAt), seq)
 }
 
-// Launch enqueues a call's kernel, after those of all earlier calls and replays: they share the queues. It may leave
-// the driver call itself to Finish, and then says so.
-func (c *endpoint) Launch(r *request) (unfinished bool, err error) {
-	c.mapRequested()
-	a, grid, stream := &c.argument, 1, cuda.Stream(r.Stream)
-	a.Seq, a.Eager, a.Stamps, a.Hold = r.Seq, !r.Captured, r.Stamps, r.Hold
-	if r.Kind == call.Barrier {
-		a.OneShot, c.chosen = false, nil
-		a.Tiles, a.Share, a.Blocks, a.Offers = 0, kernels.Share{Handshake: true}, [len(a.Blocks)]kernels.Block{}, [MaxRanks]kernels.Offer{}
-	} else {
-		set := c.allowed(r.Kind)
-		p, inPlace := c.choose(r.Call, set)
-		grid = c.fillArgument(r.Call, p, set)
-		if inPlace {
-			grid = max(grid, c.divide(r.Call))
-			c.offer(r.Call, r.In, r.Out)
+// begin fills in the argument, and orders the call after all earlier calls and replays: they share the connections.
+//
+// It waits for eager calls by their count, which costs nothing while they keep to one stream. Replays come at times that no host knows,
+// so while there are graphs an event follows every launch.
+func (o *op) begin(made *device.Call) (err error) {
+	c, d, captured := o.comm, made.Group.Device, o.graph != nil
+	if err := cmp.Or(o.fill(made), c.BeginIfCaptured(o.graph, o.stream)); err != nil {
+		return err
+	}
+	if made.Span != nil && !captured {
+		if o.stamps, err = c.StampMemory(c.terms.most * int(unsafe.Sizeof(kernels.ChannelStamp{}))); err != nil {
+			return err
 		}
-		c.chosen = p
-		c.logChoice(r.Call, p, grid)
+		c.arguments.Stamps = o.stamps.Addr
 	}
-	c.grid = cuda.Grid{X: grid, Y: 1, Threads: kernels.PeerThreads}
-	if err := c.follow(r); err != nil {
-		return false, err
+	first := captured && !o.graph.Spins
+	if captured {
+		o.graph.Spins = true
 	}
-	c.record(r)
-	if !r.Captured && len(c.captured) == 0 {
-		return true, nil
+	if first || !captured && len(c.captured) > 0 {
+		err = d.Await(o.stream, c.tail, captured)
 	}
-	if err := c.noteLaunch(c.GPU.Launch(stream, c.kernel, c.grid, kernels.Bytes(a))); err != nil {
-		return false, err
+	if first || !captured && !o.stream.Same(c.last) {
+		err = cmp.Or(err, c.awaitEnd(d, c.lastEager, o.stream))
 	}
-	return false, c.GPU.Record(stream, c.tail, r.Captured)
-}
-
-// choice is how a kernel runs, unless all ranks offer their buffers.
-type choice struct {
-	Algorithm string
-	Protocol  kernels.Protocol
-	Channels  int
-}
-
-// Choice is that of the last Launch.
-func (c *endpoint) Choice() choice {
-	if c.chosen == nil {
-		return choice{"greetings", kernels.Simple, c.grid.X}
-	}
-	return choice{c.chosen.Shape.String(), c.protocol(), c.grid.X}
-}
-
-// Channels is the most in a kernel.
-func (c *endpoint) Channels() int { return c.route.most }
-
-// protocol is that of the last launch's first step.
-func (c *endpoint) protocol() kernels.Protocol {
-	return kernels.Protocol(c.argument.Cuts[c.chosen.versions[0][0].Like] % 16)
-}
-
-// logChoice logs every launch at TRACE, and at INFO the first of each schedule and protocol.
-func (c *endpoint) logChoice(made *call.Call, p *program, grid int) {
-	protocol := c.protocol()
-	if bit := uint16(1) << protocol; p.logged&bit == 0 {
-		p.logged |= bit
-		c.tuning.Info("new schedule", zap.Stringer("collective", made.Kind), zap.Stringer("algorithm", p.Shape), zap.Stringer("protocol", protocol))
-	}
-	if entry := c.tuning.Check(zap.DebugLevel, "launch"); entry != nil {
-		entry.Write(zap.Stringer("call", made.Signature), zap.Stringer("algorithm", p.Shape), zap.Int("channels", grid),
-			zap.Stringer("protocol", protocol), zap.Bool("offered", c.argument.Share.Offers), zap.Bool("fused", c.argument.OneShot))
-	}
-}
-
-// Finish launches the kernel that Launch has prepared. That is most of a small call's time on the host, so it needs no context, and
-// other threads may use the device meanwhile.
-func (c *endpoint) Finish() error {
-	return c.noteLaunch(c.GPU.LaunchAlone(c.last, c.kernel, c.grid, kernels.Bytes(&c.argument)))
-}
-
-// noteLaunch takes the driver's answer to a launch, and forgets the call if that failed.
-func (c *endpoint) noteLaunch(err error) error {
-	if err == nil {
-		c.launched.Store(c.argument.Seq)
-	} else if c.argument.Eager {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.issued--
-		c.oldest = min(c.oldest, c.issued)
+	if made.Span != nil {
+		o.trace(made.Span)
 	}
 	return err
 }
 
-// follow orders a call after the earlier ones. It waits for eager ones by their count, which costs nothing while they keep to one
-// stream. Replays come at times that no host knows, so while there are graphs an event follows every launch.
-func (c *endpoint) follow(r *request) error {
-	stream := cuda.Stream(r.Stream)
-	if r.First || !r.Captured && len(c.captured) > 0 {
-		if err := c.GPU.Await(stream, c.tail, r.Captured); err != nil {
-			return err
-		}
+// waiting is how this rank's calls wait. A stream may wait only if the peers have agreed to ring this rank's bell.
+func (c *Comm) waiting() rounds.Waiting {
+	waiting := c.connections.Waiting()
+	if waiting == rounds.InStream && !c.terms.sleeps[c.Rank] {
+		return rounds.InKernel
 	}
-	if c.issued > 0 && (r.First || !r.Captured && !stream.Same(c.last)) {
-		return c.Join(c.launches[(c.issued-1)%inFlight].Seq, stream)
-	}
-	return nil
+	return waiting
 }
 
-func (c *endpoint) record(r *request) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	f := launchRecord{call.Record{Signature: r.Signature, Rank: c.Rank, Seq: r.Seq}, r.Timeout}
-	if r.Captured {
-		c.captured[uint32(r.Seq)] = f
-	} else {
-		c.launches[c.issued%inFlight], c.last = f, cuda.Stream(r.Stream)
-		c.issued++
-	}
-}
-
-// FinishedAt is where the GPU finds the number of the last eager call that ended well.
-func (c *endpoint) FinishedAt() cuda.Ptr {
-	return c.pinned + cuda.Ptr(unsafe.Offsetof(c.status.Finished))
-}
-
-// Join has later work on a stream follow an eager call, whether or not that ends well.
-func (c *endpoint) Join(seq uint64, stream cuda.Stream) error {
-	if c.status.Ended.Load() >= seq {
+// launch enqueues the kernel, unless the host must wait for it.
+func (o *op) launch(made *device.Call) error {
+	c, d := o.comm, made.Group.Device
+	if o.rounds.Running(c.paced) {
 		return nil
 	}
-	return c.GPU.AwaitCount(stream, c.pinned+cuda.Ptr(unsafe.Offsetof(c.status.Ended)), seq)
+	started, mayWait := message.Started(d, o.graph)
+	waiting := c.waiting()
+	if o.graph == nil && (!mayWait || waiting == rounds.OnHost) {
+		if over, err := o.pace(made.Group); !over {
+			return err
+		}
+		waiting, started = rounds.InKernel, nil
+	}
+	a := &c.arguments
+	a.Messages, a.MessageCount = 0, uint32(len(started))
+	if len(started) > 0 {
+		pinned, err := device.CopyToPinned(c.Comm, started)
+		if err != nil {
+			return err
+		}
+		o.pinned, a.Messages = append(o.pinned, pinned), pinned.Addr
+	}
+	count := 1
+	if waiting == rounds.InStream {
+		count = o.roundCount()
+	}
+	return o.enqueue(made, count)
 }
 
-// fillArgument fills the argument for a call that goes through the queues, and returns the channels that have work.
-func (c *endpoint) fillArgument(made *call.Call, p *program, set protocols) (grid int) {
-	a, size := &c.argument, made.Type.Size()
-	if c.loaded != p {
-		c.loaded, a.Programs = p, uint8(len(p.versions))
-		for i, steps := range p.versions {
-			a.Starts[i+1] = a.Starts[i] + uint8(copy(a.Steps[a.Starts[i]:], steps))
+// pace reports whether the call's work is done. Its rounds are short, so they leave the started messages to others.
+func (o *op) pace(g *device.Group) (over bool, err error) {
+	c, d := o.comm, g.Device
+	c.arguments.Messages, c.arguments.MessageCount = 0, 0
+	c.setPacing()
+	rounds.WakerOf(d).Add(c.paced)
+	c.connections.Attend()
+	over, err = o.rounds.Pace(c.paced, func(round kernels.Round) error {
+		d.Mark(c.Comm, o.stream)
+		return o.run(d, round)
+	})
+	g.Moved = g.Moved || o.rounds.Woken()
+	return over, err
+}
+
+// roundCount allows a round for each time that a channel may have to wait for a peer.
+func (o *op) roundCount() int {
+	p, a := o.decision.program, &o.comm.arguments
+	waits := max(p.Hops+p.LocalHops, 1) * min(len(p.keys)/2+1, 3)
+	return min(2+align.Units(int(a.Tiles), p.lanes)*waits, rounds.Most)
+}
+
+func (o *op) grid() cuda.Grid {
+	const forMessages = 2
+	a := &o.comm.arguments
+	return cuda.Grid{X: int(a.Blocks) + forMessages*min(int(a.MessageCount), 1), Y: 1, Threads: kernels.PeerThreads}
+}
+
+func (o *op) run(d *device.Device, round kernels.Round) error {
+	a := o.comm.arguments.Call
+	a.Round = round
+	return d.Launch(o.stream, d.PeerKernel(kernels.RunChannels), o.grid(), kernels.Bytes(a))
+}
+
+// enqueue enqueues the call's last rounds, and passes the turn on.
+func (o *op) enqueue(made *device.Call, count int) (err error) {
+	c, d, p := o.comm, made.Group.Device, o.decision.program
+	a, alone := &c.arguments, count == 1 && !o.rounds.Begun()
+	if o.decision.inPlace {
+		c.mapRequested()
+		if alone {
+			c.offer(made)
 		}
 	}
-	a.SetReduction(made.Type, made.Op)
-	a.Widening, a.Share, a.Tiles = p.widening(made.Type), kernels.Share{}, 0
-	a.Scale, a.ScaleIsAddress = made.Scale, made.ScaleAddr != nil
-	if a.ScaleIsAddress {
-		a.Scale = uint64(uintptr(made.ScaleAddr))
+	fused := alone && a.MessageCount == 0 && !p.rings && !o.decision.inPlace && o.decision.cut.protocol == kernels.LL && c.terms.fuses(&p.Load)
+	o.logChoice(&made.Signature, fused)
+	c.record(o, count)
+	if count > 1 || p.needsProxy {
+		c.connections.Attend()
 	}
-	clear(a.Blocks[:])
-	var known cut
-	knownFor := ^uint64(0)
-	put := func(index int, addr uintptr, bytes uint64) {
-		if bytes != knownFor {
-			known, knownFor = c.cutFor(p, made.Type, bytes, set), bytes
-			a.Tiles = max(a.Tiles, uint32(align.Units(bytes, known.tile)))
-		}
-		a.Blocks[index], a.Cuts[index] = kernels.Block{Addr: cuda.Ptr(addr), Bytes: bytes}, uint32(known.tile)+uint32(known.protocol)
+	kernel, argument := kernels.RunChannels, kernels.Bytes(a.Call)
+	if a.Round = (kernels.Round{}); fused {
+		kernel, argument = kernels.RunOneShot, kernels.Bytes(a.fuse())
 	}
-	for i, side := range [...]*call.Side{&made.In, &made.Out} {
-		first, blocks := i*kernels.MaxPeers, 1
-		if i == 0 && call.SplitsInput(made.Kind) || i == 1 && call.SplitsOutput(made.Kind) {
-			blocks = c.size
-		}
-		for j := 0; p.pieces == 0 && j < blocks; j++ {
-			b := side.Block(j, size)
-			put(first+j, uintptr(b.Addr), uint64(b.Count*size))
-		}
-		// A rank needs the lengths of pieces even on a side for which it has no memory.
-		whole := uint64(made.Count) * uint64(size)
-		for j, offset := 0, uint64(0); j < p.pieces; j++ {
-			addr, bytes := uintptr(0), min(pieceBytes(whole, p.pieces), whole-offset)
-			if side.First.Count > 0 {
-				addr = uintptr(side.First.Addr) + uintptr(offset)
-			}
-			put(first+j, addr, bytes)
-			offset += bytes
-		}
+	switch {
+	case alone && len(c.captured) == 0: // The launch is most of a small call's time on the host, so other threads may use the device.
+		made.Group.Leave()
+		return c.passTurn(o, d.LaunchAlone(o.stream, d.PeerKernel(kernel), o.grid(), argument))
+	case alone:
+		err = d.Launch(o.stream, d.PeerKernel(kernel), o.grid(), argument)
+	default:
+		wake := rounds.Wake{Wake: &c.status.Wake, Addr: c.statusWord(wakeAt), Comm: c.Comm}
+		rounds.WakerOf(d).Add(wake)
+		err = o.rounds.Enqueue(d, o.stream, wake, count, func(round kernels.Round) error { return o.run(d, round) })
 	}
-	a.OneShot = p.oneShot && kernels.Protocol(a.Cuts[0]%16) == kernels.LL
-	return int(min(max(a.Tiles, 1), uint32(c.route.most)))
+	if err := c.passTurn(o, err); err != nil || len(c.captured) == 0 {
+		return err
+	}
+	return cmp.Or(d.Record(o.stream, c.tail, o.graph != nil), o.graph.End(d, o.stream))
+}
+
+// protocol is that of the call's first block.
+func (o *op) protocol() kernels.Protocol {
+	sides := &o.comm.arguments.Sides
+	if sides[plan.Input].Bytes == 0 && sides[plan.Input].List == 0 {
+		return kernels.Protocol(sides[plan.Output].First.Cut % 16)
+	}
+	return kernels.Protocol(sides[plan.Input].First.Cut % 16)
+}
+
+// logChoice logs every launch at TRACE, and at INFO the first of each schedule and protocol.
+func (o *op) logChoice(s *call.Signature, fused bool) {
+	c, p, protocol := o.comm, o.decision.program, o.protocol()
+	if bit := uint8(1) << protocol; p.logged&bit == 0 {
+		p.logged |= bit
+		c.tuning.Info("new schedule", zap.Stringer("collective", s.Kind), zap.Stringer("algorithm", p.Shape), zap.Stringer("protocol", protocol))
+	}
+	if entry := c.tuning.Check(zap.DebugLevel, "launch"); entry != nil {
+		entry.Write(zap.Stringer("call", *s), zap.Stringer("algorithm", p.Shape), zap.Uint8("channels", c.arguments.Blocks),
+			zap.Stringer("protocol", protocol), zap.Bool("offered", c.arguments.Share.OffersBuffers), zap.Bool("fused", fused),
+			zap.Bool("multicast", p.multicast))
+	}
+}
+
+// trace gives the completion tracker a call that is about to be launched.
+func (o *op) trace(span *trace.Span) {
+	c, p := o.comm, o.decision.program
+	choice := trace.Choice{Seq: o.seq, Algorithm: p.Shape.String(), Protocol: o.protocol().String(), Channels: int(c.arguments.Blocks)}
+	if o.graph != nil {
+		span.Capture(choice)
+		return
+	}
+	var frames *proxy.Trace
+	if p.needsProxy {
+		frames = c.connections.Proxy.Trace(proxy.Call{Seq: uint32(o.seq)}, 0)
+	}
+	memory, ended := o.stamps, op{comm: c, seq: o.seq}
+	stamps := unsafe.Slice(device.At[kernels.ChannelStamp](memory), choice.Channels)
+	times := make([]kernels.Times, len(stamps))
+	c.Track(span, true, func() device.Observation {
+		seen := device.Observation{Choice: choice, Stamps: times, StampedBy: c.Rank, Proxied: frames != nil}
+		seen.Over, seen.Err = ended.outcome()
+		mode := stamps[0].Mode.Load()
+		seen.Begun = mode != 0
+		if mode == kernels.InPlace {
+			seen.Algorithm, seen.Protocol = "in place", trace.Simple
+		}
+		for i := range stamps {
+			times[i] = stamps[i].Read()
+		}
+		if seen.Over {
+			c.ReuseStampMemory(memory)
+			seen.Frames = c.connections.Proxy.EndTrace(frames)
+		}
+		return seen
+	})
 }

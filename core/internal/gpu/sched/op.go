@@ -2,13 +2,11 @@ package sched
 
 import (
 	"context"
-	"unsafe"
 
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/gpu/device"
-	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/gpu/poll"
-	"goccl/core/internal/trace"
+	"goccl/core/internal/gpu/rounds"
 )
 
 // op is one collective.
@@ -16,103 +14,42 @@ type op struct {
 	comm     *Comm
 	seq      uint64 // zero until it is posted
 	number   uint64 // among all of the communicator's CUDA calls
-	launched bool
 	stream   cuda.Stream
 	graph    *device.Graph // nil for an eager call
+	decision decision
+
+	filled, launched bool
+	rounds           rounds.Launcher
+	pinned           []device.Pinned // that its kernel reads
+	stamps           device.Pinned   // if it is traced
 }
 
-// advance posts and launches the call, as far as the other ranks and the deadlock rule allow.
+// advance posts and launches the call, as far as its connections and the deadlock rule allow. It may leave the group's session.
 func (o *op) advance(made *device.Call) (err error) {
-	c, d, captured := o.comm, made.Group.Device, made.Captured()
+	c, d := o.comm, made.Group.Device
 	if c.Aborted() {
 		return c.Err()
 	}
 	if o.seq == 0 {
-		o.seq, err = c.end.Post(&made.Call, captured)
-		made.Group.Started = made.Group.Started || o.seq != 0
-		if o.seq == 0 || err != nil {
-			return err
-		}
-		c.Mu.Lock()
-		c.AddToJournal(&made.Call, o.seq)
-		c.RecordCallTime(o.seq)
-		c.Mu.Unlock()
-	}
-	if c.end.Launched()+1 != o.seq {
-		return nil
-	}
-	if here, elsewhere := d.JoinsAhead(c.Comm, captured); !here && !elsewhere {
-		c.end.Clear(o.seq)
-	}
-	if d.Owes(captured) && !c.end.WillEnd(o.seq) {
-		return nil
-	}
-	return o.launch(made)
-}
-
-// launch enqueues the kernel. It may leave the group's session.
-func (o *op) launch(made *device.Call) (err error) {
-	c, d, captured := o.comm, made.Group.Device, made.Captured()
-	o.stream, o.number = cuda.Stream(made.Stream), made.Number
-	r := request{Call: &made.Call, Seq: o.seq, Captured: captured, In: made.Buffers.In, Out: made.Buffers.Out,
-		Hold: c.Holds.Argument(made.Number, captured)}
-	if captured {
 		if o.graph, err = c.GraphOf(made.Capture); err != nil {
 			return err
 		}
-		if err := c.Begin(o.graph, o.stream); err != nil {
+		o.seq, o.number, o.stream, o.decision = c.post(made), made.Number, cuda.Stream(made.Stream), c.decide(&made.Signature)
+		made.Group.Started = true
+	}
+	if !o.filled {
+		if !c.hasTurn(o) {
+			return nil
+		}
+		if ready, err := c.prepare(d, o.decision.program); !ready {
 			return err
 		}
-		r.First, o.graph.Spins = !o.graph.Spins, true
-	}
-	var stamps device.Pinned
-	if made.Span != nil && !captured {
-		if stamps, err = c.StampMemory(c.end.Channels() * int(unsafe.Sizeof(kernels.ChannelStamp{}))); err != nil {
+		if err := o.begin(made); err != nil {
 			return err
 		}
-		r.Stamps = stamps.Addr
+		o.filled = true
 	}
-	unfinished, err := c.end.Launch(&r)
-	if err == nil && made.Span != nil {
-		c.trace(*o, made.Span, stamps)
-	}
-	if unfinished {
-		made.Group.Leave()
-		err = c.end.Finish()
-	}
-	if err != nil {
-		return err
-	}
-	o.launched = true
-	return o.graph.End(d, o.stream)
-}
-
-// trace gives the completion tracker the kernel that has just been launched.
-func (c *Comm) trace(o op, span *trace.Span, memory device.Pinned) {
-	chosen := c.end.Choice()
-	choice := trace.Choice{Seq: o.seq, Algorithm: chosen.Algorithm, Protocol: chosen.Protocol.String(), Channels: chosen.Channels}
-	if o.graph != nil {
-		span.Capture(choice)
-		return
-	}
-	stamps := unsafe.Slice((*kernels.ChannelStamp)(unsafe.Pointer(&memory.Memory[0])), chosen.Channels)
-	times := make([]kernels.Times, len(stamps))
-	c.Track(span, true, func() device.Observation {
-		seen := device.Observation{Choice: choice, Stamps: times, StampedBy: c.Rank}
-		seen.Over, seen.Err = o.outcome()
-		mode := stamps[0].Mode.Load()
-		seen.Begun = mode != 0
-		if mode == kernels.InPlace {
-			seen.Algorithm, seen.Protocol = "in place", trace.Simple
-		}
-		for i := range stamps {
-			times[i] = stamps[i].Read()
-		}
-		if seen.Over {
-			c.ReuseStampMemory(memory)
-		}
-		return seen
-	})
+	return o.launch(made)
 }
 
 // outcome reports whether a launched call needs its buffers no longer: it has finished, or failed, or was only captured.
@@ -120,7 +57,7 @@ func (o *op) outcome() (over bool, err error) {
 	if o.graph != nil {
 		return true, o.comm.Err()
 	}
-	over, well := o.comm.end.Outcome(o.seq)
+	over, well := o.comm.outcome(o.seq)
 	if over && !well {
 		err = o.comm.Err()
 	}
@@ -172,21 +109,21 @@ func (o *op) joinCaptured(d *device.Device, stream cuda.Stream) error {
 
 func (o *op) joinEager(d *device.Device, stream cuda.Stream) error {
 	c := o.comm
-	graph, err := c.GraphOn(stream) // If the stream is being captured, its graph will need the control block.
+	graph, err := c.GraphOn(stream) // If the stream is being captured, its graph will need the pinned memory.
 	if err != nil {
 		return err
 	}
-	if over, well := c.end.Outcome(o.seq); over && well {
+	if over, well := c.outcome(o.seq); over && well {
 		return nil
 	}
 	if err := c.Begin(graph, stream); err != nil {
 		return err
 	}
-	if err := c.end.Join(o.seq, stream); err != nil {
+	if err := c.awaitEnd(d, o.seq, stream); err != nil {
 		return err
 	}
 	// A failed kernel says that it has ended before it holds its own stream, so this stream needs a guard of its own.
-	if err := d.Guard(stream, c.Holds.Argument(o.number, graph != nil), c.end.FinishedAt(), uint32(o.seq)); err != nil {
+	if err := d.Guard(stream, c.Holds.Argument(o.number, graph != nil), c.statusWord(finishedAt), uint32(o.seq)); err != nil {
 		return err
 	}
 	return graph.End(d, stream)

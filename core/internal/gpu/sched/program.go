@@ -2,148 +2,112 @@ package sched
 
 import (
 	"slices"
+	"unsafe"
 
-	"goccl/core/internal/call"
+	"goccl/core/internal/gpu/conn"
+	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/plan"
 	"goccl/core/internal/reduce"
 )
 
-// program is this rank's schedule of one shape, as the kernel takes it. A ring or a tree has a version for each route, and
+// program is this rank's schedule of one shape, as the kernel takes it. A ring or a tree has a version for each order of the ranks, and
 // the channels take those in turn.
 type program struct {
-	plan.Shape
-	versions [][]kernels.Step
-	pieces   int
-	wide     bool
-	oneShot  bool   // in LL, the kernel fuses its steps
-	logged   uint16 // a bit for each protocol that it has run in
+	plan.Load
+	multicast bool // a tile for several ranks over host memory is written once
+	lanes     int
 
-	// These are the same on all ranks, and are for one tile: the most that any rank has.
-	hops, steps, operands, sends int
+	starts   []uint32 // of each version's steps, and their end
+	steps    []kernels.Step
+	operands []kernels.Operand
+	keys     []conn.Key // of the connections that the operands name
+
+	cellBytes, scratchBytes int // of a channel
+
+	// These are set once the connections exist.
+	connections []kernels.Connection
+	proxied     int    // the first so many send to a proxy
+	needsProxy  bool   // in either direction
+	rings       bool   // some peer's bell
+	image       []byte // the connections, the steps and the operands
+	spilled     device.Region
+
+	logged uint8 // a bit for each protocol that it has run in
 }
 
-// programKey is all of a signature that its shapes depend on.
 type programKey struct {
-	kind                       call.Kind
-	root                       int32
-	narrow, average, prescaled bool
+	plan.Shape
+	widening  uint8
+	multicast bool
 }
 
-// candidates are the schedules that the user allows and the kernel can run. If there are none, they are those that keep
-// the fixed order.
-func (c *endpoint) candidates(s *call.Signature) []*program {
-	key := programKey{s.Kind, s.Root, s.Type != reduce.Accumulator(s.Type), s.Op == reduce.Average, s.Op == reduce.PreMulSum}
-	if known := c.programs[key]; known != nil {
-		return known
+func (c *Comm) programFor(l *plan.Load, t reduce.Type, multicast bool) *program {
+	key := programKey{l.Shape, kernels.Widening(t), multicast}
+	if c.programs[key] == nil {
+		c.programs[key] = c.encode(l, multicast)
 	}
-	var allowed, ordered []*program
-	for _, e := range c.planner.Estimates(s) {
-		if !e.Algorithm.OnGPU() {
-			continue
-		}
-		p := c.compile(e.Shape)
-		if p != nil && e.Candidate {
-			allowed = append(allowed, p)
-		}
-		if p != nil && e.Algorithm.Ordered() {
-			ordered = append(ordered, p)
-		}
-	}
-	if allowed == nil {
-		allowed = ordered
-	}
-	c.programs[key] = allowed
-	return allowed
+	return c.programs[key]
 }
 
-func (c *endpoint) shapeNamed(s *call.Signature, name string) plan.Shape {
-	all := c.planner.Estimates(s)
-	return all[slices.IndexFunc(all, func(e plan.Estimate) bool { return e.Algorithm.Name == name })].Shape
-}
-
-// compile returns nil, on every rank, for a shape that some rank's kernel could not run.
-func (c *endpoint) compile(shape plan.Shape) *program {
-	p := &program{Shape: shape}
-	var inOrder []uint8
-	for rank := range c.size {
-		inOrder = append(inOrder, uint8(rank))
-	}
-	for rank := range c.size {
-		s := c.planner.Schedule(shape, rank)
-		if _, ok := encode(shape, s, inOrder, rank); !ok || s.Depth > kernels.Slots {
-			return nil
-		}
-		operands, sends := 0, 0
-		for _, step := range s.Steps {
-			operands += len(step.From) + len(step.To)
-			for _, to := range step.To {
-				if to.Place == plan.Peer {
-					sends++
-				}
+// prepare reports whether the program can run, and otherwise goes on making what it needs. It needs a Session.
+func (c *Comm) prepare(d *device.Device, p *program) (ready bool, err error) {
+	if p.image == nil {
+		if !c.findConnections(p) {
+			if err := c.connections.Advance(); err != nil || !c.findConnections(p) {
+				return false, err
 			}
 		}
-		p.pieces, p.wide, p.hops = s.Pieces, s.Wide, s.Hops
-		p.steps, p.operands, p.sends = max(p.steps, len(s.Steps)), max(p.operands, operands), max(p.sends, sends)
-	}
-	p.oneShot = shape.Algorithm.Name == plan.Butterfly && c.size <= kernels.MostHeld && !p.wide
-	orders := [][]uint8{inOrder}
-	if shape.Algorithm.FollowsRoutes() {
-		orders = nil
-		for i := range min(c.route.ringCount, kernels.MaxSteps/p.steps) {
-			orders = append(orders, c.route.ring(i))
+		if err := c.link(d, p); err != nil {
+			return false, err
 		}
 	}
-	for _, order := range orders {
-		place, placed := slices.Index(order, uint8(c.Rank)), shape
-		if call.Rooted(shape.Algorithm.Kind) {
-			placed.Root = int32(slices.Index(order, uint8(shape.Root)))
+	if need := p.lanes * p.scratchBytes; need > c.scratched { // Earlier calls and graphs keep what they have.
+		c.scratched = max(need, 2*c.scratched)
+		if c.scratch, err = c.connections.Pool.Take(d, c.scratched); err != nil {
+			return false, err
 		}
-		steps, _ := encode(placed, c.planner.Schedule(placed, place), order, c.Rank)
-		p.versions = append(p.versions, steps)
 	}
-	return p
+	if ready, err := c.scratch.Ready(d); !ready {
+		return false, err
+	}
+	return p.spilled.Ready(d)
 }
 
-// encode takes a schedule whose ranks are places in an order. A step may have one operand of this rank's on each side, and
-// none in scratch memory.
-func encode(shape plan.Shape, s *plan.Schedule, order []uint8, rank int) (steps []kernels.Step, ok bool) {
-	kind := shape.Algorithm.Kind
-	block := func(o plan.Operand) uint8 {
-		index := uint8(o.Index)
-		if o.Place == plan.Input && call.SplitsInput(kind) || o.Place == plan.Output && call.SplitsOutput(kind) {
-			index = order[index]
+// findConnections reports whether they all exist, and begins to make those that do not.
+func (c *Comm) findConnections(p *program) bool {
+	p.connections = p.connections[:0]
+	for _, key := range p.keys {
+		if found := c.connections.Connection(key); found != nil {
+			p.connections = append(p.connections, *found)
 		}
-		if o.Place == plan.Output {
-			index += kernels.MaxPeers
-		}
-		return index
 	}
-	for _, step := range s.Steps {
-		e := kernels.Step{Action: uint8(step.Action), Like: block(step.Like), Input: kernels.NoBlock, Output: kernels.NoBlock}
-		for place, from := range step.From {
-			switch {
-			case from.Place == plan.Peer:
-				e.From |= 1 << order[from.Index]
-				e.Order |= uint64(place) << (4 * order[from.Index])
-			case from.Place == plan.Scratch || e.Input != kernels.NoBlock:
-				return nil, false
-			default:
-				e.Input = block(from)
-				e.Order |= uint64(place) << (4 * rank)
-			}
+	return len(p.connections) == len(p.keys)
+}
+
+// link makes the image. One that is too long for the kernel's argument goes to the GPU's memory.
+func (c *Comm) link(d *device.Device, p *program) (err error) {
+	for i := range p.connections {
+		end := &p.connections[i]
+		if !c.terms.sleeps[end.Peer] {
+			end.Bell = 0
 		}
-		for _, to := range step.To {
-			switch {
-			case to.Place == plan.Peer:
-				e.To |= 1 << order[to.Index]
-			case to.Place == plan.Scratch || e.Output != kernels.NoBlock:
-				return nil, false
-			default:
-				e.Output = block(to)
-			}
-		}
-		steps = append(steps, e)
+		p.rings, p.needsProxy = p.rings || end.Bell != 0, p.needsProxy || end.Proxied
 	}
-	return steps, len(steps) <= kernels.MaxSteps
+	p.image = slices.Concat(bytesOf(p.connections), bytesOf(p.steps), bytesOf(p.operands))
+	if len(p.image) <= kernels.InlineBytes {
+		return nil
+	}
+	pinned, err := device.CopyToPinned(c.Comm, p.image)
+	if err != nil {
+		return err
+	}
+	if p.spilled, err = c.connections.Pool.Take(d, len(p.image)); err != nil {
+		return err
+	}
+	return p.spilled.Fill(d, pinned, len(p.image))
+}
+
+func bytesOf[T any](list []T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(list))), len(list)*int(unsafe.Sizeof(list[0])))
 }

@@ -1,114 +1,62 @@
 package sched
 
+// This file tells the monitor of the collectives, and stops them. Nothing here makes a driver call.
+
 import (
+	"fmt"
 	"slices"
-	"time"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/exec"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/gpu/poll"
 	"goccl/internal/clock"
 )
 
-// unfinished counts the eager calls that have not ended. It needs mu.
-func (c *endpoint) unfinished() int {
-	for ended := c.status.Ended.Load(); c.oldest < c.issued && (c.lost || c.launches[c.oldest%inFlight].Seq <= ended); {
-		c.oldest++
+// oldest returns the first eager call that has been launched and has not ended. It needs mu.
+func (c *Comm) oldest() (_ posted, found bool) {
+	if len(c.inFlight) == 0 || c.connections.Lost() {
+		return posted{}, false
 	}
-	return c.issued - c.oldest
+	ended := c.status.Ended.Load()
+	if i := slices.IndexFunc(c.inFlight, func(l launched) bool { return l.Seq > ended && l.Seq != c.refused }); i >= 0 {
+		return c.inFlight[i].posted, true
+	}
+	return posted{}, false
 }
 
 // longWait is zero unless the present kernel has said that it has waited long. Then the high half counts the kernels run so far,
 // replays included, and the low half is the call's sequence number. It needs mu.
-func (c *endpoint) longWait() uint64 {
-	if w := c.status.Waiting.Load(); uint32(w>>32) == c.status.EndedRuns.Load()+1 && !c.lost {
+func (c *Comm) longWait() uint64 {
+	if c.status == nil || c.connections.Lost() || c.pacing && c.Aborted() { // That call never gets its last round.
+		return 0
+	}
+	if w := c.status.Waiting.Load(); uint32(w>>32) == c.status.EndedRuns.Load()+1 {
 		return w
 	}
 	return 0
 }
 
-// Outcome reports whether an eager call needs its buffers no longer, and whether it did its work. Once a kernel has quit, later
-// ones count as ended, though they may be queued behind its hold. It needs no context.
-func (c *endpoint) Outcome(seq uint64) (ended, well bool) {
+// outcome reports whether an eager call needs its buffers no longer, and whether it did its work. Once a kernel has quit, later
+// ones count as ended, though they may be queued behind its hold.
+func (c *Comm) outcome(seq uint64) (ended, well bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.lost || c.status.Quit.Load() != 0 || c.status.Ended.Load() >= seq, c.status.Finished.Load() >= seq
+	ended = c.connections.Lost() || c.closed || c.status.Quit.Load() != 0 || c.status.Ended.Load() >= seq || seq > c.launched && c.Aborted()
+	return ended, c.status.Finished.Load() >= seq
 }
 
-// Busy reports whether a kernel may be waiting for another rank.
-func (c *endpoint) Busy() bool {
+func (c *Comm) Spinning() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.busySide || c.unfinished() > 0 || c.longWait() != 0
-}
-
-// Waiting appends the calls that hold up the rest, or finds ranks that replay different graphs. It needs no context, but
-// must not overlap Close.
-func (c *endpoint) Waiting(out []call.Waiting) ([]call.Waiting, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	add := func(f launchRecord, id uint64, needs func(*rankState) bool) {
-		w := call.Waiting{Record: f.Record, ID: id, Timeout: f.timeout, Queued: c.longWait() == 0}
-		for rank, s := range c.ranks {
-			if rank != c.Rank && needs(s) {
-				w.Peers = append(w.Peers, rank)
-			}
-		}
-		out = append(out, w)
-	}
-	wait := c.longWait()
-	if f, ok := c.captured[uint32(wait)]; ok && wait != 0 {
-		run := uint32(wait >> 32)
-		for rank, s := range c.ranks {
-			if theirs := s.pinned.status.Waiting.Load(); uint32(theirs>>32) == run && theirs != wait {
-				return out, fault.New(fault.Mismatch, "ranks disagree in a graph's replay\n  rank %d: %v\n  rank %d: call %d\n"+
-					"This communicator has failed. Replay graphs in the same order on every rank.", c.Rank, f.Record, rank, uint32(theirs))
-			}
-		}
-		add(f, call.PeerReplayIDs|uint64(run), func(s *rankState) bool { return int32(s.pinned.status.FinishedRuns.Load()-run) < 0 })
-	}
-	if c.unfinished() > 0 {
-		f := c.launches[c.oldest%inFlight]
-		add(f, call.PeerIDs|f.Seq, func(s *rankState) bool { return s.pinned.status.Finished.Load() < f.Seq })
-	} else if late := func(s *rankState) bool { return s.posted.Load() < c.latest.Seq }; slices.ContainsFunc(c.ranks, late) {
-		add(c.latest, call.PeerIDs|c.latest.Seq, late) // A call that only sent has yet to be compared.
-	}
-	return out, nil
-}
-
-// Stop ends every wait of this rank's kernels, now and later. One that has offered its buffers first waits until no peer's
-// kernel can touch them: for grace after that peer has gone, and for limit at most. It needs no context, and does not block.
-func (c *endpoint) Stop(gone func(rank int) bool, grace, limit time.Duration) {
-	// Besides the stop bit, the kernel reads a bit for each rank that it need not wait for.
-	tell := func(bits uint32) (open bool) {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.status.Stop.Or(bits)
-		return !c.closed
-	}
-	tell(kernels.StopBit)
-	fault.Go(func(error) {}, func() {
-		defer tell(^uint32(0))
-		var exited uint32 // as of the last poll, which was grace ago
-		start := clock.Now()
-		poll.Every(grace, func() bool {
-			if clock.Since(start) >= limit {
-				return true
-			}
-			open := tell(exited)
-			for rank := 0; open && rank < c.size; rank++ {
-				if gone(rank) {
-					exited |= 1 << rank
-				}
-			}
-			return !open
-		})
-	})
+	_, unfinished := c.oldest()
+	return unfinished || c.longWait() != 0 || c.pacing && !c.Aborted()
 }
 
 // Stuck reports whether a kernel has been in one long wait since it was last asked.
-func (c *endpoint) Stuck() bool {
+func (c *Comm) Stuck() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	before := c.stuckIn
@@ -116,23 +64,139 @@ func (c *endpoint) Stuck() bool {
 	return before != 0 && before == c.stuckIn
 }
 
-// Poll is called now and then. It is told whether a graph has any of the calls, and whether more calls or replays can come. It
-// fails, once, if the context is lost, as after a fault in any kernel of the process.
-func (c *endpoint) Poll(graphs, more bool) (err error) {
-	switch {
-	case c.busySide && c.status.Stop.Load() != 0: // nobody waits for the self-test any more
-		_, err = c.sideFinished()
-	case c.sideDone != 0 && !c.lost && c.Busy():
-		_, err = c.GPU.Reached(c.sideDone) // for its error
-	}
+// Waiting appends the calls that hold up the rest.
+func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
+	unsettled := c.connections.Unsettled()
 	c.mu.Lock()
-	c.lost = c.lost || err != nil
-	if !graphs {
-		clear(c.captured)
+	defer c.mu.Unlock()
+	wait := c.longWait()
+	add := func(p posted, id uint64) *call.Waiting {
+		out = append(out, call.Waiting{Record: p.Record, ID: id, Timeout: p.timeout, Queued: wait == 0 || uint32(wait) != uint32(p.Seq)})
+		w := &out[len(out)-1]
+		if !w.Queued {
+			w.Peers = c.awaited(uint32(wait >> 32))
+		}
+		return w
 	}
-	c.mu.Unlock()
-	if !more && !c.Busy() {
-		c.own.retired.Store(true)
+	if l, found := c.captured[uint32(wait)]; found && wait != 0 {
+		add(l.posted, call.PeerReplayIDs|wait>>32)
 	}
-	return err
+	if p, found := c.oldest(); found {
+		add(p, call.PeerIDs|p.Seq)
+	}
+	if p, found := c.recordOf(c.launched + 1); found && p.Seq != c.lastEager {
+		if w := add(p, call.PeerIDs|p.Seq); !c.pacing {
+			w.Peers, w.Queued = unsettled, len(unsettled) == 0
+		}
+	}
+	return out
+}
+
+// awaited lists the ranks that a run has waited for. If one has sent a tile of another call, only that one matters. It needs mu.
+func (c *Comm) awaited(run uint32) (ranks []int) {
+	if rank, _, found := c.stray(); found {
+		return []int{rank}
+	}
+	for rank := range c.Size {
+		if waiter, question := c.status.WaitsFor(rank); waiter == run && c.connections.Needs(rank, true, question) {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
+// stray returns a rank whose tile does not belong to the call that has met it, and the low bits of its own call's number. It needs mu.
+func (c *Comm) stray() (rank int, seq uint32, found bool) {
+	word := c.status.Stray.Load()
+	return int(word>>32) - 1, uint32(word), word != 0
+}
+
+// Report adds the collectives up to number seq to a status.
+func (c *Comm) Report(s *exec.Status, _ int, seq uint64) {
+	const recent = 8
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.status == nil {
+		return
+	}
+	_, unfinished := c.oldest()
+	s.Completed, s.Running, s.Idle = c.status.Finished.Load(), c.longWait(), s.Idle && !unfinished && c.status.Quit.Load() == 0
+	seq = min(seq, c.posted)
+	for i := seq - min(seq, recent); i < seq; i++ {
+		if p, known := c.recordOf(i + 1); known {
+			s.Recent = append(s.Recent, p.Record)
+		}
+	}
+}
+
+// Compare returns the first disagreement between another rank's status and this rank's collectives.
+func (c *Comm) Compare(theirs *exec.Status) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, record := range theirs.Recent {
+		if ours, known := c.recordOf(record.Seq); known && !call.Agree(ours.Record, record) {
+			return call.Mismatch(ours.Record, record)
+		}
+	}
+	wait, other := c.longWait(), theirs.Last.Rank
+	if wait == 0 || theirs.Last.Kind == 0 {
+		return nil
+	}
+	rank, theirSeq, strayed := c.stray()
+	if theirs.Running>>32 == wait>>32 && theirs.Running != wait {
+		rank, theirSeq, strayed = other, uint32(theirs.Running), true
+	}
+	if !strayed || rank != other {
+		return nil
+	}
+	return c.explainStray(uint32(wait), other, theirSeq, theirs.Recent)
+}
+
+// explainStray is for ranks whose signatures agree. It needs mu.
+func (c *Comm) explainStray(ownSeq uint32, other int, theirSeq uint32, theirs []call.Record) error {
+	own, _ := c.recordOf(c.posted - uint64(uint32(c.posted)-ownSeq))
+	_, replays := c.captured[ownSeq]
+	_, theyReplay := c.captured[theirSeq]
+	switch i := slices.IndexFunc(theirs, func(r call.Record) bool { return r.Seq == own.Seq }); {
+	case ownSeq != theirSeq && (replays || theyReplay):
+		return fault.New(fault.Mismatch, "ranks disagree in a graph's replay\n  rank %d: %v\n  rank %d: call %d\n"+
+			"This communicator has failed. Replay graphs in the same order on every rank.", c.Rank, own.Record, other, theirSeq)
+	case ownSeq == theirSeq && i >= 0:
+		return call.Mismatch(own.Record, theirs[i])
+	default:
+		return call.Unmatched(own.Record, other, fmt.Sprint("sent other data, for its call ", theirSeq))
+	}
+}
+
+// Abort ends every wait of this rank's kernels, now and later. One that has offered its buffers first waits until no peer's kernel can
+// touch them: for a moment after that peer has gone, and for kernels.Longest at most.
+func (c *Comm) Abort() {
+	c.connections.Abort()
+	if !c.OffersBuffers.Load() {
+		return
+	}
+	// Besides the stop bit, the kernel reads a bit for each rank that it need not wait for.
+	tell := func(bits uint32) (open bool) {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.status.Stop.Or(bits)
+		return !c.closed
+	}
+	fault.Go(func(error) {}, func() {
+		defer tell(^uint32(0))
+		var exited uint32 // as of the last poll, which was a moment ago
+		start := clock.Now()
+		poll.Every(device.ExitGrace, func() bool {
+			if clock.Since(start) >= kernels.Longest {
+				return true
+			}
+			open := tell(exited)
+			for rank := 0; open && rank < c.Size; rank++ {
+				if c.Gone(rank) {
+					exited |= 1 << rank
+				}
+			}
+			return !open
+		})
+	})
 }

@@ -18,6 +18,7 @@ type Comm struct {
 	*device.Comm
 	device.IdleClient
 	control controlBlock
+	usable  bool
 	started atomic.Bool
 
 	// Mu guards these. The lists are changed only with the device's lock too, so either lock is enough to read them.
@@ -39,15 +40,21 @@ type Comm struct {
 	streamsKeepUp bool // with the hosts, at the last call that was mapped for its duration
 }
 
-// New takes ControlBytes of the control block, or nil if there is none. It makes no driver call and touches none of that memory.
+// New takes ControlBytes of the control block, or nil if the ranks are not to use this executor. It makes no driver call and touches
+// none of that memory.
 func New(comm *device.Comm, memory []byte) *Comm {
-	return &Comm{Comm: comm, control: layOut(memory, comm.Size), graphOrders: map[*device.Graph]*order{}}
+	return &Comm{Comm: comm, control: layOut(memory, comm.Size), usable: memory != nil, graphOrders: map[*device.Graph]*order{}}
 }
 
-// Fit needs all ranks on one GPU.
-func (c *Comm) Fit(p device.Placement) device.Fit {
+// Fit needs all ranks on one GPU. A message cannot wait to learn that, since ranks that take no part in it may never make a call. So
+// it fits only where the ranks have no other GPU to choose.
+func (c *Comm) Fit(p device.Placement, kind call.Kind) device.Fit {
 	switch {
-	case p.GPUs > 1:
+	case !c.usable:
+		return device.Unfit
+	case p.Ranks == 1 || call.PointToPoint(kind) && p.OnlyOneGPU:
+		return device.Fits
+	case call.PointToPoint(kind) || p.GPUs > 1:
 		return device.Unfit
 	case p.Known == p.Ranks || p.OnlyOneGPU:
 		return device.Fits
@@ -56,10 +63,8 @@ func (c *Comm) Fit(p device.Placement) device.Fit {
 	}
 }
 
-func (c *Comm) Takes(call.Kind) bool { return true }
-
 // Start has nothing to wait for: each call sets up what it needs.
-func (c *Comm) Start() (device.Readiness, error) {
+func (c *Comm) Start() (ready bool, err error) {
 	c.Mu.Lock()
 	defer c.Mu.Unlock()
 	if c.NearRanks != 1<<c.Rank {
@@ -67,7 +72,7 @@ func (c *Comm) Start() (device.Readiness, error) {
 	}
 	c.Attach(c)
 	c.started.Store(true)
-	return device.Ready, nil
+	return true, nil
 }
 
 func (c *Comm) Describe() (string, []zap.Field) {

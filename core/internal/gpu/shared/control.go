@@ -71,12 +71,12 @@ const inlined = device.Private - 1
 type entry struct {
 	call.Record
 	device.Buffers
-	factor           uint64 // PreMulSum's, unless Scale says where it lies
-	id               uint64 // counts the rank's calls
-	spinningLaunches uint64 // its earlier collectives whose kernels wait for other ranks
-	value            uint32 // to which the call raises its flags
-	captured         bool
-	traced           bool
+	factor uint64 // PreMulSum's, unless Scale says where it lies
+	id     uint64 // counts the rank's calls
+
+	value    uint32 // to which the call raises its flags
+	captured bool
+	traced   bool
 	// Whether the ready flag was enqueued behind a join of an unlaunched call: of this communicator, or of another.
 	behind, behindOther bool
 

@@ -1,5 +1,4 @@
-// Package shared is the executor for ranks that share one GPU. It also runs the sends and receives of ranks that have a GPU each,
-// since it matches tags in any order.
+// Package shared is the executor for ranks that all share one GPU.
 //
 // Processes take turns on a GPU, so no kernel here waits unless its call has failed. Streams wait instead, on flags in pinned host
 // memory. A call goes through these stages, all of them inside the Launch and Finish of group.go:

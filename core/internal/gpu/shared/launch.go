@@ -99,8 +99,7 @@ func (o *op) due(members []slotID) bool {
 		return false
 	}
 	for _, n := range members {
-		// In a graph, a member's ready flag may follow a collective of package sched's that this rank has yet to capture.
-		if !o.comm.control.unobstructed(n) || o.graph != nil && o.comm.control.entry(n).spinningLaunches > o.comm.AllSpinningLaunches() {
+		if !o.comm.control.unobstructed(n) {
 			return false
 		}
 	}

@@ -89,7 +89,7 @@ func (c *Comm) agree(m, n slotID) error {
 	x, y := c.control.entry(m), c.control.entry(n)
 	err := device.Mismatch(device.Posted{Record: &x.Record, Captured: x.captured}, device.Posted{Record: &y.Record, Captured: y.captured})
 	low, high := min(x.Rank, y.Rank), max(x.Rank, y.Rank)
-	if err == nil && c.Header.Ranks[low].GPU != c.Header.Ranks[high].GPU && !c.PeerKernels.Load() {
+	if err == nil && c.Header.Ranks[low].GPU != c.Header.Ranks[high].GPU {
 		return fault.New(fault.CUDA, "rank %d and rank %d are on different GPUs. "+
 			"Set NCCL_P2P_DISABLE=1 to move their data through host memory.", low, high)
 	}

@@ -109,7 +109,6 @@ func (c *Comm) occupy(d *engine, it *item, graph *device.Graph) (*op, error) {
 	e.joinedAt.Store(0)
 	e.Record, e.Buffers, e.factor, e.id, e.value = *record, it.Buffers, it.Scale, id, o.value
 	e.captured, e.behind, e.behindOther = graph != nil, behind, behindOther
-	e.spinningLaunches = c.AllSpinningLaunches()
 	e.traced = it.Span != nil && graph == nil
 	if e.traced {
 		o.times, o.cell.stamp = new(stamped), kernels.Stamp{}

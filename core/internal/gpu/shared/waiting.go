@@ -71,7 +71,7 @@ func (o *op) peers() uint64 {
 func (c *Comm) Unreceived(rank int, tag int32) (call.Record, bool) {
 	c.Mu.Lock()
 	defer c.Mu.Unlock()
-	if !c.HasControlBlock() || c.Destroyed() {
+	if !c.usable || c.Destroyed() {
 		return call.Record{}, false
 	}
 	p := c.control.pair(rank, c.Rank)

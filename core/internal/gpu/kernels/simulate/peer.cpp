@@ -18,11 +18,11 @@
 
 namespace {
 
-enum { pollsPerLook = 4, simulatedThreads = 96, stackBytes = 32 << 10 };
+enum { pollsPerLook = 4, simulatedThreads = 96, messageWarps = 2, stackBytes = 32 << 10 };
 
 struct Barrier {
   unsigned arrived;
-  bool any;
+  unsigned long long combined;
 };
 
 struct Fiber {
@@ -30,12 +30,12 @@ struct Fiber {
   alignas(64) char stack[stackBytes];
   enum { runnable, resting, blocked, ended } state;
   Barrier* at;
-  bool answer;
+  unsigned long long answer;
 };
 
 struct ThreadBlock {
   Fiber fibers[simulatedThreads];
-  Barrier named[2], warps[simulatedThreads / 32];
+  Barrier named[4], warps[simulatedThreads / 32];
   alignas(16) char shared[48 << 10];
 };
 
@@ -61,13 +61,16 @@ thread_local bool trapped;
 // The caller runs to its end, as no later statement of peer.cu touches memory.
 void __trap() { trapped = true; }
 
-bool meetAt(Barrier& b, unsigned threads, bool yes, bool mayRest) {
+void nap() {}
+
+// Returns the bitwise or of what the threads have brought.
+unsigned long long meetAt(Barrier& b, unsigned threads, unsigned long long bits, bool mayRest) {
   Fiber& f = block->fibers[threadIdx.x];
-  f.state = Fiber::blocked, f.at = &b, b.any |= yes;
+  f.state = Fiber::blocked, f.at = &b, b.combined |= bits;
   if (++b.arrived == threads) {
     auto next = mayRest && (*chance)() % 8 == 0 ? Fiber::resting : Fiber::runnable;
     for (Fiber& other : block->fibers) {
-      if (other.at == &b) other.state = next, other.at = nullptr, other.answer = b.any;
+      if (other.at == &b) other.state = next, other.at = nullptr, other.answer = b.combined;
     }
     b = {};
   }
@@ -79,10 +82,19 @@ template <int Name>
 bool meet(unsigned threads, bool yes) {
   return meetAt(block->named[Name], threads, yes, true);
 }
-bool anyInWarp(bool yes) { return meetAt(block->warps[threadIdx.x / 32], 32, yes, false); }
-void __syncwarp() { anyInWarp(false); }
+unsigned long long meetWarp(unsigned long long bits) { return meetAt(block->warps[threadIdx.x / 32], 32, bits, false); }
+unsigned vote(bool yes) { return meetWarp((unsigned)yes << threadIdx.x % 32); }
+unsigned long long valueOf(unsigned thread, unsigned long long value) {
+  return meetWarp(threadIdx.x % 32 == thread ? value : 0);
+}
+void __syncwarp() { meetWarp(0); }
 int __popc(unsigned bits) { return __builtin_popcount(bits); }
+int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 unsigned atomicAdd(unsigned* at, unsigned n) { return (*at += n) - n; }
+template <typename T>
+T atomicCAS(T* at, T from, T to) {
+  return __sync_val_compare_and_swap(at, from, to);
+}
 void fenceGPU() {}
 void fenceSystem() { __threadfence_system(); }
 void fenceInOrder() { __threadfence_system(); }
@@ -97,18 +109,30 @@ void poke(T* at, Value value) {
   std::atomic_signal_fence(std::memory_order_seq_cst);
   *at = value;
 }
-unsigned acquire(const unsigned* at) { return peek(at); }
+template <typename T>
+T acquire(const T* at) {
+  return peek(at);
+}
 
 }  // namespace
 
 #include "peer.h"
 
-static_assert(sizeof(Shared) <= sizeof ThreadBlock::shared && sizeof(Arena) == 256 && sizeof(Link) == 256);
+static_assert(sizeof(Shared) <= sizeof ThreadBlock::shared);
+
+enum Entry { channelsEntry, oneShotEntry, messagesEntry };
 
 struct Launch {
-  Call call;
+  Entry entry;
+  union {
+    Call channels;
+    OneShotCall oneShot;
+    MessageCall messages;
+  };
   std::vector<ThreadBlock*> blocks;
   std::minstd_rand chance;
+
+  unsigned threads() const { return entry == channelsEntry ? simulatedThreads : entry == oneShotEntry ? 2 * warp : messageWarps * warp; }
 };
 
 static thread_local Launch* launch;
@@ -121,7 +145,16 @@ __attribute__((noinline)) static void park() {
   leave(block->fibers[threadIdx.x]);
 }
 
-__attribute__((noinline)) static void runThread() { runChannel(launch->call, *(Shared*)block->shared); }
+__attribute__((noinline)) static void runThread() {
+  switch (launch->entry) {
+    case channelsEntry:
+      return runChannel(launch->channels, *(Shared*)block->shared);
+    case oneShotEntry:
+      return OneShot{launch->oneShot, launch->oneShot.c, *(OneShotShared*)block->shared}.run();
+    default:
+      return serveMessages(launch->messages);
+  }
+}
 
 static void runFiber() {
   for (;; runThread()) park();
@@ -135,7 +168,7 @@ __attribute__((noinline)) static void startFiber(Fiber& f) {
   if (_setjmp(scheduler) == 0) setcontext(&context);
 }
 
-static ThreadBlock* takeBlock() {
+static ThreadBlock* takeBlock(unsigned threads) {
   std::lock_guard<std::mutex> held(sparesLock);
   if (spares.empty()) {
     block = (ThreadBlock*)mmap(nullptr, sizeof *block, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -144,31 +177,40 @@ static ThreadBlock* takeBlock() {
     block = spares.back(), spares.pop_back();
   }
   std::memset(block->shared, 0xcd, sizeof(Shared));
-  for (Fiber& f : block->fibers) f.state = Fiber::runnable;
+  for (unsigned i = 0; i < threads; i++) block->fibers[i].state = Fiber::runnable;
   return block;
 }
 
 // Returns NULL if the argument's size is wrong.
-extern "C" void* beginChannels(unsigned blocks, const void* argument, unsigned size, unsigned seed) {
-  if (size != sizeof(Call)) return nullptr;
-  auto* l = new Launch{{}, {}, std::minstd_rand(seed)};
-  std::memcpy(&l->call, argument, size);
-  while (blocks--) l->blocks.push_back(takeBlock());
+extern "C" void* beginBlocks(int entry, unsigned blocks, const void* argument, unsigned size, unsigned seed) {
+  const unsigned sizes[] = {sizeof(Call), sizeof(OneShotCall), sizeof(MessageCall)};
+  if (size != sizes[entry]) return nullptr;
+  auto* l = new Launch{(Entry)entry, {}, {}, std::minstd_rand(seed)};
+  std::memcpy(&l->channels, argument, size);
+  while (blocks--) l->blocks.push_back(takeBlock(l->threads()));
   return l;
 }
 
+// The sizes of the other structures that package kernels mirrors, in the order of its test.
+extern "C" unsigned sizeOfStructure(int i) {
+  const unsigned sizes[] = {sizeof(Header),        sizeof(Credit),   sizeof(Connection), sizeof(Status),
+                            sizeof(MessagePlaces), sizeof(MessageState), sizeof(Report),     sizeof(Message),
+                            sizeof(Runs),          sizeof(Step),     sizeof(Handshakes)};
+  return sizes[i];
+}
+
 // Gives each block a turn, always on one thread. Returns a Progress, and frees the launch once all have ended.
-extern "C" int resumeChannels(void* begun) {
+extern "C" int resumeBlocks(void* begun) {
   launch = (Launch*)begun, chance = &launch->chance;
-  gridDim = {(unsigned)launch->blocks.size(), 1}, blockDim = {simulatedThreads, 1};
+  gridDim = {(unsigned)launch->blocks.size(), 1}, blockDim = {launch->threads(), 1};
   bool over = true;
   trapped = false;
   for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
     block = launch->blocks[blockIdx.x];
     for (bool ran = true; ran;) {
       ran = false;
-      for (unsigned i = 0, turn = (*chance)() % simulatedThreads; i < simulatedThreads; i++) {
-        threadIdx.x = (i + turn) % simulatedThreads;
+      for (unsigned i = 0, turn = (*chance)() % simulatedThreads; i < blockDim.x; i++) {
+        threadIdx.x = (i + turn) % blockDim.x;
         if (Fiber& f = block->fibers[threadIdx.x]; f.state == Fiber::runnable) {
           jump(scheduler, f.place);
           ran = true;

@@ -1,12 +1,14 @@
 package simulate
 
 /*
-void* beginChannels(unsigned blocks, const void* argument, unsigned size, unsigned seed);
-int resumeChannels(void* begun);
+void* beginBlocks(int entry, unsigned blocks, const void* argument, unsigned size, unsigned seed);
+int resumeBlocks(void* begun);
+unsigned sizeOfStructure(int i);
 */
 import "C"
 
 import (
+	"math/rand/v2"
 	"unsafe"
 
 	"goccl/core/internal/cuda"
@@ -14,27 +16,111 @@ import (
 	"goccl/core/internal/gpu/kernels"
 )
 
-// channels is peer.cu's kernel. It checks the memory that its argument names, though not what peers offer.
-func channels(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) (resume func() cudatest.Progress) {
-	c := (*kernels.Call)(unsafe.Pointer(&argument[0]))
-	ok := reachable(c.Status, uint64(unsafe.Sizeof(kernels.Status{})))
-	for _, b := range c.Blocks {
-		ok = ok && (b.Addr == 0 || b.Bytes == 0 || reachable(b.Addr, b.Bytes))
-	}
-	arenasStay := func() bool {
-		for _, arena := range c.Arenas[:c.Ranks] {
-			ok = ok && reachable(arena, uint64(c.QueuesAt)+uint64(grid.X)*uint64(c.Ranks-1)*uint64(c.QueueBytes))
+// addPeerKernels adds those of peer.cu. They check the memory that their arguments name, though not what peers offer.
+func addPeerKernels(all map[string]cudatest.Kernel) {
+	for entry, name := range kernels.PeerNames {
+		all[name] = func(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) func() cudatest.Progress {
+			raw := unsafe.Pointer(&argument[0])
+			begun := C.beginBlocks(C.int(entry), C.uint(grid.X), raw, C.uint(len(argument)), C.uint(rand.Uint32()))
+			if begun == nil {
+				panic("packages kernels and peer.cu disagree on the argument of " + name)
+			}
+			check := checker{reachable: reachable, ok: true}
+			check.argument(kernels.PeerKernel(entry), raw)
+			return func() cudatest.Progress {
+				if !check.stillReachable() {
+					return cudatest.Ended
+				}
+				return cudatest.Progress(C.resumeBlocks(begun))
+			}
 		}
-		return ok
 	}
-	begun := C.beginChannels(C.uint(grid.X), unsafe.Pointer(c), C.uint(len(argument)), C.uint(c.Seq<<4)+C.uint(c.Rank))
-	if begun == nil {
-		panic("peer.go and peer.cu disagree on the size of a Call")
-	}
-	return func() cudatest.Progress {
-		if !arenasStay() || c.Hold.State != 0 && !reachable(c.Hold.State, 4) {
-			return cudatest.Ended
+}
+
+func sizeOfStructure(i int) uintptr { return uintptr(C.sizeOfStructure(C.int(i))) }
+
+// checker finds memory that a kernel could not reach.
+type checker struct {
+	reachable func(cuda.Ptr, uint64) bool
+	ok        bool
+	kept      []cuda.Ptr // goccl's own memory, which must stay for as long as the kernel runs
+}
+
+func (c *checker) keep(addrs ...cuda.Ptr) {
+	for _, addr := range addrs {
+		if addr != 0 {
+			c.kept = append(c.kept, addr)
 		}
-		return cudatest.Progress(C.resumeChannels(begun))
+	}
+}
+
+func (c *checker) stillReachable() bool {
+	for _, addr := range c.kept {
+		c.ok = c.ok && c.reachable(addr, 4)
+	}
+	return c.ok
+}
+
+func (c *checker) buffer(addr cuda.Ptr, bytes uint64) {
+	c.ok = c.ok && (addr == 0 || bytes == 0 || c.reachable(addr, bytes))
+}
+
+// elements returns nil unless they can be reached.
+func elements[T any](c *checker, addr cuda.Ptr, count uint32) []T {
+	c.buffer(addr, uint64(count)*uint64(unsafe.Sizeof(*new(T))))
+	if !c.ok || addr == 0 {
+		return nil
+	}
+	return unsafe.Slice((*T)(unsafe.Pointer(uintptr(addr))), count)
+}
+
+func (c *checker) argument(kernel kernels.PeerKernel, raw unsafe.Pointer) {
+	switch kernel {
+	case kernels.RunChannels:
+		c.channels((*kernels.Call)(raw))
+	case kernels.RunOneShot:
+		call := (*kernels.OneShotCall)(raw)
+		c.keep(call.Status, call.Runs, call.Hold.State)
+		c.buffer(call.In, call.Bytes)
+		c.buffer(call.Out, call.Bytes)
+		c.connections(call.Connections[:])
+	default:
+		call := (*kernels.MessageCall)(raw)
+		c.keep(call.Tally, call.Ended, call.Hold.State, call.Round.Wake)
+		c.messages(call.Messages[:min(call.Count, kernels.InlineMessages)])
+		c.messages(elements[kernels.Message](c, call.Spilled, call.Count))
+	}
+}
+
+func (c *checker) channels(call *kernels.Call) {
+	c.keep(call.Status, call.Runs, call.Hold.State, call.Scratch, call.Spilled)
+	for _, side := range call.Sides {
+		c.buffer(side.First.Addr, side.Bytes)
+		for _, b := range elements[kernels.Block](c, side.List, call.Ranks) {
+			c.buffer(b.Addr, b.Bytes)
+		}
+	}
+	count := call.StepsAt / uint32(unsafe.Sizeof(kernels.Connection{}))
+	if call.Spilled == 0 {
+		c.connections(unsafe.Slice((*kernels.Connection)(unsafe.Pointer(&call.Program)), count))
+	}
+	c.connections(elements[kernels.Connection](c, call.Spilled, count))
+	c.messages(elements[kernels.Message](c, call.Messages, call.MessageCount))
+}
+
+func (c *checker) connections(all []kernels.Connection) {
+	for _, end := range all {
+		c.keep(end.Headers, end.Credit, end.Places, end.Bell)
+	}
+}
+
+// messages leaves out the buffers of started ones, which another launch may have finished.
+func (c *checker) messages(all []kernels.Message) {
+	for _, m := range all {
+		c.connections([]kernels.Connection{m.Connection})
+		c.keep(m.Status, m.State, m.Report)
+		if !m.Started {
+			c.buffer(m.Addr, m.Bytes)
+		}
 	}
 }

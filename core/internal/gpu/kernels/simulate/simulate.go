@@ -19,7 +19,8 @@ import (
 
 // Kernels returns every kernel by name.
 func Kernels() map[string]cudatest.Kernel {
-	all := map[string]cudatest.Kernel{kernels.PeerName: channels}
+	all := map[string]cudatest.Kernel{}
+	addPeerKernels(all)
 	addOneSided(all)
 	for i, name := range kernels.Names {
 		text := (*C.char)(unsafe.Pointer(&[]byte(name + "\x00")[0]))

@@ -1,0 +1,120 @@
+// The two steps of a small all-reduce in LL, fused: give the input to every peer, and reduce all ranks'. A thread takes
+// a word through both in its registers. Reading steps as data costs a few microseconds, which is most of such a call.
+// On the connections it looks just like the schedule, so each rank is free to use it or not.
+#ifndef GOCCL_ONESHOT_H_
+#define GOCCL_ONESHOT_H_
+
+#include "collective.h"
+
+struct OneShotCall {
+  Collective c;
+  u64 in, out, bytes;
+  u32 tileBytes;
+  Connection connections[2 * mostHeld];  // to each rank, and then from each
+};
+
+// OneShotShared is laid out like the connections.
+struct OneShotShared {
+  u64 lines[2 * mostHeld];
+  u32 flags[2 * mostHeld];
+};
+
+struct OneShot {
+  const OneShotCall& call;
+  const Collective& c;
+  OneShotShared& s;
+
+#define EACH_RANK _Pragma("unroll") for (u32 rank = 0; rank < mostHeld; rank++)
+  METHOD bool isPeer(u32 rank) const { return rank < c.ranks && rank != c.rank; }
+  METHOD u32 workers() const { return blockDim.x - warp; }
+  METHOD u32 bytesIn(u32 tile) const {
+    u64 left = call.bytes - (u64)tile * call.tileBytes;
+    return left < call.tileBytes ? left : call.tileBytes;
+  }
+
+  METHOD void give(u32 i, u64 word) const {
+    EACH_RANK if (isPeer(rank)) poke((Pack*)s.lines[rank] + i, flagged(word, s.flags[rank]));
+  }
+
+  // Returns whether the host said to stop.
+  METHOD bool reduce(u32 i, u64& word) const {
+    Pack held[mostHeld][1] = {};
+    for (u32 polls = 1;; polls++) {
+      bool whole = true;
+      EACH_RANK if (isPeer(rank)) held[rank][0] = peek((const Pack*)s.lines[mostHeld + rank] + i);
+      EACH_RANK whole &= !isPeer(rank) || bears(held[rank][0], s.flags[mostHeld + rank]);
+      if (whole) break;
+      if (Waiter{c, {}}.mustStop(polls)) return true;
+    }
+    EACH_RANK held[rank][0] = {{rank == c.rank ? word : unflagged(held[rank][0])}};
+    Move m = {};
+    m.sources = c.ranks, m.op = c.op, m.flavor = c.flavor, m.divisor = c.op == average ? c.ranks : 0u;
+    withFormat(c.format, [&](auto f) { Fold<decltype(f), 8, 1>::inRegisters(m, held); });
+    word = held[0][0].words[0];
+    return false;
+  }
+
+  METHOD void work() const {
+    bool quit = false;
+#pragma unroll 1
+    for (u32 tile = blockIdx.x; tile < c.tiles && !quit; tile += c.channels) {
+      u64 offset = (u64)tile * call.tileBytes;
+      u32 bytes = bytesIn(tile), at = threadIdx.x * 8;
+      u64 word = at < bytes ? loadWord(call.in + offset + at, bytes - at) : 0;
+      quit = meet<0>(blockDim.x, false);
+#pragma unroll 1
+      for (u32 each = at; each < bytes && !quit; each += workers() * 8) {  // A proxy sends only whole tiles.
+        give(each / 8, each == at ? word : loadWord(call.in + offset + each, bytes - each));
+      }
+#pragma unroll 1
+      while (at < bytes && !quit && !(quit = reduce(at / 8, word))) {
+        storeWord(call.out + offset + at, bytes - at, word);
+        if ((at += workers() * 8) < bytes) word = loadWord(call.in + offset + at, bytes - at);
+      }
+      quit = meet<0>(blockDim.x, quit);
+    }
+  }
+
+  // The last warp has a thread for each connection. It checks the headers while the others wait for the lines.
+  METHOD void tend() const {
+    const Waiter waiter = {c, {}};
+    const Connection& connection = call.connections[inWarp() % (2 * mostHeld)];
+    bool tends = inWarp() < 2 * mostHeld && isPeer(inWarp() % mostHeld), sends = inWarp() < mostHeld;
+    Place place = tends ? connection.places[blockIdx.x] : Place{};
+    u32 runs = peek(&c.runs->count);
+    bool quit = peek(&c.runs->dead) != 0;
+    if (inWarp() == 0) stampBegin(c), stampPath(c, false);
+#pragma unroll 1
+    for (u32 tile = blockIdx.x; tile < c.tiles; tile += c.channels) {
+      u32 index = connection.index(blockIdx.x, place.count);
+      if (tends) {
+        s.lines[inWarp()] = connection.slot(index) + c.linesAt[ll], s.flags[inWarp()] = lineFlag(c, place.count);
+        quit = quit || (sends && waiter.awaitRoom(connection, place) != done);
+      }
+      quit = meet<0>(blockDim.x, quit);
+      u64 length = call.bytes;
+      if (tends && sends && !quit) {
+        writeHeader(connection.headers + index, place.count, c.stamp, length, c.seq, ll,
+                    packsFor(ll, bytesIn(tile)) * sizeof(Pack));
+        connection.places[blockIdx.x] = {place.count + 1, place.consumed};
+      }
+      __syncwarp();  // The headers leave before any thread waits.
+      if (tends && !quit) {
+        quit = (sends ? waiter.awaitFlush(connection) : waiter.awaitTile(connection, place.count, length)) != done;
+      }
+      if ((quit = meet<0>(blockDim.x, quit))) break;
+      if (tends && !sends) {
+        if (wipeIfDue(c, connection, place.count)) fenceSystem();
+        poke(&connection.credit->consumed[blockIdx.x], place.count + 1);
+        connection.places[blockIdx.x].count = place.count + 1;
+      }
+      place.count++;
+    }
+    __syncwarp();
+    if (inWarp() == 0) stampEnd(c), endBlock(c, {}, quit ? stopped : done, runs);
+  }
+
+  METHOD void run() const { threadIdx.x < workers() ? work() : tend(); }
+};
+
+#endif

@@ -1,0 +1,1 @@
+../channel.h

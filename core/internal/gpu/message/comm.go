@@ -1,0 +1,126 @@
+package message
+
+import (
+	"slices"
+	"sync"
+
+	"go.uber.org/zap"
+
+	"goccl/core/internal/call"
+	"goccl/core/internal/gpu/conn"
+	"goccl/core/internal/gpu/device"
+	"goccl/internal/clock"
+)
+
+var _ device.Executor = (*Comm)(nil)
+
+// Comm is one rank's executor in one communicator.
+type Comm struct {
+	*device.Comm
+	device.IdleClient
+	connections *conn.Set
+
+	// The device's lock guards these.
+	lastID       uint64
+	tags         map[direction]*tagTable
+	spareStates  map[stateClass][]*state
+	spareTallies []device.Region
+
+	// mu nests inside Mu, and is never held across a driver call. The lists are changed only with the device's lock too.
+	mu        sync.Mutex
+	messages  []*message // eager ones until they are seen to be over, and captured ones until their graphs are gone
+	launches  []*launch  // likewise
+	finished  map[direction]uint64
+	abortedAt clock.Time
+	closed    bool // pinned memory must not be read any more
+}
+
+// direction is a peer, and which way messages go.
+type direction struct {
+	peer  int
+	sends bool
+}
+
+// New makes no driver call.
+func New(comm *device.Comm, connections *conn.Set) *Comm {
+	return &Comm{Comm: comm, connections: connections}
+}
+
+// Fit takes any messages.
+func (c *Comm) Fit(_ device.Placement, kind call.Kind) device.Fit {
+	if call.PointToPoint(kind) {
+		return device.Fits
+	}
+	return device.Unfit
+}
+
+// Start waits for no other rank: each message makes its own connection.
+func (c *Comm) Start() (ready bool, err error) {
+	err = c.Device().Do(false, func() error {
+		if c.tags == nil {
+			c.mu.Lock()
+			c.tags, c.spareStates, c.finished = map[direction]*tagTable{}, map[stateClass][]*state{}, map[direction]uint64{}
+			c.mu.Unlock()
+		}
+		return c.connections.OpenFor(c)
+	})
+	return err == nil, err
+}
+
+func (c *Comm) Describe() (string, []zap.Field) { return conn.Description, nil }
+
+func (c *Comm) Abort() {
+	c.mu.Lock()
+	c.abortedAt = clock.Now()
+	c.mu.Unlock()
+	c.connections.Abort()
+}
+
+func (c *Comm) Close() {
+	c.reap()
+	c.mu.Lock()
+	c.closed = true
+	c.mu.Unlock()
+	startedOn(c.Device()).reap(c.Device())
+}
+
+// reap takes back what finished calls have used. It needs the device's lock.
+func (c *Comm) reap() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return
+	}
+	c.messages = slices.DeleteFunc(c.messages, func(m *message) bool {
+		done := m.graph == nil && m.isOver() && (m.postedBy == nil || m.postedBy.hasEnded()) || m.graph != nil && m.graph.Destroyed
+		if done {
+			m.retire()
+		}
+		return done
+	})
+	c.launches = slices.DeleteFunc(c.launches, func(l *launch) bool {
+		done := l.graph == nil && l.hasEnded() || l.graph != nil && l.graph.Destroyed
+		if done {
+			l.retire()
+		}
+		return done
+	})
+}
+
+func (c *Comm) Poll() { c.reap() }
+
+func (c *Comm) DropGraphs() error {
+	c.reap()
+	return nil
+}
+
+// Spinning also counts a started message, whose peers ring a bell that must be heard.
+func (c *Comm) Spinning() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed || c.connections.Lost() {
+		return false
+	}
+	return slices.ContainsFunc(c.launches, func(l *launch) bool { return l.graph == nil && !l.hasEnded() }) ||
+		!c.Aborted() && slices.ContainsFunc(c.messages, func(m *message) bool { return m.posted && m.isUnfinished() })
+}
