@@ -5,6 +5,7 @@
 # make test-gpu-go        runs them, on every GPU that they find
 # make sanitize-gpu       runs the kernels over peer memory under compute-sanitizer
 # make bench-peers        times kernels over peer memory by protocol, and beside NVIDIA's NCCL if NCCL=path names it
+# make bench-connections  times each kind of connection, and an all-to-all, also beside NCCL=path
 
 GO ?= go
 
@@ -27,7 +28,7 @@ ptxas_for = $(HOME)/.cache/goccl/ptxas-$(or $(ptxas_version_$1),$(error KERNEL_A
 GPU_TEST ?= build/test/gpu.test
 GPU_TEST_ARGS ?=
 
-.PHONY: kernels check-kernels gpu-test-binaries test-gpu-go sanitize-gpu bench-peers
+.PHONY: kernels check-kernels gpu-test-binaries test-gpu-go sanitize-gpu bench-peers bench-connections
 
 install_compiler = $$(test -x .venv/bin/python && echo .venv/bin/python || echo python3) -m pip install --quiet --no-deps \
 	--disable-pip-version-check
@@ -85,3 +86,31 @@ bench-peers: native build/bin/threads
 		CUDA_DEVICE_MAX_CONNECTIONS=32 build/bin/threads $$mode $$ranks 8,4096,65536,262144,1048576,4194304,33554432,268435456 \
 			$(if $(NCCL),$(nvidia_variant)) $(peer_variants) || exit; \
 	done; done
+
+# Seconds that each table of bench-connections may take.
+TABLE_TIMEOUT ?= 25
+
+up_to_32M := 8,16384,262144,1048576,4194304,33554432
+up_to_256M := $(up_to_32M),268435456
+pair_sizes := 4096,32768,262144,1048576,4194304
+over_sockets := NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 NCCL_NET=Socket GOCCL_TLS=0
+
+# $(call connections_table,TITLE,RANK COUNTS,SETTINGS OF BOTH LIBRARIES,OPTIONS,SIZES) is a shell command that sets `failed`.
+# Each table has its own process, since NCCL reads these settings only once. Between ranks of one GPU, NCCL ignores
+# NCCL_P2P_DISABLE unless its p2pCanConnect is changed to obey it. So each table ends with the transports in NCCL's log.
+connections_table = for ranks in $2; do \
+	printf '\n== %s\n' '$1'; : >"$$log"; \
+	CUDA_DEVICE_MAX_CONNECTIONS=32 NCCL_SOCKET_IFNAME=lo $3 timeout --verbose --kill-after=2 $(TABLE_TIMEOUT) \
+		build/bin/threads $4 $$ranks $5 $(if $(NCCL),$(logging_nvidia_variant)) goccl=$(peer_kernels) || \
+		failed="$$failed [$1, $$ranks ranks]"; \
+	grep -Eo 'via (P2P|SHM|NET/[A-Za-z]+)|WARN .*' "$$log" | sort -u | sed 's/^/NCCL: /'; \
+	done
+logging_nvidia_variant = $(nvidia_variant),NCCL_DEBUG=INFO,NCCL_DEBUG_FILE="$$log"
+
+bench-connections: native build/bin/threads
+	@failed=; log=$$(mktemp) || exit; trap 'rm -f "$$log"' EXIT; \
+	$(call connections_table,all-reduce over host memory,2 4,NCCL_P2P_DISABLE=1,-p,$(up_to_256M)); \
+	$(call connections_table,all-reduce over sockets,2 4,$(over_sockets),,$(up_to_32M)); \
+	$(call connections_table,all-reduce through slots in peer memory,2 4,NCCL_LOCAL_REGISTER=0,,268435456); \
+	$(call connections_table,all-to-all over peer memory,8,,-a,$(pair_sizes)); \
+	test -z "$$failed" || { echo "These failed:$$failed" >&2; exit 1; }
