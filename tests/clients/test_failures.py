@@ -18,7 +18,7 @@ from harness import GPU_PATHS, QUIET_ENV, TIMEOUT, Job
 pytestmark = pytest.mark.gpu
 
 FAULT = "illegal memory access"
-CASES = [(path, False) for path in GPU_PATHS] + [("shared GPU", True), ("peers", True)]
+CASES = [(path, captured) for path in GPU_PATHS for captured in (False, True)]
 
 
 def prepare(rank, unique_id, captured):

@@ -70,9 +70,9 @@ def freed_bytes(rank, library, control, operation, count, captured):
     return freed
 
 
-def frees(rank, through, unique_id, graphs):
+def frees(rank, through, unique_id):
     library, control = through(rank, unique_id), dist.new_group()
-    cases = [(GIB, False), (1 << 20, False)] + [(1 << 24, True), (1 << 20, True)] * graphs
+    cases = [(GIB, False), (1 << 20, False), (1 << 24, True), (1 << 20, True)]
     for count, captured in cases:
         for operation in ["all_reduce", "send", "recv"]:
             freed = freed_bytes(rank, library, control, operation, count, captured)
@@ -83,4 +83,4 @@ def frees(rank, through, unique_id, graphs):
 @pytest.mark.parametrize("through", [Backend, DropIn])
 def test_a_freed_tensor_is_free_at_once(path, through):
     with Job(2, "cuda", GPU_PATHS[path]) as job:
-        job.run(frees, through=through, unique_id=job.run(new_id, [0])[0], graphs=path != "hosts")
+        job.run(frees, through=through, unique_id=job.run(new_id, [0])[0])

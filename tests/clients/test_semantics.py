@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import goccl
-from harness import Job, same
+from harness import GPU_PATHS, Job, same
 
 pytestmark = pytest.mark.gpu
 
@@ -180,9 +180,9 @@ def a_config_bounds_the_channels(rank, unique_id, fewest, most):
     nccl("CommDestroy", comm)
 
 
-@pytest.fixture(scope="module")
-def job():
-    with Job(RANKS, joined=False) as made:
+@pytest.fixture(scope="module", params=GPU_PATHS)
+def job(request):
+    with Job(RANKS, env=GPU_PATHS[request.param], joined=False) as made:
         yield made
 
 

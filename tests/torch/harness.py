@@ -24,8 +24,17 @@ import goccl  # noqa: F401
 TIMEOUT = float(os.environ.get("GOCCL_TEST_TIMEOUT", "90"))
 QUIET_ENV = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 BLOCKING_WAIT = {"TORCH_NCCL_BLOCKING_WAIT": "1"}  # A failed CUDA call then raises, and leaves the GPU usable.
+SPINNING = {"GOCCL_PEER_KERNELS": "1"}  # The kernels that ranks with a GPU each run.
+HOST_MEMORY = {"NCCL_P2P_DISABLE": "1"}
 # The settings with which ranks on one GPU take each path.
-GPU_PATHS = {"shared GPU": {}, "peers": {"GOCCL_PEER_KERNELS": "1"}, "hosts": {"NCCL_SHM_DISABLE": "1"}}
+GPU_PATHS = {"shared GPU": {}, "peers": SPINNING, "host memory": HOST_MEMORY, "hosts": {"NCCL_SHM_DISABLE": "1"}}
+# The paths of GPUs with no peer access, with both kinds of kernel: the number of simulated hosts, and the settings.
+DISTANT_PATHS = {
+    "host memory": (1, HOST_MEMORY),
+    "host memory, spinning": (1, HOST_MEMORY | SPINNING),
+    "two hosts": (2, {}),
+    "two hosts, spinning": (2, SPINNING),
+}
 
 _context = multiprocessing.get_context("forkserver")
 # Optimizers and DDP import the second, and the tests of cycles the third.
@@ -59,16 +68,17 @@ def join(rank, size, path, device="cpu", **options):
 class Job:
     """Processes that have made a default group, unless `joined` is false. Functions get `rank` by keyword.
 
-    `log` is a file for their standard error.
+    `log` is a file for their standard error. The ranks are divided among `hosts` simulated hosts.
     """
 
-    def __init__(self, size, device="cpu", env=None, joined=True, log=None):
+    def __init__(self, size, device="cpu", env=None, joined=True, log=None, hosts=1):
         self._directory = tempfile.TemporaryDirectory(prefix="goccl-test-")
         self.store_path = os.path.join(self._directory.name, "store")
         self.pipes, self.processes = [], []
-        for _ in range(size):
+        for rank in range(size):
+            host = {"NCCL_HOSTID": f"host{rank * hosts // size}"} if hosts > 1 else {}
             ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(theirs, env or {}, log))
+            process = _context.Process(target=_serve, args=(theirs, (env or {}) | host, log))
             process.start()
             theirs.close()
             self.pipes.append(ours)

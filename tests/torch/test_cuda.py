@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from harness import Job, noise, ordered_sum, same
+from harness import DISTANT_PATHS, Job, noise, ordered_sum, same
 
 pytestmark = pytest.mark.gpu
 
@@ -95,8 +95,11 @@ def captured(step):
     return graph, output
 
 
+FORMS = ["blocking", "work", "future", "strided"]
+
+
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("form", ["blocking", "work", "future", "strided"])
+@pytest.mark.parametrize("form", FORMS)
 def test_a_graph_replays_a_collective(rank, size, form):
     source = full(1000, 0)
 
@@ -147,6 +150,18 @@ def test_a_group_can_be_destroyed_before_its_graph():
     del graph
     dist.all_reduce(tensor)
     same(tensor, [8] * 8)
+
+
+@pytest.mark.parametrize("path", DISTANT_PATHS)
+def test_streams_and_graphs_without_peer_access(path):
+    hosts, env = DISTANT_PATHS[path]
+    with Job(2, "cuda", env, hosts=hosts) as job:
+        for async_op in (False, True):
+            job.run(test_calls_follow_the_stream_and_do_not_block_the_cpu, async_op=async_op)
+            job.run(test_two_streams_with_the_first_delayed, size=2, async_op=async_op)
+        for form in FORMS:
+            job.run(test_a_graph_replays_a_collective, size=2, form=form)
+        job.run(test_a_graph_replays_messages)
 
 
 @pytest.mark.ranks(2, env={"CUDA_DEVICE_MAX_CONNECTIONS": "1"})

@@ -80,10 +80,12 @@ def receives(output, mine, directory):
 
 
 def warm_up(rank, captures):
-    """Loads every kernel that the programs use: loading one waits for the GPU."""
+    """Loads every kernel and makes every connection that the programs use, since the host waits for both."""
     global graph, captured
     captured = full(1)
     dist.all_reduce(captured)
+    dist.all_gather_into_tensor(full(0, 200_000), captured)
+    (dist.send if rank == 1 else dist.recv)(captured, 1 - rank)
     (captured + 1)[0].item()
     dist.all_reduce(captured, async_op=True).wait()  # The first makes torch's pool of streams, which is slow.
     torch.cuda.synchronize()
@@ -100,10 +102,9 @@ def replays(output, mine, directory):
 
 
 def is_stopped(rank, program, directory):
-    """Only a relayed message waits on the host, and so can raise goccl's own error."""
     tensors = full(0, 200_000), full(1)
     (directory / "began").touch()
-    with pytest.raises(RuntimeError, match=f"{FAULT}|rank 1" if program is receives else FAULT):
+    with pytest.raises(RuntimeError, match=FAULT):
         program(*tensors, directory)
         (directory / "went on").touch()
 
@@ -120,9 +121,8 @@ PROGRAMS = [saves_a_gather, reads_an_item, drops_its_work, keeps_its_work, polls
 
 @pytest.mark.parametrize(
     ("path", "program"),
-    [(path, program) for path in GPU_PATHS for program in PROGRAMS]
-    + [("shared GPU", program) for program in (replays, destroys_its_group, takes_a_future_late)]
-    + [("peers", replays)],
+    [(path, program) for path in GPU_PATHS for program in (*PROGRAMS, replays)]
+    + [("shared GPU", program) for program in (destroys_its_group, takes_a_future_late)],
 )
 def test_a_program_that_checks_nothing_is_stopped(path, program, tmp_path):
     with Job(2, "cuda", GPU_PATHS[path], log=tmp_path / "log") as job:
