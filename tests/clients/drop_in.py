@@ -41,6 +41,19 @@ def run(directory, command, ranks, env=None, share_gpu=True, calls=True):
     return output
 
 
+def on_hosts(directory, ranks, hosts, env, program, *arguments, device="cuda"):
+    """Returns the output of a program whose ranks are divided among simulated hosts, and checks which path it took."""
+    launcher = [sys.executable, Path(__file__).with_name("simulated_hosts.py"), f"--timeout={TIMEOUT}", ranks, hosts]
+    on_gpu = device == "cuda"
+    settings = env if on_gpu else env | {"CUDA_VISIBLE_DEVICES": ""}
+    output = run(directory, [*launcher, program, *arguments], ranks, settings, share_gpu=False, calls=on_gpu)
+    if on_gpu:
+        path = "stream flags" if hosts == 1 and not env else "kernels over connections"
+        texts = [log.read_text() for log in (directory / "logs").iterdir()]
+        assert sum(CUDA_LOG_LINE + path in text for text in texts) == ranks, texts
+    return output
+
+
 def torchrun(directory, ranks, program, *arguments, env=None):
     """Returns what a program written for a GPU per rank has left in result.json."""
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
