@@ -12,7 +12,7 @@ build/bin/goccl-bench-worker: $(wildcard cmd/goccl/worker/*.[ch])
 
 on_cpus := bench-host bench-growth bench-cores bench-hosts bench-encryption bench-numpy bench-put bench-startup bench-training bench-overlap bench-scaling \
 	footprint bench-recovery test-soak bench-cliffs
-on_gpu := bench-gpu bench-staging footprint-gpu bench-nccl bench-peers bench-rails bench-exchange bench-training-gpu bench-overlap-gpu bench-core-share
+on_gpu := bench-gpu bench-staging footprint-gpu bench-nccl bench-peers bench-connections bench-exchange bench-training-gpu bench-overlap-gpu bench-core-share
 
 .PHONY: peers bench $(on_cpus) $(on_gpu)
 
@@ -73,10 +73,6 @@ bench-nccl: native build/bin/threads
 	$(PYTHON) benchmarks/gpu_memory.py build/lib/libnccl.so.2 $(NCCL)
 	for ranks in 2 4; do CUDA_DEVICE_MAX_CONNECTIONS=32 build/bin/threads $$ranks 8,4096,65536,1048576,33554432,268435456 \
 		$(if $(NCCL),$(nvidia_variant)) goccl=build/lib/libnccl.so.2 || exit; done
-
-bench-rails: native
-	$(BENCH_C) --device cuda --ranks 4,8 --hosts 2 --peers none --also NCCL_P2P_DISABLE=1 \
-		--op all_reduce,reduce_scatter,all_gather,all_to_all --size 4M,64M --rounds 3 --time 30ms $(BENCH_FLAGS)
 
 BOTH_ORDERS := --also GOCCL_REPRODUCIBLE=0
 

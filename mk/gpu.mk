@@ -3,7 +3,7 @@
 # make check-kernels      fails if either is stale
 # make gpu-test-binaries  builds the Go tests that need a GPU, for a machine that has no Go
 # make test-gpu-go        runs them, on every GPU that they find
-# make sanitize-gpu       runs the kernels over peer memory under compute-sanitizer
+# make sanitize-gpu       runs the kernels over each kind of connection under compute-sanitizer
 # make bench-peers        times kernels over peer memory by protocol, and beside NVIDIA's NCCL if NCCL=path names it
 # make bench-connections  times each kind of connection, and an all-to-all, also beside NCCL=path
 
@@ -69,7 +69,7 @@ test-gpu-go: $(if $(shell command -v $(GO)),gpu-test-binaries)
 SANITIZERS ?= memcheck synccheck racecheck
 
 sanitize-gpu:
-	for tool in $(SANITIZERS); do $(MAKE) test-gpu-go GPU_TEST_ARGS="-test.v -test.run=PeersBriefly -sanitizer=$$tool" || exit; done
+	for tool in $(SANITIZERS); do $(MAKE) test-gpu-go GPU_TEST_ARGS="-test.v -test.run=Briefly -sanitizer=$$tool" || exit; done
 
 build/bin/threads: benchmarks/threads.c
 	@mkdir -p $(@D)

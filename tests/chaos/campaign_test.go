@@ -135,8 +135,11 @@ func (s *scenario) settings(rank int, directory string) []string {
 	if cache, err := os.UserCacheDir(); err == nil { // or the driver would keep its compiled kernels in HOME
 		env = append(env, "CUDA_CACHE_PATH="+filepath.Join(cache, "goccl", "chaos"))
 	}
-	if newStream != nil && s.transport == "shm" && s.seed%2 == 0 { // the path whose kernels wait for each other
+	if newStream != nil && s.seed%2 == 0 { // kernels that spin, as those of ranks with a GPU each do
 		env = append(env, "GOCCL_PEER_KERNELS=1")
+	}
+	if newStream != nil && (s.seed%5 == 0 || s.seed%5 == 1 && rank == 0) { // connections in host memory, for all pairs or for some
+		env = append(env, "NCCL_P2P_DISABLE=1")
 	}
 	if s.phase == 0 { // nothing else ends the wait for a rank that never came
 		env = append(env, "GOCCL_INIT_TIMEOUT=3")

@@ -143,7 +143,7 @@ func TestKill(t *testing.T) {
 				if r.rank == c.victim {
 					time.AfterFunc(after, die)
 					if !c.during {
-						time.Sleep(patience)
+						time.Sleep(*patience)
 					}
 				}
 				for i := 0; r.Err() == nil; i++ {

@@ -33,9 +33,10 @@ type job struct {
 	victim    int // a rank that kills itself, plus one
 }
 
-const patience = 60 * time.Second
-
-var sanitizer = flag.String("sanitizer", "", "run the ranks under this tool of compute-sanitizer")
+var (
+	patience  = flag.Duration("patience", time.Minute, "how long a job may take")
+	sanitizer = flag.String("sanitizer", "", "run the ranks under this tool of compute-sanitizer")
+)
 
 type rank struct {
 	*testing.T
@@ -77,9 +78,9 @@ func (j job) spawn(t *testing.T) {
 		t.Fatal(err)
 	}
 	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
-	limit, command := patience, []string{os.Args[0]}
+	limit, command := *patience, []string{os.Args[0]}
 	if *sanitizer != "" { // goccl learns some things from calls that the driver refuses
-		limit, command = 4*patience, []string{"compute-sanitizer", "--tool", *sanitizer, "--report-api-errors=no", "--error-exitcode=1",
+		limit, command = 4*limit, []string{"compute-sanitizer", "--tool", *sanitizer, "--report-api-errors=no", "--error-exitcode=1",
 			os.Args[0], "-sanitizer=" + *sanitizer}
 	}
 	command = append(command, "-test.run="+pattern, "-test.v", "-test.timeout="+limit.String())

@@ -13,13 +13,16 @@ import (
 
 // paths are the ways that calls between processes can take.
 var paths = []struct {
-	name   string
-	graphs bool
-	run    func(*testing.T, job, func(*rank))
+	name string
+	run  func(*testing.T, job, func(*rank))
 }{
-	{"shared GPU", true, func(t *testing.T, j job, body func(*rank)) { j.run(t, body) }},
-	{"peers", true, func(t *testing.T, j job, body func(*rank)) { j.overPeers(t, body) }},
-	{"hosts", false, func(t *testing.T, j job, body func(*rank)) { j.onHosts(t, j.processes/2, body) }},
+	{"shared GPU", func(t *testing.T, j job, body func(*rank)) { j.run(t, body) }},
+	{"peers", func(t *testing.T, j job, body func(*rank)) { j.overPeers(t, body) }},
+	{"host memory", func(t *testing.T, j job, body func(*rank)) {
+		t.Setenv("NCCL_P2P_DISABLE", "1")
+		j.onEveryGPU(t, body)
+	}},
+	{"hosts", func(t *testing.T, j job, body func(*rank)) { j.onHosts(t, j.processes/2, body) }},
 }
 
 // wantTrap checks that the work behind what enqueue puts on the stream never runs, and that waiting for it fails.
@@ -56,13 +59,13 @@ func TestAProgramThatChecksNothingGetsAFault(t *testing.T) {
 			{"graph", false, 100, core.AllReduce, true},
 			{"large graph", false, 4 * large, core.AllReduce, true},
 		} {
-			if a.captured && !path.graphs {
+			if a.registered && path.name != "shared GPU" && path.name != "peers" { // It makes no difference there.
 				continue
 			}
 			t.Run(path.name+"/"+a.name, func(t *testing.T) {
 				t.Setenv("GOCCL_REGISTER_ALL", fmt.Sprint(a.registered))
 				j := job{processes: 2, victim: 2}
-				if path.name == "hosts" && a.name == "large" { // which then goes by rail
+				if path.name == "hosts" && a.name == "large" {
 					j.processes = 4
 				}
 				path.run(t, j, func(r *rank) {
@@ -91,7 +94,7 @@ func TestAProgramThatChecksNothingGetsAFault(t *testing.T) {
 }
 
 func TestAReplayAfterAnAbortGetsAFault(t *testing.T) {
-	for _, path := range paths[:2] {
+	for _, path := range paths {
 		t.Run(path.name, func(t *testing.T) {
 			path.run(t, job{processes: 2}, func(r *rank) {
 				v := r.vector(plain, 100, 1)

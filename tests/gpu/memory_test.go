@@ -52,9 +52,6 @@ func TestFreedMemoryIsFreeAtOnce(t *testing.T) {
 						mib      int
 						captured bool
 					}{{4, false}, {96, false}, {4, true}, {96, true}} {
-						if c.captured && !path.graphs {
-							continue
-						}
 						const allocated = 4 << 10
 						v := r.vector(plain, allocated*mib, 0)
 						step := func() {

@@ -47,7 +47,7 @@ func (j job) overPeers(t *testing.T, body func(*rank)) {
 	t.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32") // threads on one GPU need a queue each
 	j.onEveryGPU(t, func(r *rank) {
 		body(r)
-		if r.logged("use kernels over peer memory") == 0 || r.logged("use (pinned|stream)") != 0 {
+		if r.logged(`path="peer memory"`) == 0 || r.logged(`path="host memory"|use stream`) != 0 {
 			t.Error("the calls took another path")
 		}
 	})
@@ -268,7 +268,9 @@ func TestPeersInGraphs(t *testing.T) {
 		small, large, eager := r.vector(plain, 100, 0), r.vector(plain, 1<<20, 0), r.vector(plain, 5000, 0)
 		other := r.another()
 		r.barrier()
-		r.do(eager.sum())
+		for _, v := range []vector{small, large, eager} { // A call waits for its peers until its connections exist.
+			r.do(v.sum())
+		}
 		r.finish()
 		var g graph
 		for turn := range r.size { // A capture forbids some calls to every thread.
@@ -319,6 +321,7 @@ func TestPeersKeepOrderAcrossStreams(t *testing.T) {
 func TestPeersAllocateNothingInASteadyCall(t *testing.T) {
 	job{processes: 2}.overPeers(t, func(r *rank) {
 		ctx, sum := r.Context(), r.onStream(r.vector(plain, 1<<18, 0).sum())
+		r.do(sum)
 		if allocations := testing.AllocsPerRun(100, func() { r.must(r.Do(ctx, sum)) }); allocations > 0 {
 			t.Errorf("a call makes %v allocations", allocations)
 		}
@@ -396,19 +399,15 @@ func TestPeersKill(t *testing.T) {
 	})
 }
 
-// In a single queue, one rank's kernels hold up the other's.
-func TestPeersThatCannotMeetFallBack(t *testing.T) {
+// In a single queue, one rank's kernel would hold up the other's, so neither may spin.
+func TestPeersInOneQueue(t *testing.T) {
 	t.Setenv("GOCCL_PEER_KERNELS", "1")
-	t.Setenv("NCCL_DEBUG_FILE", filepath.Join(t.TempDir(), "log"))
 	job{processes: 1, threads: 2, oneQueue: true}.run(t, func(r *rank) {
 		v := r.vector(plain, 1<<20, r.rank+1)
 		r.finish()
 		r.barrier()
 		r.do(v.sum())
 		v.is(3)
-		if r.logged("through host memory: the self-test .* did not end") == 0 {
-			t.Error("there was no warning")
-		}
 	})
 }
 
@@ -416,7 +415,7 @@ func TestPeersThatCannotMeetFallBack(t *testing.T) {
 func TestPeersAreChosenByDefault(t *testing.T) {
 	job{processes: 2}.onEveryGPU(t, func(r *rank) {
 		r.mirrored(plain, 1<<20).everyCollective(rand.New(rand.NewPCG(1, 2)), true, 4099)
-		want := "use kernels over peer memory|has no access"
+		want := `path="peer memory"|has no access`
 		if countGPUs() == 1 {
 			want = "use stream flags"
 		}

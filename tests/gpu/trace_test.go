@@ -62,8 +62,8 @@ func TestEventsFollowTheGPU(t *testing.T) {
 		{"shared", "shared GPU", "Simple", 1 << 24, false, job{processes: 2}.run},
 		{"peers small", "", "LL", 16, false, job{processes: 1, threads: 2}.overPeers},
 		{"peers large", "in place", "Simple", 1 << 24, false, job{processes: 1, threads: 2}.overPeers},
-		{"relay", "", "Simple", 1 << 21, true, func(t *testing.T, body func(*rank)) { job{processes: 2}.onHosts(t, 1, body) }},
-		{"rails", "rails, ", "Simple", 1 << 21, true, func(t *testing.T, body func(*rank)) { job{processes: 4}.onHosts(t, 2, body) }},
+		{"two hosts", "", "Simple", 1 << 21, true, func(t *testing.T, body func(*rank)) { job{processes: 2}.onHosts(t, 1, body) }},
+		{"two hosts of two", "", "Simple", 1 << 21, true, func(t *testing.T, body func(*rank)) { job{processes: 4}.onHosts(t, 2, body) }},
 	} {
 		t.Run(path.name, func(t *testing.T) {
 			t.Setenv("GOCCL_TRACE", t.TempDir())

@@ -20,7 +20,7 @@ func (j job) onHosts(t *testing.T, each int, body func(*rank)) {
 	j.onEveryGPU(t, body)
 }
 
-func TestRails(t *testing.T) {
+func TestHostsOfSeveralRanks(t *testing.T) {
 	for name, c := range map[string]struct {
 		job
 		each int
@@ -30,14 +30,12 @@ func TestRails(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			c.onHosts(t, c.each, func(r *rank) {
-				const least, most = 4 << 20, 44 << 20 // The second has more stretches than a box has slots.
+				const least, most = 1 << 20, 44 << 20 // The second fills each connection.
 				w, shared := r.mirrored(memory(r.rank%int(memories)), 2*most+1<<16), rand.New(rand.NewPCG(1, 2))
 				for _, kind := range []core.Kind{core.AllReduce, core.ReduceScatter, core.AllGather, core.AllToAll} {
 					for i, how := range reductions {
 						count, skew := least/how.t.Size()+shared.IntN(999), []int{0, how.t.Size(), 1 + r.rank}[i%3]
-						if kind == core.AllToAll && i < 3 {
-							count *= 4
-						} else if how == (reduction{core.BFloat16, core.Sum}) {
+						if how == (reduction{core.BFloat16, core.Sum}) {
 							count += (most - least) / how.t.Size()
 						}
 						if kind != core.AllReduce {
@@ -45,22 +43,22 @@ func TestRails(t *testing.T) {
 						}
 						w.collective(kind, how, count, 0, skew)
 					}
-					if r.logged(fmt.Sprintf(`collective=%v .*along a rail`, kind)) == 0 && (kind != core.AllToAll || r.logged("PXN=false") == 0) {
-						t.Errorf("%v took another path", kind)
-					}
+				}
+				if r.logged(`collective=AllReduce algorithm="hierarchical`) == 0 || r.logged("algorithm=pxn") == 0 && r.logged("PXN=false") == 0 {
+					t.Error("the ranks of a host did not act as one")
 				}
 			})
 		})
 	}
 }
 
-func TestRailsByChain(t *testing.T) {
+func TestHostsInARingOrATree(t *testing.T) {
 	for algorithm, each := range map[string]int{"ring": 4, "tree": 3} {
 		t.Run(algorithm, func(t *testing.T) {
 			t.Setenv("NCCL_ALGO", algorithm+";allgather:ring;reducescatter:ring")
 			t.Setenv("GOCCL_REPRODUCIBLE", "0")
 			job{processes: 2 * each, oneQueue: true}.onHosts(t, each, func(r *rank) {
-				const least, most = 4 << 20, 44 << 20
+				const least, most = 1 << 20, 12 << 20
 				w := r.mirrored(memory(r.rank%int(memories)), 2*most+1<<16)
 				for _, kind := range []core.Kind{core.AllReduce, core.ReduceScatter, core.AllGather} {
 					for i, how := range []reduction{{core.Int32, core.Sum}, {core.BFloat16, core.Max}, {core.Int8, core.Average}} {
@@ -70,7 +68,7 @@ func TestRailsByChain(t *testing.T) {
 						}
 						w.collective(kind, how, count, 0, []int{0, how.t.Size(), 1 + r.rank}[i])
 					}
-					if r.logged(fmt.Sprintf(`collective=%v .*along a rail`, kind)) == 0 {
+					if r.logged(fmt.Sprintf(`collective=%v algorithm=(ring|tree)`, kind)) == 0 {
 						t.Errorf("%v took another path", kind)
 					}
 				}
@@ -79,12 +77,12 @@ func TestRailsByChain(t *testing.T) {
 	}
 }
 
-func TestRailsKill(t *testing.T) {
+func TestHostsKill(t *testing.T) {
 	job{processes: 4, victim: 2}.onHosts(t, 2, func(r *rank) {
 		addr, _ := r.allocate(plain, 32<<20)
 		all := onGPU(addr, 8<<20, core.Int32)
 		for i := 0; r.Do(r.Context(), r.onStream(&core.Call{Kind: core.AllReduce, Send: all, Recv: all})) == nil; i++ {
-			if i == 2 && r.rank == 1 { // while the others' kernels read its memory
+			if i == 2 && r.rank == 1 { // while the others' kernels store to its memory
 				die()
 			}
 			r.finishStream()
