@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 	"unsafe"
@@ -82,20 +83,20 @@ func TestACUDASignalFollowsEveryEarlierPut(t *testing.T) {
 		hosts []int
 		gpus  []byte
 	}{"one GPU": {[]int{0, 0, 0}, nil}, "threads": {[]int{0, 0, 0}, nil}, "a GPU each": {[]int{0, 0}, []byte{0, 1}},
-		"no peer access": {[]int{0, 0}, []byte{0, 1}}, "hosts": {[]int{0, 0, 1, 1}, nil}} {
+		"no peer access": {[]int{0, 0}, []byte{0, 1}}, "faulty peer access": {[]int{0, 0}, []byte{0, 1}}, "hosts": {[]int{0, 0, 1, 1}, nil}} {
 		t.Run(name, func(t *testing.T) {
 			threads := map[string][]int{"threads": {1, 2}, "hosts": {3}}[name]
 			const part = 300_000
 			gpuRanks, size := connectGPUs(t, layout.hosts, layout.gpus, threads...), len(layout.hosts)
 			for _, c := range gpuRanks {
-				c.MapsNothing = name == "no peer access"
+				c.MapsNothing, c.LosesStores = name == "no peer access", name == "faulty peer access"
 				if !c.MapsNothing {
 					c.Reaches = cuda.ByNVLink
 				}
 			}
 			for kind := range 3 {
 				windows, memory := gpuWindows(t, gpuRanks, kind, size*part)
-				if _, err := windows[0].Pointer(1, 0); (err == nil) != (kind == symmetric && name != "no peer access") {
+				if _, err := windows[0].Pointer(1, 0); (err == nil) != (kind == symmetric && !strings.HasSuffix(name, "peer access")) {
 					t.Errorf("kind %d: a peer's pointer gives %v", kind, err)
 				}
 				want := make([][]byte, size)

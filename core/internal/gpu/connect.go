@@ -87,7 +87,7 @@ func (c *Comm) Connect(ctx context.Context, to Connection) error {
 		c.process.devices.NeedsPeerKernels.Store(true)
 	}
 	e := newExecutors(w)
-	e.oneSided = c.newRMA(e.Comm, to.Mesh, to.Planner, noP2P)
+	e.oneSided = c.newRMA(e, to.Mesh, to.Planner, noP2P)
 	c.executors.Store(e)
 	return nil
 }
@@ -142,14 +142,14 @@ func (c *Comm) schedConfig(comm *device.Comm, to Connection) sched.Config {
 	return sched.Config{Options: options, Connections: connections, Cluster: to.Planner.Cluster, Rules: to.Rules, Host: c.host}
 }
 
-func (c *Comm) newRMA(comm *device.Comm, mesh Mesh, planner *plan.Planner, noP2P bool) *rma.Comm {
-	members := c.params.Members
+func (c *Comm) newRMA(e *executors, mesh Mesh, planner *plan.Planner, noP2P bool) *rma.Comm {
+	members, comm := c.params.Members, e.Comm
 	team := rma.TeamOf(comm.Rank, planner.Hosts)
 	if noP2P {
 		team = rma.Team{First: comm.Rank, Size: 1}
 	}
 	return rma.New(rma.Params{
-		GPU: comm, Team: team, Timeout: c.params.Timeout, AllGather: c.allGatherForRMA,
+		GPU: comm, Team: team, Timeout: c.params.Timeout, AllGather: c.allGatherForRMA, HasPeerAccess: e.connections.HasPeerAccess,
 		Connect: func(ctx context.Context) (rma.HostChannel, error) { return c.connectHostChannel(ctx, mesh, planner) },
 		Departed: func(rank int) rma.Departure {
 			at, orderly := members.DepartedAt(rank)

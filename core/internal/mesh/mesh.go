@@ -42,14 +42,14 @@ type Params struct {
 
 // Mesh is one rank's links to the ranks of a communicator. Once Connect has returned, its methods are safe for concurrent use.
 type Mesh struct {
-	machine  *Machine
-	endpoint *endpoint
-	rank     int
-	secret   handshake.Secret
-	log      *zap.Logger
-	ranks    Ranks
-	nearby   []int // the other ranks that share memory with this one
-	addresses   []shm.Address // by rank
+	machine   *Machine
+	endpoint  *endpoint
+	rank      int
+	secret    handshake.Secret
+	log       *zap.Logger
+	ranks     Ranks
+	nearby    []int         // the other ranks that share memory with this one
+	addresses []shm.Address // by rank
 
 	stopAdmitting func() // the secret, on the networks
 	stopListening func() // for notes; nil before ListenForNotes
@@ -64,7 +64,7 @@ type Mesh struct {
 type startUp struct {
 	settings    *config.Settings
 	sharedBytes int
-	stopSharing func()        // makes the endpoint refuse further shared memory under this secret
+	stopSharing func() // makes the endpoint refuse further shared memory under this secret
 }
 
 // Open readies a rank for its peers' connections, so it comes before the rendezvous. EndStartUp and Close must follow.

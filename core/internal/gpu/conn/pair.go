@@ -97,6 +97,18 @@ func (s *Set) Pair(rank int) *Pair {
 	return nil
 }
 
+// HasPeerAccess takes a step in choosing the path to a neighbour, for a caller whose own kernels would reach its memory. It needs no
+// OpenFor.
+func (s *Set) HasPeerAccess(rank int) (has, chosen bool, err error) {
+	if err := s.open(); err != nil {
+		return false, false, err
+	}
+	s.Pair(rank) // begins it
+	err = s.Advance()
+	path, chosen := s.PathTo(rank)
+	return chosen && path == Peer, chosen, err
+}
+
 // PathTo is Pair for any rank.
 func (s *Set) PathTo(rank int) (path Path, chosen bool) {
 	if !s.IsNeighbour(rank) {

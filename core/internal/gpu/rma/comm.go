@@ -30,6 +30,9 @@ type Params struct {
 	AllGather func(ctx context.Context, note []byte) ([][]byte, error) // gives every rank a note from each
 	Connect   func(context.Context) (HostChannel, error)               // every rank calls it
 	Departed  func(rank int) Departure
+
+	// HasPeerAccess is called in a session until it has chosen. It runs the self-test between this rank's GPU and another's.
+	HasPeerAccess func(rank int) (has, chosen bool, err error)
 }
 
 // Team is the consecutive ranks that may map each other's memory. All of a communicator's are of one size.

@@ -1,13 +1,16 @@
 package rma
 
 import (
+	"cmp"
 	"context"
 	"slices"
+	"time"
 
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/gpu/poll"
 	"goccl/internal/align"
 	"goccl/internal/fdpass"
 )
@@ -93,7 +96,9 @@ func (c *Comm) share(ctx context.Context, w *Window, problem error, needsNetwork
 		return err
 	}
 	team := offers[c.Team.First:][:c.Team.Size]
-	problem = c.GPU.Do(false, func(g cuda.Context) error { return w.mapTeam(g, team) })
+	if problem = c.testPaths(ctx, team); problem == nil {
+		problem = c.GPU.Do(false, func(g cuda.Context) error { return w.mapTeam(g, team) })
+	}
 	if problem == nil {
 		problem = w.publish(ctx)
 	}
@@ -108,6 +113,31 @@ func (c *Comm) share(ctx context.Context, w *Window, problem error, needsNetwork
 	defer c.mu.Unlock()
 	c.ready = c.ready || err == nil
 	return err
+}
+
+// testPaths marks as private the memory of each member whose GPU this rank's may not reach, or reaches wrongly.
+func (c *Comm) testPaths(ctx context.Context, team []offer) (err error) {
+	stopped := poll.Until(ctx, time.Millisecond, func() bool {
+		all := true
+		err = c.GPU.Do(false, func(g cuda.Context) error {
+			for member := range team {
+				o, rank := &team[member], c.Team.First+member
+				if o.GPU == g.Properties().UUID || !c.Departed(rank).Learned.IsZero() { // The next all-gather reports that.
+					continue
+				}
+				has, chosen, err := c.HasPeerAccess(rank)
+				if err != nil {
+					return err
+				}
+				if all = all && chosen; chosen && !has {
+					o.Sharing = private
+				}
+			}
+			return nil
+		})
+		return all || err != nil
+	})
+	return cmp.Or(err, stopped)
 }
 
 // describe opens the window's gate, and offers what it can.
@@ -249,9 +279,6 @@ func (w *Window) reach(g cuda.Context, rank int, o *offer) cuda.Ptr {
 		return o.Addr
 	}
 	if o.Sharing != exported {
-		return 0
-	}
-	if path, _ := g.Reach(o.GPU); !near && path == cuda.NoReach {
 		return 0
 	}
 	mapping, err := device.Map(g, device.PeerMemory{Local: local, Base: o.Loan.Base, GPU: o.GPU, Handle: o.Loan.Handle})
