@@ -2,6 +2,7 @@ package shared
 
 import (
 	"iter"
+	"math/bits"
 
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/gpu/device"
@@ -22,10 +23,12 @@ const (
 
 func stagedScale(pool cuda.Ptr, rank int) cuda.Ptr { return pool + cuda.Ptr(16*rank) }
 
-// roundIn gives rounds the two halves of a pool in turn, so that one rank can fill while another still drains.
+// roundIn gives rounds the two halves of a pool in turn, so that one rank can fill while another still drains. A lone stager gets all of
+// it: each round costs two turns on the GPU, however large it is.
 func roundIn(pool cuda.Ptr, poolBytes int, stagers uint64, number uint32) round {
-	half := uint64(poolBytes-scalesBytes) / 2 &^ (regionAlignment - 1)
-	return round{stagers, pool + scalesBytes + cuda.Ptr(uint64(number%2)*half), half}
+	parts := uint64(min(bits.OnesCount64(stagers), 2))
+	part := uint64(poolBytes-scalesBytes) / parts &^ (regionAlignment - 1)
+	return round{stagers, pool + scalesBytes + cuda.Ptr(uint64(number)%parts*part), part}
 }
 
 // cursor is where a round starts.

@@ -242,6 +242,7 @@ func (d *engine) stage(o *op) (bool, error) {
 	d.Batch.Start(stream, c.gate)
 	if scale := o.entry.Scale; o.steps > 0 {
 		d.copyRound(o, &o.drain, roundIn(pool, leadersPool.Count, stagers, o.steps-1), false)
+		_ = d.Batch.Flush() // The next round may fill the same memory. The last Flush returns any error.
 	} else if !scale.StaysMapped() {
 		d.Batch.Add(kernels.Copy, uint64(d.plan.size), 1, scale.Addr, stagedScale(pool, o.slot.rank()))
 	}
