@@ -1,11 +1,14 @@
-// Package gpu runs calls on CUDA memory. It chooses an executor for each communicator, and orders the calls of a group. Package core
+// Package gpu runs calls on CUDA memory. It chooses each communicator's executors, and orders the calls of a group. Package core
 // uses only this package, whose [Comm] is an exec.Executor that hands each call on.
 //
 // The packages below it are:
 //
 //	shared   the executor for ranks that share one GPU: stream waits, and one kernel for all ranks
-//	sched    the executor for ranks of one host with a GPU each: a kernel per rank that runs a schedule
-//	relay    the executor for any other ranks: it copies the data through host memory
+//	sched    the executor for any other ranks' collectives: a kernel per rank that runs a schedule over connections
+//	message  the executor for their sends and receives, over connections too
+//	conn     the connections, which lie in a peer's GPU, in host memory that both ranks have pinned, or in front of a proxy
+//	proxy    carries a connection's slots over a link; it makes no CUDA call
+//	rounds   launches a kernel that waits for other ranks: it spins, or its stream or its host waits for it
 //	rma      windows, one-sided calls, and the device communicators of users' kernels
 //	device   what they all share: the GPU's context and lock, graphs, pinned and mapped memory, and the freeing of all that
 //	hold     what becomes of a stream whose call has failed
@@ -18,8 +21,8 @@
 //
 //  1. Package core calls [Comm.Post], which only adds the call to a group, and then the group's Launch (group.go).
 //  2. enqueue (enqueue.go) drives all the rest on the caller's thread. On a communicator's first call, it finds the rank's GPU, and the
-//     ranks choose one of the candidates in executors.go (choose.go). Here that is package shared. That first call waits on the host
-//     for every rank's first call, unless all of them see one and the same GPU and no other.
+//     ranks choose one of the candidates in executors.go (choose.go). Here that is package shared. A first collective waits on the
+//     host for every rank's first call, unless all of them see one and the same GPU and no other.
 //  3. enqueue takes the GPU's lock and context (device/session.go), and calls the executor's Post (shared/group.go). That checks the
 //     buffers (device/memory.go).
 //  4. The executor's Launch publishes the call in the control block, which is host memory that the ranks share, and has the stream
@@ -32,8 +35,10 @@
 //  7. The executor's Finish has the other rank's stream wait for its done flag, and copy the result out of its bounce buffer
 //     (shared/join.go). The call then returns, usually before the GPU has run any of this.
 //
-// If each rank has its own GPU, steps 4 to 7 are package sched's instead. Each rank compares its call with those already posted, picks
-// a schedule, and launches its own kernel (sched/op.go, kernels/peer.cu).
+// If the ranks do not all share one GPU, steps 4 to 7 are package sched's instead. Each rank picks a schedule, waits until that
+// schedule's connections exist, and launches its own kernel (sched/op.go, kernels/channel.h). The kernels compare the ranks' calls, by
+// a stamp on every tile. Sends and receives have a choice of their own, between packages shared and message.
 //
-// A Comm owns its executors (comm.go, connect.go). Start reading at enqueue.go.
+// A Comm owns its executors and their connections (comm.go, connect.go). try.go runs the connections' self-test outside any job. Start
+// reading at enqueue.go.
 package gpu

@@ -10,13 +10,15 @@
 //     of failed calls (guard.go), and ends the trace events of calls (tracker.go).
 //
 // Executors implement [Executor] (executor.go), and get their calls in a [Group] (group.go). mapping.go is the only code that maps
-// and unmaps other ranks' GPU memory, and mismatch.go the only code that compares two ranks' calls.
+// and unmaps other ranks' GPU memory. mismatch.go compares the calls that two ranks have posted in the control block. A [Pool] hands
+// out GPU memory that lasts as long as its communicator, such as that of connections (pool.go).
 //
 // # The deadlock rule
 //
 // The driver may put all of a process's streams in one queue, where a wait holds up everything behind it. One rule keeps that from
 // deadlocking: only a join may wait for something that is not enqueued yet, and only while this process has nothing left to enqueue.
-// A join is what makes a stream wait for a call. The rule spans communicators and executors, so its questions are here (engine.go).
+// A join is what makes a stream wait for a call, and a kernel that waits for other ranks counts as one. The rule spans communicators
+// and executors, so its questions are here (engine.go).
 //
 // # Freeing
 //
