@@ -240,6 +240,9 @@ func TestALateRankIsTheStragglerOnAGPU(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			gpuRanks, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, hosts, []byte{0, 1, 2})
 			wantStragglerOnGPUs(t, gpuRanks)
+			if leads := gpuRanks[0].gpu.History().Leads; (leads[0].By < 0) != (name == "one each") {
+				t.Errorf("only ranks of one host may compare their clocks, but the leads are %v", leads)
+			}
 		})
 	}
 }

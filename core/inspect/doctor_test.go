@@ -103,7 +103,7 @@ func TestDoctorTriesPeerAccess(t *testing.T) {
 			0, "host memory is used, between GPUs 0-1"},
 		"disabled": {func(_ *doubles, _ []*cudatest.Process, s *config.Settings) { s.NoP2P = true }, 0, "because of NCCL_P2P_DISABLE"},
 		"busy": {func(m *doubles, _ []*cudatest.Process, _ *config.Settings) { m.gpus[1] = nil },
-			1, "PROBLEM GPUs GPU 1 cannot run goccl's kernels: the device is busy"},
+			1, "PROBLEM GPUs GPU 1 cannot run goccl's kernels: cannot use GPU 1: the device is busy"},
 		"mute": {func(m *doubles, _ []*cudatest.Process, _ *config.Settings) { m.gpus[1] = &mute{Context: m.gpus[1]} },
 			1, "PROBLEM peer access GPUs 0 and 1 claim it, but as ranks 0 and 1 they fail: the self-test"},
 	} {

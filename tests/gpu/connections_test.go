@@ -5,6 +5,7 @@ package gpu
 // These tests run over each kind of connection, and in each way that a call can wait.
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -237,18 +238,17 @@ func TestConnectionsReportDisagreementsAndAborts(t *testing.T) {
 			{v.part(0, large>>(r.rank/last)).sum(), core.ErrMismatch},
 			{v.part(0, 8+r.rank).call(map[bool]core.Kind{true: core.Send, false: core.Recv}[r.rank == last], map[bool]int{false: last}[r.rank == last], 0),
 				core.ErrMismatch},
-			{v.sum(), nil},
+			{v.sum(), core.ErrRankLost},
 		} {
 			r.do(v.sum())
 			r.finish()
 			r.barrier()
-			if c.want == nil && r.rank == last {
+			if errors.Is(c.want, core.ErrRankLost) && r.rank == last {
 				time.Sleep(50 * time.Millisecond)
 				r.Abort()
-			} else if _ = r.Do(r.Context(), r.onStream(c.call)); c.want == nil {
-				r.wantFailure(core.ErrRankLost)
 			} else {
-				r.wantFailure(c.want, fmt.Sprintf("rank %d:", last))
+				_ = r.Do(r.Context(), r.onStream(c.call))
+				r.wantFailure(c.want, fmt.Sprint("rank ", last))
 			}
 			if r.rank == 0 {
 				r.wantHeld()

@@ -37,7 +37,7 @@ type Endpoint struct {
 	keys           handshake.Keyring
 	stopServing    context.CancelFunc
 	serving        sync.WaitGroup
-	listeners sync.Map // of notes, by handshake.Name
+	listeners      sync.Map // of notes, by handshake.Name
 
 	mu      sync.Mutex
 	links   map[Address]*link // nil while this endpoint is dialling

@@ -26,7 +26,7 @@ const (
 	offersLink  = 'L' // the dialer's page and a segment
 	offersBlock = 'B'
 	offersPage  = 'H'
-	offersNote = 'N' // with one file or none; the note follows
+	offersNote  = 'N' // with one file or none; the note follows
 
 	maxFiles       = 2
 	maxConnections = 256 // connections being served; more wait in the listen queue

@@ -1,9 +1,11 @@
 package shm
 
 import (
+	"bytes"
 	"context"
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"math"
 	"net"
 	"os"
@@ -12,7 +14,10 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"goccl/internal/handshake"
+	"goccl/internal/memfile"
 	"goccl/transport"
 	"goccl/transport/linktest"
 )
@@ -82,6 +87,36 @@ func TestAControlBlockIsShared(t *testing.T) {
 	ours[4095] = 9
 	if theirs[4095] != 9 {
 		t.Error("the blocks differ")
+	}
+}
+
+func TestANoteArrivesWithItsMemory(t *testing.T) {
+	a, b := open(t), open(t)
+	file, err := memfile.Create("note", 4096)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	if _, err := unix.Pwrite(file.FD, []byte{9}, 4095); err != nil {
+		t.Fatal(err)
+	}
+	arrived := make(chan string, 2)
+	stop := b.ListenForNotes(secret, func(note []byte, memory Memory) {
+		arrived <- fmt.Sprint(string(note), len(memory), bytes.Count(memory, []byte{9}))
+		if memory != nil {
+			memory.Unmap()
+		}
+	})
+	err = errors.Join(a.SendNote(t.Context(), b.Address(), secret, []byte("a"), file), a.SendNote(t.Context(), b.Address(), secret, []byte("b")))
+	if err != nil {
+		t.Fatal(err)
+	}
+	if got := <-arrived + ", " + <-arrived; got != "a4096 1, b0 0" {
+		t.Errorf("the notes are %q", got)
+	}
+	stop()
+	if a.SendNote(t.Context(), b.Address(), secret, nil) == nil {
+		t.Error("a note that nobody took was sent")
 	}
 }
 

@@ -81,7 +81,8 @@ func (e *executors) choose(first *call.Call) (err error) {
 		e.firstCall = nil
 	}
 	chosenBefore := e.choices[0].Load() == choice || e.choices[1].Load() == choice // Another thread may have done it meanwhile.
-	if e.choiceFor(first.Kind).Store(choice); !chosenBefore {
+	e.choiceFor(first.Kind).Store(choice)
+	if !chosenBefore {
 		how, details := e.all[choice-1].Describe()
 		e.Log.Info("CUDA calls use "+how, append([]zap.Field{zap.Int("gpu", e.Device().Ordinal)}, details...)...)
 	}

@@ -26,7 +26,8 @@ func TestTheChoiceOfExecutors(t *testing.T) {
 		{"there is no control block", device.Placement{Ranks: 100}, false, true, schedules, messages},
 	} {
 		w := wiring{comm: new(device.Process).NewComm(device.Params{Size: 1})}
-		if w.sched.Forced = c.forced; !c.apart {
+		w.sched.Forced = c.forced
+		if !c.apart {
 			w.controlBlock = []byte{}
 		}
 		e := newExecutors(&w)

@@ -140,10 +140,13 @@ func TestABlockForAllRanksIsWrittenOnceToHostMemory(t *testing.T) {
 
 func TestGraphsOnEveryPath(t *testing.T) {
 	everyLayout(t, func(t *testing.T, l layout) {
-		b := l.connect(t).start()
+		b := l.connect(t)
+		for _, a := range b.apps {
+			a.OneQueue = !l.hostsWait() // Replays cannot wait on the host.
+		}
+		b.start()
 		captured, eager := randomTrials(1, b.ranks, 6, 200_000), randomTrials(2, b.ranks, 3, 20_000)
 		b.each(b.ranks, func(r *rank) {
-			r.OneQueue = !l.hostsWait() // Replays cannot wait on the host.
 			rng, next, previous := rand.New(rand.NewPCG(uint64(r.rank), 0)), (r.rank+1)%r.Size, (r.rank+r.Size-1)%r.Size
 			mine, small, big := r.vector(large, true, 0), r.vector(5, true, 0), r.vector(large, true, 0)
 			graph := r.capture(func() {
@@ -211,7 +214,7 @@ func TestEachPairHasItsOwnPath(t *testing.T) {
 		spoil   func(*app)
 		warning string
 	}{
-		"no access":    {func(a *app) { a.Reaches = cuda.NoReach }, ""},
+		"no access":    {func(a *app) { a.Reaches = cuda.NoReach }, "has no access"},
 		"maps nothing": {func(a *app) { a.MapsNothing = true }, "cannot map the memory"},
 		"loses stores": {func(a *app) { a.LosesStores = true }, "gave wrong data"},
 		"reads zeros":  {func(a *app) { a.ReadsZeros = true }, "gave wrong data"},
@@ -224,7 +227,7 @@ func TestEachPairHasItsOwnPath(t *testing.T) {
 			if connections("1 in peer memory") == 0 || connections("2 in host memory") == 0 || connections("2 in peer memory") != 0 {
 				t.Errorf("the paths are wrong: %v", b.logs.FilterMessageSnippet("connected").All())
 			}
-			if warned := b.logs.FilterMessageSnippet("slower than their GPUs allow"); (warned.Len() > 0) != (c.warning != "") ||
+			if warned := b.logs.FilterMessageSnippet("slower than their GPUs allow"); warned.Len() == 0 ||
 				warned.FilterMessageSnippet(c.warning).Len() != warned.Len() {
 				t.Errorf("the warnings are %v", warned.All())
 			}

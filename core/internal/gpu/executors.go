@@ -124,6 +124,9 @@ type (
 	// comparer returns the first disagreement between another rank's status and its calls.
 	comparer interface{ Compare(*exec.Status) error }
 
+	// timer knows better than the journal how early this rank came to its collectives.
+	timer interface{ AddLeads(*call.History) }
+
 	// sender lists the ranks that it has given a message.
 	sender interface{ Correspondents() []int }
 
@@ -168,6 +171,16 @@ func (e *executors) status(peer int, seq uint64) (s exec.Status) {
 		}
 	}
 	return s
+}
+
+func (e *executors) history() call.History {
+	h := e.History()
+	for executor := range e.Executors {
+		if t, ok := executor.(timer); ok {
+			t.AddLeads(&h)
+		}
+	}
+	return h
 }
 
 func (e *executors) compare(theirs *exec.Status) (err error) {

@@ -22,7 +22,7 @@ func (c *Comm) Busy() bool {
 
 func (c *Comm) History() (h call.History) {
 	if e := c.executors.Load(); e != nil {
-		h = e.History()
+		h = e.history()
 	}
 	return h
 }

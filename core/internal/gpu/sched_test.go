@@ -438,9 +438,10 @@ func TestEveryWaitForAPeerCanBeAborted(t *testing.T) {
 			}
 			first := b.ranks[0]
 			b.still("the call waits", func() bool { return !started[0].Done() })
-			if w := first.waiting(nil); len(w) != 1 || w[0].Seq != 2 || !slices.Contains(w[0].Peers, 2) {
-				t.Errorf("rank 0 waits in %v", w)
-			}
+			b.eventually("rank 0 waits for rank 2", func() bool {
+				w := first.waiting(nil)
+				return len(w) == 1 && w[0].Seq == 2 && slices.Contains(w[0].Peers, 2)
+			})
 			first.fail(fault.New(fault.Aborted, "stop"))
 			for _, op := range started {
 				b.wantError(op.Wait(t.Context()), fault.Aborted)

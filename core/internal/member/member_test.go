@@ -136,6 +136,10 @@ func TestACallStatusSurvivesTheWire(t *testing.T) {
 		for i := range s.Recent {
 			records = append(records, &s.Recent[i])
 		}
+		s.Messages = append(s.Messages, s.Last)
+		for i := range s.Messages {
+			records = append(records, &s.Messages[i])
+		}
 		for _, r := range records {
 			if r != nil {
 				r.Rank = int(uint16(r.Rank))

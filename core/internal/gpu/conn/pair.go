@@ -189,7 +189,8 @@ func (p *Pair) store() (_ bool, err error) {
 	if p.bell, err = s.pin(bell); err != nil {
 		return false, err
 	}
-	if p.own, err = p.survey(); err != nil || p.own.Refusal != "" {
+	p.own, err = p.survey()
+	if err != nil || p.own.Refusal != "" {
 		return true, err
 	}
 	probe, err := s.reach(p.Rank, p.theirs.Probe)

@@ -82,7 +82,8 @@ func (t *selfTest) enqueue(d *device.Device, copies ...[2]cuda.Ptr) error {
 
 // result reports whether the copies have run, and whether they have loaded a rank's pattern.
 func (t *selfTest) result(d *device.Device, rank int) (ended, right bool, err error) {
-	if ended, err = d.Reached(t.ended); !ended {
+	ended, err = d.Reached(t.ended)
+	if !ended {
 		return false, false, err
 	}
 	t.running = false

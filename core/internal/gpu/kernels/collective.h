@@ -4,7 +4,7 @@
 
 #include "connection.h"
 
-enum { maxChannels = 64, blockThreads = 512 };
+enum { maxChannels = 64, blockThreads = 512, durationsKept = 256 };
 
 // Cursor is where a channel has paused.
 struct Cursor {
@@ -18,6 +18,7 @@ struct Runs {
   u32 dead, count;
   u32 blocksEnded;  // with those that paused counted again from bit 10, and those that stopped from bit 20
   u32 channelsEnded;  // counted only if other blocks move messages meanwhile
+  u64 began;
   Cursor cursors[maxChannels];
 };
 
@@ -31,6 +32,7 @@ struct Collective {
   Status* status;
   Runs* runs;
   ChannelStamp* stamps;  // null unless the call is traced
+  u64* durations;        // null, or a ring in pinned memory: the low half of a call's number, above its microseconds
   Hold hold;
   u64 seq;
   u32 stamp;  // a hash of the call, so ranks that disagree take nothing from each other
@@ -132,6 +134,7 @@ INLINE void endBlock(const Collective& c, const Round& round, Outcome outcome, u
   }
   round.end(ended >> 10 & 1023);
   if (!round.isLast()) return;
+  if (c.durations) poke(&c.durations[c.seq % durationsKept], c.seq << 32 | (u32)((now() - peek(&c.runs->began)) / 1000));
   bool quit = ended >> 20;
   poke(&c.runs->count, earlierRuns + 1);  // before the fence: a kernel on another stream may start once `ended` shows
   fenceSystem();
@@ -145,6 +148,7 @@ INLINE void endBlock(const Collective& c, const Round& round, Outcome outcome, u
 }
 
 INLINE void stampBegin(const Collective& c) {
+  if (c.durations && blockIdx.x == 0) poke(&c.runs->began, now());
   if (c.stamps) poke(&c.stamps[blockIdx.x].began, now());
 }
 

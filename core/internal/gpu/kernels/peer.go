@@ -5,6 +5,7 @@ package kernels
 import (
 	_ "embed"
 	"sync/atomic"
+	"time"
 
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/reduce"
@@ -42,7 +43,16 @@ const (
 
 // Runs is a communicator's state on its GPU.
 type Runs struct {
-	_ [4 + 4*MaxChannels]uint32
+	_ [3 + 2*MaxChannels]uint64
+}
+
+// Durations has those of the latest calls, each at its sequence number modulo the length.
+type Durations [256]atomic.Uint64
+
+// Of reports whether it has that of a call.
+func (d *Durations) Of(seq uint64) (_ time.Duration, known bool) {
+	word := d[seq%uint64(len(d))].Load()
+	return time.Duration(uint32(word)) * time.Microsecond, uint32(word>>32) == uint32(seq)
 }
 
 // ChannelStamp is what a block of a traced call tells the host.
@@ -57,6 +67,7 @@ const InPlace = 2
 // Collective is what both kernels for collectives need.
 type Collective struct {
 	Status, Runs, Stamps cuda.Ptr
+	Durations            cuda.Ptr
 	Hold                 Hold
 	Seq                  uint64
 	Stamp, Tiles, Lap    uint32

@@ -207,7 +207,8 @@ func (j *joiner) advance(s *device.Session, b *batch, stream cuda.Stream) (done 
 		return false, err
 	}
 	if j.launch == nil {
-		if j.launch, err = c.newLaunch(d, graph); j.launch == nil {
+		j.launch, err = c.newLaunch(d, graph)
+		if j.launch == nil {
 			return false, err
 		}
 	}

@@ -250,7 +250,8 @@ func (m *message) trace(span *trace.Span) {
 	}
 	c.Track(span, false, func() device.Observation {
 		seen := device.Observation{Choice: choice, StampedBy: c.Rank, Proxied: frames != nil}
-		if seen.Over, seen.Err = m.outcome(); seen.Over {
+		seen.Over, seen.Err = m.outcome()
+		if seen.Over {
 			seen.Frames = c.connections.Proxy.EndTrace(frames)
 		}
 		times := m.readTimes()

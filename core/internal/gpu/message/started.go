@@ -73,7 +73,8 @@ func (s *started) others(d *device.Device, graph *device.Graph, own []*message) 
 		if err != nil {
 			m.comm.Fail(err)
 		}
-		if mayWait = mayWait && connected; connected {
+		mayWait = mayWait && connected
+		if connected {
 			others = append(others, m)
 		}
 	}
@@ -133,7 +134,8 @@ func (s *started) launchInBackground(d *device.Device) (l *launch, complete bool
 		if err != nil {
 			m.comm.Fail(err)
 		}
-		if complete = complete && connected; connected && m.phase() == kernels.Reached {
+		complete = complete && connected
+		if connected && m.phase() == kernels.Reached {
 			m.comm.connections.KnowsGPU(int(m.Root))
 			m.comm.connections.Attend()
 			movable = append(movable, m)

@@ -65,7 +65,8 @@ func (p *Proxy) open(links host.RawLinks, rank int, r *ring) bool {
 // nextTile returns a lane's, if the kernel has written all of it.
 func (r *ring) nextTile(lane int) (tile kernels.Tile, payload []byte, filled bool) {
 	index := r.Index(lane, r.counts[lane])
-	if tile, filled = r.header(index).Read(r.counts[lane]); !filled {
+	tile, filled = r.header(index).Read(r.counts[lane])
+	if !filled {
 		return tile, nil, false
 	}
 	payload = r.payload(index, tile.Protocol, tile.Bytes)

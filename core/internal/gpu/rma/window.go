@@ -96,7 +96,8 @@ func (c *Comm) share(ctx context.Context, w *Window, problem error, needsNetwork
 		return err
 	}
 	team := offers[c.Team.First:][:c.Team.Size]
-	if problem = c.testPaths(ctx, team); problem == nil {
+	problem = c.testPaths(ctx, team)
+	if problem == nil {
 		problem = c.GPU.Do(false, func(g cuda.Context) error { return w.mapTeam(g, team) })
 	}
 	if problem == nil {
@@ -129,7 +130,8 @@ func (c *Comm) testPaths(ctx context.Context, team []offer) (err error) {
 				if err != nil {
 					return err
 				}
-				if all = all && chosen; chosen && !has {
+				all = all && chosen
+				if chosen && !has {
 					o.Sharing = private
 				}
 			}

@@ -66,6 +66,10 @@ func (o *op) fill(made *device.Call) error {
 	}
 	a.SetReduction(made.Type, made.Op)
 	a.Seq, a.Stamp, a.Eager, a.Hold = o.seq, stampOf(&made.Signature, o.seq, p), o.graph == nil, c.Holds.Argument(o.number, o.graph != nil)
+	a.Durations = 0
+	if a.Eager {
+		a.Durations = c.durations.Addr
+	}
 	a.Widening, a.Scratch, a.Stamps, a.Tiles = kernels.Widening(made.Type), c.scratch.Addr, 0, 1
 	a.Scale, a.ScaleIsAddress = made.Scale, made.ScaleAddr != nil
 	if a.ScaleIsAddress {

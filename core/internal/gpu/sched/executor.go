@@ -61,8 +61,9 @@ type Comm struct {
 	// mu nests inside Mu, and is never held across a driver call.
 	mu sync.Mutex
 	history
-	status *kernels.Status // nil before the start; a copy, once closed
-	closed bool
+	status    *kernels.Status // nil before the start; a copy, once closed
+	durations device.Pinned   // a kernels.Durations, if the ranks are on several hosts
+	closed    bool
 }
 
 // New takes ControlBytes of the control block, or nil if there is none. It makes no driver call and touches none of that memory.

@@ -158,7 +158,8 @@ func (o *op) enqueue(made *device.Call, count int) (err error) {
 		c.connections.Attend()
 	}
 	kernel, argument := kernels.RunChannels, kernels.Bytes(a.Call)
-	if a.Round = (kernels.Round{}); fused {
+	a.Round = kernels.Round{}
+	if fused {
 		kernel, argument = kernels.RunOneShot, kernels.Bytes(a.fuse())
 	}
 	switch {

@@ -82,8 +82,14 @@ func (c *Comm) open(d *device.Device) (err error) {
 	if err := c.connections.OpenFor(c); err != nil {
 		return err
 	}
+	var durations device.Pinned
+	if len(c.connections.Neighbours()) < c.Size {
+		if durations, err = c.TakePinned(int(unsafe.Sizeof(kernels.Durations{}))); err != nil {
+			return err
+		}
+	}
 	c.mu.Lock()
-	c.status = c.connections.Status
+	c.status, c.durations = c.connections.Status, durations
 	c.mu.Unlock()
 	if c.runs, err = c.connections.Pool.Take(d, int(unsafe.Sizeof(kernels.Runs{}))); err != nil {
 		return err

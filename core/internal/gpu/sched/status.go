@@ -129,6 +129,25 @@ func (c *Comm) Report(s *exec.Status, _ int, seq uint64) {
 	}
 }
 
+// AddLeads replaces the times at which this rank made its calls, if the ranks' clocks cannot be compared. A rank that comes early runs
+// its kernel for that much longer.
+func (c *Comm) AddLeads(h *call.History) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.durations.Addr == 0 || c.closed {
+		return
+	}
+	durations := device.At[kernels.Durations](c.durations)
+	h.Leads, h.Until = nil, c.status.Finished.Load()
+	h.From = h.Until - min(h.Until, uint64(len(durations))/2) // The rest of the ring may be overwritten meanwhile.
+	for seq := h.From + 1; seq <= h.Until; seq++ {
+		if took, known := durations.Of(seq); known {
+			p, _ := c.recordOf(seq)
+			h.Leads = append(h.Leads, call.Lead{Seq: seq, By: took, Kind: p.Kind, Root: p.Root})
+		}
+	}
+}
+
 // Compare returns the first disagreement between another rank's status and this rank's collectives.
 func (c *Comm) Compare(theirs *exec.Status) error {
 	c.mu.Lock()

@@ -8,12 +8,12 @@ unsigned sizeOfStructure(int i);
 import "C"
 
 import (
-	"math/rand/v2"
 	"unsafe"
 
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/cuda/cudatest"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/internal/random"
 )
 
 // addPeerKernels adds those of peer.cu. They check the memory that their arguments name, though not what peers offer.
@@ -21,7 +21,7 @@ func addPeerKernels(all map[string]cudatest.Kernel) {
 	for entry, name := range kernels.PeerNames {
 		all[name] = func(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) func() cudatest.Progress {
 			raw := unsafe.Pointer(&argument[0])
-			begun := C.beginBlocks(C.int(entry), C.uint(grid.X), raw, C.uint(len(argument)), C.uint(rand.Uint32()))
+			begun := C.beginBlocks(C.int(entry), C.uint(grid.X), raw, C.uint(len(argument)), C.uint(random.Uint64()))
 			if begun == nil {
 				panic("packages kernels and peer.cu disagree on the argument of " + name)
 			}
@@ -93,7 +93,7 @@ func (c *checker) argument(kernel kernels.PeerKernel, raw unsafe.Pointer) {
 }
 
 func (c *checker) channels(call *kernels.Call) {
-	c.keep(call.Status, call.Runs, call.Hold.State, call.Scratch, call.Spilled)
+	c.keep(call.Status, call.Runs, call.Durations, call.Hold.State, call.Scratch, call.Spilled)
 	for _, side := range call.Sides {
 		c.buffer(side.First.Addr, side.Bytes)
 		for _, b := range elements[kernels.Block](c, side.List, call.Ranks) {
