@@ -21,16 +21,12 @@ import (
 //go:embed include/*.h
 var _ embed.FS
 
-// maxProcs is GOMAXPROCS on every machine. Each rank has its own runtime, so a thread for each core would be far too
-// many. And even on one core, heartbeats must be able to run beside callers that spin.
-const maxProcs = 4
-
 func main() {}
 
 //export goStart
 func goStart(generation C.unsigned) (status C.Status) {
 	defer guard(&status)
-	runtime.GOMAXPROCS(maxProcs)
+	runtime.GOMAXPROCS(procsFor(1))
 	coreGeneration = uint64(generation)
 	threads.SetReserver(reserveThreads)
 	// The runtime opens its poller at the first timer, and ends the process if it cannot. The front has just seen that

@@ -52,3 +52,21 @@ type Remote interface {
 	// have been received. Any goroutine may call it.
 	Inbound() bool
 }
+
+// ZeroCopy is a Remote that can send from its user's memory, and receive into it.
+type ZeroCopy interface {
+	Remote
+
+	// Lend sends n bytes that stay as they are until the frame has left, or until Recall. It reports whether the link had room.
+	Lend(h Header, from unsafe.Pointer, n int) bool
+
+	// Recall ends the link's use of lent memory. The frames still go.
+	Recall()
+
+	// SetPlacer says where payloads of more than InlineSize bytes go. The Slot of such a frame is then that memory.
+	SetPlacer(Placer)
+}
+
+// Placer returns the memory for a payload, or nil for a slot of the link's own. Each Receive asks again until the payload is whole, and
+// must get the same answer. Only a user who will discard the frame may change its answer to nil.
+type Placer func(h Header, n int) unsafe.Pointer

@@ -7,9 +7,9 @@
 #include "front.h"
 
 /* Measured: the runtime makes 7 to 10 threads for one of two ranks, and up to 13 for one of 32 on overloaded cores.
- * Each further rank in the process has one that watches its peers on this host, one that polls its sockets, and one
- * that drives its calls. Go keeps its threads, so none has to be made twice. */
-enum { threadsForOneRank = 16, threadsForEachFurtherRank = 3 };
+ * Each further rank in the process has one that watches its peers on this host, one that polls its sockets, one
+ * that drives its calls, a proxy and a writer. Go keeps its threads, so none has to be made twice. */
+enum { threadsForOneRank = 16, threadsForEachFurtherRank = 5 };
 
 /* A thread that waits to be given a routine. It owns this record, and frees it when it wakes. */
 typedef struct SpareThread {

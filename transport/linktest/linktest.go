@@ -72,6 +72,10 @@ func (e End) Send(h transport.Header, s transport.Slot, n int) {
 }
 
 func (e End) trySend(number uint64, n int) bool {
+	if link, lends := e.Link.(transport.ZeroCopy); lends && number%3 == 1 {
+		defer link.Flush()
+		return link.Lend(transport.Header{number, ^number, 7}, unsafe.Pointer(unsafe.SliceData(pattern(number, n))), n)
+	}
 	slot, ok := e.Reserve(n)
 	if remote, isRemote := e.Link.(transport.Remote); ok && isRemote && number%3 == 0 {
 		data := pattern(number, n)

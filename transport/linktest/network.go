@@ -88,6 +88,8 @@ func RunNetwork(t *testing.T, open Opener) {
 		"frames wait for a peer that connects late":  latePeer,
 		"one link serves one user after another":     successiveUsers,
 		"another job's frames are not believed":      otherSecret,
+		"recalled memory is not read again":          recalledMemory,
+		"payloads go where the user says":            placedPayloads,
 	} {
 		t.Run(name, func(t *testing.T) { test(t, NewEndpoint(t, open), NewEndpoint(t, open)) })
 	}

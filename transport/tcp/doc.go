@@ -9,6 +9,7 @@
 //
 // Start reading at send.go and receive.go, which are the data path.
 //
+//   - writer.go: the goroutine that writes large frames whose memory is only lent.
 //   - network.go and link.go: the life of a network and of its links.
 //   - connect.go: dialing and accepting streams.
 //   - pipe.go and poller.go: the system calls.

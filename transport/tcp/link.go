@@ -16,7 +16,9 @@ import (
 	"goccl/transport"
 )
 
-// link implements transport.Remote.
+var _ transport.ZeroCopy = (*link)(nil)
+
+// link is the two directions to one peer.
 type link struct {
 	network *Network
 	peer    endpointID
@@ -31,6 +33,11 @@ type link struct {
 	closed  bool
 	failure error
 	sender
+
+	writeMu sync.Mutex // is held while the network's writer is in a system call; taken after mu
+
+	receiveMu sync.Mutex // taken after mu
+	place     transport.Placer
 	receiver
 }
 
@@ -44,14 +51,16 @@ func (l *link) Close() { l.network.release(l) }
 func (l *link) Pending() int { return int(l.pending.Load()) }
 
 func (l *link) Inbound() bool {
-	l.mu.Lock() // a stream that has been answered may be about to be added
-	defer l.mu.Unlock()
+	l.receiveMu.Lock() // a stream that has been answered may be about to be added
+	defer l.receiveMu.Unlock()
 	return l.receiving.Load()
 }
 
 func (l *link) Err() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.receiveMu.Lock()
+	defer l.receiveMu.Unlock()
 	if errors.Is(l.receiveErr, transport.ErrDamaged) {
 		return l.receiveErr // any other trouble follows from it
 	}
@@ -90,11 +99,17 @@ func (l *link) unacknowledgedFor() time.Duration {
 
 // isAbandoned reports whether a link that has no user here can be dropped: the peer has closed its end, or has never seen it.
 func (l *link) isAbandoned() bool {
+	l.receiveMu.Lock()
+	defer l.receiveMu.Unlock()
 	pipes := slices.Concat(l.out, l.inward())
 	return len(pipes) == 0 && (!l.dialing || l.dialErr != nil) || slices.ContainsFunc(pipes, (*pipe).hungUp)
 }
 
 func (l *link) shut() {
+	l.writeMu.Lock()
+	defer l.writeMu.Unlock()
+	l.receiveMu.Lock()
+	defer l.receiveMu.Unlock()
 	for _, p := range l.out {
 		l.network.poller.forget(p.fd)
 	}

@@ -44,6 +44,9 @@ type Network struct {
 	cancel   context.CancelFunc
 	workers  sync.WaitGroup
 
+	writer     writer
+	usesWriter bool
+
 	attempts atomic.Uint64         // counts the sets of streams that were dialed
 	broken   atomic.Pointer[error] // see failAllLinks
 
@@ -60,7 +63,8 @@ func Open(doorbell transport.Doorbell, o Options) (*Network, error) {
 		return nil, err
 	}
 	n := &Network{Options: o, address: address, doorbell: doorbell, listener: handshake.NewListener(socket),
-		links: map[endpointID]*link{}, unused: map[*link]bool{}}
+		links: map[endpointID]*link{}, unused: map[*link]bool{}, usesWriter: hasSpareCores()}
+	n.writer.kicks = make(chan struct{}, 1)
 	if offers := o.Sockets.Offers(); len(offers) > 0 {
 		n.speed = offers[0].Speed
 	}

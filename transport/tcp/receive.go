@@ -36,6 +36,7 @@ type stream struct {
 	prefix  prefix
 	started bool // prefix is that of a frame whose payload is on its way
 	slot    transport.Slot
+	placed  bool // the payload goes where the link's user has said
 	filled  int
 	frames  uint
 }
@@ -61,6 +62,8 @@ func (l *link) takesStream(h hello) bool {
 func (l *link) addStream(p *pipe, h hello) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.receiveMu.Lock()
+	defer l.receiveMu.Unlock()
 	if l.closed || !l.takesStream(h) {
 		return false
 	}
@@ -88,17 +91,23 @@ func (l *link) dropStreams() {
 	l.receiving.Store(false)
 }
 
+func (l *link) SetPlacer(place transport.Placer) {
+	l.receiveMu.Lock()
+	defer l.receiveMu.Unlock()
+	l.place = place
+}
+
 func (l *link) Receive(f *transport.Frame) bool {
 	if !l.receiving.Load() {
 		return false
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
+	l.receiveMu.Lock()
+	defer l.receiveMu.Unlock()
 	if !l.receiving.Load() {
 		return false
 	}
 	s := l.in[l.reading]
-	ok, err := s.next(f, len(l.in))
+	ok, err := s.next(f, len(l.in), l.place)
 	if err != nil {
 		l.receiving.Store(false)
 		if s.frames > 0 || !errors.Is(err, io.EOF) { // else the dialer is trying again
@@ -118,7 +127,7 @@ func (l *link) Receive(f *transport.Frame) bool {
 const delayAcksEvery = 32
 
 // next fills f if a whole frame has arrived.
-func (s *stream) next(f *transport.Frame, streams int) (bool, error) {
+func (s *stream) next(f *transport.Frame, streams int, place transport.Placer) (bool, error) {
 	if !s.started {
 		if ok, err := s.stage(prefixSize); !ok {
 			return false, err
@@ -127,7 +136,7 @@ func (s *stream) next(f *transport.Frame, streams int) (bool, error) {
 		if s.prefix.length > transport.SlotSize || s.prefix.next >= uint32(streams) {
 			return false, errors.Errorf("a frame claims %d bytes, and stream %d of %d", s.prefix.length, s.prefix.next, streams)
 		}
-		s.started, s.slot, s.filled = true, transport.Slot{}, 0
+		s.started, s.slot, s.placed, s.filled = true, transport.Slot{}, false, 0
 	}
 	n := int(s.prefix.length)
 	if n <= transport.InlineSize {
@@ -135,7 +144,7 @@ func (s *stream) next(f *transport.Frame, streams int) (bool, error) {
 			return false, err
 		}
 		s.start += copy(f.Inline[:n], s.staging[s.start:s.end])
-	} else if ok, err := s.fillSlot(n); !ok {
+	} else if ok, err := s.fillSlot(n, place); !ok {
 		return false, err
 	}
 	f.Header, f.Len, f.Slot = s.prefix.header, n, s.slot
@@ -158,7 +167,11 @@ func (s *stream) stage(n int) (bool, error) {
 	return true, nil
 }
 
-func (s *stream) fillSlot(n int) (bool, error) {
+func (s *stream) fillSlot(n int, place transport.Placer) (bool, error) {
+	if place != nil && (s.slot.Addr == nil || s.placed) {
+		s.slot.Addr = place(s.prefix.header, n)
+		s.placed = s.slot.Addr != nil
+	}
 	if s.slot.Addr == nil {
 		s.slot = transport.NewHeapSlot(n)
 	}

@@ -26,6 +26,7 @@ func opener(o Options) linktest.Opener {
 		if err != nil {
 			t.Fatal(err)
 		}
+		n.usesWriter = true // however few cores there are
 		return n
 	}
 }
@@ -177,7 +178,7 @@ func FuzzStream(f *testing.F) {
 		var again []byte
 		for {
 			var frame transport.Frame
-			ok, err := s.next(&frame, 2)
+			ok, err := s.next(&frame, 2, nil)
 			if err != nil {
 				break
 			}

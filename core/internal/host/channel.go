@@ -37,10 +37,11 @@ type channel struct {
 	rank         int
 	id, remoteID uint32 // the channel's id in this engine, and in the peer's
 
-	spent        [accounts]int32 // credit that this end has spent, and has not got back
-	consumed     [accounts]int32 // credit of frames consumed here, which the peer has not got back
-	creditQueued bool            // it is in engine.creditToReturn
-	lastSent     uint64          // the port's number for the latest frame that this channel sent for a call
+	spent        [accounts]int32    // credit that this end has spent, and has not got back
+	consumed     [accounts]int32    // credit of frames consumed here, which the peer has not got back
+	creditQueued bool               // it is in engine.creditToReturn
+	lastSent     uint64             // the port's number for the latest frame that this channel sent for a call
+	lender       transport.ZeroCopy // the link, once it has been lent memory
 
 	tiles                    [plan.Lanes]fifo[arrival] // frames of collectives that have arrived, by lane and in order
 	tilesSent, tilesReceived uint64

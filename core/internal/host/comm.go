@@ -67,7 +67,7 @@ type Comm struct {
 	longPuts []*channel        // the channels that have brought a put of several frames
 	serving  bool              // a thread is in Serve
 
-	acceptRaw func(from int, h RawHeader, payload []byte) // see raw.go
+	rawReceiver RawReceiver // see raw.go
 }
 
 // NewComm makes a communicator. It keeps the frames that arrive for it from now on, but can run no call before Connect.
@@ -247,6 +247,9 @@ func (c *Comm) end() {
 			c.engine.discardAll(&ch.tiles[lane])
 		}
 		ch.unexpected.drain(c.engine.discard)
+		if ch.lender != nil {
+			ch.lender.Recall()
+		}
 	}
 }
 

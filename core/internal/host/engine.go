@@ -258,6 +258,9 @@ func (e *Engine) attach(link transport.Link) *port {
 	if p == nil {
 		p = &port{link: link, index: len(e.ports)}
 		p.remote, _ = link.(transport.Remote)
+		if direct, ok := link.(transport.ZeroCopy); ok {
+			direct.SetPlacer(e.place)
+		}
 		e.portOf[link] = p
 		e.ports = append(e.ports, p)
 	}

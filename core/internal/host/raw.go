@@ -17,15 +17,39 @@ type RawHeader struct {
 	Bytes [3]uint8
 }
 
-// AcceptRaw must come before other ranks know the Comm's Name. Whichever goroutine drives the engine calls accept for each raw frame,
-// under the engine's lock. The payload is valid only meanwhile.
-func (c *Comm) AcceptRaw(accept func(from int, h RawHeader, payload []byte)) { c.acceptRaw = accept }
+func (h *header) raw() RawHeader {
+	return RawHeader{uint64(h.count), [2]uint32{h.seq, uint32(h.root)}, [3]uint8{uint8(h.kind), uint8(h.typ), uint8(h.op)}}
+}
+
+// RawReceiver gets the raw frames. Whichever goroutine drives the engine calls it, under the engine's lock.
+type RawReceiver interface {
+	// Place may return memory for the payload of a rank's next frame. Some links then receive straight into that.
+	Place(from int, h RawHeader, bytes int) []byte
+
+	// Accept takes a frame. Its payload is valid only meanwhile.
+	Accept(from int, h RawHeader, payload []byte)
+}
+
+// SetRawReceiver must come before other ranks know the Comm's Name.
+func (c *Comm) SetRawReceiver(r RawReceiver) { c.rawReceiver = r }
+
+// place is the transport.Placer of the engine's links.
+func (e *Engine) place(wire transport.Header, n int) unsafe.Pointer {
+	h := (*header)(unsafe.Pointer(&wire))
+	if h.frame != frameRaw {
+		return nil
+	}
+	ch := e.channels[h.channel]
+	if ch == nil || ch.comm.ended || ch.comm.rawReceiver == nil {
+		return nil
+	}
+	return unsafe.Pointer(unsafe.SliceData(ch.comm.rawReceiver.Place(ch.rank, h.raw(), n)))
+}
 
 func (ch *channel) takeRaw(a *arrival) {
 	defer ch.comm.engine.discard(a)
-	if accept, h := ch.comm.acceptRaw, a.header(); accept != nil {
-		raw := RawHeader{uint64(h.count), [2]uint32{h.seq, uint32(h.root)}, [3]uint8{uint8(h.kind), uint8(h.typ), uint8(h.op)}}
-		accept(ch.rank, raw, unsafe.Slice((*byte)(a.Payload()), a.Len))
+	if receiver := ch.comm.rawReceiver; receiver != nil {
+		receiver.Accept(ch.rank, a.header().raw(), unsafe.Slice((*byte)(a.Payload()), a.Len))
 	}
 }
 
@@ -53,6 +77,27 @@ func (l RawLinks) Receive(rank int) bool {
 	return l.comm.engine.poll(p)
 }
 
+func (raw RawHeader) header() header {
+	return header{frame: frameRaw, count: int64(raw.Long), seq: raw.Words[0], root: int32(raw.Words[1]),
+		kind: call.Kind(raw.Bytes[0]), typ: reduce.Type(raw.Bytes[1]), op: reduce.Op(raw.Bytes[2])}
+}
+
+// Lend is Send for a payload that stays as it is until its frame has left or the Comm has ended.
+func (l RawLinks) Lend(rank int, raw RawHeader, payload []byte) (frame uint64, sent bool) {
+	ch, h := &l.comm.channels[rank], raw.header()
+	link, lends := ch.port.link.(transport.ZeroCopy)
+	if !lends || len(payload) <= transport.InlineSize {
+		return l.Send(rank, raw, payload)
+	}
+	h.channel = ch.remoteID
+	if !link.Lend(h.wire(), unsafe.Pointer(&payload[0]), len(payload)) {
+		return 0, false
+	}
+	ch.lender = link
+	ch.sentRemotely(&h)
+	return ch.lastSent, true
+}
+
 // Send reports whether the link had room. If so, it returns a number for HasLeft.
 func (l RawLinks) Send(rank int, raw RawHeader, payload []byte) (frame uint64, sent bool) {
 	ch, n := &l.comm.channels[rank], len(payload)
@@ -60,8 +105,7 @@ func (l RawLinks) Send(rank int, raw RawHeader, payload []byte) (frame uint64, s
 	if !ok {
 		return 0, false
 	}
-	h := header{frame: frameRaw, count: int64(raw.Long), seq: raw.Words[0], root: int32(raw.Words[1]),
-		kind: call.Kind(raw.Bytes[0]), typ: reduce.Type(raw.Bytes[1]), op: reduce.Op(raw.Bytes[2])}
+	h := raw.header()
 	if ch.port.remote != nil && n > transport.InlineSize {
 		ch.sendFrom(&h, slot, unsafe.Pointer(&payload[0]), n)
 	} else {

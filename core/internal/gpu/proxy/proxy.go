@@ -84,7 +84,7 @@ type News struct {
 // New must come before other ranks know the name of comm. fail is called under the engine's lock, and must not block.
 func New(comm *host.Comm, fail func(error)) *Proxy {
 	p := &Proxy{comm: comm, fail: fail}
-	comm.AcceptRaw(p.accept)
+	comm.SetRawReceiver(p)
 	return p
 }
 

@@ -2,13 +2,26 @@ package proxy
 
 import (
 	"encoding/binary"
+	"unsafe"
 
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/host"
 )
 
-// accept takes a frame. One that names no ring or slot makes it panic, which fails the engine's calls.
-func (p *Proxy) accept(rank int, h host.RawHeader, payload []byte) {
+// Place gives a large tile its slot. Lines are left out, since a kernel may be polling them.
+func (p *Proxy) Place(rank int, h host.RawHeader, bytes int) []byte {
+	if h.Bytes[0] != tileFrame+uint8(kernels.Simple) {
+		return nil
+	}
+	r, lane := p.peer(rank).incoming[h.Bytes[1]], int(h.Bytes[2])
+	if r == nil {
+		return nil
+	}
+	return r.payload(r.Index(lane, r.counts[lane]), kernels.Simple, bytes)
+}
+
+// Accept takes a frame. One that names no ring or slot makes it panic, which fails the engine's calls.
+func (p *Proxy) Accept(rank int, h host.RawHeader, payload []byte) {
 	from, number := p.peer(rank), int(h.Bytes[1])
 	switch kind := h.Bytes[0]; kind {
 	case helloFrame:
@@ -52,7 +65,7 @@ func (p *Proxy) acceptTile(rank int, r *ring, lane int, tile kernels.Tile, paylo
 		for i, lines := 0, words(slot); i < len(lines); i++ {
 			lines[i] = binary.NativeEndian.Uint64(payload[8*i:])
 		}
-	} else {
+	} else if unsafe.SliceData(slot) != unsafe.SliceData(payload) {
 		copy(slot, payload)
 	}
 	p.trace(r, rank, false, lane, tile, start)

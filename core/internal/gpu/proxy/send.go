@@ -84,8 +84,11 @@ func words(memory []byte) []uint64 {
 }
 
 func (p *Proxy) sendTile(links host.RawLinks, to *peer, r *ring, lane int, tile kernels.Tile, payload []byte) bool {
-	start := p.traceClock()
-	frame, sent := links.Send(to.rank, host.RawHeader{
+	start, send := p.traceClock(), host.RawLinks.Lend // The slot stays as it is until the receiver's credit comes.
+	if tile.Protocol == kernels.LL {
+		send = host.RawLinks.Send
+	}
+	frame, sent := send(links, to.rank, host.RawHeader{
 		Long: tile.Length, Words: [2]uint32{tile.Stamp, tile.Seq}, Bytes: [3]uint8{tileFrame + uint8(tile.Protocol), r.number, uint8(lane)},
 	}, payload)
 	if !sent {
