@@ -51,6 +51,7 @@ func (s *Set) NoteGPU(rank int, gpu [16]byte) {
 	case gpu != d.UUID || rank == s.comm.Rank:
 	case s.comm.Local(rank):
 		s.sharesWithThread.Store(true)
+		d.Contended.Store(true)
 	default:
 		device.StateOf[sharers](d).process.Store(true)
 	}

@@ -2,6 +2,7 @@ package device
 
 import (
 	"cmp"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -10,14 +11,14 @@ import (
 
 // Graph is what a communicator has in one CUDA graph. Eager work has a nil Graph. The device's lock guards it.
 type Graph struct {
-	ID        uint64 // of its capture
-	Thread    int    // the one that is capturing it
-	Spins     bool   // it has a kernel that waits for other ranks
-	Destroyed bool   // the graph, its copies and its replays are all gone
+	ID     uint64 // of its capture
+	Thread int    // the one that is capturing it
+	Spins  bool   // it has a kernel that waits for other ranks
 
-	alive    func() bool
-	imports  map[*imported]bool
-	replayed cuda.Event // follows the communicator's nodes in the latest replay that has been launched
+	destroyed atomic.Bool
+	alive     func() bool
+	imports   map[*imported]bool
+	replayed  cuda.Event // follows the communicator's nodes in the latest replay that has been launched
 
 	// The driver cannot see that one stream's flags release another's, and might order a graph's branches against them. So all of
 	// the communicator's nodes form one chain, which ends at the event tail, on the stream last.
@@ -25,6 +26,9 @@ type Graph struct {
 	last    cuda.Stream
 	started bool
 }
+
+// Destroyed reports whether the graph, its copies and its replays are all gone. It needs no lock.
+func (g *Graph) Destroyed() bool { return g.destroyed.Load() }
 
 // GraphOf returns nil for a stream that is not being captured. It needs a Session.
 func (c *Comm) GraphOf(capture cuda.Capture) (*Graph, error) {
@@ -127,7 +131,7 @@ func (c *Comm) dropGraphs(d *Device) {
 		}
 		_ = d.DestroyEvent(graph.tail)
 		_ = d.DestroyEvent(graph.replayed)
-		graph.Destroyed = true
+		graph.destroyed.Store(true)
 		delete(c.graphs, id)
 	}
 	var err error

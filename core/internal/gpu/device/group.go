@@ -18,9 +18,11 @@ type Group struct {
 	Blocking bool // each call is joined at once, on its own stream
 	Started  bool // some call can no longer be taken back
 
-	blocks  []Block // of the calls' lists
-	stalled []*Comm
-	ops     []reusable
+	blocks   []Block // of the calls' lists
+	stalled  []*Comm
+	previous *Call          // the last that was prepared
+	seen     [2]cuda.Memory // the allocations of the latest buffers, since a group's often lie in the same ones
+	ops      []reusable
 }
 
 // Call is a call of a Group, and what has been learned about it. It is valid until the Group's End.
@@ -73,6 +75,11 @@ func (c *Call) Prepare() (err error) {
 	if err := c.Comm.attachHolds(d); err != nil {
 		return err
 	}
+	if before := c.Group.previous; before != nil && before.Comm == c.Comm && before.Stream == c.Stream {
+		c.Capture = before.Capture
+		return nil
+	}
+	c.Group.previous = c
 	c.Capture, err = d.Capturing(cuda.Stream(c.Stream))
 	return err
 }
@@ -136,6 +143,7 @@ func (g *Group) End() {
 	clear(g.Calls)
 	clear(g.stalled)
 	g.Calls, g.blocks, g.Started = g.Calls[:0], g.blocks[:0], false
+	g.previous, g.seen = nil, [2]cuda.Memory{}
 	groups.Put(g)
 }
 

@@ -57,7 +57,7 @@ func (c *Call) describeBuffers(d *Device) error {
 		if err != nil || b.Count == 0 {
 			return Block{}
 		}
-		described, err = c.Comm.describe(d, what, Address(b.Addr), b.Count*blocks*c.Type.Size(), c.Captured())
+		described, err = c.describe(d, what, Address(b.Addr), b.Count*blocks*c.Type.Size())
 		described.Count = b.Count
 		c.PeerCannotMap = c.PeerCannotMap || c.Comm.OutOfReach(described) != 0
 		return described
@@ -113,15 +113,28 @@ func (d *Device) Inspect(what string, addr cuda.Ptr, bytes int, capturing bool) 
 	return memory, nil
 }
 
-func (c *Comm) describe(d *Device, what string, addr cuda.Ptr, bytes int, capturing bool) (Block, error) {
-	b := Block{Addr: addr, Export: Private}
-	memory, err := d.Inspect(what, addr, bytes, capturing)
+// Inspect is the device's, for one of the call's buffers.
+func (c *Call) Inspect(what string, addr cuda.Ptr, bytes int) (cuda.Memory, error) {
+	d, seen := c.Comm.Device(), &c.Group.seen
+	for _, m := range seen {
+		if m.Exportable && m.Device == d.Ordinal && m.Base <= addr && addr+cuda.Ptr(bytes) <= m.Base+cuda.Ptr(m.Size) {
+			return m, nil
+		}
+	}
+	memory, err := d.Inspect(what, addr, bytes, c.Captured())
+	seen[0], seen[1] = memory, seen[0]
+	return memory, err
+}
+
+func (c *Call) describe(d *Device, what string, addr cuda.Ptr, bytes int) (Block, error) {
+	b, comm := Block{Addr: addr, Export: Private}, c.Comm
+	memory, err := c.Inspect(what, addr, bytes)
 	if err != nil {
 		return b, err
 	}
-	if memory.Exportable && c.NearRanks != c.Everyone {
-		b.Allocation, b.Export = memory.ID, c.export(d, memory)
-		b.Unregistered = b.Export != Private && !c.RegisterAll && !c.Registry.Has(memory.ID)
+	if memory.Exportable && comm.NearRanks != comm.Everyone {
+		b.Allocation, b.Export = memory.ID, comm.export(d, memory)
+		b.Unregistered = b.Export != Private && !comm.RegisterAll && !comm.Registry.Has(memory.ID)
 	}
 	return b, nil
 }

@@ -20,30 +20,23 @@ type Comm struct {
 	device.IdleClient
 	connections *conn.Set
 
-	// The device's lock guards these.
-	lastID       uint64
-	tags         map[direction]*tagTable
-	spareStates  map[stateClass][]*state
-	spareTallies []device.Region
-
-	// mu nests inside Mu, and is never held across a driver call. The lists are changed only with the device's lock too.
-	mu        sync.Mutex
-	messages  []*message // eager ones until they are seen to be over, and captured ones until their graphs are gone
-	launches  []*launch  // likewise
-	finished  map[direction]uint64
-	abortedAt clock.Time
-	closed    bool // pinned memory must not be read any more
-}
-
-// direction is a peer, and which way messages go.
-type direction struct {
-	peer  int
-	sends bool
+	// mu nests inside Mu, and is never held across a driver call. It guards the rest, so that most of a call's work needs no Session.
+	mu            sync.Mutex
+	lastID        uint64
+	routes        map[direction]*route
+	messages      []*message // eager ones until they are seen to be over, and captured ones until their graphs are gone
+	launches      []*launch  // likewise
+	queued        int        // the weight of those
+	reapAt        int        // the number of messages at which it is worth looking for finished ones
+	spareStates   map[stateClass][]*state
+	spareLaunches []launchMemory
+	abortedAt     clock.Time
+	closed        bool // pinned memory must not be read any more
 }
 
 // New makes no driver call.
 func New(comm *device.Comm, connections *conn.Set) *Comm {
-	return &Comm{Comm: comm, connections: connections}
+	return &Comm{Comm: comm, connections: connections, routes: map[direction]*route{}, spareStates: map[stateClass][]*state{}}
 }
 
 // Fit takes any messages.
@@ -56,14 +49,7 @@ func (c *Comm) Fit(_ device.Placement, kind call.Kind) device.Fit {
 
 // Start waits for no other rank: each message makes its own connection.
 func (c *Comm) Start() (ready bool, err error) {
-	err = c.Device().Do(false, func() error {
-		if c.tags == nil {
-			c.mu.Lock()
-			c.tags, c.spareStates, c.finished = map[direction]*tagTable{}, map[stateClass][]*state{}, map[direction]uint64{}
-			c.mu.Unlock()
-		}
-		return c.connections.OpenFor(c)
-	})
+	err = c.Device().Do(false, func() error { return c.connections.OpenFor(c) })
 	return err == nil, err
 }
 
@@ -84,27 +70,33 @@ func (c *Comm) Close() {
 	startedOn(c.Device()).reap(c.Device())
 }
 
-// reap takes back what finished calls have used. It needs the device's lock.
+// reap takes back what finished calls have used.
 func (c *Comm) reap() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.reapLocked()
+}
+
+func (c *Comm) reapLocked() {
 	if c.closed {
 		return
 	}
 	c.messages = slices.DeleteFunc(c.messages, func(m *message) bool {
-		done := m.graph == nil && m.isOver() && (m.postedBy == nil || m.postedBy.hasEnded()) || m.graph != nil && m.graph.Destroyed
+		done := m.graph == nil && m.isOver() && (m.postedBy == nil || m.postedBy.hasEnded()) || m.graph != nil && m.graph.Destroyed()
 		if done {
 			m.retire()
 		}
 		return done
 	})
 	c.launches = slices.DeleteFunc(c.launches, func(l *launch) bool {
-		done := l.graph == nil && l.hasEnded() || l.graph != nil && l.graph.Destroyed
+		done := l.graph == nil && l.hasEnded() || l.graph != nil && l.graph.Destroyed()
 		if done {
 			l.retire()
 		}
 		return done
 	})
+	const fewest = 32
+	c.reapAt = 2*len(c.messages) + fewest
 }
 
 func (c *Comm) Poll() { c.reap() }

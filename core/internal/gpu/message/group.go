@@ -34,8 +34,10 @@ type batch struct {
 // Post checks the call's memory.
 func (c *Comm) Post(r *exec.Request, op exec.Op) (exec.Op, error) {
 	made := device.CallOf(r)
-	if err := made.CheckMemory(); err != nil {
-		return op, err
+	if what, addr, bytes := bufferOf(made); bytes > 0 {
+		if _, err := made.Inspect(what, addr, bytes); err != nil {
+			return op, err
+		}
 	}
 	g, stream := device.OpFor[group](made.Group, op), cuda.Stream(made.Stream)
 	at := slices.IndexFunc(g.batches, func(b *batch) bool { return b.comm == c && b.stream == stream })
@@ -54,21 +56,71 @@ func (g *group) inOrder(ctx context.Context, try func(*batch) (through bool, err
 // Launch posts the messages. If nothing else of a blocking group goes to their GPU, the same launch joins them.
 func (g *group) Launch(ctx context.Context) error {
 	g.whole.Started = true
-	onlyMessages := !slices.ContainsFunc(g.whole.Calls, func(c device.Call) bool { return !call.PointToPoint(c.Kind) })
+	for _, b := range g.batches {
+		if err := b.makeMessages(&g.whole.Session); err != nil {
+			return err
+		}
+	}
 	return g.inOrder(ctx, func(b *batch) (bool, error) {
 		if ready, err := b.prepare(g.whole.Device); !ready {
 			return false, err
 		}
-		sharesGPU := func(other device.Call) bool { return other.Comm.Device() == g.whole.Device && !b.has(&other) }
-		if g.whole.Blocking && onlyMessages && !slices.ContainsFunc(g.whole.Calls, sharesGPU) {
+		if g.whole.Blocking && b.isAloneIn(g.whole) {
 			return b.joiner.advance(&g.whole.Session, b, b.stream)
 		}
 		return b.post(g.whole.Device)
 	})
 }
 
-func (b *batch) has(made *device.Call) bool {
-	return made.Comm == b.comm.Comm && cuda.Stream(made.Stream) == b.stream
+// isAloneIn reports whether a group has only messages, and none but the batch's on its GPU.
+func (b *batch) isAloneIn(g *device.Group) bool {
+	for i := range g.Calls {
+		made := &g.Calls[i]
+		own := made.Comm == b.comm.Comm && cuda.Stream(made.Stream) == b.stream
+		if !call.PointToPoint(made.Kind) || !own && made.Comm.Device() == b.comm.Device() {
+			return false
+		}
+	}
+	return true
+}
+
+// makeMessages is most of the host's work for a group. If other ranks' threads need the device, it leaves the session.
+func (b *batch) makeMessages(s *device.Session) error {
+	c := b.comm
+	if err := s.Enter(c.Device()); err != nil {
+		return err
+	}
+	graph, err := c.GraphOf(b.calls[0].Capture)
+	if err != nil {
+		return err
+	}
+	if c.Device().Contended.Load() {
+		s.Leave()
+	}
+	messages := make([]message, len(b.calls))
+	b.messages = make([]*message, len(b.calls))
+	c.Mu.Lock()
+	c.mu.Lock()
+	for i, made := range b.calls {
+		b.messages[i] = &messages[i]
+		c.add(&messages[i], made, graph)
+	}
+	c.Mu.Unlock()
+	if len(c.messages) >= c.reapAt {
+		c.reapLocked()
+	}
+	for _, m := range b.messages { // Those with one tag must get their entries in order, so prepare does the rest.
+		if lacksState, lacksTag := m.takeState(); lacksState || lacksTag {
+			break
+		}
+	}
+	c.mu.Unlock()
+	for i, made := range b.calls {
+		if made.Span != nil {
+			b.messages[i].trace(made.Span)
+		}
+	}
+	return nil
 }
 
 func (b *batch) graph() *device.Graph { return b.messages[0].graph }
@@ -78,17 +130,6 @@ func (b *batch) prepare(d *device.Device) (ready bool, err error) {
 	c := b.comm
 	if c.Aborted() {
 		return false, c.Err()
-	}
-	c.reap()
-	for _, made := range b.calls[len(b.messages):] {
-		m, err := c.newMessage(made)
-		if err != nil {
-			return false, err
-		}
-		b.messages = append(b.messages, m)
-		if made.Span != nil {
-			m.trace(made.Span)
-		}
 	}
 	for _, m := range b.messages {
 		if m.posted {

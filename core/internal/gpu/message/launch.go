@@ -14,18 +14,24 @@ import (
 	"goccl/internal/align"
 )
 
-// launch is the memory of one kernel, or of one that is launched in several rounds.
+// launch is one kernel, or one that is launched in several rounds.
 type launch struct {
-	comm    *Comm
-	graph   *device.Graph
-	tally   device.Region
-	pinned  device.Pinned // a launchFlags
-	spilled []device.Pinned
-	weight  int // in the driver's queue
+	launchMemory // zero once it is retired
+	comm         *Comm
+	graph        *device.Graph
+	weight       int  // in the driver's queue
+	wakes        bool // the Waker knows its flag
 
 	// These are set by fill, and last until the launch is enqueued.
 	argument *kernels.MessageCall
 	blocks   int
+}
+
+// launchMemory is used again by later launches.
+type launchMemory struct {
+	tally   device.Region
+	pinned  device.Pinned // a launchFlags
+	spilled device.Pinned // messages that do not fit in the argument
 }
 
 type launchFlags struct {
@@ -37,52 +43,68 @@ var arguments = sync.Pool{New: func() any { return new(kernels.MessageCall) }}
 
 // newLaunch returns nil if it must wait for the GPU. It needs a Session.
 func (c *Comm) newLaunch(d *device.Device, graph *device.Graph) (*launch, error) {
-	queued := 0
-	for _, l := range c.launches {
-		queued += l.weight
-	}
-	if graph == nil && queued >= rounds.MostQueued {
-		c.reap()
+	memory, full := c.takeLaunchMemory(graph)
+	if full {
 		return nil, nil
 	}
-	if len(c.spareTallies) == 0 {
-		tally, err := c.connections.Pool.Take(d, 8)
-		if err != nil {
+	var err error
+	if memory.tally.Addr == 0 {
+		if memory.tally, err = c.connections.Pool.Take(d, 8); err != nil {
 			return nil, err
 		}
-		c.spareTallies = append(c.spareTallies, tally)
+		if memory.pinned, err = c.TakePinned(int(unsafe.Sizeof(launchFlags{}))); err != nil {
+			return nil, err
+		}
 	}
-	last := len(c.spareTallies) - 1
-	if ready, err := c.spareTallies[last].Ready(d); !ready {
+	if ready, err := memory.tally.Ready(d); !ready {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.spareLaunches = append(c.spareLaunches, memory)
 		return nil, err
 	}
-	pinned, err := c.TakePinned(int(unsafe.Sizeof(launchFlags{})))
-	if err != nil {
-		return nil, err
+	clear(memory.pinned.Memory)
+	return &launch{launchMemory: memory, comm: c, graph: graph}, nil
+}
+
+// takeLaunchMemory returns zero if there is none to spare, or if the driver's queue is full.
+func (c *Comm) takeLaunchMemory(graph *device.Graph) (memory launchMemory, full bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if graph == nil && c.queued >= rounds.MostQueued {
+		c.reapLocked()
+		if c.queued >= rounds.MostQueued {
+			return memory, true
+		}
 	}
-	l := &launch{comm: c, graph: graph, tally: c.spareTallies[last], pinned: pinned}
-	c.spareTallies = c.spareTallies[:last]
-	return l, nil
+	if last := len(c.spareLaunches) - 1; last >= 0 {
+		memory, c.spareLaunches = c.spareLaunches[last], c.spareLaunches[:last]
+	}
+	return memory, false
 }
 
 func (l *launch) wake() rounds.Wake {
 	return rounds.Wake{Wake: &device.At[launchFlags](l.pinned).wake, Addr: l.pinned.Addr, Comm: l.comm.Comm}
 }
 
-// hasEnded needs Comm.mu or the device's lock, and a Comm that is not closed.
+// listen must precede a round that can pause.
+func (l *launch) listen(d *device.Device) {
+	l.wakes = true
+	rounds.WakerOf(d).Add(l.wake())
+}
+
+// hasEnded needs Comm.mu, and a Comm that is not closed.
 func (l *launch) hasEnded() bool {
 	return l.pinned.Addr == 0 || device.At[launchFlags](l.pinned).ended.Load() != 0
 }
 
-// retire needs both.
+// retire needs Comm.mu.
 func (l *launch) retire() {
 	c := l.comm
-	rounds.WakerOf(c.Device()).Remove(l.wake())
-	c.spareTallies = append(c.spareTallies, l.tally)
-	for _, p := range append(l.spilled, l.pinned) {
-		c.ReturnPinned(p)
+	if l.wakes {
+		rounds.WakerOf(c.Device()).Remove(l.wake())
 	}
-	l.pinned = device.Pinned{}
+	c.queued -= l.weight
+	c.spareLaunches, l.launchMemory = append(c.spareLaunches, l.launchMemory), launchMemory{}
 }
 
 // list returns the kernels' view of some messages, and counts their lanes.
@@ -98,7 +120,7 @@ func list(to []kernels.Message, own, others []*message) (_ []kernels.Message, la
 }
 
 // fill makes the argument, but for its round. No earlier round may be running.
-func (l *launch) fill(d *device.Device, own, others []*message) error {
+func (l *launch) fill(d *device.Device, own, others []*message) (err error) {
 	const lanesInBlock, mostBlocks = 4, 32
 	if l.argument == nil {
 		l.argument = arguments.Get().(*kernels.MessageCall)
@@ -109,15 +131,12 @@ func (l *launch) fill(d *device.Device, own, others []*message) error {
 	a.Count, a.HasOthers, a.Spilled = uint32(len(all)), len(others) > 0, 0
 	a.Posts, a.Waits, a.Hold = false, false, kernels.Hold{}
 	l.blocks = max(min(align.Units(lanes, lanesInBlock), mostBlocks, d.Multiprocessors/4), 1)
-	for _, p := range l.spilled {
-		l.comm.ReturnPinned(p)
+	l.comm.ReturnPinned(l.spilled)
+	l.spilled = device.Pinned{}
+	if len(all) > kernels.InlineMessages {
+		l.spilled, err = device.CopyToPinned(l.comm.Comm, all)
+		a.Spilled = l.spilled.Addr
 	}
-	l.spilled = nil
-	if len(all) <= kernels.InlineMessages {
-		return nil
-	}
-	spilled, err := device.CopyToPinned(l.comm.Comm, all)
-	l.spilled, a.Spilled = append(l.spilled, spilled), spilled.Addr
 	return err
 }
 
@@ -130,7 +149,7 @@ func (l *launch) run(d *device.Device, stream cuda.Stream, round kernels.Round) 
 	return d.Launch(stream, d.PeerKernel(kernels.RunMessages), l.grid(), kernels.Bytes(l.argument))
 }
 
-// keep has the communicator keep the launch's memory until it has ended. It needs the device's lock.
+// keep has the communicator keep the launch's memory until it has ended.
 func (l *launch) keep(roundCount int) {
 	c := l.comm
 	c.mu.Lock()
@@ -138,7 +157,7 @@ func (l *launch) keep(roundCount int) {
 	if l.graph == nil {
 		l.weight = rounds.Weight(roundCount)
 	}
-	c.launches = append(c.launches, l)
+	c.launches, c.queued = append(c.launches, l), c.queued+l.weight
 }
 
 // enqueued takes the driver's answer to the last round. After an error no kernel will say that the launch has ended, so this does.
@@ -234,7 +253,7 @@ func (j *joiner) advance(s *device.Session, b *batch, stream cuda.Stream) (done 
 // pace reports whether the messages are over.
 func (j *joiner) pace(s *device.Session, stream cuda.Stream) (over bool, err error) {
 	l, d := j.launch, s.Device
-	rounds.WakerOf(d).Add(l.wake())
+	l.listen(d)
 	l.comm.connections.Attend()
 	over, err = j.rounds.Pace(l.wake(), func(round kernels.Round) error {
 		d.Mark(l.comm.Comm, stream)
@@ -248,7 +267,7 @@ func (j *joiner) enqueue(s *device.Session, b *batch, stream cuda.Stream, waitin
 	c, d, l, count := b.comm, s.Device, j.launch, 1
 	if waiting == rounds.InStream {
 		count = b.roundCount()
-		rounds.WakerOf(d).Add(l.wake())
+		l.listen(d)
 	}
 	if err := c.BeginIfCaptured(l.graph, stream); err != nil {
 		return err
@@ -256,6 +275,7 @@ func (j *joiner) enqueue(s *device.Session, b *batch, stream cuda.Stream, waitin
 	j.done = true
 	b.change(func(m *message) { m.joined = true })
 	startedOn(d).reap(d)
+	wake := l.wake()
 	l.keep(count)
 	if count > 1 || slices.ContainsFunc(b.messages, func(m *message) bool { return m.argument.Connection.Proxied }) {
 		c.connections.Attend()
@@ -265,7 +285,7 @@ func (j *joiner) enqueue(s *device.Session, b *batch, stream cuda.Stream, waitin
 		s.Leave()
 		return l.enqueued(d.LaunchAlone(stream, d.PeerKernel(kernels.RunMessages), l.grid(), kernels.Bytes(l.argument)))
 	}
-	err := j.rounds.Enqueue(d, stream, l.wake(), count, func(round kernels.Round) error { return l.run(d, stream, round) })
+	err := j.rounds.Enqueue(d, stream, wake, count, func(round kernels.Round) error { return l.run(d, stream, round) })
 	return cmp.Or(l.enqueued(err), l.graph.End(d, stream))
 }
 
@@ -274,7 +294,7 @@ func (b *batch) waiting() rounds.Waiting {
 	connections := b.comm.connections
 	unknown := false
 	for _, m := range b.messages {
-		unknown = !connections.KnowsGPU(int(m.Root)) || unknown
+		unknown = !b.comm.knowsGPU(m.route) || unknown
 	}
 	if waiting := connections.Waiting(); waiting != rounds.InKernel || !unknown || connections.Spins {
 		return waiting

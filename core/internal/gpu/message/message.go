@@ -6,38 +6,12 @@ import (
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
-	"goccl/core/internal/gpu/conn"
 	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/gpu/proxy"
 	"goccl/core/internal/trace"
-	"goccl/internal/align"
 	"goccl/internal/clock"
 )
-
-const mostLanes = 64
-
-// geometryOf gives a path enough lanes to fill it. Very many ranks get fewer, since a rank may have a connection to each.
-func geometryOf(path conn.Path, ranks int) kernels.Geometry {
-	g := kernels.Geometry{Lanes: 16, Depth: 2, SlotBytes: 64 << 10, ForMessages: true}
-	if path == conn.Peer {
-		g.Lanes, g.SlotBytes = mostLanes, 32<<10
-	} else if ranks > 64 {
-		g.Lanes = 8
-	}
-	return g
-}
-
-// cut says how a message that is not small is spread over a connection. Both ends get the same answer.
-func cut(bytes uint64, path conn.Path, g kernels.Geometry) (lanes, tileBytes uint64) {
-	leastTile := uint64(4 << 10)
-	if path == conn.Proxy { // Each tile costs a system call.
-		leastTile = uint64(g.SlotBytes)
-	}
-	lanes = min(align.Units(bytes, leastTile), uint64(g.Lanes))
-	tiles := lanes * align.Units(bytes, lanes*uint64(g.SlotBytes))
-	return lanes, align.Up(align.Units(bytes, tiles), 128)
-}
 
 // state is a message's memory on the GPU and on the host. Later messages use it again.
 type state struct {
@@ -50,11 +24,8 @@ type state struct {
 // stateClass keeps apart the states that cannot stand in for each other. A replay resets a word that an eager message counts on.
 type stateClass struct{ small, captured bool }
 
-func (c *Comm) takeState(d *device.Device, class stateClass) (*state, error) {
-	if spare := c.spareStates[class]; len(spare) > 0 {
-		c.spareStates[class] = spare[:len(spare)-1]
-		return spare[len(spare)-1], nil
-	}
+// newState needs a Session.
+func (c *Comm) newState(d *device.Device, class stateClass) (*state, error) {
 	bytes := int(unsafe.Sizeof(kernels.MessageState{}))
 	if !class.small {
 		bytes += 8 * (mostLanes - 1)
@@ -70,10 +41,12 @@ func (c *Comm) takeState(d *device.Device, class stateClass) (*state, error) {
 	return &state{class, onGPU, device.At[kernels.Report](pinned), pinned.Addr}, nil
 }
 
-// message is a send or a receive. Its fields are changed with both the device's lock and Comm.mu, so either is enough to read them.
+// message is a send or a receive. Its fields change under Comm.mu. Once it is posted, its argument and joined change with the
+// device's lock too, so either is enough to read them.
 type message struct {
 	call.Record
 	comm    *Comm
+	route   *route
 	timeout time.Duration
 	graph   *device.Graph // nil for an eager one
 
@@ -91,56 +64,79 @@ type message struct {
 	alone   clock.Time
 }
 
-func (m *message) direction() direction { return direction{int(m.Root), m.Kind == call.Send} }
-
 func (m *message) connected() bool { return m.capacity != 0 }
 
-// newMessage lists a call for the monitor. It needs a Session.
-func (c *Comm) newMessage(made *device.Call) (*message, error) {
-	graph, err := c.GraphOf(made.Capture)
-	if err != nil {
-		return nil, err
+// bufferOf returns the memory of a send or a receive, and its name.
+func bufferOf(made *device.Call) (what string, addr cuda.Ptr, bytes int) {
+	if made.Kind == call.Send {
+		return "the send buffer", device.Address(made.In.First.Addr), int(made.Count) * made.Type.Size()
 	}
+	return "the receive buffer", device.Address(made.Out.First.Addr), int(made.Count) * made.Type.Size()
+}
+
+// add makes m a call's message, and lists it for the monitor. It needs Mu and mu.
+func (c *Comm) add(m *message, made *device.Call, graph *device.Graph) {
+	_, addr, bytes := bufferOf(made)
+	way := direction{int(made.Root), made.Kind == call.Send}
 	c.lastID++
-	m := &message{Record: call.Record{Signature: made.Signature, Rank: c.Rank}, comm: c, timeout: made.Timeout, graph: graph}
+	m.Record, m.comm, m.route, m.timeout, m.graph = call.Record{Signature: made.Signature, Rank: c.Rank}, c, c.routeTo(way), made.Timeout, graph
 	m.argument = kernels.Message{
-		Status: c.connections.StatusAddr, Addr: made.Buffers.Out.Addr, Bytes: uint64(made.Count) * uint64(made.Type.Size()), ID: c.lastID,
-		Tag: uint32(made.Tag), TileBytes: kernels.SmallBytes, Lanes: 1, Type: made.Type, Sends: made.Kind == call.Send, Captured: graph != nil,
+		Status: c.connections.StatusAddr, Addr: addr, Bytes: uint64(bytes), ID: c.lastID,
+		Tag: uint32(made.Tag), TileBytes: kernels.SmallBytes, Lanes: 1, Type: made.Type, Sends: way.sends, Captured: graph != nil,
 	}
-	if m.argument.Sends {
-		m.argument.Addr = made.Buffers.In.Addr
-	}
-	if m.argument.Bytes > kernels.SmallBytes {
+	if bytes > kernels.SmallBytes {
 		m.argument.Lanes = mostLanes // until its connection is known
 	}
-	c.Mu.Lock()
-	defer c.Mu.Unlock()
+	if m.route.connection != nil {
+		m.takeConnection()
+	}
 	c.AddToJournal(&made.Call, 0)
-	c.mu.Lock()
-	defer c.mu.Unlock()
 	c.messages = append(c.messages, m)
-	return m, nil
+}
+
+func (m *message) stateClass() stateClass {
+	return stateClass{m.argument.Bytes <= kernels.SmallBytes, m.graph != nil}
+}
+
+// takeState gives the message a spare state, and an entry for its tag. It reports what was missing. It needs Comm.mu.
+func (m *message) takeState() (lacksState, lacksTag bool) {
+	c, class := m.comm, m.stateClass()
+	spare := c.spareStates[class]
+	if lacksState, lacksTag = len(spare) == 0, !m.route.tags.hasRoom(m); lacksState || lacksTag {
+		return lacksState, lacksTag
+	}
+	s := spare[len(spare)-1]
+	c.spareStates[class] = spare[:len(spare)-1]
+	m.state, m.runsBefore, m.argument.State, m.argument.Report = s, s.report.Runs.Load(), s.onGPU.Addr, s.pinned
+	m.route.tags.add(m)
+	return false, false
 }
 
 // prepare reports whether the message has all that it needs to be posted. It needs a Session.
 func (m *message) prepare(d *device.Device) (ready bool, err error) {
 	c := m.comm
-	if m.state != nil {
-		return m.state.onGPU.Ready(d)
+	for m.state == nil {
+		c.mu.Lock()
+		lacksState, lacksTag := m.takeState()
+		if lacksTag {
+			c.reapLocked()
+			err = m.route.tags.whyNeverRoom(m)
+		}
+		c.mu.Unlock()
+		if lacksTag {
+			return false, err
+		}
+		if lacksState {
+			s, err := c.newState(d, m.stateClass())
+			if err != nil {
+				return false, err
+			}
+			c.mu.Lock()
+			c.spareStates[s.stateClass] = append(c.spareStates[s.stateClass], s)
+			c.mu.Unlock()
+		}
 	}
-	table := c.tagsOf(m.direction())
-	if room, err := table.hasRoom(m); !room {
-		return false, err
-	}
-	s, err := c.takeState(d, stateClass{m.argument.Bytes <= kernels.SmallBytes, m.graph != nil})
-	if err != nil {
-		return false, err
-	}
-	c.mu.Lock()
-	m.state, m.runsBefore, m.argument.State, m.argument.Report = s, s.report.Runs.Load(), s.onGPU.Addr, s.pinned
-	table.add(m)
-	c.mu.Unlock()
-	return s.onGPU.Ready(d)
+	return m.state.onGPU.Ready(d)
 }
 
 // connect reports whether the message's connection exists, and otherwise begins to make it. It needs a Session.
@@ -155,27 +151,37 @@ func (m *message) connect() (connected bool, err error) {
 }
 
 func (m *message) findConnection() bool {
-	c, a := m.comm, &m.argument
-	path, chosen := c.connections.PathTo(int(m.Root))
-	if !chosen {
-		return false
-	}
-	g := geometryOf(path, c.Size)
-	connection := c.connections.Connection(conn.Key{Peer: int(m.Root), Sends: a.Sends, Geometry: g})
-	if connection == nil {
+	c := m.comm
+	if !c.findConnection(m.route) {
 		return false
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	a.Connection, m.capacity = *connection, uint64(g.Lanes*g.Depth*g.SlotBytes)
-	if a.Bytes > kernels.SmallBytes {
-		lanes, tileBytes := cut(a.Bytes, path, g)
-		a.Lanes, a.TileBytes = uint8(lanes), uint32(tileBytes)
-	}
+	m.takeConnection()
 	return true
 }
 
-// The next few need Comm.mu, or the device's lock, and a Comm that is not closed.
+// takeConnection needs Comm.mu.
+func (m *message) takeConnection() {
+	a, r := &m.argument, m.route
+	a.Connection, m.capacity = *r.connection, uint64(r.geometry.Lanes*r.geometry.Depth*r.geometry.SlotBytes)
+	if a.Bytes > kernels.SmallBytes {
+		lanes, tileBytes := cut(a.Bytes, r.path, r.geometry)
+		a.Lanes, a.TileBytes = uint8(lanes), uint32(tileBytes)
+	}
+}
+
+// currentPhase is Over once the Comm is closed. It takes Comm.mu.
+func (m *message) currentPhase() kernels.Phase {
+	m.comm.mu.Lock()
+	defer m.comm.mu.Unlock()
+	if m.comm.closed {
+		return kernels.Over
+	}
+	return m.phase()
+}
+
+// The next few need Comm.mu, and a Comm that is not closed.
 
 func (m *message) phase() kernels.Phase {
 	switch {
@@ -204,12 +210,11 @@ func (m *message) runs() uint64 {
 	return m.state.report.Runs.Load() - m.runsBefore
 }
 
-// retire needs both locks.
 func (m *message) retire() {
 	c := m.comm
 	if s := m.state; s != nil {
-		c.finished[m.direction()] += m.runs()
-		c.tagsOf(m.direction()).remove(m)
+		m.route.finished += m.runs()
+		m.route.tags.remove(m)
 		m.times = s.report.Read()
 		c.spareStates[s.stateClass] = append(c.spareStates[s.stateClass], s)
 	}
@@ -244,7 +249,7 @@ func (m *message) trace(span *trace.Span) {
 		return
 	}
 	var frames *proxy.Trace
-	if way := m.direction(); !c.connections.IsNeighbour(way.peer) {
+	if way := m.route.direction; !c.connections.IsNeighbour(way.peer) {
 		call := proxy.Call{IsMessage: true, Direction: trace.Direction{Peer: way.peer, Sends: way.sends}, Tag: uint32(m.Tag)}
 		frames = c.connections.Proxy.Trace(call, int(m.argument.Bytes))
 	}

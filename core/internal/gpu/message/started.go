@@ -45,9 +45,9 @@ func (s *started) reap(d *device.Device) {
 	unjoined := 0
 	s.messages = slices.DeleteFunc(s.messages, func(m *message) bool {
 		if m.graph != nil {
-			return m.joined || m.graph.Destroyed
+			return m.joined || m.graph.Destroyed()
 		}
-		over := m.comm.closed || m.comm.Aborted() || m.isOver()
+		over := m.comm.Aborted() || m.currentPhase() == kernels.Over
 		if !over && !m.joined {
 			unjoined++
 		}
@@ -135,8 +135,8 @@ func (s *started) launchInBackground(d *device.Device) (l *launch, complete bool
 			m.comm.Fail(err)
 		}
 		complete = complete && connected
-		if connected && m.phase() == kernels.Reached {
-			m.comm.connections.KnowsGPU(int(m.Root))
+		if connected && m.currentPhase() == kernels.Reached {
+			m.comm.knowsGPU(m.route)
 			m.comm.connections.Attend()
 			movable = append(movable, m)
 		}

@@ -76,12 +76,19 @@ func (m *message) describe(unsettled []int) call.Waiting {
 	return w
 }
 
+func (c *Comm) finishedIn(way direction) uint64 {
+	if r := c.routes[way]; r != nil {
+		return r.finished
+	}
+	return 0
+}
+
 // Report adds the messages to and from a peer to a status.
 func (c *Comm) Report(s *exec.Status, peer int, _ uint64) {
 	const mostListed, longAlone = 64, time.Second
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	s.Sent, s.Matched = c.finished[direction{peer, true}], c.finished[direction{peer, false}]
+	s.Sent, s.Matched = c.finishedIn(direction{peer, true}), c.finishedIn(direction{peer, false})
 	if c.closed {
 		return
 	}
@@ -112,17 +119,13 @@ func (c *Comm) Report(s *exec.Status, peer int, _ uint64) {
 func (c *Comm) Correspondents() (ranks []int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for way := range c.finished {
+	for way := range c.routes {
 		if way.sends {
 			ranks = append(ranks, way.peer)
 		}
 	}
-	for _, m := range c.messages {
-		if m.Kind == call.Send {
-			ranks = append(ranks, int(m.Root))
-		}
-	}
-	return slices.Compact(slices.Sorted(slices.Values(ranks)))
+	slices.Sort(ranks)
+	return ranks
 }
 
 // Stuck reports whether a replay has been in one message since it was last asked.

@@ -7,7 +7,7 @@ import (
 	"goccl/core/internal/gpu/kernels"
 )
 
-// tagTable gives each tag that is in use, to or from one peer, an entry in the connection's tables. The device's lock guards it.
+// tagTable gives each tag that is in use, to or from one peer, an entry in the connection's tables.
 type tagTable struct {
 	inUse   map[int32]*tagUse
 	entries [kernels.MaxTags / 64]uint64 // a bit for each that is taken
@@ -20,24 +20,21 @@ type tagUse struct {
 	lastEager, lastCaptured *message
 }
 
-func (c *Comm) tagsOf(way direction) *tagTable {
-	if c.tags[way] == nil {
-		c.tags[way] = &tagTable{inUse: map[int32]*tagUse{}}
-	}
-	return c.tags[way]
+func (t *tagTable) hasRoom(m *message) bool {
+	return len(t.inUse) < kernels.MaxTags || t.inUse[m.Tag] != nil
 }
 
-// hasRoom fails if waiting would not help.
-func (t *tagTable) hasRoom(m *message) (bool, error) {
-	if t.inUse[m.Tag] != nil || len(t.inUse) < kernels.MaxTags {
-		return true, nil
+// whyNeverRoom returns nil if the table has room for a message, or if waiting will help.
+func (t *tagTable) whyNeverRoom(m *message) error {
+	if t.hasRoom(m) {
+		return nil
 	}
 	for _, use := range t.inUse {
 		if use.lastEager != nil && use.lastEager.posted {
-			return false, nil
+			return nil
 		}
 	}
-	return false, fault.New(fault.InvalidUsage, "%v has one tag too many: a group, and a communicator's CUDA graphs, may use %d "+
+	return fault.New(fault.InvalidUsage, "%v has one tag too many: a group, and a communicator's CUDA graphs, may use %d "+
 		"different tags with one peer in each direction", m.Signature, kernels.MaxTags)
 }
 

@@ -25,9 +25,9 @@ func (c *Comm) MayHoldAStream() bool {
 
 // DropGraphs frees the slots of captured calls. A slot must also wait for its leader's graph to go, since that writes its flags.
 func (c *Comm) DropGraphs() (err error) {
-	maps.DeleteFunc(c.graphOrders, func(graph *device.Graph, _ *order) bool { return graph.Destroyed })
+	maps.DeleteFunc(c.graphOrders, func(graph *device.Graph, _ *order) bool { return graph.Destroyed() })
 	c.captured = slices.DeleteFunc(c.captured, func(o *op) bool {
-		if !o.orphan && o.graph.Destroyed {
+		if !o.orphan && o.graph.Destroyed() {
 			o.orphan = true
 			if o.pending {
 				err = errUnjoined
