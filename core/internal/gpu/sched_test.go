@@ -438,10 +438,11 @@ func TestEveryWaitForAPeerCanBeAborted(t *testing.T) {
 			}
 			first := b.ranks[0]
 			b.still("the call waits", func() bool { return !started[0].Done() })
-			b.eventually("rank 0 waits for rank 2", func() bool {
-				w := first.waiting(nil)
-				return len(w) == 1 && w[0].Seq == 2 && slices.Contains(w[0].Peers, 2)
-			})
+			waits := func(rank, peer int) bool {
+				w := b.ranks[rank].waiting(nil)
+				return len(w) == 1 && w[0].Seq == 2 && slices.Contains(w[0].Peers, peer)
+			}
+			b.eventually("rank 0 waits for rank 2, or for rank 1 which does", func() bool { return waits(0, 2) || waits(0, 1) && waits(1, 2) })
 			first.fail(fault.New(fault.Aborted, "stop"))
 			for _, op := range started {
 				b.wantError(op.Wait(t.Context()), fault.Aborted)

@@ -66,6 +66,8 @@ struct Call {
   const Message* messages;  // started ones, which the peers may need before they can make this call
   u32 messageCount;
 
+  u32 paired;  // if 1, a channel takes two tiles through each step, and so has work while one of them is on its way
+
   Share share;
   alignas(8) u8 program[inlineBytes];
 };
@@ -109,8 +111,11 @@ struct Channel {
 struct Arranger : Channel {
   Cursor at;
 
+  METHOD u32 tile() const { return at.tile + (at.step & call.paired) * c.channels; }
   METHOD Waiter waiter() const { return {c, call.round}; }
-  METHOD u64 scratchCell(u32 i) const { return call.scratch + (u64)blockIdx.x * call.scratchBytes + i * call.scratchCell; }
+  METHOD u64 scratchCell(u32 i) const {
+    return call.scratch + (u64)blockIdx.x * call.scratchBytes + i * call.scratchCell;
+  }
 
   METHOD static Outcome worst(Outcome own) {
     if (!vote(own != done)) return done;
@@ -142,7 +147,7 @@ struct Arranger : Channel {
     u64* known = (u64*)scratchCell(0) + step.like.index;
     Outcome outcome = done;
     u64 length = 0;
-    if (inWarp() == 0 && at.tile < c.channels) {
+    if (inWarp() == 0 && tile() < c.channels) {
       const Connection& from = connection(source.index);
       outcome = waiter().awaitTile(from, from.places[blockIdx.x].count, length, true);
       *known = length;
@@ -167,10 +172,10 @@ struct Arranger : Channel {
       return outcome;
     }
     u32 protocol = like.cut % 16, tileBytes = like.cut - protocol;
-    u64 offset = (u64)at.tile * tileBytes, left = like.bytes > offset ? like.bytes - offset : 0;
+    u64 offset = (u64)tile() * tileBytes, left = like.bytes > offset ? like.bytes - offset : 0;
     // An empty block still has a first tile, so that its two ends compare their calls.
     bool crosses =
-        has && o.where == peer && (left > 0 || at.tile == 0 || (o.flags & everyChannel && at.tile < c.channels));
+        has && o.where == peer && (left > 0 || tile() == 0 || (o.flags & everyChannel && tile() < c.channels));
     if (left == 0 && !vote(crosses)) return done;
 
     Outcome outcome = done;
@@ -182,7 +187,8 @@ struct Arranger : Channel {
       outcome = reads ? waiter().awaitTile(end, place.count, like.bytes) : waiter().awaitRoom(end, place);
       addr = end.slot(end.index(blockIdx.x, place.count)) + c.linesAt[protocol];
     } else if (has && o.where != peer) {
-      addr = o.where == scratch ? scratchCell(o.index) : block(o).addr + offset;
+      u32 cell = o.index << call.paired | (at.step & call.paired);
+      addr = o.where == scratch ? scratchCell(cell) : block(o).addr + offset;
     }
     if ((outcome = worst(outcome))) return outcome;
     if (crosses) connection(o.index).places[blockIdx.x] = {place.count + 1, place.consumed};
@@ -206,10 +212,12 @@ struct Arranger : Channel {
   METHOD Outcome runSteps() {
     u32 version = blockIdx.x % call.versions, begin = call.starts[version], steps = call.starts[version + 1] - begin;
 #pragma unroll 1
-    for (; at.tile < at.tiles; at.tile += c.channels, at.step = 0) {
+    for (; at.tile < at.tiles; at.tile += c.channels << call.paired, at.step = 0) {
 #pragma unroll 1
-      for (; at.step < steps; at.step++) {
-        if (Outcome outcome = arrange(((const Step*)(program() + call.stepsAt))[begin + at.step])) return outcome;
+      for (; at.step < steps << call.paired; at.step++) {
+        if (tile() >= at.tiles) continue;
+        const Step& step = ((const Step*)(program() + call.stepsAt))[begin + (at.step >> call.paired)];
+        if (Outcome outcome = arrange(step)) return outcome;
       }
     }
     Outcome outcome = done;

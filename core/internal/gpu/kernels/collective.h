@@ -8,15 +8,15 @@ enum { maxChannels = 64, blockThreads = 512, durationsKept = 256 };
 
 // Cursor is where a channel has paused.
 struct Cursor {
-  u32 tile, step;
-  u32 tiles;  // in the longest block that it knows of
+  u32 tile, step;  // with paired tiles, the first of the two, and each step counted twice
+  u32 tiles;       // in the longest block that it knows of
   u32 shookHands;
 };
 
 // Runs is a communicator's, in GPU memory. Its collectives run one at a time.
 struct Runs {
   u32 dead, count;
-  u32 blocksEnded;  // with those that paused counted again from bit 10, and those that stopped from bit 20
+  u32 blocksEnded;    // with those that paused counted again from bit 10, and those that stopped from bit 20
   u32 channelsEnded;  // counted only if other blocks move messages meanwhile
   u64 began;
   Cursor cursors[maxChannels];
@@ -37,7 +37,7 @@ struct Collective {
   u64 seq;
   u32 stamp;  // a hash of the call, so ranks that disagree take nothing from each other
   u32 tiles;
-  u32 lap;                                       // the mask of the count in a line's flag
+  u32 lap;                 // the mask of the count in a line's flag
   u32 linesAt[protocols];  // in a slot
   u32 rank, ranks;
   u8 channels;  // they take the tiles in turn
@@ -134,7 +134,8 @@ INLINE void endBlock(const Collective& c, const Round& round, Outcome outcome, u
   }
   round.end(ended >> 10 & 1023);
   if (!round.isLast()) return;
-  if (c.durations) poke(&c.durations[c.seq % durationsKept], c.seq << 32 | (u32)((now() - peek(&c.runs->began)) / 1000));
+  if (c.durations)
+    poke(&c.durations[c.seq % durationsKept], c.seq << 32 | (u32)((now() - peek(&c.runs->began)) / 1000));
   bool quit = ended >> 20;
   poke(&c.runs->count, earlierRuns + 1);  // before the fence: a kernel on another stream may start once `ended` shows
   fenceSystem();

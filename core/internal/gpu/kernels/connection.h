@@ -85,7 +85,7 @@ struct Credit {
 
   // The rest is only for messages.
   u32 proxyBell[needs];
-  u32 manyTags;  // entries beyond the first few have been used
+  u32 manyTags;                      // entries beyond the first few have been used
   alignas(128) u32 posted[maxTags];  // one more than the tag of each receive that waits for a large message
 };
 

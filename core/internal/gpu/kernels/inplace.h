@@ -44,7 +44,9 @@ struct InPlace {
   METHOD bool hasPeer() const { return inWarp() < c.ranks && inWarp() != c.rank; }
   METHOD Handshakes* own() const { return share.handshakes[c.rank] + blockIdx.x * maxInPlace + inWarp(); }
   METHOD Handshake* in() const { return &own()->theirs[count % 2]; }
-  METHOD Handshake* out() const { return &share.handshakes[inWarp()][blockIdx.x * maxInPlace + c.rank].theirs[count % 2]; }
+  METHOD Handshake* out() const {
+    return &share.handshakes[inWarp()][blockIdx.x * maxInPlace + c.rank].theirs[count % 2];
+  }
   METHOD u64 flag() const { return (u64)c.stamp << 32 | workedBit | count; }
 
   // Sets the offer of this thread's rank. A launch that can pause offers nothing, and so may repeat this.

@@ -83,9 +83,9 @@ struct Mover {
   const Message& m;
   const Connection& c;
   u32 lane, tiles;
-  bool moved;       // something has changed that the peer must hear of
-  bool activated;   // the message's other lanes may now move
-  bool needsPeer;   // to go on
+  bool moved;      // something has changed that the peer must hear of
+  bool activated;  // the message's other lanes may now move
+  bool needsPeer;  // to go on
 
   METHOD static bool first() { return inWarp() == 0; }
   METHOD static u64 load(const u64* at) { return valueOf(0, first() ? acquire(at) : 0); }
@@ -151,7 +151,7 @@ struct Mover {
     Pack p = peek((const Pack*)&c.credit->posted[firstEntry] + inWarp());
     u32 want = m.tag + 1;
     return vote((u32)p.words[0] == want || p.words[0] >> 32 == want || (u32)p.words[1] == want ||
-                  p.words[1] >> 32 == want);
+                p.words[1] >> 32 == want);
   }
 
   // A receive takes its tag back before it frees its first slot. So once earlier messages have been taken, a tag that

@@ -160,7 +160,7 @@ type Call struct {
 	Starts                                 [MaxVersions + 1]uint32
 	Proxied, StepsAt, OperandsAt           uint32
 	Spilled, Messages                      cuda.Ptr
-	MessageCount                           uint32
+	MessageCount, Paired                   uint32
 	Share                                  Share
 	Program                                [InlineBytes]byte
 }

@@ -37,6 +37,7 @@ func (a *arguments) setUp(c *Comm) {
 func (a *arguments) load(p *program) {
 	a.loaded, a.Channels, a.Versions, a.Proxied = p, uint8(p.lanes), uint8(len(p.starts)-1), uint32(p.proxied)
 	a.ScratchBytes, a.ScratchCell, a.Spilled = uint32(p.scratchBytes), uint32(p.cellBytes), p.spilled.Addr
+	a.Paired = uint32(p.paired)
 	a.StepsAt = uint32(len(bytesOf(p.connections)))
 	a.OperandsAt = a.StepsAt + uint32(len(bytesOf(p.steps)))
 	copy(a.Starts[:], p.starts)

@@ -13,6 +13,9 @@ import (
 	"goccl/internal/align"
 )
 
+// leastDepth is that of a connection. It lets a sender work ahead.
+const leastDepth = 4
+
 // link is a connection before its size is known.
 type link struct {
 	peer    int
@@ -135,7 +138,10 @@ func (e *encoder) addVersion(order []int) {
 	if narrowed && !s.Wide { // Its tiles are not sized for accumulators, but those cells hold them.
 		e.cellBytes = 4 * e.terms.tileBytes[kernels.Simple]
 	}
-	e.scratchBytes = max(e.scratchBytes, s.Cells*e.cellBytes)
+	if 2*s.Depth <= leastDepth || len(e.terms.infos) <= 8 { // Deeper connections to many ranks would take much memory.
+		e.paired = 1
+	}
+	e.scratchBytes = max(e.scratchBytes, s.Cells*e.cellBytes<<e.paired)
 
 	counts, expected := map[link]int{}, map[int][]conn.Readers{}
 	add := func(o plan.Operand, l link, flags uint8) {
@@ -193,14 +199,13 @@ func (e *encoder) number(l link) int {
 
 // nameConnections numbers the links anew, with those that send to a proxy first.
 func (e *encoder) nameConnections(proxied func(peer int) bool) {
-	const leastDepth = 4 // lets a sender work ahead
 	t, renumbered := e.terms, make([]uint16, len(e.links))
 	for _, first := range []bool{true, false} {
 		for i, l := range e.links {
 			if (l.sends && proxied(l.peer)) != first {
 				continue
 			}
-			depth := max(min(e.depth, e.messages[l]), leastDepth)
+			depth := max(min(e.depth, e.messages[l])<<e.paired, leastDepth)
 			g := kernels.Geometry{Lanes: e.lanes, Depth: 1 << bits.Len(uint(depth-1)), SlotBytes: t.slotBytes, LinesAt: t.linesAt[kernels.LL]}
 			if l.readers != (conn.Readers{}) { // One reader must not wipe lines that another has yet to read, so it has none.
 				g.SlotBytes = g.LinesAt

@@ -123,7 +123,7 @@ func (c *Comm) DropGraphs() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for seq, l := range c.captured {
-		if l.graph.Destroyed {
+		if l.graph.Destroyed() {
 			c.returnPinned(&l)
 			delete(c.captured, seq)
 		}

@@ -126,7 +126,7 @@ func (o *op) pace(g *device.Group) (over bool, err error) {
 func (o *op) roundCount() int {
 	p, a := o.decision.program, &o.comm.arguments
 	waits := max(p.Hops+p.LocalHops, 1) * min(len(p.keys)/2+1, 3)
-	return min(2+align.Units(int(a.Tiles), p.lanes)*waits, rounds.Most)
+	return min(2+align.Units(int(a.Tiles), p.lanes<<p.paired)*waits<<p.paired, rounds.Most)
 }
 
 func (o *op) grid() cuda.Grid {

@@ -17,6 +17,7 @@ type program struct {
 	plan.Load
 	multicast bool // a tile for several ranks over host memory is written once
 	lanes     int
+	paired    int // 1 if a channel takes two tiles at a time
 
 	starts   []uint32 // of each version's steps, and their end
 	steps    []kernels.Step

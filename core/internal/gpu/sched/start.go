@@ -196,8 +196,6 @@ func (c *Comm) adopt(t *terms) {
 		c.connections.NoteGPU(rank, t.infos[rank].gpu)
 		if t.infos[rank].gpu != c.Device().UUID && c.HasControlBlock() {
 			c.NearRanks &^= 1 << rank
-		} else if rank != c.Rank && c.Local(rank) {
-			c.Device().Contended.Store(true)
 		}
 	}
 	t.inPlace = t.inPlace && c.HasControlBlock()

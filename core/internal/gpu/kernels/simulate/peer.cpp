@@ -132,7 +132,9 @@ struct Launch {
   std::vector<ThreadBlock*> blocks;
   std::minstd_rand chance;
 
-  unsigned threads() const { return entry == channelsEntry ? simulatedThreads : entry == oneShotEntry ? 2 * warp : messageWarps * warp; }
+  unsigned threads() const {
+    return entry == channelsEntry ? simulatedThreads : entry == oneShotEntry ? 2 * warp : messageWarps * warp;
+  }
 };
 
 static thread_local Launch* launch;
@@ -193,9 +195,9 @@ extern "C" void* beginBlocks(int entry, unsigned blocks, const void* argument, u
 
 // The sizes of the other structures that package kernels mirrors, in the order of its test.
 extern "C" unsigned sizeOfStructure(int i) {
-  const unsigned sizes[] = {sizeof(Header),        sizeof(Credit),   sizeof(Connection), sizeof(Status),
+  const unsigned sizes[] = {sizeof(Header),        sizeof(Credit),       sizeof(Connection), sizeof(Status),
                             sizeof(MessagePlaces), sizeof(MessageState), sizeof(Report),     sizeof(Message),
-                            sizeof(Runs),          sizeof(Step),     sizeof(Handshakes)};
+                            sizeof(Runs),          sizeof(Step),         sizeof(Handshakes)};
   return sizes[i];
 }
 
