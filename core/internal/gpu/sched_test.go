@@ -182,9 +182,10 @@ func TestTheFixedOrderInPlaceAtEveryRankCount(t *testing.T) {
 }
 
 func TestAFusedOneShotAtEveryRankCount(t *testing.T) {
-	for size := 2; size <= 8; size++ {
-		t.Run(fmt.Sprint(size), func(t *testing.T) {
-			b := newBox(t, size, "NCCL_PROTO", "LL", "NCCL_ALGO", "butterfly").start()
+	for i := range 14 {
+		size, protocol, inHostMemory := 2+i/2, [...]string{"LL", "Simple"}[i%2], fmt.Sprint(i/2%2)
+		t.Run(fmt.Sprint(size, protocol), func(t *testing.T) {
+			b := newBox(t, size, "NCCL_PROTO", protocol, "NCCL_ALGO", "butterfly", "NCCL_LOCAL_REGISTER", "0", "NCCL_P2P_DISABLE", inHostMemory).start()
 			rng := rand.New(rand.NewPCG(1, uint64(size)))
 			var trials []*trial
 			for i, s := range []call.Signature{

@@ -1,6 +1,6 @@
-// The two steps of a small all-reduce in LL, fused: give the input to every peer, and reduce all ranks'. A thread takes
-// a word through both in its registers. Reading steps as data costs a few microseconds, which is most of such a call.
-// On the connections it looks just like the schedule, so each rank is free to use it or not.
+// The two steps of a small all-reduce, fused: give the input to every peer, and reduce all ranks'. Reading steps as
+// data costs a few microseconds, which is most of such a call. In LL, a thread takes a word through both in its
+// registers. On the connections it looks just like the schedule, so each rank is free to use it or not.
 #ifndef GOCCL_ONESHOT_H_
 #define GOCCL_ONESHOT_H_
 
@@ -10,6 +10,8 @@ struct OneShotCall {
   Collective c;
   u64 in, out, bytes;
   u32 tileBytes;
+  u16 protocol;  // Simple or LL
+  u16 fills;     // in Simple, a bit for each rank whose slot is to be filled; several may share one
   Connection connections[2 * mostHeld];  // to each rank, and then from each
 };
 
@@ -17,6 +19,7 @@ struct OneShotCall {
 struct OneShotShared {
   u64 lines[2 * mostHeld];
   u32 flags[2 * mostHeld];
+  u64 toFill[mostHeld], out;  // for Simple
 };
 
 struct OneShot {
@@ -54,7 +57,21 @@ struct OneShot {
     return false;
   }
 
-  METHOD void work() const {
+  METHOD void workOnSlots() const {
+#pragma unroll 1
+    for (u32 tile = blockIdx.x; tile < c.tiles; tile += c.channels) {
+      bool quit = meet<0>(blockDim.x, false);  // There is room.
+      if (!quit)
+        copyBytes<4>(s.lines[mostHeld + c.rank], s.toFill, __popc(call.fills), bytesIn(tile), threadIdx.x, workers());
+      meet<0>(blockDim.x, false);
+      if (meet<0>(blockDim.x, false)) return;  // The peers' tiles have come.
+      u32 divisor = c.op == average ? c.ranks : 0u;
+      move({s.lines + mostHeld, &s.out, c.ranks, 1, bytesIn(tile), workers(), c.op, c.flavor, divisor}, true, c.format);
+      meet<0>(blockDim.x, false);
+    }
+  }
+
+  METHOD void workOnLines() const {
     bool quit = false;
 #pragma unroll 1
     for (u32 tile = blockIdx.x; tile < c.tiles && !quit; tile += c.channels) {
@@ -82,20 +99,24 @@ struct OneShot {
     bool tends = inWarp() < 2 * mostHeld && isPeer(inWarp() % mostHeld), sends = inWarp() < mostHeld;
     Place place = tends ? connection.places[blockIdx.x] : Place{};
     u32 runs = peek(&c.runs->count);
-    bool quit = peek(&c.runs->dead) != 0;
+    bool quit = peek(&c.runs->dead) != 0, inLines = call.protocol == ll;
     if (inWarp() == 0) stampBegin(c), stampPath(c, false);
 #pragma unroll 1
     for (u32 tile = blockIdx.x; tile < c.tiles; tile += c.channels) {
       u32 index = connection.index(blockIdx.x, place.count);
+      u64 slot = connection.slot(index) + c.linesAt[call.protocol], offset = (u64)tile * call.tileBytes;
+      if (inWarp() == mostHeld + c.rank) s.lines[inWarp()] = call.in + offset, s.out = call.out + offset;
       if (tends) {
-        s.lines[inWarp()] = connection.slot(index) + c.linesAt[ll], s.flags[inWarp()] = lineFlag(c, place.count);
+        s.lines[inWarp()] = slot, s.flags[inWarp()] = lineFlag(c, place.count);
+        if (call.fills >> inWarp() & 1) s.toFill[__popc(call.fills & ((1u << inWarp()) - 1))] = slot;
         quit = quit || (sends && waiter.awaitRoom(connection, place) != done);
       }
       quit = meet<0>(blockDim.x, quit);
+      if (!inLines) meet<0>(blockDim.x, false), fenceSystem();
       u64 length = call.bytes;
       if (tends && sends && !quit) {
-        writeHeader(connection.headers + index, place.count, c.stamp, length, c.seq, ll,
-                    packsFor(ll, bytesIn(tile)) * sizeof(Pack));
+        writeHeader(connection.headers + index, place.count, c.stamp, length, c.seq, call.protocol,
+                    inLines ? packsFor(ll, bytesIn(tile)) * sizeof(Pack) : bytesIn(tile));
         connection.places[blockIdx.x] = {place.count + 1, place.consumed};
       }
       __syncwarp();  // The headers leave before any thread waits.
@@ -103,8 +124,9 @@ struct OneShot {
         quit = (sends ? waiter.awaitFlush(connection) : waiter.awaitTile(connection, place.count, length)) != done;
       }
       if ((quit = meet<0>(blockDim.x, quit))) break;
+      if (!inLines) meet<0>(blockDim.x, false);
       if (tends && !sends) {
-        if (wipeIfDue(c, connection, place.count)) fenceSystem();
+        if (wipeIfDue(c, connection, place.count) || !inLines) fenceSystem();
         poke(&connection.credit->consumed[blockIdx.x], place.count + 1);
         connection.places[blockIdx.x].count = place.count + 1;
       }
@@ -114,7 +136,10 @@ struct OneShot {
     if (inWarp() == 0) stampEnd(c), endBlock(c, {}, quit ? stopped : done, runs);
   }
 
-  METHOD void run() const { threadIdx.x < workers() ? work() : tend(); }
+  METHOD void run() const {
+    if (threadIdx.x >= workers()) return tend();
+    call.protocol == ll ? workOnLines() : workOnSlots();
+  }
 };
 
 #endif

@@ -88,10 +88,11 @@ func (c *Collective) SetReduction(t reduce.Type, op reduce.Op) {
 // OneShotCall is the argument of RunOneShot.
 type OneShotCall struct {
 	Collective
-	In, Out     cuda.Ptr
-	Bytes       uint64
-	TileBytes   uint32
-	Connections [2 * MostHeld]Connection
+	In, Out         cuda.Ptr
+	Bytes           uint64
+	TileBytes       uint32
+	Protocol, Fills uint16
+	Connections     [2 * MostHeld]Connection
 }
 
 // Scale is an action beyond those of package plan. It multiplies by PreMulSum's factor.

@@ -4,6 +4,7 @@ package sched
 
 import (
 	"cmp"
+	"slices"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/gpu/device"
@@ -128,9 +129,12 @@ func (o *op) fillSide(made *device.Call, place plan.Place, side *call.Side, spli
 func (a *arguments) fuse() *kernels.OneShotCall {
 	f, p := a.oneShot, a.loaded
 	if a.fused != p {
-		a.fused, f.Connections = p, [len(f.Connections)]kernels.Connection{}
+		a.fused, f.Connections, f.Fills = p, [len(f.Connections)]kernels.Connection{}, 0
 		for i, key := range p.keys {
 			if key.Sends {
+				if !slices.ContainsFunc(f.Connections[:], func(other kernels.Connection) bool { return other.Headers == p.connections[i].Headers }) {
+					f.Fills |= 1 << key.Peer
+				}
 				f.Connections[key.Peer] = p.connections[i]
 			} else {
 				f.Connections[kernels.MostHeld+key.Peer] = p.connections[i]
@@ -139,6 +143,6 @@ func (a *arguments) fuse() *kernels.OneShotCall {
 	}
 	in := &a.Sides[plan.Input]
 	f.Collective, f.In, f.Out = a.Collective, in.First.Addr, a.Sides[plan.Output].First.Addr
-	f.Bytes, f.TileBytes = in.Bytes, uint32(in.First.Cut&^15)
+	f.Bytes, f.TileBytes, f.Protocol = in.Bytes, uint32(in.First.Cut&^15), uint16(in.First.Cut%16)
 	return f
 }

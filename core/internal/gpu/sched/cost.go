@@ -103,9 +103,11 @@ func (t *terms) channelsFor(kind call.Kind, bytes, grain uint64) uint64 {
 	return min(max(align.Units(bytes, grain), uint64(t.fewest)), uint64(t.lanesFor(kind)))
 }
 
-// fuses reports whether the one-shot kernel can run a schedule in LL.
-func (t *terms) fuses(l *plan.Load) bool {
-	return l.Algorithm.Name == plan.Butterfly && len(t.infos) <= kernels.MostHeld && !l.Wide
+// fuses reports whether the one-shot kernel runs a schedule of which each channel takes so many tiles. It has no pipeline, which
+// pays for several tiles in Simple.
+func (t *terms) fuses(l *plan.Load, protocol kernels.Protocol, turns uint64) bool {
+	return l.Algorithm.Name == plan.Butterfly && len(t.infos) <= kernels.MostHeld && !l.Wide &&
+		(protocol == kernels.LL || protocol == kernels.Simple && turns == 1)
 }
 
 // cutFor finds the fastest way to send a block. It looks at no other block's length, since only two ranks may know this one's.
@@ -147,8 +149,11 @@ func (t *terms) predict(l *plan.Load, protocol kernels.Protocol, bytes, tile, tu
 		return amount * second / perSecond
 	}
 	cost, net := costs[t.slowest][protocol], &t.planner.Network
-	if protocol == kernels.LL && t.fuses(l) {
-		cost.step, cost.speed = fusedStep, 2*cost.speed
+	if t.fuses(l, protocol, turns) {
+		cost.step = fusedStep
+		if protocol == kernels.LL { // It needs no staging.
+			cost.speed *= 2
+		}
 	}
 	latency := times(float64(l.Hops+l.LocalHops), cost.hop) + times(float64(l.Hops), times(net.Latency, second))
 	if !call.Rooted(l.Algorithm.Kind) { // Tiles that go one way follow each other down the path.

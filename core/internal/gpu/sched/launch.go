@@ -151,7 +151,8 @@ func (o *op) enqueue(made *device.Call, count int) (err error) {
 			c.offer(made)
 		}
 	}
-	fused := alone && a.MessageCount == 0 && !p.rings && !o.decision.inPlace && o.decision.cut.protocol == kernels.LL && c.terms.fuses(&p.Load)
+	fused := alone && a.MessageCount == 0 && !p.rings && !o.decision.inPlace &&
+		c.terms.fuses(&p.Load, o.decision.cut.protocol, uint64(align.Units(int(a.Tiles), p.lanes)))
 	o.logChoice(&made.Signature, fused)
 	c.record(o, count)
 	if count > 1 || p.needsProxy {
