@@ -28,7 +28,8 @@ func recalledMemory(t *testing.T, a, b Endpoint) {
 	for room := true; room; {
 		number := uint64(len(lent))
 		data := pattern(number, n)
-		if room = link.Lend(transport.Header{number, ^number, 7}, unsafe.Pointer(&data[0]), n); room {
+		room = link.Lend(transport.Header{number, ^number, 7}, unsafe.Pointer(&data[0]), n)
+		if room {
 			lent = append(lent, data)
 		}
 	}

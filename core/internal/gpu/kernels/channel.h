@@ -349,13 +349,13 @@ struct Worker : Channel {
 
 // Its threads have the same operands as the arranger's.
 struct Signaller : Channel {
-  // The barrier before this puts the workers' loads and stores under the fence. Lines need none to be freed: a load
-  // that saw the next tile would have seen its flag too, and would not have led here.
+  // The barrier before this puts the workers' stores under the fence. As in NCCL, a slot needs none to be freed: the
+  // workers have had the values that they loaded from it.
   METHOD void signal(const Job& j) const {
     const Connection& end = connection(j.connections[inWarp()] - 1);
     u32 count = j.counts[inWarp()];
     bool frees = inWarp() < maxOperands, wiped = frees && wipeIfDue(c, end, count);
-    if (wiped || j.protocol == simple) fenceSystem();
+    if (wiped || (!frees && j.protocol == simple)) fenceSystem();
     if (frees) {
       poke(&end.credit->consumed[blockIdx.x], count + 1);
     } else {

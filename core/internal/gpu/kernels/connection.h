@@ -38,6 +38,14 @@ INLINE Pack peek(const Pack* at) {
                : "memory");
   return p;
 }
+INLINE Pack acquire(const Pack* at) {
+  Pack p;
+  asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(p.words[0]), "=l"(p.words[1])
+               : "l"(at)
+               : "memory");
+  return p;
+}
 INLINE void poke(Pack* at, Pack p) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(p.words[0]), "l"(p.words[1]) : "memory");
 }
@@ -139,7 +147,8 @@ struct Arrival {
 };
 
 INLINE Arrival readHeader(const Header* at, u32 count) {
-  u64 length = peek(&at->length), stamp = acquire(&at->stamp);
+  Pack both = acquire((const Pack*)at);  // Over PCIe, every load of a poll slows all others down.
+  u64 stamp = both.words[0], length = both.words[1];
   return {stamp >> 32 == count + 1 && length >> 56 == (u8)(count + 1), (u32)stamp, length << 8 >> 8};
 }
 

@@ -264,14 +264,13 @@ struct Mover {
       if (!vote(arrival.there && arrival.stamp == m.tag) || most == 0 || !fits(valueOf(0, arrival.length))) break;
       copy(m.addr + offset(), c.slot(index), tileBytes());
       if (first()) {
-        if (offset() == 0) takeTagBack();
-        fenceSystem();
+        if (offset() == 0) takeTagBack(), fenceSystem();
         poke(&c.credit->consumed[lane], count + 1);
       }
     }
     if (offset() == 0) postTag();
     if (count != before && first()) {  // Only now may another message's warp go on in this lane.
-      fenceSystem();
+      fenceGPU();
       poke(&c.places[lane].count, count);
     }
     return !hasTiles();
@@ -369,7 +368,11 @@ struct Server {
 
   METHOD static void record(const Mover& mover, u64 word, bool finished) {
     const Message& m = mover.m;
-    if (m.started || mover.moved || mover.activated || finished) fenceSystem();
+    if (m.started || mover.moved) {
+      fenceSystem();
+    } else if (mover.activated || finished) {
+      fenceGPU();
+    }
     if (mover.moved) m.connection.ring(m.sends ? data : room);
     if (mover.activated && m.lanes > 1) poke(&m.status->bell[m.sends ? room : data], 1);
     poke(&m.state->lanes[mover.lane], (word & ~tilesMask) | mover.tiles | finished * finishedBit);

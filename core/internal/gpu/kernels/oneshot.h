@@ -126,7 +126,7 @@ struct OneShot {
       if ((quit = meet<0>(blockDim.x, quit))) break;
       if (!inLines) meet<0>(blockDim.x, false);
       if (tends && !sends) {
-        if (wipeIfDue(c, connection, place.count) || !inLines) fenceSystem();
+        if (wipeIfDue(c, connection, place.count)) fenceSystem();
         poke(&connection.credit->consumed[blockIdx.x], place.count + 1);
         connection.places[blockIdx.x].count = place.count + 1;
       }

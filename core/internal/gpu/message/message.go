@@ -102,7 +102,8 @@ func (m *message) stateClass() stateClass {
 func (m *message) takeState() (lacksState, lacksTag bool) {
 	c, class := m.comm, m.stateClass()
 	spare := c.spareStates[class]
-	if lacksState, lacksTag = len(spare) == 0, !m.route.tags.hasRoom(m); lacksState || lacksTag {
+	lacksState, lacksTag = len(spare) == 0, !m.route.tags.hasRoom(m)
+	if lacksState || lacksTag {
 		return lacksState, lacksTag
 	}
 	s := spare[len(spare)-1]

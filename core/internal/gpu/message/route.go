@@ -74,11 +74,12 @@ func geometryOf(path conn.Path, ranks int) kernels.Geometry {
 
 // cut says how a message that is not small is spread over a connection. Both ends get the same answer.
 func cut(bytes uint64, path conn.Path, g kernels.Geometry) (lanes, tileBytes uint64) {
-	leastTile := uint64(4 << 10)
-	if path == conn.Proxy { // Each tile costs a system call.
-		leastTile = uint64(g.SlotBytes)
+	// A lane costs as much as a whole slot's copy. So beyond a few, which cut a lone message's latency, each gets a full one.
+	const few, leastTile = 8, 4 << 10
+	lanes = min(align.Units(bytes, uint64(g.SlotBytes)), uint64(g.Lanes))
+	if path != conn.Proxy { // There each tile costs a system call.
+		lanes = max(lanes, min(align.Units(bytes, leastTile), few))
 	}
-	lanes = min(align.Units(bytes, leastTile), uint64(g.Lanes))
 	tiles := lanes * align.Units(bytes, lanes*uint64(g.SlotBytes))
 	return lanes, align.Up(align.Units(bytes, tiles), 128)
 }

@@ -31,7 +31,7 @@ var (
 			kernels.LL128:  {step: 1.5, hop: 0.6, speed: 26e3, grain: 4 << 10},
 		},
 		conn.Host: {
-			kernels.Simple: {step: 2.5, hop: 5, speed: 15e3, grain: 4 << 10},
+			kernels.Simple: {step: 2.5, hop: 5, speed: 60e3, grain: 16 << 10},
 			kernels.LL:     {step: 2.5, hop: 1.5, speed: 3e3, grain: 1 << 10},
 		},
 		conn.Proxy: {
@@ -43,6 +43,12 @@ var (
 )
 
 const (
+	// polledLines is what LL costs over PCIe, beyond its inflation: its receivers read every line several times.
+	polledLines = 4
+
+	// fewChannels get less than a whole tile each over host memory. Each further one adds fences that hold up the rest.
+	fewChannels = 4
+
 	// handshakeCost is for exchanging addresses. It is above what one GPU showed, since between two a call in place crosses the link
 	// four times.
 	handshakeCost = 6.5
@@ -126,6 +132,9 @@ func (t *terms) cutFor(l *plan.Load, element reduce.Type, bytes uint64) cut {
 			continue
 		}
 		channels := t.channelsFor(kind, bytes<<widening, costs[t.slowest][protocol].grain)
+		if t.slowest == conn.Host && protocol == kernels.Simple {
+			channels = min(channels, max(t.channelsFor(kind, bytes<<widening, uint64(t.tileBytes[protocol])), fewChannels))
+		}
 		turns := max(align.Units(bytes, channels*uint64(t.tileBytes[protocol]>>widening&^15)), 1)
 		tile := max(align.Up(align.Units(bytes, channels*turns), 16), 16)
 		if protocol == kernels.Simple && tile > 1<<10 { // Tiles then start at whole lines of the cache.
@@ -161,6 +170,9 @@ func (t *terms) predict(l *plan.Load, protocol kernels.Protocol, bytes, tile, tu
 	}
 	work := times(float64(turns), times(l.Steps, cost.step)+l.Touched*float64(tile)/cost.speed)
 	wire, tiles := times(float64(bytes), inflation[protocol]), float64(max(align.Units(bytes, tile), 1))
+	if t.slowest == conn.Host && protocol == kernels.LL {
+		wire *= polledLines
+	}
 	proxy := times(times(l.Frames, tiles), times(net.Overhead, second)) + over(l.Copied*wire, net.Copying)
 	return latency + work + l.Sent*wire/t.linkSpeed() + max(proxy, over(l.Crossing*wire, net.Speed))
 }

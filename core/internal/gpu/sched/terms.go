@@ -69,7 +69,7 @@ func newTerms(infos []rankInfo, c *Config) *terms {
 // countChannels leaves two thirds of a GPU to compute, unless the user asks for more. A block fills a multiprocessor, and all of a call's
 // blocks must be able to run at once. Fewer channels fill PCIe or a network than NVLink.
 func (t *terms) countChannels(sharers map[[16]byte]int) {
-	usual, limit := 36, kernels.MaxChannels
+	usual, limit := 44, kernels.MaxChannels
 	if t.slowest != conn.Peer {
 		usual = 16
 	}
@@ -84,12 +84,18 @@ func (t *terms) countChannels(sharers map[[16]byte]int) {
 
 // sizeSlots gives a large communicator smaller slots, since each rank has more connections.
 func (t *terms) sizeSlots() {
-	const onePass = 8 * (kernels.PeerThreads - 32) // the bytes of LL that a block takes at once
-	ranks, simple := len(t.infos), 32<<10
+	const onePass = 8 * (kernels.PeerThreads - 32)        // the bytes of LL that a block takes at once
+	const reducedAtOnce = 64 * (kernels.PeerThreads - 64) // the bytes of two sources that its workers have in flight
+	ranks, simple := len(t.infos), reducedAtOnce
+	if t.slowest == conn.Proxy { // A link sends a smaller frame by a copy.
+		simple = 32 << 10
+	}
 	if ranks <= 8 && t.slowest == conn.Proxy {
 		simple = proxy.MostBytes
-	} else if ranks <= 8 {
+	} else if ranks <= 8 && t.slowest == conn.Host {
 		simple = 64 << 10
+	} else if ranks <= 8 {
+		simple = 2 * reducedAtOnce
 	}
 	t.stagingCell = kernels.StagingBytes / (min(ranks, kernels.MaxOperands) + 1) / 128 * 128
 	t.tileBytes = [...]int{kernels.Simple: simple, kernels.LL: min(t.stagingCell, onePass), kernels.LL128: t.stagingCell}
