@@ -383,7 +383,7 @@ struct Signaller : Channel {
 static __device__ __noinline__ void moveOtherMessages(const Call& call) {
   u32 blocks = gridDim.x - call.blocks, runs = peek(&call.c.runs->count);
   u32 index = threadIdx.x / warp * blocks + blockIdx.x - call.blocks, warps = blocks * (blockDim.x / warp);
-  Server{call.messages, call.messageCount, index, warps, call.round, false, false, false, false}.run(
+  Server{call.messages, call.messageCount, index, warps, call.round, false, false, false, false, false}.run(
       [] {}, [&] { return Mover::load(&call.c.runs->channelsEnded) == call.blocks; });
   meet<0>(blockDim.x, false);
   if (threadIdx.x == 0) endBlock(call.c, call.round, done, runs);

@@ -312,6 +312,7 @@ struct Server {
 
   // What a pass over the lanes has found.
   bool ownLeft, othersLeft, moved, ownStopped;
+  bool sawLock;  // of another launch. That is no progress: two launches that both only poll would never pause.
 
   template <typename Body>
   METHOD void eachLane(Body body) {
@@ -333,8 +334,24 @@ struct Server {
       if (lane == 0) poke(&m.report->began, now()), poke(&m.report->phase, m.id << 2 | reached);
       if (m.started) fenceSystem();  // Another kernel may finish it, and its report must come second.
       poke(&m.state->lanes[lane], m.id << idShift);
-      if (m.started) fenceSystem(), poke(&m.status->bell[data], 1), poke(&m.status->bell[room], 1);
     });
+  }
+
+  // Wakes the launches that have paused for messages which this one has posted, and which it now leaves.
+  METHOD void handOver() {
+    eachLane([&](const Message& m, u32) {
+      if (Mover::first()) fenceSystem(), poke(&m.status->bell[data], 1), poke(&m.status->bell[room], 1);
+    });
+  }
+
+  METHOD void sayWhatItWants(const Message& m) const {
+    if (Mover::first() && !round.isLast() && round.wake) poke(&round.wake->wants[m.sends ? room : data], 1);
+  }
+
+  METHOD bool leaveToOther(const Message& m, bool looks) {
+    if (looks) sayWhatItWants(m);
+    sawLock = true;
+    return false;
   }
 
   // Returns whether the lane has finished, or its communicator has failed. If looks is set, it reads the host's orders,
@@ -344,11 +361,11 @@ struct Server {
     u64 orders = looks ? Mover::load(&m.status->orders) : 0, word = Mover::load(at);
     if (word >> idShift > m.id || (word >> idShift == m.id && (word & finishedBit))) return true;
     bool ready = word >> idShift == m.id && m.connection.headers;
-    if (ready && (word & lockedBit)) return moved = true, false;  // Another launch is at it.
+    if (ready && (word & lockedBit)) return leaveToOther(m, looks);
     bool isActive = ready && Mover::load(&m.state->active) == m.id;
     ready = ready && (isActive || lane == 0) && !(orders & stopBit);
     if (ready && m.started) {
-      if (!vote(Mover::first() && atomicCAS(at, word, word | lockedBit) == word)) return moved = true, false;
+      if (!vote(Mover::first() && atomicCAS(at, word, word | lockedBit) == word)) return leaveToOther(m, looks);
       fenceInOrder();  // Either a launch that stops sees the lock, or this one sees the order to stop.
       orders = Mover::load(&m.status->orders);
       isActive = Mover::load(&m.state->active) == m.id;
@@ -359,7 +376,7 @@ struct Server {
     if (looks && !finished && Mover::first()) {
       u64 unmoved = (peek(&m.state->lanes[0]) & tilesMask) == 0;
       if (mover.needsPeer) poke(&m.report->waited, m.id << 32 | (u32)(orders >> 32 << 1) | unmoved);
-      if (!round.isLast() && round.wake) poke(&round.wake->wants[m.sends ? room : data], 1);
+      sayWhatItWants(m);
     }
     moved |= mover.moved || finished;
     ownStopped |= m.own && !finished && (orders & stopBit);
@@ -380,7 +397,7 @@ struct Server {
   }
 
   METHOD void pass(bool looks, u32 most) {
-    ownLeft = othersLeft = moved = false;
+    ownLeft = othersLeft = moved = sawLock = false;
     eachLane([&](const Message& m, u32 lane) {
       if (!serve(m, lane, looks, most)) (m.own ? ownLeft : othersLeft) = true;
     });
@@ -396,7 +413,7 @@ struct Server {
 #pragma unroll 1
     for (u32 idle = 0;;) {
       pass(lingered || idle % passesPerLook == passesPerLook - 1, tilesInATurn);
-      bool pauses = lingered && !moved, quits = ownStopped && !moved;
+      bool pauses = lingered && !moved && !ownStopped, quits = ownStopped && !moved && !sawLock;
       if (!told && (!ownLeft || pauses || quits)) told = true, ownOver();
       if (pauses || quits || (!ownLeft && (!othersLeft || mayLeave()))) {
         return ownStopped ? stopped : ownLeft ? paused : done;
@@ -430,11 +447,13 @@ INLINE void leaveMessages(const MessageCall& c, u32 warps, Outcome outcome) {
 
 INLINE void serveMessages(const MessageCall& c) {
   u32 warps = gridDim.x * (blockDim.x / warp), index = threadIdx.x / warp * gridDim.x + blockIdx.x;
-  Server server = {c.spilled ? c.spilled : c.messages, c.count, index, warps, c.round, false, false, false, false};
+  Server server = {
+      c.spilled ? c.spilled : c.messages, c.count, index, warps, c.round, false, false, false, false, false};
   if (c.posts && !c.round.resumes) server.post();
   Outcome outcome = done;
   if (c.posts && !c.waits) {
     server.pass(false, 0);
+    server.handOver();
   } else {
     outcome = server.run(
         [&] {

@@ -69,7 +69,7 @@ func newTerms(infos []rankInfo, c *Config) *terms {
 // countChannels leaves two thirds of a GPU to compute, unless the user asks for more. A block fills a multiprocessor, and all of a call's
 // blocks must be able to run at once. Fewer channels fill PCIe or a network than NVLink.
 func (t *terms) countChannels(sharers map[[16]byte]int) {
-	usual, limit := 44, kernels.MaxChannels
+	usual, limit := 36, kernels.MaxChannels
 	if t.slowest != conn.Peer {
 		usual = 16
 	}
@@ -77,6 +77,9 @@ func (t *terms) countChannels(sharers map[[16]byte]int) {
 		info := &t.infos[i]
 		usual, t.fewest = min(usual, int(info.multiprocessors)/3), max(t.fewest, int(info.minChannels))
 		limit = min(limit, int(info.multiprocessors)/sharers[info.gpu], cmp.Or(int(info.maxChannels), limit))
+	}
+	if t.slowest == conn.Peer && len(sharers) == 1 { // No link limits these ranks, so each channel adds speed.
+		usual = limit
 	}
 	t.most = max(min(max(usual, t.fewest), limit), 1)
 	t.fewest = max(min(t.fewest, t.most), 1)
