@@ -232,17 +232,22 @@ func (t *terms) choose(s *call.Signature) (best plan.Load, inPlace bool) {
 	return best, time < least || set == 1<<kernels.Simple
 }
 
+func (t *terms) decide(s *call.Signature) (load plan.Load, each cut, multicast, inPlace bool) {
+	load, inPlace = t.choose(s)
+	each = t.cutFor(&load, s.Type, pieceBytes(uint64(max(s.Count, 0))*uint64(s.Type.Size()), load.Pieces))
+	multicast = countIsAgreed(s) && each.protocol == kernels.Simple && !load.Algorithm.FollowsRoutes() &&
+		slices.ContainsFunc(t.infos, func(i rankInfo) bool { return i.inHost != 0 })
+	return load, each, multicast, inPlace
+}
+
 // decide remembers its latest answers. It needs the device's lock.
 func (c *Comm) decide(s *call.Signature) decision {
 	const remembered = 1024
 	if known, found := c.decisions[*s]; found {
 		return known
 	}
-	load, inPlace := c.terms.choose(s)
-	d := decision{inPlace: inPlace}
-	d.cut = c.terms.cutFor(&load, s.Type, pieceBytes(uint64(max(s.Count, 0))*uint64(s.Type.Size()), load.Pieces))
-	multicast := countIsAgreed(s) && d.cut.protocol == kernels.Simple && !load.Algorithm.FollowsRoutes()
-	d.program = c.programFor(&load, s.Type, multicast && slices.ContainsFunc(c.terms.infos, func(i rankInfo) bool { return i.inHost != 0 }))
+	load, cut, multicast, inPlace := c.terms.decide(s)
+	d := decision{c.programFor(&load, s.Type, multicast), cut, inPlace}
 	if len(c.decisions) == remembered {
 		clear(c.decisions)
 	}

@@ -35,10 +35,9 @@ type encoder struct {
 	depth    int          // that the schedule asks for
 }
 
-func (c *Comm) encode(l *plan.Load, multicast bool) *program {
-	t := c.terms
+func (t *terms) encode(l *plan.Load, multicast bool, rank int, proxied func(peer int) bool) *program {
 	p := &program{Load: *l, multicast: multicast, lanes: t.lanesFor(l.Algorithm.Kind), starts: []uint32{0}}
-	e := &encoder{program: p, terms: t, rank: c.Rank, numbers: map[link]int{}, messages: map[link]int{}}
+	e := &encoder{program: p, terms: t, rank: rank, numbers: map[link]int{}, messages: map[link]int{}}
 	orders := t.orders
 	if !l.Algorithm.FollowsRoutes() {
 		orders = [][]int{nil}
@@ -46,10 +45,7 @@ func (c *Comm) encode(l *plan.Load, multicast bool) *program {
 	for _, order := range orders {
 		e.addVersion(order)
 	}
-	e.nameConnections(func(peer int) bool {
-		path, _ := c.connections.PathTo(peer) // All were chosen at the start.
-		return path == conn.Proxy
-	})
+	e.nameConnections(proxied)
 	return p
 }
 

@@ -46,7 +46,10 @@ type programKey struct {
 func (c *Comm) programFor(l *plan.Load, t reduce.Type, multicast bool) *program {
 	key := programKey{l.Shape, kernels.Widening(t), multicast}
 	if c.programs[key] == nil {
-		c.programs[key] = c.encode(l, multicast)
+		c.programs[key] = c.terms.encode(l, multicast, c.Rank, func(peer int) bool {
+			path, _ := c.connections.PathTo(peer) // All were chosen at the start.
+			return path == conn.Proxy
+		})
 	}
 	return c.programs[key]
 }
