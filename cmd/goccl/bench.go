@@ -22,6 +22,7 @@ func benchCommand() *cobra.Command {
 		Example: "  goccl bench\n" +
 			"  goccl bench -n 2,8 --op all_gather,reduce_scatter --size 4K..64M\n" +
 			"  goccl bench -n 4 --hosts 2 --link 1Gbit/s --size 32M --also NCCL_ALGO=halving\n" +
+			"  goccl bench --hosts 2 --link 400Mbit/s --delay 100ms --loss 0.1% --size 32M\n" +
 			"  goccl bench --api torch --device cuda --work --type float32,bfloat16 --size 4K,1M,32M",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -52,6 +53,8 @@ func benchCommand() *cobra.Command {
 	flags.BoolVar(&o.Work, "work", false, "have each rank rewrite its buffers, or run a small kernel, before each call, as training does")
 	flags.IntVar(&o.Hosts, "hosts", 1, "divide the ranks among this `number` of hosts, which talk over TCP on loopback")
 	flags.StringVar(&o.Link, "link", "", "make the hosts network namespaces, with links of this `speed`, such as 1Gbit/s")
+	flags.DurationVar(&o.Delay, "delay", 0, "add this `time`, such as 40ms, to the round trip between those hosts")
+	flags.StringVar(&o.Loss, "loss", "", "lose this `share` of the packets between those hosts, such as 0.1%")
 	flags.StringSliceVar(&o.Peers, "peers", nil, "`names` among mpich, openmpi, gloo and nccl, or none\n"+
 		"(default: the installed MPIs for c; gloo, and nccl on cuda, for torch)")
 	flags.StringArrayVar(&o.MPIs, "mpi", nil, "time the MPI with this prefix or mpirun `path`; may be repeated")

@@ -14,8 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const maxFrame = 1 << 17 // the kernel passes up to 64 KiB of TCP as one
-
 // Impair makes the host's cable lose a share of its frames and delay the rest, in each direction, until the network is
 // closed. It returns a count of the frames lost. Many kernels lack netem, so this process carries the frames itself.
 // Call it once for a host, and not together with Cut.
@@ -39,7 +37,7 @@ func (h *Host) Impair(loss float64, delay time.Duration) (*atomic.Int64, error) 
 func (h *Host) splice() (hostSide, bridgeSide *os.File, err error) {
 	hub, inner := h.network.hub, "in"+h.port
 	if err := hub.batch("ip",
-		fmt.Sprintf("link add name via%s up master bridge0 type veth peer name %s", h.port, inner),
+		fmt.Sprintf("link add name via%s up master %s type veth peer name %s", h.port, h.bridge, inner),
 		"link set "+inner+" up", "link set "+h.port+" nomaster"); err != nil {
 		return nil, nil, err
 	}
@@ -52,11 +50,11 @@ func (h *Host) splice() (hostSide, bridgeSide *os.File, err error) {
 }
 
 func carry(from, to *os.File, loss float64, delay time.Duration, lost *atomic.Int64) {
-	type frame struct {
+	type held struct {
 		data []byte
 		due  time.Time
 	}
-	delayed := make(chan frame, 1<<14)
+	delayed := make(chan held, 1<<14)
 	defer close(delayed)
 	go func() {
 		for f := range delayed {
@@ -69,7 +67,7 @@ func carry(from, to *os.File, loss float64, delay time.Duration, lost *atomic.In
 		if chance.Float64() < loss {
 			lost.Add(1)
 		} else {
-			delayed <- frame{bytes.Clone(data), time.Now().Add(delay)}
+			delayed <- held{bytes.Clone(data), time.Now().Add(delay)}
 		}
 	})
 }

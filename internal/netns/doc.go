@@ -5,5 +5,5 @@
 // It needs iproute2's ip and tc, and either root or [Rerun].
 //
 // Start reading at [New], in netns.go. namespace.go keeps a thread in each host's namespaces. cable.go and tamper.go lose, delay,
-// watch and damage frames.
+// watch and damage frames. relay.go makes long links.
 package netns

@@ -3,6 +3,7 @@ package netns
 import (
 	"fmt"
 	"net/netip"
+	"time"
 
 	"github.com/pkg/errors"
 )
@@ -25,7 +26,12 @@ type Config struct {
 	// Dead gives each host a first interface that is up and leads nowhere. It has an address in a subnet that all
 	// hosts seem to share, and another that is the same on all of them, as docker0's is.
 	Dead bool
+
+	Delay time.Duration // added to the round trip between two hosts
+	Loss  float64       // the share of the packets between two hosts that is lost, in each direction
 }
+
+func (c Config) relayed() bool { return c.Delay > 0 || c.Loss > 0 }
 
 // A Network is hosts on one switch.
 type Network struct {
@@ -41,7 +47,8 @@ type Host struct {
 
 	network *Network
 	port    string // the cable's other end
-	mac     string
+	bridge  string // that port is in
+	mac     mac
 	blocks  bool
 }
 
@@ -52,6 +59,8 @@ func New(c Config) (_ *Network, err error) {
 		return nil, errors.Errorf("a simulated network has 1 to %d hosts, not %d", MaxHosts, c.Hosts)
 	case c.NoIPv4 && c.NoIPv6:
 		return nil, errors.New("a simulated network needs IPv4 or IPv6")
+	case c.Delay < 0 || !(c.Loss >= 0 && c.Loss < 1):
+		return nil, errors.Errorf("a simulated network cannot have a delay of %v and a loss of %v", c.Delay, c.Loss)
 	}
 	n := &Network{}
 	defer func() {
@@ -65,7 +74,10 @@ func New(c Config) (_ *Network, err error) {
 	}
 	for i := range c.Hosts {
 		h := &Host{Name: fmt.Sprint("host", i), network: n, port: fmt.Sprint("port", i),
-			mac: fmt.Sprintf("02:00:00:00:00:%02x", i+1)}
+			bridge: "bridge0", mac: mac{2, 5: byte(i + 1)}}
+		if c.relayed() {
+			h.bridge = fmt.Sprint("bridge", i)
+		}
 		if !c.NoIPv4 {
 			h.IPv4 = netip.AddrFrom4([4]byte{10, 200, 0, byte(i + 1)})
 		}
@@ -100,16 +112,28 @@ func (n *Network) Close() {
 }
 
 func (n *Network) connectHosts(c Config) error {
-	links := []string{"link add name bridge0 up type bridge mcast_snooping 0"}
-	var queues []string
-	for _, h := range n.Hosts {
+	var links, queues, taps []string
+	var behind [][]mac
+	for i, h := range n.Hosts {
+		if i == 0 || c.relayed() {
+			links = append(links, "link add name "+h.bridge+" up type bridge mcast_snooping 0")
+		}
+		if c.relayed() {
+			taps, behind = append(taps, "tap"+h.port), append(behind, []mac{h.mac})
+			links = append(links, fmt.Sprintf("link set tap%s up txqueuelen 10000 master %s", h.port, h.bridge))
+		}
 		if c.Dead {
 			links = append(links, fmt.Sprintf("link add name no%s up type veth peer name %s netns %d",
 				h.port, DeadInterface, h.thread))
 		}
-		links = append(links, fmt.Sprintf("link add name %s up master bridge0 type veth peer name %s address %s netns %d",
-			h.port, Interface, h.mac, h.thread))
+		links = append(links, fmt.Sprintf("link add name %s up master %s type veth peer name %s address %s netns %d",
+			h.port, h.bridge, Interface, h.mac, h.thread))
 		queues = append(queues, shaping(h.port, c.Rate)...)
+	}
+	if c.relayed() {
+		if err := newRelay(c.Delay, c.Loss).start(n.hub, taps, behind); err != nil {
+			return err
+		}
 	}
 	if err := n.hub.batch("ip", links...); err != nil {
 		return err
@@ -166,7 +190,7 @@ func (h *Host) Cut() error { return h.network.hub.batch("ip", "link set "+h.port
 
 // Restore undoes Cut.
 func (h *Host) Restore() error {
-	return h.network.hub.batch("ip", "link set "+h.port+" master bridge0")
+	return h.network.hub.batch("ip", "link set "+h.port+" master "+h.bridge)
 }
 
 // Block drops what other hosts send to these TCP ports of the host, as a firewall does.

@@ -3,8 +3,6 @@ package netns
 import (
 	"encoding/binary"
 	"os"
-
-	"golang.org/x/sys/unix"
 )
 
 // Segment is the part of a TCP connection that one frame carries.
@@ -13,7 +11,7 @@ type Segment struct {
 	Payload  []byte
 }
 
-// Tamper lets change alter the TCP payloads that reach the host over IPv4, until the network is closed. The host does not
+// Tamper lets change alter the TCP payloads that reach the host, until the network is closed. The host does not
 // notice, as if the damage had left TCP's checksum right: a virtual cable carries only a note that the checksum is good.
 // change runs on one goroutine, and must not keep a payload. Call Tamper once for a host, and not together with Cut or
 // Impair.
@@ -35,17 +33,11 @@ func (h *Host) Tamper(change func(Segment)) error {
 // forward drops the frame if the queue is full, as a switch would.
 func forward(to *os.File, frame []byte) { _, _ = to.Write(frame) }
 
-// segmentOf returns the zero Segment unless a tap's frame is TCP over IPv4.
-func segmentOf(frame []byte) Segment {
-	const virtioHeader, ethernetHeader, shortestHeaders = 10, 14, 20 + 20
-	const packetAt = virtioHeader + ethernetHeader
-	if len(frame) < packetAt+shortestHeaders || binary.BigEndian.Uint16(frame[packetAt-2:]) != unix.ETH_P_IP {
+// segmentOf returns the zero Segment unless the frame is TCP.
+func segmentOf(f frame) Segment {
+	header, payload, ok := f.tcp()
+	if !ok {
 		return Segment{}
 	}
-	packet := frame[packetAt:]
-	if protocol := packet[9]; protocol != unix.IPPROTO_TCP {
-		return Segment{}
-	}
-	tcp := packet[4*int(packet[0]&0xf):]
-	return Segment{From: binary.BigEndian.Uint16(tcp), To: binary.BigEndian.Uint16(tcp[2:]), Payload: tcp[4*int(tcp[12]>>4):]}
+	return Segment{From: binary.BigEndian.Uint16(f[header:]), To: binary.BigEndian.Uint16(f[header+2:]), Payload: f[payload:]}
 }

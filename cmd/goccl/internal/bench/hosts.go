@@ -3,7 +3,6 @@ package bench
 import (
 	"github.com/pkg/errors"
 
-	"goccl/cmd/goccl/internal/units"
 	"goccl/internal/netns"
 )
 
@@ -19,28 +18,21 @@ type namespace struct {
 	do    func(func() error) error
 }
 
-func (s *sweep) checkHosts() (err error) {
+func (s *sweep) checkHosts() error {
 	for _, ranks := range s.Ranks {
 		if s.Hosts < 1 || ranks%s.Hosts != 0 {
 			return errors.Errorf("--hosts %d: want a divisor of the number of ranks, %d", s.Hosts, ranks)
 		}
 	}
-	if s.Link == "" {
-		return nil
-	}
-	if s.Hosts == 1 {
-		return errors.New("--link needs --hosts")
-	}
-	s.rate, err = units.ParseSpeed(s.Link)
-	return errors.Wrap(err, "--link")
+	return nil
 }
 
 func (s *sweep) newHosts(ranks int) (h hosts, err error) {
 	h.ranks, h.count = ranks, s.Hosts
-	if s.rate > 0 {
-		h.network, err = netns.New(netns.Config{Hosts: s.Hosts, Rate: s.rate, NoIPv6: true})
+	if s.network != nil {
+		h.network, err = netns.New(*s.network)
 	}
-	return h, errors.Wrap(err, "--link")
+	return h, errors.Wrap(err, "simulate the network")
 }
 
 func (h hosts) of(rank int) int { return rank / (h.ranks / h.count) }

@@ -20,6 +20,9 @@ func Run(ctx context.Context, o Options, stdout, stderr io.Writer) error {
 	if err != nil {
 		return err
 	}
+	if err := s.measureRelay(stderr); err != nil {
+		return err
+	}
 	report := newReport(s, stdout)
 	progress := newProgress(stderr, len(slices.Concat(s.problems...)))
 	defer progress.clear()

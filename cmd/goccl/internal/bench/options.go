@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/pkg/errors"
+
+	"goccl/internal/netns"
 )
 
 const (
@@ -25,7 +27,8 @@ type Options struct {
 	Peers, MPIs, Libraries []string
 	Variants               []string
 	Hosts                  int
-	Link                   string
+	Link, Loss             string
+	Delay                  time.Duration
 	Python                 string
 	Rounds                 int
 	Turn                   time.Duration // what one implementation's timed calls should take, in one round
@@ -38,7 +41,8 @@ type Options struct {
 type sweep struct {
 	Options
 	cuda            bool
-	rate            float64 // of the links, in bytes a second; 0 on loopback
+	network         *netns.Config // nil on loopback
+	relayCeiling    float64       // in bytes a second; 0 without a relay
 	implementations []implementation
 	problems        [][]problem // a list for each number of ranks
 }
@@ -58,7 +62,7 @@ func newSweep(ctx context.Context, o Options) (*sweep, error) {
 	case len(o.Ranks) == 0 || len(o.Ops) == 0 || len(o.Types) == 0 || len(o.Sizes) == 0:
 		return nil, errors.New("--ranks, --op, --type and --size each need a value")
 	}
-	err := cmp.Or(s.listProblems(), s.checkHosts(), s.checkPlot())
+	err := cmp.Or(s.listProblems(), s.checkHosts(), s.checkNetwork(), s.checkPlot())
 	if err != nil {
 		return nil, err
 	}

@@ -17,12 +17,12 @@ import (
 const schemaVersion = 1
 
 type document struct {
-	Schema          int           `json:"schema"`
-	API             string        `json:"api"`
-	Device          string        `json:"device"`
-	Work            bool          `json:"work"`
-	Hosts           int           `json:"hosts"`
-	Link            float64       `json:"link_gbps,omitempty"` // in the unit of busbw_gbps, headers included
+	Schema int    `json:"schema"`
+	API    string `json:"api"`
+	Device string `json:"device"`
+	Work   bool   `json:"work"`
+	Hosts  int    `json:"hosts"`
+	networkFields
 	CPU             string        `json:"cpu"`
 	CPUs            int           `json:"cpus"`
 	GPU             string        `json:"gpu,omitempty"`
@@ -91,7 +91,7 @@ type report struct {
 
 func newReport(s *sweep, out io.Writer) *report {
 	return &report{sweep: s, out: out, document: document{Schema: schemaVersion, API: s.API, Device: s.Device,
-		Work: s.Work, Hosts: s.Hosts, Link: s.rate / 1e9, CPU: cpuModel(), CPUs: runtime.NumCPU()}}
+		Work: s.Work, Hosts: s.Hosts, networkFields: s.networkFields(), CPU: cpuModel(), CPUs: runtime.NumCPU()}}
 }
 
 func (r *report) add(bed *testbed, p problem, timings []*timing) error {
@@ -136,6 +136,9 @@ func (r *report) writePreamble(text *strings.Builder) {
 	for _, c := range r.Implementations {
 		fmt.Fprintf(text, "  %-8s %s\n", c.Name, c.Version)
 	}
+	if r.RelayCeiling > 0 {
+		fmt.Fprintf(text, "The relay that delays and loses packets carries up to %s GB/s in all.\n", figure(r.RelayCeiling))
+	}
 	fmt.Fprintf(text, "Times are the slowest rank's, and the median of %s. Results are checked in each.\n",
 		plural(r.sweep.Rounds, "round"))
 	if len(r.Implementations) > 1 {
@@ -157,7 +160,7 @@ func (r *report) titleOf(next row) string {
 		parts[5] = "through the C API"
 	}
 	if r.Link > 0 {
-		parts = append(parts, fmt.Sprintf("on %s with links of %s GB/s", plural(r.Hosts, "host"), figure(r.Link)))
+		parts = append(parts, r.describeNetwork(r.Hosts))
 	} else if r.Hosts > 1 {
 		parts = append(parts, fmt.Sprintf("on %d hosts over loopback", r.Hosts))
 	}
