@@ -26,7 +26,7 @@ func benchCommand() *cobra.Command {
 			"  goccl bench --api torch --device cuda --work --type float32,bfloat16 --size 4K,1M,32M",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if o.Link != "" {
+			if o.SimulatesNetwork() {
 				if status, ran := netns.Rerun(cmd.Context()); ran {
 					os.Exit(status)
 				}
@@ -53,8 +53,11 @@ func benchCommand() *cobra.Command {
 	flags.BoolVar(&o.Work, "work", false, "have each rank rewrite its buffers, or run a small kernel, before each call, as training does")
 	flags.IntVar(&o.Hosts, "hosts", 1, "divide the ranks among this `number` of hosts, which talk over TCP on loopback")
 	flags.StringVar(&o.Link, "link", "", "make the hosts network namespaces, with links of this `speed`, such as 1Gbit/s")
-	flags.DurationVar(&o.Delay, "delay", 0, "add this `time`, such as 40ms, to the round trip between those hosts")
-	flags.StringVar(&o.Loss, "loss", "", "lose this `share` of the packets between those hosts, such as 0.1%")
+	flags.StringSliceVar(&o.Cables, "cables", nil, "in place of --link, join the hosts by a separate network of each of these `speeds`")
+	flags.IntVar(&o.Sites, "sites", 0, "divide the hosts among this `number` of sites; --delay and --loss are then between sites")
+	flags.StringVar(&o.SiteLink, "site-link", "", "`speed` of the link that all traffic into and out of a site shares")
+	flags.DurationVar(&o.Delay, "delay", 0, "add this `time`, such as 40ms, to the round trip between hosts")
+	flags.StringVar(&o.Loss, "loss", "", "lose this `share` of the packets between hosts, such as 0.1%")
 	flags.StringSliceVar(&o.Peers, "peers", nil, "`names` among mpich, openmpi, gloo and nccl, or none\n"+
 		"(default: the installed MPIs for c; gloo, and nccl on cuda, for torch)")
 	flags.StringArrayVar(&o.MPIs, "mpi", nil, "time the MPI with this prefix or mpirun `path`; may be repeated")

@@ -1,127 +1,62 @@
 package netns
 
 import (
-	"bytes"
-	"encoding/binary"
 	"fmt"
-	"math/rand/v2"
-	"net"
-	"os"
-	"sync/atomic"
-	"time"
-
-	"github.com/pkg/errors"
-	"golang.org/x/sys/unix"
+	"net/netip"
 )
 
-// Impair makes the host's cable lose a share of its frames and delay the rest, in each direction, until the network is
-// closed. It returns a count of the frames lost. Many kernels lack netem, so this process carries the frames itself.
-// Call it once for a host, and not together with Cut.
-func (h *Host) Impair(loss float64, delay time.Duration) (*atomic.Int64, error) {
-	for _, host := range h.network.Hosts { // so that a frame is one segment, as on a wire
-		if err := host.batch("ip", "link set "+Interface+" gso_max_segs 1"); err != nil {
-			return nil, err
-		}
-	}
-	hostSide, bridgeSide, err := h.splice()
-	if err != nil {
-		return nil, err
-	}
-	lost := new(atomic.Int64)
-	go carry(hostSide, bridgeSide, loss, delay, lost)
-	go carry(bridgeSide, hostSide, loss, delay, lost)
-	return lost, nil
+// A Cable joins one of a host's interfaces to a switch.
+type Cable struct {
+	Interface  string     // eth0, eth1 and so on
+	IPv4, IPv6 netip.Addr // not valid if the family is left out
+
+	host   *Host
+	rate   float64
+	mac    mac
+	port   string // the other end, in the hub
+	bridge string // that port is in
 }
 
-// splice cuts the host's cable, and returns a tap on each of the two ends. The caller carries the frames between them.
-func (h *Host) splice() (hostSide, bridgeSide *os.File, err error) {
-	hub, inner := h.network.hub, "in"+h.port
-	if err := hub.batch("ip",
-		fmt.Sprintf("link add name via%s up master %s type veth peer name %s", h.port, h.bridge, inner),
-		"link set "+inner+" up", "link set "+h.port+" nomaster"); err != nil {
-		return nil, nil, err
+func newCable(c Config, h *Host, host, index int) *Cable {
+	cable := &Cable{Interface: fmt.Sprint("eth", index), host: h, rate: c.rates()[index],
+		mac: mac{2, 4: byte(index), byte(host + 1)}, port: fmt.Sprintf("port%d_%d", index, host),
+		bridge: fmt.Sprintf("br%d_%d", index, host/c.hostsPerBridge())}
+	if !c.NoIPv4 {
+		cable.IPv4 = netip.AddrFrom4([4]byte{10, 200 + byte(index), 0, byte(host + 1)})
 	}
-	hostSide, err = hub.tap(h.port, false)
-	if err != nil {
-		return nil, nil, err
+	if !c.NoIPv6 {
+		cable.IPv6 = netip.AddrFrom16([16]byte{0xfd, 0, 2, byte(index), 15: byte(host + 1)})
 	}
-	bridgeSide, err = hub.tap(inner, false)
-	return hostSide, bridgeSide, err
+	return cable
 }
 
-func carry(from, to *os.File, loss float64, delay time.Duration, lost *atomic.Int64) {
-	type held struct {
-		data []byte
-		due  time.Time
+// configure brings up the host's end. sameSwitch lists all the cables of its subnet.
+func (c *Cable) configure(sameSwitch []*Cable) error {
+	lines := []string{"link set " + c.Interface + " up"}
+	if c.IPv4.IsValid() {
+		lines = append(lines, fmt.Sprintf("address add %v/24 dev %s", c.IPv4, c.Interface))
 	}
-	delayed := make(chan held, 1<<14)
-	defer close(delayed)
-	go func() {
-		for f := range delayed {
-			time.Sleep(time.Until(f.due))
-			forward(to, f.data)
-		}
-	}()
-	chance := rand.New(rand.NewPCG(1, 2))
-	eachFrame(from, func(data []byte) {
-		if chance.Float64() < loss {
-			lost.Add(1)
-		} else {
-			delayed <- held{bytes.Clone(data), time.Now().Add(delay)}
-		}
-	})
-}
-
-// Watch calls see with the frames on the host's cable, in both directions, until the network is closed. It misses some if see
-// is slow. see runs on one goroutine, and must not keep a frame.
-func (h *Host) Watch(see func(frame []byte)) error {
-	tap, err := h.tap(Interface, true)
-	if err == nil {
-		go eachFrame(tap, see)
+	if c.IPv6.IsValid() {
+		lines = append(lines, fmt.Sprintf("address add %v/64 dev %s nodad", c.IPv6, c.Interface))
 	}
-	return err
-}
-
-func eachFrame(tap *os.File, f func([]byte)) {
-	for buffer := make([]byte, maxFrame); ; {
-		n, err := tap.Read(buffer)
-		if err != nil {
-			return
-		}
-		f(buffer[:n])
-	}
-}
-
-// tap opens a packet socket on a device, which is closed with the namespace. Each frame starts with a virtio header, which
-// keeps the note that its checksum is still to be made.
-func (s *namespace) tap(device string, outgoing bool) (file *os.File, err error) {
-	err = s.Do(func() error {
-		link, err := net.InterfaceByName(device)
-		if err != nil {
-			return err
-		}
-		fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-		if err != nil {
-			return err
-		}
-		file = os.NewFile(uintptr(fd), device)
-		go func() {
-			<-s.closed
-			file.Close()
-		}()
-		if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 16<<20) != nil { // only real root may
-			_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 16<<20)
-		}
-		if err := unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1); err != nil {
-			return err
-		}
-		if !outgoing {
-			if err := unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_IGNORE_OUTGOING, 1); err != nil {
-				return err
+	// All namespaces share one small table of learnt neighbours. Permanent entries do not count against it.
+	for _, peer := range sameSwitch {
+		for _, address := range []netip.Addr{peer.IPv4, peer.IPv6} {
+			if peer != c && address.IsValid() {
+				lines = append(lines, fmt.Sprintf("neighbour add %v lladdr %s dev %s", address, peer.mac, c.Interface))
 			}
 		}
-		every := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, unix.ETH_P_ALL))
-		return unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: every, Ifindex: link.Index})
-	})
-	return file, errors.Wrapf(err, "open a packet socket on %s", device)
+	}
+	if err := c.host.batch("ip", lines...); err != nil {
+		return err
+	}
+	return c.host.batch("tc", shaping(c.Interface, c.rate)...)
+}
+
+// Cut silently drops everything on the cable. The host sees no change in its interface.
+func (c *Cable) Cut() error { return c.host.network.hub.batch("ip", "link set "+c.port+" nomaster") }
+
+// Restore undoes Cut.
+func (c *Cable) Restore() error {
+	return c.host.network.hub.batch("ip", "link set "+c.port+" master "+c.bridge)
 }

@@ -77,12 +77,3 @@ func connect(from, to *Host, address netip.Addr) (ends [2]net.Conn, err error) {
 	}
 	return ends, err
 }
-
-// RelayLoad is the most that the cables can bring to the relay, to compare with [RelayCeiling]. It is 0 if there is no relay,
-// or the cables are unshaped.
-func (c Config) RelayLoad() float64 {
-	if !c.relayed() {
-		return 0
-	}
-	return float64(c.Hosts) * c.Rate
-}

@@ -4,6 +4,7 @@ A new command is run unless it is listed here. A block that starts with `$ ` als
 """
 
 import functools
+import os
 import re
 import shutil
 import subprocess
@@ -59,6 +60,9 @@ PRINTS = {
     "goccl serve": "listening on 127.0.0.1:...",
     "go test": "BenchmarkSmall...ns/op...",
     "goccl bench --api torch": "all_reduce, float32, in place, 2 ranks..., cpu, through torch",
+    "--loss 0.1%": "... on 2 hosts with links of 0.0500 GB/s, a round trip of 100 ms, 0.1% loss\n... gloo µs speedup",
+    "--sites 2": "... in 2 sites joined by 0.0125 GB/s, a round trip of 40 ms\n... gloo µs speedup",
+    "--cables": "... on 2 hosts with cables of 0.0500 + 0.0250 GB/s\n... gloo µs speedup",
     "make build frameworks": "2 ranks on cpu\nfloat32\nloss ... -> ...",
 }
 
@@ -115,12 +119,19 @@ def environment(directory):
     return install(directory / ".venv") | env
 
 
+def can_simulate_networks():
+    unshare = subprocess.run(["unshare", "--map-root-user", "--net", "true"], capture_output=True, check=False)
+    return unshare.returncode == 0 and os.access("/dev/net/tun", os.R_OK | os.W_OK)
+
+
 SHELLS = [each for each in BLOCKS if each.is_shell and each not in ELSEWHERE]
 
 
 @pytest.mark.parametrize("shell", [shell for shell in SHELLS if script_of(shell)], ids=str)
 def test_a_block_of_commands(shell, tmp_path):
     script = script_of(shell)
+    if re.search(r"goccl bench .*--(link|cables)", script) and not can_simulate_networks():
+        pytest.skip("needs network namespaces and /dev/net/tun")
     printed = run(script, furnish(tmp_path, shell.page, script), environment(tmp_path))
     if shell.language != "sh":
         assert_shows(re.sub(r"(?m)^\$ .*\n", "", shell.text), printed, VARIES)

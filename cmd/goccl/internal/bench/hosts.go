@@ -1,6 +1,9 @@
 package bench
 
 import (
+	"slices"
+	"strings"
+
 	"github.com/pkg/errors"
 
 	"goccl/internal/netns"
@@ -10,6 +13,7 @@ import (
 type hosts struct {
 	ranks, count int
 	network      *netns.Network
+	fastest      int // of each host's cables
 }
 
 // A namespace is a network namespace that holds some of the ranks. do runs a function inside it.
@@ -31,6 +35,9 @@ func (s *sweep) newHosts(ranks int) (h hosts, err error) {
 	h.ranks, h.count = ranks, s.Hosts
 	if s.network != nil {
 		h.network, err = netns.New(*s.network)
+		if cables := s.network.Cables; len(cables) > 0 {
+			h.fastest = slices.Index(cables, slices.Max(cables))
+		}
 	}
 	return h, errors.Wrap(err, "simulate the network")
 }
@@ -47,11 +54,16 @@ func (h hosts) namespaces() (namespaces []namespace) {
 	return namespaces
 }
 
+// env offers every cable to goccl and NCCL. Gloo sends each call over only one of those it is given, so it gets the fastest.
 func (h hosts) env() []string {
 	if h.network == nil {
 		return nil
 	}
-	return []string{"GLOO_SOCKET_IFNAME=" + netns.Interface, "NCCL_SOCKET_IFNAME=" + netns.Interface}
+	var names []string
+	for _, cable := range h.network.Hosts[0].Cables {
+		names = append(names, cable.Interface)
+	}
+	return []string{"GLOO_SOCKET_IFNAME=" + names[h.fastest], "NCCL_SOCKET_IFNAME=" + strings.Join(names, ",")}
 }
 
 func (h hosts) close() {

@@ -101,7 +101,7 @@ func chooseImplementations(ctx context.Context, o Options, cuda bool) ([]impleme
 		if peer.isMPI() && cuda {
 			return nil, errors.Errorf("%s is timed only with --device cpu", peer.name)
 		}
-		if peer.isMPI() && o.Hosts > 1 && (peer.abi != openMPI || o.Link != "") {
+		if peer.isMPI() && o.Hosts > 1 && (peer.abi != openMPI || o.SimulatesNetwork()) {
 			return nil, errors.Errorf("%s cannot be timed with these --hosts: only Open MPI can, and only on loopback", peer.name)
 		}
 		taken := func(c implementation) bool { return c.name == peer.name }
@@ -120,7 +120,7 @@ func namedPeers(ctx context.Context, o Options, cuda bool) ([]implementation, er
 	case len(names) > 0:
 	case o.API == "torch" && cuda:
 		names = []string{"gloo", "nccl"}
-	case o.API == "torch" || o.Link != "":
+	case o.API == "torch" || o.SimulatesNetwork():
 		names = []string{"gloo"}
 	case !cuda && len(o.MPIs) == 0 && o.Hosts > 1:
 		names, optional = []string{openMPI}, true

@@ -18,24 +18,58 @@ const (
 	ceilingTime = 450 * time.Millisecond
 )
 
+// SimulatesNetwork reports whether the hosts are network namespaces.
+func (o Options) SimulatesNetwork() bool { return o.Link != "" || len(o.Cables) > 0 }
+
 // checkNetwork reads the flags that describe a simulated network.
-func (s *sweep) checkNetwork() (err error) {
+func (s *sweep) checkNetwork() error {
 	switch {
-	case s.Link == "" && (s.Delay != 0 || s.Loss != ""):
-		return errors.New("--delay and --loss need --link")
-	case s.Link == "":
+	case (s.Sites != 0 || s.SiteLink != "") && (s.Sites == 0 || s.SiteLink == "" || s.Link == ""):
+		return errors.New("sites need all of --sites, --site-link and --link")
+	case !s.SimulatesNetwork() && (s.Delay != 0 || s.Loss != ""):
+		return errors.New("--delay and --loss need --link or --cables")
+	case !s.SimulatesNetwork():
 		return nil
-	case s.Hosts == 1:
+	case s.Link != "" && len(s.Cables) > 0:
+		return errors.New("--cables takes the place of --link: give only one of them")
+	case s.Hosts == 1 && s.Link != "":
 		return errors.New("--link needs --hosts")
+	case s.Hosts == 1:
+		return errors.New("--cables needs --hosts")
+	case len(s.Cables) > netns.MaxCables:
+		return errors.Errorf("--cables: want up to %d speeds, not %d", netns.MaxCables, len(s.Cables))
+	case s.Sites != 0 && (s.Sites < 2 || s.Hosts%s.Sites != 0):
+		return errors.Errorf("--sites %d: want 2 or more, and a divisor of the number of hosts, %d", s.Sites, s.Hosts)
 	case s.Delay < 0 || s.Delay > maxDelay:
 		return errors.Errorf("--delay %v: want a round trip of 0 to %v", s.Delay, maxDelay)
 	}
-	s.network = &netns.Config{Hosts: s.Hosts, NoIPv6: true, Delay: s.Delay}
-	if s.network.Rate, err = units.ParseSpeed(s.Link); err != nil {
-		return errors.Wrap(err, "--link")
+	loss, err := parseLoss(s.Loss)
+	if err != nil {
+		return err
 	}
-	s.network.Loss, err = parseLoss(s.Loss)
-	return err
+	s.network = &netns.Config{Hosts: s.Hosts, NoIPv6: true, Sites: s.Sites, Delay: s.Delay, Loss: loss}
+	return s.parseSpeeds(s.network)
+}
+
+func (o Options) parseSpeeds(c *netns.Config) (err error) {
+	if o.Link != "" {
+		if c.Rate, err = units.ParseSpeed(o.Link); err != nil {
+			return errors.Wrap(err, "--link")
+		}
+	}
+	if o.SiteLink != "" {
+		if c.SiteRate, err = units.ParseSpeed(o.SiteLink); err != nil {
+			return errors.Wrap(err, "--site-link")
+		}
+	}
+	for _, text := range o.Cables {
+		rate, err := units.ParseSpeed(text)
+		if err != nil {
+			return errors.Wrap(err, "--cables")
+		}
+		c.Cables = append(c.Cables, rate)
+	}
+	return nil
 }
 
 // parseLoss insists on the percent sign, because a bare 0.1 could mean either 10% or 0.1%.
@@ -69,11 +103,14 @@ func (s *sweep) measureRelay(stderr io.Writer) (err error) {
 
 // networkFields is the part of the report that describes a simulated network. Speeds are in the unit of busbw_gbps.
 type networkFields struct {
-	Link         float64 `json:"link_gbps,omitempty"` // headers included
-	Delay        float64 `json:"delay_us,omitempty"`
-	Loss         float64 `json:"loss,omitempty"`
-	RelayCeiling float64 `json:"relay_ceiling_gbps,omitempty"`
-	RelayLimited bool    `json:"relay_limited,omitempty"`
+	Link         float64   `json:"link_gbps,omitempty"` // headers included; the sum of Cables, if there are any
+	Cables       []float64 `json:"cables_gbps,omitempty"`
+	Sites        int       `json:"sites,omitempty"`
+	SiteLink     float64   `json:"site_link_gbps,omitempty"`
+	Delay        float64   `json:"delay_us,omitempty"`
+	Loss         float64   `json:"loss,omitempty"`
+	RelayCeiling float64   `json:"relay_ceiling_gbps,omitempty"`
+	RelayLimited bool      `json:"relay_limited,omitempty"`
 }
 
 func (s *sweep) networkFields() networkFields {
@@ -81,12 +118,29 @@ func (s *sweep) networkFields() networkFields {
 	if c == nil {
 		return networkFields{}
 	}
-	return networkFields{Link: c.Rate / 1e9, Delay: float64(c.Delay) / 1e3, Loss: c.Loss,
+	n := networkFields{Link: c.Rate / 1e9, Sites: c.Sites, SiteLink: c.SiteRate / 1e9, Delay: float64(c.Delay) / 1e3, Loss: c.Loss,
 		RelayCeiling: s.relayCeiling / 1e9, RelayLimited: c.RelayLoad() > s.relayCeiling}
+	var sum float64
+	for _, rate := range c.Cables {
+		sum += rate
+		n.Link, n.Cables = sum/1e9, append(n.Cables, rate/1e9)
+	}
+	return n
 }
 
 func (n networkFields) describeNetwork(hosts int) string {
-	parts := []string{fmt.Sprintf("on %s with links of %s GB/s", plural(hosts, "host"), figure(n.Link))}
+	links := "links of " + figure(n.Link)
+	if len(n.Cables) > 0 {
+		var speeds []string
+		for _, speed := range n.Cables {
+			speeds = append(speeds, figure(speed))
+		}
+		links = "cables of " + strings.Join(speeds, " + ")
+	}
+	parts := []string{fmt.Sprintf("on %s with %s GB/s", plural(hosts, "host"), links)}
+	if n.Sites > 0 {
+		parts = append(parts, fmt.Sprintf("in %d sites joined by %s GB/s", n.Sites, figure(n.SiteLink)))
+	}
 	if n.Delay > 0 {
 		parts = append(parts, fmt.Sprintf("a round trip of %.6g ms", n.Delay/1e3))
 	}

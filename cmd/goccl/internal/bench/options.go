@@ -28,6 +28,9 @@ type Options struct {
 	Variants               []string
 	Hosts                  int
 	Link, Loss             string
+	Cables                 []string
+	Sites                  int
+	SiteLink               string
 	Delay                  time.Duration
 	Python                 string
 	Rounds                 int
