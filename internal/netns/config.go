@@ -31,6 +31,9 @@ type Config struct {
 	// These apply between sites, or else between any two hosts.
 	Delay time.Duration // added to the round trip
 	Loss  float64       // the share of packets that is lost, in each direction
+	Relay bool          // pass the packets through the relay even with no delay or loss, for Host.FlipBit
+
+	NAT []NAT
 }
 
 func (c Config) check() error {
@@ -52,6 +55,22 @@ func (c Config) check() error {
 	case c.Sites != 0 && (c.Sites < 2 || c.Hosts%c.Sites != 0):
 		return errors.Errorf("%d hosts cannot be divided into %d sites: want 2 or more of one size", c.Hosts, c.Sites)
 	}
+	return c.checkNAT()
+}
+
+func (c Config) checkNAT() error {
+	for i, nat := range c.NAT {
+		switch {
+		case c.NoIPv4 || len(c.Cables) > 1:
+			return errors.New("simulated NAT needs IPv4, and hosts with one cable")
+		case nat.Host < 0 || nat.Host >= c.Hosts:
+			return errors.Errorf("there is no host %d to put behind NAT", nat.Host)
+		case slices.ContainsFunc(c.NAT[:i], func(other NAT) bool { return other.Host == nat.Host }):
+			return errors.Errorf("host %d is behind NAT twice", nat.Host)
+		case (nat.PublicPort == 0) != (nat.Port == 0):
+			return errors.Errorf("forwarding a port to host %d needs both PublicPort and Port", nat.Host)
+		}
+	}
 	return nil
 }
 
@@ -63,7 +82,7 @@ func (c Config) rates() []float64 {
 	return []float64{c.Rate}
 }
 
-func (c Config) relayed() bool { return c.Delay > 0 || c.Loss > 0 || c.Sites > 0 }
+func (c Config) relayed() bool { return c.Delay > 0 || c.Loss > 0 || c.Sites > 0 || c.Relay }
 
 // hostsPerBridge is how many hosts reach each other without the relay.
 func (c Config) hostsPerBridge() int {

@@ -23,3 +23,16 @@ func (h *Host) Block(first, last int) error {
 	h.blocks = true
 	return nil
 }
+
+// BlockInbound drops every new TCP connection that another host makes to this one. The host can still dial out, and
+// keeps the connections that it has.
+func (h *Host) BlockInbound() error {
+	return h.nft(`table inet firewall {
+		chain input { type filter hook input priority 0; iifname != lo tcp flags & (syn | ack) == syn drop; }
+	}`)
+}
+
+// AllowInbound undoes BlockInbound.
+func (h *Host) AllowInbound() error {
+	return h.nft("add table inet firewall; delete table inet firewall")
+}

@@ -70,14 +70,18 @@ func TestCablesAreSeparate(t *testing.T) {
 
 func TestBadConfigsAreRefused(t *testing.T) {
 	for want, c := range map[string]Config{
-		"1 to 64 hosts":          {},
-		"a delay of -1ns":        {Hosts: 2, Delay: -1},
-		"a loss of 1":            {Hosts: 2, Loss: 1},
-		"negative rate":          {Hosts: 2, Cables: []float64{1, -1}},
-		"up to 8 cables":         {Hosts: 2, Cables: make([]float64, 9)},
-		"neither Rate nor Sites": {Hosts: 2, Cables: []float64{1}, Rate: 1},
-		"needs Sites":            {Hosts: 2, SiteRate: 1},
-		"into 2 sites":           {Hosts: 3, Sites: 2},
+		"1 to 64 hosts":            {},
+		"a delay of -1ns":          {Hosts: 2, Delay: -1},
+		"a loss of 1":              {Hosts: 2, Loss: 1},
+		"negative rate":            {Hosts: 2, Cables: []float64{1, -1}},
+		"up to 8 cables":           {Hosts: 2, Cables: make([]float64, 9)},
+		"neither Rate nor Sites":   {Hosts: 2, Cables: []float64{1}, Rate: 1},
+		"needs Sites":              {Hosts: 2, SiteRate: 1},
+		"no host 2":                {Hosts: 2, NAT: []NAT{{Host: 2}}},
+		"behind NAT twice":         {Hosts: 2, NAT: []NAT{{}, {}}},
+		"NAT needs IPv4":           {Hosts: 2, NoIPv4: true, NAT: []NAT{{}}},
+		"both PublicPort and Port": {Hosts: 2, NAT: []NAT{{Port: 1}}},
+		"into 2 sites":             {Hosts: 3, Sites: 2},
 	} {
 		if _, err := New(c); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)

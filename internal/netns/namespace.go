@@ -114,6 +114,20 @@ func (s *namespace) batch(program string, lines ...string) error {
 	return err
 }
 
+func (s *namespace) nft(rules string) error {
+	_, err := s.run(rules+"\n", "nft", "--file", "-")
+	return err
+}
+
+func (s *namespace) setSysctl(name, value string) error {
+	return s.Do(func() error {
+		if err := os.WriteFile("/proc/sys/"+name, []byte(value), 0); err != nil { // some containers mount it read-only
+			return errors.Wrap(ErrUnavailable, err.Error())
+		}
+		return nil
+	})
+}
+
 func (s *namespace) run(input, program string, args ...string) (string, error) {
 	for _, directory := range []string{"", "/usr/sbin/", "/sbin/"} { // an ordinary user's PATH lacks the last two
 		path, err := exec.LookPath(directory + program)
@@ -128,5 +142,9 @@ func (s *namespace) run(input, program string, args ...string) (string, error) {
 		}
 		return output.String(), errors.Wrapf(err, "%v: %s", command, strings.TrimSpace(output.String()))
 	}
-	return "", errors.Wrapf(ErrUnavailable, "%s is missing (install iproute2)", program)
+	debianPackage := "iproute2"
+	if program == "nft" {
+		debianPackage = "nftables"
+	}
+	return "", errors.Wrapf(ErrUnavailable, "%s is missing (install %s)", program, debianPackage)
 }

@@ -16,8 +16,9 @@ var ErrUnavailable = errors.New("network namespaces are not available")
 
 // A Network is hosts and the switches between them.
 type Network struct {
-	Hosts []*Host
-	hub   *namespace // has the switches
+	Hosts   []*Host
+	hub     *namespace // has the switches
+	relayed bool
 }
 
 // A Host has its own name, which does not resolve, and its own interfaces. It shares the machine's files.
@@ -28,7 +29,9 @@ type Host struct {
 	Cables []*Cable
 
 	network *Network
+	router  *namespace // nil unless the host is behind NAT
 	blocks  bool
+	flips   flipQueue
 }
 
 // New makes a network, which the caller must close.
@@ -36,7 +39,7 @@ func New(c Config) (_ *Network, err error) {
 	if err := c.check(); err != nil {
 		return nil, err
 	}
-	n := &Network{}
+	n := &Network{relayed: c.relayed()}
 	defer func() {
 		if err != nil {
 			n.Close()
@@ -48,6 +51,11 @@ func New(c Config) (_ *Network, err error) {
 	}
 	for i := range c.Hosts {
 		if err := n.addHost(c, i); err != nil {
+			return nil, err
+		}
+	}
+	for _, nat := range c.NAT {
+		if err := n.Hosts[nat.Host].addRouter(nat); err != nil {
 			return nil, err
 		}
 	}
@@ -63,6 +71,9 @@ func New(c Config) (_ *Network, err error) {
 func (n *Network) Close() {
 	for _, h := range n.Hosts {
 		h.close()
+		if h.router != nil {
+			h.router.close()
+		}
 	}
 	if n.hub != nil {
 		n.hub.close()
@@ -118,6 +129,11 @@ func (n *Network) addSubnet(c Config, index int) error {
 	for _, cable := range cables {
 		if err := cable.configure(cables); err != nil {
 			return err
+		}
+		if len(c.NAT) > 0 {
+			if err := cable.routeToNowhere(); err != nil {
+				return err
+			}
 		}
 	}
 	return nil

@@ -19,17 +19,23 @@ type relay struct {
 	delay  time.Duration // one way
 	loss   float64
 	taps   []int
-	routes map[mac]int // to one of taps
+	routes map[mac]route
 	line   delayLine
 	chance *rand.Rand
 }
 
-func newRelay(roundTrip time.Duration, loss float64) *relay {
-	return &relay{delay: roundTrip / 2, loss: loss, routes: map[mac]int{}, chance: rand.New(rand.NewPCG(1, 2))}
+// A route leads to one host.
+type route struct {
+	tap   int
+	flips *flipQueue
 }
 
-// start makes the devices in the hub, and carries frames until that is closed. behind lists the addresses that each leads to.
-func (r *relay) start(hub *namespace, devices []string, behind [][]mac) error {
+func newRelay(roundTrip time.Duration, loss float64) *relay {
+	return &relay{delay: roundTrip / 2, loss: loss, routes: map[mac]route{}, chance: rand.New(rand.NewPCG(1, 2))}
+}
+
+// start makes the devices in the hub, and carries frames until that is closed. behind lists the cables that each leads to.
+func (r *relay) start(hub *namespace, devices []string, behind [][]*Cable) error {
 	for i, device := range devices {
 		tap, err := hub.openTAP(device)
 		if err != nil {
@@ -37,8 +43,8 @@ func (r *relay) start(hub *namespace, devices []string, behind [][]mac) error {
 			return err
 		}
 		r.taps = append(r.taps, tap)
-		for _, address := range behind[i] {
-			r.routes[address] = tap
+		for _, cable := range behind[i] {
+			r.routes[cable.mac] = route{tap, &cable.host.flips}
 		}
 	}
 	var stop [2]int
@@ -107,22 +113,22 @@ func (r *relay) receive(from int) bool {
 		if err != nil || n < packetAt {
 			return true
 		}
-		r.route(from, frame(space[:n]), due)
+		r.accept(from, frame(space[:n]), due)
 	}
 	return false
 }
 
-func (r *relay) route(from int, f frame, due time.Time) {
-	send := func(to int) {
-		if to != from {
-			f.survivors(r.loses, func(part frame) { r.line.add(to, part, due) })
-		}
-	}
-	if to, ok := r.routes[f.destination()]; ok {
-		send(to)
+func (r *relay) accept(from int, f frame, due time.Time) {
+	if to, ok := r.routes[f.destination()]; ok && to.tap != from {
+		f.survivors(r.loses, func(part frame) {
+			to.flips.apply(part, r.chance)
+			r.line.add(to.tap, part, due)
+		})
 	} else if f.destination().isGroup() {
-		for _, to := range r.taps {
-			send(to)
+		for _, tap := range r.taps {
+			if tap != from && !r.loses() {
+				r.line.add(tap, f, due)
+			}
 		}
 	}
 }

@@ -3,7 +3,6 @@ package netns
 import (
 	"bytes"
 	"crypto/rand"
-	"errors"
 	"net/netip"
 	"strings"
 	"syscall"
@@ -80,10 +79,7 @@ func TestLossTakesSinglePacketsOutOfAFrame(t *testing.T) {
 func TestRelayCeiling(t *testing.T) {
 	t.Parallel()
 	_, err := RelayCeiling(30 * time.Millisecond)
-	if errors.Is(err, ErrUnavailable) {
-		t.Skip(err)
-	}
-	must(t, err)
+	mustOrSkip(t, err)
 }
 
 // BenchmarkRelay reports what plain TCP gets through the relay, both ways together, and the CPU that TCP and the relay take.

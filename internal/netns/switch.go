@@ -13,20 +13,18 @@ import (
 func (n *Network) makeSwitch(c Config, cables []*Cable) error {
 	var w wiring
 	var taps []string
-	var behind [][]mac
+	var behind [][]*Cable
 	for group := range slices.Chunk(cables, c.hostsPerBridge()) {
 		bridge := group[0].bridge
 		w.addBridge(bridge)
-		var addresses []mac
 		for _, cable := range group {
 			w.addCable(cable)
-			addresses = append(addresses, cable.mac)
 		}
 		if c.Sites > 0 {
 			bridge = w.addSiteLink(bridge, c.SiteRate)
 		}
 		if c.relayed() {
-			taps, behind = append(taps, "tap"+bridge), append(behind, addresses)
+			taps, behind = append(taps, "tap"+bridge), append(behind, group)
 			w.links = append(w.links, fmt.Sprintf("link set tap%s up txqueuelen 10000 master %[1]s", bridge))
 		}
 	}
@@ -50,7 +48,7 @@ func (w *wiring) addBridge(name string) {
 
 func (w *wiring) addCable(c *Cable) {
 	w.links = append(w.links, fmt.Sprintf("link add name %s up master %s type veth peer name %s address %s netns %d",
-		c.port, c.bridge, c.Interface, c.mac, c.host.thread))
+		c.port, c.bridge, c.Interface, c.mac, c.onSwitch().thread))
 	w.queues = append(w.queues, shaping(c.port, c.rate)...)
 }
 
