@@ -1,9 +1,11 @@
 package bench
 
 import (
+	"slices"
+	"strings"
+
 	"github.com/pkg/errors"
 
-	"goccl/cmd/goccl/internal/units"
 	"goccl/internal/netns"
 )
 
@@ -11,6 +13,7 @@ import (
 type hosts struct {
 	ranks, count int
 	network      *netns.Network
+	fastest      int // of each host's cables
 }
 
 // A namespace is a network namespace that holds some of the ranks. do runs a function inside it.
@@ -19,28 +22,24 @@ type namespace struct {
 	do    func(func() error) error
 }
 
-func (s *sweep) checkHosts() (err error) {
+func (s *sweep) checkHosts() error {
 	for _, ranks := range s.Ranks {
 		if s.Hosts < 1 || ranks%s.Hosts != 0 {
 			return errors.Errorf("--hosts %d: want a divisor of the number of ranks, %d", s.Hosts, ranks)
 		}
 	}
-	if s.Link == "" {
-		return nil
-	}
-	if s.Hosts == 1 {
-		return errors.New("--link needs --hosts")
-	}
-	s.rate, err = units.ParseSpeed(s.Link)
-	return errors.Wrap(err, "--link")
+	return nil
 }
 
 func (s *sweep) newHosts(ranks int) (h hosts, err error) {
 	h.ranks, h.count = ranks, s.Hosts
-	if s.rate > 0 {
-		h.network, err = netns.New(netns.Config{Hosts: s.Hosts, Rate: s.rate, NoIPv6: true})
+	if s.network != nil {
+		h.network, err = netns.New(*s.network)
+		if cables := s.network.Cables; len(cables) > 0 {
+			h.fastest = slices.Index(cables, slices.Max(cables))
+		}
 	}
-	return h, errors.Wrap(err, "--link")
+	return h, errors.Wrap(err, "simulate the network")
 }
 
 func (h hosts) of(rank int) int { return rank / (h.ranks / h.count) }
@@ -55,11 +54,16 @@ func (h hosts) namespaces() (namespaces []namespace) {
 	return namespaces
 }
 
+// env offers every cable to goccl and NCCL. Gloo sends each call over only one of those it is given, so it gets the fastest.
 func (h hosts) env() []string {
 	if h.network == nil {
 		return nil
 	}
-	return []string{"GLOO_SOCKET_IFNAME=" + netns.Interface, "NCCL_SOCKET_IFNAME=" + netns.Interface}
+	var names []string
+	for _, cable := range h.network.Hosts[0].Cables {
+		names = append(names, cable.Interface)
+	}
+	return []string{"GLOO_SOCKET_IFNAME=" + names[h.fastest], "NCCL_SOCKET_IFNAME=" + strings.Join(names, ",")}
 }
 
 func (h hosts) close() {
