@@ -8,9 +8,6 @@ import (
 	"goccl/core/internal/reduce"
 )
 
-// Lanes is how many tiles a runner works on at once when ranks are on several hosts. On one host it takes one at a time.
-const Lanes = 4
-
 // Banned is what NCCL_ALGO rules out, by collective. The zero value allows everything.
 type Banned [call.EndKind]NameSet
 
@@ -58,14 +55,6 @@ type Planner struct {
 // collective.
 func NewPlanner(cluster Cluster, rules Rules) *Planner {
 	return &Planner{Cluster: cluster, rules: rules, byHost: byHost(cluster.Hosts), known: map[Shape]*profile{}}
-}
-
-// Lanes is how many tiles to work on at once.
-func (p *Planner) Lanes() int {
-	if len(p.byHost.teams) == 1 {
-		return 1
-	}
-	return Lanes
 }
 
 // shapes lists a collective's algorithms. One that has a hierarchical form is listed in both forms if the cluster has several

@@ -8,6 +8,10 @@ type Cluster struct {
 	// share memory.
 	Hosts []int32
 
+	// Sites says, by rank, which group of hosts it is in. It is nil unless the link Between sites is much worse than the Network in one.
+	Sites   []int32
+	Between Link // its Speed is into and out of each site
+
 	Network Link
 	Memory  float64 // bytes a second that a rank can read or write; 0 if that is no limit
 

@@ -37,6 +37,8 @@ type profile struct {
 	busiest, mean rankLoad
 	sent          volume // by a rank, to any other
 	crossing      volume // into or out of a host
+	leaving       volume // into or out of a site
+	farHops       int    // those of the hops that are between sites
 	connections   int
 }
 
@@ -59,12 +61,18 @@ func (e *rankLoad) merge(other *rankLoad, f func(own, other float64) float64) {
 // sample lists, host by host, the few ranks whose schedules the cost model counts. They include the first and last ranks and
 // hosts, where roots and short subtrees lie.
 func (p *Planner) sample() (teams [][]int) {
-	const fromEachEnd = 4
+	const fromEachEnd, mostAtSites = 4, 16
 	all := p.byHost.teams
 	if ranks := len(p.Hosts); len(all) == 1 {
 		return [][]int{slices.Compact([]int{0, min(1, ranks-1), ranks / 2, ranks - 1})}
 	}
-	for _, host := range slices.Compact([]int{0, 1, len(all) / 2, len(all) - 1}) {
+	hosts := []int{0, 1, len(all) / 2, len(all) - 1}
+	for host := 1; p.Sites != nil && host < len(all) && len(hosts) < 3*mostAtSites; host++ {
+		if len(all) <= mostAtSites || p.Sites[all[host][0]] != p.Sites[all[host-1][0]] {
+			hosts = append(hosts, host-1, host)
+		}
+	}
+	for _, host := range slices.Compact(slices.Sorted(slices.Values(hosts))) {
 		members := all[host]
 		if len(members) > 2*fromEachEnd {
 			members = slices.Concat(members[:fromEachEnd], members[len(members)-fromEachEnd:])
@@ -83,11 +91,12 @@ func (p *Planner) measure(shape Shape) *profile {
 	p.known[shape] = c
 	sample := p.sample()
 	sampled := float64(len(slices.Concat(sample...)))
+	sites := p.newSiteTraffic(sample)
 	for _, members := range sample {
-		var inward, outward volume
-		share := float64(len(p.byHost.teams[p.Hosts[members[0]]])) / float64(len(members))
+		var host traffic
+		host.share = float64(len(p.byHost.teams[p.Hosts[members[0]]])) / float64(len(members))
 		for _, rank := range members {
-			s, e := c.count(d, rank, share, &inward, &outward)
+			s, e := c.count(d, rank, &host, sites[p.siteOf(rank)])
 			c.busiest.merge(e, math.Max)
 			c.mean.merge(e, func(sum, one float64) float64 { return sum + one/sampled })
 			c.pieces, c.tileBytes, c.wide = s.Pieces, TileBytes(s.Width), s.Wide
@@ -96,20 +105,60 @@ func (p *Planner) measure(shape Shape) *profile {
 				c.hops, c.localHops = 0, s.Hops+s.LocalHops
 			}
 		}
-		c.crossing.raise(inward)
-		c.crossing.raise(outward)
+		host.raise(&c.crossing)
+	}
+	for _, site := range sites {
+		site.raise(&c.leaving)
+	}
+	if p.Sites != nil { // At most, the way there and the way back each pass every site.
+		c.farHops = min(c.hops, 2*int(slices.Max(p.Sites)))
 	}
 	return c
 }
 
-// count adds one rank's schedule to the profile. It adds the rank's traffic with other hosts to inward and outward, times
-// share, which is how many of its host's ranks it stands for.
-func (c *profile) count(d *builder, rank int, share float64, inward, outward *volume) (*Schedule, *rankLoad) {
+// traffic is what crosses the edge of a host or a site.
+type traffic struct {
+	ways  [2]volume
+	share float64 // how many of its ranks each sampled one stands for
+}
+
+// The ways.
+const inward, outward = 0, 1
+
+func (t *traffic) raise(most *volume) {
+	most.raise(t.ways[inward])
+	most.raise(t.ways[outward])
+}
+
+func (c *Cluster) siteOf(rank int) int32 {
+	if c.Sites == nil {
+		return 0
+	}
+	return c.Sites[rank]
+}
+
+// newSiteTraffic has an entry for each site with a sampled rank.
+func (p *Planner) newSiteTraffic(sample [][]int) map[int32]*traffic {
+	ranks, sampled, sites := map[int32]float64{}, map[int32]float64{}, map[int32]*traffic{}
+	for _, site := range p.Sites {
+		ranks[site]++
+	}
+	for _, rank := range slices.Concat(sample...) {
+		sampled[p.siteOf(rank)]++
+	}
+	for site, count := range sampled {
+		sites[site] = &traffic{share: ranks[site] / count}
+	}
+	return sites
+}
+
+// count adds one rank's schedule to the profile, and to the traffic of its host and its site.
+func (c *profile) count(d *builder, rank int, host, site *traffic) (*Schedule, *rankLoad) {
 	var sent volume
 	var e rankLoad
 	connections := 0
 	connected := make([]bool, d.n)
-	countOperand := func(o Operand, partial bool, host *volume) {
+	countOperand := func(o Operand, partial bool, way int) {
 		e.touched.add(partial, 1)
 		switch {
 		case o.Place != Peer:
@@ -122,7 +171,10 @@ func (c *profile) count(d *builder, rank int, share float64, inward, outward *vo
 				connections++
 			}
 			e.copied.add(partial, 1)
-			host.add(partial, share)
+			host.ways[way].add(partial, host.share)
+			if d.sites != nil && d.sites[o.Index] != d.sites[rank] {
+				site.ways[way].add(partial, site.share)
+			}
 		}
 	}
 	countStep := func(step Step) {
@@ -176,15 +228,16 @@ func (p *Planner) predict(c *profile, bytes float64, wide int) float64 {
 		return times(rounds, float64(e.local*sharedOverhead)+float64(e.remote*net.Overhead)) +
 			timeFor(block*e.touched[wide], p.Memory) + timeFor(block*e.copied[wide], net.Copying)
 	}
-	own, wire := max(work(&c.busiest), float64(p.Crowding*work(&c.mean))), timeFor(block*c.crossing[wide], net.Speed)
+	own, far := max(work(&c.busiest), float64(p.Crowding*work(&c.mean))), &p.Between
+	wire := max(timeFor(block*c.crossing[wide], net.Speed), timeFor(block*c.leaving[wide], far.Speed))
 	busy := max(own, wire)
 	time := busy + min(own, wire)/float64(tiles) // they overlap, but for one tile
-	latency := times(c.hops, net.Latency) + times(c.localHops, sharedLatency)
+	latency := times(c.hops-c.farHops, net.Latency) + times(c.farHops, far.Latency) + times(c.localHops, sharedLatency)
 
 	// A tile is stored at each hop. While it fills a chain or a tree, some ranks are idle; round a ring, none is.
 	const touches = 3 // of a tile, at a hop inside a host
 	tile := block / float64(tiles)
-	stored := times(c.hops, max(timeFor(tile, net.Speed), timeFor(2*tile, net.Copying))) +
+	stored := times(c.hops-c.farHops, max(timeFor(tile, net.Speed), timeFor(2*tile, net.Copying))) + times(c.farHops, timeFor(tile, far.Speed)) +
 		times(touches*c.localHops, timeFor(tile, p.Memory))
 	time += latency + max(stored-busy/float64(tiles), 0)
 	if !call.Rooted(c.Algorithm.Kind) { // a lane starts its next tile only when the last has come back

@@ -9,6 +9,7 @@ type Load struct {
 	Pieces          int
 	Wide            bool // some rank sends accumulators
 	Hops, LocalHops int  // on the longest path: between hosts, and inside one
+	FarHops         int  // those of the Hops that are between sites
 
 	Steps    float64 // for each tile
 	Frames   float64 // for each tile, sent to or received from other hosts
@@ -16,6 +17,7 @@ type Load struct {
 	Sent     float64 // to any rank
 	Copied   float64 // sent to or received from other hosts
 	Crossing float64 // into or out of a host
+	Leaving  float64 // into or out of a site
 }
 
 // Loads describes the candidates for a call. It does not look at the count.
@@ -26,6 +28,7 @@ func (p *Planner) Loads(s *call.Signature) (all []Load) {
 		all = append(all, Load{
 			Shape: shape, Pieces: c.pieces, Wide: c.wide && !shape.Rounded || shape.Prescaled, Hops: c.hops, LocalHops: c.localHops,
 			Steps: e.steps, Frames: e.remote, Touched: e.touched[wide], Sent: c.sent[wide], Copied: e.copied[wide], Crossing: c.crossing[wide],
+			Leaving: c.leaving[wide], FarHops: c.farHops,
 		})
 	}
 	return all

@@ -34,11 +34,11 @@ func (shape Shape) Number() int32 {
 // builder makes the schedules of one shape. What does not depend on the rank is worked out once.
 type builder struct {
 	Shape
-	hosts   []int32
-	byHost  *grouping
-	n, root int
-	singles *grouping
-	trees   map[treeKey]*tree
+	hosts, sites []int32
+	byHost       *grouping
+	n, root      int
+	singles      *grouping
+	trees        map[treeKey]*tree
 }
 
 type treeKey struct {
@@ -57,7 +57,7 @@ type member struct {
 }
 
 func (p *Planner) builder(shape Shape) *builder {
-	return &builder{Shape: shape, hosts: p.Hosts, byHost: p.byHost, n: len(p.Hosts), root: int(shape.Root),
+	return &builder{Shape: shape, hosts: p.Hosts, sites: p.Sites, byHost: p.byHost, n: len(p.Hosts), root: int(shape.Root),
 		trees: map[treeKey]*tree{}}
 }
 

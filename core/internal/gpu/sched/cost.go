@@ -157,14 +157,15 @@ func (t *terms) predict(l *plan.Load, protocol kernels.Protocol, bytes, tile, tu
 		}
 		return amount * second / perSecond
 	}
-	cost, net := costs[t.slowest][protocol], &t.planner.Network
+	cost, net, far := costs[t.slowest][protocol], &t.planner.Network, &t.planner.Between
 	if t.fuses(l, protocol, turns) {
 		cost.step = fusedStep
 		if protocol == kernels.LL { // It needs no staging.
 			cost.speed *= 2
 		}
 	}
-	latency := times(float64(l.Hops+l.LocalHops), cost.hop) + times(float64(l.Hops), times(net.Latency, second))
+	latency := times(float64(l.Hops+l.LocalHops), cost.hop) + times(float64(l.Hops-l.FarHops), times(net.Latency, second)) +
+		times(float64(l.FarHops), times(far.Latency, second))
 	if !call.Rooted(l.Algorithm.Kind) { // Tiles that go one way follow each other down the path.
 		latency = times(latency, float64(turns))
 	}
@@ -174,7 +175,7 @@ func (t *terms) predict(l *plan.Load, protocol kernels.Protocol, bytes, tile, tu
 		wire *= polledLines
 	}
 	proxy := times(times(l.Frames, tiles), times(net.Overhead, second)) + over(l.Copied*wire, net.Copying)
-	return latency + work + l.Sent*wire/t.linkSpeed() + max(proxy, over(l.Crossing*wire, net.Speed))
+	return latency + work + l.Sent*wire/t.linkSpeed() + max(proxy, over(l.Crossing*wire, net.Speed), over(l.Leaving*wire, far.Speed))
 }
 
 // pieceBytes is the length of all but the last piece of a buffer.

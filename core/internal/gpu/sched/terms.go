@@ -57,7 +57,7 @@ func newTerms(infos []rankInfo, c *Config) *terms {
 	}
 	t.inPlace = infos[0].inPlace && t.slowest == conn.Peer && len(infos) <= kernels.MaxInPlace && !slices.Contains(t.sleeps, true)
 
-	cluster := plan.Cluster{Hosts: c.Cluster.Hosts, Network: c.Cluster.Network, Ideal: true}
+	cluster := plan.Cluster{Hosts: c.Cluster.Hosts, Sites: c.Cluster.Sites, Between: c.Cluster.Between, Network: c.Cluster.Network, Ideal: true}
 	cluster.Forwards = allNVLink && !infos[0].noPXN && 1 < len(t.byHost) && len(t.byHost) < len(infos)
 	t.planner = plan.NewPlanner(cluster, c.Rules)
 	t.countChannels(sharers)
