@@ -68,6 +68,8 @@ typedef struct {
   Status (*commShrink)(gocclComm*, gocclComm parent, int* excluded, int count, gocclConfig*);
   Status (*commFailedRanks)(gocclComm, int needsQuorum, int* ranks, int* count, gocclInterrupt*);
   Status (*commRevoke)(gocclComm);
+  Status (*commOfferAddress)(gocclComm, char* address);
+  Status (*commTunnel)(gocclComm, int rank, int* port);
   Status (*commInit)(gocclComm*, gocclUniqueId*, int rank, int size, gocclConfig*);
   Status (*commRank)(gocclComm, int* rank, int* size);
   Status (*commError)(gocclComm, int* valid);

@@ -12,6 +12,7 @@ import (
 	"runtime"
 	"time"
 
+	"goccl/internal/exit"
 	"goccl/internal/threads"
 )
 
@@ -29,6 +30,7 @@ func goStart(generation C.unsigned) (status C.Status) {
 	runtime.GOMAXPROCS(procsFor(1))
 	coreGeneration = uint64(generation)
 	threads.SetReserver(reserveThreads)
+	exit.SetInstaller(installExitHook)
 	// The runtime opens its poller at the first timer, and ends the process if it cannot. The front has just seen that
 	// descriptors are free, which may not be so later.
 	time.AfterFunc(time.Hour, func() {}).Stop()

@@ -14,6 +14,7 @@ import (
 	"goccl/core/internal/monitor"
 	"goccl/core/internal/recovery"
 	"goccl/core/internal/trace"
+	"goccl/core/internal/tunnel"
 )
 
 // Comm is one rank's end of a communicator. Its methods are safe for concurrent use, though collectives that are made concurrently have
@@ -33,6 +34,7 @@ type Comm struct {
 	voter   *recovery.Voter
 	pause   *recovery.Pause
 	tracer  *trace.Recorder // nil if nobody reads events
+	tunnel  *tunnel.Tunnel
 
 	// Do keeps these, so that it allocates nothing.
 	spareTask  atomic.Pointer[host.Task]
@@ -109,10 +111,12 @@ func (c *Comm) close() {
 func (c *Comm) release() {
 	c.releases.Do(func() {
 		c.unregister()
+		c.monitor.TraceLinks()
 		c.monitor.Stop()
 		c.executor(false).Close()
 		c.executor(true).Close()
 		c.tracer.Close()
+		c.tunnel.Close()
 		c.mesh.Close()
 	})
 }

@@ -25,6 +25,7 @@ import (
 	"goccl/core/internal/plan"
 	"goccl/core/internal/recovery"
 	"goccl/core/internal/trace"
+	"goccl/core/internal/tunnel"
 	"goccl/internal/clock"
 	"goccl/transport"
 )
@@ -33,6 +34,7 @@ import (
 func (s spec) join(ctx context.Context, at *control.Rendezvous, settings *config.Settings) (*Comm, error) {
 	links, err := s.machine.Open(mesh.Params{
 		Rank: s.rank, Secret: at.Secret, SharedBytes: gpu.ControlBlockSize(s.size), Settings: settings, Log: s.log,
+		Relay: s.lineage.Served.Relay(),
 	})
 	if err != nil {
 		return nil, err
@@ -60,6 +62,9 @@ func (s spec) build(id string, links *mesh.Mesh, settings *config.Settings) *Com
 		Lineage: s.lineage.Complete(id, s.rank, member.Participant(links.EndpointID())),
 	}, c.hooks())
 
+	c.tunnel = tunnel.New(func(ctx context.Context, rank int, q *wire.Question) *wire.Answer {
+		return c.members.Ask(ctx, rank, q).Answer
+	})
 	watch := func() { c.monitor.Arm() }
 	c.host = c.newHostComm(false, watch)
 	s.windows.moveTo(c.host)
@@ -114,6 +119,11 @@ func (c *Comm) hooks() member.Hooks {
 			case q.GetWake() != nil:
 				fault.Go(c.members.Fail, c.host.Serve)
 				return member.Acknowledgement()
+			case q.GetCallBack() != nil:
+				c.mesh.CallBack(from, q.GetCallBack())
+				return member.Acknowledgement()
+			case q.GetTunnel() != nil:
+				return c.tunnel.Answer(from, q.GetTunnel())
 			case q.GetVote() != nil:
 				return c.voter.Answer(q.GetVote())
 			default:
@@ -135,7 +145,7 @@ func (c *Comm) connect(ctx context.Context, at *control.Rendezvous, settings *co
 	copy(own.Job[:], c.members.Job)
 	c.control, err = at.Join(ctx, control.Params{
 		Rank: c.Rank(), Size: c.Size(), PeerInfo: c.mesh.PeerInfo(own), Release: Version, Settings: *settings,
-		Log: c.spec.log, Handler: c.members.Handler(),
+		Served: c.spec.lineage.Served, Log: c.spec.log, Handler: c.members.Handler(),
 	})
 	if err != nil {
 		return err

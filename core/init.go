@@ -3,6 +3,7 @@ package core
 // This file has the ways to make a communicator that has no parent.
 
 import (
+	"cmp"
 	"context"
 
 	"goccl/core/internal/bootstrap"
@@ -49,6 +50,7 @@ func (p platform) init(ctx context.Context, id UniqueID, rank, size int, cfg Con
 	if from.Served == (control.Served{}) {
 		s.lineage.Served = at.Served
 	}
+	s.lineage.JobName = cmp.Or(from.JobName, control.ID(id).JobName(), config.Getenv("SLURM_JOB_NAME"))
 	mesh.DescribeTopology(settings, rank, s.log)
 	return s.join(ctx, at, settings)
 }

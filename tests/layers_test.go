@@ -24,7 +24,7 @@ var layers = [][]string{
 	{"core/internal/mesh"},
 	{"core/internal/gpu"},
 	{"core/internal/host"},
-	{"core/internal/exec"},
+	{"core/internal/exec", "core/internal/tunnel"},
 	{"core/internal/control", "core/internal/redisstore", "core/internal/status", "core/internal/trace"},
 	{"core/internal/topo"},
 	{"core/internal/cuda"},
@@ -35,10 +35,10 @@ var layers = [][]string{
 	{"core/internal/reduce"},
 	{"core/internal/backoff", "core/internal/fault", "core/internal/launcher"},
 	{"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest"},
-	{"transport", "internal/fdpass"},
-	{"internal/handshake", "internal/memfile"},
-	{"internal/align", "internal/compare", "internal/cpu", "internal/fork", "internal/netif", "internal/netns", "internal/redistest"},
-	{"internal/clock", "internal/random", "internal/threads"},
+	{"transport", "internal/fdpass", "internal/relay"},
+	{"internal/handshake", "internal/memfile", "internal/netif"},
+	{"internal/align", "internal/compare", "internal/cpu", "internal/fork", "internal/netns", "internal/redistest"},
+	{"internal/clock", "internal/exit", "internal/random", "internal/threads"},
 }
 
 // confined lists imports that only some layers may have.

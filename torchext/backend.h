@@ -50,6 +50,14 @@ class Backend final : public c10d::Backend {
                                           const c10::intrusive_ptr<Options>& opts, const int& rank,
                                           const int& size) override;
 
+  // These let a rank behind NAT reach the job's store.
+  void offerAddress(const std::string& address) { check(gocclCommOfferAddress(comm()->handle(), address.c_str())); }
+  int tunnel(int rank) {
+    int port = 0;
+    check(gocclCommTunnel(comm()->handle(), rank, &port));
+    return port;
+  }
+
   std::vector<int> failedRanks(bool quorum) { return comm()->failedRanks(quorum); }
   bool supportsShrinking() const override { return true; }
   c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,

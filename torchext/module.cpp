@@ -66,6 +66,8 @@ PYBIND11_MODULE(goccl_torch, module) {
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})
       .def("subgroup", &Backend::subgroup, WithoutGil())
       .def("failed_ranks", &Backend::failedRanks, WithoutGil())
+      .def("offer_address", &Backend::offerAddress, WithoutGil())
+      .def("tunnel", &Backend::tunnel, WithoutGil())
       .def("cancel_coalescing", &Backend::cancelCoalescing)
       .def("_set_default_timeout", &Backend::setTimeout);
 

@@ -1,13 +1,14 @@
 package transport
 
 import (
+	"time"
 	"unsafe"
 
 	"goccl/internal/handshake"
 )
 
-// ErrDamaged is the cause in a Remote's Err once bytes have changed on the way. No frame that had them, or that came
-// after them, is received.
+// ErrDamaged is the cause in a Remote's Err once bytes have changed on the way, and the link cannot mend that. No frame that had them,
+// or that came after them, is received.
 var ErrDamaged = handshake.ErrDamaged
 
 // Network makes links to endpoints that share no memory with this one. Its methods are safe for concurrent use.
@@ -57,7 +58,7 @@ type Remote interface {
 type ZeroCopy interface {
 	Remote
 
-	// Lend sends n bytes that stay as they are until the frame has left, or until Recall. It reports whether the link had room.
+	// Lend sends n bytes that stay as they are until the peer has received them, or until Recall. It reports whether the link had room.
 	Lend(h Header, from unsafe.Pointer, n int) bool
 
 	// Recall ends the link's use of lent memory. The frames still go.
@@ -70,3 +71,31 @@ type ZeroCopy interface {
 // Placer returns the memory for a payload, or nil for a slot of the link's own. Each Receive asks again until the payload is whole, and
 // must get the same answer. Only a user who will discard the frame may change its answer to nil.
 type Placer func(h Header, n int) unsafe.Pointer
+
+// Resuming is a Remote that connects again after trouble, and repeats what was lost. It can do that only while its process lives, so a
+// user that is about to go asks its peer what has arrived. Any goroutine may call these methods.
+type Resuming interface {
+	Remote
+
+	// Unconfirmed reports whether some frames may yet need repeating. They have all arrived once the peer's Received is sent.
+	Unconfirmed() (sent uint64, some bool)
+
+	// Received counts the frames that Receive has taken, from a base of the sender's choice.
+	Received() uint64
+
+	// Confirm takes the peer's Received.
+	Confirm(received uint64)
+
+	Stats() Stats
+}
+
+// Stats describe the outward direction of a link.
+type Stats struct {
+	Sent          uint64        // bytes
+	Speed         float64       // bytes a second, lately, while there was something to send; 0 if that is not known
+	Busy          time.Duration // for how long large frames have been on their way
+	RoundTrip     time.Duration
+	Reconnections int
+	Paths         int
+	Relayed       bool
+}

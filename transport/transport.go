@@ -45,7 +45,8 @@ func (f *Frame) Payload() unsafe.Pointer {
 // Link is one end of a connection. No method blocks, and one goroutine at a time may use it. When a frame arrives or
 // room returns, the link rings its endpoint's Doorbell.
 type Link interface {
-	// Reserve returns room for n bytes, or false if the link is full. Send or release it before reserving again.
+	// Reserve returns room for n bytes, or false if the link is full. Send or release it before reserving again. Room may
+	// return only through Receive, so a user that waits for it must go on receiving.
 	Reserve(n int) (Slot, bool)
 
 	// Send delivers the first n bytes of s, which was reserved for n bytes, or received on this link with n bytes. Sending in

@@ -82,6 +82,14 @@ gocclResult gocclCommFailedRanksWithoutQuorum(gocclComm comm, int* ranks, int* c
 
 gocclResult gocclCommRevoke(gocclComm comm) { return result(WITH_HANDLE(commRevoke(comm))); }
 
+gocclResult gocclCommOfferAddress(gocclComm comm, const char* address) {
+  return result(WITH_HANDLE(commOfferAddress(comm, (char*)address)));
+}
+
+gocclResult gocclCommTunnel(gocclComm comm, int rank, int* port) {
+  return result(WITH_HANDLE(commTunnel(comm, rank, port)));
+}
+
 gocclResult gocclCommInit(gocclComm* comm, const gocclUniqueId* id, int rank, int size, const gocclConfig* config) {
   return result(WITH_CORE(commInit(comm, (gocclUniqueId*)id, rank, size, (gocclConfig*)config)));
 }

@@ -132,9 +132,10 @@ func (j *job) timeLink(ctx context.Context, pair []int) (trip time.Duration, spe
 		err = cmp.Or(err, c.Do(ctx, &core.Call{Kind: core.Barrier}), c.Do(ctx, &core.Call{Kind: core.Barrier}))
 		trip = min(trip, time.Since(start))
 	}
-	for bytes, took := 1<<18, time.Duration(0); err == nil && bytes <= 64<<20 && took < 100*time.Millisecond; bytes *= 4 {
+	enough := max(100*time.Millisecond, 12*trip) // A shorter transfer would mostly show the delay, and TCP's slow start.
+	for bytes, took := 1<<18, time.Duration(0); err == nil && bytes <= 64<<20 && took < enough; bytes *= 4 {
 		took = timed(make([]uint8, 2*bytes))
-		speed = float64(bytes) / took.Seconds()
+		speed = float64(bytes) / max(took-trip/2, took/2).Seconds()
 	}
 	return trip, speed, err
 }
@@ -169,7 +170,7 @@ func (j *job) mergeReports(all, links []rankReport) (f findings, problems int) {
 }
 
 // mayDiffer names the settings that describe a host or a process.
-var mayDiffer = strings.Fields(`NCCL_HOSTID NCCL_SOCKET_IFNAME NCCL_IB_HCA GOCCL_PORT_RANGE NCCL_COMM_ID NCCL_CONF_FILE NCCL_DEBUG
+var mayDiffer = strings.Fields(`NCCL_HOSTID NCCL_SOCKET_IFNAME NCCL_IB_HCA GOCCL_PORT_RANGE GOCCL_ADVERTISE NCCL_COMM_ID NCCL_CONF_FILE NCCL_DEBUG
 	NCCL_DEBUG_SUBSYS NCCL_DEBUG_FILE NCCL_TOPO_FILE NCCL_TOPO_DUMP_FILE GOCCL_CACHE_DIR GOCCL_PYTHON GOCCL_SHARE_GPU GOCCL_LOCAL_RANK
 	GOCCL_TRACE GOCCL_DUMP_DIR`)
 

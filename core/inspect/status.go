@@ -29,7 +29,7 @@ func Status(ctx context.Context, out io.Writer, server string, format Format) er
 	}
 	for i, c := range comms {
 		if i == 0 || c.Job != comms[i-1].Job {
-			fmt.Fprintln(out, "job", printable(c.Job))
+			fmt.Fprintln(out, "job", describeJob(&c))
 		}
 		writeComm(out, &c)
 	}
@@ -61,6 +61,13 @@ func collectStatus(ctx context.Context, server string) (parts []status.Comm, sil
 	return parts, nil, err
 }
 
+func describeJob(c *status.Comm) string {
+	if c.JobName == "" {
+		return printable(c.Job)
+	}
+	return fmt.Sprintf("%q (%s)", c.JobName, printable(c.Job))
+}
+
 func writeComm(out io.Writer, c *status.Comm) {
 	fmt.Fprintf(out, "  communicator %q (%s), %d ranks\n", c.Name, printable(c.ID), c.Size)
 	rows, failure := [][]string{{"rank", "host", "pid", "state", "calls", "moved", "age", "call"}}, ""
@@ -82,6 +89,7 @@ func writeComm(out io.Writer, c *status.Comm) {
 		}
 	}
 	writeTable(out, "    ", rows)
+	writeLinks(out, "    ", status.LinksOf(c.Ranks))
 	for line := range strings.Lines(failure) {
 		fmt.Fprintln(out, "    !", printable(strings.TrimSuffix(line, "\n")))
 	}

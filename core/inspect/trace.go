@@ -29,6 +29,7 @@ func Trace(ctx context.Context, out io.Writer, directory, output string) error {
 	if err := writeSummary(ctx, out, recording.Processes); err != nil {
 		return err
 	}
+	writeTracedLinks(out, recording.Processes)
 	clocks := "They share a clock."
 	if recording.ClockError < 0 {
 		clocks = "Some clocks were never compared, and are aligned by the time of day."

@@ -8,20 +8,29 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"goccl/core/internal/control"
+	"goccl/internal/relay"
 )
 
 var (
 	waitingJobs  = prometheus.NewDesc("goccl_waiting_jobs", "Jobs whose ranks are at the rendezvous.", nil, nil)
 	waitingRanks = prometheus.NewDesc("goccl_waiting_ranks", "Ranks that wait for the rest of their job.", nil, nil)
 	endedJobs    = prometheus.NewDesc("goccl_jobs_total", "Jobs whose rendezvous has ended.", []string{"outcome"}, nil)
+	relayedPairs = prometheus.NewDesc("goccl_relayed_connections", "Connections between ranks that this server relays.", nil, nil)
+	relayedBytes = prometheus.NewDesc("goccl_relayed_bytes_total", "Bytes that this server has relayed.", nil, nil)
 )
 
-type collector struct{ *control.Server }
+type collector struct {
+	*control.Server
+	pairs *relay.Switch
+}
 
 func (c collector) Describe(out chan<- *prometheus.Desc) { prometheus.DescribeByCollect(c, out) }
 
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	t := c.Stats()
+	pairs, bytes := c.pairs.Stats()
+	out <- prometheus.MustNewConstMetric(relayedPairs, prometheus.GaugeValue, float64(pairs))
+	out <- prometheus.MustNewConstMetric(relayedBytes, prometheus.CounterValue, float64(bytes))
 	out <- prometheus.MustNewConstMetric(waitingJobs, prometheus.GaugeValue, float64(t.WaitingJobs))
 	out <- prometheus.MustNewConstMetric(waitingRanks, prometheus.GaugeValue, float64(t.WaitingRanks))
 	for outcome, count := range map[string]uint64{"formed": t.Formed, "failed": t.Failed, "abandoned": t.Abandoned} {
@@ -29,9 +38,9 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	}
 }
 
-func metrics(s *control.Server) http.Handler {
+func metrics(s *control.Server, pairs *relay.Switch) http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector{s}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(collector{s, pairs}, &linkCollector{server: s}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	pages := http.NewServeMux()
 	pages.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
 	return pages

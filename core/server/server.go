@@ -21,6 +21,7 @@ import (
 	"goccl/core/internal/control"
 	"goccl/internal/clock"
 	"goccl/internal/handshake"
+	"goccl/internal/relay"
 )
 
 // Run serves at a TCP address until ctx ends. It calls ready once it listens.
@@ -45,12 +46,17 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 
 	rendezvous := control.Serve(ranks, settings)
 	defer rendezvous.Stop()
+	pairs := relay.NewSwitch(rendezvous.Key())
+	relayed := func(conn *handshake.Conn) { pairs.Serve(ctx, conn) }
+	if settings.Token == "" { // Any user of this host could prove its key.
+		relayed = func(conn *handshake.Conn) { _ = publicConn{conn}.Close() }
+	}
 	public := grpc.NewServer(grpc.MaxRecvMsgSize(16<<10), grpc.MaxConcurrentStreams(16),
 		grpc.ConnectionTimeout(handshake.Timeout), grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: handshake.Timeout}))
 	grpc_health_v1.RegisterHealthServer(public, health.NewServer())
 	reflection.Register(public)
 	defer public.Stop()
-	pages := &http.Server{Handler: metrics(rendezvous), ReadTimeout: handshake.Timeout, WriteTimeout: handshake.Timeout,
+	pages := &http.Server{Handler: metrics(rendezvous, pairs), ReadTimeout: handshake.Timeout, WriteTimeout: handshake.Timeout,
 		MaxHeaderBytes: 16 << 10, ErrorLog: log.New(io.Discard, "", 0)}
 	defer pages.Close()
 	go func() { _ = public.Serve(probes) }() // these end only when they are stopped
@@ -60,7 +66,7 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 	ready(socket.Addr())
 	for ctx.Err() == nil {
 		if conn, err := listener.Accept(); err == nil {
-			go routeConn(conn.(*handshake.Conn), ranks, probes, web)
+			go routeConn(conn.(*handshake.Conn), ranks, probes, web, relayed)
 		} else if ctx.Err() == nil { // out of descriptors, for now
 			time.Sleep(10 * time.Millisecond)
 		}
@@ -69,7 +75,7 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 }
 
 // routeConn passes a connection to the right server, by its first bytes.
-func routeConn(accepted *handshake.Conn, ranks, probes, web *connQueue) {
+func routeConn(accepted *handshake.Conn, ranks, probes, web *connQueue, relayed func(*handshake.Conn)) {
 	first := make([]byte, 3)
 	lift := clock.LimitIO(accepted, handshake.Timeout)
 	_, err := io.ReadFull(accepted, first)
@@ -80,6 +86,8 @@ func routeConn(accepted *handshake.Conn, ranks, probes, web *connQueue) {
 		_ = publicConn{accepted}.Close()
 	case bytes.HasPrefix([]byte(handshake.Magic), first):
 		ranks.put(accepted)
+	case string(first) == relay.Magic:
+		relayed(accepted)
 	case string(first) == "PRI": // HTTP/2's preface
 		probes.put(publicConn{accepted})
 	default:

@@ -69,6 +69,9 @@ func (c conn) Close() error {
 // Conn returns c, owned until it is closed.
 func Conn(c net.Conn) net.Conn { return conn{c, OwnSocket(c)} }
 
+// Disown undoes Conn, and leaves the connection open.
+func Disown(c net.Conn) { c.(conn).disown() }
+
 // File is a descriptor that forked children do not keep.
 type File struct {
 	FD     int

@@ -51,6 +51,12 @@ type Conn struct {
 // Rewind puts back bytes that were read to see what kind of connection it is.
 func (c *Conn) Rewind(read []byte) { c.unread = read }
 
+// Detach returns the socket, which is then the caller's to close. Nothing may be unread, and Done must have been called.
+func (c *Conn) Detach() net.Conn {
+	fork.Disown(c.Conn)
+	return c.Socket
+}
+
 func (c *Conn) Read(b []byte) (int, error) {
 	if n := copy(b, c.unread); n > 0 {
 		c.unread = c.unread[n:]

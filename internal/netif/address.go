@@ -14,7 +14,7 @@ const (
 	maxIPs        = 16
 
 	// MaxAddress is the most bytes of a marshalled Address.
-	MaxAddress = addressHeader + maxIPs*17
+	MaxAddress = addressHeader + maxIPs*17 + 19
 )
 
 // NetworkID tells network namespaces apart, on one host or several.
@@ -25,6 +25,9 @@ type Address struct {
 	Network NetworkID
 	Port    uint16 // 0 if there is no listener
 	ips     string // each is its length, 4 or 16, and then its bytes
+
+	// Forwarded is from GOCCL_ADVERTISE, or zero. Its port is 0 if that is Port.
+	Forwarded netip.AddrPort
 }
 
 // MakeAddress takes the IP addresses with the best first.
@@ -33,7 +36,7 @@ func MakeAddress(network NetworkID, port uint16, ips ...netip.Addr) Address {
 	for _, ip := range ips[:min(len(ips), maxIPs)] {
 		packed = appendIP(packed, ip)
 	}
-	return Address{network, port, string(packed)}
+	return Address{Network: network, Port: port, ips: string(packed)}
 }
 
 func appendIP(b []byte, ip netip.Addr) []byte {
@@ -43,6 +46,10 @@ func appendIP(b []byte, ip netip.Addr) []byte {
 // Marshal keeps as many IP addresses as fit in limit bytes.
 func (a Address) Marshal(limit int) []byte {
 	b := binary.BigEndian.AppendUint16(slices.Clone(a.Network[:]), a.Port)
+	if a.Forwarded.IsValid() { // It goes first, like an IP address that is two bytes longer.
+		forwarded, _ := a.Forwarded.MarshalBinary() // It never fails.
+		b = append(append(b, byte(len(forwarded))), forwarded...)
+	}
 	for _, ip := range a.IPs() {
 		if longer := appendIP(b, ip); len(longer) <= limit {
 			b = longer
@@ -56,8 +63,15 @@ func ParseAddress(b []byte) (Address, bool) {
 	if len(b) < addressHeader {
 		return Address{}, false
 	}
-	padded := Address{ips: string(b[addressHeader:min(len(b), MaxAddress)])}
-	return MakeAddress(NetworkID(b), binary.BigEndian.Uint16(b[addressHeader-2:]), padded.IPs()...), true
+	var forwarded netip.AddrPort
+	rest := b[addressHeader:min(len(b), MaxAddress)]
+	if len(rest) > 0 && (rest[0] == 6 || rest[0] == 18) && len(rest) > int(rest[0]) {
+		_ = forwarded.UnmarshalBinary(rest[1 : 1+rest[0]]) // Both lengths are valid.
+		rest = rest[1+rest[0]:]
+	}
+	a := MakeAddress(NetworkID(b), binary.BigEndian.Uint16(b[addressHeader-2:]), Address{ips: string(rest)}.IPs()...)
+	a.Forwarded = forwarded
+	return a, true
 }
 
 // IPs lists the IP addresses on offer.
@@ -76,16 +90,23 @@ func (a Address) IPs() (ips []netip.Addr) {
 
 // Routes lists the addresses at which to reach a, for a process whose own address is from. Inside one network namespace they
 // are loopback's. Between two, it leaves out any IP address that both have, such as docker0's, since that leads back to this
-// host.
-func (a Address) Routes(from Address) (routes []netip.AddrPort) {
+// host. A forwarded address comes last, since a neighbour has a shorter way.
+func (a Address) Routes(from Address) (routes []Route) {
 	ips, own := a.IPs(), from.IPs()
 	if a.Network == from.Network {
 		ips = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
 	}
 	for _, ip := range ips {
 		if a.Port != 0 && (ip.IsLoopback() || !slices.Contains(own, ip)) {
-			routes = append(routes, netip.AddrPortFrom(ip, a.Port))
+			routes = append(routes, Route{AddrPort: netip.AddrPortFrom(ip, a.Port)})
 		}
+	}
+	switch {
+	case !a.Forwarded.IsValid() || a.Network == from.Network:
+	case a.Forwarded.Port() == 0:
+		routes = append(routes, Route{AddrPort: netip.AddrPortFrom(a.Forwarded.Addr(), a.Port)})
+	default:
+		routes = append(routes, Route{a.Forwarded, a.Port})
 	}
 	return routes
 }

@@ -13,6 +13,7 @@ type Choice struct {
 	Interfaces Names
 	Family     Family
 	Ports      Ports
+	Advertised Advertised
 }
 
 // Names is a set of interfaces or adapters, written as in NCCL: prefixes separated by commas, after "^" to leave them

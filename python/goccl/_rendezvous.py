@@ -2,7 +2,7 @@
 
 torch needs a store, and a running job must not depend on the server. So once the ranks have joined, rank 0 opens a
 TCPStore for them. That store has no password, so goccl's groups do not use it. They are made as subgroups of the
-communicator that was joined at the server.
+communicator that was joined at the server. A rank that cannot dial the store reaches it through that communicator.
 """
 
 from __future__ import annotations
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 # The latest rendezvous's store and backend, until the default group takes the backend.
 _unclaimed: list[tuple[Any, Any]] = []
+# The backend that carries the latest store's traffic, if any rank needs that. The store outlives any one group.
+_tunnelling: list[Any] = []
+_DIAL_SECONDS = 2
 
 
 def join_at_server(
@@ -43,11 +46,19 @@ def join_at_server(
     # on the server's host, and they can reach its store at the server's address.
     on_server_host = _is_loopback(own) and any_remote > 0
     store = _open_store(own, on_server_host, size, timeout) if rank == 0 else None
+    if store:
+        parent.offer_address(f"[{own}]:{store.port}")
     # Rank 0 broadcasts its store's address: the other ranks add only zeros to it.
     address = f"{'' if on_server_host else own} {store.port}".encode() if store else b""
     received = bytes(_all_reduce(parent, list(address.ljust(128, b"\0"))))
     host, _, port = received.rstrip(b"\0").decode().rpartition(" ")
-    store = store or dist.TCPStore(host or server, int(port), size, timeout=timeout)
+    at = (host or server, int(port))
+    tunnels = store is None and not _can_dial(at)
+    (any_tunnel,) = _all_reduce(parent, [int(tunnels)])
+    _tunnelling[:] = [parent] if any_tunnel else []
+    if tunnels:
+        at = ("127.0.0.1", parent.tunnel(0))
+    store = store or dist.TCPStore(*at, size, timeout=timeout)
     _unclaimed[:] = [(store, parent)]
     yield store, rank, size
     raise RuntimeError("goccl: the ranks of one init_method meet once")
@@ -77,6 +88,14 @@ def _all_reduce(backend: Any, numbers: list[int]) -> list[int]:
     tensor = torch.tensor(numbers, device="cpu")
     backend.allreduce([tensor]).wait()
     return list(map(int, tensor))
+
+
+def _can_dial(address: tuple[str, int]) -> bool:
+    try:
+        socket.create_connection(address, _DIAL_SECONDS).close()
+    except OSError:
+        return False
+    return True
 
 
 def _is_loopback(address: str) -> bool:

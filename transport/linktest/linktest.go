@@ -93,6 +93,11 @@ func (e End) send(t *testing.T, number uint64, n int) {
 	e.await(t, func() bool { return e.trySend(number, n) })
 }
 
+// sendLast is for an end that expects no frames. Its link's room may return only with the acknowledgements that Receive finds.
+func (e End) sendLast(t *testing.T, number uint64, n int) {
+	e.await(t, func() bool { return !e.Receive(new(transport.Frame)) && e.trySend(number, n) })
+}
+
 func verify(t *testing.T, f *transport.Frame, number uint64, n int) {
 	if f.Header != (transport.Header{number, ^number, 7}) || !bytes.Equal(view(f.Payload(), f.Len), pattern(number, n)) {
 		t.Errorf("frame %d of %d bytes came as %v, with %d", number, n, f.Header, f.Len)
@@ -154,7 +159,7 @@ func roomReturns(t *testing.T, a, b End) {
 			}
 		}
 		var sender sync.WaitGroup
-		sender.Go(func() { a.send(t, sent, n) })
+		sender.Go(func() { a.sendLast(t, sent, n) })
 		for number := range sent + 1 {
 			b.release(b.receive(t, number, n))
 		}

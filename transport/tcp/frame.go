@@ -8,9 +8,12 @@ import (
 
 // prefix goes before each payload, in the byte order that every supported CPU has.
 type prefix struct {
-	header transport.Header
-	length uint32
-	next   uint32 // the stream that has the following frame
+	header   transport.Header
+	acked    uint64 // the sender has the frames of the other direction below this number
+	length   uint32
+	next     uint8 // the stream that has the following frame
+	onlyAcks bool  // the frame is the link's own, and not for its user
+	_        [2]byte
 }
 
 const prefixSize = int(unsafe.Sizeof(prefix{}))

@@ -5,10 +5,8 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/pkg/errors"
-	"golang.org/x/sys/unix"
 
 	"goccl/internal/clock"
 	"goccl/internal/handshake"
@@ -16,29 +14,79 @@ import (
 	"goccl/transport"
 )
 
-var _ transport.ZeroCopy = (*link)(nil)
+var (
+	_ transport.ZeroCopy = (*link)(nil)
+	_ transport.Resuming = (*link)(nil)
+)
 
 // link is the two directions to one peer.
 type link struct {
 	network *Network
 	peer    endpointID
 	address netif.Address
-	users   int // guarded by network.mu
+	resumes bool // it keeps its frames until they are acknowledged, and so survives the loss of its streams
+	users   int  // guarded by network.mu
 
-	pending   atomic.Int32 // len(queue)
-	receiving atomic.Bool  // all inward streams are connected, and have not ended
+	pending     atomic.Int32  // the user's frames that have not left
+	receiving   atomic.Bool   // there are inward streams, and they have not ended
+	received    atomic.Uint64 // the number of the next frame to come
+	unacked     atomic.Int64  // the bytes that have come since the peer was last told that
+	cannotDial  atomic.Bool   // the last set had to be made another way
+	callingBack [roles]atomic.Bool
 
-	mu      sync.Mutex // shared by the link's user, the poller, and the goroutines that connect it
-	secrets []handshake.Name
-	closed  bool
-	failure error
+	startMu   sync.Mutex // is held while outward streams are started; taken before mu
+	measureMu sync.Mutex // is held by Measure
+
+	mu       sync.Mutex // shared by the link's user, the poller, and the goroutines that connect it
+	secrets  []handshake.Name
+	closed   bool
+	failure  error // of a link that does not resume
+	searches [roles]*search
+	partial  map[assignment]*partialSet
+	measurer *measurer
 	sender
+	watcher
 
 	writeMu sync.Mutex // is held while the network's writer is in a system call; taken after mu
 
 	receiveMu sync.Mutex // taken after mu
-	place     transport.Placer
 	receiver
+}
+
+func (n *Network) newLink(peer endpointID, address netif.Address) *link {
+	l := &link{network: n, peer: peer, address: address}
+	l.resumes = !l.isLocal() || n.TLS == handshake.EncryptAll // Loopback does not break, and only without TLS can it save the copy.
+	n.linksMade++
+	l.first = n.linksMade * numbersPerLink
+	l.acked = l.first
+	return l
+}
+
+func (l *link) isLocal() bool { return l.address.Network == l.network.address.Network }
+
+func (l *link) routes() []netif.Route { return l.address.Routes(l.network.address) }
+
+func (l *link) secretNames() []handshake.Name {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Clone(l.secrets)
+}
+
+// addUser gives a new communicator a whole timeout in which to reach the peer, whatever has happened to earlier ones.
+func (l *link) addUser(secret handshake.Name) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.receiveMu.Lock()
+	defer l.receiveMu.Unlock()
+	l.users++
+	l.secrets = l.network.keys.Extend(l.secrets, secret)
+	l.trouble = trouble{}
+	for _, own := range []role{sends, receives} {
+		if s := l.searches[own]; s != nil { // It may be in a long pause, or waiting for an answer that was lost.
+			l.endSearch(own)
+			l.startSearch(own, s.replaces)
+		}
+	}
 }
 
 func (l *link) Release(s transport.Slot) { transport.FreeHeapSlot(s) }
@@ -51,7 +99,7 @@ func (l *link) Close() { l.network.release(l) }
 func (l *link) Pending() int { return int(l.pending.Load()) }
 
 func (l *link) Inbound() bool {
-	l.receiveMu.Lock() // a stream that has been answered may be about to be added
+	l.receiveMu.Lock() // a set that has been answered may be about to be added
 	defer l.receiveMu.Unlock()
 	return l.receiving.Load()
 }
@@ -61,59 +109,54 @@ func (l *link) Err() error {
 	defer l.mu.Unlock()
 	l.receiveMu.Lock()
 	defer l.receiveMu.Unlock()
-	if errors.Is(l.receiveErr, transport.ErrDamaged) {
-		return l.receiveErr // any other trouble follows from it
-	}
 	if broken := l.network.broken.Load(); broken != nil {
 		return *broken
 	}
-	switch timeout := l.network.Timeout; {
-	case l.failure != nil || timeout == 0:
-	case l.dialing && clock.Since(l.dialingSince) > timeout:
-		if l.dialErr == nil {
-			routes := l.address.Routes(l.network.address)
-			return describeFailures(routes, make([]error, len(routes)))
+	if timeout := l.network.Timeout; timeout > 0 {
+		if l.trouble.cause != nil && l.trouble.last.Sub(l.trouble.first) > timeout {
+			return errors.Wrapf(l.trouble.cause, "no frame has come through for %v, though the connection was made again", timeout)
 		}
-		return l.dialErr
-	case l.unacknowledgedFor() > timeout:
-		return errors.Errorf("nothing sent to %v has been acknowledged for %v", l.address.IPs(), timeout)
+		for _, s := range l.searches[:measures] {
+			if s != nil && clock.Since(s.since) > timeout {
+				return l.whyNotFound(s)
+			}
+		}
 	}
 	return cmp.Or(l.failure, l.receiveErr)
 }
 
-// unacknowledgedFor is how long the kernel has been seen to retransmit with no acknowledgement. TCP_USER_TIMEOUT would not do:
-// it also ends a connection whose reader is merely busy.
-func (l *link) unacknowledgedFor() time.Duration {
-	var acknowledged uint64
-	retrying := false
-	for _, p := range l.out {
-		if info, err := unix.GetsockoptTCPInfo(p.fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil && info.Retransmits > 0 {
-			retrying, acknowledged = true, acknowledged+info.Bytes_acked
-		}
+// whyNotFound needs l.mu. The search may be nil.
+func (l *link) whyNotFound(s *search) error {
+	if s != nil && s.err != nil {
+		return s.err
 	}
-	if !retrying || acknowledged != l.acknowledged {
-		l.acknowledged, l.answeredAt = acknowledged, clock.Now()
-	}
-	return clock.Since(l.answeredAt)
+	routes := l.routes()
+	return describeFailures(routes, make([]error, len(routes)))
 }
 
-// isAbandoned reports whether a link that has no user here can be dropped: the peer has closed its end, or has never seen it.
+// isAbandoned reports whether a link that has no user here can be dropped: the peer has closed its end, or is out of reach.
 func (l *link) isAbandoned() bool {
 	l.receiveMu.Lock()
 	defer l.receiveMu.Unlock()
 	pipes := slices.Concat(l.out, l.inward())
-	return len(pipes) == 0 && (!l.dialing || l.dialErr != nil) || slices.ContainsFunc(pipes, (*pipe).hungUp)
+	searching := slices.ContainsFunc(l.searches[:], func(s *search) bool { return s != nil })
+	failing := slices.ContainsFunc(l.searches[:], func(s *search) bool { return s != nil && s.err != nil })
+	return len(pipes) == 0 && !searching || failing && (l.resumes || len(pipes) == 0) || slices.ContainsFunc(pipes, (*pipe).hungUp)
 }
 
+// shut lets the kernel deliver the frames that have left.
 func (l *link) shut() {
 	l.writeMu.Lock()
 	defer l.writeMu.Unlock()
 	l.receiveMu.Lock()
 	defer l.receiveMu.Unlock()
+	for own := range roles {
+		l.endSearch(own)
+	}
 	for _, p := range l.out {
 		l.network.poller.forget(p.fd)
 	}
 	closeAll(l.out)
 	l.closed, l.out = true, nil
-	l.dropStreams()
+	l.dropInward()
 }

@@ -3,7 +3,6 @@ package tcp
 import (
 	"context"
 	"crypto/rand"
-	"net"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -11,7 +10,6 @@ import (
 
 	"github.com/pkg/errors"
 
-	"goccl/internal/clock"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 	"goccl/transport"
@@ -39,21 +37,24 @@ type Network struct {
 	speed    float64
 	doorbell transport.Doorbell
 	keys     handshake.Keyring
-	listener *handshake.Listener
-	ctx      context.Context // ends at Close
+	socket   *netif.Listener
+	listener *handshake.Listener // on that socket
+	indirect sync.Map            // of Indirect, by the name of a secret
+	ctx      context.Context     // ends at Close
 	cancel   context.CancelFunc
 	workers  sync.WaitGroup
 
 	writer     writer
 	usesWriter bool
 
-	attempts atomic.Uint64         // counts the sets of streams that were dialed
-	broken   atomic.Pointer[error] // see failAllLinks
+	epochs atomic.Uint64         // counts the sets of outward streams
+	broken atomic.Pointer[error] // see failAllLinks
 
-	mu     sync.Mutex // taken before a link's
-	poller *poller    // nil until the first link
-	links  map[endpointID]*link
-	unused map[*link]bool // links that have no user here, and are kept because the peer may still use them
+	mu        sync.Mutex // taken before a link's
+	linksMade uint64
+	poller    *poller // nil until the first link
+	links     map[endpointID]*link
+	unused    map[*link]bool // links that have no user here, and are kept because the peer may still use them
 }
 
 // Open starts to listen.
@@ -62,7 +63,7 @@ func Open(doorbell transport.Doorbell, o Options) (*Network, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &Network{Options: o, address: address, doorbell: doorbell, listener: handshake.NewListener(socket),
+	n := &Network{Options: o, address: address, doorbell: doorbell, socket: socket, listener: handshake.NewListener(socket),
 		links: map[endpointID]*link{}, unused: map[*link]bool{}, usesWriter: hasSpareCores()}
 	n.writer.kicks = make(chan struct{}, 1)
 	if offers := o.Sockets.Offers(); len(offers) > 0 {
@@ -75,15 +76,18 @@ func Open(doorbell transport.Doorbell, o Options) (*Network, error) {
 }
 
 // spawn runs f, which must return soon after Close.
-func (n *Network) spawn(f func()) {
-	n.workers.Go(func() {
+func (n *Network) spawn(f func()) { n.workers.Go(n.guard(f)) }
+
+// guard is for a function that runs on a goroutine of its own.
+func (n *Network) guard(f func()) func() {
+	return func() {
 		defer func() {
 			if value := recover(); value != nil {
 				n.failAllLinks(errors.Errorf("internal error, please report it: %v", value))
 			}
 		}()
 		f()
-	})
+	}
 }
 
 // failAllLinks makes every link report err. It is called when a goroutine has ended that any of them may be waiting for.
@@ -129,28 +133,30 @@ func (n *Network) Connect(peer []byte, secret handshake.Name) (transport.Remote,
 	}
 	l := n.links[endpointID(peer)]
 	if l == nil {
-		l = &link{network: n, peer: endpointID(peer), address: address}
+		l = n.newLink(endpointID(peer), address)
 		n.links[l.peer] = l
 	}
 	delete(n.unused, l)
-	l.users++
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.secrets = n.keys.Extend(l.secrets, secret)
-	if l.out == nil {
-		l.failure, l.dialingSince = nil, clock.Now() // the peer may have refused only the old secrets
-	}
+	l.addUser(secret)
 	return l, nil
 }
 
-// release drops a user of l. A link that has connections lasts as long as both endpoints, so that the two never
-// disagree about its state.
+// release drops a user of l. A link whose connections work lasts as long as both endpoints, since the peer may be a communicator ahead.
 func (n *Network) release(l *link) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	l.users--
 	if l.users == 0 {
 		n.unused[l] = true
+		n.dropIfAbandoned(l)
+	}
+}
+
+// dropIfUnused follows a failed attempt to connect a link.
+func (n *Network) dropIfUnused(l *link) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.unused[l] {
 		n.dropIfAbandoned(l)
 	}
 }
@@ -179,38 +185,15 @@ func (n *Network) Close() {
 	if n.poller != nil {
 		n.poller.stop()
 	}
-	n.workers.Wait()
-	for _, l := range n.links {
+	n.mu.Lock()
+	for _, l := range n.links { // A closed link starts no more goroutines.
+		l.mu.Lock()
 		l.shut()
+		l.mu.Unlock()
 	}
+	n.mu.Unlock()
+	n.workers.Wait()
 	if n.poller != nil {
 		n.poller.close()
-	}
-}
-
-// streamsTo is the number of connections to a peer. It is more than one where a single flow is known to fall short: above 10
-// Gbit/s, and in clouds, whose interfaces report no speed.
-func (n *Network) streamsTo(peer netif.Address) int {
-	switch {
-	case n.Streams > 0:
-		return min(n.Streams, MaxStreams)
-	case peer.Network == n.address.Network || n.speed > 0 && n.speed <= 10e9/8:
-		return 1
-	default:
-		return 4
-	}
-}
-
-func (n *Network) serve() {
-	for n.ctx.Err() == nil {
-		conn, err := n.listener.Accept()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		}
-		if err != nil { // out of descriptors, for now
-			time.Sleep(10 * time.Millisecond)
-			continue
-		}
-		n.spawn(func() { n.accept(conn.(*handshake.Conn)) })
 	}
 }

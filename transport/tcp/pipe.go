@@ -4,6 +4,7 @@ import (
 	"io"
 	"net"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"github.com/pkg/errors"
@@ -18,12 +19,17 @@ type pipe struct {
 	close  func()
 	vector []unix.Iovec
 
+	// Of an outward stream.
+	path  uint8
+	acked uint64        // bytes, as last seen
+	busy  time.Duration // likewise
+
 	protected *protected // nil if the connection has neither checksums nor TLS
 }
 
 // newPipe takes over a connection whose handshake is done. If it fails, the connection is closed.
 func newPipe(c *connection) (*pipe, error) {
-	p := new(pipe)
+	p := &pipe{path: c.Path}
 	if err := p.takeSocket(c); err != nil {
 		c.abort()
 		return nil, errors.Wrap(err, "keeping a socket")
@@ -51,6 +57,26 @@ func (p *pipe) takeSocket(c *connection) error {
 		c.abort()
 	}
 	return nil
+}
+
+// pipes takes over a set. If it fails, all of the connections are closed.
+func (s set) pipes() (pipes []*pipe, err error) {
+	for _, c := range s {
+		p, err := newPipe(c)
+		if err != nil {
+			closeAll(pipes)
+			s.abort()
+			return nil, err
+		}
+		pipes = append(pipes, p)
+	}
+	return pipes, nil
+}
+
+// reset closes the pipe, and drops what it has yet to send.
+func (p *pipe) reset() {
+	_ = unix.SetsockoptLinger(p.fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}) // If it fails, that only wastes some bytes.
+	p.close()
 }
 
 func closeAll(pipes []*pipe) {
@@ -108,10 +134,6 @@ func (p *pipe) write(parts [][]byte) (int, error) {
 	}
 	return p.transfer(outward, parts...)
 }
-
-// holdsUnsent reports whether the pipe has its own copy of all that the last write left over. It will then not look at
-// those bytes again.
-func (p *pipe) holdsUnsent() bool { return p.protected != nil && p.protected.encoded > 0 }
 
 // wouldWait reports whether the socket has no byte to read, and has not ended. It leaves an error for the next read.
 func (p *pipe) wouldWait() bool {

@@ -12,15 +12,15 @@ import (
 )
 
 // poller is a thread that waits on sockets for others. It rings the doorbell when a frame arrives while the links' user
-// sleeps, and resumes sending when a full socket has room.
+// sleeps, and tells a link when an outward socket has room or has ended.
 type poller struct {
 	doorbell transport.Doorbell
-	events   int // an epoll of arrivals, stopper, and the sockets that were full
+	events   int // an epoll of arrivals, stopper, and the outward sockets
 	arrivals int // an epoll of the inward sockets
 	stopper  int // an eventfd that ends run
 	files    []fork.File
 	watching atomic.Bool
-	full     sync.Map // of *link, by descriptor
+	outward  sync.Map // of *link, by descriptor
 }
 
 func newPoller(doorbell transport.Doorbell) (_ *poller, err error) {
@@ -65,15 +65,19 @@ func (p *poller) watchArrivals() {
 	}
 }
 
-// watchRoom flushes l when the socket has room.
-func (p *poller) watchRoom(fd int, l *link) error {
-	if _, known := p.full.Load(fd); !known {
-		p.full.Store(fd, l)
+// watchOutward tells l, once, when the socket has ended, or has room if that is asked for.
+func (p *poller) watchOutward(fd int, l *link, forRoom bool) error {
+	if _, known := p.outward.Load(fd); !known {
+		p.outward.Store(fd, l)
 	}
-	return register(p.events, fd, unix.EPOLLOUT|unix.EPOLLONESHOT)
+	events := uint32(unix.EPOLLRDHUP | unix.EPOLLONESHOT)
+	if forRoom {
+		events |= unix.EPOLLOUT
+	}
+	return register(p.events, fd, events)
 }
 
-func (p *poller) forget(fd int) { p.full.Delete(fd) }
+func (p *poller) forget(fd int) { p.outward.Delete(fd) }
 
 // run returns nil after stop.
 func (p *poller) run() error {
@@ -93,8 +97,8 @@ func (p *poller) run() error {
 					taken, _ = unix.EpollWait(p.arrivals, ignored[:], 0) // what is left rings again
 				}
 			default:
-				if l, ok := p.full.Load(fd); ok {
-					l.(*link).resume()
+				if l, ok := p.outward.Load(fd); ok {
+					l.(*link).socketChanged(fd)
 				}
 			}
 		}

@@ -1,12 +1,12 @@
 package tcp
 
 import (
-	"io"
 	"unsafe"
 
 	"github.com/pkg/errors"
 	"golang.org/x/sys/unix"
 
+	"goccl/internal/clock"
 	"goccl/transport"
 )
 
@@ -15,10 +15,21 @@ const stagingSize = 8<<10 + 2*prefixSize
 
 // receiver is a link's inward half.
 type receiver struct {
-	in         []*stream
-	attempt    uint64 // the dialer's number for the set of streams in in
-	reading    int    // the stream that has the next frame
-	receiveErr error  // why the streams ended
+	in          []*stream
+	reading     int // the stream that has the next frame
+	place       transport.Placer
+	peerEpoch   uint64 // of the latest set of streams
+	peerResumes bool
+	peerAcked   uint64 // the highest that a frame has had
+	connectedAt clock.Time
+	trouble     trouble
+	receiveErr  error // why streams have ended for good
+}
+
+// trouble is a run of sets of streams that have broken before they brought a frame.
+type trouble struct {
+	first, last clock.Time
+	cause       error
 }
 
 // source is where a stream's bytes come from. It returns 0 and no error if there are none yet.
@@ -48,46 +59,11 @@ func (l *link) inward() (pipes []*pipe) {
 	return pipes
 }
 
-// takesStream reports whether a hello continues the present set of streams, or begins a later one in place of an unused
-// set. The hello of an attempt that the dialer has given up may arrive after that of the next.
-func (l *link) takesStream(h hello) bool {
-	if h.Index == 0 {
-		return len(l.in) == 0 || h.Attempt > l.attempt && (!l.receiving.Load() || l.in[0].frames == 0)
+func (l *link) dropInward() {
+	for _, p := range l.inward() {
+		p.reset()
 	}
-	return h.Attempt == l.attempt && int(h.Index) == len(l.in)
-}
-
-// addStream takes over p, and tells the dialer to send; or it reports false. The dialer's frames count as delivered from
-// then on, so everything that can fail comes before that answer. The lock keeps Inbound from saying no in between.
-func (l *link) addStream(p *pipe, h hello) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.receiveMu.Lock()
-	defer l.receiveMu.Unlock()
-	if l.closed || !l.takesStream(h) {
-		return false
-	}
-	if err := l.network.poller.addInward(p.fd); err != nil {
-		l.receiveErr = errors.Wrapf(err, "cannot watch the connection from %v", l.address.IPs())
-		return false
-	}
-	if n, err := p.write([][]byte{{agreed}}); n == 0 || err != nil {
-		return false
-	}
-	if h.Index == 0 {
-		l.dropStreams()
-	}
-	l.in = append(l.in, &stream{source: p, pipe: p})
-	l.attempt = h.Attempt
-	l.receiveErr = nil
-	l.receiving.Store(len(l.in) == int(h.Streams))
-	l.network.doorbell.Ring()
-	return true
-}
-
-func (l *link) dropStreams() {
-	closeAll(l.inward())
-	l.receiver = receiver{}
+	l.in, l.reading = nil, 0
 	l.receiving.Store(false)
 }
 
@@ -98,28 +74,55 @@ func (l *link) SetPlacer(place transport.Placer) {
 }
 
 func (l *link) Receive(f *transport.Frame) bool {
-	if !l.receiving.Load() {
-		return false
+	for l.receiving.Load() {
+		got, ok, err := l.read(f)
+		switch {
+		case err != nil:
+			l.inwardBroke(got.epoch, err)
+			return false
+		case !ok:
+			return false
+		case got.acked != 0 || got.ackIsDue:
+			l.exchangeAcks(got.acked, got.ackIsDue)
+		}
+		if !got.onlyAcks {
+			return true
+		}
 	}
+	return false
+}
+
+// receipt is what a frame means for the rest of its link. That is acted on once the lock of the inward half is free.
+type receipt struct {
+	epoch              uint64
+	acked              uint64 // zero unless it is news
+	onlyAcks, ackIsDue bool
+}
+
+func (l *link) read(f *transport.Frame) (got receipt, ok bool, err error) {
 	l.receiveMu.Lock()
 	defer l.receiveMu.Unlock()
 	if !l.receiving.Load() {
-		return false
+		return got, false, nil
 	}
 	s := l.in[l.reading]
-	ok, err := s.next(f, len(l.in), l.place)
+	ok, err = s.next(f, len(l.in), l.place)
 	if err != nil {
 		l.receiving.Store(false)
-		if s.frames > 0 || !errors.Is(err, io.EOF) { // else the dialer is trying again
-			l.receiveErr = errors.Wrapf(err, "the connection from %v ended", l.address.IPs())
-		}
-	} else if ok {
-		l.reading = int(s.prefix.next)
-		if s.frames%delayAcksEvery == 1 {
-			_ = unix.SetsockoptInt(s.pipe.fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0) // only for speed
-		}
 	}
-	return ok
+	if !ok {
+		return receipt{epoch: l.peerEpoch}, false, err
+	}
+	l.reading, l.trouble.cause, got.onlyAcks = int(s.prefix.next), nil, s.prefix.onlyAcks
+	l.received.Add(1)
+	if s.frames%delayAcksEvery == 1 {
+		_ = unix.SetsockoptInt(s.pipe.fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0) // only for speed
+	}
+	if l.resumes && s.prefix.acked > l.peerAcked {
+		got.acked, l.peerAcked = s.prefix.acked, s.prefix.acked
+	}
+	got.ackIsDue = l.peerResumes && l.unacked.Add(int64(max(f.Len, leastFrameBytes))) >= ackBytes
+	return got, true, nil
 }
 
 // delayAcksEvery is how often, in frames, the kernel is told to delay its acknowledgements. No data goes back to carry them,
@@ -133,7 +136,7 @@ func (s *stream) next(f *transport.Frame, streams int, place transport.Placer) (
 			return false, err
 		}
 		s.start += copy(unsafe.Slice((*byte)(unsafe.Pointer(&s.prefix)), prefixSize), s.staging[s.start:s.end])
-		if s.prefix.length > transport.SlotSize || s.prefix.next >= uint32(streams) {
+		if s.prefix.length > transport.SlotSize || int(s.prefix.next) >= streams {
 			return false, errors.Errorf("a frame claims %d bytes, and stream %d of %d", s.prefix.length, s.prefix.next, streams)
 		}
 		s.started, s.slot, s.placed, s.filled = true, transport.Slot{}, false, 0

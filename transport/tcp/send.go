@@ -1,12 +1,10 @@
 package tcp
 
 import (
-	"slices"
 	"unsafe"
 
 	"github.com/pkg/errors"
 
-	"goccl/internal/clock"
 	"goccl/transport"
 )
 
@@ -19,10 +17,10 @@ const (
 
 	batchBytes = 32 << 10 // this much is worth a system call without waiting for Flush
 	batchParts = 64       // the most frames in one system call
-	turnBytes  = 64 << 10 // a stream takes frames until it has had this much, and then the next one does
+	turnBytes  = 64 << 10 // a stream takes frames until it has had this much, and then another one does
 )
 
-// outgoing is a queued frame.
+// outgoing is a frame that a sender has.
 type outgoing struct {
 	slot transport.Slot
 	lent []byte // the payload, if the slot has only the prefix
@@ -30,32 +28,39 @@ type outgoing struct {
 
 func (f outgoing) size() int { return prefixSize + int(prefixOf(f.slot).length) }
 
+// weight is about the memory that it takes.
+func (f outgoing) weight() int { return max(f.size(), leastFrameBytes) }
+
 // sender is a link's outward half. Frames leave strictly in order, and each names the stream of the next.
 type sender struct {
-	out     []*pipe
-	queue   []outgoing
-	queued  int  // bytes in slots
-	written int  // bytes of the first frame that the kernel has taken
+	out   []*pipe
+	epoch uint64 // of the latest set of streams; zero before the first
+
+	frames []outgoing
+	first  uint64 // the number of frames[0]
+	acked  uint64 // the peer has the frames below this number
+	kept   int    // the weight of all frames
+
+	// These count from the start of frames.
+	left    int // have been written whole, on some set of streams
+	sent    int // have been written whole on this one
+	stamped int // have their prefixes complete for this one
+
+	queued  int  // bytes in the slots of the frames that have not left
+	lent    int  // how many of those frames are lent
+	written int  // bytes of the first unsent frame that the kernel has taken
 	blocked bool // the socket is full, and the poller resumes sending when it has room
 	parts   [][]byte
 
-	lent       int  // frames in the queue
 	handedOver bool // to the network's writer
 
-	writing  int // the stream of the first frame
-	filling  int // the stream of the next frame to be queued
+	writing  int // the stream of the first unsent frame
+	filling  int // the stream of the first frame that is not stamped
 	turnUsed int // the bytes that this stream has had in its turn
-
-	dialing      bool
-	dialingSince clock.Time
-	dialErr      error // why the last attempt failed
-
-	acknowledged uint64
-	answeredAt   clock.Time
 }
 
 func (l *link) Reserve(n int) (transport.Slot, bool) {
-	if l.pending.Load() > 0 && l.full() {
+	if (l.resumes || l.pending.Load() > 0) && l.full() {
 		return transport.Slot{}, false
 	}
 	return transport.NewHeapSlot(n), true
@@ -64,61 +69,72 @@ func (l *link) Reserve(n int) (transport.Slot, bool) {
 func (l *link) full() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(l.queue) >= queueFrames {
+	if len(l.frames)-l.left >= queueFrames {
 		l.flush()
 	}
-	return l.queued >= queueBytes || len(l.queue) >= queueFrames
+	return l.queued >= queueBytes || l.hasTooManyFrames()
+}
+
+func (l *link) hasTooManyFrames() bool {
+	return len(l.frames)-l.left >= queueFrames || l.kept >= keptBytes
 }
 
 func (l *link) Send(h transport.Header, s transport.Slot, n int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.enqueue(h, outgoing{slot: s}, n)
+	l.enqueue(h, outgoing{slot: s}, n, false)
 	if l.queued >= batchBytes {
 		l.flush()
 	}
 }
 
 func (l *link) SendFrom(h transport.Header, s transport.Slot, from unsafe.Pointer, n int) {
+	payload := unsafe.Slice((*byte)(from), n)
+	if l.resumes || n < batchBytes {
+		copy(unsafe.Slice((*byte)(s.Addr), n), payload)
+		l.Send(h, s, n)
+		return
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if n >= batchBytes {
-		l.flush()
-	}
-	l.enqueue(h, outgoing{slot: s}, n)
-	frame, payload := onWire(s), unsafe.Slice((*byte)(from), n)
-	taken, needed := 0, true
-	if n >= batchBytes && len(l.queue) == 1 && l.canWrite() && !l.handedOver {
-		p := l.out[l.writing]
+	l.flush()
+	l.enqueue(h, outgoing{slot: s}, n, false)
+	frame, taken := onWire(s), 0
+	if len(l.frames) == 1 && l.canWrite() && !l.handedOver {
+		l.stamp()
 		l.parts = append(l.parts[:0], frame[:prefixSize], payload)
-		var err error
-		taken, err = p.write(l.parts)
-		l.failIf(err)
-		needed = !p.holdsUnsent()
+		taken, _ = l.out[l.writing].write(l.parts) // An error comes again at the next write.
 		clear(l.parts)
 	}
-	if needed {
-		rest := max(taken-prefixSize, 0)
-		copy(frame[prefixSize+rest:], payload[rest:])
-	}
+	rest := max(taken-prefixSize, 0)
+	copy(frame[prefixSize+rest:], payload[rest:])
 	l.advance(taken)
-	if l.queued >= batchBytes {
-		l.flush()
+	l.flush()
+}
+
+func (l *link) enqueue(h transport.Header, frame outgoing, n int, onlyAcks bool) {
+	*prefixOf(frame.slot) = prefix{header: h, length: uint32(n), onlyAcks: onlyAcks}
+	l.frames, l.kept = append(l.frames, frame), l.kept+frame.weight()
+	l.count(frame, +1)
+}
+
+// count adds a frame to those that have not left, or takes it away.
+func (l *link) count(frame outgoing, change int) {
+	l.queued += change * (frame.size() - len(frame.lent))
+	if frame.lent != nil {
+		l.lent += change
+	}
+	if !prefixOf(frame.slot).onlyAcks {
+		l.pending.Add(int32(change))
 	}
 }
 
-func (l *link) enqueue(h transport.Header, frame outgoing, n int) {
-	l.turnUsed += n
-	if l.turnUsed >= turnBytes {
-		l.filling, l.turnUsed = (l.filling+1)%l.network.streamsTo(l.address), 0
+// countAsLeft makes l.left at least so many.
+func (l *link) countAsLeft(frames int) {
+	for ; l.left < frames; l.left++ {
+		l.count(l.frames[l.left], -1)
+		l.sentBytes += uint64(l.frames[l.left].size())
 	}
-	*prefixOf(frame.slot) = prefix{h, uint32(n), uint32(l.filling)}
-	l.queue = append(l.queue, frame)
-	l.queued += frame.size() - len(frame.lent)
-	if frame.lent != nil {
-		l.lent++
-	}
-	l.pending.Add(1)
 }
 
 func (l *link) Flush() {
@@ -129,34 +145,37 @@ func (l *link) Flush() {
 	}
 }
 
-// resume is called by the poller when a full socket has room.
-func (l *link) resume() {
+// socketChanged is called by the poller when an outward socket has room again, or has ended.
+func (l *link) socketChanged(fd int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.blocked = false
-	l.flush()
-}
-
-func (l *link) connected(pipes []*pipe) {
-	defer l.network.doorbell.Ring()
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.closed {
-		closeAll(pipes)
-		return
+	for _, p := range l.out {
+		if p.fd != fd {
+			continue
+		}
+		l.blocked = false
+		if l.resumes && p.hungUp() {
+			l.outwardBroke(errHungUp)
+			return
+		}
+		if l.resumes {
+			l.watchSocket(p, false)
+		}
 	}
-	l.out = pipes
-	l.dialing = false
-	l.failure = nil
-	l.answeredAt = clock.Now()
 	l.flush()
 }
 
-// flush writes queued frames until the socket is full. The first flush starts to dial.
+// watchSocket asks for a call of socketChanged.
+func (l *link) watchSocket(p *pipe, forRoom bool) {
+	if err := l.network.poller.watchOutward(p.fd, l, forRoom); err != nil {
+		l.failure = errors.Wrap(err, "cannot watch the connection")
+	}
+}
+
+// flush writes frames until the socket is full. If there are no streams, it has them made.
 func (l *link) flush() {
-	if l.out == nil && !l.dialing && !l.closed {
-		l.dialing, l.dialingSince = true, clock.Now()
-		l.network.spawn(l.dial)
+	if l.out == nil && l.left < len(l.frames) {
+		l.startSearch(sends, 0)
 	}
 	for l.canWrite() && !l.handedOver {
 		if l.lent > 0 {
@@ -170,31 +189,46 @@ func (l *link) flush() {
 }
 
 func (l *link) canWrite() bool {
-	return l.out != nil && len(l.queue) > 0 && !l.blocked && l.failure == nil
+	return l.out != nil && l.sent < len(l.frames) && !l.blocked && l.failure == nil
 }
 
 // wrote takes the result of writing a batch.
 func (l *link) wrote(p *pipe, taken int, err error) {
 	clear(l.parts)
-	l.failIf(err)
 	l.advance(taken)
-	if taken == 0 && l.canWrite() {
+	l.lookSoon()
+	switch {
+	case err != nil:
+		l.outwardBroke(err)
+	case taken == 0:
 		l.blocked = true
-		l.failure = errors.Wrap(l.network.poller.watchRoom(p.fd, l), "cannot watch the connection")
+		l.watchSocket(p, true)
 	}
 }
 
-func (l *link) failIf(err error) {
-	if err != nil {
-		l.failure = errors.Wrapf(err, "the connection to %v broke", l.address.IPs())
+// stamp completes the next frame's prefix. That is left until it is written, so that it is as recent as can be.
+func (l *link) stamp() {
+	p := prefixOf(l.frames[l.stamped].slot)
+	l.stamped++
+	l.turnUsed += int(p.length)
+	if l.turnUsed >= turnBytes && len(l.out) > 1 {
+		l.filling, l.turnUsed = l.nextStream(int(p.length)), 0
 	}
+	if l.unacked.Load() != 0 {
+		l.unacked.Store(0)
+	}
+	p.acked, p.next = l.received.Load(), uint8(l.filling)
 }
 
-// batch returns the unwritten bytes of the first frames, as far as they go to one stream.
+// batch returns the unwritten bytes of the first unsent frames, as far as they go to one stream.
 func (l *link) batch() [][]byte {
 	l.parts = l.parts[:0]
 	skip, bytes := l.written, 0
-	for _, frame := range l.queue[:min(len(l.queue), batchParts)] {
+	for i := l.sent; i < min(len(l.frames), l.sent+batchParts); i++ {
+		if i == l.stamped {
+			l.stamp()
+		}
+		frame := l.frames[i]
 		own := unsafe.Slice((*byte)(unsafe.Pointer(prefixOf(frame.slot))), frame.size()-len(frame.lent))
 		for _, part := range [...][]byte{own, frame.lent} {
 			if skip < len(part) {
@@ -210,20 +244,18 @@ func (l *link) batch() [][]byte {
 	return l.parts
 }
 
-// advance records that the kernel has taken n more bytes, and frees the frames that are now complete.
+// advance records that the kernel has taken n more bytes.
 func (l *link) advance(n int) {
-	left := 0
 	l.written += n
-	for ; left < len(l.queue) && l.written >= l.queue[left].size(); left++ {
-		frame := l.queue[left]
+	for ; l.sent < len(l.frames) && l.written >= l.frames[l.sent].size(); l.sent++ {
+		frame := l.frames[l.sent]
 		l.written -= frame.size()
-		l.queued -= frame.size() - len(frame.lent)
-		if frame.lent != nil {
-			l.lent--
-		}
 		l.writing = int(prefixOf(frame.slot).next)
-		transport.FreeHeapSlot(frame.slot)
 	}
-	l.queue = slices.Delete(l.queue, 0, left)
-	l.pending.Add(int32(-left))
+	l.countAsLeft(l.sent)
+	if !l.resumes {
+		l.acknowledge(l.first + uint64(l.sent))
+	} else if l.acked > l.first {
+		l.acknowledge(l.acked)
+	}
 }

@@ -168,7 +168,7 @@ func FuzzStream(f *testing.F) {
 	}
 	var valid []byte
 	for _, n := range []int{0, 5, 96, 97, 9000, 1} {
-		valid = append(valid, wire(prefix{transport.Header{1, 2, 3}, uint32(n), 1}, bytes.Repeat([]byte{byte(n)}, n))...)
+		valid = append(valid, wire(prefix{header: transport.Header{1, 2, 3}, length: uint32(n), next: 1}, bytes.Repeat([]byte{byte(n)}, n))...)
 	}
 	f.Add(valid, uint16(0))
 	f.Add(valid, uint16(9999))

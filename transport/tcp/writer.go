@@ -5,6 +5,7 @@ package tcp
 
 import (
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -41,10 +42,10 @@ func (l *link) Lend(h transport.Header, from unsafe.Pointer, n int) bool {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.lent >= lentFrames || len(l.queue) >= queueFrames {
+	if l.lent >= lentFrames || l.hasTooManyFrames() {
 		return false
 	}
-	l.enqueue(h, outgoing{transport.NewHeapSlot(0), unsafe.Slice((*byte)(from), n)}, n)
+	l.enqueue(h, outgoing{transport.NewHeapSlot(0), unsafe.Slice((*byte)(from), n)}, n, false)
 	l.flush()
 	return true
 }
@@ -54,16 +55,20 @@ func (l *link) Recall() {
 	defer l.mu.Unlock()
 	l.writeMu.Lock()
 	defer l.writeMu.Unlock()
-	for i, frame := range l.queue {
-		if frame.lent != nil {
-			own := transport.NewHeapSlot(len(frame.lent))
-			*prefixOf(own) = *prefixOf(frame.slot)
-			l.queued += copy(onWire(own)[prefixSize:], frame.lent)
-			transport.FreeHeapSlot(frame.slot)
-			l.queue[i] = outgoing{slot: own}
+	for i, frame := range l.frames {
+		if frame.lent == nil {
+			continue
 		}
+		own := outgoing{slot: transport.NewHeapSlot(len(frame.lent))}
+		*prefixOf(own.slot) = *prefixOf(frame.slot)
+		copy(onWire(own.slot)[prefixSize:], frame.lent)
+		if i >= l.left {
+			l.count(own, +1)
+			l.count(frame, -1)
+		}
+		transport.FreeHeapSlot(frame.slot)
+		l.frames[i] = own
 	}
-	l.lent = 0
 }
 
 // handOver has the writer empty the link's queue. Nobody else writes until it is through. It needs l.mu.
@@ -121,7 +126,9 @@ func (l *link) writeOnce() {
 		taken, err := p.write(parts)
 		l.writeMu.Unlock()
 		l.mu.Lock()
-		l.wrote(p, taken, err)
+		if slices.Contains(l.out, p) { // or the streams have been replaced meanwhile
+			l.wrote(p, taken, err)
+		}
 	}
 	l.handedOver = false
 	l.flush()

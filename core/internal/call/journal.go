@@ -26,6 +26,9 @@ type Lead struct {
 	// By is how long the rank waited. A GPU's ranks do not wait on the host, so they give the negative of their time of
 	// arrival instead.
 	By time.Duration
+	// Idle is how long the rank spent outside collectives before this one, or zero if that is unknown. It tells a rank that came
+	// late from one that a slow link held up in the collective before.
+	Idle time.Duration
 
 	// Kind and Root are needed because, in a collective with a root, a rank that only sends does not wait even if it is early.
 	Kind Kind

@@ -76,6 +76,8 @@ var declared = []setting{
 		func(s *Settings, text string) error { return s.Sockets.Family.Parse(text) }},
 	{"GOCCL_PORT_RANGE", "", "The TCP ports to listen on, such as `50000-50999`.",
 		func(s *Settings, text string) error { return s.Sockets.Ports.Parse(text) }},
+	{"GOCCL_ADVERTISE", "", "An address that is forwarded to this host, as `host` or `host:port`.",
+		func(s *Settings, text string) error { return s.Sockets.Advertised.Parse(text) }},
 	{"NCCL_SOCKET_NTHREADS", "", "Times `NCCL_NSOCKS_PERTHREAD`, the TCP streams to a rank, up to 16. It starts no thread.",
 		func(s *Settings, text string) error { return parseCount(&s.SocketThreads, text) }},
 	{"NCCL_NSOCKS_PERTHREAD", "", "See `NCCL_SOCKET_NTHREADS`.",

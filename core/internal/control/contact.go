@@ -230,7 +230,7 @@ func (n *node) fetchSecret(ctx context.Context, own *ownContact, first ID, setti
 }
 
 func (n *node) askForSecret(ctx context.Context, routes []route, shared handshake.Secret) (handshake.Secret, error) {
-	c, err := n.dial(ctx, routes, shared)
+	c, err := n.dial(ctx, routes, dialing{secret: shared})
 	if err != nil {
 		return handshake.Secret{}, err
 	}

@@ -36,22 +36,31 @@ func (c *client) close() {
 	_ = c.Close()
 }
 
+// dialing is what a dial needs beside its routes.
+type dialing struct {
+	secret   handshake.Secret
+	answered func() // if set, is called when something has accepted the connection
+}
+
+func (n *node) credentials(secret handshake.Secret) *secretCredentials {
+	return &secretCredentials{secret: secret, result: make(chan error, 1), encrypt: n.TLS, slowest: &n.slowestHandshake}
+}
+
 // reach dials until it connects, ctx ends, again says no, or the node is certainly without the secret. Only in the
 // last case is the error errNoListener or handshake.ErrRefused.
-func (n *node) reach(
-	ctx context.Context, routes []route, secret handshake.Secret, again func(error) bool,
-) (*client, error) {
+func (n *node) reach(ctx context.Context, routes []route, d dialing, again func(error) bool) (*client, error) {
 	refusedBefore := false
 	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
-		c, err := n.dial(ctx, routes, secret)
-		refused := errors.Is(err, handshake.ErrRefused)
-		// A handshake also ends like a refusal if it is damaged on the way, or if the listener is killed during it.
+		c, err := n.dial(ctx, routes, d)
+		refused := errors.Is(err, handshake.ErrRefused) || errors.Is(err, errNoListener)
+		// A handshake also ends like a refusal if it is damaged on the way, or if the listener is killed during it. And a reset
+		// looks like one while TCP connects.
 		confirm := refused && !refusedBefore
 		refusedBefore = refused
 		if confirm {
 			continue
 		}
-		if err == nil || refused || errors.Is(err, errNoListener) || !sleep(ctx, pause) || !again(err) {
+		if err == nil || refused || !sleep(ctx, pause) || !again(err) {
 			return c, err
 		}
 	}
@@ -59,11 +68,13 @@ func (n *node) reach(
 
 // dial uses the first route that answers. It reports a refusal only if no route leaves room for doubt: an address may
 // well belong to another machine when seen from here.
-func (n *node) dial(ctx context.Context, routes []route, secret handshake.Secret) (*client, error) {
+func (n *node) dial(ctx context.Context, routes []route, d dialing) (*client, error) {
 	ctx, cancel := clock.WithTimeout(ctx, handshake.Timeout)
 	defer cancel()
 	winner, failures := netif.Race(ctx, routes, func(ctx context.Context, r route) (*client, error) {
-		return dialRoute(ctx, r, &secretCredentials{secret: secret, result: make(chan error, 1), encrypt: n.TLS})
+		creds := n.credentials(d.secret)
+		creds.answered = d.answered
+		return dialRoute(ctx, r, creds)
 	}, (*client).close)
 	if winner != nil {
 		return winner, nil
@@ -84,19 +95,26 @@ func (n *node) dial(ctx context.Context, routes []route, secret handshake.Secret
 }
 
 func dialRoute(ctx context.Context, r route, creds *secretCredentials) (*client, error) {
-	start := time.Now()
-	raw, err := new(net.Dialer).DialContext(ctx, r.network, r.address)
+	raw, err := r.dial(ctx)
 	if err != nil {
-		return nil, errors.WithStack(err)
+		return nil, err
 	}
-	socket := fork.Conn(raw)
 	if err := handshake.CheckUser(raw, os.Geteuid()); err != nil {
-		_ = socket.Close()
+		_ = raw.Close()
 		if errors.Is(err, handshake.ErrOtherUser) {
 			return dialRoute(ctx, route{network: "tcp", address: r.otherUser}, creds)
 		}
 		return nil, err
 	}
+	if creds.answered != nil {
+		creds.answered()
+	}
+	return connect(ctx, raw, creds)
+}
+
+// connect runs the dialer's side of a new socket.
+func connect(ctx context.Context, raw net.Conn, creds *secretCredentials) (*client, error) {
+	start, socket := time.Now(), fork.Conn(raw)
 	var taken atomic.Bool
 	conn, err := grpc.NewClient("passthrough:///goccl",
 		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) {
@@ -123,7 +141,7 @@ func dialRoute(ctx context.Context, r route, creds *secretCredentials) (*client,
 			err = errors.New("the listener hung up, perhaps because we were slow")
 		}
 	case <-ctx.Done():
-		err = errors.Wrapf(ctx.Err(), "waiting for %s", r.address)
+		err = errors.Wrapf(ctx.Err(), "waiting for %s", raw.RemoteAddr())
 	}
 	if err == nil {
 		err = c.awaitAcceptance(ctx)

@@ -12,6 +12,8 @@
 //   - Ask another rank a question.
 //   - Hold another rendezvous with some of the same ranks, to make a subgroup or to all-gather short notes (subrendezvous.go).
 //
+// Processes that cannot be dialed call back, or meet at a relay (indirect.go).
+//
 // `goccl serve` is a node with no rank, which hosts the rendezvous of any job that knows its token (server.go, reserve.go).
 //
 // Start reading at Rendezvous.Join in join.go, and then group.go.

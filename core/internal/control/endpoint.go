@@ -1,10 +1,14 @@
 package control
 
 import (
+	"context"
 	"encoding/hex"
+	"net"
 	"os"
 	"slices"
 	"strconv"
+
+	"github.com/pkg/errors"
 
 	"goccl/internal/netif"
 )
@@ -37,16 +41,25 @@ func parseEndpoint(b []byte) (e endpoint, ok bool) {
 // route is a pair of arguments for net.Dial.
 type route struct {
 	network, address string
-	otherUser        string // the TCP address to use if the Unix socket turns out to be another user's
+	remote           netif.Route // valid if it is one of an endpoint's, on another network
+	otherUser        string      // the TCP address to use if the Unix socket turns out to be another user's
+}
+
+func (r route) dial(ctx context.Context) (net.Conn, error) {
+	if r.remote.IsValid() {
+		return r.remote.Dial(ctx)
+	}
+	conn, err := new(net.Dialer).DialContext(ctx, r.network, r.address)
+	return conn, errors.WithStack(err)
 }
 
 // routes lists the ways to e. Inside one network that is the Unix socket alone, whatever NCCL_HOSTID says.
 func (e endpoint) routes(from netif.Address) (routes []route) {
 	if from.Network == e.Network {
-		return []route{{"unix", e.node.socket(), "127.0.0.1:" + strconv.Itoa(int(e.Port))}}
+		return []route{{network: "unix", address: e.node.socket(), otherUser: "127.0.0.1:" + strconv.Itoa(int(e.Port))}}
 	}
 	for _, to := range e.Routes(from) {
-		routes = append(routes, route{network: "tcp", address: to.String()})
+		routes = append(routes, route{network: "tcp", address: to.String(), remote: to})
 	}
 	return routes
 }

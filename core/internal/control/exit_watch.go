@@ -87,6 +87,9 @@ func (n *node) keepExitWatch(id nodeID, dialed bool, end *caller, s stream, rese
 			old.reset()
 		}
 		p.exitWatches[dialed], p.busy, p.silence = own, true, 0
+		if !dialed {
+			p.noteCallFrom()
+		}
 		n.sweepSoon()
 	})
 	_, _ = s.Recv() // nothing is ever sent, so this waits for the end
@@ -96,6 +99,7 @@ func (n *node) keepExitWatch(id nodeID, dialed bool, end *caller, s stream, rese
 		}
 		delete(p.exitWatches, dialed)
 		if end.endedInOrder.Load() {
+			p.exitSeen = true
 			n.confirmProcessExit(id)
 		}
 	})

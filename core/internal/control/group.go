@@ -11,6 +11,7 @@ import (
 	"goccl/core/internal/control/wire"
 	"goccl/core/internal/fault"
 	"goccl/internal/handshake"
+	"goccl/internal/relay"
 )
 
 const (
@@ -49,6 +50,7 @@ type Group struct {
 	timeout time.Duration // for heartbeats
 	log     *zap.Logger
 	owner   Handler
+	relay   relay.Server // zero if there is none
 
 	// The node's lock guards these.
 	overlay      *overlay
@@ -61,6 +63,7 @@ type Group struct {
 	coordinating map[handshake.Name]*subRendezvous // that this rank coordinates
 	joined       map[handshake.Secret]uint64       // how many of each kind it has joined
 	verifying    map[int]bool                      // ranks whose absence is being checked
+	callers      map[int]bool                      // ranks that have asked to be dialed
 	fresh        bool                              // there are events to spread
 	urgent       bool                              // and not just the final statuses of others
 	resting      bool                              // after spreading some

@@ -30,7 +30,7 @@ func newGroup(n *node, j *job, p Params, members []*wire.Member) (*Group, error)
 	}
 	g := &Group{
 		node: n, job: j, rank: p.Rank, members: make([]memberEntry, p.Size), timeout: p.Settings.HeartbeatTimeout, log: p.Log,
-		owner: p.Handler, handler: p.Handler, questions: map[uint64]*question{}, verifying: map[int]bool{},
+		owner: p.Handler, handler: p.Handler, questions: map[uint64]*question{}, verifying: map[int]bool{}, relay: p.Served.Relay(),
 	}
 	for rank, m := range members {
 		at, ok := parseEndpoint(m.GetEndpoint())
@@ -50,7 +50,7 @@ func newGroup(n *node, j *job, p Params, members []*wire.Member) (*Group, error)
 	return g, nil
 }
 
-// contacts yields the ranks that we have an edge to or a question for, some of them more than once.
+// contacts yields the ranks that we have an edge to or a question for, or that want to be dialed, some of them more than once.
 func (g *Group) contacts(yield func(rank int) bool) {
 	for rank := range g.overlay.edges {
 		if !yield(rank) {
@@ -59,6 +59,11 @@ func (g *Group) contacts(yield func(rank int) bool) {
 	}
 	for _, q := range g.questions {
 		if !q.done && !yield(q.rank) {
+			return
+		}
+	}
+	for rank := range g.callers {
+		if !yield(rank) {
 			return
 		}
 	}
@@ -80,7 +85,7 @@ func (g *Group) needs(rank int) bool {
 			return true
 		}
 	}
-	return !g.closed && g.overlay.edges[rank] != nil && g.overlay.marks[rank]&^lost == 0
+	return !g.closed && (g.overlay.edges[rank] != nil || g.callers[rank]) && g.overlay.marks[rank]&^lost == 0
 }
 
 // post drops f if there is no link yet: resend follows when there is.
@@ -124,6 +129,8 @@ func (g *Group) receive(l *link, f *wire.Frame) {
 		}
 	case *wire.Frame_Absent:
 		g.absentButAlive(from)
+	case *wire.Frame_CallBack:
+		g.receiveCallBack(from, body.CallBack)
 	}
 	g.progress()
 }
@@ -151,6 +158,7 @@ func (g *Group) absent(rank int) {
 	if g.closed {
 		return
 	}
+	delete(g.callers, rank)
 	g.overlay.absent(rank)
 	g.node.sweepSoon()
 	for _, q := range g.questions {
@@ -298,8 +306,11 @@ func (g *Group) suspect(rank int) {
 }
 
 func (g *Group) neverStarted(rank int) *wire.Failure {
-	return wire.FailureOf(fault.New(fault.RankLost,
-		"%s exited, gave up or could not be reached as the communicator formed", g.describe(rank)).WithExitOf(g.Member(rank).PID))
+	err := fault.New(fault.RankLost, "%s exited, gave up or could not be reached as the communicator formed", g.describe(rank))
+	if p := g.node.peers[g.endpoint(rank).node]; !g.isLocal(rank) && p != nil && !p.dialed {
+		err.Message += g.reachedBy(rank) + ".\n" + IndirectAdvice
+	}
+	return wire.FailureOf(err.WithExitOf(g.Member(rank).PID))
 }
 
 func (g *Group) leftUnheard(rank int) *wire.Failure {

@@ -39,6 +39,7 @@ type Params struct {
 	PeerInfo   []byte // opaque, for the other ranks
 	Release    string // goccl's version; ranks that differ in it are refused
 	Settings   config.Settings
+	Served     Served // the server at which the job has met, if any
 	Log        *zap.Logger
 	Handler    Handler
 }
@@ -249,7 +250,7 @@ func (v *joiner) call(ctx context.Context) *wire.Outcome {
 	id := random.Uint64()
 	pause := time.Millisecond
 	for attempt := uint32(0); ; attempt++ {
-		c, err := n.reach(ctx, v.routes(), v.job.secret, func(err error) bool {
+		c, err := n.reach(ctx, v.routes(), dialing{secret: v.job.secret}, func(err error) bool {
 			n.locked(func() { v.lastErr = err })
 			return true
 		})

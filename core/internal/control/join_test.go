@@ -220,7 +220,7 @@ func TestAnIDKeepsTheAddressesThatFit(t *testing.T) {
 	if routes := got.routes(at.Address); len(routes) != 1 || routes[0].network != "unix" {
 		t.Errorf("a peer on this host is reached by %v", routes)
 	}
-	if routes := got.routes(netif.Address{}); routes[1] != (route{"tcp", "[2001:db8::1]:4321", ""}) {
+	if routes := got.routes(netif.Address{}); routes[1].network != "tcp" || routes[1].address != "[2001:db8::1]:4321" {
 		t.Errorf("a peer on another host is reached by %v", routes)
 	}
 }

@@ -92,10 +92,21 @@ type secretCredentials struct {
 	encrypt handshake.Encryption
 	// sameUser refuses a connection unless its other end belongs to this user of this host.
 	sameUser bool
+
+	answered func()        // see dialing; it may be nil
+	slowest  *atomic.Int64 // if set, the longest that a handshake has taken
 }
 
-func (s *secretCredentials) ServerHandshake(conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
+// timeHandshake is deferred. Only one that has succeeded counts, since a stranger could take as long as it likes.
+func (s *secretCredentials) timeHandshake(start time.Time, err *error) {
+	if took := int64(time.Since(start)); *err == nil && s.slowest != nil && took > s.slowest.Load() {
+		s.slowest.Store(took)
+	}
+}
+
+func (s *secretCredentials) ServerHandshake(conn net.Conn) (_ net.Conn, _ credentials.AuthInfo, err error) {
 	defer handshake.Done(conn)
+	defer s.timeHandshake(time.Now(), &err)
 	secured, name, err := s.keys.AcceptRemote(conn, s.encrypt)
 	if err == nil && s.sameUser {
 		err = checkSameUser(conn)
@@ -113,7 +124,8 @@ func (s *secretCredentials) ServerHandshake(conn net.Conn) (net.Conn, credential
 
 func (s *secretCredentials) ClientHandshake(
 	_ context.Context, _ string, conn net.Conn,
-) (net.Conn, credentials.AuthInfo, error) {
+) (_ net.Conn, _ credentials.AuthInfo, err error) {
+	defer s.timeHandshake(time.Now(), &err)
 	secured, err := handshake.DialRemote(conn, s.secret, s.encrypt) // dialRoute closes conn when time is up
 	if err == nil && s.sameUser {
 		err = checkSameUser(conn)

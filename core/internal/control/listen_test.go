@@ -94,9 +94,11 @@ func TestAnyAddressThatAnswersWillDo(t *testing.T) {
 			t.Fatal(err)
 		}
 		routes := []route{
-			{"tcp", silent.Addr().String(), ""}, {"unix", own + "-closed", ""}, {"tcp", net.JoinHostPort(good, port), ""},
+			{network: "tcp", address: silent.Addr().String()},
+			{network: "unix", address: own + "-closed"},
+			{network: "tcp", address: net.JoinHostPort(good, port)},
 		}
-		c, err := host.nodes[options{}].dial(t.Context(), routes, id.random())
+		c, err := host.nodes[options{}].dial(t.Context(), routes, dialing{secret: id.random()})
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -8,6 +8,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -81,11 +82,14 @@ type node struct {
 	kernel   string
 	keys     handshake.Keyring
 	server   *grpc.Server
+	remote   *netif.Listener // nil if it has none
 	ctx      context.Context // ends when the last job does
 	cancel   context.CancelFunc
 	workers  sync.WaitGroup
 	stopped  chan struct{} // closed when every worker and socket is gone
 	turns    chan struct{} // has a token for each table that is being sent
+
+	slowestHandshake atomic.Int64 // of a time.Duration; it shows how far away the other hosts are
 
 	// mu guards what follows, and all jobs, groups, peers and links. Nobody blocks or calls a Handler under it.
 	mu        sync.Mutex
@@ -129,7 +133,7 @@ func newNode(o options, sameUser bool) *node {
 	}
 	_, _ = rand.Read(n.self.node[:]) // documented never to fail
 	n.ctx, n.cancel = context.WithCancel(context.Background())
-	n.server = newServer(&secretCredentials{keys: &n.keys, encrypt: o.TLS, sameUser: sameUser})
+	n.server = newServer(&secretCredentials{keys: &n.keys, encrypt: o.TLS, sameUser: sameUser, slowest: &n.slowestHandshake})
 	wire.RegisterControlServer(n.server, service{node: n})
 	return n
 }
@@ -149,6 +153,7 @@ func startNode(o options, adjust func(*endpoint)) (*node, error) {
 	}
 	n.serve(local)
 	if err == nil {
+		n.remote = remote
 		n.serve(handshake.NewListener(remote))
 	}
 	return n, nil

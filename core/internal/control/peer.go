@@ -2,10 +2,12 @@ package control
 
 import (
 	"bytes"
+	"context"
 	"time"
 
 	"github.com/pkg/errors"
 
+	"goccl/internal/clock"
 	"goccl/internal/handshake"
 )
 
@@ -29,6 +31,7 @@ type peer struct {
 	silence time.Duration // counted in heartbeats, so time during which we were suspended is not held against it
 
 	exitWatches map[bool]*exitWatch // by whether we dialed
+	reachability
 }
 
 func (n *node) peer(id nodeID) *peer {
@@ -59,56 +62,94 @@ func (n *node) linkTo(id nodeID, delay time.Duration) *link {
 
 // connect dials p until there is a link or nobody needs one.
 func (n *node) connect(p *peer, delay time.Duration) {
-	for sleep(n.ctx, delay) {
+	const doubtEvery = 20 * time.Millisecond
+	ctx, cancel := context.WithCancel(n.ctx)
+	defer cancel()
+	for first := true; sleep(ctx, delay); first = false {
 		var (
-			j  *job
+			g  *Group
 			at endpoint
 		)
-		n.locked(func() {
-			if p.link == nil {
-				j, at = n.whoNeeds(p)
-			}
-			p.dialing = j != nil
-			if !p.dialing {
-				n.sweepSoon()
-			}
-		})
-		if j == nil {
+		n.locked(func() { g, at = n.nextDial(p) })
+		if g == nil {
 			return
 		}
-		err := n.dialPeer(p, j, at)
-		stopped, refused := errors.Is(err, errNoListener), errors.Is(err, handshake.ErrRefused)
-		delay = min(2*delay+time.Millisecond, time.Second)
-		if err == nil || stopped || refused {
-			delay = 0
+		if first && at.Network != n.self.Network {
+			n.spawn(func() { n.reachIndirectly(ctx, p) })
 		}
+		err := n.dialPeer(ctx, p, g.job, at)
+		delay = min(2*delay+time.Millisecond, time.Second)
 		n.locked(func() {
-			if p.link != nil { // the link may still bring a final status, so wait for its end
-				return
-			}
-			for g := range n.groups {
-				if !stopped && (!refused || g.job != j) {
-					continue
-				}
-				for _, rank := range g.contactsAt(p.id) {
-					if stopped {
-						g.absent(rank)
-					} else {
-						g.absentButAlive(rank)
-					}
-				}
+			stopped := errors.Is(err, errNoListener)
+			switch {
+			case err == nil:
+				delay = 0
+			case ctx.Err() != nil || p.link != nil: // the link may still bring a final status, so wait for its end
+			case !stopped && !errors.Is(err, handshake.ErrRefused):
+			case n.believesRefusal(p, g, at):
+				delay, p.lastErr = 0, err
+				n.markAbsent(p, g.job, stopped)
+			case p.hidden:
+				p.noteUnanswered(err)
+			default:
+				delay = min(delay, doubtEvery)
+				p.noteUnanswered(err)
 			}
 		})
 	}
 }
 
+// nextDial returns a group that needs a link to p, and where to dial. If there is none, it ends the dialing.
+func (n *node) nextDial(p *peer) (*Group, endpoint) {
+	g, rank := n.whoNeeds(p)
+	if g == nil || p.link != nil {
+		p.stopDialing()
+		n.sweepSoon()
+		return nil, endpoint{}
+	}
+	p.noteUnanswered(p.lastErr)
+	return g, g.endpoint(rank)
+}
+
+func (p *peer) stopDialing() {
+	p.dialing, p.unansweredSince, p.refusedSince = false, clock.Time{}, clock.Time{}
+}
+
+func (p *peer) noteUnanswered(err error) {
+	p.lastErr = err
+	if p.unansweredSince.IsZero() {
+		p.unansweredSince = clock.Now()
+	}
+}
+
+// markAbsent follows the proof that a node has stopped, or else that it has forgotten a job.
+func (n *node) markAbsent(p *peer, j *job, stopped bool) {
+	for g := range n.groups {
+		for _, rank := range g.contactsAt(p.id) {
+			if stopped {
+				g.absent(rank)
+			} else if g.job == j {
+				g.absentButAlive(rank)
+			}
+		}
+	}
+}
+
 // dialPeer opens a link. Over a network it opens an exit watch first, so that no link is without one.
-func (n *node) dialPeer(p *peer, j *job, at endpoint) error {
+func (n *node) dialPeer(ctx context.Context, p *peer, j *job, at endpoint) error {
+	d := dialing{j.secret, func() { n.locked(func() { p.unansweredSince = clock.Time{} }) }}
 	reach := func() (*client, error) {
-		return n.reach(n.ctx, at.routes(n.self.Address), j.secret, func(err error) (needed bool) {
-			n.locked(func() { p.lastErr, needed = err, p.link == nil && n.jobs[j.name] == j })
+		c, err := n.reach(ctx, at.routes(n.self.Address), d, func(err error) (needed bool) {
+			n.locked(func() {
+				p.noteUnanswered(err)
+				needed = p.link == nil && n.jobs[j.name] == j
+			})
 			return needed
 		})
+		if err == nil {
+			n.locked(func() { p.dialed, p.hidden = true, false })
+		}
+		return c, err
 	}
 	if at.Network != n.self.Network {
 		c, err := reach()
@@ -126,16 +167,16 @@ func (n *node) dialPeer(p *peer, j *job, at endpoint) error {
 	return n.openLink(c, p)
 }
 
-// whoNeeds returns a job that needs a link to p, and where to dial; or nil.
-func (n *node) whoNeeds(p *peer) (*job, endpoint) {
+// whoNeeds returns a group that needs a link to p, and its rank there; or nil.
+func (n *node) whoNeeds(p *peer) (*Group, int) {
 	for g := range n.groups {
 		for _, rank := range g.contactsAt(p.id) {
 			if g.needs(rank) {
-				return g.job, g.endpoint(rank)
+				return g, rank
 			}
 		}
 	}
-	return nil, endpoint{}
+	return nil, 0
 }
 
 // linkUp adopts l. When two nodes dial each other at once, both keep the link that the lower id dialed.
@@ -148,7 +189,10 @@ func (n *node) linkUp(p *peer, l *link) {
 		}
 		old.close()
 	}
-	p.link, p.silence, p.busy, p.lastErr = l, 0, true, nil
+	if !l.dialed {
+		p.noteCallFrom()
+	}
+	p.link, p.silence, p.busy, p.lastErr, p.refusedSince = l, 0, true, nil, clock.Time{}
 	n.sweepSoon()
 	for g := range n.groups {
 		for _, rank := range g.contactsAt(p.id) {
@@ -178,12 +222,16 @@ func (n *node) verifyAbsence(g *Group, rank int) {
 		}
 		return
 	}
+	if p := n.peers[g.endpoint(rank).node]; p != nil && p.hidden { // There is no address at which to ask.
+		g.absentButAlive(rank)
+		return
+	}
 	if g.verifying[rank] {
 		return
 	}
 	g.verifying[rank] = true
 	n.spawn(func() {
-		c, err := n.reach(n.ctx, g.endpoint(rank).routes(n.self.Address), g.job.secret, func(error) (needed bool) {
+		c, err := n.reach(n.ctx, g.endpoint(rank).routes(n.self.Address), dialing{secret: g.job.secret}, func(error) (needed bool) {
 			n.locked(func() { needed = g.needs(rank) })
 			return needed
 		})

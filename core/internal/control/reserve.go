@@ -37,7 +37,7 @@ func ServedID(address, job string) (id ID, err error) {
 	copy(id[:], idMagic)
 	id[versionAt] = servedVersion
 	copy(id[secretAt:], name[:])
-	copy(id[serverAt:], address)
+	copy(id[serverAt:checksumAt], address+"\x00"+job) // The name is only for people, so it may be cut short.
 	return id.sealed(), nil
 }
 
@@ -46,7 +46,19 @@ func (id ID) IsShared() bool {
 	return id[versionAt] == servedVersion && jobName(id[secretAt:]) == nameOf("")
 }
 
-func (id ID) server() string { return string(bytes.TrimRight(id[serverAt:checksumAt], "\x00")) }
+func (id ID) server() string {
+	address, _, _ := bytes.Cut(id[serverAt:checksumAt], []byte{0})
+	return string(address)
+}
+
+// JobName is empty unless the id is that of a named job at a server.
+func (id ID) JobName() string {
+	_, name, _ := bytes.Cut(id[serverAt:checksumAt], []byte{0})
+	if id[versionAt] != servedVersion {
+		return ""
+	}
+	return strings.ToValidUTF8(string(bytes.TrimRight(name, "\x00")), "")
+}
 
 func nameOf(job string) jobName {
 	sum := sha256.Sum256([]byte(job))

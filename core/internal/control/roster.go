@@ -13,7 +13,7 @@ import (
 )
 
 // protocol changes whenever control.proto's meaning does.
-const protocol = 4
+const protocol = 5
 
 // roster decides a rendezvous. It has no socket, clock or lock.
 type roster struct {

@@ -79,6 +79,9 @@ func serve(l net.Listener, settings config.Settings, oneJob bool) *Server {
 	return s
 }
 
+// Key is what its ranks prove.
+func (s *Server) Key() handshake.Secret { return s.node.serving.key }
+
 // Stats counts the server's jobs.
 func (s *Server) Stats() (t Stats) {
 	s.node.locked(func() {

@@ -145,7 +145,21 @@ func (s service) Survey(_ *wire.Status, stream wire.Control_SurveyServer) (err e
 	if err := s.checkToken(stream.Context()); err != nil {
 		return err
 	}
-	ctx, cancel := clock.WithTimeout(stream.Context(), surveyLimit)
+	n.survey(stream.Context(), func(text []byte) {
+		_ = stream.Send(&wire.Status{Text: text}) // the asker sees the error too
+	})
+	return nil
+}
+
+// Survey returns what the server's running jobs say of themselves.
+func (s *Server) Survey() (texts [][]byte) {
+	s.node.survey(s.node.ctx, func(text []byte) { texts = append(texts, text) })
+	return texts
+}
+
+// survey calls take for each answer, one at a time.
+func (n *node) survey(ctx context.Context, take func(text []byte)) {
+	ctx, cancel := clock.WithTimeout(ctx, surveyLimit)
 	defer cancel()
 	var (
 		asking  sync.WaitGroup
@@ -159,7 +173,7 @@ func (s service) Survey(_ *wire.Status, stream wire.Control_SurveyServer) (err e
 			case text := <-answers:
 				sending.Lock()
 				defer sending.Unlock()
-				_ = stream.Send(&wire.Status{Text: text}) // the asker sees the error too
+				take(text)
 			case <-ctx.Done():
 			}
 			return
@@ -171,5 +185,4 @@ func (s service) Survey(_ *wire.Status, stream wire.Control_SurveyServer) (err e
 		}
 	})
 	asking.Wait()
-	return nil
 }

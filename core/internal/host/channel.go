@@ -12,23 +12,36 @@ import (
 // the memory of frames that arrive before their call. Each lane has an account of its own, and messages have another, so that
 // none can stop the others. A frame costs its bytes times a weight, which sets how many tiles fit an account.
 const (
-	messageAccount = plan.Lanes
-	accounts       = plan.Lanes + 1
+	messageAccount = plan.MostLanes // the others are numbered as the lanes are
 
 	creditWindow = 1 << 30 // an account's size; credit returns in batches of a quarter of it
 	windowTiles  = 8
 	frameCost    = 64 // bytes charged on top of the payload, so that empty frames are bounded too
+
+	// A long link has many lanes, each with a smaller window. A collective uses only so many that their windows stay within mostEarlyBytes.
+	longWindowTiles, mostEarlyBytes = 4, 64 << 20
 )
 
 // weight is the credit that one byte costs.
 type weight int
 
-// weightOf returns the weight at which an account has room for twice depth tiles, and for at least windowTiles.
-func weightOf(tileBytes, depth int) weight {
-	return weight(creditWindow / (max(windowTiles, 2*depth) * (tileBytes + frameCost)))
+// weightOf returns the weight at which an account has room for so many tiles.
+func weightOf(tileBytes, tiles int) weight {
+	return weight(creditWindow / (tiles * (tileBytes + frameCost)))
 }
 
 func (w weight) cost(bytes int) int { return int(w) * (bytes + frameCost) }
+
+type account struct {
+	spent    int32 // credit that this end has spent, and has not got back
+	consumed int32 // credit of frames consumed here, which the peer has not got back
+}
+
+// channelLane is a channel's part in one lane.
+type channelLane struct {
+	account
+	tiles fifo[arrival] // frames of collectives that have arrived, in order
+}
 
 // channel is one communicator's traffic with one rank.
 type channel struct {
@@ -37,26 +50,41 @@ type channel struct {
 	rank         int
 	id, remoteID uint32 // the channel's id in this engine, and in the peer's
 
-	spent        [accounts]int32    // credit that this end has spent, and has not got back
-	consumed     [accounts]int32    // credit of frames consumed here, which the peer has not got back
+	messages     account
 	creditQueued bool               // it is in engine.creditToReturn
 	lastSent     uint64             // the port's number for the latest frame that this channel sent for a call
 	lender       transport.ZeroCopy // the link, once it has been lent memory
 
-	tiles                    [plan.Lanes]fifo[arrival] // frames of collectives that have arrived, by lane and in order
+	lanes                    []channelLane           // as many as have been needed
+	firstLanes               [plan.Lanes]channelLane // backs lanes, but on a long link
 	tilesSent, tilesReceived uint64
 	messageState
 	oneSidedState
 }
 
+// needLanes makes sure that there are so many.
+func (ch *channel) needLanes(count int) {
+	if count > len(ch.lanes) {
+		ch.lanes = append(ch.lanes, make([]channelLane, count-len(ch.lanes))...)
+	}
+}
+
+func (ch *channel) account(number int) *account {
+	if number == messageAccount {
+		return &ch.messages
+	}
+	return &ch.lanes[number].account
+}
+
 // accept takes a frame that has arrived for this channel.
 func (ch *channel) accept(a *arrival) {
 	switch h := a.header(); {
-	case h.frame < frameTile+plan.Lanes:
-		ch.tiles[h.frame-frameTile].push(a)
+	case h.frame < frameTile+plan.MostLanes:
+		ch.needLanes(int(h.frame-frameTile) + 1)
+		ch.lanes[h.frame-frameTile].tiles.push(a)
 		ch.tilesReceived++
-	case h.frame == frameCredit && uint32(h.root) < accounts:
-		ch.spent[h.root] -= int32(h.count)
+	case h.frame == frameCredit && (h.root == messageAccount || uint32(h.root) < uint32(len(ch.lanes))):
+		ch.account(int(h.root)).spent -= int32(h.count)
 		ch.comm.engine.discard(a)
 	case h.frame == frameRaw:
 		ch.takeRaw(a)
@@ -70,9 +98,9 @@ func (ch *channel) accept(a *arrival) {
 // nextTile returns the lane's next tile without removing it, or nil if none has arrived. It polls a shared-memory link several
 // times, because that is cheaper than another pass of the engine.
 func (ch *channel) nextTile(lane int) *arrival {
-	tiles := &ch.tiles[lane]
+	tiles := &ch.lanes[lane].tiles
 	for misses := 0; tiles.len() == 0 && misses < 8 && !ch.comm.ended; {
-		if !ch.comm.engine.poll(ch.port) {
+		if !ch.comm.engine.pollForLane(ch.port) {
 			if ch.port.remote != nil {
 				break
 			}
@@ -85,8 +113,8 @@ func (ch *channel) nextTile(lane int) *arrival {
 
 // hasCredit reports whether the account covers a cost. If it does not at first, it polls the link for returned credit.
 func (ch *channel) hasCredit(account, cost int) bool {
-	for int(ch.spent[account])+cost > creditWindow {
-		if !ch.comm.engine.poll(ch.port) {
+	for int(ch.account(account).spent)+cost > creditWindow {
+		if !ch.comm.engine.pollForLane(ch.port) {
 			return false
 		}
 	}
@@ -133,8 +161,9 @@ func (ch *channel) consume(account int, w weight, a *arrival) {
 
 // addConsumed counts credit for return, and returns it once there is a batch.
 func (ch *channel) addConsumed(account, cost int) {
-	ch.consumed[account] += int32(cost)
-	if ch.consumed[account] >= creditWindow/4 {
+	a := ch.account(account)
+	a.consumed += int32(cost)
+	if a.consumed >= creditWindow/4 {
 		ch.returnCreditOrQueue()
 	}
 }
@@ -150,14 +179,18 @@ func (ch *channel) returnCreditOrQueue() {
 
 // returnCredit sends every batch that is due, and reports whether the link had room for them all.
 func (ch *channel) returnCredit() bool {
-	for account, consumed := range ch.consumed {
-		if consumed < creditWindow/4 {
-			continue
-		}
-		if !ch.signal(header{frame: frameCredit, root: int32(account), count: int64(consumed)}) {
+	for number := range ch.lanes {
+		if !ch.returnCreditOf(number) {
 			return false
 		}
-		ch.consumed[account] = 0
 	}
-	return true
+	return ch.returnCreditOf(messageAccount)
+}
+
+func (ch *channel) returnCreditOf(number int) bool {
+	a := ch.account(number)
+	if a.consumed >= creditWindow/4 && ch.signal(header{frame: frameCredit, root: int32(number), count: int64(a.consumed)}) {
+		a.consumed = 0
+	}
+	return a.consumed < creditWindow/4
 }

@@ -50,14 +50,20 @@ type Comm struct {
 	parked        bool // it is counted in engine.parked
 	queuedForRoom bool // it is in engine.needRoom
 
-	collectives       fifo[Task]                  // run one at a time, in order
-	issued, completed uint64                      // counts of collectives, and so the sequence numbers of the latest ones
-	completedAt       time.Duration               // the uptime at which the last timed collective completed
-	history           [historySize]call.Signature // of the latest completed collectives, by sequence number
-	planner           *plan.Planner
-	neighbours        []*port // the links in shared memory; listed only if some ranks are on other hosts
-	programs          map[plan.Shape]*program
-	runner
+	collectives         fifo[Task]                  // finish in order
+	issued, completed   uint64                      // counts of collectives, and so the sequence numbers of the latest ones
+	completedAt         time.Duration               // the uptime at which the last timed collective completed
+	history             [historySize]call.Signature // of the latest completed collectives, by sequence number
+	planner             *plan.Planner
+	neighbours          []*port // the links in shared memory; listed only if some ranks are on other hosts
+	programs            map[plan.Shape]*program
+	laneCount           int
+	long                bool      // some link between hosts has a long round trip
+	*runner                       // of the oldest collective
+	ahead, spareRunners []*runner // those of the later ones that have begun, in order; and unused ones
+
+	slots  []transport.Slot  // for each of a step's sends
+	frames []transport.Frame // for each receive of a fast step
 
 	busy     []*channel // the channels that have unfinished sends or receives
 	wildcard taskQueue  // receives from any rank that have matched no message yet
@@ -74,12 +80,13 @@ type Comm struct {
 func (e *Engine) NewComm(p Params) *Comm {
 	c := &Comm{Params: p, engine: e, tileBytes: plan.TileBytes(p.Size), channels: make([]channel, p.Size),
 		programs: map[plan.Shape]*program{}}
-	c.weight = weightOf(c.tileBytes, 0)
+	c.weight, c.runner = weightOf(c.tileBytes, windowTiles), &runner{comm: c, lanes: make([]lane, 1)}
 	e.lock()
 	defer e.mu.Unlock()
 	for rank := range c.channels {
 		ch := &c.channels[rank]
 		*ch = channel{comm: c, rank: rank, id: e.nextChannel}
+		ch.lanes = ch.firstLanes[:]
 		e.channels[ch.id] = ch
 		e.nextChannel++
 	}
@@ -94,12 +101,13 @@ func (c *Comm) Name() uint32 { return c.channels[0].id }
 func (c *Comm) Connect(links []transport.Link, names []uint32, planner *plan.Planner) {
 	c.engine.lock()
 	defer c.engine.mu.Unlock()
-	c.planner, c.lanes = planner, c.allLanes[:planner.Lanes()]
+	c.planner, c.laneCount = planner, planner.Lanes()
+	c.long = c.laneCount > 1 && planner.IsLong()
 	c.engine.yieldLimit = max(c.engine.yieldLimit, time.Duration(planner.Crowding*float64(yieldFor)))
 	for rank := range c.channels {
 		ch := &c.channels[rank]
 		ch.port, ch.remoteID = c.engine.attach(links[rank]), names[rank]+uint32(c.Rank)
-		if len(c.lanes) > 1 && ch.port.remote == nil && rank != c.Rank {
+		if c.laneCount > 1 && ch.port.remote == nil && rank != c.Rank {
 			c.neighbours = append(c.neighbours, ch.port)
 		}
 	}
@@ -179,7 +187,7 @@ func (c *Comm) submit(t *Task) {
 
 // advance does what can be done at once for the communicator's tasks, and reports whether anything moved.
 func (c *Comm) advance() bool {
-	moved := c.collectives.len() > 0 && c.advanceCollective()
+	moved := c.collectives.len() > 0 && c.advanceCollectives()
 	if len(c.busy) > 0 || c.wildcard.len() > 0 {
 		moved = c.advanceMessages() || moved
 	}
@@ -243,8 +251,8 @@ func (c *Comm) end() {
 		for stage := range ch.unmatched {
 			c.dropMatching(&ch.unmatched[stage], err)
 		}
-		for lane := range ch.tiles {
-			c.engine.discardAll(&ch.tiles[lane])
+		for lane := range ch.lanes {
+			c.engine.discardAll(&ch.lanes[lane].tiles)
 		}
 		ch.unexpected.drain(c.engine.discard)
 		if ch.lender != nil {

@@ -25,14 +25,14 @@
 //
 // In the engine, the call goes through these functions:
 //
-//  1. Comm.submit (comm.go) queues the task. A communicator runs its collectives one at a time, in order.
+//  1. Comm.submit (comm.go) queues the task. A communicator runs its collectives in order.
 //  2. Engine.drive (driver.go) calls iterate until the task is done. Each iteration makes one Engine.pass (engine.go) over the
 //     active communicators. While nothing moves, the driver spins, then yields its core, and then sleeps on the endpoint's
 //     doorbell.
-//  3. When the task's turn comes, Comm.begin (collective.go) asks the planner for a schedule, and cuts the buffers into tiles.
+//  3. When the task's turn comes, runner.begin (collective.go) asks the planner for a schedule, and cuts the buffers into tiles.
 //     A tile fits one frame, so memory does not grow with the size of the call.
-//  4. Comm.advanceLane runs the schedule's steps on one tile after another. Between hosts, several lanes each work on a tile.
-//  5. Comm.perform runs one step. It checks that the tiles from its peers have arrived, and reserves a slot on each link that
+//  4. runner.advanceLane runs the schedule's steps on one tile after another. Between hosts, several lanes each work on a tile.
+//  5. runner.perform runs one step. It checks that the tiles from its peers have arrived, and reserves a slot on each link that
 //     it sends on. It then copies or reduces straight from the incoming slots into the outgoing ones, and sends those. The sum itself
 //     is in reduceTile, which calls reduce.Job.Run.
 //  6. After the last tile, Comm.finish (comm.go) marks the task as done and wakes its waiters.
@@ -43,6 +43,7 @@
 // # The other files
 //
 //   - message.go and match.go: sends and receives, and matching them by tag.
+//   - overlap.go and ready.go: saving round trips on a long link, for collectives and for messages.
 //   - onesided.go: windows, puts and signals.
 //   - raw.go: frames that another package sends on the same links, as the GPUs' proxy does.
 //   - program.go: a schedule, prepared for running.

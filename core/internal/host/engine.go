@@ -25,14 +25,15 @@ type Engine struct {
 	unflushed      []*port // remote ports that have sent since the last flush
 	channels       map[uint32]*channel
 	nextChannel    uint32
-	active         []*Comm       // the communicators that may have unfinished calls, and are not parked
-	parked         int           // the number of parked communicators; see park.go
-	needRoom       fifo[Comm]    // parked communicators that wait for room in a link; an entry may be out of date
-	nextPort       int           // the port that was last polled on behalf of parked communicators
-	creditToReturn []*channel    // the channels that found their link full when they had credit to return
-	spare          []*arrival    // free for reuse
-	scratches      [][]byte      // scratch memory that no collective is using
-	arrivals       uint          // counts received frames
+	active         []*Comm    // the communicators that may have unfinished calls, and are not parked
+	parked         int        // the number of parked communicators; see park.go
+	needRoom       fifo[Comm] // parked communicators that wait for room in a link; an entry may be out of date
+	nextPort       int        // the port that was last polled on behalf of parked communicators
+	creditToReturn []*channel // the channels that found their link full when they had credit to return
+	spare          []*arrival // free for reuse
+	scratches      [][]byte   // scratch memory that no collective is using
+	arrivals       uint       // counts received frames
+	passNumber     uint
 	putBytes       uint          // counts received bytes of puts
 	waiters        int           // callers that are driving
 	sleepers       int           // drivers that are waiting for the doorbell
@@ -52,6 +53,7 @@ type port struct {
 	remote    transport.Remote // the same link; nil if it is in shared memory
 	sent      uint64           // counts the frames sent, if it is remote
 	unflushed bool
+	emptyIn   uint // the last pass in which it was found empty, if it is remote
 }
 
 // hasLeft flushes a remote port, and reports whether its frames up to the given number would arrive even if this process ended
@@ -123,6 +125,7 @@ func (e *Engine) wakeSleepers() {
 // counts as movement, because it may be for a call that this pass has already looked at.
 func (e *Engine) pass() (moved bool) {
 	kept, arrivals := 0, e.arrivals
+	e.passNumber++
 	if e.parked > 0 {
 		e.pollForParked()
 	}
@@ -191,6 +194,18 @@ func (e *Engine) poll(p *port) bool {
 	}
 	e.dispatch(p, a)
 	return true
+}
+
+// pollForLane asks a remote link only until it is first empty in a pass. There may be a hundred lanes, and each poll is a system call.
+func (e *Engine) pollForLane(p *port) bool {
+	if p.remote == nil {
+		return e.poll(p)
+	}
+	if p.emptyIn != e.passNumber && e.poll(p) {
+		return true
+	}
+	p.emptyIn = e.passNumber
+	return false
 }
 
 // dispatchFrame hands a frame that the fast path has taken from a link to its channel.

@@ -32,40 +32,40 @@ type location struct {
 	offset int
 }
 
-// prepareFastPath fills c.fastSteps for the task's signature. It leaves that empty if the signature cannot take the fast path.
-func (c *Comm) prepareFastPath(t *Task) {
-	p := c.program
-	c.fastSteps, c.locations = c.fastSteps[:0], c.locations[:0]
-	pieceBytes := c.pieceLen * c.size
+// prepareFastPath fills r.fastSteps for the task's signature. It leaves that empty if the signature cannot take the fast path.
+func (r *runner) prepareFastPath(t *Task) {
+	p := r.program
+	r.fastSteps, r.locations = r.fastSteps[:0], r.locations[:0]
+	pieceBytes := r.pieceLen * r.size
 	switch {
-	case c.tiles > 1, pieceBytes > fastPathBytes: // too large
+	case r.tiles > 1, pieceBytes > fastPathBytes: // too large
 		return
-	case len(c.lanes) > 1: // some rank is on another host
+	case r.comm.laneCount > 1: // some rank is on another host
 		return
-	case t.Count == call.Uneven, p.Wide && c.wideSize != c.size: // the size of a frame does not follow from the count
+	case t.Count == call.Uneven, p.Wide && r.wideSize != r.size: // the size of a frame does not follow from the count
 		return
 	case p.reusesSlot && pieceBytes > transport.InlineSize: // only the engine sends in the slot that it has received
 		return
 	}
 	locate := func(operands []plan.Operand, chosen []int) []location {
-		first := len(c.locations)
+		first := len(r.locations)
 		for _, i := range chosen {
 			o, length := operands[i], pieceBytes
 			if o.Place == plan.Scratch {
 				length = p.tileBytes
 			}
-			c.locations = append(c.locations, location{o.Place, o.Index * length})
+			r.locations = append(r.locations, location{o.Place, o.Index * length})
 		}
-		return c.locations[first:]
+		return r.locations[first:]
 	}
 	for i := range p.steps {
 		s := &p.steps[i]
 		n := int(t.Count)
 		if p.Pieces > 0 {
-			n = max(min(c.pieceLen, n-s.Like.Index*c.pieceLen), 0)
+			n = max(min(r.pieceLen, n-s.Like.Index*r.pieceLen), 0)
 		}
-		c.fastSteps = append(c.fastSteps, fastStep{
-			step: s, count: n, bytes: n * c.size, cost: p.weight.cost(n * c.size),
+		r.fastSteps = append(r.fastSteps, fastStep{
+			step: s, count: n, bytes: n * r.size, cost: p.weight.cost(n * r.size),
 			from: locate(s.From, s.reads), to: locate(s.To, s.writes),
 		})
 	}
@@ -193,13 +193,13 @@ func (c *Comm) runCollectiveFast(t *Task) bool {
 	c.job.Scale = t.Scale
 	bases := [...]unsafe.Pointer{plan.Input: t.In.First.Addr, plan.Output: t.Out.First.Addr, plan.Scratch: nil}
 	if c.program.Cells > 0 {
-		bases[plan.Scratch] = c.scratch(&c.lanes[0])
+		bases[plan.Scratch] = c.scratch(&c.lanes[:1][0])
 	}
 	for i := range c.fastSteps {
 		if !c.performFast(&c.fastSteps[i], &bases) {
 			c.submit(t)
 			if !c.ended {
-				c.begin(t)
+				c.begin(t, c.completed+1)
 				c.lanes[0].step = i
 			}
 			return false
@@ -222,7 +222,7 @@ func (c *Comm) performFast(s *fastStep, bases *[plan.Scratch + 1]unsafe.Pointer)
 	}
 	for i := range slots {
 		to, ok := s.sends[i].channel, false
-		if int(to.spent[0])+s.cost <= creditWindow || len(frames) == 0 && to.hasCredit(0, s.cost) && !c.ended {
+		if int(to.lanes[0].spent)+s.cost <= creditWindow || len(frames) == 0 && to.hasCredit(0, s.cost) && !c.ended {
 			slots[i], ok = to.port.link.Reserve(s.bytes)
 		}
 		if !ok {
@@ -270,7 +270,7 @@ func (c *Comm) performFast(s *fastStep, bases *[plan.Scratch + 1]unsafe.Pointer)
 	for i := range slots {
 		to := s.sends[i].channel
 		to.port.link.Send(c.headerFor(to.remoteID), slots[i], s.bytes)
-		to.spent[0] += int32(s.cost)
+		to.lanes[0].spent += int32(s.cost)
 		to.tilesSent++
 	}
 	for i := range frames {
@@ -296,7 +296,7 @@ func (c *Comm) headerFor(channel uint32) transport.Header {
 func (c *Comm) awaitFrame(from *channel, f *transport.Frame, bytes int) bool {
 	e, link := c.engine, from.port.link
 	want := c.headerFor(from.id)
-	for polls := 0; from.tiles[0].len() == 0 && polls < e.fastPathPolls() && !c.ended; polls++ {
+	for polls := 0; from.lanes[0].tiles.len() == 0 && polls < e.fastPathPolls() && !c.ended; polls++ {
 		if !link.Receive(f) {
 			cpu.Pause()
 			continue

@@ -12,20 +12,21 @@ import (
 )
 
 // Protocol is the version of the frames below, of the schedules, and of what ranks tell each other at the rendezvous. Ranks must agree on it.
-const Protocol = 5
+const Protocol = 6
 
 type frameKind uint8
 
 const (
 	frameTile frameKind = 0 // a tile of a collective, sent against credit; the kind is this plus the tile's lane
 
-	frameEager  frameKind = plan.Lanes + iota // a whole small message, sent against credit
-	frameOffer                                // request to send: announces a message that is not eager
-	frameGrant                                // clear to send: the offer has matched a receive
-	frameBody                                 // part of a granted message
-	frameCredit                               // returns credit: count is the amount, and root is the account
-	framePut                                  // part of a put: seq is the window, and count is the offset in it
-	frameRaw                                  // the rest of the header is a RawHeader
+	frameEager  frameKind = plan.MostLanes + iota // a whole small message, sent against credit
+	frameOffer                                    // request to send: announces a message that is not eager
+	frameGrant                                    // clear to send: the offer has matched a receive
+	frameReady                                    // a receive has been posted; see ready.go
+	frameBody                                     // part of a granted message
+	frameCredit                                   // returns credit: count is the amount, and root is the account
+	framePut                                      // part of a put: seq is the window, and count is the offset in it
+	frameRaw                                      // the rest of the header is a RawHeader
 )
 
 // header is this package's layout of a transport.Header. Every frame of a call carries that call's signature, which is how a

@@ -10,7 +10,7 @@ import (
 )
 
 // Sends and receives use MPI's two protocols. A message of up to eagerLimit bytes is eager: it goes at once, if there is
-// credit. Any other uses a rendezvous: the sender sends an offer, and the body follows the receiver's grant. So a large
+// credit. Any other uses a rendezvous: the sender sends an offer, and the body follows the receiver's grant (but see ready.go). So a large
 // message is always copied straight to its place, in whatever order the tags are asked for.
 const eagerLimit = 8 << 10
 
@@ -42,6 +42,8 @@ type messageState struct {
 	stages     [stages]fifo[Task]
 	unmatched  [unmatchedStages]taskQueue
 	unexpected matchQueue[arrival, *arrival] // messages and offers that have arrived before their receive
+	readiness  *readiness                    // nil until it is needed
+	cancelled  bool                          // some receive has been, so a body may come for none
 	listed     bool                          // it is in comm.busy
 
 	sent    uint64 // messages and puts that this end has sent
@@ -84,12 +86,17 @@ func (ch *channel) queued() int { return ch.stages[unsent].len() + ch.stages[put
 
 func (c *Comm) postSend(t *Task) {
 	t.offer = uint32(t.id)
-	c.channels[t.Root].enter(unsent, t)
+	ch := &c.channels[t.Root]
+	if c.long {
+		ch.expectReadiness()
+	}
+	ch.enter(unsent, t)
 }
 
 func (c *Comm) postReceive(t *Task) {
 	if t.Root != call.AnyRank {
 		if ch := &c.channels[t.Root]; !ch.matchUnexpected(t) {
+			ch.sayReady(t)
 			ch.awaitMatch(posted, t)
 		}
 		return
@@ -115,6 +122,7 @@ func (c *Comm) CancelReceives(err error, chosen func(peer int) bool) {
 	}
 	for _, ch := range c.busy {
 		if chosen(ch.rank) {
+			ch.cancelled = true
 			c.dropMatching(&ch.unmatched[posted], err)
 			c.dropMatching(&ch.unmatched[awaiting], err)
 		}
@@ -182,29 +190,52 @@ func (ch *channel) acceptMessage(a *arrival) {
 	}
 	defer c.engine.discard(a)
 	switch h.frame {
+	case frameReady:
+		ch.acceptReady(h)
+		return
 	case frameGrant:
-		if t := ch.unmatched[offered].take(h.seq); t != nil {
-			ch.enter(streaming, t)
+		if ch.grant(h.seq) || ch.readiness != nil { // or the body has not waited for it
 			return
 		}
-	case frameBody: // bodies come in the order of their grants
-		if t := ch.stages[filling].first(); t != nil && t.offer == h.seq && a.Len <= t.bytes()-t.moved {
-			write := reduce.Copy
-			if t.bytes() >= bypassCacheBytes {
-				write = reduce.CopyToMemory
-			}
-			write(unsafe.Add(t.Out.First.Addr, t.moved), a.Payload(), a.Len)
-			ch.traceFrame(t, a.Len)
-			t.moved += a.Len
-			if t.moved == t.bytes() {
-				c.finish(ch.stages[filling].pop(), nil)
-			}
+	case frameBody:
+		if ch.acceptBody(a) || ch.cancelled {
 			return
 		}
 	default:
 	}
 	c.fail(fault.New(fault.Internal, "rank %d got a frame of kind %d from rank %d that belongs to no call",
 		c.Rank, h.frame, ch.rank))
+}
+
+// grant lets a send's body go, and reports whether it was waiting for that.
+func (ch *channel) grant(offer uint32) bool {
+	t := ch.unmatched[offered].take(offer)
+	if t != nil {
+		ch.enter(streaming, t)
+	}
+	return t != nil
+}
+
+// acceptBody reports whether a receive expects the frame.
+func (ch *channel) acceptBody(a *arrival) bool {
+	stage, index := ch.bodyOf(a.header().seq)
+	if index < 0 {
+		return false
+	}
+	t, write := ch.stages[stage].all()[index], reduce.Copy
+	if a.Len > t.bytes()-t.moved {
+		return false
+	}
+	if t.bytes() >= bypassCacheBytes {
+		write = reduce.CopyToMemory
+	}
+	write(unsafe.Add(t.Out.First.Addr, t.moved), a.Payload(), a.Len)
+	ch.traceFrame(t, a.Len)
+	t.moved += a.Len
+	if t.moved == t.bytes() {
+		ch.comm.finish(ch.stages[stage].take(index), nil)
+	}
+	return true
 }
 
 func (c *Comm) advanceMessages() (moved bool) {
@@ -265,8 +296,10 @@ func (ch *channel) sendFirstFrame() bool {
 	case eager && ch.sendEagerly(t):
 		ch.finishSend(ch.stages[unsent].pop())
 	case !eager && !ch.comm.ended && ch.signal(t.messageHeader(frameOffer)):
-		ch.sent++
 		ch.awaitMatch(offered, ch.stages[unsent].pop())
+		if ch.noteSent(t) {
+			ch.grant(t.offer)
+		}
 	default:
 		return false
 	}
@@ -289,8 +322,8 @@ func (ch *channel) sendEagerly(t *Task) bool {
 	if ok {
 		reduce.Copy(slot.Addr, t.In.First.Addr, n)
 		ch.send(&h, slot, n)
-		ch.sent++
-		ch.spent[messageAccount] += int32(ch.comm.weight.cost(n))
+		ch.noteSent(t)
+		ch.messages.spent += int32(ch.comm.weight.cost(n))
 		ch.traceFrame(t, n)
 	}
 	return ok

@@ -27,10 +27,11 @@ func (c *Comm) widen(low uint32) uint64 {
 // handleWrongTile handles a frame that is not the one that the running collective expects. A frame of the same call or an
 // earlier one is a mismatch. A frame of a later call means that its sender had nothing for this call. Only the sender can say
 // why, so the call waits until the monitor asks it.
-func (c *Comm) handleWrongTile(ch *channel, h *header) {
+func (r *runner) handleWrongTile(ch *channel, h *header) {
+	c := r.comm
 	switch seq := c.widen(h.seq); {
-	case seq == c.completed+1:
-		ours := c.header.signature(c)
+	case seq == r.seq:
+		ours := r.header.signature(c)
 		c.fail(call.Mismatch(call.Record{Signature: ours, Rank: c.Rank, Seq: seq}, call.Record{Signature: h.signature(c), Rank: ch.rank, Seq: seq}))
 	case seq <= c.completed:
 		c.auditChannel(ch)
@@ -59,8 +60,8 @@ func (c *Comm) auditChannel(ch *channel) {
 }
 
 func (ch *channel) waitingTiles(yield func(*arrival) bool) {
-	for lane := range ch.tiles {
-		for _, a := range ch.tiles[lane].all() {
+	for lane := range ch.lanes {
+		for _, a := range ch.lanes[lane].tiles.all() {
 			if !yield(a) {
 				return
 			}

@@ -14,6 +14,8 @@ type program struct {
 	steps       []step
 	tileBytes   int
 	weight      weight
+	lanes       int
+	sources     []*channel // from which it receives; listed only on a long link
 	remotePeers []*channel // the channels on which it sends over a network
 	reusesSlot  bool       // some step sends in a slot that it has received
 }
@@ -43,12 +45,23 @@ func (c *Comm) programFor(shape plan.Shape) *program {
 	}
 	p := &program{Schedule: c.planner.Schedule(shape, c.Rank)}
 	p.tileBytes = plan.TileBytes(p.Width)
-	p.weight = weightOf(p.tileBytes, p.Depth)
-	listed := map[*channel]bool{}
+	window := max(windowTiles, 2*p.Depth)
+	p.lanes = c.laneCount
+	if c.long {
+		window = max(longWindowTiles, 2*p.Depth)
+		p.lanes = min(p.lanes, max(mostEarlyBytes/(window*p.tileBytes), plan.Lanes))
+	}
+	p.weight = weightOf(p.tileBytes, window)
+	listed, isSource := map[*channel]bool{}, map[*channel]bool{}
 	for i := range p.Steps {
 		s := step{Step: &p.Steps[i]}
 		s.receives, s.reads = c.sortOperands(s.From)
 		s.sends, s.writes = c.sortOperands(s.To)
+		for _, from := range s.receives {
+			if c.long && !isSource[from.channel] {
+				isSource[from.channel], p.sources = true, append(p.sources, from.channel)
+			}
+		}
 		for j, to := range s.sends {
 			s.sends[j].reusesSlot = to.index < len(s.From) && s.From[to.index] == s.To[to.index]
 			p.reusesSlot = p.reusesSlot || s.sends[j].reusesSlot
@@ -83,6 +96,7 @@ func (c *Comm) makeRoomFor(s *step) {
 func (c *Comm) sortOperands(operands []plan.Operand) (remotes []peerOperand, locals []int) {
 	for i, o := range operands {
 		if o.Place == plan.Peer {
+			c.channels[o.Index].needLanes(c.laneCount)
 			remotes = append(remotes, peerOperand{channel: &c.channels[o.Index], index: i, partial: o.Partial})
 		} else {
 			locals = append(locals, i)

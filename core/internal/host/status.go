@@ -42,7 +42,7 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 	}
 	if t := c.collectives.first(); t != nil {
 		if c.task == nil {
-			c.begin(t)
+			c.begin(t, c.completed+1)
 		}
 		waiting := add(t, c.awaitedRanks())
 		waiting.Seq = c.completed + 1
@@ -102,9 +102,9 @@ func (c *Comm) awaitedRanks() (ranks []int) {
 		left, tiles := 0, c.tilesIn(c.block(step.Like).Count)
 		for _, l := range c.lanes {
 			if i < l.step {
-				l.tile += len(c.lanes)
+				l.tile += c.program.lanes
 			}
-			left += max(tiles-l.tile+len(c.lanes)-1, 0) / len(c.lanes)
+			left += max(tiles-l.tile+c.program.lanes-1, 0) / c.program.lanes
 		}
 		for _, from := range step.receives {
 			receives[from.rank] += left

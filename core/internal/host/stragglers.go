@@ -13,7 +13,7 @@ import (
 func (c *Comm) recordLead() {
 	t, now := c.task, uptime()
 	if took := now - max(t.since, c.completedAt); took > 500*time.Microsecond {
-		c.journal.AddLead(call.Lead{Seq: c.completed, By: took, Kind: t.Kind, Root: t.Root})
+		c.journal.AddLead(call.Lead{Seq: c.completed, By: took, Idle: max(t.since-c.completedAt, 1), Kind: t.Kind, Root: t.Root})
 	}
 	c.completedAt = now
 }

@@ -11,41 +11,41 @@ import (
 
 // performTraced calls perform, and records the step's events. They begin at the first attempt, so they show what the step
 // waited for.
-func (c *Comm) performTraced(l *lane, s *step) bool {
-	progress := c.task.Progress
+func (r *runner) performTraced(l *lane, s *step) bool {
+	progress := r.task.Progress
 	open := progress.Lane(l.index)
-	if n := min(c.block(s.Like).Count-l.tile*c.tileLen, c.tileLen); !open.Stepping() && (n > 0 || l.tile == 0) {
+	if n := min(r.block(s.Like).Count-l.tile*r.tileLen, r.tileLen); !open.Stepping() && (n > 0 || l.tile == 0) {
 		for _, from := range s.receives {
-			c.beginStep(l, from, false, n, from.partial)
+			r.beginStep(l, from, false, n, from.partial)
 		}
 		for _, to := range s.sends {
-			c.beginStep(l, to, true, n, s.Action == plan.Accumulate)
+			r.beginStep(l, to, true, n, s.Action == plan.Accumulate)
 		}
 	}
-	if !c.perform(l, s) {
+	if !r.perform(l, s) {
 		return false
 	}
 	open.EndStep()
-	if l.step == len(c.program.steps)-1 && l.tile+len(c.lanes) >= c.tiles {
+	if l.step == len(r.program.steps)-1 && l.tile+r.program.lanes >= r.tiles {
 		progress.LeaveLane(l.index)
 	}
 	return true
 }
 
 // beginStep begins the event of one frame of n elements. Only frames on a network have events.
-func (c *Comm) beginStep(l *lane, peer peerOperand, sends bool, n int, wide bool) {
+func (r *runner) beginStep(l *lane, peer peerOperand, sends bool, n int, wide bool) {
 	if peer.port.remote == nil {
 		return
 	}
-	progress, size := c.task.Progress, c.size
+	progress, size := r.task.Progress, r.size
 	if wide {
-		size = c.wideSize
+		size = r.wideSize
 	}
 	progress.Lane(l.index).BeginStep(trace.Direction{Peer: peer.rank, Sends: sends}, n*size, func() (steps, most int) {
-		for i := range c.program.steps {
-			operands := c.program.steps[i].receives
+		for i := range r.program.steps {
+			operands := r.program.steps[i].receives
 			if sends {
-				operands = c.program.steps[i].sends
+				operands = r.program.steps[i].sends
 			}
 			for _, other := range operands {
 				if other.channel == peer.channel {
@@ -53,8 +53,8 @@ func (c *Comm) beginStep(l *lane, peer peerOperand, sends bool, n int, wide bool
 				}
 			}
 		}
-		tiles := (c.tiles - l.index + len(c.lanes) - 1) / len(c.lanes)
-		return steps * tiles, c.tileLen * size
+		tiles := (r.tiles - l.index + r.program.lanes - 1) / r.program.lanes
+		return steps * tiles, r.tileLen * size
 	})
 }
 

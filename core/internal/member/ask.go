@@ -98,6 +98,16 @@ func (v *View) Ping(ctx context.Context, rank int) Reply {
 	return v.Ask(ctx, rank, &wire.Question{Kind: &wire.Question_Ping{Ping: new(wire.Empty)}})
 }
 
+// AskToCallBack gives a rank a request for the network of the link to it. It does not block.
+func (v *View) AskToCallBack(rank int, request []byte) {
+	const patience = 5 * time.Second // The network asks again anyway.
+	fault.Go(v.LogError, func() {
+		ctx, cancel := clock.WithTimeout(context.Background(), patience)
+		defer cancel()
+		v.Ask(ctx, rank, &wire.Question{Kind: &wire.Question_CallBack{CallBack: request}})
+	})
+}
+
 // Wake asks a rank to take in this one's puts, which it may not be looking for. It does not block.
 func (v *View) Wake(rank int) {
 	if _, asking := v.waking.LoadOrStore(rank, nil); asking {

@@ -15,6 +15,7 @@ type Participant uint64
 type Lineage struct {
 	Participant Participant
 	Job         string         // the id of the first ancestor
+	JobName     string         // that the user gave it, if any
 	Served      control.Served // the `goccl serve` at which the job met, if any
 
 	// The whole job is the communicator that numbers the job's ranks, and its subgroups are parts. Shrinking or growing the whole

@@ -8,6 +8,7 @@ import (
 
 	"goccl/core/internal/fault"
 	"goccl/core/internal/plan"
+	"goccl/internal/exit"
 	"goccl/transport"
 )
 
@@ -37,21 +38,28 @@ func (m *Mesh) Connect(ctx context.Context, ranks Ranks, peers []PeerInfo) (clus
 	if l.domains, err = m.findDomains(peers); err != nil {
 		return cluster, err
 	}
-	defer func() { // after a failure too, so that Close finds the links
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		m.links = l.links
-	}()
-	if err := m.linkByMemory(ctx, l); err != nil {
-		return cluster, err
+	err = m.linkByMemory(ctx, l)
+	var name string
+	cluster = plan.Cluster{Hosts: l.domains, Memory: plan.MemorySpeed, Crowding: ranksPerCore(peers)}
+	if err == nil {
+		name, cluster.Network, err = m.linkByNetworks(ctx, l)
 	}
-	name, cost, err := m.linkByNetworks(ctx, l)
+	m.mu.Lock()
+	m.links = l.links // after a failure too, so that Close finds them
+	m.mu.Unlock()
+	if err == nil && m.tcp() != nil && !inOneNamespace(peers) {
+		m.allowIndirect()
+		exit.NeedHook()
+	}
+	if err == nil && name == tcpName {
+		err = m.measure(ctx, l, &cluster)
+	}
 	if err != nil {
 		return cluster, err
 	}
 	m.log.Named("INIT").Info("connected", zap.Int("ranks", len(peers)), zap.Int("hosts", int(slices.Max(l.domains))+1),
-		zap.String("inside a host", "shared memory"), zap.String("between hosts", name), zap.Float64("GB/s", cost.Speed/1e9))
-	return plan.Cluster{Hosts: l.domains, Network: cost, Memory: plan.MemorySpeed, Crowding: ranksPerCore(peers)}, nil
+		zap.String("inside a host", "shared memory"), zap.String("between hosts", name), zap.Float64("GB/s", cluster.Network.Speed/1e9))
+	return cluster, nil
 }
 
 // linkByMemory links the ranks of this one's domain, itself included.

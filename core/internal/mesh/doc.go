@@ -9,7 +9,7 @@
 //  2. Every rank brings its [PeerInfo] to the rendezvous, and gets everyone's.
 //  3. [Mesh.Connect] sorts the ranks into shared-memory domains (domain.go). It links the ranks of its own domain through shared memory,
 //     and the rest through the first network that can serve them (network.go). Every rank decides from the same peer infos, so all
-//     decide alike.
+//     decide alike. Over TCP they then measure the links for the planner (measure.go).
 //
 // Start reading at connect.go.
 package mesh

@@ -27,6 +27,7 @@ type endpoint struct {
 	users    map[handshake.Name]bool // the communicators, by their secrets; the Machine's lock guards it
 
 	warned   sync.Map // the subjects of WarnOnce
+	measured sync.Map // of *wire.LinkNote, by the netif.NetworkID at the other end
 	liveness liveness
 }
 

@@ -101,11 +101,13 @@ func (m *Mesh) fabricPeers(l *layout) (peers []int, problem string) {
 	return peers, ""
 }
 
+// noteOverhead is more than a note with a problem needs beside that text.
+const noteOverhead = 8
+
 // problemNote cuts the text short if a note could not hold it.
 func problemNote(format string, args ...any) *wire.FabricNote {
-	const overhead = 8
 	text := fmt.Appendf(nil, format, args...)
-	return &wire.FabricNote{Problem: text[:min(len(text), control.MaxPeerInfo-overhead)]}
+	return &wire.FabricNote{Problem: text[:min(len(text), control.MaxPeerInfo-noteOverhead)]}
 }
 
 func (m *Mesh) startFabric(network *fabric.Network, l *layout) *wire.FabricNote {

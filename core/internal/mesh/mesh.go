@@ -10,6 +10,7 @@ import (
 	"goccl/core/internal/config"
 	"goccl/core/internal/host"
 	"goccl/internal/handshake"
+	"goccl/internal/relay"
 	"goccl/transport"
 	"goccl/transport/shm"
 )
@@ -22,6 +23,9 @@ type Ranks interface {
 	HostID(rank int) string
 	// AllGatherAtStartUp gives every rank a short note from each, over the control plane.
 	AllGatherAtStartUp(ctx context.Context, purpose string, note []byte) ([][]byte, error)
+
+	// AskToCallBack has a rank pass a request to its Mesh.CallBack. It does not block.
+	AskToCallBack(rank int, request []byte)
 
 	// HasGone reports whether a rank is known to have left or exited.
 	HasGone(rank int) bool
@@ -37,6 +41,7 @@ type Params struct {
 	Secret      handshake.Secret // what every connection must prove
 	SharedBytes int              // the size of the memory that ShareMemory may be asked for
 	Settings    *config.Settings
+	Relay       relay.Server // zero if there is none
 	Log         *zap.Logger
 }
 
@@ -48,11 +53,13 @@ type Mesh struct {
 	secret    handshake.Secret
 	log       *zap.Logger
 	ranks     Ranks
+	relay     relay.Server
 	nearby    []int         // the other ranks that share memory with this one
 	addresses []shm.Address // by rank
 
 	stopAdmitting func() // the secret, on the networks
 	stopListening func() // for notes; nil before ListenForNotes
+	stopIndirect  func() // nil unless it has links over TCP to other machines
 	*startUp             // nil after EndStartUp
 
 	mu     sync.RWMutex     // closing the links excludes any use of them
@@ -74,7 +81,7 @@ func (mc *Machine) Open(p Params) (*Mesh, error) {
 		return nil, err
 	}
 	return &Mesh{
-		machine: mc, endpoint: e, rank: p.Rank, secret: p.Secret, log: p.Log, stopAdmitting: e.admitRemote(p.Secret),
+		machine: mc, endpoint: e, rank: p.Rank, secret: p.Secret, log: p.Log, relay: p.Relay, stopAdmitting: e.admitRemote(p.Secret),
 		startUp: &startUp{settings: p.Settings, sharedBytes: p.SharedBytes, stopSharing: e.Admit(p.Secret, p.SharedBytes)},
 	}, nil
 }
@@ -158,6 +165,9 @@ func (m *Mesh) Close() {
 	m.stopAdmitting()
 	if m.stopListening != nil {
 		m.stopListening()
+	}
+	if m.stopIndirect != nil {
+		m.stopIndirect()
 	}
 	m.machine.release(m.endpoint, m.secret.Name())
 }

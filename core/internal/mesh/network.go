@@ -10,10 +10,12 @@ import (
 	"goccl/transport/tcp"
 )
 
+const tcpName = "TCP"
+
 // networkKinds are the ways to reach a rank that shares no memory with this one, best first.
 var networkKinds = []networkKind{
 	{name: "libfabric", open: openFabric, connect: (*Mesh).connectFabric},
-	{name: "TCP", open: func(b transport.Doorbell, o *options) (network, error) { return tcp.Open(b, o.tcp) }},
+	{name: tcpName, open: func(b transport.Doorbell, o *options) (network, error) { return tcp.Open(b, o.tcp) }},
 }
 
 // networkKind is one transport between hosts.

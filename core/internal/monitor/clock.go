@@ -3,6 +3,7 @@ package monitor
 // Traces from several hosts can be laid side by side only if their clocks have been compared. Each rank compares its own with rank 0's.
 
 import (
+	"slices"
 	"time"
 
 	"goccl/core/internal/control/wire"
@@ -11,13 +12,17 @@ import (
 	"goccl/internal/clock"
 )
 
-const compareClocksEvery = 30 * time.Second
+const traceEvery = 30 * time.Second
 
 // Trace gives the Monitor the communicator's recorder, which may be nil. It must come before the View is registered. If events go to a
-// file, it compares clocks now, and again from time to time.
+// file, it compares clocks now. From time to time it does that again, and records the links.
 func (m *Monitor) Trace(tracer *trace.Recorder) {
 	m.tracer = tracer
-	if !tracer.HasFile() || m.View.Rank == 0 || !m.compareClocks() {
+	if !tracer.HasFile() {
+		return
+	}
+	compares := m.View.Rank != 0 && m.compareClocks()
+	if !compares && !slices.ContainsFunc(m.View.AllRanks(), m.Links.IsRemote) {
 		return
 	}
 	m.View.Go(func() {
@@ -25,11 +30,21 @@ func (m *Monitor) Trace(tracer *trace.Recorder) {
 			select {
 			case <-m.View.Life().Done():
 				return
-			case <-time.After(compareClocksEvery):
-				m.compareClocks()
+			case <-time.After(traceEvery):
+				m.TraceLinks()
+				if compares {
+					m.compareClocks()
+				}
 			}
 		}
 	})
+}
+
+// TraceLinks records the state of the links, if events go to a file.
+func (m *Monitor) TraceLinks() {
+	if m.tracer.HasFile() && !m.View.IsPart {
+		m.tracer.Links(m.Links.Stats())
+	}
 }
 
 func readClock() *wire.ClockReading {

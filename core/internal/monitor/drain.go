@@ -31,6 +31,7 @@ func (m *Monitor) Drain() {
 	if m.Calls.CUDA.UsesLinks() {
 		m.confirmLastCalls(true)
 	}
+	m.awaitDelivery(m.unconfirmed())
 }
 
 // finishCalls waits for unfinished calls and launched graphs, but not for messages that can no longer be matched.

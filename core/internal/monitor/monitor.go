@@ -17,6 +17,12 @@ type Links interface {
 	Err(rank int) error
 	// Inbound reports whether frames from a rank may be on their way over a network.
 	Inbound(rank int) bool
+	// Unconfirmed reports whether frames to a rank may yet need repeating. They do not once its Received has reached sent.
+	Unconfirmed(rank int) (sent uint64, some bool)
+	Received(rank int) uint64
+	Confirm(rank int, received uint64)
+	// Stats describes the links over a network.
+	Stats() []call.Link
 	// CheckLiveness reports to the View any rank on this host that has died.
 	CheckLiveness()
 }

@@ -74,6 +74,11 @@ func (fakeCalls) TilesFrom(int) uint64  { return 0 }
 
 type fakeLinks struct{ *fakeRank }
 
+func (fakeLinks) Unconfirmed(int) (uint64, bool) { return 0, false }
+func (fakeLinks) Received(int) uint64            { return 0 }
+func (fakeLinks) Confirm(int, uint64)            {}
+func (fakeLinks) Stats() []call.Link             { return nil }
+
 func (l fakeLinks) Err(int) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -20,11 +20,13 @@ type Answer struct {
 // Comm is some of a communicator's ranks.
 type Comm struct {
 	Job        string      `json:"job"` // the id of the communicator that it descends from
+	JobName    string      `json:"job_name,omitempty"`
 	ID         string      `json:"id"`
 	Name       string      `json:"name"`
 	Size       int         `json:"size"`
 	Ranks      []Rank      `json:"ranks"`
 	Stragglers []Straggler `json:"stragglers"`
+	SlowLinks  *SlowLinks  `json:"slow_links,omitempty"`
 }
 
 // The states of a rank.
@@ -38,15 +40,16 @@ const (
 
 // Rank is one rank at one moment.
 type Rank struct {
-	Rank    int    `json:"rank"`
-	Host    string `json:"host"`
-	PID     int    `json:"pid"`
-	State   string `json:"state"`
-	Failure string `json:"failure,omitempty"`
-	Calls   uint64 `json:"calls"`
-	Bytes   uint64 `json:"bytes"`
-	Last    string `json:"last_call,omitempty"`
-	Current []Call `json:"current,omitempty"` // oldest first
+	Rank    int         `json:"rank"`
+	Host    string      `json:"host"`
+	PID     int         `json:"pid"`
+	State   string      `json:"state"`
+	Failure string      `json:"failure,omitempty"`
+	Calls   uint64      `json:"calls"`
+	Bytes   uint64      `json:"bytes"`
+	Last    string      `json:"last_call,omitempty"`
+	Current []Call      `json:"current,omitempty"` // oldest first
+	Links   []call.Link `json:"links,omitempty"`
 
 	Leads []Leads `json:"leads,omitempty"` // for each kind of memory; Merge consumes them
 }
@@ -66,7 +69,7 @@ type Leads struct {
 
 func (r *Rank) answered() bool { return r.State != Stopped && r.State != Gone }
 
-// Merge joins the parts of each communicator, and finds its stragglers. Where a rank is described twice, its own answer wins
+// Merge joins the parts of each communicator, and finds its stragglers and slow links. Where a rank is described twice, its own answer wins
 // over a report that it is stopped or gone.
 func Merge(parts []Comm) []Comm {
 	merged, places := []Comm{}, map[string]int{}
@@ -82,7 +85,7 @@ func Merge(parts []Comm) []Comm {
 		c := &merged[i]
 		slices.SortStableFunc(c.Ranks, func(a, b Rank) int { return cmp.Or(a.Rank-b.Rank, compare.TrueFirst(a.answered(), b.answered())) })
 		c.Ranks = slices.CompactFunc(c.Ranks, func(a, b Rank) bool { return a.Rank == b.Rank })
-		c.Stragglers = stragglers(c.Ranks)
+		c.Stragglers, c.SlowLinks = stragglers(c.Ranks), FindSlow(LinksOf(c.Ranks))
 		for j := range c.Ranks {
 			c.Ranks[j].Leads = nil
 		}

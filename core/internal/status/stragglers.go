@@ -10,8 +10,10 @@ import (
 )
 
 // A rank is late to a collective if the others wait at least minWait on average. It is a straggler if those waits add up to
-// minCost.
-const minWait, minCost = time.Millisecond, 50 * time.Millisecond
+// minCost, and to a part of the costliest rank's.
+const minWait, minCost, minShare = time.Millisecond, 50 * time.Millisecond, 4
+
+const unknown = time.Duration(-1)
 
 // Straggler is a rank that came last to some of the recent collectives.
 type Straggler struct {
@@ -26,6 +28,7 @@ type collective struct {
 	kind  call.Kind
 	root  int // the root's index in that list, or -1
 	leads []time.Duration
+	idle  []time.Duration // before the call; unknown for a rank that has no lead
 }
 
 // stragglers compares the ranks' leads, and lists those that made the others wait, the costliest first.
@@ -52,7 +55,11 @@ func stragglers(all []Rank) []Straggler {
 	for i := range found {
 		found[i].Rank, found[i].Of = ranks[i].Rank, total
 	}
-	found = slices.DeleteFunc(found, func(s Straggler) bool { return s.Cost < minCost.Seconds() })
+	least := minCost.Seconds()
+	for _, s := range found { // Beside a rank that is really late, the others come last only by chance.
+		least = max(least, s.Cost/minShare)
+	}
+	found = slices.DeleteFunc(found, func(s Straggler) bool { return s.Cost < least })
 	slices.SortStableFunc(found, func(a, b Straggler) int { return cmp.Compare(b.Cost, a.Cost) })
 	return found
 }
@@ -72,9 +79,12 @@ func collate(ranks []Rank, memory int) (collectives []*collective, known int) {
 			}
 			if bySeq[lead.Seq] == nil {
 				root := slices.IndexFunc(ranks, func(r Rank) bool { return r.Rank == int(lead.Root) })
-				bySeq[lead.Seq] = &collective{lead.Kind, root, make([]time.Duration, len(ranks))}
+				bySeq[lead.Seq] = &collective{lead.Kind, root, make([]time.Duration, len(ranks)), slices.Repeat([]time.Duration{unknown}, len(ranks))}
 			}
 			bySeq[lead.Seq].leads[i] = lead.By
+			if lead.Idle > 0 {
+				bySeq[lead.Seq].idle[i] = lead.Idle
+			}
 		}
 	}
 	for _, seq := range slices.Sorted(maps.Keys(bySeq)) {
@@ -101,7 +111,12 @@ func (c *collective) blame(found []Straggler) {
 	} else if call.Rooted(c.kind) && len(last) > 1 { // ranks that only send never wait, so the late one cannot be told
 		return
 	}
-	if mean := waited / time.Duration(max(len(c.leads)-len(last), 1)); mean >= minWait {
+	mean := waited / time.Duration(max(len(c.leads)-len(last), 1))
+	// A slow link also makes a rank start late, by ending its previous call late. That is not its own time.
+	if idle := c.idle[last[0]]; len(last) == 1 && idle != unknown {
+		mean = min(mean, idle-max(slices.Min(c.idle), 0))
+	}
+	if mean >= minWait {
 		for _, i := range last {
 			found[i].Times++
 			found[i].Cost += mean.Seconds() / float64(len(last))

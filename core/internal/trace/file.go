@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"goccl/core/internal/call"
 	"goccl/internal/memfile"
 	"goccl/internal/netif"
 )
@@ -28,7 +29,14 @@ type line struct {
 	Header *header       `json:"goccl_trace,omitempty"`
 	Comm   *Communicator `json:"communicator,omitempty"`
 	Clock  *Comparison   `json:"clock,omitempty"`
+	Links  *links        `json:"links,omitempty"`
 	Event  *Event        `json:"event,omitempty"`
+}
+
+// links replaces any earlier line of its communicator.
+type links struct {
+	Comm int         `json:"communicator"`
+	To   []call.Link `json:"to"`
 }
 
 type header struct {

@@ -10,6 +10,8 @@ import (
 	"slices"
 
 	"github.com/pkg/errors"
+
+	"goccl/core/internal/call"
 )
 
 // Recording is the files of one directory, ready to be read in the order of time. Its events lie in a temporary file, so
@@ -29,6 +31,7 @@ type Process struct {
 	Host  string
 	PID   int
 	Comms map[int]Communicator
+	Links map[int][]call.Link // as last recorded, by the keys of Comms
 
 	header      header
 	comparisons []Comparison
@@ -94,7 +97,7 @@ func readFile(ctx context.Context, path string, sorter *sorter) (*Process, error
 		return nil, errors.WithStack(err)
 	}
 	defer in.Close()
-	p := &Process{Comms: map[int]Communicator{}, firstStart: math.MaxInt64}
+	p := &Process{Comms: map[int]Communicator{}, Links: map[int][]call.Link{}, firstStart: math.MaxInt64}
 	lines := bufio.NewScanner(in)
 	lines.Buffer(nil, 16<<20)
 	var broken error
@@ -116,6 +119,8 @@ func readFile(ctx context.Context, path string, sorter *sorter) (*Process, error
 			p.header, p.Host, p.PID = *l.Header, l.Header.Host, l.Header.PID
 		case l.Comm != nil:
 			p.Comms[l.Comm.Key] = *l.Comm
+		case l.Links != nil:
+			p.Links[l.Links.Comm] = l.Links.To
 		case l.Clock != nil:
 			p.comparisons = append(p.comparisons, *l.Clock)
 		case l.Event != nil:

@@ -125,6 +125,15 @@ func (r *Recorder) Compared(c Comparison) {
 	r.file.write(&line{Clock: &c}, true)
 }
 
+// Links records the state of this rank's links.
+func (r *Recorder) Links(all []call.Link) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(all) > 0 {
+		r.file.write(&line{Links: &links{r.Key, all}}, true)
+	}
+}
+
 // SaveUnfinished records the calls that are under way, as if they ended now.
 func (r *Recorder) SaveUnfinished() {
 	if r == nil {

@@ -81,7 +81,7 @@ func (x Event_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Event_Kind.Descriptor instead.
 func (Event_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{14, 0}
+	return file_control_proto_rawDescGZIP(), []int{15, 0}
 }
 
 type SecretRequest struct {
@@ -860,6 +860,7 @@ type Frame struct {
 	//	*Frame_Question
 	//	*Frame_Answer
 	//	*Frame_Absent
+	//	*Frame_CallBack
 	Body          isFrame_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -966,6 +967,15 @@ func (x *Frame) GetAbsent() bool {
 	return false
 }
 
+func (x *Frame) GetCallBack() *CallBack {
+	if x != nil {
+		if x, ok := x.Body.(*Frame_CallBack); ok {
+			return x.CallBack
+		}
+	}
+	return nil
+}
+
 type isFrame_Body interface {
 	isFrame_Body()
 }
@@ -986,6 +996,10 @@ type Frame_Absent struct {
 	Absent bool `protobuf:"varint,8,opt,name=absent,proto3,oneof"` // rank `from` is not in this process. It has no proof if the process has forgotten the secret
 }
 
+type Frame_CallBack struct {
+	CallBack *CallBack `protobuf:"bytes,9,opt,name=call_back,json=callBack,proto3,oneof"`
+}
+
 func (*Frame_Update) isFrame_Body() {}
 
 func (*Frame_Question) isFrame_Body() {}
@@ -993,6 +1007,69 @@ func (*Frame_Question) isFrame_Body() {}
 func (*Frame_Answer) isFrame_Body() {}
 
 func (*Frame_Absent) isFrame_Body() {}
+
+func (*Frame_CallBack) isFrame_Body() {}
+
+// CallBack asks a rank to dial another, which cannot dial it. Ranks pass it on.
+type CallBack struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Caller        uint32                 `protobuf:"varint,1,opt,name=caller,proto3" json:"caller,omitempty"`
+	Callee        uint32                 `protobuf:"varint,2,opt,name=callee,proto3" json:"callee,omitempty"`
+	Hops          uint32                 `protobuf:"varint,3,opt,name=hops,proto3" json:"hops,omitempty"` // so far
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CallBack) Reset() {
+	*x = CallBack{}
+	mi := &file_control_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CallBack) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CallBack) ProtoMessage() {}
+
+func (x *CallBack) ProtoReflect() protoreflect.Message {
+	mi := &file_control_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CallBack.ProtoReflect.Descriptor instead.
+func (*CallBack) Descriptor() ([]byte, []int) {
+	return file_control_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *CallBack) GetCaller() uint32 {
+	if x != nil {
+		return x.Caller
+	}
+	return 0
+}
+
+func (x *CallBack) GetCallee() uint32 {
+	if x != nil {
+		return x.Callee
+	}
+	return 0
+}
+
+func (x *CallBack) GetHops() uint32 {
+	if x != nil {
+		return x.Hops
+	}
+	return 0
+}
 
 // LogUpdate continues the sender's log of events. A log's version is one more than its length, so 0 means "nothing heard".
 type LogUpdate struct {
@@ -1006,7 +1083,7 @@ type LogUpdate struct {
 
 func (x *LogUpdate) Reset() {
 	*x = LogUpdate{}
-	mi := &file_control_proto_msgTypes[13]
+	mi := &file_control_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1018,7 +1095,7 @@ func (x *LogUpdate) String() string {
 func (*LogUpdate) ProtoMessage() {}
 
 func (x *LogUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[13]
+	mi := &file_control_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1031,7 +1108,7 @@ func (x *LogUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogUpdate.ProtoReflect.Descriptor instead.
 func (*LogUpdate) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{13}
+	return file_control_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *LogUpdate) GetEvents() []*Event {
@@ -1069,7 +1146,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_control_proto_msgTypes[14]
+	mi := &file_control_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1081,7 +1158,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[14]
+	mi := &file_control_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1094,7 +1171,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{14}
+	return file_control_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Event) GetKind() Event_Kind {
@@ -1151,7 +1228,7 @@ type Text struct {
 
 func (x *Text) Reset() {
 	*x = Text{}
-	mi := &file_control_proto_msgTypes[15]
+	mi := &file_control_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1163,7 +1240,7 @@ func (x *Text) String() string {
 func (*Text) ProtoMessage() {}
 
 func (x *Text) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[15]
+	mi := &file_control_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1176,7 +1253,7 @@ func (x *Text) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Text.ProtoReflect.Descriptor instead.
 func (*Text) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{15}
+	return file_control_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Text) GetSerial() uint64 {
@@ -1259,7 +1336,7 @@ const file_control_proto_rawDesc = "" +
 	"\x04node\x18\x01 \x01(\fR\x04node\x12\x14\n" +
 	"\x05nonce\x18\x02 \x01(\fR\x05nonce\x12\x1d\n" +
 	"\n" +
-	"exit_watch\x18\x03 \x01(\bR\texitWatch\"\x8b\x02\n" +
+	"exit_watch\x18\x03 \x01(\bR\texitWatch\"\xc3\x02\n" +
 	"\x05Frame\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\fR\x03job\x12\x14\n" +
 	"\x05proof\x18\x02 \x01(\fR\x05proof\x12\x12\n" +
@@ -1268,8 +1345,13 @@ const file_control_proto_rawDesc = "" +
 	"\x06update\x18\x05 \x01(\v2\x18.goccl.control.LogUpdateH\x00R\x06update\x121\n" +
 	"\bquestion\x18\x06 \x01(\v2\x13.goccl.control.TextH\x00R\bquestion\x12-\n" +
 	"\x06answer\x18\a \x01(\v2\x13.goccl.control.TextH\x00R\x06answer\x12\x18\n" +
-	"\x06absent\x18\b \x01(\bH\x00R\x06absentB\x06\n" +
-	"\x04body\"i\n" +
+	"\x06absent\x18\b \x01(\bH\x00R\x06absent\x126\n" +
+	"\tcall_back\x18\t \x01(\v2\x17.goccl.control.CallBackH\x00R\bcallBackB\x06\n" +
+	"\x04body\"N\n" +
+	"\bCallBack\x12\x16\n" +
+	"\x06caller\x18\x01 \x01(\rR\x06caller\x12\x16\n" +
+	"\x06callee\x18\x02 \x01(\rR\x06callee\x12\x12\n" +
+	"\x04hops\x18\x03 \x01(\rR\x04hops\"i\n" +
 	"\tLogUpdate\x12,\n" +
 	"\x06events\x18\x01 \x03(\v2\x14.goccl.control.EventR\x06events\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\rR\aversion\x12\x14\n" +
@@ -1318,7 +1400,7 @@ func file_control_proto_rawDescGZIP() []byte {
 }
 
 var file_control_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_control_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_control_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_control_proto_goTypes = []any{
 	(Event_Kind)(0),       // 0: goccl.control.Event.Kind
 	(*SecretRequest)(nil), // 1: goccl.control.SecretRequest
@@ -1334,44 +1416,46 @@ var file_control_proto_goTypes = []any{
 	(*Batch)(nil),         // 11: goccl.control.Batch
 	(*Hello)(nil),         // 12: goccl.control.Hello
 	(*Frame)(nil),         // 13: goccl.control.Frame
-	(*LogUpdate)(nil),     // 14: goccl.control.LogUpdate
-	(*Event)(nil),         // 15: goccl.control.Event
-	(*Text)(nil),          // 16: goccl.control.Text
-	nil,                   // 17: goccl.control.Claim.LaunchEntry
+	(*CallBack)(nil),      // 14: goccl.control.CallBack
+	(*LogUpdate)(nil),     // 15: goccl.control.LogUpdate
+	(*Event)(nil),         // 16: goccl.control.Event
+	(*Text)(nil),          // 17: goccl.control.Text
+	nil,                   // 18: goccl.control.Claim.LaunchEntry
 }
 var file_control_proto_depIdxs = []int32{
 	7,  // 0: goccl.control.JoinRequest.claim:type_name -> goccl.control.Claim
 	8,  // 1: goccl.control.Claim.member:type_name -> goccl.control.Member
-	17, // 2: goccl.control.Claim.launch:type_name -> goccl.control.Claim.LaunchEntry
+	18, // 2: goccl.control.Claim.launch:type_name -> goccl.control.Claim.LaunchEntry
 	10, // 3: goccl.control.Outcome.failure:type_name -> goccl.control.Failure
 	8,  // 4: goccl.control.Outcome.members:type_name -> goccl.control.Member
 	7,  // 5: goccl.control.Outcome.host:type_name -> goccl.control.Claim
 	10, // 6: goccl.control.Failure.first_cause:type_name -> goccl.control.Failure
 	12, // 7: goccl.control.Batch.hello:type_name -> goccl.control.Hello
 	13, // 8: goccl.control.Batch.frames:type_name -> goccl.control.Frame
-	14, // 9: goccl.control.Frame.update:type_name -> goccl.control.LogUpdate
-	16, // 10: goccl.control.Frame.question:type_name -> goccl.control.Text
-	16, // 11: goccl.control.Frame.answer:type_name -> goccl.control.Text
-	15, // 12: goccl.control.LogUpdate.events:type_name -> goccl.control.Event
-	0,  // 13: goccl.control.Event.kind:type_name -> goccl.control.Event.Kind
-	10, // 14: goccl.control.Event.failure:type_name -> goccl.control.Failure
-	6,  // 15: goccl.control.Control.Join:input_type -> goccl.control.JoinRequest
-	11, // 16: goccl.control.Control.Link:input_type -> goccl.control.Batch
-	4,  // 17: goccl.control.Control.Reserve:input_type -> goccl.control.Job
-	3,  // 18: goccl.control.Control.Watch:input_type -> goccl.control.Status
-	3,  // 19: goccl.control.Control.Survey:input_type -> goccl.control.Status
-	1,  // 20: goccl.control.Control.GetSecret:input_type -> goccl.control.SecretRequest
-	9,  // 21: goccl.control.Control.Join:output_type -> goccl.control.Outcome
-	11, // 22: goccl.control.Control.Link:output_type -> goccl.control.Batch
-	5,  // 23: goccl.control.Control.Reserve:output_type -> goccl.control.Reservation
-	3,  // 24: goccl.control.Control.Watch:output_type -> goccl.control.Status
-	3,  // 25: goccl.control.Control.Survey:output_type -> goccl.control.Status
-	2,  // 26: goccl.control.Control.GetSecret:output_type -> goccl.control.MaskedSecret
-	21, // [21:27] is the sub-list for method output_type
-	15, // [15:21] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	15, // 9: goccl.control.Frame.update:type_name -> goccl.control.LogUpdate
+	17, // 10: goccl.control.Frame.question:type_name -> goccl.control.Text
+	17, // 11: goccl.control.Frame.answer:type_name -> goccl.control.Text
+	14, // 12: goccl.control.Frame.call_back:type_name -> goccl.control.CallBack
+	16, // 13: goccl.control.LogUpdate.events:type_name -> goccl.control.Event
+	0,  // 14: goccl.control.Event.kind:type_name -> goccl.control.Event.Kind
+	10, // 15: goccl.control.Event.failure:type_name -> goccl.control.Failure
+	6,  // 16: goccl.control.Control.Join:input_type -> goccl.control.JoinRequest
+	11, // 17: goccl.control.Control.Link:input_type -> goccl.control.Batch
+	4,  // 18: goccl.control.Control.Reserve:input_type -> goccl.control.Job
+	3,  // 19: goccl.control.Control.Watch:input_type -> goccl.control.Status
+	3,  // 20: goccl.control.Control.Survey:input_type -> goccl.control.Status
+	1,  // 21: goccl.control.Control.GetSecret:input_type -> goccl.control.SecretRequest
+	9,  // 22: goccl.control.Control.Join:output_type -> goccl.control.Outcome
+	11, // 23: goccl.control.Control.Link:output_type -> goccl.control.Batch
+	5,  // 24: goccl.control.Control.Reserve:output_type -> goccl.control.Reservation
+	3,  // 25: goccl.control.Control.Watch:output_type -> goccl.control.Status
+	3,  // 26: goccl.control.Control.Survey:output_type -> goccl.control.Status
+	2,  // 27: goccl.control.Control.GetSecret:output_type -> goccl.control.MaskedSecret
+	22, // [22:28] is the sub-list for method output_type
+	16, // [16:22] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_control_proto_init() }
@@ -1389,6 +1473,7 @@ func file_control_proto_init() {
 		(*Frame_Question)(nil),
 		(*Frame_Answer)(nil),
 		(*Frame_Absent)(nil),
+		(*Frame_CallBack)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1396,7 +1481,7 @@ func file_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_control_proto_rawDesc), len(file_control_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   17,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

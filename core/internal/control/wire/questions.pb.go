@@ -41,6 +41,9 @@ type Question struct {
 	//	*Question_Probe
 	//	*Question_Cycle
 	//	*Question_Vote
+	//	*Question_CallBack
+	//	*Question_Received
+	//	*Question_Tunnel
 	Kind          isQuestion_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -173,6 +176,33 @@ func (x *Question) GetVote() *VoteQuestion {
 	return nil
 }
 
+func (x *Question) GetCallBack() []byte {
+	if x != nil {
+		if x, ok := x.Kind.(*Question_CallBack); ok {
+			return x.CallBack
+		}
+	}
+	return nil
+}
+
+func (x *Question) GetReceived() *Empty {
+	if x != nil {
+		if x, ok := x.Kind.(*Question_Received); ok {
+			return x.Received
+		}
+	}
+	return nil
+}
+
+func (x *Question) GetTunnel() *TunnelChunk {
+	if x != nil {
+		if x, ok := x.Kind.(*Question_Tunnel); ok {
+			return x.Tunnel
+		}
+	}
+	return nil
+}
+
 type isQuestion_Kind interface {
 	isQuestion_Kind()
 }
@@ -217,6 +247,18 @@ type Question_Vote struct {
 	Vote *VoteQuestion `protobuf:"bytes,10,opt,name=vote,proto3,oneof"` // vote
 }
 
+type Question_CallBack struct {
+	CallBack []byte `protobuf:"bytes,11,opt,name=call_back,json=callBack,proto3,oneof"` // acknowledged; a request for the network of the link between the two ranks
+}
+
+type Question_Received struct {
+	Received *Empty `protobuf:"bytes,12,opt,name=received,proto3,oneof"` // received
+}
+
+type Question_Tunnel struct {
+	Tunnel *TunnelChunk `protobuf:"bytes,13,opt,name=tunnel,proto3,oneof"` // granted, unless the chunk must come again later
+}
+
 func (*Question_Ping) isQuestion_Kind() {}
 
 func (*Question_Wake) isQuestion_Kind() {}
@@ -237,6 +279,12 @@ func (*Question_Cycle) isQuestion_Kind() {}
 
 func (*Question_Vote) isQuestion_Kind() {}
 
+func (*Question_CallBack) isQuestion_Kind() {}
+
+func (*Question_Received) isQuestion_Kind() {}
+
+func (*Question_Tunnel) isQuestion_Kind() {}
+
 type Answer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Kind:
@@ -248,6 +296,7 @@ type Answer struct {
 	//	*Answer_Clock
 	//	*Answer_Granted
 	//	*Answer_Vote
+	//	*Answer_Received
 	Kind          isAnswer_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -353,6 +402,15 @@ func (x *Answer) GetVote() *Vote {
 	return nil
 }
 
+func (x *Answer) GetReceived() uint64 {
+	if x != nil {
+		if x, ok := x.Kind.(*Answer_Received); ok {
+			return x.Received
+		}
+	}
+	return 0
+}
+
 type isAnswer_Kind interface {
 	isAnswer_Kind()
 }
@@ -385,6 +443,10 @@ type Answer_Vote struct {
 	Vote *Vote `protobuf:"bytes,7,opt,name=vote,proto3,oneof"`
 }
 
+type Answer_Received struct {
+	Received uint64 `protobuf:"varint,8,opt,name=received,proto3,oneof"` // the frames that have come from the asker, as their link counts them
+}
+
 func (*Answer_Acknowledged) isAnswer_Kind() {}
 
 func (*Answer_Calls) isAnswer_Kind() {}
@@ -398,6 +460,8 @@ func (*Answer_Clock) isAnswer_Kind() {}
 func (*Answer_Granted) isAnswer_Kind() {}
 
 func (*Answer_Vote) isAnswer_Kind() {}
+
+func (*Answer_Received) isAnswer_Kind() {}
 
 type Empty struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1290,6 +1354,7 @@ type RankStatus struct {
 	LastCall      string                 `protobuf:"bytes,8,opt,name=last_call,json=lastCall,proto3" json:"last_call,omitempty"`
 	Current       []*CurrentCall         `protobuf:"bytes,9,rep,name=current,proto3" json:"current,omitempty"`
 	Leads         []*Leads               `protobuf:"bytes,10,rep,name=leads,proto3" json:"leads,omitempty"`
+	Links         []*LinkStatus          `protobuf:"bytes,11,rep,name=links,proto3" json:"links,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1394,6 +1459,113 @@ func (x *RankStatus) GetLeads() []*Leads {
 	return nil
 }
 
+func (x *RankStatus) GetLinks() []*LinkStatus {
+	if x != nil {
+		return x.Links
+	}
+	return nil
+}
+
+type LinkStatus struct {
+	state            protoimpl.MessageState `protogen:"open.v1"`
+	To               int32                  `protobuf:"varint,1,opt,name=to,proto3" json:"to,omitempty"`
+	Bytes            uint64                 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	Speed            float64                `protobuf:"fixed64,3,opt,name=speed,proto3" json:"speed,omitempty"`
+	BusySeconds      float64                `protobuf:"fixed64,4,opt,name=busy_seconds,json=busySeconds,proto3" json:"busy_seconds,omitempty"`
+	RoundTripSeconds float64                `protobuf:"fixed64,5,opt,name=round_trip_seconds,json=roundTripSeconds,proto3" json:"round_trip_seconds,omitempty"`
+	Reconnections    int32                  `protobuf:"varint,6,opt,name=reconnections,proto3" json:"reconnections,omitempty"`
+	Paths            int32                  `protobuf:"varint,7,opt,name=paths,proto3" json:"paths,omitempty"`
+	Relayed          bool                   `protobuf:"varint,8,opt,name=relayed,proto3" json:"relayed,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *LinkStatus) Reset() {
+	*x = LinkStatus{}
+	mi := &file_questions_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LinkStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LinkStatus) ProtoMessage() {}
+
+func (x *LinkStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_questions_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LinkStatus.ProtoReflect.Descriptor instead.
+func (*LinkStatus) Descriptor() ([]byte, []int) {
+	return file_questions_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *LinkStatus) GetTo() int32 {
+	if x != nil {
+		return x.To
+	}
+	return 0
+}
+
+func (x *LinkStatus) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+func (x *LinkStatus) GetSpeed() float64 {
+	if x != nil {
+		return x.Speed
+	}
+	return 0
+}
+
+func (x *LinkStatus) GetBusySeconds() float64 {
+	if x != nil {
+		return x.BusySeconds
+	}
+	return 0
+}
+
+func (x *LinkStatus) GetRoundTripSeconds() float64 {
+	if x != nil {
+		return x.RoundTripSeconds
+	}
+	return 0
+}
+
+func (x *LinkStatus) GetReconnections() int32 {
+	if x != nil {
+		return x.Reconnections
+	}
+	return 0
+}
+
+func (x *LinkStatus) GetPaths() int32 {
+	if x != nil {
+		return x.Paths
+	}
+	return 0
+}
+
+func (x *LinkStatus) GetRelayed() bool {
+	if x != nil {
+		return x.Relayed
+	}
+	return false
+}
+
 type CurrentCall struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Call          string                 `protobuf:"bytes,1,opt,name=call,proto3" json:"call,omitempty"`
@@ -1405,7 +1577,7 @@ type CurrentCall struct {
 
 func (x *CurrentCall) Reset() {
 	*x = CurrentCall{}
-	mi := &file_questions_proto_msgTypes[15]
+	mi := &file_questions_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1417,7 +1589,7 @@ func (x *CurrentCall) String() string {
 func (*CurrentCall) ProtoMessage() {}
 
 func (x *CurrentCall) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[15]
+	mi := &file_questions_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1430,7 +1602,7 @@ func (x *CurrentCall) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CurrentCall.ProtoReflect.Descriptor instead.
 func (*CurrentCall) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{15}
+	return file_questions_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *CurrentCall) GetCall() string {
@@ -1465,7 +1637,7 @@ type Leads struct {
 
 func (x *Leads) Reset() {
 	*x = Leads{}
-	mi := &file_questions_proto_msgTypes[16]
+	mi := &file_questions_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1477,7 +1649,7 @@ func (x *Leads) String() string {
 func (*Leads) ProtoMessage() {}
 
 func (x *Leads) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[16]
+	mi := &file_questions_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1490,7 +1662,7 @@ func (x *Leads) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leads.ProtoReflect.Descriptor instead.
 func (*Leads) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{16}
+	return file_questions_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Leads) GetLeads() []*Lead {
@@ -1520,13 +1692,14 @@ type Lead struct {
 	ByNs          int64                  `protobuf:"zigzag64,2,opt,name=by_ns,json=byNs,proto3" json:"by_ns,omitempty"`
 	Kind          uint32                 `protobuf:"varint,3,opt,name=kind,proto3" json:"kind,omitempty"`
 	Root          int32                  `protobuf:"zigzag32,4,opt,name=root,proto3" json:"root,omitempty"`
+	IdleNs        int64                  `protobuf:"varint,5,opt,name=idle_ns,json=idleNs,proto3" json:"idle_ns,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Lead) Reset() {
 	*x = Lead{}
-	mi := &file_questions_proto_msgTypes[17]
+	mi := &file_questions_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1538,7 +1711,7 @@ func (x *Lead) String() string {
 func (*Lead) ProtoMessage() {}
 
 func (x *Lead) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[17]
+	mi := &file_questions_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1551,7 +1724,7 @@ func (x *Lead) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lead.ProtoReflect.Descriptor instead.
 func (*Lead) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{17}
+	return file_questions_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Lead) GetSeq() uint64 {
@@ -1582,6 +1755,13 @@ func (x *Lead) GetRoot() int32 {
 	return 0
 }
 
+func (x *Lead) GetIdleNs() int64 {
+	if x != nil {
+		return x.IdleNs
+	}
+	return 0
+}
+
 type ClockReading struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Clock         []byte                 `protobuf:"bytes,1,opt,name=clock,proto3" json:"clock,omitempty"` // equal on ranks that share one
@@ -1592,7 +1772,7 @@ type ClockReading struct {
 
 func (x *ClockReading) Reset() {
 	*x = ClockReading{}
-	mi := &file_questions_proto_msgTypes[18]
+	mi := &file_questions_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1604,7 +1784,7 @@ func (x *ClockReading) String() string {
 func (*ClockReading) ProtoMessage() {}
 
 func (x *ClockReading) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[18]
+	mi := &file_questions_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1617,7 +1797,7 @@ func (x *ClockReading) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockReading.ProtoReflect.Descriptor instead.
 func (*ClockReading) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{18}
+	return file_questions_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ClockReading) GetClock() []byte {
@@ -1634,6 +1814,75 @@ func (x *ClockReading) GetNowNs() int64 {
 	return 0
 }
 
+// TunnelChunk is part of a TCP connection that the control plane carries.
+type TunnelChunk struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Connection    uint64                 `protobuf:"varint,1,opt,name=connection,proto3" json:"connection,omitempty"`                   // random
+	OpenedHere    bool                   `protobuf:"varint,2,opt,name=opened_here,json=openedHere,proto3" json:"opened_here,omitempty"` // by the asker
+	Number        uint64                 `protobuf:"varint,3,opt,name=number,proto3" json:"number,omitempty"`                           // counts the asker's chunks of that connection
+	Data          []byte                 `protobuf:"bytes,4,opt,name=data,proto3" json:"data,omitempty"`                                // empty at the end
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TunnelChunk) Reset() {
+	*x = TunnelChunk{}
+	mi := &file_questions_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TunnelChunk) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TunnelChunk) ProtoMessage() {}
+
+func (x *TunnelChunk) ProtoReflect() protoreflect.Message {
+	mi := &file_questions_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TunnelChunk.ProtoReflect.Descriptor instead.
+func (*TunnelChunk) Descriptor() ([]byte, []int) {
+	return file_questions_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *TunnelChunk) GetConnection() uint64 {
+	if x != nil {
+		return x.Connection
+	}
+	return 0
+}
+
+func (x *TunnelChunk) GetOpenedHere() bool {
+	if x != nil {
+		return x.OpenedHere
+	}
+	return false
+}
+
+func (x *TunnelChunk) GetNumber() uint64 {
+	if x != nil {
+		return x.Number
+	}
+	return 0
+}
+
+func (x *TunnelChunk) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
 type VoteQuestion struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Agreement     string                 `protobuf:"bytes,1,opt,name=agreement,proto3" json:"agreement,omitempty"`
@@ -1645,7 +1894,7 @@ type VoteQuestion struct {
 
 func (x *VoteQuestion) Reset() {
 	*x = VoteQuestion{}
-	mi := &file_questions_proto_msgTypes[19]
+	mi := &file_questions_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1657,7 +1906,7 @@ func (x *VoteQuestion) String() string {
 func (*VoteQuestion) ProtoMessage() {}
 
 func (x *VoteQuestion) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[19]
+	mi := &file_questions_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1670,7 +1919,7 @@ func (x *VoteQuestion) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VoteQuestion.ProtoReflect.Descriptor instead.
 func (*VoteQuestion) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{19}
+	return file_questions_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *VoteQuestion) GetAgreement() string {
@@ -1707,7 +1956,7 @@ type Vote struct {
 
 func (x *Vote) Reset() {
 	*x = Vote{}
-	mi := &file_questions_proto_msgTypes[20]
+	mi := &file_questions_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1719,7 +1968,7 @@ func (x *Vote) String() string {
 func (*Vote) ProtoMessage() {}
 
 func (x *Vote) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[20]
+	mi := &file_questions_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1732,7 +1981,7 @@ func (x *Vote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Vote.ProtoReflect.Descriptor instead.
 func (*Vote) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{20}
+	return file_questions_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Vote) GetRounds() uint64 {
@@ -1782,7 +2031,7 @@ type Decision struct {
 
 func (x *Decision) Reset() {
 	*x = Decision{}
-	mi := &file_questions_proto_msgTypes[21]
+	mi := &file_questions_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1794,7 +2043,7 @@ func (x *Decision) String() string {
 func (*Decision) ProtoMessage() {}
 
 func (x *Decision) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[21]
+	mi := &file_questions_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1807,7 +2056,7 @@ func (x *Decision) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Decision.ProtoReflect.Descriptor instead.
 func (*Decision) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{21}
+	return file_questions_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Decision) GetFailed() []int32 {
@@ -1849,7 +2098,7 @@ type Sides struct {
 
 func (x *Sides) Reset() {
 	*x = Sides{}
-	mi := &file_questions_proto_msgTypes[22]
+	mi := &file_questions_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1861,7 +2110,7 @@ func (x *Sides) String() string {
 func (*Sides) ProtoMessage() {}
 
 func (x *Sides) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[22]
+	mi := &file_questions_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1874,7 +2123,7 @@ func (x *Sides) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sides.ProtoReflect.Descriptor instead.
 func (*Sides) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{22}
+	return file_questions_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Sides) GetReachable() []int32 {
@@ -1908,7 +2157,7 @@ type SplitNote struct {
 
 func (x *SplitNote) Reset() {
 	*x = SplitNote{}
-	mi := &file_questions_proto_msgTypes[23]
+	mi := &file_questions_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1920,7 +2169,7 @@ func (x *SplitNote) String() string {
 func (*SplitNote) ProtoMessage() {}
 
 func (x *SplitNote) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[23]
+	mi := &file_questions_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1933,7 +2182,7 @@ func (x *SplitNote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SplitNote.ProtoReflect.Descriptor instead.
 func (*SplitNote) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{23}
+	return file_questions_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *SplitNote) GetColor() int64 {
@@ -1950,6 +2199,75 @@ func (x *SplitNote) GetKey() int64 {
 	return 0
 }
 
+// LinkNote is what a rank has measured of the link to the next network. Most ranks measure none.
+type LinkNote struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Problem       []byte                 `protobuf:"bytes,1,opt,name=problem,proto3" json:"problem,omitempty"` // empty if the rank has reached all that it has tried
+	Speed         float64                `protobuf:"fixed64,2,opt,name=speed,proto3" json:"speed,omitempty"`   // bytes a second
+	RoundTripNs   int64                  `protobuf:"varint,3,opt,name=round_trip_ns,json=roundTripNs,proto3" json:"round_trip_ns,omitempty"`
+	Dialed        bool                   `protobuf:"varint,4,opt,name=dialed,proto3" json:"dialed,omitempty"` // the rank could dial the other end itself
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LinkNote) Reset() {
+	*x = LinkNote{}
+	mi := &file_questions_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LinkNote) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LinkNote) ProtoMessage() {}
+
+func (x *LinkNote) ProtoReflect() protoreflect.Message {
+	mi := &file_questions_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LinkNote.ProtoReflect.Descriptor instead.
+func (*LinkNote) Descriptor() ([]byte, []int) {
+	return file_questions_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *LinkNote) GetProblem() []byte {
+	if x != nil {
+		return x.Problem
+	}
+	return nil
+}
+
+func (x *LinkNote) GetSpeed() float64 {
+	if x != nil {
+		return x.Speed
+	}
+	return 0
+}
+
+func (x *LinkNote) GetRoundTripNs() int64 {
+	if x != nil {
+		return x.RoundTripNs
+	}
+	return 0
+}
+
+func (x *LinkNote) GetDialed() bool {
+	if x != nil {
+		return x.Dialed
+	}
+	return false
+}
+
 // FabricNote follows each step of setting up libfabric.
 type FabricNote struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1962,7 +2280,7 @@ type FabricNote struct {
 
 func (x *FabricNote) Reset() {
 	*x = FabricNote{}
-	mi := &file_questions_proto_msgTypes[24]
+	mi := &file_questions_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1974,7 +2292,7 @@ func (x *FabricNote) String() string {
 func (*FabricNote) ProtoMessage() {}
 
 func (x *FabricNote) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[24]
+	mi := &file_questions_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1987,7 +2305,7 @@ func (x *FabricNote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FabricNote.ProtoReflect.Descriptor instead.
 func (*FabricNote) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{24}
+	return file_questions_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *FabricNote) GetProblem() []byte {
@@ -2028,7 +2346,7 @@ type PauseNote struct {
 
 func (x *PauseNote) Reset() {
 	*x = PauseNote{}
-	mi := &file_questions_proto_msgTypes[25]
+	mi := &file_questions_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2040,7 +2358,7 @@ func (x *PauseNote) String() string {
 func (*PauseNote) ProtoMessage() {}
 
 func (x *PauseNote) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[25]
+	mi := &file_questions_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2053,7 +2371,7 @@ func (x *PauseNote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseNote.ProtoReflect.Descriptor instead.
 func (*PauseNote) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{25}
+	return file_questions_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *PauseNote) GetCheckpoint() bool {
@@ -2125,7 +2443,7 @@ type ElectionNote struct {
 
 func (x *ElectionNote) Reset() {
 	*x = ElectionNote{}
-	mi := &file_questions_proto_msgTypes[26]
+	mi := &file_questions_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2137,7 +2455,7 @@ func (x *ElectionNote) String() string {
 func (*ElectionNote) ProtoMessage() {}
 
 func (x *ElectionNote) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[26]
+	mi := &file_questions_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2150,7 +2468,7 @@ func (x *ElectionNote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ElectionNote.ProtoReflect.Descriptor instead.
 func (*ElectionNote) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{26}
+	return file_questions_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ElectionNote) GetLeader() uint64 {
@@ -2185,7 +2503,7 @@ var File_questions_proto protoreflect.FileDescriptor
 
 const file_questions_proto_rawDesc = "" +
 	"\n" +
-	"\x0fquestions.proto\x12\rgoccl.control\x1a\rcontrol.proto\"\xfd\x03\n" +
+	"\x0fquestions.proto\x12\rgoccl.control\x1a\rcontrol.proto\"\x86\x05\n" +
 	"\bQuestion\x12*\n" +
 	"\x04ping\x18\x01 \x01(\v2\x14.goccl.control.EmptyH\x00R\x04ping\x12*\n" +
 	"\x04wake\x18\x02 \x01(\v2\x14.goccl.control.EmptyH\x00R\x04wake\x124\n" +
@@ -2197,8 +2515,11 @@ const file_questions_proto_rawDesc = "" +
 	"\x05probe\x18\b \x01(\v2\x14.goccl.control.ProbeH\x00R\x05probe\x124\n" +
 	"\x05cycle\x18\t \x01(\v2\x1c.goccl.control.CycleDecisionH\x00R\x05cycle\x121\n" +
 	"\x04vote\x18\n" +
-	" \x01(\v2\x1b.goccl.control.VoteQuestionH\x00R\x04voteB\x06\n" +
-	"\x04kind\"\xe7\x02\n" +
+	" \x01(\v2\x1b.goccl.control.VoteQuestionH\x00R\x04vote\x12\x1d\n" +
+	"\tcall_back\x18\v \x01(\fH\x00R\bcallBack\x122\n" +
+	"\breceived\x18\f \x01(\v2\x14.goccl.control.EmptyH\x00R\breceived\x124\n" +
+	"\x06tunnel\x18\r \x01(\v2\x1a.goccl.control.TunnelChunkH\x00R\x06tunnelB\x06\n" +
+	"\x04kind\"\x85\x03\n" +
 	"\x06Answer\x12:\n" +
 	"\facknowledged\x18\x01 \x01(\v2\x14.goccl.control.EmptyH\x00R\facknowledged\x121\n" +
 	"\x05calls\x18\x02 \x01(\v2\x19.goccl.control.CallStatusH\x00R\x05calls\x125\n" +
@@ -2206,7 +2527,8 @@ const file_questions_proto_rawDesc = "" +
 	"\x06status\x18\x04 \x01(\v2\x19.goccl.control.RankStatusH\x00R\x06status\x123\n" +
 	"\x05clock\x18\x05 \x01(\v2\x1b.goccl.control.ClockReadingH\x00R\x05clock\x12\x1a\n" +
 	"\agranted\x18\x06 \x01(\bH\x00R\agranted\x12)\n" +
-	"\x04vote\x18\a \x01(\v2\x13.goccl.control.VoteH\x00R\x04voteB\x06\n" +
+	"\x04vote\x18\a \x01(\v2\x13.goccl.control.VoteH\x00R\x04vote\x12\x1c\n" +
+	"\breceived\x18\b \x01(\x04H\x00R\breceivedB\x06\n" +
 	"\x04kind\"\a\n" +
 	"\x05Empty\"\xca\x01\n" +
 	"\vFinalStatus\x12/\n" +
@@ -2284,7 +2606,7 @@ const file_questions_proto_rawDesc = "" +
 	"\x04text\x18\x03 \x01(\fR\x04text\"W\n" +
 	"\rCycleDecision\x12\x18\n" +
 	"\amessage\x18\x01 \x01(\fR\amessage\x12,\n" +
-	"\x04path\x18\x02 \x03(\v2\x18.goccl.control.CycleCallR\x04path\"\xa1\x02\n" +
+	"\x04path\x18\x02 \x03(\v2\x18.goccl.control.CycleCallR\x04path\"\xd2\x02\n" +
 	"\n" +
 	"RankStatus\x12\x12\n" +
 	"\x04rank\x18\x01 \x01(\x05R\x04rank\x12\x12\n" +
@@ -2297,7 +2619,18 @@ const file_questions_proto_rawDesc = "" +
 	"\tlast_call\x18\b \x01(\tR\blastCall\x124\n" +
 	"\acurrent\x18\t \x03(\v2\x1a.goccl.control.CurrentCallR\acurrent\x12*\n" +
 	"\x05leads\x18\n" +
-	" \x03(\v2\x14.goccl.control.LeadsR\x05leads\"_\n" +
+	" \x03(\v2\x14.goccl.control.LeadsR\x05leads\x12/\n" +
+	"\x05links\x18\v \x03(\v2\x19.goccl.control.LinkStatusR\x05links\"\xef\x01\n" +
+	"\n" +
+	"LinkStatus\x12\x0e\n" +
+	"\x02to\x18\x01 \x01(\x05R\x02to\x12\x14\n" +
+	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\x12\x14\n" +
+	"\x05speed\x18\x03 \x01(\x01R\x05speed\x12!\n" +
+	"\fbusy_seconds\x18\x04 \x01(\x01R\vbusySeconds\x12,\n" +
+	"\x12round_trip_seconds\x18\x05 \x01(\x01R\x10roundTripSeconds\x12$\n" +
+	"\rreconnections\x18\x06 \x01(\x05R\rreconnections\x12\x14\n" +
+	"\x05paths\x18\a \x01(\x05R\x05paths\x12\x18\n" +
+	"\arelayed\x18\b \x01(\bR\arelayed\"_\n" +
 	"\vCurrentCall\x12\x12\n" +
 	"\x04call\x18\x01 \x01(\tR\x04call\x12\x1f\n" +
 	"\vage_seconds\x18\x02 \x01(\x01R\n" +
@@ -2306,15 +2639,24 @@ const file_questions_proto_rawDesc = "" +
 	"\x05Leads\x12)\n" +
 	"\x05leads\x18\x01 \x03(\v2\x13.goccl.control.LeadR\x05leads\x12\x12\n" +
 	"\x04from\x18\x02 \x01(\x04R\x04from\x12\x14\n" +
-	"\x05until\x18\x03 \x01(\x04R\x05until\"U\n" +
+	"\x05until\x18\x03 \x01(\x04R\x05until\"n\n" +
 	"\x04Lead\x12\x10\n" +
 	"\x03seq\x18\x01 \x01(\x04R\x03seq\x12\x13\n" +
 	"\x05by_ns\x18\x02 \x01(\x12R\x04byNs\x12\x12\n" +
 	"\x04kind\x18\x03 \x01(\rR\x04kind\x12\x12\n" +
-	"\x04root\x18\x04 \x01(\x11R\x04root\";\n" +
+	"\x04root\x18\x04 \x01(\x11R\x04root\x12\x17\n" +
+	"\aidle_ns\x18\x05 \x01(\x03R\x06idleNs\";\n" +
 	"\fClockReading\x12\x14\n" +
 	"\x05clock\x18\x01 \x01(\fR\x05clock\x12\x15\n" +
-	"\x06now_ns\x18\x02 \x01(\x03R\x05nowNs\"e\n" +
+	"\x06now_ns\x18\x02 \x01(\x03R\x05nowNs\"z\n" +
+	"\vTunnelChunk\x12\x1e\n" +
+	"\n" +
+	"connection\x18\x01 \x01(\x04R\n" +
+	"connection\x12\x1f\n" +
+	"\vopened_here\x18\x02 \x01(\bR\n" +
+	"openedHere\x12\x16\n" +
+	"\x06number\x18\x03 \x01(\x04R\x06number\x12\x12\n" +
+	"\x04data\x18\x04 \x01(\fR\x04data\"e\n" +
 	"\fVoteQuestion\x12\x1c\n" +
 	"\tagreement\x18\x01 \x01(\tR\tagreement\x12\x1f\n" +
 	"\vtaking_part\x18\x02 \x01(\bR\n" +
@@ -2337,7 +2679,12 @@ const file_questions_proto_rawDesc = "" +
 	"\x06of_job\x18\x03 \x01(\bR\x05ofJob\"3\n" +
 	"\tSplitNote\x12\x14\n" +
 	"\x05color\x18\x01 \x01(\x03R\x05color\x12\x10\n" +
-	"\x03key\x18\x02 \x01(\x03R\x03key\"V\n" +
+	"\x03key\x18\x02 \x01(\x03R\x03key\"v\n" +
+	"\bLinkNote\x12\x18\n" +
+	"\aproblem\x18\x01 \x01(\fR\aproblem\x12\x14\n" +
+	"\x05speed\x18\x02 \x01(\x01R\x05speed\x12\"\n" +
+	"\rround_trip_ns\x18\x03 \x01(\x03R\vroundTripNs\x12\x16\n" +
+	"\x06dialed\x18\x04 \x01(\bR\x06dialed\"V\n" +
 	"\n" +
 	"FabricNote\x12\x18\n" +
 	"\aproblem\x18\x01 \x01(\fR\aproblem\x12\x18\n" +
@@ -2373,7 +2720,7 @@ func file_questions_proto_rawDescGZIP() []byte {
 	return file_questions_proto_rawDescData
 }
 
-var file_questions_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
+var file_questions_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
 var file_questions_proto_goTypes = []any{
 	(*Question)(nil),      // 0: goccl.control.Question
 	(*Answer)(nil),        // 1: goccl.control.Answer
@@ -2390,20 +2737,23 @@ var file_questions_proto_goTypes = []any{
 	(*CycleCall)(nil),     // 12: goccl.control.CycleCall
 	(*CycleDecision)(nil), // 13: goccl.control.CycleDecision
 	(*RankStatus)(nil),    // 14: goccl.control.RankStatus
-	(*CurrentCall)(nil),   // 15: goccl.control.CurrentCall
-	(*Leads)(nil),         // 16: goccl.control.Leads
-	(*Lead)(nil),          // 17: goccl.control.Lead
-	(*ClockReading)(nil),  // 18: goccl.control.ClockReading
-	(*VoteQuestion)(nil),  // 19: goccl.control.VoteQuestion
-	(*Vote)(nil),          // 20: goccl.control.Vote
-	(*Decision)(nil),      // 21: goccl.control.Decision
-	(*Sides)(nil),         // 22: goccl.control.Sides
-	(*SplitNote)(nil),     // 23: goccl.control.SplitNote
-	(*FabricNote)(nil),    // 24: goccl.control.FabricNote
-	(*PauseNote)(nil),     // 25: goccl.control.PauseNote
-	(*ElectionNote)(nil),  // 26: goccl.control.ElectionNote
-	nil,                   // 27: goccl.control.FinalStatus.VotesEntry
-	(*Failure)(nil),       // 28: goccl.control.Failure
+	(*LinkStatus)(nil),    // 15: goccl.control.LinkStatus
+	(*CurrentCall)(nil),   // 16: goccl.control.CurrentCall
+	(*Leads)(nil),         // 17: goccl.control.Leads
+	(*Lead)(nil),          // 18: goccl.control.Lead
+	(*ClockReading)(nil),  // 19: goccl.control.ClockReading
+	(*TunnelChunk)(nil),   // 20: goccl.control.TunnelChunk
+	(*VoteQuestion)(nil),  // 21: goccl.control.VoteQuestion
+	(*Vote)(nil),          // 22: goccl.control.Vote
+	(*Decision)(nil),      // 23: goccl.control.Decision
+	(*Sides)(nil),         // 24: goccl.control.Sides
+	(*SplitNote)(nil),     // 25: goccl.control.SplitNote
+	(*LinkNote)(nil),      // 26: goccl.control.LinkNote
+	(*FabricNote)(nil),    // 27: goccl.control.FabricNote
+	(*PauseNote)(nil),     // 28: goccl.control.PauseNote
+	(*ElectionNote)(nil),  // 29: goccl.control.ElectionNote
+	nil,                   // 30: goccl.control.FinalStatus.VotesEntry
+	(*Failure)(nil),       // 31: goccl.control.Failure
 }
 var file_questions_proto_depIdxs = []int32{
 	2,  // 0: goccl.control.Question.ping:type_name -> goccl.control.Empty
@@ -2415,41 +2765,44 @@ var file_questions_proto_depIdxs = []int32{
 	10, // 6: goccl.control.Question.claim:type_name -> goccl.control.ReportClaim
 	11, // 7: goccl.control.Question.probe:type_name -> goccl.control.Probe
 	13, // 8: goccl.control.Question.cycle:type_name -> goccl.control.CycleDecision
-	19, // 9: goccl.control.Question.vote:type_name -> goccl.control.VoteQuestion
-	2,  // 10: goccl.control.Answer.acknowledged:type_name -> goccl.control.Empty
-	7,  // 11: goccl.control.Answer.calls:type_name -> goccl.control.CallStatus
-	8,  // 12: goccl.control.Answer.activity:type_name -> goccl.control.Activity
-	14, // 13: goccl.control.Answer.status:type_name -> goccl.control.RankStatus
-	18, // 14: goccl.control.Answer.clock:type_name -> goccl.control.ClockReading
-	20, // 15: goccl.control.Answer.vote:type_name -> goccl.control.Vote
-	7,  // 16: goccl.control.FinalStatus.calls:type_name -> goccl.control.CallStatus
-	27, // 17: goccl.control.FinalStatus.votes:type_name -> goccl.control.FinalStatus.VotesEntry
-	5,  // 18: goccl.control.Progress.last:type_name -> goccl.control.Record
-	5,  // 19: goccl.control.Progress.recent:type_name -> goccl.control.Record
-	5,  // 20: goccl.control.Progress.unmatched:type_name -> goccl.control.Record
-	5,  // 21: goccl.control.Progress.messages:type_name -> goccl.control.Record
-	6,  // 22: goccl.control.CallStatus.host:type_name -> goccl.control.Progress
-	6,  // 23: goccl.control.CallStatus.cuda:type_name -> goccl.control.Progress
-	28, // 24: goccl.control.CallStatus.failure:type_name -> goccl.control.Failure
-	9,  // 25: goccl.control.Activity.waits:type_name -> goccl.control.Wait
-	7,  // 26: goccl.control.Activity.calls:type_name -> goccl.control.CallStatus
-	5,  // 27: goccl.control.Wait.call:type_name -> goccl.control.Record
-	5,  // 28: goccl.control.Probe.needs:type_name -> goccl.control.Record
-	12, // 29: goccl.control.Probe.path:type_name -> goccl.control.CycleCall
-	5,  // 30: goccl.control.CycleCall.call:type_name -> goccl.control.Record
-	12, // 31: goccl.control.CycleDecision.path:type_name -> goccl.control.CycleCall
-	15, // 32: goccl.control.RankStatus.current:type_name -> goccl.control.CurrentCall
-	16, // 33: goccl.control.RankStatus.leads:type_name -> goccl.control.Leads
-	17, // 34: goccl.control.Leads.leads:type_name -> goccl.control.Lead
-	21, // 35: goccl.control.Vote.decision:type_name -> goccl.control.Decision
-	22, // 36: goccl.control.Decision.minority:type_name -> goccl.control.Sides
-	5,  // 37: goccl.control.PauseNote.last:type_name -> goccl.control.Record
-	20, // 38: goccl.control.FinalStatus.VotesEntry.value:type_name -> goccl.control.Vote
-	39, // [39:39] is the sub-list for method output_type
-	39, // [39:39] is the sub-list for method input_type
-	39, // [39:39] is the sub-list for extension type_name
-	39, // [39:39] is the sub-list for extension extendee
-	0,  // [0:39] is the sub-list for field type_name
+	21, // 9: goccl.control.Question.vote:type_name -> goccl.control.VoteQuestion
+	2,  // 10: goccl.control.Question.received:type_name -> goccl.control.Empty
+	20, // 11: goccl.control.Question.tunnel:type_name -> goccl.control.TunnelChunk
+	2,  // 12: goccl.control.Answer.acknowledged:type_name -> goccl.control.Empty
+	7,  // 13: goccl.control.Answer.calls:type_name -> goccl.control.CallStatus
+	8,  // 14: goccl.control.Answer.activity:type_name -> goccl.control.Activity
+	14, // 15: goccl.control.Answer.status:type_name -> goccl.control.RankStatus
+	19, // 16: goccl.control.Answer.clock:type_name -> goccl.control.ClockReading
+	22, // 17: goccl.control.Answer.vote:type_name -> goccl.control.Vote
+	7,  // 18: goccl.control.FinalStatus.calls:type_name -> goccl.control.CallStatus
+	30, // 19: goccl.control.FinalStatus.votes:type_name -> goccl.control.FinalStatus.VotesEntry
+	5,  // 20: goccl.control.Progress.last:type_name -> goccl.control.Record
+	5,  // 21: goccl.control.Progress.recent:type_name -> goccl.control.Record
+	5,  // 22: goccl.control.Progress.unmatched:type_name -> goccl.control.Record
+	5,  // 23: goccl.control.Progress.messages:type_name -> goccl.control.Record
+	6,  // 24: goccl.control.CallStatus.host:type_name -> goccl.control.Progress
+	6,  // 25: goccl.control.CallStatus.cuda:type_name -> goccl.control.Progress
+	31, // 26: goccl.control.CallStatus.failure:type_name -> goccl.control.Failure
+	9,  // 27: goccl.control.Activity.waits:type_name -> goccl.control.Wait
+	7,  // 28: goccl.control.Activity.calls:type_name -> goccl.control.CallStatus
+	5,  // 29: goccl.control.Wait.call:type_name -> goccl.control.Record
+	5,  // 30: goccl.control.Probe.needs:type_name -> goccl.control.Record
+	12, // 31: goccl.control.Probe.path:type_name -> goccl.control.CycleCall
+	5,  // 32: goccl.control.CycleCall.call:type_name -> goccl.control.Record
+	12, // 33: goccl.control.CycleDecision.path:type_name -> goccl.control.CycleCall
+	16, // 34: goccl.control.RankStatus.current:type_name -> goccl.control.CurrentCall
+	17, // 35: goccl.control.RankStatus.leads:type_name -> goccl.control.Leads
+	15, // 36: goccl.control.RankStatus.links:type_name -> goccl.control.LinkStatus
+	18, // 37: goccl.control.Leads.leads:type_name -> goccl.control.Lead
+	23, // 38: goccl.control.Vote.decision:type_name -> goccl.control.Decision
+	24, // 39: goccl.control.Decision.minority:type_name -> goccl.control.Sides
+	5,  // 40: goccl.control.PauseNote.last:type_name -> goccl.control.Record
+	22, // 41: goccl.control.FinalStatus.VotesEntry.value:type_name -> goccl.control.Vote
+	42, // [42:42] is the sub-list for method output_type
+	42, // [42:42] is the sub-list for method input_type
+	42, // [42:42] is the sub-list for extension type_name
+	42, // [42:42] is the sub-list for extension extendee
+	0,  // [0:42] is the sub-list for field type_name
 }
 
 func init() { file_questions_proto_init() }
@@ -2469,6 +2822,9 @@ func file_questions_proto_init() {
 		(*Question_Probe)(nil),
 		(*Question_Cycle)(nil),
 		(*Question_Vote)(nil),
+		(*Question_CallBack)(nil),
+		(*Question_Received)(nil),
+		(*Question_Tunnel)(nil),
 	}
 	file_questions_proto_msgTypes[1].OneofWrappers = []any{
 		(*Answer_Acknowledged)(nil),
@@ -2478,6 +2834,7 @@ func file_questions_proto_init() {
 		(*Answer_Clock)(nil),
 		(*Answer_Granted)(nil),
 		(*Answer_Vote)(nil),
+		(*Answer_Received)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2485,7 +2842,7 @@ func file_questions_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_questions_proto_rawDesc), len(file_questions_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   28,
+			NumMessages:   31,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

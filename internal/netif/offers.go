@@ -2,15 +2,10 @@ package netif
 
 import (
 	"cmp"
-	"context"
 	"net"
 	"net/netip"
 	"slices"
-	"strconv"
 	"strings"
-	"syscall"
-
-	"github.com/pkg/errors"
 )
 
 // Offer is an interface at which other hosts might reach this one.
@@ -77,62 +72,4 @@ func addresses(offers []Offer) (ips []netip.Addr) {
 		}
 	}
 	return append(ips, spares...)
-}
-
-// Listen opens a TCP port that answers on loopback and at the allowed addresses. The Address has a Network even if it
-// fails.
-func (c Choice) Listen() (net.Listener, Address, error) {
-	network := LocalNetwork()
-	var err error
-	for port := int(c.Ports.First); port <= int(c.Ports.Last); port++ {
-		var l net.Listener
-		l, err = listenOnBoth(port)
-		if err == nil {
-			socket, ips := l.(*net.TCPListener), addresses(c.Offers())
-			if c.Interfaces != (Names{}) || c.Family != AnyFamily {
-				l = filteredListener{socket, ips}
-			}
-			return l, MakeAddress(network, socket.Addr().(*net.TCPAddr).AddrPort().Port(), ips...), nil
-		}
-		if !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EACCES) {
-			break
-		}
-	}
-	if c.Ports != (Ports{}) {
-		err = errors.Wrapf(err, "no port of GOCCL_PORT_RANGE, %d-%d, is free", c.Ports.First, c.Ports.Last)
-	}
-	return nil, Address{Network: network}, errors.WithStack(err)
-}
-
-// listenOnBoth takes IPv4 and IPv6 on one socket. Left to itself, Go would take only IPv4 on a host without 127.0.0.1.
-func listenOnBoth(port int) (net.Listener, error) {
-	dual := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) (err error) {
-		closed := raw.Control(func(fd uintptr) { err = syscall.SetsockoptInt(int(fd), syscall.IPPROTO_IPV6, syscall.IPV6_V6ONLY, 0) })
-		return cmp.Or(closed, err)
-	}}
-	l, err := dual.Listen(context.Background(), "tcp6", ":"+strconv.Itoa(port))
-	if err != nil && !errors.Is(err, syscall.EADDRINUSE) {
-		return new(net.ListenConfig).Listen(context.Background(), "tcp4", ":"+strconv.Itoa(port))
-	}
-	return l, err
-}
-
-// filteredListener closes connections that arrive at an address which the user ruled out. So one socket can serve many
-// addresses.
-type filteredListener struct {
-	*net.TCPListener
-	allowed []netip.Addr
-}
-
-func (l filteredListener) Accept() (net.Conn, error) {
-	for {
-		conn, err := l.TCPListener.Accept()
-		if err != nil {
-			return nil, err // unwrapped: servers ask it whether to try again
-		}
-		if ip := conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap(); ip.IsLoopback() || slices.Contains(l.allowed, ip) {
-			return conn, nil
-		}
-		_ = conn.Close()
-	}
 }

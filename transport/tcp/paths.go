@@ -1,0 +1,216 @@
+package tcp
+
+// This file looks at the kernel's figures for the outward streams, a few times a second while they have data in flight. It finds a path
+// that has gone silent, and learns each path's speed, by which frames are shared out.
+
+import (
+	"net"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"goccl/internal/clock"
+	"goccl/transport"
+)
+
+const (
+	lookEvery = 100 * time.Millisecond
+
+	// A stream that has timed out so often in a row may have lost its path. With TCP's shortest timeout that takes 0.6 s.
+	suspectAfter = 2
+
+	// retryPathsEvery is how often a busy link looks for a cable that it has lost.
+	retryPathsEvery = 5 * time.Second
+)
+
+// path is the outward streams over one cable.
+type path struct {
+	streams []int
+	turn    int
+	speed   meter
+}
+
+// meter averages a speed over about the last seconds in which there was something to send.
+type meter struct{ bytes, seconds float64 }
+
+func (m *meter) add(bytes uint64, busy time.Duration) {
+	const span = 2.0
+	kept := max(1-busy.Seconds()/span, 0)
+	m.bytes, m.seconds = kept*m.bytes+float64(bytes), kept*m.seconds+busy.Seconds()
+}
+
+// value is 0 until it has seen enough.
+func (m meter) value() float64 {
+	if m.bytes < 2*turnBytes || m.seconds == 0 {
+		return 0
+	}
+	return m.bytes / m.seconds
+}
+
+// watcher is the part of a link's outward half that this file keeps.
+type watcher struct {
+	paths     []path
+	mostPaths int // that any set has had
+	retriedAt clock.Time
+	timer     *time.Timer
+	watching  bool
+	suspect   bool // a search has begun for streams that may yet recover
+
+	roundTrip     time.Duration
+	relayed       bool
+	reconnections int
+	sentBytes     uint64
+	busy          time.Duration // the time for which the network, and not either end, has held data up
+}
+
+func (s set) countPaths() int {
+	var seen []uint8
+	for _, c := range s {
+		if !slices.Contains(seen, c.Path) {
+			seen = append(seen, c.Path)
+		}
+	}
+	return len(seen)
+}
+
+// roundTrip is the least that the kernel has seen.
+func (c *connection) roundTrip() (least time.Duration) {
+	if raw, err := c.socket.(*net.TCPConn).SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { least = time.Duration(tcpInfo(int(fd)).Min_rtt) * time.Microsecond })
+	}
+	return min(least, time.Second) // It is 2^32 before the first sample.
+}
+
+// tcpInfo is zero if the kernel will not say. Only speed depends on it.
+func tcpInfo(fd int) *unix.TCPInfo {
+	info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err != nil {
+		return new(unix.TCPInfo)
+	}
+	return info
+}
+
+// watchPaths follows a change of the outward streams. It needs l.mu.
+func (l *link) watchPaths() {
+	earlier, byNumber := l.paths, map[uint8]int{}
+	l.paths, l.suspect, l.retriedAt = nil, false, clock.Now()
+	for i, p := range l.out {
+		if _, known := byNumber[p.path]; !known {
+			byNumber[p.path], l.paths = len(l.paths), append(l.paths, path{})
+		}
+		own := &l.paths[byNumber[p.path]]
+		own.streams = append(own.streams, i)
+	}
+	if len(earlier) == 1 && len(l.paths) == 1 {
+		l.paths[0].speed = earlier[0].speed
+	}
+	l.mostPaths = max(l.mostPaths, len(l.paths))
+	for i := 0; l.resumes && i < len(l.out); i++ {
+		l.watchSocket(l.out[i], false)
+	}
+}
+
+// lookSoon follows a write. It needs l.mu.
+func (l *link) lookSoon() {
+	switch {
+	case l.watching || !l.resumes:
+	case l.timer == nil:
+		l.watching, l.timer = true, time.AfterFunc(lookEvery, l.network.guard(l.look))
+	default:
+		l.watching = true
+		l.timer.Reset(lookEvery)
+	}
+}
+
+func (l *link) look() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.watching = false
+	if l.out == nil {
+		return
+	}
+	var longest time.Duration
+	inFlight, silent := false, false
+	for i := range l.paths {
+		var acked uint64
+		var busy time.Duration
+		for _, stream := range l.paths[i].streams {
+			p := l.out[stream]
+			info := tcpInfo(p.fd)
+			spent := time.Duration(info.Busy_time-info.Rwnd_limited) * time.Microsecond
+			acked, busy = acked+info.Bytes_acked-p.acked, max(busy, spent-p.busy)
+			p.acked, p.busy = info.Bytes_acked, spent
+			inFlight = inFlight || info.Unacked > 0 || info.Notsent_bytes > 0
+			silent = silent || info.Retransmits >= suspectAfter || info.Probes >= suspectAfter
+		}
+		if acked >= turnBytes || inFlight && acked > 0 && busy > lookEvery/2 { // Small frames mostly wait for delayed acknowledgements.
+			l.paths[i].speed.add(acked, busy)
+			longest = max(longest, busy)
+		}
+	}
+	l.busy += longest
+	l.judgeSilence(silent)
+	if len(l.paths) < l.mostPaths && clock.Since(l.retriedAt) > retryPathsEvery {
+		l.retriedAt = clock.Now()
+		l.network.spawn(l.retryPaths)
+	}
+	if inFlight {
+		l.lookSoon()
+	}
+}
+
+// judgeSilence keeps the old streams while it looks for new ones, since they may only have lost a few packets.
+func (l *link) judgeSilence(silent bool) {
+	switch {
+	case silent && l.searches[sends] == nil:
+		l.suspect = true
+		l.startSearch(sends, 0)
+	case !silent && l.suspect:
+		l.suspect = false
+		l.endSearch(sends)
+	}
+}
+
+// retryPaths makes a set, which is used only if it has more paths than the present one.
+func (l *link) retryPaths() {
+	if dialed, err := l.dial(l.network.ctx, &search{role: sends}); err == nil {
+		_ = l.sendOn(dialed)
+	}
+}
+
+// nextStream chooses the path that would be the first to deliver one more turn. The present stream is about to get so many bytes.
+func (l *link) nextStream(unwritten int) int {
+	best, known := 0, !slices.ContainsFunc(l.paths, func(p path) bool { return p.speed.value() == 0 })
+	for i, least := 0, 0.0; len(l.paths) > 1 && i < len(l.paths); i++ {
+		backlog := float64(transport.SlotSize)
+		for _, stream := range l.paths[i].streams {
+			bytes, _ := unix.IoctlGetInt(l.out[stream].fd, unix.SIOCOUTQ) // If that fails, so will the write.
+			backlog += float64(bytes)
+			if stream == l.filling {
+				backlog += float64(unwritten)
+			}
+		}
+		if known {
+			backlog /= l.paths[i].speed.value()
+		}
+		if i == 0 || backlog < least {
+			best, least = i, backlog
+		}
+	}
+	p := &l.paths[best]
+	p.turn = (p.turn + 1) % len(p.streams)
+	return p.streams[p.turn]
+}
+
+func (l *link) Stats() transport.Stats {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	s := transport.Stats{
+		Sent: l.sentBytes, Busy: l.busy, RoundTrip: l.roundTrip, Reconnections: l.reconnections, Paths: len(l.paths), Relayed: l.relayed,
+	}
+	for _, p := range l.paths {
+		s.Speed += p.speed.value()
+	}
+	return s
+}
