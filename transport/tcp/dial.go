@@ -212,7 +212,8 @@ func (l *link) greet(ctx context.Context, socket net.Conn, secret handshake.Secr
 			return err
 		}
 		var answer uint8
-		if err = c.ask(hello{version, l.network.id, l.peer}, &answer); err == nil && answer != agreed {
+		err = c.ask(hello{version, l.network.id, l.peer}, &answer)
+		if err == nil && answer != agreed {
 			return errNotExpected
 		}
 		return err

@@ -262,7 +262,7 @@ func TestRosterMessages(t *testing.T) {
 	wantError(t, crowd.outcome.GetFailure().Decode(), fault.Timeout,
 		"rank 0, rank 2, ", "rank 16 and 83 more did not join within 300s (1 of 100 ranks did)")
 	future.admit(&wire.Claim{Protocol: 99, Size: 1})
-	wantError(t, future.outcome.GetFailure().Decode(), fault.Mismatch, "protocol 4", "protocol 99")
+	wantError(t, future.outcome.GetFailure().Decode(), fault.Mismatch, fmt.Sprint("protocol ", protocol), "protocol 99")
 }
 
 func TestAwaitSpendsItsBudgetButNotOnASuspension(t *testing.T) {

@@ -65,8 +65,8 @@ func memoryOf(t *terms, rank int, inHost conn.Path, kinds []call.Kind) (onGPU, p
 	}
 	take(scratch)
 	for key := range keys {
-		switch take(key.PlacesBytes()); {
-		case inHost == conn.Host || proxied(key.Peer):
+		take(key.PlacesBytes())
+		if inHost == conn.Host || proxied(key.Peer) {
 			pinned += key.Bytes() + creditBytes
 		case key.Sends:
 			take(creditBytes)
