@@ -12,6 +12,8 @@
 #define OFI_RECV (1ULL << 10)
 #define OFI_SEND (1ULL << 11)
 #define OFI_TRANSMIT_COMPLETE (1ULL << 27)
+#define OFI_LOCAL_COMM (1ULL << 51)
+#define OFI_REMOTE_COMM (1ULL << 52)
 #define OFI_CONTEXT2 (1ULL << 52)
 #define OFI_CONTEXT (1ULL << 59)
 #define OFI_ANY_ADDRESS UINT64_MAX

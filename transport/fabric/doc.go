@@ -8,8 +8,10 @@
 // Start reading at link.go, which queues and receives frames, and then at progress.go, which posts them and reads completions.
 //
 //   - network.go and provider.go: choosing a provider, and opening the endpoint.
+//   - environment.go and universe.go: the settings that the library starts with.
+//   - goodbye.go: what a peer is told before the endpoint closes.
 //   - hello.go and integrity.go: which frames are accepted.
-//   - memory.go and frame.go: the slab, and the layout of a frame.
+//   - memory.go, registration.go and frame.go: the slab, and the layout of a frame.
 //   - roundtrip.go: the test of a link that is made before a job relies on it.
-//   - shim.c and abi.h: the calls into libfabric, and the part of its ABI that they need.
+//   - shim.c and abi.h: the calls into libfabric, and the part of its ABI that they need. verbs.c asks an adapter its limit.
 package fabric

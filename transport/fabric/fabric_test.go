@@ -32,10 +32,21 @@ func onLoopback(t testing.TB) Options {
 	return o
 }
 
+// testAdapters are the RDMA adapters that endpoints take in turn. If there are none, endpoints are on loopback.
+var (
+	testAdapters = strings.Fields(os.Getenv("GOCCL_TEST_ADAPTERS"))
+	opened       int
+)
+
 func open(t *testing.T, doorbell transport.Doorbell) transport.Network {
-	n := New(doorbell, onLoopback(t))
-	err := n.Start()
-	if errors.Is(err, ErrAbsent) {
+	o := onLoopback(t)
+	if len(testAdapters) > 0 {
+		o = Options{Requested: true, Adapters: "=" + testAdapters[opened%len(testAdapters)]}
+		opened++
+	}
+	n := New(doorbell, o)
+	err := n.Start(2)
+	if errors.Is(err, ErrAbsent) && len(testAdapters) == 0 {
 		missing(t, err)
 	} else if os.Geteuid() != 0 && (errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EPERM)) {
 		t.Skip("the usual limit on locked memory has room for only one endpoint: ", err)
@@ -110,8 +121,10 @@ func TestOtherProvidersMustBeAskedFor(t *testing.T) {
 }
 
 func TestEveryBufferIsFoundFromItsContext(t *testing.T) {
-	s := slab{memory: make([]byte, slabSize)}
-	for id := -1; id >= -largeBuffers-smallBuffers; id-- {
+	var s slab
+	s.add(make([]byte, regionSize))
+	s.add(make([]byte, regionSize))
+	for id := -1; id >= -2*regionBuffers; id-- {
 		slot := s.slot(id)
 		if got, ok := s.owner(unsafe.Add(slot.Addr, -contextSize-prefixSize)); got != slot || !ok {
 			t.Fatalf("buffer %d is taken for %d", id, got.ID)
@@ -124,7 +137,7 @@ func FuzzArrival(f *testing.F) {
 	peer := endpointID{2}
 	secret := handshake.Secret{1}
 	hello := helloPayload{from: peer, secret: secret.Name(), proof: prove(handshake.Secret{9}, frameHello, peer, endpointID{}, token{})}
-	for _, p := range []prefix{{kind: frameHello}, {kind: frameWelcome}, {kind: frameData}, {kind: frameAck}} {
+	for _, p := range []prefix{{kind: frameHello}, {kind: frameWelcome}, {kind: frameData}, {kind: frameAck}, {kind: frameGoodbye}} {
 		p.length = uint32(helloSize)
 		f.Add(slices.Concat(unsafe.Slice((*byte)(unsafe.Pointer(&p)), prefixSize),
 			unsafe.Slice((*byte)(unsafe.Pointer(&hello)), helloSize)))
@@ -137,7 +150,7 @@ func FuzzArrival(f *testing.F) {
 		slot := transport.NewHeapSlot(transport.SlotSize)
 		defer transport.FreeHeapSlot(slot)
 		length := copy(unsafe.Slice((*byte)(unsafe.Pointer(prefixOf(slot))), largeSize), message)
-		if _, data := n.handleArrival(slot, length, nil); data || l.issued != (token{}) || l.held != (token{}) {
+		if _, data := n.handleArrival(slot, length, nil); data || l.issued != (token{}) || l.held != (token{}) || l.parted {
 			t.Error("it was believed")
 		}
 	})

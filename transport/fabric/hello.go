@@ -1,6 +1,7 @@
 package fabric
 
 import (
+	"cmp"
 	"crypto/hmac"
 	"crypto/rand"
 	"slices"
@@ -67,6 +68,10 @@ func (n *Network) handleArrival(slot transport.Slot, length int, err error) (l *
 		l = n.inward[p.token]
 	case frameAck, frameEcho:
 		l = n.outward[p.token]
+	case frameGoodbye:
+		if from := cmp.Or(n.outward[p.token], n.inward[p.token]); from != nil {
+			from.goodbyeArrived(p.number)
+		}
 	case frameHello, frameWelcome:
 		if int(p.length) == helloSize {
 			n.handleHello(p, (*helloPayload)(slot.Addr))

@@ -41,6 +41,9 @@ type link struct {
 
 	probed, echoed bool // RoundTrip has sent its probe; the probe has come back
 
+	parted    bool   // one end's goodbye has reached the other
+	delivered uint32 // how many data frames the peer's goodbye has acknowledged
+
 	controlQueue, queue []transport.Slot // control frames and data frames that are yet to be posted
 	numbered            uint32           // counts the data frames given to Send
 	unfinished          []uint32         // the numbers of those that the provider has
@@ -174,15 +177,17 @@ func (l *link) completed(f sendOp, err error) {
 		i := slices.Index(l.unfinished, f.number)
 		l.unfinished = slices.Delete(l.unfinished, i, i+1)
 		l.movedAt = clock.Now()
+	} else if f.kind == frameGoodbye {
+		l.parted = true
 	}
 	l.pump()
 }
 
-// refused ends the link if data is lost, or an acknowledgement, without which the peer would stop sending. A hello will be tried
-// again, and a round trip has a time limit.
+// refused ends the link if data is lost, or an acknowledgement, without which the peer would stop sending. A goodbye ends it
+// anyway. A hello will be tried again, and a round trip has a time limit.
 func (l *link) refused(f sendOp, err error) {
 	l.lastErr = err
-	if f.kind == frameData || f.kind == frameAck {
+	if f.kind == frameData || f.kind == frameAck || f.kind == frameGoodbye {
 		l.failure = err
 	}
 }
@@ -245,10 +250,14 @@ func (l *link) Release(slot transport.Slot) {
 func (l *link) Pending() int {
 	l.network.mu.Lock()
 	defer l.network.mu.Unlock()
+	pending := uint32(len(l.queue))
 	if len(l.unfinished) > 0 {
-		return int(l.numbered - l.unfinished[0])
+		pending = l.numbered - l.unfinished[0]
 	}
-	return len(l.queue)
+	if l.parted {
+		pending = min(pending, l.numbered-l.delivered)
+	}
+	return int(pending)
 }
 
 func (l *link) Err() error {
@@ -259,8 +268,8 @@ func (l *link) Err() error {
 	if err := cmp.Or(l.lost, l.failure, n.broken); err != nil {
 		return errors.Wrapf(err, "%v", n)
 	}
-	if owed && n.timeout > 0 && clock.Since(l.movedAt) > n.timeout {
-		return errors.Errorf("%v: %v; NCCL_NET=Socket uses TCP instead", n, l.noAnswer(n.timeout))
+	if timeout := n.options.Timeout; owed && timeout > 0 && clock.Since(l.movedAt) > timeout {
+		return errors.Errorf("%v: %v; NCCL_NET=Socket uses TCP instead", n, l.noAnswer(timeout))
 	}
 	return nil
 }
@@ -274,7 +283,7 @@ func (l *link) noAnswer(waited time.Duration) error {
 func (l *link) Inbound() bool {
 	const lateBy = 100 * time.Millisecond
 	defer l.lock()()
-	return clock.Since(l.receivedAt) < lateBy
+	return clock.Since(l.receivedAt) < lateBy || l.awaitsGoodbye()
 }
 
 // Dead is always false, because the provider does not say when a peer's process ends.
@@ -288,6 +297,7 @@ func (l *link) Close() {
 	if l.users > 0 {
 		return
 	}
+	n.linksInUse--
 	evict := func(slot transport.Slot) transport.Slot {
 		defer n.slab.free(slot)
 		return copyFrame(slot, transport.NewHeapSlot(int(prefixOf(slot).length)))

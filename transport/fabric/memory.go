@@ -9,8 +9,9 @@ import (
 	"goccl/transport"
 )
 
-// All that the provider touches lies in one slab, which is registered once. Frames are written and read there in place
-// while it has buffers to spare. After that they take heap slots, and are copied at the last moment.
+// All that the provider touches lies in a slab, whose regions are registered once. Frames are written and read there in place
+// while it has buffers to spare. After that they take heap slots, and are copied at the last moment. The slab has one region,
+// unless sends to silent peers have used up its buffers.
 const (
 	contextSize = 64 // scratch space for the provider, while it has the buffer
 
@@ -19,37 +20,42 @@ const (
 
 	smallBuffers    = 128
 	largeBuffers    = 48
+	regionBuffers   = smallBuffers + largeBuffers
 	posted          = 16 // large buffers that wait for messages
 	reservedBuffers = 8  // of each size, kept for copying heap slots at the last moment
 
 	smallStride = contextSize + prefixSize + smallPayload
 	largeStride = contextSize + largeSize
-	slabSize    = largeBuffers*largeStride + smallBuffers*smallStride
+	regionSize  = largeBuffers*largeStride + smallBuffers*smallStride
 )
 
-// slab hands out buffers as slots. Buffer i has the ID -1-i, and the large ones come first.
+// slab hands out buffers as slots. Buffer i has the ID -1-i, and in each region the large ones come first.
 type slab struct {
-	memory       []byte
+	regions      [][]byte
 	small, large []int // free IDs
 }
 
-// newSlab locks the memory itself. Providers would meet the same limit, but some only later, and with errors that do not
+// newRegion locks the memory itself. Providers would meet the same limit, but some only later, and with errors that do not
 // name it.
-func newSlab() (*slab, error) {
-	memory, err := unix.Mmap(-1, 0, slabSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+func newRegion() ([]byte, error) {
+	memory, err := unix.Mmap(-1, 0, regionSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		return nil, errors.Wrap(err, "mapping buffers")
 	}
-	s := &slab{memory: memory}
 	_ = unix.Madvise(memory, unix.MADV_DONTFORK) // or a fork could move the pages from under the adapter
 	if err := unix.Mlock(memory); err != nil {
-		s.unmap()
+		_ = unix.Munmap(memory)
 		return nil, lockedLimit(err)
 	}
-	for i := range largeBuffers + smallBuffers {
-		s.free(s.slot(-1 - i))
+	return memory, nil
+}
+
+func (s *slab) add(region []byte) {
+	first := len(s.regions) * regionBuffers
+	s.regions = append(s.regions, region)
+	for i := range regionBuffers {
+		s.free(s.slot(-1 - first - i))
 	}
-	return s, nil
 }
 
 func lockedLimit(cause error) error {
@@ -58,15 +64,23 @@ func lockedLimit(cause error) error {
 		return errors.Wrap(cause, "cannot register memory")
 	}
 	return errors.Wrapf(cause, "cannot register %d KiB of memory; the limit on locked memory (ulimit -l) is %d KiB",
-		slabSize>>10, limit.Cur>>10)
+		regionSize>>10, limit.Cur>>10)
 }
 
-func (s *slab) unmap() { _ = unix.Munmap(s.memory) }
+func (s *slab) unmap() {
+	for _, region := range s.regions {
+		_ = unix.Munmap(region)
+	}
+}
+
+func regionOf(id int) int { return (-1 - id) / regionBuffers }
+
+func isLarge(id int) bool { return (-1-id)%regionBuffers < largeBuffers }
 
 func (s *slab) slot(id int) transport.Slot {
-	i := -1 - id
+	i := (-1 - id) % regionBuffers
 	offset := min(i, largeBuffers)*largeStride + max(i-largeBuffers, 0)*smallStride
-	return transport.Slot{Addr: unsafe.Pointer(&s.memory[offset+contextSize+prefixSize]), ID: id}
+	return transport.Slot{Addr: unsafe.Pointer(&s.regions[regionOf(id)][offset+contextSize+prefixSize]), ID: id}
 }
 
 func registered(slot transport.Slot) bool { return slot.ID < 0 }
@@ -77,12 +91,13 @@ func contextOf(slot transport.Slot) uintptr {
 
 // owner finds the buffer of a completion's context.
 func (s *slab) owner(context unsafe.Pointer) (transport.Slot, bool) {
-	offset := uintptr(context) - uintptr(unsafe.Pointer(&s.memory[0]))
-	if offset >= uintptr(slabSize) {
-		return transport.Slot{}, false
+	for i, region := range s.regions {
+		if offset := uintptr(context) - uintptr(unsafe.Pointer(&region[0])); offset < uintptr(regionSize) {
+			large := min(int(offset)/largeStride, largeBuffers)
+			return s.slot(-1 - i*regionBuffers - large - (int(offset)-large*largeStride)/smallStride), true
+		}
 	}
-	large := min(int(offset)/largeStride, largeBuffers)
-	return s.slot(-1 - large - (int(offset)-large*largeStride)/smallStride), true
+	return transport.Slot{}, false
 }
 
 // take returns a buffer for n bytes, unless that would leave fewer than spare.
@@ -105,7 +120,7 @@ func (s *slab) free(slot transport.Slot) {
 	switch {
 	case !registered(slot):
 		transport.FreeHeapSlot(slot)
-	case -1-slot.ID < largeBuffers:
+	case isLarge(slot.ID):
 		s.large = append(s.large, slot.ID)
 	default:
 		s.small = append(s.small, slot.ID)

@@ -6,6 +6,7 @@ import "C"
 
 import (
 	"bytes"
+	"context"
 	"crypto/rand"
 	"crypto/sha256"
 	"fmt"
@@ -41,11 +42,13 @@ type endpointID [idSize]byte
 
 // Network implements transport.Network.
 type Network struct {
-	timeout   time.Duration
-	start     func() error
+	options   Options
+	starts    sync.Once
+	startErr  error
 	offer     offer
 	checksums bool
 	speed     float64
+	mostPeers int // 0 if the provider has no such limit
 	id        endpointID
 	address   []byte
 	doorbell  transport.Doorbell
@@ -55,16 +58,20 @@ type Network struct {
 
 	mu       sync.Mutex // guards the rest, the links, and every call of the provider
 	endpoint *C.Endpoint
-	slab     *slab
+	slab     slab
 	links    map[endpointID]*link
 	silent   map[endpointID]error // peers to which a round trip took too long
 	inward   map[token]*link      // by the tokens that this end has issued
 	outward  map[token]*link      // by the tokens that this end holds
 	stuck    []*link              // the links that wait for the provider, a buffer or a welcome
-	sends    [largeBuffers + smallBuffers]sendOp
-	unposted []transport.Slot // receive buffers that the provider has yet to take
+	sends    []sendOp             // by buffer
+	unposted []transport.Slot     // receive buffers that the provider has yet to take
 	done     [16]C.Completion
 
+	registrations []*C.Object // by region of the slab
+	grownAt       clock.Time
+
+	linksInUse              int
 	polled, watched, closed bool
 	broken                  error
 }
@@ -78,18 +85,19 @@ type sendOp struct {
 
 // New returns a network that can admit secrets and be closed, and costs nothing. All else needs Start.
 func New(doorbell transport.Doorbell, o Options) *Network {
-	n := &Network{timeout: o.Timeout, doorbell: doorbell, links: map[endpointID]*link{}, silent: map[endpointID]error{},
+	return &Network{options: o, doorbell: doorbell, links: map[endpointID]*link{}, silent: map[endpointID]error{},
 		inward: map[token]*link{}, outward: map[token]*link{}}
-	n.start = sync.OnceValue(func() error { return n.startWith(o) })
-	return n
 }
 
-// Start loads libfabric, and makes an endpoint on the best provider that the options allow. Later calls only return
-// the result of the first.
-func (n *Network) Start() error { return n.start() }
+// Start loads libfabric for a job of so many ranks, and makes an endpoint on the best provider that the options allow. Later
+// calls only return the result of the first.
+func (n *Network) Start(ranks int) error {
+	n.starts.Do(func() { n.startErr = n.start(ranks) })
+	return n.startErr
+}
 
-func (n *Network) startWith(o Options) error {
-	if err := o.withProvider(n.open); err != nil {
+func (n *Network) start(ranks int) error {
+	if err := n.options.withProvider(ranks, n.open); err != nil {
 		n.release()
 		return err
 	}
@@ -103,20 +111,23 @@ func (n *Network) startWith(o Options) error {
 	return nil
 }
 
-func (n *Network) open(info *C.Info, chosen offer) (err error) {
-	n.slab, err = newSlab()
-	if err != nil {
-		return err
-	}
+func (n *Network) open(info *C.Info, chosen offer) error {
 	n.checksums = chosen.mayUseTCP() && chosen.domain != "lo"
 	n.offer, n.endpoint = chosen, (*C.Endpoint)(C.calloc(1, C.sizeof_Endpoint))
-	code := C.ofiOpen(n.endpoint, info, C.size_t(4*len(n.sends)), unsafe.Pointer(&n.slab.memory[0]), C.size_t(slabSize))
-	if code != 0 {
-		err = failure(C.GoString(n.endpoint.step), C.ssize_t(code))
+	if code := C.ofiOpen(n.endpoint, info, 4*regionBuffers); code != 0 {
+		err := failure(C.GoString(n.endpoint.step), C.ssize_t(code))
 		if code == -C.int(unix.ENOMEM) {
 			err = lockedLimit(err)
+		} else if code == -C.int(unix.EINVAL) && chosen.provider == "verbs;ofi_rxm" {
+			err = errors.Wrap(err, "the adapter may need a smaller FI_UNIVERSE_SIZE")
 		}
 		return errors.Wrapf(err, "%v", n)
+	}
+	if err := n.addRegion(); err != nil {
+		return errors.Wrapf(err, "%v", n)
+	}
+	if chosen.provider == "verbs;ofi_rxm" {
+		n.mostPeers = peersIn(library.universe)
 	}
 	name, length := make([]byte, maxName), C.size_t(maxName)
 	if code := C.ofiName(n.endpoint, unsafe.Pointer(&name[0]), &length); code != 0 {
@@ -160,6 +171,12 @@ func (n *Network) Connect(peer []byte, secret handshake.Name) (transport.Remote,
 	defer n.mu.Unlock()
 	id := endpointID(peer[providerIDSize:])
 	l := n.links[id]
+	if l == nil || l.users == 0 {
+		if err := n.roomForLink(); err != nil {
+			return nil, err
+		}
+		n.linksInUse++
+	}
 	if l == nil {
 		l = &link{network: n, peer: id, name: peer[providerIDSize+idSize:]}
 		n.links[id] = l
@@ -187,6 +204,7 @@ func (n *Network) Close() {
 	if n.stopped == nil {
 		return
 	}
+	n.sayGoodbye()
 	n.mu.Lock()
 	n.closed = true
 	n.mu.Unlock()
@@ -195,13 +213,25 @@ func (n *Network) Close() {
 	n.release()
 }
 
+// closeLimit is how long a provider may take to close. Nothing else watches that wait, since the communicators have ended.
+const closeLimit = 5 * time.Second
+
+// release frees the endpoint. If the provider is stuck, it leaves that to a goroutine.
 func (n *Network) release() {
-	if n.endpoint != nil {
-		C.ofiClose(n.endpoint)
-		C.free(unsafe.Pointer(n.endpoint))
-	}
-	if n.slab != nil {
-		n.slab.unmap()
-	}
 	n.wakeFile.Close()
+	released := make(chan struct{})
+	go func() {
+		defer close(released)
+		if n.endpoint != nil {
+			C.ofiClose(n.endpoint, unsafe.SliceData(n.registrations), C.size_t(len(n.registrations)))
+			C.free(unsafe.Pointer(n.endpoint))
+		}
+		n.slab.unmap()
+	}()
+	ctx, cancel := clock.WithTimeout(context.Background(), closeLimit)
+	defer cancel()
+	select {
+	case <-released:
+	case <-ctx.Done():
+	}
 }

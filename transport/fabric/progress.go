@@ -114,11 +114,10 @@ func (n *Network) complete(c *C.Completion, err error) {
 		n.broken = cmp.Or(n.broken, err)
 		return
 	}
-	sent := &n.sends[-1-slot.ID]
-	if sent.link != nil {
-		sent.link.completed(*sent, err)
-		*sent = sendOp{}
+	if sent := n.sends[-1-slot.ID]; sent.link != nil {
+		n.sends[-1-slot.ID] = sendOp{}
 		n.slab.free(slot)
+		sent.link.completed(sent, err)
 		return
 	}
 	if l, data := n.handleArrival(slot, int(c.length), err); data {
@@ -145,8 +144,8 @@ func (n *Network) postReceives() {
 	for last := len(n.unposted) - 1; last >= 0; last-- {
 		slot := n.unposted[last]
 		prefixOf(slot).token = token{} // or a receive that fails would be blamed on the buffer's last link
-		code := C.ofiReceive(n.endpoint, C.uintptr_t(uintptr(unsafe.Pointer(prefixOf(slot)))), C.size_t(largeSize),
-			C.uintptr_t(contextOf(slot)))
+		code := C.ofiReceive(n.endpoint, n.registrationOf(slot), C.uintptr_t(uintptr(unsafe.Pointer(prefixOf(slot)))),
+			C.size_t(largeSize), C.uintptr_t(contextOf(slot)))
 		if code != 0 {
 			if code != again {
 				n.broken = failure("fi_recv", code)
@@ -172,7 +171,7 @@ func (l *link) post(slot transport.Slot, f sendOp) bool {
 	}
 	sending := slot
 	if !registered(sending) {
-		buffer, ok := n.slab.take(int(prefixOf(sending).length), 0)
+		buffer, ok := l.sendBuffer(int(prefixOf(sending).length))
 		if !ok {
 			return false
 		}
@@ -183,7 +182,7 @@ func (l *link) post(slot transport.Slot, f sendOp) bool {
 		prefixOf(sending).checksum = sum
 	}
 	data := frameBytes(sending)
-	code := C.ofiSend(n.endpoint, C.uintptr_t(uintptr(unsafe.Pointer(&data[0]))), C.size_t(len(data)),
+	code := C.ofiSend(n.endpoint, n.registrationOf(sending), C.uintptr_t(uintptr(unsafe.Pointer(&data[0]))), C.size_t(len(data)),
 		C.uint64_t(l.address), C.uintptr_t(contextOf(sending)))
 	if code != 0 {
 		if sending != slot { // a peer that is out of reach must not hold the buffers that others need

@@ -32,6 +32,13 @@ var (
 // byDefault has the whole names of the providers that may be used when the user has not asked for libfabric.
 var byDefault = []string{"verbs;ofi_rxm", "efa"}
 
+// library is what the process's first network has settled.
+var library struct {
+	mu       sync.Mutex // held while a network starts
+	universe int
+	settings []setting
+}
+
 // load is put off until there is an adapter to use, since the library takes long to start.
 var load = sync.OnceValue(func() error {
 	if problem := C.ofiLoad(); problem != nil {
@@ -67,13 +74,18 @@ func (f offer) mayUseTCP() bool { return slices.Contains(software, f.core()) || 
 // domainSuffix is what libfabric may have after an adapter's name.
 var domainSuffix = regexp.MustCompile(`-(rdm|dgram|dgrm|xrc)$`)
 
+func (o *Options) allowedAdapters() (adapters netif.Names, err error) {
+	if o.Adapters != "" {
+		err = adapters.Parse(o.Adapters)
+	}
+	return adapters, errors.Wrap(err, "NCCL_IB_HCA")
+}
+
 // choose returns the index of the best offer that the options allow, or -1. libfabric lists the better ones first.
 func (o *Options) choose(offers []offer) (int, error) {
-	var adapters netif.Names
-	if o.Adapters != "" {
-		if err := adapters.Parse(o.Adapters); err != nil {
-			return -1, errors.Wrap(err, "NCCL_IB_HCA")
-		}
+	adapters, err := o.allowedAdapters()
+	if err != nil {
+		return -1, err
 	}
 	among := func(providers []string, allowed func(domain string) bool) int {
 		return slices.IndexFunc(offers, func(f offer) bool {
@@ -95,8 +107,8 @@ func (o *Options) choose(offers []offer) (int, error) {
 	return among(software, o.Sockets.Interfaces.Has), nil
 }
 
-// withProvider calls use with the chosen provider's description.
-func (o *Options) withProvider(use func(*C.Info, offer) error) error {
+// withProvider calls use with the chosen provider's description, and with the library set up for a job of so many ranks.
+func (o *Options) withProvider(ranks int, use func(*C.Info, offer) error) error {
 	switch {
 	case o.Requested:
 	case o.NoRDMA:
@@ -104,6 +116,13 @@ func (o *Options) withProvider(use func(*C.Info, offer) error) error {
 	case !HasAdapters():
 		return errors.Wrap(ErrAbsent, "this host has no RDMA adapter")
 	}
+	library.mu.Lock()
+	defer library.mu.Unlock()
+	if library.settings == nil {
+		library.universe = countFrom("FI_UNIVERSE_SIZE", universeFor(ranks, o.longestQueue()))
+		library.settings = defaultSettings(library.universe)
+	}
+	defer lend(library.settings)()
 	if err := load(); err != nil {
 		return err
 	}
@@ -130,6 +149,11 @@ func (o *Options) withProvider(use func(*C.Info, offer) error) error {
 	}
 	if i < 0 {
 		return errors.Wrapf(ErrAbsent, "the settings allow none of %v", slices.Compact(offers))
+	}
+	if offers[i].core() == "efa" {
+		// Or efa opens the provider shm too, which takes over signals and leaves files in /dev/shm. A hint would have the same
+		// effect, but would also hide loopback from the providers that run over TCP.
+		infos[i].caps = infos[i].caps&^C.OFI_LOCAL_COMM | C.OFI_REMOTE_COMM
 	}
 	return use(infos[i], offers[i])
 }

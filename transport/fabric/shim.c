@@ -79,7 +79,7 @@ static int openQueue(Endpoint* e, size_t size) {
   return e->domain->domain->openQueue(e->domain, &attributes, &e->queue, NULL);
 }
 
-int ofiOpen(Endpoint* e, Info* info, size_t queueSize, void* memory, size_t bytes) {
+static int openEndpoint(Endpoint* e, Info* info, size_t queueSize) {
   VectorAttributes vector = {.type = info->domain->addressVector};
   e->waitFd = -1;
   TRY("fi_fabric", openFabric(info->fabric, &e->fabric, NULL));
@@ -90,23 +90,39 @@ int ofiOpen(Endpoint* e, Info* info, size_t queueSize, void* memory, size_t byte
   TRY("fi_ep_bind", e->endpoint->common->bind(e->endpoint, e->vector, 0));
   TRY("fi_ep_bind", e->endpoint->common->bind(e->endpoint, e->queue, OFI_SEND | OFI_RECV));
   TRY("fi_enable", e->endpoint->common->control(e->endpoint, OFI_ENABLE, NULL));
-  /* No remote access is granted: peers can only send messages. */
-  TRY("fi_mr_reg",
-      e->domain->registration->add(e->domain, memory, bytes, OFI_SEND | OFI_RECV, 0, 1, 0, &e->registration, NULL));
-  if (info->domain->registration & OFI_MR_ENDPOINT) {
-    TRY("fi_mr_bind", e->registration->common->bind(e->registration, e->endpoint, 0));
-    TRY("fi_mr_enable", e->registration->common->control(e->registration, OFI_ENABLE, NULL));
-  }
-  e->descriptor = e->registration->descriptor;
+  e->bindsMemory = (info->domain->registration & OFI_MR_ENDPOINT) != 0;
   return 0;
 }
 
-/* The endpoint goes first, which ends the operations that use the registration. */
-void ofiClose(Endpoint* e) {
-  Object* objects[] = {e->endpoint, e->registration, e->queue, e->vector, e->domain, e->fabric};
-  for (size_t i = 0; i < sizeof objects / sizeof *objects; i++) {
-    if (objects[i]) objects[i]->common->close(objects[i]);
-  }
+int ofiOpen(Endpoint* e, Info* info, size_t queueSize) {
+  const Handlers saved = saveHandlers();
+  const int result = openEndpoint(e, info, queueSize);
+  restoreHandlers(&saved);
+  return result;
+}
+
+static void closeObject(Object* object) {
+  if (object) object->common->close(object);
+}
+
+/* The endpoint goes first, which ends the operations that use the registrations. */
+void ofiClose(Endpoint* e, Object** registrations, size_t count) {
+  closeObject(e->endpoint);
+  for (size_t i = 0; i < count; i++) closeObject(registrations[i]);
+  Object* objects[] = {e->queue, e->vector, e->domain, e->fabric};
+  for (size_t i = 0; i < sizeof objects / sizeof *objects; i++) closeObject(objects[i]);
+}
+
+/* This asks for no remote access. rxm and efa add some by themselves. */
+int ofiRegister(Endpoint* e, void* memory, size_t bytes, uint64_t key, Object** registration) {
+  int result =
+      e->domain->registration->add(e->domain, memory, bytes, OFI_SEND | OFI_RECV, 0, key, 0, registration, NULL);
+  if (result || !e->bindsMemory) return result;
+  Object* made = *registration;
+  result = made->common->bind(made, e->endpoint, 0);
+  if (!result) result = made->common->control(made, OFI_ENABLE, NULL);
+  if (result) closeObject(made);
+  return result;
 }
 
 int ofiName(Endpoint* e, void* name, size_t* length) { return e->endpoint->names->getName(e->endpoint, name, length); }
@@ -116,12 +132,12 @@ int ofiInsert(Endpoint* e, const void* name, uint64_t* address) {
   return inserted == 1 ? 0 : inserted < 0 ? inserted : -EADDRNOTAVAIL;
 }
 
-ssize_t ofiSend(Endpoint* e, uintptr_t data, size_t length, uint64_t to, uintptr_t context) {
-  return e->endpoint->messages->send(e->endpoint, (void*)data, length, e->descriptor, to, (void*)context);
+ssize_t ofiSend(Endpoint* e, Object* registration, uintptr_t data, size_t length, uint64_t to, uintptr_t context) {
+  return e->endpoint->messages->send(e->endpoint, (void*)data, length, registration->descriptor, to, (void*)context);
 }
 
-ssize_t ofiReceive(Endpoint* e, uintptr_t data, size_t length, uintptr_t context) {
-  return e->endpoint->messages->receive(e->endpoint, (void*)data, length, e->descriptor, OFI_ANY_ADDRESS,
+ssize_t ofiReceive(Endpoint* e, Object* registration, uintptr_t data, size_t length, uintptr_t context) {
+  return e->endpoint->messages->receive(e->endpoint, (void*)data, length, registration->descriptor, OFI_ANY_ADDRESS,
                                         (void*)context);
 }
 

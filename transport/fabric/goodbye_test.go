@@ -1,0 +1,59 @@
+package fabric
+
+import (
+	"testing"
+	"time"
+
+	"goccl/internal/handshake"
+	"goccl/transport"
+	"goccl/transport/linktest"
+)
+
+func eventually(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	for start := time.Now(); !holds(); time.Sleep(time.Millisecond) {
+		if time.Since(start) > 20*time.Second {
+			t.Fatal("it never happened that ", what)
+		}
+	}
+}
+
+func sendEmpty(link transport.Remote) {
+	slot, _ := link.Reserve(0)
+	link.Send(transport.Header{}, slot, 0)
+}
+
+// linked returns two endpoints and their link, on which the first has sent the second a frame.
+func linked(t *testing.T) (a, b linktest.Endpoint, sender, receiver transport.Remote) {
+	a, b = linktest.NewEndpoint(t, open), linktest.NewEndpoint(t, open)
+	_, sender = a.Reach(t, b, handshake.Secret{1})
+	_, receiver = b.Reach(t, a, handshake.Secret{1})
+	sendEmpty(sender)
+	eventually(t, "the first frame arrived", func() bool { return receiver.Receive(new(transport.Frame)) })
+	eventually(t, "the first frame left", func() bool { return sender.Pending() == 0 })
+	return a, b, sender, receiver
+}
+
+func TestGoodbyeAcknowledgesOnlyWhatArrived(t *testing.T) {
+	_, b, sender, _ := linked(t)
+	sendEmpty(sender) // which arrives, but is not received
+	eventually(t, "the second frame left", func() bool { return sender.Pending() == 0 })
+	b.Close()
+	l := sender.(*link)
+	eventually(t, "the goodbye came", func() bool {
+		defer l.lock()()
+		return l.parted
+	})
+	defer l.lock()()
+	if l.delivered != 2 {
+		t.Errorf("it acknowledges %d frames", l.delivered)
+	}
+}
+
+func TestFramesThatAGoodbyeLeavesOutStayPending(t *testing.T) {
+	l := &link{network: new(Network), numbered: 7, unfinished: []uint32{3, 4, 5, 6}}
+	l.goodbyeArrived(5)
+	if got := l.Pending(); got != 2 {
+		t.Errorf("%d frames are pending", got)
+	}
+}
