@@ -29,7 +29,7 @@ func useFabric(t *testing.T) {
 			continue
 		}
 		probe := fabric.New(nil, fabric.Options{Sockets: defaultSettings(t).Sockets, Requested: true, NoRDMA: true})
-		err := probe.Start()
+		err := probe.Start(2)
 		probe.Close()
 		if err != nil && os.Getenv("CI") == "" {
 			t.Skip(err)

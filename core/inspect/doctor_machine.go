@@ -132,7 +132,7 @@ func (f *findings) checkFabric(endpoint *shm.Endpoint, settings *config.Settings
 	network := fabric.New(endpoint.Doorbell(), fabric.Options{Adapters: settings.Adapters, Sockets: settings.Sockets,
 		Requested: demanded, NoRDMA: settings.NoRDMA, Timeout: time.Second})
 	defer network.Close()
-	err := network.Start()
+	err := network.Start(1)
 	adapters := topo.Probe("/sys", nil).Devices(topo.NIC)
 	switch {
 	case err == nil && network.MayUseTCP() && settings.TLS != handshake.EncryptNone:

@@ -21,6 +21,7 @@ import (
 	"goccl/core/internal/control"
 	"goccl/core/internal/control/wire"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/launcher"
 	"goccl/core/internal/plan"
 	"goccl/internal/handshake"
 	"goccl/transport"
@@ -109,7 +110,8 @@ func problemNote(format string, args ...any) *wire.FabricNote {
 }
 
 func (m *Mesh) startFabric(network *fabric.Network, l *layout) *wire.FabricNote {
-	if err := network.Start(); err != nil {
+	job, _ := launcher.Find(config.Getenv) // this communicator may be only a part of it
+	if err := network.Start(max(len(l.peers), job.Size)); err != nil {
 		return problemNote("%v", err)
 	}
 	if !inOneNamespace(l.peers) && network.MayUseTCP() && m.settings.TLS != handshake.EncryptNone {
