@@ -185,6 +185,9 @@ type Waiting struct {
 	// call that waits only for this rank, or that any rank can complete. Calls may share it, so it is read only.
 	Peers []int
 
+	// Leaving are those of a collective's Peers that lack nothing but frames which have been sent, and have not yet left.
+	Leaving []int
+
 	// Blocks marks a call that a thread is waiting for.
 	Blocks bool
 

@@ -44,8 +44,9 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 		if c.task == nil {
 			c.begin(t)
 		}
-		waiting := add(t, c.awaitedRanks())
-		waiting.Seq = c.completed + 1
+		peers, leaving := c.awaitedRanks()
+		waiting := add(t, peers)
+		waiting.Seq, waiting.Leaving = c.completed+1, leaving
 		for _, later := range c.collectives.all()[1:] { // whoever waits for a later collective waits for this one
 			later.addWaiters(waiting)
 		}
@@ -95,8 +96,9 @@ func (c *Comm) Unreceived(rank int, tag int32) (call.Record, bool) {
 	return call.Record{Signature: a.header().signature(c), Rank: rank}, true
 }
 
-// awaitedRanks lists the ranks that have yet to send something for the running collective, or to be sent something.
-func (c *Comm) awaitedRanks() (ranks []int) {
+// awaitedRanks lists the ranks that have yet to send something for the running collective, or to be sent something. leaving
+// are those of them for which frames have only to leave.
+func (c *Comm) awaitedRanks() (ranks, leaving []int) {
 	receives, sends := make([]int, c.Size), make([]int, c.Size)
 	for i, step := range c.program.steps {
 		left, tiles := 0, c.tilesIn(c.block(step.Like).Count)
@@ -113,10 +115,9 @@ func (c *Comm) awaitedRanks() (ranks []int) {
 			sends[to.rank] += left
 		}
 	}
+	pending := make([]bool, c.Size)
 	for _, ch := range c.program.remotePeers {
-		if !ch.port.hasLeft(ch.lastSent) {
-			sends[ch.rank]++
-		}
+		pending[ch.rank] = !ch.port.hasLeft(ch.lastSent)
 	}
 	for rank := range c.channels {
 		for a := range c.channels[rank].waitingTiles {
@@ -126,9 +127,11 @@ func (c *Comm) awaitedRanks() (ranks []int) {
 		}
 		if receives[rank] > 0 || sends[rank] > 0 {
 			ranks = append(ranks, rank)
+		} else if pending[rank] {
+			ranks, leaving = append(ranks, rank), append(leaving, rank)
 		}
 	}
-	return ranks
+	return ranks, leaving
 }
 
 // TilesFrom takes in all that has arrived, and counts the tiles that have ever come from a rank.

@@ -60,7 +60,9 @@ func (m *Monitor) compareWith(ctx context.Context, rank int, made call.Record) e
 	if status.LinkError != "" {
 		return m.unreachable(rank, m.View.Rank, made, status.LinkError)
 	}
-	stillNeedsIt := func(w call.Waiting) bool { return w.Seq == made.Seq && slices.Contains(w.Peers, rank) }
+	stillNeedsIt := func(w call.Waiting) bool { // a frame may have arrived there, and its acknowledgement be late
+		return w.Seq == made.Seq && slices.Contains(w.Peers, rank) && !slices.Contains(w.Leaving, rank)
+	}
 	// Only a kernel knows what has arrived for it, and it reports data of another call by itself.
 	if !made.CUDA && made.Seq > 0 && allArrived && theirs.Completed >= made.Seq && slices.ContainsFunc(ours.Waiting(nil), stillNeedsIt) {
 		return call.Unmatched(made, rank, "made another call, which needed nothing from this one; "+status.LastCall())
