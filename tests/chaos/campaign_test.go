@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -30,6 +31,14 @@ var (
 
 // hangTimeout is far beyond the timeouts that the ranks are given. A rank that takes longer has hung.
 const hangTimeout = time.Minute
+
+// adapters is nil unless every scenario runs over RDMA.
+var adapters interface {
+	reshape(s *scenario, r *rand.Rand)
+	settings(s *scenario, rank int) []string
+	// prepare returns how to cut the victim's cable, and what to check once the ranks have ended.
+	prepare(t *testing.T, s *scenario) (cut func() error, check func([]*process, []*outcome))
+}
 
 func TestMain(m *testing.M) {
 	var (
@@ -147,6 +156,9 @@ func (s *scenario) settings(rank int, directory string) []string {
 	if s.fault == "stop" || s.fault == "cut" {
 		env = append(env, "GOCCL_HEARTBEAT_TIMEOUT=1.5", "GOCCL_INIT_TIMEOUT=6")
 	}
+	if adapters != nil {
+		return append(env, adapters.settings(s, rank)...)
+	}
 	return append(env, map[string][]string{
 		"no shm": {"NCCL_SHM_DISABLE=1"}, "tls": {"GOCCL_TLS=1"}, "libfabric": {"NCCL_NET=Libfabric", "FI_PROVIDER=tcp", "NCCL_SOCKET_IFNAME=lo"},
 	}[s.transport]...)
@@ -163,6 +175,10 @@ func (s *scenario) run(t *testing.T) (sawError, faulted bool) {
 		must(t, err)
 		t.Cleanup(network.Close)
 		hosts = network.Hosts
+	}
+	cut, check := func() error { return hosts[s.hosts[s.victim]].Cut() }, func([]*process, []*outcome) {}
+	if adapters != nil {
+		cut, check = adapters.prepare(t, s)
 	}
 	directory := t.TempDir()
 	all := launch(t, "play", s.seed, s.size, func(rank int, c *exec.Cmd) error {
@@ -182,7 +198,7 @@ func (s *scenario) run(t *testing.T) (sawError, faulted bool) {
 			hung := time.AfterFunc(hangTimeout, func() { _ = p.Process.Signal(syscall.SIGQUIT) })
 			for p.output.Scan() {
 				if p.output.Text() == "cut" {
-					_ = hosts[s.hosts[rank]].Cut()
+					_ = cut()
 				} else if err := json.Unmarshal(p.output.Bytes(), &outcomes[rank]); err != nil {
 					t.Errorf("rank %d printed %q", rank, p.output.Text())
 				}
@@ -201,12 +217,17 @@ func (s *scenario) run(t *testing.T) (sawError, faulted bool) {
 	_ = all[s.victim].Process.Kill()
 	everyone.Wait()
 	sawError = s.checkOutcomes(t, all, outcomes)
+	check(all, outcomes)
 	shared, _ := filepath.Glob("/dev/shm/*goccl*")
 	if left, _ := os.ReadDir(directory); len(left)+len(shared) > 0 {
 		t.Errorf("files are left: %v %v", left, shared)
 	}
 	if t.Failed() {
-		t.Logf("%v\nrepeat it with: make %s CHAOS_FAULTS=1 CHAOS_SEED=%d", s, map[bool]string{true: "chaos", false: "chaos-gpu"}[newStream == nil], s.seed)
+		target := map[bool]string{true: "chaos", false: "chaos-gpu"}[newStream == nil]
+		if adapters != nil {
+			target = "test-rdma RDMA_SUITES=faults"
+		}
+		t.Logf("%v\nrepeat it with: make %s CHAOS_FAULTS=1 CHAOS_SEED=%d", s, target, s.seed)
 		for rank, p := range all {
 			t.Logf("rank %d, pid %d: %+v\n%s", rank, p.Process.Pid, outcomes[rank], &p.log)
 		}

@@ -122,7 +122,7 @@ func (p *rankRunner) enter(phase int) {
 			kill()
 		case "stop":
 			_ = syscall.Kill(os.Getpid(), syscall.SIGSTOP)
-		case "cut":
+		case "cut", "outage":
 			fmt.Println("cut")
 		case "abort":
 			p.cancel()

@@ -69,6 +69,9 @@ func newScenario(seed uint64) *scenario {
 	if s.size > 2 && r.IntN(4) == 0 {
 		s.second, s.secondDelay = (s.victim+1+r.IntN(s.size-1))%s.size, logUniform(r, 10_000)
 	}
+	if adapters != nil {
+		adapters.reshape(s, r)
+	}
 	return s
 }
 
