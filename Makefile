@@ -5,6 +5,7 @@
 # make test-install   each way to install, with the oldest and newest torch
 # make test-scale 256 ranks starting; `make fuzz` fuzzes the wire parsers
 # make test-arm64 cross-compiles, and runs the reduction and link tests under qemu
+# make test-rdma  the links, the collectives and 200 faults over Soft-RoCE, in a qemu guest
 # make chaos      1,000 seeded faults, or with chaos-gpu 50 on a GPU; `make test-soak` makes ten million calls
 # make bench      every benchmark, in about 40 minutes; docs/internals/performance.md lists its parts
 # make lint       the linters; `make format` fixes what it can
