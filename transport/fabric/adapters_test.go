@@ -55,6 +55,42 @@ func TestAdaptersCloseThoughThePeerIsSilent(t *testing.T) {
 	a.Close()
 }
 
+// forgetTokens makes a link's endpoint close with no goodbye, as that of a killed process does.
+func forgetTokens(remote transport.Remote) {
+	l := remote.(*link)
+	defer l.lock()()
+	l.issued, l.held = token{}, token{}
+}
+
+func TestAdaptersCloseWithFramesUnread(t *testing.T) {
+	_, b, sender, receiver := linked(t)
+	n := b.Network.(*Network)
+	forgetTokens(receiver)
+	n.mu.Lock()
+	n.closed = true
+	n.mu.Unlock()
+	n.wake()
+	<-n.stopped
+	sendEmpty(sender)
+	time.Sleep(100 * time.Millisecond)
+	n.release()
+	n.stopped = nil // which leaves nothing for Close to do
+}
+
+func TestAdaptersCloseWhileThePeerSends(t *testing.T) {
+	for round := range 10 {
+		a, b, sender, receiver := linked(t)
+		for start := time.Now(); time.Since(start) < time.Duration(round)*10*time.Millisecond; {
+			sendLarge(sender)
+			if f := new(transport.Frame); receiver.Receive(f) {
+				receiver.Release(f.Slot)
+			}
+		}
+		b.Close()
+		a.Close()
+	}
+}
+
 // The sender's cable is so slow that most of the frame is lost as the sender goes. The receiver's provider must still return.
 func TestAdaptersPeerGoesInTheMiddleOfAFrame(t *testing.T) {
 	for _, size := range []int{100 << 10, transport.SlotSize} {
@@ -63,10 +99,8 @@ func TestAdaptersPeerGoesInTheMiddleOfAFrame(t *testing.T) {
 		slot, _ := sender.Reserve(size)
 		sender.Send(transport.Header{}, slot, size)
 		time.Sleep(500 * time.Millisecond)
-		unlock := sender.(*link).lock()
-		sender.(*link).parted = true // a killed process says no goodbye
+		forgetTokens(sender)
 		mend()
-		unlock()
 		a.Close()
 		for range 100 {
 			receiver.Receive(new(transport.Frame))

@@ -44,14 +44,6 @@ func getenv(name string) string {
 	return C.GoString(C.getenv(text))
 }
 
-// countFrom returns a setting that is a positive number, or else the fallback.
-func countFrom(name string, fallback int) int {
-	if count, err := strconv.Atoi(getenv(name)); err == nil && count > 0 {
-		return count
-	}
-	return fallback
-}
-
 // setting is a variable of the environment. Its strings are never freed.
 type setting struct{ name, entry *C.char }
 
@@ -66,6 +58,11 @@ func defaultSettings(universe int) (settings []setting) {
 		// Under rxd, a host's first process would answer anyone on TCP port 5678, in a thread that closing waits for. That wait
 		// never ends if a client has stalled, or if localhost cannot be reached. goccl's addresses come from the rendezvous.
 		"FI_VERBS_DGRAM_USE_NAME_SERVER": "0",
+	}
+	// Without a shared receive queue, rxm_close_conn crashes if any message has arrived unread, even one of rxm's own: it posts the
+	// message's buffer again on the connection that it has just freed. The size is a quarter of rxm's, which would lock 64 MiB.
+	if getenv("FI_OFI_RXM_USE_SRX") == "" {
+		values["FI_OFI_RXM_USE_SRX"], values["FI_OFI_RXM_MSG_RX_SIZE"] = "1", "1024"
 	}
 	// Before Linux 5.13, efa aborts a process that forks without this. It also aborts one that asks for both this and huge pages.
 	if !slices.Contains([]string{"1", "true", "yes", "on"}, strings.ToLower(getenv("FI_EFA_USE_HUGE_PAGE"))) {

@@ -1,10 +1,15 @@
 package fabric
 
-// A frame has left only once the peer's provider has acknowledged it. If that acknowledgement is lost and the peer then closes
-// its endpoint, nobody is there to repeat it. So an endpoint says goodbye on each link first, with how many frames it has got.
+// An endpoint says goodbye on each link before it closes, and waits for the peer's goodbye in return. Neither end sends anything
+// after its own. That has two reasons:
+//
+//   - A frame has left only once the peer's provider has acknowledged it. If that acknowledgement is lost and the peer then
+//     closes, nobody is there to repeat it. So a goodbye says how many frames have arrived.
+//   - rxm uses freed memory if a large frame arrives while it closes the connection. So the link must be quiet by then.
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"time"
 
@@ -12,49 +17,67 @@ import (
 	"goccl/transport"
 )
 
-// goodbyeLimit is how long either end waits for a goodbye to arrive. A peer that was killed costs that much, so it must be
-// well under the second in which such a peer is named.
+// goodbyeLimit is how long either end waits for a goodbye. A peer that was killed costs that much, so it must be well under the
+// second in which such a peer is named.
 const goodbyeLimit = 500 * time.Millisecond
 
-// sayGoodbye returns once each peer has the goodbye, has sent its own, or has not answered in time.
+// parting is how far a link's goodbyes have come.
+type parting struct {
+	begun       bool   // by either end; only the goodbye is still sent
+	said, heard bool   // this end's goodbye has been posted; the peer's has arrived
+	delivered   uint32 // how many data frames the peer's has acknowledged
+}
+
+// sayGoodbye returns once every link is quiet, or the time is up.
 func (n *Network) sayGoodbye() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.progressSafely() // the adapter may have acknowledged frames that are not yet in an inbox
-	var links []*link
-	for _, l := range n.links {
-		if t := cmp.Or(l.issued, l.held); t != (token{}) && !l.parted {
-			slot := transport.NewHeapSlot(0)
-			*prefixOf(slot) = prefix{token: t, kind: frameGoodbye, number: l.arrived()}
-			l.controlQueue = append(l.controlQueue, slot)
-			l.pump()
-			links = append(links, l)
-		}
+	links := slices.Collect(maps.Values(n.links))
+	for _, l := range links {
+		l.parting.begun = true
 	}
-	for start := clock.Now(); len(links) > 0 && n.broken == nil && clock.Since(start) < goodbyeLimit; {
+	for start := clock.Now(); ; {
+		n.progressSafely()
+		links = slices.DeleteFunc(links, (*link).isQuiet)
+		if len(links) == 0 || n.broken != nil || clock.Since(start) > goodbyeLimit {
+			return
+		}
+		for _, l := range links {
+			l.pump()
+		}
 		n.mu.Unlock()
 		time.Sleep(200 * time.Microsecond)
 		n.mu.Lock()
-		n.progressSafely()
-		links = slices.DeleteFunc(links, func(l *link) bool { return l.parted || l.failure != nil })
 	}
 }
 
-// arrived counts the data frames that have come without a gap.
-func (l *link) arrived() uint32 {
-	count := l.received
-	for l.inbox[count].Addr != nil {
-		count++
-	}
-	return count
+func (l *link) isQuiet() bool {
+	return cmp.Or(l.issued, l.held) == token{} || l.failure != nil || l.parting.heard && l.inFlight == 0
 }
 
-// goodbyeArrived takes in how many frames the peer has got.
+// postGoodbye waits for the link's other sends, so that nothing is on its way once the goodbye has arrived.
+func (l *link) postGoodbye() {
+	t := cmp.Or(l.issued, l.held)
+	if l.parting.said || l.inFlight > 0 || t == (token{}) {
+		return
+	}
+	arrived := l.received
+	for l.inbox[arrived].Addr != nil {
+		arrived++
+	}
+	slot := transport.NewHeapSlot(0)
+	*prefixOf(slot) = prefix{token: t, kind: frameGoodbye, number: arrived}
+	l.parting.said = l.post(slot, sendOp{link: l, kind: frameGoodbye})
+}
+
+// goodbyeArrived takes in how many frames the peer has got, and answers.
 func (l *link) goodbyeArrived(count uint32) {
-	l.parted, l.delivered, l.receivedAt = true, count, clock.Now()
+	l.parting.begun, l.parting.heard, l.parting.delivered = true, true, count
+	l.receivedAt = clock.Now()
+	l.pump()
 }
 
 // awaitsGoodbye reports whether a goodbye may yet show that the frames which the provider still has were delivered.
 func (l *link) awaitsGoodbye() bool {
-	return len(l.unfinished) > 0 && !l.parted && clock.Since(l.movedAt) < goodbyeLimit
+	return len(l.unfinished) > 0 && !l.parting.heard && clock.Since(l.movedAt) < goodbyeLimit
 }

@@ -23,6 +23,13 @@ func sendEmpty(link transport.Remote) {
 	link.Send(transport.Header{}, slot, 0)
 }
 
+// sendLarge does nothing if the link is full.
+func sendLarge(link transport.Remote) {
+	if slot, ok := link.Reserve(transport.SlotSize); ok {
+		link.Send(transport.Header{}, slot, transport.SlotSize)
+	}
+}
+
 // linked returns two endpoints and their link, on which the first has sent the second a frame.
 func linked(t *testing.T) (a, b linktest.Endpoint, sender, receiver transport.Remote) {
 	a, b = linktest.NewEndpoint(t, open), linktest.NewEndpoint(t, open)
@@ -42,16 +49,16 @@ func TestGoodbyeAcknowledgesOnlyWhatArrived(t *testing.T) {
 	l := sender.(*link)
 	eventually(t, "the goodbye came", func() bool {
 		defer l.lock()()
-		return l.parted
+		return l.parting.heard
 	})
 	defer l.lock()()
-	if l.delivered != 2 {
-		t.Errorf("it acknowledges %d frames", l.delivered)
+	if l.parting.delivered != 2 {
+		t.Errorf("it acknowledges %d frames", l.parting.delivered)
 	}
 }
 
 func TestFramesThatAGoodbyeLeavesOutStayPending(t *testing.T) {
-	l := &link{network: new(Network), numbered: 7, unfinished: []uint32{3, 4, 5, 6}}
+	l := &link{network: new(Network), numbered: 7, inFlight: 4, unfinished: []uint32{3, 4, 5, 6}}
 	l.goodbyeArrived(5)
 	if got := l.Pending(); got != 2 {
 		t.Errorf("%d frames are pending", got)

@@ -41,8 +41,7 @@ type link struct {
 
 	probed, echoed bool // RoundTrip has sent its probe; the probe has come back
 
-	parted    bool   // one end's goodbye has reached the other
-	delivered uint32 // how many data frames the peer's goodbye has acknowledged
+	parting parting
 
 	controlQueue, queue []transport.Slot // control frames and data frames that are yet to be posted
 	numbered            uint32           // counts the data frames given to Send
@@ -134,6 +133,10 @@ func (l *link) pump() {
 	if l.failure != nil {
 		return
 	}
+	if l.parting.begun {
+		l.postGoodbye()
+		return
+	}
 	stuck := len(l.queue) > 0 && l.held == token{} && l.users > 0
 	if stuck {
 		l.requestToken()
@@ -177,8 +180,6 @@ func (l *link) completed(f sendOp, err error) {
 		i := slices.Index(l.unfinished, f.number)
 		l.unfinished = slices.Delete(l.unfinished, i, i+1)
 		l.movedAt = clock.Now()
-	} else if f.kind == frameGoodbye {
-		l.parted = true
 	}
 	l.pump()
 }
@@ -250,12 +251,16 @@ func (l *link) Release(slot transport.Slot) {
 func (l *link) Pending() int {
 	l.network.mu.Lock()
 	defer l.network.mu.Unlock()
+	return l.pending()
+}
+
+func (l *link) pending() int {
 	pending := uint32(len(l.queue))
 	if len(l.unfinished) > 0 {
 		pending = l.numbered - l.unfinished[0]
 	}
-	if l.parted {
-		pending = min(pending, l.numbered-l.delivered)
+	if l.parting.heard {
+		pending = min(pending, l.numbered-l.parting.delivered)
 	}
 	return int(pending)
 }
@@ -267,6 +272,9 @@ func (l *link) Err() error {
 	owed := len(l.unfinished) > 0 || l.listed
 	if err := cmp.Or(l.lost, l.failure, n.broken); err != nil {
 		return errors.Wrapf(err, "%v", n)
+	}
+	if l.parting.heard && l.pending() > 0 {
+		return errors.Errorf("%v: it has closed its endpoint", n)
 	}
 	if timeout := n.options.Timeout; owed && timeout > 0 && clock.Since(l.movedAt) > timeout {
 		return errors.Errorf("%v: %v; NCCL_NET=Socket uses TCP instead", n, l.noAnswer(timeout))
@@ -297,7 +305,6 @@ func (l *link) Close() {
 	if l.users > 0 {
 		return
 	}
-	n.linksInUse--
 	evict := func(slot transport.Slot) transport.Slot {
 		defer n.slab.free(slot)
 		return copyFrame(slot, transport.NewHeapSlot(int(prefixOf(slot).length)))

@@ -10,11 +10,6 @@ import (
 
 // Sends to a peer that has stopped or died may never complete, and so may keep their buffers for good.
 func TestSilentPeersDoNotStarveTheOthers(t *testing.T) {
-	sendLarge := func(link transport.Remote) {
-		if slot, ok := link.Reserve(transport.SlotSize); ok {
-			link.Send(transport.Header{}, slot, transport.SlotSize)
-		}
-	}
 	a, _, sender, receiver := linked(t)
 	var silent []transport.Remote
 	for range largeBuffers / mostInFlight {

@@ -48,7 +48,6 @@ type Network struct {
 	offer     offer
 	checksums bool
 	speed     float64
-	mostPeers int // 0 if the provider has no such limit
 	id        endpointID
 	address   []byte
 	doorbell  transport.Doorbell
@@ -71,7 +70,6 @@ type Network struct {
 	registrations []*C.Object // by region of the slab
 	grownAt       clock.Time
 
-	linksInUse              int
 	polled, watched, closed bool
 	broken                  error
 }
@@ -126,9 +124,6 @@ func (n *Network) open(info *C.Info, chosen offer) error {
 	if err := n.addRegion(); err != nil {
 		return errors.Wrapf(err, "%v", n)
 	}
-	if chosen.provider == "verbs;ofi_rxm" {
-		n.mostPeers = peersIn(library.universe)
-	}
 	name, length := make([]byte, maxName), C.size_t(maxName)
 	if code := C.ofiName(n.endpoint, unsafe.Pointer(&name[0]), &length); code != 0 {
 		return failure("fi_getname", C.ssize_t(code))
@@ -171,12 +166,6 @@ func (n *Network) Connect(peer []byte, secret handshake.Name) (transport.Remote,
 	defer n.mu.Unlock()
 	id := endpointID(peer[providerIDSize:])
 	l := n.links[id]
-	if l == nil || l.users == 0 {
-		if err := n.roomForLink(); err != nil {
-			return nil, err
-		}
-		n.linksInUse++
-	}
 	if l == nil {
 		l = &link{network: n, peer: id, name: peer[providerIDSize+idSize:]}
 		n.links[id] = l

@@ -35,7 +35,6 @@ var byDefault = []string{"verbs;ofi_rxm", "efa"}
 // library is what the process's first network has settled.
 var library struct {
 	mu       sync.Mutex // held while a network starts
-	universe int
 	settings []setting
 }
 
@@ -119,8 +118,7 @@ func (o *Options) withProvider(ranks int, use func(*C.Info, offer) error) error 
 	library.mu.Lock()
 	defer library.mu.Unlock()
 	if library.settings == nil {
-		library.universe = countFrom("FI_UNIVERSE_SIZE", universeFor(ranks, o.longestQueue()))
-		library.settings = defaultSettings(library.universe)
+		library.settings = defaultSettings(universeFor(ranks, o.longestQueue()))
 	}
 	defer lend(library.settings)()
 	if err := load(); err != nil {

@@ -1,7 +1,7 @@
 package fabric
 
-// The universe is how many peers libfabric prepares for. rxm gives its completion queue room for a full send queue and a full
-// receive queue for each, and cannot open an endpoint if the adapter has no queue that long.
+// The universe is how many peers libfabric prepares for. rxm makes its completion queue longer for each, and cannot open an
+// endpoint if the adapter has no queue that long.
 
 // #include <stdlib.h>
 // #include "shim.h"
@@ -11,29 +11,14 @@ import (
 	"math"
 	"os"
 	"unsafe"
-
-	"github.com/pkg/errors"
 )
 
-// smallestUniverse leaves room for a job to grow, since a process cannot change its universe.
-const smallestUniverse = 256
-
-// queueSizes are those of one connection of rxm.
-func queueSizes() (send, receive int) {
-	const rxmDefault = 128
-	return countFrom("FI_OFI_RXM_MSG_TX_SIZE", rxmDefault), countFrom("FI_OFI_RXM_MSG_RX_SIZE", rxmDefault)
-}
-
-// universeFor sizes the universe for a job, on adapters whose completion queues have at most so many entries.
+// universeFor sizes the universe for a job, on adapters whose completion queues have at most so many entries. More peers than
+// that still work, since they share the receive queue, and the slab bounds the sends.
 func universeFor(ranks, longestQueue int) int {
-	send, receive := queueSizes()
-	return max(min(max(ranks, smallestUniverse), longestQueue/(send+receive)), 1)
-}
-
-// peersIn is how many connections verbs;ofi_rxm can have. Each reserves room for its receives, and sends share what is left.
-func peersIn(universe int) int {
-	send, receive := queueSizes()
-	return (universe*(send+receive) - 1) / receive
+	const smallest = 16               // has room for a send from every buffer
+	const perPeer, shared = 256, 4096 // the most entries that rxm takes by default
+	return max(min(max(ranks, smallest), (longestQueue-shared)/perPeer), 1)
 }
 
 // longestQueue is the longest completion queue that every allowed adapter can make.
@@ -52,12 +37,4 @@ func (o *Options) longestQueue() int {
 		C.free(unsafe.Pointer(name))
 	}
 	return longest
-}
-
-// roomForLink returns an error if one more link in use could leave the provider unable to send.
-func (n *Network) roomForLink() error {
-	if n.mostPeers == 0 || n.linksInUse < n.mostPeers {
-		return nil
-	}
-	return errors.Errorf("%v has room for %d peers; raise FI_UNIVERSE_SIZE from %d", n, n.mostPeers, library.universe)
 }
