@@ -29,6 +29,7 @@ type fakeRank struct {
 
 	mu      sync.Mutex
 	made    []call.Record
+	done    uint64 // how many of them have completed
 	waiting []call.Waiting
 	linkErr error
 }
@@ -48,7 +49,7 @@ func (c fakeCalls) Status(int, uint64) (s exec.Status) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if len(c.made) > 0 {
-		s = exec.Status{Issued: uint64(len(c.made)), Recent: c.made, Last: c.made[len(c.made)-1]}
+		s = exec.Status{Issued: uint64(len(c.made)), Completed: c.done, Recent: c.made, Last: c.made[len(c.made)-1]}
 	}
 	return s
 }
@@ -169,6 +170,21 @@ func TestRanksThatWaitInDifferentCallsFail(t *testing.T) {
 	ranks[0].blockIn(4, 1, 0)
 	ranks[1].blockIn(5, 0, 0)
 	ranks[1].wantFailure(t, fault.Mismatch, "disagree on the count", "count=4", "count=5")
+}
+
+func TestALateAcknowledgementIsNoDisagreement(t *testing.T) {
+	_, ranks := newRanks(t, 2, patient, membertest.Options{})
+	ranks[1].make(call.AllReduce, 8)
+	ranks[1].done = 1
+	made := ranks[0].make(call.AllReduce, 8)
+	for _, leaving := range [][]int{{1}, nil} {
+		ranks[0].mu.Lock()
+		ranks[0].waiting = []call.Waiting{{Record: made, Peers: []int{1}, Leaving: leaving}}
+		ranks[0].mu.Unlock()
+		if err := ranks[0].compareWith(t.Context(), 1, made); (err == nil) != (leaving != nil) {
+			t.Errorf("with frames leaving for %v: %v", leaving, err)
+		}
+	}
 }
 
 func TestATimeoutSaysWhatTheLateRanksAreDoing(t *testing.T) {
