@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [gpu]
+  build-tags: [gpu, rdma]
 
 linters:
   default: standard
