@@ -41,6 +41,8 @@ type link struct {
 
 	probed, echoed bool // RoundTrip has sent its probe; the probe has come back
 
+	parting parting
+
 	controlQueue, queue []transport.Slot // control frames and data frames that are yet to be posted
 	numbered            uint32           // counts the data frames given to Send
 	unfinished          []uint32         // the numbers of those that the provider has
@@ -131,6 +133,10 @@ func (l *link) pump() {
 	if l.failure != nil {
 		return
 	}
+	if l.parting.begun {
+		l.postGoodbye()
+		return
+	}
 	stuck := len(l.queue) > 0 && l.held == token{} && l.users > 0
 	if stuck {
 		l.requestToken()
@@ -178,11 +184,11 @@ func (l *link) completed(f sendOp, err error) {
 	l.pump()
 }
 
-// refused ends the link if data is lost, or an acknowledgement, without which the peer would stop sending. A hello will be tried
-// again, and a round trip has a time limit.
+// refused ends the link if data is lost, or an acknowledgement, without which the peer would stop sending. A goodbye ends it
+// anyway. A hello will be tried again, and a round trip has a time limit.
 func (l *link) refused(f sendOp, err error) {
 	l.lastErr = err
-	if f.kind == frameData || f.kind == frameAck {
+	if f.kind == frameData || f.kind == frameAck || f.kind == frameGoodbye {
 		l.failure = err
 	}
 }
@@ -245,10 +251,18 @@ func (l *link) Release(slot transport.Slot) {
 func (l *link) Pending() int {
 	l.network.mu.Lock()
 	defer l.network.mu.Unlock()
+	return l.pending()
+}
+
+func (l *link) pending() int {
+	pending := uint32(len(l.queue))
 	if len(l.unfinished) > 0 {
-		return int(l.numbered - l.unfinished[0])
+		pending = l.numbered - l.unfinished[0]
 	}
-	return len(l.queue)
+	if l.parting.heard {
+		pending = min(pending, l.numbered-l.parting.delivered)
+	}
+	return int(pending)
 }
 
 func (l *link) Err() error {
@@ -259,8 +273,11 @@ func (l *link) Err() error {
 	if err := cmp.Or(l.lost, l.failure, n.broken); err != nil {
 		return errors.Wrapf(err, "%v", n)
 	}
-	if owed && n.timeout > 0 && clock.Since(l.movedAt) > n.timeout {
-		return errors.Errorf("%v: %v; NCCL_NET=Socket uses TCP instead", n, l.noAnswer(n.timeout))
+	if l.parting.heard && l.pending() > 0 {
+		return errors.Errorf("%v: it has closed its endpoint", n)
+	}
+	if timeout := n.options.Timeout; owed && timeout > 0 && clock.Since(l.movedAt) > timeout {
+		return errors.Errorf("%v: %v; NCCL_NET=Socket uses TCP instead", n, l.noAnswer(timeout))
 	}
 	return nil
 }
@@ -274,7 +291,7 @@ func (l *link) noAnswer(waited time.Duration) error {
 func (l *link) Inbound() bool {
 	const lateBy = 100 * time.Millisecond
 	defer l.lock()()
-	return clock.Since(l.receivedAt) < lateBy
+	return clock.Since(l.receivedAt) < lateBy || l.awaitsGoodbye()
 }
 
 // Dead is always false, because the provider does not say when a peer's process ends.

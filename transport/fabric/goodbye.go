@@ -1,0 +1,83 @@
+package fabric
+
+// An endpoint says goodbye on each link before it closes, and waits for the peer's goodbye in return. Neither end sends anything
+// after its own. That has two reasons:
+//
+//   - A frame has left only once the peer's provider has acknowledged it. If that acknowledgement is lost and the peer then
+//     closes, nobody is there to repeat it. So a goodbye says how many frames have arrived.
+//   - rxm uses freed memory if a large frame arrives while it closes the connection. So the link must be quiet by then.
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+
+	"goccl/internal/clock"
+	"goccl/transport"
+)
+
+// goodbyeLimit is how long either end waits for a goodbye. A peer that was killed costs that much, so it must be well under the
+// second in which such a peer is named.
+const goodbyeLimit = 500 * time.Millisecond
+
+// parting is how far a link's goodbyes have come.
+type parting struct {
+	begun       bool   // by either end; only the goodbye is still sent
+	said, heard bool   // this end's goodbye has been posted; the peer's has arrived
+	delivered   uint32 // how many data frames the peer's has acknowledged
+}
+
+// sayGoodbye returns once every link is quiet, or the time is up.
+func (n *Network) sayGoodbye() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	links := slices.Collect(maps.Values(n.links))
+	for _, l := range links {
+		l.parting.begun = true
+	}
+	for start := clock.Now(); ; {
+		n.progressSafely()
+		links = slices.DeleteFunc(links, (*link).isQuiet)
+		if len(links) == 0 || n.broken != nil || clock.Since(start) > goodbyeLimit {
+			return
+		}
+		for _, l := range links {
+			l.pump()
+		}
+		n.mu.Unlock()
+		time.Sleep(200 * time.Microsecond)
+		n.mu.Lock()
+	}
+}
+
+func (l *link) isQuiet() bool {
+	return cmp.Or(l.issued, l.held) == token{} || l.failure != nil || l.parting.heard && l.inFlight == 0
+}
+
+// postGoodbye waits for the link's other sends, so that nothing is on its way once the goodbye has arrived.
+func (l *link) postGoodbye() {
+	t := cmp.Or(l.issued, l.held)
+	if l.parting.said || l.inFlight > 0 || t == (token{}) {
+		return
+	}
+	arrived := l.received
+	for l.inbox[arrived].Addr != nil {
+		arrived++
+	}
+	slot := transport.NewHeapSlot(0)
+	*prefixOf(slot) = prefix{token: t, kind: frameGoodbye, number: arrived}
+	l.parting.said = l.post(slot, sendOp{link: l, kind: frameGoodbye})
+}
+
+// goodbyeArrived takes in how many frames the peer has got, and answers.
+func (l *link) goodbyeArrived(count uint32) {
+	l.parting.begun, l.parting.heard, l.parting.delivered = true, true, count
+	l.receivedAt = clock.Now()
+	l.pump()
+}
+
+// awaitsGoodbye reports whether a goodbye may yet show that the frames which the provider still has were delivered.
+func (l *link) awaitsGoodbye() bool {
+	return len(l.unfinished) > 0 && !l.parting.heard && clock.Since(l.movedAt) < goodbyeLimit
+}
