@@ -38,8 +38,15 @@ func wantDamage(t *testing.T, p *process) {
 	wantParts(t, p.expect(t, "error"), "rank 0 (host host0", "rank 1 (host host1", "damaged on the way")
 }
 
+func (f *flipper) wantFlipped(t *testing.T) {
+	t.Helper()
+	if f.armed.Load() {
+		t.Error("nothing was damaged")
+	}
+}
+
 // Nothing follows the message, so a receiver that believed a damaged length would wait for ever.
-func TestADamagedMessageIsAnError(t *testing.T) {
+func TestADamagedMessageIsSentAgain(t *testing.T) {
 	for protection, env := range protections {
 		for part, offset := range map[string]int{
 			"record's length": 1, "TLS length or call header": 11, "frame's length": 33, "payload": 600, "checksum": -1,
@@ -50,14 +57,15 @@ func TestADamagedMessageIsAnError(t *testing.T) {
 				f := flipAt(t, h[1], offset, func(s netns.Segment) bool { return isData(s) && len(s.Payload) > 1200 })
 				r := job{script: script{Elements: 300, Rounds: 1, OneWay: core.Send}, hosts: h, env: env}.ready(t)
 				f.armed.Store(true)
-				wantDamage(t, r.proceed().all[1])
+				r.proceed().proceed().result(t)
+				f.wantFlipped(t)
 			})
 		}
 	}
 }
 
-func TestDamageIsNamedHoweverTheMessageIsAwaited(t *testing.T) {
-	for name, s := range map[string]script{"from any rank": {FromAny: true}, "from a rank that has exited": {Exits: true}} {
+func TestDamageIsMendedHoweverTheMessageIsAwaited(t *testing.T) {
+	for name, s := range map[string]script{"from any rank": {FromAny: true}, "from a rank that exits": {Exits: true}} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			h := simulate(t, netns.Config{Hosts: 2, NoIPv6: true})
@@ -65,31 +73,56 @@ func TestDamageIsNamedHoweverTheMessageIsAwaited(t *testing.T) {
 			s.Elements, s.Rounds, s.OneWay = 300, 1, core.Send
 			r := job{script: s, hosts: h, env: []string{portRange}}.ready(t)
 			f.armed.Store(true)
-			wantDamage(t, r.proceed().all[1])
+			r.proceed().proceed().result(t)
+			f.wantFlipped(t)
 		})
 	}
 }
 
-func TestADamagedAllReduceFailsOnEveryRank(t *testing.T) {
-	cases := map[string][]string{
-		"libfabric over TCP": {portRange, "GOCCL_TLS=0", "NCCL_NET=Libfabric", "NCCL_IB_DISABLE=1", "FI_PROVIDER=tcp"},
-		"three streams":      {portRange, "NCCL_NSOCKS_PERTHREAD=3"},
-		"checksums only":     protections["checksums only"],
-	}
-	for name, env := range cases {
+func TestADamagedAllReduceGivesRightResults(t *testing.T) {
+	for name, env := range map[string][]string{"three streams": {portRange, "NCCL_NSOCKS_PERTHREAD=3"}, "checksums only": protections["checksums only"]} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			h := simulate(t, netns.Config{Hosts: 2, NoIPv6: true})
-			f := flipAt(t, h[1], 3000, func(netns.Segment) bool { return true })
-			r := job{script: short, hosts: h, env: append(env, "NCCL_DEBUG=INFO")}.ready(t)
+			f := flipAt(t, h[1], 3000, isData)
+			j := job{script: short, hosts: h, env: env}
+			r := j.ready(t)
 			f.armed.Store(true)
-			for _, p := range r.proceed().all {
-				wantDamage(t, p)
-			}
-			if log := r.all[0].log.String(); strings.Contains(log, "using TCP") {
-				missingFabric(t, log)
-			}
+			j.verify(t, r.proceed())
+			f.wantFlipped(t)
 		})
+	}
+}
+
+func TestALinkThatDamagesEveryFrameIsNamed(t *testing.T) {
+	t.Parallel()
+	h := simulate(t, netns.Config{Hosts: 2, NoIPv6: true})
+	var armed atomic.Bool
+	must(t, h[1].Tamper(func(s netns.Segment) {
+		if armed.Load() && isData(s) && len(s.Payload) > 3000 {
+			s.Payload[3000] ^= 1
+		}
+	}))
+	r := job{script: short, hosts: h, env: []string{portRange, "GOCCL_HEARTBEAT_TIMEOUT=2"}}.ready(t)
+	armed.Store(true)
+	for _, p := range r.proceed().all {
+		wantDamage(t, p)
+	}
+}
+
+// Only TCP links resume.
+func TestDamageUnderLibfabricFailsOnEveryRank(t *testing.T) {
+	t.Parallel()
+	h := simulate(t, netns.Config{Hosts: 2, NoIPv6: true})
+	f := flipAt(t, h[1], 3000, func(netns.Segment) bool { return true })
+	env := []string{portRange, "GOCCL_TLS=0", "NCCL_NET=Libfabric", "NCCL_IB_DISABLE=1", "FI_PROVIDER=tcp", "NCCL_DEBUG=INFO"}
+	r := job{script: short, hosts: h, env: env}.ready(t)
+	if log := r.all[0].log.String(); strings.Contains(log, "using TCP") {
+		missingFabric(t, log)
+	}
+	f.armed.Store(true)
+	for _, p := range r.proceed().all {
+		wantDamage(t, p)
 	}
 }
 
@@ -123,9 +156,7 @@ func TestAJobSurvivesDamageWhileConnecting(t *testing.T) {
 					f := flipAt(t, h[c.host], 12, func(s netns.Segment) bool { return c.wanted(s) && seen.Add(1) == number })
 					f.armed.Store(true)
 					job{script: script{Elements: 1000, Rounds: 1}, hosts: h, env: env}.run(t)
-					if f.armed.Load() {
-						t.Error("nothing was damaged")
-					}
+					f.wantFlipped(t)
 				})
 			}
 		}

@@ -24,10 +24,13 @@ import (
 type script struct {
 	Rank, Size int
 	Elements   int
-	Rounds     int       // negative is for ever
-	OneWay     core.Kind // Send or Broadcast: rank 0 only sends
-	Marker     bool      // the data is text that a watcher can look for
-	Exits      bool      // at once after its last call, without destroying the communicator
+	Rounds     int           // negative is for ever
+	OneWay     core.Kind     // Send or Broadcast: rank 0 only sends
+	Marker     bool          // the data is text that a watcher can look for
+	Exits      bool          // at once after its last call, without destroying the communicator
+	Overlapped int           // it first starts so many small all-reduces, each with its number as text, and then waits for them
+	Timed      bool          // it makes only all-reduces, of one buffer, and gives the seconds of each
+	Late       time.Duration // how long the last rank pauses between those
 	User       int
 	NoLocking  bool // it may lock no memory
 
@@ -125,6 +128,12 @@ func (s *script) run() error {
 	fmt.Println("ready")
 	_, _ = fmt.Scanln(new(string))
 
+	if s.Timed {
+		return s.timeCalls(ctx, c)
+	}
+	if err := s.overlap(ctx, c); err != nil {
+		return err
+	}
 	digest, data := sha256.New(), make([]float32, s.Elements)
 	bytes, rng := unsafe.Slice((*byte)(unsafe.Pointer(&data[0])), 4*len(data)), rand.New(rand.NewPCG(uint64(s.Rank), 1))
 	for round := 0; round != s.Rounds; round++ {
@@ -166,8 +175,59 @@ func (s *script) run() error {
 			return err
 		}
 	}
+	core.AwaitDeliveries()
 	fmt.Printf("done %x\n", digest.Sum(nil))
 	return nil
+}
+
+func numbered(call int) string { return fmt.Sprintf("this is overlapped call %04d", call) }
+
+func (s *script) overlap(ctx context.Context, c *core.Comm) error {
+	var started []*core.Work
+	results := make([][]byte, s.Overlapped)
+	for i := range results {
+		results[i] = []byte(strings.Repeat(numbered(i), 8))
+		work, err := c.Start(&core.Call{Kind: core.AllReduce, Op: core.Max, Send: core.Slice(results[i]), Recv: core.Slice(results[i])})
+		if err != nil {
+			return err
+		}
+		started = append(started, work)
+	}
+	for i, work := range started {
+		if err := work.Wait(ctx); err != nil {
+			return err
+		}
+		if string(results[i]) != strings.Repeat(numbered(i), 8) {
+			return fmt.Errorf("call %d gave %q", i, results[i])
+		}
+	}
+	return nil
+}
+
+func (s *script) timeCalls(ctx context.Context, c *core.Comm) error {
+	data, sums := make([]float32, s.Elements), make([]float32, s.Elements)
+	for i := range data {
+		data[i] = float32(i % 1001)
+	}
+	for range s.Rounds {
+		began := time.Now()
+		if err := c.Do(ctx, &core.Call{Kind: core.AllReduce, Send: core.Slice(data), Recv: core.Slice(sums)}); err != nil {
+			return err
+		}
+		fmt.Println("took", time.Since(began).Seconds())
+		for i, sum := range sums {
+			if sum != data[i]*float32(s.Size) {
+				return fmt.Errorf("element %d is %v", i, sum)
+			}
+		}
+		clear(sums)
+		if s.Rank == s.Size-1 {
+			time.Sleep(s.Late)
+		}
+	}
+	fmt.Println("finished")
+	_, _ = fmt.Scanln(new(string))
+	return c.Destroy()
 }
 
 func sockets() (count int) {

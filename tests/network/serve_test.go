@@ -51,6 +51,23 @@ func awaitMetrics(t *testing.T, address string, lines ...string) {
 	}
 }
 
+func metricsOn(t *testing.T, host *netns.Host, address string) string {
+	t.Helper()
+	dial := func(_ context.Context, network, address string) (conn net.Conn, err error) {
+		err = host.Do(func() (err error) {
+			conn, err = net.Dial(network, address)
+			return err
+		})
+		return conn, err
+	}
+	response, err := (&http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: dial}}).Get("http://" + address + "/metrics")
+	must(t, err)
+	defer response.Body.Close()
+	page, err := io.ReadAll(response.Body)
+	must(t, err)
+	return string(page)
+}
+
 func TestAServerServesManyJobsAndTheyOutliveIt(t *testing.T) {
 	server, address := serve(t, nil, "0")
 	if !strings.HasPrefix(address, "127.0.0.1:") {

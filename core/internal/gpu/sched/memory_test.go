@@ -66,7 +66,8 @@ func memoryOf(t *terms, rank int, inHost conn.Path, kinds []call.Kind) (onGPU, p
 	take(scratch)
 	for key := range keys {
 		take(key.PlacesBytes())
-		if inHost == conn.Host || proxied(key.Peer) {
+		switch {
+		case inHost == conn.Host || proxied(key.Peer):
 			pinned += key.Bytes() + creditBytes
 		case key.Sends:
 			take(creditBytes)

@@ -1,0 +1,60 @@
+package network_test
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"goccl/internal/netns"
+)
+
+func sentOn(t *testing.T, cable *netns.Cable) int64 {
+	t.Helper()
+	sent, _, err := cable.Bytes()
+	must(t, err)
+	return sent
+}
+
+// awaitTraffic returns once a cable has carried another megabyte.
+func awaitTraffic(t *testing.T, cable *netns.Cable) {
+	t.Helper()
+	for before, deadline := sentOn(t, cable), time.Now().Add(hangTimeout); sentOn(t, cable) < before+1<<20; time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("%s carries nothing", cable.Interface)
+		}
+	}
+}
+
+func TestTheSettingLimitsWhichCablesAreUsed(t *testing.T) {
+	t.Parallel()
+	h := simulate(t, netns.Config{Hosts: 2, Cables: []float64{20e6, 20e6, 20e6}})
+	job{script: script{Elements: 1 << 20, Rounds: 3}, hosts: h, env: []string{"NCCL_SOCKET_IFNAME=eth0,eth2"}}.run(t)
+	for i, wanted := range []bool{true, false, true} {
+		if sent := sentOn(t, h[0].Cables[i]); sent > 1<<20 != wanted {
+			t.Errorf("cable %d sent %d bytes", i, sent)
+		}
+	}
+}
+
+// Either cable may be the control plane's too.
+func TestAJobGoesOnWithoutACableAndTakesItBack(t *testing.T) {
+	for how, change := range map[string][2]func(*netns.Cable) error{
+		"unplugged": {(*netns.Cable).Unplug, (*netns.Cable).Plug}, "silent": {(*netns.Cable).Cut, (*netns.Cable).Restore},
+	} {
+		for lost := range 2 {
+			t.Run(fmt.Sprint(how, lost), func(t *testing.T) {
+				t.Parallel()
+				h := simulate(t, netns.Config{Hosts: 2, Cables: []float64{4e6, 2e6}})
+				r := job{script: script{Elements: 200_000, Rounds: 1 << 30, Timed: true}, hosts: h, env: []string{"GOCCL_HEARTBEAT_TIMEOUT=5"}}.ready(t).proceed()
+				awaitTraffic(t, h[0].Cables[lost])
+				must(t, change[0](h[1].Cables[lost]))
+				for until := time.Now().Add(6 * time.Second); time.Now().Before(until); {
+					r.all[0].expect(t, "took")
+				}
+				must(t, change[1](h[1].Cables[lost]))
+				awaitTraffic(t, h[0].Cables[lost])
+				r.all[0].expect(t, "took")
+			})
+		}
+	}
+}
