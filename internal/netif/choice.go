@@ -86,6 +86,9 @@ type Ports struct{ First, Last uint16 }
 // Parse reads the user's text.
 func (p *Ports) Parse(text string) error {
 	ends := strings.FieldsFunc(text, func(r rune) bool { return strings.ContainsRune("-–:,. \t", r) })
+	if port := strings.TrimSpace(text); len(ends) == 1 && ends[0] == port {
+		ends = append(ends, port)
+	}
 	if len(ends) == 2 {
 		first, firstErr := strconv.ParseUint(ends[0], 10, 16)
 		last, lastErr := strconv.ParseUint(ends[1], 10, 16)

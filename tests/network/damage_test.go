@@ -99,8 +99,8 @@ func TestALinkThatDamagesEveryFrameIsNamed(t *testing.T) {
 	h := simulate(t, netns.Config{Hosts: 2, NoIPv6: true})
 	var armed atomic.Bool
 	must(t, h[1].Tamper(func(s netns.Segment) {
-		if armed.Load() && isData(s) && len(s.Payload) > 3000 {
-			s.Payload[3000] ^= 1
+		if armed.Load() && len(s.Payload) > 2500 {
+			s.Payload[2500] ^= 1
 		}
 	}))
 	r := job{script: short, hosts: h, env: []string{portRange, "GOCCL_HEARTBEAT_TIMEOUT=2"}}.ready(t)

@@ -56,10 +56,10 @@ func TestSocketsKeepToTheSettings(t *testing.T) {
 	}
 }
 
-func TestTheSpeedOfAShapedLinkIsFound(t *testing.T) {
-	h := simulate(t, netns.Config{Hosts: 2, Rate: 1e9 / 8})
-	r := job{script: short, hosts: h, env: []string{"NCCL_DEBUG=INFO"}}.run(t)
-	wantParts(t, r.all[0].log.String(), "rank 1 (host host1", "it is in another network namespace", "TCP", "0.119")
+func TestTheSpeedOfALinkIsMeasuredWhateverItsInterfaceSays(t *testing.T) {
+	h := simulate(t, netns.Config{Hosts: 2, Sites: 2, SiteRate: 5e6})
+	r := job{script: script{Elements: 1000, Rounds: 1}, hosts: h, env: []string{"NCCL_DEBUG=INFO"}}.run(t)
+	wantParts(t, r.all[0].log.String(), "rank 1 (host host1", "it is in another network namespace", "TCP", "GB/s=0.00")
 }
 
 var overFabric = []string{"NCCL_NET=Libfabric", "NCCL_IB_DISABLE=1", "FI_PROVIDER=tcp", "NCCL_DEBUG=INFO", "GOCCL_TLS=0"}

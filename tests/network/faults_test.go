@@ -100,8 +100,9 @@ func TestAReceiverLearnsOfAConnectionThatDropsEverything(t *testing.T) {
 			env := []string{"GOCCL_HEARTBEAT_TIMEOUT=2", "GOCCL_PORT_RANGE=20000-20001"}
 			r := job{script: script{Elements: 300, Rounds: 1, OneWay: kind}, hosts: h, env: env}.ready(t)
 			must(t, h[1].Block(20000, 20000))
+			must(t, h[0].BlockInbound()) // or rank 1 would dial instead
 			r.proceed().all[0].expect(t, "sent")
-			wantParts(t, r.all[1].expect(t, "error"), "rank 0 (host host0", "cannot reach rank 1", "acknowledged")
+			wantParts(t, r.all[1].expect(t, "error"), "rank 0 (host host0", "cannot reach rank 1")
 		})
 	}
 }

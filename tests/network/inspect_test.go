@@ -224,10 +224,12 @@ func TestDoctorChecksAJob(t *testing.T) {
 		`NCCL_ALGO is "" on ranks 0, 2; "ring" on rank 1 -> Give it one value`, "host1 (rank 1) and host2 (rank 2): a round trip")
 }
 
-func TestDoctorNamesAHostBehindAFirewall(t *testing.T) {
+func TestDoctorNamesHostsBehindFirewalls(t *testing.T) {
 	t.Parallel()
 	h := simulate(t, netns.Config{Hosts: 2})
-	must(t, h[1].Block(20000, 20000))
+	for _, host := range h {
+		must(t, host.Block(dataPort, dataPort))
+	}
 	report, statuses := doctors(t, h, func(int) string { return "GOCCL_PORT_RANGE=20000-20001" })
 	wantParts(t, fmt.Sprint(statuses, report), "[1 1]", "PROBLEM job", "rank 1 (host host1", "Open the ports")
 }

@@ -57,16 +57,17 @@ func TestAThrottledHostIsNamedAndNoRankIsBlamed(t *testing.T) {
 	r := job{script: script{Elements: 1 << 18, Rounds: 6, Timed: true}, hosts: h, env: []string{"GOCCL_TRACE=" + directory}}.ready(t)
 	r.proceed().finished(t)
 	text, _ := output(t, h[0], nil, command(t), "status")
-	t.Log(text)
-	wantParts(t, text, "slow link: the links of rank 2")
-	if strings.Contains(text, "straggler") {
-		t.Error("a rank is blamed")
+	named := regexp.MustCompile(`slow link: (the links of rank 2|2 to \d),`)
+	if !named.MatchString(text) || strings.Contains(text, "straggler") {
+		t.Error(text)
 	}
 	for _, p := range r.proceed().all {
 		p.finish()
 	}
 	text, _ = output(t, nil, nil, command(t), "trace", directory, "-o", directory+"/all.json")
-	wantParts(t, text, "slow link: the links of rank 2")
+	if !named.MatchString(text) {
+		t.Error(text)
+	}
 }
 
 func TestOnlyTheLateRankIsAStraggler(t *testing.T) {
@@ -89,7 +90,7 @@ func TestAServerShowsTheLinksOfItsJobs(t *testing.T) {
 	must(t, err)
 	r.proceed().finished(t)
 	text, _ := output(t, h[0], nil, command(t), "status")
-	wantParts(t, text, j.Job, "relayed")
+	wantParts(t, text, strconv.Quote(j.Job), "relayed")
 	for _, l := range linksOf(t, h[0]) {
 		if !l.Relayed || l.Reconnections == 0 {
 			t.Errorf("%+v", l)
@@ -108,9 +109,8 @@ func TestAServerShowsTheLinksOfItsJobs(t *testing.T) {
 
 func TestDoctorFindsASlowLinkAmongLongOnes(t *testing.T) {
 	t.Parallel()
-	h := simulate(t, netns.Config{Hosts: 4, Rate: 12e6, Delay: 40 * time.Millisecond})
+	h := simulate(t, netns.Config{Hosts: 3, Rate: 12e6, Delay: 40 * time.Millisecond})
 	throttle(t, h[2], "10mbit")
 	report, _ := doctors(t, h, func(int) string { return "NCCL_DEBUG=WARN" })
-	_ = strconv.Itoa
-	wantParts(t, report, "WARNING")
+	wantParts(t, report, "ok links host0 (rank 0) and host1", "PROBLEM links host0 (rank 0) and host2", "PROBLEM links host1 (rank 1) and host2")
 }

@@ -38,10 +38,12 @@ func TestAMessageWhoseReceiveIsPostedNeedsNoGrant(t *testing.T) {
 	t.Parallel()
 	h := simulate(t, netns.Config{Hosts: 2, Delay: 20 * time.Millisecond})
 	r := job{script: script{Elements: 1 << 20, Rounds: 1, OneWay: core.Send}, hosts: h, env: []string{portRange}}.ready(t)
-	awaitData := watchFor(t, h[0], isData)
+	const sendersDataPort = dataPort + 1 // It has made the unique id first.
+	awaitData := watchFor(t, h[0], func(s netns.Segment) bool { return s.To == sendersDataPort })
 	ranks{all: r.all[1:]}.proceed()
 	awaitData()
-	must(t, h[0].Block(dataPort, dataPort))
+	must(t, h[0].Block(sendersDataPort, sendersDataPort))
+	must(t, h[1].BlockInbound())
 	ranks{all: r.all[:1]}.proceed()
 	r.all[1].expect(t, "sent")
 }

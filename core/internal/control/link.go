@@ -5,9 +5,11 @@ import (
 	"crypto/hmac"
 	"crypto/rand"
 	"crypto/sha256"
+	"net"
 	"slices"
 
 	"github.com/pkg/errors"
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -121,11 +123,23 @@ func (s service) Link(stream wire.Control_LinkServer) (err error) {
 		return nil
 	}
 	defer c.steps.Store(0)
+	c.endIfUnacknowledged()
 	l := newLink(false, ours.GetNonce(), theirs.GetNonce())
 	l.close = cancel
 	n.locked(func() { n.linkUp(n.peer(other), l) })
 	n.run(ctx, l, watchedStream{stream, c})
 	return nil
+}
+
+// endIfUnacknowledged lets a link be dialed again by another route when its cable is lost. A stopped process keeps its links, since its
+// kernel still acknowledges.
+func (c *caller) endIfUnacknowledged() {
+	const milliseconds = 2000
+	if socket, ok := c.socket.(*net.TCPConn); ok {
+		if raw, err := socket.SyscallConn(); err == nil { // If this fails, the socket is closed already.
+			_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, milliseconds) })
+		}
+	}
 }
 
 // watchedStream shows its connection whether messages are still being taken.
@@ -161,6 +175,7 @@ func (n *node) openLink(c *client, p *peer) error {
 		cancel()
 		return err
 	}
+	c.end.endIfUnacknowledged()
 	l := newLink(true, ours.GetNonce(), theirs.GetNonce())
 	l.close = cancel
 	n.locked(func() { n.linkUp(p, l) })

@@ -185,6 +185,7 @@ func (n *node) linkUp(p *peer, l *link) {
 	if old := p.link; old != nil {
 		if old.dialed != l.dialed && old.dialed == n.precedes(p) {
 			l.close()
+			old.pending().Ping = true // The peer may have dialed because it has lost the old link. If so, this ends it here too.
 			return
 		}
 		old.close()
