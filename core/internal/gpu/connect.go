@@ -133,7 +133,7 @@ func (c *Comm) schedConfig(comm *device.Comm, to Connection) sched.Config {
 			Level: s.Routing.PeerLevel, NoP2P: s.NoP2P, Spins: options.Forced, TopologyFile: s.TopologyFile,
 			OneQueue: config.Getenv("CUDA_DEVICE_MAX_CONNECTIONS") == "1",
 		},
-		Hosts: to.Planner.Hosts, Proxy: c.proxy, Inbox: &c.inbox, SendNote: to.Mesh.SendNote, WarnOnce: to.Mesh.WarnOnce,
+		Cluster: to.Planner.Cluster, Proxy: c.proxy, Inbox: &c.inbox, SendNote: to.Mesh.SendNote, WarnOnce: to.Mesh.WarnOnce,
 		Departed: func(rank int) bool {
 			at, _ := c.params.Members.DepartedAt(rank)
 			return !at.IsZero()

@@ -28,6 +28,7 @@ var layouts = []layout{
 	{name: "peer memory", hosts: []int32{0, 0, 0}},
 	{name: "host memory", hosts: []int32{0, 0, 0}, denied: []int{0, 1, 2}},
 	{name: "proxy", hosts: []int32{0, 1, 2}},
+	{name: "long link", hosts: []int32{0, 1}},
 	{name: "a mixture", hosts: []int32{0, 0, 1, 1}, denied: []int{3}},
 	{name: "processes share a GPU", hosts: []int32{0, 0, 0}, gpus: []byte{0, 0, 1}},
 	{name: "hosts share a GPU", hosts: []int32{0, 0, 1}, gpus: []byte{0, 0, 0}, denied: []int{0}},

@@ -125,7 +125,7 @@ func newWorld(t *testing.T, processes int, oneQueue bool) *world {
 }
 
 // connect makes a communicator with a rank in each of the given processes, or by default in all. All memory counts as
-// registered, except in tests that have "unregistered" in their names.
+// registered, except in tests that have "unregistered" in their names. Those with "long link" plan for one.
 func (w *world) connect(processes ...int) []*rank {
 	if processes == nil {
 		for i := range w.apps {
@@ -141,6 +141,9 @@ func (w *world) connect(processes ...int) []*rank {
 	cluster := plan.OneHost(len(processes))
 	for i := 0; w.hosts != nil && i < len(processes); i++ {
 		cluster.Hosts[i], cluster.Network = w.hosts[processes[i]], plan.Loopback
+	}
+	if strings.Contains(w.Name(), "long_link") {
+		cluster.Network.Speed, cluster.Network.Latency = 50e6, 0.05
 	}
 	for i, process := range processes {
 		memory, err := unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
@@ -178,7 +181,7 @@ func (r *rank) wire(comm *device.Comm, controlBlock []byte, cluster plan.Cluster
 	r.proxy = proxy.New(r.host, func(err error) { w.must(err) })
 	options.NoP2P, options.Spins = denied, w.options.Forced
 	connections := conn.New(comm, conn.Params{
-		Options: options, Hosts: cluster.Hosts, Proxy: r.proxy, Inbox: &r.inbox, WarnOnce: func(_, text string) { w.log.Warn(text) },
+		Options: options, Cluster: cluster, Proxy: r.proxy, Inbox: &r.inbox, WarnOnce: func(_, text string) { w.log.Warn(text) },
 		SendNote: func(to int, note []byte, file ...fork.File) error { return deliver(&r.peers[to].inbox, note, file...) },
 		Departed: func(other int) bool { return r.peers[other].killed.Load() },
 	})

@@ -20,6 +20,7 @@ import (
 	"goccl/core/internal/gpu/message"
 	"goccl/core/internal/gpu/poll"
 	"goccl/core/internal/gpu/shared"
+	"goccl/core/internal/plan"
 	"goccl/internal/clock"
 	"goccl/internal/fork"
 )
@@ -44,7 +45,7 @@ func Try(ctx context.Context, driver cuda.Driver, ordinals [2]int, level config.
 			Rank: rank, Size: 2, Log: zap.NewNop(), Owner: owner, Watch: func() {}, Local: func(int) bool { return true }, Unmap: func() {},
 		})
 		sets[rank] = conn.New(comms[rank], conn.Params{
-			Options: conn.Options{Level: level, TopologyFile: topologyFile}, Hosts: []int32{0, 0}, Inbox: &inboxes[rank],
+			Options: conn.Options{Level: level, TopologyFile: topologyFile}, Cluster: plan.OneHost(2), Inbox: &inboxes[rank],
 			Departed: func(int) bool { return false }, WarnOnce: func(string, string) {},
 			SendNote: func(to int, note []byte, file ...fork.File) error { return deliver(&inboxes[to], note, file...) },
 		})

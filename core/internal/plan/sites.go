@@ -86,6 +86,14 @@ func (c *Cluster) InFlight() int {
 	return int(min(float64(link.Speed*link.Latency)*2*margin, most))
 }
 
+// InFlightBetween is InFlight for two ranks that a long link separates, and otherwise 0.
+func (c *Cluster) InFlightBetween(a, b int) int {
+	if !c.IsLong() || c.Hosts[a] == c.Hosts[b] || c.Sites != nil && c.Sites[a] == c.Sites[b] {
+		return 0
+	}
+	return c.InFlight()
+}
+
 // Lanes is how many tiles to work on at once.
 func (p *Planner) Lanes() int {
 	switch {

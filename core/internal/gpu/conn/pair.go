@@ -78,8 +78,8 @@ func (s *Set) describeSelf(d *device.Device) hello {
 
 // Neighbours lists the ranks of this one's host, itself included. It needs no lock.
 func (s *Set) Neighbours() (ranks []int) {
-	for rank, host := range s.Hosts {
-		if host == s.Hosts[s.comm.Rank] {
+	for rank, host := range s.Cluster.Hosts {
+		if host == s.Cluster.Hosts[s.comm.Rank] {
 			ranks = append(ranks, rank)
 		}
 	}
@@ -87,7 +87,9 @@ func (s *Set) Neighbours() (ranks []int) {
 }
 
 // IsNeighbour reports whether a rank is on this one's host. It needs no lock.
-func (s *Set) IsNeighbour(rank int) bool { return s.Hosts[rank] == s.Hosts[s.comm.Rank] }
+func (s *Set) IsNeighbour(rank int) bool {
+	return s.Cluster.Hosts[rank] == s.Cluster.Hosts[s.comm.Rank]
+}
 
 // Pair returns nil until the path to a neighbour is chosen. Advance does that.
 func (s *Set) Pair(rank int) *Pair {

@@ -18,6 +18,7 @@ import (
 	"goccl/core/internal/gpu/poll"
 	"goccl/core/internal/gpu/proxy"
 	"goccl/core/internal/gpu/rounds"
+	"goccl/core/internal/plan"
 	"goccl/internal/fork"
 )
 
@@ -33,9 +34,9 @@ type Options struct {
 // Params is what a Set needs from its communicator.
 type Params struct {
 	Options
-	Hosts []int32 // by rank
-	Proxy *proxy.Proxy
-	Inbox *Inbox
+	Cluster plan.Cluster
+	Proxy   *proxy.Proxy
+	Inbox   *Inbox
 
 	// SendNote returns once a rank of this host has the note in its Inbox, with the file's memory if there is one.
 	SendNote func(rank int, note []byte, file ...fork.File) error

@@ -115,6 +115,16 @@ type Geometry struct {
 	ForMessages  bool // it has small lanes too
 }
 
+// Covering makes a connection deep enough to keep so many bytes on their way, as far as 64 MiB of memory allows. That takes twice as
+// many in its slots, since credit comes back for half a lane at a time.
+func (g Geometry) Covering(inFlight, tileBytes int) Geometry {
+	const mostBytes, mostDepth = 64 << 20, 256
+	for g.Lanes*g.Depth*tileBytes < 2*inFlight && 2*g.Bytes() <= mostBytes && g.Depth < mostDepth {
+		g.Depth *= 2
+	}
+	return g
+}
+
 // AllLanes counts the small lanes too.
 func (g Geometry) AllLanes() int {
 	if g.ForMessages {

@@ -48,6 +48,7 @@ func (c *Comm) findConnection(r *route) bool {
 		return false
 	}
 	g := geometryOf(path, c.Size)
+	g = g.Covering(c.connections.Cluster.InFlightBetween(c.Rank, r.peer), g.SlotBytes)
 	connection := c.connections.Connection(conn.Key{Peer: r.peer, Sends: r.sends, Geometry: g})
 	c.mu.Lock()
 	defer c.mu.Unlock()

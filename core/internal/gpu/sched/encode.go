@@ -203,6 +203,7 @@ func (e *encoder) nameConnections(proxied func(peer int) bool) {
 			}
 			depth := max(min(e.depth, e.messages[l])<<e.paired, leastDepth)
 			g := kernels.Geometry{Lanes: e.lanes, Depth: 1 << bits.Len(uint(depth-1)), SlotBytes: t.slotBytes, LinesAt: t.linesAt[kernels.LL]}
+			g = g.Covering(t.planner.InFlightBetween(e.rank, l.peer), t.tileBytes[kernels.Simple])
 			if l.readers != (conn.Readers{}) { // One reader must not wipe lines that another has yet to read, so it has none.
 				g.SlotBytes = g.LinesAt
 			}

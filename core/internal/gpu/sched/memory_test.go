@@ -110,3 +110,17 @@ func TestTheManualGivesTheMemoryOfConnections(t *testing.T) {
 		}
 	}
 }
+
+func TestAConnectionCoversALongLinkWithinABound(t *testing.T) {
+	for roundTrip, least := range map[float64]int{0.1: 10e6, 10: 16 << 20} {
+		cluster := plan.Cluster{Hosts: []int32{0, 1}, Network: plan.TCP(50e6)}
+		cluster.Network.Latency = roundTrip / 2
+		terms := newTerms([]rankInfo{{multiprocessors: 132, orders: 1}, {gpu: [16]byte{1}, multiprocessors: 132, orders: 1}}, &Config{Cluster: cluster})
+		load, _, _, _ := terms.decide(&call.Signature{Kind: call.AllReduce, Type: reduce.Float32, Count: 1 << 26, CUDA: true})
+		for _, key := range terms.encode(&load, false, 0, func(int) bool { return true }).keys {
+			if data := key.Lanes * key.Depth * terms.tileBytes[kernels.Simple]; data < least || key.Bytes() > 64<<20 {
+				t.Errorf("with a round trip of %v s: %+v", roundTrip, key)
+			}
+		}
+	}
+}
