@@ -150,7 +150,7 @@ func (s *scenario) settings(rank int, directory string) []string {
 	if newStream != nil && (s.seed%5 == 0 || s.seed%5 == 1 && rank == 0) { // connections in host memory, for all pairs or for some
 		env = append(env, "NCCL_P2P_DISABLE=1")
 	}
-	if s.phase == 0 { // nothing else ends the wait for a rank that never came
+	if s.phase == 0 && !s.isHarmless() { // nothing else ends the wait for a rank that never came
 		env = append(env, "GOCCL_INIT_TIMEOUT=3")
 	}
 	if s.fault == "stop" || s.fault == "cut" {
@@ -168,15 +168,10 @@ func (s *scenario) settings(rank int, directory string) []string {
 func (s *scenario) run(t *testing.T) (sawError, faulted bool) {
 	var hosts []*netns.Host
 	if s.transport == "namespaces" {
-		network, err := netns.New(netns.Config{Hosts: 3})
-		if errors.Is(err, netns.ErrUnavailable) {
-			t.Skip(err)
-		}
-		must(t, err)
-		t.Cleanup(network.Close)
-		hosts = network.Hosts
+		hosts = s.simulateHosts(t)
 	}
-	cut, check := func() error { return hosts[s.hosts[s.victim]].Cut() }, func([]*process, []*outcome) {}
+	cut := func() error { return s.disturb(hosts[s.hosts[s.victim]]) }
+	check := func(_ []*process, outcomes []*outcome) { s.checkUnharmed(t, outcomes) }
 	if adapters != nil {
 		cut, check = adapters.prepare(t, s)
 	}
@@ -197,8 +192,10 @@ func (s *scenario) run(t *testing.T) (sawError, faulted bool) {
 		everyone.Go(func() {
 			hung := time.AfterFunc(hangTimeout, func() { _ = p.Process.Signal(syscall.SIGQUIT) })
 			for p.output.Scan() {
-				if p.output.Text() == "cut" {
-					_ = cut()
+				if p.output.Text() == networkFaultIsDue {
+					if err := cut(); err != nil {
+						t.Error(err)
+					}
 				} else if err := json.Unmarshal(p.output.Bytes(), &outcomes[rank]); err != nil {
 					t.Errorf("rank %d printed %q", rank, p.output.Text())
 				}

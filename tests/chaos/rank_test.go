@@ -122,11 +122,11 @@ func (p *rankRunner) enter(phase int) {
 			kill()
 		case "stop":
 			_ = syscall.Kill(os.Getpid(), syscall.SIGSTOP)
-		case "cut", "outage":
-			fmt.Println("cut")
 		case "abort":
 			p.cancel()
 			p.abort(0)
+		default:
+			fmt.Println(networkFaultIsDue)
 		}
 	})
 }

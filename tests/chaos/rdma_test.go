@@ -26,9 +26,6 @@ func init() { adapters = softRoCE{} }
 
 var providers = []string{"verbs;ofi_rxm", "verbs;ofi_rxd"}
 
-// harmless are the faults under which every call must succeed.
-var harmless = []string{"none", "loss", "outage"}
-
 func (softRoCE) reshape(s *scenario, r *rand.Rand) {
 	s.transport = providers[s.seed%2]
 	s.fault = pick(r, "kill", "kill", "kill", "abort", "abort", "stop", "cut", "outage", "loss", "loss")
@@ -52,7 +49,7 @@ func (softRoCE) settings(s *scenario, rank int) []string {
 	if s.fault == "stop" || s.fault == "cut" {
 		env = append(env, "GOCCL_HEARTBEAT_TIMEOUT=4")
 	}
-	if s.phase == 0 && !slices.Contains(harmless, s.fault) {
+	if s.phase == 0 && !s.isHarmless() {
 		return append(env, "GOCCL_INIT_TIMEOUT=8")
 	}
 	return append(env, "GOCCL_INIT_TIMEOUT=30")
@@ -123,7 +120,7 @@ func leftTooSoon(outcomes []*outcome) bool {
 
 // checkAdapters fails a scenario that did without RDMA, or in which a harmless fault did harm.
 func (s *scenario) checkAdapters(t *testing.T, all []*process, outcomes []*outcome, packets int) {
-	mustSucceed := slices.Contains(harmless, s.fault)
+	mustSucceed := s.isHarmless()
 	if mustSucceed && s.fault != "none" && leftTooSoon(outcomes) {
 		t.Logf("seed %d: a last call failed, as its peer closed before a lost packet was repeated", s.seed)
 		mustSucceed = false

@@ -1,9 +1,11 @@
 package chaos_test
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"os"
 	"slices"
 
 	"goccl/core"
@@ -40,9 +42,10 @@ func logUniform(r *rand.Rand, most float64) int { return int(math.Pow(most+1, r.
 func newScenario(seed uint64) *scenario {
 	r := rand.New(rand.NewPCG(seed, 0))
 	s := &scenario{seed: seed, size: 2 + r.IntN(4), second: -1}
-	s.fault = pick(r, "kill", "kill", "kill", "kill", "kill", "abort", "abort", "abort", "stop", "cut")
+	s.fault = pick(r, "kill", "kill", "kill", "kill", "kill", "abort", "abort", "abort", "stop", "cut", "reset", "flip", "pull")
+	s.fault = cmp.Or(os.Getenv("GOCCL_TEST_FAULT"), s.fault)
 	s.transport = pick(r, "shm", "shm", "shm", "shm", "tcp", "tcp", "no shm", "tls", "libfabric")
-	if s.fault == "cut" {
+	if s.fault == "cut" || s.isHarmless() {
 		s.transport = "namespaces"
 	}
 	world := make([]int, s.size)
@@ -73,6 +76,11 @@ func newScenario(seed uint64) *scenario {
 		adapters.reshape(s, r)
 	}
 	return s
+}
+
+// isHarmless reports whether every call must succeed in spite of the fault.
+func (s *scenario) isHarmless() bool {
+	return slices.Contains([]string{"none", "loss", "outage", "reset", "flip", "pull"}, s.fault)
 }
 
 // checksNothing reports whether the ranks use the result of every call on a GPU without ever asking for an error.

@@ -49,21 +49,29 @@ func (n *node) credentials(secret handshake.Secret) *secretCredentials {
 // reach dials until it connects, ctx ends, again says no, or the node is certainly without the secret. Only in the
 // last case is the error errNoListener or handshake.ErrRefused.
 func (n *node) reach(ctx context.Context, routes []route, d dialing, again func(error) bool) (*client, error) {
-	refusedBefore := false
+	refusals := 0
 	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
 		c, err := n.dial(ctx, routes, d)
 		refused := errors.Is(err, handshake.ErrRefused) || errors.Is(err, errNoListener)
-		// A handshake also ends like a refusal if it is damaged on the way, or if the listener is killed during it. And a reset
-		// looks like one while TCP connects.
-		confirm := refused && !refusedBefore
-		refusedBefore = refused
-		if confirm {
+		refusals++
+		if !refused {
+			refusals = 0
+		} else if refusals < refusalsNeeded(routes, err) {
 			continue
 		}
 		if err == nil || refused || !sleep(ctx, pause) || !again(err) {
 			return c, err
 		}
 	}
+}
+
+// refusalsNeeded is how many in a row are believed. A reset looks like one while TCP connects. A handshake also ends like one if its
+// listener is killed during it, or if it is damaged on the way, which may well happen several times running.
+func refusalsNeeded(routes []route, refusal error) int {
+	if errors.Is(refusal, handshake.ErrRefused) && routes[0].network == "tcp" {
+		return 8
+	}
+	return 2
 }
 
 // dial uses the first route that answers. It reports a refusal only if no route leaves room for doubt: an address may
