@@ -2,6 +2,7 @@
 
 BENCH_C = build/bin/goccl bench
 BENCH = $(BENCH_C) --python $(PYTHON) --type float32,bfloat16
+BENCH_NETWORK = $(BENCH_C) --python $(PYTHON) --api torch --type float32 --rounds 3
 BENCH_PEERS := $(HOME)/.cache/goccl
 
 native: build/bin/goccl-bench-worker
@@ -10,7 +11,7 @@ build/bin/goccl-bench-worker: $(wildcard cmd/goccl/worker/*.[ch])
 	@echo "building $@" && mkdir -p $(@D)
 	@$(CC) -std=gnu11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -s -o $@.$$$$ $(filter %.c,$^) -ldl && mv $@.$$$$ $@
 
-on_cpus := bench-host bench-growth bench-cores bench-hosts bench-encryption bench-numpy bench-put bench-startup bench-training bench-overlap bench-scaling \
+on_cpus := bench-host bench-growth bench-cores bench-hosts bench-networks bench-encryption bench-numpy bench-put bench-startup bench-training bench-overlap bench-scaling \
 	footprint bench-recovery test-soak bench-cliffs
 on_gpu := bench-gpu bench-staging footprint-gpu bench-nccl bench-peers bench-connections bench-exchange bench-training-gpu bench-overlap-gpu bench-core-share
 
@@ -81,6 +82,13 @@ bench-hosts: extension
 	$(BENCH) --ranks 4 --hosts 4 --link 1Gbit/s --size 32M --rounds 3 $(BOTH_ORDERS) $(BENCH_FLAGS)
 	$(BENCH) --ranks 4 --hosts 2 --link 1Gbit/s --size 32M --rounds 3 $(BOTH_ORDERS) $(BENCH_FLAGS)
 	$(PYTHON) benchmarks/model.py
+
+bench-networks: extension
+	$(BENCH_NETWORK) --hosts 2 --link 400Mbit/s --delay 100ms --size 96M $(BENCH_FLAGS)
+	$(BENCH_NETWORK) --hosts 2 --link 1Gbit/s --delay 40ms --size 96M $(BENCH_FLAGS)
+	$(BENCH_NETWORK) --ranks 4 --hosts 4 --link 1Gbit/s --sites 2 --site-link 100Mbit/s --delay 40ms --size 32M $(BENCH_FLAGS)
+	$(BENCH_NETWORK) --hosts 2 --cables 400Mbit/s,200Mbit/s --size 64M $(BENCH_FLAGS)
+	$(GO) test ./tests/network -run '^$$' -bench . -benchtime 1x
 
 # What TLS costs: in a slow link's speed, and in CPU time when no link holds it back.
 bench-encryption: native

@@ -22,7 +22,7 @@ import (
 const hangTimeout = 2 * time.Minute
 
 // simulate makes hosts in namespaces. Where there can be none, the tests of package core cover the same paths on loopback.
-func simulate(t *testing.T, c netns.Config) []*netns.Host {
+func simulate(t testing.TB, c netns.Config) []*netns.Host {
 	t.Helper()
 	n, err := netns.New(c)
 	if errors.Is(err, netns.ErrUnavailable) {
@@ -33,7 +33,7 @@ func simulate(t *testing.T, c netns.Config) []*netns.Host {
 	return n.Hosts
 }
 
-func must(t *testing.T, err error) {
+func must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
@@ -73,7 +73,7 @@ func (b *lockedBuffer) String() string {
 	return b.text.String()
 }
 
-func launch(t *testing.T, host *netns.Host, env []string, argv ...string) *process {
+func launch(t testing.TB, host *netns.Host, env []string, argv ...string) *process {
 	t.Helper()
 	p := &process{Cmd: exec.Command(argv[0], argv[1:]...), lines: make(chan string, 1000)}
 	p.Env, p.Stderr, p.WaitDelay = slices.Concat(os.Environ(), []string{"GORACE=atexit_sleep_ms=0"}, env), &p.log, time.Second
@@ -104,7 +104,7 @@ func launch(t *testing.T, host *netns.Host, env []string, argv ...string) *proce
 }
 
 // expect returns the rest of the next line that begins with word.
-func (p *process) expect(t *testing.T, word string) string {
+func (p *process) expect(t testing.TB, word string) string {
 	t.Helper()
 	for deadline := time.After(hangTimeout); ; {
 		select {
@@ -127,7 +127,7 @@ type ranks struct {
 }
 
 // begin starts the ranks, which go on to join.
-func (j job) begin(t *testing.T) (r ranks) {
+func (j job) begin(t testing.TB) (r ranks) {
 	t.Helper()
 	for rank := range max(j.Size, len(j.hosts)) {
 		s, env := j.script, slices.Clone(j.env)
@@ -154,7 +154,7 @@ func (j job) begin(t *testing.T) (r ranks) {
 }
 
 // ready returns when all ranks have joined, and made a first call.
-func (j job) ready(t *testing.T) ranks {
+func (j job) ready(t testing.TB) ranks {
 	t.Helper()
 	r := j.begin(t)
 	for _, p := range r.all {
@@ -171,7 +171,7 @@ func (r ranks) proceed() ranks {
 }
 
 // result returns the digest of all that the ranks computed, on which they must agree.
-func (r ranks) result(t *testing.T) (digest string) {
+func (r ranks) result(t testing.TB) (digest string) {
 	t.Helper()
 	for rank, p := range r.all {
 		if own := p.expect(t, "done"); rank == 0 {
@@ -184,7 +184,7 @@ func (r ranks) result(t *testing.T) (digest string) {
 }
 
 // verify checks that the ranks compute the bits that they would on one host.
-func (j job) verify(t *testing.T, r ranks) {
+func (j job) verify(t testing.TB, r ranks) {
 	t.Helper()
 	got := r.result(t)
 	plain := job{script: script{Size: len(r.all), Elements: j.Elements, Rounds: j.Rounds, Marker: j.Marker}}
@@ -193,14 +193,14 @@ func (j job) verify(t *testing.T, r ranks) {
 	}
 }
 
-func (j job) run(t *testing.T) ranks {
+func (j job) run(t testing.TB) ranks {
 	t.Helper()
 	r := j.ready(t).proceed()
 	j.verify(t, r)
 	return r
 }
 
-func wantParts(t *testing.T, text string, parts ...string) {
+func wantParts(t testing.TB, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
 		if !strings.Contains(text, part) {

@@ -21,7 +21,7 @@ func behindNAT(hosts ...int) (all []netns.NAT) {
 }
 
 // atServer starts a server on the last host, and returns a job for the others that meets there.
-func atServer(t *testing.T, h []*netns.Host, s script) job {
+func atServer(t testing.TB, h []*netns.Host, s script) job {
 	last := h[len(h)-1]
 	serve(t, last, "0.0.0.0:7000", token)
 	s.Server, s.Job = last.IPv4.String()+":7000", "x"

@@ -23,19 +23,19 @@ import (
 
 var root, _ = filepath.Abs("../..")
 
-func command(t *testing.T) string {
+func command(t testing.TB) string {
 	if output, err := exec.Command("make", "-C", root, "-f", "mk/native.mk", "build/bin/goccl").CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, output)
 	}
 	return filepath.Join(root, "build/bin/goccl")
 }
 
-func serve(t *testing.T, host *netns.Host, listen string, env ...string) (server *process, address string) {
+func serve(t testing.TB, host *netns.Host, listen string, env ...string) (server *process, address string) {
 	server = launch(t, host, env, command(t), "serve", "--listen", listen)
 	return server, server.expect(t, "listening on")
 }
 
-func awaitMetrics(t *testing.T, address string, lines ...string) {
+func awaitMetrics(t testing.TB, address string, lines ...string) {
 	t.Helper()
 	var page []byte
 	for deadline := time.Now().Add(hangTimeout); len(lines) > 0; time.Sleep(5 * time.Millisecond) {
@@ -51,7 +51,7 @@ func awaitMetrics(t *testing.T, address string, lines ...string) {
 	}
 }
 
-func metricsOn(t *testing.T, host *netns.Host, address string) string {
+func metricsOn(t testing.TB, host *netns.Host, address string) string {
 	t.Helper()
 	dial := func(_ context.Context, network, address string) (conn net.Conn, err error) {
 		err = host.Do(func() (err error) {

@@ -10,12 +10,13 @@ from torch import nn
 import goccl  # noqa: F401
 
 dist.init_process_group("goccl", init_method=sys.argv[1])
+print("joined", flush=True)
 torch.manual_seed(0)
 model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 512)))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
 torch.manual_seed(1 + dist.get_rank())
 losses = []
-for _ in range(50):
+for _ in range(int(sys.argv[2])):
     inputs = torch.randn(16, 64)
     loss = (model(inputs) - inputs.repeat(1, 8)).square().mean()
     optimizer.zero_grad()
