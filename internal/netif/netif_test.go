@@ -30,7 +30,7 @@ func TestNames(t *testing.T) {
 
 func TestPorts(t *testing.T) {
 	for text, want := range map[string]Ports{
-		"50000-50999": {50000, 50999}, "7 : 7": {7, 7}, "10..20": {10, 20}, "9-8": {}, "0-5": {}, "1-65536": {}, "80": {},
+		"50000-50999": {50000, 50999}, "7 : 7": {7, 7}, "10..20": {10, 20}, "9-8": {}, "0-5": {}, "1-65536": {}, "80": {80, 80}, "80-": {},
 	} {
 		var got Ports
 		if err := got.Parse(text); got != want || (err != nil) != (want == Ports{}) {

@@ -49,7 +49,7 @@ func TestARankThatCanOnlyDialOutTakesPart(t *testing.T) {
 	})
 }
 
-func TestAServerRelaysWhatItCannotRead(t *testing.T) {
+func TestAServerRelaysEncryptedTraffic(t *testing.T) {
 	t.Parallel()
 	h := simulate(t, netns.Config{Hosts: 4, NAT: behindNAT(0, 1)})
 	var readable atomic.Bool

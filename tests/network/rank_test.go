@@ -32,7 +32,8 @@ type script struct {
 	Timed      bool          // it makes only all-reduces, of one buffer, and gives the seconds of each
 	Late       time.Duration // how long the last rank pauses between those
 	User       int
-	NoLocking  bool // it may lock no memory
+	Seed       uint64 // unless 0, it makes random calls
+	NoLocking  bool   // it may lock no memory
 
 	FromAny       bool   // the receiver of a OneWay Send names no sender
 	Unconnected   bool   // it makes no call before it is ready
@@ -128,6 +129,9 @@ func (s *script) run() error {
 	fmt.Println("ready")
 	_, _ = fmt.Scanln(new(string))
 
+	if s.Seed != 0 {
+		return s.mix(ctx, c)
+	}
 	if s.Timed {
 		return s.timeCalls(ctx, c)
 	}

@@ -22,8 +22,6 @@ func (p *process) times(t testing.TB, calls int) (seconds []float64) {
 	return seconds
 }
 
-func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
-
 // All that two ranks send each other enters the server's link, and leaves by it.
 func BenchmarkRelay(b *testing.B) {
 	const rate, bytes = 400e6 / 8, 32 << 20
