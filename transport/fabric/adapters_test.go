@@ -5,12 +5,15 @@ package fabric
 // These tests need the adapters and cables of the guest that tests/rdma boots.
 
 import (
+	"bytes"
+	"fmt"
 	"os"
 	"os/exec"
 	"strings"
 	"sync"
 	"testing"
 	"time"
+	"unsafe"
 
 	"goccl/transport"
 	"goccl/transport/linktest"
@@ -123,5 +126,31 @@ func TestAdaptersOpenNoTCPPort(t *testing.T) {
 				t.Error("something listens at ", fields[1])
 			}
 		}
+	}
+}
+
+func TestAdaptersLeaveLibcUnchanged(t *testing.T) {
+	linktest.NewEndpoint(t, open)
+	read := func(path string) []byte {
+		text, err := os.ReadFile(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return text
+	}
+	compared := 0
+	for line := range strings.Lines(string(read("/proc/self/maps"))) {
+		var start, end, offset uintptr
+		var access, skipped, path string
+		_, _ = fmt.Sscanf(line, "%x-%x %s %x %s %s %s", &start, &end, &access, &offset, &skipped, &skipped, &path)
+		if strings.Contains(access, "x") && strings.HasSuffix(path, "/libc.so.6") {
+			compared++
+			if !bytes.HasPrefix(read(path)[offset:], unsafe.Slice((*byte)(unsafe.Pointer(start)), end-start)) {
+				t.Error("its code has been rewritten: ", line)
+			}
+		}
+	}
+	if compared == 0 {
+		t.Error("libc was not found")
 	}
 }

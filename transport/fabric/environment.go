@@ -55,6 +55,10 @@ func defaultSettings(universe int) (settings []setting) {
 		// ever inside fi_cq_read. Without segments, the receiver reads such a frame from the sender, as it does a larger one.
 		"FI_OFI_RXM_SAR_LIMIT": "0",
 
+		// To cache registrations, verbs would rewrite libc's mmap and munmap while other threads may be running them. goccl
+		// registers its memory once.
+		"FI_MR_CACHE_MAX_COUNT": "0",
+
 		// Under rxd, a host's first process would answer anyone on TCP port 5678, in a thread that closing waits for. That wait
 		// never ends if a client has stalled, or if localhost cannot be reached. goccl's addresses come from the rendezvous.
 		"FI_VERBS_DGRAM_USE_NAME_SERVER": "0",
