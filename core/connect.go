@@ -96,6 +96,10 @@ func (c *Comm) newHostComm(cuda bool, stalled func()) *host.Comm {
 	return c.mesh.Engine().NewComm(host.Params{
 		Rank: members.Rank, Size: members.Size, CUDA: cuda, Log: members.Log, Owner: members, Failure: members.Latch(),
 		Failed: func() { members.Go(members.Spread) }, Stalled: stalled, WakeTarget: members.Wake,
+		IsDone: func(rank int) bool {
+			_, orderly := members.DepartedAt(rank)
+			return orderly
+		},
 	})
 }
 

@@ -12,7 +12,6 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
-	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -109,30 +108,11 @@ func (softRoCE) prepare(t *testing.T, s *scenario) (cut func() error, check func
 	}
 }
 
-// leftTooSoon reports whether a rank finished and closed while a peer's last call waited for the adapter to repeat a lost packet.
-// That call fails, since the wait for a goodbye can be shorter than the adapter's timer.
-func leftTooSoon(outcomes []*outcome) bool {
-	finished := slices.ContainsFunc(outcomes, func(o *outcome) bool { return o != nil && o.Error == "" })
-	return finished && slices.ContainsFunc(outcomes, func(o *outcome) bool {
-		return o != nil && strings.Contains(o.Error, "destroyed the communicator")
-	})
-}
-
 // checkAdapters fails a scenario that did without RDMA, or in which a harmless fault did harm.
 func (s *scenario) checkAdapters(t *testing.T, all []*process, outcomes []*outcome, packets int) {
-	mustSucceed := s.isHarmless()
-	if mustSucceed && s.fault != "none" && leftTooSoon(outcomes) {
-		t.Logf("seed %d: a last call failed, as its peer closed before a lost packet was repeated", s.seed)
-		mustSucceed = false
-	}
+	s.checkUnharmed(t, outcomes)
 	for rank, o := range outcomes {
-		if o == nil {
-			continue
-		}
-		if o.Error != "" && mustSucceed {
-			t.Errorf("rank %d failed", rank)
-		}
-		if !o.Joined || s.fault == "cut" || s.fault == "stop" && s.phase == 0 { // these may rightly go on over TCP
+		if o == nil || !o.Joined || s.fault == "cut" || s.fault == "stop" && s.phase == 0 { // these may rightly go on over TCP
 			continue
 		}
 		log := all[rank].log.String()

@@ -103,7 +103,10 @@ func (g *Group) joinSubRendezvous(
 	var failure error
 	g.node.locked(func() { answer, failure = q.answer, q.err })
 	outcome := new(wire.Outcome)
+	var cause *fault.Error
 	switch {
+	case err != nil && errors.As(context.Cause(ctx), &cause) && cause.Code == fault.RankLost:
+		return nil, cause // Other ranks may hear of this before they hear of the loss itself.
 	case err != nil && !errors.Is(err, errExpired):
 		return nil, interrupted(err, "waiting for the other ranks to join")
 	case failure != nil:

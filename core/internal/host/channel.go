@@ -194,3 +194,20 @@ func (ch *channel) returnCreditOf(number int) bool {
 	}
 	return a.consumed < creditWindow/4
 }
+
+// hasLeft flushes a remote port, and reports whether its frames up to the given number would arrive even if this process ended now.
+func (ch *channel) hasLeft(frame uint64) bool {
+	p := ch.port
+	p.remote.Flush()
+	return p.sent-frame >= uint64(p.remote.Pending()) || ch.isExcused()
+}
+
+// isExcused reports whether frames are pending for a rank that is done. Their acknowledgement may have been lost, and nobody is left to
+// repeat it, so no call waits for them. That does not go for a link that may still be reading the caller's memory.
+func (ch *channel) isExcused() bool {
+	if ch.port == nil || ch.port.remote == nil || ch.comm.IsDone == nil {
+		return false
+	}
+	_, borrows := ch.port.remote.(transport.ZeroCopy)
+	return !borrows && ch.port.remote.Pending() > 0 && ch.comm.IsDone(ch.rank)
+}

@@ -139,7 +139,7 @@ func (c *Comm) advanceCollectives() (moved bool) {
 		return moved
 	}
 	for i, ch := range c.program.remotePeers {
-		if !ch.port.hasLeft(c.lastSent[i]) {
+		if !ch.hasLeft(c.lastSent[i]) {
 			c.lacksRoom = true
 			return moved
 		}

@@ -25,6 +25,9 @@ type Params struct {
 	Failed     func()         // called when this Comm has set Failure
 	Stalled    func()         // called when a call may wait for long, so that the monitor starts to poll Waiting
 	WakeTarget func(rank int) // asks that rank to call Serve, because a put to it does not move
+
+	// IsDone reports whether a rank has destroyed the communicator in good order. It may be nil.
+	IsDone func(rank int) bool
 }
 
 // Comm is one rank's calls on host memory. Its methods are safe for concurrent use.

@@ -56,13 +56,6 @@ type port struct {
 	emptyIn   uint // the last pass in which it was found empty, if it is remote
 }
 
-// hasLeft flushes a remote port, and reports whether its frames up to the given number would arrive even if this process ended
-// now.
-func (p *port) hasLeft(frame uint64) bool {
-	p.remote.Flush()
-	return p.sent-frame >= uint64(p.remote.Pending())
-}
-
 func (e *Engine) sentOn(p *port) {
 	p.sent++
 	if !p.unflushed {

@@ -279,7 +279,7 @@ func (ch *channel) advanceMessages() (moved bool) {
 		}
 		ch.finishSend(ch.stages[putting].pop())
 	}
-	for sends := &ch.stages[flushing]; sends.len() > 0 && ch.port.hasLeft(sends.first().frame); {
+	for sends := &ch.stages[flushing]; sends.len() > 0 && ch.hasLeft(sends.first().frame); {
 		ch.comm.finish(sends.pop(), nil)
 		moved = true
 	}

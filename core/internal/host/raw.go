@@ -117,6 +117,6 @@ func (l RawLinks) Send(rank int, raw RawHeader, payload []byte) (frame uint64, s
 
 // HasLeft reports whether a frame would arrive even if this process ended now.
 func (l RawLinks) HasLeft(rank int, frame uint64) bool {
-	p := l.comm.channels[rank].port
-	return p.remote == nil || p.hasLeft(frame)
+	ch := &l.comm.channels[rank]
+	return ch.port.remote == nil || ch.hasLeft(frame)
 }

@@ -30,8 +30,14 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 	if c.ended {
 		return out
 	}
+	excused := false
 	for rank := range c.channels {
 		c.auditChannel(&c.channels[rank])
+		excused = excused || c.channels[rank].isExcused()
+	}
+	if excused && c.unfinished > 0 && !c.ended && c.advance() { // No frame has told the engine of that.
+		c.markChanged()
+		d.passive = false
 	}
 	add := func(t *Task, peers []int) *call.Waiting {
 		out = append(out, call.Waiting{Record: call.Record{Signature: t.Signature, Rank: c.Rank},
@@ -117,7 +123,7 @@ func (c *Comm) awaitedRanks() (ranks, leaving []int) {
 	}
 	pending := make([]bool, c.Size)
 	for _, ch := range c.program.remotePeers {
-		pending[ch.rank] = !ch.port.hasLeft(ch.lastSent)
+		pending[ch.rank] = !ch.hasLeft(ch.lastSent)
 	}
 	for rank := range c.channels {
 		for a := range c.channels[rank].waitingTiles {
