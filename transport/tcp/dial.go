@@ -130,7 +130,7 @@ func (l *link) dialBeside(ctx context.Context, first *connection, routes []netif
 		paths = append(paths, n.Sockets.Parallel(first.route, routes)...)
 	}
 	paths = paths[:min(len(paths), MaxStreams)]
-	each := min(n.streamsTo(l.address, roundTrip), MaxStreams/len(paths))
+	each := min(l.streamsFor(roundTrip, first.usesBBR()), MaxStreams/len(paths))
 	optional, cancel := clock.WithTimeout(ctx, 3*took+200*time.Millisecond)
 	defer cancel()
 	dialed, failures := make(set, len(paths)*each), make([]error, len(paths)*each)
@@ -242,20 +242,4 @@ func describeFailures(routes []netif.Route, failures []error) error {
 		}
 	}
 	return errors.Errorf("tried %s", strings.Join(tried, ", "))
-}
-
-// streamsTo is the number of connections over one path. It is more than one where a single flow is known to fall short: above 10
-// Gbit/s, and in clouds, whose interfaces report no speed. And Linux lets a connection have only about 3 MiB in flight, so a long link
-// gets one for each 10 ms of its round trip. That allows 2.5 Gbit/s at any distance.
-func (n *Network) streamsTo(peer netif.Address, roundTrip time.Duration) int {
-	streams := 4
-	switch {
-	case n.Streams > 0:
-		return min(n.Streams, MaxStreams)
-	case peer.Network == n.address.Network:
-		return 1
-	case n.speed > 0 && n.speed <= 10e9/8:
-		streams = 1
-	}
-	return min(max(streams, int((roundTrip+farSlack)/(10*time.Millisecond))), MaxStreams)
 }

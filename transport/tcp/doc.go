@@ -17,6 +17,7 @@
 //   - paths.go: watching the streams, and sharing frames between several cables.
 //   - network.go and link.go: the life of a network and of its links.
 //   - dial.go and accept.go: the two sides of making a set of streams.
+//   - streams.go: how many streams a set has.
 //   - indirect.go: reaching a peer that cannot be dialed, by having it dial or through a relay.
 //   - measure.go: a link's speed and round trip.
 //   - pipe.go and poller.go: the system calls.

@@ -31,6 +31,7 @@ type link struct {
 	receiving   atomic.Bool   // there are inward streams, and they have not ended
 	received    atomic.Uint64 // the number of the next frame to come
 	unacked     atomic.Int64  // the bytes that have come since the peer was last told that
+	inFlight    atomic.Int64  // the bytes that fill it, if it is long and has been measured
 	cannotDial  atomic.Bool   // the last set had to be made another way
 	callingBack [roles]atomic.Bool
 

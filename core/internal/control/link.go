@@ -137,7 +137,9 @@ func (c *caller) endIfUnacknowledged() {
 	const milliseconds = 2000
 	if socket, ok := c.socket.(*net.TCPConn); ok {
 		if raw, err := socket.SyscallConn(); err == nil { // If this fails, the socket is closed already.
-			_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, milliseconds) })
+			_ = raw.Control(func(fd uintptr) {
+				_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, milliseconds)
+			})
 		}
 	}
 }

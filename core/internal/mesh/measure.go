@@ -62,6 +62,11 @@ func (m *Mesh) measure(ctx context.Context, l *layout, cluster *plan.Cluster) er
 		}
 	}
 	cluster.Observe(places, ring)
+	for rank, link := range l.links {
+		if bytes := cluster.InFlightBetween(m.rank, rank); bytes > 0 && places[rank] != places[m.rank] {
+			m.tcp().ExpectInFlight(link.(transport.Remote), bytes)
+		}
+	}
 	if cluster.Sites != nil {
 		m.log.Named("INIT").Info("found sites", zap.Int32("sites", slices.Max(cluster.Sites)+1),
 			zap.Float64("GB/s between them", cluster.Between.Speed/1e9), zap.Float64("round trip in ms", 2e3*cluster.Between.Latency))
