@@ -244,9 +244,9 @@ gocclResult gocclCommShrink(gocclComm* comm, gocclComm parent, const int* exclud
 /* Either pointer may be NULL. */
 gocclResult gocclCommRank(gocclComm comm, int* rank, int* size);
 
-/* A tunnel carries small TCP traffic, such as a key-value store's, wherever the ranks' own traffic gets. One rank offers
- * a host:port that it can reach. gocclCommTunnel then gives any other rank a port on 127.0.0.1 that leads there, for as
- * long as both keep the communicator. */
+/* A tunnel carries small TCP traffic, such as a key-value store's, wherever the ranks' own traffic gets. One rank
+ * offers a host:port that it can reach. gocclCommTunnel then gives any other rank a port on 127.0.0.1 that leads there,
+ * for as long as both keep the communicator. */
 gocclResult gocclCommOfferAddress(gocclComm comm, const char* address);
 gocclResult gocclCommTunnel(gocclComm comm, int rank, int* port);
 
