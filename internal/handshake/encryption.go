@@ -14,7 +14,17 @@ const (
 	EncryptRemote Encryption = iota // those that leave the machine
 	EncryptAll                      // every TCP connection, on loopback too
 	EncryptNone                     // those that leave the machine still have checksums
+
+	checksumAll // what EncryptNone means for a connection that is known to leave the machine
 )
+
+// ToAnotherMachine is for a connection whose socket may not show where it leads, as when a local port is forwarded to a relay.
+func (e Encryption) ToAnotherMachine() Encryption {
+	if e == EncryptNone {
+		return checksumAll
+	}
+	return EncryptAll
+}
 
 // protection is a set of layers over a connection. A connection gets those that either end asks for.
 type protection byte
@@ -27,9 +37,9 @@ const (
 // protectionFor returns what this end asks for on conn.
 func (e Encryption) protectionFor(conn net.Conn) protection {
 	switch {
-	case conn.LocalAddr().Network() == "unix", e != EncryptAll && StaysOnMachine(conn):
+	case conn.LocalAddr().Network() == "unix", e != EncryptAll && e != checksumAll && StaysOnMachine(conn):
 		return 0
-	case e == EncryptNone:
+	case e == EncryptNone, e == checksumAll:
 		return withChecksums
 	default:
 		return withChecksums | withTLS

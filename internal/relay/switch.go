@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/pkg/errors"
+	"golang.org/x/sys/unix"
 
 	"goccl/internal/clock"
 	"goccl/internal/handshake"
@@ -110,6 +111,7 @@ func (s *Switch) join(ctx context.Context, a, b *net.TCPConn) {
 // copy passes on an orderly end as one, and anything else as a reset.
 func (s *Switch) copy(to, from *net.TCPConn) {
 	const countEvery = 256 << 10
+	resetIfStuck(to)
 	_, err := to.Write([]byte{1}) // The other side has come.
 	for err == nil {
 		var n int64
@@ -120,6 +122,17 @@ func (s *Switch) copy(to, from *net.TCPConn) {
 		_ = to.CloseWrite() // If that fails, so does the other direction.
 	} else {
 		reset(to, from)
+	}
+}
+
+// resetIfStuck makes a write fail once it has gone unacknowledged for long. The sender cannot see that, since this host's kernel goes on
+// answering it. The reset has it connect again.
+func resetIfStuck(conn *net.TCPConn) {
+	const milliseconds = 15_000
+	if raw, err := conn.SyscallConn(); err == nil { // If this fails, the socket is closed already.
+		_ = raw.Control(func(fd uintptr) {
+			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, milliseconds)
+		})
 	}
 }
 

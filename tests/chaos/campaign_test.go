@@ -128,6 +128,9 @@ func TestCampaign(t *testing.T) {
 				if s.checksNothing() {
 					counts["checked nothing"]++
 				}
+				if s.landed.Load() {
+					counts[landed]++
+				}
 				if faulted {
 					counts["checked nothing, and was stopped by a fault"]++
 				}
@@ -137,6 +140,7 @@ func TestCampaign(t *testing.T) {
 	for _, name := range slices.Sorted(maps.Keys(counts)) {
 		t.Log(name, counts[name])
 	}
+	checkFaultsLanded(t, counts)
 }
 
 func (s *scenario) settings(rank int, directory string) []string {

@@ -40,9 +40,14 @@ func (s *scenario) disturb(host *netns.Host) (err error) {
 	}
 	for i := 0; i < 5 && err == nil; i++ {
 		if s.fault == "flip" {
-			_, err = host.FlipBit(nil)
+			_, err = host.FlipBit(func(netns.Segment) bool {
+				s.landed.Store(true)
+				return true
+			})
 		} else {
-			_, err = host.Reset(nil)
+			var count int
+			count, err = host.Reset(nil)
+			s.landed.CompareAndSwap(false, count > 0)
 		}
 		time.Sleep(time.Duration(logUniform(r, 20_000)) * time.Microsecond)
 	}
@@ -56,3 +61,12 @@ func (s *scenario) checkUnharmed(t *testing.T, outcomes []*outcome) {
 		}
 	}
 }
+
+// checkFaultsLanded is for a whole campaign, since one scenario may have no connection or packet left when its fault comes.
+func checkFaultsLanded(t *testing.T, counts map[string]int) {
+	if tried := counts["reset"] + counts["flip"]; tried >= 10 && counts[landed] < tried/2 {
+		t.Errorf("only %d of %d resets and flips hit anything", counts[landed], tried)
+	}
+}
+
+const landed = "reset or flip that hit"

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"slices"
+	"sync/atomic"
 
 	"goccl/core"
 )
@@ -26,6 +27,8 @@ type scenario struct {
 	delay  int // microseconds after the victim enters that phase
 
 	second, secondDelay int // a rank that is killed during recovery, or -1
+
+	landed atomic.Bool // a reset or a flip has hit something
 }
 
 type step struct {

@@ -58,3 +58,12 @@ func TestAJobGoesOnWithoutACableAndTakesItBack(t *testing.T) {
 		}
 	}
 }
+
+func TestCablesShareTrafficByTheirSpeeds(t *testing.T) {
+	t.Parallel()
+	h := simulate(t, netns.Config{Hosts: 2, Cables: []float64{4e6, 1e6}})
+	job{script: script{Elements: 1 << 20, Rounds: 3}, hosts: h}.run(t)
+	if fast, slow := sentOn(t, h[0].Cables[0]), sentOn(t, h[0].Cables[1]); fast < 2*slow || fast > 8*slow {
+		t.Errorf("a cable sent %d bytes, and one of a quarter of its speed %d", fast, slow)
+	}
+}

@@ -3,6 +3,7 @@ package network_test
 import (
 	"bytes"
 	"fmt"
+	"net/netip"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -108,5 +109,28 @@ func TestARankThatCannotBeDialedCountsAsSilentOnceItIsKilled(t *testing.T) {
 	must(t, r.all[1].Process.Kill())
 	for _, p := range slices.Delete(r.all, 1, 2) {
 		wantParts(t, p.expect(t, "error"), "rank 1 (host host1")
+	}
+}
+
+// Otherwise one would wait for the other's acknowledgement until the heartbeat timeout.
+func TestRanksThatCannotBeDialedSeeEachOtherExit(t *testing.T) {
+	t.Parallel()
+	h := simulate(t, netns.Config{Hosts: 4, NAT: behindNAT(0, 1, 2)})
+	j := atServer(t, h, script{Elements: 1000, Rounds: 3, Exits: true})
+	j.env = append(j.env, "GOCCL_HEARTBEAT_TIMEOUT=600")
+	j.run(t)
+}
+
+func TestAFirewallBetweenTwoHostsOfManyIsFoundAtTheStart(t *testing.T) {
+	t.Parallel()
+	h := simulate(t, netns.Config{Hosts: 8})
+	for _, pair := range [][2]*netns.Host{{h[2], h[5]}, {h[5], h[2]}} {
+		for _, address := range []netip.Addr{pair[1].IPv4, pair[1].IPv6} {
+			_, err := pair[0].Output("ip", "route", "add", "blackhole", address.String())
+			must(t, err)
+		}
+	}
+	for _, p := range (job{script: short, hosts: h}).begin(t).all {
+		wantParts(t, p.expect(t, "error"), "rank 2 (host host2", "rank 5 (host host5")
 	}
 }

@@ -115,3 +115,17 @@ func TestAKilledRankIsNamedAfterItsLinksHaveResumed(t *testing.T) {
 		wantParts(t, p.expect(t, "error"), "rank 2 (host host2", "exited")
 	}
 }
+
+func TestARankThatExitsWaitsOutAnOutage(t *testing.T) {
+	t.Parallel()
+	h := simulate(t, netns.Config{Hosts: 2, Rate: 100e3})
+	r := job{script: script{Elements: 50_000, Rounds: 1, OneWay: core.Broadcast, Exits: true}, hosts: h}.ready(t).proceed().proceed()
+	time.Sleep(700 * time.Millisecond)
+	must(t, h[1].Cut())
+	if count, err := h[0].Reset(nil); count == 0 {
+		t.Fatal("nothing was reset: ", err)
+	}
+	time.Sleep(12 * time.Second)
+	must(t, h[1].Restore())
+	r.result(t)
+}

@@ -109,11 +109,16 @@ func (l *link) dial(ctx context.Context, s *search) (set, error) {
 		}
 		return nil, describeFailures(routes, failures)
 	}
-	dialed, err := l.dialBeside(ctx, first, routes, time.Since(began))
+	took, paths := time.Since(began), []netif.Route{first.route}
+	if !l.isLocal() {
+		paths = append(paths, l.network.Sockets.Parallel(first.route, routes)...)
+	}
+	paths = paths[:min(len(paths), MaxStreams)]
+	dialed, err := l.dialBeside(ctx, first, paths, took)
 	if err != nil {
 		return nil, err
 	}
-	return dialed, dialed.assign(ctx, assignment{Role: s.role, Replaces: s.replaces})
+	return dialed, dialed.assign(ctx, assignment{Role: s.role, Replaces: s.replaces, PathsTried: uint8(len(paths))})
 }
 
 func notify(c chan<- struct{}) {
@@ -124,12 +129,8 @@ func notify(c chan<- struct{}) {
 }
 
 // dialBeside adds further streams to the first, over its own path and over those other cables that answer about as soon.
-func (l *link) dialBeside(ctx context.Context, first *connection, routes []netif.Route, took time.Duration) (set, error) {
-	n, paths, roundTrip := l.network, []netif.Route{first.route}, first.roundTrip()
-	if !l.isLocal() {
-		paths = append(paths, n.Sockets.Parallel(first.route, routes)...)
-	}
-	paths = paths[:min(len(paths), MaxStreams)]
+func (l *link) dialBeside(ctx context.Context, first *connection, paths []netif.Route, took time.Duration) (set, error) {
+	n, roundTrip := l.network, first.roundTrip()
 	each := min(l.streamsFor(roundTrip, first.usesBBR()), MaxStreams/len(paths))
 	optional, cancel := clock.WithTimeout(ctx, 3*took+200*time.Millisecond)
 	defer cancel()
@@ -207,8 +208,12 @@ func (l *link) dialRoute(ctx context.Context, route netif.Route, answered *atomi
 // greet runs the dialer's side of a new socket, up to the answer to its hello.
 func (l *link) greet(ctx context.Context, socket net.Conn, secret handshake.Secret) (*connection, error) {
 	c := &connection{wire: &wire{Conn: fork.Conn(socket)}, socket: socket}
+	encrypt := l.network.TLS
+	if !l.isLocal() {
+		encrypt = encrypt.ToAnotherMachine()
+	}
 	err := set{c}.during(ctx, func() (err error) {
-		if c.Conn, err = handshake.DialRemote(c.wire, secret, l.network.TLS); err != nil {
+		if c.Conn, err = handshake.DialRemote(c.wire, secret, encrypt); err != nil {
 			return err
 		}
 		var answer uint8

@@ -44,6 +44,7 @@ type assignment struct {
 	Replaces       uint64 // of a receiver that dials: the epoch whose streams have broken
 	Index, Streams uint8
 	Path           uint8 // equal for the connections over one cable
+	PathsTried     uint8
 	Relayed        bool
 }
 

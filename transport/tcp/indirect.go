@@ -41,6 +41,7 @@ type callRequest struct {
 	Role     role         // of the end that is asked
 	Replaces uint64       // as in an assignment
 	Ticket   relay.Ticket // if it is not zero, that end only goes to the relay, and accepts what it finds there
+	NoRelay  bool
 }
 
 func (r callRequest) encode() []byte {
@@ -98,6 +99,8 @@ func (n *Network) CallBack(to transport.Link, secret handshake.Secret, request [
 	switch {
 	case r.Ticket != relay.Ticket{}:
 		n.spawn(func() { n.acceptAtRelay(how.(Indirect).Relay, r.Ticket) })
+	case r.NoRelay:
+		n.spawn(func() { l.callBack(r.Role, secret, Indirect{}) })
 	case r.Role == sends:
 		l.replace(r.Replaces)
 	case !l.callingBack[r.Role].Swap(true):

@@ -20,8 +20,9 @@ const (
 	// A stream that has timed out so often in a row may have lost its path. With TCP's shortest timeout that takes 0.6 s.
 	suspectAfter = 2
 
-	// retryPathsEvery is how often a busy link looks for a cable that it has lost.
-	retryPathsEvery = 5 * time.Second
+	// retryPathsEvery is how often a busy link looks for a cable that it has lost. It looks less and less often for one that it has
+	// never had, and for a way round the relay.
+	retryPathsEvery, longestRetryPause = 5 * time.Second, 2 * time.Minute
 )
 
 // path is the outward streams over one cable.
@@ -50,12 +51,15 @@ func (m meter) value() float64 {
 
 // watcher is the part of a link's outward half that this file keeps.
 type watcher struct {
-	paths     []path
-	mostPaths int // that any set has had
-	retriedAt clock.Time
-	timer     *time.Timer
-	watching  bool
-	suspect   bool // a search has begun for streams that may yet recover
+	paths      []path
+	mostPaths  int  // that any set has had
+	mayImprove bool // the streams are relayed, or lack a path that was tried
+	dialedHere bool
+	retriedAt  clock.Time
+	retryPause time.Duration
+	timer      *time.Timer
+	watching   bool
+	suspect    bool // a search has begun for streams that may yet recover
 
 	roundTrip     time.Duration
 	relayed       bool
@@ -92,7 +96,7 @@ func tcpInfo(fd int) *unix.TCPInfo {
 }
 
 // watchPaths follows a change of the outward streams. It needs l.mu.
-func (l *link) watchPaths() {
+func (l *link) watchPaths(first *connection) {
 	earlier, byNumber := l.paths, map[uint8]int{}
 	l.paths, l.suspect, l.retriedAt = nil, false, clock.Now()
 	for i, p := range l.out {
@@ -105,7 +109,9 @@ func (l *link) watchPaths() {
 	if len(earlier) == 1 && len(l.paths) == 1 {
 		l.paths[0].speed = earlier[0].speed
 	}
-	l.mostPaths = max(l.mostPaths, len(l.paths))
+	l.mostPaths, l.retryPause = max(l.mostPaths, len(l.paths)), retryPathsEvery
+	l.mayImprove = first.Relayed || len(l.paths) < max(int(first.PathsTried), l.mostPaths)
+	l.dialedHere = first.route.IsValid()
 	for i := 0; l.resumes && i < len(l.out); i++ {
 		l.watchSocket(l.out[i], false)
 	}
@@ -151,9 +157,8 @@ func (l *link) look() {
 	}
 	l.busy += longest
 	l.judgeSilence(silent)
-	if len(l.paths) < l.mostPaths && clock.Since(l.retriedAt) > retryPathsEvery {
-		l.retriedAt = clock.Now()
-		l.network.spawn(l.retryPaths)
+	if l.mayImprove && clock.Since(l.retriedAt) > l.retryPause {
+		l.retryPaths()
 	}
 	if inFlight {
 		l.lookSoon()
@@ -172,11 +177,21 @@ func (l *link) judgeSilence(silent bool) {
 	}
 }
 
-// retryPaths makes a set, which is used only if it has more paths than the present one.
+// retryPaths has a set made, which is used only if it is better than the present one. It needs l.mu.
 func (l *link) retryPaths() {
-	if dialed, err := l.dial(l.network.ctx, &search{role: sends}); err == nil {
-		_ = l.sendOn(dialed)
+	l.retriedAt = clock.Now()
+	if len(l.paths) == l.mostPaths {
+		l.retryPause = min(2*l.retryPause, longestRetryPause)
 	}
+	askPeer := !l.dialedHere
+	l.network.spawn(func() {
+		if ways := l.indirectWays(); askPeer && len(ways) > 0 {
+			ways[0].Ask(l, callRequest{Role: receives, NoRelay: true}.encode())
+		}
+		if dialed, err := l.dial(l.network.ctx, &search{role: sends}); err == nil {
+			_ = l.sendOn(dialed)
+		}
+	})
 }
 
 // nextStream chooses the path that would be the first to deliver one more turn. The present stream is about to get so many bytes.

@@ -33,6 +33,7 @@ const (
 type start struct {
 	Epoch   uint64 // grows with each set of the sender's network
 	First   uint64 // the number of the oldest frame that the sender has
+	End     uint64 // and of the next that it will get
 	Resumes bool
 }
 
@@ -81,7 +82,7 @@ func (l *link) sendOn(s set) error {
 	}
 	l.out, l.epoch, l.relayed, l.roundTrip = pipes, begin.Epoch, s[0].Relayed, roundTrip
 	l.sent, l.stamped, l.written, l.writing, l.filling, l.blocked = 0, 0, 0, 0, 0, false
-	l.watchPaths()
+	l.watchPaths(s[0])
 	l.endSearch(sends)
 	l.flush()
 	return nil
@@ -91,11 +92,11 @@ func (l *link) sendOn(s set) error {
 func (l *link) nextStart(s set) (start, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	replaces := l.searches[sends] != nil || s[0].Replaces >= l.epoch || s.countPaths() > len(l.paths)
+	replaces := l.searches[sends] != nil || s[0].Replaces >= l.epoch || s.countPaths() > len(l.paths) || l.relayed && !s[0].Relayed
 	if l.closed || l.epoch != 0 && (!l.resumes || l.out != nil && !replaces) {
 		return start{}, errNotNeeded
 	}
-	return start{l.network.epochs.Add(1), l.first, l.resumes}, nil
+	return start{l.network.epochs.Add(1), l.first, l.first + uint64(len(l.frames)), l.resumes}, nil
 }
 
 // replace has the sender make a new set, unless it has done so since an epoch.
@@ -218,6 +219,9 @@ func (l *link) takeInward(pipes []*pipe, begin start) error {
 		l.in = append(l.in, &stream{source: p, pipe: p})
 	}
 	l.received.Store(next)
+	if next == begin.End { // Nothing is missing, so it is no bad sign that these streams bring no frame.
+		l.trouble = trouble{}
+	}
 	l.peerEpoch, l.peerResumes, l.connectedAt, l.receiveErr = begin.Epoch, begin.Resumes, clock.Now(), nil
 	l.receiving.Store(true)
 	l.endSearch(receives)

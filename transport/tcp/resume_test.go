@@ -34,7 +34,6 @@ type middlebox struct {
 
 // distant opens a network that takes itself for one on a machine of its own, and that others reach only through a middlebox.
 func distant(t *testing.T, machine byte, o Options) (linktest.Endpoint, *middlebox) {
-	o.TLS = handshake.EncryptAll
 	e, box := linktest.NewEndpoint(t, opener(o)), new(middlebox)
 	n := e.Network.(*Network)
 	front, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
@@ -202,6 +201,7 @@ func TestALinkGivesUpOnlyAfterItsTimeoutAndThenServesANewUser(t *testing.T) {
 	b, beforeB := distant(t, 2, Options{Timeout: 300 * time.Millisecond})
 	first, second := connectBoth(t, a, b, 1)
 	exchange(t, first, second, 5, func() {})
+	second.(*link).Confirm(first.(*link).Received()) // or it would repeat them to the new link, whose users ignore an old communicator
 	broke := time.Now()
 	for _, box := range []*middlebox{beforeA, beforeB} {
 		box.refuses.Store(true)
@@ -256,6 +256,56 @@ func startRelay(t *testing.T) relay.Server {
 	return server
 }
 
+func allowIndirect(t *testing.T, first, second *link) {
+	server, secret := startRelay(t), handshake.Secret{1}
+	for _, ends := range [][2]*link{{first, second}, {second, first}} {
+		ends[0].network.AllowIndirect(secret.Name(), Indirect{
+			Ask: func(_ transport.Remote, request []byte) { ends[1].network.CallBack(ends[1], secret, request) }, Relay: server,
+		})
+	}
+}
+
+// One direction can then be dialed, and the other must be called back.
+func TestALinkLeavesTheRelayOnceItCan(t *testing.T) {
+	t.Parallel()
+	a, beforeA := distant(t, 1, Options{})
+	b, beforeB := distant(t, 2, Options{})
+	beforeA.refuses.Store(true)
+	beforeB.refuses.Store(true)
+	first, second := connectBoth(t, a, b, 1)
+	allowIndirect(t, first.(*link), second.(*link))
+	exchange(t, first, second, 2, func() {})
+	l := second.(*link)
+	l.mu.Lock()
+	if !l.relayed || l.out[0].protected == nil { // Both of its sockets are on loopback, as with a forwarded port.
+		t.Error("the frames did not go encrypted through the relay")
+	}
+	l.mu.Unlock()
+	beforeB.refuses.Store(false)
+	eventually(t, "direct streams", func() bool {
+		exchange(t, first, second, 2, func() { time.Sleep(20 * time.Millisecond) })
+		return !first.(*link).Stats().Relayed && !second.(*link).Stats().Relayed
+	})
+}
+
+func TestResetsOfAnIdleLinkAreNoError(t *testing.T) {
+	a, beforeA := distant(t, 1, Options{Timeout: time.Second})
+	b, beforeB := distant(t, 2, Options{Timeout: time.Second})
+	first, second := connectBoth(t, a, b, 1)
+	exchange(t, first, second, 2, func() {})
+	for began := time.Now(); time.Since(began) < 1500*time.Millisecond; {
+		before := first.(*link).Stats().Reconnections
+		eventually(t, "new streams", func() bool {
+			beforeA.reset(3)
+			beforeB.reset(3)
+			second.Receive(new(transport.Frame))
+			time.Sleep(50 * time.Millisecond)
+			return first.(*link).Stats().Reconnections > before
+		})
+	}
+	eventually(t, "no error", func() bool { return !second.Receive(new(transport.Frame)) && second.Err() == nil })
+}
+
 func TestPeersThatCannotBeDialed(t *testing.T) {
 	for name, relayed := range map[string]bool{"one calls back": false, "both use the relay": true} {
 		t.Run(name, func(t *testing.T) {
@@ -264,12 +314,7 @@ func TestPeersThatCannotBeDialed(t *testing.T) {
 			beforeA.refuses.Store(true)
 			beforeB.refuses.Store(relayed)
 			first, second := connectBoth(t, a, b, 1)
-			server, secret := startRelay(t), handshake.Secret{1}
-			for _, ends := range [][2]*link{{first.(*link), second.(*link)}, {second.(*link), first.(*link)}} {
-				ends[0].network.AllowIndirect(secret.Name(), Indirect{
-					Ask: func(_ transport.Remote, request []byte) { ends[1].network.CallBack(ends[1], secret, request) }, Relay: server,
-				})
-			}
+			allowIndirect(t, first.(*link), second.(*link))
 			frames := 0
 			exchange(t, first, second, 300, func() {
 				frames++

@@ -122,7 +122,9 @@ func (n *node) meetAtRelay(ctx context.Context, p *peer, g *Group) {
 		sleep(ctx, relayAfter) // Until the link is up, the peer would not be at the relay.
 		return
 	}
-	if c, err := connect(ctx, socket, n.credentials(g.job.secret)); err == nil {
+	credentials := n.credentials(g.job.secret)
+	credentials.encrypt = n.TLS.ToAnotherMachine()
+	if c, err := connect(ctx, socket, credentials); err == nil {
 		_ = n.openLink(c, p) // The caller tries again.
 	}
 }

@@ -82,7 +82,7 @@ func (raw RawHeader) header() header {
 		kind: call.Kind(raw.Bytes[0]), typ: reduce.Type(raw.Bytes[1]), op: reduce.Op(raw.Bytes[2])}
 }
 
-// Lend is Send for a payload that stays as it is until its frame has left or the Comm has ended.
+// Lend is Send for a payload that stays as it is until the rank has received it or the Comm has ended.
 func (l RawLinks) Lend(rank int, raw RawHeader, payload []byte) (frame uint64, sent bool) {
 	ch, h := &l.comm.channels[rank], raw.header()
 	link, lends := ch.port.link.(transport.ZeroCopy)

@@ -27,6 +27,9 @@ import (
 // reachLimit is how long two ranks may take to find a way to each other.
 const reachLimit = 15 * time.Second
 
+// mostCheckedNetworks is the largest job in which every pair of networks is tried. Each try takes a few round trips.
+const mostCheckedNetworks = 16
+
 // ring lists the first rank of each network, and gives each rank's place in that list.
 func (l *layout) ring() (leaders []int, places []int32) {
 	placeOf := map[netif.NetworkID]int32{}
@@ -47,7 +50,12 @@ func (m *Mesh) measure(ctx context.Context, l *layout, cluster *plan.Cluster) er
 	}
 	own := new(wire.LinkNote)
 	if place := slices.Index(leaders, m.rank); place >= 0 {
-		own = m.measureOnce(ctx, l, leaders[(place+1)%len(leaders)])
+		own = m.measureOnce(ctx, l, leaders[(place+1)%len(leaders)], true)
+		for ahead := 2; ahead <= len(leaders)/2 && len(leaders) <= mostCheckedNetworks && len(own.GetProblem()) == 0; ahead++ {
+			if note := m.measureOnce(ctx, l, leaders[(place+ahead)%len(leaders)], false); len(note.GetProblem()) > 0 {
+				own = note
+			}
+		}
 	}
 	notes, err := m.shareLinkNotes(ctx, "measuring of links", own)
 	if err != nil {
@@ -71,19 +79,19 @@ func (m *Mesh) measure(ctx context.Context, l *layout, cluster *plan.Cluster) er
 		m.log.Named("INIT").Info("found sites", zap.Int32("sites", slices.Max(cluster.Sites)+1),
 			zap.Float64("GB/s between them", cluster.Between.Speed/1e9), zap.Float64("round trip in ms", 2e3*cluster.Between.Latency))
 	}
-	if len(undialed) < 2 || m.relay != (relay.Server{}) {
+	if len(leaders) <= mostCheckedNetworks || len(undialed) < 2 || m.relay != (relay.Server{}) {
 		return nil
 	}
 	return m.checkPairs(ctx, l, undialed)
 }
 
 // measureOnce remembers its result for the endpoint's later communicators, whose start it would otherwise delay.
-func (m *Mesh) measureOnce(ctx context.Context, l *layout, rank int) *wire.LinkNote {
+func (m *Mesh) measureOnce(ctx context.Context, l *layout, rank int, withSpeed bool) *wire.LinkNote {
 	there := l.peers[rank].Namespace
-	if known, found := m.endpoint.measured.Load(there); found {
+	if known, found := m.endpoint.measured.Load(there); found && (!withSpeed || known.(*wire.LinkNote).GetSpeed() > 0) {
 		return known.(*wire.LinkNote)
 	}
-	note := m.reach(ctx, l, rank, true)
+	note := m.reach(ctx, l, rank, withSpeed)
 	if len(note.GetProblem()) == 0 {
 		m.endpoint.measured.Store(there, note)
 	}

@@ -25,6 +25,9 @@ func (m *Monitor) Answer(from int, q *wire.Question) *wire.Answer {
 		return &wire.Answer{Kind: &wire.Answer_Status{Status: encodeRank(m.ownStatus())}}
 	case *wire.Question_Received:
 		return m.received(from)
+	case *wire.Question_Exiting:
+		m.View.ReportExit(from)
+		return member.Acknowledgement()
 	case *wire.Question_Clock:
 		return &wire.Answer{Kind: &wire.Answer_Clock{Clock: readClock()}}
 	case *wire.Question_Claim:

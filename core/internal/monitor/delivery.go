@@ -14,22 +14,39 @@ import (
 	"goccl/internal/clock"
 )
 
-// silentFor is how long a peer has to answer. A reset may break the control plane's link too, which must then connect again.
-const silentFor = 10 * time.Second
-
 // AwaitDeliveries is for a process that is about to exit without destroying its communicators.
 func AwaitDeliveries() {
+	onEveryMonitor((*Monitor).unconfirmed, (*Monitor).awaitDelivery)
+	onEveryMonitor((*Monitor).remoteSenders, (*Monitor).announceExit)
+}
+
+// onEveryMonitor runs f at once for all those for which list has some ranks.
+func onEveryMonitor(list func(*Monitor) []int, f func(*Monitor, []int)) {
 	var waiting sync.WaitGroup
 	for _, m := range monitors.Select(func(*member.View) bool { return true }) {
-		if ranks := m.unconfirmed(); len(ranks) > 0 {
+		if ranks := list(m); len(ranks) > 0 {
 			waiting.Add(1)
 			m.View.Go(func() {
 				defer waiting.Done()
-				m.awaitDelivery(ranks)
+				f(m, ranks)
 			})
 		}
 	}
 	waiting.Wait()
+}
+
+func (m *Monitor) remoteSenders() []int {
+	return filter(m.View.AllRanks(), func(rank int) bool {
+		return m.Links.Received(rank) > 0 && m.View.Failure() == nil && !m.View.HasGone(rank)
+	})
+}
+
+// announceExit spares the ranks a long wait for this one's answers. If they cannot dial its host, they would not see that it has exited.
+func (m *Monitor) announceExit(ranks []int) {
+	ctx, cancel := clock.WithTimeout(m.View.Life(), time.Second)
+	defer cancel()
+	q := &wire.Question{Kind: &wire.Question_Exiting{Exiting: new(wire.Empty)}}
+	m.View.InParallel(len(ranks), func(i int) { m.View.Ask(ctx, ranks[i], q) })
 }
 
 // unconfirmed is empty for a communicator that has failed.
@@ -44,7 +61,9 @@ func (m *Monitor) unconfirmed() []int {
 func (m *Monitor) awaitDelivery(ranks []int) {
 	q := &wire.Question{Kind: &wire.Question_Received{Received: new(wire.Empty)}}
 	ask := func(rank int) *wire.Answer {
-		ctx, cancel := clock.WithTimeout(m.View.Life(), silentFor)
+		ctx, cancel := m.View.UntilFailure(m.View.Life())
+		defer cancel()
+		ctx, cancel = clock.WithTimeout(ctx, m.Heartbeat)
 		defer cancel()
 		return m.View.Ask(ctx, rank, q).Answer
 	}

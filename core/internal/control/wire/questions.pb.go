@@ -44,6 +44,7 @@ type Question struct {
 	//	*Question_CallBack
 	//	*Question_Received
 	//	*Question_Tunnel
+	//	*Question_Exiting
 	Kind          isQuestion_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -203,6 +204,15 @@ func (x *Question) GetTunnel() *TunnelChunk {
 	return nil
 }
 
+func (x *Question) GetExiting() *Empty {
+	if x != nil {
+		if x, ok := x.Kind.(*Question_Exiting); ok {
+			return x.Exiting
+		}
+	}
+	return nil
+}
+
 type isQuestion_Kind interface {
 	isQuestion_Kind()
 }
@@ -259,6 +269,10 @@ type Question_Tunnel struct {
 	Tunnel *TunnelChunk `protobuf:"bytes,13,opt,name=tunnel,proto3,oneof"` // granted, unless the chunk must come again later
 }
 
+type Question_Exiting struct {
+	Exiting *Empty `protobuf:"bytes,14,opt,name=exiting,proto3,oneof"` // acknowledged; the asker's process is about to end
+}
+
 func (*Question_Ping) isQuestion_Kind() {}
 
 func (*Question_Wake) isQuestion_Kind() {}
@@ -284,6 +298,8 @@ func (*Question_CallBack) isQuestion_Kind() {}
 func (*Question_Received) isQuestion_Kind() {}
 
 func (*Question_Tunnel) isQuestion_Kind() {}
+
+func (*Question_Exiting) isQuestion_Kind() {}
 
 type Answer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2503,7 +2519,7 @@ var File_questions_proto protoreflect.FileDescriptor
 
 const file_questions_proto_rawDesc = "" +
 	"\n" +
-	"\x0fquestions.proto\x12\rgoccl.control\x1a\rcontrol.proto\"\x86\x05\n" +
+	"\x0fquestions.proto\x12\rgoccl.control\x1a\rcontrol.proto\"\xb8\x05\n" +
 	"\bQuestion\x12*\n" +
 	"\x04ping\x18\x01 \x01(\v2\x14.goccl.control.EmptyH\x00R\x04ping\x12*\n" +
 	"\x04wake\x18\x02 \x01(\v2\x14.goccl.control.EmptyH\x00R\x04wake\x124\n" +
@@ -2518,7 +2534,8 @@ const file_questions_proto_rawDesc = "" +
 	" \x01(\v2\x1b.goccl.control.VoteQuestionH\x00R\x04vote\x12\x1d\n" +
 	"\tcall_back\x18\v \x01(\fH\x00R\bcallBack\x122\n" +
 	"\breceived\x18\f \x01(\v2\x14.goccl.control.EmptyH\x00R\breceived\x124\n" +
-	"\x06tunnel\x18\r \x01(\v2\x1a.goccl.control.TunnelChunkH\x00R\x06tunnelB\x06\n" +
+	"\x06tunnel\x18\r \x01(\v2\x1a.goccl.control.TunnelChunkH\x00R\x06tunnel\x120\n" +
+	"\aexiting\x18\x0e \x01(\v2\x14.goccl.control.EmptyH\x00R\aexitingB\x06\n" +
 	"\x04kind\"\x85\x03\n" +
 	"\x06Answer\x12:\n" +
 	"\facknowledged\x18\x01 \x01(\v2\x14.goccl.control.EmptyH\x00R\facknowledged\x121\n" +
@@ -2768,41 +2785,42 @@ var file_questions_proto_depIdxs = []int32{
 	21, // 9: goccl.control.Question.vote:type_name -> goccl.control.VoteQuestion
 	2,  // 10: goccl.control.Question.received:type_name -> goccl.control.Empty
 	20, // 11: goccl.control.Question.tunnel:type_name -> goccl.control.TunnelChunk
-	2,  // 12: goccl.control.Answer.acknowledged:type_name -> goccl.control.Empty
-	7,  // 13: goccl.control.Answer.calls:type_name -> goccl.control.CallStatus
-	8,  // 14: goccl.control.Answer.activity:type_name -> goccl.control.Activity
-	14, // 15: goccl.control.Answer.status:type_name -> goccl.control.RankStatus
-	19, // 16: goccl.control.Answer.clock:type_name -> goccl.control.ClockReading
-	22, // 17: goccl.control.Answer.vote:type_name -> goccl.control.Vote
-	7,  // 18: goccl.control.FinalStatus.calls:type_name -> goccl.control.CallStatus
-	30, // 19: goccl.control.FinalStatus.votes:type_name -> goccl.control.FinalStatus.VotesEntry
-	5,  // 20: goccl.control.Progress.last:type_name -> goccl.control.Record
-	5,  // 21: goccl.control.Progress.recent:type_name -> goccl.control.Record
-	5,  // 22: goccl.control.Progress.unmatched:type_name -> goccl.control.Record
-	5,  // 23: goccl.control.Progress.messages:type_name -> goccl.control.Record
-	6,  // 24: goccl.control.CallStatus.host:type_name -> goccl.control.Progress
-	6,  // 25: goccl.control.CallStatus.cuda:type_name -> goccl.control.Progress
-	31, // 26: goccl.control.CallStatus.failure:type_name -> goccl.control.Failure
-	9,  // 27: goccl.control.Activity.waits:type_name -> goccl.control.Wait
-	7,  // 28: goccl.control.Activity.calls:type_name -> goccl.control.CallStatus
-	5,  // 29: goccl.control.Wait.call:type_name -> goccl.control.Record
-	5,  // 30: goccl.control.Probe.needs:type_name -> goccl.control.Record
-	12, // 31: goccl.control.Probe.path:type_name -> goccl.control.CycleCall
-	5,  // 32: goccl.control.CycleCall.call:type_name -> goccl.control.Record
-	12, // 33: goccl.control.CycleDecision.path:type_name -> goccl.control.CycleCall
-	16, // 34: goccl.control.RankStatus.current:type_name -> goccl.control.CurrentCall
-	17, // 35: goccl.control.RankStatus.leads:type_name -> goccl.control.Leads
-	15, // 36: goccl.control.RankStatus.links:type_name -> goccl.control.LinkStatus
-	18, // 37: goccl.control.Leads.leads:type_name -> goccl.control.Lead
-	23, // 38: goccl.control.Vote.decision:type_name -> goccl.control.Decision
-	24, // 39: goccl.control.Decision.minority:type_name -> goccl.control.Sides
-	5,  // 40: goccl.control.PauseNote.last:type_name -> goccl.control.Record
-	22, // 41: goccl.control.FinalStatus.VotesEntry.value:type_name -> goccl.control.Vote
-	42, // [42:42] is the sub-list for method output_type
-	42, // [42:42] is the sub-list for method input_type
-	42, // [42:42] is the sub-list for extension type_name
-	42, // [42:42] is the sub-list for extension extendee
-	0,  // [0:42] is the sub-list for field type_name
+	2,  // 12: goccl.control.Question.exiting:type_name -> goccl.control.Empty
+	2,  // 13: goccl.control.Answer.acknowledged:type_name -> goccl.control.Empty
+	7,  // 14: goccl.control.Answer.calls:type_name -> goccl.control.CallStatus
+	8,  // 15: goccl.control.Answer.activity:type_name -> goccl.control.Activity
+	14, // 16: goccl.control.Answer.status:type_name -> goccl.control.RankStatus
+	19, // 17: goccl.control.Answer.clock:type_name -> goccl.control.ClockReading
+	22, // 18: goccl.control.Answer.vote:type_name -> goccl.control.Vote
+	7,  // 19: goccl.control.FinalStatus.calls:type_name -> goccl.control.CallStatus
+	30, // 20: goccl.control.FinalStatus.votes:type_name -> goccl.control.FinalStatus.VotesEntry
+	5,  // 21: goccl.control.Progress.last:type_name -> goccl.control.Record
+	5,  // 22: goccl.control.Progress.recent:type_name -> goccl.control.Record
+	5,  // 23: goccl.control.Progress.unmatched:type_name -> goccl.control.Record
+	5,  // 24: goccl.control.Progress.messages:type_name -> goccl.control.Record
+	6,  // 25: goccl.control.CallStatus.host:type_name -> goccl.control.Progress
+	6,  // 26: goccl.control.CallStatus.cuda:type_name -> goccl.control.Progress
+	31, // 27: goccl.control.CallStatus.failure:type_name -> goccl.control.Failure
+	9,  // 28: goccl.control.Activity.waits:type_name -> goccl.control.Wait
+	7,  // 29: goccl.control.Activity.calls:type_name -> goccl.control.CallStatus
+	5,  // 30: goccl.control.Wait.call:type_name -> goccl.control.Record
+	5,  // 31: goccl.control.Probe.needs:type_name -> goccl.control.Record
+	12, // 32: goccl.control.Probe.path:type_name -> goccl.control.CycleCall
+	5,  // 33: goccl.control.CycleCall.call:type_name -> goccl.control.Record
+	12, // 34: goccl.control.CycleDecision.path:type_name -> goccl.control.CycleCall
+	16, // 35: goccl.control.RankStatus.current:type_name -> goccl.control.CurrentCall
+	17, // 36: goccl.control.RankStatus.leads:type_name -> goccl.control.Leads
+	15, // 37: goccl.control.RankStatus.links:type_name -> goccl.control.LinkStatus
+	18, // 38: goccl.control.Leads.leads:type_name -> goccl.control.Lead
+	23, // 39: goccl.control.Vote.decision:type_name -> goccl.control.Decision
+	24, // 40: goccl.control.Decision.minority:type_name -> goccl.control.Sides
+	5,  // 41: goccl.control.PauseNote.last:type_name -> goccl.control.Record
+	22, // 42: goccl.control.FinalStatus.VotesEntry.value:type_name -> goccl.control.Vote
+	43, // [43:43] is the sub-list for method output_type
+	43, // [43:43] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_questions_proto_init() }
@@ -2825,6 +2843,7 @@ func file_questions_proto_init() {
 		(*Question_CallBack)(nil),
 		(*Question_Received)(nil),
 		(*Question_Tunnel)(nil),
+		(*Question_Exiting)(nil),
 	}
 	file_questions_proto_msgTypes[1].OneofWrappers = []any{
 		(*Answer_Acknowledged)(nil),
