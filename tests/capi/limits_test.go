@@ -101,9 +101,9 @@ func TestEveryValueOfALimitGivesAResultOrAnError(t *testing.T) {
 	})
 }
 
-// Over TCP, each rank of a process keeps three threads busy, which is more than the first reserve holds.
+// Over TCP, each rank of a process can keep five threads busy, which is more than the first reserve holds.
 func TestEveryLimitOnThreadsWithEightRanksInAProcess(t *testing.T) {
-	const enough = 1 + 16 + 3*7
+	const enough = 1 + 16 + 5*7
 	run := func(_ string, value int) string {
 		return runLimited(t, []string{"NCCL_SHM_DISABLE=1"}, "together", "threads", value)
 	}
