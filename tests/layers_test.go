@@ -38,7 +38,7 @@ var layers = [][]string{
 	{"transport", "internal/fdpass", "internal/relay"},
 	{"internal/handshake", "internal/memfile", "internal/netif"},
 	{"internal/align", "internal/compare", "internal/cpu", "internal/fork", "internal/netns", "internal/redistest"},
-	{"internal/clock", "internal/exit", "internal/random", "internal/threads"},
+	{"internal/clock", "internal/codec", "internal/exit", "internal/random", "internal/threads"},
 }
 
 // confined lists imports that only some layers may have.

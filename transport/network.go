@@ -92,6 +92,7 @@ type Resuming interface {
 // Stats describe the outward direction of a link.
 type Stats struct {
 	Sent          uint64        // bytes
+	Saved         uint64        // how many more they would have been without compression
 	Speed         float64       // bytes a second, lately, while there was something to send; 0 if that is not known
 	Busy          time.Duration // for how long large frames have been on their way
 	RoundTrip     time.Duration

@@ -18,7 +18,7 @@ func writeLinks(out io.Writer, indent string, links []status.Link) {
 	if len(links) == 0 {
 		return
 	}
-	rows := [][]string{{"link", "sent", "throughput", "round trip", "reconnections", "way"}}
+	rows := [][]string{{"link", "sent", "compression", "throughput", "round trip", "reconnections", "way"}}
 	for i, l := range links {
 		if i >= slowestShown && (l.Reconnections == 0 && !l.Relayed || len(rows) > mostShown) {
 			continue
@@ -29,7 +29,7 @@ func writeLinks(out io.Writer, indent string, links []status.Link) {
 		} else if l.Paths > 1 {
 			way = fmt.Sprint(l.Paths, " cables")
 		}
-		rows = append(rows, []string{fmt.Sprintf("%d to %d", l.From, l.To), size(l.Bytes), bitRate(l.Speed),
+		rows = append(rows, []string{fmt.Sprintf("%d to %d", l.From, l.To), size(l.Bytes), ratio(l), bitRate(l.Speed),
 			brief(time.Duration(l.RoundTrip * float64(time.Second))), fmt.Sprint(l.Reconnections), way})
 	}
 	writeTable(out, indent, rows)
@@ -55,6 +55,13 @@ func nameSlow(slow *status.SlowLinks) string {
 		names = append(names, fmt.Sprint(more, " more"))
 	}
 	return strings.Join(names, ", ") + ","
+}
+
+func ratio(l status.Link) string {
+	if l.Saved == 0 {
+		return "none"
+	}
+	return fmt.Sprintf("%.2fx", float64(l.Bytes+l.Saved)/float64(l.Bytes))
 }
 
 func bitRate(bytesPerSecond float64) string {

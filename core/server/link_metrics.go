@@ -25,6 +25,8 @@ func linkDesc(name, help string) *prometheus.Desc {
 var linkMetrics = []linkMetric{
 	{linkDesc("sent_bytes_total", "Bytes that a rank has sent to another."), prometheus.CounterValue,
 		func(l status.Link) float64 { return float64(l.Bytes) }},
+	{linkDesc("saved_bytes_total", "Bytes that compression has kept off a link."), prometheus.CounterValue,
+		func(l status.Link) float64 { return float64(l.Saved) }},
 	{linkDesc("bytes_per_second", "A link's recent throughput while it was busy, or 0."), prometheus.GaugeValue,
 		func(l status.Link) float64 { return l.Speed }},
 	{linkDesc("round_trip_seconds", "A link's shortest round trip."), prometheus.GaugeValue,

@@ -13,6 +13,7 @@
 // Start reading at send.go and receive.go, which are the data path.
 //
 //   - writer.go: the goroutine that writes large frames whose memory is only lent.
+//   - compress.go: compressing frames while the link is slow.
 //   - resume.go: acknowledgements, and changing from one set of streams to the next.
 //   - paths.go: watching the streams, and sharing frames between several cables.
 //   - network.go and link.go: the life of a network and of its links.

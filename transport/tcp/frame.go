@@ -8,12 +8,13 @@ import (
 
 // prefix goes before each payload, in the byte order that every supported CPU has.
 type prefix struct {
-	header   transport.Header
-	acked    uint64 // the sender has the frames of the other direction below this number
-	length   uint32
-	next     uint8 // the stream that has the following frame
-	onlyAcks bool  // the frame is the link's own, and not for its user
-	_        [2]byte
+	header     transport.Header
+	acked      uint64 // the sender has the frames of the other direction below this number
+	length     uint32
+	next       uint8 // the stream that has the following frame
+	onlyAcks   bool  // the frame is the link's own, and not for its user
+	compressed bool  // the payload is an encoding of package codec, and length is its length
+	_          [1]byte
 }
 
 const prefixSize = int(unsafe.Sizeof(prefix{}))

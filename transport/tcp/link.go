@@ -9,6 +9,7 @@ import (
 	"github.com/pkg/errors"
 
 	"goccl/internal/clock"
+	"goccl/internal/codec"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 	"goccl/transport"
@@ -34,6 +35,7 @@ type link struct {
 	inFlight    atomic.Int64  // the bytes that fill it, if it is long and has been measured
 	cannotDial  atomic.Bool   // the last set had to be made another way
 	callingBack [roles]atomic.Bool
+	compression codec.Policy
 
 	startMu   sync.Mutex // is held while outward streams are started; taken before mu
 	measureMu sync.Mutex // is held by Measure
@@ -59,7 +61,7 @@ func (n *Network) newLink(peer endpointID, address netif.Address) *link {
 	l.resumes = !l.isLocal() || n.TLS == handshake.EncryptAll // Loopback does not break, and only without TLS can it save the copy.
 	n.linksMade++
 	l.first = n.linksMade * numbersPerLink
-	l.acked = l.first
+	l.acked, l.compression.Mode = l.first, n.Compression
 	return l
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"goccl/internal/codec"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 	"goccl/transport"
@@ -20,10 +21,11 @@ const MaxStreams = 16
 
 // Options are what the user's settings ask for.
 type Options struct {
-	Sockets netif.Choice
-	TLS     handshake.Encryption
-	Streams int           // to another host; 0 chooses by the network's speed
-	Timeout time.Duration // how long a peer may be out of reach
+	Sockets     netif.Choice
+	TLS         handshake.Encryption
+	Compression codec.Mode
+	Streams     int           // to another host; 0 chooses by the network's speed
+	Timeout     time.Duration // how long a peer may be out of reach
 }
 
 // endpointID is random, so that an endpoint is not mistaken for an earlier one at its port.
@@ -47,8 +49,9 @@ type Network struct {
 	writer     writer
 	usesWriter bool
 
-	epochs atomic.Uint64         // counts the sets of outward streams
-	broken atomic.Pointer[error] // see failAllLinks
+	epochs    atomic.Uint64         // counts the sets of outward streams
+	busyLinks atomic.Int32          // how many have had a large frame on its way at their last look
+	broken    atomic.Pointer[error] // see failAllLinks
 
 	mu        sync.Mutex // taken before a link's
 	linksMade uint64

@@ -59,6 +59,8 @@ type watcher struct {
 	retryPause time.Duration
 	timer      *time.Timer
 	watching   bool
+	lookedAt   time.Time
+	backlogged bool // a large frame was on its way then
 	suspect    bool // a search has begun for streams that may yet recover
 
 	roundTrip     time.Duration
@@ -134,9 +136,11 @@ func (l *link) look() {
 	defer l.mu.Unlock()
 	l.watching = false
 	if l.out == nil {
+		l.setBacklogged(false)
 		return
 	}
 	var longest time.Duration
+	var delivered, backlog uint64
 	inFlight, silent := false, false
 	for i := range l.paths {
 		var acked uint64
@@ -147,6 +151,7 @@ func (l *link) look() {
 			spent := time.Duration(info.Busy_time-info.Rwnd_limited) * time.Microsecond
 			acked, busy = acked+info.Bytes_acked-p.acked, max(busy, spent-p.busy)
 			p.acked, p.busy = info.Bytes_acked, spent
+			backlog += uint64(info.Notsent_bytes) + uint64(info.Unacked)*uint64(info.Snd_mss)
 			inFlight = inFlight || info.Unacked > 0 || info.Notsent_bytes > 0
 			silent = silent || info.Retransmits >= suspectAfter || info.Probes >= suspectAfter
 		}
@@ -154,8 +159,13 @@ func (l *link) look() {
 			l.paths[i].speed.add(acked, busy)
 			longest = max(longest, busy)
 		}
+		delivered += acked
 	}
 	l.busy += longest
+	elapsed, wasBacklogged := time.Since(l.lookedAt), l.backlogged
+	l.lookedAt = time.Now()
+	l.setBacklogged(backlog >= batchBytes)
+	l.noteLoad(delivered, elapsed, wasBacklogged && l.backlogged && delivered > 0 && longest > elapsed*4/5)
 	l.judgeSilence(silent)
 	if l.mayImprove && clock.Since(l.retriedAt) > l.retryPause {
 		l.retryPaths()
@@ -163,6 +173,16 @@ func (l *link) look() {
 	if inFlight {
 		l.lookSoon()
 	}
+}
+
+func (l *link) setBacklogged(is bool) {
+	switch {
+	case is && !l.backlogged:
+		l.network.busyLinks.Add(1)
+	case !is && l.backlogged:
+		l.network.busyLinks.Add(-1)
+	}
+	l.backlogged = is
 }
 
 // judgeSilence keeps the old streams while it looks for new ones, since they may only have lost a few packets.
@@ -222,7 +242,7 @@ func (l *link) Stats() transport.Stats {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	s := transport.Stats{
-		Sent: l.sentBytes, Busy: l.busy, RoundTrip: l.roundTrip, Reconnections: l.reconnections, Paths: len(l.paths), Relayed: l.relayed,
+		Sent: l.sentBytes, Saved: l.compression.Saved(), Busy: l.busy, RoundTrip: l.roundTrip, Reconnections: l.reconnections, Paths: len(l.paths), Relayed: l.relayed,
 	}
 	for _, p := range l.paths {
 		s.Speed += p.speed.value()

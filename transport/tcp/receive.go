@@ -107,6 +107,10 @@ func (l *link) read(f *transport.Frame) (got receipt, ok bool, err error) {
 	}
 	s := l.in[l.reading]
 	ok, err = s.next(f, len(l.in), l.place)
+	if ok && s.prefix.compressed {
+		err = decompress(f, l.place)
+		ok = err == nil
+	}
 	if err != nil {
 		l.receiving.Store(false)
 	}
@@ -171,7 +175,7 @@ func (s *stream) stage(n int) (bool, error) {
 }
 
 func (s *stream) fillSlot(n int, place transport.Placer) (bool, error) {
-	if place != nil && (s.slot.Addr == nil || s.placed) {
+	if place != nil && !s.prefix.compressed && (s.slot.Addr == nil || s.placed) {
 		s.slot.Addr = place(s.prefix.header, n)
 		s.placed = s.slot.Addr != nil
 	}

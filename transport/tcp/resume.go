@@ -157,7 +157,7 @@ func (l *link) exchangeAcks(theirs uint64, due bool) {
 		l.acknowledge(theirs)
 	}
 	if due && l.stamped == len(l.frames) { // or a frame that has yet to leave will carry it
-		l.enqueue(transport.Header{}, outgoing{slot: transport.NewHeapSlot(0)}, 0, true)
+		l.enqueue(prefix{onlyAcks: true}, outgoing{slot: transport.NewHeapSlot(0)})
 		l.flush()
 	}
 	l.network.doorbell.Ring() // There may be room now.

@@ -16,6 +16,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"goccl/internal/codec"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 	"goccl/internal/relay"
@@ -154,8 +155,8 @@ func connectBoth(t *testing.T, a, b linktest.Endpoint, secret byte) (transport.R
 
 func TestFramesSurviveResetsAndDamage(t *testing.T) {
 	for streams := 1; streams <= 3; streams += 2 {
-		a, beforeA := distant(t, 1, Options{Streams: streams})
-		b, beforeB := distant(t, 2, Options{Streams: streams})
+		a, beforeA := distant(t, 1, Options{Streams: streams, Compression: codec.On})
+		b, beforeB := distant(t, 2, Options{Streams: streams, Compression: codec.Off})
 		first, second := connectBoth(t, a, b, 1)
 		rng := rand.New(rand.NewPCG(uint64(streams), 1))
 		exchange(t, first, second, 1500, func() {
@@ -166,7 +167,7 @@ func TestFramesSurviveResetsAndDamage(t *testing.T) {
 				box.damages.Add(1)
 			}
 		})
-		if s := first.(transport.Resuming).Stats(); s.Reconnections == 0 || first.Err() != nil {
+		if s := first.(transport.Resuming).Stats(); s.Reconnections == 0 || s.Saved == 0 || first.Err() != nil {
 			t.Errorf("the link has %+v and the error %v", s, first.Err())
 		}
 	}

@@ -80,25 +80,37 @@ func (l *link) hasTooManyFrames() bool {
 }
 
 func (l *link) Send(h transport.Header, s transport.Slot, n int) {
+	if l.compression.Wants(n) && l.sendCompressed(h, s.Addr, n) {
+		transport.FreeHeapSlot(s)
+		return
+	}
+	l.queue(prefix{header: h, length: uint32(n)}, s)
+}
+
+func (l *link) queue(p prefix, s transport.Slot) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.enqueue(h, outgoing{slot: s}, n, false)
+	l.enqueue(p, outgoing{slot: s})
 	if l.queued >= batchBytes {
 		l.flush()
 	}
 }
 
 func (l *link) SendFrom(h transport.Header, s transport.Slot, from unsafe.Pointer, n int) {
-	payload := unsafe.Slice((*byte)(from), n)
+	if l.compression.Wants(n) && l.sendCompressed(h, from, n) {
+		transport.FreeHeapSlot(s)
+		return
+	}
+	payload, head := unsafe.Slice((*byte)(from), n), prefix{header: h, length: uint32(n)}
 	if l.resumes || n < batchBytes {
 		copy(unsafe.Slice((*byte)(s.Addr), n), payload)
-		l.Send(h, s, n)
+		l.queue(head, s)
 		return
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.flush()
-	l.enqueue(h, outgoing{slot: s}, n, false)
+	l.enqueue(head, outgoing{slot: s})
 	frame, taken := onWire(s), 0
 	if len(l.frames) == 1 && l.canWrite() && !l.handedOver {
 		l.stamp()
@@ -112,8 +124,8 @@ func (l *link) SendFrom(h transport.Header, s transport.Slot, from unsafe.Pointe
 	l.flush()
 }
 
-func (l *link) enqueue(h transport.Header, frame outgoing, n int, onlyAcks bool) {
-	*prefixOf(frame.slot) = prefix{header: h, length: uint32(n), onlyAcks: onlyAcks}
+func (l *link) enqueue(p prefix, frame outgoing) {
+	*prefixOf(frame.slot) = p
 	l.frames, l.kept = append(l.frames, frame), l.kept+frame.weight()
 	l.count(frame, +1)
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/pkg/errors"
 	"golang.org/x/sys/unix"
 
+	"goccl/internal/codec"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 	"goccl/transport"
@@ -34,6 +35,7 @@ func opener(o Options) linktest.Opener {
 func TestConformance(t *testing.T) {
 	for name, o := range map[string]Options{
 		"one stream": {}, "three streams": {Streams: 3}, "TLS": {TLS: handshake.EncryptAll}, "TLS on two streams": {TLS: handshake.EncryptAll, Streams: 2},
+		"compressed": {Compression: codec.On}, "compressed on two streams with TLS": {Compression: codec.On, TLS: handshake.EncryptAll, Streams: 2},
 	} {
 		t.Run(name, func(t *testing.T) { linktest.RunNetwork(t, opener(o)) })
 	}

@@ -33,7 +33,7 @@ type writer struct {
 func hasSpareCores() bool { return min(runtime.NumCPU(), runtime.GOMAXPROCS(0)) >= 4 }
 
 func (l *link) Lend(h transport.Header, from unsafe.Pointer, n int) bool {
-	if n < batchBytes || !l.network.usesWriter {
+	if n < batchBytes || !l.network.usesWriter || l.compression.Wants(n) {
 		slot, ok := l.Reserve(n)
 		if ok {
 			l.SendFrom(h, slot, from, n)
@@ -45,7 +45,7 @@ func (l *link) Lend(h transport.Header, from unsafe.Pointer, n int) bool {
 	if l.lent >= lentFrames || l.hasTooManyFrames() {
 		return false
 	}
-	l.enqueue(h, outgoing{transport.NewHeapSlot(0), unsafe.Slice((*byte)(from), n)}, n, false)
+	l.enqueue(prefix{header: h, length: uint32(n)}, outgoing{transport.NewHeapSlot(0), unsafe.Slice((*byte)(from), n)})
 	l.flush()
 	return true
 }

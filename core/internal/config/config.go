@@ -7,6 +7,7 @@ import (
 
 	"goccl/core/internal/fault"
 	"goccl/core/internal/plan"
+	"goccl/internal/codec"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 )
@@ -39,6 +40,7 @@ type Settings struct {
 	SocketThreads    int // the streams of a TCP link are the product of these two; 0 is not set
 	SocketsPerThread int
 	TLS              handshake.Encryption
+	Compression      codec.Mode
 	Server           string // where ranks meet, in place of an id's own process
 	Token            Secret
 	RestoreFile      string

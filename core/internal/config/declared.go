@@ -84,6 +84,8 @@ var declared = []setting{
 		func(s *Settings, text string) error { return parseCount(&s.SocketsPerThread, text) }},
 	{"GOCCL_TLS", "", "TCP that leaves the machine is encrypted unless this is 0, and has checksums either way. 1 also encrypts loopback, and rules out RDMA.",
 		(*Settings).parseTLS},
+	{"GOCCL_COMPRESSION", "auto", "`auto` compresses, without loss, on TCP links that are slower than the codec. `on` does so on all TCP links, and `off` on none.",
+		(*Settings).parseCompression},
 	{"NCCL_COMM_ID", "", "The `host:port` at which ranks meet, so that each can make the unique id itself.",
 		(*Settings).parseServer},
 	{token, "", "A secret that every rank of a job must have in order to join. A `goccl serve` beyond loopback needs it too.",

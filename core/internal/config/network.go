@@ -7,6 +7,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"goccl/internal/codec"
 	"goccl/internal/handshake"
 	"goccl/internal/netif"
 )
@@ -76,6 +77,21 @@ func (s *Settings) parseTLS(text string) error {
 	s.TLS = handshake.EncryptNone
 	if on {
 		s.TLS = handshake.EncryptAll
+	}
+	return nil
+}
+
+func (s *Settings) parseCompression(text string) error {
+	var on bool
+	switch {
+	case strings.EqualFold(text, "auto"):
+		s.Compression = codec.Auto
+	case parseSwitch(&on, text) != nil:
+		return errors.New("expected auto, on or off")
+	case on:
+		s.Compression = codec.On
+	default:
+		s.Compression = codec.Off
 	}
 	return nil
 }

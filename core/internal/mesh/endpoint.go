@@ -40,7 +40,7 @@ type options struct {
 
 func (mc *Machine) optionsOf(s *config.Settings) options {
 	o := options{
-		tcp: tcp.Options{Sockets: s.Sockets, TLS: s.TLS, Streams: s.Streams(), Timeout: s.HeartbeatTimeout},
+		tcp: tcp.Options{Sockets: s.Sockets, TLS: s.TLS, Compression: s.Compression, Streams: s.Streams(), Timeout: s.HeartbeatTimeout},
 		fabric: fabric.Options{
 			Adapters: s.Adapters, Sockets: s.Sockets, Requested: s.Net == config.FabricNet, NoRDMA: s.NoRDMA,
 			Timeout: s.HeartbeatTimeout,

@@ -71,7 +71,11 @@ func (m *Mesh) measure(ctx context.Context, l *layout, cluster *plan.Cluster) er
 	}
 	cluster.Observe(places, ring)
 	for rank, link := range l.links {
-		if bytes := cluster.InFlightBetween(m.rank, rank); bytes > 0 && places[rank] != places[m.rank] {
+		if places[rank] == places[m.rank] {
+			continue
+		}
+		m.tcp().ExpectSpeed(link.(transport.Remote), cluster.LinkBetween(m.rank, rank).Speed)
+		if bytes := cluster.InFlightBetween(m.rank, rank); bytes > 0 {
 			m.tcp().ExpectInFlight(link.(transport.Remote), bytes)
 		}
 	}

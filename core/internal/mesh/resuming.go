@@ -62,8 +62,8 @@ func (m *Mesh) Stats() (all []call.Link) {
 				continue
 			}
 			if s := resuming.Stats(); s.Sent > 0 {
-				all = append(all, call.Link{To: rank, Bytes: s.Sent, Speed: s.Speed, Busy: s.Busy.Seconds(), RoundTrip: s.RoundTrip.Seconds(),
-					Reconnections: s.Reconnections, Paths: s.Paths, Relayed: s.Relayed})
+				all = append(all, call.Link{To: rank, Bytes: s.Sent, Saved: s.Saved, Speed: s.Speed, Busy: s.Busy.Seconds(),
+					RoundTrip: s.RoundTrip.Seconds(), Reconnections: s.Reconnections, Paths: s.Paths, Relayed: s.Relayed})
 			}
 		}
 	})

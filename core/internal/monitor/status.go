@@ -73,7 +73,7 @@ func encodeRank(r status.Rank) *wire.RankStatus {
 	}
 	encodeLink := func(l call.Link) *wire.LinkStatus {
 		return &wire.LinkStatus{To: int32(l.To), Bytes: l.Bytes, Speed: l.Speed, BusySeconds: l.Busy, RoundTripSeconds: l.RoundTrip,
-			Reconnections: int32(l.Reconnections), Paths: int32(l.Paths), Relayed: l.Relayed}
+			Reconnections: int32(l.Reconnections), Paths: int32(l.Paths), Relayed: l.Relayed, Saved: l.Saved}
 	}
 	return &wire.RankStatus{
 		Rank: int32(r.Rank), Host: []byte(r.Host), Pid: int64(r.PID), State: r.State, Failure: []byte(r.Failure), Calls: r.Calls,
@@ -95,7 +95,7 @@ func decodeRank(r *wire.RankStatus) status.Rank {
 	}
 	decodeLink := func(l *wire.LinkStatus) call.Link {
 		return call.Link{To: int(l.GetTo()), Bytes: l.GetBytes(), Speed: l.GetSpeed(), Busy: l.GetBusySeconds(), RoundTrip: l.GetRoundTripSeconds(),
-			Reconnections: int(l.GetReconnections()), Paths: int(l.GetPaths()), Relayed: l.GetRelayed()}
+			Reconnections: int(l.GetReconnections()), Paths: int(l.GetPaths()), Relayed: l.GetRelayed(), Saved: l.GetSaved()}
 	}
 	return status.Rank{
 		Rank: int(r.GetRank()), Host: string(r.GetHost()), PID: int(r.GetPid()), State: r.GetState(), Failure: string(r.GetFailure()),

@@ -76,6 +76,14 @@ func (c *Cluster) slowest() *Link {
 	return &c.Network
 }
 
+// LinkBetween is the one between two ranks on different hosts.
+func (c *Cluster) LinkBetween(a, b int) Link {
+	if c.siteOf(a) != c.siteOf(b) {
+		return c.Between
+	}
+	return c.Network
+}
+
 // IsLong reports whether a round trip takes so long that it is worth doing much to save one.
 func (c *Cluster) IsLong() bool { return 2*c.slowest().Latency >= longRoundTrip }
 

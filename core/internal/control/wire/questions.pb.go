@@ -1492,6 +1492,7 @@ type LinkStatus struct {
 	Reconnections    int32                  `protobuf:"varint,6,opt,name=reconnections,proto3" json:"reconnections,omitempty"`
 	Paths            int32                  `protobuf:"varint,7,opt,name=paths,proto3" json:"paths,omitempty"`
 	Relayed          bool                   `protobuf:"varint,8,opt,name=relayed,proto3" json:"relayed,omitempty"`
+	Saved            uint64                 `protobuf:"varint,9,opt,name=saved,proto3" json:"saved,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
 }
@@ -1580,6 +1581,13 @@ func (x *LinkStatus) GetRelayed() bool {
 		return x.Relayed
 	}
 	return false
+}
+
+func (x *LinkStatus) GetSaved() uint64 {
+	if x != nil {
+		return x.Saved
+	}
+	return 0
 }
 
 type CurrentCall struct {
@@ -2637,7 +2645,7 @@ const file_questions_proto_rawDesc = "" +
 	"\acurrent\x18\t \x03(\v2\x1a.goccl.control.CurrentCallR\acurrent\x12*\n" +
 	"\x05leads\x18\n" +
 	" \x03(\v2\x14.goccl.control.LeadsR\x05leads\x12/\n" +
-	"\x05links\x18\v \x03(\v2\x19.goccl.control.LinkStatusR\x05links\"\xef\x01\n" +
+	"\x05links\x18\v \x03(\v2\x19.goccl.control.LinkStatusR\x05links\"\x85\x02\n" +
 	"\n" +
 	"LinkStatus\x12\x0e\n" +
 	"\x02to\x18\x01 \x01(\x05R\x02to\x12\x14\n" +
@@ -2647,7 +2655,8 @@ const file_questions_proto_rawDesc = "" +
 	"\x12round_trip_seconds\x18\x05 \x01(\x01R\x10roundTripSeconds\x12$\n" +
 	"\rreconnections\x18\x06 \x01(\x05R\rreconnections\x12\x14\n" +
 	"\x05paths\x18\a \x01(\x05R\x05paths\x12\x18\n" +
-	"\arelayed\x18\b \x01(\bR\arelayed\"_\n" +
+	"\arelayed\x18\b \x01(\bR\arelayed\x12\x14\n" +
+	"\x05saved\x18\t \x01(\x04R\x05saved\"_\n" +
 	"\vCurrentCall\x12\x12\n" +
 	"\x04call\x18\x01 \x01(\tR\x04call\x12\x1f\n" +
 	"\vage_seconds\x18\x02 \x01(\x01R\n" +
