@@ -31,8 +31,8 @@ const (
 	maxSeconds    = 50 * 365 * 24 * 3600 // longer than any job, and safe to add to the present
 )
 
-// sizeWithoutViews is the structSize of a gocclCall that ends before its views.
-const sizeWithoutViews = C.size_t(unsafe.Offsetof(cCall{}.views))
+// These are the structSizes of a gocclCall from earlier headers.
+const sizeWithoutViews, sizeWithoutBits = C.size_t(unsafe.Offsetof(cCall{}.views)), C.size_t(unsafe.Offsetof(cCall{}.bits))
 
 // checkStruct accepts a structure from this release's header, or from a later one's if the new fields are unused.
 func checkStruct(name string, p unsafe.Pointer, known C.size_t) error {
@@ -62,14 +62,15 @@ func duration(seconds C.double) (time.Duration, error) {
 // translate fills out from in, and returns the communicator that the call is for. It checks only what a core.Call
 // cannot represent, and leaves the rest to package core.
 func translate(out *core.Call, in *cCall, memory *detector) (*core.Comm, error) {
-	if in.structSize != sizeWithoutViews {
+	hasBits := in.structSize != sizeWithoutViews && in.structSize != sizeWithoutBits
+	if hasBits {
 		if err := checkStruct("gocclCall", unsafe.Pointer(in), C.sizeof_gocclCall); err != nil {
 			return nil, err
 		}
-		if in.viewCount != 0 {
-			if err := translateViews(out, in); err != nil {
-				return nil, err
-			}
+	}
+	if in.structSize != sizeWithoutViews && in.viewCount != 0 {
+		if err := translateViews(out, in); err != nil {
+			return nil, err
 		}
 	}
 	c, err := comms.get(uint64(in.comm))
@@ -102,6 +103,12 @@ func translate(out *core.Call, in *cCall, memory *detector) (*core.Comm, error) 
 	}
 	if out.Op == core.PreMulSum {
 		if err := memory.buffer(&out.Scale, "scale", &in.scale, int(in.scale.count), c.size); err != nil {
+			return nil, err
+		}
+	}
+	if hasBits && (in.bits != 0 || in.feedback.count != 0) {
+		out.Bits = int(in.bits)
+		if err := memory.buffer(&out.Feedback, "feedback", &in.feedback, int(in.feedback.count), c.size); err != nil {
 			return nil, err
 		}
 	}

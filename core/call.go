@@ -35,6 +35,11 @@ type Call struct {
 	Stream     uintptr       // a cudaStream_t, for CUDA memory
 	Timeout    time.Duration // zero takes the communicator's
 
+	// Bits, if it is 8 or 4, makes an AllReduce or a ReduceScatter send only so many for each value. Feedback is optional, and has a
+	// float32 for each element of Send. It starts as zeros, and carries what one call rounds away into the next.
+	Bits     int
+	Feedback Buffer
+
 	Window  *Window // where a put goes
 	Offset  int     // in bytes
 	Signals int     // how many a WaitSignal takes; zero means one

@@ -28,6 +28,9 @@ func (in *Call) invalid(format string, args ...any) error {
 // check fills in out, or returns an InvalidArgument error.
 func (c *checker) check(in *Call, out *call.Call) error {
 	err := c.checkOperation(in, out)
+	if err == nil && (in.Bits != 0 || in.Feedback.count != 0) {
+		err = in.checkQuantized(out)
+	}
 	if err == nil && len(in.Views) > 0 {
 		out.Views, err = in.checkViews(in.Views, out.CUDA)
 	}

@@ -31,7 +31,7 @@ var layers = [][]string{
 	{"core/internal/logs"},
 	{"core/internal/config"},
 	{"core/internal/plan"},
-	{"core/internal/call", "core/internal/thread"},
+	{"core/internal/call", "core/internal/quantize", "core/internal/thread"},
 	{"core/internal/reduce"},
 	{"core/internal/backoff", "core/internal/fault", "core/internal/launcher"},
 	{"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest"},

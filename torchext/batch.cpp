@@ -215,6 +215,11 @@ void Batch::reduceWith(const c10d::ReduceOp& op) {
   }
 }
 
+void Batch::quantize(int64_t bits, const std::optional<at::Tensor>& feedback) {
+  calls_.back().bits = bits;
+  if (feedback) calls_.back().feedback = update(*feedback);
+}
+
 gocclResult Batch::runOnHost(gocclComm comm, double timeout, gocclInterrupt interrupt) {
   const auto calls = prepare(comm, timeout, nullptr, interrupt);
   const gocclResult result = gocclRun(calls.data(), calls.size());

@@ -40,6 +40,9 @@ class Batch {
   // Sets the reduction operator. Call it after the call's buffers have been added.
   void reduceWith(const c10d::ReduceOp& op);
 
+  // Makes a reduction send so many bits a value. Call it after reduceWith.
+  void quantize(int64_t bits, const std::optional<at::Tensor>& feedback);
+
   // Adds to what Work.result() gives.
   void produce(at::TensorList tensors) { results_.append(tensors.begin(), tensors.end()); }
 

@@ -65,6 +65,8 @@ PYBIND11_MODULE(goccl_torch, module) {
       // A new group needs nothing from the ranks that it leaves out.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})
       .def("subgroup", &Backend::subgroup, WithoutGil())
+      .def("quantized_allreduce", &Backend::quantizedAllreduce, WithoutGil())
+      .def("quantized_reduce_scatter", &Backend::quantizedReduceScatter, WithoutGil())
       .def("failed_ranks", &Backend::failedRanks, WithoutGil())
       .def("offer_address", &Backend::offerAddress, WithoutGil())
       .def("tunnel", &Backend::tunnel, WithoutGil())

@@ -213,6 +213,21 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
   });
 }
 
+WorkPtr Backend::quantizedAllreduce(const at::Tensor& tensor, const c10d::ReduceOp& op, bool async, int64_t bits, const std::optional<at::Tensor>& feedback) {
+  return submit({OpType::ALLREDUCE, "goccl:all_reduce"}, async, [&](Batch& batch) {
+    addAllReduce(batch, tensor, op);
+    batch.quantize(bits, feedback);
+    batch.produce(tensor);
+  });
+}
+
+WorkPtr Backend::quantizedReduceScatter(const at::Tensor& output, const at::Tensor& input, const c10d::ReduceOp& op, bool async, int64_t bits, const std::optional<at::Tensor>& feedback) {
+  return submit({OpType::_REDUCE_SCATTER_BASE, "goccl:reduce_scatter"}, async, [&](Batch& batch) {
+    addReduceScatter(batch, output, input, op);
+    batch.quantize(bits, feedback);
+  });
+}
+
 WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) {
   return submit({OpType::GATHER, "goccl:gather"}, opts, [&](Batch& batch) {
     gocclCall& call = batch.add(gocclGather, opts.rootRank);

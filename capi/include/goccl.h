@@ -172,6 +172,11 @@ typedef struct {
   int64_t signals;          /* How many a wait takes; 0 means one. */
   const gocclView* views;   /* The memory for which the buffers hold packed copies. */
   int64_t viewCount;
+  /* 8 or 4 makes an all-reduce or a reduce-scatter send only so many bits for each value; 0 is exact. */
+  int64_t bits;
+  /* Optional, with bits: a float32 for each element of send. It starts as zeros, and carries what one call rounds away
+   * into the next. */
+  gocclBuffer feedback;
 } gocclCall;
 
 /* The release, such as "0.1.0". */

@@ -10,6 +10,7 @@ It does not import torch, load a native library or start a thread.
 #   _capi.py makes those through ctypes. python/glue is a fast path in C for calls on plain host arrays.
 # - For torch, start at _torch.py, which registers the backend. The backend itself is C++, in torchext/, and
 #   _extension.py compiles it. _coalescing.py, _ddp_hooks.py, _lazy_views.py and _recovery.py patch torch for it.
+#   _quantized.py adds lossy calls, which _gradients.py and _feedback.py apply to a model.
 
 from goccl import _import_hook, _paths, _torch, checkpoint
 from goccl._calls import PreMulSum as CustomRedOp
@@ -21,6 +22,7 @@ from goccl._device import NCCLDevCommRequirements, NCCLTeam
 from goccl._ids import UniqueId, get_unique_id
 from goccl._memory import mem_alloc, mem_free
 from goccl._options import CommShrinkFlag, CommSuspendFlag, Config, NcclCommMemStat, NCCLConfig
+from goccl._quantized import compress_gradients, quantized_all_reduce, quantized_reduce_scatter
 from goccl._recovery import failed_ranks
 from goccl._resources import RegisteredBuffer as RegisteredBufferHandle
 from goccl._resources import WaitSignalDesc, WindowFlag
@@ -69,6 +71,7 @@ __all__ = [
     "WaitSignalDesc",
     "WindowFlag",
     "checkpoint",
+    "compress_gradients",
     "failed_ranks",
     "get_unique_id",
     "group",
@@ -77,6 +80,8 @@ __all__ = [
     "library_path",
     "mem_alloc",
     "mem_free",
+    "quantized_all_reduce",
+    "quantized_reduce_scatter",
 ]
 __version__ = "0.1.0"
 

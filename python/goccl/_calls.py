@@ -110,21 +110,22 @@ def _stream_handle(stream: Any) -> int:
     return handle
 
 
-def submit(comm: int, size: int, kind: int, arrays: tuple[Any, Any], op: Any, root: int, stream: Any) -> None:
+def submit(comm: int, size: int, kind: int, arrays: tuple[Any, Any, Any], op: Any, root: int, stream: Any, bits: int) -> None:
     """Check a call's arguments, and run it or add it to the open group.
 
-    `arrays` has sendbuf and recvbuf, with None for one that this rank does not use. As in nccl4py, recvbuf may be
+    `arrays` has sendbuf, recvbuf and feedback, with None for one that this rank does not use. As in nccl4py, recvbuf may be
     longer than the call needs.
     """
-    call = _capi.Call(comm=comm, kind=kind, root=_capi.as_int("the root or peer", root))
+    call = _capi.Call(comm=comm, kind=kind, root=_capi.as_int("the root or peer", root), bits=_capi.as_int("bits", bits))
     handle = _stream_handle(stream)
     call.stream = handle
-    send, recv = (
+    send, recv, feedback = (
         None if a is None else memory_of(name, a, handle)
-        for name, a in zip(("sendbuf", "recvbuf"), arrays, strict=True)
+        for name, a in zip(("sendbuf", "recvbuf", "feedback"), arrays, strict=True)
     )
-    if recv and recv.read_only:
-        raise ValueError("goccl: recvbuf is read-only")
+    for name, written in (("recvbuf", recv), ("feedback", feedback)):
+        if written and written.read_only:
+            raise ValueError(f"goccl: {name} is read-only")
     if send and recv and kind not in (_capi.BROADCAST, _capi.SCATTER):
         needed = send.elements * (size if kind in (_capi.ALL_GATHER, _capi.GATHER) else 1)
         needed //= size if kind == _capi.REDUCE_SCATTER else 1
@@ -137,10 +138,10 @@ def submit(comm: int, size: int, kind: int, arrays: tuple[Any, Any], op: Any, ro
     if scale and send and op._type not in (None, send.type):
         raise ValueError(f"goccl: op was made for {op._type.name}, and sendbuf has {_capi.TYPES[send.type]}")
     call.op = _capi.PRE_MUL_SUM if scale else RedOp(op)
-    for field, memory in (("send", send), ("recv", recv), ("scale", scale)):
+    for field, memory in (("send", send), ("recv", recv), ("scale", scale), ("feedback", feedback)):
         if memory:
             setattr(call, field, memory.buffer())
-    _run_or_collect(call, [memory for memory in (send, recv, scale) if memory])
+    _run_or_collect(call, [memory for memory in (send, recv, scale, feedback) if memory])
 
 
 def submit_one_sided(call: _capi.Call, array: Any, stream: Any) -> None:

@@ -58,6 +58,7 @@ class Call(ctypes.Structure):
         *(("stream", c_void_p), ("timeout", c_double), ("interrupt", Interrupt)),
         *(("window", c_uint64), ("offset", c_int64), ("signals", c_int64)),
         *(("views", c_void_p), ("view_count", c_int64)),
+        *(("bits", c_int64), ("feedback", Buffer)),
     )
 
 

@@ -136,6 +136,7 @@ type Call struct {
 	Scale     uint64         // PreMulSum's factor, as the bits of one reduce.Accumulator(Type)
 	ScaleAddr unsafe.Pointer // if not nil, CUDA memory with the factor as one Type, read when the kernel runs
 	Stream    uintptr        // a CUstream
+	Feedback  unsafe.Pointer // nil, or a float32 for each element of a quantized reduction's input
 
 	Window uint32 // the id of the window that a put writes to
 	Offset int    // and the offset in it, in bytes

@@ -23,6 +23,7 @@ type Signature struct {
 	Type  reduce.Type
 	Op    reduce.Op
 	CUDA  bool
+	Bits  uint8 // in which a quantized reduction sends each value; 0 if it is exact
 }
 
 func (s Signature) String() string {
@@ -39,6 +40,9 @@ func (s Signature) String() string {
 	}
 	if Reduces(s.Kind) {
 		add("op=%v", s.Op)
+	}
+	if s.Bits != 0 {
+		add("bits=%d", s.Bits)
 	}
 	switch {
 	case Rooted(s.Kind):
@@ -70,6 +74,8 @@ func Difference(a, b Signature) string {
 		return "the count"
 	case a.Op != b.Op:
 		return "the operator"
+	case a.Bits != b.Bits:
+		return "the bits"
 	case !paired && a.Root != b.Root:
 		return "the root"
 	default:

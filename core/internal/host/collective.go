@@ -7,6 +7,7 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/plan"
+	"goccl/core/internal/quantize"
 	"goccl/core/internal/reduce"
 )
 
@@ -32,7 +33,8 @@ type runner struct {
 	firstLane int      // the number of lanes[0]
 	lastSent  []uint64 // once no lane runs, the channel's lastSent for each of the program's remote peers
 
-	job reduce.Job
+	job       reduce.Job
+	quantizer *quantizer // nil until a call needs it
 
 	fastSteps []fastStep // empty if this signature cannot take the fast path
 	locations []location // backs the slices in fastSteps
@@ -91,7 +93,7 @@ func (r *runner) planCollective(t *Task) {
 	if shape := r.comm.planner.Choose(&t.Signature); shape != r.shape {
 		r.shape, r.program, r.number = shape, r.comm.programFor(shape), shape.Number()
 	}
-	r.header = header{count: t.Count, root: t.Root, kind: t.Kind, typ: t.Type, op: t.Op}
+	r.header = header{count: t.Count, root: t.Root, kind: t.Kind, typ: t.Type, op: t.Op | reduce.Op(t.Bits<<bitsShift)}
 	// Without a root, the field carries the schedule's number. That exposes ranks which chose different schedules because only
 	// some of them have even blocks.
 	if !call.Rooted(t.Kind) {
@@ -107,9 +109,13 @@ func (r *runner) planCollective(t *Task) {
 	if r.comm.laneCount > 1 { // so that a frame and its headers fill two of the kernel's 64 KiB segments, not three
 		r.tileLen -= r.tileLen / 128
 	}
-	longest := count
+	longest, alignment := count, pieceAlignment
+	if t.Bits != 0 {
+		r.prepareQuantizing(t)
+		alignment = quantize.BlockLen
+	}
 	if pieces := r.program.Pieces; pieces > 1 {
-		longest = ((count+pieces-1)/pieces + pieceAlignment - 1) &^ (pieceAlignment - 1)
+		longest = ((count+pieces-1)/pieces + alignment - 1) &^ (alignment - 1)
 	} else if count == call.Uneven {
 		longest = max(t.In.Longest(), t.Out.Longest())
 	}
@@ -267,10 +273,7 @@ func (r *runner) perform(l *lane, s *step) bool {
 	if r.task.Count == call.Uneven {
 		r.header.count = int64(total)
 	}
-	bytes := n * r.size
-	if s.Action == plan.Accumulate {
-		bytes = n * r.wideSize
-	}
+	bytes := r.frameBytes(n, s.Action == plan.Accumulate)
 	if len(s.receives) > 0 && !r.awaitSources(l, s, n) {
 		return false
 	}
@@ -280,6 +283,8 @@ func (r *runner) perform(l *lane, s *step) bool {
 	var copied unsafe.Pointer // remote links take a copy's data from where it is
 	switch {
 	case n == 0:
+	case r.task.Bits != 0:
+		copied = r.quantizeTile(l, s, n)
 	case s.Action == plan.Copy:
 		copied = r.copyTile(l, s, bytes)
 	default:
@@ -302,6 +307,18 @@ func (r *runner) perform(l *lane, s *step) bool {
 	return true
 }
 
+// frameBytes is the size of n elements or accumulators on their way.
+func (r *runner) frameBytes(n int, accumulators bool) int {
+	switch {
+	case r.task.Bits != 0:
+		return quantize.Bytes(n, int(r.task.Bits))
+	case accumulators:
+		return n * r.wideSize
+	default:
+		return n * r.size
+	}
+}
+
 // awaitSources reports whether every tile that the step receives has arrived, with the expected header and length. A tile that
 // differs means that the ranks disagree.
 func (r *runner) awaitSources(l *lane, s *step, n int) bool {
@@ -311,10 +328,7 @@ func (r *runner) awaitSources(l *lane, s *step, n int) bool {
 	for ; l.checked < len(s.receives); l.checked++ {
 		from := &s.receives[l.checked]
 		r.header.channel = from.id
-		want := n * r.size
-		if from.partial {
-			want = n * r.wideSize
-		}
+		want := r.frameBytes(n, from.partial)
 		switch a := from.nextTile(l.number); {
 		case a == nil:
 			return false

@@ -42,7 +42,7 @@ func (r *runner) prepareFastPath(t *Task) {
 		return
 	case r.comm.laneCount > 1: // some rank is on another host
 		return
-	case t.Count == call.Uneven, p.Wide && r.wideSize != r.size: // the size of a frame does not follow from the count
+	case t.Count == call.Uneven, t.Bits != 0, p.Wide && r.wideSize != r.size: // the size of a frame does not follow from the count
 		return
 	case p.reusesSlot && pieceBytes > transport.InlineSize: // only the engine sends in the slot that it has received
 		return

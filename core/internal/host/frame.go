@@ -12,7 +12,7 @@ import (
 )
 
 // Protocol is the version of the frames below, of the schedules, and of what ranks tell each other at the rendezvous. Ranks must agree on it.
-const Protocol = 6
+const Protocol = 7
 
 type frameKind uint8
 
@@ -39,8 +39,12 @@ type header struct {
 	frame   frameKind
 	kind    call.Kind
 	typ     reduce.Type
-	op      reduce.Op
+	op      reduce.Op // the high half has the bits of a quantized call
 }
+
+const bitsShift = 4
+
+var _ [1<<bitsShift - reduce.NumOps]struct{}
 
 var _ [unsafe.Sizeof(transport.Header{})]byte = [unsafe.Sizeof(header{})]byte{}
 
@@ -48,7 +52,7 @@ func (h *header) wire() transport.Header { return *(*transport.Header)(unsafe.Po
 
 // signature recovers the sender's call from a frame that c received.
 func (h *header) signature(c *Comm) call.Signature {
-	s := call.Signature{Count: h.count, Root: h.root, Kind: h.kind, Type: h.typ, Op: h.op, CUDA: c.CUDA}
+	s := call.Signature{Count: h.count, Root: h.root, Kind: h.kind, Type: h.typ, Op: h.op % (1 << bitsShift), Bits: uint8(h.op >> bitsShift), CUDA: c.CUDA}
 	if h.kind == call.Send {
 		s.Root, s.Tag = int32(c.Rank), h.root
 	} else if !call.Rooted(h.kind) {

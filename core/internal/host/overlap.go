@@ -63,7 +63,20 @@ func (c *Comm) conflict(a, b *Task) bool {
 	}
 	inA, outA := c.extents(a)
 	inB, outB := c.extents(b)
-	return outA.meets(inB) || outA.meets(outB) || inA.meets(outB)
+	meetsAny := func(written extent, others ...extent) bool { return slices.ContainsFunc(others, written.meets) }
+	feedbackA, feedbackB := c.feedbackExtent(a), c.feedbackExtent(b)
+	return meetsAny(outA, inB, outB, feedbackB) || meetsAny(feedbackA, inB, outB, feedbackB) || meetsAny(inA, outB, feedbackB)
+}
+
+func (c *Comm) feedbackExtent(t *Task) extent {
+	if t.Feedback == nil {
+		return extent{}
+	}
+	count := t.In.First.Count
+	if call.SplitsInput(t.Kind) {
+		count *= c.Size
+	}
+	return extent{uintptr(t.Feedback), uintptr(t.Feedback) + uintptr(4*count)}
 }
 
 // extent is a range of addresses.

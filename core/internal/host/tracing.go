@@ -37,11 +37,7 @@ func (r *runner) beginStep(l *lane, peer peerOperand, sends bool, n int, wide bo
 	if peer.port.remote == nil {
 		return
 	}
-	progress, size := r.task.Progress, r.size
-	if wide {
-		size = r.wideSize
-	}
-	progress.Lane(l.index).BeginStep(trace.Direction{Peer: peer.rank, Sends: sends}, n*size, func() (steps, most int) {
+	r.task.Progress.Lane(l.index).BeginStep(trace.Direction{Peer: peer.rank, Sends: sends}, r.frameBytes(n, wide), func() (steps, most int) {
 		for i := range r.program.steps {
 			operands := r.program.steps[i].receives
 			if sends {
@@ -54,7 +50,7 @@ func (r *runner) beginStep(l *lane, peer peerOperand, sends bool, n int, wide bo
 			}
 		}
 		tiles := (r.tiles - l.index + r.program.lanes - 1) / r.program.lanes
-		return steps * tiles, r.tileLen * size
+		return steps * tiles, r.frameBytes(r.tileLen, wide)
 	})
 }
 

@@ -71,6 +71,10 @@ var algorithms = []*Algorithm{
 	{call.AllToAll, PXN, fixedOrder | forwards, member.allToAllPXN},
 }
 
+func find(kind call.Kind, name string) *Algorithm {
+	return algorithms[slices.IndexFunc(algorithms, func(a *Algorithm) bool { return a.Kind == kind && a.Name == name })]
+}
+
 func withRadix(build func(member, *Schedule, int), radix int) func(member, *Schedule) {
 	return func(m member, s *Schedule) { build(m, s, radix) }
 }

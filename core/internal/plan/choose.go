@@ -123,6 +123,9 @@ const nominalBlock = 256 << 10
 // Choose picks the schedule for a call. It looks only at what all ranks agree on, and allocates only at a collective's
 // first call.
 func (p *Planner) Choose(s *call.Signature) Shape {
+	if s.Bits != 0 { // Any other schedule would round a value at each hop.
+		return Shape{Algorithm: find(s.Kind, Direct)}
+	}
 	bytes := float64(s.Count) * float64(s.Type.Size())
 	if s.Count == call.Uneven || s.Kind == call.AllToAll {
 		bytes = nominalBlock

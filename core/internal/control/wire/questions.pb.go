@@ -623,6 +623,7 @@ type Record struct {
 	Tag           int32                  `protobuf:"zigzag32,7,opt,name=tag,proto3" json:"tag,omitempty"`
 	Rank          int32                  `protobuf:"varint,8,opt,name=rank,proto3" json:"rank,omitempty"`
 	Seq           uint64                 `protobuf:"varint,9,opt,name=seq,proto3" json:"seq,omitempty"`
+	Bits          uint32                 `protobuf:"varint,10,opt,name=bits,proto3" json:"bits,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -716,6 +717,13 @@ func (x *Record) GetRank() int32 {
 func (x *Record) GetSeq() uint64 {
 	if x != nil {
 		return x.Seq
+	}
+	return 0
+}
+
+func (x *Record) GetBits() uint32 {
+	if x != nil {
+		return x.Bits
 	}
 	return 0
 }
@@ -2564,7 +2572,7 @@ const file_questions_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12)\n" +
 	"\x05value\x18\x02 \x01(\v2\x13.goccl.control.VoteR\x05value:\x028\x01\"!\n" +
 	"\rCallsQuestion\x12\x10\n" +
-	"\x03seq\x18\x01 \x01(\x04R\x03seq\"\xb6\x01\n" +
+	"\x03seq\x18\x01 \x01(\x04R\x03seq\"\xca\x01\n" +
 	"\x06Record\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\rR\x04kind\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\rR\x04type\x12\x0e\n" +
@@ -2574,7 +2582,9 @@ const file_questions_proto_rawDesc = "" +
 	"\x04root\x18\x06 \x01(\x11R\x04root\x12\x10\n" +
 	"\x03tag\x18\a \x01(\x11R\x03tag\x12\x12\n" +
 	"\x04rank\x18\b \x01(\x05R\x04rank\x12\x10\n" +
-	"\x03seq\x18\t \x01(\x04R\x03seq\"\xf2\x03\n" +
+	"\x03seq\x18\t \x01(\x04R\x03seq\x12\x12\n" +
+	"\x04bits\x18\n" +
+	" \x01(\rR\x04bits\"\xf2\x03\n" +
 	"\bProgress\x12\x16\n" +
 	"\x06issued\x18\x01 \x01(\x04R\x06issued\x12)\n" +
 	"\x04last\x18\x02 \x01(\v2\x15.goccl.control.RecordR\x04last\x12\x1c\n" +

@@ -1,0 +1,195 @@
+package core
+
+import (
+	"bytes"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"unsafe"
+
+	"goccl/core/internal/reduce"
+	"goccl/core/internal/reduce/reducetest"
+)
+
+// roundToBits is the manual's format, one value at a time. It returns what a receiver sees, and what is left out.
+func roundToBits(x []float32, bits int) (seen, rest []float32) {
+	isFinite := func(v float32) bool { return math.Abs(float64(v)) <= math.MaxFloat32 }
+	for block := range slices.Chunk(x, 128) {
+		largest, levels, finite := float32(0), float32(int(1)<<(bits-1)-1), true
+		for _, v := range block {
+			if isFinite(v) {
+				largest = max(largest, v, -v)
+			} else if finite {
+				finite, levels = false, levels-1
+			}
+		}
+		for _, v := range block {
+			y := float32(0)
+			if !isFinite(v) {
+				y = v
+			} else if largest > 0 {
+				y = float32(int(math.RoundToEven(float64(float32(v/largest*levels))))) / levels * largest
+			}
+			seen, rest = append(seen, y), append(rest, 0)
+			if finite {
+				rest[len(rest)-1] = v - float32(y)
+			}
+		}
+	}
+	return seen, rest
+}
+
+func bytesOf(x []float32) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(x))), 4*len(x))
+}
+
+// convert runs one operand through package reduce, whose own tests cover that.
+func convert(job reduce.Job, to, from []byte, partial bool) {
+	job.Sources = []reduce.Source{{Addr: uintptr(unsafe.Pointer(unsafe.SliceData(from))), Partial: partial}}
+	job.Destinations = []uintptr{uintptr(unsafe.Pointer(unsafe.SliceData(to)))}
+	job.Run()
+	keep = [2][]byte{to, from}
+}
+
+var keep [2][]byte // so that they do not lie on a stack
+
+func sumInOrder(terms [][]float32) []float32 {
+	if len(terms) == 1 {
+		return slices.Clone(terms[0])
+	}
+	split := reduce.Split(len(terms))
+	left, right := sumInOrder(terms[:split]), sumInOrder(terms[split:])
+	for i := range left {
+		left[i] += right[i]
+	}
+	return left
+}
+
+// quantizedModel returns each rank's output, and updates its feedback.
+func quantizedModel(c Call, typ Type, inputs [][]byte, feedback [][]float32) (outputs [][]byte) {
+	n, count := len(inputs), len(feedback[0])
+	job := reduce.Job{Type: typ, Op: c.Op, Ranks: n, Count: count, Scale: uint64(math.Float32bits(0.3))}
+	piece := count / n
+	if c.Kind == AllReduce {
+		piece = ((count+n-1)/n + 127) / 128 * 128
+	}
+	seen := make([][]float32, n)
+	for rank := range n {
+		x := make([]float32, count)
+		convert(job, bytesOf(x), inputs[rank], false)
+		for i := range x {
+			x[i] += feedback[rank][i]
+		}
+		feedback[rank] = feedback[rank][:0]
+		for part := range slices.Chunk(x, max(piece, 1)) {
+			y, rest := roundToBits(part, c.Bits)
+			seen[rank], feedback[rank] = append(seen[rank], y...), append(feedback[rank], rest...)
+		}
+	}
+	total := sumInOrder(seen)
+	for at := 0; c.Kind == AllReduce && at < count; at += 128 {
+		block, own := total[at:min(at+128, count)], feedback[at/piece][at:]
+		y, rest := roundToBits(block, c.Bits)
+		finite := !slices.ContainsFunc(block, func(v float32) bool { return v-v != 0 })
+		for i := range block {
+			block[i], own[i] = y[i], own[i]+rest[i]
+			if !finite {
+				own[i] = 0
+			}
+		}
+	}
+	all := make([]byte, count*typ.Size())
+	job.Final = true
+	convert(job, all, bytesOf(total), true)
+	for rank := range n {
+		if c.Kind == AllReduce {
+			outputs = append(outputs, all)
+		} else {
+			outputs = append(outputs, all[rank*piece*typ.Size():(rank+1)*piece*typ.Size()])
+		}
+	}
+	return outputs
+}
+
+func TestQuantizedCallsMatchTheModel(t *testing.T) {
+	for seed, hosts := range [][]int{{0}, {0, 0, 0}, {0, 1}, {0, 0, 1, 2, 2}} {
+		place(t, func(rank int) int { return hosts[rank] })
+		comms, rng := connect(t, len(hosts)), rand.New(rand.NewPCG(uint64(seed), 7))
+		for range 16 {
+			checkQuantizedSteps(t, comms, rng)
+		}
+	}
+}
+
+// checkQuantizedSteps makes a random call twice, so that the second has feedback.
+func checkQuantizedSteps(t *testing.T, comms []*Comm, rng *rand.Rand) {
+	n, typ, inPlace := len(comms), []Type{Float32, Float16, BFloat16}[rng.IntN(3)], rng.IntN(2) == 0
+	model := Call{
+		Kind: []Kind{AllReduce, ReduceScatter}[rng.IntN(2)], Op: []Op{Sum, Average, PreMulSum}[rng.IntN(3)], Bits: 4 << rng.IntN(2),
+		Scale: Slice([]float64{0.3}),
+	}
+	count := rng.IntN(300_000 >> rng.IntN(16))
+	if model.Kind == ReduceScatter {
+		count -= count % n
+	}
+	feedback, expected := make([][]float32, n), make([][]float32, n)
+	for rank := range n {
+		feedback[rank], expected[rank] = make([]float32, count), make([]float32, count)
+	}
+	for range 2 {
+		inputs := make([][]byte, n)
+		for rank := range inputs {
+			inputs[rank] = reducetest.Random(rng, typ, count)
+			normal := make([]float32, count/2) // The rest has an infinity or a NaN in nearly every block.
+			for i := range normal {
+				normal[i] = float32(rng.NormFloat64())
+			}
+			convert(reduce.Job{Type: typ, Count: len(normal), Final: true}, inputs[rank], bytesOf(normal), true)
+		}
+		want := quantizedModel(model, typ, inputs, expected)
+		each(t, comms, func(c *Comm) error {
+			call, in, size := model, inputs[c.Rank()], len(want[0])
+			out := make([]byte, size)
+			if inPlace {
+				out = in[c.Rank()*size%max(len(in), 1):][:size]
+			}
+			call.Send, call.Recv, call.Feedback = typed(in, typ), typed(out, typ), Slice(feedback[c.Rank()])
+			err := c.Do(ctx, &call)
+			if !bytes.Equal(out, want[c.Rank()]) || !slices.Equal(feedback[c.Rank()], expected[c.Rank()]) {
+				t.Errorf("rank %d of %d differs in %v of %d %v, %v in %d bits", c.Rank(), n, call.Kind, count, typ, call.Op, call.Bits)
+			}
+			return err
+		})
+	}
+}
+
+func TestRanksThatDisagreeOnTheBits(t *testing.T) {
+	for _, bits := range [][2]int{{8, 4}, {0, 8}} {
+		comms := connect(t, 2)
+		for _, err := range parallel(2, func(rank int) error {
+			call := sum(floats(100_000))
+			call.Bits = bits[rank]
+			return comms[rank].Do(ctx, call)
+		}) {
+			wantError(t, err, ErrMismatch, "the bits", "bits=8")
+		}
+	}
+}
+
+func TestBadQuantizedCallsAreRefused(t *testing.T) {
+	c, data := connect(t, 1)[0], floats(4)
+	for words, call := range map[string]Call{
+		"bits is 3":       {Kind: AllReduce, Send: data, Bits: 3},
+		"needs bits":      {Kind: AllReduce, Send: data, Feedback: floats(4)},
+		"only AllReduce":  {Kind: Reduce, Send: data, Bits: 8},
+		"not int32":       {Kind: AllReduce, Send: Slice(make([]int32, 4)), Bits: 8},
+		"not op=max":      {Kind: AllReduce, Send: data, Op: Max, Bits: 8},
+		"has 3 elements":  {Kind: AllReduce, Send: data, Bits: 8, Feedback: floats(3)},
+		"run of float32":  {Kind: AllReduce, Send: data, Bits: 8, Feedback: Slice(make([]float64, 4))},
+		"buffer overlaps": {Kind: AllReduce, Send: data, Bits: 8, Feedback: data},
+	} {
+		call.Recv = call.Send
+		wantError(t, c.Do(ctx, &call), ErrInvalidArgument, words)
+	}
+}

@@ -1,0 +1,67 @@
+"""Keeps a model's error feedback from one step to the next."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable, Mapping
+
+_VERSION = 1
+
+
+class ErrorFeedback:
+    """What this rank's quantized gradients have left out so far. Each rank saves and loads its own."""
+
+    def __init__(self, sizes: Mapping[str, int | None]) -> None:
+        """`sizes` has the elements of each part, or None where that is not known in advance."""
+        self._sizes = sizes
+        self._parts: dict[str, torch.Tensor] = {}  # Once a call has used one, it is a view of that call's buffer.
+        self._buffers: dict[Hashable, tuple[Mapping[str, slice], torch.Tensor]] = {}
+        self._finite: dict[Hashable, torch.Tensor] = {}  # By call, for the latest step.
+
+    def buffer(self, call: Hashable, layout: Mapping[str, slice], gradients: torch.Tensor) -> torch.Tensor:
+        """Return the feedback for one of a step's calls. `layout` says where each part lies in `gradients`."""
+        if call in self._finite:
+            self._end_step()
+        known, buffer = self._buffers.get(call, (None, None))
+        if buffer is None or known != layout:  # DDP rebuilds its buckets after the first step.
+            buffer = torch.zeros(gradients.numel(), dtype=torch.float32, device=gradients.device)
+            self._buffers = {c: b for c, b in self._buffers.items() if b[0].keys().isdisjoint(layout)}
+            self._buffers[call] = layout, buffer
+            for name, place in layout.items():
+                if name in self._parts and self._parts[name].numel() == buffer[place].numel():
+                    buffer[place] = self._parts[name]
+                self._parts[name] = buffer[place]
+        return buffer
+
+    def note_gradients(self, call: Hashable, gradients: torch.Tensor) -> None:
+        """Take note of whether a call's gradients are finite, without waiting for the GPU."""
+        self._finite[call] = gradients.sum(dtype=torch.float32).isfinite()
+
+    def _end_step(self) -> None:
+        """Forget everything after an overflow. The step's finite gradients may be huge too, and it will be skipped."""
+        if self._finite:
+            verdicts, self._finite = list(self._finite.values()), {}
+            keep = torch.stack([verdict.to(verdicts[0].device) for verdict in verdicts]).all()
+            for _, buffer in self._buffers.values():
+                buffer.mul_(keep.to(buffer.device))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy, on the CPU. Call it between steps."""
+        self._end_step()
+        return {"version": _VERSION, "feedback": {name: part.to("cpu", copy=True) for name, part in self._parts.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` returned. Nothing changes if that belongs to another model."""
+        if state.get("version") != _VERSION:
+            raise ValueError(f"goccl: this is not error feedback of version {_VERSION}")
+        for name, part in state["feedback"].items():
+            if name not in self._sizes:
+                raise ValueError(f"goccl: the error feedback has {name!r}, which this model lacks")
+            if self._sizes[name] not in (None, part.numel()):
+                raise ValueError(f"goccl: the error feedback of {name!r} has {part.numel()} elements, not {self._sizes[name]}")
+        self._parts = {name: part.clone() for name, part in state["feedback"].items()}
+        self._buffers, self._finite = {}, {}
