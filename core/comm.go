@@ -4,6 +4,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"goccl/core/internal/collnet"
 	"goccl/core/internal/control"
 	"goccl/core/internal/exec"
 	"goccl/core/internal/fault"
@@ -35,6 +36,8 @@ type Comm struct {
 	pause   *recovery.Pause
 	tracer  *trace.Recorder // nil if nobody reads events
 	tunnel  *tunnel.Tunnel
+
+	reducers atomic.Pointer[collnet.Client] // nil unless this rank talks to reducing servers
 
 	// Do keeps these, so that it allocates nothing.
 	spareTask  atomic.Pointer[host.Task]
@@ -90,6 +93,7 @@ func (c *Comm) Destroy() (err error) {
 	}
 	if !c.pause.Released() {
 		c.monitor.Drain()
+		c.leaveReducers()
 	}
 	if !c.members.Reported() {
 		err = c.Err()
@@ -115,6 +119,7 @@ func (c *Comm) release() {
 		c.monitor.Stop()
 		c.executor(false).Close()
 		c.executor(true).Close()
+		c.closeReducers()
 		c.tracer.Close()
 		c.tunnel.Close()
 		c.mesh.Close()

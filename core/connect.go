@@ -27,6 +27,7 @@ import (
 	"goccl/core/internal/trace"
 	"goccl/core/internal/tunnel"
 	"goccl/internal/clock"
+	"goccl/internal/handshake"
 	"goccl/transport"
 )
 
@@ -126,6 +127,11 @@ func (c *Comm) hooks() member.Hooks {
 			case q.GetCallBack() != nil:
 				c.mesh.CallBack(from, q.GetCallBack())
 				return member.Acknowledgement()
+			case q.GetReducerEpoch() != 0:
+				if client := c.reducers.Load(); client != nil { // or its first tile will begin that epoch
+					client.Hear(q.GetReducerEpoch())
+				}
+				return member.Acknowledgement()
 			case q.GetTunnel() != nil:
 				return c.tunnel.Answer(from, q.GetTunnel())
 			case q.GetVote() != nil:
@@ -145,6 +151,7 @@ func (c *Comm) hooks() member.Hooks {
 func (c *Comm) connect(ctx context.Context, at *control.Rendezvous, settings *config.Settings) (err error) {
 	own := mesh.CommInfo{
 		Participant: uint64(c.members.Participant), JobRank: c.members.JobRank, HostCommName: c.host.Name(), GPU: c.gpu.PeerInfo(settings),
+		Reducers: uint8(len(settings.Reducers)),
 	}
 	copy(own.Job[:], c.members.Job)
 	c.control, err = at.Join(ctx, control.Params{
@@ -161,7 +168,7 @@ func (c *Comm) connect(ctx context.Context, at *control.Rendezvous, settings *co
 	defer stopTimer()
 	ctx, cancel := c.members.UntilFailure(ctx)
 	defer cancel()
-	if err := c.link(ctx, peers, settings); err != nil {
+	if err := c.link(ctx, peers, at.Secret, settings); err != nil {
 		c.members.Fail(err)
 		return c.members.Result(err)
 	}
@@ -182,14 +189,18 @@ func (c *Comm) readPeerInfos() []mesh.PeerInfo {
 }
 
 // link makes the links, and hands them to the executors.
-func (c *Comm) link(ctx context.Context, peers []mesh.PeerInfo, settings *config.Settings) error {
+func (c *Comm) link(ctx context.Context, peers []mesh.PeerInfo, secret handshake.Secret, settings *config.Settings) error {
 	cluster, err := c.mesh.Connect(ctx, c.members, peers)
 	if err != nil {
 		return err
 	}
 	planner := plan.NewPlanner(cluster, peers[0].Rules)
+	hostPlanner, err := c.connectReducers(ctx, peers, planner, secret, settings)
+	if err != nil {
+		return err
+	}
 	for kind := call.AllReduce; kind <= call.ReduceScatter; kind++ {
-		if !planner.Obeys(kind) {
+		if !hostPlanner.Obeys(kind) {
 			c.spec.log.Named("TUNING").Sugar().Infof("NCCL_ALGO allows no algorithm that %v may run (a ring or a tree reduces only with "+
 				"GOCCL_REPRODUCIBLE=0); falling back to goccl's own choice", kind)
 		}
@@ -198,7 +209,10 @@ func (c *Comm) link(ctx context.Context, peers []mesh.PeerInfo, settings *config
 	for rank, info := range peers {
 		hostNames[rank], gpuPeers[rank] = info.HostCommName, info.GPU
 	}
-	c.mesh.WithLinks(func(links []transport.Link) { c.host.Connect(links, hostNames, planner) })
+	c.mesh.WithLinks(func(links []transport.Link) { c.host.Connect(links, hostNames, hostPlanner) })
+	if client := c.reducers.Load(); client != nil {
+		c.host.UseReducer(client)
+	}
 	err = c.gpu.Connect(ctx, gpu.Connection{
 		Mesh: c.mesh, Peers: gpuPeers, Planner: planner, Rules: peers[0].Rules, Settings: settings,
 		MinChannels: c.spec.config.MinChannels, MaxChannels: c.spec.config.MaxChannels,

@@ -9,7 +9,10 @@ import (
 
 // AwaitDeliveries returns once the peers on other machines have all that this process has sent them, or are out of reach. [Comm.Destroy]
 // does that too. So a program needs this only if it exits without destroying its communicators.
-func AwaitDeliveries() { monitor.AwaitDeliveries() }
+func AwaitDeliveries() {
+	leaveAllReducers()
+	monitor.AwaitDeliveries()
+}
 
 // OfferAddress lets the other ranks reach one TCP address as this rank would, through [Comm.Tunnel]. It replaces any earlier offer.
 func (c *Comm) OfferAddress(address string) error { return c.tunnel.Offer(address) }

@@ -22,7 +22,7 @@ var layers = [][]string{
 	{"core/internal/monitor"},
 	{"core/internal/member"},
 	{"core/internal/mesh"},
-	{"core/internal/gpu"},
+	{"core/internal/collnet", "core/internal/gpu"},
 	{"core/internal/host"},
 	{"core/internal/exec", "core/internal/tunnel"},
 	{"core/internal/control", "core/internal/redisstore", "core/internal/status", "core/internal/trace"},
@@ -47,7 +47,7 @@ var confined = map[string][]string{
 	"github.com/redis/go-redis": {"core/internal/redisstore"},
 	"google.golang.org/grpc":    {"core/internal/control", "core/server"},
 	"goccl/transport": {
-		"core", "core/inspect", "core/internal/monitor", "core/internal/mesh", "core/internal/gpu", "core/internal/host",
+		"core", "core/inspect", "core/internal/monitor", "core/internal/mesh", "core/internal/collnet", "core/internal/gpu", "core/internal/host",
 		"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest",
 	},
 }

@@ -16,6 +16,7 @@ const loopback, defaultPort = "127.0.0.1", "29550"
 
 func serveCommand() *cobra.Command {
 	var address string
+	var reduces bool
 	command := &cobra.Command{
 		Use:   "serve",
 		Short: "Run a place for the ranks of many jobs to meet",
@@ -25,13 +26,18 @@ func serveCommand() *cobra.Command {
 		Example: "  goccl serve\n  GOCCL_TOKEN=... goccl serve --listen 0.0.0.0:29550",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			var options []server.Option
+			if reduces {
+				options = append(options, server.Reduce)
+			}
 			return server.Run(cmd.Context(), completeAddress(address), func(at net.Addr) {
 				fmt.Fprintln(cmd.OutOrStdout(), "listening on", at)
-			})
+			}, options...)
 		},
 	}
 	command.Flags().StringVar(&address, "listen", loopback+":"+defaultPort,
 		"the `address`; with no host it is on loopback, and port 0 is any free one")
+	command.Flags().BoolVar(&reduces, "reduce", false, "also sum the all-reduces of jobs that name this server in GOCCL_REDUCERS")
 	return command
 }
 

@@ -7,6 +7,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"goccl/core/internal/collnet"
 	"goccl/core/internal/control"
 	"goccl/internal/relay"
 )
@@ -17,17 +18,23 @@ var (
 	endedJobs    = prometheus.NewDesc("goccl_jobs_total", "Jobs whose rendezvous has ended.", []string{"outcome"}, nil)
 	relayedPairs = prometheus.NewDesc("goccl_relayed_connections", "Connections between ranks that this server relays.", nil, nil)
 	relayedBytes = prometheus.NewDesc("goccl_relayed_bytes_total", "Bytes that this server has relayed.", nil, nil)
+	reducedComms = prometheus.NewDesc("goccl_reducing_communicators", "Communicators for which this server does sums.", nil, nil)
+	reducedBytes = prometheus.NewDesc("goccl_reduced_bytes_total", "Bytes of input that this server has summed.", nil, nil)
 )
 
 type collector struct {
 	*control.Server
-	pairs *relay.Switch
+	pairs   *relay.Switch
+	reducer *collnet.Server
 }
 
 func (c collector) Describe(out chan<- *prometheus.Desc) { prometheus.DescribeByCollect(c, out) }
 
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	t := c.Stats()
+	comms, summed := c.reducer.Stats()
+	out <- prometheus.MustNewConstMetric(reducedComms, prometheus.GaugeValue, float64(comms))
+	out <- prometheus.MustNewConstMetric(reducedBytes, prometheus.CounterValue, float64(summed))
 	pairs, bytes := c.pairs.Stats()
 	out <- prometheus.MustNewConstMetric(relayedPairs, prometheus.GaugeValue, float64(pairs))
 	out <- prometheus.MustNewConstMetric(relayedBytes, prometheus.CounterValue, float64(bytes))
@@ -38,9 +45,9 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	}
 }
 
-func metrics(s *control.Server, pairs *relay.Switch) http.Handler {
+func metrics(s *control.Server, pairs *relay.Switch, reducer *collnet.Server) http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector{s, pairs}, &linkCollector{server: s}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(collector{s, pairs, reducer}, &linkCollector{server: s}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	pages := http.NewServeMux()
 	pages.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
 	return pages

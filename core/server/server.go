@@ -7,6 +7,7 @@ import (
 	"log"
 	"net"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
@@ -17,6 +18,7 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
 
+	"goccl/core/internal/collnet"
 	"goccl/core/internal/config"
 	"goccl/core/internal/control"
 	"goccl/internal/clock"
@@ -24,8 +26,14 @@ import (
 	"goccl/internal/relay"
 )
 
+// Option changes what a server does.
+type Option int
+
+// Reduce makes it a reducing server too, for the jobs that name it in GOCCL_REDUCERS.
+const Reduce Option = 1
+
 // Run serves at a TCP address until ctx ends. It calls ready once it listens.
-func Run(ctx context.Context, address string, ready func(net.Addr)) error {
+func Run(ctx context.Context, address string, ready func(net.Addr), options ...Option) error {
 	settings, err := config.Load()
 	if err != nil {
 		return err
@@ -51,12 +59,16 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 	if settings.Token == "" { // Any user of this host could prove its key.
 		relayed = func(conn *handshake.Conn) { _ = publicConn{conn}.Close() }
 	}
+	reducer := collnet.NewServer(&settings, slices.Contains(options, Reduce))
+	byMagic := map[string]func(*handshake.Conn){
+		relay.Magic: relayed, collnet.Magic: func(conn *handshake.Conn) { reducer.Serve(ctx, conn) },
+	}
 	public := grpc.NewServer(grpc.MaxRecvMsgSize(16<<10), grpc.MaxConcurrentStreams(16),
 		grpc.ConnectionTimeout(handshake.Timeout), grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: handshake.Timeout}))
 	grpc_health_v1.RegisterHealthServer(public, health.NewServer())
 	reflection.Register(public)
 	defer public.Stop()
-	pages := &http.Server{Handler: metrics(rendezvous, pairs), ReadTimeout: handshake.Timeout, WriteTimeout: handshake.Timeout,
+	pages := &http.Server{Handler: metrics(rendezvous, pairs, reducer), ReadTimeout: handshake.Timeout, WriteTimeout: handshake.Timeout,
 		MaxHeaderBytes: 16 << 10, ErrorLog: log.New(io.Discard, "", 0)}
 	defer pages.Close()
 	go func() { _ = public.Serve(probes) }() // these end only when they are stopped
@@ -66,7 +78,7 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 	ready(socket.Addr())
 	for ctx.Err() == nil {
 		if conn, err := listener.Accept(); err == nil {
-			go routeConn(conn.(*handshake.Conn), ranks, probes, web, relayed)
+			go routeConn(conn.(*handshake.Conn), ranks, probes, web, byMagic)
 		} else if ctx.Err() == nil { // out of descriptors, for now
 			time.Sleep(10 * time.Millisecond)
 		}
@@ -75,7 +87,7 @@ func Run(ctx context.Context, address string, ready func(net.Addr)) error {
 }
 
 // routeConn passes a connection to the right server, by its first bytes.
-func routeConn(accepted *handshake.Conn, ranks, probes, web *connQueue, relayed func(*handshake.Conn)) {
+func routeConn(accepted *handshake.Conn, ranks, probes, web *connQueue, byMagic map[string]func(*handshake.Conn)) {
 	first := make([]byte, 3)
 	lift := clock.LimitIO(accepted, handshake.Timeout)
 	_, err := io.ReadFull(accepted, first)
@@ -86,8 +98,8 @@ func routeConn(accepted *handshake.Conn, ranks, probes, web *connQueue, relayed 
 		_ = publicConn{accepted}.Close()
 	case bytes.HasPrefix([]byte(handshake.Magic), first):
 		ranks.put(accepted)
-	case string(first) == relay.Magic:
-		relayed(accepted)
+	case byMagic[string(first)] != nil:
+		byMagic[string(first)](accepted)
 	case string(first) == "PRI": // HTTP/2's preface
 		probes.put(publicConn{accepted})
 	default:

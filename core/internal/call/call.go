@@ -186,8 +186,12 @@ type Waiting struct {
 	// call that waits only for this rank, or that any rank can complete. Calls may share it, so it is read only.
 	Peers []int
 
-	// Leaving are those of a collective's Peers that lack nothing but frames which have been sent, and have not yet left.
+	// Leaving are those of a collective's Peers that lack nothing but frames which have been sent, and have not yet left. Ranks that
+	// this one hears from only through reducing servers count too.
 	Leaving []int
+
+	// AtServer marks a collective whose results may yet come from reducing servers, even if one of the Leaving ranks has gone.
+	AtServer bool
 
 	// Blocks marks a call that a thread is waiting for.
 	Blocks bool

@@ -77,6 +77,9 @@ func bannedAlgorithms(list string) (banned plan.NameSet, _ error) {
 	if named.Has("pat") { // NCCL's name for its log-step schedules
 		named |= plan.SetOf("halving")
 	}
+	if named.Has("collnet") || named.Has("collnetchain") { // goccl has one way to use reducing servers
+		named |= plan.SetOf(plan.CollNet)
+	}
 	if negated {
 		return named, nil
 	}

@@ -41,7 +41,8 @@ type Settings struct {
 	SocketsPerThread int
 	TLS              handshake.Encryption
 	Compression      codec.Mode
-	Server           string // where ranks meet, in place of an id's own process
+	Reducers         []string // as host:port, sorted
+	Server           string   // where ranks meet, in place of an id's own process
 	Token            Secret
 	RestoreFile      string
 	RestoreTimeout   time.Duration

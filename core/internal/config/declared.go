@@ -86,6 +86,8 @@ var declared = []setting{
 		(*Settings).parseTLS},
 	{"GOCCL_COMPRESSION", "auto", "`auto` compresses, without loss, on TCP links that are slower than the codec. `on` does so on all TCP links, and `off` on none.",
 		(*Settings).parseCompression},
+	{"GOCCL_REDUCERS", "", "Reducing servers for all-reduces, as `host:port,host:port`. Each is a `goccl serve --reduce`.",
+		(*Settings).parseReducers},
 	{"NCCL_COMM_ID", "", "The `host:port` at which ranks meet, so that each can make the unique id itself.",
 		(*Settings).parseServer},
 	{token, "", "A secret that every rank of a job must have in order to join. A `goccl serve` beyond loopback needs it too.",

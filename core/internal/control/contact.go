@@ -141,7 +141,7 @@ func pairSecret(key *ecdh.PrivateKey, other ID, token config.Secret) (handshake.
 	if err != nil {
 		return handshake.Secret{}, fault.Wrap(fault.InvalidArgument, err, "a contact holds no valid key")
 	}
-	salt := tokenKey(token)
+	salt := TokenKey(token)
 	secret, _ := hkdf.Key(sha256.New, shared, salt[:], "goccl contacts, version 1", len(salt)) // it refuses only long keys
 	return handshake.Secret(secret), nil
 }

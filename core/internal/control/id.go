@@ -68,7 +68,7 @@ func secretOf(random handshake.Secret, token config.Secret) handshake.Secret {
 	if token == "" {
 		return random
 	}
-	return tokenKey(token).Derive("id", random[:])
+	return TokenKey(token).Derive("id", random[:])
 }
 
 // checkToken explains why a rank cannot join an id's communicator, as far as the id shows that.

@@ -109,7 +109,7 @@ func (s *secretCredentials) ServerHandshake(conn net.Conn) (_ net.Conn, _ creden
 	defer s.timeHandshake(time.Now(), &err)
 	secured, name, err := s.keys.AcceptRemote(conn, s.encrypt)
 	if err == nil && s.sameUser {
-		err = checkSameUser(conn)
+		err = CheckSameUser(conn)
 	}
 	if errors.Is(err, handshake.ErrOtherUser) {
 		// Let the dialer hang up first. It can find out whose server this is only while our socket is open.
@@ -128,7 +128,7 @@ func (s *secretCredentials) ClientHandshake(
 	defer s.timeHandshake(time.Now(), &err)
 	secured, err := handshake.DialRemote(conn, s.secret, s.encrypt) // dialRoute closes conn when time is up
 	if err == nil && s.sameUser {
-		err = checkSameUser(conn)
+		err = CheckSameUser(conn)
 	}
 	s.end.Conn, s.end.owner = secured, conn
 	s.result <- err

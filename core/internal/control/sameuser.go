@@ -18,10 +18,10 @@ import (
 
 var errUnknownUser = errors.New("cannot tell which user is at the other end of the connection; set GOCCL_TOKEN")
 
-// checkSameUser returns nil only if the other end of a TCP connection is a socket of this user on this host. It returns
+// CheckSameUser returns nil only if the other end of a TCP connection is a socket of this user on this host. It returns
 // handshake.ErrOtherUser if that is known to be another's. A listener must have accepted the connection by then, since
 // older kernels give a socket its owner only when it is accepted.
-func checkSameUser(conn net.Conn) error {
+func CheckSameUser(conn net.Conn) error {
 	ours, theirs := addressOf(conn.LocalAddr()), addressOf(conn.RemoteAddr())
 	owner, err := ownerByNetlink(theirs, ours)
 	if err != nil { // sandboxes such as gVisor have no sock_diag

@@ -56,7 +56,7 @@ func TestAServerWithNoTokenHangsUpOnAnotherUser(t *testing.T) {
 	defer Serve(handshake.NewListener(l), testSettings).Stop()
 	for _, user := range []int{os.Geteuid(), os.Geteuid() + 1} {
 		conn := connectAs(t, user, l.Addr().String())
-		if err := handshake.Dial(conn, tokenKey("")); err != nil {
+		if err := handshake.Dial(conn, TokenKey("")); err != nil {
 			t.Fatal(err)
 		}
 		_, _ = conn.Write([]byte("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"))

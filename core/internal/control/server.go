@@ -68,7 +68,7 @@ func CheckExposure(address *net.TCPAddr, settings config.Settings) error {
 func Serve(l net.Listener, settings config.Settings) *Server { return serve(l, settings, false) }
 
 func serve(l net.Listener, settings config.Settings, oneJob bool) *Server {
-	key := tokenKey(settings.Token)
+	key := TokenKey(settings.Token)
 	s := &Server{node: newNode(options{TLS: settings.TLS}, settings.Token == "")}
 	n := s.node
 	n.serving = &serverState{key: key, oneJob: oneJob, watchers: map[*watcher]bool{},

@@ -32,7 +32,7 @@ type Served struct {
 }
 
 func servedAt(address string, settings config.Settings) Served {
-	return Served{address: address, key: tokenKey(settings.Token), encrypt: settings.TLS, sameUser: settings.Token == ""}
+	return Served{address: address, key: TokenKey(settings.Token), encrypt: settings.TLS, sameUser: settings.Token == ""}
 }
 
 // Address is empty for the zero value.

@@ -13,7 +13,7 @@ import (
 var tokenKeys sync.Map
 
 // tokenKey is the secret that a GOCCL_TOKEN stands for. Anyone can compute that of the empty token.
-func tokenKey(token config.Secret) handshake.Secret {
+func TokenKey(token config.Secret) handshake.Secret {
 	key, _ := tokenKeys.LoadOrStore(token, sync.OnceValue(func() handshake.Secret { return stretch(token) }))
 	return key.(func() handshake.Secret)()
 }

@@ -292,6 +292,10 @@ func (r *runner) perform(l *lane, s *step) bool {
 	}
 	for i := range s.sends {
 		to := s.sends[i].channel
+		if to == r.comm.servers {
+			r.submitTile(l, s, r.comm.slots[i], n, bytes)
+			continue
+		}
 		if to.port.remote != nil && copied != nil && copied != r.comm.slots[i].Addr {
 			to.sendFrom(&r.header, r.comm.slots[i], copied, bytes)
 		} else {

@@ -77,6 +77,9 @@ type Comm struct {
 	serving  bool              // a thread is in Serve
 
 	rawReceiver RawReceiver // see raw.go
+
+	reducer Reducer  // see reducer.go; nil on most ranks
+	servers *channel // likewise
 }
 
 // NewComm makes a communicator. It keeps the frames that arrive for it from now on, but can run no call before Connect.
@@ -133,12 +136,22 @@ func (c *Comm) Close() {
 	for _, p := range e.ports {
 		p.recent = nil
 	}
-	for rank := range c.channels {
-		ch := &c.channels[rank]
+	for ch := range c.allChannels {
 		delete(e.channels, ch.id)
 		if ch.port != nil {
 			e.detach(ch.port)
 		}
+	}
+}
+
+func (c *Comm) allChannels(yield func(*channel) bool) {
+	for rank := range c.channels {
+		if !yield(&c.channels[rank]) {
+			return
+		}
+	}
+	if c.servers != nil {
+		yield(c.servers)
 	}
 }
 
@@ -246,8 +259,7 @@ func (c *Comm) end() {
 	c.drop(&c.collectives, err)
 	c.dropMatching(&c.wildcard, err)
 	c.markChanged()
-	for rank := range c.channels {
-		ch := &c.channels[rank]
+	for ch := range c.allChannels {
 		for stage := range ch.stages {
 			c.drop(&ch.stages[stage], err)
 		}

@@ -45,6 +45,7 @@
 //   - message.go and match.go: sends and receives, and matching them by tag.
 //   - overlap.go and ready.go: saving round trips on a long link, for collectives and for messages.
 //   - quantized.go: reductions that send 8 or 4 bits a value.
+//   - reducer.go: the channel to reducing servers.
 //   - onesided.go: windows, puts and signals.
 //   - raw.go: frames that another package sends on the same links, as the GPUs' proxy does.
 //   - program.go: a schedule, prepared for running.

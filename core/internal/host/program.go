@@ -58,7 +58,7 @@ func (c *Comm) programFor(shape plan.Shape) *program {
 		s.receives, s.reads = c.sortOperands(s.From)
 		s.sends, s.writes = c.sortOperands(s.To)
 		for _, from := range s.receives {
-			if c.long && !isSource[from.channel] {
+			if c.long && !isSource[from.channel] && from.channel != c.servers {
 				isSource[from.channel], p.sources = true, append(p.sources, from.channel)
 			}
 		}
@@ -96,8 +96,8 @@ func (c *Comm) makeRoomFor(s *step) {
 func (c *Comm) sortOperands(operands []plan.Operand) (remotes []peerOperand, locals []int) {
 	for i, o := range operands {
 		if o.Place == plan.Peer {
-			c.channels[o.Index].needLanes(c.laneCount)
-			remotes = append(remotes, peerOperand{channel: &c.channels[o.Index], index: i, partial: o.Partial})
+			c.channelTo(o.Index).needLanes(c.laneCount)
+			remotes = append(remotes, peerOperand{channel: c.channelTo(o.Index), index: i, partial: o.Partial})
 		} else {
 			locals = append(locals, i)
 		}

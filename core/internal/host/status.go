@@ -53,6 +53,10 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 		peers, leaving := c.awaitedRanks()
 		waiting := add(t, peers)
 		waiting.Seq, waiting.Leaving = c.completed+1, leaving
+		if last := len(peers) - 1; last >= 0 && peers[last] == c.Size { // The servers in turn wait for other ranks.
+			others, atServer := c.reducer.Waits()
+			waiting.Peers, waiting.Leaving, waiting.AtServer = append(peers[:last], others...), append(leaving, others...), atServer
+		}
 		for _, later := range c.collectives.all()[1:] { // whoever waits for a later collective waits for this one
 			later.addWaiters(waiting)
 		}
@@ -105,7 +109,7 @@ func (c *Comm) Unreceived(rank int, tag int32) (call.Record, bool) {
 // awaitedRanks lists the ranks that have yet to send something for the running collective, or to be sent something. leaving
 // are those of them for which frames have only to leave.
 func (c *Comm) awaitedRanks() (ranks, leaving []int) {
-	receives, sends := make([]int, c.Size), make([]int, c.Size)
+	receives, sends := make([]int, c.Size+1), make([]int, c.Size+1)
 	for i, step := range c.program.steps {
 		left, tiles := 0, c.tilesIn(c.block(step.Like).Count)
 		for _, l := range c.lanes {
@@ -121,12 +125,13 @@ func (c *Comm) awaitedRanks() (ranks, leaving []int) {
 			sends[to.rank] += left
 		}
 	}
-	pending := make([]bool, c.Size)
+	pending := make([]bool, c.Size+1)
 	for _, ch := range c.program.remotePeers {
 		pending[ch.rank] = !ch.hasLeft(ch.lastSent)
 	}
-	for rank := range c.channels {
-		for a := range c.channels[rank].waitingTiles {
+	for ch := range c.allChannels {
+		rank := ch.rank
+		for a := range ch.waitingTiles {
 			if a.header().seq == c.header.seq {
 				receives[rank]--
 			}

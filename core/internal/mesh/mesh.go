@@ -95,6 +95,9 @@ func (m *Mesh) EndStartUp() {
 // Engine drives the links.
 func (m *Mesh) Engine() *host.Engine { return m.endpoint.engine }
 
+// Doorbell wakes whoever drives the engine.
+func (m *Mesh) Doorbell() transport.Doorbell { return m.endpoint.Doorbell() }
+
 // EndpointID is random, and equal for the communicators that share an endpoint.
 func (m *Mesh) EndpointID() uint64 {
 	address := m.endpoint.Address()

@@ -29,6 +29,7 @@ type CommInfo struct {
 	JobRank      int32
 	Job          [16]byte // empty unless it is inherited
 	HostCommName uint32
+	Reducers     uint8 // how many GOCCL_REDUCERS names
 	GPU          gpu.PeerInfo
 }
 

@@ -43,7 +43,8 @@ func (m *Monitor) lostPeer(r *round, c *watchedCall) error {
 		if d.Final == nil || sentAllFor(d.Final.Calls, c.Waiting) && m.failureIn(d.Final.Calls) == nil {
 			patience = m.Heartbeat // its link will end, or will bring what this call needs
 		}
-		return r.inbound[d.Rank] && min(c.age, clock.Since(d.LearnedAt)) < patience
+		inbound := r.inbound[d.Rank] || c.AtServer && slices.Contains(c.Leaving, d.Rank)
+		return inbound && min(c.age, clock.Since(d.LearnedAt)) < patience
 	}
 	for _, d := range r.gone {
 		if slices.Contains(c.Peers, d.Rank) && !mayStillDeliver(d) {

@@ -22,6 +22,7 @@ const (
 	hierarchical                     // it has a second form, in which the ranks of a host act as one
 	forwards                         // ranks pass on blocks whose lengths they do not know, which only GPUs can do
 	followsRoutes                    // ranks talk only to their neighbours in an order that the runner may choose
+	reducers                         // it has one more party, the reducing servers
 )
 
 // The names of the algorithms that the GPUs' executor treats specially.
@@ -30,6 +31,9 @@ const (
 	Direct    = "direct"
 	PXN       = "pxn"
 )
+
+// CollNet is the algorithm that uses reducing servers.
+const CollNet = "collnetdirect"
 
 // algorithms is the only list of algorithms. NCCL_ALGO, the cost model, the checker's tests and the executors all read it.
 // Of two that cost the same, the earlier is chosen. A barrier is an all-reduce of nothing.
@@ -69,6 +73,7 @@ var algorithms = []*Algorithm{
 	{call.Gather, Direct, fixedOrder, member.gather},
 	{call.Scatter, Direct, fixedOrder, member.scatter},
 	{call.AllToAll, PXN, fixedOrder | forwards, member.allToAllPXN},
+	{call.AllReduce, CollNet, fixedOrder | reducers, member.collNet},
 }
 
 func find(kind call.Kind, name string) *Algorithm {
@@ -85,6 +90,8 @@ func (a *Algorithm) Ordered() bool { return a.traits&fixedOrder != 0 }
 // FollowsRoutes reports whether the algorithm is faster when GPUs with a good link are neighbours, as in a ring or a tree.
 // The other algorithms use every link anyway.
 func (a *Algorithm) FollowsRoutes() bool { return a.traits&followsRoutes != 0 }
+
+func (a *Algorithm) usesReducers() bool { return a.traits&reducers != 0 }
 
 func (a *Algorithm) hasHierarchicalForm() bool { return a.traits&hierarchical != 0 }
 
@@ -104,7 +111,7 @@ var names = func() (names []string) {
 			names = append(names, a.Name)
 		}
 	}
-	return append(names, "pat", "collnetdirect", "collnetchain", "nvls", "nvlstree", FlatForm, HierarchicalForm)
+	return append(names, "pat", "collnet", "collnetchain", "nvls", "nvlstree", FlatForm, HierarchicalForm)
 }()
 
 // Names lists what NCCL_ALGO accepts, in lower case.

@@ -15,6 +15,8 @@ import (
 // equal on all ranks, that only a rank scales its own input, and that nothing deadlocks when a link holds only the
 // schedule's Depth of messages. It reports whether the fixed order of reduction is kept.
 //
+// If the algorithm uses reducing servers, their schedule follows the ranks'.
+//
 // One run is a proof for all timings, since a step's result never depends on when it runs; and for all counts, since
 // links are empty after each tile and both ends of a message agree on its length.
 func Check(shape Shape, schedules []*Schedule) (ordered bool, err error) {
@@ -62,6 +64,7 @@ type location struct {
 type simulation struct {
 	Shape
 	kind      call.Kind
+	ranks     int // the parties that have buffers
 	schedules []*Schedule
 	inPlace   bool
 	memory    map[location]value
@@ -71,6 +74,10 @@ type simulation struct {
 func newSimulation(shape Shape, schedules []*Schedule, inPlace bool) *simulation {
 	sim := &simulation{Shape: shape, kind: shape.Algorithm.Kind, schedules: schedules, inPlace: inPlace,
 		memory: map[location]value{}, links: map[[2]int][]value{}}
+	sim.ranks = len(schedules)
+	if shape.Algorithm.usesReducers() {
+		sim.ranks--
+	}
 	for rank := range schedules {
 		for block := range sim.blocks(rank, Input) {
 			sim.memory[sim.locate(rank, in(block))] = leaf(rank, sim.partOf(rank, in(block)))
@@ -86,7 +93,7 @@ func leaf(rank int, p part) value {
 // blocks is how many blocks a rank's input or output has.
 func (sim *simulation) blocks(rank int, place Place) int {
 	switch {
-	case place == Input && !call.HasInput(sim.kind, rank == int(sim.Root)),
+	case rank >= sim.ranks, place == Input && !call.HasInput(sim.kind, rank == int(sim.Root)),
 		place == Output && !call.HasOutput(sim.kind, rank == int(sim.Root)):
 		return 0
 	case place == Input && call.SplitsInput(sim.kind), place == Output && call.SplitsOutput(sim.kind):
@@ -186,7 +193,7 @@ func (sim *simulation) perform(rank int, step Step) error {
 		return errors.New("malformed step")
 	}
 	forwards := step.Like.Place == Peer
-	if forwards != step.From[0].Forwarded || forwards && step.Action != Copy || !forwards && !sim.exists(rank, step.Like) {
+	if forwards != step.From[0].Forwarded || forwards && step.Action != Copy || !forwards && !sim.exists(rank%sim.ranks, step.Like) {
 		return errors.New("the step's length is not known")
 	}
 	sources := make([]value, len(step.From))
@@ -305,7 +312,7 @@ func (sim *simulation) verify() (ordered bool, err error) {
 func (sim *simulation) expected(p part) value {
 	switch {
 	case call.Reduces(sim.kind):
-		inputs := make([]value, len(sim.schedules))
+		inputs := make([]value, sim.ranks)
 		for rank := range inputs {
 			inputs[rank] = leaf(rank, p)
 		}

@@ -31,7 +31,7 @@ func (r *Rules) permitsOrder(a *Algorithm) bool { return a.Ordered() || r.AnyOrd
 func (r *Rules) OnlyRoutes(kind call.Kind) bool {
 	found := false
 	for _, a := range algorithms {
-		if a.Kind != kind || r.Banned[kind].Has(a.Name) || !r.permitsOrder(a) {
+		if a.Kind != kind || a.usesReducers() || r.Banned[kind].Has(a.Name) || !r.permitsOrder(a) {
 			continue
 		}
 		if !a.FollowsRoutes() {
@@ -45,10 +45,11 @@ func (r *Rules) OnlyRoutes(kind call.Kind) bool {
 // Planner chooses and makes a communicator's schedules. One goroutine at a time may use it.
 type Planner struct {
 	Cluster
-	rules   Rules
-	byHost  *grouping
-	choices [call.EndKind][]*profile
-	known   map[Shape]*profile
+	rules    Rules
+	reducers Reducers
+	byHost   *grouping
+	choices  [call.EndKind][]*profile
+	known    map[Shape]*profile
 }
 
 // NewPlanner is cheap. The planner works out the costs of a collective's algorithms when it is first asked for that
@@ -60,11 +61,12 @@ func NewPlanner(cluster Cluster, rules Rules) *Planner {
 // shapes lists a collective's algorithms. One that has a hierarchical form is listed in both forms if the cluster has several
 // hosts, and some host has several ranks.
 func (p *Planner) shapes(kind call.Kind) (shapes []Shape) {
+	withReducers := p.reducers.Count > 0 && kind != call.Barrier
 	if kind == call.Barrier {
 		kind = call.AllReduce
 	}
 	for _, a := range algorithms {
-		if a.Kind != kind || a.traits&forwards != 0 && !p.Forwards {
+		if a.Kind != kind || a.traits&forwards != 0 && !p.Forwards || a.usesReducers() && !withReducers {
 			continue
 		}
 		shape := Shape{Algorithm: a, Loose: call.Reduces(kind) && (!a.Ordered() || p.rules.AnyOrder && a.hasHierarchicalForm())}

@@ -110,7 +110,7 @@ func (p *Planner) measure(shape Shape) *profile {
 	for _, site := range sites {
 		site.raise(&c.leaving)
 	}
-	if p.Sites != nil { // At most, the way there and the way back each pass every site.
+	if p.Sites != nil && !shape.Algorithm.usesReducers() { // At most, the way there and the way back each pass every site.
 		c.farHops = min(c.hops, 2*int(slices.Max(p.Sites)))
 	}
 	return c
@@ -157,12 +157,12 @@ func (c *profile) count(d *builder, rank int, host, site *traffic) (*Schedule, *
 	var sent volume
 	var e rankLoad
 	connections := 0
-	connected := make([]bool, d.n)
+	connected := make([]bool, d.n+1) // the last is the reducing servers
 	countOperand := func(o Operand, partial bool, way int) {
 		e.touched.add(partial, 1)
 		switch {
 		case o.Place != Peer:
-		case d.hosts[o.Index] == d.hosts[rank]:
+		case o.Index < d.n && d.hosts[o.Index] == d.hosts[rank]:
 			e.local++
 		default:
 			e.remote++
@@ -172,7 +172,7 @@ func (c *profile) count(d *builder, rank int, host, site *traffic) (*Schedule, *
 			}
 			e.copied.add(partial, 1)
 			host.ways[way].add(partial, host.share)
-			if d.sites != nil && d.sites[o.Index] != d.sites[rank] {
+			if d.sites != nil && o.Index < d.n && d.sites[o.Index] != d.sites[rank] {
 				site.ways[way].add(partial, site.share)
 			}
 		}
@@ -214,7 +214,10 @@ func timeFor(amount, speed float64) float64 {
 // Every product is rounded by a conversion. Fused with an addition, as on arm64, it could tip the choice on some ranks.
 func (p *Planner) predict(c *profile, bytes float64, wide int) float64 {
 	times := func(count int, each float64) float64 { return float64(float64(count) * each) }
-	block, net := c.block(bytes), &p.Network
+	block, net := c.block(bytes), p.Network
+	if c.Algorithm.usesReducers() {
+		net = p.linkToReducers()
+	}
 	largest := block
 	if c.wide {
 		largest = times(1<<wide, block)

@@ -16,7 +16,7 @@
 // Start reading at schedule.go, and then at allReduce in direct.go, which is a whole algorithm in four lines.
 //
 //   - algorithms.go: the table of all algorithms. A new algorithm needs one function and one row there.
-//   - direct.go, pxn.go and pieces.go: the algorithms. Those in pieces.go are built from flow.go and tree.go.
+//   - direct.go, pxn.go, collnet.go and pieces.go: the algorithms. Those in pieces.go are built from flow.go and tree.go.
 //   - choose.go, cost.go and cluster.go: the choice, the cost model, and what that assumes of the hardware.
 //   - load.go and narrow.go: what a runner with its own cost model, and a limit on a step's operands, needs.
 //   - check.go: the checker, which runs schedules on symbols. The tests give it every row of the table.

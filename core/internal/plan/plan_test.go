@@ -46,6 +46,9 @@ func (p *Planner) schedules(shape Shape) []*Schedule {
 	for rank := range all {
 		all[rank] = d.schedule(rank, nil)
 	}
+	if shape.Algorithm.usesReducers() {
+		all = append(all, d.schedule(len(all), nil))
+	}
 	return all
 }
 
@@ -63,8 +66,8 @@ func named(kind call.Kind, name string) Shape {
 func variants(a *Algorithm, hosts []int32, thorough bool) (shapes []Shape) {
 	ranks := int32(len(hosts))
 	for _, rules := range []Rules{{}, {AnyOrder: true}} {
-		for _, shape := range planner(hosts, rules).shapes(a.Kind) {
-			if shape.Algorithm != a || slices.Contains(shapes, shape) || slices.Max(hosts) > 0 && !a.hasHierarchicalForm() {
+		for _, shape := range planner(hosts, rules).WithReducers(Reducers{Count: 1}).shapes(a.Kind) {
+			if shape.Algorithm != a || slices.Contains(shapes, shape) || slices.Max(hosts) > 0 && !a.hasHierarchicalForm() && !a.usesReducers() {
 				continue
 			}
 			shapes = append(shapes, shape)

@@ -34,6 +34,7 @@ func (shape Shape) Number() int32 {
 // builder makes the schedules of one shape. What does not depend on the rank is worked out once.
 type builder struct {
 	Shape
+	planner      *Planner
 	hosts, sites []int32
 	byHost       *grouping
 	n, root      int
@@ -57,7 +58,7 @@ type member struct {
 }
 
 func (p *Planner) builder(shape Shape) *builder {
-	return &builder{Shape: shape, hosts: p.Hosts, sites: p.Sites, byHost: p.byHost, n: len(p.Hosts), root: int(shape.Root),
+	return &builder{Shape: shape, planner: p, hosts: p.Hosts, sites: p.Sites, byHost: p.byHost, n: len(p.Hosts), root: int(shape.Root),
 		trees: map[treeKey]*tree{}}
 }
 
@@ -70,7 +71,7 @@ func (p *Planner) Schedule(shape Shape, rank int) *Schedule {
 func (d *builder) schedule(rank int, countStep func(Step)) *Schedule {
 	s := &Schedule{Width: d.n, Depth: leastDepth, countStep: countStep}
 	d.Algorithm.build(member{d, rank, countStep}, s)
-	if len(d.byHost.teams) == 1 {
+	if len(d.byHost.teams) == 1 && !d.Algorithm.usesReducers() {
 		s.Width = d.n
 	}
 	if d.Prescaled {
@@ -122,9 +123,11 @@ func (d *builder) trie(radix int, ordered bool) *tree {
 	})
 }
 
+const tileBudget = 1 << 20
+
 // TileBytes is the size of a tile for a schedule of the given Width. It keeps all the tiles that a rank has in flight within
 // its core's own cache.
 func TileBytes(width int) int {
-	const budget, least, most = 1 << 20, 16 << 10, 128 << 10
-	return min(max(budget>>bits.Len(uint(width-1)), least), most)
+	const least, most = 16 << 10, 128 << 10
+	return min(max(tileBudget>>bits.Len(uint(width-1)), least), most)
 }

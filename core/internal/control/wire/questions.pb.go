@@ -45,6 +45,7 @@ type Question struct {
 	//	*Question_Received
 	//	*Question_Tunnel
 	//	*Question_Exiting
+	//	*Question_ReducerEpoch
 	Kind          isQuestion_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -213,6 +214,15 @@ func (x *Question) GetExiting() *Empty {
 	return nil
 }
 
+func (x *Question) GetReducerEpoch() uint64 {
+	if x != nil {
+		if x, ok := x.Kind.(*Question_ReducerEpoch); ok {
+			return x.ReducerEpoch
+		}
+	}
+	return 0
+}
+
 type isQuestion_Kind interface {
 	isQuestion_Kind()
 }
@@ -273,6 +283,10 @@ type Question_Exiting struct {
 	Exiting *Empty `protobuf:"bytes,14,opt,name=exiting,proto3,oneof"` // acknowledged; the asker's process is about to end
 }
 
+type Question_ReducerEpoch struct {
+	ReducerEpoch uint64 `protobuf:"varint,15,opt,name=reducer_epoch,json=reducerEpoch,proto3,oneof"` // acknowledged; the asker has begun that epoch with the reducing servers
+}
+
 func (*Question_Ping) isQuestion_Kind() {}
 
 func (*Question_Wake) isQuestion_Kind() {}
@@ -300,6 +314,8 @@ func (*Question_Received) isQuestion_Kind() {}
 func (*Question_Tunnel) isQuestion_Kind() {}
 
 func (*Question_Exiting) isQuestion_Kind() {}
+
+func (*Question_ReducerEpoch) isQuestion_Kind() {}
 
 type Answer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2535,7 +2551,7 @@ var File_questions_proto protoreflect.FileDescriptor
 
 const file_questions_proto_rawDesc = "" +
 	"\n" +
-	"\x0fquestions.proto\x12\rgoccl.control\x1a\rcontrol.proto\"\xb8\x05\n" +
+	"\x0fquestions.proto\x12\rgoccl.control\x1a\rcontrol.proto\"\xdf\x05\n" +
 	"\bQuestion\x12*\n" +
 	"\x04ping\x18\x01 \x01(\v2\x14.goccl.control.EmptyH\x00R\x04ping\x12*\n" +
 	"\x04wake\x18\x02 \x01(\v2\x14.goccl.control.EmptyH\x00R\x04wake\x124\n" +
@@ -2551,7 +2567,8 @@ const file_questions_proto_rawDesc = "" +
 	"\tcall_back\x18\v \x01(\fH\x00R\bcallBack\x122\n" +
 	"\breceived\x18\f \x01(\v2\x14.goccl.control.EmptyH\x00R\breceived\x124\n" +
 	"\x06tunnel\x18\r \x01(\v2\x1a.goccl.control.TunnelChunkH\x00R\x06tunnel\x120\n" +
-	"\aexiting\x18\x0e \x01(\v2\x14.goccl.control.EmptyH\x00R\aexitingB\x06\n" +
+	"\aexiting\x18\x0e \x01(\v2\x14.goccl.control.EmptyH\x00R\aexiting\x12%\n" +
+	"\rreducer_epoch\x18\x0f \x01(\x04H\x00R\freducerEpochB\x06\n" +
 	"\x04kind\"\x85\x03\n" +
 	"\x06Answer\x12:\n" +
 	"\facknowledged\x18\x01 \x01(\v2\x14.goccl.control.EmptyH\x00R\facknowledged\x121\n" +
@@ -2863,6 +2880,7 @@ func file_questions_proto_init() {
 		(*Question_Received)(nil),
 		(*Question_Tunnel)(nil),
 		(*Question_Exiting)(nil),
+		(*Question_ReducerEpoch)(nil),
 	}
 	file_questions_proto_msgTypes[1].OneofWrappers = []any{
 		(*Answer_Acknowledged)(nil),

@@ -1,0 +1,107 @@
+package plan
+
+// This file has the all-reduce whose sums are done by reducing servers. To a schedule they are one more party, whose number follows the
+// last rank's. Package collnet deals that party's tiles out to the real servers.
+
+import "slices"
+
+// Reducers describes a communicator's reducing servers. The zero value is none.
+type Reducers struct {
+	Count int
+	Speed float64 // bytes a second that they take from each member, while all members send
+}
+
+// WithReducers returns a planner for a runner that can reach such servers.
+func (p *Planner) WithReducers(r Reducers) *Planner {
+	other := NewPlanner(p.Cluster, p.rules)
+	other.reducers = r
+	return other
+}
+
+// groupSize is how many ranks act as one towards the servers. Each group must be on one host, and all must be equal subtrees of the fixed
+// order but for a shorter last one. Then the fixed order over the groups completes that over the ranks.
+func groupSize(hosts []int32) int {
+	for size := 1; ; size *= 2 {
+		for group := range slices.Chunk(hosts, 2*size) {
+			if slices.Min(group) != slices.Max(group) || size >= len(hosts) {
+				return size
+			}
+		}
+	}
+}
+
+// ReducerMembers lists the ranks that talk to the servers: the first of each group.
+func (c *Cluster) ReducerMembers() (ranks []int) {
+	for rank, size := 0, groupSize(c.Hosts); rank < len(c.Hosts); rank += size {
+		ranks = append(ranks, rank)
+	}
+	return ranks
+}
+
+// ReducerWindow is how many tiles a lane has with the servers at once, and their largest size. A lane has one for each server, but a long
+// link has so many lanes that it needs fewer.
+func (p *Planner) ReducerWindow() (tiles, tileBytes int) {
+	const fewest = 8
+	if p.IsLong() {
+		return max(MostLanes/p.Lanes(), 1), TileBytes(1)
+	}
+	return max(p.reducers.Count, fewest), TileBytes(2 * fewest)
+}
+
+// collNet sends each group's sum to the servers, and gets the whole sum back: 2 rounds, B.
+func (m member) collNet(s *Schedule) {
+	tiles, tileBytes := m.planner.ReducerWindow()
+	s.Pieces, s.Depth, s.Width, s.Hops = tiles, max(tiles, leastDepth), tileBudget/tileBytes, 2
+	size, servers := groupSize(m.hosts), peer(m.n)
+	s.Wide = size > 1
+	if size > 1 {
+		s.LocalHops = 2
+	}
+	first := m.rank - m.rank%size
+	switch {
+	case m.rank == m.n:
+		m.serveMembers(s, size)
+		return
+	case m.rank != first:
+		for piece := range tiles {
+			s.send(in(piece), peer(first))
+		}
+		for piece := range tiles {
+			s.receive(first, out(piece))
+		}
+		return
+	}
+	var rest []Operand
+	for rank := first + 1; rank < min(first+size, m.n); rank++ {
+		rest = append(rest, peer(rank))
+	}
+	action := Accumulate
+	if rest == nil {
+		action = Copy
+	}
+	for piece := range tiles {
+		s.add(action, in(piece), slices.Concat([]Operand{in(piece)}, rest), servers)
+	}
+	for piece := range tiles {
+		s.add(Copy, out(piece), []Operand{servers}, append(slices.Clone(rest), out(piece))...)
+	}
+}
+
+func (m member) serveMembers(s *Schedule, size int) {
+	for piece := range s.Pieces {
+		var from, to []Operand
+		for rank := 0; rank < m.n; rank += size {
+			from, to = append(from, Operand{Place: Peer, Index: rank, Partial: size > 1 && rank < m.n-1}), append(to, peer(rank))
+		}
+		s.add(Finish, in(piece), from, to...)
+	}
+}
+
+// linkToReducers is the network as that schedule meets it.
+func (p *Planner) linkToReducers() Link {
+	link := *p.slowest()
+	if link.Speed == 0 || p.reducers.Speed < link.Speed {
+		link.Speed = p.reducers.Speed
+	}
+	return link
+}
