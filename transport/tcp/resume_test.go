@@ -322,9 +322,10 @@ func TestPeersThatCannotBeDialed(t *testing.T) {
 					beforeB.reset(3)
 				}
 			})
-			if s := second.(transport.Resuming).Stats(); s.Relayed != relayed {
-				t.Errorf("got %+v", s)
-			}
+			eventually(t, "the right way", func() bool { // A reset may have spoilt a dial, and sent the link to the relay for a while.
+				exchange(t, first, second, 2, func() { time.Sleep(20 * time.Millisecond) })
+				return second.(*link).Stats().Relayed == relayed
+			})
 			m, err := b.Network.(*Network).Measure(t.Context(), second, true)
 			if err != nil || m.Dialed || m.Speed <= 0 || m.RoundTrip <= 0 {
 				t.Errorf("measured %+v, %v", m, err)
