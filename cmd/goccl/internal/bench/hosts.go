@@ -55,6 +55,7 @@ func (h hosts) namespaces() (namespaces []namespace) {
 }
 
 // env offers every cable to goccl and NCCL. Gloo sends each call over only one of those it is given, so it gets the fastest.
+// The user's own choice would be of this machine's interfaces, which the simulated hosts lack.
 func (h hosts) env() []string {
 	if h.network == nil {
 		return nil

@@ -28,6 +28,7 @@ const (
 type launchSpec struct {
 	argv           []string // the socket's name is appended
 	env            []string // defaults: the user's environment overrides them
+	overrides      []string // of the user's environment
 	startsAllRanks bool     // the command starts every rank itself, as mpirun does
 }
 
@@ -112,7 +113,7 @@ func (j *job) startAt(ctx context.Context, l launchSpec, at namespace, ranks int
 
 func (j *job) start(l launchSpec, socket string, at namespace) error {
 	child := exec.Command(l.argv[0], slices.Concat(l.argv[1:], []string{socket})...)
-	child.Env = slices.Concat(l.env, os.Environ())
+	child.Env = slices.Concat(l.env, os.Environ(), l.overrides)
 	child.Stdout, child.Stderr, child.WaitDelay = &j.output, &j.output, cleanupTimeout
 	// A process group of its own keeps Ctrl-C from reaching it, so that only kill ends it.
 	child.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}

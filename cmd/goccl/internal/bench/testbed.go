@@ -70,7 +70,7 @@ func (bed *testbed) start(ctx context.Context, s *sweep, impl implementation, ra
 	if err != nil {
 		return nil, err
 	}
-	l.env = slices.Concat(l.env, commonEnv, bed.hosts.env())
+	l.env, l.overrides = slices.Concat(l.env, commonEnv), bed.hosts.env()
 	started, err := startJob(ctx, l, bed.hosts, stderr)
 	if started != nil {
 		bed.jobs = append(bed.jobs, started)
