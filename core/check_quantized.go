@@ -17,8 +17,6 @@ func (in *Call) checkQuantized(out *call.Call) error {
 		return in.invalid("bits needs a sum or an average, not op=%v", in.Op)
 	case in.Send.list:
 		return in.invalid("bits needs a send buffer that is not a list")
-	case out.CUDA:
-		return in.invalid("bits needs host memory")
 	}
 	out.Bits = uint8(in.Bits)
 	f := &in.Feedback

@@ -37,7 +37,7 @@ type Comm struct {
 	tracer  *trace.Recorder // nil if nobody reads events
 	tunnel  *tunnel.Tunnel
 
-	reducers atomic.Pointer[collnet.Client] // nil unless this rank talks to reducing servers
+	reducers atomic.Pointer[collnet.Servers] // nil if it has none
 
 	// Do keeps these, so that it allocates nothing.
 	spareTask  atomic.Pointer[host.Task]

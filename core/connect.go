@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/collnet"
 	"goccl/core/internal/config"
 	"goccl/core/internal/control"
 	"goccl/core/internal/control/wire"
@@ -127,9 +128,9 @@ func (c *Comm) hooks() member.Hooks {
 			case q.GetCallBack() != nil:
 				c.mesh.CallBack(from, q.GetCallBack())
 				return member.Acknowledgement()
-			case q.GetReducerEpoch() != 0:
-				if client := c.reducers.Load(); client != nil { // or its first tile will begin that epoch
-					client.Hear(q.GetReducerEpoch())
+			case q.GetEpoch() != nil:
+				if servers := c.reducers.Load(); servers != nil { // or its first tile will begin that epoch
+					servers.Hear(collnet.Memory(q.GetEpoch().GetMemory()), q.GetEpoch().GetNumber())
 				}
 				return member.Acknowledgement()
 			case q.GetTunnel() != nil:
@@ -195,9 +196,16 @@ func (c *Comm) link(ctx context.Context, peers []mesh.PeerInfo, secret handshake
 		return err
 	}
 	planner := plan.NewPlanner(cluster, peers[0].Rules)
-	hostPlanner, err := c.connectReducers(ctx, peers, planner, secret, settings)
+	servers, err := c.connectReducers(ctx, peers, planner, secret, settings)
 	if err != nil {
 		return err
+	}
+	hostPlanner, gpus := planner, gpu.Connection{
+		Mesh: c.mesh, Planner: planner, Rules: peers[0].Rules, Settings: settings,
+		MinChannels: c.spec.config.MinChannels, MaxChannels: c.spec.config.MaxChannels,
+	}
+	if servers != nil {
+		hostPlanner, gpus.Reducers, gpus.Reducer = planner.WithReducers(servers.Describe()), servers.Describe(), servers.For(collnet.CUDA)
 	}
 	for kind := call.AllReduce; kind <= call.ReduceScatter; kind++ {
 		if !hostPlanner.Obeys(kind) {
@@ -205,19 +213,15 @@ func (c *Comm) link(ctx context.Context, peers []mesh.PeerInfo, secret handshake
 				"GOCCL_REPRODUCIBLE=0); falling back to goccl's own choice", kind)
 		}
 	}
-	hostNames, gpuPeers := make([]uint32, len(peers)), make([]gpu.PeerInfo, len(peers))
-	for rank, info := range peers {
-		hostNames[rank], gpuPeers[rank] = info.HostCommName, info.GPU
+	var hostNames []uint32
+	for _, info := range peers {
+		hostNames, gpus.Peers = append(hostNames, info.HostCommName), append(gpus.Peers, info.GPU)
 	}
 	c.mesh.WithLinks(func(links []transport.Link) { c.host.Connect(links, hostNames, hostPlanner) })
-	if client := c.reducers.Load(); client != nil {
-		c.host.UseReducer(client)
+	if servers != nil && servers.For(collnet.Host) != nil {
+		c.host.UseReducer(servers.For(collnet.Host))
 	}
-	err = c.gpu.Connect(ctx, gpu.Connection{
-		Mesh: c.mesh, Peers: gpuPeers, Planner: planner, Rules: peers[0].Rules, Settings: settings,
-		MinChannels: c.spec.config.MinChannels, MaxChannels: c.spec.config.MaxChannels,
-	})
-	if err != nil {
+	if err := c.gpu.Connect(ctx, gpus); err != nil {
 		return err
 	}
 	c.tracer = trace.Open(trace.Communicator{

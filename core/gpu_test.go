@@ -132,7 +132,7 @@ func (c gpuRank) moveToGPU(call *Call, memory []byte, async bool) error {
 		}
 		return b
 	}
-	for _, b := range []*Buffer{&call.Send, &call.Recv} {
+	for _, b := range []*Buffer{&call.Send, &call.Recv, &call.Feedback} {
 		for i := 0; b.list && i < b.count; i++ {
 			b.blocks()[i] = move(b.blocks()[i])
 		}

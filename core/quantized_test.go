@@ -2,6 +2,7 @@ package core
 
 import (
 	"bytes"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -117,19 +118,70 @@ func TestQuantizedCallsMatchTheModel(t *testing.T) {
 		place(t, func(rank int) int { return hosts[rank] })
 		comms, rng := connect(t, len(hosts)), rand.New(rand.NewPCG(uint64(seed), 7))
 		for range 16 {
-			checkQuantizedSteps(t, comms, rng)
+			checkQuantizedSteps(t, comms, rng, rng.IntN(300_000>>rng.IntN(16)), func(c *Comm, call *Call, _ []byte) error { return c.Do(ctx, call) })
+		}
+	}
+}
+
+func TestQuantizedCUDACallsMatchTheModel(t *testing.T) {
+	for seed, hosts := range [][]int{{0, 0, 0}, {0, 1}, {0, 0, 1, 1, 2}} {
+		t.Run(fmt.Sprint(hosts), func(t *testing.T) {
+			gpuRanks, rng := connectGPURanks(t, hosts...), rand.New(rand.NewPCG(uint64(seed), 8))
+			var comms []*Comm
+			for _, c := range gpuRanks {
+				comms = append(comms, c.Comm)
+			}
+			for i := range 12 {
+				checkQuantizedSteps(t, comms, rng, rng.IntN(50_000>>rng.IntN(14)), func(c *Comm, call *Call, memory []byte) error {
+					return gpuRanks[c.Rank()].moveToGPU(call, memory, (i+c.Rank())%3 == 0)
+				})
+			}
+		})
+	}
+}
+
+// Values that are equal within each block lose nothing, so this needs no model.
+func TestAQuantizedCUDACallOfSeveralSegments(t *testing.T) {
+	const count = 8_400_000
+	eachGPURank(t, connectGPURanks(t, 0, 0), func(c gpuRank) error {
+		data := make([]float32, count)
+		for block := 0; block < count; block += 128 * 1000 {
+			copy(data[block:], slices.Repeat([]float32{float32(block + c.Rank())}, 128))
+		}
+		call := sum(Slice(data))
+		call.Bits = 8
+		err := c.moveToGPU(call, bytesOf(data), false)
+		for block := 0; block < count; block += 128 * 100 {
+			if want := float32(2*block + 1); block%128_000 == 0 && data[block+127] != want || data[block+128] != 0 {
+				return fmt.Errorf("the block at %d ends with %v", block, data[block+127])
+			}
+		}
+		return err
+	})
+}
+
+func TestRanksThatDisagreeOnAQuantizedCUDACall(t *testing.T) {
+	for _, hosts := range [][]int{{0, 0}, {0, 1}} {
+		gpuRanks := connectGPURanks(t, hosts...)
+		for _, err := range parallel(2, func(rank int) error {
+			c := gpuRanks[rank]
+			call := sum(CUDAMemory(unsafe.Pointer(&c.Malloc(400, true)[0]), 99+rank, Float32))
+			call.Bits = 4
+			_ = c.Comm.Do(ctx, c.on(call))
+			return c.heldFailure()
+		}) {
+			wantError(t, err, ErrMismatch, "the count", "AllReduce(count=99, type=float32, op=sum, bits=4, memory=cuda)")
 		}
 	}
 }
 
 // checkQuantizedSteps makes a random call twice, so that the second has feedback.
-func checkQuantizedSteps(t *testing.T, comms []*Comm, rng *rand.Rand) {
+func checkQuantizedSteps(t *testing.T, comms []*Comm, rng *rand.Rand, count int, do func(c *Comm, call *Call, memory []byte) error) {
 	n, typ, inPlace := len(comms), []Type{Float32, Float16, BFloat16}[rng.IntN(3)], rng.IntN(2) == 0
 	model := Call{
 		Kind: []Kind{AllReduce, ReduceScatter}[rng.IntN(2)], Op: []Op{Sum, Average, PreMulSum}[rng.IntN(3)], Bits: 4 << rng.IntN(2),
 		Scale: Slice([]float64{0.3}),
 	}
-	count := rng.IntN(300_000 >> rng.IntN(16))
 	if model.Kind == ReduceScatter {
 		count -= count % n
 	}
@@ -149,13 +201,15 @@ func checkQuantizedSteps(t *testing.T, comms []*Comm, rng *rand.Rand) {
 		}
 		want := quantizedModel(model, typ, inputs, expected)
 		each(t, comms, func(c *Comm) error {
-			call, in, size := model, inputs[c.Rank()], len(want[0])
-			out := make([]byte, size)
+			call, size, kept := model, len(want[0]), bytesOf(feedback[c.Rank()])
+			memory := slices.Concat(kept, inputs[c.Rank()], make([]byte, size+1))
+			in, out := memory[len(kept):][:count*typ.Size()], memory[len(memory)-1-size:][:size]
 			if inPlace {
 				out = in[c.Rank()*size%max(len(in), 1):][:size]
 			}
-			call.Send, call.Recv, call.Feedback = typed(in, typ), typed(out, typ), Slice(feedback[c.Rank()])
-			err := c.Do(ctx, &call)
+			call.Send, call.Recv, call.Feedback = typed(in, typ), typed(out, typ), typed(memory[:len(kept)], Float32)
+			err := do(c, &call, memory)
+			copy(kept, memory)
 			if !bytes.Equal(out, want[c.Rank()]) || !slices.Equal(feedback[c.Rank()], expected[c.Rank()]) {
 				t.Errorf("rank %d of %d differs in %v of %d %v, %v in %d bits", c.Rank(), n, call.Kind, count, typ, call.Op, call.Bits)
 			}

@@ -18,48 +18,48 @@ import (
 	"goccl/internal/handshake"
 )
 
-// usingReducers has the process's communicators that have a client, as keys.
+// usingReducers has the process's communicators that have such servers, as keys.
 var usingReducers sync.Map
 
-// connectReducers returns the planner for calls on host memory.
+// connectReducers returns nil if the communicator has no use for any.
 func (c *Comm) connectReducers(ctx context.Context, peers []mesh.PeerInfo, planner *plan.Planner, secret handshake.Secret,
 	settings *config.Settings,
-) (*plan.Planner, error) {
+) (*collnet.Servers, error) {
 	if rank := slices.IndexFunc(peers, func(p mesh.PeerInfo) bool { return p.Reducers != peers[0].Reducers }); rank >= 0 {
 		return nil, fault.New(fault.Mismatch, "GOCCL_REDUCERS has %d servers on rank 0, and %d on rank %d", peers[0].Reducers, peers[rank].Reducers, rank)
 	}
 	if len(settings.Reducers) == 0 || slices.Max(planner.Hosts) == 0 {
-		return planner, nil
+		return nil, nil //nolint:nilnil // as documented
 	}
 	members := c.members
-	planner, client, err := collnet.Connect(ctx, collnet.Params{
-		Rank: c.Rank(), Job: members, Secret: secret, Log: c.spec.log, Engine: c.mesh.Engine(), Doorbell: c.mesh.Doorbell(),
+	servers, err := collnet.Connect(ctx, collnet.Params{
+		Rank: c.Rank(), Size: c.Size(), Job: members, Secret: secret, Log: c.spec.log, Engine: c.mesh.Engine(), Doorbell: c.mesh.Doorbell(),
 		WithLinks: c.mesh.WithLinks, Fail: members.Fail,
-		Tell: func(rank int, epoch uint64) {
-			members.Go(func() {
-				members.Ask(members.Life(), rank, &wire.Question{Kind: &wire.Question_ReducerEpoch{ReducerEpoch: epoch}})
-			})
+		Tell: func(rank int, memory collnet.Memory, epoch uint64) {
+			q := &wire.Question{Kind: &wire.Question_Epoch{Epoch: &wire.ReducerEpoch{Memory: uint32(memory), Number: epoch}}}
+			members.Go(func() { members.Ask(members.Life(), rank, q) })
 		},
 	}, settings, planner)
-	if client != nil {
-		c.reducers.Store(client)
-		usingReducers.Store(c, nil)
-		exit.NeedHook()
+	if err != nil {
+		return nil, err
 	}
-	return planner, err
+	c.reducers.Store(servers)
+	usingReducers.Store(c, nil)
+	exit.NeedHook()
+	return servers, nil
 }
 
 // leaveReducers follows this rank's last call.
 func (c *Comm) leaveReducers() {
-	client := c.reducers.Load()
-	if client == nil {
+	servers := c.reducers.Load()
+	if servers == nil {
 		return
 	}
 	ctx, stop := c.members.UntilFailure(context.Background())
 	defer stop()
 	ctx, cancel := clock.WithTimeout(ctx, c.monitor.Heartbeat)
 	defer cancel()
-	client.Leave(ctx)
+	servers.Leave(ctx)
 }
 
 func leaveAllReducers() {
@@ -71,8 +71,8 @@ func leaveAllReducers() {
 }
 
 func (c *Comm) closeReducers() {
-	if client := c.reducers.Swap(nil); client != nil {
+	if servers := c.reducers.Swap(nil); servers != nil {
 		usingReducers.Delete(c)
-		client.Close()
+		servers.Close()
 	}
 }

@@ -47,6 +47,8 @@ func benchCommand() *cobra.Command {
 	flags.StringSliceVar(&o.Types, "type", []string{"float32"}, "element `types`, such as bfloat16 or int64, or all")
 	flags.StringSliceVar(&o.Sizes, "size", []string{"8..128Mx8"}, "`sizes` such as 4K, and ranges: 4K..1M doubles,\n"+
 		"4K..1Mx4 quadruples. G and GiB are 2^30 bytes, and GB is 10^9")
+	flags.StringVar(&o.Data, "data", "whole", "the `values`: whole, gradients, random, or a directory of .f32 files")
+	flags.IntVar(&o.Bits, "bits", 0, "have goccl send each value of a sum in this `number` of bits: 8 or 4")
 	flags.BoolVar(&o.OutOfPlace, "out-of-place", false, "use separate input and output buffers")
 	flags.StringVar(&o.API, "api", "c", "call goccl through this `interface`: c or torch")
 	flags.StringVar(&o.Device, "device", "cpu", "`kind` of memory: cpu or cuda")
@@ -58,6 +60,7 @@ func benchCommand() *cobra.Command {
 	flags.StringVar(&o.SiteLink, "site-link", "", "`speed` of the link that all traffic into and out of a site shares")
 	flags.DurationVar(&o.Delay, "delay", 0, "add this `time`, such as 40ms, to the round trip between hosts")
 	flags.StringVar(&o.Loss, "loss", "", "lose this `share` of the packets between hosts, such as 0.1%")
+	flags.IntVar(&o.Reducers, "reducers", 0, "add this `number` of hosts with such links, and run a reducing server on each")
 	flags.StringSliceVar(&o.Peers, "peers", nil, "`names` among mpich, openmpi, gloo and nccl, or none\n"+
 		"(default: the installed MPIs for c; gloo, and nccl on cuda, for torch)")
 	flags.StringArrayVar(&o.MPIs, "mpi", nil, "time the MPI with this prefix or mpirun `path`; may be repeated")

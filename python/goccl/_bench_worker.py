@@ -77,6 +77,7 @@ class _Worker:
         self._groups: dict[str, dist.ProcessGroup] = {}
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._fills: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._prepared: tuple[Any, ...] = ()  # The arguments of _bind.
         self._has_work = False
         self._work: Callable[[], Any] | None = None
         self._call: Callable[[], Any] = lambda: None
@@ -124,16 +125,31 @@ class _Worker:
         count, _block_bytes, _in_place, send, recv, needed = map(int, numbers)
         self._fills.clear()
         if needed > len(self._arena):
-            self._call, self._work = lambda: None, None  # frees the old arena first
+            self._call, self._work, self._prepared = lambda: None, None, ()  # frees the old arena first
             self._arena = torch.empty(0)
             self._arena = torch.empty(needed + -needed % _WORD, dtype=torch.uint8, device=self._device)
         dtype, group = getattr(torch, type_name), self._groups[name]
-        self._call = _bind(op, self._arena[send:].view(dtype), self._arena[recv:].view(dtype), count, group)
+        self._prepared = op, self._arena[send:].view(dtype), self._arena[recv:].view(dtype), count, group
+        self._call = _bind(*self._prepared)
         self._barrier = partial(dist.all_reduce, torch.zeros(1, device=self._device), group=group)
         if self._has_work and self._device.type == "cuda":
             self._work = torch.zeros(256, device=self._device).zero_
         elif self._has_work:
             self._work = partial(self._arena[:needed].bitwise_or_, 0)
+
+    def on_quantize(self, bits: str) -> None:
+        op, send, recv, count, group = self._prepared
+        send = send[: count if op == "all_reduce" else count * group.size()]
+        options = {"group": group, "bits": int(bits), "feedback": torch.zeros_like(send, dtype=torch.float32)}
+        if op == "all_reduce":
+            self._call = partial(goccl.quantized_all_reduce, send, **options)
+        else:
+            self._call = partial(goccl.quantized_reduce_scatter, recv[:count], send, **options)
+
+    def on_read(self, offset: str, length: str) -> str:
+        data = bytearray(int(length))
+        torch.frombuffer(data, dtype=torch.uint8).copy_(self._arena[int(offset) :][: len(data)])
+        return data.hex()
 
     def on_fill(self, offset: str, length: str, tile: str) -> None:
         self._fills += self._pair(int(offset), int(length), tile)
@@ -170,7 +186,8 @@ class _Worker:
         They are viewed as the widest integers that fit, since those compare fastest.
         """
         dtype = _INTEGERS[math.gcd(offset, length, _WORD)]
-        content = torch.frombuffer(bytearray.fromhex(tile) * _WORD, dtype=dtype).to(self._device)
+        data = bytearray.fromhex(tile)
+        content = torch.frombuffer(data * (_WORD // math.gcd(len(data), _WORD)), dtype=dtype).to(self._device)
         region = self._arena[offset : offset + length].view(dtype)
         rows, rest = divmod(len(region), len(content))
         whole, remainder = region.split([len(region) - rest, rest])
@@ -190,7 +207,7 @@ def main() -> None:
             coordinator.sendall(f"{status}\t{text}\n".encode(errors="replace"))
 
         coordinator.connect("\0" + sys.argv[1])
-        reply("ok", "goccl-bench 1")
+        reply("ok", "goccl-bench 2")
         try:
             for line in coordinator.makefile("rb"):
                 command, *fields = os.fsdecode(line).rstrip("\n").split("\t")

@@ -47,7 +47,7 @@ func TestMain(m *testing.M) {
 		rank   int
 	)
 	if _, err := fmt.Sscan(os.Getenv("GOCCL_TEST_ROLE"), &role, &number, &rank); err == nil {
-		if err := map[string]func(uint64, int) error{"play": runScenario, "lose": loseRank, "soak": soak}[role](number, rank); err != nil {
+		if err := map[string]func(uint64, int) error{"play": runScenario, "lose": loseRank, "soak": soak, "reduce": runServer}[role](number, rank); err != nil {
 			fmt.Fprintln(os.Stderr, err)
 			os.Exit(1)
 		}
@@ -128,6 +128,12 @@ func TestCampaign(t *testing.T) {
 				if s.checksNothing() {
 					counts["checked nothing"]++
 				}
+				if s.compresses {
+					counts["with compression"]++
+				}
+				if s.servers > 0 {
+					counts["with reducing servers"]++
+				}
 				if s.landed.Load() {
 					counts[landed]++
 				}
@@ -160,6 +166,9 @@ func (s *scenario) settings(rank int, directory string) []string {
 	if s.fault == "stop" || s.fault == "cut" {
 		env = append(env, "GOCCL_HEARTBEAT_TIMEOUT=1.5", "GOCCL_INIT_TIMEOUT=6")
 	}
+	if s.compresses {
+		env = append(env, "GOCCL_COMPRESSION=on")
+	}
 	if adapters != nil {
 		return append(env, adapters.settings(s, rank)...)
 	}
@@ -179,9 +188,13 @@ func (s *scenario) run(t *testing.T) (sawError, faulted bool) {
 	if adapters != nil {
 		cut, check = adapters.prepare(t, s)
 	}
+	servers, reducers := s.startServers(t)
+	if s.hitsServers() {
+		cut = func() error { return s.hitServers(servers) }
+	}
 	directory := t.TempDir()
 	all := launch(t, "play", s.seed, s.size, func(rank int, c *exec.Cmd) error {
-		c.Dir, c.Env = directory, append(c.Env, s.settings(rank, directory)...)
+		c.Dir, c.Env = directory, slices.Concat(c.Env, s.settings(rank, directory), reducers)
 		if hosts != nil {
 			return hosts[s.hosts[rank]].Start(c)
 		}

@@ -218,6 +218,9 @@ func (p *rankRunner) perform(at int, c *core.Comm) (err error) {
 	input, _ := p.place(send, staged)
 	output, fetch := p.place(got, staged)
 	call := p.onStream(core.Call{Kind: st.kind, Send: input, Recv: output, Root: st.root})
+	if st.bits != 0 {
+		call.Bits, call.Send, call.Recv = st.bits, asFloats(send), asFloats(got)
+	}
 	var g core.Group
 	if st.kind == core.Send {
 		call.Root = (c.Rank() + 1) % c.Size()

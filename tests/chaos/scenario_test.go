@@ -14,12 +14,14 @@ import (
 
 // A scenario is a job and a fault. The test and each of its ranks derive the same one from the seed.
 type scenario struct {
-	seed      uint64
-	size      int
-	transport string
-	hosts     []int   // by rank
-	groups    [][]int // the first is the world
-	steps     []step
+	seed       uint64
+	size       int
+	transport  string
+	hosts      []int   // by rank
+	groups     [][]int // the first is the world
+	steps      []step
+	compresses bool
+	servers    int // reducing ones, which every all-reduce then uses
 
 	fault  string
 	victim int
@@ -35,6 +37,7 @@ type step struct {
 	kind               core.Kind // Send stands for a ring of sends and receives
 	group, root, count int
 	async              bool
+	bits               int // of a quantized sum, whose elements are then the bits of float32
 }
 
 func pick[T any](r *rand.Rand, from ...T) T { return from[r.IntN(len(from))] }
@@ -77,21 +80,23 @@ func newScenario(seed uint64) *scenario {
 	}
 	if adapters != nil {
 		adapters.reshape(s, r)
+	} else {
+		s.sendFewerBytes(r)
 	}
 	return s
 }
 
 // isHarmless reports whether every call must succeed in spite of the fault.
 func (s *scenario) isHarmless() bool {
-	return slices.Contains([]string{"none", "loss", "outage", "reset", "flip", "pull"}, s.fault)
+	return slices.Contains([]string{"none", "loss", "outage", "reset", "flip", "pull"}, s.fault) || s.hitsServers()
 }
 
 // checksNothing reports whether the ranks use the result of every call on a GPU without ever asking for an error.
 func (s *scenario) checksNothing() bool { return newStream != nil && s.seed%3 == 0 }
 
 func (s *scenario) String() string {
-	return fmt.Sprintf("seed %d: %d ranks over %s on hosts %v, groups %v; %s rank %d, %d µs into phase %d; second victim %d",
-		s.seed, s.size, s.transport, s.hosts, s.groups[1:], s.fault, s.victim, s.delay, s.phase, s.second)
+	return fmt.Sprintf("seed %d: %d ranks over %s on hosts %v with %d servers, groups %v; %s rank %d, %d µs into phase %d; second victim %d",
+		s.seed, s.size, s.transport, s.hosts, s.servers, s.groups[1:], s.fault, s.victim, s.delay, s.phase, s.second)
 }
 
 // input is what a rank, numbered in the step's group, gives for one block.
@@ -99,6 +104,9 @@ func (s *scenario) input(at, rank, block int) []int32 {
 	data, base := make([]int32, s.steps[at].count), int32(s.seed)+int32(1000003*at+7919*rank+104729*block)
 	for i := range data {
 		data[i] = base ^ int32(i*31)
+		if s.steps[at].bits != 0 { // A block whose values are all equal loses nothing.
+			data[i] = int32(math.Float32bits(float32((int(base) + i/128) % 1000)))
+		}
 	}
 	return data
 }
@@ -116,7 +124,11 @@ func (s *scenario) model(at, rank int) (send, want []int32) {
 		sum := make([]int32, st.count)
 		for other := range n {
 			for i, value := range s.input(at, other, block) {
-				sum[i] += value
+				if st.bits != 0 {
+					sum[i] = int32(math.Float32bits(math.Float32frombits(uint32(sum[i])) + math.Float32frombits(uint32(value))))
+				} else {
+					sum[i] += value
+				}
 			}
 		}
 		return sum

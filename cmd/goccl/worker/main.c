@@ -73,7 +73,8 @@ void* need_symbol(void* handle, const char* name) {
 }
 
 void to_hex(char* text, const char* data, size_t bytes) {
-  for (size_t i = 0; i < bytes; i++) sprintf(text + 2 * i, "%02x", (unsigned char)data[i]);
+  for (size_t i = 0; i < 2 * bytes; i++) text[i] = "0123456789abcdef"[data[i / 2] >> (i % 2 ? 0 : 4) & 15];
+  text[2 * bytes] = 0;
 }
 
 static int digit(char c) { return c <= '9' ? c - '0' : c - 'a' + 10; }
@@ -270,6 +271,16 @@ static void on_expect(void) {
   free(fill);
 }
 
+static void on_read(void) {
+  static char data[kWindow], text[2 * kWindow + 1];
+  size_t offset = number();
+  size_t bytes = number();
+  if (offset + bytes > arena_bytes || bytes > kWindow) fail("a region does not fit");
+  memory.read(data, arena + offset, bytes);
+  to_hex(text, data, bytes);
+  dprintf(coordinator, "ok\t%s\n", text);
+}
+
 static FILE* dial(const char* name) {
   struct sockaddr_un address = {.sun_family = AF_UNIX};
   size_t length = min(strlen(name), sizeof address.sun_path - 1);
@@ -281,16 +292,16 @@ static FILE* dial(const char* name) {
 
 int main(int argc, char** argv) {
   static const char* const names[] = {"env",     "cuda", "work", "load",   "token", "join",
-                                      "prepare", "fill", "run",  "expect", NULL};
+                                      "prepare", "fill", "run",  "expect", "read", NULL};
   static void (*const handlers[])(void) = {on_env,  on_cuda,    on_work, on_load, on_token,
-                                           on_join, on_prepare, on_fill, on_run,  on_expect};
+                                           on_join, on_prepare, on_fill, on_run,  on_expect, on_read};
   prctl(PR_SET_PDEATHSIG, SIGKILL); /* Its parent may be mpirun. */
   FILE* commands = argc == 2 ? dial(argv[1]) : NULL;
   if (!commands) {
     fputs("goccl-bench-worker: this program is started by `goccl bench`\n", stderr);
     return 2;
   }
-  reply("goccl-bench 1");
+  reply("goccl-bench 2");
   char* line = NULL;
   for (size_t capacity = 0; getline(&line, &capacity, commands) > 0;) {
     line[strcspn(line, "\n")] = 0;

@@ -3,6 +3,7 @@ package call
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"strings"
 
 	"goccl/core/internal/fault"
@@ -24,9 +25,33 @@ type Signature struct {
 	Op    reduce.Op
 	CUDA  bool
 	Bits  uint8 // in which a quantized reduction sends each value; 0 if it is exact
+
+	// Of is set in the calls by which a GPU runs a quantized reduction. Their Tag is the low bits of its count.
+	Of Whole
+}
+
+// Whole is the reduction of which a call is a part.
+type Whole struct {
+	Kind Kind
+	Type reduce.Type
+	Op   reduce.Op
+}
+
+// Part returns the signature of a part of s, all but its type and its count. Ranks that disagree on s disagree on each of its parts.
+func (s Signature) Part(kind Kind) Signature {
+	return Signature{Kind: kind, CUDA: s.CUDA, Bits: s.Bits, Tag: int32(s.Count & math.MaxInt32), Of: Whole{s.Kind, s.Type, s.Op}}
+}
+
+// asMade returns the call as the program made it.
+func (s Signature) asMade() Signature {
+	if s.Of.Kind == 0 {
+		return s
+	}
+	return Signature{Count: int64(s.Tag), Kind: s.Of.Kind, Type: s.Of.Type, Op: s.Of.Op, CUDA: s.CUDA, Bits: s.Bits}
 }
 
 func (s Signature) String() string {
+	s = s.asMade()
 	var args []string
 	add := func(format string, values ...any) { args = append(args, fmt.Sprintf(format, values...)) }
 	switch {
@@ -62,6 +87,11 @@ func (s Signature) String() string {
 
 // Difference names the first field on which two ranks' signatures disagree, or is empty. A Send agrees with its Recv.
 func Difference(a, b Signature) string {
+	if a.Of.Kind != 0 || b.Of.Kind != 0 {
+		if field := Difference(a.asMade(), b.asMade()); field != "" {
+			return field
+		}
+	}
 	paired := PointToPoint(a.Kind) && PointToPoint(b.Kind)
 	switch {
 	case !paired && a.Kind != b.Kind:

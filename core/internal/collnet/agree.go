@@ -47,7 +47,7 @@ func (c *Client) beginEpoch(epoch uint64, past *history) (servers []*conn, goOn 
 	own := c.ownState()
 	for member, rank := range c.ranks {
 		if member != c.own {
-			c.Tell(rank, epoch)
+			c.Tell(rank, c.memory, epoch)
 		}
 	}
 	dialed := make([]*conn, len(c.addresses))
@@ -83,7 +83,7 @@ func (c *Client) ownState() (s state) {
 func (c *Client) dialAll(epoch uint64, dialed []*conn, own *state) {
 	ctx, cancel := clock.WithTimeout(c.ctx, min(dialLimit, c.silence))
 	defer cancel()
-	session := sessionID(c.Secret.Derive("reducing servers", binary.LittleEndian.AppendUint64(nil, epoch)))
+	session := sessionID(c.Secret.Derive("reducing servers", binary.LittleEndian.AppendUint64([]byte{byte(c.memory)}, epoch)))
 	var dialing sync.WaitGroup
 	for i, address := range c.addresses {
 		if c.speeds[i] == 0 {

@@ -4,28 +4,22 @@ import (
 	"context"
 	"slices"
 	"sync"
-	"time"
 
 	"goccl/core/internal/fault"
 	"goccl/core/internal/host"
 	"goccl/core/internal/plan"
-	"goccl/internal/codec"
 )
 
 var _ host.Reducer = (*Client)(nil)
 
-// Client is one member's way to have tiles summed. Its methods are safe for concurrent use.
+// Client is one member's way to have the tiles of one kind of memory summed. Its methods are safe for concurrent use.
 type Client struct {
-	Params
-	credentials
+	*Servers
 	terms
 	members
-	addresses   []string
-	speeds      []float64 // by server, as all members have them
-	depth       int       // the most tiles that a lane has under way
-	compression codec.Mode
-	silence     time.Duration // after which a server counts as dead
-	failure     fault.Latch   // of the members' messages
+	memory  Memory
+	depth   int         // the most tiles that a lane has under way
+	failure fault.Latch // of the members' messages
 
 	ctx     context.Context // ends at Close
 	cancel  context.CancelFunc
@@ -50,6 +44,16 @@ type lane struct {
 	inputs              []*frame // from received to submitted
 	results             []*frame // the latest ones before received
 	early               []*frame // results that have overtaken the one at received
+}
+
+func (s *Servers) newClient(memory Memory) *Client {
+	c := &Client{
+		Servers: s, memory: memory, members: members{ranks: s.memberRanks, own: slices.Index(s.memberRanks, s.Rank)},
+		done: make(chan struct{}), news: make(chan struct{}, 1),
+	}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	c.comm = s.Engine.NewComm(host.Params{Rank: s.Rank, Size: s.Size, Log: s.Log, Failure: &c.failure, Failed: func() {}, Stalled: func() {}})
+	return c
 }
 
 func (c *Client) lane(number uint32) *lane {
@@ -84,7 +88,7 @@ func (c *Client) Result() (r host.Result, ok bool) {
 	}
 	f := c.ready[0]
 	c.ready = slices.Delete(c.ready, 0, 1)
-	return host.Result{Call: f.Call, Data: f.payload, Differs: f.Kind == mismatchFrame, Rank: c.ranks[int(f.Member)%len(c.ranks)]}, true
+	return host.Result{Lane: int(f.Lane), Call: f.Call, Data: f.payload, Differs: f.Kind == mismatchFrame, Rank: c.ranks[int(f.Member)%len(c.ranks)]}, true
 }
 
 // Waits returns the other members, and reports whether the tiles are with servers that seem to be alive.
@@ -127,8 +131,7 @@ func (c *Client) dispatchTo(dispatch func(*frame), atServer bool) {
 	}
 }
 
-// Hear takes what another member has given to Params.Tell. It does not block.
-func (c *Client) Hear(epoch uint64) {
+func (c *Client) hear(epoch uint64) {
 	c.mu.Lock()
 	c.wanted = max(c.wanted, epoch)
 	c.mu.Unlock()
@@ -161,9 +164,9 @@ func (c *Client) run() {
 	}
 }
 
-// Leave returns once every member has all the results that this one has, or ctx has ended. A server could otherwise die with the last of
+// leave returns once every member has all the results that this one has, or ctx has ended. A server could otherwise die with the last of
 // them, when nobody is left to supply them. No tile may follow.
-func (c *Client) Leave(ctx context.Context) {
+func (c *Client) leave(ctx context.Context) {
 	c.start.Do(func() { close(c.done) })
 	c.mu.Lock()
 	c.leaving = true
@@ -175,8 +178,7 @@ func (c *Client) Leave(ctx context.Context) {
 	}
 }
 
-// Close frees the client at once.
-func (c *Client) Close() {
+func (c *Client) close() {
 	c.start.Do(func() { close(c.done) })
 	c.cancel()
 	c.abortMessages()

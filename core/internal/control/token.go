@@ -12,7 +12,7 @@ import (
 // tokenKeys maps each GOCCL_TOKEN that the process has used to a function that returns its key.
 var tokenKeys sync.Map
 
-// tokenKey is the secret that a GOCCL_TOKEN stands for. Anyone can compute that of the empty token.
+// TokenKey is the secret that a GOCCL_TOKEN stands for. Anyone can compute that of the empty token.
 func TokenKey(token config.Secret) handshake.Secret {
 	key, _ := tokenKeys.LoadOrStore(token, sync.OnceValue(func() handshake.Secret { return stretch(token) }))
 	return key.(func() handshake.Secret)()

@@ -9,9 +9,11 @@ import (
 	"goccl/core/internal/config"
 	"goccl/core/internal/gpu/conn"
 	"goccl/core/internal/gpu/device"
+	"goccl/core/internal/gpu/proxy"
 	"goccl/core/internal/gpu/rma"
 	"goccl/core/internal/gpu/sched"
 	"goccl/core/internal/gpu/shared"
+	"goccl/core/internal/host"
 	"goccl/core/internal/plan"
 	"goccl/internal/fork"
 	"goccl/internal/memfile"
@@ -60,6 +62,9 @@ type Connection struct {
 	Rules    plan.Rules
 	Settings *config.Settings
 
+	Reducers plan.Reducers
+	Reducer  host.Reducer // nil unless this rank talks to reducing servers
+
 	MinChannels, MaxChannels int // the program's bounds, which the settings override
 }
 
@@ -81,6 +86,9 @@ func (c *Comm) Connect(ctx context.Context, to Connection) error {
 		names[rank] = info.HostName
 	}
 	to.Mesh.WithLinks(func(links []transport.Link) { c.host.Connect(links, names, to.Planner) })
+	if members := append(to.Planner.ReducerMembers(), p.Size); to.Reducer != nil {
+		c.proxy.Servers = proxy.Servers{Reducer: to.Reducer, Accumulates: !slices.Contains(members, p.Rank+1)}
+	}
 	comm := c.process.devices.NewComm(p)
 	w := &wiring{comm: comm, controlBlock: controlBlock, sched: c.schedConfig(comm, to)}
 	if p.Size > 1 && (w.sharedGPUBlock() == nil || p.ViewsDiffer) {
@@ -139,7 +147,7 @@ func (c *Comm) schedConfig(comm *device.Comm, to Connection) sched.Config {
 			return !at.IsZero()
 		},
 	})
-	return sched.Config{Options: options, Connections: connections, Cluster: to.Planner.Cluster, Rules: to.Rules, Host: c.host}
+	return sched.Config{Options: options, Connections: connections, Cluster: to.Planner.Cluster, Rules: to.Rules, Reducers: to.Reducers, Host: c.host}
 }
 
 func (c *Comm) newRMA(e *executors, mesh Mesh, planner *plan.Planner, noP2P bool) *rma.Comm {

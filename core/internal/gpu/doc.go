@@ -10,6 +10,7 @@
 //	proxy    carries a connection's slots over a link; it makes no CUDA call
 //	rounds   launches a kernel that waits for other ranks: it spins, or its stream or its host waits for it
 //	rma      windows, one-sided calls, and the device communicators of users' kernels
+//	quantized the kernels that encode and sum a reduction in 8 or 4 bits, between ordinary calls
 //	device   what they all share: the GPU's context and lock, graphs, pinned and mapped memory, and the freeing of all that
 //	hold     what becomes of a stream whose call has failed
 //	kernels  the CUDA kernels and their arguments

@@ -8,6 +8,7 @@ import (
 	"goccl/core/internal/gpu/conn"
 	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/message"
+	"goccl/core/internal/gpu/quantized"
 	"goccl/core/internal/gpu/rma"
 	"goccl/core/internal/gpu/sched"
 	"goccl/core/internal/gpu/shared"
@@ -65,6 +66,7 @@ type executors struct {
 	all         [len(candidates)]device.Executor
 	connections *conn.Set
 	oneSided    *rma.Comm
+	workspace   quantized.Workspace
 
 	choices   [2]atomic.Uint32 // for collectives and for messages; see undecided
 	firstCall *call.Waiting    // while the first collective waits for its choice; guarded by Mu

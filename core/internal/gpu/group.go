@@ -86,9 +86,12 @@ func (g *group) launchOthers(ctx context.Context) (err error) {
 	for _, c := range g.calls {
 		c.executors.Watch() // Enqueueing may have to wait for other ranks.
 	}
-	if g.blocking {
+	switch {
+	case slices.ContainsFunc(g.calls, isQuantized):
+		g.ops, err = enqueueQuantized(ctx, g.calls, g.blocking)
+	case g.blocking:
 		err = enqueueFused(ctx, g.calls)
-	} else {
+	default:
 		g.ops, err = enqueue(ctx, g.calls, false)
 	}
 	if err = g.enqueued(err); err == nil {

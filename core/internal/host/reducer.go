@@ -38,6 +38,7 @@ type Tile struct {
 
 // Result is the sum of a tile, or says that a Rank has made another Call.
 type Result struct {
+	Lane    int
 	Call    transport.Header
 	Data    []byte // read only
 	Differs bool

@@ -38,6 +38,9 @@ func (c *Cluster) ReducerMembers() (ranks []int) {
 	return ranks
 }
 
+// ReducerChannels is the most lanes that a GPU uses towards the servers.
+const ReducerChannels = 8
+
 // ReducerWindow is how many tiles a lane has with the servers at once, and their largest size. A lane has one for each server, but a long
 // link has so many lanes that it needs fewer.
 func (p *Planner) ReducerWindow() (tiles, tileBytes int) {
@@ -97,8 +100,11 @@ func (m member) serveMembers(s *Schedule, size int) {
 	}
 }
 
-// linkToReducers is the network as that schedule meets it.
-func (p *Planner) linkToReducers() Link {
+// networkFor is the way between hosts, or that to the servers.
+func (p *Planner) networkFor(a *Algorithm) Link {
+	if !a.usesReducers() {
+		return p.Network
+	}
 	link := *p.slowest()
 	if link.Speed == 0 || p.reducers.Speed < link.Speed {
 		link.Speed = p.reducers.Speed

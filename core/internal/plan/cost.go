@@ -214,10 +214,7 @@ func timeFor(amount, speed float64) float64 {
 // Every product is rounded by a conversion. Fused with an addition, as on arm64, it could tip the choice on some ranks.
 func (p *Planner) predict(c *profile, bytes float64, wide int) float64 {
 	times := func(count int, each float64) float64 { return float64(float64(count) * each) }
-	block, net := c.block(bytes), p.Network
-	if c.Algorithm.usesReducers() {
-		net = p.linkToReducers()
-	}
+	block, net := c.block(bytes), p.networkFor(c.Algorithm)
 	largest := block
 	if c.wide {
 		largest = times(1<<wide, block)

@@ -6,6 +6,7 @@ import "goccl/core/internal/call"
 // figures. Amounts of data are in blocks or pieces, with accumulators counted at their size.
 type Load struct {
 	Shape
+	Network         Link // as this way meets it
 	Pieces          int
 	Wide            bool // some rank sends accumulators
 	Hops, LocalHops int  // on the longest path: between hosts, and inside one
@@ -26,7 +27,7 @@ func (p *Planner) Loads(s *call.Signature) (all []Load) {
 		shape := c.shapeFor(s)
 		wide, e := widening(shape, s), &c.busiest
 		all = append(all, Load{
-			Shape: shape, Pieces: c.pieces, Wide: c.wide && !shape.Rounded || shape.Prescaled, Hops: c.hops, LocalHops: c.localHops,
+			Shape: shape, Network: p.networkFor(shape.Algorithm), Pieces: c.pieces, Wide: c.wide && !shape.Rounded || shape.Prescaled, Hops: c.hops, LocalHops: c.localHops,
 			Steps: e.steps, Frames: e.remote, Touched: e.touched[wide], Sent: c.sent[wide], Copied: e.copied[wide], Crossing: c.crossing[wide],
 			Leaving: c.leaving[wide], FarHops: c.farHops,
 		})

@@ -1,10 +1,15 @@
-// The arithmetic of the quantized format. Every operation is a rounded float32 operation of IEEE 754, and none is fused.
+// The arithmetic of the quantized format, for CPUs and GPUs alike. Every operation is a rounded float32 operation of
+// IEEE 754, and none is fused.
 #ifndef GOCCL_QUANTIZE_BLOCK_H
 #define GOCCL_QUANTIZE_BLOCK_H
 
-#include <float.h>
+#ifdef __CUDACC__
+#define INFINITY __uint_as_float(0x7f800000)
+#define NAN __uint_as_float(0x7fc00000)
+#else
 #include <math.h>
 #include <stdbool.h>
+#endif
 
 enum { BLOCK_LEN = 128 };
 
@@ -13,7 +18,7 @@ static inline int block_bytes(int bits) { return 4 + BLOCK_LEN * bits / 8; }
 
 static inline int top_code(int bits) { return (1 << (bits - 1)) - 1; }
 
-static inline bool is_finite(float x) { return fabsf(x) <= FLT_MAX; }
+static inline bool is_finite(float x) { return fabsf(x) < INFINITY; }
 
 // Adding and taking away 1.5 * 2^23 rounds to a whole number, with ties to even.
 static inline int code_of(float x, float largest, int levels) {

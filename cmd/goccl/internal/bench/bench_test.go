@@ -84,7 +84,7 @@ func TestRowFollowsNCCLTests(t *testing.T) {
 		"reduce_scatter": 0.75, "all_to_all": 0.75, "gather": 0.75, "scatter": 0.75, "send_recv": 1} {
 		p := newProblem(named(t, name, operations), float32Element, 4, 4_000_000, true)
 		timed := func(name string, seconds ...float64) *timing {
-			return &timing{&instance{implementation: implementation{name: name}}, p, seconds}
+			return &timing{instance: &instance{implementation: implementation{name: name}}, problem: p, rounds: seconds}
 		}
 		r := newRow(p, []*timing{timed("goccl", 9e-3, 1e-3, 2e-3), timed("slow", 8e-3), timed("fast", 2e-3, 4e-3)})
 		own := r.Results[0]
@@ -110,6 +110,10 @@ func TestBadOptionsAreRefusedBeforeAnythingStarts(t *testing.T) {
 		"nccl needs --device cuda":      func(o *Options) { o.Peers = []string{"nccl"} },
 		"--mpi":                         func(o *Options) { o.MPIs = []string{t.TempDir()} },
 		"all_reduce only in place":      func(o *Options) { o.OutOfPlace = true },
+		"--bits needs":                  func(o *Options) { o.Bits = 8 },
+		"--reducers needs --link":       func(o *Options) { o.Reducers = 2 },
+		"an integer --type":             func(o *Options) { o.Data = "random" },
+		`--data "noise"`:                func(o *Options) { o.Data = "noise" },
 		"run `make build`":              func(o *Options) { o.API = "c" },
 	} {
 		o := Options{API: "torch", Device: "cpu", Ranks: []int{2}, Ops: []string{"AllReduce"}, Types: []string{"bf16"},

@@ -48,7 +48,7 @@ func (h hosts) namespaces() (namespaces []namespace) {
 	if h.network == nil {
 		return []namespace{{h.ranks, func(f func() error) error { return f() }}}
 	}
-	for _, host := range h.network.Hosts {
+	for _, host := range h.network.Hosts[:h.count] {
 		namespaces = append(namespaces, namespace{h.ranks / h.count, host.Do})
 	}
 	return namespaces
@@ -65,6 +65,18 @@ func (h hosts) env() []string {
 		names = append(names, cable.Interface)
 	}
 	return []string{"GLOO_SOCKET_IFNAME=" + names[h.fastest], "NCCL_SOCKET_IFNAME=" + strings.Join(names, ",")}
+}
+
+// sent reads the counters of the interfaces of each host that has ranks. It returns nil on loopback.
+func (h hosts) sent() (bytes []int64) {
+	for host := 0; h.network != nil && host < h.count; host++ {
+		bytes = append(bytes, 0)
+		for _, cable := range h.network.Hosts[host].Cables {
+			sent, _, _ := cable.Bytes() // It fails only once the network is closed.
+			bytes[host] += sent
+		}
+	}
+	return bytes
 }
 
 func (h hosts) close() {

@@ -47,6 +47,9 @@ func (c implementation) adapt(p problem, cuda bool) (problem, bool) {
 		p.element, p.count = float32Element, p.blockBytes()/float32Element.width
 	}
 	p.resultFirst = c.isMPI()
+	if c.abi != torchABI || c.library != "goccl" {
+		p.bits = 0
+	}
 	switch {
 	case c.isMPI():
 		return p, p.count <= math.MaxInt32

@@ -47,7 +47,7 @@ func (s *sweep) runTestbed(ctx context.Context, problems []problem, report *repo
 	}
 	for _, p := range problems {
 		progress.step(p.String())
-		timings, err := s.measure(ctx, bed.instances, p)
+		timings, err := s.measure(ctx, &bed, p)
 		progress.clear()
 		if err != nil {
 			return err
@@ -68,13 +68,14 @@ type timing struct {
 	instance *instance
 	problem  problem   // as the implementation runs it
 	rounds   []float64 // seconds for a call, on the slowest rank
+	sent     float64   // bytes for a call of the last run, by the host that sent most; 0 on loopback
 }
 
 // measure times one problem. The implementations take turns, so that a slow spell of the machine affects them all, and
 // a different one goes first in each round. An implementation that cannot run the problem gets no timing.
-func (s *sweep) measure(ctx context.Context, instances []*instance, p problem) ([]*timing, error) {
+func (s *sweep) measure(ctx context.Context, bed *testbed, p problem) ([]*timing, error) {
 	var timings []*timing
-	for _, inst := range instances {
+	for _, inst := range bed.instances {
 		if adapted, ok := inst.adapt(p, s.cuda); ok {
 			timings = append(timings, &timing{instance: inst, problem: adapted})
 		}
@@ -83,7 +84,7 @@ func (s *sweep) measure(ctx context.Context, instances []*instance, p problem) (
 		for i := range timings {
 			t := timings[(i+round)%len(timings)]
 			t.problem.seed = uint64(p.size())*maxRounds + uint64(round) // so that the last round's output cannot pass
-			if err := t.runRound(ctx, s.Turn); err != nil {
+			if err := t.runRound(ctx, s.Turn, bed.hosts); err != nil {
 				return nil, errors.Wrapf(err, "timing %s at %v", t.instance.name, t.problem)
 			}
 		}
@@ -92,7 +93,7 @@ func (s *sweep) measure(ctx context.Context, instances []*instance, p problem) (
 }
 
 // runRound makes one checked call, which also wakes the ranks and warms their caches, and then the timed calls.
-func (t *timing) runRound(ctx context.Context, turn time.Duration) error {
+func (t *timing) runRound(ctx context.Context, turn time.Duration, on hosts) error {
 	if err := t.prepare(ctx); err != nil {
 		return err
 	}
@@ -111,18 +112,31 @@ func (t *timing) runRound(ctx context.Context, turn time.Duration) error {
 			}
 		}
 	}
-	each, err = t.run(ctx, int64(math.Ceil(turn.Seconds()/each)))
-	t.rounds = append(t.rounds, each)
+	before, calls := on.sent(), int64(math.Ceil(turn.Seconds()/each))
+	each, err = t.run(ctx, calls)
+	t.rounds, t.sent = append(t.rounds, each), 0
+	bursts, burst := t.problem.bursts(calls)
+	for host, bytes := range on.sent() {
+		t.sent = max(t.sent, float64(bytes-before[host])/float64(bursts*burst))
+	}
 	return err
 }
 
 func (t *timing) prepare(ctx context.Context) error {
+	if t.problem.data != nil {
+		t.problem = t.problem.withInputs()
+	}
 	p := t.problem
 	return t.instance.job.each(ctx, func(rank int, w *worker) error {
 		send, recv, _ := p.layout(rank)
 		if _, err := w.ask("prepare", t.instance.name, p.op.name, p.element.name, p.count, p.blockBytes(), p.inPlace,
 			send, recv, p.arenaBytes()); err != nil {
 			return err
+		}
+		if p.bits != 0 {
+			if _, err := w.ask("quantize", p.bits); err != nil {
+				return err
+			}
 		}
 		for _, s := range p.before(rank) {
 			if _, err := w.ask("fill", s.offset, s.length, s.tile); err != nil {
@@ -133,11 +147,15 @@ func (t *timing) prepare(ctx context.Context) error {
 	})
 }
 
+// bursts divides about so many calls into runs that need no new input.
+func (p problem) bursts(calls int64) (bursts, burst int64) {
+	bursts = (calls + p.longestBurst() - 1) / p.longestBurst()
+	return bursts, calls / bursts
+}
+
 // run makes about the given number of calls, checks their result, and returns the slowest rank's seconds per call.
 func (t *timing) run(ctx context.Context, calls int64) (float64, error) {
-	longest := t.problem.longestBurst()
-	bursts := (calls + longest - 1) / longest
-	burst := calls / bursts
+	bursts, burst := t.problem.bursts(calls)
 	job := t.instance.job
 	nanoseconds := make([]int64, len(job.workers))
 	if err := job.each(ctx, func(rank int, w *worker) error {
@@ -180,6 +198,9 @@ func (p problem) check(w *worker, rank int, calls int64) error {
 			}
 		}
 		return errors.Errorf("wrong result: %s", reply)
+	}
+	if p.data != nil {
+		return p.checkOnDataset(w, rank)
 	}
 	return nil
 }

@@ -47,7 +47,7 @@ func (s *sweep) checkNetwork() error {
 	if err != nil {
 		return err
 	}
-	s.network = &netns.Config{Hosts: s.Hosts, NoIPv6: true, Sites: s.Sites, Delay: s.Delay, Loss: loss}
+	s.network = &netns.Config{Hosts: s.Hosts + s.Reducers, NoIPv6: true, Sites: s.Sites, Delay: s.Delay, Loss: loss}
 	return s.parseSpeeds(s.network)
 }
 

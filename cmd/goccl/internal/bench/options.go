@@ -32,6 +32,9 @@ type Options struct {
 	Sites                  int
 	SiteLink               string
 	Delay                  time.Duration
+	Reducers               int
+	Data                   string
+	Bits                   int
 	Python                 string
 	Rounds                 int
 	Turn                   time.Duration // what one implementation's timed calls should take, in one round
@@ -44,6 +47,7 @@ type Options struct {
 type sweep struct {
 	Options
 	cuda            bool
+	data            *dataset      // nil for whole numbers
 	network         *netns.Config // nil on loopback
 	relayCeiling    float64       // in bytes a second; 0 without a relay
 	implementations []implementation
@@ -58,6 +62,8 @@ func newSweep(ctx context.Context, o Options) (*sweep, error) {
 		return nil, errors.Errorf("--api %q: want c or torch", o.API)
 	case o.Device != "cpu" && !s.cuda:
 		return nil, errors.Errorf("--device %q: want cpu or cuda", o.Device)
+	case o.Bits != 0 && o.Bits != 8 && o.Bits != 4:
+		return nil, errors.Errorf("--bits %d: want 8 or 4", o.Bits)
 	case o.Rounds < 1 || o.Rounds > maxRounds:
 		return nil, errors.Errorf("--rounds %d: want 1 to %d", o.Rounds, maxRounds)
 	case o.Turn <= 0 || o.Turn > maxTurn:
@@ -65,8 +71,11 @@ func newSweep(ctx context.Context, o Options) (*sweep, error) {
 	case len(o.Ranks) == 0 || len(o.Ops) == 0 || len(o.Types) == 0 || len(o.Sizes) == 0:
 		return nil, errors.New("--ranks, --op, --type and --size each need a value")
 	}
-	err := cmp.Or(s.listProblems(), s.checkHosts(), s.checkNetwork(), s.checkPlot())
-	if err != nil {
+	var err error
+	if s.data, err = openDataset(o.Data); err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(s.listProblems(), s.checkHosts(), s.checkReducers(), s.checkNetwork(), s.checkPlot()); err != nil {
 		return nil, err
 	}
 	if s.implementations, err = chooseImplementations(ctx, o, s.cuda); err != nil {
@@ -102,7 +111,9 @@ func (s *sweep) listProblems() error {
 			for _, e := range types {
 				var series []problem
 				for _, size := range sizes {
-					series = append(series, newProblem(op, e, ranks, size, !s.OutOfPlace))
+					p := newProblem(op, e, ranks, size, !s.OutOfPlace)
+					p.data, p.bits = s.data, s.Bits
+					series = append(series, p)
 				}
 				list = append(list, distinct(series, problem.size)...)
 			}
@@ -114,6 +125,14 @@ func (s *sweep) listProblems() error {
 
 // checkFeasible refuses, before anything starts, a problem that would fail or exhaust the machine.
 func (s *sweep) checkFeasible(p problem) error {
+	if p.bits != 0 && (s.API != "torch" || p.data == nil || p.data.isRandom() || !p.op.reduces() || p.op.rootReceives) {
+		return errors.New("--bits needs --api torch, gradients as --data, and all_reduce or reduce_scatter")
+	}
+	if p.data != nil {
+		if err := p.data.check(p); err != nil {
+			return err
+		}
+	}
 	arenas, torch := 0, false
 	for _, c := range s.implementations {
 		if c.abi != torchABI || !torch {

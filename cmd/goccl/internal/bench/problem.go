@@ -27,6 +27,10 @@ type problem struct {
 	// resultFirst is MPI's rule: a reduce-scatter in place leaves its result at the start of the buffer.
 	resultFirst bool
 	seed        uint64
+
+	data   *dataset   // nil for whole numbers
+	inputs [][][]byte // from that, by rank and block
+	bits   int        // in which the values travel; 0 if they are exact
 }
 
 // A region is part of an arena that holds a repeating tile.
@@ -80,17 +84,22 @@ func (p problem) before(rank int) []region {
 	}
 	list := []region{poisoned(recv, end+guard-recv)}
 	for block := int64(0); sends && block < p.blocks(p.op.splitSend); block++ {
-		list = append(list, region{send + block*p.blockBytes(), p.blockBytes(), p.tile(rank, int(block), 0)})
+		if offset := send + block*p.blockBytes(); p.data != nil {
+			list = append(list, regionsOf(offset, p.inputs[rank][block])...)
+		} else {
+			list = append(list, region{offset, p.blockBytes(), p.tile(rank, int(block), 0)})
+		}
 	}
 	return list
 }
 
 // after lists what the arena must hold after the given number of calls in a row. If each call sums the results of the
-// one before, rounding may depend on the order of the additions. In that case only the guard is listed.
+// one before, rounding may depend on the order of the additions. In that case only the guard is listed, as it is on
+// a dataset.
 func (p problem) after(rank int, calls int64) []region {
 	_, recv, end := p.layout(rank)
 	list := []region{poisoned(end, guard)}
-	if p.op.rootReceives && rank != root {
+	if p.op.rootReceives && rank != root || p.data != nil {
 		return list
 	}
 	doublings := 0
@@ -117,6 +126,9 @@ func (p problem) grows() bool { return p.inPlace && p.op.reduces() && p.ranks > 
 func (p problem) longestBurst() int64 {
 	if !p.grows() {
 		return math.MaxInt32
+	}
+	if p.data != nil {
+		return 1
 	}
 	return int64(1 + p.element.headroom()/bits.Len(uint(p.ranks-1)))
 }

@@ -17,11 +17,14 @@ import (
 const schemaVersion = 1
 
 type document struct {
-	Schema int    `json:"schema"`
-	API    string `json:"api"`
-	Device string `json:"device"`
-	Work   bool   `json:"work"`
-	Hosts  int    `json:"hosts"`
+	Schema   int    `json:"schema"`
+	API      string `json:"api"`
+	Device   string `json:"device"`
+	Work     bool   `json:"work"`
+	Hosts    int    `json:"hosts"`
+	Reducers int    `json:"reducers,omitempty"`
+	Data     string `json:"data,omitempty"`
+	Bits     int    `json:"bits,omitempty"`
 	networkFields
 	CPU             string        `json:"cpu"`
 	CPUs            int           `json:"cpus"`
@@ -56,12 +59,13 @@ type result struct {
 	AlgBW  float64   `json:"algbw_gbps"`
 	BusBW  float64   `json:"busbw_gbps"`
 	Rounds []float64 `json:"rounds_us"`
+	Sent   float64   `json:"wire_bytes,omitempty"`
 }
 
 func newRow(p problem, timings []*timing) row {
 	r := row{Op: p.op.name, Type: p.element.name, Ranks: p.ranks, Bytes: p.size(), InPlace: p.inPlace}
 	for i, t := range timings {
-		one := result{Name: t.instance.name, Type: t.problem.element.name}
+		one := result{Name: t.instance.name, Type: t.problem.element.name, Sent: t.sent}
 		for _, seconds := range t.rounds {
 			one.Rounds = append(one.Rounds, seconds*1e6)
 		}
@@ -90,8 +94,13 @@ type report struct {
 }
 
 func newReport(s *sweep, out io.Writer) *report {
-	return &report{sweep: s, out: out, document: document{Schema: schemaVersion, API: s.API, Device: s.Device,
+	r := &report{sweep: s, out: out, document: document{Schema: schemaVersion, API: s.API, Device: s.Device,
 		Work: s.Work, Hosts: s.Hosts, networkFields: s.networkFields(), CPU: cpuModel(), CPUs: runtime.NumCPU()}}
+	r.Reducers, r.Bits = s.Reducers, s.Bits
+	if s.data != nil {
+		r.Data = s.data.name
+	}
+	return r
 }
 
 func (r *report) add(bed *testbed, p problem, timings []*timing) error {
@@ -141,6 +150,12 @@ func (r *report) writePreamble(text *strings.Builder) {
 	}
 	fmt.Fprintf(text, "Times are the slowest rank's, and the median of %s. Results are checked in each.\n",
 		plural(r.sweep.Rounds, "round"))
+	if r.Link > 0 {
+		text.WriteString("MB sent is for one call, by the counters of the host that sent most.\n")
+	}
+	if r.Link > 0 && r.Data == "" {
+		text.WriteString("These whole numbers would flatter goccl's compression, so it is off unless you set it. See --data.\n")
+	}
 	if len(r.Implementations) > 1 {
 		text.WriteString("Speedup is the fastest peer's time over goccl's.\n")
 	} else if len(r.sweep.Peers) == 0 && !r.sweep.cuda {
@@ -163,6 +178,15 @@ func (r *report) titleOf(next row) string {
 		parts = append(parts, r.describeNetwork(r.Hosts))
 	} else if r.Hosts > 1 {
 		parts = append(parts, fmt.Sprintf("on %d hosts over loopback", r.Hosts))
+	}
+	if r.Reducers > 0 {
+		parts = append(parts, "with "+plural(r.Reducers, "reducing server"))
+	}
+	if r.Data != "" {
+		parts = append(parts, "on the data "+strconv.Quote(r.Data))
+	}
+	if r.Bits != 0 {
+		parts = append(parts, fmt.Sprintf("goccl in %d bits", r.Bits))
 	}
 	if r.Work {
 		parts = append(parts, "with work between calls")
@@ -194,17 +218,28 @@ func (r *report) writeRow(text *strings.Builder, next row) {
 	own := next.Results[0]
 	cells := []string{formatSize(next.Bytes), figure(own.Time), figure(own.AlgBW), figure(own.BusBW)}
 	for _, c := range r.Implementations[1:] {
-		cell := "-"
-		if i := slices.IndexFunc(next.Results, func(one result) bool { return one.Name == c.Name }); i >= 0 {
-			cell = figure(next.Results[i].Time)
-		}
-		cells = append(cells, cell)
+		cells = append(cells, next.cellOf(c.Name, func(one result) float64 { return one.Time }))
 	}
 	speedup := "-"
 	if next.FastestPeer != "" {
 		speedup = figure(next.Speedup) + "x"
 	}
 	r.writeCells(text, cells, speedup)
+	if r.Link == 0 {
+		return
+	}
+	cells = []string{"MB sent", figure(own.Sent / 1e6), "", ""}
+	for _, c := range r.Implementations[1:] {
+		cells = append(cells, next.cellOf(c.Name, func(one result) float64 { return one.Sent / 1e6 }))
+	}
+	r.writeCells(text, cells, "")
+}
+
+func (r row) cellOf(name string, of func(result) float64) string {
+	if i := slices.IndexFunc(r.Results, func(one result) bool { return one.Name == name }); i >= 0 {
+		return figure(of(r.Results[i]))
+	}
+	return "-"
 }
 
 func (r *report) writeCells(text *strings.Builder, cells []string, speedup string) {

@@ -34,6 +34,7 @@ type testbed struct {
 	gpu       string
 	gpus      int
 	hosts     hosts
+	reducers  []string // the settings that name the reducing servers
 }
 
 // open starts the ranks. Even if it fails, the caller must close the testbed.
@@ -42,6 +43,9 @@ func (bed *testbed) open(ctx context.Context, s *sweep, ranks int, stderr io.Wri
 		return errors.WithStack(err)
 	}
 	if bed.hosts, err = s.newHosts(ranks); err != nil {
+		return err
+	}
+	if bed.reducers, err = bed.hosts.startReducers(s.Directory, stderr); err != nil {
 		return err
 	}
 	// MPI is at its best with a core for each rank. torchrun binds nothing, and GPU libraries have helper threads.
@@ -70,7 +74,10 @@ func (bed *testbed) start(ctx context.Context, s *sweep, impl implementation, ra
 	if err != nil {
 		return nil, err
 	}
-	l.env, l.overrides = slices.Concat(l.env, commonEnv), bed.hosts.env()
+	l.env, l.overrides = slices.Concat(l.env, commonEnv), slices.Concat(bed.hosts.env(), bed.reducers)
+	if s.data == nil { // Whole numbers would flatter it.
+		l.env = append(l.env, "GOCCL_COMPRESSION=off")
+	}
 	started, err := startJob(ctx, l, bed.hosts, stderr)
 	if started != nil {
 		bed.jobs = append(bed.jobs, started)

@@ -11,7 +11,7 @@ import (
 )
 
 // greeting opens the protocol, and holds its version.
-const greeting = "goccl-bench 1"
+const greeting = "goccl-bench 2"
 
 // A worker is one rank's process: ../../worker in C, or goccl._bench_worker in Python. It knows nothing of sizes,
 // values or statistics. It connects to the abstract Unix socket named by its argument, sends the greeting as a reply,
@@ -31,6 +31,8 @@ const greeting = "goccl-bench 1"
 //	                             replies with the total in nanoseconds
 //	expect OFFSET LENGTH TILE    replies with nothing, or with the position in the region and the contents of the
 //	                             first 8-byte word that differs
+//	read OFFSET LENGTH           replies with that part of the arena
+//	quantize BITS                makes the prepared call send so many bits a value (goccl through torch only)
 type worker struct {
 	conn    *net.UnixConn
 	replies *bufio.Reader

@@ -45,7 +45,7 @@ type Question struct {
 	//	*Question_Received
 	//	*Question_Tunnel
 	//	*Question_Exiting
-	//	*Question_ReducerEpoch
+	//	*Question_Epoch
 	Kind          isQuestion_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -214,13 +214,13 @@ func (x *Question) GetExiting() *Empty {
 	return nil
 }
 
-func (x *Question) GetReducerEpoch() uint64 {
+func (x *Question) GetEpoch() *ReducerEpoch {
 	if x != nil {
-		if x, ok := x.Kind.(*Question_ReducerEpoch); ok {
-			return x.ReducerEpoch
+		if x, ok := x.Kind.(*Question_Epoch); ok {
+			return x.Epoch
 		}
 	}
-	return 0
+	return nil
 }
 
 type isQuestion_Kind interface {
@@ -283,8 +283,8 @@ type Question_Exiting struct {
 	Exiting *Empty `protobuf:"bytes,14,opt,name=exiting,proto3,oneof"` // acknowledged; the asker's process is about to end
 }
 
-type Question_ReducerEpoch struct {
-	ReducerEpoch uint64 `protobuf:"varint,15,opt,name=reducer_epoch,json=reducerEpoch,proto3,oneof"` // acknowledged; the asker has begun that epoch with the reducing servers
+type Question_Epoch struct {
+	Epoch *ReducerEpoch `protobuf:"bytes,15,opt,name=epoch,proto3,oneof"` // acknowledged
 }
 
 func (*Question_Ping) isQuestion_Kind() {}
@@ -315,7 +315,7 @@ func (*Question_Tunnel) isQuestion_Kind() {}
 
 func (*Question_Exiting) isQuestion_Kind() {}
 
-func (*Question_ReducerEpoch) isQuestion_Kind() {}
+func (*Question_Epoch) isQuestion_Kind() {}
 
 type Answer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -640,6 +640,9 @@ type Record struct {
 	Rank          int32                  `protobuf:"varint,8,opt,name=rank,proto3" json:"rank,omitempty"`
 	Seq           uint64                 `protobuf:"varint,9,opt,name=seq,proto3" json:"seq,omitempty"`
 	Bits          uint32                 `protobuf:"varint,10,opt,name=bits,proto3" json:"bits,omitempty"`
+	OfKind        uint32                 `protobuf:"varint,11,opt,name=of_kind,json=ofKind,proto3" json:"of_kind,omitempty"`
+	OfType        uint32                 `protobuf:"varint,12,opt,name=of_type,json=ofType,proto3" json:"of_type,omitempty"`
+	OfOp          uint32                 `protobuf:"varint,13,opt,name=of_op,json=ofOp,proto3" json:"of_op,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -740,6 +743,27 @@ func (x *Record) GetSeq() uint64 {
 func (x *Record) GetBits() uint32 {
 	if x != nil {
 		return x.Bits
+	}
+	return 0
+}
+
+func (x *Record) GetOfKind() uint32 {
+	if x != nil {
+		return x.OfKind
+	}
+	return 0
+}
+
+func (x *Record) GetOfType() uint32 {
+	if x != nil {
+		return x.OfType
+	}
+	return 0
+}
+
+func (x *Record) GetOfOp() uint32 {
+	if x != nil {
+		return x.OfOp
 	}
 	return 0
 }
@@ -1862,6 +1886,59 @@ func (x *ClockReading) GetNowNs() int64 {
 	return 0
 }
 
+// ReducerEpoch says that the asker has begun an epoch with the reducing servers.
+type ReducerEpoch struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Memory        uint32                 `protobuf:"varint,1,opt,name=memory,proto3" json:"memory,omitempty"`
+	Number        uint64                 `protobuf:"varint,2,opt,name=number,proto3" json:"number,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReducerEpoch) Reset() {
+	*x = ReducerEpoch{}
+	mi := &file_questions_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReducerEpoch) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReducerEpoch) ProtoMessage() {}
+
+func (x *ReducerEpoch) ProtoReflect() protoreflect.Message {
+	mi := &file_questions_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReducerEpoch.ProtoReflect.Descriptor instead.
+func (*ReducerEpoch) Descriptor() ([]byte, []int) {
+	return file_questions_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *ReducerEpoch) GetMemory() uint32 {
+	if x != nil {
+		return x.Memory
+	}
+	return 0
+}
+
+func (x *ReducerEpoch) GetNumber() uint64 {
+	if x != nil {
+		return x.Number
+	}
+	return 0
+}
+
 // TunnelChunk is part of a TCP connection that the control plane carries.
 type TunnelChunk struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1875,7 +1952,7 @@ type TunnelChunk struct {
 
 func (x *TunnelChunk) Reset() {
 	*x = TunnelChunk{}
-	mi := &file_questions_proto_msgTypes[20]
+	mi := &file_questions_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1887,7 +1964,7 @@ func (x *TunnelChunk) String() string {
 func (*TunnelChunk) ProtoMessage() {}
 
 func (x *TunnelChunk) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[20]
+	mi := &file_questions_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1900,7 +1977,7 @@ func (x *TunnelChunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TunnelChunk.ProtoReflect.Descriptor instead.
 func (*TunnelChunk) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{20}
+	return file_questions_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *TunnelChunk) GetConnection() uint64 {
@@ -1942,7 +2019,7 @@ type VoteQuestion struct {
 
 func (x *VoteQuestion) Reset() {
 	*x = VoteQuestion{}
-	mi := &file_questions_proto_msgTypes[21]
+	mi := &file_questions_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1954,7 +2031,7 @@ func (x *VoteQuestion) String() string {
 func (*VoteQuestion) ProtoMessage() {}
 
 func (x *VoteQuestion) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[21]
+	mi := &file_questions_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1967,7 +2044,7 @@ func (x *VoteQuestion) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VoteQuestion.ProtoReflect.Descriptor instead.
 func (*VoteQuestion) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{21}
+	return file_questions_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *VoteQuestion) GetAgreement() string {
@@ -2004,7 +2081,7 @@ type Vote struct {
 
 func (x *Vote) Reset() {
 	*x = Vote{}
-	mi := &file_questions_proto_msgTypes[22]
+	mi := &file_questions_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2016,7 +2093,7 @@ func (x *Vote) String() string {
 func (*Vote) ProtoMessage() {}
 
 func (x *Vote) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[22]
+	mi := &file_questions_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2029,7 +2106,7 @@ func (x *Vote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Vote.ProtoReflect.Descriptor instead.
 func (*Vote) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{22}
+	return file_questions_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Vote) GetRounds() uint64 {
@@ -2079,7 +2156,7 @@ type Decision struct {
 
 func (x *Decision) Reset() {
 	*x = Decision{}
-	mi := &file_questions_proto_msgTypes[23]
+	mi := &file_questions_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2091,7 +2168,7 @@ func (x *Decision) String() string {
 func (*Decision) ProtoMessage() {}
 
 func (x *Decision) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[23]
+	mi := &file_questions_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2104,7 +2181,7 @@ func (x *Decision) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Decision.ProtoReflect.Descriptor instead.
 func (*Decision) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{23}
+	return file_questions_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Decision) GetFailed() []int32 {
@@ -2146,7 +2223,7 @@ type Sides struct {
 
 func (x *Sides) Reset() {
 	*x = Sides{}
-	mi := &file_questions_proto_msgTypes[24]
+	mi := &file_questions_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2158,7 +2235,7 @@ func (x *Sides) String() string {
 func (*Sides) ProtoMessage() {}
 
 func (x *Sides) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[24]
+	mi := &file_questions_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2171,7 +2248,7 @@ func (x *Sides) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sides.ProtoReflect.Descriptor instead.
 func (*Sides) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{24}
+	return file_questions_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Sides) GetReachable() []int32 {
@@ -2205,7 +2282,7 @@ type SplitNote struct {
 
 func (x *SplitNote) Reset() {
 	*x = SplitNote{}
-	mi := &file_questions_proto_msgTypes[25]
+	mi := &file_questions_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2217,7 +2294,7 @@ func (x *SplitNote) String() string {
 func (*SplitNote) ProtoMessage() {}
 
 func (x *SplitNote) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[25]
+	mi := &file_questions_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2230,7 +2307,7 @@ func (x *SplitNote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SplitNote.ProtoReflect.Descriptor instead.
 func (*SplitNote) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{25}
+	return file_questions_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *SplitNote) GetColor() int64 {
@@ -2260,7 +2337,7 @@ type LinkNote struct {
 
 func (x *LinkNote) Reset() {
 	*x = LinkNote{}
-	mi := &file_questions_proto_msgTypes[26]
+	mi := &file_questions_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2272,7 +2349,7 @@ func (x *LinkNote) String() string {
 func (*LinkNote) ProtoMessage() {}
 
 func (x *LinkNote) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[26]
+	mi := &file_questions_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2285,7 +2362,7 @@ func (x *LinkNote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LinkNote.ProtoReflect.Descriptor instead.
 func (*LinkNote) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{26}
+	return file_questions_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *LinkNote) GetProblem() []byte {
@@ -2328,7 +2405,7 @@ type FabricNote struct {
 
 func (x *FabricNote) Reset() {
 	*x = FabricNote{}
-	mi := &file_questions_proto_msgTypes[27]
+	mi := &file_questions_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2340,7 +2417,7 @@ func (x *FabricNote) String() string {
 func (*FabricNote) ProtoMessage() {}
 
 func (x *FabricNote) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[27]
+	mi := &file_questions_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2353,7 +2430,7 @@ func (x *FabricNote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FabricNote.ProtoReflect.Descriptor instead.
 func (*FabricNote) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{27}
+	return file_questions_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *FabricNote) GetProblem() []byte {
@@ -2394,7 +2471,7 @@ type PauseNote struct {
 
 func (x *PauseNote) Reset() {
 	*x = PauseNote{}
-	mi := &file_questions_proto_msgTypes[28]
+	mi := &file_questions_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2406,7 +2483,7 @@ func (x *PauseNote) String() string {
 func (*PauseNote) ProtoMessage() {}
 
 func (x *PauseNote) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[28]
+	mi := &file_questions_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2419,7 +2496,7 @@ func (x *PauseNote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseNote.ProtoReflect.Descriptor instead.
 func (*PauseNote) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{28}
+	return file_questions_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *PauseNote) GetCheckpoint() bool {
@@ -2491,7 +2568,7 @@ type ElectionNote struct {
 
 func (x *ElectionNote) Reset() {
 	*x = ElectionNote{}
-	mi := &file_questions_proto_msgTypes[29]
+	mi := &file_questions_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2503,7 +2580,7 @@ func (x *ElectionNote) String() string {
 func (*ElectionNote) ProtoMessage() {}
 
 func (x *ElectionNote) ProtoReflect() protoreflect.Message {
-	mi := &file_questions_proto_msgTypes[29]
+	mi := &file_questions_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2516,7 +2593,7 @@ func (x *ElectionNote) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ElectionNote.ProtoReflect.Descriptor instead.
 func (*ElectionNote) Descriptor() ([]byte, []int) {
-	return file_questions_proto_rawDescGZIP(), []int{29}
+	return file_questions_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ElectionNote) GetLeader() uint64 {
@@ -2551,7 +2628,7 @@ var File_questions_proto protoreflect.FileDescriptor
 
 const file_questions_proto_rawDesc = "" +
 	"\n" +
-	"\x0fquestions.proto\x12\rgoccl.control\x1a\rcontrol.proto\"\xdf\x05\n" +
+	"\x0fquestions.proto\x12\rgoccl.control\x1a\rcontrol.proto\"\xed\x05\n" +
 	"\bQuestion\x12*\n" +
 	"\x04ping\x18\x01 \x01(\v2\x14.goccl.control.EmptyH\x00R\x04ping\x12*\n" +
 	"\x04wake\x18\x02 \x01(\v2\x14.goccl.control.EmptyH\x00R\x04wake\x124\n" +
@@ -2567,8 +2644,8 @@ const file_questions_proto_rawDesc = "" +
 	"\tcall_back\x18\v \x01(\fH\x00R\bcallBack\x122\n" +
 	"\breceived\x18\f \x01(\v2\x14.goccl.control.EmptyH\x00R\breceived\x124\n" +
 	"\x06tunnel\x18\r \x01(\v2\x1a.goccl.control.TunnelChunkH\x00R\x06tunnel\x120\n" +
-	"\aexiting\x18\x0e \x01(\v2\x14.goccl.control.EmptyH\x00R\aexiting\x12%\n" +
-	"\rreducer_epoch\x18\x0f \x01(\x04H\x00R\freducerEpochB\x06\n" +
+	"\aexiting\x18\x0e \x01(\v2\x14.goccl.control.EmptyH\x00R\aexiting\x123\n" +
+	"\x05epoch\x18\x0f \x01(\v2\x1b.goccl.control.ReducerEpochH\x00R\x05epochB\x06\n" +
 	"\x04kind\"\x85\x03\n" +
 	"\x06Answer\x12:\n" +
 	"\facknowledged\x18\x01 \x01(\v2\x14.goccl.control.EmptyH\x00R\facknowledged\x121\n" +
@@ -2589,7 +2666,7 @@ const file_questions_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12)\n" +
 	"\x05value\x18\x02 \x01(\v2\x13.goccl.control.VoteR\x05value:\x028\x01\"!\n" +
 	"\rCallsQuestion\x12\x10\n" +
-	"\x03seq\x18\x01 \x01(\x04R\x03seq\"\xca\x01\n" +
+	"\x03seq\x18\x01 \x01(\x04R\x03seq\"\x91\x02\n" +
 	"\x06Record\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\rR\x04kind\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\rR\x04type\x12\x0e\n" +
@@ -2601,7 +2678,10 @@ const file_questions_proto_rawDesc = "" +
 	"\x04rank\x18\b \x01(\x05R\x04rank\x12\x10\n" +
 	"\x03seq\x18\t \x01(\x04R\x03seq\x12\x12\n" +
 	"\x04bits\x18\n" +
-	" \x01(\rR\x04bits\"\xf2\x03\n" +
+	" \x01(\rR\x04bits\x12\x17\n" +
+	"\aof_kind\x18\v \x01(\rR\x06ofKind\x12\x17\n" +
+	"\aof_type\x18\f \x01(\rR\x06ofType\x12\x13\n" +
+	"\x05of_op\x18\r \x01(\rR\x04ofOp\"\xf2\x03\n" +
 	"\bProgress\x12\x16\n" +
 	"\x06issued\x18\x01 \x01(\x04R\x06issued\x12)\n" +
 	"\x04last\x18\x02 \x01(\v2\x15.goccl.control.RecordR\x04last\x12\x1c\n" +
@@ -2701,7 +2781,10 @@ const file_questions_proto_rawDesc = "" +
 	"\aidle_ns\x18\x05 \x01(\x03R\x06idleNs\";\n" +
 	"\fClockReading\x12\x14\n" +
 	"\x05clock\x18\x01 \x01(\fR\x05clock\x12\x15\n" +
-	"\x06now_ns\x18\x02 \x01(\x03R\x05nowNs\"z\n" +
+	"\x06now_ns\x18\x02 \x01(\x03R\x05nowNs\">\n" +
+	"\fReducerEpoch\x12\x16\n" +
+	"\x06memory\x18\x01 \x01(\rR\x06memory\x12\x16\n" +
+	"\x06number\x18\x02 \x01(\x04R\x06number\"z\n" +
 	"\vTunnelChunk\x12\x1e\n" +
 	"\n" +
 	"connection\x18\x01 \x01(\x04R\n" +
@@ -2773,7 +2856,7 @@ func file_questions_proto_rawDescGZIP() []byte {
 	return file_questions_proto_rawDescData
 }
 
-var file_questions_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
+var file_questions_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
 var file_questions_proto_goTypes = []any{
 	(*Question)(nil),      // 0: goccl.control.Question
 	(*Answer)(nil),        // 1: goccl.control.Answer
@@ -2795,18 +2878,19 @@ var file_questions_proto_goTypes = []any{
 	(*Leads)(nil),         // 17: goccl.control.Leads
 	(*Lead)(nil),          // 18: goccl.control.Lead
 	(*ClockReading)(nil),  // 19: goccl.control.ClockReading
-	(*TunnelChunk)(nil),   // 20: goccl.control.TunnelChunk
-	(*VoteQuestion)(nil),  // 21: goccl.control.VoteQuestion
-	(*Vote)(nil),          // 22: goccl.control.Vote
-	(*Decision)(nil),      // 23: goccl.control.Decision
-	(*Sides)(nil),         // 24: goccl.control.Sides
-	(*SplitNote)(nil),     // 25: goccl.control.SplitNote
-	(*LinkNote)(nil),      // 26: goccl.control.LinkNote
-	(*FabricNote)(nil),    // 27: goccl.control.FabricNote
-	(*PauseNote)(nil),     // 28: goccl.control.PauseNote
-	(*ElectionNote)(nil),  // 29: goccl.control.ElectionNote
-	nil,                   // 30: goccl.control.FinalStatus.VotesEntry
-	(*Failure)(nil),       // 31: goccl.control.Failure
+	(*ReducerEpoch)(nil),  // 20: goccl.control.ReducerEpoch
+	(*TunnelChunk)(nil),   // 21: goccl.control.TunnelChunk
+	(*VoteQuestion)(nil),  // 22: goccl.control.VoteQuestion
+	(*Vote)(nil),          // 23: goccl.control.Vote
+	(*Decision)(nil),      // 24: goccl.control.Decision
+	(*Sides)(nil),         // 25: goccl.control.Sides
+	(*SplitNote)(nil),     // 26: goccl.control.SplitNote
+	(*LinkNote)(nil),      // 27: goccl.control.LinkNote
+	(*FabricNote)(nil),    // 28: goccl.control.FabricNote
+	(*PauseNote)(nil),     // 29: goccl.control.PauseNote
+	(*ElectionNote)(nil),  // 30: goccl.control.ElectionNote
+	nil,                   // 31: goccl.control.FinalStatus.VotesEntry
+	(*Failure)(nil),       // 32: goccl.control.Failure
 }
 var file_questions_proto_depIdxs = []int32{
 	2,  // 0: goccl.control.Question.ping:type_name -> goccl.control.Empty
@@ -2818,45 +2902,46 @@ var file_questions_proto_depIdxs = []int32{
 	10, // 6: goccl.control.Question.claim:type_name -> goccl.control.ReportClaim
 	11, // 7: goccl.control.Question.probe:type_name -> goccl.control.Probe
 	13, // 8: goccl.control.Question.cycle:type_name -> goccl.control.CycleDecision
-	21, // 9: goccl.control.Question.vote:type_name -> goccl.control.VoteQuestion
+	22, // 9: goccl.control.Question.vote:type_name -> goccl.control.VoteQuestion
 	2,  // 10: goccl.control.Question.received:type_name -> goccl.control.Empty
-	20, // 11: goccl.control.Question.tunnel:type_name -> goccl.control.TunnelChunk
+	21, // 11: goccl.control.Question.tunnel:type_name -> goccl.control.TunnelChunk
 	2,  // 12: goccl.control.Question.exiting:type_name -> goccl.control.Empty
-	2,  // 13: goccl.control.Answer.acknowledged:type_name -> goccl.control.Empty
-	7,  // 14: goccl.control.Answer.calls:type_name -> goccl.control.CallStatus
-	8,  // 15: goccl.control.Answer.activity:type_name -> goccl.control.Activity
-	14, // 16: goccl.control.Answer.status:type_name -> goccl.control.RankStatus
-	19, // 17: goccl.control.Answer.clock:type_name -> goccl.control.ClockReading
-	22, // 18: goccl.control.Answer.vote:type_name -> goccl.control.Vote
-	7,  // 19: goccl.control.FinalStatus.calls:type_name -> goccl.control.CallStatus
-	30, // 20: goccl.control.FinalStatus.votes:type_name -> goccl.control.FinalStatus.VotesEntry
-	5,  // 21: goccl.control.Progress.last:type_name -> goccl.control.Record
-	5,  // 22: goccl.control.Progress.recent:type_name -> goccl.control.Record
-	5,  // 23: goccl.control.Progress.unmatched:type_name -> goccl.control.Record
-	5,  // 24: goccl.control.Progress.messages:type_name -> goccl.control.Record
-	6,  // 25: goccl.control.CallStatus.host:type_name -> goccl.control.Progress
-	6,  // 26: goccl.control.CallStatus.cuda:type_name -> goccl.control.Progress
-	31, // 27: goccl.control.CallStatus.failure:type_name -> goccl.control.Failure
-	9,  // 28: goccl.control.Activity.waits:type_name -> goccl.control.Wait
-	7,  // 29: goccl.control.Activity.calls:type_name -> goccl.control.CallStatus
-	5,  // 30: goccl.control.Wait.call:type_name -> goccl.control.Record
-	5,  // 31: goccl.control.Probe.needs:type_name -> goccl.control.Record
-	12, // 32: goccl.control.Probe.path:type_name -> goccl.control.CycleCall
-	5,  // 33: goccl.control.CycleCall.call:type_name -> goccl.control.Record
-	12, // 34: goccl.control.CycleDecision.path:type_name -> goccl.control.CycleCall
-	16, // 35: goccl.control.RankStatus.current:type_name -> goccl.control.CurrentCall
-	17, // 36: goccl.control.RankStatus.leads:type_name -> goccl.control.Leads
-	15, // 37: goccl.control.RankStatus.links:type_name -> goccl.control.LinkStatus
-	18, // 38: goccl.control.Leads.leads:type_name -> goccl.control.Lead
-	23, // 39: goccl.control.Vote.decision:type_name -> goccl.control.Decision
-	24, // 40: goccl.control.Decision.minority:type_name -> goccl.control.Sides
-	5,  // 41: goccl.control.PauseNote.last:type_name -> goccl.control.Record
-	22, // 42: goccl.control.FinalStatus.VotesEntry.value:type_name -> goccl.control.Vote
-	43, // [43:43] is the sub-list for method output_type
-	43, // [43:43] is the sub-list for method input_type
-	43, // [43:43] is the sub-list for extension type_name
-	43, // [43:43] is the sub-list for extension extendee
-	0,  // [0:43] is the sub-list for field type_name
+	20, // 13: goccl.control.Question.epoch:type_name -> goccl.control.ReducerEpoch
+	2,  // 14: goccl.control.Answer.acknowledged:type_name -> goccl.control.Empty
+	7,  // 15: goccl.control.Answer.calls:type_name -> goccl.control.CallStatus
+	8,  // 16: goccl.control.Answer.activity:type_name -> goccl.control.Activity
+	14, // 17: goccl.control.Answer.status:type_name -> goccl.control.RankStatus
+	19, // 18: goccl.control.Answer.clock:type_name -> goccl.control.ClockReading
+	23, // 19: goccl.control.Answer.vote:type_name -> goccl.control.Vote
+	7,  // 20: goccl.control.FinalStatus.calls:type_name -> goccl.control.CallStatus
+	31, // 21: goccl.control.FinalStatus.votes:type_name -> goccl.control.FinalStatus.VotesEntry
+	5,  // 22: goccl.control.Progress.last:type_name -> goccl.control.Record
+	5,  // 23: goccl.control.Progress.recent:type_name -> goccl.control.Record
+	5,  // 24: goccl.control.Progress.unmatched:type_name -> goccl.control.Record
+	5,  // 25: goccl.control.Progress.messages:type_name -> goccl.control.Record
+	6,  // 26: goccl.control.CallStatus.host:type_name -> goccl.control.Progress
+	6,  // 27: goccl.control.CallStatus.cuda:type_name -> goccl.control.Progress
+	32, // 28: goccl.control.CallStatus.failure:type_name -> goccl.control.Failure
+	9,  // 29: goccl.control.Activity.waits:type_name -> goccl.control.Wait
+	7,  // 30: goccl.control.Activity.calls:type_name -> goccl.control.CallStatus
+	5,  // 31: goccl.control.Wait.call:type_name -> goccl.control.Record
+	5,  // 32: goccl.control.Probe.needs:type_name -> goccl.control.Record
+	12, // 33: goccl.control.Probe.path:type_name -> goccl.control.CycleCall
+	5,  // 34: goccl.control.CycleCall.call:type_name -> goccl.control.Record
+	12, // 35: goccl.control.CycleDecision.path:type_name -> goccl.control.CycleCall
+	16, // 36: goccl.control.RankStatus.current:type_name -> goccl.control.CurrentCall
+	17, // 37: goccl.control.RankStatus.leads:type_name -> goccl.control.Leads
+	15, // 38: goccl.control.RankStatus.links:type_name -> goccl.control.LinkStatus
+	18, // 39: goccl.control.Leads.leads:type_name -> goccl.control.Lead
+	24, // 40: goccl.control.Vote.decision:type_name -> goccl.control.Decision
+	25, // 41: goccl.control.Decision.minority:type_name -> goccl.control.Sides
+	5,  // 42: goccl.control.PauseNote.last:type_name -> goccl.control.Record
+	23, // 43: goccl.control.FinalStatus.VotesEntry.value:type_name -> goccl.control.Vote
+	44, // [44:44] is the sub-list for method output_type
+	44, // [44:44] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_questions_proto_init() }
@@ -2880,7 +2965,7 @@ func file_questions_proto_init() {
 		(*Question_Received)(nil),
 		(*Question_Tunnel)(nil),
 		(*Question_Exiting)(nil),
-		(*Question_ReducerEpoch)(nil),
+		(*Question_Epoch)(nil),
 	}
 	file_questions_proto_msgTypes[1].OneofWrappers = []any{
 		(*Answer_Acknowledged)(nil),
@@ -2898,7 +2983,7 @@ func file_questions_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_questions_proto_rawDesc), len(file_questions_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   31,
+			NumMessages:   32,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

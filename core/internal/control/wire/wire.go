@@ -34,7 +34,7 @@ func (f *Failure) Decode() *fault.Error {
 func RecordOf(r call.Record) *Record {
 	return &Record{
 		Kind: uint32(r.Kind), Type: uint32(r.Type), Op: uint32(r.Op), Cuda: r.CUDA, Count: r.Count, Root: r.Root, Tag: r.Tag,
-		Rank: int32(r.Rank), Seq: r.Seq, Bits: uint32(r.Bits),
+		Rank: int32(r.Rank), Seq: r.Seq, Bits: uint32(r.Bits), OfKind: uint32(r.Of.Kind), OfType: uint32(r.Of.Type), OfOp: uint32(r.Of.Op),
 	}
 }
 
@@ -43,6 +43,7 @@ func (r *Record) Decode() call.Record {
 	return call.Record{Rank: int(r.GetRank()), Seq: r.GetSeq(), Signature: call.Signature{
 		Kind: call.Kind(r.GetKind()), Type: reduce.Type(r.GetType()), Op: reduce.Op(r.GetOp()), CUDA: r.GetCuda(),
 		Count: r.GetCount(), Root: r.GetRoot(), Tag: r.GetTag(), Bits: uint8(r.GetBits()),
+		Of: call.Whole{Kind: call.Kind(r.GetOfKind()), Type: reduce.Type(r.GetOfType()), Op: reduce.Op(r.GetOfOp())},
 	}}
 }
 

@@ -113,7 +113,7 @@ func (s *Set) HasPeerAccess(rank int) (has, chosen bool, err error) {
 
 // PathTo is Pair for any rank.
 func (s *Set) PathTo(rank int) (path Path, chosen bool) {
-	if !s.IsNeighbour(rank) {
+	if rank == s.comm.Size || !s.IsNeighbour(rank) {
 		return Proxy, true
 	}
 	if p := s.Pair(rank); p != nil {

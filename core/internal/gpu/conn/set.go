@@ -126,7 +126,7 @@ func (s *Set) open() error {
 	c.Mu.Lock()
 	c.Attach(s)
 	c.Mu.Unlock()
-	status, err := c.TakePinned(kernels.StatusBytes(c.Size))
+	status, err := c.TakePinned(kernels.StatusBytes(c.Size + 1)) // The last peer is the reducing servers.
 	if err != nil {
 		return err
 	}
@@ -215,7 +215,7 @@ func (s *Set) Unsettled() []int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(s.unsettled)), func(rank int) bool {
-		return s.unsettled[rank] == 0 || s.Departed(rank) && (s.working || !s.Inbox.isEmpty())
+		return s.unsettled[rank] == 0 || rank == s.comm.Size || s.Departed(rank) && (s.working || !s.Inbox.isEmpty())
 	})
 }
 

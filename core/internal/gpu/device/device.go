@@ -112,7 +112,12 @@ func (d *Device) FailAll(err error) {
 
 // LaunchOne runs one of the kernels of kernels.Names on a single thread.
 func (d *Device) LaunchOne(s cuda.Stream, kernel kernels.Kernel, argument []byte) error {
-	return d.Launch(s, d.functions[kernel], cuda.Grid{X: 1, Y: 1, Threads: 1}, argument)
+	return d.LaunchGrid(s, kernel, cuda.Grid{X: 1, Y: 1, Threads: 1}, argument)
+}
+
+// LaunchGrid runs one of them on many.
+func (d *Device) LaunchGrid(s cuda.Stream, kernel kernels.Kernel, grid cuda.Grid, argument []byte) error {
+	return d.Launch(s, d.functions[kernel], grid, argument)
 }
 
 // LoadPeerKernels loads those of kernels/peer.cu, if need be. Ranks that all share a GPU never need them. Loading waits for the

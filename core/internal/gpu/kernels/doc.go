@@ -4,6 +4,7 @@
 //   - kernels.cu has short kernels that copy, reduce and raise flags, for package shared (kernels.go).
 //   - peer.cu has the kernels that work over connections (connection.h, connection.go). Two run collectives, for package sched
 //     (channel.h, oneshot.h, peer.go). One moves sends and receives, for package message (messages.h, messages.go).
+//   - quantize.h has those of kernels.cu that encode and sum in 8 or 4 bits, for package quantized (quantize.go).
 //   - onesided.cu has the kernels of puts, for package rma (onesided.go).
 //   - hold.h is how any of them holds the stream of a failed call (hold.go).
 //   - images.go finds the machine code for a GPU.

@@ -5,6 +5,7 @@
 
 #include "formats.h"
 #include "hold.h"
+#include "quantize.h"
 
 enum { maxRanks = 64, singleBlockRanks = 8, tableWords = 240, threads = 256 };
 
@@ -271,3 +272,7 @@ KERNEL reduceFloat16(const __grid_constant__ Work w) { Reduction<Float16>::run(w
 KERNEL reduceBFloat16(const __grid_constant__ Work w) { Reduction<BFloat16>::run(w); }
 KERNEL reduceFloat32(const __grid_constant__ Work w) { Reduction<Float32>::run(w); }
 KERNEL reduceFloat64(const __grid_constant__ Work w) { Reduction<Float64>::run(w); }
+
+KERNEL quantizeFloat16(const __grid_constant__ Quantize q) { quantize<Float16>(q); }
+KERNEL quantizeBFloat16(const __grid_constant__ Quantize q) { quantize<BFloat16>(q); }
+KERNEL quantizeFloat32(const __grid_constant__ Quantize q) { quantize<Float32>(q); }

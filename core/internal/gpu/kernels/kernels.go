@@ -32,12 +32,16 @@ const Longest = 10 * time.Second
 // Kernel indexes Names.
 type Kernel uint8
 
-// The kernels. OpenGate takes a Gate, RaiseFlags a Signal, GuardStream a Guard, StampTime a Stamps, and the rest a Work.
+// The kernels. OpenGate takes a Gate, RaiseFlags a Signal, GuardStream a Guard, StampTime a Stamps, the next three a Quantize,
+// and the rest a Work.
 const (
 	OpenGate Kernel = iota
 	RaiseFlags
 	GuardStream
 	StampTime
+	QuantizeFloat16
+	QuantizeBFloat16
+	QuantizeFloat32
 	Copy
 	Swap
 	reduceInt8
@@ -53,7 +57,8 @@ const (
 )
 
 // Names are the entry points.
-var Names = []string{"openGate", "raiseFlags", "guardStream", "stampTime", "copyBytes", "swapBytes", "reduceInt8", "reduceInt16",
+var Names = []string{"openGate", "raiseFlags", "guardStream", "stampTime",
+	"quantizeFloat16", "quantizeBFloat16", "quantizeFloat32", "copyBytes", "swapBytes", "reduceInt8", "reduceInt16",
 	"reduceInt32", "reduceInt64", "reduceFloat8E4M3", "reduceFloat8E5M2", "reduceFloat16", "reduceBFloat16", "reduceFloat32",
 	"reduceFloat64"}
 
@@ -182,7 +187,7 @@ func (s *Stamp) Read() Times {
 }
 
 // Bytes is the memory of a kernel's argument.
-func Bytes[T Work | Gate | Signal | Guard | Stamps | Call | OneShotCall | MessageCall | Put | Delivery | DeviceWindow | DeviceComm](
+func Bytes[T Work | Quantize | Gate | Signal | Guard | Stamps | Call | OneShotCall | MessageCall | Put | Delivery | DeviceWindow | DeviceComm](
 	argument *T,
 ) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(argument)), unsafe.Sizeof(*argument))

@@ -5,6 +5,8 @@
 // the same slot at the receiver (send.go, receive.go). It sends back the receiver's credit: the slots that its kernel has emptied, and
 // the tags of the receives that wait (credit.go). So a frame always has a slot to go to, and never holds up its link.
 //
+// The connections to reducing servers end here, and their tiles go to package collnet (reducer.go).
+//
 // A [Proxy] has no goroutine. Package conn calls [Proxy.Pass] while kernels may be waiting. Frames also arrive whenever another
 // communicator's call reads the same link. The host engine's lock guards all state here.
 //

@@ -23,13 +23,16 @@ type Proxy struct {
 	fail func(error)
 	gpus sync.Map // of the peers that have said hello, by rank
 
+	Servers Servers // is set before any Ring; see reducer.go
+
 	// The engine's lock guards these.
-	peers   []*peer
-	byRank  map[int]*peer
-	gpu     [16]byte
-	news    News
-	traced  map[Call][]*Trace
-	payload []byte // scratch space
+	peers     []*peer
+	byRank    map[int]*peer
+	toServers peer
+	gpu       [16]byte
+	news      News
+	traced    map[Call][]*Trace
+	payload   []byte // scratch space
 
 	arrivals []atomic.Uint32 // by rank; nil until a frame has come
 	counted  atomic.Bool     // arrivals is set
@@ -83,7 +86,7 @@ type News struct {
 
 // New must come before other ranks know the name of comm. fail is called under the engine's lock, and must not block.
 func New(comm *host.Comm, fail func(error)) *Proxy {
-	p := &Proxy{comm: comm, fail: fail}
+	p := &Proxy{comm: comm, fail: fail, toServers: peer{rank: comm.Size}}
 	comm.SetRawReceiver(p)
 	return p
 }
@@ -121,12 +124,15 @@ func (p *Proxy) Arrivals(rank int) uint32 {
 }
 
 func (p *Proxy) peer(rank int) *peer {
+	if rank == p.comm.Size {
+		return &p.toServers
+	}
 	if p.byRank == nil {
 		p.byRank, p.arrivals = map[int]*peer{}, make([]atomic.Uint32, p.comm.Size)
 		p.counted.Store(true)
 	}
 	if p.byRank[rank] == nil {
-		p.byRank[rank] = &peer{rank: rank, all: map[ringKey]*ring{}}
+		p.byRank[rank] = &peer{rank: rank}
 		p.peers = append(p.peers, p.byRank[rank])
 	}
 	return p.byRank[rank]
@@ -145,6 +151,9 @@ func (to *peer) ring(key ringKey) (*ring, error) {
 	_ = unix.Madvise(memory, unix.MADV_DONTFORK) // or a fork could move the pages from under the GPU
 	r := &ring{Geometry: key.Geometry, memory: memory, credit: (*kernels.Credit)(unsafe.Pointer(&memory[CreditAt(key.Geometry)])),
 		counts: make([]uint32, key.AllLanes()), returned: make([]uint32, key.AllLanes())}
+	if to.all == nil {
+		to.all = map[ringKey]*ring{}
+	}
 	to.all[key] = r
 	if key.sends {
 		r.number, to.outgoing = uint8(len(to.outgoing)), append(to.outgoing, r)
@@ -190,6 +199,7 @@ func (p *Proxy) Pass(idle bool) (news News) {
 				p.news.Moved = true
 			}
 		}
+		p.exchangeWithServers()
 		news, p.news = p.news, News{}
 	})
 	return news

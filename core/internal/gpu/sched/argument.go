@@ -9,6 +9,7 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/gpu/device"
 	"goccl/core/internal/gpu/kernels"
+	"goccl/core/internal/gpu/proxy"
 	"goccl/core/internal/plan"
 	"goccl/internal/align"
 )
@@ -52,9 +53,13 @@ func stampOf(s *call.Signature, seq uint64, p *program) uint32 {
 		count = uint64(s.Count)
 	}
 	what := uint64(s.Kind) | uint64(s.Type)<<8 | uint64(s.Op)<<16 | uint64(p.Number())<<24 | uint64(s.Root)<<32
-	for _, word := range [...]uint64{seq, what, count} {
+	whole := uint64(s.Bits) | uint64(s.Of.Kind)<<8 | uint64(s.Of.Type)<<16 | uint64(s.Of.Op)<<24 | uint64(s.Tag)<<32
+	for _, word := range [...]uint64{seq, what, count, whole} {
 		hash = (hash ^ word) * 0x9e3779b97f4a7c15
 		hash ^= hash >> 32
+	}
+	if p.Algorithm.Name == plan.CollNet {
+		return proxy.StampForServers(uint32(hash), s.Type, s.Op)
 	}
 	return uint32(hash)
 }

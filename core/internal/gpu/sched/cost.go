@@ -98,15 +98,19 @@ type cut struct {
 func (c cut) word() uint64 { return c.tile + uint64(c.protocol) }
 
 // lanesFor gives an all-to-all of very many ranks fewer, since each rank has a connection to all others.
-func (t *terms) lanesFor(kind call.Kind) int {
-	if len(t.infos) > 64 && (kind == call.AllToAll || kind == call.Gather || kind == call.Scatter) {
+func (t *terms) lanesFor(a *plan.Algorithm) int {
+	switch {
+	case len(t.infos) > 64 && (a.Kind == call.AllToAll || a.Kind == call.Gather || a.Kind == call.Scatter):
 		return min(t.most, 4)
+	case a.Name == plan.CollNet:
+		return min(t.most, plan.ReducerChannels)
+	default:
+		return t.most
 	}
-	return t.most
 }
 
-func (t *terms) channelsFor(kind call.Kind, bytes, grain uint64) uint64 {
-	return min(max(align.Units(bytes, grain), uint64(t.fewest)), uint64(t.lanesFor(kind)))
+func (t *terms) channelsFor(lanes int, bytes, grain uint64) uint64 {
+	return min(max(align.Units(bytes, grain), uint64(t.fewest)), uint64(lanes))
 }
 
 // fuses reports whether the one-shot kernel runs a schedule of which each channel takes so many tiles. It has no pipeline, which
@@ -118,7 +122,11 @@ func (t *terms) fuses(l *plan.Load, protocol kernels.Protocol, turns uint64) boo
 
 // cutFor finds the fastest way to send a block. It looks at no other block's length, since only two ranks may know this one's.
 func (t *terms) cutFor(l *plan.Load, element reduce.Type, bytes uint64) cut {
-	kind := l.Algorithm.Kind
+	lanes, allowed, tileBytes := t.lanesFor(l.Algorithm), t.allowed(l.Algorithm.Kind), t.tileBytes
+	if l.Algorithm.Name == plan.CollNet { // Servers take plain elements.
+		_, most := t.planner.ReducerWindow()
+		allowed, tileBytes[kernels.Simple] = 1<<kernels.Simple, min(tileBytes[kernels.Simple], most)
+	}
 	if l.Algorithm.Name == plan.PXN { // A rank that forwards a block must know its cut before its length.
 		return cut{kernels.Simple, uint64(t.tileBytes[kernels.Simple]), 0}
 	}
@@ -128,17 +136,17 @@ func (t *terms) cutFor(l *plan.Load, element reduce.Type, bytes uint64) cut {
 	}
 	best := cut{time: math.Inf(1)}
 	for protocol := range kernels.Protocols {
-		if t.allowed(kind)>>protocol&1 == 0 {
+		if allowed>>protocol&1 == 0 {
 			continue
 		}
-		channels := t.channelsFor(kind, bytes<<widening, costs[t.slowest][protocol].grain)
+		channels := t.channelsFor(lanes, bytes<<widening, costs[t.slowest][protocol].grain)
 		if t.slowest == conn.Host && protocol == kernels.Simple {
-			channels = min(channels, max(t.channelsFor(kind, bytes<<widening, uint64(t.tileBytes[protocol])), fewChannels))
+			channels = min(channels, max(t.channelsFor(lanes, bytes<<widening, uint64(tileBytes[protocol])), fewChannels))
 		}
-		turns := max(align.Units(bytes, channels*uint64(t.tileBytes[protocol]>>widening&^15)), 1)
+		turns := max(align.Units(bytes, channels*uint64(tileBytes[protocol]>>widening&^15)), 1)
 		tile := max(align.Up(align.Units(bytes, channels*turns), 16), 16)
 		if protocol == kernels.Simple && tile > 1<<10 { // Tiles then start at whole lines of the cache.
-			tile = min(align.Up(tile, 128), uint64(t.tileBytes[protocol]>>widening&^15))
+			tile = min(align.Up(tile, 128), uint64(tileBytes[protocol]>>widening&^15))
 		}
 		if time := t.predict(l, protocol, bytes, tile, turns); time < best.time {
 			best = cut{protocol, tile, time}
@@ -157,7 +165,7 @@ func (t *terms) predict(l *plan.Load, protocol kernels.Protocol, bytes, tile, tu
 		}
 		return amount * second / perSecond
 	}
-	cost, net, far := costs[t.slowest][protocol], &t.planner.Network, &t.planner.Between
+	cost, net, far := costs[t.slowest][protocol], &l.Network, &t.planner.Between
 	if t.fuses(l, protocol, turns) {
 		cost.step = fusedStep
 		if protocol == kernels.LL { // It needs no staging.

@@ -36,7 +36,7 @@ type encoder struct {
 }
 
 func (t *terms) encode(l *plan.Load, multicast bool, rank int, proxied func(peer int) bool) *program {
-	p := &program{Load: *l, multicast: multicast, lanes: t.lanesFor(l.Algorithm.Kind), starts: []uint32{0}}
+	p := &program{Load: *l, multicast: multicast, lanes: t.lanesFor(l.Algorithm), starts: []uint32{0}}
 	e := &encoder{program: p, terms: t, rank: rank, numbers: map[link]int{}, messages: map[link]int{}}
 	orders := t.orders
 	if !l.Algorithm.FollowsRoutes() {
@@ -137,6 +137,9 @@ func (e *encoder) addVersion(order []int) {
 	if 2*s.Depth <= leastDepth || len(e.terms.infos) <= 8 { // Deeper connections to many ranks would take much memory.
 		e.paired = 1
 	}
+	if e.Algorithm.Name == plan.CollNet { // The servers have room for one tile of each piece.
+		e.paired = 0
+	}
 	e.scratchBytes = max(e.scratchBytes, s.Cells*e.cellBytes<<e.paired)
 
 	counts, expected := map[link]int{}, map[int][]conn.Readers{}
@@ -203,7 +206,9 @@ func (e *encoder) nameConnections(proxied func(peer int) bool) {
 			}
 			depth := max(min(e.depth, e.messages[l])<<e.paired, leastDepth)
 			g := kernels.Geometry{Lanes: e.lanes, Depth: 1 << bits.Len(uint(depth-1)), SlotBytes: t.slotBytes, LinesAt: t.linesAt[kernels.LL]}
-			g = g.Covering(t.planner.InFlightBetween(e.rank, l.peer), t.tileBytes[kernels.Simple])
+			if l.peer < len(t.infos) {
+				g = g.Covering(t.planner.InFlightBetween(e.rank, l.peer), t.tileBytes[kernels.Simple])
+			}
 			if l.readers != (conn.Readers{}) { // One reader must not wipe lines that another has yet to read, so it has none.
 				g.SlotBytes = g.LinesAt
 			}

@@ -31,6 +31,7 @@ type Config struct {
 	Connections *conn.Set
 	Cluster     plan.Cluster
 	Rules       plan.Rules
+	Reducers    plan.Reducers
 	Host        *host.Comm // for the one exchange at the start
 }
 

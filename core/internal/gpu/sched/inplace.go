@@ -63,7 +63,7 @@ func (t *terms) shareBytes(s *call.Signature) uint64 {
 }
 
 func (t *terms) shareChannels(s *call.Signature) uint64 {
-	return t.channelsFor(s.Kind, t.shareBytes(s), costs[conn.Peer][kernels.Simple].grain)
+	return t.channelsFor(t.most, t.shareBytes(s), costs[conn.Peer][kernels.Simple].grain)
 }
 
 // divide sets this rank's share of a call in place, with no offers, and returns the channels that all ranks use.

@@ -93,7 +93,7 @@ func (c *Comm) findConnections(p *program) bool {
 func (c *Comm) link(d *device.Device, p *program) (err error) {
 	for i := range p.connections {
 		end := &p.connections[i]
-		if !c.terms.sleeps[end.Peer] {
+		if !end.Proxied && !c.terms.sleeps[end.Peer] {
 			end.Bell = 0
 		}
 		p.rings, p.needsProxy = p.rings || end.Bell != 0, p.needsProxy || end.Proxied

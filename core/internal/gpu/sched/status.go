@@ -75,6 +75,10 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 		w := &out[len(out)-1]
 		if !w.Queued {
 			w.Peers = c.awaited(uint32(wait >> 32))
+			if run, _ := c.status.WaitsFor(c.Size); run == uint32(wait>>32) { // The reducing servers in turn wait for other ranks.
+				w.Leaving, w.AtServer = c.connections.Proxy.Servers.Waits()
+				w.Peers = append(w.Peers, w.Leaving...)
+			}
 		}
 		return w
 	}

@@ -59,7 +59,7 @@ func newTerms(infos []rankInfo, c *Config) *terms {
 
 	cluster := plan.Cluster{Hosts: c.Cluster.Hosts, Sites: c.Cluster.Sites, Between: c.Cluster.Between, Network: c.Cluster.Network, Ideal: true}
 	cluster.Forwards = allNVLink && !infos[0].noPXN && 1 < len(t.byHost) && len(t.byHost) < len(infos)
-	t.planner = plan.NewPlanner(cluster, c.Rules)
+	t.planner = plan.NewPlanner(cluster, c.Rules).WithReducers(c.Reducers)
 	t.countChannels(sharers)
 	t.sizeSlots()
 	t.findOrders()
@@ -127,5 +127,5 @@ func (t *terms) findOrders() {
 
 // sharesHostMemory reports whether a rank has said that its connections to another lie there.
 func (t *terms) sharesHostMemory(rank, other int) bool {
-	return t.planner.Hosts[rank] == t.planner.Hosts[other] && t.infos[rank].inHost>>t.index[other]&1 != 0
+	return max(rank, other) < len(t.infos) && t.planner.Hosts[rank] == t.planner.Hosts[other] && t.infos[rank].inHost>>t.index[other]&1 != 0
 }

@@ -36,6 +36,9 @@ extern "C" int simulate(const char* name, unsigned x, unsigned y, const void* ar
   TRY(raiseFlags);
   TRY(guardStream);
   TRY(stampTime);
+  TRY(quantizeFloat16);
+  TRY(quantizeBFloat16);
+  TRY(quantizeFloat32);
   TRY(copyBytes);
   TRY(swapBytes);
   TRY(reduceInt8);

@@ -65,6 +65,10 @@ func inBounds(
 		need(4, s.Active, s.Failed)
 		need(4, s.Flags[:s.Count]...)
 		needUnlessZero(s.Hold.State)
+	case kernels.QuantizeFloat16, kernels.QuantizeBFloat16, kernels.QuantizeFloat32:
+		q := (*kernels.Quantize)(argument)
+		need(uint64(q.Stride)*uint64(q.Ranks), q.Sent, q.Received)
+		needUnlessZero(q.Feedback)
 	case kernels.StampTime:
 		s := (*kernels.Stamps)(argument)
 		need(8, s.At[:s.Count]...)
