@@ -11,9 +11,10 @@ build/bin/goccl-bench-worker: $(wildcard cmd/goccl/worker/*.[ch])
 	@echo "building $@" && mkdir -p $(@D)
 	@$(CC) -std=gnu11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -s -o $@.$$$$ $(filter %.c,$^) -ldl && mv $@.$$$$ $@
 
-on_cpus := bench-host bench-growth bench-cores bench-hosts bench-networks bench-encryption bench-numpy bench-put bench-startup bench-training bench-overlap bench-scaling \
+on_cpus := bench-host bench-growth bench-cores bench-hosts bench-networks bench-compression bench-codec bench-convergence bench-encryption bench-numpy bench-put bench-startup bench-training bench-overlap bench-scaling \
 	footprint bench-recovery test-soak bench-cliffs
-on_gpu := bench-gpu bench-staging footprint-gpu bench-nccl bench-peers bench-connections bench-exchange bench-training-gpu bench-overlap-gpu bench-core-share
+on_gpu := bench-gpu bench-staging footprint-gpu bench-nccl bench-peers bench-connections bench-exchange bench-training-gpu bench-overlap-gpu bench-core-share \
+	bench-convergence-gpu
 
 .PHONY: peers bench $(on_cpus) $(on_gpu)
 
@@ -89,6 +90,34 @@ bench-networks: extension
 	$(BENCH_NETWORK) --ranks 4 --hosts 4 --link 1Gbit/s --sites 2 --site-link 100Mbit/s --delay 40ms --size 32M $(BENCH_FLAGS)
 	$(BENCH_NETWORK) --hosts 2 --cables 400Mbit/s,200Mbit/s --size 64M $(BENCH_FLAGS)
 	$(GO) test ./tests/network -run '^$$' -bench . -benchtime 1x
+
+GRADIENTS := $(BENCH_PEERS)/gradients
+on_gradients = $(BENCH_C) --python $(PYTHON) --api torch --rounds 3 --data $(GRADIENTS) --size 32M
+with_it_off = --peers none --also GOCCL_COMPRESSION=off
+
+$(GRADIENTS)/7.f32: | environment
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check transformers
+	$(PYTHON) benchmarks/gradients.py $(@D)
+
+bench-compression: extension $(GRADIENTS)/7.f32
+	$(on_gradients) --ranks 4 --hosts 4 --link 300Mbit/s --type bfloat16,float32 $(BENCH_FLAGS)
+	$(on_gradients) --ranks 4 --hosts 2 --link 300Mbit/s --type bfloat16 $(BENCH_FLAGS)
+	$(on_gradients) --ranks 4 --hosts 4 --link 300Mbit/s --type int32 --data random $(with_it_off) $(BENCH_FLAGS)
+	$(on_gradients) --hosts 2 --type bfloat16 --size 64K,1M --rounds 15 $(with_it_off) $(BENCH_FLAGS)
+	$(on_gradients) --ranks 4 --hosts 4 --link 100Mbit/s --bits 8 $(BENCH_FLAGS)
+	$(on_gradients) --ranks 4 --hosts 4 --link 100Mbit/s --bits 4 $(BENCH_FLAGS)
+	GOCCL_COMPRESSION=off $(on_gradients) --ranks 8 --hosts 8 --link 100Mbit/s --reducers 8 $(BENCH_FLAGS)
+
+bench-codec: environment $(GRADIENTS)/7.f32
+	$(GO) test ./internal/codec -run '^$$' -bench File -cpu 1 -gradients $(GRADIENTS)/0.f32
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check zipnn zstandard
+	$(PYTHON) benchmarks/other_codecs.py $(GRADIENTS)/0.f32
+
+bench-convergence: extension
+	$(PYTHON) benchmarks/convergence.py cpu $(BENCH_FLAGS)
+
+bench-convergence-gpu: extension
+	$(PYTHON) benchmarks/convergence.py cuda $(BENCH_FLAGS)
 
 # What TLS costs: in a slow link's speed, and in CPU time when no link holds it back.
 bench-encryption: native

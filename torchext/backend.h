@@ -101,8 +101,10 @@ class Backend final : public c10d::Backend {
                                           const c10d::ReduceScatterOptions& opts) override;
 
   // These are goccl's own.
-  WorkPtr quantizedAllreduce(const at::Tensor& tensor, const c10d::ReduceOp& op, bool async, int64_t bits, const std::optional<at::Tensor>& feedback);
-  WorkPtr quantizedReduceScatter(const at::Tensor& output, const at::Tensor& input, const c10d::ReduceOp& op, bool async, int64_t bits, const std::optional<at::Tensor>& feedback);
+  WorkPtr quantizedAllreduce(const at::Tensor& tensor, const c10d::ReduceOp& op, bool async, int64_t bits,
+                             const std::optional<at::Tensor>& feedback);
+  WorkPtr quantizedReduceScatter(const at::Tensor& output, const at::Tensor& input, const c10d::ReduceOp& op,
+                                 bool async, int64_t bits, const std::optional<at::Tensor>& feedback);
 
   WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override;
   // This lacks `override` because only some releases of torch have it.

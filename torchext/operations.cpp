@@ -213,7 +213,8 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
   });
 }
 
-WorkPtr Backend::quantizedAllreduce(const at::Tensor& tensor, const c10d::ReduceOp& op, bool async, int64_t bits, const std::optional<at::Tensor>& feedback) {
+WorkPtr Backend::quantizedAllreduce(const at::Tensor& tensor, const c10d::ReduceOp& op, bool async, int64_t bits,
+                                    const std::optional<at::Tensor>& feedback) {
   return submit({OpType::ALLREDUCE, "goccl:all_reduce"}, async, [&](Batch& batch) {
     addAllReduce(batch, tensor, op);
     batch.quantize(bits, feedback);
@@ -221,7 +222,8 @@ WorkPtr Backend::quantizedAllreduce(const at::Tensor& tensor, const c10d::Reduce
   });
 }
 
-WorkPtr Backend::quantizedReduceScatter(const at::Tensor& output, const at::Tensor& input, const c10d::ReduceOp& op, bool async, int64_t bits, const std::optional<at::Tensor>& feedback) {
+WorkPtr Backend::quantizedReduceScatter(const at::Tensor& output, const at::Tensor& input, const c10d::ReduceOp& op,
+                                        bool async, int64_t bits, const std::optional<at::Tensor>& feedback) {
   return submit({OpType::_REDUCE_SCATTER_BASE, "goccl:reduce_scatter"}, async, [&](Batch& batch) {
     addReduceScatter(batch, output, input, op);
     batch.quantize(bits, feedback);

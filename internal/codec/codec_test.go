@@ -2,9 +2,11 @@ package codec
 
 import (
 	"bytes"
+	"flag"
 	"maps"
 	"math"
 	"math/rand/v2"
+	"os"
 	"slices"
 	"testing"
 )
@@ -124,6 +126,43 @@ func FuzzDecode(f *testing.F) {
 			t.Error("the result depends on more than the encoding")
 		}
 	})
+}
+
+var gradients = flag.String("gradients", "", "a file of float32, for BenchmarkFile")
+
+func BenchmarkFile(b *testing.B) {
+	single, err := os.ReadFile(*gradients)
+	if err != nil {
+		b.Skip("it needs -gradients: ", err)
+	}
+	var half []byte
+	for value := range slices.Chunk(single, 4) {
+		bits := le.Uint32(value)
+		half = le.AppendUint16(half, uint16((bits+0x7fff+bits>>16&1)>>16))
+	}
+	for name, data := range map[string][]byte{"bfloat16": half, "float32": single} {
+		frames := slices.Collect(slices.Chunk(data, MaxLen))
+		encoded := make([][]byte, len(frames))
+		b.Run(name+"/encode", func(b *testing.B) {
+			b.SetBytes(int64(len(data)))
+			for b.Loop() {
+				for i, frame := range frames {
+					encoded[i] = Encode(encoded[i][:0], frame)
+				}
+			}
+			b.ReportMetric(float64(len(slices.Concat(encoded...)))/float64(len(data)), "size")
+		})
+		b.Run(name+"/decode", func(b *testing.B) {
+			b.SetBytes(int64(len(data)))
+			for b.Loop() {
+				for i, frame := range frames {
+					if err := Decode(frame, encoded[i]); err != nil {
+						b.Fatal(err)
+					}
+				}
+			}
+		})
+	}
 }
 
 func BenchmarkCodec(b *testing.B) {

@@ -110,13 +110,17 @@ def _stream_handle(stream: Any) -> int:
     return handle
 
 
-def submit(comm: int, size: int, kind: int, arrays: tuple[Any, Any, Any], op: Any, root: int, stream: Any, bits: int) -> None:
+def submit(
+    comm: int, size: int, kind: int, arrays: tuple[Any, Any, Any], op: Any, root: int, stream: Any, bits: int
+) -> None:
     """Check a call's arguments, and run it or add it to the open group.
 
-    `arrays` has sendbuf, recvbuf and feedback, with None for one that this rank does not use. As in nccl4py, recvbuf may be
-    longer than the call needs.
+    `arrays` has sendbuf, recvbuf and feedback, with None for one that this rank does not use. As in nccl4py,
+    recvbuf may be longer than the call needs.
     """
-    call = _capi.Call(comm=comm, kind=kind, root=_capi.as_int("the root or peer", root), bits=_capi.as_int("bits", bits))
+    call = _capi.Call(
+        comm=comm, kind=kind, root=_capi.as_int("the root or peer", root), bits=_capi.as_int("bits", bits)
+    )
     handle = _stream_handle(stream)
     call.stream = handle
     send, recv, feedback = (

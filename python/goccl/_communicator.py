@@ -125,7 +125,9 @@ class Communicator:
             raise ValueError("goccl: this communicator has no ranks, or has been destroyed")
         return c_uint64(self._handle)
 
-    def _call(self, kind: int, send: Any, recv: Any, op: Any, root: int, stream: Any, bits: int = 0, feedback: Any = None) -> None:
+    def _call(
+        self, kind: int, send: Any, recv: Any, op: Any, root: int, stream: Any, bits: int = 0, feedback: Any = None
+    ) -> None:
         # The fast path in C runs calls on plain host arrays. It refuses any other call without doing anything, and the
         # general path below then runs that call or says what is wrong with it.
         if thread.group is None and op.__class__ is RedOp and not bits and feedback is None:
@@ -144,7 +146,16 @@ class Communicator:
         arrays = (send if sends else None, recv if receives else None, feedback)
         _calls.submit(self._require_handle().value, self._size, kind, arrays, op, root, stream, bits)
 
-    def allreduce(self, sendbuf: Any, recvbuf: Any, op: RedOp | PreMulSum = RedOp.SUM, *, stream: Any = None, bits: int = 0, feedback: Any = None) -> None:
+    def allreduce(
+        self,
+        sendbuf: Any,
+        recvbuf: Any,
+        op: RedOp | PreMulSum = RedOp.SUM,
+        *,
+        stream: Any = None,
+        bits: int = 0,
+        feedback: Any = None,
+    ) -> None:
         """With `bits` of 8 or 4, each value travels in so many.
 
         `feedback` is then optional. It has a float32 for each element of sendbuf, starts as zeros, and carries what one
@@ -165,7 +176,14 @@ class Communicator:
         self._call(_capi.ALL_REDUCE if root is None else _capi.REDUCE, sendbuf, recvbuf, op, root or 0, stream)
 
     def reduce_scatter(
-        self, sendbuf: Any, recvbuf: Any, op: RedOp | PreMulSum = RedOp.SUM, *, stream: Any = None, bits: int = 0, feedback: Any = None
+        self,
+        sendbuf: Any,
+        recvbuf: Any,
+        op: RedOp | PreMulSum = RedOp.SUM,
+        *,
+        stream: Any = None,
+        bits: int = 0,
+        feedback: Any = None,
     ) -> None:
         """`bits` and `feedback` are as in `allreduce`."""
         self._call(_capi.REDUCE_SCATTER, sendbuf, recvbuf, op, 0, stream, bits, feedback)

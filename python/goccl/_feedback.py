@@ -52,7 +52,10 @@ class ErrorFeedback:
     def state_dict(self) -> dict[str, Any]:
         """Return a copy, on the CPU. Call it between steps."""
         self._end_step()
-        return {"version": _VERSION, "feedback": {name: part.to("cpu", copy=True) for name, part in self._parts.items()}}
+        return {
+            "version": _VERSION,
+            "feedback": {name: part.to("cpu", copy=True) for name, part in self._parts.items()},
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` returned. Nothing changes if that belongs to another model."""
@@ -62,6 +65,8 @@ class ErrorFeedback:
             if name not in self._sizes:
                 raise ValueError(f"goccl: the error feedback has {name!r}, which this model lacks")
             if self._sizes[name] not in (None, part.numel()):
-                raise ValueError(f"goccl: the error feedback of {name!r} has {part.numel()} elements, not {self._sizes[name]}")
+                raise ValueError(
+                    f"goccl: the error feedback of {name!r} has {part.numel()} elements, not {self._sizes[name]}"
+                )
         self._parts = {name: part.clone() for name, part in state["feedback"].items()}
         self._buffers, self._finite = {}, {}

@@ -46,7 +46,7 @@ def quantized_all_reduce(
 
 def quantized_reduce_scatter(
     output: torch.Tensor,
-    input: torch.Tensor,  # noqa: A002
+    input: torch.Tensor,
     op: Any = None,
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,

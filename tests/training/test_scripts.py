@@ -18,7 +18,18 @@ from launcher import as_under_torchrun, visible_gpus
 from single_process import DEVICES
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
-QUICK = ["ddp", "ddp_hooks", "ddp_join", "ddp_unused", "ddp_zero", "experts", "mesh_2d", "pipeline", "tensor_parallel"]
+QUICK = [
+    "ddp",
+    "ddp_hooks",
+    "ddp_join",
+    "ddp_unused",
+    "ddp_zero",
+    "experts",
+    "mesh_2d",
+    "multi_site",
+    "pipeline",
+    "tensor_parallel",
+]
 
 
 @pytest.fixture(scope="module", autouse=True)

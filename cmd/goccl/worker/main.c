@@ -292,9 +292,9 @@ static FILE* dial(const char* name) {
 
 int main(int argc, char** argv) {
   static const char* const names[] = {"env",     "cuda", "work", "load",   "token", "join",
-                                      "prepare", "fill", "run",  "expect", "read", NULL};
-  static void (*const handlers[])(void) = {on_env,  on_cuda,    on_work, on_load, on_token,
-                                           on_join, on_prepare, on_fill, on_run,  on_expect, on_read};
+                                      "prepare", "fill", "run",  "expect", "read",  NULL};
+  static void (*const handlers[])(void) = {on_env,     on_cuda, on_work, on_load,   on_token, on_join,
+                                           on_prepare, on_fill, on_run,  on_expect, on_read};
   prctl(PR_SET_PDEATHSIG, SIGKILL); /* Its parent may be mpirun. */
   FILE* commands = argc == 2 ? dial(argv[1]) : NULL;
   if (!commands) {

@@ -2,6 +2,7 @@
 package plan_test
 
 import (
+	"strings"
 	"testing"
 
 	"goccl/core/internal/call"
@@ -84,7 +85,7 @@ func TestEveryNameCanBeBannedAlone(t *testing.T) {
 	for _, banned := range plan.Names() {
 		set := rules(t, "^"+banned, true).Banned[call.AllReduce]
 		for _, name := range plan.Names() {
-			want := name == banned || banned == "pat" && name == "halving"
+			want := name == banned || banned == "pat" && name == "halving" || strings.HasPrefix(banned, "collnet") && name == plan.CollNet
 			if set.Has(name) != want {
 				t.Errorf("NCCL_ALGO=^%s bans %s: got %t, want %t", banned, name, !want, want)
 			}

@@ -29,7 +29,8 @@ static inline int code_of(float x, float largest, int levels) {
 
 static inline float value_of(int code, float largest, int levels) { return (float)code / (float)levels * largest; }
 
-// A block with a value that is not finite has a scale whose sign is set. Its outermost codes then stand for such values.
+// A block with a value that is not finite has a scale whose sign is set. Its outermost codes then stand for such
+// values.
 static inline int special_code_of(float x, float largest, int top) {
   if (is_finite(x)) return largest == 0 ? 0 : code_of(x, largest, top - 1);
   return x > 0 ? top : x < 0 ? -top : -top - 1;

@@ -110,7 +110,8 @@ struct Quantizer {
 
   __device__ __forceinline__ float load(u32 k) const {
     float x = F::widen(((const Element*)q.input)[index(k)], 0);
-    if (q.op == preMulSum) x = multiply(x, q.scaleIsAddress ? F::widen(*(const Element*)q.scale, 0) : F::factor(q.scale));
+    if (q.op == preMulSum)
+      x = multiply(x, q.scaleIsAddress ? F::widen(*(const Element*)q.scale, 0) : F::factor(q.scale));
     return q.feedback ? add(x, ((const float*)q.feedback)[index(k)]) : x;
   }
 
