@@ -42,7 +42,7 @@ ADAPTED = {
     r"^go test \S+$": r'(cd "$CHECKOUT"; \g<0> -race -run KnownAnswers)',  # `make test` has compiled it for -race.
     r"^go test .* -bench \.$": r'(cd "$CHECKOUT"; \g<0> -race -bench Small -benchtime 1x)',
     r"\.\./goccl": '"$CHECKOUT"',
-    r"^(goccl serve --listen) 0\.0\.0\.0:29550": r"coproc \1 127.0.0.1:0; head -1 <&$COPROC; kill $!; wait $!",
+    r"^(goccl serve --listen) 0\.0\.0\.0:29550(.*)": r"coproc \1 127.0.0.1:0\2; head -1 <&$COPROC; kill $!; wait $!",
     r"^cc example\.c .*": r"\g<0>; ./a.out",
 }
 
@@ -62,6 +62,7 @@ PRINTS = {
     "goccl bench --api torch": "all_reduce, float32, in place, 2 ranks..., cpu, through torch",
     "--loss 0.1%": "... on 2 hosts with links of 0.0500 GB/s, a round trip of 100 ms, 0.1% loss\n... gloo µs speedup",
     "--sites 2": "... in 2 sites joined by 0.0125 GB/s, a round trip of 40 ms\n... gloo µs speedup",
+    "--data gradients": "MB sent ...",
     "--cables": "... on 2 hosts with cables of 0.0500 + 0.0250 GB/s\n... gloo µs speedup",
     "make build frameworks": "2 ranks on cpu\nfloat32\nloss ... -> ...",
 }

@@ -33,6 +33,7 @@ covered = {
     block("guide/stalls.md", "import goccl"),  # the same
     block("guide/clusters.md", "trained on"),  # test_two_hosts.py
     block("guide/clusters.md", "ranks agree"),  # the same
+    block("guide/compression.md", "compress_gradients"),  # test_compressed_gradients
     block("guide/pytorch.md", "Accelerator(cpu=True)"),  # tests/training/test_frameworks.py
     block("guide/pytorch.md", "Accelerator()"),  # the same, on a GPU
     block("guide/pytorch.md", "DDPStrategy"),  # the same
@@ -145,6 +146,37 @@ def test_the_order_of_a_sum(text, dtype):
     with threads_as_ranks(7) as comms:
         in_threads(lambda comm, own: comm.allreduce(own, own), comms, inputs)
     assert inputs[0].tobytes() == expected.tobytes()
+
+
+@example(("reference/numerics.md", "def rounded"))
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_quantized_format(text, bits):
+    rounded = evaluate(text, np=np)["rounded"]
+    inputs = np.random.default_rng(0).standard_normal((3, 4, 128)).astype(np.float32)
+    inputs[:, 2] = 0
+    seen = np.apply_along_axis(rounded, 2, inputs, bits)
+    expected = np.apply_along_axis(rounded, 1, (seen[0] + seen[1]) + seen[2], bits)
+    outputs, feedback = np.empty_like(inputs), np.zeros_like(inputs)
+    with threads_as_ranks(3) as comms:
+        in_threads(lambda c: c.allreduce(inputs[c.rank], outputs[c.rank], bits=bits, feedback=feedback[c.rank]), comms)
+    assert [output.tobytes() for output in outputs] == [expected.tobytes()] * 3
+    assert feedback[2].tobytes() == (inputs[2] - seen[2]).tobytes()  # The last rank has no part of the sum.
+
+
+def gradient_with_feedback(rank, text, directory):
+    os.chdir(directory)
+    model = DistributedDataParallel(torch.nn.Linear(2, 1, bias=False))
+    names = evaluate(block("guide/compression.md", "compress_gradients").text, model=model)
+    model(torch.tensor([127, 0.25])).backward()
+    first = model.module.weight.grad.tolist()
+    evaluate(text, feedback=names["feedback"])
+    return first, names["feedback"].state_dict()["feedback"]["weight"].tolist()
+
+
+@example(("guide/compression.md", "torch.save"))
+def test_compressed_gradients(text, tmp_path):
+    with Job(2) as job:
+        assert job.run(gradient_with_feedback, text=text, directory=tmp_path) == [([[127, 0]], [0, 0.25])] * 2
 
 
 @example(("reference/windows.md", "register_window"))

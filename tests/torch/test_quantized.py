@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import goccl
 from harness import noise, refused, same, same_bits
+from test_cuda import captured
 from test_training import gloo
 
 pytestmark = pytest.mark.ranks(4)
@@ -139,3 +140,34 @@ def test_sparse_and_float64_gradients_stay_exact():
     reference(torch.arange(4)).mean().backward()
     for got, want in zip(layers.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(got.grad.to_dense(), want.grad.to_dense())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_gpu_gives_the_bits_of_a_cpu(rank, bits, dtype):
+    def results(device):
+        made, feedback = [], torch.zeros(2, 4 * 3_000_001, device=device)
+        for step in range(2):
+            values = noise(4 * step + rank, feedback.shape[1], dtype=dtype).to(device)
+            values[1000 * rank] = torch.inf
+            part = values.new_empty(len(values) // 4)
+            goccl.quantized_reduce_scatter(part, values, dist.ReduceOp.AVG, bits=bits, feedback=feedback[0])
+            goccl.quantized_all_reduce(values, bits=bits, feedback=feedback[1], async_op=True).wait()
+            made += [part, values]
+        return [*made, feedback]
+
+    for on_gpu, on_cpu in zip(results("cuda"), results("cpu"), strict=True):
+        same_bits(on_gpu.cpu(), on_cpu)
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_a_quantized_call(rank):
+    values, feedback, on_cpu = torch.zeros(1000, device="cuda"), torch.zeros(1000, device="cuda"), torch.zeros(1000)
+    graph, _ = captured(lambda: goccl.quantized_all_reduce(values, bits=4, feedback=feedback))
+    for step in range(3):
+        want = noise(4 * step + rank, 1000)
+        values.copy_(want)
+        graph.replay()
+        goccl.quantized_all_reduce(want, bits=4, feedback=on_cpu)
+        same_bits(values.cpu(), want)

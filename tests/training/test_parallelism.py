@@ -108,6 +108,26 @@ def test_ddp_with_powersgd(run, alone, size):
     assert_all_trained_alike(run(size, "ddp_hooks.train", "PowerSGD"), before, expected, 1e-3)
 
 
+@pytest.mark.parametrize("size", [2, 4])
+def test_two_sites(run, device, alone, size):
+    sites = [common.network().to(device) for _ in range(2)]
+    optimizers, agreed = [common.sgd(site) for site in sites], common.network().to(device)
+    outer_optimizer = torch.optim.SGD(agreed.parameters(), lr=0.7, momentum=0.9, nesterov=True)
+    for step in range(common.STEPS):
+        for part, (site, optimizer) in enumerate(zip(sites, optimizers, strict=True)):
+            inputs, targets = common.batches(device_named(device), part, 2)[step]
+            optimizer.zero_grad()
+            common.error(site(inputs), targets).backward()
+            optimizer.step()
+        if step % 3 == 2:
+            for common_weight, *local in zip(agreed.parameters(), *(site.parameters() for site in sites), strict=True):
+                common_weight.grad = (common_weight - sum(local) / 2).detach()
+            outer_optimizer.step()
+            for site in sites:
+                site.load_state_dict(agreed.state_dict())
+    assert_all_trained_alike(run(size, "multi_site.train"), alone[0], snapshot(agreed), 0.2)  # 4 bits are coarse.
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_zero_redundancy_optimizer(run, alone, size):
     assert_all_trained_alike(run(size, "ddp_zero.train"), *alone)

@@ -94,6 +94,7 @@ func TestABadValueNamesItsVariable(t *testing.T) {
 	for _, entry := range []string{
 		"GOCCL_TIMEOUT=4M", "GOCCL_TIMEOUT=true", "GOCCL_TIMEOUT=-1", "GOCCL_TIMEOUT=1,5", "GOCCL_TIMEOUT=nan",
 		"GOCCL_TIMEOUT=0x10", "GOCCL_INIT_TIMEOUT=0", "GOCCL_HEARTBEAT_TIMEOUT=off", "GOCCL_TLS=2", "GOCCL_REPRODUCIBLE=maybe",
+		"GOCCL_COMPRESSION=zstd",
 		// NCCL does not start with these either.
 		"NCCL_ALGO=rign", "NCCL_ALGO=pairwise", "NCCL_ALGO=send:ring", "NCCL_ALGO=ring;tree", "NCCL_ALGO=allreduce:", "NCCL_PROTO=LL64",
 	} {

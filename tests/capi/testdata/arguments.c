@@ -83,6 +83,8 @@ static void misuseGoccl(void) {
   REFUSED((call.kind = gocclSend, call.root = GOCCL_ANY_RANK), "-1");
   REFUSED(call.op = gocclPreMulSum, "");
   REFUSED(call.timeout = -1, "timeout");
+  REFUSED(call.bits = 256 + 8, "264");
+  REFUSED(call.bits = 8, "int32");
   const int64_t two = 2;
   const gocclView column = {data, data + 2, &two, &two, .dimensions = 1, .elementSize = sizeof(int)};
   gocclView view;
@@ -97,7 +99,7 @@ static void misuseGoccl(void) {
   /* The structure of a caller built with an earlier header ends before the views. */
   gocclCall older = good;
   older.structSize = offsetof(gocclCall, views);
-  older.viewCount = -1;
+  older.viewCount = older.bits = -1;
   OK(gocclRun(&older, 1));
 
   /* A caller built with a later header is served until it uses a later field. */
