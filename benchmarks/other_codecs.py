@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import zstandard
-from zipnn import ZipNN
 
 FRAME = 128 << 10  # goccl's codec sees no more at once.
 
@@ -38,6 +37,9 @@ def report(name: str, parts: list[bytes], encode: Callable[[Any], Any], decode: 
 
 
 def main() -> None:
+    vars(torch.jit).setdefault("script", lambda f: f)  # zipnn needs it to load, though not for bytes.
+    from zipnn import ZipNN
+
     values = torch.frombuffer(bytearray(Path(sys.argv[1]).read_bytes()), dtype=torch.float32)
     for kind in ("bfloat16", "float32"):
         data = values.to(getattr(torch, kind)).view(torch.uint8).numpy().tobytes()

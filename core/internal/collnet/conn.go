@@ -73,9 +73,8 @@ type conn struct {
 	out      *bufio.Writer
 	received atomic.Uint64 // counts the reads that have returned
 
-	// Of a member's end.
-	dialed *net.TCPConn
-	server uint32 // from the welcome
+	tcp    net.Conn // the kernel's socket, for its options
+	server uint32   // from the welcome, at a member's end
 }
 
 func newConn(socket, protected net.Conn) *conn {
@@ -93,7 +92,7 @@ func (c *conn) close() { _ = c.socket.Close() }
 
 // reset closes the connection, and drops what it has yet to send. That would only take the link from what follows.
 func (c *conn) reset() {
-	_ = c.dialed.SetLinger(0) // It fails only if the socket is closed already.
+	_ = c.tcp.(*net.TCPConn).SetLinger(0) // It fails only if the socket is closed already.
 	c.close()
 }
 
@@ -174,7 +173,7 @@ func (with credentials) dial(ctx context.Context, address string, h hello) (*con
 		_ = socket.Close()
 		return nil, err
 	}
-	c.dialed = raw.(*net.TCPConn)
+	c.tcp = raw
 	return c, nil
 }
 

@@ -15,7 +15,7 @@
 // Start reading at client.go, and then at session.go for the server's side.
 //
 //   - setup.go and measure.go: finding the servers and their speeds, as a communicator forms.
-//   - shares.go: which server gets which tile.
+//   - shares.go and pace.go: which server gets which tile, and how fast.
 //   - agree.go, serve.go and fallback.go: the start of an epoch, its work with servers, and its work with none.
 //   - members.go: messages between members.
 //   - server.go: admitting members, within a bound on memory.

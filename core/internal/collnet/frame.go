@@ -17,6 +17,7 @@ const (
 	tileFrame      frameKind = iota // an input, or a result
 	mismatchFrame                   // in place of a result; Call is that of another member, who has sent something else
 	heartbeatFrame                  // the server lives, though it has no result yet
+	paceFrame                       // from a member: Index is the most bytes a second that the server should send it
 	endFrame                        // the sender will send no more
 )
 

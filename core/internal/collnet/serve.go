@@ -24,15 +24,21 @@ func (c *Client) serve(epoch uint64, servers []*conn) {
 	over := make(chan struct{})
 	end := sync.OnceFunc(func() { close(over) })
 	uplinks, speeds := make([]*uplink, len(servers)), make([]float64, len(servers))
+	for i, conn := range servers {
+		if conn != nil {
+			speeds[i] = c.speeds[i]
+		}
+	}
+	shares := sharesOf(speeds)
 	var running sync.WaitGroup
 	for i, conn := range servers {
 		if conn == nil {
 			continue
 		}
 		u := &uplink{conn: conn, inputs: make(chan *frame, c.Window), awaited: make(chan struct{}, 1)}
-		uplinks[i], speeds[i] = u, c.speeds[i]
+		uplinks[i] = u
 		closed := make(chan struct{})
-		running.Go(func() { c.writeInputs(u, over) })
+		running.Go(func() { c.writeInputs(u, shares.paceOf(i, c.hostSpeed()), over) })
 		running.Go(func() { c.closeIfSilent(u, over, closed) })
 		running.Go(func() {
 			c.readResults(u)
@@ -41,7 +47,6 @@ func (c *Client) serve(epoch uint64, servers []*conn) {
 			end()
 		})
 	}
-	shares := sharesOf(speeds)
 	c.dispatchTo(func(f *frame) {
 		u := uplinks[shares.serverOf(f.position, c.depth)]
 		u.underWay.Add(1)
@@ -73,7 +78,9 @@ func (c *Client) awaitEnd(epoch uint64, over <-chan struct{}) {
 }
 
 // writeInputs leaves any error for readResults to find.
-func (c *Client) writeInputs(u *uplink, over <-chan struct{}) {
+func (c *Client) writeInputs(u *uplink, pace uint64, over <-chan struct{}) {
+	setPace(u.tcp, pace)
+	_ = u.writeFrame(&frame{head: head{Kind: paceFrame, position: position{Index: pace}}})
 	policy := &codec.Policy{Mode: c.compression}
 	policy.SetLinkSpeed(c.hostSpeed())
 	for {

@@ -90,6 +90,7 @@ func (s *Server) accept(accepted *handshake.Conn) (c *conn, h hello, err error) 
 		return nil, h, err
 	}
 	c = newConn(accepted, protected)
+	c.tcp = accepted.Socket
 	return c, h, c.receive(&h)
 }
 

@@ -90,6 +90,10 @@ func (s *session) read(member int, c *conn) {
 	m := &s.members[member]
 	for {
 		h, err := c.readHead()
+		if err == nil && h.Kind == paceFrame {
+			setPace(c.tcp, h.Index)
+			continue
+		}
 		if err != nil || h.Kind != tileFrame || h.bytes() > int(s.TileBytes) || m.underWay.Add(1) > int32(s.Window) {
 			return
 		}
