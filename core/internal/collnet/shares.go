@@ -5,17 +5,19 @@ import "slices"
 // shares is a cycle of servers, in which each comes as often as its speed warrants, and as evenly as can be.
 type shares []int
 
-// sharesOf gives no share to a server whose speed is zero. All members get the same result, since it only compares whole numbers.
+// sharesOf gives no share to a server whose speed is zero, which not all may be. All members get the same result, since it only compares whole numbers.
 func sharesOf(speeds []float64) (cycle shares) {
-	const fastestTurns, asFast = 32, 0.8 // A smaller difference may be the error of the measurement.
+	const fastestTurns, alike = 32, 1.4 // A smaller difference from the median may be the error of the measurement.
+	working := slices.DeleteFunc(slices.Sorted(slices.Values(speeds)), func(speed float64) bool { return speed == 0 })
+	median, speeds := working[len(working)/2], slices.Clone(speeds)
+	for server, speed := range speeds {
+		if speed < alike*median && median < alike*speed {
+			speeds[server] = median
+		}
+	}
 	turns, total, fastest := make([]int, len(speeds)), 0, slices.Max(speeds)
 	for server, speed := range speeds {
-		if speed >= asFast*fastest {
-			speed = fastest
-		}
-		if speed > 0 {
-			turns[server] = int(speed / fastest * fastestTurns)
-		}
+		turns[server] = int(speed / fastest * fastestTurns)
 		total += turns[server]
 	}
 	for credit := make([]int, len(speeds)); len(cycle) < total; {

@@ -44,12 +44,12 @@ const ReducerChannels = 8
 // ReducerWindow is how many tiles a lane has with the servers at once, and their largest size. A lane has one for each server, but a long
 // link has so many lanes that it needs fewer. Slow servers get more and smaller tiles, so that a sum need not wait long for one.
 func (p *Planner) ReducerWindow() (tiles, tileBytes int) {
-	const fewest, slow, smaller = 8, 100e6 / 8, 4 // slow is in bytes a second from a member to a server
+	const fewest, slow = 8, 100e6 / 8 // slow is in bytes a second from a member to a server
 	if p.IsLong() {
 		return max(MostLanes/p.Lanes(), 1), TileBytes(1)
 	}
 	if p.reducers.Speed < slow*float64(p.reducers.Count) {
-		return max(p.reducers.Count, smaller*fewest), TileBytes(2 * smaller * fewest)
+		return max(p.reducers.Count, 2*fewest), TileBytes(8 * fewest)
 	}
 	return max(p.reducers.Count, fewest), TileBytes(2 * fewest)
 }
