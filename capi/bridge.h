@@ -70,6 +70,11 @@ typedef struct {
   Status (*commRevoke)(gocclComm);
   Status (*commOfferAddress)(gocclComm, char* address);
   Status (*commTunnel)(gocclComm, int rank, int* port);
+  Status (*workerCreate)(gocclWorker*, gocclWorkerConfig*);
+  Status (*workerNext)(gocclWorker, gocclOutcome*, gocclTask*, gocclInterrupt*);
+  Status (*workerLeave)(gocclWorker);
+  Status (*workerHoldsLease)(gocclWorker, uint64_t id, int* holds);
+  Status (*workerDestroy)(gocclWorker);
   Status (*commInit)(gocclComm*, gocclUniqueId*, int rank, int size, gocclConfig*);
   Status (*commRank)(gocclComm, int* rank, int* size);
   Status (*commError)(gocclComm, int* valid);

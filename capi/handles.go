@@ -32,6 +32,7 @@ var (
 	works   = table[work]{tag: 2, noun: "work"}
 	groups  = table[ncclGroup]{tag: 3, noun: "group"}
 	windows = table[window]{tag: 4, noun: "window"}
+	workers = table[worker]{tag: 5, noun: "worker"}
 )
 
 // table gives C integers that stand for Go objects. No handle is issued twice, and get takes no lock.

@@ -21,6 +21,9 @@ type Config struct {
 	// InitTimeout is how long to wait for the ranks to join; zero is 300 seconds. GOCCL_INIT_TIMEOUT overrides it.
 	InitTimeout time.Duration
 
+	// HeartbeatTimeout is how long a rank may be silent; zero is 60 seconds. GOCCL_HEARTBEAT_TIMEOUT overrides it.
+	HeartbeatTimeout time.Duration
+
 	// Bounds on the thread blocks of a collective between GPUs; zero is none. NCCL_MIN_NCHANNELS and NCCL_MAX_NCHANNELS
 	// override them.
 	MinChannels, MaxChannels int
@@ -32,7 +35,7 @@ func (cfg Config) InitLimit() (time.Duration, error) {
 	return settings.InitTimeout, err
 }
 
-// settings reads them afresh, with the Config's InitTimeout applied.
+// settings reads them afresh, with the Config's InitTimeout and HeartbeatTimeout applied.
 func (cfg Config) settings() (config.Settings, error) {
 	settings, err := config.Load()
 	if err != nil {
@@ -43,6 +46,12 @@ func (cfg Config) settings() (config.Settings, error) {
 	}
 	if cfg.InitTimeout < 0 {
 		return settings, fault.New(fault.InvalidArgument, "the init timeout, %v, is negative", cfg.InitTimeout)
+	}
+	if cfg.HeartbeatTimeout < 0 {
+		return settings, fault.New(fault.InvalidArgument, "the heartbeat timeout, %v, is negative", cfg.HeartbeatTimeout)
+	}
+	if cfg.HeartbeatTimeout > 0 && !settings.HeartbeatSet {
+		settings.HeartbeatTimeout = cfg.HeartbeatTimeout
 	}
 	if cfg.InitTimeout > 0 && !settings.InitTimeoutSet {
 		settings.InitTimeout = cfg.InitTimeout

@@ -64,6 +64,9 @@ func (c *Comm) successorSpec(settings config.Settings) (spec, error) {
 	if !settings.InitTimeoutSet {
 		settings.InitTimeout = old.config.InitTimeout
 	}
+	if !settings.HeartbeatSet && old.config.HeartbeatTimeout > 0 {
+		settings.HeartbeatTimeout = old.config.HeartbeatTimeout
+	}
 	next, err := newSpec(old.platform, old.rank, old.size, old.config, &settings)
 	next.lineage, next.holdTimeout = c.members.Lineage, old.holdTimeout
 	next.windows, next.registry, next.unexpected = old.windows, old.registry, old.unexpected

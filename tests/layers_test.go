@@ -18,7 +18,7 @@ var layers = [][]string{
 	{"capi", "cmd/goccl"},
 	{"core/inspect"},
 	{"core", "core/planner", "core/server"},
-	{"core/internal/recovery", "core/internal/bootstrap"},
+	{"core/internal/elastic", "core/internal/recovery", "core/internal/bootstrap"},
 	{"core/internal/monitor"},
 	{"core/internal/member"},
 	{"core/internal/mesh"},

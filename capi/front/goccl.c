@@ -207,3 +207,20 @@ gocclResult gocclCommMemory(gocclComm comm, uint64_t* bytes, int* suspended) {
 gocclResult gocclCheckpointPrepare(gocclInterrupt interrupt) { return result(WITH_CORE(checkpoint(0, &interrupt))); }
 
 gocclResult gocclCheckpointRestore(gocclInterrupt interrupt) { return result(WITH_CORE(checkpoint(1, &interrupt))); }
+
+gocclResult gocclWorkerCreate(gocclWorker* worker, const gocclWorkerConfig* config) {
+  if (worker) *worker = 0;
+  return result(WITH_CORE(workerCreate(worker, (gocclWorkerConfig*)config)));
+}
+
+gocclResult gocclWorkerNext(gocclWorker worker, const gocclOutcome* last, gocclTask* task, gocclInterrupt interrupt) {
+  return result(WITH_HANDLE(workerNext(worker, (gocclOutcome*)last, task, &interrupt)));
+}
+
+gocclResult gocclWorkerLeave(gocclWorker worker) { return result(WITH_HANDLE(workerLeave(worker))); }
+
+gocclResult gocclWorkerHoldsLease(gocclWorker worker, uint64_t id, int* holds) {
+  return result(WITH_HANDLE(workerHoldsLease(worker, id, holds)));
+}
+
+gocclResult gocclWorkerDestroy(gocclWorker worker) { return result(WITH_HANDLE(workerDestroy(worker))); }

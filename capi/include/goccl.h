@@ -368,6 +368,65 @@ gocclResult gocclCommMemory(gocclComm comm, uint64_t* bytes, int* suspended);
 gocclResult gocclCheckpointPrepare(gocclInterrupt interrupt);
 gocclResult gocclCheckpointRestore(gocclInterrupt interrupt);
 
+/* A worker of an elastic job, whose workers may come and go. It tells a training loop what to do, one task at a time,
+ * and touches no tensor itself. See docs/internals/elastic.md. */
+typedef uint64_t gocclWorker;
+
+/* All ranks of one worker give the same values. */
+typedef struct {
+  size_t structSize; /* sizeof(gocclWorkerConfig) */
+  const char* url;   /* goccl://host:port/JOB, where a `goccl serve` listens. */
+  const char* terms; /* Lines that describe the model. A worker whose lines differ from the job's is refused. */
+  int64_t shards;    /* Of each step. */
+  int64_t step;      /* How many steps its state has had. */
+  double saveEvery;  /* Seconds between checkpoints; 0 for none. */
+  gocclComm ranks;   /* If the worker has several ranks, a communicator of them that nothing else uses; otherwise 0. */
+} gocclWorkerConfig;
+
+typedef enum {
+  gocclRestore = 1, /* Load the latest checkpoint, if that is ahead of this worker. */
+  gocclCopy,        /* Send the state to each worker whose source this one is, or receive it and keep it aside. */
+  gocclLoad,        /* Take on the state that was received. */
+  gocclCompute,     /* Compute this worker's shards, and sum all shards. */
+  gocclApply,       /* The sum is committed: update the state with it. */
+  gocclLeave        /* The job no longer needs this worker. */
+} gocclAction;
+
+/* comm and workers last until the next task. */
+typedef struct {
+  gocclAction action;
+  int first;          /* This is the job's first worker, which writes the checkpoints. */
+  int keep;           /* The shards from the last gocclCompute still count, and need not be computed again. */
+  int save;           /* Write a checkpoint after this gocclApply. */
+  int64_t step;       /* How many this worker's state has had. */
+  uint64_t id;        /* Names the worker until it has to join again. */
+  gocclComm comm;     /* Has one rank of each worker. Do not end it, but revoke it if a CUDA call fails. */
+  const int* workers; /* For gocclCompute, each shard's owner. For gocclCopy, each worker's source, or itself. */
+  int count;          /* Of workers. */
+} gocclTask;
+
+typedef struct {
+  int failed;           /* A call on the task's comm failed. A gocclCompute has still computed its shards. */
+  int discarded;        /* Those must be computed again. */
+  double busy;          /* The seconds that they took. */
+  uint64_t fingerprint; /* Of the weights. A worker warns if its own differs from the first worker's. */
+  int64_t step;         /* After gocclRestore or gocclLoad, how many steps the state has had. */
+} gocclOutcome;
+
+gocclResult gocclWorkerCreate(gocclWorker* worker, const gocclWorkerConfig* config);
+
+/* Takes the outcome of the last task, which is zeros at first, and gives the next. It waits for the other workers, and
+ * outlasts their failures. A step is applied by all workers that stay in the job, or by none. */
+gocclResult gocclWorkerNext(gocclWorker worker, const gocclOutcome* last, gocclTask* task, gocclInterrupt interrupt);
+
+/* Makes the worker hand over at the next commit. Any thread may call it. */
+gocclResult gocclWorkerLeave(gocclWorker worker);
+
+/* Asks the server whether the worker with a task's id is still on the side that may go on. Any thread may call it. */
+gocclResult gocclWorkerHoldsLease(gocclWorker worker, uint64_t id, int* holds);
+
+gocclResult gocclWorkerDestroy(gocclWorker worker);
+
 #ifdef __cplusplus
 }
 #endif

@@ -89,6 +89,7 @@ func writeComm(out io.Writer, c *status.Comm) {
 		}
 	}
 	writeTable(out, "    ", rows)
+	writeElastic(out, "    ", c.Elastic)
 	writeLinks(out, "    ", status.LinksOf(c.Ranks))
 	for line := range strings.Lines(failure) {
 		fmt.Fprintln(out, "    !", printable(strings.TrimSuffix(line, "\n")))

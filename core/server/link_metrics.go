@@ -40,8 +40,8 @@ var linkMetrics = []linkMetric{
 // surveyEvery keeps strangers from loading the running jobs with questions.
 const surveyEvery = 5 * time.Second
 
-// linkCollector asks the running jobs about their links.
-type linkCollector struct {
+// jobCollector asks the running jobs about their links and their workers.
+type jobCollector struct {
 	server *control.Server
 
 	mu      sync.Mutex
@@ -49,14 +49,19 @@ type linkCollector struct {
 	comms   []status.Comm
 }
 
-func (c *linkCollector) Describe(out chan<- *prometheus.Desc) {
+func (c *jobCollector) Describe(out chan<- *prometheus.Desc) {
 	for _, m := range linkMetrics {
+		out <- m.Desc
+	}
+	for _, m := range elasticMetrics {
 		out <- m.Desc
 	}
 }
 
-func (c *linkCollector) Collect(out chan<- prometheus.Metric) {
-	for _, comm := range c.survey() {
+func (c *jobCollector) Collect(out chan<- prometheus.Metric) {
+	comms := c.survey()
+	collectElastic(comms, out)
+	for _, comm := range comms {
 		for _, l := range status.LinksOf(comm.Ranks) {
 			for _, m := range linkMetrics {
 				if metric, err := prometheus.NewConstMetric(m.Desc, m.kind, m.of(l), comm.ID, strconv.Itoa(l.From), strconv.Itoa(l.To)); err == nil {
@@ -67,7 +72,7 @@ func (c *linkCollector) Collect(out chan<- prometheus.Metric) {
 	}
 }
 
-func (c *linkCollector) survey() []status.Comm {
+func (c *jobCollector) survey() []status.Comm {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if time.Since(c.askedAt) < surveyEvery {

@@ -47,7 +47,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 
 func metrics(s *control.Server, pairs *relay.Switch, reducer *collnet.Server) http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector{s, pairs, reducer}, &linkCollector{server: s}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(collector{s, pairs, reducer}, &jobCollector{server: s}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	pages := http.NewServeMux()
 	pages.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
 	return pages

@@ -21,6 +21,7 @@ import (
 	"goccl/core/internal/collnet"
 	"goccl/core/internal/config"
 	"goccl/core/internal/control"
+	"goccl/core/internal/elastic"
 	"goccl/internal/clock"
 	"goccl/internal/handshake"
 	"goccl/internal/relay"
@@ -54,6 +55,7 @@ func Run(ctx context.Context, address string, ready func(net.Addr), options ...O
 
 	rendezvous := control.Serve(ranks, settings)
 	defer rendezvous.Stop()
+	rendezvous.HandleLeases(elastic.NewLeases().Answer)
 	pairs := relay.NewSwitch(rendezvous.Key())
 	relayed := func(conn *handshake.Conn) { pairs.Serve(ctx, conn) }
 	if settings.Token == "" { // Any user of this host could prove its key.

@@ -11,6 +11,11 @@ It does not import torch, load a native library or start a thread.
 # - For torch, start at _torch.py, which registers the backend. The backend itself is C++, in torchext/, and
 #   _extension.py compiles it. _coalescing.py, _ddp_hooks.py, _lazy_views.py and _recovery.py patch torch for it.
 #   _quantized.py adds lossy calls, which _gradients.py and _feedback.py apply to a model.
+#
+# goccl.elastic is built on the first half, for torch's models.
+
+import importlib
+from typing import TYPE_CHECKING
 
 from goccl import _import_hook, _paths, _torch, checkpoint
 from goccl._calls import PreMulSum as CustomRedOp
@@ -28,6 +33,16 @@ from goccl._resources import RegisteredBuffer as RegisteredBufferHandle
 from goccl._resources import WaitSignalDesc, WindowFlag
 from goccl._resources import Window as RegisteredWindowHandle
 from goccl._types import NcclDataType
+
+if TYPE_CHECKING:
+    from goccl import elastic as elastic
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "elastic":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module("goccl.elastic")  # It imports torch.
+
 
 __all__ = [
     "AVG",

@@ -50,7 +50,7 @@ class Communicator:
     @classmethod
     def _create_with(cls, function: str, config: Config, *arguments: Any) -> Communicator:
         """Make a communicator with the C function of that name, which takes `arguments` before its config."""
-        made, handle, rank, size = cls(), c_uint64(), c_int(), c_int()
+        handle = c_uint64()
         options = _capi.Config(
             ctypes.sizeof(_capi.Config), (config.comm_name or "").encode(), config.timeout, _capi.interrupt()
         )
@@ -63,9 +63,16 @@ class Communicator:
                 library().gocclCommAbort(handle)
                 library().gocclCommDestroy(handle)
             raise
+        made = cls._of_handle(handle.value)
+        made._config = config
+        return made
+
+    @classmethod
+    def _of_handle(cls, handle: int) -> Communicator:
+        made, rank, size = cls(), c_int(), c_int()
         if handle:
-            check(library().gocclCommRank(handle, byref(rank), byref(size)))
-            made._handle, made._rank, made._size, made._config = handle.value, rank.value, size.value, config
+            check(library().gocclCommRank(c_uint64(handle), byref(rank), byref(size)))
+            made._handle, made._rank, made._size = handle, rank.value, size.value
         return made
 
     @classmethod

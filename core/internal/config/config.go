@@ -17,6 +17,7 @@ type Settings struct {
 	InitTimeout      time.Duration
 	InitTimeoutSet   bool // the user chose InitTimeout
 	HeartbeatTimeout time.Duration
+	HeartbeatSet     bool // the user chose HeartbeatTimeout
 	StallWarning     time.Duration // 0 is never
 	Timeout          time.Duration // 0 is no limit
 	TimeoutSet       bool          // the user chose Timeout, so even 0 overrides a communicator's own
@@ -83,6 +84,7 @@ func load(systemFile string) (Settings, error) {
 	}
 	s := Settings{Notes: append(notes, describeGiven(given)...), Texts: map[string]string{}}
 	_, s.InitTimeoutSet = given[initTimeout]
+	_, s.HeartbeatSet = given[heartbeatTimeout]
 	for _, d := range declared {
 		v, ok := given[d.name]
 		if !ok {

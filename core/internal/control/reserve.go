@@ -112,11 +112,8 @@ func (b *reserver) stop() {
 
 // try returns a *fault.Error if trying again is of no use.
 func (b *reserver) try(ctx context.Context, limit time.Duration) (*wire.Reservation, error) {
-	at, err := net.ResolveTCPAddr("tcp", b.address)
+	at, err := resolveServer(b.address, b.settings)
 	if err != nil {
-		return nil, errors.WithStack(err)
-	}
-	if err := CheckExposure(at, b.settings); err != nil {
 		return nil, err
 	}
 	if b.hosts && b.server == nil {
@@ -129,9 +126,8 @@ func (b *reserver) try(ctx context.Context, limit time.Duration) (*wire.Reservat
 	if !errors.Is(err, handshake.ErrRefused) {
 		b.refusals = 0
 	}
-	if b.refusals > 3 { // a server that is just stopping hangs up too
-		return nil, fault.New(fault.InvalidUsage,
-			"the server at %s refused this rank: it has another GOCCL_TOKEN, or is not goccl", b.address)
+	if b.refusals > mostRefusals {
+		return nil, refusedBy(b.address)
 	}
 	if err != nil {
 		return nil, err
@@ -139,6 +135,22 @@ func (b *reserver) try(ctx context.Context, limit time.Duration) (*wire.Reservat
 	defer c.close()
 	answer, err := wire.NewControlClient(c).Reserve(ctx, &wire.Job{Name: b.name[:]})
 	return answer, errors.WithStack(err)
+}
+
+// resolveServer refuses an address that needs a token, if there is none.
+func resolveServer(address string, settings config.Settings) (*net.TCPAddr, error) {
+	at, err := net.ResolveTCPAddr("tcp", address)
+	if err != nil {
+		return nil, errors.WithStack(err)
+	}
+	return at, CheckExposure(at, settings)
+}
+
+// mostRefusals in a row are taken for a server that is just stopping, which hangs up too.
+const mostRefusals = 3
+
+func refusedBy(address string) *fault.Error {
+	return fault.New(fault.InvalidUsage, "the server at %s refused this rank: it has another GOCCL_TOKEN, or is not goccl", address)
 }
 
 // host does nothing if the address is another host's, or is taken.

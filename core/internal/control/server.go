@@ -46,6 +46,7 @@ type serverState struct {
 	Stats
 
 	watchers map[*watcher]bool
+	leases   LeaseHandler
 }
 
 type reservation struct {

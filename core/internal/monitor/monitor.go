@@ -1,11 +1,13 @@
 package monitor
 
 import (
+	"sync/atomic"
 	"time"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/exec"
 	"goccl/core/internal/member"
+	"goccl/core/internal/status"
 	"goccl/core/internal/trace"
 )
 
@@ -54,6 +56,8 @@ type Monitor struct {
 	tracer   *trace.Recorder // nil if nobody reads events
 	watchdog watchdog
 	callers  callers
+
+	elasticJob atomic.Pointer[func() *status.Elastic]
 }
 
 // monitors has those of the process's communicators that are registered.

@@ -18,6 +18,9 @@ func (m *Monitor) Status(ranks []int) status.Comm {
 	v := m.View
 	ranks = filter(ranks, func(rank int) bool { return rank >= 0 && rank < v.Size })
 	described := status.Comm{Job: v.Job, JobName: v.JobName, ID: v.ID, Name: v.Name, Size: v.Size, Ranks: make([]status.Rank, len(ranks))}
+	if describe := m.elasticJob.Load(); describe != nil && *describe != nil {
+		described.Elastic = (*describe)()
+	}
 	q := &wire.Question{Kind: &wire.Question_Status{Status: new(wire.Empty)}}
 	for i, reply := range v.AskAll(context.Background(), ranks, q) {
 		switch theirs := reply.Answer.GetStatus(); {
@@ -31,6 +34,9 @@ func (m *Monitor) Status(ranks []int) status.Comm {
 	}
 	return described
 }
+
+// ShowJob sets the function that describes the elastic job of which this is the communicator. Nil is none.
+func (m *Monitor) ShowJob(describe func() *status.Elastic) { m.elasticJob.Store(&describe) }
 
 func (m *Monitor) rankIn(state string, rank int) status.Rank {
 	who := m.View.Member(rank)

@@ -15,24 +15,37 @@ import (
 // FailedRanks agrees with the other survivors on the ranks that have exited, left or stopped answering. With needsQuorum, it is an
 // error if the survivors are not the majority.
 func (v *Voter) FailedRanks(ctx context.Context, needsQuorum bool) ([]int, error) {
-	view := v.view
 	v.quorumWaived.Store(!needsQuorum)
+	d, err := v.agreeOnFailed(ctx)
+	if needsQuorum && d.minority != nil {
+		return nil, v.noMajority(*d.minority)
+	}
+	return slices.Clone(d.failed), err
+}
+
+// Survivors is FailedRanks for a caller that has a rule of its own for a minority.
+func (v *Voter) Survivors(ctx context.Context) (failed []int, minority bool, err error) {
+	d, err := v.agreeOnFailed(ctx)
+	return slices.Clone(d.failed), d.minority != nil, err
+}
+
+// WaiveQuorum lets the next Shrink do without a majority.
+func (v *Voter) WaiveQuorum() { v.quorumWaived.Store(true) }
+
+func (v *Voter) agreeOnFailed(ctx context.Context) (d decision, err error) {
+	view := v.view
 	// A survivor that is blocked in a call could not take part, so fail the communicator if there is reason to.
 	if first := view.Departures().FirstExit(); first != nil {
 		view.Fail(fault.New(fault.RankLost, "%s exited", view.Describe(first.Rank)).WithExitOf(view.Member(first.Rank).PID))
 	}
 	view.AnnounceRevocation()
 
-	var d decision
 	wait := &member.Wait{What: "the survivors' agreement on who has failed", Ranks: view.AllRanks(), Recovery: true}
-	err := view.Await(ctx, wait, func(ctx context.Context) (err error) {
+	err = view.Await(ctx, wait, func(ctx context.Context) (err error) {
 		d, err = v.agree(ctx, whoFailed, wait.Ranks, false)
 		return err
 	})
-	if needsQuorum && d.minority != nil {
-		return nil, v.noMajority(*d.minority)
-	}
-	return slices.Clone(d.failed), err
+	return d, err
 }
 
 // Staying returns the ranks that a shrink keeps.

@@ -27,6 +27,7 @@ type Comm struct {
 	Ranks      []Rank      `json:"ranks"`
 	Stragglers []Straggler `json:"stragglers"`
 	SlowLinks  *SlowLinks  `json:"slow_links,omitempty"`
+	Elastic *Elastic `json:"elastic,omitempty"`
 }
 
 // The states of a rank.
@@ -76,6 +77,7 @@ func Merge(parts []Comm) []Comm {
 	for _, part := range parts {
 		if i, seen := places[part.ID]; seen {
 			merged[i].Ranks = append(merged[i].Ranks, part.Ranks...)
+			merged[i].Elastic = longerView(merged[i].Elastic, part.Elastic)
 		} else {
 			places[part.ID] = len(merged)
 			merged = append(merged, part)

@@ -1281,7 +1281,7 @@ var File_control_proto protoreflect.FileDescriptor
 
 const file_control_proto_rawDesc = "" +
 	"\n" +
-	"\rcontrol.proto\x12\rgoccl.control\"\x0f\n" +
+	"\rcontrol.proto\x12\rgoccl.control\x1a\vlease.proto\"\x0f\n" +
 	"\rSecretRequest\"&\n" +
 	"\fMaskedSecret\x12\x16\n" +
 	"\x06secret\x18\x01 \x01(\fR\x06secret\"\x1c\n" +
@@ -1378,13 +1378,14 @@ const file_control_proto_rawDesc = "" +
 	"\x04text\x18\x02 \x01(\fR\x04text\x12\x1e\n" +
 	"\n" +
 	"rendezvous\x18\x03 \x01(\fR\n" +
-	"rendezvous2\xf9\x02\n" +
+	"rendezvous2\xbb\x03\n" +
 	"\aControl\x12>\n" +
 	"\x04Join\x12\x1a.goccl.control.JoinRequest\x1a\x16.goccl.control.Outcome(\x010\x01\x126\n" +
 	"\x04Link\x12\x14.goccl.control.Batch\x1a\x14.goccl.control.Batch(\x010\x01\x129\n" +
 	"\aReserve\x12\x12.goccl.control.Job\x1a\x1a.goccl.control.Reservation\x129\n" +
 	"\x05Watch\x12\x15.goccl.control.Status\x1a\x15.goccl.control.Status(\x010\x01\x128\n" +
-	"\x06Survey\x12\x15.goccl.control.Status\x1a\x15.goccl.control.Status0\x01\x12F\n" +
+	"\x06Survey\x12\x15.goccl.control.Status\x1a\x15.goccl.control.Status0\x01\x12@\n" +
+	"\x05Lease\x12\x1b.goccl.control.LeaseRequest\x1a\x1a.goccl.control.LeaseAnswer\x12F\n" +
 	"\tGetSecret\x12\x1c.goccl.control.SecretRequest\x1a\x1b.goccl.control.MaskedSecretB\"Z goccl/core/internal/control/wireb\x06proto3"
 
 var (
@@ -1421,6 +1422,8 @@ var file_control_proto_goTypes = []any{
 	(*Event)(nil),         // 16: goccl.control.Event
 	(*Text)(nil),          // 17: goccl.control.Text
 	nil,                   // 18: goccl.control.Claim.LaunchEntry
+	(*LeaseRequest)(nil),  // 19: goccl.control.LeaseRequest
+	(*LeaseAnswer)(nil),   // 20: goccl.control.LeaseAnswer
 }
 var file_control_proto_depIdxs = []int32{
 	7,  // 0: goccl.control.JoinRequest.claim:type_name -> goccl.control.Claim
@@ -1444,15 +1447,17 @@ var file_control_proto_depIdxs = []int32{
 	4,  // 18: goccl.control.Control.Reserve:input_type -> goccl.control.Job
 	3,  // 19: goccl.control.Control.Watch:input_type -> goccl.control.Status
 	3,  // 20: goccl.control.Control.Survey:input_type -> goccl.control.Status
-	1,  // 21: goccl.control.Control.GetSecret:input_type -> goccl.control.SecretRequest
-	9,  // 22: goccl.control.Control.Join:output_type -> goccl.control.Outcome
-	11, // 23: goccl.control.Control.Link:output_type -> goccl.control.Batch
-	5,  // 24: goccl.control.Control.Reserve:output_type -> goccl.control.Reservation
-	3,  // 25: goccl.control.Control.Watch:output_type -> goccl.control.Status
-	3,  // 26: goccl.control.Control.Survey:output_type -> goccl.control.Status
-	2,  // 27: goccl.control.Control.GetSecret:output_type -> goccl.control.MaskedSecret
-	22, // [22:28] is the sub-list for method output_type
-	16, // [16:22] is the sub-list for method input_type
+	19, // 21: goccl.control.Control.Lease:input_type -> goccl.control.LeaseRequest
+	1,  // 22: goccl.control.Control.GetSecret:input_type -> goccl.control.SecretRequest
+	9,  // 23: goccl.control.Control.Join:output_type -> goccl.control.Outcome
+	11, // 24: goccl.control.Control.Link:output_type -> goccl.control.Batch
+	5,  // 25: goccl.control.Control.Reserve:output_type -> goccl.control.Reservation
+	3,  // 26: goccl.control.Control.Watch:output_type -> goccl.control.Status
+	3,  // 27: goccl.control.Control.Survey:output_type -> goccl.control.Status
+	20, // 28: goccl.control.Control.Lease:output_type -> goccl.control.LeaseAnswer
+	2,  // 29: goccl.control.Control.GetSecret:output_type -> goccl.control.MaskedSecret
+	23, // [23:30] is the sub-list for method output_type
+	16, // [16:23] is the sub-list for method input_type
 	16, // [16:16] is the sub-list for extension type_name
 	16, // [16:16] is the sub-list for extension extendee
 	0,  // [0:16] is the sub-list for field type_name
@@ -1463,6 +1468,7 @@ func file_control_proto_init() {
 	if File_control_proto != nil {
 		return
 	}
+	file_lease_proto_init()
 	file_control_proto_msgTypes[5].OneofWrappers = []any{
 		(*JoinRequest_Claim)(nil),
 		(*JoinRequest_Expired)(nil),

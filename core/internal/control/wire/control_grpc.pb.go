@@ -26,6 +26,7 @@ const (
 	Control_Reserve_FullMethodName   = "/goccl.control.Control/Reserve"
 	Control_Watch_FullMethodName     = "/goccl.control.Control/Watch"
 	Control_Survey_FullMethodName    = "/goccl.control.Control/Survey"
+	Control_Lease_FullMethodName     = "/goccl.control.Control/Lease"
 	Control_GetSecret_FullMethodName = "/goccl.control.Control/GetSecret"
 )
 
@@ -46,6 +47,8 @@ type ControlClient interface {
 	// with its own. Survey collects those.
 	Watch(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Status, Status], error)
 	Survey(ctx context.Context, in *Status, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Status], error)
+	// Lease is served like Reserve, to the workers of elastic jobs.
+	Lease(ctx context.Context, in *LeaseRequest, opts ...grpc.CallOption) (*LeaseAnswer, error)
 	// GetSecret is served by rank 0 of a list of contacts, to a connection that proved the secret that rank 0 shares with
 	// one other rank of the list.
 	GetSecret(ctx context.Context, in *SecretRequest, opts ...grpc.CallOption) (*MaskedSecret, error)
@@ -127,6 +130,16 @@ func (c *controlClient) Survey(ctx context.Context, in *Status, opts ...grpc.Cal
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Control_SurveyClient = grpc.ServerStreamingClient[Status]
 
+func (c *controlClient) Lease(ctx context.Context, in *LeaseRequest, opts ...grpc.CallOption) (*LeaseAnswer, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(LeaseAnswer)
+	err := c.cc.Invoke(ctx, Control_Lease_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *controlClient) GetSecret(ctx context.Context, in *SecretRequest, opts ...grpc.CallOption) (*MaskedSecret, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(MaskedSecret)
@@ -154,6 +167,8 @@ type ControlServer interface {
 	// with its own. Survey collects those.
 	Watch(grpc.BidiStreamingServer[Status, Status]) error
 	Survey(*Status, grpc.ServerStreamingServer[Status]) error
+	// Lease is served like Reserve, to the workers of elastic jobs.
+	Lease(context.Context, *LeaseRequest) (*LeaseAnswer, error)
 	// GetSecret is served by rank 0 of a list of contacts, to a connection that proved the secret that rank 0 shares with
 	// one other rank of the list.
 	GetSecret(context.Context, *SecretRequest) (*MaskedSecret, error)
@@ -181,6 +196,9 @@ func (UnimplementedControlServer) Watch(grpc.BidiStreamingServer[Status, Status]
 }
 func (UnimplementedControlServer) Survey(*Status, grpc.ServerStreamingServer[Status]) error {
 	return status.Error(codes.Unimplemented, "method Survey not implemented")
+}
+func (UnimplementedControlServer) Lease(context.Context, *LeaseRequest) (*LeaseAnswer, error) {
+	return nil, status.Error(codes.Unimplemented, "method Lease not implemented")
 }
 func (UnimplementedControlServer) GetSecret(context.Context, *SecretRequest) (*MaskedSecret, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetSecret not implemented")
@@ -256,6 +274,24 @@ func _Control_Survey_Handler(srv interface{}, stream grpc.ServerStream) error {
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Control_SurveyServer = grpc.ServerStreamingServer[Status]
 
+func _Control_Lease_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(LeaseRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServer).Lease(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Control_Lease_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServer).Lease(ctx, req.(*LeaseRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Control_GetSecret_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(SecretRequest)
 	if err := dec(in); err != nil {
@@ -284,6 +320,10 @@ var Control_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Reserve",
 			Handler:    _Control_Reserve_Handler,
+		},
+		{
+			MethodName: "Lease",
+			Handler:    _Control_Lease_Handler,
 		},
 		{
 			MethodName: "GetSecret",

@@ -4,4 +4,4 @@
 // ranks of a communicator say to each other over those links. wire.go converts the values that several packages send.
 package wire
 
-//go:generate protoc --go_out=paths=source_relative:. --go-grpc_out=paths=source_relative:. control.proto questions.proto
+//go:generate protoc --go_out=paths=source_relative:. --go-grpc_out=paths=source_relative:. control.proto lease.proto questions.proto

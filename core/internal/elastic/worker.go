@@ -1,0 +1,325 @@
+package elastic
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/pkg/errors"
+	"go.uber.org/zap"
+
+	"goccl/core/internal/control/wire"
+	"goccl/core/internal/fault"
+	"goccl/internal/clock"
+)
+
+// Params is what a worker needs. All ranks of one worker give the same values.
+type Params struct {
+	Job       string
+	Terms     string // lines that must be the same on all workers
+	Shards    int
+	Step      int64         // how many its state has had
+	SaveEvery time.Duration // zero for never
+	Ranks     Comm          // the worker's own; nil if it is one rank
+
+	Log         *zap.Logger
+	InitTimeout time.Duration // for the server's first answer
+	Dial        func() Server
+	// Connect makes a rank's end of a communicator, at a rendezvous of the job's server.
+	Connect func(ctx context.Context, rendezvous uint64, rank, size int) (Comm, error)
+}
+
+// Action is a kind of task.
+type Action int
+
+// The actions. Their values are gocclAction's.
+const (
+	Restore Action = iota + 1 // load the latest checkpoint, if that is ahead of this worker
+	Copy                      // send the state to each worker whose source this one is, or receive it and keep it aside
+	Load                      // take on the state that was received
+	Compute                   // compute this worker's shards, and sum all shards over Comm
+	Apply                     // the sum is committed: update the state with it
+	Leave                     // the job no longer needs this worker
+)
+
+// Task is what a worker must do next.
+type Task struct {
+	Action Action
+	Step   int64
+	ID     uint64 // names this worker until it has to join again
+	First  bool   // it is the job's first worker, which writes the checkpoints
+
+	Comm    Comm  // has this rank, and the one in its place of every other worker
+	Sources []int // for Copy, by worker
+	Owners  []int // for Compute, by shard
+	Keep    bool  // for Compute: the shards from this worker's last Compute still count, and need not be computed again
+	Save    bool  // for Apply: write a checkpoint afterwards
+}
+
+// Outcome is how the last task went.
+type Outcome struct {
+	Failed      bool          // a call on its Comm failed. A Compute has still computed its shards
+	Discarded   bool          // a Compute's shards must be computed again
+	Busy        time.Duration // how long those took
+	Fingerprint uint64        // of the weights with which it began
+	Step        int64         // after a Restore or a Load, how many steps the state has had
+}
+
+// trouble is what stands between a worker and its next exchange. A larger value outranks a smaller.
+type trouble int64
+
+const (
+	none trouble = iota
+	commFailed
+	outside // it is not in the job
+)
+
+// Worker is one rank's part in an elastic job. One goroutine at a time may call Next or Close.
+type Worker struct {
+	Params
+	ranksEach, place int // its ranks, and this one's number among them
+
+	own     note
+	task    Task  // the last one
+	fresh   int   // how many shards that had to compute
+	dealt   []int // the owners for the next step, if the last commit has settled them
+	leavers []int // the workers that leave after the last commit
+	failure error // is final
+
+	membership
+	speed    speedometer
+	history  history
+	lastSave clock.Time
+	drifted  bool
+
+	askedToLeave atomic.Bool
+	background   sync.WaitGroup
+}
+
+// New returns a worker that will join at its first call of Next.
+func New(p Params) *Worker {
+	w := &Worker{Params: p, ranksEach: 1, membership: membership{trouble: outside}}
+	w.own.Step, w.own.held = p.Step, make([]byte, (p.Shards+7)/8)
+	if p.Ranks != nil {
+		w.ranksEach, w.place = p.Ranks.Size(), p.Ranks.Rank()
+	}
+	return w
+}
+
+// AskToLeave makes the worker hand over at the next commit. Any goroutine may call it.
+func (w *Worker) AskToLeave() { w.askedToLeave.Store(true) }
+
+// Next waits for the other workers, and outlasts their failures. After an error, only Close is of use.
+func (w *Worker) Next(ctx context.Context, last Outcome) (Task, error) {
+	if w.failure != nil {
+		return Task{}, w.failure
+	}
+	task, err := w.next(ctx, last)
+	if err != nil {
+		w.failure = err
+		w.quit()
+		return Task{}, err
+	}
+	task.Step, task.ID, task.Comm = w.own.Step, w.own.ID, w.peers
+	task.First = w.comm != nil && w.index() == 0
+	w.task = task
+	w.history.begin(task.Action)
+	return task, nil
+}
+
+func (w *Worker) next(ctx context.Context, last Outcome) (Task, error) {
+	if w.task.Action == Leave {
+		return w.task, nil
+	}
+	if err := w.takeOutcome(ctx, last); err != nil {
+		return Task{}, err
+	}
+	switch {
+	case w.task.Action == Copy && w.trouble == none && w.task.Sources[w.index()] != w.index():
+		return Task{Action: Load}, nil
+	case w.task.Action == Apply && slices.Contains(w.leavers, w.index()):
+		return Task{Action: Leave}, nil
+	case w.dealt != nil:
+		return w.compute(w.dealt), nil
+	}
+	for {
+		if w.trouble == outside && w.own.Leaving {
+			return Task{Action: Leave}, nil
+		}
+		notes, err := w.meet(ctx)
+		if err == nil {
+			err = w.agreeWithinWorker(ctx, nil)
+		}
+		if err != nil {
+			return Task{}, err
+		}
+		if w.trouble != none {
+			continue
+		}
+		if task := w.decide(notes); task.Action != 0 {
+			return task, nil
+		}
+	}
+}
+
+func (w *Worker) takeOutcome(ctx context.Context, last Outcome) error {
+	w.history.end(last.Busy)
+	if last.Failed && w.peers != nil {
+		if err := w.noteFailure(ctx, w.peers.Err()); err != nil {
+			return err
+		}
+	}
+	if w.task.Action == Apply && w.dealt != nil { // Nothing can have gone wrong, so a step needs no more than its commit.
+		w.own.Step++
+		return nil
+	}
+	if err := w.agreeWithinWorker(ctx, &last); err != nil {
+		return err
+	}
+	switch w.task.Action {
+	case Restore, Load:
+		w.own.Step, w.own.Synced = last.Step, true
+		w.dropShards()
+	case Compute:
+		w.speed.add(last.Busy, w.fresh)
+		w.own.Cost, w.own.Fingerprint, w.own.Prepared = w.speed.cost(), last.Fingerprint, w.trouble == none
+		if last.Discarded {
+			w.dropShards()
+		}
+	case Apply:
+		w.own.Step++
+	case Copy, Leave:
+	}
+	return nil
+}
+
+func (w *Worker) dropShards() {
+	w.own.Prepared = false
+	clear(w.own.held)
+}
+
+// noteFailure returns the error if going on with other workers would not help.
+func (w *Worker) noteFailure(ctx context.Context, err error) error {
+	if ctx.Err() != nil {
+		return fault.Wrap(fault.Aborted, ctx.Err(), "stopped waiting for the other workers")
+	}
+	if errors.Is(err, fault.Mismatch) || errors.Is(err, fault.CUDA) || errors.Is(err, fault.Internal) {
+		return err
+	}
+	w.trouble = max(w.trouble, commFailed)
+	if w.comm != nil {
+		w.comm.Revoke()
+	}
+	return nil
+}
+
+// decide returns no action if this worker has nothing to do before the next exchange.
+func (w *Worker) decide(notes []note) Task {
+	w.markAdmitted()
+	switch permissionOf(notes, !w.proven && !w.planned) {
+	case mustRejoin:
+		w.warn("other workers hold the job's lease, so this one joins again")
+		w.trouble = outside
+		return Task{}
+	case mustWait:
+		w.warnOfWait("waiting for the job's lease, since the server has not granted it")
+		if notes[w.index()].Leaving {
+			w.trouble = outside
+		}
+		return Task{}
+	case mayGoOn:
+	}
+	w.markProven()
+	w.history.noteMembers(w, notes)
+	own := &notes[w.index()]
+	switch sources := sourcesOf(notes); {
+	case !some(notes, func(n *note) bool { return n.Synced }):
+		if w.index() == 0 {
+			return Task{Action: Restore}
+		}
+		return Task{}
+	case some(notes, func(n *note) bool { return missedCommit(n, notes) }):
+		if missedCommit(own, notes) {
+			w.dropShards()
+			return Task{Action: Apply}
+		}
+		return Task{}
+	case sources != nil:
+		w.own.Synced, w.own.Prepared = sources[w.index()] == w.index(), false
+		return Task{Action: Copy, Sources: sources}
+	case w.summed && every(notes, func(n *note) bool { return n.Prepared }):
+		return w.commit(notes)
+	default:
+		w.beginGrowth(notes)
+		return w.compute(ownersOf(notes, w.Shards, true))
+	}
+}
+
+func (w *Worker) compute(owners []int) Task {
+	task := Task{Action: Compute, Owners: owners, Keep: slices.Max(w.own.held) > 0}
+	w.dealt, w.fresh, w.own.Prepared, w.summed = nil, 0, false, true
+	for shard, owner := range owners {
+		if owner == w.index() && !w.own.holds(shard) {
+			w.own.held[shard/8] |= 1 << (shard % 8)
+			w.fresh++
+		}
+	}
+	w.history.noteOwners(w.own.Step, owners)
+	return task
+}
+
+// commit also settles who takes part in the next step.
+func (w *Worker) commit(notes []note) Task {
+	w.dropShards()
+	w.warnOfDrift(notes)
+	w.leavers = nil
+	for worker, n := range notes {
+		if n.Leaving {
+			w.leavers = append(w.leavers, worker)
+		}
+	}
+	allLeave := len(w.leavers) == len(notes)
+	if allLeave && (w.growth != nil || notes[0].Newcomers[0] != 0) { // They have someone to hand over to.
+		w.leavers, allLeave = nil, false
+	}
+	task := Task{Action: Apply, Save: w.index() == 0 && w.SaveEvery > 0 && (notes[0].Save || allLeave)}
+	if task.Save {
+		w.lastSave = clock.Now()
+	}
+	if w.leavers == nil && !w.advanceGrowth(notes) {
+		w.dealt = ownersOf(notes, w.Shards, false)
+	}
+	return task
+}
+
+func (w *Worker) warnOfDrift(notes []note) {
+	if !w.drifted && notes[w.index()].Fingerprint != notes[0].Fingerprint {
+		w.drifted = true
+		w.warn("this worker's weights differ from the first worker's. Check that the job's state has all that changes them, such as " +
+			"the optimizer, and that the hardware is the same")
+	}
+}
+
+// warn speaks once for each worker.
+func (w *Worker) warn(text string) {
+	if w.place == 0 {
+		w.Log.Warn(text)
+	}
+}
+
+func (w *Worker) request(kind wire.LeaseRequest_Kind) *wire.LeaseRequest {
+	return &wire.LeaseRequest{Kind: kind, Job: []byte(w.Job), Worker: w.own.ID}
+}
+
+// Close leaves the job. After any task but an Apply or a Leave, the other workers count this one as lost.
+func (w *Worker) Close() {
+	if w.failure == nil && (w.task.Action == Apply || w.task.Action == Leave) {
+		w.retire(true)
+	}
+	w.failure = fault.ErrDestroyed
+	w.quit()
+	w.stopApplying()
+	w.background.Wait()
+}

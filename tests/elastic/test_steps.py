@@ -1,0 +1,135 @@
+"""What a step computes, beside plain torch."""
+
+import functools
+import random
+import signal
+import time
+
+import pytest
+import torch
+from torch import nn
+from workers import digest, eventually, stop_and_check, training
+
+import goccl
+from goccl.elastic import _order
+from harness import noise, ordered_sum, same_bits
+from single_process import DEVICES
+
+NOWHERE = "goccl://127.0.0.1:1/unused"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("shards", "dtype"), [(7, torch.float32), (3, torch.bfloat16)], ids=str)
+def test_any_number_of_workers_gives_the_bits_of_plain_torch(cluster, device, shards, dtype):
+    options = {"shards": shards, "dtype": dtype, "device": device}
+    for count in range(1, 5):  # With three shards, the last is a spare.
+        cluster.start(seed=count - 1, **options).await_steps(count)
+    stop_and_check(cluster.workers, **options)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_shards_in_any_hands_add_up_in_the_fixed_order(seed):
+    chance = random.Random(seed)
+    root, workers = range(chance.randint(1, 20)), chance.randint(1, 4)
+    terms, owners = [noise(100 * seed + shard, 50) for shard in root], chance.choices(range(workers), k=len(root))
+    if seed % 2:
+        owners = [shard // 4 for shard in root]
+    held = [{} for _ in range(max(owners) + 1)]
+    for shard in chance.sample(root, len(root)):
+        own = held[owners[shard]]
+        chain, node = _order.merges(shard, own, root)
+        own[node] = functools.reduce(torch.add, (own.pop(other) for other in chain), terms[shard])
+    nodes = _order.subtrees(owners, root)
+    assert nodes == {node: worker for worker, own in enumerate(held) for node in own}
+    parts = {node: held[worker][node] for node, worker in nodes.items()}
+    same_bits(_order.total(parts, root), ordered_sum(terms))
+    if _order.is_order_of_ranks(nodes, len(held)):
+        same_bits(ordered_sum(list(parts.values())), ordered_sum(terms))
+
+
+def with_late_gradients(say, url, how, steps=10**9):
+    model, optimizer, _ = training()
+
+    def backward(step, shard):
+        for _ in range(1 + step // 4 % 3 if how == "more passes" else 1):
+            model().backward()
+        if how == "clipping":
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        return shard
+
+    job = goccl.elastic.Job(url, model, optimizer, shards=4)
+    for step in job.steps(steps, backward):
+        assert job.loss == 1.5
+        optimizer.step()
+        say("digest", step, digest(model))
+        say("step", step, job.workers)
+
+
+@pytest.mark.parametrize("how", ["more passes", "clipping"])
+def test_gradients_that_change_after_they_were_sent_still_count(cluster, how):
+    first = cluster.start(with_late_gradients, how=how).await_steps(1)
+    cluster.start(with_late_gradients, how=how).await_steps(2, count=12)
+    first.signal(signal.SIGTERM)
+    cluster.workers[1].signal(signal.SIGKILL)
+    digests = first.finish().said("digest")
+    assert cluster.start(without_overlap, name="other", how=how, steps=len(digests)).finish().said("digest") == digests
+
+
+def without_overlap(say, **arguments):
+    goccl.elastic._shards._Pass.overlap = lambda *_: None
+    with_late_gradients(say, **arguments)
+
+
+def pause(seconds, _step, _shard):
+    time.sleep(seconds)
+
+
+def test_a_slow_worker_gets_fewer_shards(cluster):
+    fast = cluster.start(shards=8, before_backward=functools.partial(pause, 0.01)).await_steps(1)
+    slow = cluster.start(shards=8, before_backward=functools.partial(pause, 0.1)).await_steps(2)
+    eventually(lambda: sum(step == fast.said("step")[-1][0] for step, _ in fast.said("shard")) >= 6)
+    stop_and_check([fast, slow], shards=8)
+
+
+def fail_in_shard_3(step, shard):
+    if step > 5 and shard == 3:
+        raise goccl.Error("this looks like a fault, but is the user's")
+
+
+def test_an_error_in_the_users_code_is_raised_as_it_is(cluster):
+    healthy = cluster.start().await_steps(1, count=6)
+    faulty = cluster.start(before_backward=fail_in_shard_3).finish(status=1)
+    assert faulty.log.count("goccl.Error: this looks like") == 1
+    assert [shard for _, shard in faulty.said("shard")].count(3) == 1
+    stop_and_check([healthy.await_steps(1)])
+
+
+def forgetful(say, url):
+    model, optimizer, _ = training()
+    job = goccl.elastic.Job(url, model, shards=2)
+    for step in job.steps(10**9, lambda *_: model().backward()):
+        optimizer.step()
+        say("step", step, job.workers)
+
+
+def test_workers_that_drift_apart_are_warned(cluster):
+    cluster.start(forgetful).await_steps(1)
+    second = cluster.start(forgetful)
+    eventually(lambda: "weights differ from the first worker's" in second.log)
+
+
+def test_what_could_not_give_equal_bits_is_refused():
+    job, model = functools.partial(goccl.elastic.Job, NOWHERE, shards=2), nn.Linear(2, 2)
+    foreign = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    for make, kind, words in (
+        (lambda: job(nn.Linear(2, 2).double()), TypeError, "'weight' is torch.float64"),
+        (lambda: job(nn.ReLU()), ValueError, "parameters to train"),
+        (lambda: job(model, [foreign]), ValueError, "SGD has a parameter that is not in the model"),
+        (lambda: job(model, [3]), TypeError, "int, which lacks state_dict"),
+        (lambda: job(model, shards=0), ValueError, "1 to 4096 shards, not 0"),
+        (lambda: job(model, shards=2.0), ValueError, "shards must be an integer"),
+        (lambda: job(model, checkpoint_every=0), ValueError, "checkpoint_every is 0"),
+        (lambda: goccl.elastic.Job("head:29550", model, shards=1), ValueError, "goccl://host:port/JOB"),
+    ):
+        with pytest.raises(kind, match=words):
+            make()
