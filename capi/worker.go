@@ -1,5 +1,6 @@
 package main
 
+// #include <stdlib.h>
 // #include "bridge.h"
 import "C"
 

@@ -138,4 +138,3 @@ func (w *Worker) HoldsLease(ctx context.Context, id uint64) bool { return w.work
 
 // Close leaves the job, and frees its communicators.
 func (w *Worker) Close() { w.worker.Close() }
-

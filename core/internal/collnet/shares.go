@@ -5,7 +5,8 @@ import "slices"
 // shares is a cycle of servers, in which each comes as often as its speed warrants, and as evenly as can be.
 type shares []int
 
-// sharesOf gives no share to a server whose speed is zero, which not all may be. All members get the same result, since it only compares whole numbers.
+// sharesOf gives no share to a server whose speed is zero, which not all may be. All members get the same result, since it fuses no
+// operations.
 func sharesOf(speeds []float64) (cycle shares) {
 	const fastestTurns, alike = 32, 1.4 // A smaller difference from the median may be the error of the measurement.
 	working := slices.DeleteFunc(slices.Sorted(slices.Values(speeds)), func(speed float64) bool { return speed == 0 })

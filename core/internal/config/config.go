@@ -17,7 +17,7 @@ type Settings struct {
 	InitTimeout      time.Duration
 	InitTimeoutSet   bool // the user chose InitTimeout
 	HeartbeatTimeout time.Duration
-	HeartbeatSet     bool // the user chose HeartbeatTimeout
+	HeartbeatSet     bool          // the user chose HeartbeatTimeout
 	StallWarning     time.Duration // 0 is never
 	Timeout          time.Duration // 0 is no limit
 	TimeoutSet       bool          // the user chose Timeout, so even 0 overrides a communicator's own

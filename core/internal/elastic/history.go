@@ -21,10 +21,10 @@ type history struct {
 	since   time.Time // when it first had leave to go on
 
 	// The time of a step counts once the step is applied. Of a Compute that did not lead to the commit, only the computing counts.
-	action     Action
-	began      time.Time // that action
-	computing  time.Duration
-	lastBusy   time.Duration
+	action    Action
+	began     time.Time // that action
+	computing time.Duration
+	lastBusy  time.Duration
 }
 
 type member struct {

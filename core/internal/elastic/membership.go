@@ -53,10 +53,10 @@ type membership struct {
 	growth  *growth
 	unwatch func()
 
-	admitted      bool // it has completed an exchange since it last applied
-	proven        bool // and one with leave to go on, since comm was made
-	planned       bool // no failure has led to comm
-	summed        bool // the workers' sums were made on comm, so none can have a part that a lost worker has discarded
+	admitted bool // it has completed an exchange since it last applied
+	proven   bool // and one with leave to go on, since comm was made
+	planned  bool // no failure has led to comm
+	summed   bool // the workers' sums were made on comm, so none can have a part that a lost worker has discarded
 
 	// These describe the failures since the job last had leave to go on.
 	losses   []loss
@@ -65,7 +65,7 @@ type membership struct {
 	applying     Server   // while it waits for an invitation
 	laterLineage []string // what a newcomer claims once it is admitted
 	everAnswered bool     // the server
-	failedJoins  int  // in a row
+	failedJoins  int      // in a row
 	waitingSince clock.Time
 	warnedAt     clock.Time
 }

@@ -27,7 +27,7 @@ type Comm struct {
 	Ranks      []Rank      `json:"ranks"`
 	Stragglers []Straggler `json:"stragglers"`
 	SlowLinks  *SlowLinks  `json:"slow_links,omitempty"`
-	Elastic *Elastic `json:"elastic,omitempty"`
+	Elastic    *Elastic    `json:"elastic,omitempty"`
 }
 
 // The states of a rank.
