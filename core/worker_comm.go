@@ -3,7 +3,10 @@ package core
 import (
 	"context"
 
+	"github.com/pkg/errors"
+
 	"goccl/core/internal/elastic"
+	"goccl/core/internal/fault"
 	"goccl/core/internal/status"
 )
 
@@ -32,7 +35,16 @@ func (c workerComm) AllGather(ctx context.Context, own []byte) ([]byte, error) {
 }
 
 func (c workerComm) Subgroup(ctx context.Context, ranks []int) (elastic.Comm, error) {
-	return asWorkerComm(c.Comm.Subgroup(ctx, ranks, c.spec.config))
+	part, err := c.Comm.Subgroup(ctx, ranks, c.spec.config)
+	if err != nil {
+		return nil, err
+	}
+	context.AfterFunc(c.members.Life(), func() {
+		if !errors.Is(c.members.Failure(), fault.ErrDestroyed) {
+			workerComm{part}.Revoke()
+		}
+	})
+	return workerComm{part}, nil
 }
 
 func (c workerComm) FailedRanks(ctx context.Context) (failed []int, minority bool, err error) {

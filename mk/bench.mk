@@ -12,7 +12,7 @@ build/bin/goccl-bench-worker: $(wildcard cmd/goccl/worker/*.[ch])
 	@$(CC) -std=gnu11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -s -o $@.$$$$ $(filter %.c,$^) -ldl && mv $@.$$$$ $@
 
 on_cpus := bench-host bench-growth bench-cores bench-hosts bench-networks bench-compression bench-codec bench-convergence bench-encryption bench-numpy bench-put bench-startup bench-training bench-overlap bench-scaling \
-	footprint bench-recovery test-soak bench-cliffs
+	footprint bench-recovery bench-elastic test-soak bench-cliffs
 on_gpu := bench-gpu bench-staging footprint-gpu bench-nccl bench-peers bench-connections bench-exchange bench-training-gpu bench-overlap-gpu bench-core-share \
 	bench-convergence-gpu
 

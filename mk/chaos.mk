@@ -4,7 +4,7 @@ GO ?= go
 CHAOS_SEED ?= 1
 CHAOS_TEST ?= build/test/chaos.test
 
-.PHONY: chaos chaos-gpu chaos-gpu-binary test-resets test-soak bench-recovery
+.PHONY: chaos chaos-gpu chaos-gpu-binary chaos-elastic test-resets test-soak bench-recovery
 
 chaos: tools
 	$(GO) test -count=1 -timeout 0 -v -run Campaign ./tests/chaos -faults $(or $(CHAOS_FAULTS),1000) -seed $(CHAOS_SEED)
@@ -15,6 +15,11 @@ chaos-gpu-binary:
 
 chaos-gpu: $(if $(shell command -v $(GO)),chaos-gpu-binary)
 	$(CHAOS_TEST) -test.v -test.parallel 4 -test.run Campaign -faults $(or $(CHAOS_FAULTS),50) -seed $(CHAOS_SEED)
+
+# CHAOS_FLAGS may have -elastic-model=distilgpt2, which must be in Hugging Face's cache, or -elastic-device=cuda.
+chaos-elastic: environment native
+	GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') $(GO) test -count=1 -timeout 0 -v -run ElasticCampaign \
+		./tests/network -elastic-faults $(or $(CHAOS_FAULTS),100) -elastic-seed $(CHAOS_SEED) $(CHAOS_FLAGS)
 
 test-resets: extension
 	GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') \

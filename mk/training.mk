@@ -4,9 +4,10 @@
 # make bench-overlap       the communication that DDP hides behind its backward pass; bench-overlap-gpu on a GPU
 # make bench-core-share    the CPU time that goccl takes during training on a GPU
 # make bench-scaling       DDP's efficiency from 1 to 8 CPU ranks, with a core each
+# make bench-elastic       an elastic job's steps beside DDP's, its recovery, and its throughput beside torchrun's restarts
 # make bench-startup       making a group and its first call, against Gloo
 
-.PHONY: frameworks bench-training bench-training-gpu bench-overlap bench-overlap-gpu bench-core-share bench-scaling bench-startup
+.PHONY: frameworks bench-training bench-training-gpu bench-overlap bench-overlap-gpu bench-core-share bench-scaling bench-elastic bench-startup
 
 test-python test-gpu: frameworks
 
@@ -37,6 +38,9 @@ bench-core-share: extension
 
 bench-scaling: extension
 	$(PYTHON) benchmarks/overlap.py scaling $(BENCH_FLAGS)
+
+bench-elastic: extension
+	$(PYTHON) benchmarks/elasticity.py $(BENCH_FLAGS)
 
 bench-startup: extension
 	$(PYTHON) benchmarks/training.py startup $(BENCH_FLAGS)

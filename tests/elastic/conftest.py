@@ -1,6 +1,7 @@
 import contextlib
 
 import pytest
+
 from workers import Cluster
 
 

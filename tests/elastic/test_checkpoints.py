@@ -1,13 +1,12 @@
 import json
-import os
 import signal
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from workers import eventually, in_plain_torch, stop_and_check, train, training
 
 from goccl.elastic import _worker
+from workers import eventually, in_plain_torch, stop_and_check, train, training
 
 
 def test_the_next_worker_resumes_after_all_were_lost(cluster, tmp_path):
@@ -41,20 +40,17 @@ def test_a_finished_job_can_be_made_longer_but_not_from_another_version(cluster,
 
 
 def stops_before_it_publishes(say, **arguments):
-    holds_lease = _worker.Worker.holds_lease
+    holds_lease, answers = _worker.Worker.holds_lease, []
 
     def then_stop(worker, worker_id):
-        _worker.Worker.holds_lease = holds_lease
-        holds = holds_lease(worker, worker_id)
-        say("confirmed", holds)
-        os.kill(os.getpid(), signal.SIGSTOP)
-        return holds
+        answers.append(holds_lease(worker, worker_id))
+        if len(answers) == 1:
+            say("confirmed", *answers)
+            signal.raise_signal(signal.SIGSTOP)
+        return answers[-1]
 
-    def arm(step, _shard):
-        if step == 0:
-            _worker.Worker.holds_lease = then_stop
-
-    train(say, before_backward=arm, **arguments)
+    _worker.Worker.holds_lease = then_stop
+    train(say, **arguments)
 
 
 def test_a_worker_that_has_lost_the_lease_cannot_publish(cluster, tmp_path):

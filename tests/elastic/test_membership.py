@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from workers import GOCCL, digest, eventually, stop_and_check, train
 
 import goccl
 from harness import join
 from single_process import DEVICES
+from workers import GOCCL, digest, eventually, stop_and_check, train
 
 QUICK = {"GOCCL_HEARTBEAT_TIMEOUT": "2"}
 
@@ -77,7 +77,10 @@ def test_a_newcomer_is_refused_or_warned_by_what_differs(cluster):
     first = cluster.start().await_steps(1)
     for options, words in (
         ({"shards": 5}, 'it has "shards=5" where the job has "shards=4"'),
-        ({"width": 9}, '"layers.0.weight: torch.float32 [9, 8]" where the job has "layers.0.weight: torch.float32 [400'),
+        (
+            {"width": 9},
+            '"layers.0.weight: torch.float32 [9, 8]" where the job has "layers.0.weight: torch.float32 [400',
+        ),
     ):
         assert words in cluster.start(**options).finish(status=1).log
     other = cluster.start(with_other_threads).await_steps(2)
@@ -138,7 +141,7 @@ def sharded(say, url, rank, store, steps=10**9, **job_options):
 def test_a_worker_of_several_ranks_comes_and_goes_as_a_whole(cluster, tmp_path):
     def start(**options):
         store = os.fspath(tmp_path / f"store{len(cluster.workers)}")
-        return [cluster.start(sharded, QUICK, rank=rank, store=store, **options) for rank in range(2)]
+        return [cluster.start(sharded, rank=rank, store=store, **options) for rank in range(2)]
 
     saving = {"checkpoint": tmp_path / "saved"}
     first = start(**saving)

@@ -8,12 +8,12 @@ import time
 import pytest
 import torch
 from torch import nn
-from workers import digest, eventually, stop_and_check, training
 
 import goccl
 from goccl.elastic import _order
 from harness import noise, ordered_sum, same_bits
 from single_process import DEVICES
+from workers import digest, eventually, stop_and_check, training
 
 NOWHERE = "goccl://127.0.0.1:1/unused"
 

@@ -6,10 +6,10 @@ import time
 
 import pytest
 import torch
-from workers import digest
 
 import goccl
 from single_process import assert_trained_alike
+from workers import digest
 
 pytest.importorskip("transformers")
 STEPS = 27
@@ -32,8 +32,17 @@ def fine_tune(say, url, directory, dropout, plain=False, waits_for=None):
     labels = texts.where(texts > 10, -100)  # Batches then have unequal weights.
     data = [{"input_ids": text, "labels": label} for text, label in zip(texts, labels, strict=True)]
     arguments = transformers.TrainingArguments(
-        directory, per_device_train_batch_size=3, gradient_accumulation_steps=4, num_train_epochs=STEPS // 3,
-        learning_rate=0.1, optim="sgd", warmup_steps=2, logging_steps=2, save_steps=9, use_cpu=True, disable_tqdm=True,
+        directory,
+        per_device_train_batch_size=3,
+        gradient_accumulation_steps=4,
+        num_train_epochs=STEPS // 3,
+        learning_rate=0.1,
+        optim="sgd",
+        warmup_steps=2,
+        logging_steps=2,
+        save_steps=9,
+        use_cpu=True,
+        disable_tqdm=True,
     )
     kind, job = (transformers.Trainer, {}) if plain else (goccl.elastic.Trainer, {"job": url})
     trainer = kind(model, arguments, train_dataset=data, callbacks=[Watch()], **job)
@@ -47,7 +56,9 @@ def history(directory):
 
 
 def test_it_trains_as_the_plain_trainer_does(cluster, tmp_path):
-    runs = [cluster.start(fine_tune, directory=tmp_path / str(plain), dropout=0, plain=plain) for plain in (False, True)]
+    runs = [
+        cluster.start(fine_tune, directory=tmp_path / str(plain), dropout=0, plain=plain) for plain in (False, True)
+    ]
     for run in runs:
         run.finish()
     assert_trained_alike(torch.load(tmp_path / "False/weights.pt")[1], *torch.load(tmp_path / "True/weights.pt"), 1e-3)

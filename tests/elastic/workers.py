@@ -152,7 +152,8 @@ class Cluster:
 
     def kill_server(self):
         self.server.kill()
-        self.server.communicate()
+        self.server.wait()
+        self.server.stdout.close()
 
     def start(self, function=train, env=None, name="job", **arguments):
         arguments["url"] = f"goccl://{self.address}/{name}"

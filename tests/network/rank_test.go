@@ -57,6 +57,10 @@ func TestMain(m *testing.M) {
 		}
 		return
 	}
+	if url := os.Getenv("GOCCL_TEST_WORKER"); url != "" {
+		fmt.Println("error", runWorker(url))
+		return
+	}
 	if role := os.Getenv("GOCCL_TEST_LINK_END"); role != "" {
 		if err := runLinkEnd(role); err != nil {
 			fmt.Println("error", err)

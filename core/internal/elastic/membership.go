@@ -28,6 +28,7 @@ type Comm interface {
 
 	// AllGather takes equally many bytes from each rank.
 	AllGather(ctx context.Context, own []byte) (all []byte, err error)
+	// Subgroup makes one that fails when this one does, since a call there may wait for a rank that a lost one holds up.
 	Subgroup(ctx context.Context, ranks []int) (Comm, error)
 
 	// FailedRanks agrees on them, and on whether the others are a minority. Neither it nor Shrink needs a majority.
@@ -279,9 +280,6 @@ func (w *Worker) stopApplying() {
 func (w *Worker) recover(ctx context.Context) error {
 	const mostTries = 8 // Each needs another failure.
 	w.dropGrowth()
-	if w.peers != nil {
-		w.peers.Revoke()
-	}
 	for range mostTries {
 		failed, minority, err := w.comm.FailedRanks(ctx)
 		excluded := w.ranksOf(w.workersOf(failed))

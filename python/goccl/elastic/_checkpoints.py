@@ -94,7 +94,9 @@ class Checkpoints:
             part = hidden / f"unfinished-{self._rank}"
             dcp.save(snapshot.tensors, storage_writer=dcp.FileSystemWriter(part), no_dist=True)
             if self._rank == 0:
-                _write_durably(hidden / "job.json", json.dumps({"version": _VERSION, "step": step, "ranks": self._ranks}))
+                _write_durably(
+                    hidden / "job.json", json.dumps({"version": _VERSION, "step": step, "ranks": self._ranks})
+                )
             part.rename(hidden / f"rank-{self._rank}")
             if len(list(hidden.glob("rank-*"))) < self._ranks:
                 return  # The last rank to finish publishes it.

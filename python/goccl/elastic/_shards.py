@@ -140,24 +140,23 @@ class _Pass:
         self.updates = [0] * len(parameters)
         self._added: dict[int, tuple[Any, int]] = {}  # Each gradient that is in the sum, and its version then.
         self._merged = 0  # Buckets.
-        self._send: Callable[[int], None] | None = None
+        self._expected: dict[int, int] = {}  # The updates after which a gradient is added early.
 
     def overlap(self, expected: list[int], send: Callable[[int], None]) -> None:
         """Send each bucket but the last as soon as its gradients have had the expected updates."""
-        self._expected, self._send = expected, send
-        self._missing = collections.Counter(self._layout.bucket_of)
-        self._missing[len(self._layout.buckets) - 1] += 1  # The tail.
-        for index, count in enumerate(expected):
+        last = len(self._layout.buckets) - 1
+        self._expected = {index: count for index, count in enumerate(expected) if self._layout.bucket_of[index] < last}
+        self._missing, self._send = collections.Counter([*self._layout.bucket_of, last]), send
+        for index, count in self._expected.items():
             if not count:
                 self._add_early(index)
 
     def note_update(self, index: int) -> None:
         self.updates[index] += 1
-        if self._send and self.updates[index] == self._expected[index]:
+        if self.updates[index] == self._expected.get(index):
             self._add_early(index)
 
     def _add_early(self, index: int) -> None:
-        assert self._send
         with torch.no_grad():
             self._add(index)
         self._missing[self._layout.bucket_of[index]] -= 1

@@ -30,7 +30,7 @@ def traits_of(device: torch.device) -> dict[str, str]:
 
 
 def _cpu_name() -> str:
-    with open("/proc/cpuinfo", errors="replace") as lines:  # noqa: PTH123
+    with open("/proc/cpuinfo", errors="replace") as lines:
         return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "unnamed")
 
 

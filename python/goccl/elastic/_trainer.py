@@ -30,8 +30,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         self._url = job
         if self.args.world_size > 1 or self.args.n_gpu > 1:
-            raise ValueError("goccl: each worker of this Trainer is one process with one device; start it without "
-                             "torchrun, and name one GPU in CUDA_VISIBLE_DEVICES")
+            raise ValueError(
+                "goccl: each worker of this Trainer is one process with one device; start it without "
+                "torchrun, and name one GPU in CUDA_VISIBLE_DEVICES"
+            )
 
     def is_world_process_zero(self) -> bool:
         return self._is_first
