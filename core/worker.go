@@ -99,6 +99,9 @@ func NewWorker(cfg WorkerConfig) (*Worker, error) {
 	if err != nil {
 		return nil, err
 	}
+	if !settings.Reproducible {
+		return nil, fault.New(fault.InvalidUsage, "an elastic job needs the fixed order of sums, so GOCCL_REPRODUCIBLE must not be 0")
+	}
 	if _, err := control.ServedID(at.Host, job); err != nil {
 		return nil, err
 	}

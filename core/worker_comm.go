@@ -58,10 +58,10 @@ func (c workerComm) Shrink(ctx context.Context, excluded []int) (elastic.Comm, e
 
 func (c workerComm) HasLost(rank int) bool {
 	gone := c.members.Departures().Of(rank)
-	return gone != nil && gone.Final == nil
+	return gone != nil && gone.Final == nil || c.members.Unresponsive(rank)
 }
 
-func (c workerComm) MayBeRunning(rank int) bool { return !c.voter.IsOut(rank) }
+func (c workerComm) MayBeRunning(rank int) bool { return !c.members.SeenToExit(rank) }
 
 func (c workerComm) Revoke() {
 	c.Comm.Revoke()

@@ -1,6 +1,7 @@
 """What a step computes, beside plain torch."""
 
 import functools
+import pickle
 import random
 import signal
 import time
@@ -55,6 +56,8 @@ def with_late_gradients(say, url, how, steps=10**9):
             model().backward()
         if how == "clipping":
             nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        for parameter in model.layers.parameters() if how == "clamping" and step > 2 else ():
+            parameter.grad.data.clamp_(-1e-4, 1e-4)
         return shard
 
     job = goccl.elastic.Job(url, model, optimizer, shards=4)
@@ -65,7 +68,7 @@ def with_late_gradients(say, url, how, steps=10**9):
         say("step", step, job.workers)
 
 
-@pytest.mark.parametrize("how", ["more passes", "clipping"])
+@pytest.mark.parametrize("how", ["more passes", "clipping", "clamping"])
 def test_gradients_that_change_after_they_were_sent_still_count(cluster, how):
     first = cluster.start(with_late_gradients, how=how).await_steps(1)
     cluster.start(with_late_gradients, how=how).await_steps(2, count=12)
@@ -118,14 +121,36 @@ def test_workers_that_drift_apart_are_warned(cluster):
     eventually(lambda: "weights differ from the first worker's" in second.log)
 
 
+def with_a_scaler(say, url):
+    model, optimizer, _ = training()
+    model.register_buffer("calls", torch.zeros(()), persistent=False)
+    model.register_forward_hook(lambda module, _inputs, output: output + 0 * module.calls.add_(1))
+    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    job = goccl.elastic.Job(url, model, [optimizer, scaler], shards=1)
+    for step in job.steps(10**9, lambda *_: scaler.scale(model()).backward()):
+        scaler.step(optimizer)
+        scaler.update()
+        say("digest", step, digest(model), scaler.get_scale())
+        say("step", step, job.workers)
+
+
+def test_a_spare_worker_follows_the_loss_scale(cluster):
+    first, spare = (cluster.start(with_a_scaler).await_steps(count) for count in (1, 2))
+    followed = set(spare.said("digest"))
+    assert followed <= set(first.await_steps(2).said("digest"))
+    assert first.log.count("a shard has changed 'calls'") == 1
+
+
 def test_what_could_not_give_equal_bits_is_refused():
     job, model = functools.partial(goccl.elastic.Job, NOWHERE, shards=2), nn.Linear(2, 2)
     foreign = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    unpicklable = torch.optim.SGD([{"params": model.parameters(), "note": lambda: 0}])
     for make, kind, words in (
         (lambda: job(nn.Linear(2, 2).double()), TypeError, "'weight' is torch.float64"),
         (lambda: job(nn.ReLU()), ValueError, "parameters to train"),
         (lambda: job(model, [foreign]), ValueError, "SGD has a parameter that is not in the model"),
         (lambda: job(model, [3]), TypeError, "int, which lacks state_dict"),
+        (lambda: next(job(model, unpicklable).steps(1, print)), (AttributeError, pickle.PicklingError), "lambda"),
         (lambda: job(model, shards=0), ValueError, "1 to 4096 shards, not 0"),
         (lambda: job(model, shards=2.0), ValueError, "shards must be an integer"),
         (lambda: job(model, checkpoint_every=0), ValueError, "checkpoint_every is 0"),

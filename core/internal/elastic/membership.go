@@ -36,7 +36,7 @@ type Comm interface {
 	Shrink(ctx context.Context, excluded []int) (Comm, error)
 	// HasLost reports whether a rank has exited or fallen silent.
 	HasLost(rank int) bool
-	// MayBeRunning is false for a rank that has left, or was seen to exit.
+	// MayBeRunning is false for a rank that was seen to exit. One that has left may have gone on in another communicator.
 	MayBeRunning(rank int) bool
 
 	// Revoke fails every rank's calls, and Abort also leaves. Destroy must follow either.
@@ -56,12 +56,14 @@ type membership struct {
 
 	admitted bool // it has completed an exchange since it last applied
 	proven   bool // and one with leave to go on, since comm was made
-	planned  bool // no failure has led to comm
+	planned  bool // comm has all workers of the one before it
 	summed   bool // the workers' sums were made on comm, so none can have a part that a lost worker has discarded
 
 	// These describe the failures since the job last had leave to go on.
 	losses   []loss
 	minority bool
+
+	fruitless int // failures since the last commit that have lost no worker
 
 	applying     Server   // while it waits for an invitation
 	laterLineage []string // what a newcomer claims once it is admitted
@@ -86,10 +88,8 @@ func (w *Worker) meet(ctx context.Context) (notes []note, err error) {
 	switch {
 	case trouble == outside || trouble == commFailed && !w.admitted: // A newcomer must not take the job's place.
 		err = w.join(ctx)
-	case trouble == commFailed:
-		err = w.recover(ctx)
-	case leavers != nil:
-		err = w.dismiss(ctx, leavers)
+	case trouble == commFailed || leavers != nil: // Both take one way, since a failure may hide the leavers from some workers.
+		err = w.shrink(ctx, leavers)
 	}
 	if err != nil || w.trouble != none {
 		return nil, err
@@ -276,17 +276,25 @@ func (w *Worker) stopApplying() {
 	}
 }
 
-// recover shrinks the communicator to the workers of which every rank is left. If this is not one, it leaves it outside.
-func (w *Worker) recover(ctx context.Context) error {
-	const mostTries = 8 // Each needs another failure.
+// shrink goes on with the workers of which every rank is still there. If this is not one, it leaves it outside.
+func (w *Worker) shrink(ctx context.Context, leavers []int) error {
+	const mostTries, mostFruitless = 8, 5 // Each try needs another failure.
 	w.dropGrowth()
+	cause := w.comm.Err()
 	for range mostTries {
 		failed, minority, err := w.comm.FailedRanks(ctx)
 		excluded := w.ranksOf(w.workersOf(failed))
 		if err != nil || slices.Contains(excluded, w.comm.Rank()) {
 			break
 		}
+		if len(failed) == 0 {
+			w.fruitless++
+		}
+		if w.fruitless > mostFruitless && cause != nil {
+			return fault.Wrap(fault.RankLost, cause, "the step fails again and again, although no worker is lost")
+		}
 		if smaller, err := w.comm.Shrink(ctx, excluded); err == nil {
+			failed = slices.DeleteFunc(failed, func(rank int) bool { return slices.Contains(leavers, rank/w.ranksEach) })
 			w.losses, w.minority = append(w.losses, loss{w.detach(false), failed}), w.minority || minority
 			w.moveTo(smaller, false)
 			return nil
@@ -297,18 +305,6 @@ func (w *Worker) recover(ctx context.Context) error {
 	}
 	w.trouble = outside
 	return w.noteFailure(ctx, nil)
-}
-
-// dismiss goes on without workers that have asked to leave.
-func (w *Worker) dismiss(ctx context.Context, leavers []int) error {
-	w.dropGrowth()
-	smaller, err := w.comm.Shrink(ctx, w.ranksOf(leavers))
-	if err != nil {
-		return w.noteFailure(ctx, err)
-	}
-	w.retire(true)
-	w.moveTo(smaller, true)
-	return nil
 }
 
 func (w *Worker) workersOf(sortedRanks []int) (workers []int) {

@@ -2,6 +2,7 @@ package elastic
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -93,6 +94,8 @@ type Worker struct {
 	history  history
 	lastSave clock.Time
 	drifted  bool
+	stayed   bool  // it has put off leaving
+	furthest int64 // the latest step that it knows the job to have reached
 
 	askedToLeave atomic.Bool
 	background   sync.WaitGroup
@@ -140,6 +143,7 @@ func (w *Worker) next(ctx context.Context, last Outcome) (Task, error) {
 	case w.task.Action == Copy && w.trouble == none && w.task.Sources[w.index()] != w.index():
 		return Task{Action: Load}, nil
 	case w.task.Action == Apply && slices.Contains(w.leavers, w.index()):
+		w.retire(true) // It keeps the lease, for its last checkpoint.
 		return Task{Action: Leave}, nil
 	case w.dealt != nil:
 		return w.compute(w.dealt), nil
@@ -180,6 +184,10 @@ func (w *Worker) takeOutcome(ctx context.Context, last Outcome) error {
 	}
 	switch w.task.Action {
 	case Restore, Load:
+		if last.Step < w.furthest {
+			w.warn(fmt.Sprintf("the workers that had reached step %d are lost, so the job goes on from step %d", w.furthest, last.Step))
+			w.furthest = last.Step
+		}
 		w.own.Step, w.own.Synced = last.Step, true
 		w.dropShards()
 	case Compute:
@@ -205,7 +213,7 @@ func (w *Worker) noteFailure(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return fault.Wrap(fault.Aborted, ctx.Err(), "stopped waiting for the other workers")
 	}
-	if errors.Is(err, fault.Mismatch) || errors.Is(err, fault.CUDA) || errors.Is(err, fault.Internal) {
+	if errors.Is(err, fault.Mismatch) {
 		return err
 	}
 	w.trouble = max(w.trouble, commFailed)
@@ -224,7 +232,7 @@ func (w *Worker) decide(notes []note) Task {
 		w.trouble = outside
 		return Task{}
 	case mustWait:
-		w.warnOfWait("waiting for the job's lease, since the server has not granted it")
+		w.warnOfWait("waiting for the job's lease, since other workers may be going on behind a network split. The server must answer at its address")
 		if notes[w.index()].Leaving {
 			w.trouble = outside
 		}
@@ -232,6 +240,7 @@ func (w *Worker) decide(notes []note) Task {
 	case mayGoOn:
 	}
 	w.markProven()
+	w.furthest = max(w.furthest, jobStep(notes))
 	w.history.noteMembers(w, notes)
 	own := &notes[w.index()]
 	switch sources := sourcesOf(notes); {
@@ -274,17 +283,18 @@ func (w *Worker) compute(owners []int) Task {
 func (w *Worker) commit(notes []note) Task {
 	w.dropShards()
 	w.warnOfDrift(notes)
-	w.leavers = nil
+	w.leavers, w.fruitless = nil, 0
 	for worker, n := range notes {
 		if n.Leaving {
 			w.leavers = append(w.leavers, worker)
 		}
 	}
 	allLeave := len(w.leavers) == len(notes)
-	if allLeave && (w.growth != nil || notes[0].Newcomers[0] != 0) { // They have someone to hand over to.
-		w.leavers, allLeave = nil, false
+	saves := notes[0].Save || allLeave
+	if allLeave && (w.growth != nil || notes[0].Newcomers[0] != 0) { // They stay to hand over, and save once in case that takes too long.
+		w.leavers, saves, w.stayed = nil, notes[0].Save || !w.stayed, true
 	}
-	task := Task{Action: Apply, Save: w.index() == 0 && w.SaveEvery > 0 && (notes[0].Save || allLeave)}
+	task := Task{Action: Apply, Save: w.index() == 0 && w.SaveEvery > 0 && saves}
 	if task.Save {
 		w.lastSave = clock.Now()
 	}

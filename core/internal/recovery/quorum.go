@@ -50,11 +50,11 @@ func (r *round) minority(ctx context.Context, failed []int) *sides {
 
 // sidesOf takes every rank as silent that is neither reachable nor out. reachable must be sorted.
 func (v *Voter) sidesOf(reachable []int) sides {
-	return sides{reachable: reachable, silent: slices.DeleteFunc(without(v.view.AllRanks(), reachable), v.IsOut)}
+	return sides{reachable: reachable, silent: slices.DeleteFunc(without(v.view.AllRanks(), reachable), v.isOut)}
 }
 
-// IsOut reports whether a rank is on neither side: it has left, or was seen to exit.
-func (v *Voter) IsOut(rank int) bool {
+// isOut reports whether a rank is on neither side: it has left, or was seen to exit.
+func (v *Voter) isOut(rank int) bool {
 	gone := v.view.Departures().Of(rank)
 	return gone != nil && gone.Final != nil || v.view.SeenToExit(rank)
 }
@@ -65,7 +65,7 @@ func (v *Voter) awaitExitProofs(ctx context.Context, s sides) sides {
 	defer cancel()
 	var pace backoff.Backoff
 	for {
-		s.silent = slices.DeleteFunc(s.silent, v.IsOut)
+		s.silent = slices.DeleteFunc(s.silent, v.isOut)
 		if s.hasQuorum() || !slices.ContainsFunc(s.silent, v.view.Exited) || !pace.Wait(ctx) {
 			return s
 		}
@@ -106,7 +106,7 @@ func (v *Voter) probeSides(ctx context.Context, staying []int) sides {
 	v.view.InParallel(len(unknown), func(i int) {
 		rank := unknown[i]
 		reply := v.view.Ping(ctx, rank)
-		out := v.IsOut(rank)
+		out := v.isOut(rank)
 		if reply.Silent() && !out {
 			return
 		}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +11,8 @@ from goccl.elastic._sums import local
 
 if TYPE_CHECKING:
     import goccl
+
+_log = logging.getLogger("goccl.elastic")
 
 
 class Buffers:
@@ -22,6 +25,9 @@ class Buffers:
             for name, _ in module.named_buffers(recurse=False)
             if name not in module._non_persistent_buffers_set
         ]
+        self._parameters = dict(model.named_parameters())
+        self._caches = [(module, name) for module in model.modules() for name in module._non_persistent_buffers_set]
+        self._warned = False
         self._before: list[torch.Tensor] = []
         self._after = torch.empty(0)  # Shard 0's, as bytes in host memory.
 
@@ -41,6 +47,16 @@ class Buffers:
             self._after = torch.cat([buffer.reshape(-1).view(torch.uint8) for buffer in current]).cpu()
         for now, before in zip(current, self._before, strict=True):
             now.copy_(before)
+
+    def versions_of_the_rest(self) -> list[tuple[str, int, int]]:
+        """Describe the tensors that `reset` leaves as they are."""
+        caches = ((name, getattr(module, name, None)) for module, name in self._caches)
+        return [(name, id(t), t._version) for name, t in (*self._parameters.items(), *caches) if t is not None]
+
+    def warn_of_changes(self, before: list[tuple[str, int, int]]) -> None:
+        if not self._warned and (changed := set(before).difference(self.versions_of_the_rest())):
+            self._warned = True
+            _log.warning("goccl: a shard has changed %r, so the bits may depend on the workers", min(changed)[0])
 
     def share(self, comm: goccl.Communicator, root: int) -> None:
         if not self._places:

@@ -1,7 +1,7 @@
 """Stores snapshots in a directory. docs/reference/formats.md has its layout.
 
-A checkpoint is written under a hidden name, and is published by renaming it. The writer first asks the server whether it
-still has the lease. It could be stopped just after that. So a worker that becomes the writer takes away every other
+A checkpoint is written under a hidden name, and is published by renaming it. The writer first asks the server whether
+it still has the lease. It could be stopped just after that. So a worker that becomes the writer takes away every other
 writer's hidden directory, and their renaming then fails.
 """
 

@@ -96,6 +96,10 @@ class Job:
 
     def _make_shards(self) -> Shards:
         check_trainable(self._model, self._state, self._group)
+        self._take(copy=False)  # State that cannot be pickled must fail now, and not when another worker joins.
+        for each in self._state:
+            if isinstance(each, torch.amp.GradScaler):  # It starts at its first use, which a spare worker never makes.
+                each.scale(torch.zeros((), device=self._device))
         return Shards(self._model, self._shards, self._shards if self._mean else 1)
 
     def _make_worker(self, stack: contextlib.ExitStack) -> Worker:
@@ -158,6 +162,8 @@ class Job:
                     break
         if self._checkpoints:
             self._checkpoints.wait()
+            if self._group:  # The first rank has the lease, which the last to finish writing needs.
+                dist.barrier(self._group)
         if self.step < count:
             raise SystemExit(0)
 

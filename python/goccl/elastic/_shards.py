@@ -69,10 +69,11 @@ class Shards:
             self._sent.append(self._thread.submit(self._sum_bucket, comm, nodes, own, bucket, ready))
 
         self._buffers.remember()
-        began = time.perf_counter()
+        began, untouched = time.perf_counter(), self._buffers.versions_of_the_rest()
         for shard in todo:
             outcome.discarded |= not self._run(shard, backward, send if shard == todo[-1] else None)
             self._buffers.reset(keep_changes=shard == 0)
+        self._buffers.warn_of_changes(untouched)
         if self._stream and todo:
             torch.cuda.current_stream(self._layout.device).synchronize()
         outcome.busy = time.perf_counter() - began
@@ -104,7 +105,7 @@ class Shards:
         valid = current.finish(loss)
         self._spare += sums[:-1]
         most = [max(pair) for pair in zip(current.updates, self._most_updates or current.updates, strict=True)]
-        self._may_overlap &= valid or most != self._most_updates  # Otherwise the user's code edits gradients.
+        self._may_overlap &= valid or most != self._most_updates  # Otherwise the user's code uses gradients.
         self._most_updates = most
         return valid
 
@@ -117,7 +118,11 @@ class Shards:
             if self._stream:
                 self._stream.wait_event(ready)
             out = self._result.buckets[bucket]
-            sum_over_workers(comm, nodes, own, out)
+            try:
+                sum_over_workers(comm, nodes, own, out)
+            except goccl.Error:
+                comm.revoke()  # A failed CUDA call holds the stream until then.
+                raise
             out.div_(self._divisor)
 
     def apply(self) -> float:
@@ -132,13 +137,26 @@ class Shards:
         return float(loss)
 
 
+class _Watched(torch.Tensor):
+    """A gradient that has been sent. An edit through `.data` would not show in its version, so any use counts."""
+
+    uses = 0
+
+    @classmethod
+    def __torch_function__(cls, *arguments: Any, **options: Any) -> Any:
+        cls.uses += 1
+        return super().__torch_function__(*arguments, **options)
+
+
 class _Pass:
     """One shard's backward pass. Its gradients go into the first of the sums, and each sum then into the next."""
 
     def __init__(self, parameters: Sequence[Any], layout: Layout, sums: Sequence[Sum], is_new: bool) -> None:
         self._parameters, self._layout, self._sums, self._is_new = parameters, layout, sums, is_new
         self.updates = [0] * len(parameters)
-        self._added: dict[int, tuple[Any, int]] = {}  # Each gradient that is in the sum, and its version then.
+        # For each gradient that was added early: what took its place, the gradient, and its version then.
+        self._added: dict[int, tuple[Any, Any, int]] = {}
+        self._uses_before = _Watched.uses
         self._merged = 0  # Buckets.
         self._expected: dict[int, int] = {}  # The updates after which a gradient is added early.
 
@@ -159,6 +177,11 @@ class _Pass:
     def _add_early(self, index: int) -> None:
         with torch.no_grad():
             self._add(index)
+            parameter = self._parameters[index]
+            gradient = parameter.grad
+            if type(gradient) is torch.Tensor and not gradient.is_sparse:
+                parameter.grad = gradient.as_subclass(_Watched)
+        self._added[index] = parameter.grad, gradient, 0 if gradient is None else gradient._version
         self._missing[self._layout.bucket_of[index]] -= 1
         while not self._missing[self._merged]:
             self._merge_next_bucket()
@@ -167,7 +190,6 @@ class _Pass:
     def _add(self, index: int) -> None:
         parameter, target = self._parameters[index], self._sums[0].gradients[index]
         gradient = parameter.grad
-        self._added[index] = gradient, 0 if gradient is None else gradient._version
         if gradient is None:  # Adding zero turns -0 into +0, as it would on another worker.
             target.zero_() if self._is_new else target.add_(0)
             return
@@ -185,9 +207,9 @@ class _Pass:
     @torch.no_grad()
     def finish(self, loss: Any) -> bool:
         """Add what is left. Return whether the gradients that were added early are still the same."""
-        valid = all(
-            self._parameters[index].grad is gradient and (gradient is None or gradient._version == version)
-            for index, (gradient, version) in self._added.items()
+        valid = _Watched.uses == self._uses_before and all(
+            self._parameters[index].grad is shown and (gradient is None or gradient._version == version)
+            for index, (shown, gradient, version) in self._added.items()
         )
         for index in range(len(self._parameters)):
             if index not in self._added:

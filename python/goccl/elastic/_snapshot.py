@@ -88,14 +88,13 @@ class Snapshot:
                 mesh, placements, shape, stride = sharding
                 return DTensor.from_local(tensor, meshes[mesh], placements, shape=shape, stride=stride)
 
-        facts: dict[str, Any]
         facts, weights, states = Unpickler(io.BytesIO(bytes(tensors[_STRUCTURE].tolist()))).load()
         if len(states) != len(state):
             raise ValueError(f"goccl: the job's state has {len(states)} parts, and this worker's has {len(state)}")
         model.load_state_dict(weights)
         for each, saved in zip(state, states, strict=True):
             each.load_state_dict(saved)
-        return facts
+        return dict(facts)
 
     def send(self, comm: goccl.Communicator, worker: int) -> None:
         index = pickle.dumps({name: (tensor.shape, tensor.dtype) for name, tensor in self.tensors.items()})

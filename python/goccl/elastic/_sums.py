@@ -71,7 +71,7 @@ def sum_over_workers(
     if comm.nranks == 1:
         out.copy_(own[root])
     elif _order.is_order_of_ranks(nodes, comm.nranks):
-        comm.allreduce(*own.values(), out, stream=stream)
+        comm.allreduce(next(iter(own.values())), out, stream=stream)
     else:
         # Each worker sums one slice of every node, and then gives the others that sum.
         slices = out.tensor_split(comm.nranks)

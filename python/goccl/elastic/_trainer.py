@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     """
 
     _is_first = True
+    control: Any
 
     def __init__(self, *arguments: Any, job: str, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -80,6 +82,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             seed=args.seed,
             mean=False,  # The Trainer has divided each batch's loss.
         )
+        if args.gradient_accumulation_steps == 1:
+            warnings.warn("goccl: gradient_accumulation_steps is 1, so only one worker has a batch", stacklevel=2)
         job.step, data = self.state.global_step, _Data(self, job, train_dataloader)
 
         def backward(step: int, shard: int) -> Any:
@@ -169,7 +173,7 @@ class _Data:
 class _Progress:
     """The part of a Trainer's state that is neither in its model nor in its optimizer."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
     def _callbacks(self) -> list[Any]:

@@ -1,6 +1,6 @@
 """One host of the elastic campaign: URL DIRECTORY MODEL DEVICE SEED [STEPS].
 
-It keeps a worker running until DIRECTORY/end exists, and wakes one that has been stopped. With STEPS, it is that worker.
+It keeps a worker running until DIRECTORY/end exists, and wakes one that has been stopped. With STEPS, it is a worker.
 A file DIRECTORY/POINT, with a signal's number, makes the next worker that reaches the point send itself that signal.
 """
 

@@ -139,7 +139,7 @@ func (q *Call) describe(kind call.Kind, part *call.Call) {
 		return
 	}
 	block := func(at cuda.Ptr) call.Block {
-		return call.Block{Addr: unsafe.Pointer(uintptr(at)), Count: int(a.Stride)} //nolint:govet // it is not Go's memory
+		return call.Block{Addr: unsafe.Pointer(uintptr(at)), Count: int(a.Stride)}
 	}
 	part.Type, part.Count = reduce.Uint8, int64(a.Stride)
 	part.In.First, part.Out.First = block(a.Sent), block(a.Received)
