@@ -1,6 +1,6 @@
 """Times an elastic job of two workers on CPUs.
 
-steps     a step with no fault, beside DDP on goccl in the same processes
+steps     a step with no fault, beside DDP on goccl
 recovery  from the loss of a worker to the next committed step
 churn     the throughput with a kill and a join each minute, beside torchrun's restarts from checkpoints
 """
@@ -48,21 +48,24 @@ def elastic_steps(url: str) -> Iterator[int]:
 
 
 def time_steps(join: Callable[[str], None], _barrier: object, url: str) -> Times:
-    join("goccl")
-    steps = elastic_steps(url)
-    while next(steps) < WORKERS:
-        pass
-    ddp = stepper(DistributedDataParallel(transformer(LAYERS)), inputs_of(dist.get_rank(), BATCH, "cpu"))
-    ways: dict[str, Callable[[], object]] = {"elastic": lambda: next(steps), "DDP": ddp}
-    times: Times = {name: [] for name in ways}
-    for _, (name, step) in itertools.product(range(65), ways.items()):
-        dist.barrier()
-        times[name].append(timed(step))
-    return {name: each[5:] for name, each in times.items()}
+    step: Callable[[], object]
+    if url:
+        steps = elastic_steps(url)
+        while next(steps) < WORKERS:
+            pass
+        step = steps.__next__
+    else:
+        join("goccl")
+        step = stepper(DistributedDataParallel(transformer(LAYERS)), inputs_of(dist.get_rank(), BATCH, "cpu"))
+    return {"steps": [timed(step) for _ in range(30)][5:]}
 
 
 def report_steps(url: str, _log: Path) -> None:
-    times = on_ranks(WORKERS, time_steps, url)
+    """Each turn has new processes, since the two would change what malloc does for each other."""
+    times: Times = {"elastic": [], "DDP": []}
+    for turn in range(4):
+        times["elastic"] += on_ranks(WORKERS, time_steps, f"{url}-{turn}")["steps"]
+        times["DDP"] += on_ranks(WORKERS, time_steps, "")["steps"]
     for name, summary in (("best", min), ("median", statistics.median)):
         ours, theirs = summary(times["elastic"]), summary(times["DDP"])
         print(f"{name} step: {ours:.1f} ms, and {theirs:.1f} ms with DDP; {ours / theirs:.3f} times as long")

@@ -180,6 +180,8 @@ class _Pass:
             parameter = self._parameters[index]
             gradient = parameter.grad
             if type(gradient) is torch.Tensor and not gradient.is_sparse:
+                if self._is_new and gradient.dtype == torch.float32:  # Free it, so the next one reuses its memory.
+                    gradient = self._sums[0].gradients[index].data
                 parameter.grad = gradient.as_subclass(_Watched)
         self._added[index] = parameter.grad, gradient, 0 if gradient is None else gradient._version
         self._missing[self._layout.bucket_of[index]] -= 1
