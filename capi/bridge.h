@@ -10,7 +10,7 @@
 #include "nccl_device.h"
 
 /* Raise it with any change to this file. */
-#define BRIDGE_VERSION 9
+#define BRIDGE_VERSION 10
 
 typedef struct {
   gocclResult code;

@@ -25,6 +25,7 @@ NOT_RUN = {
     "--at node0": "needs another host; tests/network runs jobs on simulated ones",
     "pip install": "installs packages; tests/install runs it",
     "make conformance": "takes minutes; tests/conformance runs a sample",
+    "examples/elastic.py": "tests/training/test_scripts.py runs it",
     "make demo": "tests/torch/test_programs.py runs it",
     "make build": "installs packages; it is how these tests were set up",
     "make peers": "installs packages; .ci/run runs it",

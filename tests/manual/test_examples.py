@@ -207,6 +207,27 @@ def test_a_checkpoint(text, tmp_path):
             server.terminate()
 
 
+def weight_after_elastic_steps(rank, text):
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, 1)
+    data = {"batch": lambda step, shard: torch.tensor([float(shard)]), "loss_of": lambda model, x: model(x).sum()}
+    evaluate(text, model=model, optimizer=optimizer, scheduler=scheduler, **data)
+    return model.weight.item()
+
+
+@example(("guide/elastic.md", "job.steps"))
+def test_an_elastic_job(text):
+    with subprocess.Popen([GOCCL, "serve", "--listen", "0"], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            text = text.replace("head:29550", server.stdout.readline().split()[-1])
+            with Job(2, joined=False) as job:
+                assert job.run(weight_after_elastic_steps, text=text) == [-3500] * 2
+        finally:
+            server.terminate()
+
+
 program = {}  # A rank's variables, from one call of it to the next.
 
 
