@@ -85,6 +85,9 @@ func (softRoCE) prepare(t *testing.T, s *scenario) (cut func() error, check func
 		must(t, impair(host, "loss 1% duplicate 1%"))
 	}
 	cut = func() error {
+		if s.fault != "cut" && s.fault != "outage" {
+			return nil
+		}
 		cutting.Go(func() {
 			err := impair(host, "loss 100%")
 			if s.fault == "outage" {

@@ -42,8 +42,15 @@ func linked(t *testing.T) (a, b linktest.Endpoint, sender, receiver transport.Re
 }
 
 func TestGoodbyeAcknowledgesOnlyWhatArrived(t *testing.T) {
-	_, b, sender, _ := linked(t)
+	_, b, sender, receiver := linked(t)
 	sendEmpty(sender) // which arrives, but is not received
+	// An adapter can acknowledge a frame before it reports that.
+	eventually(t, "the second frame arrived", func() bool {
+		l := receiver.(*link)
+		defer l.lock()()
+		l.network.progressSafely()
+		return l.inbox[1].Addr != nil
+	})
 	eventually(t, "the second frame left", func() bool { return sender.Pending() == 0 })
 	b.Close()
 	l := sender.(*link)
