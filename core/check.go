@@ -16,6 +16,7 @@ type checker struct {
 	rank, size int
 	timeout    time.Duration // for a call that has none of its own
 	windows    *windows
+	crowding   *crowding
 }
 
 // maxBytes is beyond any address space, and far enough below the end of int that sizes cannot overflow.
@@ -29,7 +30,7 @@ func (in *Call) invalid(format string, args ...any) error {
 func (c *checker) check(in *Call, out *call.Call) error {
 	err := c.checkOperation(in, out)
 	if err == nil && (in.Bits != 0 || in.Feedback.count != 0) {
-		err = in.checkQuantized(out)
+		err = in.checkQuantized(out, c.crowding)
 	}
 	if err == nil && len(in.Views) > 0 {
 		out.Views, err = in.checkViews(in.Views, out.CUDA)

@@ -1,9 +1,16 @@
 package core
 
-import "goccl/core/internal/call"
+import (
+	"slices"
+	"sync"
+
+	"go.uber.org/zap"
+
+	"goccl/core/internal/call"
+)
 
 // checkQuantized is for a call that is otherwise valid, and has Bits or Feedback.
-func (in *Call) checkQuantized(out *call.Call) error {
+func (in *Call) checkQuantized(out *call.Call, crowded *crowding) error {
 	switch {
 	case in.Bits == 0:
 		return in.invalid("a feedback buffer needs bits of 8 or 4")
@@ -19,6 +26,7 @@ func (in *Call) checkQuantized(out *call.Call) error {
 		return in.invalid("bits needs a send buffer that is not a list")
 	}
 	out.Bits = uint8(in.Bits)
+	crowded.check(out)
 	f := &in.Feedback
 	switch {
 	case f.addr == nil && f.count == 0:
@@ -39,4 +47,29 @@ func (in *Call) checkQuantized(out *call.Call) error {
 func (b *Buffer) overlaps(other *Buffer) bool {
 	end := func(b *Buffer) uintptr { return uintptr(b.addr) + uintptr(b.count*b.typ.Size()) }
 	return max(uintptr(b.addr), uintptr(other.addr)) < min(end(b), end(other))
+}
+
+// crowding warns once if quantizing sends more over the network than an exact call would. That adds up a host's ranks first, whereas each
+// rank sends its own quantized values.
+type crowding struct {
+	ranks  int // of this host, if there are other hosts
+	log    *zap.Logger
+	warned sync.Once
+}
+
+func (c *crowding) check(quantized *call.Call) {
+	if c != nil && c.ranks*int(quantized.Bits) >= 8*quantized.Type.Size() {
+		c.warned.Do(func() {
+			c.log.Sugar().Warnf("with %d ranks on this host, %d bits of %v send no less over the network than an exact call; "+
+				"quantize only between hosts, as HSDP does", c.ranks, quantized.Bits, quantized.Type)
+		})
+	}
+}
+
+func crowdingOf(hosts []int32, rank int, log *zap.Logger) *crowding {
+	others := len(slices.DeleteFunc(slices.Clone(hosts), func(host int32) bool { return host == hosts[rank] }))
+	if others == 0 || rank != 0 {
+		return nil
+	}
+	return &crowding{ranks: len(hosts) - others, log: log}
 }

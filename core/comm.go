@@ -86,7 +86,8 @@ func (c *Comm) Revoke() {
 // returns a failure only if no other method has. A receive into host memory that meets no message within a second is cancelled.
 //
 // Beyond that, it waits for another rank only if this one's last collective had a root, or if one of its messages has not been
-// received: until that rank makes the matching call, or for 30 seconds at most.
+// received: until that rank makes the matching call, or for 30 seconds at most. With reducing servers, it also waits until
+// the other ranks have their last sums.
 func (c *Comm) Destroy() (err error) {
 	if !c.members.BeginClose() {
 		return fault.ErrDestroyed

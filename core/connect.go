@@ -195,6 +195,7 @@ func (c *Comm) link(ctx context.Context, peers []mesh.PeerInfo, secret handshake
 	if err != nil {
 		return err
 	}
+	c.checker.crowding = crowdingOf(cluster.Hosts, c.Rank(), c.spec.log)
 	planner := plan.NewPlanner(cluster, peers[0].Rules)
 	servers, err := c.connectReducers(ctx, peers, planner, secret, settings)
 	if err != nil {

@@ -8,7 +8,7 @@ import (
 )
 
 // AwaitDeliveries returns once the peers on other machines have all that this process has sent them, or are out of reach. [Comm.Destroy]
-// does that too. So a program needs this only if it exits without destroying its communicators.
+// does that too. So a program needs this only if it exits without destroying its communicators. No call may follow it.
 func AwaitDeliveries() {
 	leaveAllReducers()
 	monitor.AwaitDeliveries()

@@ -6,9 +6,14 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 	"unsafe"
 
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"goccl/core/internal/call"
 	"goccl/core/internal/reduce"
 	"goccl/core/internal/reduce/reducetest"
 )
@@ -245,5 +250,18 @@ func TestBadQuantizedCallsAreRefused(t *testing.T) {
 	} {
 		call.Recv = call.Send
 		wantError(t, c.Do(ctx, &call), ErrInvalidArgument, words)
+	}
+}
+
+func TestAHostOfManyRanksIsWarnedOnce(t *testing.T) {
+	core, logged := observer.New(zap.WarnLevel)
+	for _, hosts := range [][]int32{{0, 0, 0, 0}, {0, 0, 0, 1}, {0, 0, 0, 0, 1}} {
+		c := crowdingOf(hosts, 0, zap.New(core))
+		for range 2 {
+			c.check(&call.Call{Signature: call.Signature{Type: Float32, Bits: 8}})
+		}
+	}
+	if all := logged.All(); len(all) != 1 || !strings.HasPrefix(all[0].Message, "with 4 ranks") {
+		t.Error(all)
 	}
 }

@@ -9,6 +9,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/pkg/errors"
+
 	"goccl/core/internal/config"
 	"goccl/core/internal/plan"
 	"goccl/internal/clock"
@@ -92,6 +94,10 @@ func (c *Client) dialAll(epoch uint64, dialed []*conn, own *state) {
 		dialing.Go(func() {
 			h := hello{Session: session, Member: uint32(c.own), Compression: c.compression, Speed: c.speeds[i], terms: c.terms}
 			conn, err := c.dial(ctx, address, h)
+			for tries := 0; epoch > 1 && errors.Is(err, full) && tries < 10; tries++ { // The last epoch may still have its memory.
+				c.sleep(100*time.Millisecond, nil)
+				conn, err = c.dial(ctx, address, h)
+			}
 			if err == nil {
 				dialed[i], own.Servers[i] = conn, conn.server
 			} else {
@@ -201,11 +207,12 @@ func (c *Client) chooseServers(dialed []*conn, all []state, past *history) (serv
 		}
 		past.lost[i] = !works
 	}
-	if count > 0 && past.fruitless <= mostFruitless {
+	const leastShare = 3 // With under a third of the servers, the members are faster by themselves.
+	if leastShare*count >= c.Describe().Count && past.fruitless <= mostFruitless {
 		return servers
 	}
 	if c.own == 0 {
-		c.Log.Warn("no reducing server works, so the ranks do the sums themselves")
+		c.Log.Warn("too few reducing servers work, so the ranks do the sums themselves")
 	}
 	return nil
 }

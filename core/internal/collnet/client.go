@@ -70,6 +70,9 @@ func (c *Client) Submit(t host.Tile) {
 	c.begin()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.leaving {
+		go c.Fail(fault.New(fault.InvalidUsage, "an all-reduce came after this rank had left its reducing servers, as it does in AwaitDeliveries"))
+	}
 	l := c.lane(uint32(t.Lane))
 	f := inputOf(t, l.submitted)
 	l.inputs[c.placeOf(f.Index)] = f

@@ -10,6 +10,7 @@ import (
 	"goccl/core/internal/config"
 	"goccl/core/internal/host"
 	"goccl/internal/clock"
+	"goccl/internal/codec"
 	"goccl/internal/handshake"
 	"goccl/internal/random"
 	"goccl/transport"
@@ -117,6 +118,11 @@ func (s *Server) join(h hello) (*session, verdict) {
 	}
 	if own.terms != h.terms || own.members[h.Member].joined {
 		return nil, invalid
+	}
+	if h.Compression == codec.Off { // All members get the same frames.
+		own.packMu.Lock()
+		own.compression.Mode = codec.Off
+		own.packMu.Unlock()
 	}
 	own.members[h.Member].joined = true
 	own.present++
