@@ -57,7 +57,8 @@ func (c *Client) beginEpoch(epoch uint64, past *history) (servers []*conn, goOn 
 		c.dialAll(epoch, dialed, &own)
 	}
 	all, err := c.catchUp(own)
-	if goOn = err == nil && !slices.ContainsFunc(all, func(s state) bool { return s.Leaving }); goOn {
+	goOn = err == nil && !slices.ContainsFunc(all, func(s state) bool { return s.Leaving })
+	if goOn {
 		servers = c.chooseServers(dialed, all, past)
 	}
 	for i, conn := range dialed {

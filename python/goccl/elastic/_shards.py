@@ -145,7 +145,8 @@ class _Watched(torch.Tensor):
     @classmethod
     def __torch_function__(cls, *arguments: Any, **options: Any) -> Any:
         cls.uses += 1
-        return super().__torch_function__(*arguments, **options)
+        tensor: Any = super()
+        return tensor.__torch_function__(*arguments, **options)
 
 
 class _Pass:
