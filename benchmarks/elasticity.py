@@ -24,7 +24,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-import goccl
+import goccl.elastic
 from ranks import Times, on_ranks, prepare, timed
 from workload import describe, inputs_of, stepper, transformer
 

@@ -17,7 +17,7 @@ import time
 import torch
 from torch import Tensor, nn
 
-import goccl
+import goccl.elastic
 
 STEPS, SHARDS = 400, 8
 

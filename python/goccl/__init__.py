@@ -34,9 +34,7 @@ from goccl._resources import WaitSignalDesc, WindowFlag
 from goccl._resources import Window as RegisteredWindowHandle
 from goccl._types import NcclDataType
 
-if TYPE_CHECKING:
-    from goccl import elastic as elastic
-else:
+if not TYPE_CHECKING:  # A type checker would then accept any name. For it, write `import goccl.elastic`.
 
     def __getattr__(name: str) -> object:
         if name != "elastic":
