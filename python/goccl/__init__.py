@@ -22,12 +22,13 @@ from goccl._calls import PreMulSum as CustomRedOp
 from goccl._calls import RedOp, group, group_end, group_start
 from goccl._capi import Error
 from goccl._communicator import Communicator
+from goccl._compress import compress_gradients
 from goccl._device import DevComm as DevCommResource
 from goccl._device import NCCLDevCommRequirements, NCCLTeam
 from goccl._ids import UniqueId, get_unique_id
 from goccl._memory import mem_alloc, mem_free
 from goccl._options import CommShrinkFlag, CommSuspendFlag, Config, NcclCommMemStat, NCCLConfig
-from goccl._quantized import compress_gradients, quantized_all_reduce, quantized_reduce_scatter
+from goccl._quantized import quantized_all_reduce, quantized_reduce_scatter
 from goccl._recovery import failed_ranks
 from goccl._resources import RegisteredBuffer as RegisteredBufferHandle
 from goccl._resources import WaitSignalDesc, WindowFlag

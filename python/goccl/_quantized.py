@@ -57,13 +57,3 @@ def quantized_reduce_scatter(
     """Do the same for torch.distributed.reduce_scatter_tensor. `feedback` is as large as `input`."""
     backend = require_backend(group)
     return backend.quantized_reduce_scatter(output, input, _as_reduce_op(op), async_op, bits, feedback)
-
-
-def compress_gradients(model: torch.nn.Module, bits: int = 8) -> Any:
-    """Make a DDP or FSDP2 model send its gradients in 8 or 4 bits. Call it on every rank, before the first step.
-
-    It returns this rank's error feedback, which has `state_dict` and `load_state_dict`.
-    """
-    from goccl import _gradients
-
-    return _gradients.install(model, bits)
