@@ -32,7 +32,7 @@ need = @command -v $(firstword $1) >/dev/null || { echo "goccl needs $(firstword
 
 include mk/*.mk
 
-.PHONY: build tools environment extension demo test test-go test-python test-install test-arm64 test-scale fuzz test-gpu test-clients lint format warnings wheel clean
+.PHONY: build tools environment extension demo test test-go test-python test-install test-arm64 test-scale fuzz test-gpu test-clients lint format warnings clean
 
 tools:
 	$(call need,$(CXX),install g++)
@@ -150,13 +150,9 @@ format: environment
 # limit on stack frames is for the C functions that package shortcall runs.
 warnings: environment
 	CGO_CFLAGS='-O2 -Wall -Wextra -Wno-unused-parameter -Wno-deprecated-declarations -Wframe-larger-than=24000 -Werror' $(GO) build ./...
-	$(MAKE) --always-make CFLAGS=-Werror build/lib/libgoccl.so build/lib/libgoccl-python.so build/lib/libnccl.so.2 build/bin/goccl-bench-worker
+	$(MAKE) --always-make CFLAGS=-Werror build/lib/libgoccl-python.so build/lib/libnccl.so.2 build/bin/goccl-bench-worker
 	$(CXX) -fsyntax-only -Wall -Wextra -Werror torchext/module.cpp \
 		$$($(PYTHON) -c 'from goccl._extension import compile_flags; print(*compile_flags())')
-
-wheel: environment native
-	$(PYTHON) -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir dist .
-	@ls dist/*.whl
 
 clean:
 	rm -rf build dist python/*.egg-info

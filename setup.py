@@ -1,9 +1,10 @@
 """Adds the native parts to the package. pyproject.toml has the rest.
 
-A wheel carries the libraries and the command, so that it needs no Go, and the sources of the torch backend, which is
-compiled for the user's own torch. An editable install uses the checkout's files instead.
+A wheel carries the libraries and the command, so that it needs no Go, and any torch backends that `make wheel` has
+compiled. It also has the backend's sources, for any other torch. An editable install uses the checkout's files instead.
 """
 
+import runpy
 import shutil
 import subprocess
 from pathlib import Path
@@ -16,10 +17,12 @@ ROOT = Path(__file__).resolve().parent
 BUNDLED = (
     "build/bin/goccl*",
     "build/lib/libgoccl-core.so",
-    "build/lib/libgoccl.so",
+    "build/backends/*.so",
+    "build/lib/libgoccl.so.*",
+    "build/lib/cmake/goccl/*",
     "build/lib/libgoccl-python.so",
     "build/lib/libnccl*.so*",
-    "build/lib/pkgconfig/nccl.pc",
+    "build/lib/pkgconfig/*.pc",
     "capi/include/*.h",
     "capi/include/goccl/*.h",
     "torchext/*.cpp",
@@ -42,6 +45,25 @@ class BuildWithNative(build_py):
             target = bundle / source.relative_to(ROOT)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, target)
+        # A wheel holds no symbolic link. This copy is only for linking, or for a program that opens it by its path.
+        shutil.copy(ROOT / "build/lib/libgoccl.so", bundle / "build/lib")
+        gather_notices(bundle / "notices")
+
+
+def gather_notices(directory: Path) -> None:
+    """Copy the licences of Go and of every module that the libraries and the command contain."""
+    listing = ["go", "list", "-deps", "-f", "{{with .Module}}{{if not .Main}}{{.Path}} {{.Dir}}{{end}}{{end}}"]
+    programs = ["-tags=grpcnotrace", "-buildvcs=false", "./capi", "./cmd/goccl", "./core/internal/topo/nvml"]
+    lines = subprocess.check_output([*listing, *programs], cwd=ROOT, text=True).splitlines()
+    lines.append("go " + subprocess.check_output(["go", "env", "GOROOT"], cwd=ROOT, text=True).strip())
+    for module, source in dict(line.split(" ", 1) for line in lines if line).items():
+        kinds = ("LICENSE", "LICENCE", "COPYING", "NOTICE", "PATENTS")
+        notices = [path for path in Path(source).iterdir() if path.name.upper().startswith(kinds) and path.is_file()]
+        if not notices and module != "go":  # Debian keeps Go's elsewhere. The modules of golang.org/x have the same.
+            raise SystemExit(f"goccl: the Go module {module} has no licence file")
+        (directory / module).mkdir(parents=True, exist_ok=True)
+        for notice in notices:
+            shutil.copyfile(notice, directory / module / notice.name)
 
 
 class NativeDistribution(Distribution):
@@ -55,6 +77,7 @@ class AnyPythonWheel(bdist_wheel):
 
 
 setup(
+    version=runpy.run_path(str(ROOT / "python/goccl/_version.py"))["read_version"](ROOT / "capi/include"),
     distclass=NativeDistribution,
     cmdclass={"build_py": BuildWithNative, "bdist_wheel": AnyPythonWheel},
     options={"build": {"build_base": "build/python"}},  # setuptools' own default is our build/lib

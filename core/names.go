@@ -6,9 +6,6 @@ import (
 	"goccl/core/internal/reduce"
 )
 
-// Version is this release.
-const Version = "0.1.0"
-
 // Kind is an operation. See [Call] for the buffers that each takes.
 type Kind = call.Kind
 

@@ -3,13 +3,16 @@
 
 GO ?= go
 NATIVE_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O2 -fPIC -fno-semantic-interposition -pthread -Wall -Wextra
-NATIVE_LIBS := build/lib/libgoccl-core.so build/lib/libgoccl.so build/lib/libnccl.so.2
+SONAME := libgoccl.so.0
+NATIVE_LIBS := build/lib/libgoccl-core.so build/lib/$(SONAME) build/lib/libnccl.so.2
+PACKAGE_FILES := pkgconfig/goccl.pc cmake/goccl/gocclConfig.cmake cmake/goccl/gocclConfigVersion.cmake
 CHECKPOINT_SHIM := build/lib/libnccl-checkpoint-shim.so
 
 PREFIX ?= /usr/local
 
 .PHONY: native install profile
-native: $(NATIVE_LIBS) $(CHECKPOINT_SHIM) build/lib/libgoccl-python.so build/bin/goccl build/bin/goccl-nvml build/lib/pkgconfig/nccl.pc
+native: $(NATIVE_LIBS) $(CHECKPOINT_SHIM) build/lib/libgoccl-python.so build/bin/goccl build/bin/goccl-nvml build/lib/pkgconfig/nccl.pc \
+	build/lib/libgoccl.so $(addprefix build/lib/,$(PACKAGE_FILES))
 
 # $(call pkg_config,HEADERS) finds its files from its own place, so that a wheel can carry it.
 pkg_config = printf '%s\n' 'libdir=$${pcfiledir}/..' 'includedir=$${pcfiledir}/$1' '' 'Name: nccl' \
@@ -17,6 +20,17 @@ pkg_config = printf '%s\n' 'libdir=$${pcfiledir}/..' 'includedir=$${pcfiledir}/$
 
 build/lib/pkgconfig/nccl.pc:
 	@mkdir -p $(@D) && $(call pkg_config,../../../capi/include) >$@
+
+build/lib/libgoccl.so: build/lib/$(SONAME)
+	@ln -sf $(SONAME) $@
+
+# $(call describe_package,LIB,HEADERS) writes the files for pkg-config and CMake. HEADERS is relative to LIB.
+describe_package = version=$$(awk '/define GOCCL_VERSION_(MAJOR|MINOR|PATCH)/ { print $$3 }' core/version.h | paste -sd.) && \
+	mkdir -p '$1/pkgconfig' '$1/cmake/goccl' && for file in $(PACKAGE_FILES); do \
+	sed "s|@VERSION@|$$version|; s|@SONAME@|$(SONAME)|; s|@HEADERS@|$2|" capi/package/$$(basename $$file).in >'$1'/$$file || exit 1; done
+
+$(addprefix build/lib/,$(PACKAGE_FILES)) &: $(wildcard core/version.h capi/package/*)
+	@$(call describe_package,build/lib,../../capi/include)
 
 # The drop-in, under the name that scripts written for NVIDIA's checkpoints preload.
 $(CHECKPOINT_SHIM): build/lib/libnccl.so.2
@@ -28,7 +42,8 @@ install: native
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/include' capi/include/*.h
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/include/goccl' capi/include/goccl/*.h
 	ln -sf libnccl.so.2 '$(DESTDIR)$(PREFIX)/lib/libnccl.so'
-	mkdir -p '$(DESTDIR)$(PREFIX)/lib/pkgconfig'
+	ln -sf $(SONAME) '$(DESTDIR)$(PREFIX)/lib/libgoccl.so'
+	$(call describe_package,$(DESTDIR)$(PREFIX)/lib,../include)
 	$(call pkg_config,../../include) >'$(DESTDIR)$(PREFIX)/lib/pkgconfig/nccl.pc'
 
 ifeq ($(shell command -v $(GO)),)
@@ -67,14 +82,13 @@ build/bin/goccl-nvml: go.mod go.sum mk/native.mk $(wildcard core/internal/topo/*
 	$(call native_build,$(native_go),./core/internal/topo/nvml)
 
 FRONT_COMMON := $(addprefix capi/front/,environment.c failure.c limits.c loader.c signals.c threads.c) \
-	$(wildcard capi/*.h capi/front/*.h capi/include/*.h) core/names.go mk/native.mk
-FRONT_VERSION := $(shell sed -n 's/^const Version = "\(.*\)"/\1/p' core/names.go)
+	$(wildcard capi/*.h capi/front/*.h capi/include/*.h) core/version.h mk/native.mk
 
 # A front stays mapped after dlclose, as the core does: its fork handlers must outlive the core's threads.
-native_front = $(CC) $(NATIVE_CFLAGS) $(CFLAGS) -DGOCCL_VERSION='"$(FRONT_VERSION)"' -shared -s \
+native_front = $(CC) $(NATIVE_CFLAGS) $(CFLAGS) -shared -s \
 	-Wl,-soname,$(@F),--version-script,$(filter %.map,$^),-Bsymbolic-functions,-z,nodelete,-z,defs $(LDFLAGS)
 
-build/lib/libgoccl.so: capi/front/goccl.c capi/front/goccl.map $(FRONT_COMMON)
+build/lib/$(SONAME): capi/front/goccl.c capi/front/goccl.map $(FRONT_COMMON)
 	$(call native_build,$(native_front),$(filter %.c,$^) -ldl)
 
 build/lib/libgoccl-python.so: python/glue/glue.c python/glue/stable_abi.h build/lib/libgoccl.so

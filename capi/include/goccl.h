@@ -9,6 +9,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "goccl/version.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -179,7 +181,7 @@ typedef struct {
   gocclBuffer feedback;
 } gocclCall;
 
-/* The release, such as "0.1.0". */
+/* The library's release. GOCCL_VERSION is that of this header. */
 const char* gocclVersion(void);
 
 /* The whole message of this thread's last error, valid until its next one. */

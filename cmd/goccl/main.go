@@ -37,10 +37,12 @@ func rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:               "goccl",
 		Short:             "Collective communication on CPUs and GPUs",
+		Version:           core.Version,
 		SilenceErrors:     true,
 		SilenceUsage:      true,
 		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
 	}
+	root.SetVersionTemplate("goccl " + core.Version + "\n")
 	root.AddCommand(runCommand(), benchCommand(), doctorCommand(), topoCommand(), planCommand(), statusCommand(), traceCommand(), serveCommand(), versionCommand())
 	return root
 }

@@ -17,7 +17,7 @@ It does not import torch, load a native library or start a thread.
 import importlib
 from typing import TYPE_CHECKING
 
-from goccl import _import_hook, _paths, _torch, checkpoint
+from goccl import _import_hook, _paths, _torch, _version, checkpoint
 from goccl._calls import PreMulSum as CustomRedOp
 from goccl._calls import RedOp, group, group_end, group_start
 from goccl._capi import Error
@@ -97,7 +97,7 @@ __all__ = [
     "quantized_all_reduce",
     "quantized_reduce_scatter",
 ]
-__version__ = "0.1.0"
+__version__ = _version.read_version(_paths.HEADERS)
 
 SUM, PROD, MAX, MIN, AVG = RedOp.SUM, RedOp.PROD, RedOp.MAX, RedOp.MIN, RedOp.AVG
 INT8, UINT8, INT32, UINT32, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64, BFLOAT16, FLOAT8E4M3, FLOAT8E5M2 = NcclDataType

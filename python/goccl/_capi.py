@@ -65,7 +65,7 @@ class Call(ctypes.Structure):
 @functools.cache
 def library() -> ctypes.CDLL:
     """Load libgoccl.so. Its functions release the GIL."""
-    loaded = ctypes.CDLL(str(_paths.built("lib/libgoccl.so")))
+    loaded = ctypes.CDLL(str(_paths.built(_paths.LIBRARY)))
     loaded.gocclLastError.restype = c_char_p
     return loaded
 

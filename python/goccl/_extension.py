@@ -1,6 +1,7 @@
 """Builds the C++ backend for the running torch, once, and loads it.
 
-``python -m goccl._extension`` builds it ahead of time.
+``python -m goccl._extension`` builds it ahead of time. With ``--for-wheel`` and any flags for the linker, it builds one
+that a wheel can carry.
 """
 
 import atexit
@@ -16,7 +17,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -70,7 +71,8 @@ def _private_temporary_dir() -> Path:
     return path
 
 
-def _cached_name(library: Path) -> str:
+def _cached_name(library: Path | None) -> str:
+    """Name all that the extension depends on. One in a wheel has no `library`, since it finds that from its own place."""
     abi = (torch.version.git_version, torch.compiled_with_cxx11_abi(), sysconfig.get_config_var("SOABI"))
     digest = hashlib.sha256(repr((torch.__version__, abi, str(library))).encode())
     for source in (*sorted(_paths.EXTENSION_SOURCES.glob("*.[ch]*")), _paths.HEADERS / "goccl.h", Path(__file__)):
@@ -108,7 +110,7 @@ def _compiler() -> list[str]:
     )
 
 
-def _compile(target: Path, library: Path) -> None:
+def _compile(target: Path, library: Path, run_path: str, linker_flags: Sequence[str] = ()) -> None:
     compiler = _compiler()
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise DistBackendError("goccl: compiling the backend needs Python.h. Install Python's headers (python3-dev).")
@@ -121,8 +123,8 @@ def _compile(target: Path, library: Path) -> None:
         *compiler,
         *compile_flags(),
         *("-shared", "-s", str(_paths.EXTENSION_SOURCES / "module.cpp"), "-o", str(partial)),
-        *("-L", str(library.parent), "-Xlinker", "-rpath", "-Xlinker", str(library.parent), "-lgoccl"),
-        *("-L", str(_TORCH / "lib"), "-lc10", "-ltorch_cpu", "-ltorch_python"),
+        *(str(library), "-Xlinker", "-rpath", "-Xlinker", run_path),
+        *("-L", str(_TORCH / "lib"), "-lc10", "-ltorch_cpu", "-ltorch_python", *linker_flags),
     ]
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
@@ -137,17 +139,18 @@ def _compile(target: Path, library: Path) -> None:
 
 
 def build() -> Path:
-    """Return the extension for this torch, compiling it unless the cache has it."""
+    """Return the extension for this torch, compiling it unless the wheel or the cache has it."""
     if tuple(int(part) for part in torch.__version__.split(".")[:2]) < _OLDEST_TORCH:
         raise DistBackendError(f"goccl: the backend needs torch 2.11 or later, not {torch.__version__}")
-    library = _paths.built("lib/libgoccl.so")
-    target = _cached_path(library)
+    library = _paths.built(_paths.LIBRARY)
+    carried = _paths.BACKENDS / _cached_name(None)
+    target = carried if carried.exists() else _cached_path(library)
     if target.exists():
         return target
     with target.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # The kernel releases it if its holder dies.
         if not target.exists():
-            _compile(target, library)
+            _compile(target, library, str(library.parent))
     return target
 
 
@@ -163,6 +166,10 @@ def load() -> ModuleType:
 
 if __name__ == "__main__":
     try:
-        build()
+        if sys.argv[1:2] == ["--for-wheel"]:
+            _paths.BACKENDS.mkdir(exist_ok=True)
+            _compile(_paths.BACKENDS / _cached_name(None), _paths.built(_paths.LIBRARY), "$ORIGIN/../lib", sys.argv[2:])
+        else:
+            build()
     except (DistBackendError, FileNotFoundError) as failure:
         sys.exit(str(failure))

@@ -8,6 +8,8 @@ _ROOT = _BUNDLE if _BUNDLE.is_dir() else _PACKAGE.parent.parent
 
 EXTENSION_SOURCES = _ROOT / "torchext"
 HEADERS = _ROOT / "capi" / "include"
+BACKENDS = _ROOT / "build" / "backends"  # Those that a wheel carries.
+LIBRARY = "lib/libgoccl.so.0"
 
 
 def built(name: str) -> Path:

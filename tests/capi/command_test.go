@@ -6,6 +6,8 @@ import (
 	"os/exec"
 	"strings"
 	"testing"
+
+	"goccl/core"
 )
 
 var command = root + "/build/bin/goccl"
@@ -80,4 +82,28 @@ func TestTheMPIExampleRunsOnAnInstalledCopy(t *testing.T) {
 			t.Error(out)
 		}
 	}
+}
+
+func TestPkgConfigAndCMakeFindTheLibrary(t *testing.T) {
+	prefix, project := t.TempDir()+"/a place", t.TempDir()
+	must(t, buildAll())
+	must(t, build("make", "-C", root, "install", "PREFIX="+prefix))
+	must(t, os.WriteFile(project+"/main.c", []byte(`#include <goccl.h>
+#include <stdio.h>
+int main(void) { return printf("%s %s", GOCCL_VERSION, gocclVersion()) < 0 || GOCCL_VERSION_CODE < 200; }`), 0o600))
+	must(t, os.WriteFile(project+"/CMakeLists.txt", []byte(`cmake_minimum_required(VERSION 3.16)
+project(main C)
+find_package(goccl 0.2 REQUIRED)
+add_executable(main main.c)
+target_link_libraries(main goccl::goccl)`), 0o600))
+	scripts := []string{`eval cc main.c -o main $(PKG_CONFIG_PATH="$1/lib/pkgconfig" pkg-config --cflags --libs goccl); LD_LIBRARY_PATH="$1/lib" ./main`}
+	if _, err := exec.LookPath("cmake"); err == nil || os.Getenv("CI") != "" {
+		scripts = append(scripts, `b=$(mktemp -d -p .); cmake -B $b -DCMAKE_PREFIX_PATH="$1"; cmake --build $b; $b/main`)
+	}
+	for _, place := range []string{root + "/build", prefix} {
+		for _, script := range scripts {
+			wantParts(t, run(t, nil, "sh", "-ec", `cd "$0"; `+script, project, place), core.Version+" "+core.Version)
+		}
+	}
+	wantParts(t, run(t, nil, prefix+"/bin/goccl", "--version"), "goccl "+core.Version)
 }

@@ -20,7 +20,7 @@ var limitedProgram = sync.OnceValues(func() (string, error) {
 	if err := errors.Join(buildAll(), os.Chmod(scratch, 0o711), os.Mkdir(dir, 0o755)); err != nil {
 		return "", err
 	}
-	if err := build("cp", libraries+"/libgoccl.so", libraries+"/libnccl.so.2", libraries+"/libgoccl-core.so", dir); err != nil {
+	if err := build("cp", libraries+"/libgoccl.so", libraries+"/libgoccl.so.0", libraries+"/libnccl.so.2", libraries+"/libgoccl-core.so", dir); err != nil {
 		return "", err
 	}
 	return dir + "/limited", errors.Join(

@@ -38,13 +38,14 @@ def packages_with(version):
 
 @pytest.mark.parametrize("way", ["directory", "git", "wheel"])
 def test_install_and_run_the_main_job(way, tmp_path):
-    version = OLDEST_TORCH if way == "wheel" else torch.__version__
+    version = OLDEST_TORCH if way == "directory" else torch.__version__
     python = tmp_path / "env/bin/python"
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     path = os.environ["PATH"]
     if way == "wheel":
         source = run("make", "--silent", "wheel", f"PYTHON={sys.executable}", cwd=ROOT).split()[-1]
-        path = os.pathsep.join(d for d in path.split(os.pathsep) if not shutil.which("go", path=d))
+        assert "manylinux_2_28" in source
+        path = str(tmp_path / "env/bin")  # It has neither Go nor a compiler.
     else:
         source = "." if way == "directory" else f"git+file://{ROOT}"
     run(python, "-m", "pip", "install", source, cwd=ROOT, PATH=path)
@@ -52,6 +53,7 @@ def test_install_and_run_the_main_job(way, tmp_path):
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     (site / "torch.pth").write_text(f"{packages_with(version)}\n")
     assert (site / "goccl/py.typed").exists()
+    assert (site / "goccl/_native/notices/google.golang.org/grpc/NOTICE.txt").exists()
     here = {"cwd": tmp_path, "PATH": path, "GOCCL_CACHE_DIR": str(tmp_path / "cache")}
     found = run(python, "-c", "import goccl, torch; print(goccl.library_path(), torch.__version__)", **here).split()
     assert found[0].startswith(str(site)) and found[1].startswith(version)

@@ -1,0 +1,1 @@
+../../../core/version.h

@@ -1,0 +1,7 @@
+package core
+
+// #include "version.h"
+import "C"
+
+// Version is this release.
+const Version = C.GOCCL_VERSION
