@@ -72,7 +72,7 @@ def _private_temporary_dir() -> Path:
 
 
 def _cached_name(library: Path | None) -> str:
-    """Name all that the extension depends on. One in a wheel has no `library`, since it finds that from its own place."""
+    """Name all that the extension depends on. One in a wheel has no `library`, and finds that from its own place."""
     abi = (torch.version.git_version, torch.compiled_with_cxx11_abi(), sysconfig.get_config_var("SOABI"))
     digest = hashlib.sha256(repr((torch.__version__, abi, str(library))).encode())
     for source in (*sorted(_paths.EXTENSION_SOURCES.glob("*.[ch]*")), _paths.HEADERS / "goccl.h", Path(__file__)):
