@@ -72,7 +72,7 @@ func TestLibgocclExportsItsHeader(t *testing.T) {
 	for _, match := range function.FindAllStringSubmatch(read(t, include+"/goccl.h"), -1) {
 		declared = append(declared, match[1])
 	}
-	wantSame(t, exports(t, "libgoccl.so"), declared)
+	wantSame(t, exports(t, "libgoccl.so.0"), declared)
 }
 
 func TestLibncclExportsEveryNameAndItsProfilingAlias(t *testing.T) {

@@ -45,7 +45,7 @@ func TestAJobGoesOnWithoutACableAndTakesItBack(t *testing.T) {
 			t.Run(fmt.Sprint(how, lost), func(t *testing.T) {
 				t.Parallel()
 				h := simulate(t, netns.Config{Hosts: 2, Cables: []float64{4e6, 2e6}})
-				r := job{script: script{Elements: 200_000, Rounds: 1 << 30, Timed: true}, hosts: h, env: []string{"GOCCL_HEARTBEAT_TIMEOUT=5"}}.ready(t).proceed()
+				r := job{script: script{Elements: 200_000, Rounds: 1 << 30, Timed: true}, hosts: h, env: []string{"GOCCL_HEARTBEAT_TIMEOUT=5", uncompressed}}.ready(t).proceed()
 				awaitTraffic(t, h[0].Cables[lost])
 				must(t, change[0](h[1].Cables[lost]))
 				for until := time.Now().Add(6 * time.Second); time.Now().Before(until); {

@@ -14,7 +14,10 @@ import (
 // A process takes its first port for data, and its second for control.
 const portRange, dataPort, controlPort = "GOCCL_PORT_RANGE=20000-20001", 20000, 20001
 
-var protections = map[string][]string{"TLS": {portRange}, "checksums only": {portRange, "GOCCL_TLS=0"}}
+// protections leave the bytes on the wire as the tests expect them.
+var protections = map[string][]string{"TLS": {portRange, uncompressed}, "checksums only": {portRange, uncompressed, "GOCCL_TLS=0"}}
+
+const uncompressed = "GOCCL_COMPRESSION=off"
 
 // flipper flips one bit of what reaches a host, each time that it is armed.
 type flipper struct{ armed atomic.Bool }

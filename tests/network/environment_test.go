@@ -137,7 +137,7 @@ func TestWhatCanBeReadOnTheWire(t *testing.T) {
 				_, _ = frames.Write(frame)
 				seen.Add(int64(len(frame)))
 			}))
-			r := job{script: script{Elements: 1000, Rounds: 3, Marker: true}, hosts: h, env: c.env}.run(t)
+			r := job{script: script{Elements: 1000, Rounds: 3, Marker: true}, hosts: h, env: append(c.env, uncompressed)}.run(t)
 			for deadline := time.Now().Add(hangTimeout); seen.Load() < 9*4000 && time.Now().Before(deadline); {
 				time.Sleep(time.Millisecond)
 			}

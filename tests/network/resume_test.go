@@ -63,7 +63,7 @@ func disturb(t *testing.T, hosts []*netns.Host, pause time.Duration, wanted func
 func anyConnection(netns.Connection) bool { return true }
 
 func TestResetsAndFlipsChangeNoBit(t *testing.T) {
-	for protection, env := range protections {
+	for protection, env := range map[string][]string{"TLS": {portRange}, "checksums only": {portRange, "GOCCL_TLS=0"}} {
 		t.Run(protection, func(t *testing.T) {
 			t.Parallel()
 			h := simulate(t, netns.Config{Hosts: 3, Rate: 20e6, Relay: true})

@@ -192,6 +192,8 @@ type Waiting struct {
 
 	// AtServer marks a collective whose results may yet come from reducing servers, even if one of the Leaving ranks has gone.
 	AtServer bool
+	// Reduced marks one that uses such servers or stands in for them. A Leaving rank that has completed it has sent all that it needs.
+	Reduced bool
 
 	// Blocks marks a call that a thread is waiting for.
 	Blocks bool

@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/pkg/errors"
@@ -95,7 +96,7 @@ func (c *Client) dialAll(epoch uint64, dialed []*conn, own *state) {
 		dialing.Go(func() {
 			h := hello{Session: session, Member: uint32(c.own), Compression: c.compression, Speed: c.speeds[i], terms: c.terms}
 			conn, err := c.dial(ctx, address, h)
-			for tries := 0; epoch > 1 && errors.Is(err, full) && tries < 10; tries++ { // The last epoch may still have its memory.
+			for tries := 0; tries < 10 && ctx.Err() == nil && mayPass(err, epoch); tries++ {
 				c.sleep(100*time.Millisecond, nil)
 				conn, err = c.dial(ctx, address, h)
 			}
@@ -107,6 +108,15 @@ func (c *Client) dialAll(epoch uint64, dialed []*conn, own *state) {
 		})
 	}
 	dialing.Wait()
+}
+
+// mayPass reports whether to dial again. A connection may have been reset, and the last epoch may still have the server's memory.
+func mayPass(err error, epoch uint64) bool {
+	var refusal verdict
+	if errors.As(err, &refusal) {
+		return refusal == full && epoch > 1
+	}
+	return err != nil && !errors.Is(err, syscall.ECONNREFUSED)
 }
 
 // catchUp returns every member's state. All of them then have every result that any of them had.

@@ -56,6 +56,7 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 		if last := len(peers) - 1; last >= 0 && peers[last] == c.Size { // The servers in turn wait for other ranks.
 			others, atServer := c.reducer.Waits()
 			waiting.Peers, waiting.Leaving, waiting.AtServer = append(peers[:last], others...), append(leaving, others...), atServer
+			waiting.Reduced = true
 		}
 		for _, later := range c.collectives.all()[1:] { // whoever waits for a later collective waits for this one
 			later.addWaiters(waiting)

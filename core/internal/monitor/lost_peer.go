@@ -40,10 +40,11 @@ func (m *Monitor) stillArriving(gone member.Departures) (inbound map[int]bool) {
 func (m *Monitor) lostPeer(r *round, c *watchedCall) error {
 	mayStillDeliver := func(d member.Departure) bool {
 		patience := catchUpWithin
-		if d.Final == nil || sentAllFor(d.Final.Calls, c.Waiting) && m.failureIn(d.Final.Calls) == nil {
+		sentAll := d.Final != nil && sentAllFor(d.Final.Calls, c.Waiting) && m.failureIn(d.Final.Calls) == nil
+		if d.Final == nil || sentAll {
 			patience = m.Heartbeat // its link will end, or will bring what this call needs
 		}
-		inbound := r.inbound[d.Rank] || c.AtServer && slices.Contains(c.Leaving, d.Rank)
+		inbound := r.inbound[d.Rank] || (c.AtServer || c.Reduced && sentAll) && slices.Contains(c.Leaving, d.Rank)
 		return inbound && min(c.age, clock.Since(d.LearnedAt)) < patience
 	}
 	for _, d := range r.gone {

@@ -77,6 +77,7 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 			w.Peers = c.awaited(uint32(wait >> 32))
 			if run, _ := c.status.WaitsFor(c.Size); run == uint32(wait>>32) { // The reducing servers in turn wait for other ranks.
 				w.Leaving, w.AtServer = c.connections.Proxy.Servers.Waits()
+				w.Reduced = true
 				w.Peers = append(w.Peers, w.Leaving...)
 			}
 		}
