@@ -70,6 +70,8 @@ func TestResetsAndFlipsChangeNoBit(t *testing.T) {
 			j := job{script: script{Elements: 100_000, Rounds: 40}, hosts: h, env: env}
 			r := j.ready(t)
 			d := disturb(t, h, 60*time.Millisecond, anyConnection)
+			// The race detector can slow a handshake until the next reset always comes first.
+			defer time.AfterFunc(8*time.Second, d.stop).Stop()
 			j.verify(t, r.proceed())
 			if d.resets.Load() == 0 || d.flips.Load() == 0 {
 				t.Errorf("there were %d resets and %d flips", d.resets.Load(), d.flips.Load())

@@ -96,6 +96,10 @@ func (n *Network) CallBack(to transport.Link, secret handshake.Secret, request [
 	if _, err := binary.Decode(request, binary.LittleEndian, &r); err != nil || r.Role >= roles || !isOurs || !allowed {
 		return
 	}
+	if !n.beginWork() {
+		return
+	}
+	defer n.workers.Done()
 	switch {
 	case r.Ticket != relay.Ticket{}:
 		n.spawn(func() { n.acceptAtRelay(how.(Indirect).Relay, r.Ticket) })

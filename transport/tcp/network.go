@@ -81,6 +81,17 @@ func Open(doorbell transport.Doorbell, o Options) (*Network, error) {
 // spawn runs f, which must return soon after Close.
 func (n *Network) spawn(f func()) { n.workers.Go(n.guard(f)) }
 
+// beginWork lets a caller from outside the network spawn goroutines, until it calls workers.Done. It reports false once Close has begun.
+func (n *Network) beginWork() bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.ctx.Err() == nil {
+		n.workers.Add(1)
+		return true
+	}
+	return false
+}
+
 // guard is for a function that runs on a goroutine of its own.
 func (n *Network) guard(f func()) func() {
 	return func() {
