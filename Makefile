@@ -86,14 +86,16 @@ $(HOME)/.cache/goccl/nccl-%/nvidia/nccl/include/nccl.h: | environment
 	rm -r $(@D)/../lib
 
 # The planner and the reductions are tested without the race detector: they start no goroutine, and it makes them ten
-# times slower. For the rest, GORACE keeps the detector from sleeping for a second as each process exits, and from
+# times slower. It does worse to the codec, so a link's conformance with compression is tested without it too.
+# For the rest, GORACE keeps the detector from sleeping for a second as each process exits, and from
 # mapping its shadow of every large buffer anew.
 test-go: extension $(NCCL_HEADERS)/nccl.h $(NCCL_DEVICE_HEADERS)/nccl.h
 	$(GO) test ./core/internal/plan ./core/internal/reduce
+	$(GO) test ./transport/tcp -run TestConformance/compressed
 	GORACE='atexit_sleep_ms=0 clear_shadow_mmap_threshold=67108864' \
 		GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_NCCL_DEVICE_HEADERS=$(NCCL_DEVICE_HEADERS) \
 		GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') \
-		$(GO) test -race $$($(GO) list ./... | grep -Ev 'internal/(plan|reduce)$$')
+		$(GO) test -race -timeout 20m -skip TestConformance/compressed $$($(GO) list ./... | grep -Ev 'internal/(plan|reduce)$$')
 
 # Most of these tests wait for processes to start, or for a timeout.
 pytest_workers = $(shell $(PYTHON) -c 'import xdist; print("--numprocesses=2 --dist=loadfile")' 2>/dev/null)
