@@ -21,6 +21,7 @@ BUNDLED = (
     "build/lib/libgoccl.so.*",
     "build/lib/cmake/goccl/*",
     "build/lib/libgoccl-python.so",
+    "build/lib/libgoccl-run.so",
     "build/lib/libnccl*.so*",
     "build/lib/pkgconfig/*.pc",
     "capi/include/*.h",

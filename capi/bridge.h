@@ -10,7 +10,7 @@
 #include "nccl_device.h"
 
 /* Raise it with any change to this file. */
-#define BRIDGE_VERSION 10
+#define BRIDGE_VERSION 11
 
 typedef struct {
   gocclResult code;
@@ -100,6 +100,8 @@ typedef struct {
   Status (*windowOnDevice)(gocclWindow, gocclDeviceWindow*);
   Status (*memAlloc)(void** memory, size_t bytes);
   Status (*memFree)(void* memory);
+  Status (*hostAlloc)(void** memory, size_t bytes);
+  Status (*hostFree)(void* memory);
   Status (*commTeam)(gocclComm, int* rank, int* size);
   Status (*deviceCommCreate)(gocclDeviceComm*, gocclComm, gocclDeviceRequirements*, gocclInterrupt*);
   Status (*deviceCommDestroy)(gocclComm, uint64_t key);

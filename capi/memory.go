@@ -15,10 +15,21 @@ import (
 func goMemAlloc(out *unsafe.Pointer, bytes C.size_t) (status C.Status) {
 	defer guard(&status)
 	reserveStack(false)
+	return allocate(core.AllocCUDA, out, bytes)
+}
+
+//export goHostAlloc
+func goHostAlloc(out *unsafe.Pointer, bytes C.size_t) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	return allocate(core.AllocHost, out, bytes)
+}
+
+func allocate(alloc func(int) (unsafe.Pointer, error), out *unsafe.Pointer, bytes C.size_t) C.Status {
 	if out == nil {
 		return report(badArgument("the pointer for the memory is NULL"))
 	}
-	addr, err := core.AllocCUDA(int(min(bytes, math.MaxInt)))
+	addr, err := alloc(int(min(bytes, math.MaxInt)))
 	*(*uintptr)(unsafe.Pointer(out)) = uintptr(addr)
 	return report(err)
 }
@@ -28,6 +39,13 @@ func goMemFree(addr unsafe.Pointer) (status C.Status) {
 	defer guard(&status)
 	reserveStack(false)
 	return report(core.FreeCUDA(addr))
+}
+
+//export goHostFree
+func goHostFree(addr unsafe.Pointer) (status C.Status) {
+	defer guard(&status)
+	reserveStack(false)
+	return report(core.FreeHost(addr))
 }
 
 // registrationsMade numbers registrations across all communicators, so that one given to the wrong communicator is

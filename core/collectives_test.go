@@ -23,6 +23,7 @@ type trial struct {
 	inPlace, uneven bool
 	inputs, outputs [][][]byte // by rank and block
 	scales          []float64
+	place           func(rank int, memory []byte) []byte // may move a rank's buffers elsewhere
 }
 
 func (tr *trial) String() string {
@@ -153,6 +154,9 @@ func (tr *trial) lay(rank int) (*Call, []byte, func() error) {
 	}
 	memory := repeated([]byte{0xa5}, 3*guard+input+output)
 	write(memory[inAt:], tr.inputs[rank])
+	if tr.place != nil {
+		memory = tr.place(rank, memory)
+	}
 	want := slices.Clone(memory)
 	if call.HasOutput(tr.kind, rank == tr.root) {
 		write(want[outAt:], tr.outputs[rank])
@@ -192,7 +196,7 @@ func TestRandomCollectivesMatchTheModel(t *testing.T) {
 		t.Run(fmt.Sprint(n, " ranks"), func(t *testing.T) {
 			comms, rng := connect(t, n), rand.New(rand.NewPCG(uint64(n), 1))
 			for range trials {
-				each(t, comms, randomTrial(rng, n, 4<<20/max(n, 4)).do)
+				each(t, comms, randomTrial(rng, n, 4<<20/max(n, 4)).shareSome(t, rng).do)
 			}
 			each(t, comms, (*Comm).Destroy)
 		})
@@ -211,7 +215,7 @@ func TestCommunicatorsShareLinksInAnyOrder(t *testing.T) {
 		var trials [groups][depth]*trial
 		for g := range groups {
 			for i := range depth {
-				trials[g][i] = randomTrial(rng, n, 3<<20)
+				trials[g][i] = randomTrial(rng, n, 3<<20).shareSome(t, rng)
 			}
 		}
 		each(t, comms[0], func(c *Comm) error {

@@ -104,7 +104,7 @@ func TestEveryAlgorithmMatchesTheModel(t *testing.T) {
 					if anyOrder && !exactInAnyOrder(tr) {
 						continue
 					}
-					each(t, comms, tr.do)
+					each(t, comms, tr.shareSome(t, rng).do)
 					trials++
 				}
 				each(t, comms, (*Comm).Destroy)

@@ -35,7 +35,7 @@ var layers = [][]string{
 	{"core/internal/reduce"},
 	{"core/internal/backoff", "core/internal/fault", "core/internal/launcher"},
 	{"transport/shm", "transport/tcp", "transport/fabric", "transport/linktest"},
-	{"transport", "internal/fdpass", "internal/relay"},
+	{"transport", "internal/fdpass", "internal/relay", "internal/sharedmem"},
 	{"internal/handshake", "internal/memfile", "internal/netif"},
 	{"internal/align", "internal/compare", "internal/cpu", "internal/fork", "internal/netns", "internal/redistest"},
 	{"internal/clock", "internal/codec", "internal/exit", "internal/random", "internal/threads"},

@@ -106,6 +106,13 @@ c10::intrusive_ptr<c10d::Backend> Backend::child(const c10::intrusive_ptr<c10d::
   return made;
 }
 
+at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
+  if (!options.device().is_cpu() || size <= 0) return at::empty({size}, options);
+  void* memory = nullptr;
+  check(gocclHostAlloc(&memory, size * options.dtype().itemsize()));
+  return at::from_blob(memory, {size}, [](void* data) { gocclHostFree(data); }, options);
+}
+
 void Backend::startCoalescing() { coalescing[comm_] = Batch(); }
 
 void Backend::cancelCoalescing() { coalescing.erase(comm_); }

@@ -78,6 +78,10 @@ class Backend final : public c10d::Backend {
   void resume();
   std::unordered_map<std::string, uint64_t> getMemoryStats();
 
+  // DDP and FSDP2 can take their buffers from here. Only host memory gains by that, and its device has no index.
+  bool supportsTensorAlloc(c10::DeviceIndex index) override { return index < 0; }
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override;
+
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;

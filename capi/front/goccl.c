@@ -167,6 +167,10 @@ gocclResult gocclMemAlloc(void** memory, size_t bytes) { return result(WITH_CORE
 
 gocclResult gocclMemFree(void* memory) { return memory ? result(WITH_CORE(memFree(memory))) : gocclSuccess; }
 
+gocclResult gocclHostAlloc(void** memory, size_t bytes) { return result(WITH_CORE(hostAlloc(memory, bytes))); }
+
+gocclResult gocclHostFree(void* memory) { return memory ? result(WITH_HANDLE(hostFree(memory))) : gocclSuccess; }
+
 gocclResult gocclCommTeam(gocclComm comm, int* rank, int* size) {
   return result(WITH_HANDLE(commTeam(comm, rank, size)));
 }

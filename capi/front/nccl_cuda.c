@@ -1,11 +1,10 @@
 /* libnccl.so.2: the few calls that are just the CUDA driver's, made on the caller's thread and in its context. */
 #include <dlfcn.h>
 #include <search.h>
-#include <stdlib.h>
 
 #include "nccl_front.h"
 
-enum { noDriver = -1, pageSize = 4096 };
+enum { noDriver = -1 };
 
 /* Calls a function of the driver, whose parameters are given in parentheses. */
 #define CU(name, parameters, ...)                                       \
@@ -52,23 +51,24 @@ NCCL_API(ncclResult_t, ncclMemAlloc, void** memory, size_t size) {
   *memory = NULL;
   if (size == 0) return ncclSuccess;
   if (useGPU()) return record(WITH_CORE(memAlloc(memory, size)));
+  const Status status = WITH_CORE(hostAlloc(memory, size));
+  if (status) return record(status);
   lockTree();
-  const bool allocated = posix_memalign(memory, pageSize, size) == 0;
-  const bool tracked = allocated && tsearch(*memory, &onHost, byAddress);
-  if (!tracked) {
-    free(*memory);
-    *memory = NULL;
-  }
+  const bool tracked = tsearch(*memory, &onHost, byAddress);
   unlockTree();
-  return *memory ? ncclSuccess : record(fail(gocclSystemError, "cannot allocate %zu bytes of host memory", size));
+  if (tracked) return ncclSuccess;
+  freeStatus(WITH_HANDLE(hostFree(*memory)));
+  *memory = NULL;
+  return record(OUT_OF_MEMORY);
 }
 
 NCCL_API(ncclResult_t, ncclMemFree, void* memory) {
+  if (!memory) return ncclSuccess;
   lockTree();
-  const bool ours = !memory || tdelete(memory, &onHost, byAddress);
+  const bool ours = tdelete(memory, &onHost, byAddress);
   unlockTree();
   if (ours) {
-    free(memory);
+    freeStatus(WITH_HANDLE(hostFree(memory))); /* It fails only in a forked child, which must leave the pages alone. */
     return ncclSuccess;
   }
   if (!driverIsLoaded()) return record(fail(gocclInvalidArgument, "%p did not come from ncclMemAlloc", memory));

@@ -335,6 +335,11 @@ gocclResult gocclWindowDeregister(gocclWindow window);
 gocclResult gocclMemAlloc(void** memory, size_t bytes);
 gocclResult gocclMemFree(void* memory);
 
+/* Host memory that the ranks of this host read and write directly, which makes large calls on it faster. It starts at
+ * a page, and its contents are unspecified. A forked child shares it with its parent, and cannot free it. */
+gocclResult gocclHostAlloc(void** memory, size_t bytes);
+gocclResult gocclHostFree(void* memory);
+
 /* This rank's place in its team, the consecutive ranks of its host, and their number. Either pointer may be NULL. */
 gocclResult gocclCommTeam(gocclComm comm, int* rank, int* size);
 

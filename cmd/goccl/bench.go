@@ -50,6 +50,7 @@ func benchCommand() *cobra.Command {
 	flags.StringVar(&o.Data, "data", "whole", "the `values`: whole, gradients, random, or a directory of .f32 files")
 	flags.IntVar(&o.Bits, "bits", 0, "have goccl send each value of a sum in this `number` of bits: 8 or 4")
 	flags.BoolVar(&o.OutOfPlace, "out-of-place", false, "use separate input and output buffers")
+	flags.BoolVar(&o.SharedMemory, "shared-memory", false, "put goccl's buffers in its shared memory, and time ordinary memory beside it")
 	flags.StringVar(&o.API, "api", "c", "call goccl through this `interface`: c or torch")
 	flags.StringVar(&o.Device, "device", "cpu", "`kind` of memory: cpu or cuda")
 	flags.BoolVar(&o.Work, "work", false, "have each rank rewrite its buffers, or run a small kernel, before each call, as training does")

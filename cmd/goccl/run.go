@@ -24,8 +24,10 @@ func runCommand() *cobra.Command {
 		Args:                  cobra.MinimumNArgs(1),
 		DisableFlagsInUseLine: true,
 		RunE: func(_ *cobra.Command, argv []string) error {
-			if err := preload(); err != nil {
-				return err
+			for _, name := range []string{"libgoccl-run.so", "libnccl.so.2"} {
+				if err := preload(name); err != nil {
+					return err
+				}
 			}
 			if shareGPU {
 				publishGPUList()
@@ -39,12 +41,12 @@ func runCommand() *cobra.Command {
 	return command
 }
 
-func preload() error {
+func preload(name string) error {
 	executable, err := os.Executable()
 	if err != nil {
 		return errors.Wrap(err, "find goccl's files")
 	}
-	library := filepath.Join(filepath.Dir(executable), "../lib/libnccl.so.2")
+	library := filepath.Join(filepath.Dir(executable), "../lib", name)
 	if _, err := os.Stat(library); err != nil {
 		return errors.Wrap(err, "run `make build`")
 	}

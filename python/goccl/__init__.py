@@ -26,7 +26,7 @@ from goccl._compress import compress_gradients
 from goccl._device import DevComm as DevCommResource
 from goccl._device import NCCLDevCommRequirements, NCCLTeam
 from goccl._ids import UniqueId, get_unique_id
-from goccl._memory import mem_alloc, mem_free
+from goccl._memory import mem_alloc, mem_free, shared_empty
 from goccl._options import CommShrinkFlag, CommSuspendFlag, Config, NcclCommMemStat, NCCLConfig
 from goccl._quantized import quantized_all_reduce, quantized_reduce_scatter
 from goccl._recovery import failed_ranks
@@ -96,6 +96,7 @@ __all__ = [
     "mem_free",
     "quantized_all_reduce",
     "quantized_reduce_scatter",
+    "shared_empty",
 ]
 __version__ = _version.read_version(_paths.HEADERS)
 

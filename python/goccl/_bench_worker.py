@@ -76,6 +76,7 @@ class _Worker:
         self._backend = ""
         self._groups: dict[str, dist.ProcessGroup] = {}
         self._arena = torch.empty(0, dtype=torch.uint8)
+        self._shared = 0
         self._fills: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._prepared: tuple[Any, ...] = ()  # The arguments of _bind.
         self._has_work = False
@@ -122,12 +123,13 @@ class _Worker:
         return rank
 
     def on_prepare(self, name: str, op: str, type_name: str, *numbers: str) -> None:
-        count, _block_bytes, _in_place, send, recv, needed = map(int, numbers)
+        count, _block_bytes, _in_place, send, recv, needed, shared = map(int, numbers)
         self._fills.clear()
-        if needed > len(self._arena):
+        if needed > len(self._arena) or shared != self._shared:
             self._call, self._work, self._prepared = lambda: None, None, ()  # frees the old arena first
             self._arena = torch.empty(0)
-            self._arena = torch.empty(needed + -needed % _WORD, dtype=torch.uint8, device=self._device)
+            allocate = goccl.shared_empty if shared else partial(torch.empty, device=self._device)
+            self._arena, self._shared = allocate(needed + -needed % _WORD, dtype=torch.uint8), shared
         dtype, group = getattr(torch, type_name), self._groups[name]
         self._prepared = op, self._arena[send:].view(dtype), self._arena[recv:].view(dtype), count, group
         self._call = _bind(*self._prepared)
@@ -207,7 +209,7 @@ def main() -> None:
             coordinator.sendall(f"{status}\t{text}\n".encode(errors="replace"))
 
         coordinator.connect("\0" + sys.argv[1])
-        reply("ok", "goccl-bench 2")
+        reply("ok", "goccl-bench 3")
         try:
             for line in coordinator.makefile("rb"):
                 command, *fields = os.fsdecode(line).rstrip("\n").split("\t")

@@ -21,9 +21,11 @@ def install() -> None:
     import torch.distributed as dist
 
     c10d: Any = dist.distributed_c10d
-    original = c10d._coalescing_manager
+    # Programs such as Megatron have imported the manager by name already. So it is changed from within: contextlib made
+    # it, and keeps the generator that it wraps in a cell.
+    (cell,) = c10d._coalescing_manager.__closure__
+    original = contextlib.contextmanager(cell.cell_contents)
 
-    @contextlib.contextmanager
     def manager(group: Any = None, *arguments: Any, **options: Any) -> Iterator[Any]:
         try:
             with original(group, *arguments, **options) as works:
@@ -36,5 +38,4 @@ def install() -> None:
                 backend.cancel_coalescing()
             raise
 
-    for module in (c10d, dist):
-        vars(module)["_coalescing_manager"] = manager
+    cell.cell_contents = manager

@@ -1,11 +1,17 @@
-"""Memory for symmetric windows."""
+"""Memory that other ranks can reach: on a GPU for symmetric windows, and on the host for faster calls."""
 
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+import math
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any
 
 from goccl._capi import as_int, check, library
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 
 class Allocation:
@@ -32,3 +38,31 @@ def mem_free(buf: Allocation) -> None:
     """Wait for the process's work on that GPU, and free them."""
     address, buf.handle = buf.handle, 0
     check(library().gocclMemFree(ctypes.c_void_p(address)))
+
+
+def shared_empty(shape: int | Sequence[int], dtype: Any) -> Any:
+    """Return an uninitialised array in host memory that the ranks of this host read and write directly.
+
+    It is a tensor if `dtype` is torch's, and otherwise a NumPy array. It is freed with its last view.
+    """
+    lengths: Any = shape if hasattr(shape, "__len__") else [shape]
+    lengths = [as_int("a length", length, bits=58) for length in lengths]
+    if min(lengths, default=0) < 0:
+        raise ValueError(f"goccl: the shape {shape} has a negative length")
+    count = math.prod(lengths)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(dtype, torch.dtype):
+        return torch.frombuffer(_host_bytes(max(count, 1) * dtype.itemsize), dtype=dtype)[:count].view(lengths)
+    import numpy as np
+
+    dtype = np.dtype(dtype)
+    return np.frombuffer(_host_bytes(max(count, 1) * dtype.itemsize), dtype, count).reshape(lengths)
+
+
+def _host_bytes(size: int) -> ctypes.Array[ctypes.c_uint8]:
+    address = ctypes.c_void_p()
+    check(library().gocclHostAlloc(ctypes.byref(address), ctypes.c_size_t(as_int("the size", size, bits=58))))
+    buffer = (ctypes.c_uint8 * size).from_address(address.value or 0)
+    # At exit, a call or another handler may still use the memory.
+    weakref.finalize(buffer, library().gocclHostFree, address).atexit = False
+    return buffer

@@ -17,6 +17,7 @@ def _create(group: Any, _options: object) -> Any:
     from goccl import _coalescing, _ddp_hooks, _extension, _lazy_views, _recovery, _rendezvous
 
     _skip_flight_recorder()
+    _offer_bucket_memory()
     _recovery.patch_shrink_group()
     _coalescing.install()
     _ddp_hooks.install()
@@ -58,6 +59,14 @@ def _skip_flight_recorder() -> None:
     exempt = getattr(sys.modules["torch.distributed.distributed_c10d"], "_FR_SELF_RECORDING_BACKENDS", None)
     if isinstance(exempt, set) and not {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & os.environ.keys():
         exempt.add("goccl")
+
+
+def _offer_bucket_memory() -> None:
+    """Have DDP take its buckets from the backend. torch's switch for that reaches NCCL too, so it needs no GPU here."""
+    import torch
+
+    if torch.cuda.device_count() == 0:
+        os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
 
 
 def register() -> None:

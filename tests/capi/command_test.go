@@ -16,7 +16,7 @@ func TestRunExecutesTheProgramInPlace(t *testing.T) {
 	must(t, buildAll())
 	script := `grep -c libnccl /proc/$$/maps >/dev/null && ls /proc/$$/task | wc -l && printf '[%s]' "$LD_PRELOAD" "$@"`
 	out := run(t, []string{"LD_PRELOAD=libm.so.6"}, command, "run", "sh", "-c", script, "sh", "two words", "--help")
-	if want := "1\n[" + libraries + "/libnccl.so.2:libm.so.6][two words][--help]"; out != want {
+	if want := "1\n[" + libraries + "/libnccl.so.2:" + libraries + "/libgoccl-run.so:libm.so.6][two words][--help]"; out != want {
 		t.Errorf("got %q, want %q", out, want)
 	}
 	for want, argv := range map[int][]string{42: {"sh", "-c", "exit 42"}, 127: {"no-such-program"}, 126: {"/dev/null"}} {
@@ -24,6 +24,20 @@ func TestRunExecutesTheProgramInPlace(t *testing.T) {
 		if out, err := try(t.TempDir(), nil, append([]string{command, "run", "--"}, argv...)...); !errors.As(err, &exit) || exit.ExitCode() != want {
 			t.Errorf("%v: %v, want status %d\n%s", argv, err, want, out)
 		}
+	}
+}
+
+// XGBoost opens NVIDIA's library so. The program's other libraries must still be found along its own RUNPATH.
+func TestRunReplacesAnNCCLThatIsOpenedByItsPath(t *testing.T) {
+	must(t, buildAll())
+	dir, source := t.TempDir(), root+"/tests/capi/testdata/standalone/by_path.c"
+	for _, name := range []string{"libnccl.so.2", "libnccl-net.so"} {
+		must(t, build("cc", "-DLIBRARY", "-shared", "-fPIC", "-o", dir+"/"+name, source))
+	}
+	must(t, build("cc", "-o", dir+"/program", source, "-Wl,--enable-new-dtags,-rpath,$ORIGIN", "-ldl"))
+	argv := []string{dir + "/program", dir + "/libnccl.so.2", "libnccl-net.so"}
+	if alone, under := run(t, nil, argv...), run(t, nil, append([]string{command, "run", "--"}, argv...)...); alone != "1\n1\n" || under != "23203\n1\n" {
+		t.Errorf("the versions are %q alone, and %q under goccl run", alone, under)
 	}
 }
 
@@ -47,7 +61,7 @@ func TestShareGPUGivesEachWorkerAGPU(t *testing.T) {
 	}
 }
 
-// torch's CUDA library needs every NCCL name that it was built with. It may load NVIDIA's library too, but must not use it.
+// torch's CUDA library needs every NCCL name that it was built with.
 func TestTorchLoadsOnTheDropIn(t *testing.T) {
 	python := os.Getenv("GOCCL_TEST_PYTHON")
 	if python == "" {

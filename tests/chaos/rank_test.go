@@ -11,6 +11,7 @@ import (
 	"sync"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"goccl/core"
 )
@@ -191,6 +192,17 @@ func (p *rankRunner) place(values []int32, staged bool) (buffer core.Buffer, fet
 	return p.stream.Mirror(values, !staged)
 }
 
+// inSharedMemory returns a copy of an input, and room for an output.
+func inSharedMemory(input []int32, count int) (send, recv []int32, free func()) {
+	addr, err := core.AllocHost(4 * (len(input) + count + 1))
+	if err != nil {
+		panic(err)
+	}
+	all := unsafe.Slice((*int32)(addr), len(input)+count)
+	copy(all, input)
+	return all[:len(input)], all[len(input):], func() { _ = core.FreeHost(addr) }
+}
+
 func (p *rankRunner) onStream(call core.Call) *core.Call {
 	if p.stream != nil {
 		call.Stream = p.stream.Handle()
@@ -215,6 +227,16 @@ func (p *rankRunner) perform(at int, c *core.Comm) (err error) {
 	st, staged := p.steps[at], (at+p.rank)%5 == 0
 	send, want := p.model(at, c.Rank())
 	got := make([]int32, len(want))
+	var work *core.Work
+	if p.stream == nil && p.seed%2 == 1 {
+		var free func()
+		send, got, free = inSharedMemory(send, len(got))
+		defer func() {
+			if work == nil || work.Done() { // After a failure too, so that a peer that still read it would get zeros.
+				free()
+			}
+		}()
+	}
 	input, _ := p.place(send, staged)
 	output, fetch := p.place(got, staged)
 	call := p.onStream(core.Call{Kind: st.kind, Send: input, Recv: output, Root: st.root})
@@ -238,7 +260,6 @@ func (p *rankRunner) perform(at int, c *core.Comm) (err error) {
 	if err != nil {
 		return err
 	}
-	var work *core.Work
 	if !st.async {
 		err = g.Do(p.ctx)
 	} else {

@@ -1,5 +1,7 @@
 """Bad arguments, and ranks that disagree."""
 
+import subprocess
+import sys
 from datetime import timedelta
 
 import pytest
@@ -166,6 +168,22 @@ def test_a_failed_batch_does_not_swallow_later_calls(rank, device, mistake):
     dist.all_reduce(tensor)
     dist.broadcast(tensor.add_(rank), 1)
     same(tensor, [3, 3])
+
+
+def test_a_coalescing_manager_that_was_imported_first_drops_a_failed_batch():
+    """Megatron imports it by name, before any group exists."""
+    program = """
+import contextlib, torch, torch.distributed as dist
+from torch.distributed import _coalescing_manager
+import goccl
+dist.init_process_group("goccl", store=dist.HashStore(), rank=0, world_size=1)
+with contextlib.suppress(KeyError), _coalescing_manager():
+    raise KeyError
+output = torch.zeros(1)
+dist.all_gather_into_tensor(output, torch.ones(1))
+assert output.item() == 1
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 
 
 @pytest.mark.ranks(2)

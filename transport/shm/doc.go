@@ -6,6 +6,7 @@
 //
 // Start reading at link.go, which is the data path, and then at endpoint.go.
 //
+//   - reference.go: frames whose payload stays in the sender's own memory.
 //   - exchange.go: passing the memory of a link, or a communicator's control block, to a peer.
 //   - page.go and liveness.go: the doorbell, the liveness mutex, and the thread that holds it.
 //   - memory.go: making and mapping the memory.

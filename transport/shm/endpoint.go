@@ -14,6 +14,7 @@ import (
 	"goccl/internal/fork"
 	"goccl/internal/handshake"
 	"goccl/internal/memfile"
+	"goccl/internal/sharedmem"
 	"goccl/transport"
 )
 
@@ -30,6 +31,8 @@ type Endpoint struct {
 	page           *endpointPage
 	pageMemory     Memory
 	pageFile       fork.File
+	heapFile       fork.File
+	releaseHeap    func()
 	cannotShare    error // if it is set, there is no pageFile
 	watcher        watcher
 	listener       *net.UnixListener
@@ -56,6 +59,9 @@ func Open(onDeath func()) (*Endpoint, error) {
 	e := &Endpoint{links: map[Address]*link{}, inboxes: map[handshake.Name]*inbox{}, changed: make(chan struct{})}
 	_, _ = rand.Read(e.address[:]) // documented never to fail
 	var err error
+	if e.heapFile, e.releaseHeap, err = sharedmem.Open(); err != nil {
+		return nil, err
+	}
 	e.cannotShare = memfile.Fits(int64(segmentSize))
 	if e.cannotShare == nil {
 		e.pageMemory, e.pageFile, err = create("goccl-endpoint", pageSize)
@@ -63,12 +69,12 @@ func Open(onDeath func()) (*Endpoint, error) {
 		e.pageMemory, err = createUnshared(pageSize)
 	}
 	if err != nil {
+		e.releaseHeap()
 		return nil, err
 	}
 	e.listener, err = net.ListenUnix("unix", e.address.socket())
 	if err != nil {
-		e.pageMemory.Unmap()
-		e.pageFile.Close()
+		e.closeMemory()
 		return nil, errors.Wrap(err, "listening for shared memory")
 	}
 	e.disownListener = fork.OwnSocket(e.listener)
@@ -102,8 +108,13 @@ func (e *Endpoint) Close() {
 	for _, l := range e.links {
 		l.unmap()
 	}
+	e.closeMemory()
+}
+
+func (e *Endpoint) closeMemory() {
 	e.pageMemory.Unmap()
 	e.pageFile.Close()
+	e.releaseHeap()
 }
 
 // Admit accepts links, and one control block of the given size, from peers that know secret, until stop is called. Call it

@@ -14,21 +14,22 @@ import (
 	"goccl/internal/clock"
 	"goccl/internal/fork"
 	"goccl/internal/handshake"
+	"goccl/internal/sharedmem"
 )
 
-// After the handshake the dialer sends one offer, and the listener answers with one that carries its endpoint page.
+// After the handshake the dialer sends one offer, and the listener answers with one that carries its endpoint page and its heap.
 //
 //	version, what is offered, the sender's address; descriptors alongside
 const (
-	version   = 1 // of this exchange, and of the layouts of endpointPage and segment
+	version   = 2 // of this exchange, and of the layouts of endpointPage and segment
 	offerSize = 2 + len(Address{})
 
-	offersLink  = 'L' // the dialer's page and a segment
+	offersLink  = 'L' // the dialer's page, its heap and a segment
 	offersBlock = 'B'
 	offersPage  = 'H'
 	offersNote  = 'N' // with one file or none; the note follows
 
-	maxFiles       = 2
+	maxFiles       = 3
 	maxConnections = 256 // connections being served; more wait in the listen queue
 	exchangeLimit  = time.Minute
 	retryAfter     = 5 * time.Millisecond
@@ -79,10 +80,7 @@ func read(conn *net.UnixConn) (offer, error) {
 		}
 	}
 	o.kind, o.from = message[1], Address(message[2:])
-	want := 1
-	if o.kind == offersLink {
-		want = 2
-	}
+	want := map[byte]int{offersLink: 3, offersPage: 2, offersBlock: 1}[o.kind]
 	switch {
 	case n != offerSize || message[0] != version:
 		err = errors.New("the peer's shared memory has another version")
@@ -165,17 +163,17 @@ func (e *Endpoint) offerLink(ctx context.Context, peer Address, secret handshake
 		return nil, err
 	}
 	defer file.Close()
-	answer, err := e.exchange(ctx, peer, secret, offersLink, nil, e.pageFile, file)
+	answer, err := e.exchange(ctx, peer, secret, offersLink, nil, e.pageFile, e.heapFile, file)
 	if err != nil {
 		shared.Unmap()
 		return nil, err
 	}
 	defer answer.close()
-	return e.assemble(shared, 0, answer.files[0])
+	return e.assemble(shared, 0, answer.files[0], answer.files[1])
 }
 
-// assemble makes a link from its memory and the peer's page. It owns shared from now on, and unmaps it if it fails.
-func (e *Endpoint) assemble(shared Memory, side int, peerPage fork.File) (*link, error) {
+// assemble makes a link from its memory, and the peer's page and heap. It owns shared from now on, and unmaps it if it fails.
+func (e *Endpoint) assemble(shared Memory, side int, peerPage, peerHeap fork.File) (*link, error) {
 	mapping, err := attach(peerPage, pageSize)
 	if err != nil {
 		shared.Unmap()
@@ -183,6 +181,10 @@ func (e *Endpoint) assemble(shared Memory, side int, peerPage fork.File) (*link,
 	}
 	l := newLink(e, shared, side, (*endpointPage)(mapping.addr()))
 	l.mappings = append(l.mappings, mapping)
+	if l.peerHeap, err = sharedmem.NewView(peerHeap); err != nil {
+		l.unmap()
+		return nil, err
+	}
 	return l, nil
 }
 
@@ -264,7 +266,7 @@ func (e *Endpoint) accept(ctx context.Context, conn *net.UnixConn) {
 			taken = e.takeBlock(o, name)
 		}
 		if taken {
-			_ = e.write(conn, offersPage, e.pageFile) // without it the dialer fails, and that ends the communicator
+			_ = e.write(conn, offersPage, e.pageFile, e.heapFile) // without it the dialer fails, and that ends the communicator
 		}
 	})
 }
@@ -274,11 +276,11 @@ func (e *Endpoint) takeLink(o offer) bool {
 	if old != nil && old.users > 0 {
 		return false
 	}
-	shared, err := attach(o.files[1], segmentSize)
+	shared, err := attach(o.files[2], segmentSize)
 	if err != nil {
 		return false
 	}
-	l, err := e.assemble(shared, 1, o.files[0])
+	l, err := e.assemble(shared, 1, o.files[0], o.files[1])
 	if err != nil {
 		return false
 	}

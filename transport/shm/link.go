@@ -47,6 +47,11 @@ type outbox struct {
 	received atomic.Uint32 // frames taken from the other end's outbox, rounded down to ackEvery
 	returned atomic.Uint32 // bit i flips each time slot i is handed back
 	_        [lineSize - 8]byte
+
+	heapWanted atomic.Int64 // how much of this end's heap the other should map
+	heapMapped atomic.Int64 // how much of the other end's heap this one has mapped
+	_          [lineSize - 16]byte
+	references [references]reference // the other end writes their states too
 }
 
 // segment is the memory that a link's two ends share.
@@ -82,6 +87,7 @@ type link struct {
 	small    freeList
 	large    freeList
 	staging  [transport.InlineSize]byte // where an inline payload is built; the peer polls the next cell, so that cell is written all at once
+	referenceState
 
 	endpoint      *Endpoint
 	mappings      []Memory
@@ -124,10 +130,7 @@ func (l *link) slot(id int) transport.Slot {
 
 func (l *link) Reserve(n int) (transport.Slot, bool) {
 	if n <= transport.InlineSize {
-		if l.sent-l.acked >= inlineCells {
-			l.acked = l.in.received.Load()
-		}
-		return transport.Slot{Addr: unsafe.Pointer(&l.staging), ID: noSlot}, l.sent-l.acked < inlineCells
+		return transport.Slot{Addr: unsafe.Pointer(&l.staging), ID: noSlot}, l.hasCell()
 	}
 	free := &l.small
 	if n > smallSize {
@@ -141,6 +144,14 @@ func (l *link) Reserve(n int) (transport.Slot, bool) {
 	}
 	free.count--
 	return l.slot(int(free.ids[free.count])), true
+}
+
+// hasCell reports whether there is room for a frame that takes no slot.
+func (l *link) hasCell() bool {
+	if l.sent-l.acked >= inlineCells {
+		l.acked = l.in.received.Load()
+	}
+	return l.sent-l.acked < inlineCells
 }
 
 // collectReturned collects the slots that the peer has handed back.
@@ -159,6 +170,8 @@ func (l *link) Send(h transport.Header, s transport.Slot, n int) {
 	c.info, c.header = uint32(n<<8|s.ID), h
 	if s.ID == noSlot {
 		copyInline(&c.inline, &l.staging, n)
+	} else if s.ID >= sentReference {
+		l.out.references[s.ID-sentReference].state.Store(offered)
 	}
 	c.sequence.Store(l.sent)
 	l.peer.doorbell.Ring()
@@ -182,9 +195,14 @@ func (l *link) Receive(f *transport.Frame) bool {
 	if id := int(c.info & 0xff); id == noSlot {
 		f.Slot = transport.Slot{ID: noSlot}
 		copyInline(&f.Inline, &c.inline, f.Len)
+	} else if id >= sentReference {
+		f.Slot = l.receiveReference(id)
 	} else {
 		f.Slot = l.slot(id)
 		cpu.Prefetch(f.Slot.Addr, min(f.Len, prefetchBytes))
+		if id >= smallSlots { // only such a frame could have been a reference
+			l.mapWanted()
+		}
 	}
 	l.received++
 	if l.received%ackEvery == 0 {
@@ -195,9 +213,11 @@ func (l *link) Receive(f *transport.Frame) bool {
 }
 
 func (l *link) Release(s transport.Slot) {
-	if s.ID != noSlot {
+	if s.ID < slots {
 		l.collectReturned() // returned slots count towards the share; otherwise this end could come to own every slot
 		l.keepOrReturn(s.ID)
+	} else if s.ID != noSlot {
+		l.releaseReference(s)
 	}
 }
 
@@ -218,5 +238,8 @@ func (l *link) Close() { l.endpoint.release(l) }
 func (l *link) unmap() {
 	for _, m := range l.mappings {
 		m.Unmap()
+	}
+	if l.peerHeap != nil {
+		l.peerHeap.Close()
 	}
 }

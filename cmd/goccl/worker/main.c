@@ -184,9 +184,10 @@ static void on_prepare(void) {
   size_t send = number();
   size_t recv = number();
   used_bytes = number();
+  const bool shared = number(); /* It is the same each time, since this worker holds one library. */
   if (used_bytes > arena_bytes) {
-    if (arena) memory.release(arena);
-    arena = memory.allocate(used_bytes);
+    if (arena) (shared ? nccl_release : memory.release)(arena);
+    arena = (shared ? nccl_allocate : memory.allocate)(used_bytes);
     arena_bytes = used_bytes;
   }
   call.send = arena + send;
@@ -301,7 +302,7 @@ int main(int argc, char** argv) {
     fputs("goccl-bench-worker: this program is started by `goccl bench`\n", stderr);
     return 2;
   }
-  reply("goccl-bench 2");
+  reply("goccl-bench 3");
   char* line = NULL;
   for (size_t capacity = 0; getline(&line, &capacity, commands) > 0;) {
     line[strcspn(line, "\n")] = 0;

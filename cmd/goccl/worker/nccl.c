@@ -23,6 +23,8 @@ static struct {
   int (*CommDestroy)(void* comm);
   const char* (*GetErrorString)(int result);
   const char* (*GetLastError)(void* comm);
+  int (*MemAlloc)(void** memory, size_t bytes);
+  int (*MemFree)(void* memory);
   int (*GroupStart)(void);
   int (*GroupEnd)(void);
   int (*Reduce)(const void* send, void* recv, size_t count, int type, int op, int root, void* comm, void* stream);
@@ -58,6 +60,8 @@ static const char* load(const char* path) {
   FIND(CommDestroy);
   FIND(GetErrorString);
   FIND(GetLastError);
+  FIND(MemAlloc);
+  FIND(MemFree);
   FIND(GroupStart);
   FIND(GroupEnd);
   FIND(Reduce);
@@ -86,6 +90,14 @@ const char* nccl_new_token(void) {
   to_hex(token, id.bytes, sizeof id.bytes);
   return token;
 }
+
+char* nccl_allocate(size_t bytes) {
+  void* data;
+  CALL(MemAlloc, &data, bytes);
+  return data;
+}
+
+void nccl_release(char* data) { CALL(MemFree, data); }
 
 static int join(int given_rank, int given_size, const char* token) {
   UniqueId id;

@@ -45,6 +45,10 @@ extern const Library nccl_library, mpich_library, openmpi_library;
 /* The token that nccl_library's ranks join with. */
 const char* nccl_new_token(void);
 
+/* The shared host memory of a goccl that nccl_library has loaded. */
+char* nccl_allocate(size_t bytes);
+void nccl_release(char* data);
+
 /* A kind of memory. write and read are complete on return; copy and work are ordered on the stream. */
 typedef struct {
   char* (*allocate)(size_t bytes);

@@ -60,6 +60,7 @@ type channel struct {
 	tilesSent, tilesReceived uint64
 	messageState
 	oneSidedState
+	referenceState
 }
 
 // needLanes makes sure that there are so many.
@@ -98,6 +99,9 @@ func (ch *channel) accept(a *arrival) {
 // nextTile returns the lane's next tile without removing it, or nil if none has arrived. It polls a shared-memory link several
 // times, because that is cheaper than another pass of the engine.
 func (ch *channel) nextTile(lane int) *arrival {
+	if ch.tileRecalled {
+		return nil
+	}
 	tiles := &ch.lanes[lane].tiles
 	for misses := 0; tiles.len() == 0 && misses < 8 && !ch.comm.ended; {
 		if !ch.comm.engine.pollForLane(ch.port) {

@@ -28,6 +28,9 @@ type runner struct {
 	tiles          int  // tiles in that block
 	bypassCache    bool // the output is too large for the caches
 
+	refers        bool   // it may send references
+	input, output extent // set only then
+
 	lanes     []lane   // those that have tiles
 	running   int      // how many have tiles left
 	firstLane int      // the number of lanes[0]
@@ -64,6 +67,10 @@ func (r *runner) begin(t *Task, seq uint64) {
 		r.planCollective(t)
 	}
 	r.header.seq, r.job.Scale = uint32(seq), t.Scale
+	r.refers = r.mayRefer()
+	if r.refers {
+		r.input, r.output = c.extents(t)
+	}
 	r.running, r.lastSent = min(r.tiles, r.program.lanes), r.lastSent[:0]
 	r.lanes = slices.Grow(r.lanes[:0], r.running)[:r.running]
 	if c.long {
@@ -149,6 +156,10 @@ func (c *Comm) advanceCollectives() (moved bool) {
 			c.lacksRoom = true
 			return moved
 		}
+	}
+	if c.refers && c.awaitsReferences() {
+		c.lacksRoom = true
+		return moved
 	}
 	if c.long { // A stray tile may lie in a lane that no call will look at for a while.
 		for _, ch := range c.program.sources {
@@ -290,8 +301,16 @@ func (r *runner) perform(l *lane, s *step) bool {
 	default:
 		r.reduceTile(l, s, n)
 	}
+	if !r.returnSources(l, s) {
+		return false
+	}
 	for i := range s.sends {
-		to := s.sends[i].channel
+		to, bytes := s.sends[i].channel, bytes
+		if s.sends[i].by == byAnswer {
+			bytes = 0
+		} else if s.sends[i].by == byReference {
+			to.tileReferences.slots = append(to.tileReferences.slots, r.comm.slots[i])
+		}
 		if to == r.comm.servers {
 			r.submitTile(l, s, r.comm.slots[i], n, bytes)
 			continue
@@ -339,7 +358,7 @@ func (r *runner) awaitSources(l *lane, s *step, n int) bool {
 		case a.Header != r.header.wire():
 			r.handleWrongTile(from.channel, a.header())
 			return false
-		case a.Len != want:
+		case a.Len != want && (a.Len != 0 || !s.mayBeAnswer):
 			r.comm.fail(fault.New(fault.Internal, "rank %d sent %d bytes for %v, where rank %d expects %d",
 				from.rank, a.Len, r.task.Signature, r.comm.Rank, want))
 			return false
@@ -356,28 +375,45 @@ func (r *runner) findRoom(l *lane, s *step, bytes int) bool {
 		}
 	}
 	for i := range s.sends {
-		to := &s.sends[i]
-		if to.canReuseSlot(l, bytes) {
+		if r.reserve(l, s, i, bytes) {
 			continue
 		}
-		var ok bool
-		r.comm.slots[i], ok = to.port.link.Reserve(bytes)
-		if !ok {
-			r.comm.lacksRoom = true
-			for j, earlier := range s.sends[:i] {
-				if !earlier.canReuseSlot(l, bytes) {
-					earlier.port.link.Release(r.comm.slots[j])
-				}
+		r.comm.lacksRoom = true
+		for j, earlier := range s.sends[:i] {
+			if earlier.by != byReusedSlot {
+				earlier.port.link.Release(r.comm.slots[j])
 			}
-			return false
 		}
+		return false
 	}
 	for i := range s.sends {
-		if to := &s.sends[i]; to.canReuseSlot(l, bytes) {
+		if to := &s.sends[i]; to.by == byReusedSlot {
 			r.comm.slots[i] = to.lanes[l.number].tiles.first().takeSlot()
 		}
 	}
 	return true
+}
+
+// reserve chooses how the step's send i goes, and reports whether its link has room for that.
+func (r *runner) reserve(l *lane, s *step, i, bytes int) (ok bool) {
+	to, slot := &s.sends[i], &r.comm.slots[i]
+	if r.refers {
+		if *slot, ok = r.refer(l, s, to.channel, bytes); ok {
+			to.by = byReference
+			return true
+		}
+	}
+	switch {
+	case to.canReuseSlot(l, bytes):
+		to.by = byReusedSlot
+		return true
+	case to.answersInPlace(l):
+		to.by, bytes = byAnswer, 0
+	default:
+		to.by = byNewSlot
+	}
+	*slot, ok = to.port.link.Reserve(bytes)
+	return ok
 }
 
 // canReuseSlot reports whether the tile for this peer can be sent in the slot that has just come from it.
@@ -387,7 +423,7 @@ func (to *peerOperand) canReuseSlot(l *lane, bytes int) bool {
 }
 
 // copyTile runs a Copy step and returns the source. It leaves the slots of remote links unfilled, because those send straight
-// from the source.
+// from the source. A source that is a reference is returned before anything is sent, so then it fills them all, and returns nil.
 func (r *runner) copyTile(l *lane, s *step, bytes int) (from unsafe.Pointer) {
 	move, write := reduce.Copy, reduce.Copy
 	if t := r.task; t.Kind == call.AllReduce && t.In.First.Addr == t.Out.First.Addr {
@@ -396,13 +432,16 @@ func (r *runner) copyTile(l *lane, s *step, bytes int) (from unsafe.Pointer) {
 	} else if r.bypassCache {
 		write = reduce.CopyToMemory
 	}
-	if len(s.receives) > 0 {
-		from = s.receives[0].lanes[l.number].tiles.first().Payload()
-	} else {
+	borrowed := false
+	if len(s.receives) == 0 {
 		from = r.local(l, s.From[0])
+	} else if a := s.receives[0].lanes[l.number].tiles.first(); a.Len == 0 {
+		from = r.local(l, s.answer)
+	} else {
+		from, borrowed = a.Payload(), a.isReference
 	}
 	for i := range s.sends {
-		if to := r.comm.slots[i].Addr; to != from && s.sends[i].port.remote == nil {
+		if to := r.comm.slots[i].Addr; to != from && (s.sends[i].port.remote == nil || borrowed) && s.sends[i].by != byReference {
 			move(to, from, bytes)
 		}
 	}
@@ -412,6 +451,9 @@ func (r *runner) copyTile(l *lane, s *step, bytes int) (from unsafe.Pointer) {
 		} else if to != from {
 			write(to, from, bytes)
 		}
+	}
+	if borrowed {
+		return nil
 	}
 	return from
 }
@@ -429,7 +471,13 @@ func (r *runner) reduceTile(l *lane, s *step, n int) {
 		job.Sources[i].Addr = uintptr(r.local(l, s.From[i]))
 	}
 	for i := range s.sends {
-		job.Destinations[s.sends[i].index] = uintptr(r.comm.slots[i].Addr)
+		to, addr := &s.sends[i], r.comm.slots[i].Addr
+		if to.by == byAnswer {
+			if addr = to.port.direct.BeginAnswer(to.lanes[l.number].tiles.first().Slot); addr == nil {
+				return // returnSources will find that the reference has been recalled
+			}
+		}
+		job.Destinations[to.index] = uintptr(addr)
 	}
 	for _, i := range s.writes {
 		job.Destinations[i] = uintptr(r.local(l, s.To[i]))

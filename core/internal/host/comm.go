@@ -256,6 +256,7 @@ func (c *Comm) whyEnded() error { return cmp.Or(c.Failure.Err(), error(ErrSuspen
 func (c *Comm) end() {
 	c.ended, c.interrupted = true, c.interrupted || c.unfinished > 0
 	err := c.whyEnded()
+	c.recallReferences()
 	c.drop(&c.collectives, err)
 	c.dropMatching(&c.wildcard, err)
 	c.markChanged()

@@ -50,6 +50,8 @@ type port struct {
 	held   []*arrival // received frames that are still in the link's slots, oldest first
 	recent *channel   // the channel of the last frame, which saves a lookup
 
+	direct transport.Direct // the same link; nil unless it is in shared memory
+
 	remote    transport.Remote // the same link; nil if it is in shared memory
 	sent      uint64           // counts the frames sent, if it is remote
 	unflushed bool
@@ -220,6 +222,9 @@ func (e *Engine) dispatch(p *port, a *arrival) {
 	e.spare = e.spare[:len(e.spare)-1]
 	e.arrivals++
 	a.port, a.inSlot = p, a.Len > transport.InlineSize
+	if a.inSlot && p.direct != nil && p.direct.IsReference(a.Slot) {
+		a.inSlot, a.isReference = false, true
+	}
 	if a.inSlot {
 		p.held = append(p.held, a)
 	}
@@ -241,6 +246,9 @@ const maxSpare = 1024
 func (e *Engine) discard(a *arrival) {
 	if a.inSlot {
 		a.port.link.Release(a.takeSlot())
+	} else if a.isReference {
+		a.port.link.Release(a.Slot)
+		a.isReference = false
 	} else if a.evicted != nil {
 		evictions[sizeClass(a.Len)].Put(a.evicted)
 		a.evicted = nil
@@ -266,8 +274,9 @@ func (e *Engine) attach(link transport.Link) *port {
 	if p == nil {
 		p = &port{link: link, index: len(e.ports)}
 		p.remote, _ = link.(transport.Remote)
-		if direct, ok := link.(transport.ZeroCopy); ok {
-			direct.SetPlacer(e.place)
+		p.direct, _ = link.(transport.Direct)
+		if zeroCopy, ok := link.(transport.ZeroCopy); ok {
+			zeroCopy.SetPlacer(e.place)
 		}
 		e.portOf[link] = p
 		e.ports = append(e.ports, p)

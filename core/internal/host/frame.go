@@ -12,7 +12,7 @@ import (
 )
 
 // Protocol is the version of the frames below, of the schedules, and of what ranks tell each other at the rendezvous. Ranks must agree on it.
-const Protocol = 7
+const Protocol = 8
 
 type frameKind uint8
 
@@ -65,10 +65,11 @@ func (h *header) signature(c *Comm) call.Signature {
 // stop the link; it is then evicted to the heap.
 type arrival struct {
 	transport.Frame
-	port    *port
-	inSlot  bool
-	evicted *byte
-	next    *arrival // for a matchQueue
+	port        *port
+	inSlot      bool
+	isReference bool // the payload is in its sender's memory, and has yet to be returned
+	evicted     *byte
+	next        *arrival // for a matchQueue
 }
 
 // Key is a message's tag.

@@ -21,7 +21,7 @@ const bodyBytes = transport.SlotSize - transport.SlotSize/128
 const (
 	unsent    = iota // a send that has sent nothing yet
 	streaming        // a send that has been granted, and is sending its body
-	flushing         // a send or a put whose last frame is still in this process
+	flushing         // a send or a put whose last frame is still in this process, or whose references have not all been returned
 	granting         // a receive that has matched an offer, and has yet to send the grant
 	filling          // a receive that is taking in its body
 	putting          // a put or a signal that has frames to send
@@ -230,6 +230,10 @@ func (ch *channel) acceptBody(a *arrival) bool {
 		write = reduce.CopyToMemory
 	}
 	write(unsafe.Add(t.Out.First.Addr, t.moved), a.Payload(), a.Len)
+	ch.bodyRecalled = !a.endReading() || ch.bodyRecalled
+	if ch.bodyRecalled { // The receive waits until the monitor says what has become of the sender.
+		return true
+	}
 	ch.traceFrame(t, a.Len)
 	t.moved += a.Len
 	if t.moved == t.bytes() {
@@ -279,7 +283,7 @@ func (ch *channel) advanceMessages() (moved bool) {
 		}
 		ch.finishSend(ch.stages[putting].pop())
 	}
-	for sends := &ch.stages[flushing]; sends.len() > 0 && ch.hasLeft(sends.first().frame); {
+	for sends := &ch.stages[flushing]; sends.len() > 0 && ch.isFlushed(sends.first()); {
 		ch.comm.finish(sends.pop(), nil)
 		moved = true
 	}
@@ -332,19 +336,36 @@ func (ch *channel) sendEagerly(t *Task) bool {
 // finishSend is called after a send's last frame. On a remote link the send is done only once that frame has left, because the
 // process may exit as soon as it is.
 func (ch *channel) finishSend(t *Task) {
-	if ch.port.remote == nil {
+	switch {
+	case ch.port.remote != nil:
+		t.frame = ch.lastSent
+	case len(ch.bodyReferences.slots) > 0 && t.Kind == call.Send && !t.small():
+		t.frame = ch.bodyReferences.sent()
+	default:
 		ch.comm.finish(t, nil)
 		return
 	}
-	t.frame = ch.lastSent
 	ch.enter(flushing, t)
+}
+
+func (ch *channel) isFlushed(t *Task) bool {
+	if ch.port.remote != nil {
+		return ch.hasLeft(t.frame)
+	}
+	ch.bodyReferences.collect(ch.port.direct)
+	return ch.bodyReferences.returned >= t.frame
 }
 
 // stream sends the next frame of a granted message, and reports whether there was room.
 func (ch *channel) stream(t *Task) bool {
 	n := ch.frameBytes(t)
-	slot, ok := ch.port.link.Reserve(n)
-	if !ok {
+	if ch.bodyReferences.collect(ch.port.direct) >= mostBodyReferences {
+		return false
+	}
+	slot, ok := ch.referToBody(t, n)
+	if ok {
+		ch.bodyReferences.slots = append(ch.bodyReferences.slots, slot)
+	} else if slot, ok = ch.port.link.Reserve(n); !ok {
 		return false
 	}
 	ch.sendPart(&header{frame: frameBody, seq: t.offer}, slot, t, n)
@@ -366,7 +387,9 @@ func (ch *channel) sendPart(h *header, slot transport.Slot, t *Task, n int) {
 	if from := unsafe.Add(t.In.First.Addr, t.moved); ch.port.remote != nil && n > transport.InlineSize {
 		ch.sendFrom(h, slot, from, n)
 	} else {
-		reduce.Copy(slot.Addr, from, n)
+		if slot.Addr != from {
+			reduce.Copy(slot.Addr, from, n)
+		}
 		ch.send(h, slot, n)
 	}
 	ch.traceFrame(t, n)

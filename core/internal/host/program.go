@@ -26,6 +26,14 @@ type step struct {
 	reads, writes   []int // indices into From and To
 	flushes         bool  // the step before it only sends, and those frames should leave before this one polls
 
+	// See reference.go.
+	referable   bool         // a copy that may send references
+	referent    plan.Operand // to this
+	onlyReader  bool         // its one peer is all that reads this input
+	answeredIn  *step        // which receives the result for this input from the same peer; or nil
+	mayBeAnswer bool         // it is such a step, so its peer may have written the tile already
+	answer      plan.Operand // here
+
 	sources      []reduce.Source // a reduction's; each run fills in the addresses
 	destinations []uintptr
 }
@@ -33,10 +41,22 @@ type step struct {
 // peerOperand is a source or a destination at a peer.
 type peerOperand struct {
 	*channel
-	index      int  // into From or To
-	partial    bool // a source of accumulators
-	reusesSlot bool // a destination whose peer is a source too, so that one slot can serve both
+	index      int     // into From or To
+	partial    bool    // a source of accumulators
+	reusesSlot bool    // a destination whose peer is a source too, so that one slot can serve both
+	getsResult bool    // a destination whose peer is a source of the final result
+	by         carrier // of a destination, for the tile in hand
 }
+
+// carrier is how a tile gets to a peer.
+type carrier uint8
+
+const (
+	byNewSlot    carrier = iota
+	byReusedSlot         // in which the peer's own tile came
+	byReference
+	byAnswer // written where the peer's reference asked for it
+)
 
 // programFor returns this rank's program for a shape, which it makes at first use.
 func (c *Comm) programFor(shape plan.Shape) *program {
@@ -74,6 +94,7 @@ func (c *Comm) programFor(shape plan.Shape) *program {
 		c.makeRoomFor(&s)
 		p.steps = append(p.steps, s)
 	}
+	p.findReferable(shape)
 	c.programs[shape] = p
 	c.Log.Named("TUNING").Info("new schedule", zap.Stringer("collective", shape.Algorithm.Kind),
 		zap.Stringer("algorithm", shape), zap.Bool("fixed order", !shape.Loose), zap.Int("connections", len(p.remotePeers)))

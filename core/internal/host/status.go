@@ -137,7 +137,7 @@ func (c *Comm) awaitedRanks() (ranks, leaving []int) {
 				receives[rank]--
 			}
 		}
-		if receives[rank] > 0 || sends[rank] > 0 {
+		if receives[rank] > 0 || sends[rank] > 0 || ch.tileRecalled || ch.tileReferences.collect(ch.port.direct) > 0 {
 			ranks = append(ranks, rank)
 		} else if pending[rank] {
 			ranks, leaving = append(ranks, rank), append(leaving, rank)

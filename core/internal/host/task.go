@@ -33,7 +33,7 @@ type Task struct {
 	source int    // the rank whose message a receive has matched
 	offer  uint32 // the low bits of the send's id, by which both ends name a message that is not eager
 	moved  int    // bytes so far; for a WaitSignal, signals so far
-	frame  uint64 // the port's number for the task's last frame
+	frame  uint64 // the port's number for the task's last frame; in shared memory, the channel's for its last reference
 	next   *Task  // for a matchQueue
 }
 

@@ -6,8 +6,12 @@
 #define VECTOR_BYTES 64
 #define TARGET __attribute__((target("avx512bw,avx512dq,prfchw")))
 #define CONVERTS_F16 1
+#define CONVERTS_F8 1
 #define HAS_MASKS 1
 #define TESTS_NANS 0
+#define NARROW_F16(low, high, rounding)                                                \
+  _mm512_inserti64x4(_mm512_castsi256_si512(_mm512_cvtps_ph((__m512)(low), rounding)), \
+                     _mm512_cvtps_ph((__m512)(high), rounding), 1)
 #include "kernels.h"
 
 INLINE wide widen_f16(const void* elements) {
@@ -15,10 +19,9 @@ INLINE wide widen_f16(const void* elements) {
   return (wide){{(vec)_mm512_cvtph_ps(halves[0]), (vec)_mm512_cvtph_ps(halves[1])}};
 }
 
-INLINE vec narrow_f16(vec low, vec high) {
-  return (vec)_mm512_inserti64x4(_mm512_castsi256_si512(_mm512_cvtps_ph((__m512)low, _MM_FROUND_TO_NEAREST_INT)),
-                                 _mm512_cvtps_ph((__m512)high, _MM_FROUND_TO_NEAREST_INT), 1);
-}
+INLINE vec narrow_f16(vec low, vec high) { return (vec)NARROW_F16(low, high, _MM_FROUND_TO_NEAREST_INT); }
+
+INLINE vu16 min_u16(vu16 a, vu16 b) { return (vu16)_mm512_min_epu16((__m512i)a, (__m512i)b); }
 
 INLINE vec fix_nans_f32(vec x) {
   // One digit for each class of value. The two classes of NaN take the first operand, and the others the second.

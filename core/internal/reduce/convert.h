@@ -18,10 +18,27 @@ INLINE wide widen_f16(const void* elements);  // these two keep element order
 INLINE vec narrow_f16(vec low, vec high);
 #endif
 
+// An 8-bit float is the top half of a float16, or nearly, so it can go through the instructions for those. Its
+// accumulators are then the even elements in v[0] and v[1], and the odd ones in v[2] and v[3].
+#if CONVERTS_F8
+INLINE vu16 min_u16(vu16 a, vu16 b);
+
+// An inexact result is odd, so that rounding it again is right. Rounding down and up gives its two neighbours.
+INLINE vu16 narrow_f16_to_odd(vec low, vec high) {
+  const vu16 down = (vu16)NARROW_F16(low, high, _MM_FROUND_TO_NEG_INF);
+  const vu16 up = (vu16)NARROW_F16(low, high, _MM_FROUND_TO_POS_INF);
+  return min_u16(down, up) | ((down ^ up) & 1);
+}
+#endif
+
 INLINE bool in_element_order(enum type type) { return growth(type) == 1 || (type == F16 && CONVERTS_F16); }
 
 INLINE wide from_element_order(enum type type, wide x) {
   if (in_element_order(type)) return x;
+  if (growth(type) == 4 && CONVERTS_F8) {
+    unzip(&x.v[0], &x.v[1]), unzip(&x.v[2], &x.v[3]);
+    return (wide){{x.v[0], x.v[2], x.v[1], x.v[3]}};
+  }
   unzip(&x.v[0], &x.v[1]);
   if (growth(type) == 4) unzip(&x.v[2], &x.v[3]), unzip(&x.v[0], &x.v[2]), unzip(&x.v[1], &x.v[3]);
   return x;
@@ -29,6 +46,10 @@ INLINE wide from_element_order(enum type type, wide x) {
 
 INLINE wide to_element_order(enum type type, wide x) {
   if (in_element_order(type)) return x;
+  if (growth(type) == 4 && CONVERTS_F8) {
+    zip(&x.v[0], &x.v[2]), zip(&x.v[1], &x.v[3]);
+    return (wide){{x.v[0], x.v[2], x.v[1], x.v[3]}};
+  }
   if (growth(type) == 4) zip(&x.v[1], &x.v[3]), zip(&x.v[0], &x.v[2]), zip(&x.v[2], &x.v[3]);
   zip(&x.v[0], &x.v[1]);
   return x;
@@ -104,6 +125,31 @@ INLINE vec narrow_minifloat(struct minifloat f, vec x) {
   return SELECT(vu32, (vi32)magnitude > F32_INFINITY, SPLAT(vi32, f.nan), y | (x & F32_SIGN) >> (32 - f.bits));
 }
 
+#if CONVERTS_F8
+// E4M3 has one bit of exponent less than float16. Moved down by that bit, it is a float16 that is this much too small.
+#define E4M3_SCALE 256.0f
+
+// widen_f8 converts the top byte of each 16-bit lane. The other byte must be zero.
+INLINE wide widen_f8(enum type type, vu16 x) {
+  if (type == E5M2) return widen_f16(&x);
+  x = (vu16)((vi16)x >> 1) & 0xbfff;
+  x |= (x + 0x80) & 0x4000;  // only the NaN carries
+  const wide y = widen_f16(&x);
+  return (wide){{(vec)((vf32)y.v[0] * E4M3_SCALE), (vec)((vf32)y.v[1] * E4M3_SCALE)}};
+}
+
+// narrow_f8 leaves its result in the top byte of each 16-bit lane.
+INLINE vu16 narrow_f8(enum type type, vec low, vec high) {
+  const struct minifloat f = minifloat_of(type);
+  const int shift = type == E4M3;
+  if (type == E4M3) low = (vec)((vf32)low * (1 / E4M3_SCALE)), high = (vec)((vf32)high * (1 / E4M3_SCALE));
+  const vu16 half = narrow_f16_to_odd(low, high), magnitude = half & 0x7fff;
+  vu16 y = min_u16(magnitude, SPLAT(vu16, (uint16_t)(f.ceiling << (8 - shift)))) << shift;
+  y += 0x7f + (y >> 8 & 1);
+  return SELECT(vu16, (vi16)magnitude > 0x7c00, SPLAT(vu16, (uint16_t)(f.nan << 8)), y | (half ^ magnitude));
+}
+#endif
+
 // widen reads one vector of elements, or as much of one as `bytes` allows.
 INLINE wide widen(enum type type, uintptr_t address, ptrdiff_t bytes) {
   const vec x = load(address, bytes);
@@ -112,6 +158,12 @@ INLINE wide widen(enum type type, uintptr_t address, ptrdiff_t bytes) {
   if (type == BF16) return (wide){{x << 16, x & 0xffff0000}};
 #if CONVERTS_F16
   if (type == F16) return widen_f16(TAKES_TAILS ? &x : (const void*)address);  // x86 converts faster from memory
+#endif
+#if CONVERTS_F8
+  if (growth(type) == 4) {
+    const wide even = widen_f8(type, (vu16)x << 8), odd = widen_f8(type, (vu16)x & 0xff00);
+    return (wide){{even.v[0], even.v[1], odd.v[0], odd.v[1]}};
+  }
 #endif
   const struct minifloat f = minifloat_of(type);
   wide y = {0};
@@ -130,6 +182,11 @@ INLINE vec narrow(enum type type, wide x) {
   if (type == BF16) return narrow_bf16(x.v[0], x.v[1]);
 #if CONVERTS_F16
   if (type == F16) return narrow_f16(x.v[0], x.v[1]);
+#endif
+#if CONVERTS_F8
+  if (growth(type) == 4) {
+    return (vec)(narrow_f8(type, x.v[0], x.v[1]) >> 8 | (narrow_f8(type, x.v[2], x.v[3]) & 0xff00));
+  }
 #endif
   const struct minifloat f = minifloat_of(type);
   vec y = {0};

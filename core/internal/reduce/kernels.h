@@ -4,6 +4,7 @@
 //   VECTOR_BYTES  16, 32 or 64
 //   TARGET        the attribute that enables its instructions
 //   CONVERTS_F16  1 if it goes on to define widen_f16 and narrow_f16
+//   CONVERTS_F8   1 if it has also defined NARROW_F16, with a choice of rounding, and goes on to define min_u16
 //   HAS_MASKS     1 if it goes on to define fix_nans_f32 and narrow_bf16, where compilers miss its mask registers
 //   TESTS_NANS    1 if it goes on to define any_nan and join_halves, where a branch is cheaper than a selection
 #include "convert.h"
@@ -139,16 +140,16 @@ struct step {
 };
 
 // The fixed order for at most 1, 2, 4 and 8 inputs.
-INLINE wide tree_1(enum type type, enum op op, const uintptr_t* inputs, int n, struct step step) {
+INLINE wide tree_1(enum type type, enum op op, const struct source* inputs, int n, struct step step) {
   (void)op, (void)n;
-  claim(inputs[0] + step.prefetch_at);
-  return widen(type, inputs[0] + step.at, step.bytes);
+  claim(inputs[0].address + step.prefetch_at);
+  return widen(type, inputs[0].address + step.at, step.bytes);
 }
-#define DEFINE_TREE(whole, half)                                                                           \
-  INLINE wide tree_##whole(enum type type, enum op op, const uintptr_t* inputs, int n, struct step step) { \
-    const wide left = tree_##half(type, op, inputs, n, step);                                              \
-    if (n <= half) return left;                                                                            \
-    return combine(type, op, left, tree_##half(type, op, inputs + half, n - half, step));                  \
+#define DEFINE_TREE(whole, half)                                                                               \
+  INLINE wide tree_##whole(enum type type, enum op op, const struct source* inputs, int n, struct step step) { \
+    const wide left = tree_##half(type, op, inputs, n, step);                                                  \
+    if (n <= half) return left;                                                                                \
+    return combine(type, op, left, tree_##half(type, op, inputs + half, n - half, step));                      \
   }
 DEFINE_TREE(2, 1)
 DEFINE_TREE(4, 2)
@@ -161,9 +162,9 @@ DEFINE_TREE(8, 4)
                      struct division division) {                                                                  \
     const struct walk walk = walk_of(start, job->bytes & -VECTOR_BYTES);                                          \
     const uintptr_t *const outputs = job->destinations, first = outputs[0], last = outputs[output_count - 1];     \
-    uintptr_t inputs[8];                                                                                          \
-    UNROLLED for (int i = 0; i < n; i++) inputs[i] = job->sources[i].address;                                     \
-    UNROLLED for (int i = 0; i < n; i++) claim_start(inputs[i], walk);                                            \
+    struct source inputs[8];                                                                                      \
+    UNROLLED for (int i = 0; i < n; i++) inputs[i].address = job->sources[i].address;                             \
+    UNROLLED for (int i = 0; i < n; i++) claim_start(inputs[i].address, walk);                                    \
     EACH_STEP(walk, start, VECTOR_BYTES) {                                                                        \
       const struct step step = {at, ahead(at, walk.distance, walk.end), VECTOR_BYTES};                            \
       const vec result = finish(job, type, division, tree(type, op, inputs, n, step));                            \
@@ -231,6 +232,28 @@ INLINE size_t general(const struct job* shared, size_t at, enum type type, enum 
   return at;
 }
 
+// by_eights runs a direct sum of many sources. It counts in binary as general does, but in subtrees of eight.
+INLINE size_t by_eights(const struct job* shared, size_t at, enum type type) {
+  const struct job job = *shared;
+  const size_t end = job.bytes & -VECTOR_BYTES, last = (job.source_count - 1) / 8;
+  const struct division division = division_of(shared, type, SUM);
+  wide subtrees[64];
+  for (; at < end; at += VECTOR_BYTES) {
+    const struct step step = {at, ahead(at, STREAM_DISTANCE, end), VECTOR_BYTES};
+    size_t depth = 0;
+    for (size_t i = 0; i < last; i++) {
+      wide x = tree_8(type, SUM, job.sources + 8 * i, 8, step);
+      for (int carries = __builtin_ctzl(~i); carries > 0; carries--) x = combine(type, SUM, subtrees[--depth], x);
+      UNROLLED for (int k = 0; k < growth(type); k++) subtrees[depth].v[k] = x.v[k];
+      depth++;
+    }
+    wide x = tree_8(type, SUM, job.sources + 8 * last, job.source_count - 8 * last, step);
+    while (depth > 0) x = combine(type, SUM, subtrees[--depth], x);
+    write_destinations(&job, at, 1, (wide){{finish(shared, type, division, x)}});
+  }
+  return at;
+}
+
 // Training spends its time in sums of three types. Those are unrolled for up to 8 sources, and two ranks get loops
 // without a branch.
 INLINE size_t training_sum(const struct job* job, size_t at, enum type type) {
@@ -247,7 +270,7 @@ INLINE size_t training_sum(const struct job* job, size_t at, enum type type) {
   if (n == 6) return unrolled_many(job, at, type, SUM, 6, outputs, d);
   if (n == 7) return unrolled_many(job, at, type, SUM, 7, outputs, d);
   if (n == 8) return unrolled_many(job, at, type, SUM, 8, outputs, d);
-  return at;
+  return n > 8 ? by_eights(job, at, type) : at;
 }
 
 #define OUTLINE static __attribute__((noinline)) TARGET
@@ -260,7 +283,7 @@ INLINE size_t run(const struct job* job, size_t at, enum type type, enum op op) 
   if (job->direct && job->bytes - at >= VECTOR_BYTES) {
     if (op == SUM && (type == F32 || type == F16 || type == BF16)) {
       at = type == F32 ? sum_f32(job, at) : type == F16 ? sum_f16(job, at) : sum_bf16(job, at);
-    } else if (pair && growth(type) < 4) {
+    } else if (pair && (growth(type) < 4 || (op == SUM && CONVERTS_F8))) {
       at = unrolled_pair(job, at, type, op, 2, job->destination_count, division_of(job, type, op));
     }
   }
@@ -268,8 +291,7 @@ INLINE size_t run(const struct job* job, size_t at, enum type type, enum op op) 
   if (left < (TAKES_TAILS ? 1 : VECTOR_BYTES)) return at;
   // Summing a scalar or two is all latency, so it skips the general loop's set-up.
   if (TAKES_TAILS && op == SUM && pair && left < VECTOR_BYTES) {
-    const uintptr_t inputs[] = {job->sources[0].address, job->sources[1].address};
-    const wide sum = tree_2(type, op, inputs, 2, (struct step){at, at, left});
+    const wide sum = tree_2(type, op, job->sources, 2, (struct step){at, at, left});
     write_destinations(job, at, 1, (wide){{finish(job, type, division_of(job, type, op), sum)}});
     return job->bytes;
   }

@@ -4,6 +4,7 @@
 #define VECTOR_BYTES 16
 #define TARGET
 #define CONVERTS_F16 0
+#define CONVERTS_F8 0
 #define HAS_MASKS 0
 #define TESTS_NANS 0
 #include "kernels.h"

@@ -29,6 +29,7 @@ type implementation struct {
 	library  string // a path, or torch's name for the backend
 	mpirun   string
 	settings [][2]string // environment variables to set while its ranks join
+	shared   bool        // its buffers are in goccl's shared memory
 }
 
 func (c implementation) isMPI() bool  { return c.mpirun != "" }
@@ -86,6 +87,11 @@ func chooseImplementations(ctx context.Context, o Options, cuda bool) ([]impleme
 		}
 		name, _, _ := strings.Cut(filepath.Base(path), ".so")
 		peers = append(peers, implementation{name: name, abi: ncclABI, library: path})
+	}
+	if o.SharedMemory {
+		ordinary := subject
+		ordinary.name, subject.shared = "ordinary memory", true
+		peers = append(peers, ordinary)
 	}
 	for _, text := range o.Variants {
 		variant := subject

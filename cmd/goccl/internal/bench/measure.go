@@ -130,7 +130,7 @@ func (t *timing) prepare(ctx context.Context) error {
 	return t.instance.job.each(ctx, func(rank int, w *worker) error {
 		send, recv, _ := p.layout(rank)
 		if _, err := w.ask("prepare", t.instance.name, p.op.name, p.element.name, p.count, p.blockBytes(), p.inPlace,
-			send, recv, p.arenaBytes()); err != nil {
+			send, recv, p.arenaBytes(), t.instance.shared); err != nil {
 			return err
 		}
 		if p.bits != 0 {

@@ -24,6 +24,7 @@ type Options struct {
 	Ranks                  []int
 	Ops, Types, Sizes      []string
 	OutOfPlace, Work       bool
+	SharedMemory           bool
 	Peers, MPIs, Libraries []string
 	Variants               []string
 	Hosts                  int
@@ -62,6 +63,8 @@ func newSweep(ctx context.Context, o Options) (*sweep, error) {
 		return nil, errors.Errorf("--api %q: want c or torch", o.API)
 	case o.Device != "cpu" && !s.cuda:
 		return nil, errors.Errorf("--device %q: want cpu or cuda", o.Device)
+	case o.SharedMemory && s.cuda:
+		return nil, errors.New("--shared-memory needs --device cpu")
 	case o.Bits != 0 && o.Bits != 8 && o.Bits != 4:
 		return nil, errors.Errorf("--bits %d: want 8 or 4", o.Bits)
 	case o.Rounds < 1 || o.Rounds > maxRounds:

@@ -78,6 +78,9 @@ func (bed *testbed) start(ctx context.Context, s *sweep, impl implementation, ra
 	if s.data == nil { // Whole numbers would flatter it.
 		l.env = append(l.env, "GOCCL_COMPRESSION=off")
 	}
+	if impl.shared && impl.abi == ncclABI { // With a GPU in sight, ncclMemAlloc would return memory there.
+		l.overrides = append(l.overrides, "CUDA_VISIBLE_DEVICES=")
+	}
 	started, err := startJob(ctx, l, bed.hosts, stderr)
 	if started != nil {
 		bed.jobs = append(bed.jobs, started)

@@ -11,7 +11,7 @@ import (
 )
 
 // greeting opens the protocol, and holds its version.
-const greeting = "goccl-bench 2"
+const greeting = "goccl-bench 3"
 
 // A worker is one rank's process: ../../worker in C, or goccl._bench_worker in Python. It knows nothing of sizes,
 // values or statistics. It connects to the abstract Unix socket named by its argument, sends the greeting as a reply,
@@ -24,8 +24,9 @@ const greeting = "goccl-bench 2"
 //	load ABI LIBRARY             replies with the library's version
 //	token                        replies with a unique id (NCCL's ABI only)
 //	join NAME RANK RANKS TOKEN   makes a communicator; replies with the rank, which MPI chooses itself
-//	prepare NAME OP TYPE COUNT BLOCK_BYTES IN_PLACE SEND RECV ARENA_BYTES
-//	                             describes the call, with offsets into the arena, and forgets all fills
+//	prepare NAME OP TYPE COUNT BLOCK_BYTES IN_PLACE SEND RECV ARENA_BYTES SHARED
+//	                             describes the call, with offsets into the arena, and forgets all fills;
+//	                             SHARED takes the arena from goccl's shared memory
 //	fill OFFSET LENGTH TILE      adds to what is written before each burst
 //	run BURSTS CALLS             for each burst: fills, passes a barrier, then times the calls;
 //	                             replies with the total in nanoseconds
