@@ -47,7 +47,7 @@ func sharingPair(t *testing.T, size int) ([]*Comm, [2][]byte) {
 
 // Ordinary memory would be copied to the link's slots, which have room for all of it.
 func TestACallIsCompleteOnlyOnceItsSharedBufferHasBeenRead(t *testing.T) {
-	comms, data := sharingPair(t, 64<<10)
+	comms, data := sharingPair(t, 256<<10)
 	work, err := comms[0].Start(broadcast(typed(data[0], Uint8), 0))
 	if err != nil {
 		t.Fatal(err)
@@ -56,7 +56,7 @@ func TestACallIsCompleteOnlyOnceItsSharedBufferHasBeenRead(t *testing.T) {
 	if waiting := unfinished(comms[0]); work.Done() || len(waiting) != 1 || !slices.Equal(waiting[0].Peers, []int{1}) {
 		t.Fatalf("the root waits for %v", waiting)
 	}
-	got := make([]byte, 64<<10)
+	got := make([]byte, 256<<10)
 	if err := errors.Join(comms[1].Do(ctx, broadcast(Slice(got), 0)), work.Wait(ctx)); err != nil || !bytes.Equal(got, data[0]) {
 		t.Errorf("got %v and %v", got[:4], err)
 	}
@@ -65,7 +65,7 @@ func TestACallIsCompleteOnlyOnceItsSharedBufferHasBeenRead(t *testing.T) {
 func TestAFailedCallsSharedBufferIsNeitherUsedNorWritten(t *testing.T) {
 	for _, kind := range []Kind{AllReduce, Broadcast, Reduce, AllGather} {
 		t.Run(kind.String(), func(t *testing.T) {
-			comms, data := sharingPair(t, 128<<10)
+			comms, data := sharingPair(t, 256<<10)
 			callOf := func(rank int) *Call {
 				made := &Call{Kind: kind, Send: typed(data[rank], Uint8), Recv: typed(data[rank], Uint8)}
 				if kind == AllGather {

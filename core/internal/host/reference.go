@@ -17,6 +17,10 @@ import (
 	"goccl/transport"
 )
 
+// leastReferred is the smallest block or message that goes by reference. For less, waiting for its return costs more than the copy.
+// An all-reduce waits for its results anyway.
+const leastReferred = 256 << 10
+
 // references are those that a channel has sent, and that have not been returned. They are in the order of sending.
 type references struct {
 	slots    []transport.Slot
@@ -135,7 +139,11 @@ func (p *program) findReferable(shape plan.Shape) {
 // mayRefer reports whether a collective should try to send references. On a long link it does not, since a later collective may have
 // begun, and would hold up this one with its own.
 func (r *runner) mayRefer() bool {
-	return sharedmem.InUse() && r.pieceLen*r.size > fastPathBytes && r.task.Bits == 0 && !r.comm.long
+	if !sharedmem.InUse() || r.task.Bits != 0 || r.comm.long {
+		return false
+	}
+	bytes := r.pieceLen * r.size
+	return bytes > fastPathBytes && (r.task.Kind == call.AllReduce || bytes*max(r.program.Pieces, 1) >= leastReferred)
 }
 
 // staysPut reports whether the call leaves a step's referent alone until the step's peers have read it.
@@ -193,7 +201,7 @@ const mostBodyReferences = 8
 
 // referToBody tries to make a reference to the next n bytes of a message.
 func (ch *channel) referToBody(t *Task, n int) (transport.Slot, bool) {
-	if !sharedmem.InUse() || ch.port.direct == nil || n <= eagerLimit {
+	if !sharedmem.InUse() || ch.port.direct == nil || n <= eagerLimit || t.bytes() < leastReferred {
 		return transport.Slot{}, false
 	}
 	return ch.port.direct.Refer(unsafe.Add(t.In.First.Addr, t.moved), nil, n)
