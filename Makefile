@@ -3,6 +3,7 @@
 # make test       the tests that need no GPU, but for the long ones below
 # make test-gpu   the tests that need one; `make test-clients` runs other people's programs on the drop-in
 # make test-install   each way to install, with the oldest and newest torch
+# make test-race  every Go test under the race detector, which `make test` uses for most
 # make test-scale 256 ranks starting; `make fuzz` fuzzes the wire parsers
 # make test-arm64 cross-compiles, and runs the reduction and link tests under qemu
 # make test-rdma  the links, the collectives and 200 faults over Soft-RoCE, in a qemu guest
@@ -32,7 +33,7 @@ need = @command -v $(firstword $1) >/dev/null || { echo "goccl needs $(firstword
 
 include mk/*.mk
 
-.PHONY: build tools environment extension demo test test-go test-python test-install test-arm64 test-scale fuzz test-gpu test-clients lint format warnings clean
+.PHONY: build tools environment extension demo test test-go test-race test-python test-install test-arm64 test-scale fuzz test-gpu test-clients lint format warnings clean
 
 tools:
 	$(call need,$(CXX),install g++)
@@ -85,17 +86,28 @@ $(HOME)/.cache/goccl/nccl-%/nvidia/nccl/include/nccl.h: | environment
 	$(PYTHON) -m pip install --quiet --no-deps --disable-pip-version-check --target $(abspath $(@D)/../../..) nvidia-nccl-cu13==$*
 	rm -r $(@D)/../lib
 
-# The planner and the reductions are tested without the race detector: they start no goroutine, and it makes them ten
-# times slower. It does worse to the codec, so a link's conformance with compression is tested without it too.
-# For the rest, GORACE keeps the detector from sleeping for a second as each process exits, and from
-# mapping its shadow of every large buffer anew.
-test-go: extension $(NCCL_HEADERS)/nccl.h $(NCCL_DEVICE_HEADERS)/nccl.h
-	$(GO) test ./core/internal/plan ./core/internal/reduce
-	$(GO) test ./transport/tcp -run TestConformance/compressed
-	GORACE='atexit_sleep_ms=0 clear_shadow_mmap_threshold=67108864' \
-		GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_NCCL_DEVICE_HEADERS=$(NCCL_DEVICE_HEADERS) \
-		GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') \
-		$(GO) test -race -timeout 20m -skip TestConformance/compressed $$($(GO) list ./... | grep -Ev 'internal/(plan|reduce)$$')
+# The race detector makes a test that moves much data, or starts many processes, up to ten times slower. So test-go runs these
+# packages and these tests without it, and all others with it. test-race runs everything with it.
+plain_packages := tests/network core/inspect cmd/goccl tests tests/capi tests/footprint core/internal/plan core/internal/reduce
+bulk_packages := core core/internal/gpu transport/tcp
+bulk_tests := ^Test(Conformance|EveryAlgorithm.*|EveryCollective.*|AcrossHosts|ReducingServersMatchTheModel|LongCalls.*|CallsOutliveEveryServer|RandomCollectives(OverPeers)?|TheFixedOrder.*|TwentyFourRanks.*)$$
+
+# GORACE keeps the detector from sleeping for a second as each process exits, and from mapping its shadow of every large buffer anew.
+go_test = GORACE='atexit_sleep_ms=0 clear_shadow_mmap_threshold=67108864' \
+	GOCCL_TEST_NCCL_HEADERS=$(NCCL_HEADERS) GOCCL_TEST_NCCL_DEVICE_HEADERS=$(NCCL_DEVICE_HEADERS) \
+	GOCCL_TEST_PYTHON=$$($(PYTHON) -c 'import sys; print(sys.executable)') $(GO) test
+
+test-go test-race: extension $(NCCL_HEADERS)/nccl.h $(NCCL_DEVICE_HEADERS)/nccl.h
+
+# Most of the network's tests wait for a timeout, so more of them can run at once than there are cores.
+test-go:
+	$(go_test) -parallel 4 $(addprefix ./,$(plain_packages))
+	$(go_test) -run '$(bulk_tests)' $(addprefix ./,$(bulk_packages))
+	$(go_test) -race -skip '$(bulk_tests)' $(addprefix ./,$(bulk_packages))
+	$(go_test) -race $$($(GO) list ./... | grep -Fxv $(addprefix -e goccl/,$(plain_packages) $(bulk_packages)))
+
+test-race:
+	$(go_test) -race -timeout 0 ./...
 
 # Most of these tests wait for processes to start, or for a timeout.
 pytest_workers = $(shell $(PYTHON) -c 'import xdist; print("--numprocesses=2 --dist=loadfile")' 2>/dev/null)

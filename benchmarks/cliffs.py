@@ -6,10 +6,12 @@ Flags that are not listed here go to `goccl bench`, such as --op, --type, --roun
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from goccl import _paths
@@ -86,9 +88,15 @@ def confirm(rows: list[Row], flags: list[str]) -> None:
                 known["time_us"] = min(known["time_us"], result["time_us"])
 
 
+def count_cores() -> int:
+    """Count the physical cores that this process may use."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({Path(siblings.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--ranks", default="2,3,5,6", help="numbers of ranks (default: 2,3,5,6)")
+    parser.add_argument("--ranks", default="2,3,5,6", help="numbers of ranks (default: 2,3,5,6, if each has a core)")
     parser.add_argument("--largest", type=int, default=1024, metavar="MIB", help="the largest size (default: 1024)")
     arguments, flags = parser.parse_known_args()
     if arguments.largest < 1:
@@ -96,6 +104,9 @@ def main() -> None:
 
     cliffs = 0
     for ranks in arguments.ranks.split(","):  # One at a time, so that results come as they are ready.
+        if int(ranks) > count_cores():
+            print(f"{ranks} ranks are left out: on {count_cores()} cores, their times would be the scheduler's")
+            continue
         chosen = ["--ranks", ranks, *flags]
         sweep = measure(sizes_up_to(arguments.largest << 20), chosen)
         for (op, kind), group in groupby(sweep, lambda row: (row["op"], row["type"])):

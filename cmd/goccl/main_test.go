@@ -46,6 +46,7 @@ func makeTree() (err error) {
 		slices.Concat([]string{"cc", "-O1", "-Wall", "-Wextra", "-Werror", "-o", tree + "/bin/goccl-bench-worker"},
 			sources, []string{"-ldl"}),
 		compileToy("kNone", tree+"/lib/libnccl.so.2"),
+		{"cc", "-D_GNU_SOURCE", "-O2", "-shared", "-fPIC", "-o", tree + "/lib/libgoccl-run.so", "../../capi/front/run.c", "-ldl"},
 	} {
 		if output, err := exec.Command(argv[0], argv[1:]...).CombinedOutput(); err != nil {
 			return fmt.Errorf("%v: %w\n%s", argv, err, output)

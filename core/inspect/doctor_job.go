@@ -3,6 +3,7 @@ package inspect
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -134,7 +135,9 @@ func (j *job) timeLink(ctx context.Context, pair []int) (trip time.Duration, spe
 	}
 	enough := max(100*time.Millisecond, 12*trip) // A shorter transfer would mostly show the delay, and TCP's slow start.
 	for bytes, took := 1<<18, time.Duration(0); err == nil && bytes <= 64<<20 && took < enough; bytes *= 4 {
-		took = timed(make([]uint8, 2*bytes))
+		data := make([]uint8, 2*bytes)
+		_, _ = rand.Read(data) // A slow link would compress anything else, and seem fast. It is documented never to fail.
+		took = timed(data)
 		speed = float64(bytes) / max(took-trip/2, took/2).Seconds()
 	}
 	return trip, speed, err

@@ -2,9 +2,11 @@ package network_test
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
+	"goccl/core"
 	"goccl/internal/netns"
 )
 
@@ -56,6 +58,25 @@ func TestAJobGoesOnWithoutACableAndTakesItBack(t *testing.T) {
 				r.all[0].expect(t, "took")
 			})
 		}
+	}
+}
+
+// The sender still needs to hear that its message has arrived, or that its receiver has gone.
+func TestARankThatLeavesAsACableIsLostSaysSoByAnother(t *testing.T) {
+	for lost := range 2 {
+		t.Run(fmt.Sprint(lost), func(t *testing.T) {
+			t.Parallel()
+			h := simulate(t, netns.Config{Hosts: 2, Cables: []float64{4e6, 2e6}})
+			r := job{script: script{Elements: 100, Rounds: 1, OneWay: core.Send}, hosts: h, env: []string{"GOCCL_HEARTBEAT_TIMEOUT=600"}}.ready(t).proceed()
+			for _, p := range r.all {
+				p.expect(t, "sent")
+			}
+			must(t, h[1].Cables[lost].Cut())
+			for _, p := range slices.Backward(r.all) {
+				ranks{all: []*process{p}}.proceed()
+				p.expect(t, "done")
+			}
+		})
 	}
 }
 

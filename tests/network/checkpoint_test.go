@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -43,7 +44,13 @@ func TestTrainingThatIsMovedEndsWithTheSameWeights(t *testing.T) {
 				target, _ := os.Readlink(file)
 				held = append(held, target...)
 			}
-			if len(files) == 0 || strings.Contains(string(held), "socket:") || strings.Contains(string(held), "memfd:") {
+			// DDP's buckets are in the process's own heap. No other's may be left, nor any other shared memory.
+			heaps := map[string]bool{}
+			for _, mapping := range regexp.MustCompile(`(\d+) +/memfd:goccl-heap`).FindAllSubmatch(held, -1) {
+				heaps[string(mapping[1])] = true
+			}
+			others := strings.ReplaceAll(string(held), "memfd:goccl-heap", "")
+			if len(files) == 0 || len(heaps) > 1 || strings.Contains(others, "socket:") || strings.Contains(others, "memfd:") {
 				t.Errorf("a prepared rank holds:\n%s", held)
 			}
 		}

@@ -54,7 +54,7 @@ func TestAThrottledHostIsNamedAndNoRankIsBlamed(t *testing.T) {
 	t.Parallel()
 	h, directory := simulate(t, netns.Config{Hosts: 4, Rate: 25e6}), filepath.Join(t.TempDir(), "events")
 	throttle(t, h[2], "16mbit")
-	r := job{script: script{Elements: 1 << 18, Rounds: 6, Timed: true}, hosts: h, env: []string{"GOCCL_TRACE=" + directory}}.ready(t)
+	r := job{script: script{Elements: 1 << 18, Rounds: 6, Timed: true}, hosts: h, env: []string{"GOCCL_TRACE=" + directory, uncompressed}}.ready(t)
 	r.proceed().finished(t)
 	text, _ := output(t, h[0], nil, command(t), "status")
 	named := regexp.MustCompile(`slow link: (the links of rank 2|2 to \d),`)

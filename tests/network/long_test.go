@@ -73,7 +73,7 @@ func TestDataCrossesTheLinkBetweenTwoSitesOnce(t *testing.T) {
 	t.Parallel()
 	const elements = 1 << 20
 	h := simulate(t, netns.Config{Hosts: 4, Sites: 2, SiteRate: 5e6, Delay: 40 * time.Millisecond})
-	job{script: script{Elements: elements, Rounds: 1, Timed: true}, hosts: h}.ready(t).proceed().finished(t)
+	job{script: script{Elements: elements, Rounds: 1, Timed: true}, hosts: h, env: []string{uncompressed}}.ready(t).proceed().finished(t)
 	var fromSite [2]float64
 	for _, l := range linksOf(t, h[0]) {
 		if l.From/2 != l.To/2 {

@@ -25,9 +25,11 @@ func referred(t *testing.T) (sender, receiver transport.Direct, memory []byte, s
 	var f transport.Frame
 	for copies := 0; ; copies++ { // The receiver maps more of the heap as copies come.
 		var ok bool
-		if sent, ok = sender.Refer(addr, unsafe.Add(addr, tile), tile); ok && sender.(*link).answers[0] != nil {
+		sent, ok = sender.Refer(addr, unsafe.Add(addr, tile), tile)
+		if ok && sender.(*link).answers[0] != nil {
 			break
-		} else if ok {
+		}
+		if ok {
 			sender.Release(sent)
 		}
 		slot, _ := sender.Reserve(tile)

@@ -17,6 +17,9 @@ import (
 const (
 	flushLimit = 200 * time.Millisecond
 	leaveLimit = 500 * time.Millisecond
+
+	// rerouteLimit is time enough for a link whose cable is lost to end, and to be dialed again by another.
+	rerouteLimit = 2*unacknowledgedLimit + time.Second
 )
 
 // Member is a rank as the others see it.
@@ -213,7 +216,8 @@ func (g *Group) Flush() {
 }
 
 // Leave gives every rank the final status and frees the group. If a neighbour has not confirmed it within half a second,
-// Leave returns, and the rest happens when that neighbour answers or is found unresponsive.
+// Leave returns, and the rest happens when that neighbour answers or is found unresponsive. It waits longer for one that
+// another cable may reach: that neighbour could not tell this process's exit from the silence of the lost cable.
 func (g *Group) Leave(finalStatus []byte) {
 	n := g.node
 	n.locked(func() {
@@ -224,7 +228,18 @@ func (g *Group) Leave(finalStatus []byte) {
 		}
 	})
 	n.awaitAtMost(&g.job.changed, leaveLimit, func() bool { return g.closed })
+	n.awaitAtMost(&g.job.changed, rerouteLimit, func() bool { return g.closed || !g.mayReroute() })
 	n.awaitStopped()
+}
+
+// mayReroute reports whether a healthy communicator's final status is overdue at a neighbour to which there are several routes.
+func (g *Group) mayReroute() bool {
+	for rank, e := range g.overlay.edges {
+		if !g.reported && g.overlay.needs(rank) && e.acked < g.overlay.leftAt && len(g.endpoint(rank).routes(g.node.self.Address)) > 1 {
+			return true
+		}
+	}
+	return false
 }
 
 func (g *Group) endpoint(rank int) endpoint { return g.members[rank].location.Value().endpoint }

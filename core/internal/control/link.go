@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"net"
 	"slices"
+	"time"
 
 	"github.com/pkg/errors"
 	"golang.org/x/sys/unix"
@@ -131,14 +132,15 @@ func (s service) Link(stream wire.Control_LinkServer) (err error) {
 	return nil
 }
 
+const unacknowledgedLimit = 2 * time.Second
+
 // endIfUnacknowledged lets a link be dialed again by another route when its cable is lost. A stopped process keeps its links, since its
 // kernel still acknowledges.
 func (c *caller) endIfUnacknowledged() {
-	const milliseconds = 2000
 	if socket, ok := c.socket.(*net.TCPConn); ok {
 		if raw, err := socket.SyscallConn(); err == nil { // If this fails, the socket is closed already.
 			_ = raw.Control(func(fd uintptr) {
-				_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, milliseconds)
+				_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(unacknowledgedLimit.Milliseconds()))
 			})
 		}
 	}

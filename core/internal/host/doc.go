@@ -32,8 +32,8 @@
 //  3. When the task's turn comes, runner.begin (collective.go) asks the planner for a schedule, and cuts the buffers into tiles.
 //     A tile fits one frame, so memory does not grow with the size of the call.
 //  4. runner.advanceLane runs the schedule's steps on one tile after another. Between hosts, several lanes each work on a tile.
-//  5. runner.perform runs one step. It checks that the tiles from its peers have arrived, and reserves a slot on each link that
-//     it sends on. It then copies or reduces straight from the incoming slots into the outgoing ones, and sends those. The sum itself
+//  5. runner.perform (step.go) runs one step. It checks that the tiles from its peers have arrived, and reserves a slot on each link
+//     that it sends on. It then copies or reduces straight from the incoming slots into the outgoing ones, and sends those. The sum itself
 //     is in reduceTile, which calls reduce.Job.Run.
 //  6. After the last tile, Comm.finish (comm.go) marks the task as done and wakes its waiters.
 //

@@ -365,7 +365,10 @@ func (ch *channel) stream(t *Task) bool {
 	slot, ok := ch.referToBody(t, n)
 	if ok {
 		ch.bodyReferences.slots = append(ch.bodyReferences.slots, slot)
-	} else if slot, ok = ch.port.link.Reserve(n); !ok {
+	} else {
+		slot, ok = ch.port.link.Reserve(n)
+	}
+	if !ok {
 		return false
 	}
 	ch.sendPart(&header{frame: frameBody, seq: t.offer}, slot, t, n)
