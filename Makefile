@@ -89,8 +89,9 @@ $(HOME)/.cache/goccl/nccl-%/nvidia/nccl/include/nccl.h: | environment
 # The race detector makes a test that moves much data, or starts many processes, up to ten times slower. So test-go runs these
 # packages and these tests without it, and all others with it. test-race runs everything with it.
 plain_packages := tests/network core/inspect cmd/goccl tests tests/capi tests/footprint core/internal/plan core/internal/reduce
-bulk_packages := core core/internal/gpu transport/tcp
-bulk_tests := ^Test(Conformance|EveryAlgorithm.*|EveryCollective.*|AcrossHosts|ReducingServersMatchTheModel|LongCalls.*|CallsOutliveEveryServer|RandomCollectives(OverPeers)?|TheFixedOrder.*|TwentyFourRanks.*)$$
+bulk_tests := Test(ConformanceWith|EveryAlgorithm|EveryCollective|AcrossHosts|ReducingServersMatch|LongCalls|CallsOutliveEvery|RandomCollectives|TheFixedOrder|TwentyFourRanks|HostsOfSeveralGPUs|Chains|NamingARing|CUDACollectivesBetweenHosts)
+raced_packages = $(filter-out $(addprefix goccl/,$(plain_packages)),$(shell $(GO) list ./...))
+bulk_packages = $(filter $(raced_packages),$(patsubst %/,goccl/%,$(dir $(shell grep -rlE '^func $(bulk_tests)' capi core internal tests transport))))
 
 # GORACE keeps the detector from sleeping for a second as each process exits, and from mapping its shadow of every large buffer anew.
 go_test = GORACE='atexit_sleep_ms=0 clear_shadow_mmap_threshold=67108864' \
@@ -102,9 +103,8 @@ test-go test-race: extension $(NCCL_HEADERS)/nccl.h $(NCCL_DEVICE_HEADERS)/nccl.
 # Most of the network's tests wait for a timeout, so more of them can run at once than there are cores.
 test-go:
 	$(go_test) -parallel 4 $(addprefix ./,$(plain_packages))
-	$(go_test) -run '$(bulk_tests)' $(addprefix ./,$(bulk_packages))
-	$(go_test) -race -skip '$(bulk_tests)' $(addprefix ./,$(bulk_packages))
-	$(go_test) -race $$($(GO) list ./... | grep -Fxv $(addprefix -e goccl/,$(plain_packages) $(bulk_packages)))
+	$(go_test) -run '^$(bulk_tests)' $(sort $(bulk_packages))
+	$(go_test) -race -skip '^$(bulk_tests)' $(raced_packages)
 
 test-race:
 	$(go_test) -race -timeout 0 ./...

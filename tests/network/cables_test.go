@@ -40,6 +40,7 @@ func TestTheSettingLimitsWhichCablesAreUsed(t *testing.T) {
 
 // Either cable may be the control plane's too.
 func TestAJobGoesOnWithoutACableAndTakesItBack(t *testing.T) {
+	t.Parallel()
 	for how, change := range map[string][2]func(*netns.Cable) error{
 		"unplugged": {(*netns.Cable).Unplug, (*netns.Cable).Plug}, "silent": {(*netns.Cable).Cut, (*netns.Cable).Restore},
 	} {
@@ -63,6 +64,7 @@ func TestAJobGoesOnWithoutACableAndTakesItBack(t *testing.T) {
 
 // The sender still needs to hear that its message has arrived, or that its receiver has gone.
 func TestARankThatLeavesAsACableIsLostSaysSoByAnother(t *testing.T) {
+	t.Parallel()
 	for lost := range 2 {
 		t.Run(fmt.Sprint(lost), func(t *testing.T) {
 			t.Parallel()

@@ -37,6 +37,7 @@ func TestAKilledRankIsNamed(t *testing.T) {
 
 // A process takes its first port for data, and its second for control.
 func TestABlockedPortIsNamedWithTheAddressesTried(t *testing.T) {
+	t.Parallel()
 	for name, port := range map[string]int{"data": 20000, "control": 20001} {
 		t.Run(name, func(t *testing.T) {
 			h := simulate(t, netns.Config{Hosts: 3})
@@ -93,6 +94,7 @@ func TestASenderMayDestroyWhileItsMessageIsOnTheWay(t *testing.T) {
 
 // Only the sender can see that nothing is acknowledged, and its call has long returned.
 func TestAReceiverLearnsOfAConnectionThatDropsEverything(t *testing.T) {
+	t.Parallel()
 	for _, kind := range []core.Kind{core.Send, core.Broadcast} {
 		t.Run(kind.String(), func(t *testing.T) {
 			t.Parallel()

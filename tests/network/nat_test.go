@@ -84,6 +84,7 @@ func TestRanksThatCannotReachEachOtherAreNamedAtTheStart(t *testing.T) {
 }
 
 func TestOneForwardedPortIsEnough(t *testing.T) {
+	t.Parallel()
 	for name, inner := range map[string]uint16{"the same port": 29600, "another port": 20000} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -70,6 +70,8 @@ func TestMain(m *testing.M) {
 	if status, ran := netns.Rerun(context.Background()); ran {
 		os.Exit(status)
 	}
+	// A simulated host has no name server, and torch's store would wait 10 s for each of its look-ups.
+	_ = os.Setenv("RES_OPTIONS", "attempts:0")
 	m.Run()
 }
 

@@ -89,6 +89,7 @@ func TestAJobStartsThroughResets(t *testing.T) {
 
 // The message needs two seconds, and is with the sender's kernel long before that.
 func TestARankThatLeavesAfterAResetStillGetsItsDataThrough(t *testing.T) {
+	t.Parallel()
 	for name, exits := range map[string]bool{"it exits": true, "it destroys": false} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -160,6 +160,7 @@ func TestAMinorityCannotShrinkWithAListOfItsOwn(t *testing.T) {
 
 // The majority closes its ports or exits, so once the link is back its host refuses connections, as if it had never gone on.
 func TestAMinorityStaysOneAfterTheSplitHeals(t *testing.T) {
+	t.Parallel()
 	for _, stopped := range []bool{false, true} {
 		for _, exits := range []bool{false, true} {
 			t.Run(fmt.Sprint("stopped ", stopped, ", majority exits ", exits), func(t *testing.T) {

@@ -295,12 +295,13 @@ func TestResetsOfAnIdleLinkAreNoError(t *testing.T) {
 	first, second := connectBoth(t, a, b, 1)
 	exchange(t, first, second, 2, func() {})
 	for began := time.Now(); time.Since(began) < 1500*time.Millisecond; {
-		before := first.(*link).Stats().Reconnections
+		before, pause := first.(*link).Stats().Reconnections, 25*time.Millisecond
 		eventually(t, "new streams", func() bool {
 			beforeA.reset(3)
 			beforeB.reset(3)
 			second.Receive(new(transport.Frame))
-			time.Sleep(50 * time.Millisecond)
+			pause *= 2 // or on a slow machine, every handshake would be reset
+			time.Sleep(pause)
 			return first.(*link).Stats().Reconnections > before
 		})
 	}

@@ -32,7 +32,7 @@ func opener(o Options) linktest.Opener {
 	}
 }
 
-func TestConformance(t *testing.T) {
+func TestConformanceWithEachOption(t *testing.T) {
 	for name, o := range map[string]Options{
 		"one stream": {}, "three streams": {Streams: 3}, "TLS": {TLS: handshake.EncryptAll}, "TLS on two streams": {TLS: handshake.EncryptAll, Streams: 2},
 		"compressed": {Compression: codec.On}, "compressed on two streams with TLS": {Compression: codec.On, TLS: handshake.EncryptAll, Streams: 2},
