@@ -3,6 +3,7 @@
 # make test       the tests that need no GPU, but for the long ones below
 # make test-gpu   the tests that need one; `make test-clients` runs other people's programs on the drop-in
 # make test-install   each way to install, with the oldest and newest torch
+# make test-examples   the manual's commands and the training examples
 # make test-race  every Go test under the race detector, which `make test` uses for most
 # make test-scale 256 ranks starting; `make fuzz` fuzzes the wire parsers
 # make test-arm64 cross-compiles, and runs the reduction and link tests under qemu
@@ -33,7 +34,7 @@ need = @command -v $(firstword $1) >/dev/null || { echo "goccl needs $(firstword
 
 include mk/*.mk
 
-.PHONY: build tools environment extension demo test test-go test-race test-python test-install test-arm64 test-scale fuzz test-gpu test-clients lint format warnings clean
+.PHONY: build tools environment extension demo test test-go test-race test-python test-examples test-install test-arm64 test-scale fuzz test-gpu test-clients lint format warnings clean
 
 tools:
 	$(call need,$(CXX),install g++)
@@ -112,8 +113,14 @@ test-race:
 # Most of these tests wait for processes to start, or for a timeout.
 pytest_workers = $(shell $(PYTHON) -c 'import xdist; print("--numprocesses=2 --dist=loadfile")' 2>/dev/null)
 
+pytest_on_cpus = $(PYTHON) -m pytest -m 'not gpu and not clients and not install' $(pytest_workers) $(PYTEST_ARGS)
+example_tests := tests/manual tests/training
+
 test-python: extension
-	$(PYTHON) -m pytest -m 'not gpu and not clients and not install' $(pytest_workers) $(PYTEST_ARGS)
+	$(pytest_on_cpus) $(addprefix --ignore=,$(example_tests))
+
+test-examples: extension
+	$(pytest_on_cpus) $(example_tests)
 
 test-scale: tools
 	$(GO) test -count=1 -v -run ManyRanks ./tests/network -ranks 256

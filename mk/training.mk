@@ -9,7 +9,7 @@
 
 .PHONY: frameworks bench-training bench-training-gpu bench-overlap bench-overlap-gpu bench-core-share bench-scaling bench-elastic bench-startup
 
-test-python test-gpu: frameworks
+test-python test-examples test-gpu: frameworks
 
 # Another interpreter is left as it is, and the tests skip what it lacks.
 ifeq ($(PYTHON),$(VENV_PYTHON))
