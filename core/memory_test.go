@@ -158,6 +158,20 @@ func TestMessagesFromSharedMemory(t *testing.T) {
 	}
 }
 
+// The monitor fails a call that is still listed when its peer has gone.
+func TestASendThatHasBeenReadNoLongerWaitsForItsPeer(t *testing.T) {
+	comms, data := sharingPair(t, 256<<10)
+	for range 200 {
+		work, err := comms[0].Start(send(typed(data[0], Uint8), 1, 0))
+		if err = errors.Join(err, comms[1].Do(ctx, receive(typed(data[1], Uint8), 0, 0))); err != nil {
+			t.Fatal(err)
+		}
+		if waiting := unfinished(comms[0]); len(waiting) > 0 || work.Wait(ctx) != nil {
+			t.Fatalf("it waits: %v", waiting)
+		}
+	}
+}
+
 func TestHostAllocationsAreChecked(t *testing.T) {
 	_, err := AllocHost(0)
 	wantError(t, err, ErrInvalidArgument, "0 bytes")

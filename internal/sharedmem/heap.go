@@ -36,6 +36,7 @@ var heap struct {
 
 	mu          sync.RWMutex
 	allocations []*allocation // by address
+	inherited   []*allocation // freed here, and still mapped by a forked child
 	file        fork.File
 	holders     int // of the file: allocations in it, and callers of Open
 	ranges      ranges
@@ -76,10 +77,9 @@ func letGo() {
 // Alloc returns so many bytes, at the start of a page. If the process's limits leave no room in the heap, they are ordinary memory.
 func Alloc(bytes int) (unsafe.Pointer, error) {
 	a := &allocation{size: (bytes + pageSize - 1) &^ (pageSize - 1)}
-	var err error
 	// The kernel refuses an absurd size of private memory, but not of a sparse file.
-	if a.addr, err = unix.MmapPtr(-1, 0, nil, uintptr(a.size), readWrite, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS); err != nil {
-		return nil, os.NewSyscallError("mmap", err)
+	if err := a.mapPrivate(0); err != nil {
+		return nil, err
 	}
 	heap.mu.Lock()
 	defer heap.mu.Unlock()
@@ -89,6 +89,9 @@ func Alloc(bytes int) (unsafe.Pointer, error) {
 			heap.inUse.Add(1)
 		} else {
 			letGo()
+			if err := a.mapPrivate(unix.MAP_FIXED); err != nil { // A mapping that fails may still remove the old one.
+				return nil, err
+			}
 		}
 	}
 	i, _ := search(a.addr)
@@ -96,9 +99,14 @@ func Alloc(bytes int) (unsafe.Pointer, error) {
 	return a.addr, nil
 }
 
+func (a *allocation) mapPrivate(flags int) (err error) {
+	a.addr, err = unix.MmapPtr(-1, 0, a.addr, uintptr(a.size), readWrite, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|flags)
+	return os.NewSyscallError("mmap", err)
+}
+
 // mapFile puts pages of the heap's file in place of those at addr.
-func mapFile(addr unsafe.Pointer, offset, size, flags int) error {
-	_, err := unix.MmapPtr(heap.file.FD, int64(offset), addr, uintptr(size), readWrite, unix.MAP_FIXED|flags)
+func mapFile(fd int, addr unsafe.Pointer, offset, size, flags int) error {
+	_, err := unix.MmapPtr(fd, int64(offset), addr, uintptr(size), readWrite, unix.MAP_FIXED|flags)
 	return err
 }
 
@@ -106,7 +114,7 @@ func (a *allocation) moveToHeap() (err error) {
 	if a.offset, err = heap.ranges.take(a.size, growFile); err != nil {
 		return err
 	}
-	if err = mapFile(a.addr, a.offset, a.size, unix.MAP_SHARED); err != nil {
+	if err = a.mapLocked(); err != nil {
 		heap.ranges.give(a.offset, a.size)
 	}
 	return err
@@ -131,13 +139,10 @@ func Free(addr unsafe.Pointer) bool {
 	heap.allocations = slices.Delete(heap.allocations, i, i+1)
 	_ = unix.MunmapPtr(a.addr, uintptr(a.size))
 	if a.inHeap {
-		// This fails only for a sealed file.
-		_ = unix.Fallocate(heap.file.FD, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, int64(a.offset), int64(a.size))
-		if a.detached == nil {
-			heap.ranges.give(a.offset, a.size)
-		}
 		heap.inUse.Add(-1)
-		letGo()
+		if !a.releaseUnlessMapped() {
+			a.releaseLater()
+		}
 	}
 	return true
 }
@@ -201,7 +206,7 @@ func Detach(addr unsafe.Pointer, n int) error {
 			continue
 		}
 		page := unsafe.Add(first, at)
-		if err := mapFile(page, offset+at, pageSize, unix.MAP_PRIVATE); err != nil {
+		if err := mapFile(heap.file.FD, page, offset+at, pageSize, unix.MAP_PRIVATE); err != nil {
 			return errors.Wrap(err, "making shared memory private")
 		}
 		atomic.AddUint32((*uint32)(page), 0) // a private page follows the file until it is first written

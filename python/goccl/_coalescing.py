@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from typing import TYPE_CHECKING, Any
 
 from goccl._backend import backend_of
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
+
+
+def _is_from_contextlib(function: Any) -> bool:
+    return getattr(function, "__globals__", None) is vars(contextlib)
 
 
 @functools.cache
@@ -23,7 +28,10 @@ def install() -> None:
     c10d: Any = dist.distributed_c10d
     # Programs such as Megatron have imported the manager by name already. So it is changed from within: contextlib made
     # it, and keeps the generator that it wraps in a cell.
-    (cell,) = c10d._coalescing_manager.__closure__
+    helper = inspect.unwrap(c10d._coalescing_manager, stop=_is_from_contextlib)
+    if not _is_from_contextlib(helper):  # Another library has replaced it.
+        return
+    (cell,) = helper.__closure__
     original = contextlib.contextmanager(cell.cell_contents)
 
     def manager(group: Any = None, *arguments: Any, **options: Any) -> Iterator[Any]:

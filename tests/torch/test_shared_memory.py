@@ -70,6 +70,25 @@ def test_a_forked_child_does_not_free_its_parents_memory():
     assert (shared == 7).all()
 
 
+@pytest.mark.ranks(1)
+def test_a_forked_child_keeps_what_its_parent_frees():
+    shared = goccl.shared_empty(1 << 20, np.uint8)
+    shared[:] = 7
+    freed, tell = os.pipe()
+    child = os.fork()
+    if child == 0:
+        os.read(freed, 1)
+        intact = (shared == 7).all()
+        shared[:] = 8
+        os._exit(0 if intact else 1)
+    del shared
+    other = goccl.shared_empty(1 << 20, np.uint8)
+    other[:] = 9
+    os.write(tell, b"x")
+    assert os.waitpid(child, 0)[1] == 0
+    assert (other == 9).all()
+
+
 def train(model, rank):
     for step in range(3):
         model.zero_grad()

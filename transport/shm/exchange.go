@@ -185,6 +185,7 @@ func (e *Endpoint) assemble(shared Memory, side int, peerPage, peerHeap fork.Fil
 		l.unmap()
 		return nil, err
 	}
+	l.heapUsers.Store(1)
 	return l, nil
 }
 

@@ -200,9 +200,9 @@ func (l *link) Receive(f *transport.Frame) bool {
 	} else {
 		f.Slot = l.slot(id)
 		cpu.Prefetch(f.Slot.Addr, min(f.Len, prefetchBytes))
-		if id >= smallSlots { // only such a frame could have been a reference
-			l.mapWanted()
-		}
+	}
+	if f.Len > smallSize { // Only such a frame can be a reference.
+		l.mapWanted()
 	}
 	l.received++
 	if l.received%ackEvery == 0 {
@@ -239,7 +239,5 @@ func (l *link) unmap() {
 	for _, m := range l.mappings {
 		m.Unmap()
 	}
-	if l.peerHeap != nil {
-		l.peerHeap.Close()
-	}
+	l.forgetHeap()
 }

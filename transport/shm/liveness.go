@@ -73,8 +73,9 @@ func (e *Endpoint) livePeers(first waiter) (waiters []waiter, died bool) {
 			continue
 		}
 		word := l.peer.word()
-		if value := word.Load(); l.Dead() {
-			l.deathReported, died = true, true
+		if value, dead := word.Load(), l.Dead(); dead || value == 0 && l.peer.closed.Load() {
+			l.deathReported, died = true, died || dead
+			l.forgetHeap()
 			wakeAll(word) // the kernel wakes only one
 		} else if value != 0 && len(waiters) < maxWaiters {
 			waiters = append(waiters, waiter{value: uint64(value), address: uintptr(unsafe.Pointer(word)), flags: futex32})

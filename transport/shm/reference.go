@@ -41,9 +41,14 @@ type reference struct {
 // referenceState is one end's own part of a link's references.
 type referenceState struct {
 	peerHeap *sharedmem.View // nil on a link from an endpoint to itself
-	asked    int64           // the last value seen of in.heapWanted
-	held     uint64          // bit i is set from Refer until reference i is returned or recalled
-	answers  [references][]byte
+	// heapUsers keeps peerHeap mapped. It counts the received references, and one more until the peer has gone.
+	heapUsers atomic.Int32
+	peerGone  atomic.Bool
+	unread    uint64 // bit i marks a received reference that came too late, when the heap was unmapped
+
+	asked   int64  // the last value seen of in.heapWanted
+	held    uint64 // bit i is set from Refer until reference i is returned or recalled
+	answers [references][]byte
 }
 
 func (l *link) Refer(from, answer unsafe.Pointer, n int) (transport.Slot, bool) {
@@ -83,10 +88,34 @@ func (l *link) locate(addr unsafe.Pointer, n int) (offset int64, ok bool) {
 
 // mapWanted maps as much of the peer's heap as the peer has asked for.
 func (l *link) mapWanted() {
-	if wanted := l.in.heapWanted.Load(); wanted != l.asked {
+	if wanted := l.in.heapWanted.Load(); wanted != l.asked && l.holdHeap() {
+		defer l.releaseHeap()
 		l.asked = wanted
 		l.peerHeap.Grow(int(wanted))
 		l.out.heapMapped.Store(int64(l.peerHeap.Size()))
+	}
+}
+
+func (l *link) holdHeap() bool {
+	for users := l.heapUsers.Load(); users > 0; users = l.heapUsers.Load() {
+		if l.heapUsers.CompareAndSwap(users, users+1) {
+			return true
+		}
+	}
+	return false
+}
+
+func (l *link) releaseHeap() {
+	if l.heapUsers.Add(-1) == 0 {
+		l.peerHeap.Close()
+	}
+}
+
+// forgetHeap unmaps the heap of a peer that has gone, as soon as nothing reads it. Any mapping would keep all of its pages alive. Any
+// goroutine may call it.
+func (l *link) forgetHeap() {
+	if l.peerHeap != nil && !l.peerGone.Swap(true) {
+		l.releaseHeap()
 	}
 }
 
@@ -117,6 +146,10 @@ func (l *link) IsReference(s transport.Slot) bool { return s.ID >= sentReference
 // receiveReference takes the id that the peer has sent.
 func (l *link) receiveReference(id int) transport.Slot {
 	i := id - sentReference
+	if !l.holdHeap() { // It counts as recalled, and needs only some memory that can be read.
+		l.unread |= 1 << i
+		return transport.Slot{Addr: unsafe.Pointer(&l.segment.large[0]), ID: receivedReference + i}
+	}
 	return transport.Slot{Addr: l.peerHeap.At(int(l.in.references[i].from)), ID: receivedReference + i}
 }
 
@@ -125,15 +158,21 @@ func (l *link) WantsAnswer(s transport.Slot) bool {
 }
 
 func (l *link) BeginAnswer(s transport.Slot) unsafe.Pointer {
-	r := &l.in.references[s.ID-receivedReference]
-	if !r.state.CompareAndSwap(offered, answering) {
+	i := s.ID - receivedReference
+	r := &l.in.references[i]
+	if l.unread>>i&1 != 0 || !r.state.CompareAndSwap(offered, answering) {
 		return nil
 	}
 	return l.peerHeap.At(int(r.answer))
 }
 
 func (l *link) Return(s transport.Slot) (intact bool) {
-	intact = l.in.references[s.ID-receivedReference].state.Swap(unused) != recalled
+	i := s.ID - receivedReference
+	if l.unread>>i&1 != 0 {
+		return false
+	}
+	intact = l.in.references[i].state.Swap(unused) != recalled
+	l.releaseHeap()
 	l.peer.doorbell.Ring()
 	return intact
 }

@@ -3,6 +3,7 @@ package shm
 import (
 	"bytes"
 	"testing"
+	"time"
 	"unsafe"
 
 	"goccl/internal/sharedmem"
@@ -74,5 +75,24 @@ func TestALateAnswerDoesNotReachTheSender(t *testing.T) {
 	clear(answer)
 	if receiver.Return(received) || bytes.Count(memory, []byte{1}) != len(memory) {
 		t.Error("the answer has counted")
+	}
+}
+
+func TestTheHeapOfAPeerThatHasGoneIsUnmappedOnceItHasBeenRead(t *testing.T) {
+	sender, receiver, memory, _, received := referred(t)
+	late, _ := sender.Refer(unsafe.Pointer(&memory[0]), nil, tile)
+	sender.Send(transport.Header{}, late, tile)
+	l := receiver.(*link)
+	sender.(*link).endpoint.page.closed.Store(true)
+	sender.(*link).endpoint.watcher.stop()
+	for deadline := time.Now().Add(30 * time.Second); !l.peerGone.Load() && time.Now().Before(deadline); {
+		time.Sleep(time.Millisecond)
+	}
+	if *(*byte)(received.Addr) != 1 || !receiver.Return(received) || l.heapUsers.Load() != 0 {
+		t.Errorf("the heap has %d users", l.heapUsers.Load())
+	}
+	var f transport.Frame
+	if !receiver.Receive(&f) || bytes.Count(unsafe.Slice((*byte)(f.Payload()), f.Len), []byte{1}) == tile || receiver.Return(f.Slot) {
+		t.Error("a later reference counts")
 	}
 }

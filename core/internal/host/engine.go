@@ -39,6 +39,7 @@ type Engine struct {
 	sleepers       int           // drivers that are waiting for the doorbell
 	asleepSince    time.Duration // zero unless a driver has gone to sleep and nothing has moved since
 	yieldLimit     time.Duration // how long a driver yields before it sleeps
+	gotReferences  bool          // ever; until then, steps need not look for them
 	crowded        bool          // another thread wanted this core when a driver last offered it
 }
 
@@ -223,7 +224,7 @@ func (e *Engine) dispatch(p *port, a *arrival) {
 	e.arrivals++
 	a.port, a.inSlot = p, a.Len > transport.InlineSize
 	if a.inSlot && p.direct != nil && p.direct.IsReference(a.Slot) {
-		a.inSlot, a.isReference = false, true
+		a.inSlot, a.isReference, e.gotReferences = false, true, true
 	}
 	if a.inSlot {
 		p.held = append(p.held, a)

@@ -69,7 +69,9 @@ func (c *Comm) Waiting(out []call.Waiting) []call.Waiting {
 		peers := []int{ch.rank}
 		for stage := range ch.stages {
 			for _, t := range ch.stages[stage].all() {
-				add(t, peers).Granted = stage == filling
+				if stage != flushing || ch.port.remote != nil || !ch.isFlushed(t) { // Its peer may have read it all, and gone.
+					add(t, peers).Granted = stage == filling
+				}
 			}
 		}
 		for stage := range ch.unmatched {

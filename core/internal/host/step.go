@@ -40,7 +40,7 @@ func (r *runner) perform(l *lane, s *step) bool {
 	default:
 		r.reduceTile(l, s, n)
 	}
-	if !r.returnSources(l, s) {
+	if r.comm.engine.gotReferences && !r.returnSources(l, s) {
 		return false
 	}
 	for i := range s.sends {

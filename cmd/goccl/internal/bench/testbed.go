@@ -78,6 +78,7 @@ func (bed *testbed) start(ctx context.Context, s *sweep, impl implementation, ra
 	if s.data == nil { // Whole numbers would flatter it.
 		l.env = append(l.env, "GOCCL_COMPRESSION=off")
 	}
+	l.overrides = append(l.overrides, preloadWithoutDropIn())
 	if impl.shared && impl.abi == ncclABI { // With a GPU in sight, ncclMemAlloc would return memory there.
 		l.overrides = append(l.overrides, "CUDA_VISIBLE_DEVICES=")
 	}
@@ -110,6 +111,14 @@ func (bed *testbed) start(ctx context.Context, s *sweep, impl implementation, ra
 	bed.gpus, _ = strconv.Atoi(count)
 	bed.gpu = name
 	return started, nil
+}
+
+// preloadWithoutDropIn undoes `goccl run`, under which any NCCL that is named as a peer would be goccl too.
+func preloadWithoutDropIn() string {
+	libraries := strings.FieldsFunc(os.Getenv("LD_PRELOAD"), func(r rune) bool { return r == ':' || r == ' ' })
+	return "LD_PRELOAD=" + strings.Join(slices.DeleteFunc(libraries, func(path string) bool {
+		return slices.Contains([]string{"libnccl.so.2", "libgoccl-run.so"}, filepath.Base(path))
+	}), ":")
 }
 
 func (bed *testbed) launchFor(s *sweep, impl implementation, ranks int) (launchSpec, error) {
