@@ -155,17 +155,21 @@ def report_recovery(url: str, log: Path) -> None:
 
 
 def report_churn(url: str, log: Path, minutes: int = 2) -> None:
-    """A killed worker's replacement starts at once. It counts as alive from then, while it imports torch too."""
+    """A killed worker's replacement starts at once, and joins when it has imported torch."""
     with processes() as start:
-        survivor, victim = start(__file__, "--work", url, log), start(__file__, "--work", url, log)
+        survivor = start(__file__, "--work", url, log)
+        alone = seconds_a_step(await_commits(log, 1, 20)[5:])
+        victim = start(__file__, "--work", url, log)
         usual = seconds_a_step(await_commits(log, 2, 100, survivor.pid)[5:])
         began = time.monotonic()
         for _ in range(minutes):
             victim.kill()
             victim = start(__file__, "--work", url, log)
             time.sleep(MINUTE)
-        steps = len(commits(log, began, survivor.pid))
-        print(f"elastic: {100 * steps * usual / (minutes * MINUTE):.1f}% of the undisturbed throughput")
+        made = commits(log, began, survivor.pid)
+        useful = sum(usual if commit.workers == WORKERS else alone for commit in made)
+        print(f"elastic: {100 * len(made) * usual / (minutes * MINUTE):.1f}% of the throughput of two workers")
+        print(f"elastic: {100 * useful / (minutes * MINUTE):.1f}% of that of the workers that were in the job")
     with processes() as start:
         options = ("--nproc-per-node=2", "--max-restarts=9", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
         start("-m", "torch.distributed.run", *options, "--local-addr=127.0.0.1", __file__, "--work", "", log)

@@ -15,7 +15,12 @@ static void closeOwned(void) {
 	}
 }
 
-static void install(void) { pthread_atfork(NULL, NULL, closeOwned); }
+static uint64_t forks;
+static void countFork(void) { __atomic_fetch_add(&forks, 1, __ATOMIC_SEQ_CST); }
+static uint64_t forkCount(void) { return __atomic_load_n(&forks, __ATOMIC_SEQ_CST); }
+
+// A fork counts both before and after, so that one which is under way when the count is read shows too.
+static void install(void) { pthread_atfork(countFork, countFork, closeOwned); }
 
 static void mark(int fd, int ours) {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -43,6 +48,9 @@ func Own(fd int) (disown func()) {
 	C.mark(C.int(fd), 1)
 	return sync.OnceFunc(func() { C.mark(C.int(fd), 0) })
 }
+
+// Count changes with each fork of the process, from the first call of Own.
+func Count() uint64 { return uint64(C.forkCount()) }
 
 // OwnSocket is Own for a connection or a listener.
 func OwnSocket(socket any) (disown func()) {

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"github.com/pkg/errors"
@@ -28,6 +29,8 @@ type allocation struct {
 	size     int // in whole pages
 	offset   int
 	inHeap   bool
+	forks    uint64       // the process's count of them, when this was given out
+	expiry   *time.Timer  // while it is kept
 	detached map[int]bool // the offsets of pages that Detach has made private; peers may yet write there, so the range is never reused
 }
 
@@ -36,6 +39,7 @@ var heap struct {
 
 	mu          sync.RWMutex
 	allocations []*allocation // by address
+	kept        []*allocation // freed, oldest first; see cache.go
 	inherited   []*allocation // freed here, and still mapped by a forked child
 	file        fork.File
 	holders     int // of the file: allocations in it, and callers of Open
@@ -75,28 +79,35 @@ func letGo() {
 }
 
 // Alloc returns so many bytes, at the start of a page. If the process's limits leave no room in the heap, they are ordinary memory.
-func Alloc(bytes int) (unsafe.Pointer, error) {
-	a := &allocation{size: (bytes + pageSize - 1) &^ (pageSize - 1)}
-	// The kernel refuses an absurd size of private memory, but not of a sparse file.
-	if err := a.mapPrivate(0); err != nil {
-		return nil, err
-	}
+func Alloc(bytes int) (_ unsafe.Pointer, err error) {
 	heap.mu.Lock()
 	defer heap.mu.Unlock()
-	if a.size >= leastShared && hold() == nil {
-		a.inHeap = a.moveToHeap() == nil
-		if a.inHeap {
-			heap.inUse.Add(1)
-		} else {
-			letGo()
-			if err := a.mapPrivate(unix.MAP_FIXED); err != nil { // A mapping that fails may still remove the old one.
-				return nil, err
-			}
+	size := (bytes + pageSize - 1) &^ (pageSize - 1)
+	a := takeKept(size)
+	if a == nil {
+		if a, err = newAllocation(size); err != nil {
+			return nil, err
 		}
 	}
+	a.forks = fork.Count()
 	i, _ := search(a.addr)
 	heap.allocations = slices.Insert(heap.allocations, i, a)
 	return a.addr, nil
+}
+
+func newAllocation(size int) (*allocation, error) {
+	a := &allocation{size: size}
+	// The kernel refuses an absurd size of private memory, but not of a sparse file.
+	if err := a.mapPrivate(0); err != nil || size < leastShared || hold() != nil {
+		return a, err
+	}
+	if err := a.moveToHeap(); err != nil {
+		letGo()
+		return a, a.mapPrivate(unix.MAP_FIXED) // A mapping that fails may still remove the old one.
+	}
+	a.inHeap = true
+	heap.inUse.Add(1)
+	return a, nil
 }
 
 func (a *allocation) mapPrivate(flags int) (err error) {
@@ -137,14 +148,21 @@ func Free(addr unsafe.Pointer) bool {
 	}
 	a := heap.allocations[i]
 	heap.allocations = slices.Delete(heap.allocations, i, i+1)
-	_ = unix.MunmapPtr(a.addr, uintptr(a.size))
-	if a.inHeap {
-		heap.inUse.Add(-1)
-		if !a.releaseUnlessMapped() {
-			a.releaseLater()
-		}
+	if !a.keep() {
+		a.unmap()
 	}
 	return true
+}
+
+func (a *allocation) unmap() {
+	_ = unix.MunmapPtr(a.addr, uintptr(a.size))
+	if !a.inHeap {
+		return
+	}
+	heap.inUse.Add(-1)
+	if !a.releaseUnlessMapped() {
+		a.releaseLater()
+	}
 }
 
 func search(addr unsafe.Pointer) (index int, found bool) {

@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -67,11 +68,20 @@ func TestFreedMemoryIsFreeThoughAPeerHasItMapped(t *testing.T) {
 	data := allocate(t, 8<<20)
 	fill(asPeer(t, data), 1)
 	before, addr := used(), unsafe.Pointer(&data[0])
-	if !Free(addr) || before != 8<<20 || used() != 0 || Free(addr) {
+	freed := Free(addr)
+	held := func() int {
+		heap.mu.Lock()
+		defer heap.mu.Unlock()
+		return heap.holders
+	}
+	for deadline := time.Now().Add(30 * time.Second); held() > 1 && time.Now().Before(deadline); {
+		time.Sleep(10 * time.Millisecond)
+	}
+	if !freed || before < 8<<20 || used() != 0 || Free(addr) {
 		t.Errorf("the heap had %d bytes, and has %d", before, used())
 	}
 	release()
-	if heap.holders != 0 || InUse() {
+	if held() != 0 || InUse() {
 		t.Error("the file is still held")
 	}
 }
@@ -98,6 +108,23 @@ func TestAPeersWritesDoNotReachDetachedPages(t *testing.T) {
 	Free(unsafe.Pointer(&data[0]))
 	if again, _ := Locate(unsafe.Pointer(&allocate(t, 1<<20)[0]), 1); again == offset {
 		t.Error("a range was reused, though a peer may still write to it")
+	}
+}
+
+func TestFreedMemoryIsReusedWithoutRaisingThePeak(t *testing.T) {
+	first := allocate(t, 3<<20)
+	first[0] = 7
+	Free(unsafe.Pointer(&first[0]))
+	again := allocate(t, 3<<20)
+	if again[0] != 7 {
+		t.Error("the pages are new")
+	}
+	Free(unsafe.Pointer(&again[0]))
+	allocate(t, 64<<20)
+	heap.mu.Lock()
+	defer heap.mu.Unlock()
+	if len(heap.kept) > 0 {
+		t.Error("it is still kept")
 	}
 }
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,10 @@ def test_memory_is_freed_with_its_last_view(dtype):
     view[:] = 1
     assert is_in_heap(address)
     del view
-    assert not is_in_heap(address)
+    deadline = time.monotonic() + 30
+    while is_in_heap(address):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 @pytest.mark.parametrize("dtype", ["int16", torch.int16])

@@ -100,6 +100,15 @@ func TestOnlyTheSurvivorsWaitOutlastsCancelWaits(t *testing.T) {
 	}
 }
 
+func TestARendezvousThatARankGivesUpNamesTheParentsFailure(t *testing.T) {
+	job := membertest.New(t, 2, membertest.Options{})
+	job.Views[0].Fail(fault.New(fault.RankLost, "rank 7 exited"))
+	err := job.Views[1].Await(t.Context(), new(member.Wait), func(context.Context) error { return fault.New(fault.RankLost, "rank 0 gave up") })
+	if first := fault.From(err).FirstCause; first == nil || !strings.Contains(err.Error(), "rank 7 exited") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestAnAllGatherThatIsGivenUpFailsTheCommunicator(t *testing.T) {
 	job := membertest.New(t, 2, membertest.Options{Name: "pair"})
 	ctx, cancel := context.WithCancel(t.Context())

@@ -51,7 +51,9 @@ func (v *View) Await(ctx context.Context, w *Wait, wait func(context.Context) er
 		return v.Err()
 	}
 	if errors.Is(err, fault.RankLost) && !w.Recovery {
-		v.shareAsFirstCause(fault.From(err))
+		lost := v.withOwnFailure(*fault.From(err))
+		v.shareAsFirstCause(lost)
+		return lost
 	}
 	return err
 }
