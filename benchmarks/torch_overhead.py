@@ -17,7 +17,7 @@ CALLS, ROUNDS = 2000, 31
 def time_calls(join: Callable[[str], None], _barrier: object) -> Times:
     join("goccl")
     # goccl's calls skip torch's flight recorder, so the other backend's should too.
-    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add("fake")
+    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("fake")
     tensor = torch.zeros(1024)
     calls = {
         "goccl": partial(dist.all_reduce, tensor, group=dist.group.WORLD),

@@ -59,7 +59,7 @@ def shared_empty(shape: int | Sequence[int], dtype: Any) -> Any:
     return np.frombuffer(_host_bytes(max(count, 1) * dtype.itemsize), dtype, count).reshape(lengths)
 
 
-def _host_bytes(size: int) -> ctypes.Array[ctypes.c_uint8]:
+def _host_bytes(size: int) -> Any:
     address = ctypes.c_void_p()
     check(library().gocclHostAlloc(ctypes.byref(address), ctypes.c_size_t(as_int("the size", size, bits=58))))
     buffer = (ctypes.c_uint8 * size).from_address(address.value or 0)

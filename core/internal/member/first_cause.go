@@ -49,7 +49,7 @@ func (v *View) withOwnFailure(lost fault.Error) *fault.Error {
 	}
 	if failure := v.Failure(); failure != nil && v.FailedWithin(time.Minute) {
 		if own := fault.From(failure); own.Code != fault.Aborted && own.Code != fault.InvalidUsage {
-			lost.WithFirstCause(&fault.Error{Code: own.Code, Message: v.Label() + ": " + own.Message, Exited: own.Exited})
+			return lost.WithFirstCause(&fault.Error{Code: own.Code, Message: v.Label() + ": " + own.Message, Exited: own.Exited})
 		}
 	}
 	return &lost
