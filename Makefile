@@ -136,9 +136,10 @@ test-arm64:
 
 FUZZ_TIME ?= 30s
 
+# By default, Go may spend a minute on shrinking each new input, which is the whole run.
 fuzz: tools
 	@grep -ro --include='*_test.go' '^func Fuzz[A-Za-z]*' capi cmd core internal transport | while IFS=': ' read -r file _ name; do \
-		$(GO) test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME) "./$$(dirname "$$file")" || exit 1; done
+		$(GO) test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME) -fuzzminimizetime 10x "./$$(dirname "$$file")" || exit 1; done
 
 test-install: extension
 	$(PYTHON) -m pytest tests/install $(PYTEST_ARGS)
