@@ -7,7 +7,7 @@ import (
 	"goccl/internal/sharedmem"
 )
 
-// AllocHost returns host memory that the ranks of this host can read and write directly, which makes large calls on it faster. It starts
+// AllocHost returns host memory that the ranks of this host can read and write directly, which speeds up a large all-reduce. It starts
 // at a page, and its contents are unspecified. A forked child shares it with its parent, and gets no copy.
 func AllocHost(bytes int) (unsafe.Pointer, error) {
 	if bytes < 1 || bytes > maxBytes {

@@ -335,7 +335,7 @@ gocclResult gocclWindowDeregister(gocclWindow window);
 gocclResult gocclMemAlloc(void** memory, size_t bytes);
 gocclResult gocclMemFree(void* memory);
 
-/* Host memory that the ranks of this host read and write directly, which makes large calls on it faster. It starts at
+/* Host memory that the ranks of this host read and write directly, which speeds up a large all-reduce. It starts at
  * a page, and its contents are unspecified. A forked child shares it with its parent, and cannot free it. */
 gocclResult gocclHostAlloc(void** memory, size_t bytes);
 gocclResult gocclHostFree(void* memory);

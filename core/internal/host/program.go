@@ -28,11 +28,11 @@ type step struct {
 
 	// See reference.go.
 	referable   bool         // a copy that may send references
-	referent    plan.Operand // to this
+	referent    plan.Operand // the block that they point into
 	onlyReader  bool         // its one peer is all that reads this input
 	answeredIn  *step        // which receives the result for this input from the same peer; or nil
 	mayBeAnswer bool         // it is such a step, so its peer may have written the tile already
-	answer      plan.Operand // here
+	answer      plan.Operand // the output block of that tile
 
 	sources      []reduce.Source // a reduction's; each run fills in the addresses
 	destinations []uintptr

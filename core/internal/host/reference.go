@@ -63,7 +63,7 @@ func (c *Comm) recallReferences() {
 	}
 }
 
-// endReading returns the frame if it is a reference. It reports false if what was read from it must not be used.
+// endReading gives a frame that is a reference back to its sender. It reports false if what was read from it must not be used.
 func (a *arrival) endReading() (intact bool) {
 	if !a.isReference {
 		return true
@@ -146,8 +146,8 @@ func (r *runner) mayRefer() bool {
 	return bytes > fastPathBytes && (r.task.Kind == call.AllReduce || bytes*max(r.program.Pieces, 1) >= leastReferred)
 }
 
-// staysPut reports whether the call leaves a step's referent alone until the step's peers have read it.
-func (r *runner) staysPut(s *step) bool {
+// isUnchangedUntilRead reports whether the call leaves the block that a step sends alone, until the step's peers have read it.
+func (r *runner) isUnchangedUntilRead(s *step) bool {
 	switch kind := r.task.Kind; {
 	case s.referent.Place == plan.Output:
 		return true
@@ -160,9 +160,9 @@ func (r *runner) staysPut(s *step) bool {
 	}
 }
 
-// refer tries to make a reference to the lane's tile of the step's referent.
+// refer tries to make a reference to the lane's tile of the block that the step sends.
 func (r *runner) refer(l *lane, s *step, to *channel, bytes int) (transport.Slot, bool) {
-	if !s.referable || to.port.direct == nil || bytes <= fastPathBytes || !r.staysPut(s) {
+	if !s.referable || to.port.direct == nil || bytes <= fastPathBytes || !r.isUnchangedUntilRead(s) {
 		return transport.Slot{}, false
 	}
 	var answer unsafe.Pointer
