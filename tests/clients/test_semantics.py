@@ -207,7 +207,8 @@ def test_one_thread_drives_several_ranks():
 
 def test_a_config_bounds_the_channels(tmp_path):
     log = tmp_path / "log"
-    env = {"GOCCL_PEER_KERNELS": "1", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"{log}.%p"}
+    # Over host memory the default is 16 channels, so each of the bounds below must move it.
+    env = {"GOCCL_PEER_KERNELS": "1", "NCCL_P2P_DISABLE": "1", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"{log}.%p"}
     with Job(2, env=env, joined=False) as pair:
         for fewest, most, channels in [(1, 5, 5), (37, 64, 37)]:
             pair.run(a_config_bounds_the_channels, unique_id=pair.run(new_id, [0])[0], fewest=fewest, most=most)

@@ -73,6 +73,7 @@ type Capture struct {
 type Properties struct {
 	UUID            [16]byte
 	Multiprocessors int
+	Memory          int      // in bytes
 	SM              int      // compute capability, times ten
 	BusID           [32]byte // text, padded with zeros
 }

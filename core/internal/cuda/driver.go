@@ -129,6 +129,10 @@ func (driver) Open(ordinal int) (Context, error) {
 	if err := check("cuDeviceGetUuid", C.gocclDeviceGetUuid(unsafe.Pointer(&uuid), device)); err != nil {
 		return nil, err
 	}
+	var memory C.size_t
+	if err := check("cuDeviceTotalMem", C.gocclDeviceTotalMem(&memory, device)); err != nil {
+		return nil, err
+	}
 	var busID [32]byte
 	C.gocclDeviceGetPCIBusId((*C.char)(unsafe.Pointer(&busID)), C.int(len(busID)), device) // some GPUs are on no bus
 	var handle C.Object
@@ -136,6 +140,6 @@ func (driver) Open(ordinal int) (Context, error) {
 		return nil, err
 	}
 	c.device, c.handle = device, handle
-	c.properties = Properties{UUID: uuid, Multiprocessors: int(values[0]), SM: int(10*values[1] + values[3]), BusID: busID}
+	c.properties = Properties{UUID: uuid, Multiprocessors: int(values[0]), Memory: int(memory), SM: int(10*values[1] + values[3]), BusID: busID}
 	return c, nil
 }

@@ -42,6 +42,7 @@ typedef struct {
   X(MemsetD8Async, , (uint64_t at, unsigned char value, size_t bytes, Object stream), (at, value, bytes, stream))  \
   X(DeviceGetAttribute, , (int* value, int attribute, int device), (value, attribute, device))                     \
   X(DeviceGetUuid, _v2, (void* uuid, int device), (uuid, device))                                                  \
+  X(DeviceTotalMem, _v2, (size_t* bytes, int device), (bytes, device))                                             \
   X(DevicePrimaryCtxRetain, , (Object * context, int device), (context, device))                                   \
   X(DevicePrimaryCtxRelease, _v2, (int device), (device))                                                          \
   X(CtxPushCurrent, _v2, (Object context), (context))                                                              \

@@ -19,6 +19,7 @@ type Process struct {
 	Others          int // GPUs that it can see, but does not use
 	BusID           string
 	Multiprocessors int        // one if zero
+	Memory          int        // the bytes that it says it has; nothing enforces them
 	Reaches         cuda.Reach // every other GPU
 	Siblings        []*Process // the other GPUs of the same real process, whose addresses it shares
 	MapsNothing     bool       // of other processes', as without peer access
@@ -122,7 +123,7 @@ func (p *Process) Close() {
 }
 
 func (p *Process) Properties() cuda.Properties {
-	properties := cuda.Properties{UUID: [16]byte{p.UUID}, Multiprocessors: max(p.Multiprocessors, 1), SM: 90}
+	properties := cuda.Properties{UUID: [16]byte{p.UUID}, Multiprocessors: max(p.Multiprocessors, 1), Memory: p.Memory, SM: 90}
 	copy(properties.BusID[:], p.BusID)
 	return properties
 }

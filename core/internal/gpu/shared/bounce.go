@@ -5,7 +5,7 @@ package shared
 // flag. The leader sees only the bounce buffer. Both copies run in the rank's own time slice on the GPU, so they add no switch
 // between processes, and no host waits for another.
 //
-// A call that does not fit is mapped for its duration (transient.go), or staged in rounds (stage.go).
+// bouncebuffer.go has the buffers. A call that fits none is mapped for its duration (transient.go), or staged in rounds (stage.go).
 
 import (
 	"cmp"
@@ -17,72 +17,6 @@ import (
 	"goccl/core/internal/gpu/kernels"
 	"goccl/internal/align"
 )
-
-// bounceBuffer is a device's. Eager calls share its first part. Graphs share the rest, and keep their regions while they live.
-type bounceBuffer struct {
-	addr    cuda.Ptr
-	regions []region // in the order of their addresses
-}
-
-// region is a part of the bounce buffer, with the latest call that uses it.
-type region struct {
-	start, end int
-	call       ref
-}
-
-// vacant reports whether nothing will touch the region again.
-func (r region) vacant() bool {
-	o := r.call.current()
-	switch {
-	case o == nil:
-		return true
-	case o.graph != nil:
-		return o.orphan
-	default: // A failed call's copies may still be queued.
-		return o.ended() || o.comm.AbortFinished() && o.comm.Idle()
-	}
-}
-
-// precedes reports whether all use of the region comes before a new call's first copy.
-func (r region) precedes(next *op) bool {
-	o := r.call.op
-	if next.graph != nil { // A communicator's nodes in a graph form one chain.
-		return o.graph == next.graph && o.joined
-	}
-	return o.precedes(next.stream)
-}
-
-// take finds the lowest free offset from first up to end, and gives it to a call. A stream's calls reuse one region, without
-// waiting on the host.
-func (b *bounceBuffer) take(o *op, bytes, first, end int) (offset int, ok bool) {
-	b.regions = slices.DeleteFunc(b.regions, region.vacant)
-	offset = first
-	for _, r := range b.regions {
-		if r.end > offset && r.start < offset+bytes && r.start < end && !r.precedes(o) {
-			offset = r.end
-		}
-	}
-	if offset+bytes > end {
-		return 0, false
-	}
-	// The new call ends after those whose regions it reuses, so it can stand for them.
-	taken := region{offset, offset + bytes, o.ref()}
-	b.regions = slices.DeleteFunc(b.regions, func(r region) bool {
-		overlaps := r.end > offset && r.start < offset+bytes
-		if overlaps {
-			taken.start, taken.end = min(taken.start, r.start), max(taken.end, r.end)
-		}
-		return overlaps
-	})
-	position, _ := slices.BinarySearchFunc(b.regions, taken.start, func(r region, start int) int { return cmp.Compare(r.start, start) })
-	b.regions = slices.Insert(b.regions, position, taken)
-	return offset, true
-}
-
-// forget drops the regions of a communicator that is being freed.
-func (b *bounceBuffer) forget(c *Comm) {
-	b.regions = slices.DeleteFunc(b.regions, func(r region) bool { return r.call.op.comm == c })
-}
 
 // blockUse is how a call uses one of its blocks.
 type blockUse struct {
@@ -180,13 +114,14 @@ func (c *Comm) bounce(d *engine, o *op, it *item) {
 	reusesInput := func(use blockUse) bool {
 		return inPlace && use.output && call.HasInput(it.Kind, int(it.Root) == c.Rank)
 	}
-	bytes := 0
-	eachBlock(it.Call, &it.Buffers, it.Lists, func(_ *device.Block, use blockUse) {
+	bytes, unmappable := 0, false
+	eachBlock(it.Call, &it.Buffers, it.Lists, func(b *device.Block, use blockUse) {
+		unmappable = unmappable || b.Export == device.Private
 		if !reusesInput(use) {
 			bytes += align.Up(use.bytes, regionAlignment)
 		}
 	})
-	region, ok := c.takeBounceRegion(d, o, bytes)
+	region, ok := c.takeBounceRegion(d, o, bytes, unmappable)
 	if !ok {
 		return
 	}
@@ -206,29 +141,6 @@ func (c *Comm) bounce(d *engine, o *op, it *item) {
 	c.Mu.Lock()
 	defer c.Mu.Unlock()
 	o.bounced, o.delivers, o.undelivered = true, len(o.copiesOut) > 0, len(o.copiesOut) > 0
-}
-
-// takeBounceRegion fails if the buffer is full, or cannot be allocated or shared. The call can then still take another path.
-func (c *Comm) takeBounceRegion(d *engine, o *op, bytes int) (region device.Block, ok bool) {
-	first, end := 0, d.limits.Bounce
-	if o.graph != nil {
-		first, end = end, end+d.limits.GraphBounce
-	}
-	if bytes == 0 || bytes > end-first {
-		return device.Block{}, false
-	}
-	var err error
-	if d.bounce.addr == 0 {
-		if d.bounce.addr, err = d.Alloc(d.limits.Bounce + d.limits.GraphBounce); err != nil {
-			return device.Block{}, false
-		}
-	}
-	if region, err = c.DescribeOwn(d.bounce.addr); err != nil {
-		return device.Block{}, false
-	}
-	offset, ok := d.bounce.take(o, bytes, first, end)
-	region.Addr += cuda.Ptr(offset)
-	return region, ok
 }
 
 // unbounce gives a call its own buffers back, because it has turned out to lead.

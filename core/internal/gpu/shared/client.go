@@ -62,7 +62,9 @@ func (c *Comm) Close() {
 		return o.comm == c
 	})
 	d.joins = slices.DeleteFunc(d.joins, func(r ref) bool { return r.op.comm == c })
-	d.bounce.forget(c)
+	for i := range d.bounces {
+		d.bounces[i].forget(c)
+	}
 	c.Mu.Lock()
 	c.freed = true
 	c.reap()

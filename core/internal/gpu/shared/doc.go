@@ -17,7 +17,7 @@
 // process has nothing left to enqueue. (The launch of a single call that is about to be joined counts as its join.)
 // Work that would break the rule stays pending, and hosts advance it step by step (engine.go).
 //
-// A Comm owns its rank's slots. The engine of each GPU owns the pending calls, the bounce buffer and the pools. Where a comment
+// A Comm owns its rank's slots. The engine of each GPU owns the pending calls, the bounce buffers and the pools. Where a comment
 // speaks of both locks, it means the device's lock and the communicator's Mu.
 //
 // Start reading at group.go.

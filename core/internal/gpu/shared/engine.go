@@ -42,7 +42,7 @@ type engine struct {
 	advancing bool  // a goroutine is advancing the pending calls
 	pool      pool
 	graphPool pool
-	bounce    bounceBuffer
+	bounces   []bounceBuffer // the ordinary one, and then any large ones
 
 	// Scratch space, so that a call allocates nothing.
 	plan   plan
@@ -53,7 +53,9 @@ type engine struct {
 }
 
 // NewEngine serves as a device.Process's.
-func (l Limits) NewEngine(d *device.Device) device.Engine { return &engine{Device: d, limits: l} }
+func (l Limits) NewEngine(d *device.Device) device.Engine {
+	return &engine{Device: d, limits: l, bounces: []bounceBuffer{{bytes: l.Bounce + l.GraphBounce}}}
+}
 
 func (d *engine) Pending() bool { return len(d.pending) > 0 }
 
@@ -95,8 +97,10 @@ func (d *engine) EndSession() {
 }
 
 func (d *engine) Allocated() (bytes int) {
-	if d.bounce.addr != 0 {
-		bytes = d.limits.Bounce + d.limits.GraphBounce
+	for _, b := range d.bounces {
+		if b.addr != 0 {
+			bytes += b.bytes
+		}
 	}
 	for _, p := range []*pool{&d.pool, &d.graphPool} {
 		if p.addr != 0 {

@@ -66,14 +66,12 @@ func (p *pool) free(d *engine) {
 	}
 }
 
-// FreeBuffers frees the pools and the bounce buffer.
+// FreeBuffers frees the pools and the bounce buffers.
 func (d *engine) FreeBuffers() {
 	d.pool.free(d)
 	d.graphPool.free(d)
-	if d.bounce.addr != 0 {
-		_ = d.Free(d.bounce.addr)
-	}
-	d.pool, d.graphPool, d.bounce = pool{}, pool{}, bounceBuffer{}
+	d.pool, d.graphPool = pool{}, pool{}
+	d.freeBounceBuffers()
 }
 
 // stagers has a bit for each member with memory in the plan that this process cannot reach, or may not keep mapped.
