@@ -233,3 +233,44 @@ func TestACapturedMessageMustBeJoinedInItsCapture(t *testing.T) {
 		b.wantError(op.Join(uintptr(r.stream)), fault.CUDA, "capture ended")
 	})
 }
+
+// A large send is over once it is in the rings, so the small one that follows can arrive before the receiver has looked.
+func TestASmallMessageDoesNotOvertakeALargeOneWithItsTag(t *testing.T) {
+	everyLayout(t, func(t *testing.T, l layout) {
+		b := l.connect(t)
+		sender, receiver := b.ranks[0], b.ranks[len(b.ranks)-1]
+		const justLarge = kernels.SmallBytes/4 + 1
+		b.each([]*rank{sender, receiver}, func(r *rank) {
+			for i := range int32(20) {
+				first, second := r.vector(justLarge, true, -1), r.vector(4, true, -1)
+				if r == sender {
+					first.fill(i)
+					second.fill(-i)
+					r.run(first.send(receiver.rank, 0), second.send(receiver.rank, 0))
+					r.Finish(r.stream)
+				} else {
+					r.run(first.recv(0, 0), second.recv(0, 0))
+					r.expect(first, i)
+					r.expect(second, -i)
+				}
+			}
+		})
+		// A receive that has met the wrong message says so in its report, which these unmatched ones take over.
+		var receives []*ops
+		for range 25 {
+			receives = append(receives, receiver.start(receiver.vector(justLarge, true, 0).recv(0, 1)))
+		}
+		receiver.waiting(nil)
+		b.still("the communicator works", func() bool { return receiver.failure.Err() == nil })
+		b.each([]*rank{sender, receiver}, func(r *rank) {
+			for _, receive := range receives {
+				if r == sender {
+					r.run(r.vector(justLarge, true, 0).send(receiver.rank, 1))
+				} else {
+					r.join(receive)
+				}
+			}
+			r.Finish(r.stream)
+		})
+	})
+}

@@ -21,7 +21,7 @@ const (
 // MessagePlaces is one end's state in a connection for messages.
 type MessagePlaces struct {
 	_ [MaxLanes]Place
-	_ [SmallLanes + 2 + MaxTags]uint32
+	_ [SmallLanes + 3 + MaxTags]uint32
 }
 
 // MessageState is how far a message has come. It has a further word for each lane after the first.

@@ -14,12 +14,15 @@
 
 enum { smallLanes = warp, smallBytes = 8 << 10, fewTags = 4 * warp, inlineMessages = 24, messageThreads = 256 };
 
+enum : u32 { severalTags = ~0u };
+
 // MessagePlaces is one end's state in a connection for messages. The small lanes follow the others.
 struct MessagePlaces {
   Place lanes[maxLanes];
   u32 smallTags[smallLanes];  // at the sender: what it last put in each
   u32 smallCount;             // likewise, how many
   u32 owner;                  // likewise, the message that has the rings
+  u32 lastInRings;            // likewise, one more than the tag of what may still be in them, or severalTags
   u32 claims[maxTags];        // by entry: the one message with that tag that is under way
 };
 
@@ -147,6 +150,14 @@ struct Mover {
     return false;
   }
 
+  METHOD bool firstLaneIsEmpty() const { return load(&c.credit->consumed[0]) == load(&c.places[0].count); }
+
+  // A receive looks at the small lanes first. So a small message must wait while the rings have one with its tag.
+  METHOD bool wouldOvertake() const {
+    u32 last = peek(&places()->lastInRings);
+    return vote(last == m.tag + 1 || last == severalTags) && !firstLaneIsEmpty();
+  }
+
   METHOD bool findsTag(u32 firstEntry) const {
     Pack p = peek((const Pack*)&c.credit->posted[firstEntry] + inWarp());
     u32 want = m.tag + 1;
@@ -158,7 +169,7 @@ struct Mover {
   // is posted belongs to this message's receive.
   METHOD bool receiveIsPosted(u32 freeSmall) const {
     if (vote(peek(&places()->smallTags[inWarp()]) == m.tag) & ~freeSmall) return false;
-    if (load(&c.credit->consumed[0]) != load(&c.places[0].count)) return false;
+    if (!firstLaneIsEmpty()) return false;
     if (findsTag(0)) return true;
     u32 end = load(&c.credit->manyTags) ? (u32)maxTags : (u32)fewTags;
     for (u32 entry = fewTags; entry < end; entry += fewTags) {
@@ -169,7 +180,7 @@ struct Mover {
 
   METHOD bool beginSend() {
     u32 counts, free = freeSmallLanes(counts);
-    if (m.bytes > smallBytes || !sendSmall(free, counts)) {
+    if (m.bytes > smallBytes || wouldOvertake() || !sendSmall(free, counts)) {
       needsPeer = !receiveIsPosted(free);
       if (needsPeer || !swap(&places()->owner, 0, key())) return false;
     }
@@ -188,6 +199,7 @@ struct Mover {
       u32 index = c.index(lane, place.count), bytes = tileBytes();
       copy(c.slot(index), m.addr + offset(), bytes);
       if (first()) {
+        if (offset() == 0) poke(&places()->lastInRings, place.consumed == place.count ? m.tag + 1 : severalTags);
         fenceSystem();
         writeHeader(c.headers + index, place.count, m.tag, length(), 0, simple, bytes);
         poke(&c.places[lane].count, place.count + 1);
