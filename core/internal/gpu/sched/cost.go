@@ -53,6 +53,9 @@ const (
 	// four times.
 	handshakeCost = 6.5
 
+	// turnCost is for handing a GPU to another process. Where ranks take turns on one, each hop needs a turn of every one of them.
+	turnCost = 150
+
 	// fusedStep replaces a step's cost in the one-shot kernel.
 	fusedStep = 0.3
 
@@ -166,6 +169,7 @@ func (t *terms) predict(l *plan.Load, protocol kernels.Protocol, bytes, tile, tu
 		return amount * second / perSecond
 	}
 	cost, net, far := costs[t.slowest][protocol], &l.Network, &t.planner.Between
+	cost.hop += float64(t.takingTurns * turnCost)
 	if t.fuses(l, protocol, turns) {
 		cost.step = fusedStep
 		if protocol == kernels.LL { // It needs no staging.

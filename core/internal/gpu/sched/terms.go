@@ -25,6 +25,7 @@ type terms struct {
 	wholeLines   bool         // a warp's store of 128 bytes arrives whole between any two ranks
 	inPlace      bool
 	sleeps       []bool // by rank: its kernels may pause, so its bell must be rung
+	takingTurns  int    // the most ranks on one GPU whose kernels pause for each other
 	fewest, most int    // channels
 
 	// orders are for rings and trees. Each gives the rank that takes each place of such a schedule, always one of the same host.
@@ -51,6 +52,9 @@ func newTerms(infos []rankInfo, c *Config) *terms {
 		t.slowest, t.farthest = max(t.slowest, info.slowest), max(t.farthest, info.farthest)
 		t.wholeLines, allNVLink = t.wholeLines && info.wholeLines, allNVLink && info.allNVLink
 		t.sleeps = append(t.sleeps, info.sleeps || sharers[info.gpu] > 1 && !info.spins)
+		if !info.spins && sharers[info.gpu] > 1 {
+			t.takingTurns = max(t.takingTurns, sharers[info.gpu])
+		}
 	}
 	if len(t.byHost) > 1 {
 		t.slowest, t.wholeLines = conn.Proxy, false
