@@ -51,16 +51,28 @@ var Possible = sync.OnceValue(func() bool {
 func Knows(addr unsafe.Pointer) bool { return cuda.Knows(device.Address(addr)) }
 
 // visibleGPUs is equal for processes that see the same GPUs. A container or a cgroup hides some. So may CUDA_VISIBLE_DEVICES, unless
-// there is only one.
+// there is only one. Containers with MIG instances of one card all see that card, but each has its own instance's capability files.
 func (p *Process) visibleGPUs() uint64 {
 	if !p.mayHaveGPU() {
 		return 0
 	}
-	files, _ := filepath.Glob("/dev/nvidia[0-9]*")
-	view := slices.DeleteFunc(files, func(path string) bool { return unix.Access(path, unix.R_OK|unix.W_OK) != nil })
-	if visible := config.Getenv("CUDA_VISIBLE_DEVICES"); len(view) != 1 || strings.Contains(visible, "MIG") {
+	sum := sha256.Sum256([]byte(viewOfGPUs("/dev", config.Getenv("CUDA_VISIBLE_DEVICES"))))
+	return binary.LittleEndian.Uint64(sum[:])
+}
+
+func viewOfGPUs(devices, visible string) string {
+	usable := func(pattern string, access uint32) (names []string) {
+		files, _ := filepath.Glob(filepath.Join(devices, pattern))
+		for _, path := range files {
+			if unix.Access(path, access) == nil {
+				names = append(names, filepath.Base(path))
+			}
+		}
+		return names
+	}
+	view := usable("nvidia[0-9]*", unix.R_OK|unix.W_OK)
+	if len(view) != 1 || strings.Contains(visible, "MIG") {
 		view = append(view, visible)
 	}
-	sum := sha256.Sum256([]byte(strings.Join(view, " ")))
-	return binary.LittleEndian.Uint64(sum[:])
+	return strings.Join(append(view, usable("nvidia-caps/*", unix.R_OK)...), " ")
 }
