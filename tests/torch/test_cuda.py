@@ -192,7 +192,8 @@ def test_tensors_cross_hosts_through_pinned_memory(rank, size):
 def test_expandable_segments(rank, size):
     torch.cuda.empty_cache()
     torch.cuda.memory._set_allocator_settings("expandable_segments:True")  # The variable was read at import.
-    for count in (5, 40_000_001):  # The larger all-gather fits no bounce buffer of an 80 GB card, and is staged.
+    largest_bounce = torch.cuda.get_device_properties(0).total_memory // 64 // size
+    for count in (5, largest_bounce // 16 + 1):  # The larger all-reduce is bounced, and its all-gather is staged.
         ramp = torch.arange(count, device="cuda", dtype=torch.int32)
         tensor = ramp * (rank + 1)
         dist.all_reduce(tensor, async_op=count > 5)

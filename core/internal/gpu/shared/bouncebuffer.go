@@ -88,7 +88,7 @@ func (c *Comm) takeBounceRegion(d *engine, o *op, bytes int, unmappable bool) (r
 	if o.graph != nil {
 		first, end = end, buffer.bytes
 	} else if bytes > end && unmappable {
-		if buffer = d.largeBounceFor(bytes); buffer == nil {
+		if buffer = d.largeBounceFor(bytes, c.Size); buffer == nil {
 			return device.Block{}, false
 		}
 		end = buffer.bytes
@@ -110,11 +110,12 @@ func (c *Comm) takeBounceRegion(d *engine, o *op, bytes int, unmappable bool) (r
 	return region, ok
 }
 
-// largeBounceFor returns nil if so many bytes would take too much of the GPU. A buffer is not freed when a larger one is made, since
-// freeing waits for the whole GPU. Together they have less than twice the bytes of the largest.
-func (d *engine) largeBounceFor(bytes int) *bounceBuffer {
+// largeBounceFor returns nil if so many bytes would take too much of the GPU, when each of the ranks has such a buffer. A buffer is not
+// freed when a larger one is made, since freeing waits for the whole GPU. Together they have less than twice the bytes of the largest.
+func (d *engine) largeBounceFor(bytes, ranks int) *bounceBuffer {
+	const partOfGPU = 64
 	size := 1 << bits.Len(uint(bytes-1))
-	if size > d.Properties().Memory/largeBounceDivisor {
+	if size*ranks > d.Properties().Memory/partOfGPU {
 		return nil
 	}
 	for i := 1; i < len(d.bounces); i++ {
@@ -125,9 +126,6 @@ func (d *engine) largeBounceFor(bytes int) *bounceBuffer {
 	d.bounces = append(d.bounces, bounceBuffer{bytes: size})
 	return &d.bounces[len(d.bounces)-1]
 }
-
-// largeBounceDivisor bounds a large buffer by this part of the GPU's memory.
-const largeBounceDivisor = 128
 
 func (d *engine) freeBounceBuffers() {
 	for i, b := range d.bounces {
