@@ -63,3 +63,19 @@ def test_a_worker_that_has_lost_the_lease_cannot_publish(cluster, tmp_path):
     old.await_steps(2)
     assert not (saved / f"step-{hidden.name.rpartition('-')[2]}").exists()
     stop_and_check([old, new])
+
+
+def test_the_last_checkpoint_is_kept_if_the_server_is_down(cluster, tmp_path):
+    saved = tmp_path / "saved"
+    options = {"job_options": {"checkpoint": saved}}
+    worker = cluster.start(**options).await_steps(1)
+    cluster.kill_server()
+    worker.signal(signal.SIGTERM)
+    steps = worker.finish().said("step")[-1][0] + 1
+    assert [path.name for path in saved.iterdir()] == [f"unconfirmed-{steps}"]
+    assert f"rename it to step-{steps}" in worker.log
+
+    (saved / f"unconfirmed-{steps}").rename(saved / f"step-{steps}")
+    cluster.start_server()
+    successor = cluster.start(steps=steps + 1, **options).finish()
+    assert successor.said("step") == [(steps, 1)]

@@ -2,7 +2,8 @@
 
 A checkpoint is written under a hidden name, and is published by renaming it. The writer first asks the server whether
 it still has the lease. It could be stopped just after that. So a worker that becomes the writer takes away every other
-writer's hidden directory, and their renaming then fails.
+writer's hidden directory, and their renaming then fails. A checkpoint that the server does not confirm is kept under
+another name, since it may be the job's last.
 """
 
 from __future__ import annotations
@@ -42,8 +43,8 @@ class Checkpoints:
         self._writing: Future[None] | None = None
         warnings.filterwarnings("ignore", "torch.distributed is disabled.* single process")  # Each rank is on its own.
 
-    def _published(self) -> dict[int, Path]:
-        found = ((re.fullmatch(r"step-([0-9]+)", path.name), path) for path in self._directory.iterdir())
+    def _by_step(self, prefix: str = "step") -> dict[int, Path]:
+        found = ((re.fullmatch(rf"{prefix}-([0-9]+)", path.name), path) for path in self._directory.iterdir())
         return dict(sorted((int(match[1]), path) for match, path in found if match))
 
     def _remove(self, path: Path) -> None:
@@ -58,7 +59,7 @@ class Checkpoints:
 
     def latest(self, after: int) -> tuple[int, Snapshot] | None:
         """Read the latest checkpoint, if it is of a later step than `after`."""
-        step, path = max(self._published().items(), default=(0, Path()))
+        step, path = max(self._by_step().items(), default=(0, Path()))
         if step <= after:
             return None
         described = json.loads((path / "job.json").read_bytes())
@@ -103,13 +104,24 @@ class Checkpoints:
             if holds_lease(worker):
                 hidden.rename(published)
             elif hidden.exists():
-                _log.warning("goccl: step %d has no checkpoint, since the server did not confirm the lease", step)
-                self._remove(hidden)
+                kept = hidden.rename(self._directory / f"unconfirmed-{step}")
+                _log.warning(
+                    "goccl: the server did not confirm the lease, so no worker will resume from %s. "
+                    "If no other workers have gone on, you can rename it to %s",
+                    kept,
+                    published.name,
+                )
         except (OSError, dcp.CheckpointException):
             self._remove(hidden)
             if not published.exists() and holds_lease(worker):  # Otherwise another rank or worker has taken it away.
                 raise
-        for path in list(self._published().values())[:-_KEPT]:
+        self._remove_old()
+
+    def _remove_old(self) -> None:
+        published, unconfirmed = self._by_step(), self._by_step("unconfirmed")
+        latest = max([*published, *unconfirmed], default=0)
+        outdated = [path for step, path in unconfirmed.items() if step < latest or step in published]
+        for path in [*list(published.values())[:-_KEPT], *outdated]:
             self._remove(path)
 
 
