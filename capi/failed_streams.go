@@ -88,15 +88,15 @@ func goNcclAbort(handle C.gocclComm) (status C.Status) {
 	if err != nil {
 		return report(err)
 	}
-	if live := c.live.Load(); live != nil && live.Err() != nil && torchWatchdogAborts() {
+	if live := c.live.Load(); live != nil && (live.Err() != nil || live.Stalled()) && torchWatchdogAborts() {
 		_ = live.TrapOnFailure(math.MaxUint64) // It fails only if the program has revoked, and so has dealt with the failure.
 	}
 	c.abort()
 	return 0
 }
 
-// torchWatchdogAborts reports whether an abort after a failure comes from torch's watchdog, which then ends the
-// process. Such an abort must not release the streams: the program has not asked to go on, and its main thread may be
+// torchWatchdogAborts reports whether an abort after a failure or a stall comes from torch's watchdog, which then ends
+// the process. Such an abort must not release the streams: the program has not asked to go on, and its main thread may be
 // about to save the failed call's output. With a blocking wait, torch starts no watchdog.
 func torchWatchdogAborts() bool {
 	setting := func(name string) string { return cmp.Or(getenv("TORCH_"+name), getenv(name)) }

@@ -24,6 +24,9 @@ func (c *Comm) SetHoldTimeout(limit time.Duration) {
 	c.gpu.SetHoldTimeout(limit)
 }
 
+// Stalled reports whether some call has been waiting for GOCCL_STALL_WARNING or longer.
+func (c *Comm) Stalled() bool { return c.monitor.Stalled() }
+
 // CUDACalls counts the calls on CUDA memory so far, for [Comm.TrapOnFailure].
 func (c *Comm) CUDACalls() uint64 { return c.gpu.Calls() }
 

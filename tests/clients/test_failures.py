@@ -92,6 +92,25 @@ def test_an_abort_traps_only_where_torchs_watchdog_makes_it(how, blocking, fault
         lose_rank_1(job, False, ends_it, how=how, faults=faults)
 
 
+def gives_up_on_a_late_rank(rank, faults):
+    step()
+    time.sleep(2)
+    nccl("CommAbort", comm, 0)
+    if faults:
+        with pytest.raises(RuntimeError, match=FAULT):
+            torch.cuda.synchronize()
+    else:
+        holds(tensor.fill_(5), 5)
+
+
+@pytest.mark.parametrize(("stall_warning", "faults"), [("0.5", True), ("60", False)])
+def test_an_abort_at_torchs_timeout_traps_the_stalled_call(stall_warning, faults):
+    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "GOCCL_STALL_WARNING": stall_warning}
+    with Job(2, env=env, joined=False) as job:
+        job.run(prepare, unique_id=job.run(new_id, [0])[0], captured=False)
+        job.run(gives_up_on_a_late_rank, [0], faults=faults)
+
+
 @pytest.mark.parametrize("path", GPU_PATHS)
 def test_torchs_watchdog_does_not_let_its_main_thread_save(path, tmp_path):
     # The watchdog aborts after four times the last setting, which is long before goccl would trap by itself.

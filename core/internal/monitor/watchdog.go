@@ -211,6 +211,18 @@ func (m *Monitor) stateOf(waiting call.Waiting) *callState {
 	return nil
 }
 
+// Stalled reports whether the last round saw a call that has now waited for StallWarning.
+func (m *Monitor) Stalled() bool {
+	if seen := m.watchdog.seen.Load(); seen != nil && m.StallWarning > 0 {
+		for _, state := range *seen {
+			if clock.Since(state.since) >= m.StallWarning {
+				return true
+			}
+		}
+	}
+	return false
+}
+
 // inspect returns the error of a call that cannot finish or must wait no longer.
 func (m *Monitor) inspect(r *round, c *watchedCall) error {
 	if err := cmp.Or(m.damagedLink(r, c), m.lostPeer(r, c), m.brokenLink(r, c)); err != nil {
