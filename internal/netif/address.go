@@ -88,6 +88,11 @@ func (a Address) IPs() (ips []netip.Addr) {
 	return ips
 }
 
+// IsForwarded reports whether one of a's routes leads there only through GOCCL_ADVERTISE.
+func (a Address) IsForwarded(route netip.AddrPort) bool {
+	return a.Forwarded.IsValid() && (route.Port() != a.Port || !slices.Contains(a.IPs(), route.Addr()))
+}
+
 // Routes lists the addresses at which to reach a, for a process whose own address is from. Inside one network namespace they
 // are loopback's. Between two, it leaves out any IP address that both have, such as docker0's, since that leads back to this
 // host. A forwarded address comes last, since a neighbour has a shorter way.

@@ -100,11 +100,16 @@ func split(t *testing.T, hostOf ...int) (sides [2][]*process) {
 }
 
 // survivors starts a rank on each of the numbered hosts, which are 0 and 1, and returns the ranks on each.
-func survivors(t *testing.T, hosts []*netns.Host, hostOf ...int) (sides [2][]*process) {
+func survivors(t *testing.T, hosts []*netns.Host, hostOf ...int) [2][]*process {
+	return survivorsWith(t, hosts, [2][]string{}, hostOf...)
+}
+
+// survivorsWith also takes the settings of each host.
+func survivorsWith(t *testing.T, hosts []*netns.Host, settings [2][]string, hostOf ...int) (sides [2][]*process) {
 	var id string
 	for rank, host := range hostOf {
 		env := []string{fmt.Sprint(survivorVariable, "=", rank, " ", len(hostOf)), "GOCCL_HEARTBEAT_TIMEOUT=3"}
-		p := launch(t, hosts[host], env, os.Args[0])
+		p := launch(t, hosts[host], append(env, settings[host]...), os.Args[0])
 		if rank == 0 {
 			id = p.expect(t, "id")
 		} else {
@@ -255,6 +260,16 @@ func TestRanksThatAreKilledOnAnotherHostCountForNeitherSide(t *testing.T) {
 			wantAnswers(t, sides[1], "1 go on")
 		})
 	}
+}
+
+// The survivor cannot tell the rank's exit from that of a program that forwards the port, after which the rank would go on.
+func TestAnExitBehindAForwardedPortCountsAsSilence(t *testing.T) {
+	t.Parallel()
+	hosts := simulate(t, netns.Config{Hosts: 2, NAT: []netns.NAT{{Host: 0, PublicPort: 29600, Port: 29600}, {Host: 1}}})
+	sides := survivorsWith(t, hosts, [2][]string{{fmt.Sprintf("GOCCL_ADVERTISE=%v:29600", hosts[0].Public)}}, 0, 1)
+	kill(t, sides[0])
+	tellAll(sides[1], "failed")
+	wantAnswers(t, sides[1], "majority", "1 of the 2")
 }
 
 // Each side has the lowest rank of one of the two subgroups.

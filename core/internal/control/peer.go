@@ -135,7 +135,7 @@ func (n *node) markAbsent(p *peer, j *job, stopped bool) {
 	}
 }
 
-// dialPeer opens a link. Over a network it opens an exit watch first, so that no link is without one.
+// dialPeer opens a link. Over a network it opens an exit watch first, so that no direct link is without one.
 func (n *node) dialPeer(ctx context.Context, p *peer, j *job, at endpoint) error {
 	d := dialing{j.secret, func() { n.locked(func() { p.unansweredSince = clock.Time{} }) }}
 	reach := func() (*client, error) {
@@ -155,6 +155,9 @@ func (n *node) dialPeer(ctx context.Context, p *peer, j *job, at endpoint) error
 		c, err := reach()
 		if err != nil {
 			return err
+		}
+		if at.IsForwarded(addressOf(c.socket.RemoteAddr())) { // The end of such a connection may be that of a forwarder, such as ssh.
+			return n.openLink(c, p)
 		}
 		if err := n.openExitWatch(c, p); err != nil {
 			return err
