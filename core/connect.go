@@ -66,7 +66,7 @@ func (s spec) build(id string, links *mesh.Mesh, settings *config.Settings) *Com
 
 	c.tunnel = tunnel.New(func(ctx context.Context, rank int, q *wire.Question) *wire.Answer {
 		return c.members.Ask(ctx, rank, q).Answer
-	})
+	}, control.CheckSameUser)
 	watch := func() { c.monitor.Arm() }
 	c.host = c.newHostComm(false, watch)
 	s.windows.moveTo(c.host)

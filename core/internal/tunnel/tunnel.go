@@ -19,7 +19,8 @@ type Ask func(ctx context.Context, rank int, q *wire.Question) *wire.Answer
 
 // Tunnel is one rank's. Its methods are safe for concurrent use.
 type Tunnel struct {
-	ask Ask
+	ask   Ask
+	admit func(net.Conn) error
 
 	mu          sync.Mutex
 	ctx         context.Context // nil until it is first used
@@ -41,8 +42,8 @@ type connection struct {
 	incoming chan []byte
 }
 
-// New makes nothing until it is used.
-func New(ask Ask) *Tunnel { return &Tunnel{ask: ask} }
+// New makes nothing until it is used. Any user of the host can connect to loopback, so admit must pass each such connection.
+func New(ask Ask, admit func(net.Conn) error) *Tunnel { return &Tunnel{ask: ask, admit: admit} }
 
 // start needs t.mu.
 func (t *Tunnel) start() error {
@@ -88,6 +89,10 @@ func (t *Tunnel) Open(rank int) (port int, err error) {
 			socket, err := listener.Accept()
 			if err != nil {
 				return
+			}
+			if t.admit(socket) != nil {
+				_ = socket.Close()
+				continue
 			}
 			t.mu.Lock()
 			t.add(key{rank, random.Uint64(), true}, func() (net.Conn, error) { return socket, nil })

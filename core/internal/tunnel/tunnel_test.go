@@ -21,7 +21,7 @@ func pair(t *testing.T) (ends [2]*Tunnel) {
 			chunk.Data = bytes.Clone(chunk.GetData()) // as sending it would
 			ends[to].Answer(rank, chunk)
 			return ends[to].Answer(rank, chunk)
-		})
+		}, func(net.Conn) error { return nil })
 		t.Cleanup(ends[rank].Close)
 	}
 	return ends
@@ -96,5 +96,16 @@ func TestAConnectionEndsIfItLeadsNowhere(t *testing.T) {
 func TestAnOfferNeedsAPort(t *testing.T) {
 	if pair(t)[0].Offer("localhost") == nil {
 		t.Error("it was taken")
+	}
+}
+
+func TestAConnectionThatIsNotAdmittedIsClosed(t *testing.T) {
+	ends := pair(t)
+	must(t, ends[0].Offer(echo(t)))
+	ends[1].admit = func(net.Conn) error { return io.ErrClosedPipe }
+	conn := dial(t, ends[1])
+	_, _ = conn.Write([]byte{1}) // It may be closed already.
+	if n, _ := conn.Read(make([]byte, 1)); n != 0 {
+		t.Error("it has reached the offered address")
 	}
 }
