@@ -21,6 +21,7 @@
 // Suppose that two processes share a GPU, and each makes a blocking all-reduce.
 //
 //  1. Package core calls [Comm.Post], which only adds the call to a group, and then the group's Launch (group.go).
+//     That calls enqueue, for a blocking group through enqueueFused (fuse.go).
 //  2. enqueue (enqueue.go) drives all the rest on the caller's thread. On a communicator's first call, it finds the rank's GPU, and the
 //     ranks choose one of the candidates in executors.go (choose.go). Here that is package shared. A first collective waits on the
 //     host for every rank's first call, unless all of them see one and the same GPU and no other.

@@ -34,7 +34,7 @@
 //  4. runner.advanceLane runs the schedule's steps on one tile after another. Between hosts, several lanes each work on a tile.
 //  5. runner.perform (step.go) runs one step. It checks that the tiles from its peers have arrived, and reserves a slot on each link
 //     that it sends on. It then copies or reduces straight from the incoming slots into the outgoing ones, and sends those. The sum itself
-//     is in reduceTile, which calls reduce.Job.Run.
+//     is in reduceTile, which calls reduce.Job.Run. A tile in shared memory is sent as a reference instead (reference.go).
 //  6. After the last tile, Comm.finish (comm.go) marks the task as done and wakes its waiters.
 //
 // On the receiving side, Engine.poll takes a frame from a link, and channel.accept (channel.go) queues it for its lane. Every
