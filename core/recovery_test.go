@@ -59,7 +59,7 @@ func TestAgreementNamesARankThatDoesNotCome(t *testing.T) {
 	}
 }
 
-func TestFollowersDoNotBlameTheChair(t *testing.T) {
+func TestFollowersDoNotBlameTheCoordinator(t *testing.T) {
 	comms := connect(t, 3)
 	t.Setenv("GOCCL_INIT_TIMEOUT", "0.5")
 	for _, err := range parallel(2, func(i int) error {

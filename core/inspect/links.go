@@ -18,19 +18,19 @@ func writeLinks(out io.Writer, indent string, links []status.Link) {
 	if len(links) == 0 {
 		return
 	}
-	rows := [][]string{{"link", "sent", "compression", "throughput", "round trip", "reconnections", "way"}}
+	rows := [][]string{{"link", "sent", "compression", "throughput", "round trip", "reconnections", "path"}}
 	for i, l := range links {
 		if i >= slowestShown && (l.Reconnections == 0 && !l.Relayed || len(rows) > mostShown) {
 			continue
 		}
-		way := "direct"
+		path := "direct"
 		if l.Relayed {
-			way = "relayed"
+			path = "relayed"
 		} else if l.Paths > 1 {
-			way = fmt.Sprint(l.Paths, " cables")
+			path = fmt.Sprint(l.Paths, " cables")
 		}
 		rows = append(rows, []string{fmt.Sprintf("%d to %d", l.From, l.To), size(l.Bytes), ratio(l), bitRate(l.Speed),
-			brief(time.Duration(l.RoundTrip * float64(time.Second))), fmt.Sprint(l.Reconnections), way})
+			brief(time.Duration(l.RoundTrip * float64(time.Second))), fmt.Sprint(l.Reconnections), path})
 	}
 	writeTable(out, indent, rows)
 	if more := len(links) + 1 - len(rows); more > 0 {

@@ -29,20 +29,20 @@ func serve(t *testing.T) (Server, *Switch) {
 }
 
 // meet returns nil for a side that has failed.
-func meet(ctx context.Context, servers [2]Server, tickets [2]Ticket, sides [2]Side) (a, b *net.TCPConn) {
+func meet(ctx context.Context, servers [2]Server, ids [2]PairID, sides [2]Side) (a, b *net.TCPConn) {
 	first := make(chan *net.TCPConn)
 	go func() {
-		conn, _ := servers[0].Meet(ctx, tickets[0], sides[0])
+		conn, _ := servers[0].Connect(ctx, ids[0], sides[0])
 		first <- conn
 	}()
-	b, _ = servers[1].Meet(ctx, tickets[1], sides[1])
+	b, _ = servers[1].Connect(ctx, ids[1], sides[1])
 	return <-first, b
 }
 
 func TestOneEndEndsAsTheOtherHas(t *testing.T) {
 	server, _ := serve(t)
 	for _, resets := range []bool{false, true} {
-		a, b := meet(t.Context(), [2]Server{server, server}, [2]Ticket{}, [2]Side{Dialer, Listener})
+		a, b := meet(t.Context(), [2]Server{server, server}, [2]PairID{}, [2]Side{Dialer, Listener})
 		_, _ = a.Write([]byte("hello"))
 		text := make([]byte, 5)
 		if _, err := io.ReadFull(b, text); string(text) != "hello" {
@@ -61,18 +61,18 @@ func TestOneEndEndsAsTheOtherHas(t *testing.T) {
 	}
 }
 
-func TestOnlyTwoSidesWithOneTicketAndTheKeyMeet(t *testing.T) {
+func TestOnlyTwoSidesWithOnePairIDAndTheKeyConnect(t *testing.T) {
 	for name, c := range map[string]struct {
-		key    handshake.Secret
-		ticket Ticket
-		side   Side
+		key  handshake.Secret
+		id   PairID
+		side Side
 	}{
-		"another key": {handshake.Secret{2}, Ticket{}, Listener}, "another ticket": {handshake.Secret{1}, Ticket{1}, Listener},
-		"the same side": {handshake.Secret{1}, Ticket{}, Dialer},
+		"another key": {handshake.Secret{2}, PairID{}, Listener}, "another id": {handshake.Secret{1}, PairID{1}, Listener},
+		"the same side": {handshake.Secret{1}, PairID{}, Dialer},
 	} {
 		server, s := serve(t)
 		ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
-		a, b := meet(ctx, [2]Server{server, {server.Address, c.key}}, [2]Ticket{{}, c.ticket}, [2]Side{Dialer, c.side})
+		a, b := meet(ctx, [2]Server{server, {server.Address, c.key}}, [2]PairID{{}, c.id}, [2]Side{Dialer, c.side})
 		cancel()
 		if pairs, _ := s.Stats(); a != nil || b != nil || pairs > 0 {
 			t.Errorf("they met with %s", name)

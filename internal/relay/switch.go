@@ -53,7 +53,7 @@ func (s *Switch) Serve(ctx context.Context, accepted *handshake.Conn) {
 func (s *Switch) admit(conn *handshake.Conn) (r request, err error) {
 	defer handshake.Done(conn)
 	defer clock.LimitIO(conn, handshake.Timeout)()
-	var text [len(Ticket{}) + 1]byte
+	var text [len(PairID{}) + 1]byte
 	if _, err := io.ReadFull(conn, text[:len(Magic)]); err != nil {
 		return r, errors.WithStack(err)
 	}
@@ -61,12 +61,12 @@ func (s *Switch) admit(conn *handshake.Conn) (r request, err error) {
 		return r, err
 	}
 	_, err = io.ReadFull(conn, text[:])
-	return request{Ticket(text[:]), Side(text[len(Ticket{})] & 1)}, errors.WithStack(err)
+	return request{PairID(text[:]), Side(text[len(PairID{})] & 1)}, errors.WithStack(err)
 }
 
 // pair returns the other side's connection to the first of the two that came. Otherwise it has passed own on, or closed it.
 func (s *Switch) pair(ctx context.Context, r request, own *net.TCPConn) (other *net.TCPConn) {
-	arrival, theirs := make(chan *net.TCPConn, 1), request{r.ticket, 1 - r.side}
+	arrival, theirs := make(chan *net.TCPConn, 1), request{r.id, 1 - r.side}
 	s.mu.Lock()
 	if waiter := s.waiting[theirs]; waiter != nil {
 		delete(s.waiting, theirs)

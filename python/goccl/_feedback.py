@@ -44,8 +44,8 @@ class ErrorFeedback:
     def _end_step(self) -> None:
         """Forget everything after an overflow. The step's finite gradients may be huge too, and it will be skipped."""
         if self._finite:
-            verdicts, self._finite = list(self._finite.values()), {}
-            keep = torch.stack([verdict.to(verdicts[0].device) for verdict in verdicts]).all()
+            finite, self._finite = list(self._finite.values()), {}
+            keep = torch.stack([each.to(finite[0].device) for each in finite]).all()
             for _, buffer in self._buffers.values():
                 buffer.mul_(keep.to(buffer.device))
 

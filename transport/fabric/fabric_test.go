@@ -150,7 +150,7 @@ func FuzzArrival(f *testing.F) {
 		slot := transport.NewHeapSlot(transport.SlotSize)
 		defer transport.FreeHeapSlot(slot)
 		length := copy(unsafe.Slice((*byte)(unsafe.Pointer(prefixOf(slot))), largeSize), message)
-		if _, data := n.handleArrival(slot, length, nil); data || l.issued != (token{}) || l.held != (token{}) || l.parting.begun {
+		if _, data := n.handleArrival(slot, length, nil); data || l.issued != (token{}) || l.held != (token{}) || l.closing.begun {
 			t.Error("it was believed")
 		}
 	})

@@ -21,8 +21,8 @@ import (
 // second in which such a peer is named.
 const goodbyeLimit = 500 * time.Millisecond
 
-// parting is how far a link's goodbyes have come.
-type parting struct {
+// closing is how far a link's goodbyes have come.
+type closing struct {
 	begun       bool   // by either end; only the goodbye is still sent
 	said, heard bool   // this end's goodbye has been posted; the peer's has arrived
 	delivered   uint32 // how many data frames the peer's has acknowledged
@@ -34,7 +34,7 @@ func (n *Network) sayGoodbye() {
 	defer n.mu.Unlock()
 	links := slices.Collect(maps.Values(n.links))
 	for _, l := range links {
-		l.parting.begun = true
+		l.closing.begun = true
 	}
 	for start := clock.Now(); ; {
 		n.progressSafely()
@@ -52,13 +52,13 @@ func (n *Network) sayGoodbye() {
 }
 
 func (l *link) isQuiet() bool {
-	return cmp.Or(l.issued, l.held) == token{} || l.failure != nil || l.parting.heard && l.inFlight == 0
+	return cmp.Or(l.issued, l.held) == token{} || l.failure != nil || l.closing.heard && l.inFlight == 0
 }
 
 // postGoodbye waits for the link's other sends, so that nothing is on its way once the goodbye has arrived.
 func (l *link) postGoodbye() {
 	t := cmp.Or(l.issued, l.held)
-	if l.parting.said || l.inFlight > 0 || t == (token{}) {
+	if l.closing.said || l.inFlight > 0 || t == (token{}) {
 		return
 	}
 	arrived := l.received
@@ -67,17 +67,17 @@ func (l *link) postGoodbye() {
 	}
 	slot := transport.NewHeapSlot(0)
 	*prefixOf(slot) = prefix{token: t, kind: frameGoodbye, number: arrived}
-	l.parting.said = l.post(slot, sendOp{link: l, kind: frameGoodbye})
+	l.closing.said = l.post(slot, sendOp{link: l, kind: frameGoodbye})
 }
 
 // goodbyeArrived takes in how many frames the peer has got, and answers.
 func (l *link) goodbyeArrived(count uint32) {
-	l.parting.begun, l.parting.heard, l.parting.delivered = true, true, count
+	l.closing.begun, l.closing.heard, l.closing.delivered = true, true, count
 	l.receivedAt = clock.Now()
 	l.pump()
 }
 
 // awaitsGoodbye reports whether a goodbye may yet show that the frames which the provider still has were delivered.
 func (l *link) awaitsGoodbye() bool {
-	return len(l.unfinished) > 0 && !l.parting.heard && clock.Since(l.movedAt) < goodbyeLimit
+	return len(l.unfinished) > 0 && !l.closing.heard && clock.Since(l.movedAt) < goodbyeLimit
 }

@@ -56,11 +56,11 @@ func TestGoodbyeAcknowledgesOnlyWhatArrived(t *testing.T) {
 	l := sender.(*link)
 	eventually(t, "the goodbye came", func() bool {
 		defer l.lock()()
-		return l.parting.heard
+		return l.closing.heard
 	})
 	defer l.lock()()
-	if l.parting.delivered != 2 {
-		t.Errorf("it acknowledges %d frames", l.parting.delivered)
+	if l.closing.delivered != 2 {
+		t.Errorf("it acknowledges %d frames", l.closing.delivered)
 	}
 }
 

@@ -41,7 +41,7 @@ type link struct {
 
 	probed, echoed bool // RoundTrip has sent its probe; the probe has come back
 
-	parting parting
+	closing closing
 
 	controlQueue, queue []transport.Slot // control frames and data frames that are yet to be posted
 	numbered            uint32           // counts the data frames given to Send
@@ -133,7 +133,7 @@ func (l *link) pump() {
 	if l.failure != nil {
 		return
 	}
-	if l.parting.begun {
+	if l.closing.begun {
 		l.postGoodbye()
 		return
 	}
@@ -259,8 +259,8 @@ func (l *link) pending() int {
 	if len(l.unfinished) > 0 {
 		pending = l.numbered - l.unfinished[0]
 	}
-	if l.parting.heard {
-		pending = min(pending, l.numbered-l.parting.delivered)
+	if l.closing.heard {
+		pending = min(pending, l.numbered-l.closing.delivered)
 	}
 	return int(pending)
 }
@@ -273,7 +273,7 @@ func (l *link) Err() error {
 	if err := cmp.Or(l.lost, l.failure, n.broken); err != nil {
 		return errors.Wrapf(err, "%v", n)
 	}
-	if l.parting.heard && l.pending() > 0 {
+	if l.closing.heard && l.pending() > 0 {
 		return errors.Errorf("%v: it has closed its endpoint", n)
 	}
 	if timeout := n.options.Timeout; owed && timeout > 0 && clock.Since(l.movedAt) > timeout {

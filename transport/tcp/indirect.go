@@ -40,7 +40,7 @@ type Indirect struct {
 type callRequest struct {
 	Role     role         // of the end that is asked
 	Replaces uint64       // as in an assignment
-	Ticket   relay.Ticket // if it is not zero, that end only goes to the relay, and accepts what it finds there
+	PairID   relay.PairID // if it is not zero, that end only goes to the relay, and accepts what it finds there
 	NoRelay  bool
 }
 
@@ -101,8 +101,8 @@ func (n *Network) CallBack(to transport.Link, secret handshake.Secret, request [
 	}
 	defer n.workers.Done()
 	switch {
-	case r.Ticket != relay.Ticket{}:
-		n.spawn(func() { n.acceptAtRelay(how.(Indirect).Relay, r.Ticket) })
+	case r.PairID != relay.PairID{}:
+		n.spawn(func() { n.acceptAtRelay(how.(Indirect).Relay, r.PairID) })
 	case r.NoRelay:
 		n.spawn(func() { l.callBack(r.Role, secret, Indirect{}) })
 	case r.Role == sends:
@@ -140,8 +140,8 @@ func (l *link) callBack(own role, secret handshake.Secret, how Indirect) {
 	}
 }
 
-// ticketOf gives each stream of a set its own.
-func ticketOf(first relay.Ticket, stream int) relay.Ticket {
+// pairIDOf gives each stream of a set its own.
+func pairIDOf(first relay.PairID, stream int) relay.PairID {
 	first[0] += byte(stream)
 	return first
 }
@@ -150,14 +150,14 @@ func (l *link) dialAtRelay(own role, secret handshake.Secret, how Indirect) (set
 	n := l.network
 	ctx, cancel := clock.WithTimeout(n.ctx, handshake.Timeout)
 	defer cancel()
-	var ticket relay.Ticket
-	_, _ = rand.Read(ticket[:]) // documented never to fail
-	how.Ask(l, callRequest{Ticket: ticket}.encode())
+	var id relay.PairID
+	_, _ = rand.Read(id[:]) // documented never to fail
+	how.Ask(l, callRequest{PairID: id}.encode())
 	dialed := make(set, relayedStreams)
 	var meeting sync.WaitGroup
 	for i := range dialed {
 		meeting.Go(n.guard(func() {
-			socket, err := how.Relay.Meet(ctx, ticketOf(ticket, i), relay.Dialer)
+			socket, err := how.Relay.Connect(ctx, pairIDOf(id, i), relay.Dialer)
 			if err == nil {
 				dialed[i], err = l.greet(ctx, socket, secret)
 			}
@@ -175,13 +175,13 @@ func (l *link) dialAtRelay(own role, secret handshake.Secret, how Indirect) (set
 	return dialed, dialed.assign(ctx, assignment{Role: own, Relayed: true})
 }
 
-func (n *Network) acceptAtRelay(server relay.Server, ticket relay.Ticket) {
+func (n *Network) acceptAtRelay(server relay.Server, id relay.PairID) {
 	ctx, cancel := clock.WithTimeout(n.ctx, handshake.Timeout)
 	defer cancel()
 	var meeting sync.WaitGroup
 	for i := range relayedStreams {
 		meeting.Go(n.guard(func() {
-			if socket, err := server.Meet(ctx, ticketOf(ticket, i), relay.Listener); err == nil {
+			if socket, err := server.Connect(ctx, pairIDOf(id, i), relay.Listener); err == nil {
 				n.socket.Inject(socket)
 			}
 		}))

@@ -95,7 +95,7 @@ func (l *link) Receive(f *transport.Frame) bool {
 // receipt is what a frame means for the rest of its link. That is acted on once the lock of the inward half is free.
 type receipt struct {
 	epoch              uint64
-	acked              uint64 // zero unless it is news
+	acked              uint64 // zero unless it has changed
 	onlyAcks, ackIsDue bool
 }
 

@@ -112,7 +112,7 @@ func (c *Client) dialAll(epoch uint64, dialed []*conn, own *state) {
 
 // mayPass reports whether to dial again. A connection may have been reset, and the last epoch may still have the server's memory.
 func mayPass(err error, epoch uint64) bool {
-	var refusal verdict
+	var refusal admission
 	if errors.As(err, &refusal) {
 		return refusal == full && epoch > 1
 	}

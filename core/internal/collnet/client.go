@@ -26,7 +26,7 @@ type Client struct {
 	start   sync.Once
 	summing sync.WaitGroup // the goroutines of sumAmongMembers
 	done    chan struct{}  // is closed when run has returned, or will never begin
-	news    chan struct{}  // has a value when wanted or leaving has changed
+	changed chan struct{}  // has a value when wanted or leaving has changed
 
 	// The engine's lock is taken before mu, so nothing sends a message to a member while it holds mu.
 	mu       sync.Mutex
@@ -49,7 +49,7 @@ type lane struct {
 func (s *Servers) newClient(memory Memory) *Client {
 	c := &Client{
 		Servers: s, memory: memory, members: members{ranks: s.memberRanks, own: slices.Index(s.memberRanks, s.Rank)},
-		done: make(chan struct{}), news: make(chan struct{}, 1),
+		done: make(chan struct{}), changed: make(chan struct{}, 1),
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	c.comm = s.Engine.NewComm(host.Params{Rank: s.Rank, Size: s.Size, Log: s.Log, Failure: &c.failure, Failed: func() {}, Stalled: func() {}})
@@ -138,7 +138,7 @@ func (c *Client) hear(epoch uint64) {
 	c.mu.Lock()
 	c.wanted = max(c.wanted, epoch)
 	c.mu.Unlock()
-	notify(c.news)
+	notify(c.changed)
 	c.begin()
 }
 
@@ -174,7 +174,7 @@ func (c *Client) leave(ctx context.Context) {
 	c.mu.Lock()
 	c.leaving = true
 	c.mu.Unlock()
-	notify(c.news)
+	notify(c.changed)
 	select {
 	case <-c.done:
 	case <-ctx.Done():

@@ -45,22 +45,22 @@ type terms struct {
 }
 
 type welcome struct {
-	Verdict verdict
-	Server  uint32 // random, and never zero
+	Admission admission
+	Server    uint32 // random, and never zero
 }
 
-type verdict uint8
+type admission uint8
 
 const (
-	admitted verdict = iota
+	admitted admission = iota
 	doesNotReduce
 	otherVersion
 	full
 	invalid
 )
 
-func (v verdict) Error() string {
-	return map[verdict]string{
+func (v admission) Error() string {
+	return map[admission]string{
 		doesNotReduce: "it was started without --reduce", otherVersion: "it runs another version of goccl",
 		full: "other jobs take all of its memory", invalid: "it finds the request invalid",
 	}[v]
@@ -199,8 +199,8 @@ func (with credentials) greet(socket net.Conn, h hello) (*conn, error) {
 	if err := c.receive(&answer); err != nil {
 		return nil, err
 	}
-	if answer.Verdict != admitted {
-		return nil, answer.Verdict
+	if answer.Admission != admitted {
+		return nil, answer.Admission
 	}
 	c.server = answer.Server
 	return c, nil

@@ -68,7 +68,7 @@ func (c *Client) awaitEnd(epoch uint64, over <-chan struct{}) {
 			return
 		}
 		select {
-		case <-c.news:
+		case <-c.changed:
 		case <-over:
 			return
 		case <-c.ctx.Done():

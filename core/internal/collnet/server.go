@@ -62,17 +62,17 @@ func (s *Server) Serve(ctx context.Context, accepted *handshake.Conn) {
 	var own *session
 	switch {
 	case h.Protocol != host.Protocol:
-		answer.Verdict = otherVersion
+		answer.Admission = otherVersion
 	case !s.reduces:
-		answer.Verdict = doesNotReduce
+		answer.Admission = doesNotReduce
 	case h.MeasureFor == 0:
-		own, answer.Verdict = s.join(h)
+		own, answer.Admission = s.join(h)
 	}
 	_ = c.send(answer) // If that fails, so does the next read.
 	if own != nil {
 		defer s.leave(h.Session, own)
 		own.serve(int(h.Member), c)
-	} else if answer.Verdict == admitted {
+	} else if answer.Admission == admitted {
 		beMeasured(c, time.Duration(h.MeasureFor))
 	}
 }
@@ -101,7 +101,7 @@ func (t terms) memory() int {
 	return int(t.Members+1)*int(t.Window)*int(t.TileBytes) + int(t.Members)*perConnection
 }
 
-func (s *Server) join(h hello) (*session, verdict) {
+func (s *Server) join(h hello) (*session, admission) {
 	const mostMembers, largestWindow = 1 << 16, 1 << 12 // so that nothing overflows
 	if h.Member >= h.Members || h.Members > min(h.Ranks, mostMembers) || h.Window > largestWindow || h.TileBytes > transport.SlotSize {
 		return nil, invalid

@@ -60,7 +60,7 @@ func (n *node) openExitWatch(c *client, p *peer) error {
 	s, err := wire.NewControlClient(c).Link(context.WithoutCancel(ctx))
 	if err != nil {
 		cancel()
-		return errors.Wrap(err, "opening a sentinel")
+		return errors.Wrap(err, "opening an exit watch")
 	}
 	hello := n.hello()
 	hello.ExitWatch = true

@@ -29,7 +29,7 @@ const (
 	refusalGrace = 400 * time.Millisecond
 )
 
-// IndirectAdvice follows the news that two ranks cannot reach each other.
+// IndirectAdvice follows an error that says that two ranks cannot reach each other.
 const IndirectAdvice = "One of the two must be able to dial the other: open or forward a port, and see GOCCL_ADVERTISE. " +
 	"Or let the job meet at a `goccl serve` that both can reach, which relays their traffic."
 
@@ -92,7 +92,7 @@ func (n *node) reachIndirectly(ctx context.Context, p *peer) {
 			if (hopeless || waited > relayAfter) && g.relay != (relay.Server{}) && n.remote != nil && len(atRelay) == 0 {
 				atRelay <- struct{}{}
 				n.spawn(func() {
-					n.meetAtRelay(ctx, p, g)
+					n.connectAtRelay(ctx, p, g)
 					<-atRelay
 				})
 			}
@@ -103,15 +103,15 @@ func (n *node) reachIndirectly(ctx context.Context, p *peer) {
 	}
 }
 
-// meetAtRelay makes a link with no exit watch, since the end of a relayed connection may be the relay's.
-func (n *node) meetAtRelay(ctx context.Context, p *peer, g *Group) {
+// connectAtRelay makes a link with no exit watch, since the end of a relayed connection may be the relay's.
+func (n *node) connectAtRelay(ctx context.Context, p *peer, g *Group) {
 	ctx, cancel := clock.WithTimeout(ctx, handshake.Timeout)
 	defer cancel()
 	side, ids := relay.Listener, slices.Concat(p.id[:], n.self.node[:])
 	if n.precedes(p) {
 		side, ids = relay.Dialer, slices.Concat(n.self.node[:], p.id[:])
 	}
-	socket, err := g.relay.Meet(ctx, relay.Ticket(g.relay.Key.Derive("control link", ids)), side)
+	socket, err := g.relay.Connect(ctx, relay.PairID(g.relay.Key.Derive("control link", ids)), side)
 	if err != nil {
 		sleep(ctx, callBackAfter)
 		return

@@ -68,13 +68,13 @@ func shareOut(shards int, costs []time.Duration) []int {
 	return equal
 }
 
-// speedometer estimates a worker's time for a shard. It takes the best of late, so that one pause does not count.
-type speedometer struct {
+// costEstimate estimates a worker's time for a shard. It takes the best of late, so that one pause does not count.
+type costEstimate struct {
 	latest []time.Duration
 	idle   int // steps
 }
 
-func (s *speedometer) add(busy time.Duration, shards int) {
+func (s *costEstimate) add(busy time.Duration, shards int) {
 	const kept, forgottenAfter = 3, 100 // A worker that was too slow for any shard is tried again.
 	if shards > 0 {
 		s.latest, s.idle = append(s.latest[max(len(s.latest)+1-kept, 0):], busy/time.Duration(shards)), 0
@@ -87,7 +87,7 @@ func (s *speedometer) add(busy time.Duration, shards int) {
 }
 
 // cost ignores a single time, since a first step is slow.
-func (s *speedometer) cost() time.Duration {
+func (s *costEstimate) cost() time.Duration {
 	if len(s.latest) < 2 {
 		return 0
 	}

@@ -26,11 +26,11 @@ const answerWithin = 3 * time.Second
 // mostAncestors bounds a lineage. A job that changes more often than that between two renewals loses its lease, and joins again.
 const mostAncestors = 64
 
-// verdict is what a worker has last heard of its communicator's lease.
-type verdict uint8
+// leaseState is what a worker has last heard of its communicator's lease.
+type leaseState uint8
 
 const (
-	unheard verdict = iota
+	unheard leaseState = iota
 	serverDown
 	undecided
 	granted
@@ -48,7 +48,7 @@ type holder struct {
 	lineage    []string
 	minority   bool
 	invitation *wire.Invitation
-	verdict    verdict
+	state      leaseState
 	waiting    []uint64
 }
 
@@ -94,11 +94,11 @@ func (h *holder) renew(ctx context.Context, server Server, claim *wire.LeaseRequ
 	}
 	switch {
 	case errors.Is(err, control.ErrServerDown):
-		h.verdict = serverDown
+		h.state = serverDown
 	case err != nil:
-		h.verdict = unheard
+		h.state = unheard
 	default:
-		h.verdict = undecided + verdict(answer.GetVerdict())
+		h.state = undecided + leaseState(answer.GetDecision())
 	}
 	h.waiting = answer.GetWaiting()
 	notify(h.heard)
@@ -110,7 +110,7 @@ func (h *holder) moveTo(id string, minority bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.lineage = slices.Concat(h.lineage[max(len(h.lineage)-mostAncestors, 0):], []string{id})
-	h.minority, h.verdict, h.waiting, h.invitation = minority, unheard, nil, nil
+	h.minority, h.state, h.waiting, h.invitation = minority, unheard, nil, nil
 	select {
 	case <-h.heard:
 	default:
@@ -138,10 +138,10 @@ func (h *holder) awaitAnswer(ctx context.Context) {
 	}
 }
 
-func (h *holder) latest() (v verdict, waiting []uint64) {
+func (h *holder) latest() (v leaseState, waiting []uint64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.verdict, h.waiting
+	return h.state, h.waiting
 }
 
 func (h *holder) release() {
@@ -164,7 +164,7 @@ func (w *Worker) HoldsLease(ctx context.Context, id uint64) bool {
 	defer cancel()
 	for ctx.Err() == nil { // The lease may just have passed to a new communicator, for which the worker has yet to renew it.
 		answer, _ := server.Ask(ctx, &wire.LeaseRequest{Kind: wire.LeaseRequest_CHECK, Job: []byte(w.Job), Worker: id})
-		if answer.GetVerdict() == wire.LeaseAnswer_GRANTED {
+		if answer.GetDecision() == wire.LeaseAnswer_GRANTED {
 			return true
 		}
 		sleep(ctx, renewEvery)

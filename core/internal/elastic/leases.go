@@ -65,7 +65,7 @@ func (s *Leases) Answer(ctx context.Context, r *wire.LeaseRequest) *wire.LeaseAn
 	case r.GetKind() == wire.LeaseRequest_RELEASE:
 		delete(l.renewed, r.GetWorker())
 	case r.GetKind() == wire.LeaseRequest_CHECK && holds:
-		return &wire.LeaseAnswer{Verdict: wire.LeaseAnswer_GRANTED}
+		return &wire.LeaseAnswer{Decision: wire.LeaseAnswer_GRANTED}
 	}
 	return new(wire.LeaseAnswer)
 }
@@ -119,7 +119,7 @@ func (l *lease) claim(r *wire.LeaseRequest, serverIsNew bool) *wire.LeaseAnswer 
 	case slices.Contains(l.lineage, last(lineage)): // This worker has yet to learn whether it is in the new communicator.
 		return new(wire.LeaseAnswer)
 	default:
-		return &wire.LeaseAnswer{Verdict: wire.LeaseAnswer_DENIED}
+		return &wire.LeaseAnswer{Decision: wire.LeaseAnswer_DENIED}
 	}
 	l.terms = cmp.Or(l.terms, string(r.GetTerms()))
 	for _, worker := range r.GetInvitation().GetNewcomers() {
@@ -128,7 +128,7 @@ func (l *lease) claim(r *wire.LeaseRequest, serverIsNew bool) *wire.LeaseAnswer 
 			delete(l.waiting, worker)
 		}
 	}
-	answer := &wire.LeaseAnswer{Verdict: wire.LeaseAnswer_GRANTED, WantsTerms: l.terms == ""}
+	answer := &wire.LeaseAnswer{Decision: wire.LeaseAnswer_GRANTED, WantsTerms: l.terms == ""}
 	for worker, a := range l.waiting {
 		if a.terms == l.terms {
 			answer.Waiting = append(answer.Waiting, worker)

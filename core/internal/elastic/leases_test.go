@@ -20,7 +20,7 @@ func TestWhoGetsTheLease(t *testing.T) {
 		worker   uint64
 		lineage  string
 		minority bool
-		want     wire.LeaseAnswer_Verdict
+		want     wire.LeaseAnswer_Decision
 	}
 	for name, claims := range map[string][]claim{
 		"the first side of a split":   {{0, 1, "a", false, yes}, {0, 1, "a b", false, yes}, {0, 2, "a", false, later}, {0, 2, "a c", false, no}},
@@ -39,7 +39,7 @@ func TestWhoGetsTheLease(t *testing.T) {
 			for i, c := range claims {
 				time.Sleep(c.after)
 				request := &wire.LeaseRequest{Kind: wire.LeaseRequest_CLAIM, Worker: c.worker, Lineage: strings.Fields(c.lineage), Minority: c.minority}
-				if got := leases.Answer(t.Context(), request).GetVerdict(); got != c.want {
+				if got := leases.Answer(t.Context(), request).GetDecision(); got != c.want {
 					t.Errorf("%s: claim %d is %v, want %v", name, i, got, c.want)
 				}
 			}

@@ -27,7 +27,7 @@ type head struct {
 	Cost        time.Duration // of a shard; zero if unknown
 	Leaving     bool
 
-	Lease    verdict
+	Lease    leaseState
 	Minority bool // since the job last had leave to go on, it has been the smaller side of a split
 	Silent   bool // since then, it has lost a worker that may still be running
 

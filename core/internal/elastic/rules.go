@@ -20,7 +20,7 @@ const (
 // permissionOf applies the rules of the lease. unproven says that the communicator has yet to be given leave, since it is new or has lost
 // workers. A job that is whole goes on without its server.
 func permissionOf(notes []note, unproven bool) permission {
-	heard := func(v verdict) bool { return some(notes, func(n *note) bool { return n.Lease == v }) }
+	heard := func(v leaseState) bool { return some(notes, func(n *note) bool { return n.Lease == v }) }
 	switch {
 	case heard(granted):
 		return mayGoOn

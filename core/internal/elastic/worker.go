@@ -90,7 +90,7 @@ type Worker struct {
 	failure error // is final
 
 	membership
-	speed    speedometer
+	speed    costEstimate
 	history  history
 	lastSave clock.Time
 	drifted  bool

@@ -78,52 +78,52 @@ func (LeaseRequest_Kind) EnumDescriptor() ([]byte, []int) {
 	return file_lease_proto_rawDescGZIP(), []int{0, 0}
 }
 
-type LeaseAnswer_Verdict int32
+type LeaseAnswer_Decision int32
 
 const (
-	LeaseAnswer_UNDECIDED LeaseAnswer_Verdict = 0
-	LeaseAnswer_GRANTED   LeaseAnswer_Verdict = 1
-	LeaseAnswer_DENIED    LeaseAnswer_Verdict = 2
+	LeaseAnswer_UNDECIDED LeaseAnswer_Decision = 0
+	LeaseAnswer_GRANTED   LeaseAnswer_Decision = 1
+	LeaseAnswer_DENIED    LeaseAnswer_Decision = 2
 )
 
-// Enum value maps for LeaseAnswer_Verdict.
+// Enum value maps for LeaseAnswer_Decision.
 var (
-	LeaseAnswer_Verdict_name = map[int32]string{
+	LeaseAnswer_Decision_name = map[int32]string{
 		0: "UNDECIDED",
 		1: "GRANTED",
 		2: "DENIED",
 	}
-	LeaseAnswer_Verdict_value = map[string]int32{
+	LeaseAnswer_Decision_value = map[string]int32{
 		"UNDECIDED": 0,
 		"GRANTED":   1,
 		"DENIED":    2,
 	}
 )
 
-func (x LeaseAnswer_Verdict) Enum() *LeaseAnswer_Verdict {
-	p := new(LeaseAnswer_Verdict)
+func (x LeaseAnswer_Decision) Enum() *LeaseAnswer_Decision {
+	p := new(LeaseAnswer_Decision)
 	*p = x
 	return p
 }
 
-func (x LeaseAnswer_Verdict) String() string {
+func (x LeaseAnswer_Decision) String() string {
 	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
 }
 
-func (LeaseAnswer_Verdict) Descriptor() protoreflect.EnumDescriptor {
+func (LeaseAnswer_Decision) Descriptor() protoreflect.EnumDescriptor {
 	return file_lease_proto_enumTypes[1].Descriptor()
 }
 
-func (LeaseAnswer_Verdict) Type() protoreflect.EnumType {
+func (LeaseAnswer_Decision) Type() protoreflect.EnumType {
 	return &file_lease_proto_enumTypes[1]
 }
 
-func (x LeaseAnswer_Verdict) Number() protoreflect.EnumNumber {
+func (x LeaseAnswer_Decision) Number() protoreflect.EnumNumber {
 	return protoreflect.EnumNumber(x)
 }
 
-// Deprecated: Use LeaseAnswer_Verdict.Descriptor instead.
-func (LeaseAnswer_Verdict) EnumDescriptor() ([]byte, []int) {
+// Deprecated: Use LeaseAnswer_Decision.Descriptor instead.
+func (LeaseAnswer_Decision) EnumDescriptor() ([]byte, []int) {
 	return file_lease_proto_rawDescGZIP(), []int{2, 0}
 }
 
@@ -290,7 +290,7 @@ func (x *Invitation) GetLineage() []string {
 
 type LeaseAnswer struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Verdict       LeaseAnswer_Verdict    `protobuf:"varint,1,opt,name=verdict,proto3,enum=goccl.control.LeaseAnswer_Verdict" json:"verdict,omitempty"`
+	Decision      LeaseAnswer_Decision   `protobuf:"varint,1,opt,name=decision,proto3,enum=goccl.control.LeaseAnswer_Decision" json:"decision,omitempty"`
 	Refusal       []byte                 `protobuf:"bytes,2,opt,name=refusal,proto3" json:"refusal,omitempty"`          // why an applicant cannot join
 	Invitation    *Invitation            `protobuf:"bytes,3,opt,name=invitation,proto3" json:"invitation,omitempty"`    // for an applicant
 	Waiting       []uint64               `protobuf:"fixed64,4,rep,packed,name=waiting,proto3" json:"waiting,omitempty"` // applicants, for a holder
@@ -329,9 +329,9 @@ func (*LeaseAnswer) Descriptor() ([]byte, []int) {
 	return file_lease_proto_rawDescGZIP(), []int{2}
 }
 
-func (x *LeaseAnswer) GetVerdict() LeaseAnswer_Verdict {
+func (x *LeaseAnswer) GetDecision() LeaseAnswer_Decision {
 	if x != nil {
-		return x.Verdict
+		return x.Decision
 	}
 	return LeaseAnswer_UNDECIDED
 }
@@ -392,17 +392,17 @@ const file_lease_proto_rawDesc = "" +
 	"rendezvous\x12\x18\n" +
 	"\amembers\x18\x02 \x01(\rR\amembers\x12\x1c\n" +
 	"\tnewcomers\x18\x03 \x03(\x06R\tnewcomers\x12\x18\n" +
-	"\alineage\x18\x04 \x03(\tR\alineage\"\x8e\x02\n" +
-	"\vLeaseAnswer\x12<\n" +
-	"\averdict\x18\x01 \x01(\x0e2\".goccl.control.LeaseAnswer.VerdictR\averdict\x12\x18\n" +
+	"\alineage\x18\x04 \x03(\tR\alineage\"\x92\x02\n" +
+	"\vLeaseAnswer\x12?\n" +
+	"\bdecision\x18\x01 \x01(\x0e2#.goccl.control.LeaseAnswer.DecisionR\bdecision\x12\x18\n" +
 	"\arefusal\x18\x02 \x01(\fR\arefusal\x129\n" +
 	"\n" +
 	"invitation\x18\x03 \x01(\v2\x19.goccl.control.InvitationR\n" +
 	"invitation\x12\x18\n" +
 	"\awaiting\x18\x04 \x03(\x06R\awaiting\x12\x1f\n" +
 	"\vwants_terms\x18\x05 \x01(\bR\n" +
-	"wantsTerms\"1\n" +
-	"\aVerdict\x12\r\n" +
+	"wantsTerms\"2\n" +
+	"\bDecision\x12\r\n" +
 	"\tUNDECIDED\x10\x00\x12\v\n" +
 	"\aGRANTED\x10\x01\x12\n" +
 	"\n" +
@@ -423,16 +423,16 @@ func file_lease_proto_rawDescGZIP() []byte {
 var file_lease_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
 var file_lease_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
 var file_lease_proto_goTypes = []any{
-	(LeaseRequest_Kind)(0),   // 0: goccl.control.LeaseRequest.Kind
-	(LeaseAnswer_Verdict)(0), // 1: goccl.control.LeaseAnswer.Verdict
-	(*LeaseRequest)(nil),     // 2: goccl.control.LeaseRequest
-	(*Invitation)(nil),       // 3: goccl.control.Invitation
-	(*LeaseAnswer)(nil),      // 4: goccl.control.LeaseAnswer
+	(LeaseRequest_Kind)(0),    // 0: goccl.control.LeaseRequest.Kind
+	(LeaseAnswer_Decision)(0), // 1: goccl.control.LeaseAnswer.Decision
+	(*LeaseRequest)(nil),      // 2: goccl.control.LeaseRequest
+	(*Invitation)(nil),        // 3: goccl.control.Invitation
+	(*LeaseAnswer)(nil),       // 4: goccl.control.LeaseAnswer
 }
 var file_lease_proto_depIdxs = []int32{
 	0, // 0: goccl.control.LeaseRequest.kind:type_name -> goccl.control.LeaseRequest.Kind
 	3, // 1: goccl.control.LeaseRequest.invitation:type_name -> goccl.control.Invitation
-	1, // 2: goccl.control.LeaseAnswer.verdict:type_name -> goccl.control.LeaseAnswer.Verdict
+	1, // 2: goccl.control.LeaseAnswer.decision:type_name -> goccl.control.LeaseAnswer.Decision
 	3, // 3: goccl.control.LeaseAnswer.invitation:type_name -> goccl.control.Invitation
 	4, // [4:4] is the sub-list for method output_type
 	4, // [4:4] is the sub-list for method input_type

@@ -15,11 +15,11 @@ import (
 
 // note is what one rank tells another of its host. It has one of the pointers.
 type note struct {
-	From    int
-	Hello   *hello   `json:",omitempty"`
-	Verdict *verdict `json:",omitempty"`
-	Want    *Key     `json:",omitempty"` // asks the sender of a connection for an offer
-	Offer   *offer   `json:",omitempty"`
+	From     int
+	Hello    *hello    `json:",omitempty"`
+	Decision *decision `json:",omitempty"`
+	Want     *Key      `json:",omitempty"` // asks the sender of a connection for an offer
+	Offer    *offer    `json:",omitempty"`
 
 	memory []byte // that has come with it
 }
@@ -95,8 +95,8 @@ func (s *Set) accept(arrived arrivedNote) error {
 	switch p := s.pairWith(n.From); {
 	case n.Hello != nil:
 		p.theirs, p.theirBell = n.Hello, n.memory
-	case n.Verdict != nil:
-		p.verdicts = append(p.verdicts, *n.Verdict)
+	case n.Decision != nil:
+		p.decisions = append(p.decisions, *n.Decision)
 	case n.Want != nil:
 		s.endOf(n.Want.seenFrom(n.From))
 	case n.Offer != nil:
@@ -154,7 +154,7 @@ func (s *Set) drain(rank int, out *outbox) {
 
 // failUnlessDeparted leaves a rank that has gone to the monitor, which fails only the calls that need it, and names the cause.
 func (s *Set) failUnlessDeparted(rank int, err error) {
-	const catchUp = time.Second // for the news of a departure
+	const catchUp = time.Second // for a departure to be reported
 	for start := clock.Now(); !s.Departed(rank) && !s.comm.Aborted(); time.Sleep(5 * time.Millisecond) {
 		if clock.Since(start) > catchUp {
 			s.comm.Fail(err)

@@ -3,8 +3,8 @@ package conn
 // Two ranks of one host choose their path in three exchanges. Each rank says:
 //
 //  1. Hello: its GPU and its settings.
-//  2. A verdict on its own direction: whether it may map the peer's memory, and has stored to it and loaded from it.
-//  3. If neither has refused, a verdict on the other direction: whether the peer's stores have arrived.
+//  2. A decision on its own direction: whether it may map the peer's memory, and has stored to it and loaded from it.
+//  3. If neither has refused, a decision on the other direction: whether the peer's stores have arrived.
 
 import (
 	"slices"
@@ -49,8 +49,8 @@ type Pair struct {
 	set       *Set
 	stage     int
 	theirs    *hello
-	verdicts  []verdict // theirs
-	own       verdict
+	decisions []decision // theirs
+	own       decision
 	mustMap   bool // the driver or NVML says that the GPUs can reach each other
 	test      selfTest
 	ownBell   []byte
@@ -200,13 +200,13 @@ func (p *Pair) store() (_ bool, err error) {
 		p.Handshakes, err = s.reach(p.Rank, p.theirs.Handshakes)
 	}
 	if err != nil {
-		p.own = verdict{fault.From(err).Message, p.mustMap || p.GPU.UUID == s.own.GPU.UUID}
+		p.own = decision{fault.From(err).Message, p.mustMap || p.GPU.UUID == s.own.GPU.UUID}
 		return true, nil
 	}
 	return true, p.test.storeTo(s, probe)
 }
 
-// tell sends this rank's verdict, once the test that is on the GPU has ended.
+// tell sends this rank's decision, once the test that is on the GPU has ended.
 func (p *Pair) tell(patternOf int) (bool, error) {
 	if p.own.Refusal == "" {
 		ended, right, err := p.test.result(p.set.comm.Device(), patternOf)
@@ -217,7 +217,7 @@ func (p *Pair) tell(patternOf int) (bool, error) {
 			p.own = wrongData(p.set.comm.Rank, p.Rank)
 		}
 	}
-	p.set.send(p.Rank, note{Verdict: &p.own})
+	p.set.send(p.Rank, note{Decision: &p.own})
 	return true, nil
 }
 
@@ -225,11 +225,11 @@ func (p *Pair) tellStored() (bool, error) { return p.tell(p.set.comm.Rank) }
 
 // check begins the test of the peer's direction.
 func (p *Pair) check() (bool, error) {
-	if len(p.verdicts) == 0 {
+	if len(p.decisions) == 0 {
 		return false, nil
 	}
-	if p.own.Refusal != "" || p.verdicts[0].Refusal != "" {
-		p.verdicts, p.stage = append(p.verdicts, verdict{}), checked
+	if p.own.Refusal != "" || p.decisions[0].Refusal != "" {
+		p.decisions, p.stage = append(p.decisions, decision{}), checked
 		return true, nil
 	}
 	return true, p.test.readInbox(p.set)
@@ -240,12 +240,12 @@ func (p *Pair) tellChecked() (bool, error) { return p.tell(p.Rank) }
 // settle waits until the peer has this rank's notes too, since this rank may then finish its call and exit.
 func (p *Pair) settle() (bool, error) {
 	s := p.set
-	if len(p.verdicts) < 2 || !s.hasDelivered(p.Rank) {
+	if len(p.decisions) < 2 || !s.hasDelivered(p.Rank) {
 		return false, nil
 	}
 	s.NoteGPU(p.Rank, p.GPU.UUID)
-	all := append([]verdict{p.own}, p.verdicts...)
-	first := slices.IndexFunc(all, func(v verdict) bool { return v.Refusal != "" })
+	all := append([]decision{p.own}, p.decisions...)
+	first := slices.IndexFunc(all, func(v decision) bool { return v.Refusal != "" })
 	if first < 0 {
 		return true, nil
 	}

@@ -49,18 +49,18 @@ func Topology(file string, gpus []GPU, linked func(a, b int) bool) topo.GPUs {
 	return m.Among(busIDs, linked)
 }
 
-// verdict is a rank's on a pair's peer access. The zero value allows it.
-type verdict struct {
+// decision is a rank's on a pair's peer access. The zero value allows it.
+type decision struct {
 	Refusal    string
 	Unexpected bool // the hardware should have allowed it
 }
 
 // survey fills in how far apart the two GPUs are.
-func (p *Pair) survey() (verdict, error) {
+func (p *Pair) survey() (decision, error) {
 	s, theirs := p.set, p.theirs
 	own, rank := &s.own, s.comm.Rank
-	refuse := func(unexpected bool, format string, args ...any) (verdict, error) {
-		return verdict{fmt.Sprintf(format, args...), unexpected}, nil
+	refuse := func(unexpected bool, format string, args ...any) (decision, error) {
+		return decision{fmt.Sprintf(format, args...), unexpected}, nil
 	}
 	switch {
 	case own.NoP2P || theirs.NoP2P:
@@ -69,11 +69,11 @@ func (p *Pair) survey() (verdict, error) {
 		return refuse(true, "rank %d cannot share its GPU memory: %s", p.Rank, theirs.CannotExport)
 	case own.GPU.UUID == theirs.GPU.UUID:
 		p.WholeLines = true
-		return verdict{}, nil
+		return decision{}, nil
 	}
 	reach, err := s.comm.Device().Reach(theirs.GPU.UUID)
 	if err != nil {
-		return verdict{}, err
+		return decision{}, err
 	}
 	p.Level = Topology(s.TopologyFile, []GPU{own.GPU, theirs.GPU}, func(int, int) bool { return false }).Level(0, 1)
 	p.WholeLines = p.Level == config.NVL && reach != cuda.ByBus && own.GPU.SM == theirs.GPU.SM
@@ -89,5 +89,5 @@ func (p *Pair) survey() (verdict, error) {
 		return refuse(false, "the path from rank %d to rank %d is %v, and NCCL_P2P_LEVEL is %v", rank, p.Rank, p.Level, allowed)
 	}
 	p.mustMap = reach != cuda.Hidden || p.Level == config.NVL
-	return verdict{}, nil
+	return decision{}, nil
 }

@@ -18,7 +18,7 @@ const (
 	yieldFor     = time.Millisecond
 	idleOverNap  = 64
 	longestNap   = 4 * time.Millisecond
-	shortestWait = 500 * time.Microsecond // for a timer, which Attend can cut short
+	shortestWait = 500 * time.Microsecond // for a timer, which KeepPolling can cut short
 
 	// creditDelay is how long credit waits for a frame to travel with.
 	creditDelay = 40 * time.Microsecond
@@ -29,8 +29,8 @@ const (
 
 // poller is the state of the goroutine that runs the proxy and listens for bells.
 type poller struct {
-	running, attended, proxies atomic.Bool
-	kicks                      chan struct{}
+	running, requested, proxies atomic.Bool
+	kicks                       chan struct{}
 
 	mu     sync.Mutex // is held during a pass, so that its memory stays
 	bells  []*kernels.Bell
@@ -51,12 +51,12 @@ func (s *Set) stopPoller() {
 	s.poller.closed = true
 }
 
-// Attend follows a launch or a capture that needs the proxy, or whose kernel can pause. The poller then runs until the communicator has
+// KeepPolling follows a launch or a capture that needs the proxy, or whose kernel can pause. The poller then runs until the communicator has
 // no unfinished call and no graph. It needs no Session.
-func (s *Set) Attend() {
+func (s *Set) KeepPolling() {
 	p := &s.poller
-	if !p.attended.Load() {
-		p.attended.Store(true)
+	if !p.requested.Load() {
+		p.requested.Store(true)
 		select {
 		case p.kicks <- struct{}{}:
 		default:
@@ -76,18 +76,18 @@ func (s *Set) poll() {
 	var withheld uint8
 	for {
 		now := time.Now()
-		if p.attended.Load() && p.attended.Swap(false) {
+		if p.requested.Load() && p.requested.Swap(false) {
 			workedAt = now
 		}
 		idle := now.Sub(workedAt)
-		news, open := s.pass(idle > creditDelay)
+		progress, open := s.pass(idle > creditDelay)
 		if !open {
 			return
 		}
-		if news.Streams {
+		if progress.Streams {
 			streamedAt = now
 		}
-		withheld |= news.Provided
+		withheld |= progress.Provided
 		provided := withheld
 		if now.Sub(streamedAt) < streamGap {
 			provided &^= 1 << kernels.Data
@@ -95,7 +95,7 @@ func (s *Set) poll() {
 		withheld &^= provided
 		waker.Ring(provided)
 		switch {
-		case news.Moved:
+		case progress.Moved:
 			workedAt = time.Now()
 		case idle < yieldFor:
 			poll.Yield()
@@ -108,22 +108,22 @@ func (s *Set) poll() {
 }
 
 // pass reports whether the communicator lives on.
-func (s *Set) pass(idle bool) (news proxy.News, open bool) {
+func (s *Set) pass(idle bool) (progress proxy.Progress, open bool) {
 	p := &s.poller
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.closed || s.comm.Aborted() {
-		return news, false
+		return progress, false
 	}
 	if p.proxies.Load() {
-		news = s.Proxy.Pass(idle)
+		progress = s.Proxy.Pass(idle)
 	}
 	rung := s.Status.Bell.Answer()
 	for _, bell := range p.bells {
 		rung |= bell.Answer()
 	}
-	news.Moved, news.Provided = news.Moved || rung != 0, news.Provided|rung
-	return news, true
+	progress.Moved, progress.Provided = progress.Moved || rung != 0, progress.Provided|rung
+	return progress, true
 }
 
 func (s *Set) mayNeedPolling() bool { return s.comm.KernelsMayRun() || s.comm.HasGraphs() }
@@ -131,12 +131,12 @@ func (s *Set) mayNeedPolling() bool { return s.comm.KernelsMayRun() || s.comm.Ha
 // retire reports whether the poller may end. It first sends the credit that the last kernel has left.
 func (s *Set) retire() bool {
 	p := &s.poller
-	if news, open := s.pass(true); news.Moved || !open {
-		rounds.WakerOf(s.comm.Device()).Ring(news.Provided)
+	if progress, open := s.pass(true); progress.Moved || !open {
+		rounds.WakerOf(s.comm.Device()).Ring(progress.Provided)
 		return !open
 	}
 	p.running.Store(false)
-	return !p.attended.Load() || p.running.Swap(true) // A call may have come just now.
+	return !p.requested.Load() || p.running.Swap(true) // A call may have come just now.
 }
 
 func (p *poller) nap(length time.Duration) {

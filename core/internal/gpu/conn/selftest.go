@@ -31,8 +31,8 @@ func pattern(rank int) (bytes []byte) {
 	return bytes
 }
 
-func wrongData(rank, peer int) verdict {
-	return verdict{fmt.Sprintf("the self-test between the GPUs of rank %d and rank %d gave wrong data. "+
+func wrongData(rank, peer int) decision {
+	return decision{fmt.Sprintf("the self-test between the GPUs of rank %d and rank %d gave wrong data. "+
 		"PCIe access control (ACS) or the IOMMU may be in the way; NCCL_P2P_DISABLE=1 skips this test", rank, peer), true}
 }
 

@@ -201,7 +201,7 @@ func (b *batch) post(d *device.Device) (posted bool, err error) {
 	}
 	startedOn(d).add(d, b.messages)
 	if graph == nil {
-		c.connections.Attend()
+		c.connections.KeepPolling()
 	}
 	return true, graph.End(d, b.stream)
 }
@@ -254,7 +254,7 @@ func (j *joiner) advance(s *device.Session, b *batch, stream cuda.Stream) (done 
 func (j *joiner) pace(s *device.Session, stream cuda.Stream) (over bool, err error) {
 	l, d := j.launch, s.Device
 	l.listen(d)
-	l.comm.connections.Attend()
+	l.comm.connections.KeepPolling()
 	over, err = j.rounds.Pace(l.wake(), func(round kernels.Round) error {
 		d.Mark(l.comm.Comm, stream)
 		return l.run(d, stream, round)
@@ -278,7 +278,7 @@ func (j *joiner) enqueue(s *device.Session, b *batch, stream cuda.Stream, waitin
 	wake := l.wake()
 	l.keep(count)
 	if count > 1 || slices.ContainsFunc(b.messages, func(m *message) bool { return m.argument.Connection.Proxied }) {
-		c.connections.Attend()
+		c.connections.KeepPolling()
 	}
 	if count == 1 && l.graph == nil && !l.argument.HasOthers && !j.rounds.Begun() { // Other threads may use the device meanwhile.
 		l.argument.Round = kernels.Round{}

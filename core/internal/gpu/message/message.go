@@ -77,12 +77,12 @@ func bufferOf(made *device.Call) (what string, addr cuda.Ptr, bytes int) {
 // add makes m a call's message, and lists it for the monitor. It needs Mu and mu.
 func (c *Comm) add(m *message, made *device.Call, graph *device.Graph) {
 	_, addr, bytes := bufferOf(made)
-	way := direction{int(made.Root), made.Kind == call.Send}
+	dir := direction{int(made.Root), made.Kind == call.Send}
 	c.lastID++
-	m.Record, m.comm, m.route, m.timeout, m.graph = call.Record{Signature: made.Signature, Rank: c.Rank}, c, c.routeTo(way), made.Timeout, graph
+	m.Record, m.comm, m.route, m.timeout, m.graph = call.Record{Signature: made.Signature, Rank: c.Rank}, c, c.routeTo(dir), made.Timeout, graph
 	m.argument = kernels.Message{
 		Status: c.connections.StatusAddr, Addr: addr, Bytes: uint64(bytes), ID: c.lastID,
-		Tag: uint32(made.Tag), TileBytes: kernels.SmallBytes, Lanes: 1, Type: made.Type, Sends: way.sends, Captured: graph != nil,
+		Tag: uint32(made.Tag), TileBytes: kernels.SmallBytes, Lanes: 1, Type: made.Type, Sends: dir.sends, Captured: graph != nil,
 	}
 	if bytes > kernels.SmallBytes {
 		m.argument.Lanes = mostLanes // until its connection is known
@@ -250,8 +250,8 @@ func (m *message) trace(span *trace.Span) {
 		return
 	}
 	var frames *proxy.Trace
-	if way := m.route.direction; !c.connections.IsNeighbour(way.peer) {
-		call := proxy.Call{IsMessage: true, Direction: trace.Direction{Peer: way.peer, Sends: way.sends}, Tag: uint32(m.Tag)}
+	if dir := m.route.direction; !c.connections.IsNeighbour(dir.peer) {
+		call := proxy.Call{IsMessage: true, Direction: trace.Direction{Peer: dir.peer, Sends: dir.sends}, Tag: uint32(m.Tag)}
 		frames = c.connections.Proxy.Trace(call, int(m.argument.Bytes))
 	}
 	c.Track(span, false, func() device.Observation {

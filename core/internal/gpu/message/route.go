@@ -29,11 +29,11 @@ type route struct {
 }
 
 // routeTo needs Comm.mu.
-func (c *Comm) routeTo(way direction) *route {
-	r := c.routes[way]
+func (c *Comm) routeTo(dir direction) *route {
+	r := c.routes[dir]
 	if r == nil {
-		r = &route{direction: way, tags: tagTable{inUse: map[int32]*tagUse{}}}
-		c.routes[way] = r
+		r = &route{direction: dir, tags: tagTable{inUse: map[int32]*tagUse{}}}
+		c.routes[dir] = r
 	}
 	return r
 }

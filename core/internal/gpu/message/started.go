@@ -137,7 +137,7 @@ func (s *started) launchInBackground(d *device.Device) (l *launch, complete bool
 		complete = complete && connected
 		if connected && m.currentPhase() == kernels.Reached {
 			m.comm.knowsGPU(m.route)
-			m.comm.connections.Attend()
+			m.comm.connections.KeepPolling()
 			movable = append(movable, m)
 		}
 	}

@@ -76,8 +76,8 @@ func (m *message) describe(unsettled []int) call.Waiting {
 	return w
 }
 
-func (c *Comm) finishedIn(way direction) uint64 {
-	if r := c.routes[way]; r != nil {
+func (c *Comm) finishedIn(dir direction) uint64 {
+	if r := c.routes[dir]; r != nil {
 		return r.finished
 	}
 	return 0
@@ -119,9 +119,9 @@ func (c *Comm) Report(s *exec.Status, peer int, _ uint64) {
 func (c *Comm) Correspondents() (ranks []int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for way := range c.routes {
-		if way.sends {
-			ranks = append(ranks, way.peer)
+	for dir := range c.routes {
+		if dir.sends {
+			ranks = append(ranks, dir.peer)
 		}
 	}
 	slices.Sort(ranks)

@@ -34,7 +34,7 @@ func (p *Proxy) returnCredit(links host.RawLinks, rank int, r *ring, eager bool)
 	if _, sent := links.Send(rank, host.RawHeader{Bytes: [3]uint8{creditFrame, r.number}}, payload); !sent {
 		return
 	}
-	r.due, p.news.Moved = false, true
+	r.due, p.progress.Moved = false, true
 	readCredit(payload, len(r.counts), func(entry int, tag uint32) { r.posted[entry] = tag }, func(lane int, count uint32) { r.returned[lane] = count })
 }
 

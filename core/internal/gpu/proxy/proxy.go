@@ -30,7 +30,7 @@ type Proxy struct {
 	byRank    map[int]*peer
 	toServers peer
 	gpu       [16]byte
-	news      News
+	progress  Progress
 	traced    map[Call][]*Trace
 	payload   []byte // scratch space
 
@@ -77,8 +77,8 @@ const (
 	tileFrame // plus the tile's protocol
 )
 
-// News is what has happened since the last pass.
-type News struct {
+// Progress is what has happened since the last pass.
+type Progress struct {
 	Moved    bool
 	Provided uint8 // a bit for each kernels.Need that a kernel may have had
 	Streams  bool  // a large tile has arrived, so more are likely to follow
@@ -176,7 +176,7 @@ func (r *ring) payload(index int, protocol kernels.Protocol, bytes int) []byte {
 
 // Pass does a bounded amount of work, and never waits. Credit that no sender is likely to need yet waits for a frame to travel with,
 // unless idle is set.
-func (p *Proxy) Pass(idle bool) (news News) {
+func (p *Proxy) Pass(idle bool) (progress Progress) {
 	const framesAtOnce = 2 // each way, so that neither starves the other
 	p.comm.WithRawLinks(func(links host.RawLinks) {
 		for _, other := range p.peers {
@@ -196,13 +196,13 @@ func (p *Proxy) Pass(idle bool) (news News) {
 		}
 		for _, other := range p.peers {
 			for i := 0; i < framesAtOnce && links.Receive(other.rank); i++ {
-				p.news.Moved = true
+				p.progress.Moved = true
 			}
 		}
 		p.exchangeWithServers()
-		news, p.news = p.news, News{}
+		progress, p.progress = p.progress, Progress{}
 	})
-	return news
+	return progress
 }
 
 // Close follows that of the host.Comm.

@@ -32,7 +32,7 @@ func (p *Proxy) Accept(rank int, h host.RawHeader, payload []byte) {
 		}
 	case creditFrame:
 		from.outgoing[number].acceptCredit(payload)
-		p.news.Provided |= 1 << kernels.Room
+		p.progress.Provided |= 1 << kernels.Room
 	default:
 		if r := from.incoming[number]; r != nil { // or its opening has failed the communicator
 			tile := kernels.Tile{Length: h.Long, Stamp: h.Words[0], Seq: h.Words[1], Protocol: kernels.Protocol(kind - tileFrame), Bytes: len(payload)}
@@ -71,6 +71,6 @@ func (p *Proxy) acceptTile(rank int, r *ring, lane int, tile kernels.Tile, paylo
 	p.trace(r, rank, false, lane, tile, start)
 	r.header(index).Write(r.counts[lane], tile)
 	r.counts[lane]++
-	p.news.Provided |= 1 << kernels.Data
-	p.news.Streams = p.news.Streams || len(payload) >= smallFrame
+	p.progress.Provided |= 1 << kernels.Data
+	p.progress.Streams = p.progress.Streams || len(payload) >= smallFrame
 }

@@ -56,14 +56,14 @@ func (p *Proxy) submitTiles(r *ring) {
 			r.counts[lane]++
 			r.credit.Consumed[lane].Store(r.counts[lane])
 			r.credit.Flushed[lane].Store(r.counts[lane])
-			p.news.Moved, p.news.Provided = true, p.news.Provided|1<<kernels.Room
+			p.progress.Moved, p.progress.Provided = true, p.progress.Provided|1<<kernels.Room
 		}
 	}
 }
 
 func (p *Proxy) deliverResults(r *ring) {
 	for result, ok := p.Servers.Result(); ok; result, ok = p.Servers.Result() {
-		p.news.Moved = true
+		p.progress.Moved = true
 		if result.Differs {
 			err := fault.New(fault.Mismatch, "rank %d has sent the reducing servers data of another call than rank %d's.\n"+
 				"This communicator has failed. Make calls, and replay graphs, in the same order on every rank.", result.Rank, p.comm.Rank)
@@ -74,6 +74,6 @@ func (p *Proxy) deliverResults(r *ring) {
 		copy(r.payload(r.Index(result.Lane, r.counts[result.Lane]), kernels.Simple, len(result.Data)), result.Data)
 		r.header(r.Index(result.Lane, r.counts[result.Lane])).Write(r.counts[result.Lane], tile)
 		r.counts[result.Lane]++
-		p.news.Provided |= 1 << kernels.Data
+		p.progress.Provided |= 1 << kernels.Data
 	}
 }

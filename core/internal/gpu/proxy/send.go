@@ -99,7 +99,7 @@ func (p *Proxy) sendTile(links host.RawLinks, to *peer, r *ring, lane int, tile 
 	}
 	r.counts[lane]++
 	to.leaving = append(to.leaving, sentTile{frame, r, lane, r.counts[lane]})
-	p.news.Moved = true
+	p.progress.Moved = true
 	p.trace(r, to.rank, true, lane, tile, start)
 	return true
 }
@@ -113,7 +113,7 @@ func (p *Proxy) countFlushed(links host.RawLinks, to *peer) {
 	}
 	if left > 0 {
 		to.leaving = slices.Delete(to.leaving, 0, left)
-		p.news.Moved = true
-		p.news.Provided |= 1 << kernels.Room
+		p.progress.Moved = true
+		p.progress.Provided |= 1 << kernels.Room
 	}
 }

@@ -113,7 +113,7 @@ func (o *op) pace(g *device.Group) (over bool, err error) {
 	c.arguments.Messages, c.arguments.MessageCount = 0, 0
 	c.setPacing()
 	rounds.WakerOf(d).Add(c.paced)
-	c.connections.Attend()
+	c.connections.KeepPolling()
 	over, err = o.rounds.Pace(c.paced, func(round kernels.Round) error {
 		d.Mark(c.Comm, o.stream)
 		return o.run(d, round)
@@ -156,7 +156,7 @@ func (o *op) enqueue(made *device.Call, count int) (err error) {
 	o.logChoice(&made.Signature, fused)
 	c.record(o, count)
 	if count > 1 || p.needsProxy {
-		c.connections.Attend()
+		c.connections.KeepPolling()
 	}
 	kernel, argument := kernels.RunChannels, kernels.Bytes(a.Call)
 	a.Round = kernels.Round{}

@@ -14,8 +14,8 @@ import (
 // Magic begins a connection to the relay, which shares its port with other services.
 const Magic = "RLY"
 
-// Ticket names one meeting.
-type Ticket [32]byte
+// PairID is what the two ends of one relayed connection have in common.
+type PairID [32]byte
 
 // Side tells the two ends of a meeting apart, so that a process which tries twice is not joined to itself.
 type Side byte
@@ -27,8 +27,8 @@ const (
 )
 
 type request struct {
-	ticket Ticket
-	side   Side
+	id   PairID
+	side Side
 }
 
 // Server says how to reach a relay. The zero value is none.
@@ -37,15 +37,15 @@ type Server struct {
 	Key     handshake.Secret
 }
 
-// Meet returns a connection to whoever brings the same ticket for the other side. It waits for as long as ctx and the server let it.
-func (s Server) Meet(ctx context.Context, ticket Ticket, side Side) (*net.TCPConn, error) {
+// Connect returns a connection to whoever brings the same pair id for the other side. It waits for as long as ctx and the server let it.
+func (s Server) Connect(ctx context.Context, id PairID, side Side) (*net.TCPConn, error) {
 	conn, err := new(net.Dialer).DialContext(ctx, "tcp", s.Address)
 	if err != nil {
 		return nil, errors.Wrap(err, "reaching the relay")
 	}
 	defer fork.OwnSocket(conn)()
 	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
-	err = s.await(conn, request{ticket, side})
+	err = s.await(conn, request{id, side})
 	if stillOpen := stop(); !stillOpen {
 		err = ctx.Err()
 	}
@@ -63,7 +63,7 @@ func (s Server) await(conn net.Conn, r request) error {
 	if err := handshake.Dial(conn, s.Key); err != nil {
 		return err
 	}
-	if _, err := conn.Write(append(r.ticket[:], byte(r.side))); err != nil {
+	if _, err := conn.Write(append(r.id[:], byte(r.side))); err != nil {
 		return err
 	}
 	_, err := io.ReadFull(conn, make([]byte, 1))
