@@ -54,6 +54,10 @@ type Remote interface {
 	Inbound() bool
 }
 
+// ArrivesWithin bounds how long after it has left a frame may reach the peer's user. rxm hands a large frame over only once its reply to
+// the sender has been acknowledged, and an RDMA adapter repeats a lost packet after about 2 s.
+const ArrivesWithin = 5 * time.Second
+
 // ZeroCopy is a Remote that can send from its user's memory, and receive into it.
 type ZeroCopy interface {
 	Remote

@@ -21,6 +21,9 @@ import (
 // second in which such a peer is named.
 const goodbyeLimit = 500 * time.Millisecond
 
+// largeFrame is well under the size from which rxm has the receiver read a frame from the sender.
+const largeFrame = 8 << 10
+
 // closing is how far a link's goodbyes have come.
 type closing struct {
 	begun       bool   // by either end; only the goodbye is still sent
@@ -39,7 +42,7 @@ func (n *Network) sayGoodbye() {
 	for start := clock.Now(); ; {
 		n.progressSafely()
 		links = slices.DeleteFunc(links, (*link).isQuiet)
-		if len(links) == 0 || n.broken != nil || clock.Since(start) > goodbyeLimit {
+		if len(links) == 0 || n.broken != nil || clock.Since(start) > goodbyeLimit && !slices.ContainsFunc(links, (*link).mayOweAnAcknowledgement) {
 			return
 		}
 		for _, l := range links {
@@ -53,6 +56,11 @@ func (n *Network) sayGoodbye() {
 
 func (l *link) isQuiet() bool {
 	return cmp.Or(l.issued, l.held) == token{} || l.failure != nil || l.closing.heard && l.inFlight == 0
+}
+
+// mayOweAnAcknowledgement reports whether the peer's provider may still need this end in order to hand over a frame that has left.
+func (l *link) mayOweAnAcknowledgement() bool {
+	return l.confirmed != l.spent && !l.largeLeftAt.IsZero() && clock.Since(l.largeLeftAt) < transport.ArrivesWithin
 }
 
 // postGoodbye waits for the link's other sends, so that nothing is on its way once the goodbye has arrived.

@@ -50,6 +50,7 @@ type link struct {
 	spent               uint32     // the cost of all data frames that were posted
 	confirmed           uint32     // how much of that the peer has acknowledged
 	movedAt             clock.Time // when a send last completed, or began after a pause
+	largeLeftAt         clock.Time // when a frame that the receiver has to read last completed
 	lastErr             error      // the provider's latest refusal, which may not last
 	failure             error      // why nothing more can be sent
 
@@ -155,7 +156,7 @@ func (l *link) pump() {
 			break
 		}
 		p.token, p.taken = l.held, l.taken
-		stuck = !l.post(l.queue[0], sendOp{l, frameData, number})
+		stuck = !l.post(l.queue[0], sendOp{l, frameData, number, p.length > largeFrame})
 		if !stuck {
 			if len(l.unfinished) == 0 {
 				l.movedAt = clock.Now()
@@ -180,6 +181,9 @@ func (l *link) completed(f sendOp, err error) {
 		i := slices.Index(l.unfinished, f.number)
 		l.unfinished = slices.Delete(l.unfinished, i, i+1)
 		l.movedAt = clock.Now()
+		if f.large {
+			l.largeLeftAt = l.movedAt
+		}
 	}
 	l.pump()
 }
@@ -287,7 +291,7 @@ func (l *link) noAnswer(waited time.Duration) error {
 }
 
 // Inbound guesses from the time of the last arrival, since there is no stream whose end would tell. A frame counts as sent
-// only once this endpoint has it, so little can be late.
+// only once this endpoint has it, so few are late: see transport.ArrivesWithin.
 func (l *link) Inbound() bool {
 	const lateBy = 100 * time.Millisecond
 	defer l.lock()()

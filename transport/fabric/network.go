@@ -79,6 +79,7 @@ type sendOp struct {
 	link   *link
 	kind   frameKind
 	number uint32 // of a data frame
+	large  bool   // see largeFrame
 }
 
 // New returns a network that can admit secrets and be closed, and costs nothing. All else needs Start.

@@ -45,7 +45,8 @@ func (m *Monitor) lostPeer(r *round, c *watchedCall) error {
 			patience = m.Heartbeat // its link will end, or will bring what this call needs
 		}
 		inbound := r.inbound[d.Rank] || (c.AtServer || c.Reduced && sentAll) && slices.Contains(c.Leaving, d.Rank)
-		return inbound && min(c.age, clock.Since(d.LearnedAt)) < patience
+		waited := min(c.age, clock.Since(d.LearnedAt))
+		return inbound && waited < patience || sentAll && m.Links.IsRemote(d.Rank) && waited < transport.ArrivesWithin
 	}
 	for _, d := range r.gone {
 		if slices.Contains(c.Peers, d.Rank) && !mayStillDeliver(d) {

@@ -163,6 +163,19 @@ func TestACallFailsWhenItsPeerHasGone(t *testing.T) {
 	ranks[0].wantFailure(t, fault.RankLost, "destroyed the communicator (it had made no call on this communicator)")
 }
 
+func TestACallWaitsAWhileForTheFramesOfARankThatHasFinishedIt(t *testing.T) {
+	job, ranks := newRanks(t, 2, patient, membertest.Options{})
+	ranks[1].make(call.AllReduce, 4)
+	ranks[1].done = 1
+	start := time.Now()
+	job.Views[1].Leave()
+	ranks[0].blockIn(4, 1, 0)
+	ranks[0].wantFailure(t, fault.RankLost, "destroyed the communicator")
+	if waited := time.Since(start); waited < transport.ArrivesWithin {
+		t.Errorf("it gave up after %v", waited)
+	}
+}
+
 func TestDamageOnALinkNamesItsSender(t *testing.T) {
 	_, ranks := newRanks(t, 2, patient, membertest.Options{})
 	ranks[0].linkErr = transport.ErrDamaged
