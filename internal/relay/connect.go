@@ -17,7 +17,7 @@ const Magic = "RLY"
 // PairID is what the two ends of one relayed connection have in common.
 type PairID [32]byte
 
-// Side tells the two ends of a meeting apart, so that a process which tries twice is not joined to itself.
+// Side tells the two ends of a relayed connection apart, so that a process which tries twice is not joined to itself.
 type Side byte
 
 // The sides. Once they have met, they act as the ends of an ordinary connection would.

@@ -49,7 +49,7 @@ func Topology(file string, gpus []GPU, linked func(a, b int) bool) topo.GPUs {
 	return m.Among(busIDs, linked)
 }
 
-// decision is a rank's on a pair's peer access. The zero value allows it.
+// decision is what a rank has concluded about a pair's peer access. The zero value allows it.
 type decision struct {
 	Refusal    string
 	Unexpected bool // the hardware should have allowed it

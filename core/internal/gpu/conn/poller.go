@@ -99,7 +99,7 @@ func (s *Set) poll() {
 			workedAt = time.Now()
 		case idle < yieldFor:
 			poll.Yield()
-		case s.mayNeedPolling():
+		case progress.OwesCredit || s.mayNeedPolling():
 			p.nap(min(idle/idleOverNap, longestNap))
 		case s.retire():
 			return
@@ -131,7 +131,7 @@ func (s *Set) mayNeedPolling() bool { return s.comm.KernelsMayRun() || s.comm.Ha
 // retire reports whether the poller may end. It first sends the credit that the last kernel has left.
 func (s *Set) retire() bool {
 	p := &s.poller
-	if progress, open := s.pass(true); progress.Moved || !open {
+	if progress, open := s.pass(true); progress.Moved || progress.OwesCredit || !open {
 		rounds.WakerOf(s.comm.Device()).Ring(progress.Provided)
 		return !open
 	}

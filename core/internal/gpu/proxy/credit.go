@@ -32,6 +32,7 @@ func (p *Proxy) returnCredit(links host.RawLinks, rank int, r *ring, eager bool)
 	}
 	p.payload = payload
 	if _, sent := links.Send(rank, host.RawHeader{Bytes: [3]uint8{creditFrame, r.number}}, payload); !sent {
+		p.progress.OwesCredit = p.progress.OwesCredit || r.ForMessages
 		return
 	}
 	r.due, p.progress.Moved = false, true

@@ -82,6 +82,9 @@ type Progress struct {
 	Moved    bool
 	Provided uint8 // a bit for each kernels.Need that a kernel may have had
 	Streams  bool  // a large tile has arrived, so more are likely to follow
+
+	// OwesCredit is set if a link was too full for the credit of a message. The sender's next one may be waiting for that.
+	OwesCredit bool
 }
 
 // New must come before other ranks know the name of comm. fail is called under the engine's lock, and must not block.
