@@ -115,11 +115,10 @@ class Checkpoints:
             self._remove(hidden)
             if not published.exists() and holds_lease(worker):  # Otherwise another rank or worker has taken it away.
                 raise
-        self._remove_old()
+        self._remove_old(step)
 
-    def _remove_old(self) -> None:
+    def _remove_old(self, latest: int) -> None:
         published, unconfirmed = self._by_step(), self._by_step("unconfirmed")
-        latest = max([*published, *unconfirmed], default=0)
         outdated = [path for step, path in unconfirmed.items() if step < latest or step in published]
         for path in [*list(published.values())[:-_KEPT], *outdated]:
             self._remove(path)
