@@ -68,7 +68,8 @@ bench-gpu: extension
 
 bench-staging: extension
 	for expandable in False True; do PYTORCH_CUDA_ALLOC_CONF=expandable_segments:$$expandable CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} \
-		$(BENCH_C) --python $(PYTHON) --api torch --device cuda --work --peers none --size 1M,256M --rounds 3 $(BENCH_FLAGS) || exit; done
+		$(BENCH_C) --python $(PYTHON) --api torch --device cuda --work --peers none --also GOCCL_REGISTER_ALL=1 \
+			--size 1M,256M --rounds 3 $(BENCH_FLAGS) || exit; done
 
 footprint-gpu:
 	$(MAKE) test-gpu-go GPU_TEST_ARGS='-test.v -test.run="MemoryAdded|AWaitingRank"'

@@ -132,13 +132,6 @@ func TestKill(t *testing.T) {
 				const after = 200 * time.Millisecond
 				v := r.vector(c.memory, 16*large, 0)
 				step := func() { _ = r.Do(r.Context(), r.onStream(v.sum())) }
-				if c.memory == virtual { // A started call is staged, where a blocking one would be bounced.
-					step = func() {
-						if work, err := r.Start(r.onStream(v.sum())); err == nil {
-							_ = work.Join(r.handle)
-						}
-					}
-				}
 				step()
 				if c.graph {
 					g := r.capture(step)

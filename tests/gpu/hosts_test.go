@@ -29,6 +29,7 @@ func TestHostsOfSeveralRanks(t *testing.T) {
 		"3 hosts of 2 threads":   {job{processes: 3, threads: 2}, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Setenv("NCCL_ALGO", "allreduce:hierarchical") // Ranks that take turns on one GPU would choose fewer hops.
 			c.onHosts(t, c.each, func(r *rank) {
 				const least, most = 1 << 20, 44 << 20 // The second fills each connection.
 				w, shared := r.mirrored(memory(r.rank%int(memories)), 2*most+1<<16), rand.New(rand.NewPCG(1, 2))

@@ -188,12 +188,10 @@ def test_tensors_cross_hosts_through_pinned_memory(rank, size):
         assert torch.equal(*results)
 
 
-@pytest.mark.ranks(3, env={})
-def test_expandable_segments(rank, size):
+def calls_on_expandable_segments(rank, size):
     torch.cuda.empty_cache()
     torch.cuda.memory._set_allocator_settings("expandable_segments:True")  # The variable was read at import.
-    largest_bounce = torch.cuda.get_device_properties(0).total_memory // 64 // size
-    for count in (5, largest_bounce // 16 + 1):  # The larger all-reduce is bounced, and its all-gather is staged.
+    for count in (5, 30_000_001):
         ramp = torch.arange(count, device="cuda", dtype=torch.int32)
         tensor = ramp * (rank + 1)
         dist.all_reduce(tensor, async_op=count > 5)
@@ -203,6 +201,16 @@ def test_expandable_segments(rank, size):
         assert torch.equal(tensor, ramp * 6)
         assert torch.equal(gathered, torch.cat([ramp + r for r in range(size)]))
     assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+
+
+@pytest.mark.ranks(3, env={})
+def test_expandable_segments(rank, size):
+    calls_on_expandable_segments(rank, size)
+
+
+@pytest.mark.ranks(3, env={"GOCCL_REGISTER_ALL": "1"})
+def test_expandable_segments_in_large_bounce_buffers(rank, size):
+    calls_on_expandable_segments(rank, size)
 
 
 @pytest.mark.alone

@@ -238,21 +238,20 @@ func TestASmallPartOfAnAllocationThatIsSlowToMapIsStaged(t *testing.T) {
 	})
 }
 
-func TestLargeBounceBuffersServeOnlyUnmappableMemoryAndAreBounded(t *testing.T) {
+func TestLargeBounceBuffersNeedRegisterAllAndAreBounded(t *testing.T) {
 	const largest = 256 << 10
 	cases := []struct {
-		name       string
-		unmappable bool
-		counts     []int
-		allocated  int // by the rank that does not lead
+		name      string
+		counts    []int
+		allocated int // by the rank that does not lead
 	}{
-		{"grows", true, []int{large, 2 * large, large}, largest/2 + largest},
-		{"reuses a larger one", true, []int{2 * large, large}, largest},
-		{"too large", true, []int{3 * large}, 0},
-		{"mappable", false, []int{large}, 0},
+		{"grows", []int{large, 2 * large, large}, largest/2 + largest},
+		{"reuses a larger one", []int{2 * large, large}, largest},
+		{"too large", []int{3 * large}, 0},
+		{"unregistered", []int{large}, 0},
 	}
 	for _, c := range cases {
-		t.Run("unregistered/"+c.name, func(t *testing.T) {
+		t.Run(c.name, func(t *testing.T) {
 			w := newWorld(t, 2, true)
 			for _, a := range w.apps {
 				a.Memory = 128 * largest
@@ -260,7 +259,7 @@ func TestLargeBounceBuffersServeOnlyUnmappableMemoryAndAreBounded(t *testing.T) 
 			ranks := w.connect()
 			w.each(ranks, func(r *rank) {
 				for i, count := range c.counts {
-					v := r.vector(count, c.unmappable, int32(i+r.rank))
+					v := r.vector(count, true, int32(i+r.rank))
 					r.runAfterRank0(v.sum())
 					r.expect(v, int32(2*i+1))
 				}

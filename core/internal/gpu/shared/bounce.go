@@ -114,14 +114,13 @@ func (c *Comm) bounce(d *engine, o *op, it *item) {
 	reusesInput := func(use blockUse) bool {
 		return inPlace && use.output && call.HasInput(it.Kind, int(it.Root) == c.Rank)
 	}
-	bytes, unmappable := 0, false
-	eachBlock(it.Call, &it.Buffers, it.Lists, func(b *device.Block, use blockUse) {
-		unmappable = unmappable || b.Export == device.Private
+	bytes := 0
+	eachBlock(it.Call, &it.Buffers, it.Lists, func(_ *device.Block, use blockUse) {
 		if !reusesInput(use) {
 			bytes += align.Up(use.bytes, regionAlignment)
 		}
 	})
-	region, ok := c.takeBounceRegion(d, o, bytes, unmappable)
+	region, ok := c.takeBounceRegion(d, o, bytes)
 	if !ok {
 		return
 	}

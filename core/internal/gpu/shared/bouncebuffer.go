@@ -4,7 +4,8 @@ package shared
 //
 // Every device has the ordinary buffer. Eager calls share its first part. Graphs share the rest, and keep their regions while they live.
 // A larger call on memory that cannot be mapped at all, such as torch's expandable segments, would be staged in rounds, and each round
-// costs every process a turn on the GPU. So such calls get large buffers, each a power of two in size.
+// costs every process a turn on the GPU. goccl's memory must not grow with the calls, though, unless the user trades memory for speed
+// with GOCCL_REGISTER_ALL. Only then do such calls get large buffers, each a power of two in size.
 
 import (
 	"cmp"
@@ -83,12 +84,13 @@ func (b *bounceBuffer) forget(c *Comm) {
 }
 
 // takeBounceRegion fails if no buffer has room, or if it cannot be allocated or shared. The call can then still take another path.
-func (c *Comm) takeBounceRegion(d *engine, o *op, bytes int, unmappable bool) (region device.Block, ok bool) {
+func (c *Comm) takeBounceRegion(d *engine, o *op, bytes int) (region device.Block, ok bool) {
 	buffer, first, end := &d.bounces[0], 0, d.limits.Bounce
 	if o.graph != nil {
 		first, end = end, buffer.bytes
-	} else if bytes > end && unmappable {
-		if buffer = d.largeBounceFor(bytes, c.Size); buffer == nil {
+	} else if bytes > end && c.RegisterAll {
+		buffer = d.largeBounceFor(bytes, c.Size)
+		if buffer == nil {
 			return device.Block{}, false
 		}
 		end = buffer.bytes
