@@ -5,9 +5,11 @@ It fails unless 8 bits end within the exact runs' range of their mean, and 4 bit
 """
 
 import argparse
+import itertools
 import statistics
 import sys
 import sysconfig
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -79,7 +81,13 @@ def train_all(join: Callable[[str], None], _barrier: object, device: str, steps:
     join("goccl")
     source = b"".join(file.read_bytes() for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     text = torch.frombuffer(bytearray(source), dtype=torch.uint8).to(device)
-    return {f"{way}/{seed}": train(text, way, seed, steps) for way in WAYS for seed in SEEDS}
+    losses = {}
+    for seed, way in itertools.product(SEEDS, WAYS):
+        start = time.monotonic()
+        losses[f"{way}/{seed}"] = each = train(text, way, seed, steps)
+        if dist.get_rank() == 0:
+            print(f"{way}, seed {seed}: {each[-1]:.4f} after {time.monotonic() - start:.0f} s", flush=True)
+    return losses
 
 
 def plot(losses: Times, file: Path) -> None:
