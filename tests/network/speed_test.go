@@ -22,9 +22,13 @@ func (p *process) times(t testing.TB, calls int) (seconds []float64) {
 	return seconds
 }
 
+// withoutCompression keeps the scripts' small whole numbers from making a link look faster than it is.
+func withoutCompression(b *testing.B) { b.Setenv("GOCCL_COMPRESSION", "off") }
+
 // All that two ranks send each other enters the server's link, and leaves by it.
 func BenchmarkRelay(b *testing.B) {
 	const rate, bytes = 400e6 / 8, 32 << 20
+	withoutCompression(b)
 	h := simulate(b, netns.Config{Hosts: 3, Rate: rate, NAT: behindNAT(0, 1)})
 	seconds := atServer(b, h, script{Elements: bytes / 4, Rounds: 5, Timed: true}).ready(b).proceed().all[0].times(b, 5)
 	b.ReportMetric(0, "ns/op")
@@ -33,6 +37,7 @@ func BenchmarkRelay(b *testing.B) {
 
 func BenchmarkPulledCable(b *testing.B) {
 	const bytes, calls = 4 << 20, 25
+	withoutCompression(b)
 	rates := []float64{400e6 / 8, 200e6 / 8}
 	for _, how := range []string{"unplugged", "silent"} {
 		for lost := range rates {
