@@ -53,7 +53,8 @@ type Link interface {
 	// a slot that has just been received is the fastest way, because this core has its cache lines already.
 	Send(h Header, s Slot, n int)
 
-	// Receive fills f with the next frame, or returns false. Frames sent before the peer ended are still received.
+	// Receive fills f with the next frame, or returns false. Frames sent before the peer ended are still received. A user
+	// who waits for room must call it too, since a link may read its acknowledgements only then.
 	Receive(f *Frame) bool
 
 	// Release gives up a slot, in any order.

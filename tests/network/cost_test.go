@@ -21,7 +21,7 @@ import (
 	"goccl/transport/tcp"
 )
 
-var costGigabytes = flag.Float64("gigabytes", 0.02, "how much TestCostOfProtection sends in each round")
+var costGigabytes = flag.Float64("gigabytes", 0.1, "how much TestCostOfProtection sends in each round")
 
 // TestCostOfProtection reports the CPU time that each end of one TCP link takes, the kernel's share included. The ends
 // sleep whenever they must wait, so the figures are work alone. `make bench-encryption` runs it at full size.
@@ -126,6 +126,10 @@ func (e *linkEnd) send(number int) error {
 	payload[len(payload)-1] = byte(number)
 	return e.await(func() bool {
 		slot, ok := e.link.Reserve(len(payload))
+		if !ok { // The acknowledgements that make room come only to a user who receives.
+			e.link.Receive(new(transport.Frame))
+			slot, ok = e.link.Reserve(len(payload))
+		}
 		if ok {
 			e.link.SendFrom(transport.Header{uint64(number)}, slot, unsafe.Pointer(&payload[0]), len(payload))
 		}
