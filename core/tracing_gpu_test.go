@@ -87,6 +87,9 @@ func TestCUDACallsHaveEventsUntilTheyAreComplete(t *testing.T) {
 			t.Setenv("NCCL_PROFILER_PLUGIN", library)
 			t.Setenv("GOCCL_TEST_MASK", "4095")
 			t.Setenv("NCCL_PROTO", path.protocol)
+			if len(path.hosts) > 2 { // The bytes are that schedule's. Ranks that take turns on one GPU would choose fewer hops.
+				t.Setenv("NCCL_ALGO", "allreduce:hierarchical")
+			}
 			gpuRanks, _ := connectBox(t, nvswitchBox, cuda.ByNVLink, path.hosts, path.gpus)
 			eachGPURank(t, gpuRanks, func(c gpuRank) error {
 				c.Multiprocessors = 132

@@ -15,7 +15,8 @@ const confFile, token, initTimeout, heartbeatTimeout = "NCCL_CONF_FILE", "GOCCL_
 var declared = []setting{
 	{initTimeout, "300", "Seconds to wait for all ranks to join a communicator. If set, it overrides the process group's timeout.",
 		func(s *Settings, text string) error { return parsePositiveSeconds(&s.InitTimeout, text) }},
-	{heartbeatTimeout, "60", "Seconds of silence after which a rank is reported as unresponsive. Calls that wait for each other in a cycle fail after ten times as long.",
+	{heartbeatTimeout, "60", "Seconds of silence after which a rank is reported as unresponsive. In an elastic job, the default is 5. " +
+		"Calls that wait for each other in a cycle fail after ten times as long.",
 		func(s *Settings, text string) error { return parsePositiveSeconds(&s.HeartbeatTimeout, text) }},
 	{"GOCCL_STALL_WARNING", "30", "Seconds that a call waits before a warning names the late rank. 0 is never.",
 		func(s *Settings, text string) error { return parseSeconds(&s.StallWarning, text) }},
