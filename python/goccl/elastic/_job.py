@@ -81,7 +81,7 @@ class Job:
         self.workers = 0
         """How many took part in the latest step."""
         self.is_first = False
-        """True on one worker at a time, which is the one to log and to save."""
+        """True on the one worker that should log and save. After a network split, it can briefly be true on two."""
 
     def steps(self, count: int, backward: Callable[[int, int], Any]) -> Iterator[int]:
         """Join the job, and yield each step that it commits, until it has had `count` in all.

@@ -2,7 +2,8 @@
 //
 // Tags match in any order, so a message may enter a connection's rings only when its receive will take it out. The
 // receiver posts its tag in the connection's credit, and the sender waits to see it there. A small message needs none
-// of that: it takes one of the small lanes, which have one slot each and are read in any order.
+// of that: it takes one of the small lanes, which have one slot each and are read in any order. It waits only for
+// an earlier message with its tag that is still in the rings.
 //
 // A message is spread over lanes, and a warp moves each. No warp waits for any one message: it polls all that it has.
 // A message's progress lies in GPU memory, so any launch can go on with it. A launch also moves the started messages

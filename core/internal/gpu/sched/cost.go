@@ -53,7 +53,7 @@ const (
 	// four times.
 	handshakeCost = 6.5
 
-	// turnCost is for handing a GPU to another process. Where ranks take turns on one, each hop needs a turn of every one of them.
+	// turnCost is the time of a GPU's context switch. Where processes share a GPU, each hop needs a time slice of every one of them.
 	turnCost = 150
 
 	// fusedStep replaces a step's cost in the one-shot kernel.
