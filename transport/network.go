@@ -76,7 +76,7 @@ type ZeroCopy interface {
 // must get the same answer. Only a user who will discard the frame may change its answer to nil.
 type Placer func(h Header, n int) unsafe.Pointer
 
-// Resuming is a Remote that connects again after trouble, and repeats what was lost. It can do that only while its process lives, so a
+// Resuming is a Remote that connects again after a failure, and repeats what was lost. It can do that only while its process lives, so a
 // user that is about to go asks its peer what has arrived. Any goroutine may call these methods.
 type Resuming interface {
 	Remote

@@ -12,7 +12,7 @@ import (
 	"goccl/core/internal/trace"
 )
 
-// writeLinks takes a list from status.LinksOf. It shows the slowest few, and any others that have had trouble.
+// writeLinks takes a list from status.LinksOf. It shows the slowest few, and any others that have had failures.
 func writeLinks(out io.Writer, indent string, links []status.Link) {
 	const slowestShown, mostShown = 12, 24
 	if len(links) == 0 {

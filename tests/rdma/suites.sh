@@ -30,7 +30,7 @@ for suite; do
 	links)
 		for provider in 'verbs;ofi_rxm' 'verbs;ofi_rxd'; do
 			run "links over $provider" env FI_PROVIDER="$provider" GOCCL_TEST_PROVIDER="$provider" GOCCL_TEST_ADAPTERS='rxe0 rxe1' \
-				timeout -s QUIT 600 ./fabric.test -test.run 'Conformance|Goodbye|Silent|TestAdapters'
+				timeout -s QUIT 600 ./fabric.test -test.run 'Conformance|FIN|Silent|TestAdapters'
 		done
 		;;
 	collectives) run "collectives" env GOCCL_TEST_FAULT=none $campaign -faults 16 ;;

@@ -58,7 +58,7 @@ func TestAdaptersCloseThoughThePeerIsSilent(t *testing.T) {
 	a.Close()
 }
 
-// forgetTokens makes a link's endpoint close with no goodbye, as that of a killed process does.
+// forgetTokens makes a link's endpoint close with no FIN, as that of a killed process does.
 func forgetTokens(remote transport.Remote) {
 	l := remote.(*link)
 	defer l.lock()()

@@ -9,7 +9,7 @@
 //
 //   - network.go and provider.go: choosing a provider, and opening the endpoint.
 //   - environment.go and universe.go: the settings that the library starts with.
-//   - goodbye.go: what a peer is told before the endpoint closes.
+//   - fin.go: what a peer is told before the endpoint closes.
 //   - hello.go and integrity.go: which frames are accepted.
 //   - memory.go, registration.go and frame.go: the slab, and the layout of a frame.
 //   - roundtrip.go: the test of a link that is made before a job relies on it.

@@ -137,7 +137,7 @@ func FuzzArrival(f *testing.F) {
 	peer := endpointID{2}
 	secret := handshake.Secret{1}
 	hello := helloPayload{from: peer, secret: secret.Name(), proof: prove(handshake.Secret{9}, frameHello, peer, endpointID{}, token{})}
-	for _, p := range []prefix{{kind: frameHello}, {kind: frameWelcome}, {kind: frameData}, {kind: frameAck}, {kind: frameGoodbye}} {
+	for _, p := range []prefix{{kind: frameHello}, {kind: frameHelloReply}, {kind: frameData}, {kind: frameAck}, {kind: frameFIN}} {
 		p.length = uint32(helloSize)
 		f.Add(slices.Concat(unsafe.Slice((*byte)(unsafe.Pointer(&p)), prefixSize),
 			unsafe.Slice((*byte)(unsafe.Pointer(&hello)), helloSize)))

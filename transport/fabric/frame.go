@@ -10,12 +10,12 @@ type frameKind uint32
 
 const (
 	frameHello frameKind = iota + 1
-	frameWelcome
+	frameHelloReply
 	frameData
 	frameAck
 	frameProbe
 	frameEcho
-	frameGoodbye
+	frameFIN
 )
 
 // prefix goes before each payload, in the byte order that every supported CPU has.
@@ -24,7 +24,7 @@ type prefix struct {
 	header transport.Header
 	kind   frameKind
 	length uint32
-	number uint32 // of a data frame, since they may complete in any order; in a goodbye, how many have arrived
+	number uint32 // of a data frame, since they may complete in any order; in a FIN, how many have arrived
 	taken  uint32 // the cost of all frames that the sender's user has received
 
 	checksum uint32 // if the network has them

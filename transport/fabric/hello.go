@@ -14,11 +14,11 @@ import (
 )
 
 // token authenticates a link's frames. Anyone on the fabric can send to an endpoint, so a frame is accepted only if it carries
-// the token that this end issued. A sender asks for one with a hello that proves a secret of the link. The welcome that
+// the token that this end issued. A sender asks for one with a hello that proves a secret of the link. The reply that
 // answers proves it too, and goes to the address from the rendezvous, so replaying a hello gains nothing.
 type token [16]byte
 
-// helloPayload is the payload of a hello or a welcome.
+// helloPayload is the payload of a hello or its reply.
 type helloPayload struct {
 	from   endpointID
 	secret handshake.Name
@@ -31,7 +31,7 @@ func prove(secret handshake.Secret, kind frameKind, from, to endpointID, t token
 	return secret.Derive("fabric greeting", slices.Concat([]byte{byte(kind)}, from[:], to[:], t[:]))
 }
 
-// queueHello queues a hello or a welcome.
+// queueHello queues a hello or its reply.
 func (l *link) queueHello(kind frameKind, name handshake.Name, t token) {
 	n := l.network
 	if secret, ok := n.keys.Find(name); ok && len(l.controlQueue) < mostInFlight {
@@ -68,11 +68,11 @@ func (n *Network) handleArrival(slot transport.Slot, length int, err error) (l *
 		l = n.inward[p.token]
 	case frameAck, frameEcho:
 		l = n.outward[p.token]
-	case frameGoodbye:
+	case frameFIN:
 		if from := cmp.Or(n.outward[p.token], n.inward[p.token]); from != nil {
-			from.goodbyeArrived(p.number)
+			from.finArrived(p.number)
 		}
-	case frameHello, frameWelcome:
+	case frameHello, frameHelloReply:
 		if int(p.length) == helloSize {
 			n.handleHello(p, (*helloPayload)(slot.Addr))
 		}
@@ -88,7 +88,7 @@ func (n *Network) handleArrival(slot transport.Slot, length int, err error) (l *
 	return l, p.kind == frameData && p.number-l.received < window
 }
 
-// handleHello checks a hello or a welcome. It answers a hello with a token, and keeps the token of a welcome.
+// handleHello checks a hello or its reply. It answers a hello with a token, and keeps the token of a reply.
 func (n *Network) handleHello(p *prefix, g *helloPayload) {
 	l := n.links[g.from]
 	secret, ok := n.keys.Find(g.secret)
@@ -101,7 +101,7 @@ func (n *Network) handleHello(p *prefix, g *helloPayload) {
 			_, _ = rand.Read(l.issued[:]) // documented never to fail
 			n.inward[l.issued] = l
 		}
-		l.queueHello(frameWelcome, g.secret, l.issued)
+		l.queueHello(frameHelloReply, g.secret, l.issued)
 	} else if l.held == (token{}) {
 		l.held, l.movedAt, l.lastErr = p.token, clock.Now(), nil
 		n.outward[l.held] = l

@@ -35,7 +35,7 @@ type link struct {
 	listed   bool // in network.stuck
 
 	issued  token // what the peer's frames must carry; zero until its hello has come
-	held    token // what this end's frames must carry; zero until the welcome has come
+	held    token // what this end's frames must carry; zero until the reply has come
 	hellos  int
 	helloAt time.Time
 
@@ -135,7 +135,7 @@ func (l *link) pump() {
 		return
 	}
 	if l.closing.begun {
-		l.postGoodbye()
+		l.postFIN()
 		return
 	}
 	stuck := len(l.queue) > 0 && l.held == token{} && l.users > 0
@@ -188,11 +188,11 @@ func (l *link) completed(f sendOp, err error) {
 	l.pump()
 }
 
-// refused ends the link if data is lost, or an acknowledgement, without which the peer would stop sending. A goodbye ends it
+// refused ends the link if data is lost, or an acknowledgement, without which the peer would stop sending. A FIN ends it
 // anyway. A hello will be tried again, and a round trip has a time limit.
 func (l *link) refused(f sendOp, err error) {
 	l.lastErr = err
-	if f.kind == frameData || f.kind == frameAck || f.kind == frameGoodbye {
+	if f.kind == frameData || f.kind == frameAck || f.kind == frameFIN {
 		l.failure = err
 	}
 }
@@ -263,7 +263,7 @@ func (l *link) pending() int {
 	if len(l.unfinished) > 0 {
 		pending = l.numbered - l.unfinished[0]
 	}
-	if l.closing.heard {
+	if l.closing.arrived {
 		pending = min(pending, l.numbered-l.closing.delivered)
 	}
 	return int(pending)
@@ -277,7 +277,7 @@ func (l *link) Err() error {
 	if err := cmp.Or(l.lost, l.failure, n.broken); err != nil {
 		return errors.Wrapf(err, "%v", n)
 	}
-	if l.closing.heard && l.pending() > 0 {
+	if l.closing.arrived && l.pending() > 0 {
 		return errors.Errorf("%v: it has closed its endpoint", n)
 	}
 	if timeout := n.options.Timeout; owed && timeout > 0 && clock.Since(l.movedAt) > timeout {
@@ -295,7 +295,7 @@ func (l *link) noAnswer(waited time.Duration) error {
 func (l *link) Inbound() bool {
 	const lateBy = 100 * time.Millisecond
 	defer l.lock()()
-	return clock.Since(l.receivedAt) < lateBy || l.awaitsGoodbye()
+	return clock.Since(l.receivedAt) < lateBy || l.awaitsFIN()
 }
 
 // Dead is always false, because the provider does not say when a peer's process ends.

@@ -62,7 +62,7 @@ type Network struct {
 	silent   map[endpointID]error // peers to which a round trip took too long
 	inward   map[token]*link      // by the tokens that this end has issued
 	outward  map[token]*link      // by the tokens that this end holds
-	stuck    []*link              // the links that wait for the provider, a buffer or a welcome
+	stuck    []*link              // the links that wait for the provider, a buffer or a reply
 	sends    []sendOp             // by buffer
 	unposted []transport.Slot     // receive buffers that the provider has yet to take
 	done     [16]C.Completion
@@ -194,7 +194,7 @@ func (n *Network) Close() {
 	if n.stopped == nil {
 		return
 	}
-	n.sayGoodbye()
+	n.exchangeFINs()
 	n.mu.Lock()
 	n.closed = true
 	n.mu.Unlock()

@@ -7,7 +7,7 @@
 // directions are kept apart because a socket that is closed with unread data resets its connection, and loses what it had yet
 // to send. A socket that is only written to delivers everything, even after its process has ended.
 //
-// Between machines, a sender keeps each frame until the receiver has acknowledged it. After any trouble, either end makes a new set of
+// Between machines, a sender keeps each frame until the receiver has acknowledged it. After any failure, either end makes a new set of
 // streams. The receiver then says how many frames it has, and the sender goes on from there.
 //
 // Start reading at send.go and receive.go, which are the data path.

@@ -83,7 +83,7 @@ func (l *link) addUser(secret handshake.Name) {
 	defer l.receiveMu.Unlock()
 	l.users++
 	l.secrets = l.network.keys.Extend(l.secrets, secret)
-	l.trouble = trouble{}
+	l.failures = failureRun{}
 	for _, own := range []role{sends, receives} {
 		if s := l.searches[own]; s != nil { // It may be in a long pause, or waiting for an answer that was lost.
 			l.endSearch(own)
@@ -116,8 +116,8 @@ func (l *link) Err() error {
 		return *broken
 	}
 	if timeout := l.network.Timeout; timeout > 0 {
-		if l.trouble.cause != nil && l.trouble.last.Sub(l.trouble.first) > timeout {
-			return errors.Wrapf(l.trouble.cause, "no frame has come through for %v, though the connection was made again", timeout)
+		if l.failures.cause != nil && l.failures.last.Sub(l.failures.first) > timeout {
+			return errors.Wrapf(l.failures.cause, "no frame has come through for %v, though the connection was made again", timeout)
 		}
 		for _, s := range l.searches[:measures] {
 			if s != nil && clock.Since(s.since) > timeout {

@@ -22,12 +22,12 @@ type receiver struct {
 	peerResumes bool
 	peerAcked   uint64 // the highest that a frame has had
 	connectedAt clock.Time
-	trouble     trouble
+	failures    failureRun
 	receiveErr  error // why streams have ended for good
 }
 
-// trouble is a run of sets of streams that have broken before they brought a frame.
-type trouble struct {
+// failureRun is a run of sets of streams that have broken before they brought a frame.
+type failureRun struct {
 	first, last clock.Time
 	cause       error
 }
@@ -117,7 +117,7 @@ func (l *link) read(f *transport.Frame) (got receipt, ok bool, err error) {
 	if !ok {
 		return receipt{epoch: l.peerEpoch}, false, err
 	}
-	l.reading, l.trouble.cause, got.onlyAcks = int(s.prefix.next), nil, s.prefix.onlyAcks
+	l.reading, l.failures.cause, got.onlyAcks = int(s.prefix.next), nil, s.prefix.onlyAcks
 	l.received.Add(1)
 	if s.frames%delayAcksEvery == 1 {
 		_ = unix.SetsockoptInt(s.pipe.fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0) // only for speed

@@ -220,7 +220,7 @@ func (l *link) takeInward(pipes []*pipe, begin start) error {
 	}
 	l.received.Store(next)
 	if next == begin.End { // Nothing is missing, so it is no bad sign that these streams bring no frame.
-		l.trouble = trouble{}
+		l.failures = failureRun{}
 	}
 	l.peerEpoch, l.peerResumes, l.connectedAt, l.receiveErr = begin.Epoch, begin.Resumes, clock.Now(), nil
 	l.receiving.Store(true)
@@ -228,9 +228,9 @@ func (l *link) takeInward(pipes []*pipe, begin start) error {
 	return nil
 }
 
-// inwardBroke has the streams of an epoch made again. The sender may not know of the trouble, since only this end sees damage.
+// inwardBroke has the streams of an epoch made again. The sender may not know of the failure, since only this end sees damage.
 func (l *link) inwardBroke(epoch uint64, cause error) {
-	const lasting = 5 * time.Second // Streams that break sooner, with no frame, are the same trouble as before.
+	const lasting = 5 * time.Second // Streams that break sooner, with no frame, are the same failure as before.
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.receiveMu.Lock()
@@ -245,10 +245,10 @@ func (l *link) inwardBroke(epoch uint64, cause error) {
 		}
 		return
 	}
-	if l.trouble.cause == nil || clock.Since(l.connectedAt) > lasting {
-		l.trouble.first = clock.Now()
+	if l.failures.cause == nil || clock.Since(l.connectedAt) > lasting {
+		l.failures.first = clock.Now()
 	}
-	l.trouble.last, l.trouble.cause = clock.Now(), cause
+	l.failures.last, l.failures.cause = clock.Now(), cause
 	l.dropInward()
 	l.startSearch(receives, epoch)
 }

@@ -32,7 +32,7 @@ type client struct {
 
 func (c *client) close() {
 	c.end.resetIfAsked()
-	_ = c.socket.Close() // first, or gRPC would wait to write its goodbye to a stopped peer
+	_ = c.socket.Close() // first, or gRPC would wait to write its GOAWAY to a stopped peer
 	_ = c.Close()
 }
 

@@ -46,7 +46,7 @@ func (c *context) Leave() {
 }
 
 func (c *context) Close() {
-	c.recallExports()
+	c.unexportAll()
 	for _, device := range append(c.peers, c.device) {
 		C.gocclDevicePrimaryCtxRelease(device)
 	}

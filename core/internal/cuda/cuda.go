@@ -32,10 +32,10 @@ type Memory struct {
 	ID         uint64 // never reused in this process, unlike Base
 }
 
-// Loan is one piece of virtual memory that has been exported, so that other processes can map it at addresses of their choice.
-type Loan struct {
+// VirtualExport is one piece of virtual memory that has been exported, so that other processes can map it at addresses of their choice.
+type VirtualExport struct {
 	Handle Handle
-	Base   Ptr // in the lender's process
+	Base   Ptr // in the exporter's process
 	Size   uint64
 }
 
@@ -140,15 +140,15 @@ type Context interface {
 	// Pin lets the GPU reach host memory that is outside Go's heap.
 	Pin(memory []byte) (Ptr, error)
 
-	// AllocVirtual is Alloc, of memory that can be lent too.
+	// AllocVirtual is Alloc, of memory that can be exported too.
 	AllocVirtual(bytes int) (Ptr, error)
-	// Lend offers the piece of virtual memory that holds addr, until Recall.
-	Lend(addr Ptr) (Loan, error)
-	Recall(*Loan)
+	// ExportVirtual offers the piece of virtual memory that holds addr, until Unexport.
+	ExportVirtual(addr Ptr) (VirtualExport, error)
+	Unexport(*VirtualExport)
 	// Reserve takes addresses that have no memory behind them.
 	Reserve(bytes uint64) (Ptr, error)
-	// Map puts a loan in reserved addresses. The mapping outlives the loan.
-	Map(at Ptr, l *Loan) error
+	// Map puts an export in reserved addresses. The mapping outlives the export.
+	Map(at Ptr, l *VirtualExport) error
 
 	// These may wait for everything that the process has enqueued.
 	Unmap(at Ptr, bytes uint64) error

@@ -34,16 +34,16 @@ var virtual = struct {
 	sync.RWMutex
 	made        uint64
 	allocations map[Ptr]*allocation
-	loans       map[fdpass.Handle]loan
-}{allocations: map[Ptr]*allocation{}, loans: map[fdpass.Handle]loan{}}
+	exports     map[fdpass.Handle]export
+}{allocations: map[Ptr]*allocation{}, exports: map[fdpass.Handle]export{}}
 
 // allocation is from AllocVirtual.
 type allocation struct {
 	id, size uint64
-	exports  map[*context]*Loan // each lasts until the memory is freed or its context is closed
+	exports  map[*context]*VirtualExport // each lasts until the memory is freed or its context is closed
 }
 
-type loan struct {
+type export struct {
 	memory C.Object
 	file   fork.File
 }
@@ -67,7 +67,7 @@ func forgetVirtual(base Ptr) (size uint64, ours bool) {
 		return 0, false
 	}
 	for c, l := range a.exports {
-		c.Recall(l)
+		c.Unexport(l)
 	}
 	return a.size, true
 }
@@ -93,7 +93,7 @@ func (c *context) AllocVirtual(bytes int) (Ptr, error) {
 	virtual.Lock()
 	defer virtual.Unlock()
 	virtual.made++
-	virtual.allocations[at] = &allocation{id: 1<<63 | virtual.made, size: size, exports: map[*context]*Loan{}}
+	virtual.allocations[at] = &allocation{id: 1<<63 | virtual.made, size: size, exports: map[*context]*VirtualExport{}}
 	return at, nil
 }
 
@@ -153,7 +153,7 @@ func (c *context) Unmap(at Ptr, bytes uint64) error {
 	return check("cuMemUnmap", C.gocclMemUnmap(C.uint64_t(at), C.size_t(bytes)))
 }
 
-func (c *context) Lend(addr Ptr) (l Loan, err error) {
+func (c *context) ExportVirtual(addr Ptr) (l VirtualExport, err error) {
 	var (
 		memory C.Object
 		base   C.uint64_t
@@ -180,30 +180,30 @@ func (c *context) Lend(addr Ptr) (l Loan, err error) {
 	binary.LittleEndian.PutUint64(v.size[:], l.Size)
 	virtual.Lock()
 	defer virtual.Unlock()
-	virtual.loans[v.passed] = loan{memory, file}
+	virtual.exports[v.passed] = export{memory, file}
 	return l, nil
 }
 
-func (c *context) Recall(l *Loan) {
+func (c *context) Unexport(l *VirtualExport) {
 	passed := virtualHandleOf(&l.Handle).passed
 	virtual.Lock()
-	lent, ok := virtual.loans[passed]
-	delete(virtual.loans, passed)
+	exported, ok := virtual.exports[passed]
+	delete(virtual.exports, passed)
 	virtual.Unlock()
 	if ok {
 		fdpass.Revoke(passed)
-		lent.file.Close()
-		C.gocclMemRelease(lent.memory)
+		exported.file.Close()
+		C.gocclMemRelease(exported.memory)
 	}
 }
 
-func (c *context) Map(at Ptr, l *Loan) error {
+func (c *context) Map(at Ptr, l *VirtualExport) error {
 	passed := virtualHandleOf(&l.Handle).passed
 	virtual.RLock()
-	lent, own := virtual.loans[passed]
+	exported, own := virtual.exports[passed]
 	virtual.RUnlock()
 	if own {
-		return c.place(at, l.Size, lent.memory)
+		return c.place(at, l.Size, exported.memory)
 	}
 	file, err := fdpass.Import(passed)
 	if err != nil {
@@ -220,7 +220,7 @@ func (c *context) Map(at Ptr, l *Loan) error {
 
 // exportVirtual gets the file descriptor at once, so that the goroutine which later hands it to an importer makes no driver call.
 func (c *context) exportVirtual(base Ptr) (Handle, error) {
-	l, err := c.Lend(base)
+	l, err := c.ExportVirtual(base)
 	if err != nil {
 		return Handle{}, err
 	}
@@ -233,13 +233,13 @@ func (c *context) exportVirtual(base Ptr) (Handle, error) {
 	}
 	virtual.Unlock()
 	if a == nil || kept != &l {
-		c.Recall(&l)
+		c.Unexport(&l)
 	}
 	return kept.Handle, nil
 }
 
-func (c *context) recallExports() {
-	var exports []*Loan
+func (c *context) unexportAll() {
+	var exports []*VirtualExport
 	virtual.Lock()
 	for _, a := range virtual.allocations {
 		if l := a.exports[c]; l != nil {
@@ -249,12 +249,12 @@ func (c *context) recallExports() {
 	}
 	virtual.Unlock()
 	for _, l := range exports {
-		c.Recall(l)
+		c.Unexport(l)
 	}
 }
 
 func (c *context) importVirtual(h *Handle) (Ptr, error) {
-	l := Loan{Handle: *h, Size: binary.LittleEndian.Uint64(virtualHandleOf(h).size[:])}
+	l := VirtualExport{Handle: *h, Size: binary.LittleEndian.Uint64(virtualHandleOf(h).size[:])}
 	at, err := c.reserveFor(l.Size, func(at Ptr) error { return c.Map(at, &l) })
 	if err == nil {
 		c.imported[at] = l.Size

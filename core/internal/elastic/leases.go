@@ -23,7 +23,7 @@ const (
 	// A holder that can reach the server is heard within this time, even after a restart.
 	heardWithin = 6 * renewEvery
 
-	applicationWaits = time.Second // for an invitation, before it is answered with none
+	joinWaits = time.Second // for an invitation, before it is answered with none
 )
 
 // Leases has the lease of every elastic job at a server. It stores nothing, since the holders tell a new server who they are.
@@ -40,10 +40,10 @@ type lease struct {
 	terms     string
 	renewed   map[uint64]clock.Time // by worker
 	contested clock.Time            // when a minority first claimed it
-	waiting   map[uint64]*applicant
+	waiting   map[uint64]*newcomer
 }
 
-type applicant struct {
+type newcomer struct {
 	invited chan *wire.Invitation
 	terms   string
 }
@@ -53,8 +53,8 @@ func NewLeases() *Leases { return &Leases{started: clock.Now(), jobs: map[string
 
 // Answer is a control.LeaseHandler.
 func (s *Leases) Answer(ctx context.Context, r *wire.LeaseRequest) *wire.LeaseAnswer {
-	if r.GetKind() == wire.LeaseRequest_APPLY {
-		return s.apply(ctx, r)
+	if r.GetKind() == wire.LeaseRequest_JOIN {
+		return s.join(ctx, r)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -80,7 +80,7 @@ func (s *Leases) leaseOf(r *wire.LeaseRequest) *lease {
 	}
 	name := string(r.GetJob())
 	if s.jobs[name] == nil {
-		s.jobs[name] = &lease{waiting: map[uint64]*applicant{}}
+		s.jobs[name] = &lease{waiting: map[uint64]*newcomer{}}
 	}
 	return s.jobs[name]
 }
@@ -146,8 +146,8 @@ func (l *lease) awaitsMajority(claimant uint64) bool {
 	return l.renewedWithin(heardWithin) && clock.Since(l.contested) < heardWithin
 }
 
-func (s *Leases) apply(ctx context.Context, r *wire.LeaseRequest) *wire.LeaseAnswer {
-	a := &applicant{invited: make(chan *wire.Invitation, 1), terms: string(r.GetTerms())}
+func (s *Leases) join(ctx context.Context, r *wire.LeaseRequest) *wire.LeaseAnswer {
+	a := &newcomer{invited: make(chan *wire.Invitation, 1), terms: string(r.GetTerms())}
 	defer func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -163,7 +163,7 @@ func (s *Leases) apply(ctx context.Context, r *wire.LeaseRequest) *wire.LeaseAns
 		select {
 		case invitation := <-a.invited:
 			return &wire.LeaseAnswer{Invitation: invitation}
-		case <-time.After(applicationWaits / looks):
+		case <-time.After(joinWaits / looks):
 		case <-ctx.Done():
 			return new(wire.LeaseAnswer)
 		}
@@ -171,8 +171,8 @@ func (s *Leases) apply(ctx context.Context, r *wire.LeaseRequest) *wire.LeaseAns
 	return new(wire.LeaseAnswer)
 }
 
-// consider returns nil if the applicant must wait. One that finds the lease free gets it, and is invited to start the job.
-func (s *Leases) consider(r *wire.LeaseRequest, a *applicant) *wire.LeaseAnswer {
+// consider returns nil if the newcomer must wait. One that finds the lease free gets it, and is invited to start the job.
+func (s *Leases) consider(r *wire.LeaseRequest, a *newcomer) *wire.LeaseAnswer {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch l := s.leaseOf(r); {

@@ -50,9 +50,9 @@ func TestWhoGetsTheLease(t *testing.T) {
 func TestANewServerLetsARunningJobComeBeforeAnApplicant(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		leases := NewLeases()
-		apply := &wire.LeaseRequest{Kind: wire.LeaseRequest_APPLY, Worker: 2, Terms: []byte("goccl 1\nshards=4")}
-		if answer := leases.Answer(t.Context(), apply); answer.GetInvitation() != nil {
-			t.Fatal("the applicant may start the job")
+		join := &wire.LeaseRequest{Kind: wire.LeaseRequest_JOIN, Worker: 2, Terms: []byte("goccl 1\nshards=4")}
+		if answer := leases.Answer(t.Context(), join); answer.GetInvitation() != nil {
+			t.Fatal("the newcomer may start the job")
 		}
 		claim := &wire.LeaseRequest{Kind: wire.LeaseRequest_CLAIM, Worker: 1, Lineage: []string{"a"}}
 		if !leases.Answer(t.Context(), claim).GetWantsTerms() {
@@ -60,7 +60,7 @@ func TestANewServerLetsARunningJobComeBeforeAnApplicant(t *testing.T) {
 		}
 		claim.Terms = []byte("goccl 2\nshards=4")
 		leases.Answer(t.Context(), claim)
-		if got := string(leases.Answer(t.Context(), apply).GetRefusal()); got != `it has "goccl 1" where the job has "goccl 2"` {
+		if got := string(leases.Answer(t.Context(), join).GetRefusal()); got != `it has "goccl 1" where the job has "goccl 2"` {
 			t.Error(got)
 		}
 	})

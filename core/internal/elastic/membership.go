@@ -47,14 +47,14 @@ type Comm interface {
 
 // membership is a worker's place in the job.
 type membership struct {
-	trouble trouble
-	comm    Comm    // has all ranks of all workers
-	peers   Comm    // is a Task's Comm
-	holder  *holder // only a worker's first rank has one
-	growth  *growth
-	unwatch func()
+	obstacle obstacle
+	comm     Comm    // has all ranks of all workers
+	peers    Comm    // is a Task's Comm
+	holder   *holder // only a worker's first rank has one
+	growth   *growth
+	unwatch  func()
 
-	admitted bool // it has completed an exchange since it last applied
+	admitted bool // it has completed an exchange since it last asked to join
 	proven   bool // and one with leave to go on, since comm was made
 	planned  bool // comm has all workers of the one before it
 	summed   bool // the workers' sums were made on comm, so none can have a part that a lost worker has discarded
@@ -65,7 +65,7 @@ type membership struct {
 
 	fruitless int // failures since the last commit that have lost no worker
 
-	applying     Server   // while it waits for an invitation
+	joining      Server   // while it waits for an invitation
 	laterLineage []string // what a newcomer claims once it is admitted
 	everAnswered bool     // the server
 	failedJoins  int      // in a row
@@ -81,17 +81,17 @@ type loss struct {
 
 func (w *Worker) index() int { return w.comm.Rank() / w.ranksEach }
 
-// meet returns the notes of all workers, or sets w.trouble.
+// meet returns the notes of all workers, or sets w.obstacle.
 func (w *Worker) meet(ctx context.Context) (notes []note, err error) {
-	trouble, leavers := w.trouble, w.leavers
-	w.trouble, w.leavers = none, nil
+	obstacle, leavers := w.obstacle, w.leavers
+	w.obstacle, w.leavers = none, nil
 	switch {
-	case trouble == outside || trouble == commFailed && !w.admitted: // A newcomer must not take the job's place.
+	case obstacle == outside || obstacle == commFailed && !w.admitted: // A newcomer must not take the job's place.
 		err = w.join(ctx)
-	case trouble == commFailed || leavers != nil: // Both take one way, since a failure may hide the leavers from some workers.
+	case obstacle == commFailed || leavers != nil: // Both take one way, since a failure may hide the leavers from some workers.
 		err = w.shrink(ctx, leavers)
 	}
-	if err != nil || w.trouble != none {
+	if err != nil || w.obstacle != none {
 		return nil, err
 	}
 	if err = w.findPeers(ctx); err == nil {
@@ -212,8 +212,8 @@ func (w *Worker) quit() {
 // join asks the server once. Unless that leads to a communicator, it leaves the worker outside.
 func (w *Worker) join(ctx context.Context) error {
 	w.quit()
-	w.trouble = outside
-	invitation, err := w.shareInvitation(ctx, w.apply)
+	w.obstacle = outside
+	invitation, err := w.shareInvitation(ctx, w.askToJoin)
 	if err != nil || invitation == nil {
 		return err
 	}
@@ -228,7 +228,7 @@ func (w *Worker) join(ctx context.Context) error {
 		w.warnOfWait("cannot join the other workers yet: " + fault.From(err).Message)
 		return w.noteFailure(ctx, err)
 	}
-	w.trouble, w.lastSave = none, clock.Now()
+	w.obstacle, w.lastSave = none, clock.Now()
 	w.moveTo(c, invitation.GetMembers() > 0)
 	if w.holder == nil { // Its claim would take the lease from the job, which may yet decide not to grow.
 		w.laterLineage = append(invitation.GetLineage(), c.ID())
@@ -236,18 +236,18 @@ func (w *Worker) join(ctx context.Context) error {
 	return nil
 }
 
-// apply returns nil if the worker should ask again.
-func (w *Worker) apply(ctx context.Context) (*wire.Invitation, error) {
+// askToJoin returns nil if the worker should ask again.
+func (w *Worker) askToJoin(ctx context.Context) (*wire.Invitation, error) {
 	const firstPause, longestPause = 20 * time.Millisecond, 8 // doublings
 	sleep(ctx, firstPause<<min(w.failedJoins, longestPause)-firstPause)
-	if w.applying == nil {
-		w.applying, w.own.ID = w.Dial(), random.Uint64()|1
+	if w.joining == nil {
+		w.joining, w.own.ID = w.Dial(), random.Uint64()|1
 	}
-	limited, cancel := clock.WithTimeout(ctx, answerWithin+applicationWaits)
+	limited, cancel := clock.WithTimeout(ctx, answerWithin+joinWaits)
 	defer cancel()
-	request := w.request(wire.LeaseRequest_APPLY)
+	request := w.request(wire.LeaseRequest_JOIN)
 	request.Terms = []byte(w.Terms)
-	answer, err := w.applying.Ask(limited, request)
+	answer, err := w.joining.Ask(limited, request)
 	w.everAnswered = w.everAnswered || err == nil
 	var final *fault.Error
 	switch {
@@ -270,9 +270,9 @@ func (w *Worker) apply(ctx context.Context) (*wire.Invitation, error) {
 }
 
 func (w *Worker) stopApplying() {
-	if w.applying != nil {
-		w.applying.Close()
-		w.applying = nil
+	if w.joining != nil {
+		w.joining.Close()
+		w.joining = nil
 	}
 }
 
@@ -303,7 +303,7 @@ func (w *Worker) shrink(ctx context.Context, leavers []int) error {
 	if ctx.Err() == nil {
 		w.warn("this worker has lost touch with the job, and joins again")
 	}
-	w.trouble = outside
+	w.obstacle = outside
 	return w.noteFailure(ctx, nil)
 }
 

@@ -15,13 +15,13 @@ import (
 	"goccl/core/internal/fault"
 )
 
-// agreeWithinWorker gives all of the worker's ranks the same trouble and note, and the same outcome if that is not nil.
+// agreeWithinWorker gives all of the worker's ranks the same obstacle and note, and the same outcome if that is not nil.
 func (w *Worker) agreeWithinWorker(ctx context.Context, last *Outcome) error {
 	if last == nil {
 		last = new(Outcome)
 	}
 	flag := map[bool]int64{true: 1}
-	most, err := w.maxOverRanks(ctx, int64(w.trouble), int64(w.growth.state()), flag[w.askedToLeave.Load()],
+	most, err := w.maxOverRanks(ctx, int64(w.obstacle), int64(w.growth.state()), flag[w.askedToLeave.Load()],
 		flag[last.Discarded], int64(last.Busy), last.Step, -last.Step)
 	if err != nil {
 		return err
@@ -29,7 +29,7 @@ func (w *Worker) agreeWithinWorker(ctx context.Context, last *Outcome) error {
 	if most[5] != -most[6] {
 		return fault.New(fault.Mismatch, "the ranks of this worker have the states of different steps, from %d to %d", -most[6], most[5])
 	}
-	w.trouble, w.own.Growth, w.own.Leaving = trouble(most[0]), growthState(most[1]), most[2] == 1
+	w.obstacle, w.own.Growth, w.own.Leaving = obstacle(most[0]), growthState(most[1]), most[2] == 1
 	last.Discarded, last.Busy = most[3] == 1, time.Duration(most[4])
 	return nil
 }
@@ -55,15 +55,15 @@ func (w *Worker) gatherOverRanks(ctx context.Context, own []byte) ([]byte, error
 	return all, nil
 }
 
-// shareInvitation has the worker's first rank apply, and gives the others its result and the worker's id.
-func (w *Worker) shareInvitation(ctx context.Context, apply func(context.Context) (*wire.Invitation, error)) (*wire.Invitation, error) {
+// shareInvitation has the worker's first rank ask to join, and gives the others its result and the worker's id.
+func (w *Worker) shareInvitation(ctx context.Context, ask func(context.Context) (*wire.Invitation, error)) (*wire.Invitation, error) {
 	if w.ranksEach == 1 {
-		return apply(ctx)
+		return ask(ctx)
 	}
 	var text []byte
 	var code fault.Code
 	if w.place == 0 {
-		invitation, err := apply(ctx)
+		invitation, err := ask(ctx)
 		answer := &wire.LeaseAnswer{Invitation: invitation, Waiting: []uint64{w.own.ID}}
 		if err != nil {
 			code, answer.Refusal = fault.From(err).Code, []byte(fault.From(err).Message)

@@ -68,11 +68,11 @@ type Outcome struct {
 	Step        int64         // after a Restore or a Load, how many steps the state has had
 }
 
-// trouble is what stands between a worker and its next exchange. A larger value outranks a smaller.
-type trouble int64
+// obstacle is what stands between a worker and its next exchange. A larger value outranks a smaller.
+type obstacle int64
 
 const (
-	none trouble = iota
+	none obstacle = iota
 	commFailed
 	outside // it is not in the job
 )
@@ -103,7 +103,7 @@ type Worker struct {
 
 // New returns a worker that will join at its first call of Next.
 func New(p Params) *Worker {
-	w := &Worker{Params: p, ranksEach: 1, membership: membership{trouble: outside}}
+	w := &Worker{Params: p, ranksEach: 1, membership: membership{obstacle: outside}}
 	w.own.Step, w.own.held = p.Step, make([]byte, (p.Shards+7)/8)
 	if p.Ranks != nil {
 		w.ranksEach, w.place = p.Ranks.Size(), p.Ranks.Rank()
@@ -140,7 +140,7 @@ func (w *Worker) next(ctx context.Context, last Outcome) (Task, error) {
 		return Task{}, err
 	}
 	switch {
-	case w.task.Action == Copy && w.trouble == none && w.task.Sources[w.index()] != w.index():
+	case w.task.Action == Copy && w.obstacle == none && w.task.Sources[w.index()] != w.index():
 		return Task{Action: Load}, nil
 	case w.task.Action == Apply && slices.Contains(w.leavers, w.index()):
 		w.retire(true) // It keeps the lease, for its last checkpoint.
@@ -149,7 +149,7 @@ func (w *Worker) next(ctx context.Context, last Outcome) (Task, error) {
 		return w.compute(w.dealt), nil
 	}
 	for {
-		if w.trouble == outside && w.own.Leaving {
+		if w.obstacle == outside && w.own.Leaving {
 			return Task{Action: Leave}, nil
 		}
 		notes, err := w.meet(ctx)
@@ -159,7 +159,7 @@ func (w *Worker) next(ctx context.Context, last Outcome) (Task, error) {
 		if err != nil {
 			return Task{}, err
 		}
-		if w.trouble != none {
+		if w.obstacle != none {
 			continue
 		}
 		if task := w.decide(notes); task.Action != 0 {
@@ -192,7 +192,7 @@ func (w *Worker) takeOutcome(ctx context.Context, last Outcome) error {
 		w.dropShards()
 	case Compute:
 		w.speed.add(last.Busy, w.fresh)
-		w.own.Cost, w.own.Fingerprint, w.own.Prepared = w.speed.cost(), last.Fingerprint, w.trouble == none
+		w.own.Cost, w.own.Fingerprint, w.own.Prepared = w.speed.cost(), last.Fingerprint, w.obstacle == none
 		if last.Discarded {
 			w.dropShards()
 		}
@@ -216,7 +216,7 @@ func (w *Worker) noteFailure(ctx context.Context, err error) error {
 	if errors.Is(err, fault.Mismatch) {
 		return err
 	}
-	w.trouble = max(w.trouble, commFailed)
+	w.obstacle = max(w.obstacle, commFailed)
 	if w.comm != nil {
 		w.comm.Revoke()
 	}
@@ -229,12 +229,12 @@ func (w *Worker) decide(notes []note) Task {
 	switch permissionOf(notes, !w.proven && !w.planned) {
 	case mustRejoin:
 		w.warn("other workers hold the job's lease, so this one joins again")
-		w.trouble = outside
+		w.obstacle = outside
 		return Task{}
 	case mustWait:
 		w.warnOfWait("waiting for the job's lease, since other workers may be going on behind a network split. The server must answer at its address")
 		if notes[w.index()].Leaving {
-			w.trouble = outside
+			w.obstacle = outside
 		}
 		return Task{}
 	case mayGoOn:

@@ -27,7 +27,7 @@ type LeaseRequest_Kind int32
 
 const (
 	LeaseRequest_UNKNOWN LeaseRequest_Kind = 0
-	LeaseRequest_APPLY   LeaseRequest_Kind = 1 // the worker wants to join. The answer may take a second
+	LeaseRequest_JOIN    LeaseRequest_Kind = 1 // the worker wants to join. The answer may take a second
 	LeaseRequest_CLAIM   LeaseRequest_Kind = 2 // it takes or renews the lease for its communicator
 	LeaseRequest_RELEASE LeaseRequest_Kind = 3 // it has left
 	LeaseRequest_CHECK   LeaseRequest_Kind = 4 // is it among the holders?
@@ -37,14 +37,14 @@ const (
 var (
 	LeaseRequest_Kind_name = map[int32]string{
 		0: "UNKNOWN",
-		1: "APPLY",
+		1: "JOIN",
 		2: "CLAIM",
 		3: "RELEASE",
 		4: "CHECK",
 	}
 	LeaseRequest_Kind_value = map[string]int32{
 		"UNKNOWN": 0,
-		"APPLY":   1,
+		"JOIN":    1,
 		"CLAIM":   2,
 		"RELEASE": 3,
 		"CHECK":   4,
@@ -132,7 +132,7 @@ type LeaseRequest struct {
 	Kind          LeaseRequest_Kind      `protobuf:"varint,1,opt,name=kind,proto3,enum=goccl.control.LeaseRequest_Kind" json:"kind,omitempty"`
 	Job           []byte                 `protobuf:"bytes,2,opt,name=job,proto3" json:"job,omitempty"`
 	Worker        uint64                 `protobuf:"fixed64,3,opt,name=worker,proto3" json:"worker,omitempty"`
-	Terms         []byte                 `protobuf:"bytes,4,opt,name=terms,proto3" json:"terms,omitempty"`           // for APPLY, and for a CLAIM after wants_terms
+	Terms         []byte                 `protobuf:"bytes,4,opt,name=terms,proto3" json:"terms,omitempty"`           // for JOIN, and for a CLAIM after wants_terms
 	Lineage       []string               `protobuf:"bytes,5,rep,name=lineage,proto3" json:"lineage,omitempty"`       // the ids of its communicator's ancestors, and then its own
 	Minority      bool                   `protobuf:"varint,6,opt,name=minority,proto3" json:"minority,omitempty"`    // the communicator is the smaller side of a split
 	Invitation    *Invitation            `protobuf:"bytes,7,opt,name=invitation,proto3" json:"invitation,omitempty"` // from the first worker
@@ -291,9 +291,9 @@ func (x *Invitation) GetLineage() []string {
 type LeaseAnswer struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Decision      LeaseAnswer_Decision   `protobuf:"varint,1,opt,name=decision,proto3,enum=goccl.control.LeaseAnswer_Decision" json:"decision,omitempty"`
-	Refusal       []byte                 `protobuf:"bytes,2,opt,name=refusal,proto3" json:"refusal,omitempty"`          // why an applicant cannot join
-	Invitation    *Invitation            `protobuf:"bytes,3,opt,name=invitation,proto3" json:"invitation,omitempty"`    // for an applicant
-	Waiting       []uint64               `protobuf:"fixed64,4,rep,packed,name=waiting,proto3" json:"waiting,omitempty"` // applicants, for a holder
+	Refusal       []byte                 `protobuf:"bytes,2,opt,name=refusal,proto3" json:"refusal,omitempty"`          // why a newcomer cannot join
+	Invitation    *Invitation            `protobuf:"bytes,3,opt,name=invitation,proto3" json:"invitation,omitempty"`    // for a newcomer
+	Waiting       []uint64               `protobuf:"fixed64,4,rep,packed,name=waiting,proto3" json:"waiting,omitempty"` // newcomers, for a holder
 	WantsTerms    bool                   `protobuf:"varint,5,opt,name=wants_terms,json=wantsTerms,proto3" json:"wants_terms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -368,7 +368,7 @@ var File_lease_proto protoreflect.FileDescriptor
 
 const file_lease_proto_rawDesc = "" +
 	"\n" +
-	"\vlease.proto\x12\rgoccl.control\"\xb8\x02\n" +
+	"\vlease.proto\x12\rgoccl.control\"\xb7\x02\n" +
 	"\fLeaseRequest\x124\n" +
 	"\x04kind\x18\x01 \x01(\x0e2 .goccl.control.LeaseRequest.KindR\x04kind\x12\x10\n" +
 	"\x03job\x18\x02 \x01(\fR\x03job\x12\x16\n" +
@@ -378,10 +378,10 @@ const file_lease_proto_rawDesc = "" +
 	"\bminority\x18\x06 \x01(\bR\bminority\x129\n" +
 	"\n" +
 	"invitation\x18\a \x01(\v2\x19.goccl.control.InvitationR\n" +
-	"invitation\"A\n" +
+	"invitation\"@\n" +
 	"\x04Kind\x12\v\n" +
-	"\aUNKNOWN\x10\x00\x12\t\n" +
-	"\x05APPLY\x10\x01\x12\t\n" +
+	"\aUNKNOWN\x10\x00\x12\b\n" +
+	"\x04JOIN\x10\x01\x12\t\n" +
 	"\x05CLAIM\x10\x02\x12\v\n" +
 	"\aRELEASE\x10\x03\x12\t\n" +
 	"\x05CHECK\x10\x04\"~\n" +

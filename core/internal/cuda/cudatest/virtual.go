@@ -10,7 +10,7 @@ import (
 	"goccl/core/internal/cuda"
 )
 
-// MallocVirtual is Malloc, of memory that can be lent.
+// MallocVirtual is Malloc, of memory that can be exported.
 func (p *Process) MallocVirtual(bytes int) []byte {
 	defer p.gpu.lock()()
 	return p.allocateVirtual(bytes)[:bytes]
@@ -27,7 +27,7 @@ func (p *Process) AllocVirtual(bytes int) (cuda.Ptr, error) {
 	return Addr(p.allocateVirtual(bytes)), nil
 }
 
-func (p *Process) Lend(addr cuda.Ptr) (l cuda.Loan, err error) {
+func (p *Process) ExportVirtual(addr cuda.Ptr) (l cuda.VirtualExport, err error) {
 	defer p.call(0)()
 	r := p.find(addr)
 	if r == nil || r.allocation == nil || !r.allocation.virtual {
@@ -40,7 +40,7 @@ func (p *Process) Lend(addr cuda.Ptr) (l cuda.Loan, err error) {
 	return l, nil
 }
 
-func (p *Process) Recall(l *cuda.Loan) {
+func (p *Process) Unexport(l *cuda.VirtualExport) {
 	defer p.call(-1)()
 	delete(p.gpu.exported, l.Handle)
 }
@@ -77,7 +77,7 @@ func (p *Process) Unreserve(at cuda.Ptr, bytes uint64) error {
 	return unix.MunmapPtr(unsafe.Pointer(uintptr(at)), uintptr(bytes))
 }
 
-func (p *Process) Map(at cuda.Ptr, l *cuda.Loan) error {
+func (p *Process) Map(at cuda.Ptr, l *cuda.VirtualExport) error {
 	defer p.call(0)()
 	a := p.gpu.exported[l.Handle]
 	if a == nil || p.MapsNothing && a.owner != p {

@@ -25,14 +25,14 @@ type mappingKey struct {
 
 func (s *Set) locate(r device.Region, reader int) (location, error) {
 	memory, err := r.Export(s.comm.Device(), s.comm.Local(reader))
-	return location{memory, r.Addr, s.visits.name()}, err
+	return location{memory, r.Addr, s.poolRefs.name()}, err
 }
 
 // reach maps a rank's region, for as long as the communicator lasts.
 func (s *Set) reach(rank int, at location) (cuda.Ptr, error) {
 	key := mappingKey{rank, at.Base}
 	if s.mappings[key] == nil {
-		if at.Local && !s.visits.begin(at.Pool) {
+		if at.Local && !s.poolRefs.acquire(at.Pool) {
 			return 0, fault.New(fault.CUDA, "rank %d has freed its memory", rank)
 		}
 		mapping, err := device.Map(s.comm.Device().Context, at.PeerMemory)
@@ -55,20 +55,20 @@ func (s *Set) pin(memory []byte) (cuda.Ptr, error) {
 	return addr, nil
 }
 
-// visits keeps a pool allocated while other ranks of its process may touch it. Within a process, a mapping does not. pools.mu guards it.
-type visits struct {
-	id       uint64
-	visitors int
-	visited  []*visits
+// poolRefs keeps a pool allocated while other ranks of its process may touch it. Within a process, a mapping does not. pools.mu guards it.
+type poolRefs struct {
+	id    uint64
+	count int         // of references to this pool
+	held  []*poolRefs // the other pools to which this rank has a reference
 }
 
-// pools are those of this process that may still get visitors.
+// pools are those of this process that may still get references.
 var pools = struct {
 	mu   sync.Mutex
-	byID map[uint64]*visits
-}{byID: map[uint64]*visits{}}
+	byID map[uint64]*poolRefs
+}{byID: map[uint64]*poolRefs{}}
 
-func (v *visits) name() uint64 {
+func (v *poolRefs) name() uint64 {
 	pools.mu.Lock()
 	defer pools.mu.Unlock()
 	if v.id == 0 {
@@ -78,32 +78,32 @@ func (v *visits) name() uint64 {
 	return v.id
 }
 
-// begin reports whether the pool is still there.
-func (v *visits) begin(id uint64) bool {
+// acquire reports whether the pool is still there.
+func (v *poolRefs) acquire(id uint64) bool {
 	pools.mu.Lock()
 	defer pools.mu.Unlock()
 	theirs := pools.byID[id]
 	if theirs != nil {
-		theirs.visitors++
-		v.visited = append(v.visited, theirs)
+		theirs.count++
+		v.held = append(v.held, theirs)
 	}
 	return theirs != nil
 }
 
-// end follows the rank's last kernel.
-func (v *visits) end() {
+// release follows the rank's last kernel.
+func (v *poolRefs) release() {
 	pools.mu.Lock()
 	defer pools.mu.Unlock()
-	for _, theirs := range v.visited {
-		theirs.visitors--
+	for _, theirs := range v.held {
+		theirs.count--
 	}
-	v.visited = nil
+	v.held = nil
 	delete(pools.byID, v.id)
 }
 
-// hasVisitors is also true until end.
-func (v *visits) hasVisitors() bool {
+// isHeld is also true until release.
+func (v *poolRefs) isHeld() bool {
 	pools.mu.Lock()
 	defer pools.mu.Unlock()
-	return v.visitors > 0 || pools.byID[v.id] != nil
+	return v.count > 0 || pools.byID[v.id] != nil
 }

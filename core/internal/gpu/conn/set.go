@@ -70,7 +70,7 @@ type Set struct {
 	mappings   map[mappingKey]*device.Mapping
 	pins       device.Pins
 	unpinned   [][]byte // mapped host memory that the driver has refused
-	visits     visits
+	poolRefs   poolRefs
 	liveness   cuda.Event // asking about it tells whether the context is lost
 
 	responding       atomic.Bool
@@ -285,7 +285,7 @@ func (s *Set) Poll() {
 	unused := c.Unused()
 	c.Mu.Unlock()
 	if unused && !busy && !s.Busy() {
-		s.visits.end()
+		s.poolRefs.release()
 	}
 }
 
@@ -301,7 +301,7 @@ func (s *Set) Busy() bool {
 
 // InUse reports whether a kernel of this process may still touch the pool. Another process's kernels do not count, since its mapping
 // keeps the memory allocated.
-func (s *Set) InUse() bool { return s.visits.hasVisitors() }
+func (s *Set) InUse() bool { return s.poolRefs.isHeld() }
 
 func (s *Set) Allocated() int { return s.Pool.Allocated() }
 

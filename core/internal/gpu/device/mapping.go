@@ -23,8 +23,8 @@ type PeerMemory struct {
 type Mapping struct {
 	Addr cuda.Ptr
 
-	imported  bool   // from a Handle
-	loanBytes uint64 // not zero if it is a loan
+	imported     bool   // from a Handle
+	virtualBytes uint64 // not zero if it is of virtual memory
 }
 
 // Map opens a mapping. In one process the address is the owner's, and the mapping does not keep the memory allocated.
@@ -44,12 +44,12 @@ func Map(gpu cuda.Context, peer PeerMemory) (Mapping, error) {
 	return Mapping{Addr: peer.Base}, nil
 }
 
-// MapLoan opens a mapping of virtual memory, at addresses that the caller has reserved.
-func MapLoan(gpu cuda.Context, at cuda.Ptr, loan *cuda.Loan) (Mapping, error) {
-	if err := gpu.Map(at, loan); err != nil {
+// MapVirtual opens a mapping of virtual memory, at addresses that the caller has reserved.
+func MapVirtual(gpu cuda.Context, at cuda.Ptr, export *cuda.VirtualExport) (Mapping, error) {
+	if err := gpu.Map(at, export); err != nil {
 		return Mapping{}, err
 	}
-	return Mapping{Addr: at, loanBytes: loan.Size}, nil
+	return Mapping{Addr: at, virtualBytes: export.Size}, nil
 }
 
 // Close does nothing the second time. It fails only if the context is lost.
@@ -59,8 +59,8 @@ func (m *Mapping) Close(gpu cuda.Context) error {
 	switch {
 	case open.imported:
 		return gpu.Unimport(open.Addr)
-	case open.loanBytes != 0:
-		return gpu.Unmap(open.Addr, open.loanBytes)
+	case open.virtualBytes != 0:
+		return gpu.Unmap(open.Addr, open.virtualBytes)
 	default:
 		return nil
 	}

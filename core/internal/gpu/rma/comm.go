@@ -89,8 +89,8 @@ type Comm struct {
 	lastDevice uint32 // the number of the latest device communicator
 
 	// The device's lock guards these.
-	ranges []*addressRange
-	onLoan *cuda.Loan // while a window is being made
+	ranges   []*addressRange
+	exported *cuda.VirtualExport // while a window is being made
 
 	// mu is never held across a driver call. Pinned memory may be touched by a worker, in a session, or under mu unless closed.
 	mu      sync.Mutex
@@ -294,7 +294,7 @@ func (c *Comm) Collect(g cuda.Context, final bool) {
 	}
 	c.mu.Unlock()
 	if final && c.table != 0 { // Freeing it waits for the users' kernels, which unmapping and unpinning do not.
-		c.recall(g)
+		c.unexport(g)
 		c.endNCCLWaits(g)
 		_ = g.Free(c.table)
 	}

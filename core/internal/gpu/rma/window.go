@@ -45,8 +45,8 @@ type target struct {
 // How memory can be shared.
 const (
 	private = iota
-	exported
-	lent
+	asHandle
+	asVirtual
 )
 
 // offer is what a rank tells the others of its memory.
@@ -57,11 +57,11 @@ type offer struct {
 	Addr    cuda.Ptr
 	Bytes   uint64
 	Sharing uint8
-	Loan    cuda.Loan // of the allocation, however it is shared
+	Export  cuda.VirtualExport // of the allocation, however it is shared
 }
 
 // lead is the bytes of the allocation that come before the window.
-func (o *offer) lead() uint64 { return uint64(o.Addr - o.Loan.Base) }
+func (o *offer) lead() uint64 { return uint64(o.Addr - o.Export.Base) }
 
 // Register makes a window. Every rank calls it, with one id. After an error that names a rank, all have that error.
 func (c *Comm) Register(ctx context.Context, id uint32, addr cuda.Ptr, bytes int) (*Window, error) {
@@ -164,42 +164,42 @@ func (w *Window) describe(g cuda.Context, o *offer) (err error) {
 	if !memory.Resident {
 		return nil
 	}
-	if o.Loan, err = g.Lend(w.addr); err == nil {
-		o.Sharing = lent
-		if o.lead()+w.bytes > o.Loan.Size { // It lies in several pieces.
-			g.Recall(&o.Loan)
+	if o.Export, err = g.ExportVirtual(w.addr); err == nil {
+		o.Sharing = asVirtual
+		if o.lead()+w.bytes > o.Export.Size { // It lies in several pieces.
+			g.Unexport(&o.Export)
 			o.Sharing = private
 		} else {
-			c.onLoan = &o.Loan
+			c.exported = &o.Export
 		}
 		return nil
 	}
-	o.Loan.Base = memory.Base
+	o.Export.Base = memory.Base
 	if memory.Exportable {
-		if o.Loan.Handle, err = g.Export(memory.Base); err == nil {
-			o.Sharing = exported
+		if o.Export.Handle, err = g.Export(memory.Base); err == nil {
+			o.Sharing = asHandle
 		}
 	}
 	return nil
 }
 
-// withdraw takes back what describe has lent, once every rank has had the chance to map it.
+// withdraw takes back what describe has exported, once every rank has had the chance to map it.
 func (c *Comm) withdraw(o *offer) {
 	if o.Page != (fdpass.Handle{}) {
 		fdpass.Revoke(o.Page)
 	}
-	if o.Sharing == lent { // It fails only if the communicator has been destroyed meanwhile, and Collect then does it.
+	if o.Sharing == asVirtual { // It fails only if the communicator has been destroyed meanwhile, and Collect then does it.
 		_ = c.GPU.Do(false, func(g cuda.Context) error {
-			c.recall(g)
+			c.unexport(g)
 			return nil
 		})
 	}
 }
 
-func (c *Comm) recall(g cuda.Context) {
-	if c.onLoan != nil {
-		g.Recall(c.onLoan)
-		c.onLoan = nil
+func (c *Comm) unexport(g cuda.Context) {
+	if c.exported != nil {
+		g.Unexport(c.exported)
+		c.exported = nil
 	}
 }
 
@@ -231,8 +231,8 @@ func (w *Window) mapTeam(g cuda.Context, team []offer) (err error) {
 		if err := c.attach(g, member, team[member].Page); err != nil {
 			return err
 		}
-		if o := &team[member]; o.Sharing == lent {
-			lead, rest = max(lead, o.lead()), max(rest, o.Loan.Size-o.lead())
+		if o := &team[member]; o.Sharing == asVirtual {
+			lead, rest = max(lead, o.lead()), max(rest, o.Export.Size-o.lead())
 		}
 	}
 	var lane cuda.Ptr
@@ -244,9 +244,9 @@ func (w *Window) mapTeam(g cuda.Context, team []offer) (err error) {
 	}
 	for member := range team {
 		o, addr := &team[member], cuda.Ptr(0)
-		if o.Sharing == lent {
+		if o.Sharing == asVirtual {
 			at := lane + cuda.Ptr(uint64(member)*w.stride+(lead-o.lead())/cuda.Granule*cuda.Granule)
-			if mapping, err := device.MapLoan(g, at, &o.Loan); err == nil {
+			if mapping, err := device.MapVirtual(g, at, &o.Export); err == nil {
 				if c.Team.First+member == c.Rank {
 					w.ownLane = mapping
 					w.undo.add(w.unmapOwn)
@@ -259,7 +259,7 @@ func (w *Window) mapTeam(g cuda.Context, team []offer) (err error) {
 		if o.Bytes > 0 && addr != w.flat+cuda.Ptr(uint64(member)*w.stride) {
 			w.flat = 0
 		}
-		if rank := c.Team.First + member; rank == c.Rank || o.Sharing != lent {
+		if rank := c.Team.First + member; rank == c.Rank || o.Sharing != asVirtual {
 			addr = w.reach(g, rank, o)
 		}
 		w.targets = append(w.targets, target{addr, int(o.Slot)})
@@ -274,16 +274,16 @@ func (w *Window) unmapOwn(g cuda.Context) {
 	_ = w.ownLane.Close(g) // It fails only if the context is lost.
 }
 
-// reach returns the address here of memory that is not lent, or zero.
+// reach returns the address here of memory that is not virtual, or zero.
 func (w *Window) reach(g cuda.Context, rank int, o *offer) cuda.Ptr {
 	local, near := w.comm.GPU.Local(rank), o.GPU == g.Properties().UUID
 	if rank == w.comm.Rank || local && near {
 		return o.Addr
 	}
-	if o.Sharing != exported {
+	if o.Sharing != asHandle {
 		return 0
 	}
-	mapping, err := device.Map(g, device.PeerMemory{Local: local, Base: o.Loan.Base, GPU: o.GPU, Handle: o.Loan.Handle})
+	mapping, err := device.Map(g, device.PeerMemory{Local: local, Base: o.Export.Base, GPU: o.GPU, Handle: o.Export.Handle})
 	if err != nil {
 		return 0
 	}

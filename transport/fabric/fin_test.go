@@ -41,7 +41,7 @@ func linked(t *testing.T) (a, b linktest.Endpoint, sender, receiver transport.Re
 	return a, b, sender, receiver
 }
 
-func TestGoodbyeAcknowledgesOnlyWhatArrived(t *testing.T) {
+func TestFINAcknowledgesOnlyWhatArrived(t *testing.T) {
 	_, b, sender, receiver := linked(t)
 	sendEmpty(sender) // which arrives, but is not received
 	// An adapter can acknowledge a frame before it reports that.
@@ -54,9 +54,9 @@ func TestGoodbyeAcknowledgesOnlyWhatArrived(t *testing.T) {
 	eventually(t, "the second frame left", func() bool { return sender.Pending() == 0 })
 	b.Close()
 	l := sender.(*link)
-	eventually(t, "the goodbye came", func() bool {
+	eventually(t, "the FIN came", func() bool {
 		defer l.lock()()
-		return l.closing.heard
+		return l.closing.arrived
 	})
 	defer l.lock()()
 	if l.closing.delivered != 2 {
@@ -64,9 +64,9 @@ func TestGoodbyeAcknowledgesOnlyWhatArrived(t *testing.T) {
 	}
 }
 
-func TestFramesThatAGoodbyeLeavesOutStayPending(t *testing.T) {
+func TestFramesThatAFINLeavesOutStayPending(t *testing.T) {
 	l := &link{network: new(Network), numbered: 7, inFlight: 4, unfinished: []uint32{3, 4, 5, 6}}
-	l.goodbyeArrived(5)
+	l.finArrived(5)
 	if got := l.Pending(); got != 2 {
 		t.Errorf("%d frames are pending", got)
 	}
