@@ -21,7 +21,7 @@ import (
 // roundToBits is the manual's format, one value at a time. It returns what a receiver sees, and what is left out.
 func roundToBits(x []float32, bits int) (seen, rest []float32) {
 	isFinite := func(v float32) bool { return math.Abs(float64(v)) <= math.MaxFloat32 }
-	for block := range slices.Chunk(x, 128) {
+	for block := range slices.Chunk(x, 64) {
 		largest, levels, finite := float32(0), float32(int(1)<<(bits-1)-1), true
 		for _, v := range block {
 			if isFinite(v) {
@@ -34,6 +34,8 @@ func roundToBits(x []float32, bits int) (seen, rest []float32) {
 			y := float32(0)
 			if !isFinite(v) {
 				y = v
+			} else if largest > 0 && bits == 4 {
+				y = nearestSquare(v, largest, levels)
 			} else if largest > 0 {
 				y = float32(int(math.RoundToEven(float64(float32(v/largest*levels))))) / levels * largest
 			}
@@ -44,6 +46,20 @@ func roundToBits(x []float32, bits int) (seen, rest []float32) {
 		}
 	}
 	return seen, rest
+}
+
+// nearestSquare takes the lower of two that are equally near.
+func nearestSquare(v, largest, levels float32) float32 {
+	scaled, best := float64(float32(max(v, -v)/largest*(levels*levels))), 0.0
+	for code := 1.0; code <= float64(levels); code++ {
+		if math.Abs(code*code-scaled) < math.Abs(best-scaled) {
+			best = code * code
+		}
+	}
+	if v < 0 && best > 0 {
+		best = -best
+	}
+	return float32(best) / (levels * levels) * largest
 }
 
 func bytesOf(x []float32) []byte {
@@ -78,7 +94,7 @@ func quantizedModel(c Call, typ Type, inputs [][]byte, feedback [][]float32) (ou
 	job := reduce.Job{Type: typ, Op: c.Op, Ranks: n, Count: count, Scale: uint64(math.Float32bits(0.3))}
 	piece := count / n
 	if c.Kind == AllReduce {
-		piece = ((count+n-1)/n + 127) / 128 * 128
+		piece = ((count+n-1)/n + 63) / 64 * 64
 	}
 	seen := make([][]float32, n)
 	for rank := range n {
@@ -94,8 +110,8 @@ func quantizedModel(c Call, typ Type, inputs [][]byte, feedback [][]float32) (ou
 		}
 	}
 	total := sumInOrder(seen)
-	for at := 0; c.Kind == AllReduce && at < count; at += 128 {
-		block, own := total[at:min(at+128, count)], feedback[at/piece][at:]
+	for at := 0; c.Kind == AllReduce && at < count; at += 64 {
+		block, own := total[at:min(at+64, count)], feedback[at/piece][at:]
 		y, rest := roundToBits(block, c.Bits)
 		finite := !slices.ContainsFunc(block, func(v float32) bool { return v-v != 0 })
 		for i := range block {

@@ -155,6 +155,22 @@ func TestCallsOutliveEveryServer(t *testing.T) {
 	each(t, comms, (*Comm).Destroy)
 }
 
+func TestAnIdleJobKeepsItsServersThroughManyResets(t *testing.T) {
+	server := useReducers(t, 1)[0]
+	place(t, alone)
+	comms := connect(t, 2)
+	each(t, comms, func(c *Comm) error { return sumInPlace(c, 1000) })
+	for range 6 {
+		(*server.reset.Load())()
+		time.Sleep(250 * time.Millisecond)
+	}
+	before := server.summed()
+	each(t, comms, func(c *Comm) error { return sumInPlace(c, 1000) })
+	if server.summed() == before {
+		t.Error("the server is no longer used")
+	}
+}
+
 func TestRanksThatDisagreeThroughAServer(t *testing.T) {
 	useReducers(t, 1)
 	place(t, alone)

@@ -159,6 +159,44 @@ func TestConnectionsCarryMessages(t *testing.T) {
 	})
 }
 
+// Rank 1 needs rank 0's message before it replays. With one queue, only rank 0's replay can move that.
+func TestConnectionsMoveStartedMessagesDuringAReplay(t *testing.T) {
+	for name, count := range map[string]int{"small collective": 10, "large collective": large, "message": 0} {
+		for _, spins := range []string{"0", "1"} {
+			t.Run(name+", spinning "+spins, func(t *testing.T) {
+				settings := "NCCL_P2P_DISABLE=1 GOCCL_PEER_KERNELS=" + spins
+				layout{name, job{processes: 2, oneQueue: true}, 1, settings, "host memory"}.run(t, func(r *rank) {
+					v, data := r.vector(plain, max(count, 1), 1), r.vector(plain, 4<<20, 0)
+					call := func() { r.do(v.sum()) }
+					if count == 0 {
+						call = func() { r.do(v.call([]core.Kind{core.Recv, core.Send}[r.rank], 1-r.rank, 1)) }
+					}
+					exchange := func(round int, call func()) {
+						v.fill(r.rank)
+						data.fill(round + r.rank)
+						if r.rank == 0 {
+							send := r.start(data.send(1, 0))
+							call()
+							r.joinAll(send)
+						} else {
+							r.do(data.recv(0, 0))
+							call()
+						}
+						v.is(1)
+						data.is(round)
+					}
+					exchange(0, call)
+					g := r.capture(call)
+					for round := range 3 {
+						exchange(round+1, func() { g.replay(r.stream) })
+					}
+					g.destroy()
+				})
+			})
+		}
+	}
+}
+
 func TestConnectionsInGraphs(t *testing.T) {
 	everyLayout(t, func(r *rank, _ layout) {
 		next, previous := (r.rank+1)%r.size, (r.rank+r.size-1)%r.size

@@ -152,7 +152,7 @@ def test_the_order_of_a_sum(text, dtype):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_the_quantized_format(text, bits):
     rounded = evaluate(text, np=np)["rounded"]
-    inputs = np.random.default_rng(0).standard_normal((3, 4, 128)).astype(np.float32)
+    inputs = np.random.default_rng(0).standard_normal((3, 4, 64)).astype(np.float32)
     inputs[:, 2] = 0
     seen = np.apply_along_axis(rounded, 2, inputs, bits)
     expected = np.apply_along_axis(rounded, 1, (seen[0] + seen[1]) + seen[2], bits)

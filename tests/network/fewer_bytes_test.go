@@ -62,3 +62,15 @@ func TestAJobChoosesReducingServersByItselfAndOutlivesOne(t *testing.T) {
 		t.Error(page)
 	}
 }
+
+func TestRanksMayExitAtOnceWhenNoReducingServerIsLeft(t *testing.T) {
+	t.Parallel()
+	h := simulate(t, netns.Config{Hosts: 4, Sites: 2, SiteRate: 1e6})
+	server := launch(t, h[0], []string{token}, command(t), "serve", "--reduce", "--listen", "0.0.0.0:29550")
+	server.expect(t, "listening on")
+	env := []string{token, "GOCCL_COMPRESSION=off", "GOCCL_REDUCERS=" + h[0].IPv4.String(), "NCCL_ALGO=allreduce:collnetdirect"}
+	r := job{script: script{Elements: 1 << 16, Rounds: 1, Timed: true, Exits: true}, hosts: h, env: env}.ready(t)
+	must(t, server.Process.Kill())
+	r.proceed().finished(t)
+	wantParts(t, r.all[0].log.String(), "the ranks do the sums themselves")
+}

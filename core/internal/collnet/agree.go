@@ -17,10 +17,10 @@ import (
 	"goccl/internal/clock"
 )
 
-// dialLimit is how long a server has to welcome a member.
-const dialLimit = 5 * time.Second
+// dialLimit is how long a server has to accept a member. One that the last epoch went without has only redialLimit.
+const dialLimit, redialLimit = 5 * time.Second, time.Second
 
-// mostFruitless is how many epochs in a row may end with no result, before the members give up on the servers.
+// mostFruitless is how many epochs in a row may begin with every member waiting and no new result, before the members give up on the servers.
 const mostFruitless = 3
 
 // The tags of the members' messages. Those from firstTileTag on are sumAmongMembers's.
@@ -34,7 +34,8 @@ const (
 // state is what a member tells the others.
 type state struct {
 	Received [plan.MostLanes]uint64
-	Servers  [config.MostReducers]uint32 // the ids of those that have welcomed it, or zero
+	Servers  [config.MostReducers]uint32 // the ids of those that have accepted it, or zero
+	Waits    bool                        // for some result
 	Leaving  bool
 }
 
@@ -42,6 +43,8 @@ type state struct {
 type history struct {
 	results   uint64
 	fruitless int
+	begun     bool
+	gaveUp    bool // on all servers
 	lost      [config.MostReducers]bool
 }
 
@@ -54,8 +57,8 @@ func (c *Client) beginEpoch(epoch uint64, past *history) (servers []*conn, goOn 
 		}
 	}
 	dialed := make([]*conn, len(c.addresses))
-	if !own.Leaving {
-		c.dialAll(epoch, dialed, &own)
+	if !own.Leaving && !past.gaveUp {
+		c.dialAll(epoch, dialed, &own, past)
 	}
 	all, err := c.catchUp(own)
 	goOn = err == nil && !slices.ContainsFunc(all, func(s state) bool { return s.Leaving })
@@ -77,6 +80,7 @@ func (c *Client) ownState() (s state) {
 	for number, l := range c.lanes {
 		if l != nil {
 			s.Received[number] = l.received
+			s.Waits = s.Waits || l.submitted > l.received
 			clear(l.early)
 		}
 	}
@@ -84,16 +88,20 @@ func (c *Client) ownState() (s state) {
 	return s
 }
 
-func (c *Client) dialAll(epoch uint64, dialed []*conn, own *state) {
-	ctx, cancel := clock.WithTimeout(c.ctx, min(dialLimit, c.silence))
-	defer cancel()
+func (c *Client) dialAll(epoch uint64, dialed []*conn, own *state, past *history) {
 	session := sessionID(c.Secret.Derive("reducing servers", binary.LittleEndian.AppendUint64([]byte{byte(c.memory)}, epoch)))
 	var dialing sync.WaitGroup
 	for i, address := range c.addresses {
 		if c.speeds[i] == 0 {
 			continue
 		}
+		limit := min(dialLimit, c.silence)
+		if past.lost[i] {
+			limit = min(limit, redialLimit)
+		}
 		dialing.Go(func() {
+			ctx, cancel := clock.WithTimeout(c.ctx, limit)
+			defer cancel()
 			h := hello{Session: session, Member: uint32(c.own), Compression: c.compression, Speed: c.speeds[i], terms: c.terms}
 			conn, err := c.dial(ctx, address, h)
 			for tries := 0; tries < 10 && ctx.Err() == nil && mayPass(err, epoch); tries++ {
@@ -202,11 +210,15 @@ func (c *Client) chooseServers(dialed []*conn, all []state, past *history) (serv
 	for number := range plan.MostLanes {
 		results += slices.MaxFunc(all, func(a, b state) int { return cmp.Compare(a.Received[number], b.Received[number]) }).Received[number]
 	}
-	if results > past.results {
-		past.fruitless = 0
+	switch {
+	case results > past.results:
+		past.results, past.fruitless = results, 0
+	case !slices.ContainsFunc(all, func(s state) bool { return !s.Waits }):
+		past.fruitless++
+	case past.begun: // The job is idle, so this says nothing of the servers. One that keeps failing must not keep the members busy.
+		c.sleep(100*time.Millisecond, nil)
 	}
-	past.results = results
-	past.fruitless++
+	past.begun = true
 	servers, count := make([]*conn, len(dialed)), 0
 	for i, conn := range dialed {
 		works := conn != nil && !slices.ContainsFunc(all, func(s state) bool { return s.Servers[i] != conn.server })
@@ -222,6 +234,7 @@ func (c *Client) chooseServers(dialed []*conn, all []state, past *history) (serv
 	if leastShare*count >= c.Describe().Count && past.fruitless <= mostFruitless {
 		return servers
 	}
+	past.gaveUp = true
 	if c.own == 0 {
 		c.Log.Warn("too few reducing servers work, so the ranks do the sums themselves")
 	}

@@ -161,14 +161,15 @@ func (c *Client) run() {
 		}
 		if servers == nil {
 			c.dispatchTo(c.sumAmongMembers, false)
-			return
+			c.awaitEnd(epoch, nil) // Only a member that leaves ends this epoch.
+		} else {
+			c.serve(epoch, servers)
 		}
-		c.serve(epoch, servers)
 	}
 }
 
-// leave returns once every member has all the results that this one has, or ctx has ended. A server could otherwise die with the last of
-// them, when nobody is left to supply them. No tile may follow.
+// leave returns once every member has all the results that this one has, or ctx has ended. Otherwise a server could die with the last of
+// them, and the monitor could not tell that the others no longer need this member. No tile may follow.
 func (c *Client) leave(ctx context.Context) {
 	c.start.Do(func() { close(c.done) })
 	c.mu.Lock()

@@ -10,6 +10,7 @@ import (
 	"github.com/pkg/errors"
 
 	"goccl/core/internal/config"
+	"goccl/core/internal/plan"
 	"goccl/core/internal/reduce"
 	"goccl/internal/codec"
 	"goccl/internal/handshake"
@@ -94,4 +95,20 @@ func FuzzFrame(f *testing.F) {
 			t.Errorf("%+v came with %d bytes", h, len(got.payload))
 		}
 	})
+}
+
+func TestALargeJobFitsAnIdleServer(t *testing.T) {
+	for _, hosts := range []int{2, 64, 128, 1024} {
+		cluster := plan.Cluster{Hosts: make([]int32, hosts)}
+		for rank := range cluster.Hosts {
+			cluster.Hosts[rank] = int32(rank)
+		}
+		for _, lanes := range []int{plan.Lanes, plan.ReducerChannels} {
+			servers := plan.Reducers{Count: config.MostReducers, Speed: 1e10}.On(lanes)
+			depth, tileBytes := plan.NewPlanner(cluster, plan.Rules{}).WithReducers(servers).ReducerWindow()
+			if got := (terms{Members: uint32(hosts), Window: uint32(depth * lanes), TileBytes: uint32(tileBytes)}).memory(); got > MemoryLimit/2 {
+				t.Errorf("%d hosts on %d lanes need %d MiB for each kind of memory", hosts, lanes, got>>20)
+			}
+		}
+	}
 }

@@ -1,6 +1,6 @@
 package collnet
 
-// A member dials a server, sends Magic, and proves the token. It then sends a hello, and gets a welcome. What follows is frames both ways,
+// A member dials a server, sends Magic, and proves the token. It then sends a hello, and gets a reply. What follows is frames both ways,
 // or a measurement.
 
 import (
@@ -44,7 +44,7 @@ type terms struct {
 	Window, TileBytes uint32 // the most tiles that a member has under way, and their largest size
 }
 
-type welcome struct {
+type helloReply struct {
 	Admission admission
 	Server    uint32 // random, and never zero
 }
@@ -74,7 +74,7 @@ type conn struct {
 	received atomic.Uint64 // counts the reads that have returned
 
 	tcp    net.Conn // the kernel's socket, for its options
-	server uint32   // from the welcome, at a member's end
+	server uint32   // from the reply, at a member's end
 }
 
 func newConn(socket, protected net.Conn) *conn {
@@ -157,7 +157,7 @@ func (with credentials) checkUser(socket net.Conn) error {
 	return nil
 }
 
-// dial returns a connection whose hello has been welcomed.
+// dial returns a connection whose hello has been accepted.
 func (with credentials) dial(ctx context.Context, address string, h hello) (*conn, error) {
 	raw, err := new(net.Dialer).DialContext(ctx, "tcp", address)
 	if err != nil {
@@ -191,7 +191,7 @@ func (with credentials) greet(socket net.Conn, h hello) (*conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	c, answer := newConn(socket, protected), welcome{}
+	c, answer := newConn(socket, protected), helloReply{}
 	h.Protocol = host.Protocol
 	if err := c.send(h); err != nil {
 		return nil, err

@@ -9,7 +9,7 @@
 //
 // A Client lives through epochs. Each begins with the members agreeing, over their own links, on which servers they can all reach and on
 // which results each has. Those who are ahead give the others what they lack. Nobody can be more than Depth ahead, since a result needs
-// every member's input. The tiles that remain go to the servers. Any trouble with any server ends the epoch for all. If too few are left,
+// every member's input. The tiles that remain go to the servers. Any failure of any server ends the epoch for all. If too few are left,
 // the members take turns to sum the tiles themselves.
 //
 // Start reading at client.go, and then at session.go for the server's side.

@@ -9,6 +9,7 @@ import (
 
 	"goccl/core/internal/config"
 	"goccl/core/internal/host"
+	"goccl/core/internal/plan"
 	"goccl/internal/clock"
 	"goccl/internal/codec"
 	"goccl/internal/handshake"
@@ -18,7 +19,7 @@ import (
 
 // MemoryLimit bounds the tiles that a server holds for all of its jobs. A session reserves the most that it can need as it begins, so one
 // that has been admitted never waits for another.
-const MemoryLimit = 2 << 30
+const MemoryLimit = 2 * plan.ReducerMemory
 
 // Server is a reducing server. It is safe for concurrent use.
 type Server struct {
@@ -58,7 +59,7 @@ func (s *Server) Serve(ctx context.Context, accepted *handshake.Conn) {
 	if err != nil {
 		return
 	}
-	answer := welcome{Server: s.id}
+	answer := helloReply{Server: s.id}
 	var own *session
 	switch {
 	case h.Protocol != host.Protocol:

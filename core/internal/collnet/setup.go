@@ -104,9 +104,9 @@ func Connect(ctx context.Context, p Params, settings *config.Settings, planner *
 		return s, err
 	}
 	p.Log.Named("INIT").Info("found reducing servers", zap.Strings("servers", s.addresses), zap.Float64s("bytes a second", s.speeds))
-	depth, tileBytes := planner.WithReducers(s.Describe()).ReducerWindow()
 	for memory, c := range s.clients {
 		lanes := [memories]int{Host: planner.Lanes(), CUDA: plan.ReducerChannels}[memory]
+		depth, tileBytes := planner.WithReducers(s.Describe().On(lanes)).ReducerWindow()
 		c.depth = depth
 		c.terms = terms{Members: uint32(len(c.ranks)), Ranks: uint32(p.Size), Window: uint32(depth * lanes), TileBytes: uint32(tileBytes)}
 		var names []uint32

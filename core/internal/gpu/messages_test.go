@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"goccl/core/internal/call"
+	"goccl/core/internal/cuda/cudatest"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/kernels"
 )
@@ -150,6 +151,49 @@ func TestACollectiveMovesStartedMessages(t *testing.T) {
 			}
 		})
 	})
+}
+
+// Rank 1 needs rank 0's message before it replays. Rank 0's only queue is held up by its own replay, so nothing else can move that.
+func TestAReplayMovesStartedMessages(t *testing.T) {
+	for name, count := range map[string]int{"small collective": 10, "large collective": large, "message": 0} {
+		t.Run(name, func(t *testing.T) {
+			everyLayout(t, func(t *testing.T, l layout) {
+				if l.hostsWait() {
+					return
+				}
+				b := l.connect(t).start()
+				b.each(b.ranks, func(r *rank) {
+					v, data := r.vector(max(count, 1), true, 1), r.vector(huge, true, 0)
+					call, want := func() { r.run(v.sum()) }, int32(r.Size)
+					if count == 0 {
+						call, want = func() { r.run(v.send((r.rank+r.Size-1)%r.Size, 1), v.recv((r.rank+1)%r.Size, 1)) }, 1
+					}
+					var graph *cudatest.Graph
+					for round := range int32(3) { // The first is eager, and makes the connections.
+						r.Do(r.stream, func() { v.fill(1); data.fill(round + int32(r.rank)) })
+						var started []*ops
+						if r.rank == 0 {
+							started = append(started, r.start(data.send(1, 0)))
+						} else if r.rank == 1 {
+							r.run(data.recv(0, 0))
+						}
+						if graph == nil {
+							call()
+						} else {
+							graph.Replay(r.stream)
+						}
+						r.join(started...)
+						r.expect(v, want)
+						r.expect(data, round+[]int32{0, 0, 2, 3}[r.rank])
+						if graph == nil {
+							graph = r.capture(call)
+						}
+					}
+					graph.Destroy()
+				})
+			})
+		})
+	}
 }
 
 func TestSmallSendsNeedNoReceiveOnAnyPath(t *testing.T) {

@@ -3,12 +3,23 @@ package plan
 // This file has the all-reduce whose sums are done by reducing servers. To a schedule they are one more party, whose number follows the
 // last rank's. Package collnet deals that party's tiles out to the real servers.
 
-import "slices"
+import (
+	"cmp"
+	"slices"
+)
 
 // Reducers describes a communicator's reducing servers. The zero value is none.
 type Reducers struct {
 	Count int
 	Speed float64 // bytes a second that they take from each member, while all members send
+
+	lanes int // that the runner uses towards them; zero for the planner's Lanes
+}
+
+// On describes them for a runner that uses so many lanes.
+func (r Reducers) On(lanes int) Reducers {
+	r.lanes = lanes
+	return r
 }
 
 // WithReducers returns a planner for a runner that can reach such servers.
@@ -41,17 +52,28 @@ func (c *Cluster) ReducerMembers() (ranks []int) {
 // ReducerChannels is the most lanes that a GPU uses towards the servers.
 const ReducerChannels = 8
 
+// ReducerMemory is the most that a server is asked to hold for a communicator's calls on one kind of memory.
+const ReducerMemory = 1 << 30
+
 // ReducerWindow is how many tiles a lane has with the servers at once, and their largest size. A lane has one for each server, but a long
 // link has so many lanes that it needs fewer. Slow servers get more and smaller tiles, so that a sum need not wait long for one.
 func (p *Planner) ReducerWindow() (tiles, tileBytes int) {
 	const fewest, slow = 8, 100e6 / 8 // slow is in bytes a second from a member to a server
-	if p.IsLong() {
-		return max(MostLanes/p.Lanes(), 1), TileBytes(1)
+	lanes, smallest := cmp.Or(p.reducers.lanes, p.Lanes()), TileBytes(8*fewest)
+	switch {
+	case p.IsLong():
+		tiles, tileBytes = max(MostLanes/lanes, 1), TileBytes(1)
+	case p.reducers.Speed < slow*float64(p.reducers.Count):
+		tiles, tileBytes = max(p.reducers.Count, 2*fewest), smallest
+	default:
+		tiles, tileBytes = max(p.reducers.Count, fewest), TileBytes(2*fewest)
 	}
-	if p.reducers.Speed < slow*float64(p.reducers.Count) {
-		return max(p.reducers.Count, 2*fewest), TileBytes(8 * fewest)
+	// Once the others are lost, one server may get every member's whole window. It also has buffers for each member, and the results.
+	perLane := (ReducerMemory/(len(p.ReducerMembers())+1) - 2*TileBytes(1)) / lanes
+	for tileBytes > smallest && tiles*tileBytes > perLane {
+		tileBytes /= 2
 	}
-	return max(p.reducers.Count, fewest), TileBytes(2 * fewest)
+	return max(min(tiles, perLane/tileBytes), 1), tileBytes
 }
 
 // collNet sends each group's sum to the servers, and gets the whole sum back: 2 rounds, B.

@@ -11,7 +11,7 @@
 #include <stdbool.h>
 #endif
 
-enum { BLOCK_LEN = 128 };
+enum { BLOCK_LEN = 64 };
 
 // A block is its scale, as a float32, and then a code for each value.
 static inline int block_bytes(int bits) { return 4 + BLOCK_LEN * bits / 8; }
@@ -20,14 +20,33 @@ static inline int top_code(int bits) { return (1 << (bits - 1)) - 1; }
 
 static inline bool is_finite(float x) { return fabsf(x) < INFINITY; }
 
+// With 4 bits, the levels are spaced as the squares are. Optimizers such as Adam scale each value by its own size, so
+// even spacing, which rounds most small values to zero, costs them more.
+enum { MOST_SQUARED_LEVELS = 7 };
+
+// Counts the midpoints between levels that lie below x.
+static inline int squared_code_of(float x, float largest, int levels) {
+  const float scaled = fabsf(x) / largest * (float)(levels * levels);
+  int code = 0;
+  for (int below = 0; below < MOST_SQUARED_LEVELS; below++) code += scaled > (float)(below * below + below) + 0.5f;
+  return x < 0 ? -code : code;
+}
+
 // Adding and taking away 1.5 * 2^23 rounds to a whole number, with ties to even.
-static inline int code_of(float x, float largest, int levels) {
+static inline int even_code_of(float x, float largest, int levels) {
   const float scaled = x / largest * (float)levels;
   const float shifted = scaled + 12582912.0f;
   return (int)(shifted - 12582912.0f);
 }
 
-static inline float value_of(int code, float largest, int levels) { return (float)code / (float)levels * largest; }
+static inline int code_of(float x, float largest, int levels) {
+  return levels <= MOST_SQUARED_LEVELS ? squared_code_of(x, largest, levels) : even_code_of(x, largest, levels);
+}
+
+static inline float value_of(int code, float largest, int levels) {
+  if (levels <= MOST_SQUARED_LEVELS) code *= code < 0 ? -code : code, levels *= levels;
+  return (float)code / (float)levels * largest;
+}
 
 // A block with a value that is not finite has a scale whose sign is set. Its outermost codes then stand for such
 // values.

@@ -22,7 +22,7 @@ import (
 const BlockLen = C.BLOCK_LEN
 
 // chunkLen is how many values a Job works on at once. They stay in the first cache.
-const chunkLen = 8 * BlockLen
+const chunkLen = 16 * BlockLen
 
 // Bytes is the size of so many values, once they are encoded.
 func Bytes(count, bits int) int { return (count + BlockLen - 1) / BlockLen * (4 + BlockLen*bits/8) }

@@ -42,6 +42,9 @@ type Device struct {
 	// BackgroundCalls counts the started calls that need kernels which no stream has been given yet.
 	BackgroundCalls int
 
+	// Pins is pinned memory that lasts as long as the device.
+	Pins Pins
+
 	peerModule    cuda.Module // loaded when a communicator first needs it
 	peerFunctions []cuda.Function
 	shortStream   cuda.Stream
@@ -88,6 +91,7 @@ func (d *Device) close() {
 	defer d.Leave()
 	defer d.Close()
 	d.Engine.FreeBuffers()
+	d.Pins.Free(d.Context)
 	for _, stream := range []cuda.Stream{d.Side, d.shortStream} {
 		if stream != 0 {
 			_ = d.DestroyStream(stream)

@@ -10,7 +10,6 @@
 #include "accumulate.h"
 #include "collective.h"
 #include "inplace.h"
-#include "messages.h"
 
 enum { maxOperands = warp / 2, maxVersions = 8, stagingBytes = 44 << 10, inlineBytes = 2304 };
 
@@ -86,7 +85,10 @@ struct Job {
 // Three jobs are under way at once.
 struct Shared {
   Job jobs[3];
-  Pack staging[stagingBytes / sizeof(Pack)];  // for lines: a cell for the result, and one for each source
+  union {
+    Pack staging[stagingBytes / sizeof(Pack)];  // for lines: a cell for the result, and one for each source
+    StartedTable table;
+  };
 };
 
 struct Channel {
@@ -97,9 +99,9 @@ struct Channel {
 
   METHOD u32 workers() const { return blockDim.x - 2 * warp; }
   METHOD Job& job() const { return s.jobs[jobs % 3]; }
-  METHOD bool meetBeforeJob(bool quit) const { return meet<1>(workers() + warp, quit); }  // workers and arranger
-  METHOD bool meetAfterJob(bool quit) const { return meet<2>(workers() + warp, quit); }   // workers and signaller
-  METHOD bool meetWorkers(bool quit) const { return meet<3>(workers(), quit); }
+  METHOD bool syncBeforeJob(bool quit) const { return syncThreads<1>(workers() + warp, quit); }  // workers and arranger
+  METHOD bool syncAfterJob(bool quit) const { return syncThreads<2>(workers() + warp, quit); }  // workers and signaller
+  METHOD bool syncWorkers(bool quit) const { return syncThreads<3>(workers(), quit); }
 
   METHOD const u8* program() const { return call.spilled ? call.spilled : call.program; }
   METHOD const Connection& connection(u32 i) const { return ((const Connection*)program())[i]; }
@@ -132,7 +134,7 @@ struct Arranger : Channel {
   // Hands the job to the workers, once they have done the one before.
   METHOD Outcome issue(u32 action) {
     if (inWarp() == 0) job().action = action;
-    bool quit = meetBeforeJob(false);
+    bool quit = syncBeforeJob(false);
     jobs++;
     return quit ? stopped : done;
   }
@@ -321,7 +323,7 @@ struct Worker : Channel {
   }
 
   METHOD bool perform(const Job& j) const {
-    if (j.unpacks && meetWorkers(unpack(j))) return true;
+    if (j.unpacks && syncWorkers(unpack(j))) return true;
     Move m = {j.from, j.to, j.sources, j.destinations, j.bytes, workers(), c.op, c.flavor, 0};
     if (c.op == average && j.action == finish) m.divisor = c.ranks;
     if (j.action == scale) {
@@ -331,17 +333,17 @@ struct Worker : Channel {
     } else {
       move(m, j.action != copy, c.format);
     }
-    if (j.packs) meetWorkers(false), pack(j);
+    if (j.packs) syncWorkers(false), pack(j);
     return false;
   }
 
   METHOD void run() {
 #pragma unroll 1
     for (bool quit = false;; jobs++) {
-      meetBeforeJob(quit);
+      syncBeforeJob(quit);
       u32 action = job().action;
       if (!quit && action < idle && job().bytes != 0) quit = perform(job());
-      quit = meetAfterJob(quit);
+      quit = syncAfterJob(quit);
       if (action == last) return;
     }
   }
@@ -369,7 +371,7 @@ struct Signaller : Channel {
     u32 runs = peek(&c.runs->count);
     bool quit;
 #pragma unroll 1
-    for (; quit = meetAfterJob(false), job().action != last; jobs++) {
+    for (; quit = syncAfterJob(false), job().action != last; jobs++) {
       if (!quit && job().connections[inWarp()]) signal(job());
     }
     if (inWarp() != 0) return;
@@ -381,15 +383,16 @@ struct Signaller : Channel {
 
 // The blocks beyond the channels move started messages, for as long as the channels run.
 static __device__ __noinline__ void moveOtherMessages(const Call& call) {
-  u32 blocks = gridDim.x - call.blocks, runs = peek(&call.c.runs->count);
+  u32 blocks = gridDim.x - call.blocks - (call.c.table != nullptr), runs = peek(&call.c.runs->count);
   u32 index = threadIdx.x / warp * blocks + blockIdx.x - call.blocks, warps = blocks * (blockDim.x / warp);
-  Server{call.messages, call.messageCount, index, warps, call.round, false, false, false, false, false}.run(
+  Server{call.messages, call.messageCount, index, warps, call.round}.run(
       [] {}, [&] { return Mover::load(&call.c.runs->channelsEnded) == call.blocks; });
-  meet<0>(blockDim.x, false);
+  syncThreads<0>(blockDim.x, false);
   if (threadIdx.x == 0) endBlock(call.c, call.round, done, runs);
 }
 
 INLINE void runChannel(const Call& call, Shared& s) {
+  if (isTableBlock(call.c)) return runTableBlock(call.c, call.round, call.blocks, s.table);
   if (blockIdx.x >= call.blocks) return moveOtherMessages(call);
   Channel channel = {call, call.c, s, 0};
   if (threadIdx.x < channel.workers()) {

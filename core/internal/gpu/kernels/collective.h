@@ -2,7 +2,7 @@
 #ifndef GOCCL_COLLECTIVE_H_
 #define GOCCL_COLLECTIVE_H_
 
-#include "connection.h"
+#include "started.h"
 
 enum { maxChannels = 64, blockThreads = 512, durationsKept = 256 };
 
@@ -33,6 +33,7 @@ struct Collective {
   Runs* runs;
   ChannelStamp* stamps;  // null unless the call is traced
   u64* durations;        // null, or a ring in pinned memory: the low half of a call's number, above its microseconds
+  const StartedTable* table;  // null unless the last block moves its messages
   Hold hold;
   u64 seq;
   u32 stamp;  // a hash of the call, so ranks that disagree take nothing from each other
@@ -146,6 +147,15 @@ INLINE void endBlock(const Collective& c, const Round& round, Outcome outcome, u
     poke(&c.status->quit, 1);
     holdStream(c.hold);
   }
+}
+
+INLINE bool isTableBlock(const Collective& c) { return c.table && blockIdx.x == gridDim.x - 1; }
+
+// The block moves the table's messages for as long as so many channels run.
+INLINE void runTableBlock(const Collective& c, const Round& round, u32 channels, StartedTable& copy) {
+  u32 runs = peek(&c.runs->count);
+  moveStarted(c.table, copy, round, &c.runs->channelsEnded, channels);
+  if (threadIdx.x == 0) endBlock(c, round, done, runs);
 }
 
 INLINE void stampBegin(const Collective& c) {

@@ -55,12 +55,13 @@ INLINE void fenceInOrder() { asm volatile("fence.sc.sys;" ::: "memory"); }
 INLINE void relax() {}
 INLINE void nap() { __nanosleep(500); }
 
-// Waits for so many threads, and returns whether any of them said yes.
+// Waits for so many threads, and returns whether any of them said yes. Warps come to one barrier from different places
+// in the code, which PTX allows of `barrier` and not of `bar`.
 template <int Barrier>
-INLINE bool meet(u32 threads, bool yes) {
+INLINE bool syncThreads(u32 threads, bool yes) {
   u32 any;
   __syncwarp();  // Lanes that waited for different peers go on as one.
-  asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %1, 0; bar.red.or.pred q, %2, %3, p; selp.u32 %0, 1, 0, q; }"
+  asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %1, 0; barrier.red.or.pred q, %2, %3, p; selp.u32 %0, 1, 0, q; }"
                : "=r"(any)
                : "r"((u32)yes), "n"(Barrier), "r"(threads)
                : "memory");

@@ -1,6 +1,6 @@
 package kernels
 
-// These mirror messages.h, which explains them.
+// These mirror messages.h, mover.h and started.h, which explain them.
 
 import (
 	"sync/atomic"
@@ -9,13 +9,14 @@ import (
 	"goccl/core/internal/reduce"
 )
 
-// What messages.h is compiled with.
+// What the kernels are compiled with.
 const (
 	SmallLanes     = 32
 	SmallBytes     = 8 << 10
 	FewTags        = 128
 	InlineMessages = 24
 	MessageThreads = 256
+	MostInTable    = 128
 )
 
 // MessagePlaces is one end's state in a connection for messages.
@@ -77,12 +78,25 @@ type Message struct {
 	Sends, Own, Started, Captured  bool
 }
 
+// StartedTable lists the messages that the kernels of graphs move beside their own work.
+type StartedTable struct {
+	state    atomic.Uint64
+	messages [MostInTable]Message
+}
+
+// Rewrite has fill append the new list to an empty slice, and count it. Kernels may be reading meanwhile.
+func (t *StartedTable) Rewrite(fill func(room []Message) int) {
+	version := t.state.Add(1<<32) >> 32
+	count := fill(t.messages[:0])
+	t.state.Store((version+1)<<32 | uint64(count))
+}
+
 // MessageCall is the argument of RunMessages.
 type MessageCall struct {
 	Tally, Ended            cuda.Ptr
 	Hold                    Hold
 	Round                   Round
-	Spilled                 cuda.Ptr
+	Spilled, Table          cuda.Ptr
 	Count                   uint32
 	Posts, Waits, HasOthers bool
 	Messages                [InlineMessages]Message

@@ -20,6 +20,7 @@ struct OneShotShared {
   u64 lines[2 * mostHeld];
   u32 flags[2 * mostHeld];
   u64 toFill[mostHeld], out;  // for Simple
+  StartedTable table;
 };
 
 struct OneShot {
@@ -60,14 +61,14 @@ struct OneShot {
   METHOD void workOnSlots() const {
 #pragma unroll 1
     for (u32 tile = blockIdx.x; tile < c.tiles; tile += c.channels) {
-      bool quit = meet<0>(blockDim.x, false);  // There is room.
+      bool quit = syncThreads<0>(blockDim.x, false);  // There is room.
       if (!quit)
         copyBytes<4>(s.lines[mostHeld + c.rank], s.toFill, __popc(call.fills), bytesIn(tile), threadIdx.x, workers());
-      meet<0>(blockDim.x, false);
-      if (meet<0>(blockDim.x, false)) return;  // The peers' tiles have come.
+      syncThreads<0>(blockDim.x, false);
+      if (syncThreads<0>(blockDim.x, false)) return;  // The peers' tiles have come.
       u32 divisor = c.op == average ? c.ranks : 0u;
       move({s.lines + mostHeld, &s.out, c.ranks, 1, bytesIn(tile), workers(), c.op, c.flavor, divisor}, true, c.format);
-      meet<0>(blockDim.x, false);
+      syncThreads<0>(blockDim.x, false);
     }
   }
 
@@ -78,7 +79,7 @@ struct OneShot {
       u64 offset = (u64)tile * call.tileBytes;
       u32 bytes = bytesIn(tile), at = threadIdx.x * 8;
       u64 word = at < bytes ? loadWord(call.in + offset + at, bytes - at) : 0;
-      quit = meet<0>(blockDim.x, false);
+      quit = syncThreads<0>(blockDim.x, false);
 #pragma unroll 1
       for (u32 each = at; each < bytes && !quit; each += workers() * 8) {  // A proxy sends only whole tiles.
         give(each / 8, each == at ? word : loadWord(call.in + offset + each, bytes - each));
@@ -88,16 +89,16 @@ struct OneShot {
         storeWord(call.out + offset + at, bytes - at, word);
         if ((at += workers() * 8) < bytes) word = loadWord(call.in + offset + at, bytes - at);
       }
-      quit = meet<0>(blockDim.x, quit);
+      quit = syncThreads<0>(blockDim.x, quit);
     }
   }
 
   // The last warp has a thread for each connection. It checks the headers while the others wait for the lines.
-  METHOD void tend() const {
+  METHOD void runConnections() const {
     const Waiter waiter = {c, {}};
     const Connection& connection = call.connections[inWarp() % (2 * mostHeld)];
-    bool tends = inWarp() < 2 * mostHeld && isPeer(inWarp() % mostHeld), sends = inWarp() < mostHeld;
-    Place place = tends ? connection.places[blockIdx.x] : Place{};
+    bool active = inWarp() < 2 * mostHeld && isPeer(inWarp() % mostHeld), sends = inWarp() < mostHeld;
+    Place place = active ? connection.places[blockIdx.x] : Place{};
     u32 runs = peek(&c.runs->count);
     bool quit = peek(&c.runs->dead) != 0, inLines = call.protocol == ll;
     if (inWarp() == 0) stampBegin(c), stampPath(c, false);
@@ -106,26 +107,26 @@ struct OneShot {
       u32 index = connection.index(blockIdx.x, place.count);
       u64 slot = connection.slot(index) + c.linesAt[call.protocol], offset = (u64)tile * call.tileBytes;
       if (inWarp() == mostHeld + c.rank) s.lines[inWarp()] = call.in + offset, s.out = call.out + offset;
-      if (tends) {
+      if (active) {
         s.lines[inWarp()] = slot, s.flags[inWarp()] = lineFlag(c, place.count);
         if (call.fills >> inWarp() & 1) s.toFill[__popc(call.fills & ((1u << inWarp()) - 1))] = slot;
         quit = quit || (sends && waiter.awaitRoom(connection, place) != done);
       }
-      quit = meet<0>(blockDim.x, quit);
-      if (!inLines) meet<0>(blockDim.x, false), fenceSystem();
+      quit = syncThreads<0>(blockDim.x, quit);
+      if (!inLines) syncThreads<0>(blockDim.x, false), fenceSystem();
       u64 length = call.bytes;
-      if (tends && sends && !quit) {
+      if (active && sends && !quit) {
         writeHeader(connection.headers + index, place.count, c.stamp, length, c.seq, call.protocol,
                     inLines ? packsFor(ll, bytesIn(tile)) * sizeof(Pack) : bytesIn(tile));
         connection.places[blockIdx.x] = {place.count + 1, place.consumed};
       }
       __syncwarp();  // The headers leave before any thread waits.
-      if (tends && !quit) {
+      if (active && !quit) {
         quit = (sends ? waiter.awaitFlush(connection) : waiter.awaitTile(connection, place.count, length)) != done;
       }
-      if ((quit = meet<0>(blockDim.x, quit))) break;
-      if (!inLines) meet<0>(blockDim.x, false);
-      if (tends && !sends) {
+      if ((quit = syncThreads<0>(blockDim.x, quit))) break;
+      if (!inLines) syncThreads<0>(blockDim.x, false);
+      if (active && !sends) {
         if (wipeIfDue(c, connection, place.count)) fenceSystem();
         poke(&connection.credit->consumed[blockIdx.x], place.count + 1);
         connection.places[blockIdx.x].count = place.count + 1;
@@ -133,11 +134,14 @@ struct OneShot {
       place.count++;
     }
     __syncwarp();
-    if (inWarp() == 0) stampEnd(c), endBlock(c, {}, quit ? stopped : done, runs);
+    if (inWarp() != 0) return;
+    if (c.table) atomicAdd(&c.runs->channelsEnded, 1u);
+    stampEnd(c), endBlock(c, {}, quit ? stopped : done, runs);
   }
 
   METHOD void run() const {
-    if (threadIdx.x >= workers()) return tend();
+    if (isTableBlock(c)) return runTableBlock(c, {}, gridDim.x - 1, s.table);
+    if (threadIdx.x >= workers()) return runConnections();
     call.protocol == ll ? workOnLines() : workOnSlots();
   }
 };

@@ -16,5 +16,6 @@ extern "C" __global__ void __launch_bounds__(blockThreads, 1) runOneShot(const _
 }
 
 extern "C" __global__ void __launch_bounds__(messageThreads, 2) runMessages(const __grid_constant__ MessageCall call) {
-  serveMessages(call);
+  __shared__ StartedTable copy;
+  serveMessages(call, copy);
 }

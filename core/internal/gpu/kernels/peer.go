@@ -67,7 +67,7 @@ const InPlace = 2
 // Collective is what both kernels for collectives need.
 type Collective struct {
 	Status, Runs, Stamps cuda.Ptr
-	Durations            cuda.Ptr
+	Durations, Table     cuda.Ptr
 	Hold                 Hold
 	Seq                  uint64
 	Stamp, Tiles, Lap    uint32

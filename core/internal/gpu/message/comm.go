@@ -99,7 +99,11 @@ func (c *Comm) reapLocked() {
 	c.reapAt = 2*len(c.messages) + fewest
 }
 
-func (c *Comm) Poll() { c.reap() }
+// Poll also takes the messages of a failed communicator out of the table, before the reclaimer frees their memory.
+func (c *Comm) Poll() {
+	c.reap()
+	startedOn(c.Device()).reap(c.Device())
+}
 
 func (c *Comm) DropGraphs() error {
 	c.reap()

@@ -6,7 +6,7 @@
 //
 // A message that has been started and not joined must still move, and no kernel may wait for it, since that could hold up every stream
 // of the process. So each launch that does wait, for any communicator, also moves those messages. While there is none, a goroutine
-// launches short kernels for them (started.go).
+// launches short kernels for them (started.go). The launches of graphs find them in a table (table.go).
 //
 // A message's progress lies in GPU memory, and the kernels report it in pinned memory (message.go). status.go reads that for the
 // monitor. tags.go keeps the messages with one tag in order.

@@ -129,7 +129,7 @@ func (l *launch) fill(d *device.Device, own, others []*message) (err error) {
 	all, lanes := list(a.Messages[:0], own, others)
 	a.Tally, a.Ended = l.tally.Addr, l.pinned.Addr+cuda.Ptr(unsafe.Offsetof(launchFlags{}.ended))
 	a.Count, a.HasOthers, a.Spilled = uint32(len(all)), len(others) > 0, 0
-	a.Posts, a.Waits, a.Hold = false, false, kernels.Hold{}
+	a.Posts, a.Waits, a.Hold, a.Table = false, false, kernels.Hold{}, 0
 	l.blocks = max(min(align.Units(lanes, lanesInBlock), mostBlocks, d.Multiprocessors/4), 1)
 	l.comm.ReturnPinned(l.spilled)
 	l.spilled = device.Pinned{}
@@ -141,7 +141,11 @@ func (l *launch) fill(d *device.Device, own, others []*message) (err error) {
 }
 
 func (l *launch) grid() cuda.Grid {
-	return cuda.Grid{X: l.blocks, Y: 1, Threads: kernels.MessageThreads}
+	grid := cuda.Grid{X: l.blocks, Y: 1, Threads: kernels.MessageThreads}
+	if l.argument.Table != 0 {
+		grid.X++
+	}
+	return grid
 }
 
 func (l *launch) run(d *device.Device, stream cuda.Stream, round kernels.Round) error {
@@ -240,6 +244,9 @@ func (j *joiner) advance(s *device.Session, b *batch, stream cuda.Stream) (done 
 		return false, err
 	}
 	l.argument.Posts, l.argument.Waits, l.argument.Hold = !b.messages[0].posted, true, c.Holds.Argument(b.number, graph != nil)
+	if l.argument.Table, err = TableFor(d, graph); err != nil {
+		return false, err
+	}
 	b.change(func(m *message) { m.posted = true })
 	if graph == nil && (!mayWait || waiting == rounds.OnHost) {
 		if worked, err := j.pace(s, stream); !worked {

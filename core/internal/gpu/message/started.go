@@ -27,6 +27,7 @@ type started struct {
 	messages []*message
 	unjoined int // of the eager ones, as counted in Device.BackgroundCalls
 	moving   bool
+	table    table
 }
 
 func startedOn(d *device.Device) *started { return device.StateOf[started](d) }
@@ -55,6 +56,7 @@ func (s *started) reap(d *device.Device) {
 	})
 	d.BackgroundCalls += unjoined - s.unjoined
 	s.unjoined = unjoined
+	s.table.update(s.messages)
 }
 
 // others returns the messages that a launch must move beside its own. Only if mayWait is set can it wait for as long as it takes.
@@ -78,6 +80,7 @@ func (s *started) others(d *device.Device, graph *device.Graph, own []*message) 
 			others = append(others, m)
 		}
 	}
+	s.table.update(s.messages)
 	return others, mayWait
 }
 
@@ -141,6 +144,7 @@ func (s *started) launchInBackground(d *device.Device) (l *launch, complete bool
 			movable = append(movable, m)
 		}
 	}
+	s.table.update(s.messages)
 	if movable == nil {
 		return nil, complete
 	}

@@ -46,6 +46,9 @@ func (o *op) begin(made *device.Call) (err error) {
 	if err := cmp.Or(o.fill(made), c.BeginIfCaptured(o.graph, o.stream)); err != nil {
 		return err
 	}
+	if c.arguments.Table, err = message.TableFor(d, o.graph); err != nil {
+		return err
+	}
 	if made.Span != nil && !captured {
 		if o.stamps, err = c.StampMemory(c.terms.most * int(unsafe.Sizeof(kernels.ChannelStamp{}))); err != nil {
 			return err
@@ -132,7 +135,11 @@ func (o *op) roundCount() int {
 func (o *op) grid() cuda.Grid {
 	const forMessages = 2
 	a := &o.comm.arguments
-	return cuda.Grid{X: int(a.Blocks) + forMessages*min(int(a.MessageCount), 1), Y: 1, Threads: kernels.PeerThreads}
+	grid := cuda.Grid{X: int(a.Blocks) + forMessages*min(int(a.MessageCount), 1), Y: 1, Threads: kernels.PeerThreads}
+	if a.Table != 0 {
+		grid.X++
+	}
+	return grid
 }
 
 func (o *op) run(d *device.Device, round kernels.Round) error {

@@ -63,7 +63,7 @@ func newTerms(infos []rankInfo, c *Config) *terms {
 
 	cluster := plan.Cluster{Hosts: c.Cluster.Hosts, Sites: c.Cluster.Sites, Between: c.Cluster.Between, Network: c.Cluster.Network, Ideal: true}
 	cluster.Forwards = allNVLink && !infos[0].noPXN && 1 < len(t.byHost) && len(t.byHost) < len(infos)
-	t.planner = plan.NewPlanner(cluster, c.Rules).WithReducers(c.Reducers)
+	t.planner = plan.NewPlanner(cluster, c.Rules).WithReducers(c.Reducers.On(plan.ReducerChannels))
 	t.countChannels(sharers)
 	t.sizeSlots()
 	t.findOrders()

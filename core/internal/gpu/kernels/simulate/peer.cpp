@@ -64,7 +64,7 @@ void __trap() { trapped = true; }
 void nap() {}
 
 // Returns the bitwise or of what the threads have brought.
-unsigned long long meetAt(Barrier& b, unsigned threads, unsigned long long bits, bool mayRest) {
+unsigned long long arriveAt(Barrier& b, unsigned threads, unsigned long long bits, bool mayRest) {
   Fiber& f = block->fibers[threadIdx.x];
   f.state = Fiber::blocked, f.at = &b, b.combined |= bits;
   if (++b.arrived == threads) {
@@ -79,15 +79,17 @@ unsigned long long meetAt(Barrier& b, unsigned threads, unsigned long long bits,
 }
 
 template <int Name>
-bool meet(unsigned threads, bool yes) {
-  return meetAt(block->named[Name], threads, yes, true);
+bool syncThreads(unsigned threads, bool yes) {
+  return arriveAt(block->named[Name], threads, yes, true);
 }
-unsigned long long meetWarp(unsigned long long bits) { return meetAt(block->warps[threadIdx.x / 32], 32, bits, false); }
-unsigned vote(bool yes) { return meetWarp((unsigned)yes << threadIdx.x % 32); }
+unsigned long long syncWarp(unsigned long long bits) {
+  return arriveAt(block->warps[threadIdx.x / 32], 32, bits, false);
+}
+unsigned vote(bool yes) { return syncWarp((unsigned)yes << threadIdx.x % 32); }
 unsigned long long valueOf(unsigned thread, unsigned long long value) {
-  return meetWarp(threadIdx.x % 32 == thread ? value : 0);
+  return syncWarp(threadIdx.x % 32 == thread ? value : 0);
 }
-void __syncwarp() { meetWarp(0); }
+void __syncwarp() { syncWarp(0); }
 int __popc(unsigned bits) { return __builtin_popcount(bits); }
 int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 unsigned atomicAdd(unsigned* at, unsigned n) { return (*at += n) - n; }
@@ -154,7 +156,7 @@ __attribute__((noinline)) static void runThread() {
     case oneShotEntry:
       return OneShot{launch->oneShot, launch->oneShot.c, *(OneShotShared*)block->shared}.run();
     default:
-      return serveMessages(launch->messages);
+      return serveMessages(launch->messages, *(StartedTable*)block->shared);
   }
 }
 
@@ -197,7 +199,7 @@ extern "C" void* beginBlocks(int entry, unsigned blocks, const void* argument, u
 extern "C" unsigned sizeOfStructure(int i) {
   const unsigned sizes[] = {sizeof(Header),        sizeof(Credit),       sizeof(Connection), sizeof(Status),
                             sizeof(MessagePlaces), sizeof(MessageState), sizeof(Report),     sizeof(Message),
-                            sizeof(Runs),          sizeof(Step),         sizeof(Handshakes)};
+                            sizeof(Runs),          sizeof(Step),         sizeof(Handshakes), sizeof(StartedTable)};
   return sizes[i];
 }
 

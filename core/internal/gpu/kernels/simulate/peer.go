@@ -80,20 +80,20 @@ func (c *checker) argument(kernel kernels.PeerKernel, raw unsafe.Pointer) {
 		c.channels((*kernels.Call)(raw))
 	case kernels.RunOneShot:
 		call := (*kernels.OneShotCall)(raw)
-		c.keep(call.Status, call.Runs, call.Hold.State)
+		c.keep(call.Status, call.Runs, call.Hold.State, call.Table)
 		c.buffer(call.In, call.Bytes)
 		c.buffer(call.Out, call.Bytes)
 		c.connections(call.Connections[:])
 	default:
 		call := (*kernels.MessageCall)(raw)
-		c.keep(call.Tally, call.Ended, call.Hold.State, call.Round.Wake)
+		c.keep(call.Tally, call.Ended, call.Hold.State, call.Round.Wake, call.Table)
 		c.messages(call.Messages[:min(call.Count, kernels.InlineMessages)])
 		c.messages(elements[kernels.Message](c, call.Spilled, call.Count))
 	}
 }
 
 func (c *checker) channels(call *kernels.Call) {
-	c.keep(call.Status, call.Runs, call.Durations, call.Hold.State, call.Scratch, call.Spilled)
+	c.keep(call.Status, call.Runs, call.Durations, call.Hold.State, call.Scratch, call.Spilled, call.Table)
 	for _, side := range call.Sides {
 		c.buffer(side.First.Addr, side.Bytes)
 		for _, b := range elements[kernels.Block](c, side.List, call.Ranks) {
