@@ -24,7 +24,10 @@ LOCAL_STEPS = 3
 def train(device: torch.device) -> dict[str, Tensor]:
     mesh = init_device_mesh(device.type, (SITES, dist.get_world_size() // SITES), mesh_dim_names=("across", "inside"))
     across, inside = mesh.get_group("across"), mesh.get_group("inside")
-    model = DistributedDataParallel(network().to(device), process_group=inside)
+    module = network().to(device)
+    for parameter in module.parameters():  # DDP would make the weights equal only within a site.
+        dist.broadcast(parameter.detach(), 0)
+    model = DistributedDataParallel(module, process_group=inside)
     optimizer, parameters = sgd(model), list(model.parameters())
 
     def own_share() -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 
 if TYPE_CHECKING:
     from collections.abc import Hashable, Mapping
@@ -17,15 +18,25 @@ class ErrorFeedback:
 
     def __init__(self, sizes: Mapping[str, int | None]) -> None:
         """`sizes` has the elements of each part, or None where that is not known in advance."""
-        self._sizes = sizes
+        self._sizes, self._ranks = sizes, dist.get_world_size()
         self._parts: dict[str, torch.Tensor] = {}  # Once a call has used one, it is a view of that call's buffer.
         self._buffers: dict[Hashable, tuple[Mapping[str, slice], torch.Tensor]] = {}
         self._finite: dict[Hashable, torch.Tensor] = {}  # By call, for the latest step.
 
-    def buffer(self, call: Hashable, layout: Mapping[str, slice], gradients: torch.Tensor) -> torch.Tensor:
-        """Return the feedback for one of a step's calls. `layout` says where each part lies in `gradients`."""
+    def buffer(
+        self,
+        call: Hashable,
+        layout: Mapping[str, slice],
+        gradients: torch.Tensor,
+        group: dist.ProcessGroup | None = None,
+    ) -> torch.Tensor:
+        """Return the feedback for one of a step's calls. `layout` says where each part lies in `gradients`.
+
+        Name the call's `group` if not all of its ranks would see an overflow. They then agree on it in the next step.
+        """
         if call in self._finite:
-            self._end_step()
+            self._forget_after_overflow(group)
+            self._finite = {}
         known, buffer = self._buffers.get(call, (None, None))
         if buffer is None or known != layout:  # DDP rebuilds its buckets after the first step.
             buffer = torch.zeros(gradients.numel(), dtype=torch.float32, device=gradients.device)
@@ -41,24 +52,27 @@ class ErrorFeedback:
         """Take note of whether a call's gradients are finite, without waiting for the GPU."""
         self._finite[call] = gradients.sum(dtype=torch.float32).isfinite()
 
-    def _end_step(self) -> None:
-        """Forget everything after an overflow. The step's finite gradients may be huge too, and it will be skipped."""
+    def _forget_after_overflow(self, group: dist.ProcessGroup | None = None) -> None:
+        """Zero the feedback if the latest step overflowed. It is skipped, and its finite gradients may be huge too."""
         if self._finite:
-            finite, self._finite = list(self._finite.values()), {}
-            keep = torch.stack([each.to(finite[0].device) for each in finite]).all()
+            finite = list(self._finite.values())
+            keep = torch.stack([each.to(finite[0].device) for each in finite]).all().float()
+            if group is not None:
+                dist.all_reduce(keep, dist.ReduceOp.MIN, group)
             for _, buffer in self._buffers.values():
                 buffer.mul_(keep.to(buffer.device))
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy, on the CPU. Call it between steps."""
-        self._end_step()
+        self._forget_after_overflow()
         return {
             "version": _VERSION,
+            "ranks": self._ranks,
             "feedback": {name: part.to("cpu", copy=True) for name, part in self._parts.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from what `state_dict` returned. Nothing changes if that belongs to another model."""
+        """Go on from what `state_dict` returned. If that is refused, nothing changes."""
         if state.get("version") != _VERSION:
             raise ValueError(f"goccl: this is not error feedback of version {_VERSION}")
         for name, part in state["feedback"].items():
@@ -68,5 +82,10 @@ class ErrorFeedback:
                 raise ValueError(
                     f"goccl: the error feedback of {name!r} has {part.numel()} elements, not {self._sizes[name]}"
                 )
-        self._parts = {name: part.clone() for name, part in state["feedback"].items()}
+        resharded = state.get("ranks") != self._ranks  # A sharded module's gradients then lie in another order.
+        self._parts = {
+            name: part.clone()
+            for name, part in state["feedback"].items()
+            if self._sizes[name] is not None or not resharded
+        }
         self._buffers, self._finite = {}, {}

@@ -84,8 +84,8 @@ class _Collective:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def _options(self, gradients: torch.Tensor) -> dict[str, Any]:
-        buffer = self._feedback.buffer(self._name, {self._name: slice(gradients.numel())}, gradients)
+    def _options(self, gradients: torch.Tensor, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
+        buffer = self._feedback.buffer(self._name, {self._name: slice(gradients.numel())}, gradients, group)
         return {"bits": self._bits, "feedback": buffer}
 
 
@@ -98,8 +98,8 @@ class _ReduceScatter(_Collective):
         op: Any,
         async_op: bool = False,
     ) -> Any:
-        options = self._options(input_tensor)
-        self._feedback.note_gradients(self._name, input_tensor)  # This feedback holds nothing of other ranks.
+        options = self._options(input_tensor, group)
+        self._feedback.note_gradients(self._name, input_tensor)
         return quantized_reduce_scatter(output_tensor, input_tensor, op, group, async_op, **options)
 
 

@@ -24,23 +24,24 @@ def plain():
     return torch.nn.Sequential(*(torch.nn.Linear(50, 50) for _ in range(4)))
 
 
-def wrap(how):
-    model = plain()
+def wrap(how, device="cpu"):
+    model = plain().to(device)
     if how.startswith("DDP"):  # The first step has one bucket, and the rest have several.
         return DistributedDataParallel(model, bucket_cap_mb=0.01, gradient_as_bucket_view=how != "DDP")
     if how == "HSDP" and not hasattr(torch.distributed.fsdp.FSDPModule, "set_custom_all_reduce"):
         pytest.skip("this torch cannot replace HSDP's all-reduce")
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards")) if how == "HSDP" else None
+    mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("replicas", "shards")) if how == "HSDP" else None
     for module in (*model, model):
-        fully_shard(module, mesh=mesh or init_device_mesh("cpu", (4,)))
+        fully_shard(module, mesh=mesh or init_device_mesh(device, (4,)))
     return model
 
 
 def gradients(model, step, rank=None, scale=1.0):
     model.zero_grad()
-    (model(noise(10 * step + (dist.get_rank() if rank is None else rank), 8, 50)).square().sum() * scale).backward()
+    inputs = noise(10 * step + (dist.get_rank() if rank is None else rank), 8, 50)
+    (model(inputs.to(next(model.parameters()).device)).square().sum() * scale).backward()
     whole = (p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in model.parameters())
-    return torch.cat([gradient.flatten() for gradient in whole])
+    return torch.cat([gradient.flatten() for gradient in whole]).cpu()
 
 
 def exact(step):
@@ -50,8 +51,19 @@ def exact(step):
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("how", WRAPPERS)
 def test_the_errors_of_many_steps_do_not_add_up(how, bits):
+    add_up_many_steps(how, bits, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("how", ["DDP", "FSDP2"])
+def test_the_errors_of_many_steps_do_not_add_up_on_a_gpu(how, bits):
+    add_up_many_steps(how, bits, "cuda")
+
+
+def add_up_many_steps(how, bits, device):
     """Every step has the same gradients, so it would round them the same way but for the feedback."""
-    model, want = wrap(how), exact(0)
+    model, want = wrap(how, device), exact(0)
     goccl.compress_gradients(model, bits=bits)
     steps = torch.stack([gradients(model, 0) for _ in range(30)])
     first, total = (steps[0] - want).norm(), (steps.sum(0) - 30 * want).norm()
@@ -88,6 +100,14 @@ def test_saved_feedback_gives_the_same_next_step(how):
     same_bits(gradients(models[1], 3), gradients(models[0], 3))
 
 
+def test_sharded_feedback_of_another_number_of_ranks_is_dropped():
+    model = wrap("FSDP2")
+    feedback = goccl.compress_gradients(model, bits=4)
+    first = gradients(model, 0)
+    feedback.load_state_dict(feedback.state_dict() | {"ranks": 2})
+    same_bits(gradients(model, 0), first)
+
+
 def test_feedback_of_another_model_is_refused():
     feedback = goccl.compress_gradients(wrap("DDP"))
     for state, words in (
@@ -105,7 +125,7 @@ def test_an_overflow_reaches_every_rank_and_leaves_no_trace(how):
     goccl.compress_gradients(model)
     for step in range(2):
         gradients(model, step)
-    overflowed = gradients(model, 2, scale=3e38 if dist.get_rank() == 1 else 1).isfinite()
+    overflowed = gradients(model, 2, scale=3e38 if dist.get_rank() == 1 else 1e30).isfinite()
     assert overflowed.any()
     assert not overflowed.all()
     assert (gradients(model, 1) - want).norm() < 0.02 * want.norm()
