@@ -122,8 +122,9 @@ bench-codec: environment $(GRADIENTS)/7.f32
 bench-convergence: extension
 	$(PYTHON) benchmarks/convergence.py cpu $(BENCH_FLAGS)
 
+# Processes that share a GPU take turns faster with one queue each.
 bench-convergence-gpu: extension
-	$(PYTHON) benchmarks/convergence.py cuda $(BENCH_FLAGS)
+	CUDA_DEVICE_MAX_CONNECTIONS=1 $(PYTHON) benchmarks/convergence.py cuda $(BENCH_FLAGS)
 
 # What TLS costs: in a slow link's speed, and in CPU time when no link holds it back.
 bench-encryption: native

@@ -31,7 +31,7 @@ type stream interface {
 	Handle() uintptr
 	Idle() bool
 	Faulted() bool
-	Mirror(values []int32, exportable bool) (buffer core.Buffer, fetch func())
+	Mirror(values []int32, t core.Type, exportable bool) (buffer core.Buffer, fetch func())
 }
 
 // newStream is nil if calls are on host memory.
@@ -101,7 +101,7 @@ func runScenario(seed uint64, rank int) error {
 	}
 	if p.stream != nil { // It blocks or panics if the GPU is no longer usable.
 		probe := []int32{7}
-		_, fetch := p.stream.Mirror(probe, true)
+		_, fetch := p.stream.Mirror(probe, core.Int32, true)
 		probe[0] = 0
 		fetch()
 		if probe[0] != 7 {
@@ -185,11 +185,11 @@ func (p *rankRunner) work(id core.UniqueID) error {
 }
 
 // place puts values where calls work on them. After a call, fetch brings them back.
-func (p *rankRunner) place(values []int32, staged bool) (buffer core.Buffer, fetch func()) {
+func (p *rankRunner) place(values []int32, t core.Type, staged bool) (buffer core.Buffer, fetch func()) {
 	if p.stream == nil {
-		return core.Slice(values), func() {}
+		return core.HostMemory(unsafe.Pointer(unsafe.SliceData(values)), len(values), t), func() {}
 	}
-	return p.stream.Mirror(values, !staged)
+	return p.stream.Mirror(values, t, !staged)
 }
 
 // inSharedMemory returns a copy of an input, and room for an output.
@@ -237,12 +237,13 @@ func (p *rankRunner) perform(at int, c *core.Comm) (err error) {
 			}
 		}()
 	}
-	input, _ := p.place(send, staged)
-	output, fetch := p.place(got, staged)
-	call := p.onStream(core.Call{Kind: st.kind, Send: input, Recv: output, Root: st.root})
+	t := core.Int32
 	if st.bits != 0 {
-		call.Bits, call.Send, call.Recv = st.bits, asFloats(send), asFloats(got)
+		t = core.Float32
 	}
+	input, _ := p.place(send, t, staged)
+	output, fetch := p.place(got, t, staged)
+	call := p.onStream(core.Call{Kind: st.kind, Send: input, Recv: output, Root: st.root, Bits: st.bits})
 	var g core.Group
 	if st.kind == core.Send {
 		call.Root = (c.Rank() + 1) % c.Size()
@@ -314,7 +315,7 @@ func (p *rankRunner) recover() error {
 	for _, rank := range members {
 		want |= 1 << rank
 	}
-	buffer, fetch := p.place(bits, false)
+	buffer, fetch := p.place(bits, core.Int32, false)
 	err = c.Do(p.ctx, p.onStream(core.Call{Kind: core.AllReduce, Send: buffer, Recv: buffer}))
 	err = p.awaitResult(c, err, fetch)
 	if err == nil && bits[0] != want {

@@ -14,7 +14,6 @@ import (
 	"syscall"
 	"testing"
 	"time"
-	"unsafe"
 
 	"goccl/core"
 	"goccl/core/server"
@@ -24,9 +23,6 @@ func (s *scenario) hitsServers() bool { return strings.HasSuffix(s.fault, " serv
 
 func (s *scenario) sendFewerBytes(r *rand.Rand) {
 	s.compresses = s.transport != "shm" && r.IntN(2) == 0
-	if newStream != nil {
-		return
-	}
 	if os.Getenv("GOCCL_TEST_FAULT") == "" && r.IntN(8) == 0 {
 		s.fault = pick(r, "kill server", "kill server", "stop server")
 	}
@@ -44,10 +40,6 @@ func (s *scenario) sendFewerBytes(r *rand.Rand) {
 			st.bits = pick(r, 8, 4)
 		}
 	}
-}
-
-func asFloats(bits []int32) core.Buffer {
-	return core.HostMemory(unsafe.Pointer(unsafe.SliceData(bits)), len(bits), core.Float32)
 }
 
 func runServer(uint64, int) error {

@@ -17,15 +17,15 @@ func NewStream() Stream { return Stream{newStream()} }
 // Handle is the stream as a call takes it.
 func (s Stream) Handle() uintptr { return s.handle }
 
-// Mirror copies values to new memory on the GPU. Fetch waits for the stream, and copies them back.
-func (s Stream) Mirror(values []int32, exportable bool) (buffer core.Buffer, fetch func()) {
+// Mirror copies values to new memory on the GPU, as the bits of type t. Fetch waits for the stream, and copies them back.
+func (s Stream) Mirror(values []int32, t core.Type, exportable bool) (buffer core.Buffer, fetch func()) {
 	if len(values) == 0 {
-		return core.CUDAMemory(nil, 0, core.Int32), s.finish
+		return core.CUDAMemory(nil, 0, t), s.finish
 	}
 	bytes := unsafe.Slice((*byte)(unsafe.Pointer(&values[0])), 4*len(values))
 	addr, _ := s.allocate(map[bool]memory{true: plain, false: virtual}[exportable], len(bytes))
 	s.upload(addr, bytes)
-	return core.CUDAMemory(unsafe.Pointer(addr), len(values), core.Int32), func() { copy(bytes, s.download(addr, len(bytes))) }
+	return core.CUDAMemory(unsafe.Pointer(addr), len(values), t), func() { copy(bytes, s.download(addr, len(bytes))) }
 }
 
 // Idle reports whether the stream has no work left, or the context has faulted.

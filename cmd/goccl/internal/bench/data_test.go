@@ -10,18 +10,12 @@ import (
 )
 
 func TestAWrongSumIsNoticed(t *testing.T) {
-	for _, bits := range []int{0, 8} {
+	for _, bits := range []int{0, 8, 4} {
 		p := newProblem(operations[0], float32Element, 3, 4000, true)
 		p.data, p.bits = &dataset{name: gradients}, bits
 		p = p.withInputs()
-		terms, got := [][]byte{p.inputs[0][0], p.inputs[1][0], p.inputs[2][0]}, []byte(nil)
-		for at := 0; at < 4000; at += 4 {
-			var sum float32
-			for _, term := range terms {
-				sum += math.Float32frombits(binary.LittleEndian.Uint32(term[at:]))
-			}
-			got = binary.LittleEndian.AppendUint32(got, math.Float32bits(sum))
-		}
+		terms := [][]byte{p.inputs[0][0], p.inputs[1][0], p.inputs[2][0]}
+		got := sumOf(terms)
 		if wrong := p.firstWrong(got, terms); wrong != -1 {
 			t.Errorf("element %d of a right sum is refused", wrong)
 		}
@@ -52,4 +46,27 @@ func TestADirectoryOfData(t *testing.T) {
 			t.Errorf("ones became %x", got)
 		}
 	}
+}
+
+func TestAQuantizedSumThatLacksARankIsNoticed(t *testing.T) {
+	for _, bits := range []int{8, 4} {
+		p := newProblem(operations[0], float32Element, 4, 40_000, true)
+		p.data, p.bits = &dataset{name: gradients}, bits
+		p = p.withInputs()
+		terms := [][]byte{p.inputs[0][0], p.inputs[1][0], p.inputs[2][0], p.inputs[3][0]}
+		if p.firstWrong(sumOf(terms[:3]), terms) < 0 {
+			t.Errorf("it passes in %d bits", bits)
+		}
+	}
+}
+
+func sumOf(terms [][]byte) (sums []byte) {
+	for at := 0; at < len(terms[0]); at += 4 {
+		var sum float32
+		for _, term := range terms {
+			sum += math.Float32frombits(binary.LittleEndian.Uint32(term[at:]))
+		}
+		sums = binary.LittleEndian.AppendUint32(sums, math.Float32bits(sum))
+	}
+	return sums
 }

@@ -97,10 +97,12 @@ func (t *timing) runRound(ctx context.Context, turn time.Duration, on hosts) err
 	if err := t.prepare(ctx); err != nil {
 		return err
 	}
+	t.problem.hasFeedback = false
 	each, err := t.run(ctx, 1)
 	if err != nil {
 		return err
 	}
+	t.problem.hasFeedback = true
 	if len(t.rounds) > 0 {
 		each = slices.Min(t.rounds)
 	} else {

@@ -31,6 +31,8 @@ type problem struct {
 	data   *dataset   // nil for whole numbers
 	inputs [][][]byte // from that, by rank and block
 	bits   int        // in which the values travel; 0 if they are exact
+
+	hasFeedback bool // from earlier calls
 }
 
 // A region is part of an arena that holds a repeating tile.

@@ -79,8 +79,8 @@ func (p problem) firstWrong(got []byte, terms [][]byte) int {
 	value := func(data []byte, i int) float64 {
 		return float64(math.Float32frombits(uint32(word(data, i) << (32 - 8*width))))
 	}
-	const blockLen = 128 // of a quantized call
-	var lossy float64
+	const blockLen = 64 // of a quantized call
+	scales := make([]float64, len(terms))
 	for i := range len(got) / width {
 		if p.data.isRandom() || !p.op.reduces() {
 			var sum uint64
@@ -92,19 +92,22 @@ func (p problem) firstWrong(got []byte, terms [][]byte) int {
 			}
 			continue
 		}
-		if p.bits != 0 && i%blockLen == 0 {
-			lossy = 0
-			for _, term := range terms {
-				var largest float64
+		var lossy, scaleOfSum float64
+		for rank := 0; p.bits != 0 && rank < len(terms); rank++ {
+			if i%blockLen == 0 {
+				scales[rank] = 0
 				for j := i; j < min(i+blockLen, len(got)/width); j++ {
-					largest = max(largest, math.Abs(value(term, j)))
+					scales[rank] = max(scales[rank], math.Abs(value(terms[rank], j)))
 				}
-				lossy += 3 * largest / float64(int(1)<<(p.bits-1)-1) // Each of two roundings, and of its feedback, is half a step.
 			}
+			lossy, scaleOfSum = lossy+p.mostRounded(value(terms[rank], i), scales[rank]), scaleOfSum+scales[rank]
 		}
 		var sum, magnitude float64
 		for _, term := range terms {
 			sum, magnitude = sum+value(term, i), magnitude+math.Abs(value(term, i))
+		}
+		if p.bits != 0 {
+			lossy += p.mostRounded(math.Abs(sum)+lossy, scaleOfSum)
 		}
 		rounding := float64(len(terms)) * math.Ldexp(magnitude+lossy, -p.element.precision())
 		if off := math.Abs(value(got, i) - sum); math.IsNaN(off) || off > rounding+lossy {
@@ -112,4 +115,16 @@ func (p problem) firstWrong(got []byte, terms [][]byte) int {
 		}
 	}
 	return -1
+}
+
+// mostRounded bounds what a quantized call changes as it rounds x, in a block whose magnitudes are at most scale.
+func (p problem) mostRounded(x, scale float64) float64 {
+	if p.hasFeedback { // Earlier calls have left up to as much, of each of two roundings. They may also have made x the largest.
+		p.hasFeedback = false
+		return 3 * p.mostRounded(scale, scale)
+	}
+	if p.bits == 8 {
+		return scale / 127 / 2
+	}
+	return math.Sqrt(math.Abs(x)*scale)/7 + scale/49/2 // half of the gap between two squares
 }
