@@ -16,27 +16,18 @@ _VERSION = 1
 class ErrorFeedback:
     """What this rank's quantized gradients have left out so far. Each rank saves and loads its own."""
 
-    def __init__(self, sizes: Mapping[str, int | None]) -> None:
-        """`sizes` has the elements of each part, or None where that is not known in advance."""
-        self._sizes, self._ranks = sizes, dist.get_world_size()
+    def __init__(self, sizes: Mapping[str, int | None], meshes: Mapping[str, list[int]]) -> None:
+        """`sizes` has the elements of each part, or None for a sharded module. `meshes` has such a module's shape."""
+        self._sizes, self._meshes = sizes, meshes
+        self.sharding_groups: list[dist.ProcessGroup] = []  # Their ranks do not all see an overflow, and must agree.
         self._parts: dict[str, torch.Tensor] = {}  # Once a call has used one, it is a view of that call's buffer.
         self._buffers: dict[Hashable, tuple[Mapping[str, slice], torch.Tensor]] = {}
         self._finite: dict[Hashable, torch.Tensor] = {}  # By call, for the latest step.
 
-    def buffer(
-        self,
-        call: Hashable,
-        layout: Mapping[str, slice],
-        gradients: torch.Tensor,
-        group: dist.ProcessGroup | None = None,
-    ) -> torch.Tensor:
-        """Return the feedback for one of a step's calls. `layout` says where each part lies in `gradients`.
-
-        Name the call's `group` if not all of its ranks would see an overflow. They then agree on it in the next step.
-        """
+    def buffer(self, call: Hashable, layout: Mapping[str, slice], gradients: torch.Tensor) -> torch.Tensor:
+        """Return the feedback for one of a step's calls. `layout` says where each part lies in `gradients`."""
         if call in self._finite:
-            self._forget_after_overflow(group)
-            self._finite = {}
+            self._end_step(gradients.device)
         known, buffer = self._buffers.get(call, (None, None))
         if buffer is None or known != layout:  # DDP rebuilds its buckets after the first step.
             buffer = torch.zeros(gradients.numel(), dtype=torch.float32, device=gradients.device)
@@ -52,23 +43,22 @@ class ErrorFeedback:
         """Take note of whether a call's gradients are finite, without waiting for the GPU."""
         self._finite[call] = gradients.sum(dtype=torch.float32).isfinite()
 
-    def _forget_after_overflow(self, group: dist.ProcessGroup | None = None) -> None:
-        """Zero the feedback if the latest step overflowed. It is skipped, and its finite gradients may be huge too."""
-        if self._finite:
-            finite = list(self._finite.values())
-            keep = torch.stack([each.to(finite[0].device) for each in finite]).all().float()
-            if group is not None:
-                dist.all_reduce(keep, dist.ReduceOp.MIN, group)
-            for _, buffer in self._buffers.values():
-                buffer.mul_(keep.to(buffer.device))
+    def _end_step(self, device: torch.device) -> None:
+        """Forget everything after an overflow. The step's finite gradients may be huge too, and it will be skipped."""
+        keep = torch.stack([each.to(device) for each in self._finite.values()]).all().float()
+        self._finite = {}
+        for group in self.sharding_groups:
+            dist.all_reduce(keep, dist.ReduceOp.MIN, group)
+        for part in [buffer for _, buffer in self._buffers.values()] or self._parts.values():
+            part.mul_(keep.to(part.device))
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy, on the CPU. Call it between steps."""
-        self._forget_after_overflow()
         return {
             "version": _VERSION,
-            "ranks": self._ranks,
             "feedback": {name: part.to("cpu", copy=True) for name, part in self._parts.items()},
+            "finite": {call: bool(finite) for call, finite in self._finite.items()},
+            "meshes": dict(self._meshes),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -82,10 +72,10 @@ class ErrorFeedback:
                 raise ValueError(
                     f"goccl: the error feedback of {name!r} has {part.numel()} elements, not {self._sizes[name]}"
                 )
-        resharded = state.get("ranks") != self._ranks  # A sharded module's gradients then lie in another order.
-        self._parts = {
+        self._parts = {  # On another mesh, a sharded module's gradients lie in another order.
             name: part.clone()
             for name, part in state["feedback"].items()
-            if self._sizes[name] is not None or not resharded
+            if state["meshes"].get(name) == self._meshes.get(name)
         }
-        self._buffers, self._finite = {}, {}
+        self._buffers = {}
+        self._finite = {call: torch.tensor(finite) for call, finite in state["finite"].items()}

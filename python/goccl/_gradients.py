@@ -31,7 +31,7 @@ def install(model: torch.nn.Module, bits: int) -> ErrorFeedback:
 def _install_in_ddp(model: DistributedDataParallel, bits: int) -> ErrorFeedback:
     require_backend(model.process_group)
     names = {parameter: name for name, parameter in model.module.named_parameters()}
-    feedback = ErrorFeedback({name: parameter.numel() for parameter, name in names.items()})
+    feedback = ErrorFeedback({name: parameter.numel() for parameter, name in names.items()}, {})
 
     def quantized_hook(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         gradients, index = bucket.buffer(), bucket.index()
@@ -60,13 +60,19 @@ def _install_in_ddp(model: DistributedDataParallel, bits: int) -> ErrorFeedback:
 
 def _install_in_fsdp(modules: dict[str, Any], bits: int) -> ErrorFeedback:
     """Quantize between replicas if there are any, since that is the slow way. Otherwise quantize between shards."""
-    feedback = ErrorFeedback(dict.fromkeys(modules))
+    meshes: dict[str, list[int]] = {}
+    feedback = ErrorFeedback(dict.fromkeys(modules), meshes)
     for name, module in modules.items():
         sharded = next((p for p in module.parameters() if hasattr(p, "placements")), None)
         if sharded is None:
             continue
-        require_backend(sharded.device_mesh.get_group(0))
-        if not sharded.placements[0].is_replicate() or sharded.device_mesh.size(0) == 1:
+        mesh, replicated = sharded.device_mesh, sharded.placements[0].is_replicate()
+        require_backend(mesh.get_group(0))
+        meshes[name] = list(mesh.shape)
+        if not replicated or mesh.size(0) == 1:
+            group = mesh.get_group(1 if replicated else 0)
+            if group not in feedback.sharding_groups:
+                feedback.sharding_groups.append(group)
             module.set_custom_reduce_scatter(_ReduceScatter(name, feedback, bits))
         elif hasattr(module, "set_custom_all_reduce"):
             module.set_custom_all_reduce(_AllReduce(name, feedback, bits))
@@ -84,8 +90,8 @@ class _Collective:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def _options(self, gradients: torch.Tensor, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
-        buffer = self._feedback.buffer(self._name, {self._name: slice(gradients.numel())}, gradients, group)
+    def _options(self, gradients: torch.Tensor) -> dict[str, Any]:
+        buffer = self._feedback.buffer(self._name, {self._name: slice(gradients.numel())}, gradients)
         return {"bits": self._bits, "feedback": buffer}
 
 
@@ -98,7 +104,7 @@ class _ReduceScatter(_Collective):
         op: Any,
         async_op: bool = False,
     ) -> Any:
-        options = self._options(input_tensor, group)
+        options = self._options(input_tensor)
         self._feedback.note_gradients(self._name, input_tensor)
         return quantized_reduce_scatter(output_tensor, input_tensor, op, group, async_op, **options)
 

@@ -60,7 +60,7 @@ func TestReducingServersSumCUDAMemoryAndMayDie(t *testing.T) {
 		v := r.vector(plain, bytes/4, 1)
 		r.do(v.sum())
 		v.is(r.size)
-		if r.rank < 2 && !r.hasSummed(port) { // The host's calls below use the servers too.
+		if r.rank < 2 && !r.hasSummed(port) {
 			t.Error("a server has summed nothing")
 		}
 		everyReduction()

@@ -100,11 +100,13 @@ def test_saved_feedback_gives_the_same_next_step(how):
     same_bits(gradients(models[1], 3), gradients(models[0], 3))
 
 
-def test_sharded_feedback_of_another_number_of_ranks_is_dropped():
+def test_sharded_feedback_of_another_mesh_is_dropped():
     model = wrap("FSDP2")
     feedback = goccl.compress_gradients(model, bits=4)
     first = gradients(model, 0)
-    feedback.load_state_dict(feedback.state_dict() | {"ranks": 2})
+    feedback.load_state_dict(
+        feedback.state_dict() | {"meshes": {name: [2, 2] for name in feedback.state_dict()["meshes"]}}
+    )
     same_bits(gradients(model, 0), first)
 
 
@@ -119,15 +121,19 @@ def test_feedback_of_another_model_is_refused():
             feedback.load_state_dict(copy.deepcopy(state))
 
 
+@pytest.mark.parametrize("resumes", [False, True])
 @pytest.mark.parametrize("how", WRAPPERS)
-def test_an_overflow_reaches_every_rank_and_leaves_no_trace(how):
+def test_an_overflow_reaches_every_rank_and_leaves_no_trace(how, resumes):
     model, want = wrap(how), exact(1)
-    goccl.compress_gradients(model)
+    feedback = goccl.compress_gradients(model)
     for step in range(2):
         gradients(model, step)
     overflowed = gradients(model, 2, scale=3e38 if dist.get_rank() == 1 else 1e30).isfinite()
     assert overflowed.any()
     assert not overflowed.all()
+    if resumes:
+        model = wrap(how)
+        goccl.compress_gradients(model).load_state_dict(feedback.state_dict())
     assert (gradients(model, 1) - want).norm() < 0.02 * want.norm()
 
 

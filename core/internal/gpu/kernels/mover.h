@@ -342,6 +342,13 @@ struct Server {
     if (Mover::first() && !round.isLast() && round.wake) poke(&round.wake->wants[m.sends ? room : data], 1);
   }
 
+  // For a warp that leaves other messages unfinished, because the rest of its round is over. If that has paused, the
+  // stream waits, and only a later round may be able to move them.
+  METHOD void askForAnotherRound() {
+    eachLane([&](const Message& m, u32) { sayWhatItWants(m); });
+    if (moved) handOver();  // They may be able to move with no news from their peers.
+  }
+
   METHOD bool leaveToOther(const Message& m, bool looks) {
     if (looks) sayWhatItWants(m);
     sawLock = true;
@@ -410,6 +417,7 @@ struct Server {
       bool pauses = lingered && !moved && !ownStopped, quits = ownStopped && !moved && !sawLock;
       if (!told && (!ownLeft || pauses || quits)) told = true, ownOver();
       if (pauses || quits || (!ownLeft && (!othersLeft || mayLeave()))) {
+        if (othersLeft && !pauses && !round.isLast()) askForAnotherRound();
         return ownStopped ? stopped : ownLeft ? paused : done;
       }
       idle = moved ? 0 : idle + 1;
