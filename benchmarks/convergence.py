@@ -6,6 +6,7 @@ It fails unless 8 bits end within the exact runs' range of their mean, and 4 bit
 
 import argparse
 import itertools
+import os
 import statistics
 import sys
 import sysconfig
@@ -25,6 +26,7 @@ from ranks import Times, on_ranks, prepare
 RANKS, SEEDS = 2, range(3)
 SIZES = {"cpu": (64, 2, 8, 64), "cuda": (256, 4, 32, 128)}  # width, layers, sequences for each rank, and their length
 WAYS = ("exact", "8 bits", "4 bits", "bf16_compress_hook")
+RUNS = list(itertools.product(SEEDS, WAYS))
 
 
 class LanguageModel(nn.Module):
@@ -50,11 +52,11 @@ def in_bfloat16(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futu
     return default_hooks.bf16_compress_hook(group, bucket)
 
 
-def train(text: Tensor, way: str, seed: int, steps: int) -> list[float]:
+def train(group: dist.ProcessGroup, text: Tensor, way: str, seed: int, steps: int) -> list[float]:
     """Return each step's loss, and then the final one."""
     width, layers, batch, length = SIZES[text.device.type]
     torch.manual_seed(seed)
-    model = DistributedDataParallel(LanguageModel(width, layers, length).to(text.device))
+    model = DistributedDataParallel(LanguageModel(width, layers, length).to(text.device), process_group=group)
     if way.endswith("bits"):
         goccl.compress_gradients(model, bits=int(way[0]))
     elif way != "exact":
@@ -64,7 +66,7 @@ def train(text: Tensor, way: str, seed: int, steps: int) -> list[float]:
     sequences = text[: len(text) - len(text) % (length + 1)].view(-1, length + 1).long()
     held_out = torch.arange(len(sequences)) % 100 == 0
     training, losses = sequences[~held_out], []
-    for chosen in torch.randint(len(training), (steps, RANKS, batch))[:, dist.get_rank()]:
+    for chosen in torch.randint(len(training), (steps, RANKS, batch))[:, group.rank()]:
         optimizer.zero_grad()
         loss = model(training[chosen])
         loss.backward()
@@ -73,21 +75,25 @@ def train(text: Tensor, way: str, seed: int, steps: int) -> list[float]:
         losses.append(loss.detach())
     with torch.no_grad():
         all_losses = torch.stack([*losses, model.module(sequences[held_out])])
-    dist.all_reduce(all_losses, dist.ReduceOp.AVG)
+    dist.all_reduce(all_losses, dist.ReduceOp.AVG, group)
     return all_losses.tolist()
 
 
 def train_all(join: Callable[[str], None], _barrier: object, device: str, steps: int) -> Times:
+    """Each group of RANKS ranks takes an equal share of the runs."""
     join("goccl")
+    group, groups = dist.new_subgroups(RANKS)
     source = b"".join(file.read_bytes() for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     text = torch.frombuffer(bytearray(source), dtype=torch.uint8).to(device)
     losses = {}
-    for seed, way in itertools.product(SEEDS, WAYS):
+    for seed, way in RUNS[dist.get_rank() // RANKS :: len(groups)]:
         start = time.monotonic()
-        losses[f"{way}/{seed}"] = each = train(text, way, seed, steps)
-        if dist.get_rank() == 0:
+        losses[f"{way}/{seed}"] = each = train(group, text, way, seed, steps)
+        if group.rank() == 0:
             print(f"{way}, seed {seed}: {each[-1]:.4f} after {time.monotonic() - start:.0f} s", flush=True)
-    return losses
+    shares: list[Times] = [{}] * dist.get_world_size()
+    dist.all_gather_object(shares, losses)
+    return {run: each for share in shares for run, each in share.items()}
 
 
 def plot(losses: Times, file: Path) -> None:
@@ -110,7 +116,9 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="draw the losses in this file; it needs matplotlib")
     arguments = parser.parse_args()
     print(f"{RANKS} ranks;", prepare(arguments.device == "cuda"))
-    losses = on_ranks(RANKS, train_all, arguments.device, arguments.steps)
+    most = max(len(os.sched_getaffinity(0)) // RANKS, 1)
+    at_once = max(count for count in range(1, most + 1) if len(RUNS) % count == 0)
+    losses = on_ranks(at_once * RANKS, train_all, arguments.device, arguments.steps)
     finals = {way: [losses[f"{way}/{seed}"][-1] for seed in SEEDS] for way in WAYS}
     means = {way: statistics.mean(each) for way, each in finals.items()}
     for way, each in finals.items():
