@@ -135,3 +135,20 @@ func TestAWaitForALostPeersSignalGetsAFault(t *testing.T) {
 		})
 	}
 }
+
+// The driver can lose a fault when several processes cause theirs at once. goccl must also learn of each, or it would end the process.
+func TestManyProcessesTrapAtOnce(t *testing.T) {
+	job{processes: 7, victim: 2}.onHosts(t, 4, func(r *rank) {
+		r.SetHoldTimeout(100 * time.Millisecond)
+		v := r.vector(plain, large, 1)
+		r.do(v.sum())
+		r.finish()
+		r.barrier()
+		if r.rank == 1 {
+			time.Sleep(50 * time.Millisecond)
+			die()
+		}
+		r.wantTrap(func() { _ = r.Do(r.Context(), r.onStream(v.sum())) })
+		r.eventually("goccl knows of the fault", 5*time.Second, func() bool { return r.logged("the driver has reported the fault") > 0 })
+	})
+}

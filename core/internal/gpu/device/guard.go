@@ -4,11 +4,15 @@ package device
 
 import (
 	"cmp"
+	"encoding/hex"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"goccl/core/internal/call"
 	"goccl/core/internal/cuda"
 	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/hold"
 	"goccl/core/internal/gpu/kernels"
 	"goccl/internal/clock"
 )
@@ -21,13 +25,28 @@ func (c *Comm) attachHolds(d *Device) error {
 	if err != nil {
 		return err
 	}
-	c.Holds.Attach(page.Memory, page.Addr)
+	c.Holds.Attach(page.Memory, page.Addr, hold.GPU{
+		Name: hex.EncodeToString(d.UUID[:]), Faulted: d.faulted, ExitAfter: 30 * time.Second,
+		Exit: func() { unix.Exit(1) }, // Exit handlers would wait for the GPU.
+	})
 	return nil
 }
 
+// faulted is also true once the device is closed, or the process is exiting. It is called outside a Session.
+func (d *Device) faulted() bool {
+	return d.Do(true, func() error {
+		event, err := d.NewEvent()
+		if err != nil {
+			return err
+		}
+		_, err = d.Reached(event)
+		return cmp.Or(err, d.DestroyEvent(event))
+	}) != nil
+}
+
 // Guard follows a stream's wait for a flag. It holds the stream if a failure ended that wait before the flag reached the value.
-func (d *Device) Guard(stream cuda.Stream, hold kernels.Hold, flag cuda.Ptr, value uint32) error {
-	d.guard = kernels.Guard{Hold: hold, Flag: flag, Value: value}
+func (d *Device) Guard(stream cuda.Stream, h kernels.Hold, flag cuda.Ptr, value uint32) error {
+	d.guard = kernels.Guard{Hold: h, Flag: flag, Value: value}
 	return d.LaunchOne(stream, kernels.GuardStream, kernels.Bytes(&d.guard))
 }
 

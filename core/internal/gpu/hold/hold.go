@@ -32,6 +32,7 @@ type Controller struct {
 
 	mu        sync.Mutex
 	pinned    *states       // nil before Attach and after Detach
+	gpu       GPU           // set by Attach, before any goroutine reads it
 	limit     time.Duration // on a hold
 	trapBelow uint64        // the calls that the program wants trapped if they fail
 	cause     error         // nil until the communicator fails
@@ -59,9 +60,10 @@ func (c *Controller) SetLimit(limit time.Duration) {
 }
 
 // Attach gives the controller zeroed pinned memory, and its address on the GPU. It must precede any kernel that can hold.
-func (c *Controller) Attach(memory []byte, addr cuda.Ptr) {
+func (c *Controller) Attach(memory []byte, addr cuda.Ptr, gpu GPU) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.gpu = gpu
 	c.pinned = (*states)(unsafe.Pointer(&memory[0]))
 	c.addr.Store(uint64(addr))
 	if c.cause == nil {
@@ -222,20 +224,27 @@ func (c *Controller) holding() bool {
 func (c *Controller) watch() {
 	const slowest = 100 * time.Millisecond
 	var heldSince clock.Time
-	_ = poll.Until(context.Background(), slowest, func() bool { return !c.check(&heldSince) }) // only its context could make it fail
+	var traps bool
+	_ = poll.Until(context.Background(), slowest, func() (over bool) { // only its context could make it fail
+		over, traps = c.check(&heldSince)
+		return over
+	})
+	if traps {
+		c.trap()
+	}
 }
 
-// check reports whether to go on watching. The limit runs from when a stream is first held, not from the failure: a program that
-// learns of an old failure from a new call must still get its time to abort.
-func (c *Controller) check(heldSince *clock.Time) bool {
+// check reports whether the watch is over, and whether a kernel is about to trap. The limit runs from when a stream is first held, not
+// from the failure: a program that learns of an old failure from a new call must still get its time to abort.
+func (c *Controller) check(heldSince *clock.Time) (over, traps bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.pinned == nil {
-		return false
+		return true, false
 	}
 	if c.pinned.eager.Trapping.Load()|c.pinned.replays.Trapping.Load() != 0 {
 		c.explainTrap()
-		return false
+		return true, true
 	}
 	switch {
 	case !c.holding():
@@ -245,7 +254,7 @@ func (c *Controller) check(heldSince *clock.Time) bool {
 		c.expired, c.trapBelow = true, everyCall
 		c.arm()
 	}
-	return true
+	return false, false
 }
 
 // explainTrap logs why the context is about to fault, since CUDA's own error says only that an address was illegal. It needs mu.
@@ -260,9 +269,6 @@ func (c *Controller) explainTrap() {
 	}
 	c.log.Error("faulting the CUDA context, so that no wrong result is used: " + why +
 		". CUDA will call this an illegal memory access.\n  The cause: " + fault.From(c.cause).Message)
-	for _, state := range c.pinned.both() {
-		state.Explained.Store(1)
-	}
 }
 
 func (c *Controller) logPanic(err error) { c.log.Error(err.Error()) }

@@ -1,0 +1,88 @@
+package hold
+
+// This file sees a trap through. When several processes fault their contexts on one GPU at the same moment, the driver can lose one of
+// the faults, and that process's stream then never ends. So they take turns, and a process whose fault is lost all the same exits.
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"goccl/core/internal/fault"
+	"goccl/core/internal/gpu/poll"
+	"goccl/internal/clock"
+	"goccl/internal/fork"
+)
+
+// GPU is what a Controller needs of its device in order to see a trap through.
+type GPU struct {
+	Name string // the same in every process
+
+	// Faulted reports whether the driver knows of a fault in the context. It may block.
+	Faulted func() bool
+
+	// Exit ends the process, if no fault is known ExitAfter a trap.
+	Exit      func()
+	ExitAfter time.Duration
+}
+
+// turnLimit is under the second after which a kernel traps unasked.
+const turnLimit = 800 * time.Millisecond
+
+// trap lets the kernels that wait for it fault the context, and returns once they have.
+func (c *Controller) trap() {
+	endTurn := takeTurn(c.gpu.Name)
+	defer endTurn()
+	if !c.allowTrap() {
+		return
+	}
+	ctx, cancel := clock.WithTimeout(context.Background(), c.gpu.ExitAfter)
+	defer cancel()
+	faulted := make(chan struct{})
+	fault.Go(c.logPanic, func() {
+		if poll.Until(ctx, 10*time.Millisecond, c.gpu.Faulted) == nil {
+			close(faulted)
+		}
+	})
+	select {
+	case <-faulted:
+		c.log.Info("the driver has reported the fault")
+	case <-ctx.Done():
+		c.log.Error("ending the process, whose GPU work would otherwise wait for ever: the driver has not reported the fault in " +
+			c.gpu.ExitAfter.String())
+		c.gpu.Exit()
+	}
+}
+
+// allowTrap reports whether the kernels' memory is still there.
+func (c *Controller) allowTrap() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.pinned == nil {
+		return false
+	}
+	for _, state := range c.pinned.both() {
+		state.Explained.Store(1)
+	}
+	return true
+}
+
+// takeTurn waits for a lock that the GPU's processes share, or for turnLimit. The lock is a socket's name, so it leaves no file, and ends
+// with its process.
+func takeTurn(gpu string) (end func()) {
+	ctx, cancel := clock.WithTimeout(context.Background(), turnLimit)
+	defer cancel()
+	var lock *net.UnixConn
+	if poll.Until(ctx, 5*time.Millisecond, func() bool {
+		var err error
+		lock, err = net.ListenUnixgram("unixgram", &net.UnixAddr{Name: "@goccl-trap-" + gpu})
+		return err == nil
+	}) != nil {
+		return func() {}
+	}
+	disown := fork.OwnSocket(lock)
+	return func() {
+		disown()
+		_ = lock.Close()
+	}
+}
