@@ -61,6 +61,7 @@ type channel struct {
 	messageState
 	oneSidedState
 	referenceState
+	oneWay slotWriter
 }
 
 // needLanes makes sure that there are so many.

@@ -44,6 +44,7 @@
 //
 //   - message.go and match.go: sends and receives, and matching them by tag.
 //   - reference.go: reading and writing the buffers of the same host's ranks directly, where they are in shared memory.
+//   - slotwriter.go: choosing the kind of store for data that flows one way.
 //   - overlap.go and ready.go: saving round trips on a long link, for collectives and for messages.
 //   - quantized.go: reductions that send 8 or 4 bits a value.
 //   - reducer.go: the channel to reducing servers.

@@ -390,7 +390,11 @@ func (ch *channel) sendPart(h *header, slot transport.Slot, t *Task, n int) {
 	if from := unsafe.Add(t.In.First.Addr, t.moved); ch.port.remote != nil && n > transport.InlineSize {
 		ch.sendFrom(h, slot, from, n)
 	} else {
-		if slot.Addr != from {
+		switch {
+		case slot.Addr == from:
+		case ch.stages[filling].len() == 0 && ch.unmatched[posted].len() == 0:
+			ch.oneWay.write(slot.Addr, from, n)
+		default:
 			reduce.Copy(slot.Addr, from, n)
 		}
 		ch.send(h, slot, n)

@@ -182,7 +182,11 @@ func (r *runner) copyTile(l *lane, s *step, bytes int) (from unsafe.Pointer) {
 	}
 	for i := range s.sends {
 		if to := r.comm.slots[i].Addr; to != from && (s.sends[i].port.remote == nil || borrowed) && s.sends[i].by != byReference {
-			move(to, from, bytes)
+			if call.Rooted(r.task.Kind) && s.sends[i].port.direct != nil {
+				s.sends[i].oneWay.write(to, from, bytes)
+			} else {
+				move(to, from, bytes)
+			}
 		}
 	}
 	for _, i := range s.writes {
