@@ -386,13 +386,18 @@ func (ch *channel) frameBytes(t *Task) int {
 	return min(t.bytes()-t.moved, bodyBytes)
 }
 
+// onlySends reports whether no message is expected from the peer.
+func (ch *channel) onlySends() bool {
+	return ch.stages[granting].len()+ch.stages[filling].len()+ch.unmatched[posted].len() == 0
+}
+
 func (ch *channel) sendPart(h *header, slot transport.Slot, t *Task, n int) {
 	if from := unsafe.Add(t.In.First.Addr, t.moved); ch.port.remote != nil && n > transport.InlineSize {
 		ch.sendFrom(h, slot, from, n)
 	} else {
 		switch {
 		case slot.Addr == from:
-		case ch.stages[filling].len() == 0 && ch.unmatched[posted].len() == 0:
+		case ch.onlySends():
 			ch.oneWay.write(slot.Addr, from, n)
 		default:
 			reduce.Copy(slot.Addr, from, n)
