@@ -9,7 +9,7 @@
 # make test-arm64 cross-compiles, and runs the reduction and link tests under qemu
 # make test-rdma  the links, the collectives and 200 faults over Soft-RoCE, in a qemu guest
 # make chaos      1,000 seeded faults, or with chaos-gpu 50 on a GPU; `make test-soak` makes ten million calls
-# make bench      every benchmark, in about 40 minutes; docs/internals/performance.md lists its parts
+# make bench      every benchmark, which takes long; docs/internals/performance.md lists its parts
 # make lint       the linters; `make format` fixes what it can
 # make install    the libraries, headers and command, under PREFIX
 # make wheel      a wheel, in dist/
