@@ -78,4 +78,8 @@ class ErrorFeedback:
             if state["meshes"].get(name) == self._meshes.get(name)
         }
         self._buffers = {}
-        self._finite = {call: torch.tensor(finite) for call, finite in state["finite"].items()}
+        self._finite = {}
+        if (
+            state["meshes"] == self._meshes
+        ):  # Otherwise some ranks may have loaded nothing, and would not join the agreement.
+            self._finite = {call: torch.tensor(finite) for call, finite in state["finite"].items()}

@@ -148,7 +148,16 @@ func TestManyProcessesTrapAtOnce(t *testing.T) {
 			time.Sleep(50 * time.Millisecond)
 			die()
 		}
-		r.wantTrap(func() { _ = r.Do(r.Context(), r.onStream(v.sum())) })
-		r.eventually("goccl knows of the fault", 5*time.Second, func() bool { return r.logged("the driver has reported the fault") > 0 })
+		awaitReport := func() {
+			r.eventually("goccl knows of the fault", 20*time.Second, func() bool { return r.logged("the driver has reported the fault") > 0 })
+		}
+		r.wantTrap(func() {
+			_ = r.Do(r.Context(), r.onStream(v.sum()))
+			if r.rank%2 == 0 { // These make no CUDA call of their own meanwhile.
+				awaitReport()
+			}
+		})
+		awaitReport()
+		r.wantFailure(core.ErrRankLost, "rank 1")
 	})
 }

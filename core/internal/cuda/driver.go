@@ -33,6 +33,9 @@ func check(function string, result C.int) error {
 	return fault.New(fault.CUDA, "%s failed: %s (CUDA error %d)", function, text, int(result))
 }
 
+// Exiting reports whether the process has begun to exit, after which background callers are refused.
+func Exiting() bool { return C.gocclExiting() != 0 }
+
 var resolved atomic.Bool
 
 var resolve = sync.OnceValue(func() error {

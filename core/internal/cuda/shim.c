@@ -54,6 +54,8 @@ static void stopBackgroundCalls(void) {
   for (int ms = 0; ms < 500 && backgroundCalls > 0; ms++) usleep(1000);
 }
 
+int gocclExiting(void) { return exiting; }
+
 void gocclGuardExit(void) {
   guarded = getpid();
   atexit(stopBackgroundCalls);

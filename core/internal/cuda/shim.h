@@ -126,6 +126,7 @@ int gocclDriverPresent(void);
 const char* gocclDriverLoad(void);
 // Has exit wait for background calls, and refuse later ones. Call it after gocclInit, so that it runs first.
 void gocclGuardExit(void);
+int gocclExiting(void);
 
 Entered gocclEnter(Object context, int background);
 void gocclLeave(int mode, int background);

@@ -32,16 +32,22 @@ func (c *Comm) attachHolds(d *Device) error {
 	return nil
 }
 
-// faulted is also true once the device is closed, or the process is exiting. It is called outside a Session.
+// faulted is also true once the device is closed. It cannot tell once the process is exiting, and then says no. It is called outside a
+// Session.
 func (d *Device) faulted() bool {
-	return d.Do(true, func() error {
+	err := d.Do(true, func() error {
 		event, err := d.NewEvent()
 		if err != nil {
 			return err
 		}
-		_, err = d.Reached(event)
-		return cmp.Or(err, d.DestroyEvent(event))
-	}) != nil
+		stream, err := d.ShortStream()
+		if err == nil { // The driver may answer for an unrecorded event without looking at the GPU.
+			err = d.Record(stream, event, false)
+		}
+		_, queryErr := d.Reached(event)
+		return cmp.Or(err, queryErr, d.DestroyEvent(event))
+	})
+	return err != nil && !cuda.Exiting()
 }
 
 // Guard follows a stream's wait for a flag. It holds the stream if a failure ended that wait before the flag reached the value.

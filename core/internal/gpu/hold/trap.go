@@ -6,6 +6,7 @@ package hold
 import (
 	"context"
 	"net"
+	"sync"
 	"time"
 
 	"goccl/core/internal/fault"
@@ -26,13 +27,16 @@ type GPU struct {
 	ExitAfter time.Duration
 }
 
-// turnLimit is under the second after which a kernel traps unasked.
-const turnLimit = 800 * time.Millisecond
+const (
+	turnLimit   = 4 * time.Second // on the wait for a turn; after 5 s a kernel traps unasked
+	longestTurn = 500 * time.Millisecond
+)
 
 // trap lets the kernels that wait for it fault the context, and returns once they have.
 func (c *Controller) trap() {
-	endTurn := takeTurn(c.gpu.Name)
+	endTurn := sync.OnceFunc(takeTurn(c.gpu.Name))
 	defer endTurn()
+	defer time.AfterFunc(longestTurn, endTurn).Stop()
 	if !c.allowTrap() {
 		return
 	}
@@ -62,7 +66,7 @@ func (c *Controller) allowTrap() bool {
 		return false
 	}
 	for _, state := range c.pinned.both() {
-		state.Explained.Store(1)
+		state.MayTrap.Store(1)
 	}
 	return true
 }

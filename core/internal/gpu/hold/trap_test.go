@@ -25,7 +25,7 @@ func trapping(gpu GPU) *kernels.HoldState {
 
 func awaitTrap(t *testing.T, state *kernels.HoldState) {
 	t.Helper()
-	for start := time.Now(); state.Explained.Load() == 0; time.Sleep(time.Millisecond) {
+	for start := time.Now(); state.MayTrap.Load() == 0; time.Sleep(time.Millisecond) {
 		if time.Since(start) > 10*time.Second {
 			t.Fatal("the kernel may never trap")
 		}
@@ -50,10 +50,11 @@ func TestAProcessWhoseFaultIsLostExits(t *testing.T) {
 func TestProcessesOfOneGPUTakeTurnsToTrap(t *testing.T) {
 	var faulted atomic.Bool
 	gpu := GPU{Name: fmt.Sprint(os.Getpid()), Faulted: faulted.Load, Exit: func() { t.Error("a process exits") }, ExitAfter: time.Minute}
+	start := time.Now()
 	awaitTrap(t, trapping(gpu))
-	start, second := time.Now(), trapping(gpu)
+	second := trapping(gpu)
 	time.Sleep(50 * time.Millisecond)
-	if second.Explained.Load() != 0 && time.Since(start) < turnLimit {
+	if second.MayTrap.Load() != 0 && time.Since(start) < longestTurn {
 		t.Error("the second traps before the first has faulted")
 	}
 	faulted.Store(true)

@@ -10,8 +10,8 @@ import (
 
 // HoldState is what the host tells the kernels of failed calls, and what they tell it.
 type HoldState struct {
-	TrapBelow                              atomic.Uint64
-	Released, Holding, Trapping, Explained atomic.Uint32
+	TrapBelow                            atomic.Uint64
+	Released, Holding, Trapping, MayTrap atomic.Uint32
 }
 
 // Hold is the part of a kernel's argument that says what to do if its call fails. The zero value lets the stream go on.

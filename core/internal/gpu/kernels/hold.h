@@ -10,7 +10,7 @@ struct HoldState {
   volatile u32 released;   // Any other lets its stream go on.
   volatile u32 holding;    // Some kernel has come here.
   volatile u32 trapping;   // A kernel is about to trap,
-  volatile u32 explained;  // and the host has logged why.
+  volatile u32 mayTrap;    // and the host has logged why, and has got its turn.
 };
 
 struct Hold {
@@ -49,9 +49,10 @@ INLINE void holdStream(const Hold& hold) {
     if (hold.call < state->trapBelow) break;
     if (released) return;
   }
-  // The program may exit as soon as it sees the fault, so the host first gets a second in which to log the cause.
+  // The program may exit as soon as it sees the fault. So the host first gets five seconds in which to log the cause,
+  // and to wait for the faults of the GPU's other processes.
   state->trapping = 1;
-  for (const u64 start = now(); !state->explained && now() - start < 1000000000;) sleepBriefly();
+  for (const u64 start = now(); !state->mayTrap && now() - start < 5000000000;) sleepBriefly();
   faultContext();
 }
 
