@@ -79,7 +79,6 @@ class ErrorFeedback:
         }
         self._buffers = {}
         self._finite = {}
-        if (
-            state["meshes"] == self._meshes
-        ):  # Otherwise some ranks may have loaded nothing, and would not join the agreement.
+        # On another mesh, some ranks may have loaded nothing, and would not join the agreement on an overflow.
+        if state["meshes"] == self._meshes:
             self._finite = {call: torch.tensor(finite) for call, finite in state["finite"].items()}

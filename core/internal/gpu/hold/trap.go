@@ -1,7 +1,7 @@
 package hold
 
-// This file sees a trap through. When several processes fault their contexts on one GPU at the same moment, the driver can lose one of
-// the faults, and that process's stream then never ends. So they take turns, and a process whose fault is lost all the same exits.
+// This file makes sure that a trap takes effect. When several processes fault their contexts on one GPU at once, the driver can lose one
+// of the faults, and that process's stream then never ends. So they take turns. If a fault is still lost, its process exits.
 
 import (
 	"context"
@@ -15,14 +15,14 @@ import (
 	"goccl/internal/fork"
 )
 
-// GPU is what a Controller needs of its device in order to see a trap through.
+// GPU is what a Controller needs of its device for that.
 type GPU struct {
 	Name string // the same in every process
 
 	// Faulted reports whether the driver knows of a fault in the context. It may block.
 	Faulted func() bool
 
-	// Exit ends the process, if no fault is known ExitAfter a trap.
+	// Exit ends the process, if the driver knows of no fault when ExitAfter has passed since the trap.
 	Exit      func()
 	ExitAfter time.Duration
 }
