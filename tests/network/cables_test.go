@@ -82,6 +82,23 @@ func TestARankThatLeavesAsACableIsLostSaysSoByAnother(t *testing.T) {
 	}
 }
 
+// Rank 1 waits at the rendezvous when its cable is lost. Rank 2 comes only then.
+func TestARankThatLosesACableWhileItJoinsTakesAnother(t *testing.T) {
+	t.Parallel()
+	for lost := range 2 {
+		t.Run(fmt.Sprint(lost), func(t *testing.T) {
+			t.Parallel()
+			h := simulate(t, netns.Config{Hosts: 3, Cables: []float64{4e6, 2e6}})
+			job{script: script{Elements: 100, Rounds: 1}, hosts: h, env: []string{"GOCCL_INIT_TIMEOUT=30"}, adjust: func(s *script, _ *[]string) {
+				if s.Rank == 2 {
+					time.Sleep(2 * time.Second)
+					must(t, h[1].Cables[lost].Cut())
+				}
+			}}.ready(t).proceed().result(t)
+		})
+	}
+}
+
 func TestCablesShareTrafficByTheirSpeeds(t *testing.T) {
 	t.Parallel()
 	h := simulate(t, netns.Config{Hosts: 2, Cables: []float64{4e6, 1e6}})

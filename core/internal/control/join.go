@@ -249,17 +249,30 @@ func (v *joiner) call(ctx context.Context) *wire.Outcome {
 	}
 	id := random.Uint64()
 	pause := time.Millisecond
+	d := dialing{secret: v.job.secret}
+	var next *client // that standBy has made
+	defer func() {
+		if next != nil {
+			next.close()
+		}
+	}()
 	for attempt := uint32(0); ; attempt++ {
-		c, err := n.reach(ctx, v.routes(), dialing{secret: v.job.secret}, func(err error) bool {
-			n.locked(func() { v.lastErr = err })
-			return true
-		})
-		if err != nil {
-			return refusal(v.unreachable(err, attempt > 0))
+		c := next
+		if c == nil {
+			var err error
+			c, err = n.reach(ctx, v.routes(), d, func(err error) bool {
+				n.locked(func() { v.lastErr = err })
+				return true
+			})
+			if err != nil {
+				return refusal(v.unreachable(err, attempt > 0))
+			}
 		}
 		claim := v.claim()
 		claim.Joiner, claim.Attempt = id, attempt
+		stopStandingBy := n.standBy(ctx, c, v.routes(), d)
 		outcome, err := v.submit(ctx, c, claim)
+		next = stopStandingBy()
 		c.close()
 		if err == nil {
 			return outcome
@@ -269,8 +282,10 @@ func (v *joiner) call(ctx context.Context) *wire.Outcome {
 		}
 		v.Log.Debug("lost the connection to the rendezvous", zap.Error(err))
 		n.locked(func() { v.lastErr = errors.Wrap(err, "the connection broke") })
-		sleep(ctx, pause) // if ctx has ended, the next dial says so
-		pause = min(2*pause, time.Second)
+		if next == nil {
+			sleep(ctx, pause) // if ctx has ended, the next dial says so
+			pause = min(2*pause, time.Second)
+		}
 	}
 }
 

@@ -36,12 +36,15 @@ type hostedRendezvous struct {
 	linger  time.Duration // how long a failure is kept for ranks that come late
 	expiry  *time.Timer
 	contact *ownContact // set if a contact announces it, and not an id
+
+	callers map[*wire.Claim]*caller // the connections that brought the claims, until they hang up
 }
 
 // host opens a rendezvous for a job. linger is how long a failure is kept for ranks that come late.
 func (n *node) host(j *job, linger time.Duration) {
 	j.rendezvous = &hostedRendezvous{
 		decided: make(chan struct{}), hosted: make(chan struct{}), unused: n.unusedIDs.PushBack(j), linger: linger,
+		callers: map[*wire.Claim]*caller{},
 	}
 	if n.unusedIDs.Len() > maxUnusedIDs {
 		if oldest, ok := n.unusedIDs.Front().Value.(*job); ok {
@@ -110,7 +113,12 @@ func (s service) Join(stream wire.Control_JoinServer) (err error) {
 		}
 		r = j.rendezvous
 		n.unusedIDs.Remove(r.unused)
+		r.callers[claim] = callerOf(stream.Context())
+		earlier := r.claims[claim.GetRank()]
 		n.decide(j, r, func() { outcome = r.admit(claim) })
+		if old := r.callers[earlier]; old != nil && r.claims[claim.GetRank()] == claim { // If its cable is lost, it would never hang up.
+			_ = old.socket.Close()
+		}
 		if at, _ := parseEndpoint(claim.GetMember().GetEndpoint()); at.node == n.self.node && r.host == nil {
 			r.host = claim
 			close(r.hosted)
@@ -174,6 +182,7 @@ func (n *node) followClaimant(stream wire.Control_JoinServer, j *job, r *hostedR
 			n.decide(j, r, func() {
 				switch {
 				case err != nil:
+					delete(r.callers, claim)
 					r.hangUp(claim)
 				case request.GetExpired():
 					r.expire(claim)
