@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -44,8 +45,10 @@ func warnings(t *testing.T, build func() (blocked []func() error)) string {
 	log := filepath.Join(t.TempDir(), "log")
 	t.Setenv("NCCL_DEBUG_FILE", log)
 	t.Setenv("GOCCL_STALL_WARNING", "0.6")
+	var blocked sync.WaitGroup
+	t.Cleanup(blocked.Wait) // A call that ended later could pass its failure on to the next test's communicators.
 	for _, call := range build() {
-		go call() //nolint:errcheck // the test's end aborts it
+		blocked.Go(func() { _ = call() }) // The test's end aborts it.
 	}
 	var text []byte
 	for deadline := time.Now().Add(time.Minute); len(text) == 0 && time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
