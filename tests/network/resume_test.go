@@ -94,7 +94,7 @@ func TestARankThatLeavesAfterAResetStillGetsItsDataThrough(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			h := simulate(t, netns.Config{Hosts: 2, Rate: 100e3})
-			r := job{script: script{Elements: 50_000, Rounds: 1, OneWay: core.Broadcast, Exits: exits}, hosts: h}.ready(t).proceed().proceed()
+			r := job{script: script{Elements: 50_000, Rounds: 1, OneWay: core.Broadcast, Exits: exits}, hosts: h, env: []string{uncompressed}}.ready(t).proceed().proceed()
 			time.Sleep(700 * time.Millisecond)
 			if count, err := h[1].Reset(nil); count == 0 {
 				t.Fatal("nothing was reset: ", err)
@@ -122,7 +122,7 @@ func TestAKilledRankIsNamedAfterItsLinksHaveResumed(t *testing.T) {
 func TestARankThatExitsWaitsOutAnOutage(t *testing.T) {
 	t.Parallel()
 	h := simulate(t, netns.Config{Hosts: 2, Rate: 100e3})
-	r := job{script: script{Elements: 50_000, Rounds: 1, OneWay: core.Broadcast, Exits: true}, hosts: h}.ready(t).proceed().proceed()
+	r := job{script: script{Elements: 50_000, Rounds: 1, OneWay: core.Broadcast, Exits: true}, hosts: h, env: []string{uncompressed}}.ready(t).proceed().proceed()
 	time.Sleep(700 * time.Millisecond)
 	must(t, h[1].Cut())
 	if count, err := h[0].Reset(nil); count == 0 {
