@@ -250,7 +250,7 @@ func (v *joiner) call(ctx context.Context) *wire.Outcome {
 	id := random.Uint64()
 	pause := time.Millisecond
 	d := dialing{secret: v.job.secret}
-	var next *client // that standBy has made
+	var next *client // the connection with which standBy has replaced a silent one
 	defer func() {
 		if next != nil {
 			next.close()

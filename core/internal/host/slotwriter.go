@@ -7,8 +7,8 @@ import (
 )
 
 // slotWriter fills a link's slots when data flows only one way. Each slot then comes back in the receiver's cache, and an ordinary store
-// must first fetch its line from there. Between cores that share no cache, that takes twice as long as storing past the caches, and
-// between others it is the faster way. A thread can move to another core at any time, so the writer keeps timing both.
+// must first fetch its line from there. Between cores that share no cache, that takes twice as long as a streaming (non-temporal) store,
+// and between others it is faster. A thread can move to another core at any time, so the writer keeps timing both.
 type slotWriter struct {
 	cost   [2]float32 // of cached and of streaming stores, in nanoseconds a byte; zero until known
 	writes uint32
@@ -16,7 +16,7 @@ type slotWriter struct {
 
 const (
 	leastTimed = 32 << 10 // bytes; for fewer, reading the clock would cost too much
-	probeEvery = 64       // so often, the writer tries the way that it is not using
+	probeEvery = 64       // once in so many writes, it tries the kind of store that it is not using
 
 	// The receiver reads a streamed slot from memory, which the writer cannot time. So streaming must win by this factor.
 	streamingMargin = 2

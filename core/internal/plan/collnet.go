@@ -13,10 +13,10 @@ type Reducers struct {
 	Count int
 	Speed float64 // bytes a second that they take from each member, while all members send
 
-	lanes int // that the runner uses towards them; zero for the planner's Lanes
+	lanes int // that the executor uses towards the servers; zero for the planner's Lanes
 }
 
-// On describes them for a runner that uses so many lanes.
+// On describes the servers for an executor that uses so many lanes.
 func (r Reducers) On(lanes int) Reducers {
 	r.lanes = lanes
 	return r
@@ -68,7 +68,7 @@ func (p *Planner) ReducerWindow() (tiles, tileBytes int) {
 	default:
 		tiles, tileBytes = max(p.reducers.Count, fewest), TileBytes(2*fewest)
 	}
-	// Once the others are lost, one server may get every member's whole window. It also has buffers for each member, and the results.
+	// Once the other servers are lost, one may get every member's whole window. It also has buffers for each member, and the results.
 	perLane := (ReducerMemory/(len(p.ReducerMembers())+1) - 2*TileBytes(1)) / lanes
 	for tileBytes > smallest && tiles*tileBytes > perLane {
 		tileBytes /= 2

@@ -32,8 +32,8 @@ func (c *Comm) attachHolds(d *Device) error {
 	return nil
 }
 
-// faulted is also true once the device is closed. It cannot tell once the process is exiting, and then says no. It is called outside a
-// Session.
+// faulted reports whether the driver knows of a fault in the context, or the device is closed. It cannot tell once the process is
+// exiting, and then says no. It is called outside a Session.
 func (d *Device) faulted() bool {
 	err := d.Do(true, func() error {
 		event, err := d.NewEvent()
