@@ -70,3 +70,18 @@ func TestPTXLeavesTheAssemblerNoChoiceOfRounding(t *testing.T) {
 		}
 	}
 }
+
+// See syncThreads in connection.h.
+func TestEachBarrierIsOneInstruction(t *testing.T) {
+	barriers := regexp.MustCompile(`bar\.red\.or\.pred q, (\d+),`).FindAllStringSubmatch(PeerPTX, -1)
+	if len(barriers) == 0 {
+		t.Fatal("peer.ptx has no barrier")
+	}
+	seen := map[string]bool{}
+	for _, match := range barriers {
+		if seen[match[1]] {
+			t.Errorf("barrier %s is in peer.ptx more than once", match[1])
+		}
+		seen[match[1]] = true
+	}
+}
