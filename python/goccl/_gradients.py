@@ -69,10 +69,10 @@ def _install_in_fsdp(modules: dict[str, Any], bits: int) -> ErrorFeedback:
         mesh, replicated = sharded.device_mesh, sharded.placements[0].is_replicate()
         require_backend(mesh.get_group(0))
         meshes[name] = list(mesh.shape)
+        sharding_group = mesh.get_group(1 if replicated else 0)
+        if sharding_group not in feedback.sharding_groups:
+            feedback.sharding_groups.append(sharding_group)
         if not replicated or mesh.size(0) == 1:
-            group = mesh.get_group(1 if replicated else 0)
-            if group not in feedback.sharding_groups:
-                feedback.sharding_groups.append(group)
             module.set_custom_reduce_scatter(_ReduceScatter(name, feedback, bits))
         elif hasattr(module, "set_custom_all_reduce"):
             module.set_custom_all_reduce(_AllReduce(name, feedback, bits))

@@ -137,6 +137,20 @@ def test_an_overflow_reaches_every_rank_and_leaves_no_trace(how, resumes):
     assert (gradients(model, 1) - want).norm() < 0.02 * want.norm()
 
 
+@pytest.mark.parametrize("how", WRAPPERS)
+def test_an_overflow_in_one_shard_leaves_no_trace_in_the_others(how):
+    def overflow_first_row(layer, inputs, output):
+        output.register_hook(lambda gradient: gradient.index_fill(1, torch.tensor([0]), torch.inf))
+
+    model, want = wrap(how), exact(1)
+    goccl.compress_gradients(model)
+    first_layer = next(module for module in model.modules() if isinstance(module, torch.nn.Linear))
+    with first_layer.register_forward_hook(overflow_first_row):
+        overflowed = ~gradients(model, 0, scale=1e30).isfinite()
+    assert overflowed.sum() == 51
+    assert (gradients(model, 1) - want).norm() < 0.02 * want.norm()
+
+
 def test_infinities_and_nans_stay_in_their_places():
     values, feedback = torch.ones(300), torch.zeros(300)
     if dist.get_rank() == 2:
