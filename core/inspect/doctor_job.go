@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"goccl/core"
+	"goccl/core/internal/config"
 	"goccl/internal/netif"
 )
 
@@ -175,22 +176,20 @@ func (j *job) mergeReports(all, links []rankReport) (f findings, problems int) {
 // mayDiffer names the settings that describe a host or a process.
 var mayDiffer = strings.Fields(`NCCL_HOSTID NCCL_SOCKET_IFNAME NCCL_IB_HCA GOCCL_PORT_RANGE GOCCL_ADVERTISE NCCL_COMM_ID NCCL_CONF_FILE NCCL_DEBUG
 	NCCL_DEBUG_SUBSYS NCCL_DEBUG_FILE NCCL_TOPO_FILE NCCL_TOPO_DUMP_FILE GOCCL_CACHE_DIR GOCCL_PYTHON GOCCL_SHARE_GPU GOCCL_LOCAL_RANK
-	GOCCL_TRACE GOCCL_DUMP_DIR`)
+	GOCCL_TRACE GOCCL_DUMP_DIR GOCCL_COMPRESSION NCCL_COMM_BLOCKING`)
 
 func (f *findings) compareSettings(all []rankReport) {
 	before := len(*f)
 	for _, name := range slices.Sorted(maps.Keys(all[0].Settings)) {
-		holders := map[string][]int{}
-		for rank, d := range all {
-			value := strings.ToLower(d.Settings[name])
-			value = cmp.Or(map[string]string{"true": "1", "on": "1", "yes": "1", "false": "0", "off": "0", "no": "0"}[value], value)
-			holders[value] = append(holders[value], rank)
+		if slices.Contains(mayDiffer, name) {
+			continue
 		}
-		if len(holders) == 1 || slices.Contains(mayDiffer, name) {
+		holders := holdersOfValues(all, name)
+		if len(holders) == 1 {
 			continue
 		}
 		var values []string
-		for _, ranks := range slices.SortedFunc(maps.Values(holders), slices.Compare) {
+		for _, ranks := range holders {
 			values = append(values, fmt.Sprintf("%q on %s", all[ranks[0]].Settings[name], listRanks(ranks)))
 		}
 		f.problem("settings", "Give it one value on every host; look in nccl.conf too.", "%s is %s", name, strings.Join(values, "; "))
@@ -198,6 +197,20 @@ func (f *findings) compareSettings(all []rankReport) {
 	if len(*f) == before {
 		f.note("settings", "all %d ranks agree", len(all))
 	}
+}
+
+// holdersOfValues groups the ranks by the value that they give a setting, however they spell it.
+func holdersOfValues(all []rankReport, name string) (holders [][]int) {
+	for rank, report := range all {
+		i := slices.IndexFunc(holders, func(ranks []int) bool {
+			return config.Equivalent(name, all[ranks[0]].Settings[name], report.Settings[name])
+		})
+		if i < 0 {
+			i, holders = len(holders), append(holders, nil)
+		}
+		holders[i] = append(holders[i], rank)
+	}
+	return holders
 }
 
 // withSlowOnesMarked makes a problem of a link with under a quarter of the fastest's speed.

@@ -215,7 +215,9 @@ func doctors(t *testing.T, hosts []*netns.Host, env func(rank int) string) (repo
 func TestDoctorChecksAJob(t *testing.T) {
 	t.Parallel()
 	h := simulate(t, netns.Config{Hosts: 3, Rate: 50e6})
-	report, statuses := doctors(t, []*netns.Host{h[0], h[0], h[1]}, func(int) string { return "NCCL_DEBUG=WARN" })
+	report, statuses := doctors(t, []*netns.Host{h[0], h[0], h[1]}, func(rank int) string {
+		return []string{"GOCCL_COMPRESSION=off", "GOCCL_REPRODUCIBLE=on", "GOCCL_STALL_WARNING=30.0"}[rank]
+	})
 	wantParts(t, fmt.Sprint(statuses, report), "[0 0 0]", "ok shared memory ranks 0-2: works", "all 3 ranks agree",
 		"host0 (rank 0) and host1 (rank 2): a round trip of", "Gbit/s each way")
 

@@ -3,6 +3,8 @@ package config
 import (
 	"cmp"
 	"fmt"
+	"reflect"
+	"slices"
 	"time"
 
 	"goccl/core/internal/fault"
@@ -134,4 +136,14 @@ func (s *Settings) tryParse(d setting, text string) error {
 	}
 	*s = trial
 	return nil
+}
+
+// Equivalent reports whether two texts give a setting the same value, as "on" and "1" do.
+func Equivalent(name, a, b string) bool {
+	i := slices.IndexFunc(declared, func(d setting) bool { return d.name == name })
+	if i < 0 || declared[i].parse == nil || a == b {
+		return a == b
+	}
+	var first, second Settings
+	return first.tryParse(declared[i], a) == nil && second.tryParse(declared[i], b) == nil && reflect.DeepEqual(first, second)
 }

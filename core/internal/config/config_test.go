@@ -229,3 +229,26 @@ func TestWhatClustersSetForNCCLHarmsNothing(t *testing.T) {
 		t.Errorf("%+v", s)
 	}
 }
+
+func TestTextsThatMeanTheSameAreEquivalent(t *testing.T) {
+	for _, c := range []struct {
+		name, a, b string
+		want       bool
+	}{
+		{"GOCCL_REPRODUCIBLE", "on", "1", true},
+		{"GOCCL_REPRODUCIBLE", "0", "1", false},
+		{"GOCCL_REDUCERS", "a,b:1", "b:1, A:29550", true},
+		{"GOCCL_REDUCERS", "a,b", "a", false},
+		{"NCCL_ALGO", "Ring,Tree", "tree,ring", true},
+		{"NCCL_ALGO", "", "ring", false},
+		{"GOCCL_TIMEOUT", "60", "60.0", true},
+		{"GOCCL_TIMEOUT", "", "0", false},
+		{"GOCCL_TIMEOUT", "abc", "def", false},
+		{"GOCCL_NCCL_VERSION", "22809", "23203", false},
+		{"GOCCL_OF_A_LATER_VERSION", "1", "2", false},
+	} {
+		if got := Equivalent(c.name, c.a, c.b); got != c.want {
+			t.Errorf("%s: %q and %q are equivalent: %v, want %v", c.name, c.a, c.b, got, c.want)
+		}
+	}
+}
