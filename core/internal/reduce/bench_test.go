@@ -89,14 +89,14 @@ func BenchmarkStreaming(b *testing.B) {
 	}
 }
 
-// Rates count the bytes of all sources, so that the shapes can be compared.
+// Rates count the bytes of all sources, so that the shapes can be compared. Every shape has as many, so they lie in the same cache.
 func BenchmarkSums(b *testing.B) {
 	for _, t := range []reduce.Type{reduce.Float32, reduce.BFloat16, reduce.Float8E4M3, reduce.Float8E5M2} {
 		for _, sources := range []int{2, 8, 12, 40} {
 			b.Run(fmt.Sprintf("%v/%d", t, sources), func(b *testing.B) {
-				const size = 16 << 10
-				job := inPlace(b, t, reduce.Sum, sources, 1, size)
-				b.SetBytes(int64(sources) * size)
+				const total = 480 << 10
+				job := inPlace(b, t, reduce.Sum, sources, 1, total/sources)
+				b.SetBytes(total)
 				for b.Loop() {
 					job.Run()
 				}

@@ -70,6 +70,15 @@ static enum type kernel_type(enum type type, enum op op) {
   return type == I8 ? U8 : type == I16 ? U16 : type == I32 ? U32 : type == I64 ? U64 : type;
 }
 
+// has_plain_partials reports whether a type's accumulators are elements of that type.
+static bool has_plain_partials(enum type type) { return type != F16 && type != BF16 && type != E4M3 && type != E5M2; }
+
+static bool any_partial(const struct source* sources, size_t count) {
+  bool found = false;
+  for (size_t i = 0; i < count; i++) found |= sources[i].partial;
+  return found;
+}
+
 void goccl_reduce(uint8_t set, uint8_t type, uint8_t op, bool final, size_t bytes, int64_t ranks, uint64_t scale,
                   const struct source* sources, size_t source_count, const uintptr_t* destinations,
                   size_t destination_count) {
@@ -77,16 +86,15 @@ void goccl_reduce(uint8_t set, uint8_t type, uint8_t op, bool final, size_t byte
       .type = type,
       .final = final,
       .scaled = op == PREMULSUM,
-      .direct = final && op != PREMULSUM,
+      .direct = op != PREMULSUM && (has_plain_partials(type) || (final && !any_partial(sources, source_count))),
       .bytes = bytes,
-      .divisor = op == AVERAGE && ranks > 1 ? ranks : 1,
+      .divisor = final && op == AVERAGE && ranks > 1 ? ranks : 1,
       .scale = scale,
       .sources = sources,
       .source_count = source_count,
       .destinations = destinations,
       .destination_count = destination_count,
   };
-  for (size_t i = 0; i < source_count; i++) job.direct &= !sources[i].partial;
   const enum type row = kernel_type(type, op);
   const enum op column = kernel_op(type, op);
 

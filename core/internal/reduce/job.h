@@ -18,7 +18,7 @@ struct job {
   enum type type;
   bool final;
   bool scaled;      // inputs are multiplied by scale
-  bool direct;      // inputs become a result: final, not scaled, and no source is partial
+  bool direct;      // not scaled, and all that it reads and writes are elements of its type
   size_t bytes;     // of one input
   int64_t divisor;  // of a final result; 1 unless averaging
   uint64_t scale;

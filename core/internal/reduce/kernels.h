@@ -232,26 +232,41 @@ INLINE size_t general(const struct job* shared, size_t at, enum type type, enum 
   return at;
 }
 
-// by_eights runs a direct sum of many sources. It counts in binary as general does, but in subtrees of eight.
-INLINE size_t by_eights(const struct job* shared, size_t at, enum type type) {
+// by_eights keeps this many bytes of accumulators for each level of its tree, and has room for this many levels.
+#define LEVEL_BYTES 4096
+#define LEVELS 5
+
+// by_eights runs a direct sum of up to 256 sources. It counts in binary as general does, but in subtrees of eight. Each subtree
+// is summed for a whole run before the next, because the lines of more sources than that evict each other from the cache.
+INLINE size_t by_eights(const struct job* shared, size_t start, enum type type) {
   const struct job job = *shared;
-  const size_t end = job.bytes & -VECTOR_BYTES, last = (job.source_count - 1) / 8;
+  const size_t end = job.bytes & -VECTOR_BYTES, last = (job.source_count - 1) / 8, run = LEVEL_BYTES / growth(type);
+  if (last >> LEVELS) return start;
   const struct division division = division_of(shared, type, SUM);
-  wide subtrees[64];
-  for (; at < end; at += VECTOR_BYTES) {
-    const struct step step = {at, ahead(at, STREAM_DISTANCE, end), VECTOR_BYTES};
+  vec subtrees[LEVELS][LEVEL_BYTES / VECTOR_BYTES];
+  for (; start < end; start += run) {
+    const size_t stop = start + run < end ? start + run : end;
     size_t depth = 0;
-    for (size_t i = 0; i < last; i++) {
-      wide x = tree_8(type, SUM, job.sources + 8 * i, 8, step);
-      for (int carries = __builtin_ctzl(~i); carries > 0; carries--) x = combine(type, SUM, subtrees[--depth], x);
-      UNROLLED for (int k = 0; k < growth(type); k++) subtrees[depth].v[k] = x.v[k];
-      depth++;
+    for (size_t i = 0; i <= last; i++) {
+      const int n = i < last ? 8 : job.source_count - 8 * last;
+      const size_t level = i < last ? depth - __builtin_ctzl(~i) : 0;  // where the carries end
+      struct source inputs[8];
+      UNROLLED for (int k = 0; k < 8; k++) inputs[k].address = job.sources[8 * i + (k < n ? k : 0)].address;
+      for (size_t at = start, place = 0; at < stop; at += VECTOR_BYTES, place += growth(type)) {
+        wide x = tree_8(type, SUM, inputs, n, (struct step){at, ahead(at, STREAM_DISTANCE, end), VECTOR_BYTES});
+        for (size_t left = depth; left-- > level;) {
+          UNROLLED for (int k = 0; k < growth(type); k++) x.v[k] = apply(type, SUM, subtrees[left][place + k], x.v[k]);
+        }
+        if (i == last) {
+          write_destinations(&job, at, 1, (wide){{finish(shared, type, division, x)}});
+        } else {
+          UNROLLED for (int k = 0; k < growth(type); k++) subtrees[level][place + k] = x.v[k];
+        }
+      }
+      depth = level + 1;
     }
-    wide x = tree_8(type, SUM, job.sources + 8 * last, job.source_count - 8 * last, step);
-    while (depth > 0) x = combine(type, SUM, subtrees[--depth], x);
-    write_destinations(&job, at, 1, (wide){{finish(shared, type, division, x)}});
   }
-  return at;
+  return end;
 }
 
 // Training spends its time in sums of three types. Those are unrolled for up to 8 sources, and two ranks get loops
@@ -285,6 +300,8 @@ INLINE size_t run(const struct job* job, size_t at, enum type type, enum op op) 
       at = type == F32 ? sum_f32(job, at) : type == F16 ? sum_f16(job, at) : sum_bf16(job, at);
     } else if (pair && (growth(type) < 4 || (op == SUM && CONVERTS_F8))) {
       at = unrolled_pair(job, at, type, op, 2, job->destination_count, division_of(job, type, op));
+    } else if (op == SUM && growth(type) == 4 && CONVERTS_F8) {
+      at = by_eights(job, at, type);
     }
   }
   const ptrdiff_t left = job->bytes - at;

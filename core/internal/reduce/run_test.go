@@ -129,12 +129,15 @@ func TestRankCounts(t *testing.T) {
 	})
 }
 
-// Long jobs are walked in several streams. In place, an element that was visited twice would show.
+// Long jobs are walked in several streams, or in runs. In place, an element that was visited twice would show.
 func TestLongJobsInPlace(t *testing.T) {
 	rng := rand.New(rand.NewPCG(4, 4))
-	for _, typ := range []reduce.Type{reduce.Float32, reduce.BFloat16, reduce.Float16, reduce.Int64} {
-		for ranks := 2; ranks <= 9; ranks++ {
+	for _, typ := range []reduce.Type{reduce.Float32, reduce.BFloat16, reduce.Float16, reduce.Float8E4M3, reduce.Int64} {
+		for _, ranks := range []int{2, 3, 4, 5, 6, 7, 8, 9, 16, 25, 40} {
 			p := randomProblem(rng, typ, reduce.Sum, ranks, (32<<10+rng.IntN(40_000)*(ranks%4))/typ.Size())
+			if ranks > 9 {
+				keepMostlyFinite(rng, p)
+			}
 			want := p.want()
 			for _, set := range instructionSets {
 				own := slices.Clone(p.inputs[0])
@@ -191,8 +194,8 @@ func TestChainedPartialResults(t *testing.T) {
 
 func TestManySourcesAndDestinations(t *testing.T) {
 	eachDefined(func(rng *rand.Rand, typ reduce.Type, op reduce.Op) {
-		// Neither count fits an 8-bit type, which an average must not mind.
-		for _, ranks := range []int{256, 1027} {
+		// No count fits an 8-bit type, which an average must not mind.
+		for _, ranks := range []int{256, 257, 1027} {
 			p := randomProblem(rng, typ, op, ranks, (64+32+7)/typ.Size())
 			keepMostlyFinite(rng, p)
 			want := p.want()
