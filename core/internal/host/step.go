@@ -123,6 +123,9 @@ func (r *runner) findRoom(l *lane, s *step, bytes int) bool {
 				earlier.port.link.Release(r.comm.slots[j])
 			}
 		}
+		if full := s.sends[i].port; full.remote == nil { // The peer's own tiles may hold the slots that both directions share.
+			r.comm.engine.drainLink(full)
+		}
 		return false
 	}
 	for i := range s.sends {
