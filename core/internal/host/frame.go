@@ -12,7 +12,7 @@ import (
 )
 
 // Protocol is the version of the frames below, of the schedules, and of what ranks tell each other at the rendezvous. Ranks must agree on it.
-const Protocol = 9
+const Protocol = 10
 
 type frameKind uint8
 

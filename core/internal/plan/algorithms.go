@@ -23,6 +23,7 @@ const (
 	forwards                         // ranks pass on blocks whose lengths they do not know, which only GPUs can do
 	followsRoutes                    // ranks talk only to their neighbours in an order that the runner may choose
 	reducers                         // it has one more party, the reducing servers
+	unbalanced                       // a few ranks do most of the work
 )
 
 // The names of the algorithms that the GPUs' executor treats specially.
@@ -41,17 +42,17 @@ var algorithms = []*Algorithm{
 	{call.AllReduce, Butterfly, fixedOrder, withRadix(member.butterfly, radix)},
 	{call.AllReduce, "doubling", fixedOrder, withRadix(member.butterfly, 2)},
 	{call.AllReduce, Direct, fixedOrder, member.allReduce},
-	{call.AllReduce, "binomial", fixedOrder | hierarchical, member.binomial},
+	{call.AllReduce, "binomial", fixedOrder | hierarchical | unbalanced, member.binomial},
 	{call.AllReduce, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
 	{call.AllReduce, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
 	{call.AllReduce, "ring", hierarchical | followsRoutes, member.ring},
 	{call.AllReduce, "tree", hierarchical | followsRoutes, member.doubleTree},
 
-	{call.Broadcast, "binomial", fixedOrder | hierarchical, member.binomial},
+	{call.Broadcast, "binomial", fixedOrder | hierarchical | unbalanced, member.binomial},
 	{call.Broadcast, "ring", fixedOrder | hierarchical | followsRoutes, member.chain},
 	{call.Broadcast, "tree", fixedOrder | hierarchical | followsRoutes, member.doubleTree},
 
-	{call.Reduce, "binomial", fixedOrder | hierarchical, member.binomial},
+	{call.Reduce, "binomial", fixedOrder | hierarchical | unbalanced, member.binomial},
 	{call.Reduce, Direct, fixedOrder, member.reduce},
 	{call.Reduce, "eighths", fixedOrder | hierarchical, withRadix(member.halve, radix)},
 	{call.Reduce, "halving", fixedOrder | hierarchical, withRadix(member.halve, 2)},
@@ -92,6 +93,12 @@ func (a *Algorithm) Ordered() bool { return a.traits&fixedOrder != 0 }
 func (a *Algorithm) FollowsRoutes() bool { return a.traits&followsRoutes != 0 }
 
 func (a *Algorithm) usesReducers() bool { return a.traits&reducers != 0 }
+
+// mayUseEveryLink reports whether a rank's calls, taken together, could send to all the others of one host. An all-reduce along one tree
+// does not, since its root is always the same.
+func (a *Algorithm) mayUseEveryLink() bool {
+	return !a.usesReducers() && (a.Kind != call.AllReduce || a.traits&unbalanced == 0)
+}
 
 func (a *Algorithm) hasHierarchicalForm() bool { return a.traits&hierarchical != 0 }
 

@@ -45,6 +45,23 @@ func TestVolumes(t *testing.T) {
 	}
 }
 
+// These are the schedules that were measured to be fastest, on two cores.
+func TestRanksThatShareCores(t *testing.T) {
+	for _, c := range []struct {
+		ranks, bytes int
+		want         string
+	}{
+		{4, 8, Butterfly}, {4, 64 << 10, Direct}, {8, 4 << 10, "binomial"}, {8, 1 << 20, Direct}, {16, 256 << 10, Direct},
+		{40, 4 << 10, "binomial"}, {40, 1 << 20, "binomial"}, {40, 16 << 20, "binomial"},
+	} {
+		cluster := OneHost(c.ranks)
+		cluster.Crowding = float64(c.ranks) / 2
+		if got := NewPlanner(cluster, Rules{}).Choose(floats(call.AllReduce, c.bytes)).String(); got != c.want {
+			t.Errorf("%d ranks take %s for %d bytes, want %s", c.ranks, got, c.bytes, c.want)
+		}
+	}
+}
+
 // Every rank is counted here, not just the model's sample, and over all that it could choose.
 func TestConnectionsGrowAsTheLogarithm(t *testing.T) {
 	for _, hosts := range [][]int32{inBlocks(256, 1), inBlocks(257, 1), inBlocks(260, 4)} {

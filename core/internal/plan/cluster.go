@@ -38,6 +38,9 @@ const (
 	MemorySpeed = 30e9
 
 	sharedLatency, sharedOverhead = 1.4e-6, 0.09e-6
+
+	// Each other rank on a core adds this to a message's overhead, by evicting the link from the caches. It was measured with up to 20.
+	evictionOverhead = 0.02e-6
 )
 
 // TCP is a network whose interfaces have the given speed, or 0 if it is unknown.

@@ -60,10 +60,13 @@ func (e *rankLoad) merge(other *rankLoad, f func(own, other float64) float64) {
 
 // sample lists, host by host, the few ranks whose schedules the cost model counts. They include the first and last ranks and
 // hosts, where roots and short subtrees lie.
-func (p *Planner) sample() (teams [][]int) {
+func (p *Planner) sample(a *Algorithm) (teams [][]int) {
 	const fromEachEnd, mostAtSites = 4, 16
 	all := p.byHost.teams
 	if ranks := len(p.Hosts); len(all) == 1 {
+		if p.Crowding > 1 && a.traits&unbalanced != 0 { // The mean matters then, and a few ranks would give a wrong one.
+			return all
+		}
 		return [][]int{slices.Compact([]int{0, min(1, ranks-1), ranks / 2, ranks - 1})}
 	}
 	hosts := []int{0, 1, len(all) / 2, len(all) - 1}
@@ -89,7 +92,7 @@ func (p *Planner) measure(shape Shape) *profile {
 	}
 	c, d := &profile{Shape: shape}, p.builder(shape)
 	p.known[shape] = c
-	sample := p.sample()
+	sample := p.sample(shape.Algorithm)
 	sampled := float64(len(slices.Concat(sample...)))
 	sites := p.newSiteTraffic(sample)
 	for _, members := range sample {
@@ -224,15 +227,17 @@ func (p *Planner) predict(c *profile, bytes float64, wide int) float64 {
 	if p.Ideal {
 		rounds = 1
 	}
+	others := max(p.Crowding-1, 0) // with which a rank takes turns on its core
+	localOverhead, localLatency := sharedOverhead+float64(others*evictionOverhead), float64((1+others)*sharedLatency)
 	work := func(e *rankLoad) float64 {
-		return times(rounds, float64(e.local*sharedOverhead)+float64(e.remote*net.Overhead)) +
+		return times(rounds, float64(e.local*localOverhead)+float64(e.remote*net.Overhead)) +
 			timeFor(block*e.touched[wide], p.Memory) + timeFor(block*e.copied[wide], net.Copying)
 	}
-	own, far := max(work(&c.busiest), float64(p.Crowding*work(&c.mean))), &p.Between
+	own, far := work(&c.busiest)+float64(others*work(&c.mean)), &p.Between
 	wire := max(timeFor(block*c.crossing[wide], net.Speed), timeFor(block*c.leaving[wide], far.Speed))
 	busy := max(own, wire)
 	time := busy + min(own, wire)/float64(tiles) // they overlap, but for one tile
-	latency := times(c.hops-c.farHops, net.Latency) + times(c.farHops, far.Latency) + times(c.localHops, sharedLatency)
+	latency := times(c.hops-c.farHops, net.Latency) + times(c.farHops, far.Latency) + times(c.localHops, localLatency)
 
 	// A tile is stored at each hop. While it fills a chain or a tree, some ranks are idle; round a ring, none is.
 	const touches = 3 // of a tile, at a hop inside a host

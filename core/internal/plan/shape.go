@@ -71,7 +71,7 @@ func (p *Planner) Schedule(shape Shape, rank int) *Schedule {
 func (d *builder) schedule(rank int, countStep func(Step)) *Schedule {
 	s := &Schedule{Width: d.n, Depth: leastDepth, countStep: countStep}
 	d.Algorithm.build(member{d, rank, countStep}, s)
-	if len(d.byHost.teams) == 1 && !d.Algorithm.usesReducers() {
+	if len(d.byHost.teams) == 1 && d.Algorithm.mayUseEveryLink() { // Each link keeps the memory of its largest tiles.
 		s.Width = d.n
 	}
 	if d.Prescaled {
