@@ -129,24 +129,46 @@ INLINE vec narrow_minifloat(struct minifloat f, vec x) {
 // E4M3 has one bit of exponent less than float16. Moved down by that bit, it is a float16 that is this much too small.
 #define E4M3_SCALE 256.0f
 
-// widen_f8 converts the top byte of each 16-bit lane. The other byte must be zero.
-INLINE wide widen_f8(enum type type, vu16 x) {
-  if (type == E5M2) return widen_f16(&x);
+// f8_to_f16 converts the top byte of each 16-bit lane. The other byte must be zero. E4M3 comes out too small, by its
+// scale.
+INLINE vu16 f8_to_f16(enum type type, vu16 x) {
+  if (type == E5M2) return x;
   x = (vu16)((vi16)x >> 1) & 0xbfff;
-  x |= (x + 0x80) & 0x4000;  // only the NaN carries
-  const wide y = widen_f16(&x);
-  return (wide){{(vec)((vf32)y.v[0] * E4M3_SCALE), (vec)((vf32)y.v[1] * E4M3_SCALE)}};
+  return x | ((x + 0x80) & 0x4000);  // only the NaN carries
 }
 
-// narrow_f8 leaves its result in the top byte of each 16-bit lane.
-INLINE vu16 narrow_f8(enum type type, vec low, vec high) {
+// f16_to_f8 undoes f8_to_f16, and rounds. It leaves garbage in the bottom byte of each lane.
+INLINE vu16 f16_to_f8(enum type type, vu16 half) {
   const struct minifloat f = minifloat_of(type);
   const int shift = type == E4M3;
-  if (type == E4M3) low = (vec)((vf32)low * (1 / E4M3_SCALE)), high = (vec)((vf32)high * (1 / E4M3_SCALE));
-  const vu16 half = narrow_f16_to_odd(low, high), magnitude = half & 0x7fff;
+  const vu16 magnitude = half & 0x7fff;
   vu16 y = min_u16(magnitude, SPLAT(vu16, (uint16_t)(f.ceiling << (8 - shift)))) << shift;
   y += 0x7f + (y >> 8 & 1);
   return SELECT(vu16, (vi16)magnitude > 0x7c00, SPLAT(vu16, (uint16_t)(f.nan << 8)), y | (half ^ magnitude));
+}
+
+INLINE wide widen_f8(enum type type, vu16 x) {
+  x = f8_to_f16(type, x);
+  const wide y = widen_f16(&x);
+  if (type == E5M2) return y;
+  return (wide){{(vec)((vf32)y.v[0] * E4M3_SCALE), (vec)((vf32)y.v[1] * E4M3_SCALE)}};
+}
+
+INLINE vu16 narrow_f8(enum type type, vec low, vec high) {
+  if (type == E4M3) low = (vec)((vf32)low * (1 / E4M3_SCALE)), high = (vec)((vf32)high * (1 / E4M3_SCALE));
+  return f16_to_f8(type, narrow_f16_to_odd(low, high));
+}
+
+// A sum of just two needs no scaling and no rounding to odd. Rounding it twice is harmless, because float16 has more
+// than twice the precision.
+INLINE vu16 add_top_f8(enum type type, vu16 a, vu16 b) {
+  a = f8_to_f16(type, a), b = f8_to_f16(type, b);
+  const wide x = widen_f16(&a), y = widen_f16(&b);
+  return f16_to_f8(type, (vu16)narrow_f16((vec)((vf32)x.v[0] + (vf32)y.v[0]), (vec)((vf32)x.v[1] + (vf32)y.v[1])));
+}
+
+INLINE vec add_f8(enum type type, vu16 a, vu16 b) {
+  return (vec)(add_top_f8(type, a << 8, b << 8) >> 8 | (add_top_f8(type, a & 0xff00, b & 0xff00) & 0xff00));
 }
 #endif
 

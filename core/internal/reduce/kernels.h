@@ -155,9 +155,27 @@ DEFINE_TREE(2, 1)
 DEFINE_TREE(4, 2)
 DEFINE_TREE(8, 4)
 
+// result_of_2 and result_of_8 give one vector of results from at most so many inputs.
+INLINE vec result_of_2(const struct job* job, enum type type, enum op op, const struct source* inputs, int n,
+                       struct division division, struct step step) {
+#if CONVERTS_F8
+  if (growth(type) == 4 && op == SUM && n == 2 && !division.needed) {
+    claim(inputs[0].address + step.prefetch_at), claim(inputs[1].address + step.prefetch_at);
+    const vec a = load(inputs[0].address + step.at, step.bytes), b = load(inputs[1].address + step.at, step.bytes);
+    return add_f8(type, (vu16)a, (vu16)b);
+  }
+#endif
+  return finish(job, type, division, tree_2(type, op, inputs, n, step));
+}
+
+INLINE vec result_of_8(const struct job* job, enum type type, enum op op, const struct source* inputs, int n,
+                       struct division division, struct step step) {
+  return finish(job, type, division, tree_8(type, op, inputs, n, step));
+}
+
 // An unrolled kernel runs a direct job whose number of sources, n, is a constant, with all of its tree in registers.
 // Stores may alias anything, so it first copies what it needs out of the job.
-#define DEFINE_UNROLLED(name, tree)                                                                               \
+#define DEFINE_UNROLLED(name, result_of)                                                                          \
   INLINE size_t name(const struct job* job, size_t start, enum type type, enum op op, int n, size_t output_count, \
                      struct division division) {                                                                  \
     const struct walk walk = walk_of(start, job->bytes & -VECTOR_BYTES);                                          \
@@ -167,7 +185,7 @@ DEFINE_TREE(8, 4)
     UNROLLED for (int i = 0; i < n; i++) claim_start(inputs[i].address, walk);                                    \
     EACH_STEP(walk, start, VECTOR_BYTES) {                                                                        \
       const struct step step = {at, ahead(at, walk.distance, walk.end), VECTOR_BYTES};                            \
-      const vec result = finish(job, type, division, tree(type, op, inputs, n, step));                            \
+      const vec result = result_of(job, type, op, inputs, n, division, step);                                     \
       store(first + at, result, VECTOR_BYTES);                                                                    \
       for (size_t i = 1; i < output_count - 1; i++) store(outputs[i] + at, result, VECTOR_BYTES);                 \
       if (output_count > 1) store(last + at, result, VECTOR_BYTES);                                               \
@@ -175,8 +193,8 @@ DEFINE_TREE(8, 4)
     return walk.end;                                                                                              \
   }
 // Two copies, because compiling the larger tree into every kernel, only to prune it, is slow.
-DEFINE_UNROLLED(unrolled_pair, tree_2)
-DEFINE_UNROLLED(unrolled_many, tree_8)
+DEFINE_UNROLLED(unrolled_pair, result_of_2)
+DEFINE_UNROLLED(unrolled_many, result_of_8)
 
 // read_source returns the accumulators of one vector of elements.
 INLINE wide read_source(const struct job* job, size_t at, enum type type, enum op op, struct source source) {
@@ -236,8 +254,9 @@ INLINE size_t general(const struct job* shared, size_t at, enum type type, enum 
 #define LEVEL_BYTES 4096
 #define LEVELS 5
 
-// by_eights runs a direct sum of up to 256 sources. It counts in binary as general does, but in subtrees of eight. Each subtree
-// is summed for a whole run before the next, because the lines of more sources than that evict each other from the cache.
+// by_eights runs a direct sum of up to 256 sources. It counts in binary as general does, but in subtrees of eight. Each
+// subtree is summed for a whole run before the next, because the lines of more sources than that evict each other from
+// the cache.
 INLINE size_t by_eights(const struct job* shared, size_t start, enum type type) {
   const struct job job = *shared;
   const size_t end = job.bytes & -VECTOR_BYTES, last = (job.source_count - 1) / 8, run = LEVEL_BYTES / growth(type);
