@@ -51,9 +51,6 @@ type lane struct {
 	scratch           []byte
 }
 
-// bypassCacheBytes is the size from which a call's output would not stay in a rank's share of the caches.
-const bypassCacheBytes = 8 << 20
-
 // pieceAlignment, in elements, keeps pieces on the cache lines of their buffer.
 const pieceAlignment = 64
 
@@ -126,7 +123,7 @@ func (r *runner) planCollective(t *Task) {
 		longest = max(t.In.Longest(), t.Out.Longest())
 	}
 	r.pieceLen, r.tiles = longest, r.tilesIn(longest)
-	r.bypassCache = t.Bytes(r.comm.Size) >= bypassCacheBytes
+	r.bypassCache = t.Bytes(r.comm.Size) >= reduce.BypassBytes
 	r.prepareFastPath(t)
 }
 

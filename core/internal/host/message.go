@@ -226,7 +226,7 @@ func (ch *channel) acceptBody(a *arrival) bool {
 	if a.Len > t.bytes()-t.moved {
 		return false
 	}
-	if t.bytes() >= bypassCacheBytes {
+	if t.bytes() >= reduce.BypassBytes {
 		write = reduce.CopyToMemory
 	}
 	write(unsafe.Add(t.Out.First.Addr, t.moved), a.Payload(), a.Len)

@@ -43,11 +43,18 @@ uint8_t goccl_reduce_widest(void) {
   return 0;
 }
 
+size_t goccl_reduce_bypass_bytes(void) {
+#ifdef __x86_64__
+  if (moves_strings) return 32 << 20;
+#endif
+  return 8 << 20;
+}
+
 const char* goccl_reduce_name(uint8_t set) { return sets[set]->name; }
 
 void goccl_reduce_copy(uint8_t set, uintptr_t to, uintptr_t from, size_t bytes, uint8_t destination) {
 #ifdef __x86_64__
-  if (moves_strings && sets[set] == &goccl_reduce_avx512 && destination == TO_ANYWHERE && bytes >= LONG_STRING) {
+  if (moves_strings && sets[set] == &goccl_reduce_avx512 && destination != TO_MEMORY && bytes >= LONG_STRING) {
     __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
     return;
   }

@@ -70,6 +70,8 @@ void goccl_reduce_request(const struct request* request);
 
 void goccl_reduce_copy(uint8_t set, uintptr_t to, uintptr_t from, size_t bytes, uint8_t destination);
 
+size_t goccl_reduce_bypass_bytes(void);
+
 // Divides integers of the job's type by its divisor, toward zero.
 void goccl_reduce_divide(const struct job* job, void* values, size_t bytes);
 

@@ -79,6 +79,10 @@ func CopyToCached(to, from unsafe.Pointer, n int) { setFor(n).copy(to, from, n, 
 // CopyToMemory is Copy for a part of something too large for the caches, which it bypasses.
 func CopyToMemory(to, from unsafe.Pointer, n int) { setFor(n).copy(to, from, n, toMemory) }
 
+// BypassBytes is the size of a whole output from which CopyToMemory beats Copy. It is larger on CPUs whose Copy does not fetch the lines
+// that it overwrites.
+var BypassBytes = int(C.goccl_reduce_bypass_bytes())
+
 const toAnywhere, toCached, toMemory = C.TO_ANYWHERE, C.TO_CACHED, C.TO_MEMORY
 
 func (s instructionSet) copy(to, from unsafe.Pointer, n int, destination uint8) {
