@@ -11,7 +11,7 @@ build/bin/goccl-bench-worker: $(wildcard cmd/goccl/worker/*.[ch])
 	@echo "building $@" && mkdir -p $(@D)
 	@$(CC) -std=gnu11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -s -o $@.$$$$ $(filter %.c,$^) -ldl && mv $@.$$$$ $@
 
-on_cpus := bench-host bench-shared-memory bench-growth bench-cores bench-hosts bench-networks bench-compression bench-codec bench-convergence bench-encryption bench-numpy bench-put bench-startup bench-training bench-overlap bench-scaling \
+on_cpus := bench-host bench-sums bench-shared-memory bench-growth bench-cores bench-hosts bench-networks bench-compression bench-codec bench-convergence bench-encryption bench-numpy bench-put bench-startup bench-training bench-overlap bench-scaling \
 	footprint bench-recovery bench-elastic test-soak bench-cliffs
 on_gpu := bench-gpu bench-staging footprint-gpu bench-nccl bench-peers bench-connections bench-exchange bench-training-gpu bench-overlap-gpu bench-core-share \
 	bench-convergence-gpu
@@ -40,11 +40,15 @@ bench-host: extension
 	$(BENCH_C) --type float32,bfloat16,float16 --size 64K,1M,16M,256M --time 50ms $(BENCH_FLAGS)
 	$(BENCH_C) --op broadcast,reduce,all_gather,reduce_scatter,all_to_all,gather,scatter,send_recv \
 		--size 8,512,4K,64K,1M,16M,128M --time 30ms $(BENCH_FLAGS)
-	$(BENCH_C) --work --op all_reduce,broadcast,all_gather,all_to_all,gather,scatter,send_recv --size 64K..4Mx4 --time 20ms $(BENCH_FLAGS)
+	$(BENCH_C) --work --op all_reduce,broadcast,all_gather,all_to_all,gather,scatter,send_recv --size 64K..16Mx4,32M --time 20ms $(BENCH_FLAGS)
 	$(BENCH) --api torch --size 8,4K,64K,1M,32M,256M $(BENCH_FLAGS)
 	$(BENCH_C) --python $(PYTHON) --api torch --op all_gather,reduce_scatter --size 8,4K,64K,1M,32M,256M --rounds 3 --time 50ms $(BENCH_FLAGS)
 	$(PYTHON) benchmarks/torch_overhead.py
 	taskset -c $(two_cpus) $(BENCH) --api torch --ranks 8 --size 8,4K,64K,1M,32M,256M --rounds 3 $(BENCH_FLAGS)
+
+bench-sums: native
+	$(GO) test ./core/internal/reduce -run '^$$' -bench Sums -cpu 1
+	$(BENCH_C) --work --peers none --type float32,float8_e4m3fn,float8_e5m2 --size 64K,1M,32M,256M --time 50ms $(BENCH_FLAGS)
 
 bench-shared-memory: extension
 	$(BENCH_C) --shared-memory --work --peers none --op all --size 1M,4M,32M --time 30ms $(BENCH_FLAGS)
@@ -52,7 +56,7 @@ bench-shared-memory: extension
 
 bench-growth: native
 	$(BENCH_C) --size 256M,2560M --rounds 3 $(BENCH_FLAGS)
-	$(BENCH_C) --ranks 4,40 --peers openmpi --size 4K,64K,1M,16M --rounds 3 $(BENCH_FLAGS)
+	$(BENCH_C) --ranks 4,40 --peers openmpi --size 8,4K,64K,1M,16M --rounds 5 $(BENCH_FLAGS)
 
 bench-cores: native
 	$(BENCH_C) --ranks 8 --peers openmpi --size 64K..256Mx4 --rounds 3 --time 30ms $(BENCH_FLAGS)
