@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -76,13 +77,19 @@ def measure(sizes: list[int], flags: list[str]) -> list[Row]:
 
 
 def confirm(rows: list[Row], flags: list[str]) -> None:
-    """Lower the times at the ends of each cliff to the best of further runs. The rows have one operation and type."""
+    """Lower the times at the ends of each cliff to the best of further runs. The rows have one operation and type.
+
+    A lower time can make a new cliff up to the next size, so each cliff counts its own retries.
+    """
     results = {(row["bytes"], result["name"]): result for row in rows for result in row["results"]}
-    for _ in range(RETRIES):
-        cliffs = [jump for jump in worst_jumps(rows) if jump.factors["goccl"] > LIMIT and not jump.explained]
-        if not cliffs:
-            return
-        for row in measure(sorted({size for jump in cliffs for size in (jump.start, jump.end)}), flags):
+    retries: Counter[tuple[int, int]] = Counter()
+    while cliffs := [
+        (jump.start, jump.end)
+        for jump in worst_jumps(rows)
+        if jump.factors["goccl"] > LIMIT and not jump.explained and retries[jump.start, jump.end] < RETRIES
+    ]:
+        retries.update(cliffs)
+        for row in measure(sorted({size for ends in cliffs for size in ends}), flags):
             for result in row["results"] if (row["op"], row["type"]) == (rows[0]["op"], rows[0]["type"]) else []:
                 known = results[row["bytes"], result["name"]]
                 known["time_us"] = min(known["time_us"], result["time_us"])
