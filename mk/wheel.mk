@@ -6,6 +6,10 @@ WHEEL_TREE := build/wheel
 machine := $(shell uname -m)
 wheel_compiler = $(WHEEL_TOOLS)/bin/$(machine)-conda-linux-gnu-$1
 
+# Debian keeps Python's pyconfig.h among the system's headers. The old compiler gets that folder alone, since the rest belong to a newer glibc.
+multiarch := $(machine)-linux-gnu
+python_headers := $(WHEEL_TREE)/python-headers
+
 .PHONY: wheel
 
 # The compiler links to glibc 2.28. The second environment has the C++ library of that time, which is GCC 8's.
@@ -22,8 +26,10 @@ wheel: environment $(WHEEL_TOOLS)/.ready
 	rm -rf $(WHEEL_TREE) && mkdir -p $(WHEEL_TREE)
 	git ls-files -z --cached --others --exclude-standard | xargs -0 cp --no-dereference --parents --target-directory $(WHEEL_TREE)
 	CC=$(call wheel_compiler,gcc) CXX=$(call wheel_compiler,g++) $(MAKE) -C $(WHEEL_TREE) native
+	mkdir -p $(python_headers)/$(multiarch)
+	$(foreach folder,$(wildcard /usr/include/$(multiarch)/python3*),ln -s $(folder) $(python_headers)/$(multiarch);)
 	for python in $(PYTHON) $(WHEEL_PYTHONS); do \
-		CXX=$(call wheel_compiler,g++) PYTHONPATH=$(WHEEL_TREE)/python $$python -m goccl._extension --for-wheel \
+		CPATH=$(abspath $(python_headers)) CXX=$(call wheel_compiler,g++) PYTHONPATH=$(WHEEL_TREE)/python $$python -m goccl._extension --for-wheel \
 			$(WHEEL_TOOLS)/old/lib/libstdc++.so.6 -static-libstdc++ || exit 1; done
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check auditwheel
 	$(PYTHON) -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir $(WHEEL_TREE)/dist ./$(WHEEL_TREE)
