@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -277,10 +278,13 @@ def test_bringing_the_survivors_into_step(text):
 
 @example(("README.md", "ranks disagree"), ("guide/errors.md", "ranks disagree"))
 def test_a_disagreement(text):
+    all_done = threading.Barrier(4, timeout=TIMEOUT)
+
     def complaint(comm):
         values = np.zeros(1024, np.float32)
         for _ in range(41):
             comm.allreduce(values, values)
+        all_done.wait()  # Otherwise the failure could end a slower rank's call 41.
         values = values[:1000] if comm.rank == 3 else values
         with pytest.raises(goccl.Error) as caught:
             comm.allreduce(values, values)
