@@ -79,6 +79,7 @@ struct Job {
   u64 bytes, length;
   u32 partial;  // a bit for each source of accumulators
   u32 outcome;  // of the channel, in its last job
+  u32 stopped;  // the workers that the host told to stop while they waited for the job's lines
   u8 sources, destinations, action, protocol, unpacks, packs;
 };
 
@@ -99,9 +100,9 @@ struct Channel {
 
   METHOD u32 workers() const { return blockDim.x - 2 * warp; }
   METHOD Job& job() const { return s.jobs[jobs % 3]; }
-  METHOD bool syncBeforeJob(bool quit) const { return syncThreads<1>(workers() + warp, quit); }  // workers and arranger
-  METHOD bool syncAfterJob(bool quit) const { return syncThreads<2>(workers() + warp, quit); }  // workers and signaller
-  METHOD bool syncWorkers(bool quit) const { return syncThreads<3>(workers(), quit); }
+  METHOD void syncBeforeJob() const { syncThreads<1>(workers() + warp); }  // workers and arranger
+  METHOD void syncAfterJob() const { syncThreads<2>(workers() + warp); }   // workers and signaller
+  METHOD void syncWorkers() const { syncThreads<3>(workers()); }
 
   METHOD const u8* program() const { return call.spilled ? call.spilled : call.program; }
   METHOD const Connection& connection(u32 i) const { return ((const Connection*)program())[i]; }
@@ -131,10 +132,11 @@ struct Arranger : Channel {
     return {side.first.addr + start, left < each ? left : each, side.first.cut};
   }
 
-  // Hands the job to the workers, once they have done the one before.
+  // Hands the job to the workers, once they have done the one before. It returns the outcome of that earlier job.
   METHOD Outcome issue(u32 action) {
-    if (inWarp() == 0) job().action = action;
-    bool quit = syncBeforeJob(false);
+    if (inWarp() == 0) job().action = action, job().stopped = 0;
+    syncBeforeJob();
+    bool quit = jobs > 0 && s.jobs[(jobs - 1) % 3].stopped != 0;
     jobs++;
     return quit ? stopped : done;
   }
@@ -322,8 +324,13 @@ struct Worker : Channel {
     }
   }
 
-  METHOD bool perform(const Job& j) const {
-    if (j.unpacks && syncWorkers(unpack(j))) return true;
+  // Returns whether the host said to stop, which is the same for all workers.
+  METHOD bool perform(Job& j) const {
+    if (j.unpacks) {
+      if (unpack(j)) atomicAdd(&j.stopped, 1u);
+      syncWorkers();
+      if (j.stopped != 0) return true;
+    }
     Move m = {j.from, j.to, j.sources, j.destinations, j.bytes, workers(), c.op, c.flavor, 0};
     if (c.op == average && j.action == finish) m.divisor = c.ranks;
     if (j.action == scale) {
@@ -333,17 +340,17 @@ struct Worker : Channel {
     } else {
       move(m, j.action != copy, c.format);
     }
-    if (j.packs) syncWorkers(false), pack(j);
+    if (j.packs) syncWorkers(), pack(j);
     return false;
   }
 
   METHOD void run() {
 #pragma unroll 1
     for (bool quit = false;; jobs++) {
-      syncBeforeJob(quit);
+      syncBeforeJob();
       u32 action = job().action;
       if (!quit && action < idle && job().bytes != 0) quit = perform(job());
-      quit = syncAfterJob(quit);
+      syncAfterJob();
       if (action == last) return;
     }
   }
@@ -369,9 +376,12 @@ struct Signaller : Channel {
 
   METHOD void run() {
     u32 runs = peek(&c.runs->count);
-    bool quit;
+    bool quit = false;
 #pragma unroll 1
-    for (; quit = syncAfterJob(false), job().action != last; jobs++) {
+    for (;; jobs++) {
+      syncAfterJob();
+      if (job().action == last) break;
+      quit |= job().stopped != 0;
       if (!quit && job().connections[inWarp()]) signal(job());
     }
     if (inWarp() != 0) return;
@@ -387,7 +397,7 @@ static __device__ __noinline__ void moveOtherMessages(const Call& call) {
   u32 index = threadIdx.x / warp * blocks + blockIdx.x - call.blocks, warps = blocks * (blockDim.x / warp);
   Server{call.messages, call.messageCount, index, warps, call.round}.run(
       [] {}, [&] { return Mover::load(&call.c.runs->channelsEnded) == call.blocks; });
-  syncThreads<0>(blockDim.x, false);
+  syncThreads<0>(blockDim.x);
   if (threadIdx.x == 0) endBlock(call.c, call.round, done, runs);
 }
 

@@ -55,18 +55,13 @@ INLINE void fenceInOrder() { asm volatile("fence.sc.sys;" ::: "memory"); }
 INLINE void relax() {}
 INLINE void nap() { __nanosleep(500); }
 
-// Waits for so many threads, and returns whether any of them said yes. It is never inlined, because warps of different
-// roles come to one barrier, and `bar` requires that they execute the same instruction. `barrier.red` does not, but
-// compute-sanitizer cannot tell the two apart.
+// Waits for so many threads. Warps of different roles come to one barrier from different places in the code, which PTX
+// allows of `barrier` and not of `bar`. It carries no vote, because compute-sanitizer takes `barrier.red` for
+// `bar.red`.
 template <int Barrier>
-static __device__ __noinline__ bool syncThreads(u32 threads, bool yes) {
-  u32 any;
+INLINE void syncThreads(u32 threads) {
   __syncwarp();  // Lanes that waited for different peers go on as one.
-  asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %1, 0; bar.red.or.pred q, %2, %3, p; selp.u32 %0, 1, 0, q; }"
-               : "=r"(any)
-               : "r"((u32)yes), "n"(Barrier), "r"(threads)
-               : "memory");
-  return any;
+  asm volatile("barrier.sync %0, %1;" ::"n"(Barrier), "r"(threads) : "memory");
 }
 
 // These two also order the warp's accesses to memory.

@@ -5,6 +5,7 @@ import (
 	"debug/elf"
 	"encoding/binary"
 	"regexp"
+	"strings"
 	"testing"
 
 	"goccl/core/internal/cuda"
@@ -72,16 +73,11 @@ func TestPTXLeavesTheAssemblerNoChoiceOfRounding(t *testing.T) {
 }
 
 // See syncThreads in connection.h.
-func TestEachBarrierIsOneInstruction(t *testing.T) {
-	barriers := regexp.MustCompile(`bar\.red\.or\.pred q, (\d+),`).FindAllStringSubmatch(PeerPTX, -1)
-	if len(barriers) == 0 {
-		t.Fatal("peer.ptx has no barrier")
+func TestBarriersMayBeReachedFromDifferentPlaces(t *testing.T) {
+	if !strings.Contains(PeerPTX, "barrier.sync") {
+		t.Error("peer.ptx has no barrier")
 	}
-	seen := map[string]bool{}
-	for _, match := range barriers {
-		if seen[match[1]] {
-			t.Errorf("barrier %s is in peer.ptx more than once", match[1])
-		}
-		seen[match[1]] = true
+	if other := regexp.MustCompile(`\b(bar\.(sync|red)|barrier\.(red|sync\.aligned))`).FindString(PeerPTX); other != "" {
+		t.Errorf("peer.ptx has %s", other)
 	}
 }

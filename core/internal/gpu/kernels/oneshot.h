@@ -19,7 +19,8 @@ struct OneShotCall {
 struct OneShotShared {
   u64 lines[2 * mostHeld];
   u32 flags[2 * mostHeld];
-  u64 toFill[mostHeld], out;  // for Simple
+  u64 toFill[mostHeld], out;                   // for Simple
+  u32 stoppedBeforeSending, stoppedReceiving;  // the threads that the host told to stop in each of a tile's two waits
   StartedTable table;
 };
 
@@ -34,6 +35,16 @@ struct OneShot {
   METHOD u32 bytesIn(u32 tile) const {
     u64 left = call.bytes - (u64)tile * call.tileBytes;
     return left < call.tileBytes ? left : call.tileBytes;
+  }
+
+  METHOD void syncBlock() const { syncThreads<0>(blockDim.x); }
+
+  // Waits for the whole block, and returns whether any thread has quit. Two such barriers in a row need different
+  // counters, since a thread may come to the second while another still reads the first.
+  METHOD bool anyQuit(u32& counter, bool quit) const {
+    if (quit) atomicAdd(&counter, 1u);
+    syncBlock();
+    return counter != 0;
   }
 
   METHOD void give(u32 i, u64 word) const {
@@ -61,14 +72,14 @@ struct OneShot {
   METHOD void workOnSlots() const {
 #pragma unroll 1
     for (u32 tile = blockIdx.x; tile < c.tiles; tile += c.channels) {
-      bool quit = syncThreads<0>(blockDim.x, false);  // There is room.
+      bool quit = anyQuit(s.stoppedBeforeSending, false);  // There is room.
       if (!quit)
         copyBytes<4>(s.lines[mostHeld + c.rank], s.toFill, __popc(call.fills), bytesIn(tile), threadIdx.x, workers());
-      syncThreads<0>(blockDim.x, false);
-      if (syncThreads<0>(blockDim.x, false)) return;  // The peers' tiles have come.
+      syncBlock();
+      if (anyQuit(s.stoppedReceiving, false)) return;  // The peers' tiles have come.
       u32 divisor = c.op == average ? c.ranks : 0u;
       move({s.lines + mostHeld, &s.out, c.ranks, 1, bytesIn(tile), workers(), c.op, c.flavor, divisor}, true, c.format);
-      syncThreads<0>(blockDim.x, false);
+      syncBlock();
     }
   }
 
@@ -79,7 +90,7 @@ struct OneShot {
       u64 offset = (u64)tile * call.tileBytes;
       u32 bytes = bytesIn(tile), at = threadIdx.x * 8;
       u64 word = at < bytes ? loadWord(call.in + offset + at, bytes - at) : 0;
-      quit = syncThreads<0>(blockDim.x, false);
+      quit = anyQuit(s.stoppedBeforeSending, false);
 #pragma unroll 1
       for (u32 each = at; each < bytes && !quit; each += workers() * 8) {  // A proxy sends only whole tiles.
         give(each / 8, each == at ? word : loadWord(call.in + offset + each, bytes - each));
@@ -89,7 +100,7 @@ struct OneShot {
         storeWord(call.out + offset + at, bytes - at, word);
         if ((at += workers() * 8) < bytes) word = loadWord(call.in + offset + at, bytes - at);
       }
-      quit = syncThreads<0>(blockDim.x, quit);
+      quit = anyQuit(s.stoppedReceiving, quit);
     }
   }
 
@@ -101,6 +112,8 @@ struct OneShot {
     Place place = active ? connection.places[blockIdx.x] : Place{};
     u32 runs = peek(&c.runs->count);
     bool quit = peek(&c.runs->dead) != 0, inLines = call.protocol == ll;
+    if (inWarp() == 0) s.stoppedBeforeSending = s.stoppedReceiving = 0;
+    __syncwarp();
     if (inWarp() == 0) stampBegin(c), stampPath(c, false);
 #pragma unroll 1
     for (u32 tile = blockIdx.x; tile < c.tiles; tile += c.channels) {
@@ -112,8 +125,8 @@ struct OneShot {
         if (call.fills >> inWarp() & 1) s.toFill[__popc(call.fills & ((1u << inWarp()) - 1))] = slot;
         quit = quit || (sends && waiter.awaitRoom(connection, place) != done);
       }
-      quit = syncThreads<0>(blockDim.x, quit);
-      if (!inLines) syncThreads<0>(blockDim.x, false), fenceSystem();
+      quit = anyQuit(s.stoppedBeforeSending, quit);
+      if (!inLines) syncBlock(), fenceSystem();
       u64 length = call.bytes;
       if (active && sends && !quit) {
         writeHeader(connection.headers + index, place.count, c.stamp, length, c.seq, call.protocol,
@@ -124,8 +137,8 @@ struct OneShot {
       if (active && !quit) {
         quit = (sends ? waiter.awaitFlush(connection) : waiter.awaitTile(connection, place.count, length)) != done;
       }
-      if ((quit = syncThreads<0>(blockDim.x, quit))) break;
-      if (!inLines) syncThreads<0>(blockDim.x, false);
+      if ((quit = anyQuit(s.stoppedReceiving, quit))) break;
+      if (!inLines) syncBlock();
       if (active && !sends) {
         if (wipeIfDue(c, connection, place.count)) fenceSystem();
         poke(&connection.credit->consumed[blockIdx.x], place.count + 1);

@@ -34,11 +34,11 @@ INLINE void copyTable(const StartedTable* table, StartedTable& copy) {
 static __device__ __noinline__ void moveStarted(const StartedTable* table, StartedTable& copy, Round round,
                                                 const u32* ended, u32 all) {
   if (threadIdx.x < warp) copyTable(table, copy);
-  syncThreads<0>(blockDim.x, false);
+  syncThreads<0>(blockDim.x);
   if ((u32)copy.state == 0) return;
   Server{copy.messages, (u32)copy.state, threadIdx.x / warp, blockDim.x / warp, round}.run(
       [] {}, [&] { return Mover::load(ended) == all; });
-  syncThreads<0>(blockDim.x, false);
+  syncThreads<0>(blockDim.x);
 }
 
 #endif

@@ -79,8 +79,8 @@ unsigned long long arriveAt(Barrier& b, unsigned threads, unsigned long long bit
 }
 
 template <int Name>
-bool syncThreads(unsigned threads, bool yes) {
-  return arriveAt(block->named[Name], threads, yes, true);
+void syncThreads(unsigned threads) {
+  arriveAt(block->named[Name], threads, 0, true);
 }
 unsigned long long syncWarp(unsigned long long bits) {
   return arriveAt(block->warps[threadIdx.x / 32], 32, bits, false);
