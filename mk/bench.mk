@@ -76,7 +76,7 @@ bench-staging: extension
 			--size 1M,256M --rounds 3 $(BENCH_FLAGS) || exit; done
 
 footprint-gpu:
-	$(MAKE) test-gpu-go GPU_TEST_ARGS='-test.v -test.run="MemoryAdded|AWaitingRank"'
+	$(MAKE) test-gpu-go GPU_TEST_ARGS='-test.v -test.run="MemoryAdded|AWaitingRank|AProxySleeps"'
 
 # NCCL is the path of NVIDIA's libnccl.so.2, from 2.30. Without it, these time goccl alone.
 bench-nccl: native build/bin/threads
