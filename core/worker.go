@@ -76,7 +76,8 @@ type Task struct {
 //	Failed      bool          // a call on its Comm failed. A Compute has still computed its shards
 //	Discarded   bool          // a Compute's shards must be computed again
 //	Busy        time.Duration // how long those took
-//	Fingerprint uint64        // of the weights with which it began. A worker warns if its own differs from the first worker's
+//	Fingerprint uint64        // of the weights with which it began. A worker fails if its own differs from the first worker's.
+//	                          // Zero ends that check for the whole job, as unequal hardware must
 //	Step        int64         // after a Restore or a Load, how many steps the state has had
 type Outcome = elastic.Outcome
 

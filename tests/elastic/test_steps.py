@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import goccl
-from goccl.elastic import _order
+from goccl.elastic import _order, _snapshot
 from harness import noise, ordered_sum, same_bits
 from single_process import DEVICES
 from workers import digest, eventually, stop_and_check, training
@@ -115,10 +115,43 @@ def forgetful(say, url):
         say("step", step, job.workers)
 
 
-def test_workers_that_drift_apart_are_warned(cluster):
-    cluster.start(forgetful).await_steps(1)
-    second = cluster.start(forgetful)
-    eventually(lambda: "weights differ from the first worker's" in second.log)
+def test_a_worker_without_the_optimizers_state_fails(cluster):
+    first = cluster.start(forgetful).await_steps(1)
+    assert "weights differ from the first worker's" in cluster.start(forgetful).finish(1).log
+    first.await_steps(1)
+
+
+def drifting(say, url, hardware=None):
+    """It changes all its weights once, after its third step."""
+    if hardware:
+        _snapshot._cpu_name = lambda: hardware
+    model, optimizer, scheduler = training()
+    job = goccl.elastic.Job(url, model, [optimizer, scheduler], shards=4)
+    for count, step in enumerate(job.steps(10**9, lambda *_: model().backward())):
+        optimizer.step()
+        scheduler.step()
+        for parameter in model.parameters() if count == 2 else ():
+            parameter.data += 0.01
+        say("step", step, job.workers)
+
+
+def test_no_step_has_the_gradients_of_a_worker_that_has_drifted(cluster):
+    sound = [cluster.start().await_steps(1), cluster.start().await_steps(2)]
+    drifted = cluster.start(drifting).finish(1)
+    assert len(drifted.said("step")) == 3
+    assert "weights differ from the first worker's" in drifted.log
+    sound[1].await_steps(2)
+    stop_and_check(sound)
+
+
+def test_weights_may_differ_once_a_job_has_had_unequal_hardware(cluster):
+    first = cluster.start().await_steps(1)
+    other = cluster.start(drifting, hardware="another CPU").await_steps(2, count=6)
+    assert "so the bits may differ" in other.log
+    other.signal(signal.SIGTERM)
+    other.finish()
+    first.await_steps(1)
+    cluster.start(drifting).await_steps(2, count=6)  # It could have taken its weights from the other kind.
 
 
 def with_a_scaler(say, url):

@@ -24,6 +24,7 @@ type head struct {
 	Synced      bool  // that state is the job's. A newcomer's is not
 	Prepared    bool  // it has the sum of all shards of that step
 	Fingerprint uint64
+	Unchecked   bool          // some worker of the job has given no fingerprint, so the weights may differ ever after
 	Cost        time.Duration // of a shard; zero if unknown
 	Leaving     bool
 

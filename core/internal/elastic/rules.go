@@ -54,6 +54,19 @@ func missedCommit(n *note, notes []note) bool {
 	return n.Synced && n.Prepared && some(notes, func(other *note) bool { return other.Synced && other.Step == n.Step+1 })
 }
 
+// driftedWorkers returns those whose weights differ from the first worker's. All must have computed the same step.
+func driftedWorkers(notes []note) (drifted []int) {
+	if some(notes, func(n *note) bool { return n.Unchecked }) {
+		return nil
+	}
+	for worker, n := range notes {
+		if n.Fingerprint != notes[0].Fingerprint {
+			drifted = append(drifted, worker)
+		}
+	}
+	return drifted
+}
+
 // sourcesOf returns the worker from which each gets the job's state, which is itself if it has that. It returns nil if all have.
 //
 // A newcomer that is ahead of the job has trained on the other side of a split. Its state wins, so that no step is lost.

@@ -64,7 +64,7 @@ type Outcome struct {
 	Failed      bool          // a call on its Comm failed. A Compute has still computed its shards
 	Discarded   bool          // a Compute's shards must be computed again
 	Busy        time.Duration // how long those took
-	Fingerprint uint64        // of the weights with which it began
+	Fingerprint uint64        // of the weights with which it began; zero if they may differ from the other workers'
 	Step        int64         // after a Restore or a Load, how many steps the state has had
 }
 
@@ -93,7 +93,6 @@ type Worker struct {
 	speed    costEstimate
 	history  history
 	lastSave clock.Time
-	drifted  bool
 	stayed   bool  // it has put off leaving
 	furthest int64 // the latest step that it knows the job to have reached
 
@@ -162,8 +161,9 @@ func (w *Worker) next(ctx context.Context, last Outcome) (Task, error) {
 		if w.obstacle != none {
 			continue
 		}
-		if task := w.decide(notes); task.Action != 0 {
-			return task, nil
+		task, err := w.decide(notes)
+		if task.Action != 0 || err != nil {
+			return task, err
 		}
 	}
 }
@@ -193,6 +193,7 @@ func (w *Worker) takeOutcome(ctx context.Context, last Outcome) error {
 	case Compute:
 		w.speed.add(last.Busy, w.fresh)
 		w.own.Cost, w.own.Fingerprint, w.own.Prepared = w.speed.cost(), last.Fingerprint, w.obstacle == none
+		w.own.Unchecked = w.own.Unchecked || last.Fingerprint == 0
 		if last.Discarded {
 			w.dropShards()
 		}
@@ -224,45 +225,49 @@ func (w *Worker) noteFailure(ctx context.Context, err error) error {
 }
 
 // decide returns no action if this worker has nothing to do before the next exchange.
-func (w *Worker) decide(notes []note) Task {
+func (w *Worker) decide(notes []note) (Task, error) {
 	w.markAdmitted()
 	switch permissionOf(notes, !w.proven && !w.planned) {
 	case mustRejoin:
 		w.warn("other workers hold the job's lease, so this one joins again")
 		w.obstacle = outside
-		return Task{}
+		return Task{}, nil
 	case mustWait:
 		w.warnOfWait("waiting for the job's lease, since other workers may be going on behind a network split. The server must answer at its address")
 		if notes[w.index()].Leaving {
 			w.obstacle = outside
 		}
-		return Task{}
+		return Task{}, nil
 	case mayGoOn:
 	}
 	w.markProven()
 	w.furthest = max(w.furthest, jobStep(notes))
 	w.history.noteMembers(w, notes)
+	w.own.Unchecked = w.own.Unchecked || some(notes, func(n *note) bool { return n.Unchecked })
 	own := &notes[w.index()]
 	switch sources := sourcesOf(notes); {
 	case !some(notes, func(n *note) bool { return n.Synced }):
 		if w.index() == 0 {
-			return Task{Action: Restore}
+			return Task{Action: Restore}, nil
 		}
-		return Task{}
+		return Task{}, nil
 	case some(notes, func(n *note) bool { return missedCommit(n, notes) }):
 		if missedCommit(own, notes) {
 			w.dropShards()
-			return Task{Action: Apply}
+			return Task{Action: Apply}, nil
 		}
-		return Task{}
+		return Task{}, nil
 	case sources != nil:
 		w.own.Synced, w.own.Prepared = sources[w.index()] == w.index(), false
-		return Task{Action: Copy, Sources: sources}
+		return Task{Action: Copy, Sources: sources}, nil
 	case w.summed && every(notes, func(n *note) bool { return n.Prepared }):
-		return w.commit(notes)
+		if drifted := driftedWorkers(notes); drifted != nil {
+			return Task{}, w.refuseSum(drifted)
+		}
+		return w.commit(notes), nil
 	default:
 		w.beginGrowth(notes)
-		return w.compute(ownersOf(notes, w.Shards, true))
+		return w.compute(ownersOf(notes, w.Shards, true)), nil
 	}
 }
 
@@ -282,7 +287,6 @@ func (w *Worker) compute(owners []int) Task {
 // commit also settles who takes part in the next step.
 func (w *Worker) commit(notes []note) Task {
 	w.dropShards()
-	w.warnOfDrift(notes)
 	w.leavers, w.fruitless = nil, 0
 	for worker, n := range notes {
 		if n.Leaving {
@@ -304,12 +308,14 @@ func (w *Worker) commit(notes []note) Task {
 	return task
 }
 
-func (w *Worker) warnOfDrift(notes []note) {
-	if !w.drifted && notes[w.index()].Fingerprint != notes[0].Fingerprint {
-		w.drifted = true
-		w.warn("this worker's weights differ from the first worker's. Check that the job's state has all that changes them, such as " +
-			"the optimizer, and that the hardware is the same")
+// refuseSum gives up a sum that has the gradients of other weights than the job's. It returns an error if those are this worker's.
+func (w *Worker) refuseSum(drifted []int) error {
+	w.own.Prepared = false
+	if !slices.Contains(drifted, w.index()) {
+		return nil
 	}
+	return fault.New(fault.Mismatch, "this worker's weights differ from the first worker's at step %d, so the job goes on without it. "+
+		"Check that the job's state has all that changes them, such as the optimizer, and that every worker makes the same update", w.own.Step)
 }
 
 // warn speaks once for each worker.

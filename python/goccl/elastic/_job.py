@@ -67,6 +67,7 @@ class Job:
         if not checkpoint_every > 0:
             raise ValueError(f"goccl: checkpoint_every is {checkpoint_every!r}; it must be a number of seconds")
         Worker(url, "", shards, 0, self._every, None).destroy()  # This checks the arguments.
+        self._computes_alike = True  # as every worker from which this one has taken the state
         self._checkpoints: Checkpoints | None = None
         if checkpoint is not None:
             from goccl.elastic import _checkpoints  # torch's are slow to import.
@@ -144,13 +145,14 @@ class Job:
                         outcome.failed = True
                 case Action.LOAD:
                     assert received
-                    self._load(received)
+                    self._computes_alike &= self._load(received)
                     outcome.step, received = self.step, None
                 case Action.COMPUTE:
                     if trainable != [parameter.requires_grad for parameter in parameters]:
                         raise ValueError("goccl: requires_grad has changed; change it only between calls of steps()")
                     outcome = shards.compute(task, run_shard)
-                    outcome.fingerprint = _fingerprint(parameters[self.step % len(parameters)])
+                    if self._computes_alike:
+                        outcome.fingerprint = _fingerprint(parameters[self.step % len(parameters)])
                     self.workers = task.comm.nranks
                 case Action.APPLY:
                     self.loss, self.step = shards.apply(), task.step + 1
@@ -194,16 +196,20 @@ class Job:
         facts = {"step": self.step, "threads": torch.get_num_threads(), "traits": self._traits()}
         return Snapshot.take(self._model, self._state, facts, copy)
 
-    def _load(self, snapshot: Snapshot) -> None:
+    def _load(self, snapshot: Snapshot) -> bool:
+        """Return whether the worker that took it computes the same bits as this one."""
         facts = snapshot.load_into(self._model, self._state, self._device)
         self.step = facts["step"]
         torch.set_num_threads(facts["threads"])
+        alike = True
         for name, own in self._traits().items():
             if (jobs := facts["traits"].get(name, own)) != own:
+                alike = False
                 _log.warning("goccl: %s is %s here, and was %s in the job, so the bits may differ", name, own, jobs)
+        return alike
 
 
 def _fingerprint(parameter: torch.Tensor) -> int:
-    """Hash a few of its values."""
+    """Hash a few of its values. The result is never zero, which stands for no fingerprint."""
     values = local(parameter.detach()).reshape(-1)
-    return zlib.crc32(repr(values[:: len(values) // 16 + 1].tolist()).encode())
+    return 1 + zlib.crc32(repr(values[:: len(values) // 16 + 1].tolist()).encode())
