@@ -43,9 +43,10 @@ const patience = 30 * time.Second
 // world is some processes on a pretend GPU.
 type world struct {
 	*testing.T
-	gpu   *cudatest.GPU
-	apps  []*app
-	ranks []*rank // of every communicator
+	gpu     *cudatest.GPU
+	apps    []*app
+	ranks   []*rank                    // of every communicator
+	kernels map[string]cudatest.Kernel // which a test may replace before the first call
 
 	// These are for the next communicator.
 	log     *zap.Logger
@@ -91,7 +92,8 @@ func newWorld(t *testing.T, processes int, oneQueue bool) *world {
 	for _, b := range []byte(t.Name()) {
 		seed = seed*31 + uint64(b)
 	}
-	w := &world{T: t, log: zap.NewNop(), gpu: cudatest.New(seed, simulate.Kernels(), func(problem string) { t.Error(problem) })}
+	w := &world{T: t, log: zap.NewNop(), kernels: simulate.Kernels()}
+	w.gpu = cudatest.New(seed, w.kernels, func(problem string) { t.Error(problem) })
 	for range processes {
 		p := w.gpu.NewProcess()
 		p.OneQueue = oneQueue

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"testing"
 	"time"
+	"unsafe"
 
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
@@ -15,8 +16,10 @@ import (
 	"goccl/core/internal/call"
 	"goccl/core/internal/config"
 	"goccl/core/internal/cuda"
+	"goccl/core/internal/cuda/cudatest"
 	"goccl/core/internal/fault"
 	"goccl/core/internal/gpu/device"
+	"goccl/core/internal/gpu/kernels"
 	"goccl/core/internal/gpu/sched"
 	"goccl/core/internal/plan"
 	"goccl/core/internal/reduce"
@@ -449,6 +452,43 @@ func TestEveryWaitForAPeerCanBeAborted(t *testing.T) {
 				b.wantError(op.Wait(t.Context()), fault.Aborted)
 			}
 		})
+	}
+}
+
+// misplaceLines has rank 0 store its lines at the start of each slot. So its peers get its headers, and wait for its lines for ever.
+func (b *box) misplaceLines() {
+	for _, kernel := range []kernels.PeerKernel{kernels.RunChannels, kernels.RunOneShot} {
+		name := kernels.PeerNames[kernel]
+		launch := b.kernels[name]
+		b.kernels[name] = func(grid cuda.Grid, argument []byte, reachable func(cuda.Ptr, uint64) bool) func() cudatest.Progress {
+			if c := (*kernels.Collective)(unsafe.Pointer(&argument[0])); c.Rank == 0 {
+				clear(c.LinesAt[:])
+			}
+			return launch(grid, argument, reachable)
+		}
+	}
+}
+
+// No fence follows the lines of LL and LL128, so a header can overtake them, and their sender can die in between.
+func TestAWaitForLinesCanBeAborted(t *testing.T) {
+	for _, protocol := range []string{"LL", "LL128"} {
+		for _, kind := range []call.Kind{call.Broadcast, call.AllReduce} {
+			for _, count := range []int{100, large} {
+				t.Run(fmt.Sprint(protocol, " ", kind, " ", count), func(t *testing.T) {
+					b := newUnconnectedBox(t, 3, "NCCL_PROTO", protocol, "NCCL_LOCAL_REGISTER", "0")
+					b.misplaceLines()
+					b.ranks = b.connectPeers()
+					b.oneProcess().start()
+					var started []*ops
+					for _, r := range b.ranks {
+						started = append(started, r.start(r.vector(count, false, 1).call(kind, 0, 0)))
+					}
+					b.still("the call waits", func() bool { return !started[1].Done() })
+					b.ranks[1].fail(errStop)
+					b.wantError(started[1].Wait(t.Context()), fault.Aborted)
+				})
+			}
+		}
 	}
 }
 
