@@ -45,7 +45,7 @@ uint8_t goccl_reduce_widest(void) {
 
 size_t goccl_reduce_bypass_bytes(void) {
 #ifdef __x86_64__
-  if (moves_strings) return 32 << 20;
+  if (moves_strings) return 16 << 20;
 #endif
   return 8 << 20;
 }
