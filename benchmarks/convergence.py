@@ -12,6 +12,7 @@ import sys
 import sysconfig
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -83,6 +84,7 @@ def train_all(join: Callable[[str], None], _barrier: object, device: str, steps:
     """Each group of RANKS ranks takes an equal share of the runs."""
     join("goccl")
     group, groups = dist.new_subgroups(RANKS)
+    everyone = dist.new_group(timeout=timedelta(hours=1))  # One group can finish minutes before another.
     source = b"".join(file.read_bytes() for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     text = torch.frombuffer(bytearray(source), dtype=torch.uint8).to(device)
     losses = {}
@@ -92,7 +94,7 @@ def train_all(join: Callable[[str], None], _barrier: object, device: str, steps:
         if group.rank() == 0:
             print(f"{way}, seed {seed}: {each[-1]:.4f} after {time.monotonic() - start:.0f} s", flush=True)
     shares: list[Times] = [{}] * dist.get_world_size()
-    dist.all_gather_object(shares, losses)
+    dist.all_gather_object(shares, losses, everyone)
     return {run: each for share in shares for run, each in share.items()}
 
 
