@@ -5,6 +5,7 @@ It fails unless 8 bits end within the exact runs' range of their mean, and 4 bit
 """
 
 import argparse
+import importlib.util
 import itertools
 import os
 import statistics
@@ -117,6 +118,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--plot", type=Path, help="draw the losses in this file; it needs matplotlib")
     arguments = parser.parse_args()
+    if arguments.plot and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib")
     print(f"{RANKS} ranks;", prepare(arguments.device == "cuda"))
     most = max(len(os.sched_getaffinity(0)) // RANKS, 1)
     at_once = max(count for count in range(1, most + 1) if len(RUNS) % count == 0)
