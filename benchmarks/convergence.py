@@ -86,6 +86,7 @@ def train_all(join: Callable[[str], None], _barrier: object, device: str, steps:
     join("goccl")
     group, groups = dist.new_subgroups(RANKS)
     everyone = dist.new_group(timeout=timedelta(hours=1))  # One group can finish minutes before another.
+    assert isinstance(everyone, dist.ProcessGroup)
     source = b"".join(file.read_bytes() for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     text = torch.frombuffer(bytearray(source), dtype=torch.uint8).to(device)
     losses = {}

@@ -67,7 +67,7 @@ class Job:
         if not checkpoint_every > 0:
             raise ValueError(f"goccl: checkpoint_every is {checkpoint_every!r}; it must be a number of seconds")
         Worker(url, "", shards, 0, self._every, None).destroy()  # This checks the arguments.
-        self._computes_alike = True  # as every worker from which this one has taken the state
+        self._computes_alike = True  # until it takes the state from a worker with other hardware or torch
         self._checkpoints: Checkpoints | None = None
         if checkpoint is not None:
             from goccl.elastic import _checkpoints  # torch's are slow to import.
