@@ -77,7 +77,7 @@ type Task struct {
 //	Discarded   bool          // a Compute's shards must be computed again
 //	Busy        time.Duration // how long those took
 //	Fingerprint uint64        // of the weights with which it began. A worker fails if its own differs from the first worker's.
-//	                          // Zero ends that check for the whole job, as unequal hardware must
+//	                          // Zero turns that check off for the whole job. Pass it if the workers' hardware differs
 //	Step        int64         // after a Restore or a Load, how many steps the state has had
 type Outcome = elastic.Outcome
 

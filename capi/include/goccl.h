@@ -416,8 +416,8 @@ typedef struct {
   int failed;           /* A call on the task's comm failed. A gocclCompute has still computed its shards. */
   int discarded;        /* Those must be computed again. */
   double busy;          /* The seconds that they took. */
-  uint64_t fingerprint; /* Of the weights. A worker fails if its own differs from the first worker's. Zero ends that
-                           check for the whole job, as unequal hardware must. */
+  uint64_t fingerprint; /* Of the weights. A worker fails if its own differs from the first worker's. Zero turns that
+                           check off for the whole job. Pass it if the workers' hardware differs. */
   int64_t step;         /* After gocclRestore or gocclLoad, how many steps the state has had. */
 } gocclOutcome;
 

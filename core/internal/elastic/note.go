@@ -24,7 +24,7 @@ type head struct {
 	Synced      bool  // that state is the job's. A newcomer's is not
 	Prepared    bool  // it has the sum of all shards of that step
 	Fingerprint uint64
-	Unchecked   bool          // some worker of the job has given no fingerprint, so the weights may differ ever after
+	Unchecked   bool          // fingerprints are no longer compared, since some worker has given none
 	Cost        time.Duration // of a shard; zero if unknown
 	Leaving     bool
 

@@ -308,14 +308,14 @@ func (w *Worker) commit(notes []note) Task {
 	return task
 }
 
-// refuseSum gives up a sum that has the gradients of other weights than the job's. It returns an error if those are this worker's.
+// refuseSum discards the step's sum, since it has gradients from workers whose weights have drifted. It fails if this worker is one.
 func (w *Worker) refuseSum(drifted []int) error {
 	w.own.Prepared = false
 	if !slices.Contains(drifted, w.index()) {
 		return nil
 	}
 	return fault.New(fault.Mismatch, "this worker's weights differ from the first worker's at step %d, so the job goes on without it. "+
-		"Check that the job's state has all that changes them, such as the optimizer, and that every worker makes the same update", w.own.Step)
+		"Check that the job's state lists the optimizer, and that every worker makes the same update", w.own.Step)
 }
 
 // warn speaks once for each worker.

@@ -455,7 +455,8 @@ func TestEveryWaitForAPeerCanBeAborted(t *testing.T) {
 	}
 }
 
-// misplaceLines has rank 0 store its lines at the start of each slot. So its peers get its headers, and wait for its lines for ever.
+// misplaceLines has rank 0 store its LL and LL128 lines in the wrong part of each slot. So its peers get the slots' headers, and then wait
+// for the lines for ever.
 func (b *box) misplaceLines() {
 	for _, kernel := range []kernels.PeerKernel{kernels.RunChannels, kernels.RunOneShot} {
 		name := kernels.PeerNames[kernel]
