@@ -172,7 +172,8 @@ format: environment
 # limit on stack frames is for the C functions that package shortcall runs.
 warnings: environment
 	CGO_CFLAGS='-O2 -Wall -Wextra -Wno-unused-parameter -Wno-deprecated-declarations -Wframe-larger-than=24000 -Werror' $(GO) build ./...
-	$(MAKE) --always-make CFLAGS=-Werror build/lib/libgoccl-python.so build/lib/libnccl.so.2 build/lib/libgoccl-run.so build/bin/goccl-bench-worker
+	$(MAKE) --always-make CFLAGS=-Werror build/lib/libgoccl-python.so build/lib/libnccl.so.2 build/lib/libgoccl-run.so \
+		build/lib/libgoccl-share-gpu.so build/bin/goccl-bench-worker
 	$(CXX) -fsyntax-only -Wall -Wextra -Werror torchext/module.cpp \
 		$$($(PYTHON) -c 'from goccl._extension import compile_flags; print(*compile_flags())')
 

@@ -22,6 +22,7 @@ BUNDLED = (
     "build/lib/cmake/goccl/*",
     "build/lib/libgoccl-python.so",
     "build/lib/libgoccl-run.so",
+    "build/lib/libgoccl-share-gpu.so",
     "build/lib/libnccl*.so*",
     "build/lib/pkgconfig/*.pc",
     "capi/include/*.h",

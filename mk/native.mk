@@ -4,7 +4,7 @@
 GO ?= go
 NATIVE_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O2 -fPIC -fno-semantic-interposition -pthread -Wall -Wextra
 SONAME := libgoccl.so.0
-NATIVE_LIBS := build/lib/libgoccl-core.so build/lib/$(SONAME) build/lib/libnccl.so.2 build/lib/libgoccl-run.so
+NATIVE_LIBS := build/lib/libgoccl-core.so build/lib/$(SONAME) build/lib/libnccl.so.2 build/lib/libgoccl-run.so build/lib/libgoccl-share-gpu.so
 PACKAGE_FILES := pkgconfig/goccl.pc cmake/goccl/gocclConfig.cmake cmake/goccl/gocclConfigVersion.cmake
 CHECKPOINT_SHIM := build/lib/libnccl-checkpoint-shim.so
 
@@ -97,8 +97,13 @@ build/lib/libgoccl-python.so: python/glue/glue.c python/glue/stable_abi.h build/
 build/lib/libnccl.so.2: $(wildcard capi/front/nccl*.c) capi/front/nccl.map $(FRONT_COMMON)
 	$(call native_build,$(native_front),$(filter %.c,$^) -ldl)
 
-# Whatever CFLAGS says, its call of the real dlopen must be a jump.
+# Whatever CFLAGS says, these libraries' calls of the real dlopen and dlsym must be jumps.
+native_wrapper = $(CC) $(NATIVE_CFLAGS) $(CFLAGS) -O2 -foptimize-sibling-calls -shared -s -Wl,-Bsymbolic-functions $(LDFLAGS)
+
 build/lib/libgoccl-run.so: capi/front/run.c mk/native.mk
-	$(call native_build,$(CC) $(NATIVE_CFLAGS) $(CFLAGS) -O2 -foptimize-sibling-calls -shared -s $(LDFLAGS),$< -ldl)
+	$(call native_build,$(native_wrapper),$< -ldl)
+
+build/lib/libgoccl-share-gpu.so: $(wildcard capi/sharegpu/*) mk/native.mk
+	$(call native_build,$(native_wrapper),$(filter %.c,$^) -ldl)
 
 endif

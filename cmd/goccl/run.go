@@ -14,9 +14,9 @@ import (
 )
 
 func runCommand() *cobra.Command {
-	var shareGPU bool
+	var shareGPU, localRankZero bool
 	command := &cobra.Command{
-		Use:   "run [--share-gpu] -- PROGRAM [ARGUMENT...]",
+		Use:   "run [--share-gpu [--local-rank-zero]] -- PROGRAM [ARGUMENT...]",
 		Short: "Run an NCCL program on goccl",
 		Long:  "Preloads goccl's libnccl.so.2, and becomes the program. Its child processes get the library too.",
 		Example: "  goccl run -- ./all_reduce_perf\n" +
@@ -24,20 +24,27 @@ func runCommand() *cobra.Command {
 		Args:                  cobra.MinimumNArgs(1),
 		DisableFlagsInUseLine: true,
 		RunE: func(_ *cobra.Command, argv []string) error {
-			for _, name := range []string{"libgoccl-run.so", "libnccl.so.2"} {
+			libraries := []string{"libgoccl-run.so", "libnccl.so.2"}
+			if localRankZero {
+				_ = os.Setenv("GOCCL_LOCAL_RANK_ZERO", "1")
+			}
+			if shareGPU || localRankZero {
+				libraries = append(libraries, "libgoccl-share-gpu.so")
+				publishGPUList()
+			}
+			for _, name := range libraries {
 				if err := preload(name); err != nil {
 					return err
 				}
-			}
-			if shareGPU {
-				publishGPUList()
 			}
 			return execProgram(argv)
 		},
 	}
 	command.Flags().SetInterspersed(false)
 	command.Flags().BoolVar(&shareGPU, "share-gpu", false,
-		"show each of torchrun's workers one GPU, in turn, and give it LOCAL_RANK=0")
+		"give each of torchrun's workers one GPU, in turn, and let its LOCAL_RANK name that GPU")
+	command.Flags().BoolVar(&localRankZero, "local-rank-zero", false,
+		"share GPUs by giving every worker LOCAL_RANK=0, which JAX, CuPy and statically linked programs need")
 	return command
 }
 
@@ -67,8 +74,8 @@ func prepend(variable, entry string) {
 	_ = os.Setenv(variable, strings.Join(slices.Insert(entries, 0, entry), ":"))
 }
 
-// publishGPUList puts the list of GPUs in GOCCL_SHARE_GPU, from which libnccl.so.2 gives each worker one. It must not
-// ask CUDA for the list, since starting CUDA fixes which GPUs are visible.
+// publishGPUList puts the list of GPUs in GOCCL_SHARE_GPU, from which libgoccl-share-gpu.so gives each worker one. It
+// must not ask CUDA for the list, since starting CUDA fixes which GPUs are visible.
 func publishGPUList() {
 	if _, nested := os.LookupEnv("GOCCL_SHARE_GPU"); nested {
 		return

@@ -45,19 +45,37 @@ func TestShareGPUGivesEachWorkerAGPU(t *testing.T) {
 	must(t, buildAll())
 	const show = `echo $LOCAL_RANK $GOCCL_LOCAL_RANK $CUDA_VISIBLE_DEVICES`
 	launcher := show + `; for r in 0 1 2; do LOCAL_RANK=$r sh -c '` + show + `; sh -c "` + strings.ReplaceAll(show, "$", `\$`) + `"'; done`
-	for _, shell := range []string{"sh", "bash"} {
-		script := strings.Replace(launcher, "sh -c", shell+" -c", 1)
-		out := run(t, []string{"CUDA_VISIBLE_DEVICES=4, GPU-ab"}, command, "run", "--share-gpu", "--", "sh", "-c", script)
-		if want := "4, GPU-ab\n0 0 4\n0 0 4\n0 1 GPU-ab\n0 1 GPU-ab\n0 2 4\n0 2 4\n"; out != want {
-			t.Errorf("%s workers got\n%swant\n%s", shell, out, want)
+	for flag, want := range map[string]string{
+		"--share-gpu":       "4, GPU-ab\n0 0 4\n0 0 4\n1 1 GPU-ab\n1 1 GPU-ab\n2 2 4\n2 2 4\n",
+		"--local-rank-zero": "4, GPU-ab\n0 0 4\n0 0 4\n0 1 GPU-ab\n0 1 GPU-ab\n0 2 4\n0 2 4\n",
+	} {
+		for _, shell := range []string{"sh", "bash"} {
+			script := strings.Replace(launcher, "sh -c", shell+" -c", 1)
+			out := run(t, []string{"CUDA_VISIBLE_DEVICES=4, GPU-ab"}, command, "run", flag, "--", "sh", "-c", script)
+			if out != want {
+				t.Errorf("with %s, %s workers got\n%swant\n%s", flag, shell, out, want)
+			}
 		}
 	}
-	nodes := []string{command, "run", "--share-gpu", "--", "sh", "-c", `WORLD_SIZE=3 LOCAL_RANK=1 sh -c 'echo $PL_TRAINER_NUM_NODES'`}
-	if with, without := run(t, []string{"CUDA_VISIBLE_DEVICES=0"}, nodes...), run(t, []string{"CUDA_VISIBLE_DEVICES="}, nodes...); with+without != "3\n\n" {
-		t.Errorf("Lightning's nodes are %q with a GPU, and %q without", with, without)
+	hidden := `LOCAL_RANK=1 sh -c 'CUDA_VISIBLE_DEVICES= sh -c "echo [\$CUDA_VISIBLE_DEVICES]"'`
+	if out := run(t, []string{"CUDA_VISIBLE_DEVICES=4"}, command, "run", "--share-gpu", "--", "sh", "-c", hidden); out != "[]\n" {
+		t.Errorf("a worker hid the GPUs from its child, which saw %q", out)
 	}
 	if out := run(t, nil, command, "run", "--", "sh", "-c", "LOCAL_RANK=3 sh -c '"+show+"'"); out != "3\n" {
 		t.Errorf("without the flag: %q", out)
+	}
+}
+
+func TestShareGPULetsEachLocalRankNameTheWorkersGPU(t *testing.T) {
+	must(t, buildAll())
+	dir, source := t.TempDir(), root+"/tests/capi/testdata/standalone/device_numbers.c"
+	must(t, build("cc", "-DLIBRARY", "-shared", "-fPIC", "-Wl,-Bsymbolic,-soname,libcuda.so.1", "-o", dir+"/libcuda.so.1", source))
+	must(t, build("cc", "-o", dir+"/program", source, dir+"/libcuda.so.1", "-Wl,-rpath,$ORIGIN", "-ldl", "-pthread"))
+	worker := []string{"LOCAL_RANK=1", "LOCAL_WORLD_SIZE=3"}
+	run(t, worker, command, "run", "--share-gpu", "--", dir+"/program")
+	out, err := try(dir, worker, command, "run", "--share-gpu", "--local-rank-zero", "--", dir+"/program")
+	if err == nil || !strings.Contains(out, "value == workers") {
+		t.Errorf("with --local-rank-zero, CUDA should count one GPU: %v\n%s", err, out)
 	}
 }
 

@@ -14,7 +14,7 @@ PROGRAMS = Path(__file__).with_name("programs")
 CUDA_LOG_LINE = "CUDA calls use "
 
 
-def run(directory, command, ranks, env=None, share_gpu=True, calls=True):
+def run(directory, command, ranks, env=None, flags=("--share-gpu",), calls=True):
     """Returns the program's output. Each rank must have joined through goccl, and made a CUDA call if `calls`."""
     logs = directory / "logs"
     logs.mkdir()
@@ -23,7 +23,7 @@ def run(directory, command, ranks, env=None, share_gpu=True, calls=True):
     with (
         (directory / "output.txt").open("w") as file,
         subprocess.Popen(
-            [_paths.built("bin/goccl"), "run", *(["--share-gpu"] if share_gpu else []), "--", *map(str, command)],
+            [_paths.built("bin/goccl"), "run", *flags, "--", *map(str, command)],
             env={**os.environ, **QUIET_ENV, **settings, **(env or {})},
             cwd=directory,
             stdout=file,
@@ -46,7 +46,7 @@ def on_hosts(directory, ranks, hosts, env, program, *arguments, device="cuda"):
     launcher = [sys.executable, Path(__file__).with_name("simulated_hosts.py"), f"--timeout={TIMEOUT}", ranks, hosts]
     on_gpu = device == "cuda"
     settings = env if on_gpu else env | {"CUDA_VISIBLE_DEVICES": ""}
-    output = run(directory, [*launcher, program, *arguments], ranks, settings, share_gpu=False, calls=on_gpu)
+    output = run(directory, [*launcher, program, *arguments], ranks, settings, flags=(), calls=on_gpu)
     if on_gpu:
         path = "stream flags" if hosts == 1 and not env else "kernels over connections"
         texts = [log.read_text() for log in (directory / "logs").iterdir()]
@@ -54,9 +54,10 @@ def on_hosts(directory, ranks, hosts, env, program, *arguments, device="cuda"):
     return output
 
 
-def torchrun(directory, ranks, program, *arguments, env=None):
+def torchrun(directory, ranks, program, *arguments, env=None, local_rank_zero=False):
     """Returns what a program written for a GPU per rank has left in result.json."""
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    run(directory, [*launcher, *rendezvous, PROGRAMS / program, *arguments], ranks, env)
+    flags = ["--share-gpu", *(["--local-rank-zero"] if local_rank_zero else [])]
+    run(directory, [*launcher, *rendezvous, PROGRAMS / program, *arguments], ranks, env, flags)
     return json.loads((directory / "result.json").read_text())

@@ -26,7 +26,7 @@ def rows(tmp_path, name, ranks, arguments, env=None):
     """Returns how many cases ran, with no wrong value. A hypercube needs a power of two."""
     ranks = 4 if name == "hypercube" and ranks == 3 else ranks
     command = ["mpirun", "-n", ranks, Path(os.environ["NCCL_TESTS"], f"{name}_perf").absolute(), "-b", 8, *arguments]
-    output = run(tmp_path, command, ranks, {**OPEN_MPI, "NCCL_TESTS_DEVICE": "0", **(env or {})}, False, not env)
+    output = run(tmp_path, command, ranks, {**OPEN_MPI, "NCCL_TESTS_DEVICE": "0", **(env or {})}, (), not env)
     assert re.search(r"Out of bounds values : 0 OK", output), output
     return len(re.findall(r"^ +\d+ +\d+ +\w+ ", output, re.MULTILINE))
 

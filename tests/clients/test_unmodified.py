@@ -32,6 +32,12 @@ def test_torch(tmp_path, alone, backend, ranks, start, nonblocking):
     assert torchrun(tmp_path, ranks, "with_torch.py", backend, start, env=env) == {"ddp": alone, "fsdp2": alone}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("allocator", ["backend:native", "expandable_segments:True"])
+def test_workers_keep_their_local_ranks(tmp_path, allocator):
+    assert torchrun(tmp_path, 3, "with_local_ranks.py", env={"PYTORCH_CUDA_ALLOC_CONF": allocator}) == "0\n"
+
+
 @pytest.mark.clients
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("framework", ["trainer", "lightning"])
@@ -64,7 +70,7 @@ def test_megatron(tmp_path_factory):
 
 @pytest.mark.clients
 def test_cupy(tmp_path):
-    assert torchrun(tmp_path, 3, "with_cupy.py") == 9 * 15
+    assert torchrun(tmp_path, 3, "with_cupy.py", local_rank_zero=True) == 9 * 15
 
 
 @pytest.mark.clients
@@ -74,4 +80,4 @@ def test_jax(tmp_path):
     # Without the flag, XLA refuses a ragged all-to-all between processes.
     flags = "--xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback=true"
     env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_FLAGS": flags}
-    assert len(torchrun(tmp_path, 2, "with_jax.py", address, env=env)) == 12
+    assert len(torchrun(tmp_path, 2, "with_jax.py", address, env=env, local_rank_zero=True)) == 12

@@ -1,0 +1,111 @@
+/* Wraps CUDA's runtime, where a program has it as a shared library. A runtime that is linked statically cannot be
+ * reached, and refuses to start if the driver shows it one GPU twice. */
+#include <dlfcn.h>
+#include <link.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "share_gpu.h"
+
+/* These follow driver_types.h. */
+enum { success = 0, symbolNotFound = 500 };
+
+typedef struct {
+  int type, device; /* The rest is not needed here. */
+} PointerAttributes;
+
+/* torch labels each tensor with the answer of cudaGetDevice, so that must be the number that the thread chose. */
+static _Thread_local int chosenDevice;
+
+static int findRuntime(struct dl_phdr_info* library, size_t size, void* path) {
+  (void)size;
+  const bool found = strstr(library->dlpi_name, "/libcudart");
+  if (found) *(const char**)path = library->dlpi_name;
+  return found;
+}
+
+/* RTLD_NEXT would miss a runtime that only a plug-in, such as a Python module, has loaded. */
+static void* findInRuntime(const char* name) {
+  const char* path = NULL;
+  dl_iterate_phdr(findRuntime, &path);
+  return realSymbol(path ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : RTLD_NEXT, name);
+}
+
+/* Calls the runtime's own function. */
+#define REAL(name, ...)                          \
+  ({                                             \
+    static __typeof__(name)* _Atomic real_;      \
+    if (!real_) real_ = findInRuntime(#name);    \
+    real_ ? real_(__VA_ARGS__) : symbolNotFound; \
+  })
+
+int cudaGetDeviceCount(int* count) {
+  const int result = REAL(cudaGetDeviceCount, count);
+  if (result == success && deviceNumbers > 0) *count = deviceNumbers;
+  return result;
+}
+
+int cudaSetDevice(int device) {
+  const int result = REAL(cudaSetDevice, realDevice(device));
+  if (result == success) chosenDevice = device;
+  return result;
+}
+
+int cudaGetDevice(int* device) {
+  const int result = REAL(cudaGetDevice, device);
+  if (result == success && isDeviceNumber(*device)) *device = chosenDevice;
+  return result;
+}
+
+int cudaPointerGetAttributes(PointerAttributes* attributes, const void* pointer) {
+  const int result = REAL(cudaPointerGetAttributes, attributes, pointer);
+  if (result == success && isDeviceNumber(attributes->device)) attributes->device = chosenDevice;
+  return result;
+}
+
+int cudaDeviceCanAccessPeer(int* can, int device, int peer) {
+  return REAL(cudaDeviceCanAccessPeer, can, realDevice(device), realDevice(peer));
+}
+
+int cudaMemcpyPeer(void* to, int toDevice, const void* from, int fromDevice, size_t size) {
+  return REAL(cudaMemcpyPeer, to, realDevice(toDevice), from, realDevice(fromDevice), size);
+}
+
+int cudaMemcpyPeerAsync(void* to, int toDevice, const void* from, int fromDevice, size_t size, void* stream) {
+  return REAL(cudaMemcpyPeerAsync, to, realDevice(toDevice), from, realDevice(fromDevice), size, stream);
+}
+
+/* Each of these takes one device number, and returns none. */
+#define WITH_ONE_DEVICE(X)                                                                                           \
+  X(cudaInitDevice, (int device, unsigned deviceFlags, unsigned flags), device, deviceFlags, flags)                  \
+  X(cudaGetDeviceProperties, (void* properties, int device), properties, device)                                     \
+  X(cudaGetDeviceProperties_v2, (void* properties, int device), properties, device)                                  \
+  X(cudaDeviceGetAttribute, (int* value, int attribute, int device), value, attribute, device)                       \
+  X(cudaDeviceGetPCIBusId, (char* id, int length, int device), id, length, device)                                   \
+  X(cudaDeviceGetDefaultMemPool, (void** pool, int device), pool, device)                                            \
+  X(cudaDeviceGetMemPool, (void** pool, int device), pool, device)                                                   \
+  X(cudaDeviceSetMemPool, (int device, void* pool), device, pool)                                                    \
+  X(cudaDeviceGetGraphMemAttribute, (int device, int attribute, void* value), device, attribute, value)              \
+  X(cudaDeviceSetGraphMemAttribute, (int device, int attribute, void* value), device, attribute, value)              \
+  X(cudaDeviceGraphMemTrim, (int device), device)                                                                    \
+  X(cudaKernelSetAttributeForDevice, (void* kernel, int attribute, int value, int device), kernel, attribute, value, \
+    device)
+
+#define DEFINE(name, parameters, ...) \
+  int name parameters {               \
+    device = realDevice(device);      \
+    return REAL(name, __VA_ARGS__);   \
+  }
+WITH_ONE_DEVICE(DEFINE)
+
+void* runtimeWrapper(const char* name) {
+  RETURN_IF_NAMED(cudaGetDeviceCount)
+  RETURN_IF_NAMED(cudaSetDevice)
+  RETURN_IF_NAMED(cudaGetDevice)
+  RETURN_IF_NAMED(cudaPointerGetAttributes)
+  RETURN_IF_NAMED(cudaDeviceCanAccessPeer)
+  RETURN_IF_NAMED(cudaMemcpyPeer)
+  RETURN_IF_NAMED(cudaMemcpyPeerAsync)
+  WITH_ONE_DEVICE(RETURN_IF_NAMED)
+  return NULL;
+}

@@ -1,0 +1,57 @@
+/* Gives each of a launcher's workers a GPU. LOCAL_RANK exists only in the workers, so that is done as each of them
+ * loads this library, before its program starts. */
+#include <ctype.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "share_gpu.h"
+
+int deviceNumbers;
+
+/* Sets a variable by changing its entry in place. setenv would not do in bash, which has its own, and later
+ * overwrites such changes from the array that it was started with. */
+static void replace(const char* name, const char* value) {
+  for (char** entry = environ; *entry; entry++) {
+    char* text;
+    if (strncmp(*entry, name, strlen(name)) == 0 && (*entry)[strlen(name)] == '=' &&
+        asprintf(&text, "%s=%s", name, value) >= 0) {
+      *entry = text;
+      return;
+    }
+  }
+  setenv(name, value, 1);
+}
+
+/* Makes the worker's GPU the only visible one. The workers take the GPUs of the list in turn. */
+static void showOwnGPU(const char* gpus, int worker) {
+  int count = 1;
+  for (const char* c = gpus; *c; c++) count += *c == ',';
+  for (int turn = worker % count; turn > 0; turn--) gpus = strchr(gpus, ',') + 1;
+  char* own = strndup(gpus, strcspn(gpus, ","));
+  if (own && *own) replace("CUDA_VISIBLE_DEVICES", own);
+  free(own);
+}
+
+/* Returns -1 unless the variable holds a number that could be a worker's. */
+static int number(const char* variable) {
+  const char* text = getenv(variable);
+  const long value = text && isdigit((unsigned char)*text) ? strtol(text, NULL, 10) : -1;
+  return value < SHRT_MAX ? (int)value : -1;
+}
+
+__attribute__((constructor)) static void shareGPUs(void) {
+  const char* gpus = getenv("GOCCL_SHARE_GPU");
+  const int worker = number("LOCAL_RANK"), workers = number("LOCAL_WORLD_SIZE");
+  if (!gpus || worker < 0) return;
+  const bool localRankZero = getenv("GOCCL_LOCAL_RANK_ZERO");
+  if (!localRankZero) deviceNumbers = workers > worker ? workers : worker + 1;
+  const int parent = number("GOCCL_LOCAL_RANK");
+  if (parent >= 0 && worker == (localRankZero ? 0 : parent))
+    return; /* A worker's child keeps the GPU that it inherits. */
+  replace("GOCCL_LOCAL_RANK", getenv("LOCAL_RANK"));
+  showOwnGPU(gpus, worker);
+  if (localRankZero) replace("LOCAL_RANK", "0");
+}

@@ -1,0 +1,87 @@
+/* Checks that a worker of `goccl run --share-gpu` has three numbers for its one GPU, however it reaches CUDA.
+ * With LIBRARY defined, this is instead a stand-in for the driver, the runtime and NVML, which knows only device 0. */
+#define _GNU_SOURCE
+#include <assert.h>
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <string.h>
+
+enum { invalidDevice = 101, workers = 3 };
+
+typedef struct {
+  int type, id, flags;
+} Access;
+
+#ifdef LIBRARY
+
+static int check(int device) { return device == 0 ? 0 : invalidDevice; }
+
+int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuDeviceGet(int* handle, int device) { return *handle = 0, check(device); }
+int cuMemCreate(uint64_t* handle, size_t size, const int* properties, uint64_t flags) { return check(properties[3]); }
+int cuMemSetAccess(uint64_t address, size_t size, const Access* accesses, size_t count) {
+  return check(accesses[0].id) ?: accesses[1].id == 2 ? 0 : 1;
+}
+int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t flags, int* status) {
+  *function = strcmp(name, "cuMemCreate") == 0 ? (void*)cuMemCreate : (void*)cuGetProcAddress_v2;
+  return 0;
+}
+int cudaGetDeviceCount(int* count) { return *count = 1, 0; }
+int cudaSetDevice(int device) { return check(device); }
+int cudaGetDevice(int* device) { return *device = 0, 0; }
+int cudaDeviceGetAttribute(int* value, int attribute, int device) { return *value = attribute, check(device); }
+int nvmlInit(void) { return 0; }
+int nvmlInit_v2(void) { return 0; }
+
+#else
+
+int cuDeviceGetCount(int*), cuDeviceGet(int*, int), cuMemSetAccess(uint64_t, size_t, const Access*, size_t);
+int cudaGetDeviceCount(int*), cudaSetDevice(int), cudaGetDevice(int*), cudaDeviceGetAttribute(int*, int, int);
+
+static void* startsAtDeviceZero(void* unused) {
+  int device = -1;
+  assert(cudaGetDevice(&device) == 0 && device == 0);
+  return NULL;
+}
+
+static void linked(void) {
+  int value = 0;
+  assert(cudaGetDeviceCount(&value) == 0 && value == workers);
+  assert(cuDeviceGetCount(&value) == 0 && value == 1);
+  assert(cudaSetDevice(2) == 0 && cudaSetDevice(workers) == invalidDevice && cudaSetDevice(-1) == invalidDevice);
+  assert(cudaGetDevice(&value) == 0 && value == 2);
+  assert(cudaDeviceGetAttribute(&value, 2, 1) == 0 && value == 2);
+  assert(cuDeviceGet(&value, 2) == 0 && cuDeviceGet(&value, workers) == invalidDevice);
+
+  const Access gpuAndHostNode[] = {{.type = 1, .id = 2}, {.type = 3, .id = 2}};
+  assert(cuMemSetAccess(0, 0, gpuAndHostNode, 2) == 0 && gpuAndHostNode[0].id == 2);
+
+  pthread_t thread;
+  assert(pthread_create(&thread, NULL, startsAtDeviceZero, NULL) == 0 && pthread_join(thread, NULL) == 0);
+}
+
+static void lookedUp(void) {
+  void* library = dlopen("libcuda.so.1", RTLD_LAZY);
+  int (*get)(int*, int) = dlsym(library, "cuDeviceGet"), handle;
+  assert(get(&handle, 2) == 0);
+  assert(!dlsym(library, "cudaInitDevice"));
+  assert(!dlsym(library, "nvmlInit") && dlerror() && dlsym(library, "nvmlInit_v2"));
+
+  /* The runtime asks the driver for the function with which it then finds the others. */
+  int (*find)(const char*, void*, int, uint64_t, int*) = dlsym(library, "cuGetProcAddress_v2");
+  int (*create)(uint64_t*, size_t, const int*, uint64_t);
+  assert(find("cuGetProcAddress", &find, 13000, 0, NULL) == 0 && find("cuMemCreate", &create, 13000, 0, NULL) == 0);
+  const int onDeviceTwo[8] = {1, 0, 1, 2};
+  assert(create(NULL, 0, onDeviceTwo, 0) == 0);
+
+  /* The next library after this program is the preloaded one. Counted from that one, it would be the stand-in. */
+  assert(dlsym(RTLD_NEXT, "cuDeviceGet") == (void*)get);
+}
+
+int main(void) {
+  linked();
+  lookedUp();
+}
+
+#endif
