@@ -12,7 +12,7 @@ local, workers = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE
 assert torch.cuda.device_count() == workers  # Before CUDA has started, torch counts in another way.
 device = task.own_gpu()
 assert (device.index, torch.cuda.device_count()) == (local, workers)
-assert torch.cuda.get_device_properties(device).uuid == torch.cuda.get_device_properties(0).uuid
+assert len({str(torch.cuda.get_device_properties(index).uuid) for index in range(workers)}) == 1
 dist.init_process_group("nccl", device_id=device)
 
 images = torch.ones(2, 3, 8, 8, device="cuda")
