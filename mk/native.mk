@@ -100,10 +100,10 @@ build/lib/libnccl.so.2: $(wildcard capi/front/nccl*.c) capi/front/nccl.map $(FRO
 # Whatever CFLAGS says, these libraries' calls of the real dlopen and dlsym must be jumps.
 native_wrapper = $(CC) $(NATIVE_CFLAGS) $(CFLAGS) -O2 -foptimize-sibling-calls -shared -s -Wl,-Bsymbolic-functions $(LDFLAGS)
 
-build/lib/libgoccl-run.so: capi/front/run.c mk/native.mk
-	$(call native_build,$(native_wrapper),$< -ldl)
+build/lib/libgoccl-run.so: capi/front/run.c $(addprefix capi/sharegpu/,worker.c share_gpu.h) mk/native.mk
+	$(call native_build,$(native_wrapper),$(filter %.c,$^) -ldl)
 
-build/lib/libgoccl-share-gpu.so: $(wildcard capi/sharegpu/*) mk/native.mk
+build/lib/libgoccl-share-gpu.so: $(addprefix capi/sharegpu/,numbers.c lookup.c driver.c runtime.c share_gpu.h) mk/native.mk
 	$(call native_build,$(native_wrapper),$(filter %.c,$^) -ldl)
 
 endif

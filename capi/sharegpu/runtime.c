@@ -17,18 +17,36 @@ typedef struct {
 /* torch labels each tensor with the answer of cudaGetDevice, so that must be the number that the thread chose. */
 static _Thread_local int chosenDevice;
 
-static int findRuntime(struct dl_phdr_info* library, size_t size, void* path) {
+typedef struct {
+  const char* paths[4];
+  size_t count;
+} Runtimes;
+
+static int addRuntime(struct dl_phdr_info* library, size_t size, void* list) {
   (void)size;
-  const bool found = strstr(library->dlpi_name, "/libcudart");
-  if (found) *(const char**)path = library->dlpi_name;
-  return found;
+  Runtimes* runtimes = list;
+  const char* name = basename(library->dlpi_name);
+  if (strstr(name, "libcudart") == name && strstr(name, ".so")) runtimes->paths[runtimes->count++] = library->dlpi_name;
+  return runtimes->count == sizeof runtimes->paths / sizeof *runtimes->paths;
 }
 
-/* RTLD_NEXT would miss a runtime that only a plug-in, such as a Python module, has loaded. */
+static int newestFirst(const void* a, const void* b) {
+  return strverscmp(strstr(basename(*(char* const*)b), ".so"), strstr(basename(*(char* const*)a), ".so"));
+}
+
+/* Looks in each runtime that is loaded, since RTLD_NEXT misses one that only a plug-in, such as a Python module, has
+ * loaded. The newest that has the function serves all callers. That is right for the only one whose types differ:
+ * programs for CUDA 13 call cudaGetDeviceProperties, and those for CUDA 12 call cudaGetDeviceProperties_v2. */
 static void* findInRuntime(const char* name) {
-  const char* path = NULL;
-  dl_iterate_phdr(findRuntime, &path);
-  return realSymbol(path ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : RTLD_NEXT, name);
+  Runtimes runtimes = {0};
+  dl_iterate_phdr(addRuntime, &runtimes);
+  qsort(runtimes.paths, runtimes.count, sizeof *runtimes.paths, newestFirst);
+  for (size_t i = 0; i < runtimes.count; i++) {
+    void* runtime = dlopen(runtimes.paths[i], RTLD_LAZY | RTLD_NOLOAD);
+    void* function = runtime ? realSymbol(runtime, name) : NULL;
+    if (function) return function;
+  }
+  return realSymbol(RTLD_NEXT, name);
 }
 
 /* Calls the runtime's own function. */

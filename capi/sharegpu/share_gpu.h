@@ -1,15 +1,26 @@
-/* libgoccl-share-gpu.so, which `goccl run --share-gpu` preloads.
+/* The libraries behind `goccl run --share-gpu`.
  *
- * A launcher's worker is shown one real GPU (worker.c). Its program still picks a GPU by LOCAL_RANK, so the worker gets
- * a device number for each worker of its host, and all those numbers name that one GPU. The wrappers in driver.c and
- * runtime.c translate them. A program that links to CUDA finds the wrappers because they are preloaded. One that looks
- * CUDA's functions up gets them from lookup.c. */
+ * worker.c, which is part of libgoccl-run.so, shows each of a launcher's workers one real GPU. The program still picks
+ * a GPU by LOCAL_RANK. So libgoccl-share-gpu.so, which has the other files, gives it a device number for each worker of
+ * its host, and all those numbers name that one GPU. The wrappers in driver.c and runtime.c translate them. A program
+ * that links to CUDA finds the wrappers because they are preloaded. One that looks CUDA's functions up gets them from
+ * lookup.c. */
 #ifndef GOCCL_SHARE_GPU_H
 #define GOCCL_SHARE_GPU_H
 
+#include <ctype.h>
+#include <limits.h>
 #include <stdbool.h>
+#include <stdlib.h>
 
 #pragma GCC visibility push(hidden)
+
+/* Returns -1 unless the variable holds a number that could be a worker's. */
+static inline int numberIn(const char* variable) {
+  const char* text = getenv(variable);
+  const long value = text && isdigit((unsigned char)*text) ? strtol(text, NULL, 10) : -1;
+  return value < SHRT_MAX ? (int)value : -1;
+}
 
 /* How many device numbers this process has. It is 0 in a process that is not a worker, where nothing is translated. */
 extern int deviceNumbers;

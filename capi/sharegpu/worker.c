@@ -1,15 +1,11 @@
 /* Gives each of a launcher's workers a GPU. LOCAL_RANK exists only in the workers, so that is done as each of them
  * loads this library, before its program starts. */
-#include <ctype.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "share_gpu.h"
-
-int deviceNumbers;
 
 /* Sets a variable by changing its entry in place. setenv would not do in bash, which has its own, and later
  * overwrites such changes from the array that it was started with. */
@@ -35,22 +31,13 @@ static void showOwnGPU(const char* gpus, int worker) {
   free(own);
 }
 
-/* Returns -1 unless the variable holds a number that could be a worker's. */
-static int number(const char* variable) {
-  const char* text = getenv(variable);
-  const long value = text && isdigit((unsigned char)*text) ? strtol(text, NULL, 10) : -1;
-  return value < SHRT_MAX ? (int)value : -1;
-}
-
 __attribute__((constructor)) static void shareGPUs(void) {
   const char* gpus = getenv("GOCCL_SHARE_GPU");
-  const int worker = number("LOCAL_RANK"), workers = number("LOCAL_WORLD_SIZE");
-  if (!gpus || worker < 0) return;
+  const int worker = numberIn("LOCAL_RANK"), parent = numberIn("GOCCL_LOCAL_RANK");
   const bool localRankZero = getenv("GOCCL_LOCAL_RANK_ZERO");
-  if (!localRankZero) deviceNumbers = workers > worker ? workers : worker + 1;
-  const int parent = number("GOCCL_LOCAL_RANK");
-  if (parent >= 0 && worker == (localRankZero ? 0 : parent))
-    return; /* A worker's child keeps the GPU that it inherits. */
+  if (!gpus || worker < 0) return;
+  /* A worker's child keeps the GPU that it inherits, also if the worker's LOCAL_RANK has been set to 0. */
+  if (parent >= 0 && (worker == parent || worker == 0)) return;
   replace("GOCCL_LOCAL_RANK", getenv("LOCAL_RANK"));
   showOwnGPU(gpus, worker);
   if (localRankZero) replace("LOCAL_RANK", "0");

@@ -25,12 +25,13 @@ func runCommand() *cobra.Command {
 		DisableFlagsInUseLine: true,
 		RunE: func(_ *cobra.Command, argv []string) error {
 			libraries := []string{"libgoccl-run.so", "libnccl.so.2"}
-			if localRankZero {
-				_ = os.Setenv("GOCCL_LOCAL_RANK_ZERO", "1")
-			}
-			if shareGPU || localRankZero {
-				libraries = append(libraries, "libgoccl-share-gpu.so")
+			switch {
+			case localRankZero:
 				publishGPUList()
+				_ = os.Setenv("GOCCL_LOCAL_RANK_ZERO", "1")
+			case shareGPU:
+				publishGPUList()
+				libraries = append(libraries, "libgoccl-share-gpu.so")
 			}
 			for _, name := range libraries {
 				if err := preload(name); err != nil {
@@ -74,8 +75,8 @@ func prepend(variable, entry string) {
 	_ = os.Setenv(variable, strings.Join(slices.Insert(entries, 0, entry), ":"))
 }
 
-// publishGPUList puts the list of GPUs in GOCCL_SHARE_GPU, from which libgoccl-share-gpu.so gives each worker one. It
-// must not ask CUDA for the list, since starting CUDA fixes which GPUs are visible.
+// publishGPUList puts the list of GPUs in GOCCL_SHARE_GPU, from which libgoccl-run.so gives each worker one. It must not
+// ask CUDA for the list, since starting CUDA fixes which GPUs are visible.
 func publishGPUList() {
 	if _, nested := os.LookupEnv("GOCCL_SHARE_GPU"); nested {
 		return

@@ -61,6 +61,10 @@ func TestShareGPUGivesEachWorkerAGPU(t *testing.T) {
 	if out := run(t, []string{"CUDA_VISIBLE_DEVICES=4"}, command, "run", "--share-gpu", "--", "sh", "-c", hidden); out != "[]\n" {
 		t.Errorf("a worker hid the GPUs from its child, which saw %q", out)
 	}
+	renumbered := `LOCAL_RANK=1 env LOCAL_RANK=0 printenv CUDA_VISIBLE_DEVICES`
+	if out := run(t, []string{"CUDA_VISIBLE_DEVICES=4,5"}, command, "run", "--share-gpu", "--", "sh", "-c", renumbered); out != "5\n" {
+		t.Errorf("a worker on GPU 5 gave its child LOCAL_RANK=0, and the child saw %q", out)
+	}
 	if out := run(t, nil, command, "run", "--", "sh", "-c", "LOCAL_RANK=3 sh -c '"+show+"'"); out != "3\n" {
 		t.Errorf("without the flag: %q", out)
 	}
@@ -69,7 +73,9 @@ func TestShareGPUGivesEachWorkerAGPU(t *testing.T) {
 func TestShareGPULetsEachLocalRankNameTheWorkersGPU(t *testing.T) {
 	must(t, buildAll())
 	dir, source := t.TempDir(), root+"/tests/capi/testdata/standalone/device_numbers.c"
-	must(t, build("cc", "-DLIBRARY", "-shared", "-fPIC", "-Wl,-Bsymbolic,-soname,libcuda.so.1", "-o", dir+"/libcuda.so.1", source))
+	for name, release := range map[string]string{"libcuda.so.1": "11", "libcudart.so.12": "12", "libcudart.so.13": "13"} {
+		must(t, build("cc", "-DLIBRARY="+release, "-shared", "-fPIC", "-Wl,-Bsymbolic,-soname,"+name, "-o", dir+"/"+name, source))
+	}
 	must(t, build("cc", "-o", dir+"/program", source, dir+"/libcuda.so.1", "-Wl,-rpath,$ORIGIN", "-ldl", "-pthread"))
 	worker := []string{"LOCAL_RANK=1", "LOCAL_WORLD_SIZE=3"}
 	run(t, worker, command, "run", "--share-gpu", "--", dir+"/program")

@@ -1,5 +1,6 @@
 /* Checks that a worker of `goccl run --share-gpu` has three numbers for its one GPU, however it reaches CUDA.
- * With LIBRARY defined, this is instead a stand-in for the driver, the runtime and NVML, which knows only device 0. */
+ * With LIBRARY defined as a release of CUDA, this is instead a stand-in for its driver, its runtime and NVML, which
+ * knows only device 0. */
 #define _GNU_SOURCE
 #include <assert.h>
 #include <dlfcn.h>
@@ -31,6 +32,12 @@ int cudaGetDeviceCount(int* count) { return *count = 1, 0; }
 int cudaSetDevice(int device) { return check(device); }
 int cudaGetDevice(int* device) { return *device = 0, 0; }
 int cudaDeviceGetAttribute(int* value, int attribute, int device) { return *value = attribute, check(device); }
+int cudaPointerGetAttributes(int* attributes, const void* pointer) { return attributes[1] = pointer ? 0 : -2, 0; }
+int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) { return check(device); }
+int cudaGetDeviceProperties(int* release, int device) { return *release = LIBRARY, check(device); }
+#if LIBRARY == 12
+int cudaGetDeviceProperties_v2(int* release, int device) { return *release = LIBRARY, check(device); }
+#endif
 int nvmlInit(void) { return 0; }
 int nvmlInit_v2(void) { return 0; }
 
@@ -38,6 +45,8 @@ int nvmlInit_v2(void) { return 0; }
 
 int cuDeviceGetCount(int*), cuDeviceGet(int*, int), cuMemSetAccess(uint64_t, size_t, const Access*, size_t);
 int cudaGetDeviceCount(int*), cudaSetDevice(int), cudaGetDevice(int*), cudaDeviceGetAttribute(int*, int, int);
+
+int cudaPointerGetAttributes(int*, const void*), cuDevicePrimaryCtxGetState(int, unsigned*, int*);
 
 static void* startsAtDeviceZero(void* unused) {
   int device = -1;
@@ -53,6 +62,11 @@ static void linked(void) {
   assert(cudaGetDevice(&value) == 0 && value == 2);
   assert(cudaDeviceGetAttribute(&value, 2, 1) == 0 && value == 2);
   assert(cuDeviceGet(&value, 2) == 0 && cuDeviceGet(&value, workers) == invalidDevice);
+  assert(cuDevicePrimaryCtxGetState(2, NULL, NULL) == 0);
+
+  int attributes[2];
+  assert(cudaPointerGetAttributes(attributes, &value) == 0 && attributes[1] == 2);
+  assert(cudaPointerGetAttributes(attributes, NULL) == 0 && attributes[1] == -2);
 
   const Access gpuAndHostNode[] = {{.type = 1, .id = 2}, {.type = 3, .id = 2}};
   assert(cuMemSetAccess(0, 0, gpuAndHostNode, 2) == 0 && gpuAndHostNode[0].id == 2);
@@ -79,9 +93,19 @@ static void lookedUp(void) {
   assert(dlsym(RTLD_NEXT, "cuDeviceGet") == (void*)get);
 }
 
+/* A plug-in may bring a runtime of another release than the program's. */
+static void inPlugIns(void) {
+  void *older = dlopen("libcudart.so.12", RTLD_LAZY), *newer = dlopen("libcudart.so.13", RTLD_LAZY);
+  int (*of12)(int*, int) = dlsym(older, "cudaGetDeviceProperties_v2");
+  int (*of13)(int*, int) = dlsym(newer, "cudaGetDeviceProperties"), release;
+  assert(of12(&release, 2) == 0 && release == 12);
+  assert(of13(&release, 2) == 0 && release == 13);
+}
+
 int main(void) {
   linked();
   lookedUp();
+  inPlugIns();
 }
 
 #endif
