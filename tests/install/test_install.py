@@ -67,3 +67,5 @@ def test_install_and_run_the_main_job(way, tmp_path):
     assert "weights are identical" in output
     bench = ("bench", "--peers", "none", "--size", "4K", "--rounds", "1")
     assert "4 KiB" in run(tmp_path / "env/bin/goccl", *bench, **here)
+    shared = ("run", "--share-gpu", "--", python, "-c", "import os; print(os.environ['GOCCL_LOCAL_RANK'])")
+    assert run(tmp_path / "env/bin/goccl", *shared, **here, LOCAL_RANK="1") == "1\n"
