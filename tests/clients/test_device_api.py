@@ -45,7 +45,7 @@ def launch(program, ranks, env=lambda rank: {}):
 @pytest.mark.parametrize("env", [{}, {"GOCCL_NCCL_VERSION": "23207"}], ids=["default", "newer"])
 def test_nccl4py(tmp_path, env):
     """Release 0.7.0 asks for the properties only of a library that says it is 2.32.7."""
-    assert torchrun(tmp_path, 3, "with_nccl4py.py", env=env) == 3 * 9 + 4 + len(env)
+    assert torchrun(tmp_path, 3, "with_nccl4py.py", env=env, local_rank_zero=True) == 3 * 9 + 4 + len(env)
 
 
 def test_torch_symmetric_memory(tmp_path):
