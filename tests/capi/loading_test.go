@@ -77,7 +77,7 @@ func TestMakeWithoutGo(t *testing.T) {
 
 	must(t, build("bash", "-ec", `cd "$0"; mkdir -p build/lib/pkgconfig build/lib/cmake/goccl build/bin
 		touch build/lib/pkgconfig/{nccl,goccl}.pc build/lib/cmake/goccl/gocclConfig{,Version}.cmake
-		touch -d 2001-01-01 build/bin/goccl build/bin/goccl-nvml build/lib/libgoccl{-core.so,.so,.so.0,-python.so,-run.so} build/lib/libnccl{.so.2,-checkpoint-shim.so}`, dir))
+		touch -d 2001-01-01 build/bin/goccl build/bin/goccl-nvml build/lib/libgoccl{-core.so,.so,.so.0,-python.so,-run.so,-share-gpu.so} build/lib/libnccl{.so.2,-checkpoint-shim.so}`, dir))
 	if out, err := try(dir, nil, append(native, "--question")...); err != nil {
 		t.Errorf("prebuilt files were not accepted: %v\n%s", err, out)
 	}
