@@ -103,7 +103,7 @@ native_wrapper = $(CC) $(NATIVE_CFLAGS) $(CFLAGS) -O2 -foptimize-sibling-calls -
 build/lib/libgoccl-run.so: capi/front/run.c $(addprefix capi/sharegpu/,worker.c share_gpu.h) mk/native.mk
 	$(call native_build,$(native_wrapper),$(filter %.c,$^) -ldl)
 
-build/lib/libgoccl-share-gpu.so: $(addprefix capi/sharegpu/,numbers.c lookup.c driver.c runtime.c share_gpu.h) mk/native.mk
+build/lib/libgoccl-share-gpu.so: $(addprefix capi/sharegpu/,numbers.c lookup.c driver.c runtime.c nvml.c share_gpu.h) mk/native.mk
 	$(call native_build,$(native_wrapper),$(filter %.c,$^) -ldl)
 
 endif

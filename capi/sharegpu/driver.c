@@ -1,7 +1,5 @@
 /* Wraps the functions of CUDA's driver to which torch and Triton pass a device number. The driver still counts one GPU,
  * so goccl and any statically linked runtime see what is really there. */
-#include <dlfcn.h>
-#include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,18 +25,9 @@ typedef struct {
   int flags;
 } Access;
 
-static void* findInDriver(const char* name) {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-  return driver ? realSymbol(driver, name) : NULL;
-}
+static void* findInDriver(const char* name) { return findInLibrary("libcuda.so.1", name); }
 
-/* Calls the driver's own function. */
-#define REAL(name, ...)                      \
-  ({                                         \
-    static __typeof__(name)* _Atomic real_;  \
-    if (!real_) real_ = findInDriver(#name); \
-    real_ ? real_(__VA_ARGS__) : notFound;   \
-  })
+#define REAL(name, ...) CALL_FOUND(findInDriver, notFound, name, __VA_ARGS__)
 
 int cuDeviceGet(int* handle, int device) { return REAL(cuDeviceGet, handle, realDevice(device)); }
 

@@ -23,9 +23,14 @@ void* realSymbol(void* library, const char* name) {
   return symbol;
 }
 
+void* findInLibrary(const char* file, const char* name) {
+  void* library = dlopen(file, RTLD_LAZY | RTLD_NOLOAD);
+  return library ? realSymbol(library, name) : NULL;
+}
+
 static void* wrapperFor(void* library, const char* name) {
-  if (deviceNumbers == 0 || library == RTLD_NEXT || library == RTLD_DEFAULT || strncmp(name, "cu", 2) != 0) return NULL;
-  void* wrapper = driverWrapper(name) ?: runtimeWrapper(name);
+  if (deviceNumbers == 0 || library == RTLD_NEXT || library == RTLD_DEFAULT) return NULL;
+  void* wrapper = driverWrapper(name) ?: runtimeWrapper(name) ?: nvmlWrapper(name);
   return wrapper && realSymbol(library, name) ? wrapper : NULL;
 }
 

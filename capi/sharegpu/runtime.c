@@ -2,7 +2,6 @@
  * reached, and refuses to start if the driver shows it one GPU twice. */
 #include <dlfcn.h>
 #include <link.h>
-#include <stdatomic.h>
 #include <string.h>
 
 #include "share_gpu.h"
@@ -42,20 +41,13 @@ static void* findInRuntime(const char* name) {
   dl_iterate_phdr(addRuntime, &runtimes);
   qsort(runtimes.paths, runtimes.count, sizeof *runtimes.paths, newestFirst);
   for (size_t i = 0; i < runtimes.count; i++) {
-    void* runtime = dlopen(runtimes.paths[i], RTLD_LAZY | RTLD_NOLOAD);
-    void* function = runtime ? realSymbol(runtime, name) : NULL;
+    void* function = findInLibrary(runtimes.paths[i], name);
     if (function) return function;
   }
   return realSymbol(RTLD_NEXT, name);
 }
 
-/* Calls the runtime's own function. */
-#define REAL(name, ...)                          \
-  ({                                             \
-    static __typeof__(name)* _Atomic real_;      \
-    if (!real_) real_ = findInRuntime(#name);    \
-    real_ ? real_(__VA_ARGS__) : symbolNotFound; \
-  })
+#define REAL(name, ...) CALL_FOUND(findInRuntime, symbolNotFound, name, __VA_ARGS__)
 
 int cudaGetDeviceCount(int* count) {
   const int result = REAL(cudaGetDeviceCount, count);

@@ -21,14 +21,20 @@ static void replace(const char* name, const char* value) {
   setenv(name, value, 1);
 }
 
-/* Makes the worker's GPU the only visible one. The workers take the GPUs of the list in turn. */
-static void showOwnGPU(const char* gpus, int worker) {
+/* Makes the worker's GPU the only visible one, and lists an alias of it for each further device number. The workers
+ * take the GPUs of the list in turn. */
+static void showOwnGPU(const char* gpus, int worker, int numbers) {
   int count = 1;
   for (const char* c = gpus; *c; c++) count += *c == ',';
   for (int turn = worker % count; turn > 0; turn--) gpus = strchr(gpus, ',') + 1;
-  char* own = strndup(gpus, strcspn(gpus, ","));
-  if (own && *own) replace("CUDA_VISIBLE_DEVICES", own);
-  free(own);
+  char* visible;
+  size_t length;
+  FILE* list = *gpus ? open_memstream(&visible, &length) : NULL;
+  if (!list) return;
+  fwrite(gpus, 1, strcspn(gpus, ","), list);
+  for (int number = 1; number < numbers; number++) fprintf(list, ",%d", aliasBase + number);
+  if (fclose(list) == 0) replace("CUDA_VISIBLE_DEVICES", visible);
+  free(visible);
 }
 
 __attribute__((constructor)) static void shareGPUs(void) {
@@ -39,6 +45,6 @@ __attribute__((constructor)) static void shareGPUs(void) {
   /* A worker's child keeps the GPU that it inherits, also if the worker's LOCAL_RANK has been set to 0. */
   if (parent >= 0 && (worker == parent || worker == 0)) return;
   replace("GOCCL_LOCAL_RANK", getenv("LOCAL_RANK"));
-  showOwnGPU(gpus, worker);
+  showOwnGPU(gpus, worker, localRankZero ? 1 : numberIn("LOCAL_WORLD_SIZE"));
   if (localRankZero) replace("LOCAL_RANK", "0");
 }

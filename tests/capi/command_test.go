@@ -73,12 +73,15 @@ func TestShareGPUGivesEachWorkerAGPU(t *testing.T) {
 func TestShareGPULetsEachLocalRankNameTheWorkersGPU(t *testing.T) {
 	must(t, buildAll())
 	dir, source := t.TempDir(), root+"/tests/capi/testdata/standalone/device_numbers.c"
-	for name, release := range map[string]string{"libcuda.so.1": "11", "libcudart.so.12": "12", "libcudart.so.13": "13"} {
+	standIns := map[string]string{"libcuda.so.1": "11", "libnvidia-ml.so.1": "11", "libcudart.so.12": "12", "libcudart.so.13": "13"}
+	for name, release := range standIns {
 		must(t, build("cc", "-DLIBRARY="+release, "-shared", "-fPIC", "-Wl,-Bsymbolic,-soname,"+name, "-o", dir+"/"+name, source))
 	}
 	must(t, build("cc", "-o", dir+"/program", source, dir+"/libcuda.so.1", "-Wl,-rpath,$ORIGIN", "-ldl", "-pthread"))
 	worker := []string{"LOCAL_RANK=1", "LOCAL_WORLD_SIZE=3"}
-	run(t, worker, command, "run", "--share-gpu", "--", dir+"/program")
+	for _, gpus := range []string{"4,5", "GPU-4,GPU-5"} {
+		run(t, append(worker, "CUDA_VISIBLE_DEVICES="+gpus), command, "run", "--share-gpu", "--", dir+"/program")
+	}
 	out, err := try(dir, worker, command, "run", "--share-gpu", "--local-rank-zero", "--", dir+"/program")
 	if err == nil || !strings.Contains(out, "value == workers") {
 		t.Errorf("with --local-rank-zero, CUDA should count one GPU: %v\n%s", err, out)

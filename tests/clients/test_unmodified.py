@@ -53,7 +53,7 @@ def test_compile_with_graphs(tmp_path):
 
 @pytest.mark.clients
 def test_deepspeed(tmp_path, alone):
-    assert torchrun(tmp_path, 3, "with_deepspeed.py", local_rank_zero=True) == alone
+    assert torchrun(tmp_path, 3, "with_deepspeed.py") == alone
 
 
 @pytest.mark.clients

@@ -1,5 +1,6 @@
 """Uses the GPU that LOCAL_RANK names in the ways that torch offers, and has local rank 0 alone write a file."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -13,6 +14,8 @@ assert torch.cuda.device_count() == workers  # Before CUDA has started, torch co
 device = task.own_gpu()
 assert (device.index, torch.cuda.device_count()) == (local, workers)
 assert len({str(torch.cuda.get_device_properties(index).uuid) for index in range(workers)}) == 1
+if importlib.util.find_spec("pynvml") and os.environ["CUDA_VISIBLE_DEVICES"][0].isdigit():
+    assert torch.cuda.device_memory_used() > 0  # This asks NVML.
 dist.init_process_group("nccl", device_id=device)
 
 images = torch.ones(2, 3, 8, 8, device="cuda")

@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { invalidDevice = 101, workers = 3 };
@@ -40,6 +41,8 @@ int cudaGetDeviceProperties_v2(int* release, int device) { return *release = LIB
 #endif
 int nvmlInit(void) { return 0; }
 int nvmlInit_v2(void) { return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long* handle) { return *handle = index, index < 8 ? 0 : 2; }
+int nvmlDeviceGetHandleByUUID(const char* uuid, long* handle) { return *handle = 5, strcmp(uuid, "GPU-5") ? 6 : 0; }
 
 #else
 
@@ -102,10 +105,23 @@ static void inPlugIns(void) {
   assert(of13(&release, 2) == 0 && release == 13);
 }
 
+/* The worker's GPU is NVML's number 5, which has the UUID GPU-5. */
+static void throughNVML(void) {
+  int (*byIndex)(unsigned, long*) = dlsym(dlopen("libnvidia-ml.so.1", RTLD_LAZY), "nvmlDeviceGetHandleByIndex_v2");
+  long handle;
+  int entries = 1;
+  for (const char* comma = getenv("CUDA_VISIBLE_DEVICES"); (comma = strchr(comma, ',')); comma++, entries++) {
+    assert(byIndex(atoi(comma + 1), &handle) == 0 && handle == 5);
+  }
+  assert(entries == workers);
+  assert(byIndex(2, &handle) == 0 && handle == 2 && byIndex(8, &handle) != 0 && byIndex(-1, &handle) != 0);
+}
+
 int main(void) {
   linked();
   lookedUp();
   inPlugIns();
+  throughNVML();
 }
 
 #endif
