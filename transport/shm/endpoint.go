@@ -8,6 +8,7 @@ import (
 	"encoding/hex"
 	"net"
 	"sync"
+	"sync/atomic"
 
 	"github.com/pkg/errors"
 
@@ -40,7 +41,8 @@ type Endpoint struct {
 	keys           handshake.Keyring
 	stopServing    context.CancelFunc
 	serving        sync.WaitGroup
-	listeners      sync.Map // of notes, by handshake.Name
+	listeners      sync.Map     // of notes, by handshake.Name
+	peers          atomic.Int32 // other endpoints to which it has a link
 
 	mu      sync.Mutex
 	links   map[Address]*link // nil while this endpoint is dialling

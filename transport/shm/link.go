@@ -75,6 +75,17 @@ func (s *freeList) push(id int) {
 	s.count++
 }
 
+// take removes the nth most recently used slot, counting from 1.
+func (s *freeList) take(nth int) int {
+	at := s.count - nth
+	id := s.ids[at]
+	s.count--
+	for ; at < s.count; at++ {
+		s.ids[at] = s.ids[at+1]
+	}
+	return int(id)
+}
+
 // link implements transport.Link.
 type link struct {
 	segment  *segment
@@ -104,6 +115,7 @@ func newLink(e *Endpoint, shared Memory, side int, peer *endpointPage) *link {
 		l.out, l.in = &l.segment.outboxes[0], &l.segment.outboxes[0]
 	} else {
 		l.out, l.in = &l.segment.outboxes[side], &l.segment.outboxes[1-side]
+		e.peers.Add(1)
 	}
 	for id := range slots {
 		if side == loopback || id%2 == side {
@@ -142,8 +154,18 @@ func (l *link) Reserve(n int) (transport.Slot, bool) {
 			return transport.Slot{}, false
 		}
 	}
-	free.count--
-	return l.slot(int(free.ids[free.count])), true
+	if n <= smallSize {
+		return l.slot(free.take(1)), true
+	}
+	return l.slot(free.take(min(l.slotsInRotation(n), free.count))), true
+}
+
+// slotsInRotation is how many slots take turns to carry payloads of n bytes. One would need the least cache. But a recent Xeon reads
+// another core's lines at half speed if it keeps returning to fewer than about 64 pages, as if its prefetcher took them for fetched
+// already. So the slots that an end uses, on all its links, should hold a whole slot's bytes, which is 32 pages.
+func (l *link) slotsInRotation(n int) int {
+	onAllLinks := n * max(int(l.endpoint.peers.Load()), 1)
+	return (transport.SlotSize + onAllLinks - 1) / onAllLinks
 }
 
 // hasCell reports whether there is room for a frame that takes no slot.
@@ -236,6 +258,9 @@ func (l *link) Dead() bool { return l.peer.dead() }
 func (l *link) Close() { l.endpoint.release(l) }
 
 func (l *link) unmap() {
+	if l.in != l.out {
+		l.endpoint.peers.Add(-1)
+	}
 	for _, m := range l.mappings {
 		m.Unmap()
 	}

@@ -72,6 +72,29 @@ func TestTwoEndpointsHaveOneLink(t *testing.T) {
 	}
 }
 
+func TestSlotsTakeTurnsUntilAllLinksTogetherFillOne(t *testing.T) {
+	const whole = transport.SlotSize
+	a := open(t)
+	toFirst, _ := link2(t, a, open(t))
+	wantUsed := func(want map[int]int) {
+		t.Helper()
+		for size, count := range want {
+			used := map[int]bool{}
+			for range 20 {
+				slot, _ := toFirst.Reserve(size)
+				used[slot.ID] = true
+				toFirst.Release(slot)
+			}
+			if len(used) != count {
+				t.Errorf("payloads of %d bytes used %d slots, want %d", size, len(used), count)
+			}
+		}
+	}
+	wantUsed(map[int]int{whole: 1, whole - 4: 2, whole / 2: 2, whole / 4: 4, smallSize + 1: largeShare, smallSize: 1})
+	link2(t, a, open(t))
+	wantUsed(map[int]int{whole / 2: 1, whole / 4: 2})
+}
+
 func TestAControlBlockIsShared(t *testing.T) {
 	a, b := open(t), open(t)
 	ours, _, err := a.ShareControlBlock(t.Context(), []Address{a.Address(), b.Address()}, secret, 4096)
