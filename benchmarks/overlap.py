@@ -66,7 +66,7 @@ def report_overlap(device: str, rounds: int) -> None:
     times = on_ranks(2, time_overlap, device, rounds)
     for label, pick in (("best", min), ("median", median)):
         usual, blocking, alone = (pick(times[name]) for name in ("overlapping", "blocking", "none"))
-        share = f"{(blocking - usual) / (blocking - alone):.0%}" if blocking > alone else "lost in noise"
+        share = f"{max(blocking - usual, 0) / (blocking - alone):.0%}" if blocking > alone else "lost in noise"
         print(
             f"{label:7}step {usual:.1f} ms; {blocking:.1f} with blocking calls, {alone:.1f} with none. Hidden: {share}"
         )
