@@ -38,13 +38,15 @@ static void showOwnGPU(const char* gpus, int worker, int numbers) {
 }
 
 __attribute__((constructor)) static void shareGPUs(void) {
+  /* Everything is read first: once a variable has been set in bash, its getenv no longer finds the others. */
   const char* gpus = getenv("GOCCL_SHARE_GPU");
   const int worker = numberIn("LOCAL_RANK"), parent = numberIn("GOCCL_LOCAL_RANK");
   const bool localRankZero = getenv("GOCCL_LOCAL_RANK_ZERO");
+  const int numbers = localRankZero ? 1 : numberIn("LOCAL_WORLD_SIZE");
   if (!gpus || worker < 0) return;
   /* A worker's child keeps the GPU that it inherits, also if the worker's LOCAL_RANK has been set to 0. */
   if (parent >= 0 && (worker == parent || worker == 0)) return;
   replace("GOCCL_LOCAL_RANK", getenv("LOCAL_RANK"));
-  showOwnGPU(gpus, worker, localRankZero ? 1 : numberIn("LOCAL_WORLD_SIZE"));
+  showOwnGPU(gpus, worker, numbers);
   if (localRankZero) replace("LOCAL_RANK", "0");
 }

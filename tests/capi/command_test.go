@@ -44,9 +44,9 @@ func TestRunReplacesAnNCCLThatIsOpenedByItsPath(t *testing.T) {
 func TestShareGPUGivesEachWorkerAGPU(t *testing.T) {
 	must(t, buildAll())
 	const show = `echo $LOCAL_RANK $GOCCL_LOCAL_RANK $CUDA_VISIBLE_DEVICES`
-	launcher := show + `; for r in 0 1 2; do LOCAL_RANK=$r sh -c '` + show + `; sh -c "` + strings.ReplaceAll(show, "$", `\$`) + `"'; done`
+	launcher := show + `; for r in 0 1 2; do LOCAL_RANK=$r LOCAL_WORLD_SIZE=3 sh -c '` + show + `; sh -c "` + strings.ReplaceAll(show, "$", `\$`) + `"'; done`
 	for flag, want := range map[string]string{
-		"--share-gpu":       "4, GPU-ab\n0 0 4\n0 0 4\n1 1 GPU-ab\n1 1 GPU-ab\n2 2 4\n2 2 4\n",
+		"--share-gpu":       "4, GPU-ab\n" + strings.ReplaceAll("0 0 4\n0 0 4\n1 1 GPU-ab\n1 1 GPU-ab\n2 2 4\n2 2 4\n", "\n", ",1001,1002\n"),
 		"--local-rank-zero": "4, GPU-ab\n0 0 4\n0 0 4\n0 1 GPU-ab\n0 1 GPU-ab\n0 2 4\n0 2 4\n",
 	} {
 		for _, shell := range []string{"sh", "bash"} {
