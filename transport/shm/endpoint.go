@@ -41,8 +41,8 @@ type Endpoint struct {
 	keys           handshake.Keyring
 	stopServing    context.CancelFunc
 	serving        sync.WaitGroup
-	listeners      sync.Map     // of notes, by handshake.Name
-	peers          atomic.Int32 // other endpoints to which it has a link
+	listeners      sync.Map      // of notes, by handshake.Name
+	reservedBytes  atomic.Uint64 // of large slots, on all links
 
 	mu      sync.Mutex
 	links   map[Address]*link // nil while this endpoint is dialling

@@ -100,6 +100,8 @@ type link struct {
 	staging  [transport.InlineSize]byte // where an inline payload is built; the peer polls the next cell, so that cell is written all at once
 	referenceState
 
+	lastReserved uint64 // endpoint.reservedBytes, after this link last added to it
+
 	endpoint      *Endpoint
 	mappings      []Memory
 	users         int  // guarded by endpoint.mu
@@ -115,7 +117,6 @@ func newLink(e *Endpoint, shared Memory, side int, peer *endpointPage) *link {
 		l.out, l.in = &l.segment.outboxes[0], &l.segment.outboxes[0]
 	} else {
 		l.out, l.in = &l.segment.outboxes[side], &l.segment.outboxes[1-side]
-		e.peers.Add(1)
 	}
 	for id := range slots {
 		if side == loopback || id%2 == side {
@@ -160,12 +161,14 @@ func (l *link) Reserve(n int) (transport.Slot, bool) {
 	return l.slot(free.take(min(l.slotsInRotation(n), free.count))), true
 }
 
-// slotsInRotation is how many slots take turns to carry payloads of n bytes. One would need the least cache. But a recent Xeon reads
-// another core's lines at half speed if it keeps returning to fewer than about 64 pages, as if its prefetcher took them for fetched
-// already. So the slots that an end uses, on all its links, should hold a whole slot's bytes, which is 32 pages.
+// slotsInRotation counts a payload of n bytes, and returns how many slots should take turns on this link. One would need the least
+// cache. But a recent Xeon reads another core's lines at half speed if it keeps returning to fewer than about 64 pages. So a slot
+// waits until this process has sent 32 pages, a full slot, on any links. Its peers' slots supply the other half.
 func (l *link) slotsInRotation(n int) int {
-	onAllLinks := n * max(int(l.endpoint.peers.Load()), 1)
-	return (transport.SlotSize + onAllLinks - 1) / onAllLinks
+	total := l.endpoint.reservedBytes.Add(uint64(n))
+	sinceLast := total - l.lastReserved
+	l.lastReserved = total
+	return int((transport.SlotSize + sinceLast - 1) / sinceLast)
 }
 
 // hasCell reports whether there is room for a frame that takes no slot.
@@ -258,9 +261,6 @@ func (l *link) Dead() bool { return l.peer.dead() }
 func (l *link) Close() { l.endpoint.release(l) }
 
 func (l *link) unmap() {
-	if l.in != l.out {
-		l.endpoint.peers.Add(-1)
-	}
 	for _, m := range l.mappings {
 		m.Unmap()
 	}

@@ -72,27 +72,34 @@ func TestTwoEndpointsHaveOneLink(t *testing.T) {
 	}
 }
 
-func TestSlotsTakeTurnsUntilAllLinksTogetherFillOne(t *testing.T) {
-	const whole = transport.SlotSize
+func TestSlotsTakeTurnsUntilTheBusyLinksHaveSentAFullOne(t *testing.T) {
+	const full = transport.SlotSize
 	a := open(t)
-	toFirst, _ := link2(t, a, open(t))
-	wantUsed := func(want map[int]int) {
-		t.Helper()
-		for size, count := range want {
-			used := map[int]bool{}
-			for range 20 {
-				slot, _ := toFirst.Reserve(size)
-				used[slot.ID] = true
-				toFirst.Release(slot)
-			}
-			if len(used) != count {
-				t.Errorf("payloads of %d bytes used %d slots, want %d", size, len(used), count)
+	first, _ := link2(t, a, open(t))
+	second, _ := link2(t, a, open(t))
+	for _, c := range []struct{ busy, bytes, want int }{
+		{1, full, 1},
+		{1, full - 4, 2},
+		{1, full / 4, 4},
+		{1, smallSize + 1, largeShare},
+		{1, smallSize, 1},
+		{2, full / 2, 1},
+		{2, full / 4, 2},
+	} {
+		used := map[int]bool{}
+		for round := range 20 {
+			for _, l := range []transport.Link{first, second}[:c.busy] {
+				slot, _ := l.Reserve(c.bytes)
+				l.Release(slot)
+				if l == first && round > 0 { // The first round follows the last case's traffic.
+					used[slot.ID] = true
+				}
 			}
 		}
+		if len(used) != c.want {
+			t.Errorf("payloads of %d bytes on %d links used %d slots of one, want %d", c.bytes, c.busy, len(used), c.want)
+		}
 	}
-	wantUsed(map[int]int{whole: 1, whole - 4: 2, whole / 2: 2, whole / 4: 4, smallSize + 1: largeShare, smallSize: 1})
-	link2(t, a, open(t))
-	wantUsed(map[int]int{whole / 2: 1, whole / 4: 2})
 }
 
 func TestAControlBlockIsShared(t *testing.T) {
