@@ -78,7 +78,7 @@ class Job:
         self.step = 0
         """How many steps the model has had. It can jump ahead when this worker joins."""
         self.loss = 0.0
-        """The mean of what `backward` has returned for the shards of the latest step."""
+        """The mean of what `backward` has returned for the latest step's shards, or its sum with `mean=False`."""
         self.workers = 0
         """How many took part in the latest step."""
         self.is_first = False
