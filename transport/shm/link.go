@@ -97,10 +97,9 @@ type link struct {
 	returned uint32 // the last value seen of in.returned
 	small    freeList
 	large    freeList
+	rotation rotation
 	staging  [transport.InlineSize]byte // where an inline payload is built; the peer polls the next cell, so that cell is written all at once
 	referenceState
-
-	lastReserved uint64 // endpoint.reservedBytes, after this link last added to it
 
 	endpoint      *Endpoint
 	mappings      []Memory
@@ -158,17 +157,7 @@ func (l *link) Reserve(n int) (transport.Slot, bool) {
 	if n <= smallSize {
 		return l.slot(free.take(1)), true
 	}
-	return l.slot(free.take(min(l.slotsInRotation(n), free.count))), true
-}
-
-// slotsInRotation counts a payload of n bytes, and returns how many slots should take turns on this link. One would need the least
-// cache. But a recent Xeon reads another core's lines at half speed if it keeps returning to fewer than about 64 pages. So a slot
-// waits until this process has sent 32 pages, a full slot, on any links. Its peers' slots supply the other half.
-func (l *link) slotsInRotation(n int) int {
-	total := l.endpoint.reservedBytes.Add(uint64(n))
-	sinceLast := total - l.lastReserved
-	l.lastReserved = total
-	return int((transport.SlotSize + sinceLast - 1) / sinceLast)
+	return l.slot(free.take(min(l.rotation.next(n, &l.endpoint.reservedBytes), free.count))), true
 }
 
 // hasCell reports whether there is room for a frame that takes no slot.
@@ -226,8 +215,9 @@ func (l *link) Receive(f *transport.Frame) bool {
 		f.Slot = l.slot(id)
 		cpu.Prefetch(f.Slot.Addr, min(f.Len, prefetchBytes))
 	}
-	if f.Len > smallSize { // Only such a frame can be a reference.
-		l.mapWanted()
+	if f.Len > smallSize {
+		l.rotation.count(f.Len)
+		l.mapWanted() // Only such a frame can be a reference.
 	}
 	l.received++
 	if l.received%ackEvery == 0 {

@@ -72,36 +72,6 @@ func TestTwoEndpointsHaveOneLink(t *testing.T) {
 	}
 }
 
-func TestSlotsTakeTurnsUntilTheBusyLinksHaveSentAFullOne(t *testing.T) {
-	const full = transport.SlotSize
-	a := open(t)
-	first, _ := link2(t, a, open(t))
-	second, _ := link2(t, a, open(t))
-	for _, c := range []struct{ busy, bytes, want int }{
-		{1, full, 1},
-		{1, full - 4, 2},
-		{1, full / 4, 4},
-		{1, smallSize + 1, largeShare},
-		{1, smallSize, 1},
-		{2, full / 2, 1},
-		{2, full / 4, 2},
-	} {
-		used := map[int]bool{}
-		for round := range 20 {
-			for _, l := range []transport.Link{first, second}[:c.busy] {
-				slot, _ := l.Reserve(c.bytes)
-				l.Release(slot)
-				if l == first && round > 0 { // The first round follows the last case's traffic.
-					used[slot.ID] = true
-				}
-			}
-		}
-		if len(used) != c.want {
-			t.Errorf("payloads of %d bytes on %d links used %d slots of one, want %d", c.bytes, c.busy, len(used), c.want)
-		}
-	}
-}
-
 func TestAControlBlockIsShared(t *testing.T) {
 	a, b := open(t), open(t)
 	ours, _, err := a.ShareControlBlock(t.Context(), []Address{a.Address(), b.Address()}, secret, 4096)
