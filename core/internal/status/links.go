@@ -36,21 +36,23 @@ func LinksOf(ranks []Rank) (all []Link) {
 	return all
 }
 
-// FindSlow takes a list from LinksOf. It returns nil unless the list has a step, below which links are far slower and have been busy for
-// long enough to matter.
+// FindSlow takes a list from LinksOf. It returns nil unless some links are far slower than the median of the rest, and have been busy for
+// long enough to matter. If the list can be divided so in several places, it takes the widest step between neighbours.
 func FindSlow(all []Link) *SlowLinks {
-	const step, leastBusy = 2.5, 0.2
+	const slowerBy, leastBusy = 2.5, 0.2
 	timed := slices.DeleteFunc(slices.Clone(all), func(l Link) bool { return l.Speed == 0 })
-	slow, widest := 0, step
+	medianFrom := func(first int) float64 { return timed[(first+len(timed))/2].Speed }
+	slow, widest := 0, 1.0
 	for i := 1; i < len(timed); i++ {
-		if ratio := timed[i].Speed / timed[i-1].Speed; ratio > widest && timed[i-1].Busy >= leastBusy {
-			slow, widest = i, ratio
+		last := timed[i-1]
+		if step := timed[i].Speed / last.Speed; step > widest && medianFrom(i) > slowerBy*last.Speed && last.Busy >= leastBusy {
+			slow, widest = i, step
 		}
 	}
 	if slow == 0 {
 		return nil
 	}
-	found := &SlowLinks{Links: timed[:slow], Typical: timed[(slow+len(timed))/2].Speed}
+	found := &SlowLinks{Links: timed[:slow], Typical: medianFrom(slow)}
 	common := slices.DeleteFunc([]int{timed[0].From, timed[0].To}, func(rank int) bool {
 		return slices.ContainsFunc(found.Links, func(l Link) bool { return l.From != rank && l.To != rank })
 	})

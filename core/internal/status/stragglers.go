@@ -10,8 +10,16 @@ import (
 )
 
 // A rank is late to a collective if the others wait at least minWait on average. It is a straggler if those waits add up to
-// minCost, and to a part of the costliest rank's.
-const minWait, minCost, minShare = time.Millisecond, 50 * time.Millisecond, 4
+// minCost, and to both of the shares below.
+const (
+	minWait = time.Millisecond
+	minCost = 50 * time.Millisecond
+
+	// Beside a rank that is really late, the others come last only by chance.
+	shareOfCostliest = 0.25
+	// Where transfers take long, the scheduler's jitter alone adds up to minCost, but it is not why the job is slow.
+	shareOfCollectives = 0.1
+)
 
 const unknown = time.Duration(-1)
 
@@ -35,6 +43,7 @@ type collective struct {
 func stragglers(all []Rank) []Straggler {
 	ranks := slices.DeleteFunc(slices.Clone(all), func(r Rank) bool { return r.Leads == nil })
 	found, total := make([]Straggler, len(ranks)), 0
+	var inCollectives time.Duration
 	for memory := 0; len(ranks) > 1 && !slices.ContainsFunc(ranks, func(r Rank) bool { return memory >= len(r.Leads) }); memory++ {
 		collectives, known := collate(ranks, memory)
 		total += known
@@ -50,14 +59,15 @@ func stragglers(all []Rank) []Straggler {
 				began = last
 			}
 			c.blame(found)
+			inCollectives += slices.Max(c.leads)
 		}
 	}
 	for i := range found {
 		found[i].Rank, found[i].Of = ranks[i].Rank, total
 	}
-	least := minCost.Seconds()
-	for _, s := range found { // Beside a rank that is really late, the others come last only by chance.
-		least = max(least, s.Cost/minShare)
+	least := max(minCost.Seconds(), shareOfCollectives*inCollectives.Seconds())
+	for _, s := range found {
+		least = max(least, shareOfCostliest*s.Cost)
 	}
 	found = slices.DeleteFunc(found, func(s Straggler) bool { return s.Cost < least })
 	slices.SortStableFunc(found, func(a, b Straggler) int { return cmp.Compare(b.Cost, a.Cost) })

@@ -33,3 +33,29 @@ func TestWhoIsBlamed(t *testing.T) {
 		}
 	}
 }
+
+func TestNeitherASlowLinkNorJitterMakesAStraggler(t *testing.T) {
+	for name, test := range map[string]struct {
+		leads, idle [3]time.Duration // milliseconds, by rank, in each of 8 collectives
+		want        []Straggler
+	}{
+		"held up by its link":          {[3]time.Duration{900, 900, 400}, [3]time.Duration{20, 20, 20}, []Straggler{}},
+		"jitter beside its slow link":  {[3]time.Duration{900, 900, 400}, [3]time.Duration{20, 20, 45}, []Straggler{}},
+		"jitter beside long transfers": {[3]time.Duration{550, 550, 525}, [3]time.Duration{20, 20, 45}, []Straggler{}},
+		"late beside its slow link":    {[3]time.Duration{900, 900, 400}, [3]time.Duration{20, 20, 270}, []Straggler{{2, 8, 8, 2}}},
+		"late in a long step":          {[3]time.Duration{130, 130, 5}, [3]time.Duration{9000, 9000, 9125}, []Straggler{{2, 8, 8, 1}}},
+	} {
+		var c Comm
+		for rank := range 3 {
+			own := Leads{Until: 8}
+			for seq := range own.Until {
+				own.Leads = append(own.Leads, call.Lead{Seq: seq + 1, Kind: call.AllReduce,
+					By: test.leads[rank] * time.Millisecond, Idle: test.idle[rank] * time.Millisecond})
+			}
+			c.Ranks = append(c.Ranks, Rank{Rank: rank, Leads: []Leads{own}})
+		}
+		if got := Merge([]Comm{c})[0].Stragglers; !reflect.DeepEqual(got, test.want) {
+			t.Errorf("%s: got %+v", name, got)
+		}
+	}
+}
