@@ -289,6 +289,28 @@ func TestALateRootIsTheStraggler(t *testing.T) {
 	wantStraggler(t, comms[1], 0)
 }
 
+// Otherwise, the rank whose process started first would seem to have been the idlest.
+func TestTimeBeforeConnectingDoesNotCountAsIdle(t *testing.T) {
+	time.Sleep(100 * time.Millisecond)
+	start := time.Now()
+	comms := connect(t, 2)
+	each(t, comms, func(c *Comm) error {
+		time.Sleep(time.Duration(c.Rank()) * 20 * time.Millisecond)
+		return c.Do(ctx, sum(floats(1<<20)))
+	})
+	took, leads := time.Since(start), 0
+	for _, rank := range comms[0].monitor.Status([]int{0, 1}).Ranks {
+		for _, lead := range rank.Leads[0].Leads {
+			if leads++; lead.Idle > took {
+				t.Errorf("rank %d was idle for %v of %v", rank.Rank, lead.Idle, took)
+			}
+		}
+	}
+	if leads == 0 {
+		t.Error("no rank waited")
+	}
+}
+
 func TestOneDelayCountsOnceForCallsThatOverlap(t *testing.T) {
 	comms, start := connect(t, 2), time.Now()
 	each(t, comms, func(c *Comm) error {

@@ -55,7 +55,7 @@ type Comm struct {
 
 	collectives         fifo[Task]                  // finish in order
 	issued, completed   uint64                      // counts of collectives, and so the sequence numbers of the latest ones
-	completedAt         time.Duration               // the uptime at which the last timed collective completed
+	completedAt         time.Duration               // the uptime at which the last timed collective completed, or else of Connect
 	history             [historySize]call.Signature // of the latest completed collectives, by sequence number
 	planner             *plan.Planner
 	neighbours          []*port // the links in shared memory; listed only if some ranks are on other hosts
@@ -107,7 +107,7 @@ func (c *Comm) Name() uint32 { return c.channels[0].id }
 func (c *Comm) Connect(links []transport.Link, names []uint32, planner *plan.Planner) {
 	c.engine.lock()
 	defer c.engine.mu.Unlock()
-	c.planner, c.laneCount = planner, planner.Lanes()
+	c.planner, c.laneCount, c.completedAt = planner, planner.Lanes(), uptime()
 	c.long = c.laneCount > 1 && planner.IsLong()
 	c.engine.yieldLimit = max(c.engine.yieldLimit, time.Duration(planner.Crowding*float64(yieldFor)))
 	for rank := range c.channels {
