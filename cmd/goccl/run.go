@@ -45,7 +45,7 @@ func runCommand() *cobra.Command {
 	command.Flags().BoolVar(&shareGPU, "share-gpu", false,
 		"give each of torchrun's workers one GPU, in turn, and let its LOCAL_RANK name that GPU")
 	command.Flags().BoolVar(&localRankZero, "local-rank-zero", false,
-		"share GPUs by giving every worker LOCAL_RANK=0, which JAX and CuPy need")
+		"share GPUs by giving every worker LOCAL_RANK=0, as JAX, CuPy and programs with a static CUDA runtime need")
 	return command
 }
 

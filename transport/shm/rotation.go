@@ -6,18 +6,20 @@ import (
 	"goccl/transport"
 )
 
-// rotation decides how many of a link's large slots take turns. One would need the least cache. But a recent Xeon reads another
-// core's lines at half speed if it keeps returning to fewer than about 64 pages. So a slot waits until this process has sent over
-// 32 pages, which is a full slot, on any links. Its peers' slots supply the other half.
-//
-// Full slots alone are just enough, so a long run of them does without.
+// rotation decides how many of a link's large slots take turns. Reusing one slot would need the least cache. But a recent Xeon
+// reads another core's lines at half speed if it keeps returning to fewer than about 64 pages. It reads its peers' slots, and its
+// own when answers come back in them, so each process must use about 32 pages, which is one full slot. A slot is therefore used
+// again only after the process has sent more than that, on all its links together.
 type rotation struct {
-	lastTotal  uint64 // of all links' bytes, after this link last added to it
-	fullInARow int    // payloads, sent or received
+	lastTotal  uint64 // the bytes sent on all links, up to this link's last payload
+	fullInARow int    // how many of the latest payloads, sent or received, filled their slots
 }
 
-const longRun = 16 // payloads; more than a call of 1 MiB has on a link
+// While both ends send only full slots, one slot each reaches 64 pages, and a second would cost large calls about 4%. So slots stop
+// taking turns after this many full ones in a row. A call of 1 MiB has no more on a link, so sizes just below it still rotate.
+const maxFullInARow = 16
 
+// count notes a payload that is sent or received.
 func (r *rotation) count(bytes int) {
 	r.fullInARow++
 	if bytes < transport.SlotSize {
@@ -31,7 +33,7 @@ func (r *rotation) next(bytes int, onAllLinks *atomic.Uint64) int {
 	total := onAllLinks.Add(uint64(bytes))
 	sinceLast := total - r.lastTotal
 	r.lastTotal = total
-	if r.fullInARow > longRun {
+	if r.fullInARow > maxFullInARow {
 		return 1
 	}
 	return int(transport.SlotSize/sinceLast) + 1

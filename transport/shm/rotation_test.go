@@ -30,12 +30,12 @@ func TestHowManySlotsTakeTurns(t *testing.T) {
 				ends[i][0], ends[i][1] = link2(t, a, open(t))
 			}
 			used := map[int]bool{}
-			for call := range 2 * longRun {
+			for call := range 2 * maxFullInARow {
 				for tile := range c.own {
 					for i, pair := range ends[:c.busyLinks] {
 						id := sendAndAnswer(t, pair[0], pair[1], c.own[tile])
 						sendAndAnswer(t, pair[1], pair[0], c.peers[tile])
-						if i == 0 && call >= longRun {
+						if i == 0 && call >= maxFullInARow {
 							used[id] = true
 						}
 					}
