@@ -301,7 +301,8 @@ func TestTimeBeforeConnectingDoesNotCountAsIdle(t *testing.T) {
 	took, leads := time.Since(start), 0
 	for _, rank := range comms[0].monitor.Status([]int{0, 1}).Ranks {
 		for _, lead := range rank.Leads[0].Leads {
-			if leads++; lead.Idle > took {
+			leads++
+			if lead.Idle > took {
 				t.Errorf("rank %d was idle for %v of %v", rank.Rank, lead.Idle, took)
 			}
 		}
