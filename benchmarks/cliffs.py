@@ -1,6 +1,7 @@
 """Looks for sizes at which doubling the message takes over 2.5 times the time, and fails if there is one.
 
-A busy moment looks like a cliff too. So the sizes at both ends of one are timed again, and keep their best times.
+A change in the machine's speed looks like a cliff too. So the sizes at both ends of one are timed again in several
+short runs, and the median of those runs' ratios counts.
 Flags that are not listed here go to `goccl bench`, such as --op, --type, --rounds or --mpi.
 """
 
@@ -9,20 +10,21 @@ import json
 import os
 import subprocess
 import sys
-from collections import Counter
-from collections.abc import Iterator
 from itertools import groupby
+from math import log2
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 from goccl import _paths
 
 LIMIT = 2.5
-RETRIES = 3
+RERUNS = 5
 ELEMENT = 4  # "Just off" a power of two is one float32 to either side.
 SMALLEST_CACHE = 32 << 10
 
 Row = dict[str, Any]  # of `goccl bench --json`
+Ends = tuple[int, int]  # of a jump, in bytes
 
 
 class Jump(NamedTuple):
@@ -41,26 +43,26 @@ def sizes_up_to(largest: int) -> list[int]:
     return sorted({power + off for power in powers for off in (-ELEMENT, 0, ELEMENT) if power + off >= 8})
 
 
-def worst_jumps(rows: list[Row]) -> Iterator[Jump]:
-    """For each size, the greatest growth of goccl's time at a size up to about twice as large."""
+def jumps_in(rows: list[Row]) -> dict[Ends, Jump]:
+    """Compare each size with those up to about twice as large."""
     times = {row["bytes"]: {result["name"]: result["time_us"] for result in row["results"]} for row in rows}
-    for start, before in times.items():
-        jumps = [
-            Jump(start, end, {name: after[name] / before[name] for name in before if name in after})
-            for end, after in times.items()
-            if start < end <= 2 * start + min(3 * ELEMENT, start // 16)
-        ]
-        if jumps:
-            yield max(jumps, key=lambda jump: jump.factors["goccl"])
+    return {
+        (start, end): Jump(start, end, {name: after[name] / before[name] for name in before if name in after})
+        for start, before in times.items()
+        for end, after in times.items()
+        if start < end <= 2 * start + min(3 * ELEMENT, start // 16)
+    }
 
 
-def report(title: str, rows: list[Row]) -> int:
+def report(title: str, rows: list[Row], jumps: list[Jump]) -> int:
     """Print the jumps over the limit, and return how many a cache does not explain."""
-    jumps = list(worst_jumps(rows))
     peers = ", ".join(result["name"] for result in rows[-1]["results"][1:]) or "no peer"
     steepest = max((jump.factors["goccl"] for jump in jumps), default=1)
     print(f"{title}, {len(rows)} sizes, beside {peers}: at most {steepest:.2f}x")
-    over = [jump for jump in jumps if jump.factors["goccl"] > LIMIT]
+    # Up to nine jumps join the sizes around two powers of two. The steepest stands for those with the same verdict.
+    by_steepness = sorted(jumps, key=lambda jump: jump.factors["goccl"])
+    shown = {(round(log2(jump.start)), jump.explained): jump for jump in by_steepness}
+    over = [jump for _, jump in sorted(shown.items()) if jump.factors["goccl"] > LIMIT]
     for jump in over:
         factors = ", ".join(f"{name} {factor:.2f}x" for name, factor in jump.factors.items())
         print(f"  {jump.start:,} to {jump.end:,} B: {factors}: {'a peer jumps too' if jump.explained else 'a cliff'}")
@@ -76,23 +78,28 @@ def measure(sizes: list[int], flags: list[str]) -> list[Row]:
     return rows
 
 
-def confirm(rows: list[Row], flags: list[str]) -> None:
-    """Lower the times at the ends of each cliff to the best of further runs. The rows have one operation and type.
+def confirm(rows: list[Row], flags: list[str]) -> list[Jump]:
+    """Return the sweep's jumps, with those over the limit timed again. The rows have one operation and type.
 
-    A lower time can make a new cliff up to the next size, so each cliff counts its own retries.
+    Only times of the same run are divided, since a virtual machine can be twice as fast in one run as in the next.
+    The new times also replace the sweep's, because a time that was too high can hide a cliff up to the next size.
     """
+    case = rows[0]["op"], rows[0]["type"]
     results = {(row["bytes"], result["name"]): result for row in rows for result in row["results"]}
-    retries: Counter[tuple[int, int]] = Counter()
-    while cliffs := [
-        (jump.start, jump.end)
-        for jump in worst_jumps(rows)
-        if jump.factors["goccl"] > LIMIT and not jump.explained and retries[jump.start, jump.end] < RETRIES
+    confirmed: dict[Ends, Jump] = {}
+    while suspects := [
+        ends for ends, jump in jumps_in(rows).items() if jump.factors["goccl"] > LIMIT and ends not in confirmed
     ]:
-        retries.update(cliffs)
-        for row in measure(sorted({size for ends in cliffs for size in ends}), flags):
-            for result in row["results"] if (row["op"], row["type"]) == (rows[0]["op"], rows[0]["type"]) else []:
-                known = results[row["bytes"], result["name"]]
-                known["time_us"] = min(known["time_us"], result["time_us"])
+        sizes = sorted({size for ends in suspects for size in ends})
+        runs = [[row for row in measure(sizes, flags) if (row["op"], row["type"]) == case] for _ in range(RERUNS)]
+        for ends in suspects:
+            factors = [jumps_in(run)[ends].factors for run in runs]
+            confirmed[ends] = Jump(*ends, {name: median(each[name] for each in factors) for name in factors[0]})
+        for same_size in zip(*runs, strict=True):
+            for same_library in zip(*(row["results"] for row in same_size), strict=True):
+                known = results[same_size[0]["bytes"], same_library[0]["name"]]
+                known["time_us"] = median(result["time_us"] for result in same_library)
+    return list((jumps_in(rows) | confirmed).values())
 
 
 def count_cores() -> int:
@@ -118,8 +125,7 @@ def main() -> None:
         sweep = measure(sizes_up_to(arguments.largest << 20), chosen)
         for (op, kind), group in groupby(sweep, lambda row: (row["op"], row["type"])):
             rows = list(group)
-            confirm(rows, chosen)
-            cliffs += report(f"{op} of {kind} on {ranks} ranks", rows)
+            cliffs += report(f"{op} of {kind} on {ranks} ranks", rows, confirm(rows, chosen))
             sys.stdout.flush()
     sys.exit(f"cliffs: {cliffs}" if cliffs else 0)
 
