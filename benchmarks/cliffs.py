@@ -59,7 +59,7 @@ def report(title: str, rows: list[Row], jumps: list[Jump]) -> int:
     peers = ", ".join(result["name"] for result in rows[-1]["results"][1:]) or "no peer"
     steepest = max((jump.factors["goccl"] for jump in jumps), default=1)
     print(f"{title}, {len(rows)} sizes, beside {peers}: at most {steepest:.2f}x")
-    # Up to nine jumps join the sizes around two powers of two. The steepest stands for those with the same verdict.
+    # Three sizes lie at each power of two, so one cliff shows in up to nine jumps. Print the steepest of each verdict.
     by_steepness = sorted(jumps, key=lambda jump: jump.factors["goccl"])
     shown = {(round(log2(jump.start)), jump.explained): jump for jump in by_steepness}
     over = [jump for _, jump in sorted(shown.items()) if jump.factors["goccl"] > LIMIT]

@@ -55,7 +55,7 @@ type Comm struct {
 
 	collectives         fifo[Task]                  // finish in order
 	issued, completed   uint64                      // counts of collectives, and so the sequence numbers of the latest ones
-	completedAt         time.Duration               // the uptime at which the last timed collective completed, or else of Connect
+	completedAt         time.Duration               // the uptime when the last timed collective completed; at first, when Connect ran
 	history             [historySize]call.Signature // of the latest completed collectives, by sequence number
 	planner             *plan.Planner
 	neighbours          []*port // the links in shared memory; listed only if some ranks are on other hosts
