@@ -15,6 +15,19 @@ type Offer struct {
 	Speed float64 // bytes a second; 0 if unknown
 }
 
+// IsFarSlowerThan is false if either speed is unknown.
+func (o Offer) IsFarSlowerThan(other Offer) bool { return o.Speed > 0 && o.Speed < other.Speed/8 }
+
+// OfferAt returns the interface that has an address. It reports false if that is none of the offers.
+func OfferAt(offers []Offer, ip netip.Addr) (Offer, bool) {
+	for _, offer := range offers {
+		if slices.Contains(offer.IPs, ip.Unmap()) {
+			return offer, true
+		}
+	}
+	return Offer{}, false
+}
+
 // virtual names the interfaces that usually lead only to this host's own containers and guests.
 var virtual = []string{"docker", "virbr", "br-", "cni", "flannel", "lxc", "podman"}
 

@@ -36,29 +36,20 @@ func (r Route) Through(offers []Offer) (Offer, bool) {
 		return Offer{}, false
 	}
 	defer probe.Close()
-	source := probe.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
-	for _, offer := range offers {
-		if slices.Contains(offer.IPs, source) {
-			return offer, true
-		}
-	}
-	return Offer{}, false
+	return OfferAt(offers, probe.LocalAddr().(*net.UDPAddr).AddrPort().Addr())
 }
 
 // Parallel returns the routes that can carry data beside one that works. Each leaves by an interface of its own. One that is far slower
 // than the first is left out, since it would add little and hold up the rest.
-func (c Choice) Parallel(working Route, routes []Route) (others []Route) {
-	const slowestShare = 8
-	if len(routes) < 2 {
+func Parallel(working Route, routes []Route, offers []Offer) (others []Route) {
+	if len(routes) < 2 || len(offers) < 2 {
 		return nil
 	}
-	offers := c.Offers()
 	first, known := working.Through(offers)
 	used := []string{first.Name}
 	for _, r := range routes {
 		offer, allowed := r.Through(offers)
-		slow := offer.Speed > 0 && offer.Speed < first.Speed/slowestShare
-		if known && allowed && !slow && r.Inner == 0 && offer.isVirtual() == 0 && !slices.Contains(used, offer.Name) {
+		if known && allowed && !offer.IsFarSlowerThan(first) && r.Inner == 0 && offer.isVirtual() == 0 && !slices.Contains(used, offer.Name) {
 			used, others = append(used, offer.Name), append(others, r)
 		}
 	}

@@ -2,6 +2,8 @@ package network_test
 
 import (
 	"fmt"
+	"net"
+	"net/netip"
 	"slices"
 	"testing"
 	"time"
@@ -25,6 +27,37 @@ func awaitTraffic(t *testing.T, cable *netns.Cable) {
 			t.Fatalf("%s carries nothing", cable.Interface)
 		}
 	}
+}
+
+// awaitCalls returns once a Timed rank has finished a call later than so long from now.
+func (p *process) awaitCalls(t *testing.T, length time.Duration) {
+	t.Helper()
+	for until := time.Now().Add(length); time.Now().Before(until); {
+		p.expect(t, "took")
+	}
+}
+
+// keepQueued has datagrams wait at a cable of the first host until the test ends. The socket's buffer holds 40 to 80 kB of them, which
+// leaves room in the queue for other packets.
+func keepQueued(t *testing.T, h []*netns.Host, cable int) {
+	t.Helper()
+	var from, to *net.UDPConn
+	address := net.UDPAddrFromAddrPort(netip.AddrPortFrom(h[1].Cables[cable].IPv4, 9))
+	must(t, h[1].Do(func() (err error) { to, err = net.ListenUDP("udp", address); return err }))
+	t.Cleanup(func() { _ = to.Close() })
+	must(t, h[0].Do(func() (err error) { from, err = net.DialUDP("udp", nil, address); return err }))
+	t.Cleanup(func() { _ = from.Close() })
+	must(t, from.SetWriteBuffer(64<<10))
+	datagram := make([]byte, 1400)
+	for range 200 { // An idle cable passes a burst at once.
+		_, err := from.Write(datagram)
+		must(t, err)
+	}
+	go func() {
+		for err := error(nil); err == nil; {
+			_, err = from.Write(datagram)
+		}
+	}()
 }
 
 func TestTheSettingLimitsWhichCablesAreUsed(t *testing.T) {
@@ -51,14 +84,38 @@ func TestAJobGoesOnWithoutACableAndTakesItBack(t *testing.T) {
 				r := job{script: script{Elements: 200_000, Rounds: 1 << 30, Timed: true}, hosts: h, env: []string{"GOCCL_HEARTBEAT_TIMEOUT=5", uncompressed}}.ready(t).proceed()
 				awaitTraffic(t, h[0].Cables[lost])
 				must(t, change[0](h[1].Cables[lost]))
-				for until := time.Now().Add(6 * time.Second); time.Now().Before(until); {
-					r.all[0].expect(t, "took")
-				}
+				r.all[0].awaitCalls(t, 6*time.Second)
 				must(t, change[1](h[1].Cables[lost]))
 				awaitTraffic(t, h[0].Cables[lost])
 				r.all[0].expect(t, "took")
 			})
 		}
+	}
+}
+
+// A far or a slow cable is one that the job only falls back on. A long queue from the start makes a cable look far.
+func TestACableIsTakenBackWhateverTheOtherIsLike(t *testing.T) {
+	t.Parallel()
+	for other, rate := range map[string]float64{"busy": 1e6, "far": 1e6, "slow": 0.4e6} {
+		t.Run(other, func(t *testing.T) {
+			t.Parallel()
+			h := simulate(t, netns.Config{Hosts: 2, Cables: []float64{4e6, rate}})
+			if other == "far" {
+				keepQueued(t, h, 1)
+			}
+			r := job{script: script{Elements: 50_000, Rounds: 1 << 30, Timed: true}, hosts: h, env: []string{uncompressed}}.ready(t).proceed()
+			awaitTraffic(t, h[0].Cables[0])
+			if other == "busy" {
+				keepQueued(t, h, 1)
+			}
+			must(t, h[1].Cables[0].Cut())
+			r.all[0].awaitCalls(t, 2*time.Second)
+			must(t, h[1].Cables[0].Restore())
+			for _, host := range h {
+				awaitTraffic(t, host.Cables[0])
+			}
+			r.all[0].expect(t, "took")
+		})
 	}
 }
 

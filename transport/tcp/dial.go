@@ -24,6 +24,7 @@ import (
 type search struct {
 	role     role
 	replaces uint64
+	optional bool // the link has streams that work, and only looks for better ones
 	end      context.CancelFunc
 	since    clock.Time
 	err      error // why the last attempt failed; the link's mu guards it
@@ -109,16 +110,11 @@ func (l *link) dial(ctx context.Context, s *search) (set, error) {
 		}
 		return nil, describeFailures(routes, failures)
 	}
-	took, paths := time.Since(began), []netif.Route{first.route}
-	if !l.isLocal() {
-		paths = append(paths, l.network.Sockets.Parallel(first.route, routes)...)
-	}
-	paths = paths[:min(len(paths), MaxStreams)]
-	dialed, err := l.dialBeside(ctx, first, paths, took)
+	dialed, tried, err := l.dialBeside(ctx, s, first, time.Since(began))
 	if err != nil {
 		return nil, err
 	}
-	return dialed, dialed.assign(ctx, assignment{Role: s.role, Replaces: s.replaces, PathsTried: uint8(len(paths))})
+	return dialed, dialed.assign(ctx, assignment{Role: s.role, Replaces: s.replaces, Optional: s.optional, PathsTried: uint8(tried)})
 }
 
 func notify(c chan<- struct{}) {
@@ -128,25 +124,33 @@ func notify(c chan<- struct{}) {
 	}
 }
 
-// dialBeside adds further streams to the first, over its own path and over those other cables that answer about as soon.
-func (l *link) dialBeside(ctx context.Context, first *connection, paths []netif.Route, took time.Duration) (set, error) {
-	n, roundTrip := l.network, first.roundTrip()
+// dialBeside adds further streams to the first, over its own path and over those other cables that answer about as soon. It also returns
+// how many paths it has tried.
+func (l *link) dialBeside(ctx context.Context, s *search, first *connection, took time.Duration) (set, int, error) {
+	n, offers := l.network, l.offers()
+	paths := append([]netif.Route{first.route}, netif.Parallel(first.route, l.routes(), offers)...)
+	paths = paths[:min(len(paths), MaxStreams)]
+	firstCable := l.noteCable(first, offers)
+	roundTrip, patience := first.roundTrip(), 200*time.Millisecond
+	if s.optional { // These connections queue behind the link's own data, and no call waits for them.
+		roundTrip, patience = firstCable.roundTrip, 2*time.Second
+	}
 	each := min(l.streamsFor(roundTrip, first.usesBBR()), MaxStreams/len(paths))
-	optional, cancel := clock.WithTimeout(ctx, 3*took+200*time.Millisecond)
+	brief, cancel := clock.WithTimeout(ctx, 3*took+patience)
 	defer cancel()
 	dialed, failures := make(set, len(paths)*each), make([]error, len(paths)*each)
 	var dialing sync.WaitGroup
 	for i := 1; i < len(dialed); i++ {
 		path, limit := i%len(paths), ctx
 		if path > 0 {
-			limit = optional
+			limit = brief
 		}
 		dialing.Go(n.guard(func() {
 			c, err := l.dialRoute(limit, paths[path], new(atomic.Bool))
 			switch {
 			case err != nil:
 				failures[i] = err
-			case path > 0 && c.roundTrip() > 2*roundTrip+farSlack: // It is a detour, such as a VPN beside a LAN.
+			case l.noteCable(c, offers).isDetourBeside(firstCable) && path > 0:
 				c.abort()
 			default:
 				c.Path, dialed[i] = uint8(path), c
@@ -159,14 +163,11 @@ func (l *link) dialBeside(ctx context.Context, first *connection, paths []netif.
 	for i := 0; i < len(failures); i += len(paths) {
 		if failures[i] != nil {
 			dialed.abort()
-			return nil, describeFailures(paths[:1], failures[i:])
+			return nil, 0, describeFailures(paths[:1], failures[i:])
 		}
 	}
-	return dialed, nil
+	return dialed, len(paths), nil
 }
-
-// farSlack allows for what a busy host adds to a round trip.
-const farSlack = 5 * time.Millisecond
 
 func (s set) assign(ctx context.Context, a assignment) error {
 	a.Set, a.Streams = random.Uint64(), uint8(len(s))

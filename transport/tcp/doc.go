@@ -16,6 +16,7 @@
 //   - compress.go: compressing frames while the link is slow.
 //   - resume.go: acknowledgements, and changing from one set of streams to the next.
 //   - paths.go: watching the streams, and sharing frames between several cables.
+//   - cables.go: which cables are worth using.
 //   - network.go and link.go: the life of a network and of its links.
 //   - dial.go and accept.go: the two sides of making a set of streams.
 //   - streams.go: how many streams a set has.

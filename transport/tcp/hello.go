@@ -42,6 +42,7 @@ type assignment struct {
 	Set            uint64 // random
 	Role           role   // the dialer's
 	Replaces       uint64 // of a receiver that dials: the epoch whose streams have broken
+	Optional       bool   // as in a search
 	Index, Streams uint8
 	Path           uint8 // equal for the connections over one cable
 	PathsTried     uint8
@@ -59,6 +60,7 @@ type connection struct {
 	wire     *wire
 	socket   net.Conn    // as package net made it
 	route    netif.Route // if this end dialed
+	cable    *cable      // if this end dialed, or is to send
 	assignment
 }
 

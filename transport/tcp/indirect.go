@@ -41,7 +41,7 @@ type callRequest struct {
 	Role     role         // of the end that is asked
 	Replaces uint64       // as in an assignment
 	PairID   relay.PairID // if it is not zero, that end only goes to the relay, and accepts what it finds there
-	NoRelay  bool
+	Optional bool         // as in a search; such a set is never relayed
 }
 
 func (r callRequest) encode() []byte {
@@ -103,23 +103,23 @@ func (n *Network) CallBack(to transport.Link, secret handshake.Secret, request [
 	switch {
 	case r.PairID != relay.PairID{}:
 		n.spawn(func() { n.acceptAtRelay(how.(Indirect).Relay, r.PairID) })
-	case r.NoRelay:
-		n.spawn(func() { l.callBack(r.Role, secret, Indirect{}) })
+	case r.Optional:
+		n.spawn(func() { l.callBack(&search{role: r.Role, optional: true}, secret, Indirect{}) })
 	case r.Role == sends:
 		l.replace(r.Replaces)
 	case !l.callingBack[r.Role].Swap(true):
 		n.spawn(func() {
 			defer l.callingBack[r.Role].Store(false)
-			l.callBack(r.Role, secret, how.(Indirect))
+			l.callBack(&search{role: r.Role}, secret, how.(Indirect))
 		})
 	}
 }
 
 // callBack makes one attempt. If it fails, the peer asks again.
-func (l *link) callBack(own role, secret handshake.Secret, how Indirect) {
+func (l *link) callBack(s *search, secret handshake.Secret, how Indirect) {
 	ctx, cancel := context.WithCancel(l.network.ctx)
 	defer cancel()
-	s, hasRelay := &search{role: own}, how.Relay != relay.Server{}
+	hasRelay := how.Relay != relay.Server{}
 	patience := relayAfter
 	if l.cannotDial.Load() {
 		patience = 0
@@ -133,10 +133,10 @@ func (l *link) callBack(own role, secret handshake.Secret, how Indirect) {
 	}
 	dialed, err := l.dial(ctx, s)
 	if err != nil && hasRelay && !s.answered.Load() {
-		dialed, err = l.dialAtRelay(own, secret, how)
+		dialed, err = l.dialAtRelay(s.role, secret, how)
 	}
 	if err == nil {
-		_ = l.use(dialed, own)
+		_ = l.use(dialed, s.role)
 	}
 }
 

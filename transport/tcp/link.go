@@ -47,6 +47,7 @@ type link struct {
 	searches [roles]*search
 	partial  map[assignment]*partialSet
 	measurer *measurer
+	cables   map[string]*cable // by the interface's name
 	sender
 	watcher
 
@@ -57,7 +58,7 @@ type link struct {
 }
 
 func (n *Network) newLink(peer endpointID, address netif.Address) *link {
-	l := &link{network: n, peer: peer, address: address}
+	l := &link{network: n, peer: peer, address: address, cables: map[string]*cable{}}
 	l.resumes = !l.isLocal() || n.TLS == handshake.EncryptAll // Loopback does not break, and only without TLS can it save the copy.
 	n.linksMade++
 	l.first = n.linksMade * numbersPerLink

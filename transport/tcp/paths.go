@@ -27,6 +27,7 @@ const (
 
 // path is the outward streams over one cable.
 type path struct {
+	cable   *cable
 	streams []int
 	turn    int
 	speed   meter
@@ -52,8 +53,7 @@ func (m meter) value() float64 {
 // watcher is the part of a link's outward half that this file keeps.
 type watcher struct {
 	paths      []path
-	mostPaths  int  // that any set has had
-	mayImprove bool // the streams are relayed, or lack a path that was tried
+	mayImprove bool // the streams are relayed, or lack a path that was lost or tried
 	dialedHere bool
 	retriedAt  clock.Time
 	retryPause time.Duration
@@ -70,22 +70,16 @@ type watcher struct {
 	busy          time.Duration // the time for which the network, and not either end, has held data up
 }
 
-func (s set) countPaths() int {
-	var seen []uint8
-	for _, c := range s {
-		if !slices.Contains(seen, c.Path) {
-			seen = append(seen, c.Path)
-		}
-	}
-	return len(seen)
-}
-
 // roundTrip is the least that the kernel has seen.
 func (c *connection) roundTrip() (least time.Duration) {
 	if raw, err := c.socket.(*net.TCPConn).SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { least = time.Duration(tcpInfo(int(fd)).Min_rtt) * time.Microsecond })
+		_ = raw.Control(func(fd uintptr) { least = leastRoundTrip(tcpInfo(int(fd))) })
 	}
-	return min(least, time.Second) // It is 2^32 before the first sample.
+	return least
+}
+
+func leastRoundTrip(info *unix.TCPInfo) time.Duration {
+	return min(time.Duration(info.Min_rtt)*time.Microsecond, time.Second) // It is 2^32 before the first sample.
 }
 
 // tcpInfo is zero if the kernel will not say. Only speed depends on it.
@@ -98,21 +92,22 @@ func tcpInfo(fd int) *unix.TCPInfo {
 }
 
 // watchPaths follows a change of the outward streams. It needs l.mu.
-func (l *link) watchPaths(first *connection) {
-	earlier, byNumber := l.paths, map[uint8]int{}
+func (l *link) watchPaths(s set) {
+	first, earlier, byNumber := s[0], l.paths, map[uint8]int{}
 	l.paths, l.suspect, l.retriedAt = nil, false, clock.Now()
-	for i, p := range l.out {
-		if _, known := byNumber[p.path]; !known {
-			byNumber[p.path], l.paths = len(l.paths), append(l.paths, path{})
+	for i, c := range s {
+		if _, known := byNumber[c.Path]; !known {
+			byNumber[c.Path], l.paths = len(l.paths), append(l.paths, path{cable: c.cable})
+			c.cable.used = true
 		}
-		own := &l.paths[byNumber[p.path]]
+		own := &l.paths[byNumber[c.Path]]
 		own.streams = append(own.streams, i)
 	}
 	if len(earlier) == 1 && len(l.paths) == 1 {
 		l.paths[0].speed = earlier[0].speed
 	}
-	l.mostPaths, l.retryPause = max(l.mostPaths, len(l.paths)), retryPathsEvery
-	l.mayImprove = first.Relayed || len(l.paths) < max(int(first.PathsTried), l.mostPaths)
+	l.retryPause = retryPathsEvery
+	l.mayImprove = first.Relayed || len(l.paths) < int(first.PathsTried) || l.hasLostCable()
 	l.dialedHere = first.route.IsValid()
 	for i := 0; l.resumes && i < len(l.out); i++ {
 		l.watchSocket(l.out[i], false)
@@ -151,6 +146,7 @@ func (l *link) look() {
 			spent := time.Duration(info.Busy_time-info.Rwnd_limited) * time.Microsecond
 			acked, busy = acked+info.Bytes_acked-p.acked, max(busy, spent-p.busy)
 			p.acked, p.busy = info.Bytes_acked, spent
+			l.paths[i].cable.noteRoundTrip(leastRoundTrip(info))
 			backlog += uint64(info.Notsent_bytes) + uint64(info.Unacked)*uint64(info.Snd_mss)
 			inFlight = inFlight || info.Unacked > 0 || info.Notsent_bytes > 0
 			silent = silent || info.Retransmits >= suspectAfter || info.Probes >= suspectAfter
@@ -200,15 +196,15 @@ func (l *link) judgeSilence(silent bool) {
 // retryPaths has a set made, which is used only if it is better than the present one. It needs l.mu.
 func (l *link) retryPaths() {
 	l.retriedAt = clock.Now()
-	if len(l.paths) == l.mostPaths {
+	if !l.hasLostCable() {
 		l.retryPause = min(2*l.retryPause, longestRetryPause)
 	}
 	askPeer := !l.dialedHere
 	l.network.spawn(func() {
 		if ways := l.indirectWays(); askPeer && len(ways) > 0 {
-			ways[0].Ask(l, callRequest{Role: receives, NoRelay: true}.encode())
+			ways[0].Ask(l, callRequest{Role: receives, Optional: true}.encode())
 		}
-		if dialed, err := l.dial(l.network.ctx, &search{role: sends}); err == nil {
+		if dialed, err := l.dial(l.network.ctx, &search{role: sends, optional: true}); err == nil {
 			_ = l.sendOn(dialed)
 		}
 	})

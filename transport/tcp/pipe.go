@@ -20,7 +20,6 @@ type pipe struct {
 	vector []unix.Iovec
 
 	// Of an outward stream.
-	path  uint8
 	acked uint64        // bytes, as last seen
 	busy  time.Duration // likewise
 
@@ -29,7 +28,7 @@ type pipe struct {
 
 // newPipe takes over a connection whose handshake is done. If it fails, the connection is closed.
 func newPipe(c *connection) (*pipe, error) {
-	p := &pipe{path: c.Path}
+	p := new(pipe)
 	if err := p.takeSocket(c); err != nil {
 		c.abort()
 		return nil, errors.Wrap(err, "keeping a socket")

@@ -43,6 +43,7 @@ var errNotNeeded = errors.New("the link has other streams")
 func (l *link) sendOn(s set) error {
 	ctx, cancel := clock.WithTimeout(l.network.ctx, handshake.Timeout)
 	defer cancel()
+	l.noteCables(s)
 	l.startMu.Lock()
 	defer l.startMu.Unlock()
 	var begin start
@@ -82,7 +83,7 @@ func (l *link) sendOn(s set) error {
 	}
 	l.out, l.epoch, l.relayed, l.roundTrip = pipes, begin.Epoch, s[0].Relayed, roundTrip
 	l.sent, l.stamped, l.written, l.writing, l.filling, l.blocked = 0, 0, 0, 0, 0, false
-	l.watchPaths(s[0])
+	l.watchPaths(s)
 	l.endSearch(sends)
 	l.flush()
 	return nil
@@ -92,8 +93,9 @@ func (l *link) sendOn(s set) error {
 func (l *link) nextStart(s set) (start, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	replaces := l.searches[sends] != nil || s[0].Replaces >= l.epoch || s.countPaths() > len(l.paths) || l.relayed && !s[0].Relayed
-	if l.closed || l.epoch != 0 && (!l.resumes || l.out != nil && !replaces) {
+	// An optional set may have been dialed before a failure, over the very cable that has failed.
+	repairs := !s[0].Optional && (l.searches[sends] != nil || s[0].Replaces >= l.epoch)
+	if l.closed || l.epoch != 0 && (!l.resumes || l.out != nil && !repairs && !l.isImprovedBy(s)) {
 		return start{}, errNotNeeded
 	}
 	return start{l.network.epochs.Add(1), l.first, l.first + uint64(len(l.frames)), l.resumes}, nil
