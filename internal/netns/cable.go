@@ -75,6 +75,11 @@ func (c *Cable) Restore() error {
 	return c.host.network.hub.batch("ip", "link set "+c.port+" master "+c.bridge)
 }
 
+// LimitInward sets the bytes a second that the switch sends to the host, as congestion would. No host's interface shows that rate.
+func (c *Cable) LimitInward(rate float64) error {
+	return c.host.network.hub.batch("tc", shaping(c.port, rate)...)
+}
+
 // Unplug takes the link down. The host's interface loses its carrier, and keeps its addresses and routes.
 func (c *Cable) Unplug() error { return c.setFarEnd("down") }
 

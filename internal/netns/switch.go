@@ -68,6 +68,6 @@ func shaping(device string, rate float64) []string {
 	if rate == 0 {
 		return nil
 	}
-	return []string{fmt.Sprintf("qdisc add dev %s root tbf rate %.0fbit burst %.0f latency 20ms",
+	return []string{fmt.Sprintf("qdisc replace dev %s root tbf rate %.0fbit burst %.0f latency 20ms",
 		device, 8*rate, max(rate/1000, 136<<10))}
 }

@@ -119,6 +119,19 @@ func TestACableIsTakenBackWhateverTheOtherIsLike(t *testing.T) {
 	}
 }
 
+// The calls are so small that a slow cable would never be the first to deliver a frame.
+func TestACableThatWasCongestedIsUsedAgain(t *testing.T) {
+	t.Parallel()
+	const rate = 4e6
+	h := simulate(t, netns.Config{Hosts: 2, Cables: []float64{rate, rate}})
+	must(t, h[1].Cables[1].LimitInward(rate/10))
+	r := job{script: script{Elements: 40_000, Rounds: 1 << 30, Timed: true}, hosts: h, env: []string{uncompressed}}.ready(t).proceed()
+	r.all[0].awaitCalls(t, 3*time.Second)
+	must(t, h[1].Cables[1].LimitInward(rate))
+	awaitTraffic(t, h[0].Cables[1])
+	r.all[0].expect(t, "took")
+}
+
 // The sender still needs to hear that its message has arrived, or that its receiver has gone.
 func TestARankThatLeavesAsACableIsLostSaysSoByAnother(t *testing.T) {
 	t.Parallel()

@@ -15,7 +15,8 @@
 //   - writer.go: the goroutine that writes large frames whose memory is only lent.
 //   - compress.go: compressing frames while the link is slow.
 //   - resume.go: acknowledgements, and changing from one set of streams to the next.
-//   - paths.go: watching the streams, and sharing frames between several cables.
+//   - paths.go: watching the streams for their speed, and for a cable that is lost.
+//   - sharing.go: sharing frames between several cables.
 //   - cables.go: which cables are worth using.
 //   - network.go and link.go: the life of a network and of its links.
 //   - dial.go and accept.go: the two sides of making a set of streams.

@@ -5,7 +5,6 @@ package tcp
 
 import (
 	"net"
-	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -24,31 +23,6 @@ const (
 	// never had, and for a way round the relay.
 	retryPathsEvery, longestRetryPause = 5 * time.Second, 2 * time.Minute
 )
-
-// path is the outward streams over one cable.
-type path struct {
-	cable   *cable
-	streams []int
-	turn    int
-	speed   meter
-}
-
-// meter averages a speed over about the last seconds in which there was something to send.
-type meter struct{ bytes, seconds float64 }
-
-func (m *meter) add(bytes uint64, busy time.Duration) {
-	const span = 2.0
-	kept := max(1-busy.Seconds()/span, 0)
-	m.bytes, m.seconds = kept*m.bytes+float64(bytes), kept*m.seconds+busy.Seconds()
-}
-
-// value is 0 until it has seen enough.
-func (m meter) value() float64 {
-	if m.bytes < 2*turnBytes || m.seconds == 0 {
-		return 0
-	}
-	return m.bytes / m.seconds
-}
 
 // watcher is the part of a link's outward half that this file keeps.
 type watcher struct {
@@ -97,7 +71,7 @@ func (l *link) watchPaths(s set) {
 	l.paths, l.suspect, l.retriedAt = nil, false, clock.Now()
 	for i, c := range s {
 		if _, known := byNumber[c.Path]; !known {
-			byNumber[c.Path], l.paths = len(l.paths), append(l.paths, path{cable: c.cable})
+			byNumber[c.Path], l.paths = len(l.paths), append(l.paths, path{cable: c.cable, chosenAt: l.busy})
 			c.cable.used = true
 		}
 		own := &l.paths[byNumber[c.Path]]
@@ -210,30 +184,6 @@ func (l *link) retryPaths() {
 	})
 }
 
-// nextStream chooses the path that would be the first to deliver one more turn. The present stream is about to get so many bytes.
-func (l *link) nextStream(unwritten int) int {
-	best, known := 0, !slices.ContainsFunc(l.paths, func(p path) bool { return p.speed.value() == 0 })
-	for i, least := 0, 0.0; len(l.paths) > 1 && i < len(l.paths); i++ {
-		backlog := float64(transport.SlotSize)
-		for _, stream := range l.paths[i].streams {
-			bytes, _ := unix.IoctlGetInt(l.out[stream].fd, unix.SIOCOUTQ) // If that fails, so will the write.
-			backlog += float64(bytes)
-			if stream == l.filling {
-				backlog += float64(unwritten)
-			}
-		}
-		if known {
-			backlog /= l.paths[i].speed.value()
-		}
-		if i == 0 || backlog < least {
-			best, least = i, backlog
-		}
-	}
-	p := &l.paths[best]
-	p.turn = (p.turn + 1) % len(p.streams)
-	return p.streams[p.turn]
-}
-
 func (l *link) Stats() transport.Stats {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -241,7 +191,7 @@ func (l *link) Stats() transport.Stats {
 		Sent: l.sentBytes, Saved: l.compression.Saved(), Busy: l.busy, RoundTrip: l.roundTrip, Reconnections: l.reconnections, Paths: len(l.paths), Relayed: l.relayed,
 	}
 	for _, p := range l.paths {
-		s.Speed += p.speed.value()
+		s.Speed += p.speed.value
 	}
 	return s
 }
