@@ -119,6 +119,31 @@ func TestACableIsTakenBackWhateverTheOtherIsLike(t *testing.T) {
 	}
 }
 
+// Only the second rank names an interface. So it can fall back on the other cable, but never uses both.
+func TestALinkReturnsToTheChosenCableAndStays(t *testing.T) {
+	t.Parallel()
+	h := simulate(t, netns.Config{Hosts: 2, Cables: []float64{2e6, 2e6}})
+	j := job{script: script{Elements: 200_000, Rounds: 1 << 30, Timed: true}, hosts: h, env: []string{uncompressed}}
+	j.adjust = func(s *script, env *[]string) {
+		if s.Rank == 1 {
+			*env = append(*env, "NCCL_SOCKET_IFNAME=eth0")
+		}
+	}
+	must(t, h[1].Cables[1].Cut()) // On a busy machine, it might be the first to answer.
+	r := j.ready(t).proceed()
+	awaitTraffic(t, h[1].Cables[0])
+	must(t, h[1].Cables[1].Restore())
+	must(t, h[1].Cables[0].Cut())
+	r.all[0].awaitCalls(t, 4*time.Second)
+	must(t, h[1].Cables[0].Restore())
+	awaitTraffic(t, h[1].Cables[0])
+	before := sentOn(t, h[1].Cables[1])
+	r.all[0].awaitCalls(t, 8*time.Second)
+	if sent := sentOn(t, h[1].Cables[1]) - before; sent > 1<<20 {
+		t.Errorf("the other cable has sent %d bytes more", sent)
+	}
+}
+
 // The calls are so small that a slow cable would never be the first to deliver a frame.
 func TestACableThatWasCongestedIsUsedAgain(t *testing.T) {
 	t.Parallel()

@@ -26,6 +26,7 @@ type link struct {
 	From, To, Reconnections int
 	Bytes                   int
 	Relayed                 bool
+	Speed                   float64 `json:"bytes_per_second"`
 }
 
 // linksOf asks goccl status on a host.
@@ -67,6 +68,16 @@ func TestAThrottledHostIsNamedAndNoRankIsBlamed(t *testing.T) {
 	text, _ = output(t, nil, nil, command(t), "trace", directory, "-o", directory+"/all.json")
 	if !named.MatchString(text) {
 		t.Error(text)
+	}
+}
+
+func TestSmallCallsGiveALongLinkNoSpeed(t *testing.T) {
+	t.Parallel()
+	h := simulate(t, netns.Config{Hosts: 2, Rate: 4e6, Delay: 40 * time.Millisecond})
+	job{script: script{Elements: 100, Rounds: 100, Timed: true}, hosts: h}.ready(t).proceed().finished(t)
+	links := linksOf(t, h[0])
+	if len(links) != 2 || links[0].Speed != 0 || links[1].Speed != 0 {
+		t.Errorf("%+v", links)
 	}
 }
 

@@ -3,6 +3,7 @@ package tcp
 // This file compares the cables that lead to a peer. That decides which of them a set keeps, and whether it is better than the present set.
 
 import (
+	"maps"
 	"net"
 	"slices"
 	"time"
@@ -20,13 +21,21 @@ type cable struct {
 	used      bool          // by some set of outward streams
 }
 
-func (c *cable) noteRoundTrip(seen time.Duration) { c.roundTrip = min(c.roundTrip, seen) }
+// noteRoundTrip ignores zero, which means that the kernel would not say.
+func (c *cable) noteRoundTrip(seen time.Duration) {
+	if seen > 0 && (c.roundTrip == 0 || seen < c.roundTrip) {
+		c.roundTrip = seen
+	}
+}
 
 // isDetourBeside is true of a VPN beside a LAN, for example.
 func (c cable) isDetourBeside(other cable) bool { return c.roundTrip > 2*other.roundTrip+farSlack }
 
-// isFarWorseThan puts distance before speed, since a tunnel's interface does not know its true speed.
+// isFarWorseThan puts the user's choice of interfaces first. Distance comes before speed, since a tunnel does not know its true speed.
 func (c cable) isFarWorseThan(other cable) bool {
+	if offered, otherOffered := c.Name != "", other.Name != ""; offered != otherOffered {
+		return otherOffered
+	}
 	return c.isDetourBeside(other) || c.IsFarSlowerThan(other.Offer) && !other.isDetourBeside(c)
 }
 
@@ -45,7 +54,7 @@ func (l *link) noteCable(c *connection, offers []netif.Offer) cable {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.cables[offer.Name] == nil {
-		l.cables[offer.Name] = &cable{roundTrip: roundTrip}
+		l.cables[offer.Name] = new(cable)
 	}
 	c.cable = l.cables[offer.Name]
 	c.cable.Offer = offer
@@ -68,20 +77,48 @@ func (l *link) noteCables(s set) {
 	}
 }
 
-// wouldGain reports whether a cable is new to the outward streams, and not far worse than one of theirs. It needs l.mu.
-func (l *link) wouldGain(c *cable) bool {
-	return !slices.ContainsFunc(l.paths, func(p path) bool { return p.cable == c || c.isFarWorseThan(*p.cable) })
+// isBetter compares two sets by the cables of their paths. It counts those that are not far worse than any in either set. So one good cable
+// beats several poor ones, and a link does not swap a cable for its like.
+func isBetter(these, those []*cable) bool {
+	all := slices.Concat(these, those)
+	countGood := func(cables []*cable) (count int) {
+		for _, c := range cables {
+			if !slices.ContainsFunc(all, func(other *cable) bool { return c.isFarWorseThan(*other) }) {
+				count++
+			}
+		}
+		return count
+	}
+	return countGood(these) > countGood(those)
 }
 
-// isImprovedBy may be true of a set with no more paths, if the link has fallen back on a poor cable. It needs l.mu.
+// cables has one for each path.
+func (s set) cables() []*cable {
+	byPath := map[uint8]*cable{}
+	for _, c := range s {
+		byPath[c.Path] = c.cable
+	}
+	return slices.Collect(maps.Values(byPath))
+}
+
+// cablesInUse has one for each outward path. It needs l.mu.
+func (l *link) cablesInUse() (cables []*cable) {
+	for _, p := range l.paths {
+		cables = append(cables, p.cable)
+	}
+	return cables
+}
+
+// isImprovedBy needs l.mu.
 func (l *link) isImprovedBy(s set) bool {
-	return !s[0].Relayed && (l.relayed || slices.ContainsFunc(s, func(c *connection) bool { return l.wouldGain(c.cable) }))
+	return !s[0].Relayed && (l.relayed || isBetter(s.cables(), l.cablesInUse()))
 }
 
-// hasLostCable needs l.mu.
+// hasLostCable reports whether the link has used a cable that it now lacks, and would be better for. It needs l.mu.
 func (l *link) hasLostCable() bool {
+	inUse := l.cablesInUse()
 	for _, c := range l.cables {
-		if c.used && (l.relayed || l.wouldGain(c)) {
+		if c.used && !slices.Contains(inUse, c) && (l.relayed || isBetter(append(inUse, c), inUse)) {
 			return true
 		}
 	}

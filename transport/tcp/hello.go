@@ -41,7 +41,7 @@ const notYet, agreed uint8 = 0, 1
 type assignment struct {
 	Set            uint64 // random
 	Role           role   // the dialer's
-	Replaces       uint64 // of a receiver that dials: the epoch whose streams have broken
+	Replaces       uint64 // the epoch whose streams the receiver has seen break, or that an optional set is to improve on
 	Optional       bool   // as in a search
 	Index, Streams uint8
 	Path           uint8 // equal for the connections over one cable

@@ -104,7 +104,7 @@ func (n *Network) CallBack(to transport.Link, secret handshake.Secret, request [
 	case r.PairID != relay.PairID{}:
 		n.spawn(func() { n.acceptAtRelay(how.(Indirect).Relay, r.PairID) })
 	case r.Optional:
-		n.spawn(func() { l.callBack(&search{role: r.Role, optional: true}, secret, Indirect{}) })
+		n.spawn(func() { l.callBack(&search{role: r.Role, replaces: r.Replaces, optional: true}, secret, Indirect{}) })
 	case r.Role == sends:
 		l.replace(r.Replaces)
 	case !l.callingBack[r.Role].Swap(true):

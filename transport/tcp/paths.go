@@ -112,7 +112,7 @@ func (l *link) look() {
 	var delivered, backlog uint64
 	inFlight, silent := false, false
 	for i := range l.paths {
-		var acked uint64
+		var acked, waiting uint64
 		var busy time.Duration
 		for _, stream := range l.paths[i].streams {
 			p := l.out[stream]
@@ -121,15 +121,16 @@ func (l *link) look() {
 			acked, busy = acked+info.Bytes_acked-p.acked, max(busy, spent-p.busy)
 			p.acked, p.busy = info.Bytes_acked, spent
 			l.paths[i].cable.noteRoundTrip(leastRoundTrip(info))
-			backlog += uint64(info.Notsent_bytes) + uint64(info.Unacked)*uint64(info.Snd_mss)
+			waiting += uint64(info.Notsent_bytes) + uint64(info.Unacked)*uint64(info.Snd_mss)
 			inFlight = inFlight || info.Unacked > 0 || info.Notsent_bytes > 0
 			silent = silent || info.Retransmits >= suspectAfter || info.Probes >= suspectAfter
 		}
-		if acked >= turnBytes || inFlight && acked > 0 && busy > lookEvery/2 { // Small frames mostly wait for delayed acknowledgements.
+		// The time that small frames take is a round trip and a delayed acknowledgement, and says nothing of the path's speed.
+		if acked >= turnBytes || waiting >= batchBytes && acked > 0 && busy > lookEvery/2 {
 			l.paths[i].speed.add(acked, busy)
 			longest = max(longest, busy)
 		}
-		delivered += acked
+		delivered, backlog = delivered+acked, backlog+waiting
 	}
 	l.busy += longest
 	elapsed, wasBacklogged := time.Since(l.lookedAt), l.backlogged
@@ -173,12 +174,12 @@ func (l *link) retryPaths() {
 	if !l.hasLostCable() {
 		l.retryPause = min(2*l.retryPause, longestRetryPause)
 	}
-	askPeer := !l.dialedHere
+	askPeer, epoch := !l.dialedHere, l.epoch
 	l.network.spawn(func() {
 		if ways := l.indirectWays(); askPeer && len(ways) > 0 {
-			ways[0].Ask(l, callRequest{Role: receives, Optional: true}.encode())
+			ways[0].Ask(l, callRequest{Role: receives, Replaces: epoch, Optional: true}.encode())
 		}
-		if dialed, err := l.dial(l.network.ctx, &search{role: sends, optional: true}); err == nil {
+		if dialed, err := l.dial(l.network.ctx, &search{role: sends, replaces: epoch, optional: true}); err == nil {
 			_ = l.sendOn(dialed)
 		}
 	})

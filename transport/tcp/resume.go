@@ -89,16 +89,26 @@ func (l *link) sendOn(s set) error {
 	return nil
 }
 
-// nextStart fails unless the set is better than the present one.
+// nextStart fails unless the link wants the set.
 func (l *link) nextStart(s set) (start, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	// An optional set may have been dialed before a failure, over the very cable that has failed.
-	repairs := !s[0].Optional && (l.searches[sends] != nil || s[0].Replaces >= l.epoch)
-	if l.closed || l.epoch != 0 && (!l.resumes || l.out != nil && !repairs && !l.isImprovedBy(s)) {
+	if !l.wants(s) {
 		return start{}, errNotNeeded
 	}
 	return start{l.network.epochs.Add(1), l.first, l.first + uint64(len(l.frames)), l.resumes}, nil
+}
+
+// wants reports whether a set should become the outward streams. It needs l.mu.
+func (l *link) wants(s set) bool {
+	if l.closed || l.epoch != 0 && !l.resumes {
+		return false
+	}
+	broken, current := l.out == nil || l.searches[sends] != nil, s[0].Replaces >= l.epoch
+	if s[0].Optional { // One that was begun before a failure may go over the very cable that has failed.
+		return current && !broken && l.isImprovedBy(s)
+	}
+	return broken || current || l.isImprovedBy(s)
 }
 
 // replace has the sender make a new set, unless it has done so since an epoch.

@@ -35,8 +35,8 @@ func (m *meter) add(bytes uint64, busy time.Duration) {
 	}
 }
 
-// discountPast makes all that the meter has seen count for one frame. The next frame can then about double the value, but no more, so
-// a token bucket's burst does not make a slow path look fast.
+// discountPast makes all that the meter has seen count for one frame. The next frame can then about double the value. Forgetting
+// it all would let one burst of a token bucket make a slow path look fast.
 func (m *meter) discountPast() { m.bytes, m.seconds = transport.SlotSize, transport.SlotSize/m.value }
 
 // needsProbe reports whether the path has been passed over for so long that its speed may have changed. A frame on a slow path holds up
