@@ -18,6 +18,9 @@ const (
 	flushLimit = 200 * time.Millisecond
 	leaveLimit = 500 * time.Millisecond
 
+	// handlerLimit bounds a wait for the Handler's calls, in case one needs a lock that the waiter's caller holds.
+	handlerLimit = 2 * time.Second
+
 	// rerouteLimit is time enough for a link whose cable is lost to end, and to be dialed again by another.
 	rerouteLimit = 2*unacknowledgedLimit + time.Second
 )

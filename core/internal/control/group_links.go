@@ -342,6 +342,7 @@ func (g *Group) callHandler() {
 				next, h, g.calls = g.calls[0], g.handler, g.calls[1:]
 			} else {
 				g.calls = nil
+				g.job.changed.signal()
 			}
 		})
 		if next == nil {

@@ -8,6 +8,7 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -70,6 +71,25 @@ func TestLifeOfACommunicator(t *testing.T) {
 			members[0].forbid(t, "failed")
 		})
 	}
+}
+
+func TestAnAllGatherFailsOnlyOnceTheHandlerKnowsWhy(t *testing.T) {
+	noLeaks(t)
+	members := form(t, processes(2)...)
+	waiting, other := members[0], members[1]
+	waiting.transcript.mu.Lock() // The Handler is slow.
+	other.Fail(fault.New(fault.Mismatch, "the cause"))
+	other.Leave([]byte("bye"))
+	var unblocked atomic.Bool
+	time.AfterFunc(20*time.Millisecond, func() {
+		unblocked.Store(true)
+		waiting.transcript.mu.Unlock()
+	})
+	_, err := waiting.AllGather(t.Context(), "test", nil, patience)
+	if !errors.Is(err, fault.RankLost) || !unblocked.Load() || waiting.find("failed 1", "the cause") < 0 {
+		t.Errorf("got %v, before the Handler had heard %q", err, waiting.read())
+	}
+	waiting.Leave([]byte("bye"))
 }
 
 // Ranks that leave together take their listeners with them, just as the rest look for new neighbours.

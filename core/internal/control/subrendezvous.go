@@ -50,7 +50,8 @@ func (g *Group) nextSecret(purpose string, ranks []int) (secret handshake.Secret
 	return secret
 }
 
-// AllGather gives every rank a note from each, of at most MaxPeerInfo bytes. It treats ctx as Join does.
+// AllGather gives every rank a note from each, of at most MaxPeerInfo bytes. It treats ctx as Join does. If it fails because a rank has
+// gone, the Handler first hears what this rank knows, which may include the reason.
 func (g *Group) AllGather(ctx context.Context, purpose string, note []byte, timeout time.Duration) ([][]byte, error) {
 	ranks := make([]int, len(g.members))
 	for rank := range ranks {
@@ -61,6 +62,9 @@ func (g *Group) AllGather(ctx context.Context, purpose string, note []byte, time
 		Member: &wire.Member{PeerInfo: note},
 	}
 	members, err := g.joinSubRendezvous(ctx, g.nextSecret(purpose, nil).Name(), ranks, claim, &timeout)
+	if errors.Is(err, fault.RankLost) {
+		g.node.awaitAtMost(&g.job.changed, handlerLimit, func() bool { return !g.calling })
+	}
 	var notes [][]byte
 	for _, m := range members {
 		notes = append(notes, m.GetPeerInfo())

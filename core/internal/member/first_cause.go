@@ -39,20 +39,25 @@ func (v *View) shareAsFirstCause(err *fault.Error) {
 // withOwnFailure explains why a rank gave up a rendezvous, if this communicator has just failed: that ends the waits of the ranks
 // which hear of it first.
 func (v *View) withOwnFailure(lost fault.Error) *fault.Error {
-	const lag = 50 * time.Millisecond
 	if lost.FirstCause != nil || len(lost.Exited) > 0 {
 		return &lost
 	}
-	select {
-	case <-v.Life().Done():
-	case <-time.After(lag):
-	}
+	v.awaitLateFailure()
 	if failure := v.Failure(); failure != nil && v.FailedWithin(time.Minute) {
 		if own := fault.From(failure); own.Code != fault.Aborted && own.Code != fault.InvalidUsage {
 			return lost.WithFirstCause(&fault.Error{Code: own.Code, Message: v.Label() + ": " + own.Message, Exited: own.Exited})
 		}
 	}
 	return &lost
+}
+
+// awaitLateFailure follows a rendezvous that has lost a rank. The coordinator's answer comes directly, and so can overtake the failure
+// that explains it, which passes from neighbour to neighbour.
+func (v *View) awaitLateFailure() {
+	select {
+	case <-v.Life().Done():
+	case <-time.After(50 * time.Millisecond):
+	}
 }
 
 // flushParticipant waits, briefly, until other ranks have heard all that this participant has told them in any communicator.

@@ -90,7 +90,7 @@ func (v *View) AwaitAsCollective(ctx context.Context, what string, wait func(con
 // AllGather gives every rank a short note from each. It fares like a collective.
 func (v *View) AllGather(ctx context.Context, purpose string, note []byte) (notes [][]byte, err error) {
 	err = v.AwaitAsCollective(ctx, "a "+purpose, func(ctx context.Context) (err error) {
-		notes, err = v.AllGatherAtStartUp(ctx, purpose, note)
+		notes, err = v.control().AllGather(ctx, purpose, note, v.InitTimeout)
 		return err
 	})
 	return notes, err
@@ -98,7 +98,11 @@ func (v *View) AllGather(ctx context.Context, purpose string, note []byte) (note
 
 // AllGatherAtStartUp is AllGather for a communicator that is still connecting. No report shows it, and the caller handles its error.
 func (v *View) AllGatherAtStartUp(ctx context.Context, purpose string, note []byte) ([][]byte, error) {
-	return v.control().AllGather(ctx, purpose, note, v.InitTimeout)
+	notes, err := v.control().AllGather(ctx, purpose, note, v.InitTimeout)
+	if errors.Is(err, fault.RankLost) {
+		v.awaitLateFailure()
+	}
+	return notes, err
 }
 
 // AllGatherForChild is AllGather for making another communicator. It works after this one has failed, and does not fail it.
