@@ -92,6 +92,19 @@ func TestAnAllGatherFailsOnlyOnceTheHandlerKnowsWhy(t *testing.T) {
 	waiting.Leave([]byte("bye"))
 }
 
+func TestAnAllGatherNamesTheProcessThatGaveUp(t *testing.T) {
+	noLeaks(t)
+	members := form(t, processes(2)...)
+	defer leaveAll(members)
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	_, _ = members[1].AllGather(ended, "test", nil, patience)
+	_, err := members[0].AllGather(t.Context(), "test", nil, patience)
+	if want := fmt.Sprintf("rank 1 (host %s, pid %d) gave up", members[0].Member(1).Host, os.Getpid()); !containsAll(fmt.Sprint(err), want) {
+		t.Errorf("got %v, want %q", err, want)
+	}
+}
+
 // Ranks that leave together take their listeners with them, just as the rest look for new neighbours.
 func TestLeavingIsNeverTakenForAnExit(t *testing.T) {
 	noLeaks(t)

@@ -187,7 +187,7 @@ func (n *node) followClaimant(stream wire.Control_JoinServer, j *job, r *hostedR
 				case request.GetExpired():
 					r.expire(claim)
 				case request.GetWithdrawn():
-					r.withdraw(claim)
+					r.withdraw(claimant(claim))
 				}
 			})
 		})

@@ -128,8 +128,8 @@ func (r *roster) expire(c *wire.Claim) {
 	}
 }
 
-func (r *roster) withdraw(c *wire.Claim) {
-	r.fail(fault.New(fault.RankLost, "%s gave up while waiting for the other ranks to join", claimant(c)))
+func (r *roster) withdraw(who string) {
+	r.fail(fault.New(fault.RankLost, "%s gave up while waiting for the other ranks to join", who))
 }
 
 // disconnect says that the connection which brought c has broken. Until hangUp follows, c's rank can be claimed anew, and the

@@ -147,7 +147,8 @@ func (g *Group) coordinate(from int, text *wire.Text) {
 		if own := m.claimOf[from]; own != nil && request.GetExpired() {
 			m.expire(own)
 		} else if own != nil {
-			m.withdraw(own)
+			who := g.Member(from) // An all-gather's claim names no process.
+			m.withdraw(describe(int(own.GetRank()), who.Host, who.PID))
 		}
 	case claim.GetRank() >= claim.GetSize() || int(claim.GetSize()) > len(g.members):
 		return
