@@ -136,10 +136,13 @@ func TestALinkReturnsToTheChosenCableAndStays(t *testing.T) {
 	must(t, h[1].Cables[0].Cut())
 	r.all[0].awaitCalls(t, 4*time.Second)
 	must(t, h[1].Cables[0].Restore())
-	awaitTraffic(t, h[1].Cables[0])
-	before := sentOn(t, h[1].Cables[1])
+	for _, host := range h {
+		awaitTraffic(t, host.Cables[0])
+	}
+	sentOnOther := func() int64 { return sentOn(t, h[0].Cables[1]) + sentOn(t, h[1].Cables[1]) }
+	before := sentOnOther()
 	r.all[0].awaitCalls(t, 8*time.Second)
-	if sent := sentOn(t, h[1].Cables[1]) - before; sent > 1<<20 {
+	if sent := sentOnOther() - before; sent > 1<<20 {
 		t.Errorf("the other cable has sent %d bytes more", sent)
 	}
 }

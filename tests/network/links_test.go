@@ -71,7 +71,7 @@ func TestAThrottledHostIsNamedAndNoRankIsBlamed(t *testing.T) {
 	}
 }
 
-func TestSmallCallsGiveALongLinkNoSpeed(t *testing.T) {
+func TestTinyCallsGiveALongLinkNoSpeed(t *testing.T) {
 	t.Parallel()
 	h := simulate(t, netns.Config{Hosts: 2, Rate: 4e6, Delay: 40 * time.Millisecond})
 	job{script: script{Elements: 100, Rounds: 100, Timed: true}, hosts: h}.ready(t).proceed().finished(t)

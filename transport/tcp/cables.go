@@ -5,6 +5,7 @@ package tcp
 import (
 	"maps"
 	"net"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -18,6 +19,7 @@ const farSlack = 5 * time.Millisecond
 type cable struct {
 	netif.Offer
 	roundTrip time.Duration // the least on any connection so far, since a new one may have waited behind the link's own data
+	offered   bool          // at both ends, as far as the latest connection shows
 	used      bool          // by some set of outward streams
 }
 
@@ -33,8 +35,8 @@ func (c cable) isDetourBeside(other cable) bool { return c.roundTrip > 2*other.r
 
 // isFarWorseThan puts the user's choice of interfaces first. Distance comes before speed, since a tunnel does not know its true speed.
 func (c cable) isFarWorseThan(other cable) bool {
-	if offered, otherOffered := c.Name != "", other.Name != ""; offered != otherOffered {
-		return otherOffered
+	if c.offered != other.offered {
+		return other.offered
 	}
 	return c.isDetourBeside(other) || c.IsFarSlowerThan(other.Offer) && !other.isDetourBeside(c)
 }
@@ -49,7 +51,8 @@ func (l *link) offers() []netif.Offer {
 
 // noteCable sets the cable of a direct connection, and returns a copy of it. Interfaces that are not offered count as one cable.
 func (l *link) noteCable(c *connection, offers []netif.Offer) cable {
-	offer, _ := netif.OfferAt(offers, c.socket.LocalAddr().(*net.TCPAddr).AddrPort().Addr())
+	offer, offeredHere := netif.OfferAt(offers, ipOf(c.socket.LocalAddr()))
+	offeredThere := c.route.IsValid() || slices.Contains(l.address.IPs(), ipOf(c.socket.RemoteAddr()))
 	roundTrip := c.roundTrip()
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -57,10 +60,12 @@ func (l *link) noteCable(c *connection, offers []netif.Offer) cable {
 		l.cables[offer.Name] = new(cable)
 	}
 	c.cable = l.cables[offer.Name]
-	c.cable.Offer = offer
+	c.cable.Offer, c.cable.offered = offer, offeredHere && offeredThere
 	c.cable.noteRoundTrip(roundTrip)
 	return *c.cable
 }
+
+func ipOf(a net.Addr) netip.Addr { return a.(*net.TCPAddr).AddrPort().Addr().Unmap() }
 
 // noteCables sets the cables of a set that the peer has dialed, or that is relayed.
 func (l *link) noteCables(s set) {

@@ -8,7 +8,7 @@ import (
 )
 
 func usedCable(name string, speed float64, roundTrip time.Duration) *cable {
-	return &cable{Offer: netif.Offer{Name: name, Speed: speed}, roundTrip: roundTrip, used: true}
+	return &cable{Offer: netif.Offer{Name: name, Speed: speed}, roundTrip: roundTrip, offered: name != "", used: true}
 }
 
 var (

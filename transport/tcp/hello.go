@@ -15,7 +15,7 @@ import (
 	"goccl/internal/netif"
 )
 
-const version = 2
+const version = 3
 
 // role is what one end does with a set of connections.
 type role uint8

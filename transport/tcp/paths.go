@@ -121,11 +121,11 @@ func (l *link) look() {
 			acked, busy = acked+info.Bytes_acked-p.acked, max(busy, spent-p.busy)
 			p.acked, p.busy = info.Bytes_acked, spent
 			l.paths[i].cable.noteRoundTrip(leastRoundTrip(info))
-			waiting += uint64(info.Notsent_bytes) + uint64(info.Unacked)*uint64(info.Snd_mss)
+			waiting += uint64(p.backlog())
 			inFlight = inFlight || info.Unacked > 0 || info.Notsent_bytes > 0
 			silent = silent || info.Retransmits >= suspectAfter || info.Probes >= suspectAfter
 		}
-		// The time that small frames take is a round trip and a delayed acknowledgement, and says nothing of the path's speed.
+		// A few small frames only wait for a round trip and a delayed acknowledgement, which says nothing of the path's speed.
 		if acked >= turnBytes || waiting >= batchBytes && acked > 0 && busy > lookEvery/2 {
 			l.paths[i].speed.add(acked, busy)
 			longest = max(longest, busy)

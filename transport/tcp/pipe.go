@@ -142,6 +142,12 @@ func (p *pipe) wouldWait() bool {
 	return errno == 0 && ready == 0
 }
 
+// backlog is the bytes that have been written, and that the peer's kernel has not acknowledged.
+func (p *pipe) backlog() int {
+	bytes, _ := unix.IoctlGetInt(p.fd, unix.SIOCOUTQ) // If that fails, so will the next write.
+	return bytes
+}
+
 // hungUp reports whether the other end has closed the connection.
 func (p *pipe) hungUp() bool {
 	state := []unix.PollFd{{Fd: int32(p.fd), Events: unix.POLLRDHUP}}

@@ -6,8 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"goccl/transport"
 )
 
@@ -67,8 +65,7 @@ func (l *link) nextPath(unwritten int) *path {
 		}
 		backlog := float64(transport.SlotSize)
 		for _, stream := range p.streams {
-			bytes, _ := unix.IoctlGetInt(l.out[stream].fd, unix.SIOCOUTQ) // If that fails, so will the write.
-			backlog += float64(bytes)
+			backlog += float64(l.out[stream].backlog())
 			if stream == l.filling {
 				backlog += float64(unwritten)
 			}

@@ -51,7 +51,7 @@ func (g *Group) nextSecret(purpose string, ranks []int) (secret handshake.Secret
 }
 
 // AllGather gives every rank a note from each, of at most MaxPeerInfo bytes. It treats ctx as Join does. If it fails because a rank has
-// gone, the Handler first hears what this rank knows, which may include the reason.
+// gone, it first waits up to handlerLimit, whatever becomes of ctx, for the Handler to hear what this rank knows. That may be the reason.
 func (g *Group) AllGather(ctx context.Context, purpose string, note []byte, timeout time.Duration) ([][]byte, error) {
 	ranks := make([]int, len(g.members))
 	for rank := range ranks {
